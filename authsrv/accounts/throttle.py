@@ -1,0 +1,69 @@
+"""Slowing password guesses. Tries are counted in the database, before hashing, so parallel ones cannot slip by."""
+
+import math
+from dataclasses import dataclass
+
+from sqlalchemy import delete, update
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.core.db import upsert
+from authsrv.core.keys import Keys
+from authsrv.core.models import Throttle
+from authsrv.protocol import text
+from authsrv.protocol.errors import Refusal
+
+FORGOTTEN_AFTER = 3600
+
+
+@dataclass(frozen=True)
+class Counter:
+    key: str
+    free_tries: int
+    longest_wait: int
+
+
+@dataclass(frozen=True)
+class Counters:
+    address: Counter
+    pair: Counter
+    account: Counter
+
+
+def counters(keys: Keys, name_key: str, network: str) -> Counters:
+    # Keyed by MAC because people type passwords into the name field. The account's own wait is the shortest, so that
+    # a stranger who guesses at it mostly delays themselves.
+    return Counters(
+        address=Counter(keys.mac("throttle address", network), free_tries=100, longest_wait=60),
+        pair=Counter(keys.mac("throttle pair", name_key, network), free_tries=10, longest_wait=900),
+        account=Counter(keys.mac("throttle account", name_key), free_tries=30, longest_wait=30),
+    )
+
+
+def count_try(db: Session, counters: Counters) -> None:
+    """A refusal rolls the counts back, so trying too early never lengthens the wait."""
+    now = clock.now()
+    for counter in (counters.address, counters.pair, counters.account):
+        insert = upsert(db, Throttle).values(key=counter.key, tries=0, last_try_at=now, expires_at=now)
+        locked = insert.on_conflict_do_update(index_elements=[Throttle.key], set_={"key": counter.key})
+        row = db.scalars(locked.returning(Throttle)).one()
+        tries = row.tries if row.expires_at > now else 0
+        if tries >= counter.free_tries:
+            wait = row.last_try_at + min(2 ** min(tries - counter.free_tries + 2, 20), counter.longest_wait) - now
+            if wait > 0:
+                raise Refusal(
+                    "temporarily_unavailable",
+                    f"Too many wrong passwords. Try again in {text.span(wait)}.",
+                    reason="password throttled",
+                    remedy="The wait ends by itself. If the user did not try, someone is guessing.",
+                    status=429,
+                    retry_after=math.ceil(wait),
+                )
+        row.tries, row.last_try_at, row.expires_at = tries + 1, now, now + FORGOTTEN_AFTER
+
+
+def forgive(db: Session, counters: Counters) -> None:
+    """The address gets only this try back: one good account must not pay for guesses at the others."""
+    mine = update(Throttle).where(Throttle.key == counters.address.key, Throttle.tries > 0)
+    db.execute(mine.values(tries=Throttle.tries - 1))
+    db.execute(delete(Throttle).where(Throttle.key.in_([counters.pair.key, counters.account.key])))

@@ -1,0 +1,72 @@
+"""Finding and making users."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.db import insert_new
+from authsrv.core.models import Membership, User
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, NotFoundError
+
+# Tokens carry a user's groups, and must stay small.
+MAX_GROUPS = 50
+_GROUP = re.compile(r"[a-z0-9][a-z0-9 _.:/@-]{0,63}")
+_EMAIL = re.compile(r"[^@\s]+@[^@\s]+")
+
+
+def name_key(typed: str) -> str:
+    """Names that differ only in case, spacing or Unicode form are one name."""
+    return " ".join(unicodedata.normalize("NFKC", text.clean(typed)).casefold().split())
+
+
+def check_name(typed: str) -> str:
+    name = unicodedata.normalize("NFC", " ".join(typed.split()))
+    if not 0 < len(name) <= 100 or name != text.clean(name):
+        raise InputError("a user name needs 1 to 100 characters, with no control or invisible ones")
+    return name
+
+
+def check_email(typed: str | None) -> str | None:
+    email = (typed or "").strip()
+    if email and (not _EMAIL.fullmatch(email) or email != text.clean(email, 254)):
+        raise InputError(f"{email!r} is not an email address")
+    return email or None
+
+
+def check_groups(typed: Iterable[str]) -> list[str]:
+    groups = sorted({" ".join(part.lower().split()) for names in typed for part in names.split(",")} - {""})
+    for group in groups:
+        if not _GROUP.fullmatch(group):
+            raise InputError(f"{group!r} is not a group name: use up to 64 ASCII letters, digits, spaces and _.:/@-")
+    if len(groups) > MAX_GROUPS:
+        raise InputError(f"that is more than {MAX_GROUPS} groups")
+    return groups
+
+
+def find(db: Session, typed: str) -> User | None:
+    return db.scalar(select(User).where(User.name_key == name_key(typed)))
+
+
+def require(db: Session, typed: str) -> User:
+    user = find(db, typed)
+    if user is None:
+        raise NotFoundError(f"there is no user {typed.strip()!r}; `authsrv user list` shows them")
+    return user
+
+
+def create(db: Session, typed: str, password_hash: str | None, *, role: str, email: str | None = None) -> User:
+    name, email = check_name(typed), check_email(email)
+    if not insert_new(
+        db, User, name=name, name_key=name_key(name), email=email, password_hash=password_hash, role=role
+    ):
+        raise InputError(f"there is already a user {name!r}")
+    return require(db, name)
+
+
+def set_groups(user: User, typed: Iterable[str]) -> None:
+    held = {membership.group_name: membership for membership in user.memberships}
+    user.memberships = [held.get(group) or Membership(group_name=group) for group in check_groups(typed)]

@@ -1,0 +1,42 @@
+"""The command line. A command parses, calls one function and prints, and imports that function only when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from authsrv.cli import clients, resources, serve, shared, users
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, Refusal
+
+app = typer.Typer(
+    help="A self-hosted OAuth 2.1 authorization server for MCP.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve.serve)
+app.add_typer(users.app, name="user")
+app.add_typer(resources.app, name="resource")
+app.add_typer(clients.app, name="client")
+
+
+@app.callback()
+def options(
+    context: typer.Context,
+    config: shared.ConfigOption = None,
+    data_dir: Annotated[Path | None, typer.Option(help="The data folder.")] = None,
+) -> None:
+    context.obj = shared.Options(config, {"data_dir": data_dir})
+
+
+def main() -> None:
+    try:
+        for argument in sys.argv:
+            argument.encode()
+        app(prog_name="authsrv")
+    except UnicodeEncodeError:
+        sys.exit("authsrv: an argument is not valid UTF-8, or this terminal cannot show the output")
+    except (InputError, Refusal) as error:
+        sys.exit(f"authsrv: {text.clean(str(error), 2000)}")

@@ -1,0 +1,86 @@
+"""authsrv client"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from authsrv.cli import shared
+
+if TYPE_CHECKING:
+    from authsrv.core.models import Client
+
+app = shared.group("MCP apps. Most need no entry: they publish a document or register themselves.")
+
+
+def _record(client: "Client") -> dict[str, object]:
+    return {
+        "client_id": client.id,
+        "name": client.name,
+        "kind": client.kind,
+        "pinned": bool(client.pinned),
+        "auth_methods": client.auth_methods,
+        "redirect_uris": client.redirect_uris,
+    }
+
+
+@app.command()
+def add(
+    context: typer.Context,
+    name: str,
+    public: Annotated[bool, typer.Option("--public", help="The client cannot keep a secret.")] = False,
+    redirect_uri: Annotated[list[str] | None, typer.Option(help="Where users return; may be repeated.")] = None,
+    grant: Annotated[list[str] | None, typer.Option(help="A grant type; authorization_code by default.")] = None,
+    resource: Annotated[list[str] | None, typer.Option(help="Allow only these resources.")] = None,
+    scope: Annotated[list[str] | None, typer.Option(help="Allow only these scopes.")] = None,
+    refresh: Annotated[bool, typer.Option(help="Give it refresh tokens.")] = True,
+    unsafe_without_pkce: Annotated[
+        bool, typer.Option("--unsafe-without-pkce", help="Waive PKCE, which leaves it open to code injection.")
+    ] = False,
+    json: shared.Json = False,
+) -> None:
+    """Add a static client."""
+    from authsrv.manage import clients
+
+    wanted = clients.StaticClient(
+        name, public, redirect_uri or (), grant or (), resource or (), scope or (), refresh, unsafe_without_pkce
+    )
+    with shared.transaction(context) as db:
+        client, secret = clients.add(db, shared.ACTOR, wanted)
+    shared.show(_record(client) | {"client_secret": secret}, json, "The secret is shown once." if secret else "")
+
+
+@app.command("list")
+def list_(context: typer.Context, json: shared.Json = False) -> None:
+    """List clients of all three kinds."""
+    from authsrv.manage import clients
+
+    with shared.snapshot(context) as db:
+        records = [_record(client) for client in clients.every(db)]
+    shared.show_list(records, json, "No clients yet. They appear here when they first connect.")
+
+
+@app.command()
+def pin(
+    context: typer.Context,
+    url: str,
+    file: Annotated[Path, typer.Option(help="A copy of the client's metadata document.")],
+    json: shared.Json = False,
+) -> None:
+    """Use a fixed copy of a client's document, and never fetch it."""
+    from authsrv.core.settings import read_file
+    from authsrv.manage import clients
+
+    with shared.instance(context) as instance, instance.database.transaction() as db:
+        client = clients.pin(db, shared.ACTOR, instance.settings.issuer, url, read_file(file))
+    shared.show(_record(client), json)
+
+
+@app.command()
+def remove(context: typer.Context, client_id: str) -> None:
+    """Remove a client, and end its grants. A document or registered client can come back."""
+    from authsrv.manage import clients
+
+    with shared.transaction(context) as db:
+        ended = clients.remove(db, shared.ACTOR, client_id)
+    print(f"Removed. Ended {shared.ended(ended)}.")

@@ -1,0 +1,107 @@
+"""What commands share: opening the data, and printing."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from authsrv.core.instance import Instance
+    from authsrv.core.models import Grant
+
+ACTOR = "cli"
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
+
+
+@dataclass
+class Options:
+    config: Path | None
+    flags: dict[str, Any]
+
+
+def group(description: str) -> typer.Typer:
+    return typer.Typer(help=description, no_args_is_help=True)
+
+
+@contextmanager
+def instance(context: typer.Context) -> Iterator["Instance"]:
+    from sqlalchemy.exc import DBAPIError
+
+    from authsrv.core import settings
+    from authsrv.core.instance import open_instance
+
+    try:
+        with open_instance(settings.load(context.obj.flags, context.obj.config)) as opened:
+            yield opened
+    except DBAPIError as error:
+        raise InputError(f"cannot use the database: {error.orig}") from None
+
+
+@contextmanager
+def transaction(context: typer.Context) -> Iterator["Session"]:
+    with instance(context) as opened, opened.database.transaction() as db:
+        yield db
+
+
+@contextmanager
+def snapshot(context: typer.Context) -> Iterator["Session"]:
+    with instance(context) as opened, opened.database.snapshot() as db:
+        yield db
+
+
+def moment(seconds: float | None) -> str | None:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}" if seconds else None
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name}={_cell(item)}" if item else name for name, item in value.items())
+    if isinstance(value, list):
+        return " ".join(map(_cell, value))
+    return "" if value is None else text.clean(str(value), 2000)
+
+
+def show(record: Mapping[str, object], as_json: bool, note: str = "") -> None:
+    if as_json:
+        print(json.dumps(record, indent=2))
+        return
+    width = max(map(len, record))
+    for name, value in record.items():
+        if _cell(value):
+            print(f"{name:<{width}}  {_cell(value)}")
+    if note:
+        print(f"\n{note}")
+
+
+def show_list(records: Sequence[Mapping[str, object]], as_json: bool, when_empty: str) -> None:
+    if as_json:
+        print(json.dumps(records, indent=2))
+    elif not records:
+        print(when_empty)
+    else:
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(*records[0], box=None, pad_edge=False)
+        for record in records:
+            table.add_row(*(Text(_cell(value)) for value in record.values()))
+        # Never wrapped or cut, so that an id can be copied and a row can be found with grep.
+        Console(width=10_000).print(table)
+
+
+def ended(grants: Sequence["Grant"]) -> str:
+    return f"{text.count(len(grants), 'grant')} of {text.count(len({grant.user_id for grant in grants}), 'user')}"

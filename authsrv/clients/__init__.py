@@ -1,0 +1,1 @@
+"""MCP apps: document, registered and static clients."""

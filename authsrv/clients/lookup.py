@@ -1,0 +1,78 @@
+"""From a client id to a client."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.core.models import Client, Resource
+from authsrv.protocol import urls
+from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+
+UNUSED_LIFETIME = 7 * 86400
+# Documents are fewer because each may bring a logo.
+MAX_UNUSED = {"registered": 10_000, "document": 1000}
+
+
+def is_document_id(client_id: str) -> bool:
+    """No id that we make has a colon, so anything like a URL is judged as one."""
+    return ":" in client_id
+
+
+def check_document_id(db: Session, issuer: str, client_id: str) -> urls.Url:
+    try:
+        url = urls.parse_document_id(client_id)
+        # Else a token's client could pass for its issuer or its audience.
+        key = urls.resource_key(client_id)
+        if key == issuer or db.scalar(select(Resource.id).where(Resource.key == key)):
+            raise InputError("it is the URL of this server or of one of its MCP servers")
+    except InputError as error:
+        raise Refusal(
+            "invalid_client",
+            f"The client_id is not a usable document URL: {error}.",
+            reason="malformed client id",
+            remedy="The client's makers must publish its document at a plain https URL with a path.",
+            sent=client_id,
+        ) from None
+    return url
+
+
+def find(db: Session, client_id: str) -> Client | None:
+    client = db.get(Client, client_id)
+    return client if client and (client.expires_at is None or client.expires_at > clock.now()) else None
+
+
+def named(db: Session, typed: str) -> Client:
+    """The client that an operator means."""
+    client = db.get(Client, typed.strip())
+    if client is None:
+        raise NotFoundError(f"there is no client {typed.strip()!r}; `authsrv client list` shows their ids")
+    return client
+
+
+def require(db: Session, client_id: str, *, status: int = 400) -> Client:
+    client = find(db, client_id)
+    if client is None:
+        raise Refusal(
+            "invalid_client",
+            "This app is not registered here. Remove the MCP server from the app and add it again.",
+            reason="unknown client",
+            remedy="The client was removed, or its registration expired unused. It must register again.",
+            sent=client_id,
+            status=status,
+        )
+    return client
+
+
+def add_unused(db: Session, client: Client) -> None:
+    """Strangers add these, so they expire, and past the quota the oldest make way. One with a grant never does."""
+    unused = select(Client.id).where(Client.kind == client.kind, Client.expires_at.is_not(None))
+    surplus = unused.order_by(Client.expires_at.desc()).offset(MAX_UNUSED[client.kind] - 1)
+    db.execute(delete(Client).where(Client.id.in_(surplus), Client.expires_at.is_not(None)))
+    client.expires_at = clock.now() + UNUSED_LIFETIME
+    db.add(client)
+    db.flush()
+
+
+def label(client: Client) -> str:
+    """What is known to be true of the client, if anything is, else what it calls itself."""
+    return urls.parse(client.id).host if client.kind == "document" else client.name or "An unnamed app"

@@ -1,0 +1,90 @@
+"""Dynamic registration (RFC 7591) and its management endpoint (RFC 7592)."""
+
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from authsrv.clients import lookup, metadata
+from authsrv.clients.metadata import Metadata
+from authsrv.core.models import Client
+from authsrv.protocol import jsontext, secret
+from authsrv.protocol.errors import InputError, Refusal
+
+
+def parse(body: bytes, client_id: str | None = None) -> Metadata:
+    try:
+        members = jsontext.load_object(body)
+        if client_id and members.get("client_id") not in (client_id, None):
+            raise InputError("client_id differs from the client being updated")
+        # A software_statement is ignored like any unknown member: we trust no signer of them (RFC 7591 §3.1.1).
+        return metadata.parse_registration(members)
+    except InputError as error:
+        raise Refusal(
+            "invalid_redirect_uri" if isinstance(error, metadata.RedirectError) else "invalid_client_metadata",
+            f"The registration cannot be used: {error}.",
+            reason="unusable registration",
+            remedy="Pass the description on to the client's makers, or add it as a static client.",
+        ) from None
+
+
+def register(db: Session, issuer: str, asked: Metadata) -> dict[str, Any]:
+    token = secret.new("authsrv_reg_")
+    client = Client(id=secret.new_id(), kind="registered", registration_digest=secret.digest(token))
+    asked.apply(client)
+    issued = _settle_secret(client)
+    lookup.add_unused(db, client)
+    return describe(issuer, client, token) | issued
+
+
+def authenticate(db: Session, client_id: str, token: str) -> Client:
+    client = lookup.find(db, client_id)
+    if client is None or not secret.same(client.registration_digest or "", secret.digest(token)):
+        raise Refusal(
+            "invalid_token",
+            "The registration access token is not valid for this client.",
+            reason="wrong registration token",
+            remedy="The client must register again.",
+            status=401,
+        )
+    return client
+
+
+def update(issuer: str, client: Client, token: str, asked: Metadata) -> dict[str, Any]:
+    """Replaces the metadata and nothing else: what an admin set on the client stays."""
+    if asked.auth_methods == [metadata.NONE] != client.auth_methods:
+        raise Refusal(
+            "invalid_client_metadata",
+            "A client that authenticates cannot become a public one. Register a new client.",
+            reason="unusable registration",
+            remedy="Its refresh tokens would work without its secret, so the client must register again.",
+        )
+    asked.apply(client)
+    return describe(issuer, client, token) | _settle_secret(client)
+
+
+def _settle_secret(client: Client) -> dict[str, Any]:
+    if client.auth_methods[0] not in metadata.SECRET_METHODS:
+        client.secret_digest = None
+    elif client.secret_digest is None:
+        client_secret = secret.new("authsrv_cs_")
+        client.secret_digest = secret.digest(client_secret)
+        return {"client_secret": client_secret, "client_secret_expires_at": 0}
+    return {}
+
+
+def describe(issuer: str, client: Client, token: str) -> dict[str, Any]:
+    """Without `scope`: given one, the Python SDK registers again at every step-up."""
+    members = {
+        "client_id": client.id,
+        "client_id_issued_at": int(client.created_at),
+        "client_name": client.name,
+        "redirect_uris": client.redirect_uris,
+        "token_endpoint_auth_method": client.auth_methods[0],
+        "grant_types": client.grant_types,
+        "response_types": ["code"],
+        "jwks_uri": client.jwks_uri,
+        "jwks": {"keys": client.keys} if client.keys and not client.jwks_uri else None,
+        "registration_client_uri": f"{issuer}/register/{client.id}",
+        "registration_access_token": token,
+    }
+    return client.details | {name: value for name, value in members.items() if value}

@@ -1,0 +1,1 @@
+"""What every feature stands on: settings, database, keys, fetcher, limits and records."""

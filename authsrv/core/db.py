@@ -1,0 +1,142 @@
+"""The database: synchronous SQLAlchemy, entered from async code by one thread hop per transaction."""
+
+import asyncio
+import contextvars
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import URL, Engine, NullPool, create_engine, event, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.orm import Session
+
+from authsrv.core.models import Base
+from authsrv.core.settings import Settings
+from authsrv.protocol.errors import InputError, Refusal
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_THREADS = 4
+_BUSY_SECONDS = 10
+
+
+def locate(settings: Settings) -> URL:
+    if settings.database_url is None:
+        url = URL.create("sqlite", database=str(settings.data_dir / "authsrv.db"))
+    else:
+        try:
+            url = make_url(settings.database_url.get_secret_value().strip())
+        except (ArgumentError, ValueError):
+            raise InputError("the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME") from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise InputError("the database URL must name a PostgreSQL database or a SQLite file")
+    try:
+        os.makedirs(os.path.dirname(url.database or "") or ".", mode=0o700, exist_ok=True)
+        if not os.path.exists(url.database or ""):  # Closing a file drops this process's SQLite locks on it.
+            os.close(os.open(url.database or "", os.O_CREAT | os.O_RDWR, 0o600))
+    except OSError as error:
+        raise InputError(f"cannot create {url.database}: {error.strerror}") from None
+    return url
+
+
+def connect(url: URL, *, writes: bool, migrating: bool = False) -> Engine:
+    # Statements' parameters stay out of exception messages, and so out of the log.
+    options: dict[str, Any] = {"hide_parameters": True} | ({"poolclass": NullPool} if migrating else {})
+    if url.get_backend_name() != "sqlite":
+        try:
+            return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5}, **options)
+        except ImportError:
+            raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
+    engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None}, **options)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        _enter_wal(connection)
+        connection.execute("PRAGMA synchronous=FULL")
+        # A migration alters a table by copying and dropping it, which must not cascade.
+        connection.execute(f"PRAGMA foreign_keys={'OFF' if migrating else 'ON'}")
+        connection.execute(f"PRAGMA query_only={'OFF' if writes else 'ON'}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Any) -> None:
+        # A plain BEGIN that later writes fails at once if another writer got in between.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _enter_wal(connection: sqlite3.Connection) -> None:
+    # Of processes that open a new file together, SQLite fails all but one without waiting.
+    for tries_left in reversed(range(50)):
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+        except sqlite3.OperationalError as error:
+            if not tries_left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            time.sleep(0.05)
+        else:
+            return
+
+
+class Database:
+    def __init__(self, url: URL) -> None:
+        is_sqlite = url.get_backend_name() == "sqlite"
+        self._writer, self._reader = connect(url, writes=True), connect(url, writes=False)
+        self._write_threads = ThreadPoolExecutor(1 if is_sqlite else _THREADS, "db-write")
+        self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
+
+    @contextmanager
+    def transaction(self) -> Iterator[Session]:
+        with Session(self._writer, expire_on_commit=False) as db:
+            try:
+                yield db
+            except Refusal as refusal:
+                if refusal.commit:
+                    db.commit()
+                raise
+            db.commit()
+
+    def snapshot(self) -> Session:
+        return Session(self._reader)
+
+    async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def run() -> T:
+            with self.transaction() as db:
+                return work(db, *args, **kwargs)
+
+        return await _hop(self._write_threads, run)
+
+    async def read(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def run() -> T:
+            with self.snapshot() as db:
+                return work(db, *args, **kwargs)
+
+        return await _hop(self._read_threads, run)
+
+    def close(self) -> None:
+        self._write_threads.shutdown()
+        self._read_threads.shutdown()
+        self._reader.dispose()
+        self._writer.dispose()
+
+
+def _hop(threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
+
+
+def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that takes ON CONFLICT, which the two databases write alike."""
+    return sqlite.insert(model) if db.get_bind().dialect.name == "sqlite" else postgresql.insert(model)
+
+
+def insert_new(db: Session, model: type[Base], **values: object) -> bool:
+    """Insert unless a unique column is taken. Of any concurrent callers, exactly one gets True."""
+    statement = upsert(db, model).values(values).on_conflict_do_nothing()
+    return db.execute(statement.returning(*model.__table__.primary_key)).first() is not None

@@ -1,0 +1,61 @@
+"""One opened authsrv: what a server or a command holds for as long as it runs."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from authsrv.core import db, migrate
+from authsrv.core.keys import Keys
+from authsrv.core.limits import Limit
+from authsrv.core.settings import Settings
+from authsrv.core.uptime import Uptime
+
+if TYPE_CHECKING:
+    from authsrv.core.fetch import Fetcher
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Hosted clients bring all their users from a few addresses, so these are far above one person's needs."""
+
+    pages: Limit
+    registrations: Limit
+    tokens: Limit
+    fetches: Limit
+
+
+@dataclass(frozen=True)
+class Instance:
+    settings: Settings
+    database: db.Database
+    keys: Keys
+    uptime: Uptime = field(default_factory=Uptime)
+
+    @cached_property
+    def fetcher(self) -> "Fetcher":
+        from authsrv.core.fetch import Fetcher  # Few commands need it, and it is slow to load.
+
+        return Fetcher(self.settings)
+
+    @cached_property
+    def limits(self) -> Limits:
+        on = self.settings.rate_limits
+        return Limits(
+            pages=Limit("page requests from this address", 1200, enabled=on),
+            registrations=Limit("registration requests from this address", 300, enabled=on),
+            tokens=Limit("token requests from this address", 12_000, enabled=on),
+            fetches=Limit("document fetches for this user", 60, enabled=on),
+        )
+
+
+@contextmanager
+def open_instance(settings: Settings) -> Iterator[Instance]:
+    """Works on an empty data folder, and beside other processes."""
+    url = db.locate(settings)
+    migrate.upgrade(url)
+    with closing(db.Database(url)) as database:
+        with database.transaction() as session:
+            keys = Keys(session, settings)
+        yield Instance(settings, database, keys)

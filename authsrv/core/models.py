@@ -1,0 +1,252 @@
+"""The tables. Times are seconds since the epoch. Secrets are stored only as digests or encrypted."""
+
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, Integer, MetaData, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from authsrv import clock
+from authsrv.protocol import secret
+
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+_JSON = JSON(none_as_null=True)
+
+
+def _owner(column: str, **options: Any) -> Any:
+    """A reference to the row without which this one has no meaning."""
+    return mapped_column(ForeignKey(column, ondelete="CASCADE"), index=True, **options)
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        float: Double,
+        int: BigInteger,
+        list[str]: _JSON,
+        list[float]: _JSON,
+        list[dict[str, str]]: _JSON,
+        dict[str, str]: _JSON,
+        dict[str, Any]: _JSON,
+    }
+
+
+class Expiring:
+    """Rows that the sweeper deletes some time after `expires_at`."""
+
+    expires_at: Mapped[float] = mapped_column(index=True)
+
+
+class State(Base):
+    """Single values that belong to the whole server."""
+
+    __tablename__ = "state"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class SigningKey(Base):
+    __tablename__ = "signing_keys"
+    kid: Mapped[str] = mapped_column(primary_key=True)
+    public: Mapped[dict[str, Any]]
+    private_encrypted: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+
+
+class User(Base):
+    __tablename__ = "users"
+    __table_args__ = (CheckConstraint("role IN ('user', 'viewer', 'admin')", name="role"),)
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    name: Mapped[str]
+    name_key: Mapped[str] = mapped_column(unique=True)
+    email: Mapped[str | None]
+    password_hash: Mapped[str | None]
+    role: Mapped[str] = mapped_column(default="user")
+    disabled: Mapped[bool] = mapped_column(default=False)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    memberships: Mapped[list["Membership"]] = relationship(cascade="all, delete-orphan", lazy="selectin")
+
+    @property
+    def groups(self) -> list[str]:
+        return sorted(membership.group_name for membership in self.memberships)
+
+
+class Membership(Base):
+    __tablename__ = "memberships"
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id", ondelete="CASCADE"), primary_key=True)
+    group_name: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class BrowserSession(Expiring, Base):
+    __tablename__ = "sessions"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    digest: Mapped[str] = mapped_column(unique=True)
+    user_id: Mapped[str] = _owner("users.id")
+    address: Mapped[str]
+    user_agent: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    user: Mapped[User] = relationship(lazy="joined", innerjoin=True)
+
+
+class Throttle(Expiring, Base):
+    __tablename__ = "throttles"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    tries: Mapped[int]
+    last_try_at: Mapped[float]
+
+
+class Resource(Base):
+    __tablename__ = "resources"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    url: Mapped[str]
+    key: Mapped[str] = mapped_column(unique=True)
+    scopes: Mapped[dict[str, str]]
+    """Each scope's name and the words that consent shows for it."""
+    default_scopes: Mapped[list[str]]
+    is_default: Mapped[bool] = mapped_column(default=False)
+    secret_digest: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+
+
+class Client(Base):
+    __tablename__ = "clients"
+    __table_args__ = (
+        CheckConstraint("kind IN ('document', 'registered', 'static')", name="kind"),
+        CheckConstraint("kind <> 'document' OR secret_digest IS NULL", name="documents_have_no_secret"),
+        Index(None, "kind", "expires_at"),
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    name: Mapped[str]
+    redirect_uris: Mapped[list[str]]
+    auth_methods: Mapped[list[str]]
+    grant_types: Mapped[list[str]]
+    jwks_uri: Mapped[str | None]
+    keys: Mapped[list[dict[str, str]]] = mapped_column(default=list)
+    details: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    """Descriptive members of the metadata. No decision rests on them."""
+    secret_digest: Mapped[str | None]
+    registration_digest: Mapped[str | None]
+    disabled: Mapped[bool] = mapped_column(default=False)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    expires_at: Mapped[float | None]
+    """Set until the client gets its first grant."""
+
+    # An admin's limits.
+    only_resources: Mapped[list[str] | None]
+    only_scopes: Mapped[list[str] | None]
+    unsafe_without_pkce: Mapped[bool] = mapped_column(default=False)
+
+    # The row is also the cache of a document and of the keys at jwks_uri, so every process shares one copy.
+    pinned: Mapped[bool] = mapped_column(default=False)
+    etag: Mapped[str | None]
+    fetched_at: Mapped[float] = mapped_column(default=0)
+    fresh_until: Mapped[float] = mapped_column(default=0)
+    keys_fetched_at: Mapped[float] = mapped_column(default=0)
+    keys_fresh_until: Mapped[float] = mapped_column(default=0)
+
+
+class Logo(Base):
+    __tablename__ = "logos"
+    client_id: Mapped[str] = mapped_column(ForeignKey("clients.id", ondelete="CASCADE"), primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    source: Mapped[str]
+    media_type: Mapped[str | None]
+    """Absent when the source gave no usable image."""
+    image: Mapped[bytes] = mapped_column(deferred=True)
+    fresh_until: Mapped[float]
+
+
+class PendingRequest(Expiring, Base):
+    """An authorization request that passed every check and waits for the user's decision."""
+
+    __tablename__ = "pending_requests"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    fingerprint: Mapped[str] = mapped_column(index=True)
+    browser_digest: Mapped[str]
+    user_id: Mapped[str] = _owner("users.id")
+    client_id: Mapped[str] = _owner("clients.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    redirect_uri: Mapped[str]
+    state: Mapped[str | None]
+    challenge: Mapped[str | None]
+    asked_scopes: Mapped[list[str]]
+    offered_scopes: Mapped[list[str]]
+    decision: Mapped[str | None]
+    user: Mapped[User] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
+
+
+class Grant(Expiring, Base):
+    __tablename__ = "grants"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
+    """What access tokens carry. Replacing it ends them without ending the grant."""
+    user_id: Mapped[str] = _owner("users.id")
+    client_id: Mapped[str] = _owner("clients.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    scopes: Mapped[list[str]]
+    asked_scopes: Mapped[list[str]]
+    used_key: Mapped[bool] = mapped_column(default=False)
+    salt: Mapped[str] = mapped_column(default=secret.new_id)
+    generation: Mapped[int] = mapped_column(default=0)
+    rotated_at: Mapped[list[float]] = mapped_column(default=list)
+    """When the last few generations were replaced, newest first."""
+    refreshed_from: Mapped[str | None]
+    tokens_expire_at: Mapped[float] = mapped_column(default=0)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    last_used_at: Mapped[float | None]
+    revoked_at: Mapped[float | None]
+    revoked_why: Mapped[str | None]
+    user: Mapped[User] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
+
+
+class Code(Expiring, Base):
+    __tablename__ = "codes"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    grant_id: Mapped[str] = _owner("grants.id")
+    redirect_uri: Mapped[str]
+    challenge: Mapped[str | None]
+    used_at: Mapped[float | None]
+
+
+class UsedAssertion(Expiring, Base):
+    __tablename__ = "used_assertions"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+
+
+class Revocation(Expiring, Base):
+    """The opaque id of a grant, token or key whose access tokens no longer count."""
+
+    __tablename__ = "revocations"
+    position: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    revoked_id: Mapped[str] = mapped_column(index=True)
+
+
+class Outage(Expiring, Base):
+    __tablename__ = "outages"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    began_at: Mapped[float]
+    ended_at: Mapped[float]
+
+
+class AuditEntry(Base):
+    __tablename__ = "audit"
+    __table_args__ = (Index(None, "actor", "id"), Index(None, "action", "id"), Index(None, "target", "id"))
+    id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
+    at: Mapped[float] = mapped_column(default=clock.now, index=True)
+    actor: Mapped[str]
+    action: Mapped[str]
+    target: Mapped[str]
+    details: Mapped[dict[str, Any]]

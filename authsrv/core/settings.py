@@ -1,0 +1,139 @@
+"""Settings: flags, then AUTHSRV_* variables, then authsrv.toml."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from authsrv.protocol import text, tomlfile, urls
+from authsrv.protocol.addresses import Network
+from authsrv.protocol.errors import InputError
+
+log = logging.getLogger(__name__)
+
+PREFIX = "AUTHSRV_"
+# Read elsewhere, or set by Kubernetes for a service that is named authsrv.
+_NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|RESOURCE_SECRET|SERVICE_\w+|PORT_[0-9]+_\w+")
+
+
+def _duration(value: object) -> object:
+    if isinstance(value, bool):
+        raise InputError("write seconds, or a number with s, m, h, d or w, as in 15m")
+    return text.parse_duration(value) if isinstance(value, str) else value
+
+
+def _networks(value: object) -> object:
+    items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    return tuple(ip_network(str(item).strip(), strict=False) for item in items)
+
+
+Duration = Annotated[int, BeforeValidator(_duration)]
+Networks = Annotated[tuple[Network, ...], NoDecode, BeforeValidator(_networks)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, str_strip_whitespace=True)
+
+    issuer: str = Field("", description="The public URL: https unless loopback. It may have a path.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(9000, ge=1, le=65535, description="The port to listen on.")
+    workers: int = Field(1, ge=1, le=256, description="The number of server processes.")
+    data_dir: Path = Field(Path("data"), description="Holds the SQLite file and the generated secret key.")
+    database_url: SecretStr | None = Field(None, description="A `postgresql://` or `sqlite:///` URL.")
+    database_url_file: Path | None = Field(None, description="A file that holds the database URL.")
+    secret_key: SecretStr | None = Field(None, description="Encrypts the stored keys; 32 characters or more.")
+    secret_key_file: Path | None = Field(None, description="A file that holds the secret key.")
+    access_token_ttl: Duration = Field(900, ge=1, le=86400, description="How long an access token lasts.")
+    refresh_grace: Duration = Field(60, ge=0, description="How long a replaced refresh token still works.")
+    refresh_grace_same_address: Duration = Field(
+        3600, ge=0, description="The same, for the address that last refreshed."
+    )
+    strict_assertion_audience: bool = Field(
+        False, description="Refuse client assertions addressed to the token endpoint rather than the issuer."
+    )
+    fetch_allow_networks: Networks = Field((), description="Private networks from which documents may be fetched.")
+    fetch_ca_file: Path | None = Field(None, description="More certificate authorities for the fetcher, as PEM.")
+    fetch_proxy: SecretStr | None = Field(None, description="An HTTP proxy for the fetcher.")
+    trusted_proxies: Networks = Field((), description="Reverse proxies whose `X-Forwarded-For` is believed.")
+    rate_limits: bool = Field(True, description="Limit requests per address. Password throttling is always on.")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.issuer = urls.parse_issuer(self.issuer or f"http://localhost:{self.port}")
+        self.data_dir = self.data_dir.expanduser()
+        self.database_url = _from_file("database_url", self.database_url, self.database_url_file)
+        self.secret_key = _from_file("secret_key", self.secret_key, self.secret_key_file)
+        if self.secret_key is not None and len(self.secret_key.get_secret_value()) < 32:
+            raise InputError("the secret key needs 32 characters or more; make one with `openssl rand -hex 32`")
+        return self
+
+    @cached_property
+    def issuer_url(self) -> urls.Url:
+        return urls.parse(self.issuer)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _from_file(name: str, value: SecretStr | None, path: Path | None) -> SecretStr | None:
+    if path is None:
+        return value
+    if value is not None:
+        raise InputError(f"{name} and {name}_file are both set; keep one")
+    return SecretStr(text.decode_file(read_file(path)).strip())
+
+
+def load(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    if os.environ.get(f"{PREFIX}PORT", "").startswith("tcp://"):  # Kubernetes again.
+        del os.environ[f"{PREFIX}PORT"]
+    from_environment = _names_in_environment()
+    from_file = {name: value for name, value in _read_config(config).items() if name not in from_environment}
+    try:
+        return Settings(**from_file | {name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problems = (
+            ": ".join([*(f"{name} ({PREFIX}{str(name).upper()})" for name in problem["loc"][:1]), problem["msg"]])
+            for problem in error.errors()
+        )
+        raise InputError("bad setting: " + "; ".join(problems).replace("Value error, ", "")) from None
+
+
+def _names_in_environment() -> set[str]:
+    names = {key.upper().removeprefix(PREFIX) for key, value in os.environ.items() if key.startswith(PREFIX) and value}
+    known = [name.upper() for name in Settings.model_fields]
+    for name in sorted(names.difference(known)):
+        if _NOT_SETTINGS.fullmatch(name):
+            continue
+        # A near miss is a typo that would leave a setting silently off. Anything else may be the operator's own.
+        if hint := text.did_you_mean(name, known, cutoff=0.7):
+            raise InputError(f"{PREFIX}{name} is not a setting.{hint.replace('mean ', f'mean {PREFIX}')}")
+        log.warning("%s%s is not a setting, and is ignored.", PREFIX, name)
+    return {name.lower() for name in names}
+
+
+def _read_config(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        path = Path(os.environ.get(f"{PREFIX}CONFIG") or "authsrv.toml")
+        if not path.exists() and not os.environ.get(f"{PREFIX}CONFIG"):
+            return {}
+    values = {}
+    for key, value in tomlfile.loads(read_file(path), str(path)).items():
+        name = key.strip().lower().replace("-", "_").removeprefix(PREFIX.lower())
+        if name not in Settings.model_fields:
+            hint = " Settings stand at the top, under no [table]." if isinstance(value, dict) else ""
+            raise InputError(f"{path}: {key} is not a setting.{hint or text.did_you_mean(name, Settings.model_fields)}")
+        if name in values:
+            raise InputError(f"{path}: {name} is set twice")
+        values[name] = value
+    return {name: value for name, value in values.items() if value != ""}

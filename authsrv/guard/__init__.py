@@ -1,0 +1,6 @@
+"""Middleware that lets only callers with a valid authsrv token reach an MCP server."""
+
+from authsrv.guard.context import Caller, caller
+from authsrv.guard.middleware import Guard
+
+__all__ = ["Caller", "Guard", "caller"]

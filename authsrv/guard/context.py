@@ -1,0 +1,96 @@
+"""Who is calling, as a tool sees it."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from authsrv.protocol import jwt, scopes
+
+SCOPE_KEY = "authsrv.caller"
+
+
+@dataclass(frozen=True)
+class Caller:
+    subject: str
+    """Stable and unique: key your data by this, since a user name can be reused."""
+    username: str | None
+    client_id: str
+    scopes: list[str]
+    groups: list[str]
+    claims: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def from_claims(cls, claims: jwt.Claims) -> "Caller":
+        scope, groups = claims.get("scope"), claims.get("groups")
+        return cls(
+            subject=claims["sub"],
+            username=claims.get("username"),
+            client_id=claims["client_id"],
+            scopes=scopes.split(scope if isinstance(scope, str) else ""),
+            groups=list(groups) if isinstance(groups, list) else [],
+            claims=MappingProxyType(claims),
+        )
+
+    # What Starlette expects of `request.user`.
+    is_authenticated = True
+
+    @property
+    def identity(self) -> str:
+        return self.subject
+
+    @property
+    def display_name(self) -> str:
+        return self.username or self.client_id
+
+
+current: ContextVar[Caller | None] = ContextVar("authsrv_caller", default=None)
+
+
+def caller() -> Caller:
+    """The verified caller of the request that is being served."""
+    # mcp 1.x runs every handler in the task that opened the session, where our variable keeps the first token.
+    request_ctx = getattr(sys.modules.get("mcp.server.lowlevel.server"), "request_ctx", None)
+    request = getattr(request_ctx.get(None), "request", None) if request_ctx else None
+    found: Caller | None = getattr(request, "scope", {}).get(SCOPE_KEY) or current.get()
+    if found is None:
+        raise LookupError("caller() works only while serving a request that passed through a Guard")
+    return found
+
+
+@dataclass(frozen=True)
+class Sdk:
+    """The official SDK's auth context, which FastMCP shares."""
+
+    variable: ContextVar[Any]
+    user_class: Any
+    token_class: Any
+
+    def token(self, raw: str, who: Caller) -> Any:
+        # The SDK ties a session to (client, issuer, subject). All users of a document client share its id.
+        return self.token_class(
+            token=raw,
+            client_id=who.client_id,
+            scopes=who.scopes,
+            expires_at=int(who.claims["exp"]),
+            resource=jwt.audiences(dict(who.claims))[0],
+            subject=who.subject,
+            claims=dict(who.claims),
+        )
+
+
+def sdk() -> Sdk | None:
+    """Nothing unless the app uses the SDK: loading it would cost other apps a second."""
+    return _load_sdk() if "mcp" in sys.modules else None
+
+
+@functools.cache
+def _load_sdk() -> Sdk:
+    from mcp.server.auth.middleware.auth_context import auth_context_var
+    from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+    from mcp.server.auth.provider import AccessToken
+
+    return Sdk(auth_context_var, AuthenticatedUser, AccessToken)

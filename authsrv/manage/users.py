@@ -1,0 +1,83 @@
+"""Managing users, and making the first admin."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.accounts import sessions, users
+from authsrv.core import events, state
+from authsrv.core.db import insert_new
+from authsrv.core.instance import Instance
+from authsrv.core.models import Grant, State, User
+from authsrv.oauth import revocation
+from authsrv.protocol import secret
+from authsrv.protocol.errors import Refusal
+
+_SETUP_CLOSED = "setup_closed"
+
+
+def add(
+    db: Session,
+    actor: str,
+    name: str,
+    password_hash: str | None,
+    *,
+    role: str = "user",
+    email: str | None = None,
+    groups: Sequence[str] = (),
+) -> User:
+    user = users.create(db, name, password_hash, role=role, email=email)
+    users.set_groups(user, groups)
+    if role == "admin":
+        state.put(db, _SETUP_CLOSED, "yes")
+    events.audit(db, actor, "user.add", user.name, role=role, groups=user.groups)
+    return user
+
+
+def every(db: Session) -> Sequence[User]:
+    return db.scalars(select(User).order_by(User.name_key)).all()
+
+
+def disable(db: Session, actor: str, name: str) -> list[Grant]:
+    user = users.require(db, name)
+    user.disabled = True
+    sessions.end_all(db, user)
+    events.audit(db, actor, "user.disable", user.name)
+    return revocation.revoke_grants(db, actor, "the user was disabled", Grant.user_id == user.id)
+
+
+def set_password(db: Session, actor: str, name: str, password_hash: str) -> User:
+    user = users.require(db, name)
+    user.password_hash = password_hash
+    sessions.end_all(db, user)
+    events.audit(db, actor, "user.password", user.name)
+    return user
+
+
+def setup_token(db: Session, instance: Instance) -> str | None:
+    """The same on every replica. Once there has been an admin there is none, even if that admin is removed."""
+    return None if state.get(db, _SETUP_CLOSED) else instance.keys.mac("setup")
+
+
+def require_setup_token(db: Session, instance: Instance, unverified_token: str) -> None:
+    token = setup_token(db, instance)
+    if token is None or not secret.same(token, unverified_token):
+        raise _setup_closed()
+
+
+def set_up(db: Session, instance: Instance, unverified_token: str, name: str, password_hash: str) -> User:
+    require_setup_token(db, instance, unverified_token)
+    if not insert_new(db, State, name=_SETUP_CLOSED, value="yes"):
+        raise _setup_closed()
+    return add(db, "setup", name, password_hash, role="admin")
+
+
+def _setup_closed() -> Refusal:
+    return Refusal(
+        "access_denied",
+        "This setup link is incomplete or has been used. To add an admin, run: authsrv user add NAME --admin",
+        reason="setup closed",
+        remedy="Use the link that `authsrv serve` printed, or `authsrv user add NAME --admin`.",
+        status=403,
+    )

@@ -1,0 +1,1 @@
+"""The authorization server: authorize, consent, grants, tokens, revocation and discovery."""

@@ -1,0 +1,130 @@
+"""The authorization endpoint, up to the question that the user is asked.
+
+These are functions rather than Authlib's code grant, which holds a request within one call; ours is stored, and lives
+across sign-in, a fetch and consent.
+"""
+
+from dataclasses import dataclass
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock, resources
+from authsrv.clients import documents, logos, lookup, metadata
+from authsrv.core.instance import Instance
+from authsrv.core.models import Client, PendingRequest, User
+from authsrv.oauth import consent, fetching, issuing
+from authsrv.oauth.callback import Callback, ReturnableRefusal
+from authsrv.protocol import pkce, scopes, secret
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.params import Params
+
+PENDING_LIFETIME = 1800
+MAX_PENDING_PER_USER = 100
+
+
+@dataclass(frozen=True)
+class Asker:
+    user_id: str
+    browser_digest: str
+
+
+def check_anonymous(db: Session, issuer: str, params: Params) -> str:
+    """What can be said before sign-in, with no fetch and nothing stored. Returns a name for the sign-in page.
+
+    Other faults wait: one client tries the URL itself, and takes any 400 to mean that it must register again.
+    """
+    client_id = params.require("client_id")
+    if lookup.is_document_id(client_id):
+        return lookup.check_document_id(db, issuer, client_id).host
+    client = lookup.require(db, client_id)
+    Callback.registered_for(issuer, client, params.get("redirect_uri"), None)
+    return client.name if client.kind == "static" else "an app"
+
+
+async def start(instance: Instance, asker: Asker, params: Params) -> consent.Question:
+    client_id = params.require("client_id")
+    if lookup.is_document_id(client_id):
+        if await instance.database.read(_needs_fetch, instance.settings.issuer, client_id):
+            instance.limits.fetches.take(asker.user_id)
+            await fetching.freshen_document(instance, client_id)
+        await logos.freshen(instance, client_id)
+    return await instance.database.write(_begin, instance, asker, params)
+
+
+def _needs_fetch(db: Session, issuer: str, client_id: str) -> bool:
+    lookup.check_document_id(db, issuer, client_id)
+    client = lookup.find(db, client_id)
+    return client is None or documents.is_stale(client)
+
+
+def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> consent.Question:
+    client = lookup.require(db, params.require("client_id"))
+    # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
+    state = next(iter(params.all("state")), None)
+    callback = Callback.registered_for(instance.settings.issuer, client, params.get("redirect_uri"), state)
+    try:
+        pending = _check_request(db, db.get_one(User, asker.user_id), client, callback, params)
+        if "none" in scopes.split(params.get("prompt")):
+            raise Refusal(
+                "consent_required",
+                "The app asked to connect without showing you a page, but your approval is needed.",
+                reason="silent request",
+                remedy="The client must ask again without prompt=none.",
+            )
+    except Refusal as refusal:
+        raise ReturnableRefusal(callback, refusal, automatic=client.kind == "static") from refusal
+    return consent.question(db, _keep(db, pending, asker, params))
+
+
+def _check_request(db: Session, user: User, client: Client, callback: Callback, params: Params) -> PendingRequest:
+    _check_form(client, params)
+    waived = client.unsafe_without_pkce and params.get("code_challenge") is None
+    challenge = None if waived else pkce.require_s256(params)
+    resource = resources.require(db, params.all("resource"))
+    asked = resources.narrow(resource, scopes.split(params.get("scope")))
+    return PendingRequest(
+        user_id=user.id,
+        client_id=client.id,
+        resource_id=resource.id,
+        redirect_uri=callback.redirect.uri,
+        state=params.get("state"),
+        challenge=challenge,
+        asked_scopes=asked,
+        # Several clients cannot step up later, so the user may add the resource's other scopes now.
+        offered_scopes=issuing.check(db, user, client, resource, list(resource.scopes)),
+    )
+
+
+def _check_form(client: Client, params: Params) -> None:
+    def unsupported(error: str, description: str) -> Refusal:
+        remedy = "Only the code flow, with plain parameters, is offered. Update the client."
+        return Refusal(error, description, reason="unsupported request", remedy=remedy)
+
+    if params.require("response_type") != "code":
+        raise unsupported("unsupported_response_type", "The response_type must be code.")
+    if params.get("response_mode") not in (None, "query"):
+        raise malformed("The response_mode must be query.")
+    for name in ("request", "request_uri"):
+        if params.get(name):
+            raise unsupported(f"{name}_not_supported", f"The {name} parameter is not supported.")
+    if metadata.CODE not in client.grant_types:
+        raise unsupported("unauthorized_client", "This app may not use the authorization code flow.")
+
+
+def _keep(db: Session, pending: PendingRequest, asker: Asker, params: Params) -> PendingRequest:
+    """A request that is loaded twice is stored once, and so can give only one grant."""
+    now = clock.now()
+    pending.browser_digest, pending.expires_at = asker.browser_digest, now + PENDING_LIFETIME
+    pending.fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
+    same = select(PendingRequest.id).where(
+        PendingRequest.fingerprint == pending.fingerprint,
+        PendingRequest.resource_id == pending.resource_id,
+        PendingRequest.decision.is_(None),
+    )
+    pending.id = db.scalar(same.with_for_update()) or secret.new_id()
+    pending = db.merge(pending)
+    theirs = select(PendingRequest.id).where(PendingRequest.user_id == asker.user_id)
+    surplus = theirs.order_by(PendingRequest.expires_at.desc()).offset(MAX_PENDING_PER_USER)
+    db.execute(delete(PendingRequest).where(PendingRequest.id.in_(surplus)))
+    return pending

@@ -1,0 +1,66 @@
+"""Serving a client's call: one transaction, and a fetch before it when the client's document or keys are stale."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.clients import documents, lookup
+from authsrv.core.models import Client
+from authsrv.oauth import fetching, token_endpoint, token_status
+from authsrv.oauth.adapter import Reply
+from authsrv.oauth.call import Call
+from authsrv.protocol.errors import Refusal
+
+
+async def serve(call: Call) -> Reply:
+    database = call.instance.database
+    reply = await database.write(_respond_if_fresh, call)
+    if isinstance(reply, Client):
+        await _freshen(call, reply)
+        return await database.write(_respond, call)
+    return reply
+
+
+def _respond(db: Session, call: Call) -> Reply:
+    return (token_endpoint if call.endpoint == "token" else token_status).respond(db, call)  # type: ignore[no-any-return]
+
+
+def _respond_if_fresh(db: Session, call: Call) -> Reply | Client:
+    """The reply, or else the client whose copy must be fetched first."""
+    client = lookup.find(db, call.credentials.unverified_client_id)
+    if client is None:
+        return _respond(db, call)
+    keys_are_due = fetching.keys_are_due(client, call.credentials.assertion)
+    # A stranger never chooses what we fetch: the call must bring a live code or token of this client.
+    if call.endpoint == "token":
+        if keys_are_due or documents.is_stale(client):
+            with suppress(Refusal):
+                token_endpoint.examine(db, call, client)
+                return client
+    elif keys_are_due:
+        token = token_status.find(db, call.instance, call.params.require("token"))
+        if token and token.active and token.grant.client_id == client.id:
+            return client
+    return _respond(db, call)
+
+
+async def _freshen(call: Call, client: Client) -> None:
+    try:
+        if call.endpoint == "token":
+            await fetching.freshen_document(call.instance, client.id)
+    except Refusal as refusal:
+        _go_on_or_refuse(refusal, client.fetched_at)
+    try:
+        await fetching.freshen_keys(call.instance, client.id, call.credentials.assertion)
+    except Refusal as refusal:
+        _go_on_or_refuse(refusal, client.keys_fetched_at)
+
+
+def _go_on_or_refuse(refusal: Refusal, last_good_at: float) -> None:
+    """An outage at the client's host must not sign its users out, as a 401 would."""
+    if not isinstance(refusal, documents.TransientRefusal):
+        raise replace(refusal, status=401)
+    if last_good_at + documents.LAST_GOOD_COPY_LASTS <= clock.now():
+        raise replace(refusal, error="temporarily_unavailable", status=503, retry_after=30)

@@ -1,0 +1,48 @@
+"""How a resource proves itself: with its secret, sent as a client would send one, or as a bearer token."""
+
+from dataclasses import dataclass
+
+from authlib.oauth2.rfc6749.util import extract_basic_authorization
+from sqlalchemy.orm import Session
+
+from authsrv import resources
+from authsrv.clients import credentials
+from authsrv.core.models import Resource
+from authsrv.protocol import urls
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.params import Params
+
+
+@dataclass(frozen=True)
+class Offered:
+    url: str | None
+    unverified_secret: str
+
+
+def parse(params: Params, authorization: str | None) -> Offered | None:
+    """Nothing unless the secret has the form of a resource's."""
+    scheme, _, token = (authorization or "").partition(" ")
+    name, password = extract_basic_authorization({"Authorization": authorization or ""})
+    if password:
+        # `curl -u URL:SECRET` does not encode the URL's own colons.
+        url, _, password = f"{name}:{password}".rpartition(":")
+        offered = Offered(url, password)
+    elif scheme.lower() == "bearer":
+        offered = Offered(None, token.strip())
+    else:
+        offered = Offered(params.get("client_id"), params.get("client_secret") or "")
+    return offered if offered.unverified_secret.startswith(resources.SECRET_PREFIX) else None
+
+
+def authenticate(db: Session, offered: Offered | None) -> Resource:
+    resource = resources.by_secret(db, offered.unverified_secret) if offered else None
+    try:
+        if offered and resource and (not offered.url or urls.resource_key(offered.url) == resource.key):
+            return resource
+    except InputError:
+        pass
+    raise credentials.unauthenticated(
+        "The resource's secret is wrong.",
+        reason="wrong resource secret",
+        remedy="Give the MCP server the secret that was shown when its resource was added.",
+    )

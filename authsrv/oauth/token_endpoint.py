@@ -1,0 +1,105 @@
+"""The token endpoint. It owns every step that grant types share, so that none of them can forget one."""
+
+from typing import Any, ClassVar
+
+from authlib.oauth2.rfc6749 import BaseGrant, JsonResponse, OAuth2Request, TokenEndpointMixin
+from sqlalchemy.orm import Session
+
+from authsrv import resources
+from authsrv.clients import credentials, metadata
+from authsrv.core.models import Client, Grant
+from authsrv.oauth import issuing, revocation, tokens
+from authsrv.oauth.adapter import Party, Reply, Server
+from authsrv.oauth.call import Call
+from authsrv.oauth.grants import GRANT_TYPES
+from authsrv.oauth.grants.claim import Claim, invalid_grant
+from authsrv.protocol.errors import Refusal
+
+
+class _AnyGrant(BaseGrant[Party, None], TokenEndpointMixin[Party, None]):
+    TOKEN_ENDPOINT_AUTH_METHODS: ClassVar[list[str]] = list(metadata.AUTH_METHODS)  # type: ignore[misc]
+    server: Server
+
+    @classmethod
+    def check_token_endpoint(cls, request: OAuth2Request[Any, Any]) -> bool:
+        return request.payload.grant_type in GRANT_TYPES
+
+    def validate_token_request(self) -> None:
+        self.request.client = self.authenticate_token_endpoint_client()
+
+    def create_token_response(self) -> JsonResponse:
+        return JsonResponse(_issue(self.server.db, self.server.call, self.request.client.row))
+
+
+def respond(db: Session, call: Call) -> Reply:
+    call.params.require("grant_type")
+    server = Server(db, call)
+    server.register_grant(_AnyGrant)
+    return server.create_token_response()
+
+
+def _issue(db: Session, call: Call, client: Client) -> Reply:
+    claim, scopes = examine(db, call, client)
+    require_same_proof(call, claim.grant)
+    claim.spend()
+    return tokens.issue(db, call.instance, claim.grant, scopes, refreshable=metadata.REFRESH in client.grant_types)
+
+
+def examine(db: Session, call: Call, client: Client) -> tuple[Claim, list[str]]:
+    """Every check that needs no proof of the client. Changes nothing."""
+    grant_type = call.params.require("grant_type")
+    if grant_type not in client.grant_types:
+        raise Refusal(
+            "unauthorized_client",
+            "This client may not use that grant_type.",
+            reason="grant type not allowed",
+            remedy="Add a static client with that --grant.",
+            sent=grant_type,
+            expected=" ".join(client.grant_types),
+        )
+    claim = GRANT_TYPES[grant_type](db, call, client)
+    grant = claim.grant
+    _require_live(grant)
+    _require_same_resource(call, grant)
+    try:
+        return claim, issuing.check(db, grant.user, client, grant.resource, claim.scopes)
+    except Refusal as refusal:
+        # Whatever the cause, invalid_grant is what makes a client start a new sign-in, where a page can explain it.
+        refusal.error, refusal.status = "invalid_grant", 400
+        raise
+
+
+def _require_live(grant: Grant) -> None:
+    if not revocation.is_live(grant):
+        raise invalid_grant(
+            f"The grant has ended: {grant.revoked_why or 'it went unused for 30 days'}. Sign in again.",
+            reason="grant revoked" if grant.revoked_at else "grant expired",
+            remedy="The user must connect again.",
+        )
+
+
+def _require_same_resource(call: Call, grant: Grant) -> None:
+    key = resources.requested_key(call.params.all("resource"))
+    if key not in (None, grant.resource.key):
+        raise Refusal(
+            "invalid_target",
+            f"This grant is for {grant.resource.url}. Sign in again for another MCP server.",
+            reason="resource outside the grant",
+            remedy="The client must keep one grant for each MCP server.",
+            sent=key or "",
+            expected=grant.resource.url,
+        )
+
+
+def require_same_proof(call: Call, grant: Grant) -> None:
+    """A client may list both its key and `none`; a thief must not get to choose."""
+    if call.credentials.method == metadata.PRIVATE_KEY:
+        grant.used_key = True
+    elif grant.used_key and call.credentials.method == metadata.NONE:
+        raise credentials.unauthenticated(
+            "This grant has been used with private_key_jwt, and now needs it every time.",
+            reason="wrong authentication method",
+            remedy="The client must send its assertion, or connect again.",
+            sent=metadata.NONE,
+            expected=metadata.PRIVATE_KEY,
+        )

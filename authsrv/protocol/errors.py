@@ -1,0 +1,52 @@
+"""The two ways to say no: a refusal to a client or user, and an input error to whoever wrote the input."""
+
+import re
+from dataclasses import KW_ONLY, dataclass
+
+_OUTSIDE_DESCRIPTION = re.compile(r"[^\x20\x21\x23-\x5b\x5d-\x7e]")
+
+
+class InputError(ValueError):
+    """A value that cannot be used. The message names the cause and, where there is one, the mend."""
+
+
+class NotFoundError(InputError):
+    """A name that refers to nothing."""
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    """A request that we will not serve. `error` and `description` are public; the rest is for the operator."""
+
+    error: str
+    description: str
+    _: KW_ONLY
+    reason: str
+    """A short fixed phrase, so that like failures can be counted together."""
+    remedy: str
+    detail: str = ""
+    sent: str = ""
+    expected: str = ""
+    status: int = 400
+    retry_after: int | None = None
+    commit: bool = False
+    """Keep what the transaction wrote. A replay is refused, yet the revocation that it caused must stay."""
+
+    def __str__(self) -> str:
+        return self.description
+
+    def public(self) -> dict[str, str]:
+        # RFC 6749 §5.2: a description is printable ASCII with no quote or backslash.
+        description = _OUTSIDE_DESCRIPTION.sub("?", self.description.replace('"', "'")[:600])
+        return {"error": self.error, "error_description": description}
+
+
+def malformed(description: str, *, status: int = 400) -> Refusal:
+    """A request whose form is wrong, which only its sender can mend."""
+    return Refusal(
+        "invalid_request",
+        description,
+        reason="malformed request",
+        remedy="The client sent this; pass the description on to its makers.",
+        status=status,
+    )

@@ -1,0 +1,71 @@
+"""JSON that means the same to every parser."""
+
+import json
+from typing import Any, NoReturn
+
+from authsrv.protocol.errors import InputError
+
+MAX_DEPTH = 32
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise InputError(f"the JSON member {name[:60]!r} appears twice")
+            seen.add(name)
+    return members
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise InputError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_not_json)
+
+
+def _deeper_than(value: object, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def loads(raw: bytes, max_depth: int = MAX_DEPTH) -> Any:
+    """Unlike `json.loads`, refuse UTF-16, NaN, repeated members and deep nesting. A byte-order mark may lead."""
+    try:
+        value = _DECODER.decode(raw.decode().removeprefix("\ufeff"))
+    except UnicodeDecodeError:
+        raise InputError("the JSON is not encoded as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"the JSON is broken at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"the JSON is nested deeper than {max_depth} levels") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError("the JSON holds a number with too many digits") from None
+    if raw.count(b"{") + raw.count(b"[") > max_depth and _deeper_than(value, max_depth):
+        raise InputError(f"the JSON is nested deeper than {max_depth} levels")
+    return value
+
+
+def load_object(raw: bytes) -> dict[str, Any]:
+    value = loads(raw)
+    if not isinstance(value, dict):
+        raise InputError("the JSON is not an object")
+    return value
+
+
+def dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,21 @@
+"""Scope names."""
+
+import re
+
+from authsrv.protocol.errors import InputError
+
+OFFLINE_ACCESS = "offline_access"
+# RFC 6749 §3.3: printable ASCII without space, quote or backslash.
+_NAME = re.compile(r"[\x21\x23-\x5b\x5d-\x7e]{1,100}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} is not a scope: use up to 100 ASCII characters, with no space, quote or backslash")
+    if name == OFFLINE_ACCESS:
+        raise InputError("offline_access is not a scope of a resource; clients get refresh tokens without it")
+    return name
+
+
+def split(scope: str | None) -> list[str]:
+    return list(dict.fromkeys((scope or "").split()))

@@ -1,0 +1,85 @@
+"""MCP servers, each named by its URL, and their scopes."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.models import Resource
+from authsrv.protocol import secret, text, urls
+from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+
+SECRET_PREFIX = "authsrv_rs_"
+
+
+def find(db: Session, url: str) -> Resource | None:
+    return db.scalar(select(Resource).where(Resource.key == urls.resource_key(url)))
+
+
+def named(db: Session, typed: str) -> Resource:
+    """The resource that an operator means."""
+    urls.parse_server(typed.strip(), "a resource")
+    resource = find(db, typed.strip())
+    if resource is None:
+        hint = text.did_you_mean(typed.strip(), _some_urls(db)) or " `authsrv resource list` shows them."
+        raise NotFoundError(f"there is no resource {typed.strip()}.{hint}")
+    return resource
+
+
+def by_secret(db: Session, unverified_secret: str) -> Resource | None:
+    return db.scalar(select(Resource).where(Resource.secret_digest == secret.digest(unverified_secret)))
+
+
+def requested_key(sent: Sequence[str]) -> str | None:
+    """RFC 8707 §2 lets `resource` repeat, but a token here is for one resource."""
+    try:
+        keys = {urls.resource_key(url) for url in sent}
+        if len(keys) > 1:
+            raise InputError("it names several servers, and a token is for one")
+    except InputError as error:
+        raise Refusal(
+            "invalid_target",
+            f"The resource parameter cannot be used: {error}.",
+            reason="malformed resource",
+            remedy="Check the MCP server's URL in the client's settings.",
+            sent=" ".join(sent),
+        ) from None
+    return keys.pop() if keys else None
+
+
+def lookup(db: Session, key: str | None) -> Resource | None:
+    """With no key, the sole or the default resource."""
+    if key is not None:
+        return db.scalar(select(Resource).where(Resource.key == key))
+    first = db.scalars(select(Resource).order_by(Resource.is_default.desc()).limit(2)).all()
+    return first[0] if len(first) == 1 or (first and first[0].is_default) else None
+
+
+def require(db: Session, sent: Sequence[str]) -> Resource:
+    key = requested_key(sent)
+    if resource := lookup(db, key):
+        return resource
+    if key is None:
+        raise Refusal(
+            "invalid_target",
+            "The app did not say which MCP server it wants (the resource parameter), and there is no default.",
+            reason="no resource",
+            remedy="Update the client, or make one resource the default.",
+        )
+    raise Refusal(
+        "invalid_target",
+        f"The MCP server {key} is not registered here.",
+        reason="unknown resource",
+        remedy="Register it with `authsrv resource add`, or correct the URL in the guard's `resource=`.",
+        sent=key,
+        expected=" ".join(_some_urls(db)[:10]) or "no resource is registered",
+    )
+
+
+def narrow(resource: Resource, asked: Sequence[str]) -> list[str]:
+    """Drop what the resource does not know. Some clients ask for every scope that they have heard of."""
+    return [name for name in resource.scopes if name in asked] or resource.default_scopes or list(resource.scopes)
+
+
+def _some_urls(db: Session) -> list[str]:
+    return list(db.scalars(select(Resource.url).order_by(Resource.key).limit(500)))

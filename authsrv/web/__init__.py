@@ -1,0 +1,1 @@
+"""HTTP: endpoints for programs and pages for people."""

@@ -1,0 +1,61 @@
+"""What all protocol endpoints share: JSON replies, CORS and the form of an error."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv.core import events
+from authsrv.protocol import jsontext
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.web import failures
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+# No endpoint honours a cookie, so any origin may call them.
+_HEADERS = {
+    "access-control-allow-origin": "*",
+    "access-control-expose-headers": "WWW-Authenticate, Retry-After, Authsrv-Reference",
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+}
+_METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+def reply(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    content = body if isinstance(body, bytes) else jsontext.dumps(body)
+    return Response(content, status, {**_HEADERS, **(headers or {})}, "application/json")
+
+
+def refuse(refusal: Refusal) -> Response:
+    headers = failures.headers(refusal, events.report(refusal))
+    if refusal.status == 401:
+        bearer = refusal.error == "invalid_token"
+        headers["www-authenticate"] = 'Bearer error="invalid_token"' if bearer else 'Basic realm="authsrv"'
+    return reply(refusal.public(), refusal.status, headers)
+
+
+def endpoint(path: str, **handlers: Handler) -> Route:
+    """`handlers` is keyed by HTTP method."""
+    allowed = ", ".join(handlers)
+    preflight = _HEADERS | {
+        "access-control-allow-methods": allowed,
+        "access-control-allow-headers": "Authorization, Content-Type, MCP-Protocol-Version, *",
+        "access-control-max-age": "86400",
+    }
+
+    async def serve(request: Request) -> Response:
+        if request.method == "OPTIONS":
+            return Response(status_code=204, headers=preflight)
+        handler = handlers.get("GET" if request.method == "HEAD" else request.method)
+        if handler is None:
+            response = refuse(malformed(f"This endpoint takes {allowed}.", status=405))
+            response.headers["allow"] = allowed
+            return response
+        try:
+            return await handler(request)
+        except Exception as error:
+            return refuse(failures.as_refusal(error))
+
+    return Route(path, serve, methods=_METHODS)

@@ -1,0 +1,63 @@
+"""Dynamic registration and its management endpoint."""
+
+from typing import Any
+
+from sqlalchemy.orm import Session
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv.clients import registration
+from authsrv.core.instance import Instance
+from authsrv.manage import clients
+from authsrv.web import requests
+from authsrv.web.endpoints.base import endpoint, reply
+
+
+def routes(base: str) -> list[Route]:
+    return [
+        endpoint(f"{base}/register", POST=register),
+        endpoint(f"{base}/register/{{client_id}}", GET=read, PUT=update, DELETE=delete),
+    ]
+
+
+def _admit(request: Request) -> Instance:
+    instance = requests.instance(request)
+    instance.limits.registrations.take(requests.source(request).network)
+    return instance
+
+
+async def register(request: Request) -> Response:
+    instance = _admit(request)
+    asked = registration.parse(await requests.body(request))
+    return reply(await instance.database.write(registration.register, instance.settings.issuer, asked), 201)
+
+
+async def read(request: Request) -> Response:
+    instance, token = _admit(request), requests.bearer(request)
+    client = await instance.database.read(registration.authenticate, request.path_params["client_id"], token)
+    return reply(registration.describe(instance.settings.issuer, client, token))
+
+
+async def update(request: Request) -> Response:
+    instance, token, body = _admit(request), requests.bearer(request), await requests.body(request)
+
+    def replace(db: Session) -> dict[str, Any]:
+        client = registration.authenticate(db, request.path_params["client_id"], token)
+        return registration.update(instance.settings.issuer, client, token, registration.parse(body, client.id))
+
+    return reply(await instance.database.write(replace))
+
+
+async def delete(request: Request) -> Response:
+    instance, token = _admit(request), requests.bearer(request)
+
+    def remove(db: Session) -> None:
+        client = registration.authenticate(db, request.path_params["client_id"], token)
+        if client.expires_at is None:
+            clients.remove(db, f"client:{client.id}", client.id)
+        else:
+            db.delete(client)  # It never had a grant. Strangers must not be able to fill the audit log.
+
+    await instance.database.write(remove)
+    return reply(b"", 204)

@@ -1,0 +1,40 @@
+"""The token, revocation and introspection endpoints."""
+
+from functools import partial
+from typing import Literal
+
+from sqlalchemy.orm import Session
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv.clients import credentials
+from authsrv.oauth import backchannel, resource_auth, token_status
+from authsrv.oauth.adapter import Reply
+from authsrv.oauth.call import Call
+from authsrv.web import requests
+from authsrv.web.endpoints.base import endpoint, reply
+
+
+def routes(base: str) -> list[Route]:
+    return [
+        endpoint(f"{base}/token", POST=partial(_serve, "token")),
+        endpoint(f"{base}/revoke", POST=partial(_serve, "revoke")),
+        endpoint(f"{base}/introspect", POST=partial(_serve, "introspect")),
+    ]
+
+
+async def _serve(name: Literal["token", "revoke", "introspect"], request: Request) -> Response:
+    instance, source = requests.instance(request), requests.source(request)
+    params, authorization = await requests.form(request), requests.authorization(request)
+    if name == "introspect" and (offered := resource_auth.parse(params, authorization)):
+
+        def introspect(db: Session) -> Reply:
+            resource = resource_auth.authenticate(db, offered)
+            return token_status.introspect_for_resource(db, instance, resource, params.require("token"))
+
+        # Not limited: a guard may ask about every request that it serves.
+        return reply(await instance.database.read(introspect))
+    instance.limits.tokens.take(source.network)
+    call = Call(instance, name, params, authorization, credentials.parse(params, authorization), source)
+    return reply(await backchannel.serve(call))

@@ -1,0 +1,72 @@
+"""Reading requests, within limits."""
+
+import asyncio
+
+from starlette.requests import ClientDisconnect, Request
+
+from authsrv.core.instance import Instance
+from authsrv.protocol import addresses
+from authsrv.protocol.errors import malformed
+from authsrv.protocol.params import Params
+
+MAX_URL = 8 * 1024
+MAX_BODY = 64 * 1024
+BODY_DEADLINE = 15
+_PROXY_HEADERS = frozenset((b"x-forwarded-for", b"forwarded", b"x-real-ip", b"x-forwarded-proto", b"via"))
+
+
+def instance(request: Request) -> Instance:
+    found: Instance = request.scope["authsrv"]
+    return found
+
+
+def source(request: Request) -> addresses.Source:
+    return addresses.source(
+        peer=request.client.host if request.client else "",
+        forwarded_for=request.headers.getlist("x-forwarded-for"),
+        proxied=any(name in _PROXY_HEADERS for name, _ in request.scope["headers"]),
+        trusted=instance(request).settings.trusted_proxies,
+    )
+
+
+def query(request: Request) -> Params:
+    return Params.parse(request.scope["query_string"])
+
+
+def authorization(request: Request) -> str | None:
+    values = request.headers.getlist("authorization")
+    if len(values) > 1:
+        raise malformed("The Authorization header was sent more than once.")
+    return values[0] if values else None
+
+
+def bearer(request: Request) -> str:
+    scheme, _, token = (authorization(request) or "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def body(request: Request, limit: int = MAX_BODY) -> bytes:
+    too_large = f"The body is larger than {limit // 1024} KiB."
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 12 or int(declared) > limit):
+        raise malformed(too_large, status=413)
+    received = b""
+    try:
+        async with asyncio.timeout(BODY_DEADLINE):
+            async for chunk in request.stream():
+                received += chunk
+                if len(received) > limit:
+                    raise malformed(too_large, status=413)
+    except (TimeoutError, ClientDisconnect):
+        raise malformed(f"The body did not arrive within {BODY_DEADLINE} seconds.", status=408) from None
+    return received
+
+
+async def form(request: Request) -> Params:
+    if media_type(request) != "application/x-www-form-urlencoded":
+        raise malformed("Send the parameters as a form: Content-Type application/x-www-form-urlencoded.")
+    return Params.parse(await body(request))
