@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q
+
+.PHONY: run demo test lint format conformance check-install mutations node
+
+run: .venv/.run
+	$(BIN)/authsrv serve $(ARGS)
+
+demo: .venv/.examples
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: .venv/.dev .venv-mcp1/.ready node
+	$(PYTEST) -n 3 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+conformance: .venv/.dev node
+	FORBID_SKIPS=1 $(PYTEST) -s tests/test_conformance.py
+
+check-install: .venv/.dev
+	$(PYTEST) -n 2 tests/check_install.py
+
+mutations: .venv/.dev
+	$(BIN)/python -m tests.mutations $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "authsrv needs Python 3.11+: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.examples .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@ .venv/.run
+
+# mcp 1.x and 2.x cannot share an environment.
+.venv-mcp1/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-mcp1
+	.venv-mcp1/bin/pip install --quiet --editable . 'mcp>=1.30,<2'
+	@touch $@
+
+# npm brings its own Node 22. Without npm, the tests that need Node skip and say so.
+node: $(if $(shell command -v npm),tests/node/node_modules/.ready)
+
+tests/node/node_modules/.ready: tests/node/package.json
+	cd tests/node && npm install --no-package-lock --no-audit --no-fund --loglevel=error
+	@touch $@

@@ -1,0 +1,37 @@
+// The official TypeScript client: node client.mjs MCP_URL [DOCUMENT_URL]
+// Prints the authorization URL, reads the callback URL, then prints one tool result before a refresh and one after.
+import { createInterface } from "node:readline";
+import { Client, StreamableHTTPClientTransport, UnauthorizedError } from "@modelcontextprotocol/client";
+
+const [url, clientMetadataUrl] = process.argv.slice(2);
+const redirectUrl = "http://127.0.0.1:4711/callback";
+const saved = {};
+const authProvider = {
+  redirectUrl,
+  clientMetadataUrl,
+  clientMetadata: { client_name: "TypeScript client", redirect_uris: [redirectUrl], token_endpoint_auth_method: "none" },
+  clientInformation: () => saved.client,
+  saveClientInformation: (client) => void (saved.client = client),
+  tokens: () => saved.tokens,
+  saveTokens: (tokens) => void (saved.tokens = tokens),
+  codeVerifier: () => saved.verifier,
+  saveCodeVerifier: (verifier) => void (saved.verifier = verifier),
+  redirectToAuthorization: (authorizationUrl) => console.log(authorizationUrl.href),
+};
+const connection = () => new StreamableHTTPClientTransport(new URL(url), { authProvider });
+const client = new Client({ name: "test", version: "1" });
+
+const first = connection();
+try {
+  await client.connect(first);
+} catch (error) {
+  if (!(error instanceof UnauthorizedError)) throw error;
+  const { value } = await createInterface({ input: process.stdin })[Symbol.asyncIterator]().next();
+  await first.finishAuth(new URL(value).searchParams);
+  await client.connect(connection());
+}
+for (const _ of [1, 2]) {
+  console.log((await client.callTool({ name: "whoami", arguments: {} })).content[0].text);
+  saved.tokens = { ...saved.tokens, access_token: "spoiled" };
+}
+process.exit(0);

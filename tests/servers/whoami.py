@@ -1,0 +1,38 @@
+"""One tool behind the guard, on whichever SDK $SDK names."""
+
+import json
+import os
+
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.transport_security import TransportSecuritySettings
+
+from authsrv.guard import Guard, caller
+
+ANY_HOST = TransportSecuritySettings(enable_dns_rebinding_protection=False)
+
+
+def whoami() -> str:
+    who = caller()
+    return json.dumps({"username": who.username, "jti": who.claims["jti"], "sdk_subject": get_access_token().subject})
+
+
+if os.environ["SDK"] == "fastmcp":
+    from fastmcp import FastMCP
+
+    server = FastMCP("test")
+    server.tool(whoami)
+    inner = server.http_app()
+elif os.environ["SDK"] == "mcp1":
+    from mcp.server.fastmcp import FastMCP
+
+    server = FastMCP("test", transport_security=ANY_HOST)
+    server.tool()(whoami)
+    inner = server.streamable_http_app()
+else:
+    from mcp.server import MCPServer
+
+    server = MCPServer("test")
+    server.tool()(whoami)
+    inner = server.streamable_http_app(transport_security=ANY_HOST)
+
+app = Guard(inner, issuer=os.environ["ISSUER"], resource=os.environ["RESOURCE"], scopes=["notes:read"])

@@ -1,0 +1,42 @@
+"""Headless Chromium. With SCREENSHOTS set to a folder, each page that a test looks at is saved there."""
+
+import os
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from playwright.async_api import async_playwright
+
+from tests.support.people import PASSWORD
+from tests.support.processes import chromium
+
+# Every name but loopback fails to resolve, so the browser can reach nothing else.
+FLAGS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"]
+
+
+@asynccontextmanager
+async def launch():
+    executable = chromium()
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=executable, args=FLAGS)
+        try:
+            yield browser
+        finally:
+            await browser.close()
+
+
+async def sign_in(page, name, button="Sign in"):
+    await page.get_by_label("User name").fill(name)
+    await page.get_by_label("Password").fill(PASSWORD)
+    await page.get_by_role("button", name=button).click()
+
+
+async def look(page, name):
+    """No page may need sideways scrolling, wide or at 360 px."""
+    await page.wait_for_load_state()
+    folder = os.environ.get("SCREENSHOTS")
+    for width in (360, 1200):
+        await page.set_viewport_size({"width": width, "height": 720})
+        assert await page.evaluate("document.documentElement.scrollWidth") <= width, name
+        for scheme in ("dark", "light") if folder else ():
+            await page.emulate_media(color_scheme=scheme)
+            await page.screenshot(path=Path(folder) / f"{name}-{width}-{scheme}.png", full_page=True)

@@ -1,0 +1,180 @@
+"""Real processes and sockets on loopback, and the outside tools that some tests need."""
+
+import json
+import os
+import shutil
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import trustme
+
+from authsrv.core.instance import open_instance
+from authsrv.core.settings import Settings
+from authsrv.manage import resources, users
+from tests.support.people import PASSWORD
+from tests.support.world import SCOPES, password_hash
+
+ROOT = Path(__file__).parents[2]
+NODE_DIR = ROOT / "tests" / "node"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def node():
+    found = NODE_DIR / "node_modules" / ".bin" / "node"
+    if not found.exists():
+        pytest.skip("needs Node: install npm, then run `make test`")
+    return str(found)
+
+
+def chromium():
+    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip("needs Chromium on PATH, or in $CHROMIUM")
+
+
+def mcp1_python():
+    found = ROOT / ".venv-mcp1" / "bin" / "python"
+    return str(found) if found.exists() else pytest.skip("needs mcp 1.x: run `make test`")
+
+
+def wait_until(condition, what, seconds=60):
+    """The limit only ends a test that has hung; it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.03)
+    return found
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Live(ExitStack):
+    def __init__(self, folder, database):
+        super().__init__()
+        self.folder, self.database, self.logs = folder, database, {}
+        self.env = os.environ | {f"AUTHSRV_{name.upper()}": str(value) for name, value in database.items()}
+        self.env["PYTHONPATH"] = str(ROOT)
+        self.authsrv = [sys.executable, "-m", "authsrv"]
+        self.processes = {}
+
+    def spawn(self, command, port, cwd=None, **env):
+        self.logs[port] = log = self.folder / f"{port}.log"
+        with log.open("ab") as output:
+            process = subprocess.Popen(
+                command, cwd=cwd or self.folder, env=self.env | env, stdout=output, stderr=subprocess.STDOUT
+            )
+        self.callback(stop, process)
+        self.processes[port] = process
+        wait_until(lambda: listens(port) or process.poll() is not None, command)
+        assert process.poll() is None, log.read_text()
+        return process
+
+    def serve(self, *flags, port=None, **settings):
+        port = port or free_port()
+        env = {f"AUTHSRV_{name.upper()}": str(value) for name, value in settings.items()}
+        self.spawn([*self.authsrv, "serve", "--port", str(port), *flags], port, **env)
+        self.port, self.issuer = port, settings.get("issuer", f"http://localhost:{port}")
+        return self.issuer
+
+    def serve_app(self, module, python=sys.executable, port=None, workers=1, **env):
+        """An MCP server, given as a module with `app`. Returns its resource URL."""
+        port = port or free_port()
+        env = {"ISSUER": self.issuer, "RESOURCE": f"http://localhost:{port}/mcp"} | env
+        flags = ["--port", str(port), "--workers", str(workers), "--timeout-graceful-shutdown", "1"]
+        self.spawn([python, "-m", "uvicorn", f"{module}:app", *flags], port, **env)
+        return env["RESOURCE"]
+
+    def run(self, *arguments, stdin="", **env):
+        command = [*self.authsrv, *arguments]
+        options = {"cwd": self.folder, "env": self.env | env, "capture_output": True, "text": True, "timeout": 120}
+        return subprocess.run(command, input=stdin, **options)
+
+    def cli(self, *arguments, stdin=""):
+        done = self.run(*arguments, stdin=stdin)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout) if "--json" in arguments else done.stdout
+
+    def manage(self, function, *args, **kwargs):
+        """Quicker than the command line, for arranging a test."""
+        with open_instance(Settings(**self.database)) as instance, instance.database.transaction() as db:
+            return function(db, "test", *args, **kwargs)
+
+    def add_user(self, name, **options):
+        self.manage(users.add, name, password_hash(PASSWORD), **options)
+
+    def add_resource(self, url):
+        return self.manage(resources.add, url, SCOPES, ["notes:read"])[1]
+
+    def host_documents(self):
+        """A TLS server for documents, and the settings that let authsrv fetch from it."""
+        host = self.enter_context(web_host(self.folder, "127.0.0.1"))
+        self.env |= {"AUTHSRV_FETCH_ALLOW_NETWORKS": "127.0.0.1/32", "AUTHSRV_FETCH_CA_FILE": str(host.ca_file)}
+        return host
+
+
+def stop(process):
+    process.terminate()
+    try:
+        process.wait(15)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers))
+        answer = self.server.answers.get(self.path.partition("?")[0], {})
+        if callable(answer):
+            return answer(self)
+        is_page = isinstance(answer, str)
+        self.reply(200, (answer if is_page else json.dumps(answer)).encode(), "text/html" if is_page else None)
+
+    do_CONNECT = do_POST = do_GET
+
+    def reply(self, status, body=b"", content_type=None, **headers):
+        self.send_response(status)
+        headers |= {"content-type": content_type or "application/json", "content-length": str(len(body))}
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def web_host(folder=None, *names):
+    """A web server that records requests; with names, it serves TLS for them under a CA of its own."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.answers, server.requests, server.port = {}, [], server.server_address[1]
+        server.url = f"{'https' if names else 'http'}://127.0.0.1:{server.port}"
+        server.handle_error = lambda *_: None  # Several tests hang up on purpose.
+        if names:
+            authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(*names).configure_cert(context)
+            server.ca_file = folder / f"ca-{server.port}.pem"
+            authority.cert_pem.write_to_path(server.ca_file)
+            server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
