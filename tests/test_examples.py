@@ -1,7 +1,9 @@
 import re
+import shlex
 import sys
 
-from tests.support.people import Person
+from tests import reference
+from tests.support.people import PASSWORD, Person
 from tests.support.processes import ROOT, free_port, wait_until
 from tests.support.sdk import Approver, official_client
 
@@ -16,3 +18,20 @@ async def test_the_demo_prints_all_that_a_client_needs(live, http):
         await client.call_tool("add_note", {"text": "Buy milk"})
         assert (await client.call_tool("list_notes")).content[0].text == "Buy milk"
         assert (await client.call_tool("whoami")).content[0].text == "demo"
+
+
+async def test_the_readmes_server_works_as_written(live, http):
+    readme, port = (ROOT / "README.md").read_text(), free_port()
+    live.add_user("alice")
+    readme = readme.replace("http://localhost:9000", live.serve()).replace("localhost:8000", f"localhost:{port}")
+    live.cli(*shlex.split(re.search(r"^authsrv (resource add .*)", readme, re.M)[1]))
+    (live.folder / "server.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
+
+    async with official_client(
+        live.serve_app("server", port=port), Approver(Person(http(), "alice", PASSWORD))
+    ) as client:
+        assert (await client.call_tool("whoami")).content[0].text == "alice"
+
+
+def test_the_settings_page_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run: python -m tests.reference"

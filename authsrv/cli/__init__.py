@@ -1,5 +1,6 @@
 """The command line. A command parses, calls one function and prints, and imports that function only when it runs."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -32,11 +33,13 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         for argument in sys.argv:
             argument.encode()
         app(prog_name="authsrv")
     except UnicodeEncodeError:
-        sys.exit("authsrv: an argument is not valid UTF-8, or this terminal cannot show the output")
+        sys.exit("authsrv: an argument is not valid UTF-8")
     except (InputError, Refusal) as error:
         sys.exit(f"authsrv: {text.clean(str(error), 2000)}")
