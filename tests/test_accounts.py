@@ -12,18 +12,18 @@ from tests.support.world import DAY, ISSUER, password_hash
 
 
 async def is_signed_in(person):
-    return not (await person.get("/")).has_form("/sign-in")
+    return not (await person.get("/account")).has_form("/sign-in")
 
 
 async def guess(person, name="alice", **options):
-    return await person.sign_in(await person.get("/"), username=name, password="wrong", **options)
+    return await person.sign_in(await person.get("/account"), username=name, password="wrong", **options)
 
 
 async def test_names_and_passwords_work_as_people_type_them(world):
     world.manage(users.add, "Zoë", password_hash("crème brûlée"))
     person = world.person("  zOE\u0308 ", "cre\u0300me bru\u0302le\u0301e")
 
-    assert "Zoë" in (await person.open("/")).text
+    assert "Zoë" in (await person.open("/account")).text
 
 
 async def test_an_unknown_user_gets_the_same_reply_after_the_same_work(alice, monkeypatch):
@@ -38,14 +38,14 @@ async def test_an_unknown_user_gets_the_same_reply_after_the_same_work(alice, mo
 
 
 async def test_parallel_guesses_stay_within_the_limit_and_only_delay_the_owner(world, alice, time):
-    page = await alice.get("/")
+    page = await alice.get("/account")
     time.freeze()
 
     answers = await asyncio.gather(*(alice.sign_in(page, password="wrong") for _ in range(50)))
 
     assert Counter(answer.status for answer in answers) == {400: 10, 429: 40}
     assert (await alice.sign_in(page)).response.headers["retry-after"] == "4"
-    assert (await world.person("alice", address="203.0.113.9").open("/")).status == 200
+    assert (await world.person("alice", address="203.0.113.9").open("/account")).status == 200
     time.advance(5)
     assert (await alice.sign_in(page)).status == 303
 
@@ -81,13 +81,13 @@ async def test_a_supplied_destination_is_ignored(alice):
 
     for then in ("//b.test", "x" * 43 + ".b.test", page.form("/sign-in")[1]["then"][0][:43] + "@b.test"):
         assert (await alice.sign_in(page, then=then, next="//b.test")).location == f"{ISSUER}/"
-        assert (await alice.submit(await alice.open("/"), "/sign-out", then=then)).location == f"{ISSUER}/"
+        assert (await alice.submit(await alice.open("/account"), "/sign-out", then=then)).location == f"{ISSUER}/"
 
 
 @pytest.mark.parametrize("issuer", [ISSUER, "http://localhost:9000"])
 async def test_cookies_are_as_strict_as_the_issuer_allows(start, issuer):
     person = (await start(issuer=issuer)).person("alice")
-    page = await person.get("/")
+    page = await person.get("/account")
 
     for cookie in (page.response.headers["set-cookie"], (await person.sign_in(page)).response.headers["set-cookie"]):
         assert "HttpOnly" in cookie
@@ -96,7 +96,7 @@ async def test_cookies_are_as_strict_as_the_issuer_allows(start, issuer):
 
 
 async def test_sign_in_replaces_the_session_and_sign_out_ends_it_on_the_server(world, alice):
-    form = await alice.get("/")
+    form = await alice.get("/account")
     await alice.sign_in(form)
     planted = world.person("", cookies=dict(alice.http.cookies))
 
@@ -105,7 +105,7 @@ async def test_sign_in_replaces_the_session_and_sign_out_ends_it_on_the_server(w
 
     copied = world.person("", cookies=dict(alice.http.cookies))
     assert await is_signed_in(copied)
-    await alice.submit(await alice.open("/"), "/sign-out")
+    await alice.submit(await alice.open("/account"), "/sign-out")
     assert not await is_signed_in(copied)
 
 
@@ -115,10 +115,10 @@ async def test_sessions_end_with_time_a_new_password_or_a_disabled_account(world
         lambda: world.manage(users.set_password, "alice", password_hash(PASSWORD)),
         lambda: world.manage(users.disable, "alice"),
     ):
-        await alice.open("/")
+        await alice.open("/account")
         end()
         assert not await is_signed_in(alice)
-    assert "disabled" in (await alice.sign_in(await alice.get("/"))).text
+    assert "disabled" in (await alice.sign_in(await alice.get("/account"))).text
 
 
 def setup_link(world):

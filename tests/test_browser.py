@@ -82,3 +82,27 @@ async def test_a_popup_keeps_its_opener_and_a_frame_stays_empty(live, browser, a
     await page.goto(f"{callback.url}/frame")
     ours, control = [await frame.content() for frame in page.main_frame.child_frames]
     assert ("Sign in" in ours, "status" in control) == (False, True)
+
+
+async def test_review_approval_connection_and_revocation(live, browser, app):
+    live.add_user("alice", groups=["engineering"])
+    live.cli("policy", "default", "review")
+    page = await browser.new_page()
+    await page.goto(app.authorization_url())
+    await sign_in(page, "alice")
+    await expect(page.get_by_role("heading")).to_have_text("An admin has been asked")
+    await look(page, "review")
+
+    live.cli("review", "approve", app.id)
+
+    await expect(page.get_by_text("Approved after review")).to_be_visible(timeout=30_000)
+    await page.get_by_role("button", name="Allow").click()
+    tokens = (await app.redeem((await returned(page))["code"])).json()
+    await page.goto(app.authorization_url(scope="notes:write"))
+    await look(page, "consent-step-up")
+    await page.goto(f"{live.issuer}/account")
+    await look(page, "account")
+    await page.get_by_role("button", name="Revoke 127.0.0.1").click()
+    await expect(page.get_by_role("status")).to_contain_text("revoked")
+    await look(page, "account-empty")
+    assert (await app.refresh(tokens)).json()["error"] == "invalid_grant"

@@ -39,10 +39,10 @@ async def test_what_the_commands_add_works_in_the_running_server(world, cli):
 
 
 async def test_passwords_are_made_up_changed_and_disabled(world, cli):
-    assert (await world.person("bob", cli("user", "add", "bob", "--json")["password"]).open("/")).status == 200
+    assert (await world.person("bob", cli("user", "add", "bob", "--json")["password"]).open("/account")).status == 200
 
     cli("user", "passwd", "BOB", "--password-stdin", stdin="another password\n")
-    assert (await world.person("bob", "another password").open("/")).status == 200
+    assert (await world.person("bob", "another password").open("/account")).status == 200
 
     cli("user", "disable", "bob")
     assert [user["disabled"] for user in cli("user", "list", "--json")] == [False, True]

@@ -111,7 +111,7 @@ async def test_a_request_is_bound_to_its_browser_and_user(world, client, alice):
     ],
 )
 async def test_forms_from_elsewhere_are_refused(world, client, alice, change):
-    assert (await alice.sign_in(await alice.get("/"), **change)).status == 403
+    assert (await alice.sign_in(await alice.get("/account"), **change)).status == 403
     page = await alice.open(client.authorization_url())
 
     assert (await alice.decide(page, **change)).status == 403
@@ -138,9 +138,50 @@ async def test_switching_account_returns_to_the_request(world, client, alice):
 
 
 async def test_pages_cannot_be_framed_or_cached_and_keep_popups_whole(client, alice):
-    for page in (await alice.get("/"), await alice.open(client.authorization_url()), await alice.get("/authorize")):
+    for page in (
+        await alice.get("/account"),
+        await alice.open(client.authorization_url()),
+        await alice.get("/authorize"),
+    ):
         headers = page.response.headers
         assert "frame-ancestors 'none'" in headers["content-security-policy"]
         assert "form-action" not in headers["content-security-policy"]
         assert (headers["cache-control"], headers["referrer-policy"]) == ("no-store", "same-origin")
         assert "cross-origin-opener-policy" not in headers
+
+
+async def test_consent_gives_the_verdict_and_its_cautions(world, alice, time):
+    world.add_rule("claude.test", "trust")
+    world.add_client()
+
+    async def shown(client):
+        return (await alice.open(client.authorization_url())).text
+
+    real = await shown(
+        world.publish("https://claude.test/c", client_name="Claude", redirect_uris=["https://claude.test/"])
+    )
+    assert "Trusted by your admin" in real
+    assert not any(words in real for words in ("resembles", "first saw", "approval goes", "Any program"))
+
+    stranger = world.publish(redirect_uris=["https://other.test/cb"])
+    for words in ("Unknown app", "goes to other.test, which is not app.test", "first saw the app just now"):
+        assert words in await shown(stranger)
+    assert "resembles" not in await shown(stranger)
+    time.advance(8 * 86400)
+    assert "first saw" not in await shown(stranger)
+
+    assert "resembles claude.test" in await shown(world.publish("https://c1aude.test/c"))
+    assert "xn--laude-0ye.test" in await shown(world.publish("https://xn--laude-0ye.test/c"))
+    impostor = await shown(await world.register(client_name="Cl\u0430ude"))
+    assert ("resembles claude.test" in impostor, "(unverified)" in impostor) == (True, True)
+    assert "resembles “Wiki”" in await shown(await world.register(client_name="The wiki"))
+
+
+async def test_a_step_up_marks_what_is_new_and_keeps_what_was_held(client, alice):
+    assert "New" not in (await alice.open(client.authorization_url())).text
+    await client.connect(alice)
+
+    page = await alice.open(client.authorization_url(scope="notes:write"))
+
+    assert page.checkboxes == {"notes:read": True, "notes:write": True}
+    assert ("notes:write New" in page.text, "notes:read New" in page.text) == (True, False)

@@ -50,7 +50,7 @@ async def test_a_stranger_causes_no_fetch(world, alice, time):
     ],
 )
 async def test_an_unusable_id_is_refused_without_a_lookup(world, alice, client_id):
-    await alice.open("/")
+    await alice.open("/account")
     page = await alice.get(world.client(client_id).authorization_url())
 
     assert (page.status, "not a usable document URL" in page.text, world.hosts.lookups) == (400, True, [])
@@ -153,7 +153,7 @@ async def test_a_stale_document_is_revalidated_by_etag(world, alice, time):
 
 async def test_fifty_parallel_requests_cause_one_fetch(world, alice):
     url = world.publish().authorization_url()
-    await alice.open("/")
+    await alice.open("/account")
 
     pages = await asyncio.gather(*(alice.get(url) for _ in range(50)))
 

@@ -2,6 +2,8 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from tests import reference
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import ROOT, free_port, wait_until
@@ -35,3 +37,13 @@ async def test_the_readmes_server_works_as_written(live, http):
 
 def test_the_settings_page_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run: python -m tests.reference"
+
+
+@pytest.mark.parametrize(("title", "stranger"), [("Open", "allow"), ("A company", "deny"), ("Review of", "review")])
+async def test_the_policy_pages_set_ups_do_what_they_say(cli, title, stranger):
+    commands = re.search(rf"### {title}.*?```sh\n(.*?)```", (ROOT / "docs/policy.md").read_text(), re.S)[1]
+    for command in commands.splitlines():
+        cli(*shlex.split(command)[1:])
+
+    verdicts = [cli("policy", "test", f"https://{host}/c", "--json")["verdict"] for host in ("claude.ai", "new.test")]
+    assert verdicts == ["trust", stranger]

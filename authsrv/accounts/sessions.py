@@ -1,5 +1,6 @@
 """Signing in, and the server-side sessions that follow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sqlalchemy import delete, select
@@ -64,6 +65,13 @@ def end_all(db: Session, user: User) -> None:
 
 async def sign_in(instance: Instance, name: str, password: str, device: Device) -> str:
     """Check a password and start a session; returns its cookie."""
+    return await with_password(instance, name, password, device, lambda db, user: start(db, user, device))
+
+
+async def with_password(
+    instance: Instance, name: str, password: str, device: Device, then: Callable[[Session, User], str]
+) -> str:
+    """The one place where a password is checked. `then` runs in the transaction that accepts it."""
     counters = throttle.counters(instance.keys, users.name_key(name), device.source.network)
 
     def count_and_find(db: Session) -> str | None:
@@ -86,7 +94,7 @@ async def sign_in(instance: Instance, name: str, password: str, device: Device) 
                 status=403,
             )
         throttle.forgive(db, counters)
-        return start(db, user, device)
+        return then(db, user)
 
     password_hash = await instance.database.write(count_and_find)
     if not await passwords.in_thread(passwords.matches, password_hash, password):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from authsrv.cli import clients, resources, serve, shared, users
+from authsrv.cli import clients, policy, records, resources, serve, shared, users
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -21,6 +21,10 @@ app.command()(serve.serve)
 app.add_typer(users.app, name="user")
 app.add_typer(resources.app, name="resource")
 app.add_typer(clients.app, name="client")
+app.add_typer(policy.app, name="policy")
+app.add_typer(policy.review_app, name="review")
+app.add_typer(records.grant_app, name="grant")
+app.add_typer(records.audit_app, name="audit")
 
 
 @app.callback()

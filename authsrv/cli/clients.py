@@ -64,7 +64,7 @@ def list_(context: typer.Context, json: shared.Json = False) -> None:
 def pin(
     context: typer.Context,
     url: str,
-    file: Annotated[Path, typer.Option(help="A copy of the client's metadata document.")],
+    file: Annotated[Path | None, typer.Option(help="The document; by default, the copy last fetched.")] = None,
     json: shared.Json = False,
 ) -> None:
     """Use a fixed copy of a client's document, and never fetch it."""
@@ -72,15 +72,25 @@ def pin(
     from authsrv.manage import clients
 
     with shared.instance(context) as instance, instance.database.transaction() as db:
-        client = clients.pin(db, shared.ACTOR, instance.settings.issuer, url, read_file(file))
+        client = clients.pin(db, shared.ACTOR, instance.settings.issuer, url, read_file(file) if file else None)
     shared.show(_record(client), json)
 
 
 @app.command()
-def remove(context: typer.Context, client_id: str) -> None:
-    """Remove a client, and end its grants. A document or registered client can come back."""
+def unpin(context: typer.Context, url: str) -> None:
+    """Fetch a pinned client's document again."""
     from authsrv.manage import clients
 
     with shared.transaction(context) as db:
-        ended = clients.remove(db, shared.ACTOR, client_id)
-    print(f"Removed. Ended {shared.ended(ended)}.")
+        clients.unpin(db, shared.ACTOR, url)
+    print("Unpinned. The document is fetched at its next use.")
+
+
+@app.command()
+def remove(context: typer.Context, client_id: str, dry_run: shared.DryRun = False, json: shared.Json = False) -> None:
+    """Remove a client, and end its grants. A document or registered client can come back, unless a rule denies it."""
+    from authsrv.manage import clients
+
+    with shared.transaction(context, dry_run) as db:
+        effect = clients.remove(db, shared.ACTOR, client_id)
+    shared.show_effect("Removing the client", effect, dry_run, json)

@@ -1,10 +1,11 @@
 """authsrv resource"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from authsrv.cli import shared
+from authsrv.protocol.errors import InputError
 
 if TYPE_CHECKING:
     from authsrv.core.models import Resource
@@ -12,27 +13,75 @@ if TYPE_CHECKING:
 app = shared.group("MCP servers that tokens are issued for.")
 
 
+Scopes = Annotated[list[str] | None, typer.Option(metavar="NAME[=TEXT]", help="A scope, and its words at consent.")]
+DefaultScopes = Annotated[list[str] | None, typer.Option(help="Ticked when a client names no scope.")]
+Groups = Annotated[list[str] | None, typer.Option(help="Admit only users in one of these groups.")]
+ScopeGroups = Annotated[list[str] | None, typer.Option(metavar="SCOPE=GROUP", help="Give a scope only to a group.")]
+IsDefault = Annotated[bool | None, typer.Option("--default/--no-default", help="Use it when a client names none.")]
+
+
 def _record(resource: "Resource") -> dict[str, object]:
-    scopes = {"scopes": resource.scopes, "default_scopes": resource.default_scopes}
-    return {"url": resource.url} | scopes | {"default": resource.is_default}
+    names = ("url", "scopes", "default_scopes", "groups", "scope_groups", "default_verdict", "is_default")
+    return {name: getattr(resource, name) for name in names}
+
+
+def _given(
+    scope: Scopes, default_scope: DefaultScopes, group: Groups, scope_group: ScopeGroups, default: IsDefault
+) -> dict[str, Any]:
+    limited: dict[str, list[str]] = {}
+    for item in filter(None, scope_group or ()):
+        name, _, groups = item.partition("=")
+        if not groups.strip():
+            raise InputError(f"write --scope-group as SCOPE=GROUP, not {item!r}")
+        limited.setdefault(name, []).append(groups)
+    given = {
+        "scopes": scope and dict(item.partition("=")[::2] for item in scope if item),
+        "default_scopes": default_scope,
+        "groups": group,
+        "scope_groups": scope_group and limited,
+        "is_default": default,
+    }
+    return {name: value for name, value in given.items() if value is not None}
 
 
 @app.command()
 def add(
     context: typer.Context,
     url: str,
-    scope: Annotated[list[str] | None, typer.Option(metavar="NAME[=TEXT]", help="A scope, and its words.")] = None,
-    default_scope: Annotated[list[str] | None, typer.Option(help="Ticked when a client names no scope.")] = None,
-    default: Annotated[bool, typer.Option("--default", help="Use it when a client names no resource.")] = False,
+    scope: Scopes = None,
+    default_scope: DefaultScopes = None,
+    group: Groups = None,
+    scope_group: ScopeGroups = None,
+    default: IsDefault = None,
     json: shared.Json = False,
 ) -> None:
     """Register an MCP server by the URL that clients connect to."""
     from authsrv.manage import resources
 
-    described = dict(item.partition("=")[::2] for item in scope or ())
+    wanted = resources.NewResource(url, **_given(scope, default_scope, group, scope_group, default))
     with shared.transaction(context) as db:
-        resource, secret = resources.add(db, shared.ACTOR, url, described, default_scope or (), is_default=default)
+        resource, secret = resources.add(db, shared.ACTOR, wanted)
     shared.show(_record(resource) | {"secret": secret}, json, "The secret is shown once. The guard works without it.")
+
+
+@app.command("set")
+def set_(
+    context: typer.Context,
+    url: str,
+    scope: Scopes = None,
+    default_scope: DefaultScopes = None,
+    group: Groups = None,
+    scope_group: ScopeGroups = None,
+    default: IsDefault = None,
+    dry_run: shared.DryRun = False,
+    json: shared.Json = False,
+) -> None:
+    """Change a resource. Each option that is given replaces its whole list; '' empties it."""
+    from authsrv.manage import resources
+
+    with shared.transaction(context, dry_run) as db:
+        effect = resources.change(db, shared.ACTOR, url, **_given(scope, default_scope, group, scope_group, default))
+    shared.show_effect("Changing the resource", effect, dry_run, json)
 
 
 @app.command("list")
@@ -46,10 +95,10 @@ def list_(context: typer.Context, json: shared.Json = False) -> None:
 
 
 @app.command()
-def remove(context: typer.Context, url: str) -> None:
+def remove(context: typer.Context, url: str, dry_run: shared.DryRun = False, json: shared.Json = False) -> None:
     """Remove a resource, and end its grants."""
     from authsrv.manage import resources
 
-    with shared.transaction(context) as db:
-        ended = resources.remove(db, shared.ACTOR, url)
-    print(f"Removed. Ended {shared.ended(ended)}.")
+    with shared.transaction(context, dry_run) as db:
+        effect = resources.remove(db, shared.ACTOR, url)
+    shared.show_effect("Removing the resource", effect, dry_run, json)

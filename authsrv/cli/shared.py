@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from authsrv.core.instance import Instance
-    from authsrv.core.models import Grant
+    from authsrv.manage.effects import Effect
 
 ACTOR = "cli"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
 
@@ -49,9 +50,11 @@ def instance(context: typer.Context) -> Iterator["Instance"]:
 
 
 @contextmanager
-def transaction(context: typer.Context) -> Iterator["Session"]:
+def transaction(context: typer.Context, dry_run: bool = False) -> Iterator["Session"]:
     with instance(context) as opened, opened.database.transaction() as db:
         yield db
+        if dry_run:
+            db.rollback()
 
 
 @contextmanager
@@ -70,7 +73,7 @@ def _cell(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{name}={_cell(item)}" if item else name for name, item in value.items())
     if isinstance(value, list):
-        return " ".join(map(_cell, value))
+        return ", ".join(map(_cell, value))
     return "" if value is None else text.clean(str(value), 2000)
 
 
@@ -103,5 +106,16 @@ def show_list(records: Sequence[Mapping[str, object]], as_json: bool, when_empty
         Console(width=10_000).print(table)
 
 
-def ended(grants: Sequence["Grant"]) -> str:
-    return f"{text.count(len(grants), 'grant')} of {text.count(len({grant.user_id for grant in grants}), 'user')}"
+def show_effect(
+    doing: str, effect: "Effect", dry_run: bool, as_json: bool, record: Mapping[str, object] | None = None
+) -> None:
+    if as_json:
+        show({**(record or {}), **asdict(effect), "dry_run": dry_run}, as_json)
+        return
+    print(text.clean(f"{doing} {effect}.", 2000))
+    if effect.clients:
+        print("\nThese clients change verdict:")
+        show_list([asdict(change) for change in effect.clients], as_json, "")
+    for note in effect.notes:
+        print(f"\nNote: {note}")
+    print("\nThis was a dry run: nothing changed." if dry_run else "Done.")

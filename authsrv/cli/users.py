@@ -68,13 +68,55 @@ def list_(context: typer.Context, json: shared.Json = False) -> None:
 
 
 @app.command()
-def disable(context: typer.Context, name: str) -> None:
+def disable(context: typer.Context, name: str, dry_run: shared.DryRun = False, json: shared.Json = False) -> None:
     """Stop a user from signing in, and end their sessions and grants."""
     from authsrv.manage import users
 
+    with shared.transaction(context, dry_run) as db:
+        effect = users.disable(db, shared.ACTOR, name)
+    shared.show_effect("Disabling the user", effect, dry_run, json)
+
+
+@app.command()
+def enable(context: typer.Context, name: str) -> None:
+    """Let a disabled user sign in again. Their old grants stay ended."""
+    from authsrv.manage import users
+
     with shared.transaction(context) as db:
-        ended = users.disable(db, shared.ACTOR, name)
-    print(f"Disabled. Ended {text.count(len(ended), 'grant')}.")
+        users.enable(db, shared.ACTOR, name)
+    print("Enabled.")
+
+
+@app.command()
+def remove(context: typer.Context, name: str, dry_run: shared.DryRun = False, json: shared.Json = False) -> None:
+    """Delete a user, and end their grants."""
+    from authsrv.manage import users
+
+    with shared.transaction(context, dry_run) as db:
+        effect = users.remove(db, shared.ACTOR, name)
+    shared.show_effect("Removing the user", effect, dry_run, json)
+
+
+@app.command()
+def join(context: typer.Context, name: str, groups: list[str]) -> None:
+    """Put a user in groups."""
+    from authsrv.manage import users
+
+    with shared.transaction(context) as db:
+        users.join(db, shared.ACTOR, name, groups)
+    print("Done. Their tokens name the new groups from the next refresh.")
+
+
+@app.command()
+def leave(
+    context: typer.Context, name: str, groups: list[str], dry_run: shared.DryRun = False, json: shared.Json = False
+) -> None:
+    """Take a user out of groups, and end what rested on them."""
+    from authsrv.manage import users
+
+    with shared.transaction(context, dry_run) as db:
+        effect = users.leave(db, shared.ACTOR, name, groups)
+    shared.show_effect("Leaving", effect, dry_run, json)
 
 
 @app.command()

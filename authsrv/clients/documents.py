@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.clients import lookup, metadata
+from authsrv.clients import changes, lookup, metadata
+from authsrv.core import events
 from authsrv.core.fetch import Fetcher, FetchError
 from authsrv.core.models import Client
 from authsrv.protocol import caching, jsontext, jwt
@@ -98,8 +99,9 @@ def store(db: Session, url: str, download: Download) -> None:
     if client is None or client.pinned:
         return
     if download.metadata:
-        download.metadata.apply(client)
+        with changes.watching(db, client, events.SERVER):
+            download.metadata.apply(client)
     now = clock.now()
     client.etag, client.fetched_at, client.fresh_until = download.etag, now, now + download.lifetime
     if client.expires_at is not None:
-        client.expires_at = now + lookup.UNUSED_LIFETIME
+        client.expires_at = max(client.expires_at, now + lookup.UNUSED_LIFETIME)

@@ -4,11 +4,14 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from authsrv.clients import lookup, metadata
+from authsrv.clients import changes, lookup, metadata, rulebook
 from authsrv.clients.metadata import Metadata
+from authsrv.core import state
 from authsrv.core.models import Client
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError, Refusal
+
+INITIAL_TOKEN = "initial_access_token_digest"
 
 
 def parse(body: bytes, client_id: str | None = None) -> Metadata:
@@ -27,7 +30,28 @@ def parse(body: bytes, client_id: str | None = None) -> Metadata:
         ) from None
 
 
-def register(db: Session, issuer: str, asked: Metadata) -> dict[str, Any]:
+def require_open(db: Session, unverified_token: str) -> None:
+    mode = rulebook.load(db).options.registration
+    if mode == "off":
+        raise Refusal(
+            "access_denied",
+            "This server takes no registrations. Use a client ID metadata document, or ask the admin for a client id.",
+            reason="registration off",
+            remedy="Add the client with `authsrv client add`, or run `authsrv policy set registration open`.",
+            status=403,
+        )
+    if mode == "token" and not secret.same(state.get(db, INITIAL_TOKEN) or "", secret.digest(unverified_token)):
+        raise Refusal(
+            "invalid_token",
+            "Registration needs an initial access token from the admin, sent as a bearer token.",
+            reason="no initial access token",
+            remedy="Give the client the token from `authsrv policy registration-token`.",
+            status=401,
+        )
+
+
+def register(db: Session, issuer: str, asked: Metadata, unverified_token: str) -> dict[str, Any]:
+    require_open(db, unverified_token)
     token = secret.new("authsrv_reg_")
     client = Client(id=secret.new_id(), kind="registered", registration_digest=secret.digest(token))
     asked.apply(client)
@@ -49,7 +73,7 @@ def authenticate(db: Session, client_id: str, token: str) -> Client:
     return client
 
 
-def update(issuer: str, client: Client, token: str, asked: Metadata) -> dict[str, Any]:
+def update(db: Session, issuer: str, client: Client, token: str, asked: Metadata) -> dict[str, Any]:
     """Replaces the metadata and nothing else: what an admin set on the client stays."""
     if asked.auth_methods == [metadata.NONE] != client.auth_methods:
         raise Refusal(
@@ -58,7 +82,8 @@ def update(issuer: str, client: Client, token: str, asked: Metadata) -> dict[str
             reason="unusable registration",
             remedy="Its refresh tokens would work without its secret, so the client must register again.",
         )
-    asked.apply(client)
+    with changes.watching(db, client, f"client:{client.id}"):
+        asked.apply(client)
     return describe(issuer, client, token) | _settle_secret(client)
 
 

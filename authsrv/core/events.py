@@ -11,7 +11,7 @@ from authsrv.protocol.errors import Refusal
 
 log = logging.getLogger("authsrv.refusals")
 
-SERVER = "server"
+SERVER, CLI = "server", "cli"
 
 
 def actor(user: User) -> str:

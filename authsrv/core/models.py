@@ -2,7 +2,18 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, CheckConstraint, Double, ForeignKey, Index, Integer, MetaData, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    UniqueConstraint,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from authsrv import clock
@@ -35,6 +46,7 @@ class Base(DeclarativeBase):
         list[float]: _JSON,
         list[dict[str, str]]: _JSON,
         dict[str, str]: _JSON,
+        dict[str, list[str]]: _JSON,
         dict[str, Any]: _JSON,
     }
 
@@ -111,6 +123,9 @@ class Resource(Base):
     scopes: Mapped[dict[str, str]]
     """Each scope's name and the words that consent shows for it."""
     default_scopes: Mapped[list[str]]
+    groups: Mapped[list[str]] = mapped_column(default=list)
+    scope_groups: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
+    default_verdict: Mapped[str | None]
     is_default: Mapped[bool] = mapped_column(default=False)
     secret_digest: Mapped[str] = mapped_column(unique=True)
     created_at: Mapped[float] = mapped_column(default=clock.now)
@@ -136,6 +151,8 @@ class Client(Base):
     secret_digest: Mapped[str | None]
     registration_digest: Mapped[str | None]
     disabled: Mapped[bool] = mapped_column(default=False)
+    changed: Mapped[bool] = mapped_column(default=False)
+    """Sent back to review, because its redirects or keys changed."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     expires_at: Mapped[float | None]
     """Set until the client gets its first grant."""
@@ -163,6 +180,35 @@ class Logo(Base):
     """Absent when the source gave no usable image."""
     image: Mapped[bytes] = mapped_column(deferred=True)
     fresh_until: Mapped[float]
+
+
+class RuleRow(Base):
+    __tablename__ = "rules"
+    __table_args__ = (CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name="verdict"),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    pattern: Mapped[str]
+    verdict: Mapped[str]
+    resources: Mapped[list[str]]
+    scopes: Mapped[list[str]]
+    groups: Mapped[list[str]]
+    note: Mapped[str]
+    expires_at: Mapped[float | None]
+    approved: Mapped[bool]
+
+
+class ReviewRequest(Expiring, Base):
+    __tablename__ = "review_requests"
+    __table_args__ = (UniqueConstraint("client_id", "user_id", "resource_id"),)
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    client_id: Mapped[str] = _owner("clients.id")
+    user_id: Mapped[str] = _owner("users.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    times: Mapped[int]
+    fingerprint: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    user: Mapped[User] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
 
 
 class PendingRequest(Expiring, Base):
@@ -196,6 +242,9 @@ class Grant(Expiring, Base):
     resource_id: Mapped[str] = _owner("resources.id")
     scopes: Mapped[list[str]]
     asked_scopes: Mapped[list[str]]
+    redirect_uri: Mapped[str]
+    remembered: Mapped[bool] = mapped_column(default=False)
+    """While it lives, the same request from its trusted client needs no consent page."""
     used_key: Mapped[bool] = mapped_column(default=False)
     salt: Mapped[str] = mapped_column(default=secret.new_id)
     generation: Mapped[int] = mapped_column(default=0)
@@ -216,7 +265,6 @@ class Code(Expiring, Base):
     __tablename__ = "codes"
     digest: Mapped[str] = mapped_column(primary_key=True)
     grant_id: Mapped[str] = _owner("grants.id")
-    redirect_uri: Mapped[str]
     challenge: Mapped[str | None]
     used_at: Mapped[float | None]
 

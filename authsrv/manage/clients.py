@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv import resources
-from authsrv.clients import documents, lookup, metadata
+from authsrv import clock, resources
+from authsrv.clients import changes, documents, lookup, metadata
 from authsrv.core import events
 from authsrv.core.models import Client, Grant
+from authsrv.manage.effects import Effect
 from authsrv.oauth import revocation
 from authsrv.oauth.grants import GRANT_TYPES
+from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import redirects, scopes, secret, text
 from authsrv.protocol.errors import InputError
 
@@ -77,32 +79,52 @@ def _check_grants(wanted: StaticClient) -> list[str]:
     return sorted(grants)
 
 
-def pin(db: Session, actor: str, issuer: str, url: str, document: bytes) -> Client:
-    """Use this copy and never fetch the document. That earns the client no trust."""
+def pin(db: Session, actor: str, issuer: str, url: str, document: bytes | None) -> Client:
+    """Use this copy, or else the one that we have, and never fetch the document. That earns the client no trust."""
     url = url.strip()
     lookup.check_document_id(db, issuer, url)
+    client = db.get(Client, url)
+    if document is None:
+        client = lookup.named(db, url)
+    elif client is None:
+        client = Client(id=url, kind="document")
+        _parse_file(document, url).apply(client)
+        db.add(client)
+    else:
+        with changes.watching(db, client, actor, may_hold=False):
+            _parse_file(document, url).apply(client)
+    client.pinned, client.expires_at, client.etag, client.fresh_until = True, None, None, 0
+    events.audit(db, actor, "client.pin", url, redirect_uris=client.redirect_uris)
+    reconcile(db, actor, Grant.client_id == url)
+    return client
+
+
+def _parse_file(document: bytes, url: str) -> metadata.Metadata:
     if len(document) > documents.MAX_BYTES:
         raise InputError(f"the document is larger than {documents.MAX_BYTES // 1024} KiB")
     try:
-        pinned = metadata.parse_document(text.decode_file(document).encode(), url)
+        return metadata.parse_document(text.decode_file(document).encode(), url)
     except InputError as error:
         raise InputError(f"the document cannot be used: {error}") from None
-    client = db.get(Client, url) or Client(id=url, kind="document")
-    pinned.apply(client)
-    client.pinned, client.expires_at, client.etag, client.fresh_until = True, None, None, 0
-    db.add(client)
-    events.audit(db, actor, "client.pin", url, redirect_uris=client.redirect_uris)
-    return client
+
+
+def unpin(db: Session, actor: str, url: str) -> None:
+    client = lookup.named(db, url)
+    if not client.pinned:
+        raise InputError("that client is not pinned")
+    # The pinned copy counts as the last good one, should the first fetch fail.
+    client.pinned, client.fetched_at = False, clock.now()
+    events.audit(db, actor, "client.unpin", client.id)
 
 
 def every(db: Session) -> Sequence[Client]:
     return db.scalars(select(Client).order_by(Client.created_at)).all()
 
 
-def remove(db: Session, actor: str, client_id: str) -> list[Grant]:
+def remove(db: Session, actor: str, client_id: str) -> Effect:
     client = lookup.named(db, client_id)
     ended = revocation.revoke_grants(db, actor, "the app was removed", Grant.client_id == client.id)
     events.audit(db, actor, "client.remove", client.id, name=client.name)
     db.flush()
     db.delete(client)
-    return ended
+    return Effect.of(ended)

@@ -1,16 +1,20 @@
 """Managing resources."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv import resources
+from authsrv.accounts import users
 from authsrv.core import events
 from authsrv.core.db import insert_new
 from authsrv.core.models import Grant, Resource
+from authsrv.manage.effects import Effect, changing_policy
 from authsrv.oauth import revocation
-from authsrv.protocol import scopes, secret, text, urls
+from authsrv.protocol import policy, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 
 MAX_URL_LENGTH = 512
@@ -18,52 +22,92 @@ MAX_URL_LENGTH = 512
 MAX_SCOPE_CHARACTERS = 1500
 
 
-def add(
-    db: Session,
-    actor: str,
-    url: str,
-    described: Mapping[str, str],
-    default_scopes: Sequence[str] = (),
-    *,
-    is_default: bool = False,
-) -> tuple[Resource, str]:
-    """Returns the resource and its secret, which is not stored."""
-    url = url.strip()
+@dataclass(frozen=True)
+class NewResource:
+    url: str
+    scopes: Mapping[str, str] = field(default_factory=dict)
+    default_scopes: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    scope_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    default_verdict: str | None = None
+    is_default: bool = False
+
+
+def check(wanted: NewResource) -> dict[str, Any]:
+    """The columns that it sets."""
+    url = wanted.url.strip()
     urls.parse_server(url, "a resource")
     if len(url) > MAX_URL_LENGTH:
         raise InputError(f"a resource's URL may have at most {MAX_URL_LENGTH} characters")
-    known, defaults = _check_scopes(described, default_scopes)
-    if is_default:
+    limited = {name.strip(): users.check_groups(groups) for name, groups in wanted.scope_groups.items()}
+    defaults = scopes.split(" ".join(wanted.default_scopes))
+    return {
+        "url": url,
+        "scopes": _check_scopes(wanted.scopes, [*defaults, *limited]),
+        "default_scopes": defaults,
+        "groups": users.check_groups(wanted.groups),
+        "scope_groups": {name: groups for name, groups in limited.items() if groups},
+        "default_verdict": policy.parse_verdict(wanted.default_verdict) if wanted.default_verdict else None,
+        "is_default": wanted.is_default,
+    }
+
+
+def add(db: Session, actor: str, wanted: NewResource) -> tuple[Resource, str]:
+    """Returns the resource and its secret, which is not stored."""
+    values, resource_secret = check(wanted), secret.new(resources.SECRET_PREFIX)
+    url = values.pop("url")
+    if wanted.is_default:
         db.execute(update(Resource).values(is_default=False))
-    resource_secret = secret.new(resources.SECRET_PREFIX)
-    values = {"scopes": known, "default_scopes": defaults, "secret_digest": secret.digest(resource_secret)}
-    if not insert_new(db, Resource, url=url, key=urls.resource_key(url), is_default=is_default, **values):
+    if not insert_new(
+        db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **values
+    ):
         raise InputError(f"that resource is already registered, as {resources.named(db, url).url}")
-    events.audit(db, actor, "resource.add", url, scopes=list(known))
+    events.audit(db, actor, "resource.add", url, **{name: value for name, value in values.items() if value})
     return resources.named(db, url), resource_secret
 
 
-def _check_scopes(described: Mapping[str, str], defaults: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+def as_wanted(resource: Resource) -> NewResource:
+    return NewResource(**{one.name: getattr(resource, one.name) for one in fields(NewResource)})
+
+
+def store(db: Session, actor: str, resource: Resource, wanted: NewResource) -> None:
+    """For use within `changing_policy`. The URL stays as it was spelt, since it is every token's audience."""
+    changes = {
+        name: value for name, value in check(wanted).items() if name != "url" and getattr(resource, name) != value
+    }
+    if changes.get("is_default"):
+        db.execute(update(Resource).values(is_default=False))
+    for name, value in changes.items():
+        setattr(resource, name, value)
+    if changes:
+        events.audit(db, actor, "resource.change", resource.url, **changes)
+
+
+def change(db: Session, actor: str, url: str, **changes: Any) -> Effect:
+    with changing_policy(db, actor) as effect:
+        resource = resources.named(db, url)
+        store(db, actor, resource, replace(as_wanted(resource), **changes))
+    return effect
+
+
+def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dict[str, str]:
     known = {scopes.check_name(name.strip()): text.clean(words) for name, words in described.items()}
     if len(" ".join(known)) > MAX_SCOPE_CHARACTERS:
         raise InputError(f"a resource's scope names may come to at most {MAX_SCOPE_CHARACTERS:,} characters")
-    defaults = scopes.split(" ".join(defaults))
-    for name in defaults:
+    for name in mentioned:
         if name not in known:
-            raise InputError(
-                f"the default scope {name!r} is not one of the resource's.{text.did_you_mean(name, known)}"
-            )
-    return known, defaults
+            raise InputError(f"{name!r} is not one of the resource's scopes.{text.did_you_mean(name, known)}")
+    return known
 
 
 def every(db: Session) -> Sequence[Resource]:
     return db.scalars(select(Resource).order_by(Resource.key)).all()
 
 
-def remove(db: Session, actor: str, url: str) -> list[Grant]:
+def remove(db: Session, actor: str, url: str) -> Effect:
     resource = resources.named(db, url)
     ended = revocation.revoke_grants(db, actor, "the MCP server was removed", Grant.resource_id == resource.id)
     events.audit(db, actor, "resource.remove", resource.url)
     db.flush()
     db.delete(resource)
-    return ended
+    return Effect.of(ended)

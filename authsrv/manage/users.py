@@ -10,9 +10,11 @@ from authsrv.core import events, state
 from authsrv.core.db import insert_new
 from authsrv.core.instance import Instance
 from authsrv.core.models import Grant, State, User
+from authsrv.manage.effects import Effect
 from authsrv.oauth import revocation
-from authsrv.protocol import secret
-from authsrv.protocol.errors import Refusal
+from authsrv.oauth.reconcile import reconcile
+from authsrv.protocol import secret, text
+from authsrv.protocol.errors import InputError, Refusal
 
 _SETUP_CLOSED = "setup_closed"
 
@@ -39,12 +41,62 @@ def every(db: Session) -> Sequence[User]:
     return db.scalars(select(User).order_by(User.name_key)).all()
 
 
-def disable(db: Session, actor: str, name: str) -> list[Grant]:
+def disable(db: Session, actor: str, name: str) -> Effect:
     user = users.require(db, name)
+    if actor != events.CLI:  # Whoever has the command line can always undo this.
+        _keep_an_admin(db, user)
     user.disabled = True
     sessions.end_all(db, user)
     events.audit(db, actor, "user.disable", user.name)
-    return revocation.revoke_grants(db, actor, "the user was disabled", Grant.user_id == user.id)
+    return Effect.of(revocation.revoke_grants(db, actor, "the user was disabled", Grant.user_id == user.id))
+
+
+def enable(db: Session, actor: str, name: str) -> None:
+    user = users.require(db, name)
+    user.disabled = False
+    events.audit(db, actor, "user.enable", user.name)
+
+
+def remove(db: Session, actor: str, name: str) -> Effect:
+    user = users.require(db, name)
+    _keep_an_admin(db, user)
+    effect = Effect.of(revocation.revoke_grants(db, actor, "the user was removed", Grant.user_id == user.id))
+    events.audit(db, actor, "user.remove", user.name, id=user.id)
+    db.flush()
+    db.delete(user)
+    return effect
+
+
+def _keep_an_admin(db: Session, leaving: User) -> None:
+    if leaving.role == "admin" and not leaving.disabled:
+        # Locked, so that two admins cannot remove each other at once.
+        admins = db.scalars(select(User.id).where(User.role == "admin", ~User.disabled).with_for_update()).all()
+        if len(admins) < 2:
+            raise InputError(f"{leaving.name} is the last admin; make another first")
+
+
+def set_groups(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
+    user = users.require(db, name)
+    before = user.groups
+    users.set_groups(user, groups)
+    events.audit(db, actor, "user.groups", user.name, before=before, after=user.groups)
+    if set(before) <= set(user.groups):
+        return Effect()
+    cut = reconcile(db, actor, Grant.user_id == user.id)
+    # Tools read `caller().groups`, so no token may go on claiming the lost group.
+    revocation.renew_tokens(db, db.scalars(select(Grant).where(revocation.live(), Grant.user_id == user.id)).all())
+    return Effect.of(cut.ended, cut.narrowed)
+
+
+def join(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
+    return set_groups(db, actor, name, [*users.require(db, name).groups, *groups])
+
+
+def leave(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
+    held, leaving = users.require(db, name).groups, users.check_groups(groups)
+    for group in set(leaving).difference(held):
+        raise InputError(f"{name} is not in the group {group!r}.{text.did_you_mean(group, held)}")
+    return set_groups(db, actor, name, [group for group in held if group not in leaving])
 
 
 def set_password(db: Session, actor: str, name: str, password_hash: str) -> User:

@@ -10,14 +10,15 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.clients import documents, logos, lookup, metadata
+from authsrv.clients import documents, logos, lookup, metadata, reviews, rulebook
 from authsrv.core.instance import Instance
-from authsrv.core.models import Client, PendingRequest, User
+from authsrv.core.models import Client, PendingRequest, Resource, User
 from authsrv.oauth import consent, fetching, issuing
 from authsrv.oauth.callback import Callback, ReturnableRefusal
 from authsrv.protocol import pkce, scopes, secret
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
+from authsrv.protocol.policy import Subject
 
 PENDING_LIFETIME = 1800
 MAX_PENDING_PER_USER = 100
@@ -27,6 +28,22 @@ MAX_PENDING_PER_USER = 100
 class Asker:
     user_id: str
     browser_digest: str
+
+
+@dataclass(frozen=True)
+class Approved:
+    url: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    label: str
+    resource: str
+    back: ReturnableRefusal
+    is_new: bool
+
+
+Next = consent.Question | Approved | Waiting
 
 
 def check_anonymous(db: Session, issuer: str, params: Params) -> str:
@@ -42,39 +59,63 @@ def check_anonymous(db: Session, issuer: str, params: Params) -> str:
     return client.name if client.kind == "static" else "an app"
 
 
-async def start(instance: Instance, asker: Asker, params: Params) -> consent.Question:
+async def start(instance: Instance, asker: Asker, params: Params) -> Next:
     client_id = params.require("client_id")
     if lookup.is_document_id(client_id):
-        if await instance.database.read(_needs_fetch, instance.settings.issuer, client_id):
+        if await instance.database.read(_needs_fetch, instance.settings.issuer, asker, params):
             instance.limits.fetches.take(asker.user_id)
             await fetching.freshen_document(instance, client_id)
         await logos.freshen(instance, client_id)
     return await instance.database.write(_begin, instance, asker, params)
 
 
-def _needs_fetch(db: Session, issuer: str, client_id: str) -> bool:
+def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool:
+    """Policy comes first: a denied client costs no lookup and no fetch."""
+    client_id = params.require("client_id")
     lookup.check_document_id(db, issuer, client_id)
-    client = lookup.find(db, client_id)
-    return client is None or documents.is_stale(client)
+    client, resource = lookup.find(db, client_id), _resource_if_known(db, params)
+    decision = rulebook.load(db).decide(Subject("document", client_id), resource)
+    if resource is None and decision.verdict == "deny" and decision.rule is None:
+        resources.require(db, params.all("resource"))  # The truer cause: a rule may admit it to the right resource.
+    issuing.check_policy(decision, db.get_one(User, asker.user_id), resource)
+    return client is None or (documents.is_stale(client) and not client.disabled)
 
 
-def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> consent.Question:
-    client = lookup.require(db, params.require("client_id"))
+def _resource_if_known(db: Session, params: Params) -> Resource | None:
+    try:
+        return resources.require(db, params.all("resource"))
+    except Refusal:
+        return None
+
+
+def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
+    user, client = db.get_one(User, asker.user_id), lookup.require(db, params.require("client_id"))
     # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
     state = next(iter(params.all("state")), None)
     callback = Callback.registered_for(instance.settings.issuer, client, params.get("redirect_uri"), state)
+    fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
     try:
-        pending = _check_request(db, db.get_one(User, asker.user_id), client, callback, params)
-        if "none" in scopes.split(params.get("prompt")):
+        pending = _keep(db, _check_request(db, user, client, callback, params), asker, fingerprint)
+        prompt = scopes.split(params.get("prompt"))
+        if "consent" not in prompt and (code := consent.approve_if_remembered(db, instance, pending)):
+            return Approved(callback.url(code=code))
+        if "none" in prompt:
             raise Refusal(
                 "consent_required",
                 "The app asked to connect without showing you a page, but your approval is needed.",
                 reason="silent request",
                 remedy="The client must ask again without prompt=none.",
             )
+    except issuing.NeedsReview as refusal:
+        resource = resources.require(db, params.all("resource"))
+        is_new = reviews.ask(db, user, client, resource, fingerprint)
+        return Waiting(lookup.label(client), resource.url, ReturnableRefusal(callback, refusal, False), is_new)
     except Refusal as refusal:
-        raise ReturnableRefusal(callback, refusal, automatic=client.kind == "static") from refusal
-    return consent.question(db, _keep(db, pending, asker, params))
+        decision = rulebook.load(db).decide(rulebook.subject(client), _resource_if_known(db, params))
+        # A user who is turned away is told so here, whoever the client is.
+        automatic = decision.verdict == "trust" and refusal.error != "access_denied" and not client.disabled
+        raise ReturnableRefusal(callback, refusal, automatic) from refusal
+    return consent.question(db, pending)
 
 
 def _check_request(db: Session, user: User, client: Client, callback: Callback, params: Params) -> PendingRequest:
@@ -92,7 +133,7 @@ def _check_request(db: Session, user: User, client: Client, callback: Callback, 
         challenge=challenge,
         asked_scopes=asked,
         # Several clients cannot step up later, so the user may add the resource's other scopes now.
-        offered_scopes=issuing.check(db, user, client, resource, list(resource.scopes)),
+        offered_scopes=issuing.check(db, user, client, resource, callback.redirect.uri, list(resource.scopes)),
     )
 
 
@@ -112,11 +153,11 @@ def _check_form(client: Client, params: Params) -> None:
         raise unsupported("unauthorized_client", "This app may not use the authorization code flow.")
 
 
-def _keep(db: Session, pending: PendingRequest, asker: Asker, params: Params) -> PendingRequest:
+def _keep(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) -> PendingRequest:
     """A request that is loaded twice is stored once, and so can give only one grant."""
     now = clock.now()
     pending.browser_digest, pending.expires_at = asker.browser_digest, now + PENDING_LIFETIME
-    pending.fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
+    pending.fingerprint = fingerprint
     same = select(PendingRequest.id).where(
         PendingRequest.fingerprint == pending.fingerprint,
         PendingRequest.resource_id == pending.resource_id,

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.clients import logos, lookup
+from authsrv.clients import logos, lookup, rulebook
 from authsrv.core import events
 from authsrv.core.instance import Instance
 from authsrv.core.models import Code, Grant, PendingRequest
-from authsrv.oauth import issuing
+from authsrv.oauth import cautions, issuing, revocation
 from authsrv.oauth.callback import Callback, ReturnableRefusal
 from authsrv.protocol import redirects, secret
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.policy import Decision
 
 CODE_LIFETIME = 300
 
@@ -23,16 +25,18 @@ class Offer:
     name: str
     text: str
     ticked: bool
+    new: bool
 
 
 @dataclass(frozen=True)
 class Question:
     request_id: str
-    client_id: str
     kind: str
     label: str
     name: str
     logo_id: str | None
+    standing: str
+    cautions: list[str]
     redirect: redirects.Redirect
     resource: str
     offers: list[Offer]
@@ -43,31 +47,68 @@ class NothingTickedError(InputError):
     question: Question
 
 
+def _decision(db: Session, pending: PendingRequest) -> Decision:
+    return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
+
+
+def _earlier(pending: PendingRequest) -> list[ColumnElement[bool]]:
+    """This user's live grants to this client for this resource."""
+    parties = (Grant.user_id == pending.user_id, Grant.client_id == pending.client_id)
+    return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
+
+
 def question(db: Session, pending: PendingRequest) -> Question:
-    client, resource = pending.client, pending.resource
-    offers = [
-        Offer(name, resource.scopes[name], name in pending.asked_scopes)
-        for name in pending.offered_scopes
-        if name in resource.scopes
-    ]
+    client, resource, redirect = pending.client, pending.resource, redirects.parse(pending.redirect_uri)
+    standing = cautions.standing(_decision(db, pending))
     return Question(
         request_id=pending.id,
-        client_id=client.id,
         kind=client.kind,
         label=lookup.label(client),
         name=client.name,
         logo_id=logos.id_for(db, client),
-        redirect=redirects.parse(pending.redirect_uri),
+        standing=standing,
+        cautions=cautions.cautions(db, client, resource, redirect, trusted=standing != "unknown"),
+        redirect=redirect,
         resource=resource.url,
-        offers=sorted(offers, key=lambda offer: not offer.ticked),
+        offers=_offers(db, pending),
     )
+
+
+def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
+    held = {name for scopes in db.scalars(select(Grant.scopes).where(*_earlier(pending))) for name in scopes}
+    new = set(pending.asked_scopes) - held if held else set()
+    # One client steps up by asking for the new scope alone, so what it holds is ticked for it.
+    ticked = set(pending.asked_scopes) | (held if new else set())
+    described = pending.resource.scopes
+    return [
+        Offer(name, described[name], name in ticked, name in new)
+        for name in pending.offered_scopes
+        if name in described
+    ]
+
+
+def _may_remember(db: Session, pending: PendingRequest) -> bool:
+    # Any local program can use a client's loopback or app redirect, so those always ask.
+    return redirects.parse(pending.redirect_uri).kind == "web" and _decision(db, pending).verdict == "trust"
+
+
+def approve_if_remembered(db: Session, instance: Instance, pending: PendingRequest) -> str | None:
+    """A code, if the user has already allowed all of this."""
+    asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
+    same = select(Grant.scopes).where(*_earlier(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri)
+    covered = any(set(asked) <= set(scopes) for scopes in db.scalars(same))
+    if not covered or (pending.offered_scopes and not asked) or not _may_remember(db, pending):
+        return None
+    pending.decision = "allow"
+    _grant(db, instance, pending, asked, "consent.remembered")
+    return _code(instance, pending)
 
 
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
     pending = db.get(PendingRequest, request_id, with_for_update=True)
-    if pending and (pending.user_id, pending.browser_digest) == (user_id, browser_digest):  # noqa: SIM102
-        if pending.expires_at > clock.now():
-            return pending
+    theirs = pending and (pending.user_id, pending.browser_digest) == (user_id, browser_digest)
+    if pending and theirs and pending.expires_at > clock.now():
+        return pending
     raise Refusal(
         "invalid_request",
         "This request has expired, or was started in another browser or account. Connect again from the app.",
@@ -83,11 +124,14 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
     """
     # Matched again, since the client may have withdrawn the redirect while the page was open.
     callback = Callback.registered_for(instance.settings.issuer, pending.client, pending.redirect_uri, pending.state)
-    code = instance.keys.mac("code", pending.id)
     if pending.decision is None:
         pending.decision = "allow" if allow else "deny"
+        db.execute(update(Grant).where(*_earlier(pending), Grant.remembered).values(remembered=False))
         if allow:
-            _approve(db, pending, code, ticked)
+            chosen = [name for name in pending.offered_scopes if name in ticked]
+            if pending.offered_scopes and not chosen:
+                raise NothingTickedError(question(db, pending))
+            _grant(db, instance, pending, chosen, "consent.allow").remembered = _may_remember(db, pending)
         else:
             events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
     if pending.decision == "deny":
@@ -96,28 +140,31 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
             "The user denied the request.", reason="consent denied", remedy="None, unless the user chose by mistake."
         )
         raise ReturnableRefusal(callback, refusal, automatic=True)
+    code = _code(instance, pending)
     issued = db.get(Code, secret.digest(code))
     return callback.url(code=code) if issued and issued.used_at is None else None
 
 
-def _approve(db: Session, pending: PendingRequest, code: str, ticked: Sequence[str]) -> None:
-    chosen = [name for name in pending.offered_scopes if name in ticked]
-    if pending.offered_scopes and not chosen:
-        raise NothingTickedError(question(db, pending))
+def _code(instance: Instance, pending: PendingRequest) -> str:
+    return instance.keys.mac("code", pending.id)
+
+
+def _grant(db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], action: str) -> Grant:
     expires_at = clock.now() + CODE_LIFETIME
     grant = Grant(
-        id=secret.new_id(),
         user_id=pending.user_id,
         client_id=pending.client_id,
         resource_id=pending.resource_id,
-        scopes=issuing.check(db, pending.user, pending.client, pending.resource, chosen),
+        redirect_uri=pending.redirect_uri,
+        scopes=issuing.check(db, pending.user, pending.client, pending.resource, pending.redirect_uri, scopes),
         asked_scopes=pending.asked_scopes,
         expires_at=expires_at,
     )
     pending.client.expires_at = None
     db.add(grant)
     db.flush()
-    bound = {"grant_id": grant.id, "redirect_uri": pending.redirect_uri, "challenge": pending.challenge}
-    db.add(Code(digest=secret.digest(code), expires_at=expires_at, **bound))
+    digest = secret.digest(_code(instance, pending))
+    db.add(Code(digest=digest, grant_id=grant.id, challenge=pending.challenge, expires_at=expires_at))
     facts = {"grant": grant.id, "resource": pending.resource.url, "scopes": grant.scopes}
-    events.audit(db, events.actor(pending.user), "consent.allow", pending.client_id, **facts)
+    events.audit(db, events.actor(pending.user), action, pending.client_id, **facts)
+    return grant

@@ -22,12 +22,11 @@ def paths(settings: Settings) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def document(settings: Settings) -> dict[str, Any]:
+def document(settings: Settings, *, registration: bool) -> dict[str, Any]:
     issuer = settings.issuer
     members: dict[str, Any] = {
         "issuer": issuer,
         "authorization_endpoint": f"{issuer}/authorize",
-        "registration_endpoint": f"{issuer}/register",
         "jwks_uri": f"{issuer}/jwks",
         # One client asks for everything listed here, so resources' scopes are not.
         "scopes_supported": [scopes.OFFLINE_ACCESS],
@@ -38,6 +37,8 @@ def document(settings: Settings) -> dict[str, Any]:
         "client_id_metadata_document_supported": True,
         "authorization_response_iss_parameter_supported": True,
     }
+    if registration:
+        members["registration_endpoint"] = f"{issuer}/register"
     for endpoint, path in (("token", "token"), ("revocation", "revoke"), ("introspection", "introspect")):
         methods = [method for method in AUTH_METHODS if method != NONE or endpoint != "introspection"]
         members[f"{endpoint}_endpoint"] = f"{issuer}/{path}"

@@ -4,14 +4,83 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
-from authsrv.core.models import Client, Resource, User
+from authsrv.clients import rulebook
+from authsrv.core.models import Client, Grant, Resource, User
+from authsrv.protocol import patterns, redirects, urls
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.policy import Decision
 
 
-def check(db: Session, user: User, client: Client, resource: Resource, wanted: Sequence[str]) -> list[str]:
+class NeedsReview(Refusal):
+    """Everything else is in order, but an admin must approve the client first."""
+
+
+def denied(
+    description: str, *, reason: str, remedy: str, detail: str = "", sent: str = "", expected: str = ""
+) -> Refusal:
+    facts = {"detail": detail, "sent": sent, "expected": expected}
+    return Refusal("access_denied", description, reason=reason, remedy=remedy, status=403, **facts)  # type: ignore[arg-type]
+
+
+def check(
+    db: Session, user: User, client: Client, resource: Resource, redirect_uri: str, wanted: Sequence[str]
+) -> list[str]:
     """Those of the wanted scopes that this user may give this client now. Refuses if they may give nothing."""
     if user.disabled:
         raise denied("This account is disabled.", reason="user disabled", remedy="Enable the user.")
+    _check_client(client, resource)
+    book = rulebook.load(db)
+    decision = book.decide(rulebook.subject(client), resource)
+    check_policy(decision, user, resource)
+    _check_redirects(book.options, decision, client, redirect_uri)
+    allowed = [name for name in wanted if decision.permits(name) and _may_have(user, client, resource, name)]
+    if wanted and not allowed:
+        raise denied(
+            "None of the permissions that the app asks for may be given to it by your account.",
+            reason="no scope allowed",
+            remedy="Widen the scopes of the rule or the client, or add the user to the scope's group.",
+            detail=decision.why,
+            sent=" ".join(wanted),
+        )
+    if decision.verdict == "review":
+        raise NeedsReview(
+            "access_denied",
+            "An admin must approve this app before it can connect.",
+            reason="needs review",
+            remedy="Approve or reject the client: `authsrv review list`.",
+            detail=decision.why,
+            status=403,
+        )
+    return allowed
+
+
+def check_grant(db: Session, grant: Grant, wanted: Sequence[str] | None = None) -> list[str]:
+    scopes = grant.scopes if wanted is None else wanted
+    return check(db, grant.user, grant.client, grant.resource, grant.redirect_uri, scopes)
+
+
+def check_policy(decision: Decision, user: User, resource: Resource | None) -> None:
+    """The part that needs nothing but the client's id, and so can come before any fetch."""
+    if decision.verdict == "deny":
+        raise denied(
+            "Your admin does not allow this app.",
+            reason="denied by rule" if decision.rule else "denied by default",
+            remedy="To let it in, remove the rule." if decision.rule else "To let it in, add a rule that allows it.",
+            detail=decision.why,
+        )
+    rule = decision.excluding(user.groups)
+    if rule or (resource and resource.groups and set(resource.groups).isdisjoint(user.groups)):
+        raise denied(
+            f"Your account is not in a group that may use this {'app' if rule else 'MCP server'}. Ask your admin.",
+            reason="user outside the group",
+            remedy="Add the user to one of the groups.",
+            detail=f"the limit is on {f'the rule {rule}' if rule else 'the resource'}",
+            sent=", ".join(user.groups) or "no groups",
+            expected=", ".join(rule.groups if rule else resource.groups if resource else ()),
+        )
+
+
+def _check_client(client: Client, resource: Resource) -> None:
     if client.disabled:
         raise denied("An admin has disabled this app.", reason="client disabled", remedy="Enable the client.")
     if client.only_resources is not None and resource.key not in client.only_resources:
@@ -19,21 +88,38 @@ def check(db: Session, user: User, client: Client, resource: Resource, wanted: S
             "invalid_target",
             f"This app may not use {resource.url}.",
             reason="resource not allowed for client",
-            remedy="Add the client again with that --resource.",
+            remedy="Add the resource to those that the client may use.",
             sent=resource.url,
             expected=" ".join(client.only_resources),
             status=403,
         )
-    ceiling = resource.scopes if client.only_scopes is None else client.only_scopes
-    allowed = [name for name in wanted if name in resource.scopes and name in ceiling]
-    if resource.scopes and wanted and not allowed:
+
+
+def _check_redirects(options: rulebook.Options, decision: Decision, client: Client, redirect_uri: str) -> None:
+    if client.kind == "static" or (decision.rule and patterns.is_exact(decision.rule.pattern)):
+        return  # An admin has named this very client.
+    if options.refuse_loopback_only and all(redirects.parse(uri).kind == "loopback" for uri in client.redirect_uris):
         raise denied(
-            "None of the permissions that the app asks for may be given to it.",
-            reason="no scope allowed",
-            remedy="Widen the client's scopes.",
+            "Your admin does not allow apps that run only on your own device.",
+            reason="loopback-only client",
+            remedy="Add a rule for this client's exact id, or turn refuse-loopback-only off.",
         )
-    return allowed
+    if options.same_origin_redirects and client.kind == "document":
+        redirect, origin = redirects.parse(redirect_uri), urls.parse(client.id).origin
+        if redirect.kind != "loopback" and (redirect.url is None or redirect.url.origin != origin):
+            raise denied(
+                "Your admin does not allow apps that send you on to another site.",
+                reason="redirect off the origin",
+                remedy="Add a rule for this client's exact id, or turn same-origin-redirects off.",
+                sent=redirect_uri,
+                expected=origin,
+            )
 
 
-def denied(description: str, *, reason: str, remedy: str, detail: str = "") -> Refusal:
-    return Refusal("access_denied", description, reason=reason, remedy=remedy, detail=detail, status=403)
+def _may_have(user: User, client: Client, resource: Resource, scope: str) -> bool:
+    groups = resource.scope_groups.get(scope)
+    return (
+        scope in resource.scopes
+        and (client.only_scopes is None or scope in client.only_scopes)
+        and (not groups or not set(groups).isdisjoint(user.groups))
+    )

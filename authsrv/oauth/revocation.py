@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core import events, state
 from authsrv.core.models import Grant, Revocation
-from authsrv.protocol import jwt
+from authsrv.protocol import jwt, secret
 
 _POSITION = "revocation_position"
 # A guard's clock may be behind ours by its leeway, and it then allows that leeway again.
@@ -24,16 +24,36 @@ def is_live(grant: Grant) -> bool:
 
 
 def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> list[Grant]:
-    # Locked, so that a refresh under way finishes first and the entry outlasts its token too.
-    chosen = select(Grant).where(live(), *which).order_by(Grant.id).with_for_update()
-    grants = list(db.scalars(chosen))
+    return end(db, actor, why, db.scalars(select(Grant).where(live(), *which)).all())
+
+
+def end(db: Session, actor: str, why: str, grants: Sequence[Grant]) -> list[Grant]:
     now = clock.now()
-    for grant in grants:
+    ended = [grant for grant in _locked(db, grants) if grant.revoked_at is None]
+    for grant in ended:
         grant.revoked_at, grant.revoked_why, grant.expires_at = now, why, now
         facts = {"user": grant.user.name, "client": grant.client_id, "resource": grant.resource.url}
         events.audit(db, actor, "grant.revoke", grant.id, why=why, **facts)
+    publish(db, [(grant.public_id, grant.tokens_expire_at) for grant in ended])
+    return ended
+
+
+def renew_tokens(db: Session, grants: Sequence[Grant]) -> None:
+    """End the grants' access tokens, which say something that is no longer true. Their clients simply refresh."""
+    grants = _locked(db, grants)
     publish(db, [(grant.public_id, grant.tokens_expire_at) for grant in grants])
-    return grants
+    for grant in grants:
+        grant.public_id = secret.new_id()
+
+
+def _locked(db: Session, grants: Sequence[Grant]) -> list[Grant]:
+    """A refresh that is under way finishes first, so that the list's entry outlasts its token too."""
+    db.flush()
+    ids, locked = sorted(grant.id for grant in grants), list[Grant]()
+    for start in range(0, len(ids), 500):
+        some = select(Grant).where(Grant.id.in_(ids[start : start + 500])).order_by(Grant.id)
+        locked += db.scalars(some.with_for_update().execution_options(populate_existing=True))
+    return locked
 
 
 def publish(db: Session, revoked: Sequence[tuple[str, float]]) -> None:

@@ -62,7 +62,7 @@ def examine(db: Session, call: Call, client: Client) -> tuple[Claim, list[str]]:
     _require_live(grant)
     _require_same_resource(call, grant)
     try:
-        return claim, issuing.check(db, grant.user, client, grant.resource, claim.scopes)
+        return claim, issuing.check_grant(db, grant, claim.scopes)
     except Refusal as refusal:
         # Whatever the cause, invalid_grant is what makes a client start a new sign-in, where a page can explain it.
         refusal.error, refusal.status = "invalid_grant", 400

@@ -63,7 +63,7 @@ def find(db: Session, instance: Instance, unverified: str) -> Token | None:
 
 def _stands(db: Session, grant: Grant) -> bool:
     try:
-        issuing.check(db, grant.user, grant.client, grant.resource, grant.scopes)
+        issuing.check_grant(db, grant)
     except Refusal:
         return False
     return revocation.is_live(grant)

@@ -8,6 +8,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from authsrv.core import sweep
 from authsrv.core.instance import Instance
+from authsrv.oauth import reconcile
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ async def run(instance: Instance) -> None:
         try:
             if second % BEAT_EVERY == 0 or instance.uptime.interrupted:
                 await instance.database.write(instance.uptime.beat)
+            if await instance.database.read(reconcile.has_expired_rules):
+                await instance.database.write(reconcile.expire_rules)
             while second % SWEEP_EVERY == 0 and await instance.database.write(sweep.sweep):
                 pass
         except SQLAlchemyError as error:

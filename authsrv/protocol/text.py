@@ -6,13 +6,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from authsrv.protocol.errors import InputError
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(
-    r"([0-9]{1,10}) ?(|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?|w(?:eeks?)?)"
-)
+_DURATION = re.compile(r"([0-9]{1,9}) ?(|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?|w(?:eeks?)?)")
 
 
 def clean(unverified: str, limit: int = 200) -> str:
@@ -42,7 +41,19 @@ def parse_duration(typed: str) -> int:
     match = _DURATION.fullmatch(typed.strip().lower())
     if not match:
         raise InputError(f"{typed!r} is not a duration; write seconds, or a number with s, m, h, d or w, as in 15m")
-    return int(match[1]) * _UNITS[match[2][:1]]
+    seconds = int(match[1]) * _UNITS[match[2][:1]]
+    if seconds > 100 * 365 * 86400:
+        raise InputError(f"{typed!r} is longer than 100 years")
+    return seconds
+
+
+def parse_expiry(typed: str, now: float) -> float:
+    """A moment, from a duration or an ISO date or time. Without a zone, it is in UTC."""
+    try:
+        moment = datetime.fromisoformat(typed.strip().upper()) if "-" in typed else None
+        return (moment.replace(tzinfo=moment.tzinfo or UTC)).timestamp() if moment else now + parse_duration(typed)
+    except (ValueError, OverflowError):
+        raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
 
 
 def count(number: int, noun: str) -> str:

@@ -41,6 +41,10 @@ class Url:
         return (self.path or "/") + ("" if self.query is None else f"?{self.query}")
 
     @property
+    def href(self) -> str:
+        return self.origin + self.target
+
+    @property
     def address(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         """The host as an IP address, if it is one."""
         try:

@@ -17,7 +17,7 @@ from authsrv.oauth.callback import ReturnableRefusal
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.web import failures, requests
 from authsrv.web.endpoints import base, discovery, registration, tokens
-from authsrv.web.pages import assets, consent, render, sign_in
+from authsrv.web.pages import account, assets, consent, render, sign_in
 
 
 class App:
@@ -70,7 +70,7 @@ def _routes(instance: Instance) -> FastAPI:
         # The redirect would be built from the Host header.
         redirect_slashes=False,
     )
-    for router in (consent.router, sign_in.router, assets.router):
+    for router in (consent.router, sign_in.router, account.router, assets.router):
         app.include_router(router, prefix=path)
     if path:
         app.add_api_route(path, sign_in.home)

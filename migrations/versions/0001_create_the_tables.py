@@ -38,6 +38,7 @@ def upgrade() -> None:
         sa.Column("secret_digest", sa.Text(), nullable=True),
         sa.Column("registration_digest", sa.Text(), nullable=True),
         sa.Column("disabled", sa.Boolean(), nullable=False),
+        sa.Column("changed", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=True),
         sa.Column("only_resources", sa.JSON(none_as_null=True), nullable=True),
@@ -76,6 +77,9 @@ def upgrade() -> None:
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("scopes", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("default_scopes", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("groups", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("scope_groups", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("default_verdict", sa.Text(), nullable=True),
         sa.Column("is_default", sa.Boolean(), nullable=False),
         sa.Column("secret_digest", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -94,6 +98,20 @@ def upgrade() -> None:
         batch_op.create_index(batch_op.f("ix_revocations_expires_at"), ["expires_at"], unique=False)
         batch_op.create_index(batch_op.f("ix_revocations_revoked_id"), ["revoked_id"], unique=False)
 
+    op.create_table(
+        "rules",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("pattern", sa.Text(), nullable=False),
+        sa.Column("verdict", sa.Text(), nullable=False),
+        sa.Column("resources", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("scopes", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("groups", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("note", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.Column("approved", sa.Boolean(), nullable=False),
+        sa.CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name=op.f("ck_rules_verdict")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_rules")),
+    )
     op.create_table(
         "signing_keys",
         sa.Column("kid", sa.Text(), nullable=False),
@@ -151,6 +169,8 @@ def upgrade() -> None:
         sa.Column("resource_id", sa.Text(), nullable=False),
         sa.Column("scopes", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("asked_scopes", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("redirect_uri", sa.Text(), nullable=False),
+        sa.Column("remembered", sa.Boolean(), nullable=False),
         sa.Column("used_key", sa.Boolean(), nullable=False),
         sa.Column("salt", sa.Text(), nullable=False),
         sa.Column("generation", sa.BigInteger(), nullable=False),
@@ -232,6 +252,34 @@ def upgrade() -> None:
         batch_op.create_index(batch_op.f("ix_pending_requests_user_id"), ["user_id"], unique=False)
 
     op.create_table(
+        "review_requests",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("client_id", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("resource_id", sa.Text(), nullable=False),
+        sa.Column("times", sa.BigInteger(), nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["client_id"], ["clients.id"], name=op.f("fk_review_requests_client_id"), ondelete="CASCADE"
+        ),
+        sa.ForeignKeyConstraint(
+            ["resource_id"], ["resources.id"], name=op.f("fk_review_requests_resource_id"), ondelete="CASCADE"
+        ),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name=op.f("fk_review_requests_user_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_review_requests")),
+        sa.UniqueConstraint(
+            "client_id", "user_id", "resource_id", name=op.f("uq_review_requests_client_id_user_id_resource_id")
+        ),
+    )
+    with op.batch_alter_table("review_requests", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_review_requests_client_id"), ["client_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_review_requests_expires_at"), ["expires_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_review_requests_resource_id"), ["resource_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_review_requests_user_id"), ["user_id"], unique=False)
+
+    op.create_table(
         "sessions",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
@@ -252,7 +300,6 @@ def upgrade() -> None:
         "codes",
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("grant_id", sa.Text(), nullable=False),
-        sa.Column("redirect_uri", sa.Text(), nullable=False),
         sa.Column("challenge", sa.Text(), nullable=True),
         sa.Column("used_at", sa.Double(), nullable=True),
         sa.Column("expires_at", sa.Double(), nullable=False),

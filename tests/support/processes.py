@@ -117,7 +117,7 @@ class Live(ExitStack):
         self.manage(users.add, name, password_hash(PASSWORD), **options)
 
     def add_resource(self, url):
-        return self.manage(resources.add, url, SCOPES, ["notes:read"])[1]
+        return self.manage(resources.add, resources.NewResource(url, SCOPES, ["notes:read"]))[1]
 
     def host_documents(self):
         """A TLS server for documents, and the settings that let authsrv fetch from it."""

@@ -13,7 +13,7 @@ from authsrv.accounts import passwords
 from authsrv.core.instance import open_instance
 from authsrv.core.models import Base
 from authsrv.core.settings import Settings
-from authsrv.manage import clients, resources, users
+from authsrv.manage import clients, policy, resources, users
 from authsrv.web.app import App as Server
 from tests.support.apps import CALLBACK, App, present
 from tests.support.people import PASSWORD, Person
@@ -119,7 +119,10 @@ class World:
         return Person(self.connection(), name, PASSWORD)
 
     def add_resource(self, url, scopes=None, defaults=(), **options):
-        return self.manage(resources.add, url, scopes or {}, defaults, **options)[1]
+        return self.manage(resources.add, resources.NewResource(url, scopes or {}, defaults, **options))[1]
+
+    def add_rule(self, pattern, verdict, **options):
+        return self.manage(policy.add, policy.NewRule(pattern, verdict, **options))[1]
 
     def client(self, client_id, secret=None, redirect_uri=CALLBACK):
         return App(self.http, self.issuer, RESOURCE, client_id, secret, redirect_uri)

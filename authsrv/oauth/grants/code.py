@@ -24,13 +24,13 @@ def find(db: Session, call: Call, client: Client) -> Claim:
     pkce.verify(code.challenge, call.params.get("code_verifier"))
     # OAuth 2.1 drops redirect_uri here because PKCE does its job; so a client excused from PKCE must still send it.
     sent = call.params.get("redirect_uri")
-    if sent != code.redirect_uri and (sent is not None or code.challenge is None):
+    if sent != grant.redirect_uri and (sent is not None or code.challenge is None):
         raise invalid_grant(
             "The redirect_uri differs from the one in the authorization request.",
             reason="redirect mismatch",
             remedy="The client must send the same redirect_uri in both requests.",
             sent=sent or "",
-            expected=code.redirect_uri,
+            expected=grant.redirect_uri,
         )
     if code.used_at is None and code.expires_at <= clock.now():
         raise invalid_grant(

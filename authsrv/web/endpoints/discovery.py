@@ -1,9 +1,12 @@
 """Metadata, keys and health."""
 
+from cachetools import TTLCache
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from authsrv import clock
+from authsrv.clients import rulebook
 from authsrv.core import keys
 from authsrv.core.settings import Settings
 from authsrv.oauth import discovery
@@ -13,10 +16,16 @@ from authsrv.web.endpoints.base import endpoint, reply
 
 
 def routes(settings: Settings) -> list[Route]:
-    document = jsontext.dumps(discovery.document(settings))
+    documents = {
+        offered: jsontext.dumps(discovery.document(settings, registration=offered)) for offered in (True, False)
+    }
+    recent: TTLCache[str, bytes] = TTLCache(1, ttl=0.5, timer=clock.ticks)
 
     async def metadata(request: Request) -> Response:
-        return reply(document, headers={"cache-control": "public, max-age=300"})
+        if (document := recent.get("document")) is None:
+            book = await requests.instance(request).database.read(rulebook.load)
+            document = recent["document"] = documents[book.options.registration != "off"]
+        return reply(document, headers={"cache-control": "public, max-age=60"})
 
     base = settings.issuer_url.path
     return [

@@ -8,8 +8,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.clients import registration
+from authsrv.core import events
 from authsrv.core.instance import Instance
+from authsrv.core.models import Grant
 from authsrv.manage import clients
+from authsrv.oauth.reconcile import reconcile
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
@@ -30,7 +33,8 @@ def _admit(request: Request) -> Instance:
 async def register(request: Request) -> Response:
     instance = _admit(request)
     asked = registration.parse(await requests.body(request))
-    return reply(await instance.database.write(registration.register, instance.settings.issuer, asked), 201)
+    issuer, token = instance.settings.issuer, requests.bearer(request)
+    return reply(await instance.database.write(registration.register, issuer, asked, token), 201)
 
 
 async def read(request: Request) -> Response:
@@ -44,7 +48,9 @@ async def update(request: Request) -> Response:
 
     def replace(db: Session) -> dict[str, Any]:
         client = registration.authenticate(db, request.path_params["client_id"], token)
-        return registration.update(instance.settings.issuer, client, token, registration.parse(body, client.id))
+        updated = registration.update(db, instance.settings.issuer, client, token, registration.parse(body, client.id))
+        reconcile(db, events.SERVER, Grant.client_id == client.id)
+        return updated
 
     return reply(await instance.database.write(replace))
 

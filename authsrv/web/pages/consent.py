@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
+from authsrv.core import events
 from authsrv.oauth import authorize, consent
 from authsrv.protocol import secret
 from authsrv.protocol.errors import malformed
@@ -22,8 +23,14 @@ async def ask(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
         app = await instance.database.read(authorize.check_anonymous, instance.settings.issuer, params)
         return ask_to_sign_in(visitor, here, app)
-    question = await authorize.start(instance, authorize.Asker(visitor.user.id, secret.digest(visitor.browser)), params)
-    return visitor.page("consent.html", question=question, then=visitor.seal(here), problem=None)
+    step = await authorize.start(instance, authorize.Asker(visitor.user.id, secret.digest(visitor.browser)), params)
+    if isinstance(step, authorize.Approved):
+        return render.redirect(step.url)
+    if isinstance(step, authorize.Waiting):
+        if step.is_new:
+            events.report(step.back.refusal)
+        return visitor.page("review.html", 200, {"refresh": "5"}, waiting=step, here=here)
+    return visitor.page("consent.html", question=step, then=visitor.seal(here), problem=None)
 
 
 @router.post("/authorize")

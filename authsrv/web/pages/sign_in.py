@@ -20,13 +20,9 @@ def ask_to_sign_in(visitor: Visitor, then: str, app: str | None = None) -> Respo
 
 
 @router.get("/")
-async def home(visitor: AnyVisitor) -> Response:
-    return visitor.page("home.html") if visitor.user else ask_to_sign_in(visitor, "/")
-
-
 @router.get("/sign-in")
-async def sign_in_form(visitor: AnyVisitor) -> Response:
-    return render.go_to(visitor.request, "/")
+async def home(visitor: AnyVisitor) -> Response:
+    return render.go_to(visitor.request, "/account") if visitor.user else ask_to_sign_in(visitor, "/account")
 
 
 @router.post("/sign-in")
@@ -71,4 +67,4 @@ async def set_up(visitor: AnyVisitor) -> Response:
         cookie = await instance.database.write(create, password_hash)
     except InputError as error:
         return visitor.page("setup.html", 400, token=token, username=name, problem=failures.sentence(error))
-    return visitor.with_cookie(render.go_to(visitor.request, "/"), SESSION, cookie)
+    return visitor.with_cookie(render.go_to(visitor.request, "/account"), SESSION, cookie)

@@ -38,6 +38,19 @@ class Visitor:
     def user(self) -> User | None:
         return self.session.user if self.session else None
 
+    @property
+    def signed_in(self) -> User:
+        if self.user is None:
+            remedy = "The user must sign in."
+            raise Refusal(
+                "access_denied",
+                "You are signed out. Sign in and try again.",
+                reason="signed out",
+                remedy=remedy,
+                status=403,
+            )
+        return self.user
+
     def csrf_token(self, *, signed_in: bool) -> str:
         """Bound to the user too, so that whoever can plant a browser cookie still cannot make the token."""
         return self.instance.keys.mac("csrf", self.browser, self.user.id if signed_in and self.user else "")

@@ -1,0 +1,70 @@
+"""The queue of clients that wait for an admin."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session, selectinload
+
+from authsrv import clock
+from authsrv.core.models import Client, Resource, ReviewRequest, User
+
+LIFETIME = 14 * 86400
+MAX_PER_USER = 20
+MAX_REQUESTS = 2000
+
+
+@dataclass(frozen=True)
+class Review:
+    """Every request for one client."""
+
+    client: Client
+    users: list[str]
+    resources: list[Resource]
+    times: int
+    first_asked_at: float
+    last_asked_at: float
+
+
+def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint: str) -> bool:
+    """False if this very request was counted before: the waiting page reloads itself."""
+    now = clock.now()
+    key = {"client_id": client.id, "user_id": user.id, "resource_id": resource.id}
+    request = db.scalar(select(ReviewRequest).filter_by(**key)) or ReviewRequest(**key, times=0)
+    if request.fingerprint == fingerprint and request.expires_at > now:
+        return False
+    request.times, request.fingerprint, request.expires_at = request.times + 1, fingerprint, now + LIFETIME
+    db.add(request)
+    if client.expires_at is not None:
+        client.expires_at = request.expires_at
+    # One user's flood pushes out only their own requests.
+    newest = select(ReviewRequest.id).order_by(ReviewRequest.expires_at.desc())
+    for surplus in (newest.where(ReviewRequest.user_id == user.id).offset(MAX_PER_USER), newest.offset(MAX_REQUESTS)):
+        db.execute(delete(ReviewRequest).where(ReviewRequest.id.in_(surplus)))
+    return True
+
+
+def pending(db: Session, client_id: str | None = None) -> list[Review]:
+    query = select(ReviewRequest).where(ReviewRequest.expires_at > clock.now()).order_by(ReviewRequest.created_at)
+    if client_id:
+        query = query.where(ReviewRequest.client_id == client_id)
+    by_client: dict[str, list[ReviewRequest]] = {}
+    for request in db.scalars(query.options(selectinload("*"))):
+        by_client.setdefault(request.client_id, []).append(request)
+    return [_merge(requests) for requests in by_client.values()]
+
+
+def _merge(requests: Sequence[ReviewRequest]) -> Review:
+    return Review(
+        client=requests[0].client,
+        users=list(dict.fromkeys(request.user.name for request in requests)),
+        resources=list(dict.fromkeys(request.resource for request in requests)),
+        times=sum(request.times for request in requests),
+        first_asked_at=requests[0].created_at,
+        last_asked_at=max(request.expires_at for request in requests) - LIFETIME,
+    )
+
+
+def close(db: Session, client_id: str, resources: Sequence[Resource]) -> None:
+    answered = ReviewRequest.resource_id.in_([resource.id for resource in resources])
+    db.execute(delete(ReviewRequest).where(ReviewRequest.client_id == client_id, answered))

@@ -1,0 +1,77 @@
+"""The stored policy, as each request reads it."""
+
+import json
+import threading
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Literal
+
+from cachetools import LRUCache, cached
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.core import state
+from authsrv.core.models import Client, Resource, RuleRow
+from authsrv.protocol import patterns, policy, secret
+from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
+
+_VERSION, _OPTIONS = "policy_version", "policy_options"
+
+
+@dataclass(frozen=True)
+class Options:
+    default: Verdict = "allow"
+    registration: Literal["open", "token", "off"] = "open"
+    same_origin_redirects: bool = False
+    refuse_loopback_only: bool = False
+    review_changes: bool = False
+
+
+@dataclass(frozen=True)
+class Rulebook:
+    options: Options
+    rules: policy.Rules
+
+    def decide(self, subject: Subject, resource: Resource | None) -> Decision:
+        default = policy.parse_verdict(resource.default_verdict) if resource and resource.default_verdict else None
+        key = resource.key if resource else None
+        return policy.decide(self.rules, default or self.options.default, subject, key, clock.now())
+
+    def all(self) -> list[Rule]:
+        return [rule for pattern in sorted(self.rules) for rule in self.rules[pattern]]
+
+    @cached_property
+    def next_expiry(self) -> float | None:
+        return min((rule.expires_at for rule in self.all() if rule.expires_at), default=None)
+
+    @cached_property
+    def trusted_hosts(self) -> list[str]:
+        hosts = (patterns.host_of(rule.pattern) for rule in self.all() if rule.verdict == "trust")
+        return list(dict.fromkeys(filter(None, hosts)))
+
+
+def subject(client: Client) -> Subject:
+    return Subject(client.kind, client.id, client.redirect_uris, bool(client.changed))
+
+
+def load(db: Session) -> Rulebook:
+    """One small read, so a change by any process counts from the next request on."""
+    return _load(db, state.get(db, _VERSION))
+
+
+# A version is random, so one that was rolled back, or is another database's, is never met again.
+@cached(LRUCache(4), key=lambda db, version: version, lock=threading.Lock())
+def _load(db: Session, version: str | None) -> Rulebook:
+    if version is None:
+        return Rulebook(Options(), {})
+    rows = db.execute(select(*(getattr(RuleRow, field.name) for field in fields(Rule))))
+    return Rulebook(Options(**json.loads(state.get(db, _OPTIONS) or "{}")), policy.index(Rule(*row) for row in rows))
+
+
+def mark_changed(db: Session, options: Options | None = None) -> None:
+    """Every change to a rule or an option ends with this."""
+    if options:
+        state.put(db, _OPTIONS, json.dumps(asdict(options)))
+    db.flush()
+    state.put(db, _VERSION, secret.new_id())

@@ -1,0 +1,162 @@
+"""The patterns of trust rules: from what an operator types to one spelling, and the spellings that match a client."""
+
+import functools
+import re
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from authsrv.protocol import redirects, urls
+from authsrv.protocol.errors import InputError
+
+if TYPE_CHECKING:
+    from publicsuffixlist import PublicSuffixList
+
+LOOPBACK = "loopback"
+_ISSUED_ID = re.compile(r"[0-9a-f]{24}")
+_NEEDLESS_ESCAPE = re.compile(r"%(2[DE]|3[0-9]|[46][1-9A-F]|[57][0-9A]|5F|7E)", re.IGNORECASE)
+# These serve whatever anyone uploads, and the Public Suffix List does not say so.
+_USER_CONTENT = re.compile(
+    r"(.*\.)?(githubusercontent\.com|googleusercontent\.com|storage\.googleapis\.com|jsdelivr\.net|unpkg\.com|esm\.sh"
+    r"|githack\.com|dropboxusercontent\.com|ipfs\.io)|github\.com|gitlab\.com|bitbucket\.org|codeberg\.org|huggingface\.co"
+)
+
+
+def parse(typed: str) -> str:
+    raw = typed.strip().strip("\"'<>`").strip()
+    lower = raw.lower()
+    if lower == LOOPBACK or _ISSUED_ID.fullmatch(lower):
+        return lower
+    if lower.startswith("scheme:"):
+        return _parse_scheme(raw, lower.removeprefix("scheme:").strip().rstrip(":/"))
+    scheme, separator, rest = raw.partition("://")
+    if not separator:
+        scheme, rest = "https", raw
+    authority, slash, path = rest.partition("/")
+    if scheme.lower() == "http":
+        local = re.fullmatch(r"(localhost|127\.0\.0\.1|\[::1\])(:.*)?", authority.lower())
+        raise _refuse(raw, "no client has a plain http id", LOOPBACK if local else f"https://{rest}")
+    if scheme.lower() != "https":
+        raise _refuse(raw, "a rule covers the whole of an app's scheme", f"scheme:{scheme.lower()}")
+    try:
+        if path or re.search(r":[0-9]+$", authority):
+            return _parse_url(raw, authority, slash + (path or "*") if slash else "/*")
+        return _parse_host(raw, authority)
+    except _RefusedError:
+        raise
+    except InputError as error:
+        raise _refuse(raw, str(error), None) from None
+
+
+class _RefusedError(InputError):
+    pass
+
+
+def _refuse(raw: str, reason: str, nearest: str | None) -> InputError:
+    return _RefusedError(f"{raw[:200]!r} cannot be a pattern: {reason}." + (f" Use {nearest}" if nearest else ""))
+
+
+def _parse_scheme(raw: str, name: str) -> str:
+    if name in ("http", "https") or not redirects.SCHEME.fullmatch(name):
+        raise _refuse(raw, "it does not name an app's scheme", f"a host, {LOOPBACK}, or a scheme as in scheme:cursor")
+    return f"scheme:{name}"
+
+
+def _parse_host(raw: str, typed: str) -> str:
+    if not typed.strip("*."):
+        raise _refuse(
+            raw, "it would match every client, which is the default's job", "`authsrv policy default VERDICT`"
+        )
+    name = typed.removeprefix("*.")
+    if "*" in name:
+        known = name.replace(".*", ".com").replace("*", "").strip(".").lower()
+        raise _refuse(raw, "a * inside a name would match other owners' domains", f"{known} or *.{known}")
+    if name != name.strip("."):
+        nearest = ("*." if typed.startswith((".", "*")) else "") + name.strip(".").lower()
+        raise _refuse(raw, "a host neither starts nor ends with a dot", nearest)
+    url = urls.parse(f"https://{urls.to_ascii(name)}")
+    if url.query is not None or url.authority != url.host:
+        raise InputError("it is not a host")
+    if name != typed:
+        if url.address:
+            raise _refuse(raw, "an address has no subdomains", url.host)
+        return f"*.{url.host}"
+    if "." not in url.host and not url.is_loopback and not url.address:
+        raise _refuse(raw, "it is neither a whole host name nor a client id", f"a host such as {url.host}.com")
+    return url.host
+
+
+def _parse_url(raw: str, authority: str, path: str) -> str:
+    if "*" in authority:
+        raise _refuse(raw, "a wildcard host takes no port or path", authority.partition(":")[0].lower())
+    name, colon, port = authority.partition(":")
+    url = urls.parse(f"https://{urls.to_ascii(name)}{colon}{port}{path}")
+    before, star, after = url.target.partition("*")
+    if star and (after or not before.endswith("/") or url.query is not None):
+        nearest = f"{url.origin}{url.path.partition('*')[0].rpartition('/')[0]}/*"
+        raise _refuse(raw, "a * may stand only at the end, after a slash", nearest)
+    # The whole of a host on the usual port is that host.
+    return url.host if url.target == "/*" and url.authority == url.host else _spell(url)
+
+
+def _spell(url: urls.Url) -> str:
+    """Escapes that change nothing are undone, so that none slips past a rule."""
+    target = _NEEDLESS_ESCAPE.sub(lambda escape: unquote(escape[0]), url.target)
+    return url.origin + re.sub("%..", lambda escape: escape[0].upper(), target)
+
+
+def is_exact(pattern: str) -> bool:
+    return bool(_ISSUED_ID.fullmatch(pattern)) or (pattern.startswith("https://") and not pattern.endswith("/*"))
+
+
+def host_of(pattern: str) -> str | None:
+    if pattern.startswith("https://"):
+        return urls.parse(pattern).host
+    if pattern == LOOPBACK or pattern.startswith("scheme:") or is_exact(pattern):
+        return None
+    return pattern.removeprefix("*.")
+
+
+def for_host(host: str) -> list[str]:
+    """The patterns that match, most specific first. Looking these up costs the same however many rules there are."""
+    labels = host.split(".")
+    return [host, *("*." + ".".join(labels[start:]) for start in range(1, len(labels)))]
+
+
+def for_document(client_id: str) -> list[str]:
+    url = urls.parse(client_id)
+    exact = _spell(url)
+    path = exact.partition("?")[0]
+    prefixes = [f"{path[: end + 1]}*" for end in range(len(path) - 1, len(url.origin) - 1, -1) if path[end] == "/"]
+    return list(dict.fromkeys([exact.replace("*", "%2A"), *prefixes, *for_host(url.host)]))
+
+
+def for_redirect(uri: str) -> list[str]:
+    redirect = redirects.parse(uri)
+    if redirect.url is None:
+        return [f"scheme:{redirect.scheme}"]
+    return [redirect.url.host, LOOPBACK] if redirect.kind == "loopback" else for_host(redirect.url.host)
+
+
+@functools.cache
+def suffixes() -> "PublicSuffixList":
+    from publicsuffixlist import PublicSuffixList
+
+    return PublicSuffixList()
+
+
+def _has_suffix_below(domain: str) -> bool:
+    from publicsuffixlist import PSLFILE
+
+    with open(PSLFILE, encoding="utf-8") as listed:
+        return any(line.rstrip().endswith(f".{domain}") for line in listed if not line.startswith("//"))
+
+
+def require_one_owner(pattern: str) -> None:
+    """A rule that lets clients in must not cover names or paths that anyone can get."""
+    host = host_of(pattern)
+    if host is None or (pattern.startswith("https://") and urls.parse(pattern).path != "/*"):
+        return
+    if pattern.startswith("*.") and (suffixes().is_public(host) or _has_suffix_below(host)):
+        raise _refuse(pattern, f"anyone can get a name under {host}", f"the owner's own host, as in NAME.{host}")
+    if _USER_CONTENT.fullmatch(host) or ("." in host and suffixes().is_public(host, accept_unknown=False)):
+        raise _refuse(pattern, f"anyone can publish on {host}", f"the client's exact URL, or https://{host}/OWNER/*")

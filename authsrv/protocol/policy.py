@@ -1,0 +1,130 @@
+"""Trust policy: one pure function from rules and a client to a verdict."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from authsrv.protocol import patterns, text
+from authsrv.protocol.errors import InputError
+
+Verdict = Literal["trust", "allow", "review", "deny"]
+VERDICTS: tuple[Verdict, ...] = ("trust", "allow", "review", "deny")
+"""From the most lenient to the strictest."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    pattern: str
+    verdict: Verdict
+    resources: Sequence[str] = ()
+    scopes: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    note: str = ""
+    expires_at: float | None = None
+    approved: bool = False
+    """Made by approving a review."""
+
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.pattern}"
+
+
+Rules = Mapping[str, Sequence[Rule]]
+"""Keyed by pattern."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All of a client that policy looks at. Its name and links prove nothing, so they are not here."""
+
+    kind: str
+    id: str
+    redirect_uris: Sequence[str] = ()
+    changed: bool = False
+    """Its redirects or keys have changed since an admin accepted it."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    rule: Rule | None
+    why: str
+    binding: Sequence[Rule] = ()
+    """The rules whose groups and scopes apply: the winner, any that tie with it, and each redirect's."""
+    matched: Sequence[Rule] = ()
+
+    def excluding(self, groups: Collection[str]) -> Rule | None:
+        """The rule that keeps out a user who has these groups."""
+        return next((rule for rule in self.binding if rule.groups and set(rule.groups).isdisjoint(groups)), None)
+
+    def permits(self, scope: str) -> bool:
+        return all(scope in rule.scopes for rule in self.binding if rule.scopes)
+
+
+def parse_verdict(typed: str) -> Verdict:
+    verdict = typed.strip().lower()
+    if verdict not in VERDICTS:
+        raise InputError(f"{typed!r} is not one of {', '.join(VERDICTS)}.{text.did_you_mean(verdict, VERDICTS)}")
+    return verdict
+
+
+def index(rules: Iterable[Rule]) -> Rules:
+    by_pattern: dict[str, list[Rule]] = {}
+    for rule in sorted(rules, key=lambda rule: rule.id):
+        by_pattern.setdefault(rule.pattern, []).append(rule)
+    return by_pattern
+
+
+def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | None, now: float) -> Decision:
+    def judge(candidates: Sequence[str]) -> Decision:
+        matched = [
+            rule
+            for pattern in candidates
+            for rule in rules.get(pattern, ())
+            if (not rule.resources or resource in rule.resources) and (rule.expires_at is None or rule.expires_at > now)
+        ]
+        return _choose(matched, default)
+
+    decision = judge(patterns.for_document(subject.id) if subject.kind == "document" else [subject.id])
+    if subject.kind == "static" and (decision.rule is None or decision.verdict != "deny"):
+        return replace(decision, verdict="trust", why="a static client is trusted unless a rule denies it")
+    if subject.kind == "registered" and decision.rule is None:
+        decision = _worst([judge(patterns.for_redirect(uri)) for uri in subject.redirect_uris] or [decision])
+    if subject.changed and decision.verdict in ("trust", "allow"):
+        return replace(decision, verdict="review", why="its redirects or keys changed after it was accepted")
+    return decision
+
+
+def _strictness(judged: Rule | Decision) -> int:
+    return VERDICTS.index(judged.verdict)
+
+
+def _choose(matched: list[Rule], default: Verdict) -> Decision:
+    """`matched` has the most specific pattern first."""
+    if not matched:
+        return Decision(default, None, "no rule matches, so the default applies")
+    for rule in matched:
+        if rule.verdict == "deny":
+            return Decision("deny", rule, f"the rule {rule} matches, and a deny always wins", (), matched)
+
+    # An approval outranks its pattern's other rules; else it could never overcome the review rule that caused it.
+    nearest = [rule for rule in matched if rule.pattern == matched[0].pattern]
+    nearest = [rule for rule in nearest if rule.approved] or nearest
+    winner = max(nearest, key=_strictness)
+    tied = [rule for rule in nearest if rule.verdict == winner.verdict]
+    why = "the strictest of the most specific rules" if len(nearest) > 1 else "the most specific rule"
+    return Decision(winner.verdict, winner, f"{winner} is {why} that matches", tied, matched)
+
+
+def _worst(by_redirect: list[Decision]) -> Decision:
+    """Anyone can register any redirect, so one good redirect must not carry the others, nor earn trust."""
+    worst = max(by_redirect, key=_strictness)
+    worst = replace(
+        worst,
+        why=f"by its redirects: {worst.why}",
+        binding=list({rule.id: rule for decision in by_redirect for rule in decision.binding}.values()),
+        matched=list({rule.id: rule for decision in by_redirect for rule in decision.matched}.values()),
+    )
+    if worst.verdict == "trust":
+        return replace(worst, verdict="allow", why=f"{worst.why}; but redirects cannot lift a client above allow")
+    return worst

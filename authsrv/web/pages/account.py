@@ -1,0 +1,81 @@
+"""A user's own page: connected apps, browser sessions and the password."""
+
+import re
+from collections.abc import Mapping
+
+from fastapi import APIRouter
+from sqlalchemy.orm import Session
+from starlette.responses import Response
+
+from authsrv.core import events
+from authsrv.manage import account
+from authsrv.protocol.errors import InputError, Refusal
+from authsrv.web import failures
+from authsrv.web.pages import render
+from authsrv.web.pages.sign_in import ask_to_sign_in
+from authsrv.web.pages.visitor import SESSION, AnyVisitor, Visitor
+
+router = APIRouter(prefix="/account")
+
+_DONE = {
+    "revoked": "Access is revoked. To use it again, connect from the app.",
+    "ended": "That browser is signed out.",
+    "password": "Your password is changed, and your other browsers are signed out.",
+}
+_BROWSERS = {"Edg": "Edge", "Firefox": "Firefox", "Chrome": "Chrome", "Safari": "Safari"}
+_SYSTEMS = {"iPhone|iPad": "iOS", "Android": "Android", "Windows": "Windows", "Mac OS": "macOS", "Linux": "Linux"}
+
+
+def _device(user_agent: str) -> str:
+    def first(names: dict[str, str]) -> str | None:
+        return next((name for pattern, name in names.items() if re.search(pattern, user_agent)), None)
+
+    return " on ".join(filter(None, (first(_BROWSERS) or "A browser", first(_SYSTEMS))))
+
+
+async def _show(
+    visitor: Visitor, problem: str | None = None, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    def gather(db: Session) -> dict[str, object]:
+        return {
+            "apps": account.connected_apps(db, visitor.signed_in),
+            "sessions": [(one, _device(one.user_agent)) for one in account.browser_sessions(db, visitor.signed_in)],
+        }
+
+    values = await visitor.instance.database.read(gather)
+    done = _DONE.get(visitor.request.query_params.get("done", ""))
+    return visitor.page("account.html", status, headers, session=visitor.session, done=done, problem=problem, **values)
+
+
+@router.get("")
+async def show(visitor: AnyVisitor) -> Response:
+    return await _show(visitor) if visitor.user else ask_to_sign_in(visitor, "/account")
+
+
+@router.post("/revoke")
+async def revoke(visitor: AnyVisitor) -> Response:
+    form = await visitor.form()
+    app = None if form.get("all") else (form.require("client"), form.require("resource"))
+    await visitor.instance.database.write(account.disconnect, visitor.signed_in, app)
+    return render.go_to(visitor.request, "/account?done=revoked")
+
+
+@router.post("/end-session")
+async def end_session(visitor: AnyVisitor) -> Response:
+    form = await visitor.form()
+    await visitor.instance.database.write(account.end_session, visitor.signed_in, form.require("session"))
+    return render.go_to(visitor.request, "/account?done=ended")
+
+
+@router.post("/password")
+async def change_password(visitor: AnyVisitor) -> Response:
+    form, user = await visitor.form(), visitor.signed_in
+    current, new = form.get("current_password") or "", form.get("new_password") or ""
+    try:
+        cookie = await account.change_password(visitor.instance, user, current, new, visitor.device)
+    except InputError as error:
+        return await _show(visitor, failures.sentence(error), 400)
+    except Refusal as refusal:
+        problem = "That is not your current password." if refusal.status == 400 else refusal.description
+        return await _show(visitor, problem, refusal.status, failures.headers(refusal, events.report(refusal)))
+    return visitor.with_cookie(render.go_to(visitor.request, "/account?done=password"), SESSION, cookie)
