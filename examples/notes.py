@@ -40,4 +40,5 @@ app = Guard(
     issuer=os.environ.get("ISSUER", "http://localhost:9000"),
     resource=os.environ.get("RESOURCE", "http://localhost:8000/mcp"),
     scopes=["notes:read"],
+    tools={"add_note": ["notes:write"]},
 )

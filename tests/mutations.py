@@ -20,7 +20,7 @@ def is_caught(name):
     path, check, without, test = MUTATIONS[name]
     [module] = [file for file in (ROOT / "tests").glob("test_*.py") if f"def test_{test}" in file.read_text()]
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("authsrv", "migrations", "templates", "tests"):
+        for part in ("authsrv", "migrations", "templates", "tests", "benchmarks", "examples"):
             shutil.copytree(ROOT / part, Path(folder, part), ignore=shutil.ignore_patterns("node_modules"))
         shutil.copy(ROOT / "pyproject.toml", folder)
         source = Path(folder, "authsrv", path)

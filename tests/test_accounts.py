@@ -147,3 +147,22 @@ async def test_an_admin_from_the_command_line_closes_setup(world, alice):
     world.add_user("root", role="admin")
 
     assert (await alice.get(link)).status == 403
+
+
+async def test_strangers_guesses_do_not_keep_a_user_out_at_a_familiar_place(world, time):
+    time.freeze()
+    await world.person("alice").open("/account")
+    for number in range(31):
+        await guess(world.person("alice", address=f"203.0.113.{number}"))
+
+    assert (await world.person("alice").open("/account")).status == 200
+
+
+async def test_an_offices_typos_do_not_add_up(world, time, monkeypatch):
+    monkeypatch.setattr(passwords, "matches", lambda *_: False)
+    person = world.person("")
+    for number in range(110):
+        time.advance(600)
+        await guess(person, f"user{number}")
+
+    assert [(await guess(person, name)).status for name in "ab"] == [400, 400]

@@ -147,3 +147,33 @@ async def test_keys_at_a_barred_address_are_not_dialled(world, alice):
 
     assert refusal(await client.redeem(code, **client.assertion(KEY))) == (503, "temporarily_unavailable")
     assert world.hosts.requests == []
+
+
+async def test_trouble_with_keys_never_signs_a_client_out(world, alice, time):
+    client = world.publish(token_endpoint_auth_method="private_key_jwt", jwks_uri=JWKS_URI)
+    world.hosts.serve(JWKS_URI, JWKS)
+    assert refusal(
+        await client.redeem(await alice.approve(client.authorization_url()) + "x", **client.assertion(KEY))
+    ) == (400, "invalid_grant")
+    tokens = (await client.redeem(await alice.approve(client.authorization_url()), **client.assertion(KEY))).json()
+    world.hosts.serve(JWKS_URI, b"", 503)
+    time.advance(901)
+
+    assert (await client.refresh(tokens, **client.assertion(KEY))).status_code == 200
+    assert (await client.refresh(tokens, **client.assertion(OTHER_KEY))).status_code == 503
+
+
+async def test_a_key_that_is_slow_to_check_is_not_kept(world):
+    slow = {"kty": "RSA", "n": "_" * 512, "e": "_" * 510 + "0"}
+    sent = {"redirect_uris": ["https://app.test/"], "token_endpoint_auth_method": "private_key_jwt"}
+
+    for key, status in ((slow, 400), (slow | {"e": "AQAB"}, 201)):
+        assert (await world.http.post("/register", json=sent | {"jwks": {"keys": [key]}})).status_code == status
+
+
+async def test_a_secret_sent_as_an_id_stays_out_of_the_log(world, caplog):
+    client = world.add_client()
+
+    await client.redeem("code", client_id=client.secret, client_secret=client.id)
+
+    assert ("unknown client" in caplog.text, client.secret in caplog.text) == (True, False)

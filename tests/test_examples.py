@@ -47,3 +47,22 @@ async def test_the_policy_pages_set_ups_do_what_they_say(cli, title, stranger):
 
     verdicts = [cli("policy", "test", f"https://{host}/c", "--json")["verdict"] for host in ("claude.ai", "new.test")]
     assert verdicts == ["trust", stranger]
+
+
+@pytest.mark.parametrize(
+    ("module", "sdk"),
+    [
+        ("examples.with_fastmcp", ""),
+        ("examples.with_fastapi", ""),
+        ("tests.servers.verified", "mcp"),
+        ("tests.servers.verified", "fastmcp"),
+    ],
+)
+async def test_each_way_of_fitting_serves_the_official_client(live, http, module, sdk):
+    live.add_user("alice")
+    live.serve()
+    live.add_resource(url := live.serve_app(module, SDK=sdk))
+
+    async with official_client(url, Approver(Person(http(), "alice", PASSWORD))) as client:
+        assert (await client.call_tool("whoami")).content[0].text == "alice"
+    assert (await http().post(url, json={}, headers={"authorization": "Bearer forged"})).status_code == 401

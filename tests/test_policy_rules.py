@@ -226,3 +226,8 @@ def test_lookalikes():
     )
     assert all(lookalikes.name_imitates(name, "ChatGPT") for name in ("Chat GPT", "Ch\u0430tGPT Pro", "my chatgpt"))
     assert not lookalikes.name_imitates("Chatter", "ChatGPT")
+
+
+@pytest.mark.parametrize("path", ["//evil/c", "/evil%2Fc", "/evil;x/c", "/EVIL/c", "/%65vil/c"])
+def test_no_spelling_of_a_path_escapes_its_deny(path):
+    assert decide("trust a.test, deny a.test/evil/*", Subject("document", f"https://a.test{path}")).verdict == "deny"

@@ -6,6 +6,7 @@ from authsrv.core.models import Client, Code, Grant, PendingRequest
 from tests.support.apps import claims_of, refusal
 from tests.support.world import DAY, World
 
+FORWARDED = {"x-forwarded-for": "203.0.113.7"}
 ELSEWHERE = "198.51.100.99"
 
 
@@ -37,7 +38,9 @@ async def test_late_reuse_revokes_the_grant(world, client, alice, time):
     assert await world.introspect(second["access_token"]) == {"active": False}
 
 
-async def test_the_address_that_last_refreshed_has_a_longer_grace(client, alice, time):
+async def test_the_address_that_last_refreshed_has_a_longer_grace(start, time):
+    world = await start(issuer="http://localhost:9000")
+    client, alice = await world.register(), world.person("alice")
     first = await client.connect(alice)
     second = await rotated(client, first)
 
@@ -47,10 +50,12 @@ async def test_the_address_that_last_refreshed_has_a_longer_grace(client, alice,
     assert refusal(await client.refresh(first)) == (400, "invalid_grant")
 
 
-@pytest.mark.parametrize(("trusted", "status"), [("", 400), ("198.51.100.1", 200)])
-async def test_behind_an_untrusted_proxy_nobody_has_the_longer_grace(start, time, trusted, status):
+@pytest.mark.parametrize(
+    ("trusted", "forwarded", "status"), [("", FORWARDED, 400), ("", {}, 400), ("198.51.100.1", FORWARDED, 200)]
+)
+async def test_behind_an_untrusted_proxy_nobody_has_the_longer_grace(start, time, trusted, forwarded, status):
     world = await start(trusted_proxies=trusted)
-    client, forwarded = await world.register(), {"x-forwarded-for": "203.0.113.7"}
+    client = await world.register()
     first = await client.connect(world.person("alice"))
     await rotated(client, first, headers=forwarded)
     time.advance(61)

@@ -91,6 +91,7 @@ async def test_a_client_reads_replaces_and_deletes_its_registration(world, alice
 
 
 async def test_management_needs_that_clients_token(world, client):
+    world.instance.limits.updates.per_minute = 10
     other, static = await world.register(), world.add_client()
 
     for method in ("GET", "PUT", "DELETE"):

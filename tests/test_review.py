@@ -13,7 +13,7 @@ async def test_requests_merge_per_client_and_a_reload_is_not_counted(world, cli,
     cli("policy", "default", "review")
     client, bob = world.publish(), world.add_user("bob")
 
-    for person, state in ((alice, "a"), (alice, "a"), (alice, "b"), (bob, "c")):
+    for person, state in ((alice, "a"), (alice, "b"), (alice, "a"), (bob, "c")):
         page = await person.open(client.authorization_url(state=state))
         assert (WAITING in page.text, page.location, page.has_form("/consent")) == (True, None, False)
 
@@ -69,10 +69,8 @@ async def test_an_approved_registration_that_changes_its_redirects_returns_to_re
     await alice.open(client.authorization_url())
     cli("review", "approve", client.id, "--trust")
     tokens = await client.connect(alice)
-    headers = {"authorization": f"Bearer {client.registration['registration_access_token']}"}
-    moved = {"redirect_uris": ["https://evil.test/cb"], "token_endpoint_auth_method": "none"}
 
-    await world.http.put(f"/register/{client.id}", headers=headers, json=moved)
+    await move(world, client, "https://evil.test/cb")
 
     assert WAITING in (await alice.open(client.authorization_url(redirect_uri="https://evil.test/cb"))).text
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
@@ -151,3 +149,51 @@ async def test_a_changed_document_can_send_a_trusted_client_back_to_review(world
     assert cli("grant", "list", "--json") == []
     cli("review", "approve", DOCUMENT)
     assert "Trusted by your admin" in (await alice.open(trusted.authorization_url())).text
+
+
+async def move(world, client, uri):
+    headers = {"authorization": f"Bearer {client.registration['registration_access_token']}"}
+    client.redirect_uri = uri
+    moved = {"redirect_uris": [uri], "token_endpoint_auth_method": "none"}
+    return (await world.http.put(f"/register/{client.id}", headers=headers, json=moved)).status_code
+
+
+async def test_what_is_approved_is_what_was_reviewed(world, cli, alice):
+    world.add_resource("https://toy.test")
+    cli("policy", "default", "review")
+    client = await world.register(redirect_uris=WEB)
+    await alice.open(client.authorization_url())
+    assert await move(world, client, "https://evil.test/cb") == 400
+    cli("review", "approve", client.id)
+
+    assert await move(world, client, "https://evil.test/cb") == 200
+    await alice.open(client.authorization_url(resource="https://toy.test"))
+    cli("review", "approve", client.id)
+
+    assert await asks(alice, client, resource="https://toy.test")
+    assert WAITING in (await alice.open(client.authorization_url())).text
+
+
+@pytest.mark.parametrize(
+    "later", [("app.test", "--verdict", "deny"), ("ID", "--verdict", "allow", "--group", "finance")]
+)
+async def test_an_approval_masks_no_later_rule(world, cli, alice, later):
+    cli("policy", "default", "review")
+    client = await world.register(redirect_uris=WEB)
+    await alice.open(client.authorization_url())
+    cli("review", "approve", client.id)
+    tokens = await client.connect(alice)
+
+    cli("policy", "add", later[0].replace("ID", client.id), *later[1:])
+
+    assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
+
+
+async def test_an_approval_is_no_exception_to_a_switch(world, cli, alice):
+    cli("policy", "default", "review")
+    cli("policy", "set", "same-origin-redirects", "on")
+    client = world.publish(redirect_uris=[*WEB, "https://evil.test/cb"])
+    await alice.open(client.authorization_url())
+    cli("review", "approve", DOCUMENT)
+
+    assert (await alice.open(client.authorization_url(redirect_uri="https://evil.test/cb"))).status == 403

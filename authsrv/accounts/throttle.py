@@ -14,6 +14,7 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 
 FORGOTTEN_AFTER = 3600
+FAMILIAR_FOR = 90 * 86400
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Counter:
     key: str
     free_tries: int
     longest_wait: int
+    forgiven_per_hour: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,26 +30,39 @@ class Counters:
     address: Counter
     pair: Counter
     account: Counter
+    familiar: str
+    """The key of a row that says: this user has signed in from this network."""
 
 
 def counters(keys: Keys, name_key: str, network: str) -> Counters:
     # Keyed by MAC because people type passwords into the name field. The account's own wait is the shortest, so that
     # a stranger who guesses at it mostly delays themselves.
     return Counters(
-        address=Counter(keys.mac("throttle address", network), free_tries=100, longest_wait=60),
+        address=Counter(keys.mac("throttle address", network), free_tries=100, longest_wait=60, forgiven_per_hour=30),
         pair=Counter(keys.mac("throttle pair", name_key, network), free_tries=10, longest_wait=900),
         account=Counter(keys.mac("throttle account", name_key), free_tries=30, longest_wait=30),
+        familiar=keys.mac("throttle familiar", name_key, network),
     )
 
 
 def count_try(db: Session, counters: Counters) -> None:
     """A refusal rolls the counts back, so trying too early never lengthens the wait."""
     now = clock.now()
-    for counter in (counters.address, counters.pair, counters.account):
+    # Strangers' guesses at an account do not delay its owner at a place where they have signed in before.
+    familiar = db.get(Throttle, counters.familiar)
+    for counter in (
+        counters.address,
+        counters.pair,
+        *([] if familiar and familiar.expires_at > now else [counters.account]),
+    ):
         insert = upsert(db, Throttle).values(key=counter.key, tries=0, last_try_at=now, expires_at=now)
         locked = insert.on_conflict_do_update(index_elements=[Throttle.key], set_={"key": counter.key})
         row = db.scalars(locked.returning(Throttle)).one()
-        tries = row.tries if row.expires_at > now else 0
+        tries = (
+            max(0, row.tries - counter.forgiven_per_hour * (now - row.last_try_at) / 3600)
+            if row.expires_at > now
+            else 0
+        )
         if tries >= counter.free_tries:
             wait = row.last_try_at + min(2 ** min(tries - counter.free_tries + 2, 20), counter.longest_wait) - now
             if wait > 0:
@@ -67,3 +82,6 @@ def forgive(db: Session, counters: Counters) -> None:
     mine = update(Throttle).where(Throttle.key == counters.address.key, Throttle.tries > 0)
     db.execute(mine.values(tries=Throttle.tries - 1))
     db.execute(delete(Throttle).where(Throttle.key.in_([counters.pair.key, counters.account.key])))
+    until = {"expires_at": clock.now() + FAMILIAR_FOR}
+    insert = upsert(db, Throttle).values(key=counters.familiar, tries=0, last_try_at=0, **until)
+    db.execute(insert.on_conflict_do_update(index_elements=[Throttle.key], set_=until))

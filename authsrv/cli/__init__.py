@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from authsrv.cli import clients, policy, records, resources, serve, shared, users
+from authsrv.cli import clients, keys, policy, proxy, records, resources, serve, shared, users
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -18,6 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
+app.command()(proxy.proxy)
+app.add_typer(keys.app, name="key")
 app.add_typer(users.app, name="user")
 app.add_typer(resources.app, name="resource")
 app.add_typer(clients.app, name="client")

@@ -68,11 +68,11 @@ def pin(
     json: shared.Json = False,
 ) -> None:
     """Use a fixed copy of a client's document, and never fetch it."""
-    from authsrv.core.settings import read_file
+    from authsrv import files
     from authsrv.manage import clients
 
     with shared.instance(context) as instance, instance.database.transaction() as db:
-        client = clients.pin(db, shared.ACTOR, instance.settings.issuer, url, read_file(file) if file else None)
+        client = clients.pin(db, shared.ACTOR, instance.settings.issuer, url, files.read(file) if file else None)
     shared.show(_record(client), json)
 
 

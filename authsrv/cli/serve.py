@@ -1,13 +1,11 @@
 """authsrv serve"""
 
-import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from authsrv.cli import shared
-from authsrv.protocol.errors import InputError
 
 
 def serve(
@@ -31,7 +29,7 @@ def serve(
     with shared.instance(context) as instance:
         settings = instance.settings
         _ = instance.fetcher  # Its settings are checked now, not at the first sign-in.
-        require_free(settings.host, settings.port)
+        shared.require_free(settings.host, settings.port)
         with instance.database.snapshot() as db:
             token = users.setup_token(db, instance)
         print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
@@ -40,10 +38,3 @@ def serve(
         if token:
             print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)
         server.run(instance, options.flags, options.config)
-
-
-def require_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port") from None

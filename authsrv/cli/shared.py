@@ -1,6 +1,7 @@
 """What commands share: opening the data, and printing."""
 
 import json
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -119,3 +120,10 @@ def show_effect(
     for note in effect.notes:
         print(f"\nNote: {note}")
     print("\nThis was a dry run: nothing changed." if dry_run else "Done.")
+
+
+def require_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port") from None

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv.clients import rulebook
 from authsrv.core import events
 from authsrv.core.models import Client, Grant
-from authsrv.protocol import jsontext, patterns, redirects, secret
+from authsrv.protocol import jsontext, patterns, redirects, secret, text
 
 
 def _relied_on(client: Client) -> dict[str, set[str]]:
@@ -26,6 +26,10 @@ def _relied_on(client: Client) -> dict[str, set[str]]:
     }
 
 
+def _brief(values: set[str]) -> list[str]:
+    return [text.clean(value) for value in sorted(values)[:8]] + [f"and {len(values) - 8} more"] * (len(values) > 8)
+
+
 @contextmanager
 def watching(db: Session, client: Client, actor: str, *, may_hold: bool = True) -> Iterator[None]:
     """Around any update of a known client's metadata."""
@@ -33,7 +37,7 @@ def watching(db: Session, client: Client, actor: str, *, may_hold: bool = True) 
     yield
     after = _relied_on(client)
     difference = {
-        name: {"removed": sorted(before[name] - after[name]), "added": sorted(after[name] - before[name])}
+        name: {"removed": _brief(before[name] - after[name]), "added": _brief(after[name] - before[name])}
         for name in before
         if before[name] != after[name]
     }

@@ -1,13 +1,14 @@
 """Downloading what a client publishes: its metadata document, and the keys that it points to."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import changes, lookup, metadata
 from authsrv.core import events
+from authsrv.core.db import insert_new
 from authsrv.core.fetch import Fetcher, FetchError
 from authsrv.core.models import Client
 from authsrv.protocol import caching, jsontext, jwt
@@ -91,11 +92,17 @@ def _refusal(what: str, url: str, error: FetchError | InputError) -> Refusal:
 
 
 def store(db: Session, url: str, download: Download) -> None:
+    if download.metadata and db.get(Client, url) is None:
+        # Another process may be storing the same document.
+        insert_new(
+            db,
+            Client,
+            id=url,
+            kind="document",
+            expires_at=lookup.make_room(db, "document"),
+            **asdict(download.metadata),
+        )
     client = db.get(Client, url, with_for_update={"key_share": True})
-    if client is None and download.metadata:
-        client = Client(id=url, kind="document")
-        download.metadata.apply(client)
-        lookup.add_unused(db, client)
     if client is None or client.pinned:
         return
     if download.metadata:

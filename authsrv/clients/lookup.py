@@ -63,14 +63,12 @@ def require(db: Session, client_id: str, *, status: int = 400) -> Client:
     return client
 
 
-def add_unused(db: Session, client: Client) -> None:
-    """Strangers add these, so they expire, and past the quota the oldest make way. One with a grant never does."""
-    unused = select(Client.id).where(Client.kind == client.kind, Client.expires_at.is_not(None))
-    surplus = unused.order_by(Client.expires_at.desc()).offset(MAX_UNUSED[client.kind] - 1)
+def make_room(db: Session, kind: str) -> float:
+    """Before adding a stranger's client: past the quota, the oldest unused ones go. Returns the new one's expiry."""
+    unused = select(Client.id).where(Client.kind == kind, Client.expires_at.is_not(None))
+    surplus = unused.order_by(Client.expires_at.desc()).offset(MAX_UNUSED[kind] - 1)
     db.execute(delete(Client).where(Client.id.in_(surplus), Client.expires_at.is_not(None)))
-    client.expires_at = clock.now() + UNUSED_LIFETIME
-    db.add(client)
-    db.flush()
+    return clock.now() + UNUSED_LIFETIME
 
 
 def label(client: Client) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from authsrv.clients import changes, lookup, metadata, rulebook
+from authsrv.clients import changes, lookup, metadata, reviews, rulebook
 from authsrv.clients.metadata import Metadata
 from authsrv.core import state
 from authsrv.core.models import Client
@@ -56,7 +56,9 @@ def register(db: Session, issuer: str, asked: Metadata, unverified_token: str) -
     client = Client(id=secret.new_id(), kind="registered", registration_digest=secret.digest(token))
     asked.apply(client)
     issued = _settle_secret(client)
-    lookup.add_unused(db, client)
+    client.expires_at = lookup.make_room(db, client.kind)
+    db.add(client)
+    db.flush()
     return describe(issuer, client, token) | issued
 
 
@@ -81,6 +83,13 @@ def update(db: Session, issuer: str, client: Client, token: str, asked: Metadata
             "A client that authenticates cannot become a public one. Register a new client.",
             reason="unusable registration",
             remedy="Its refresh tokens would work without its secret, so the client must register again.",
+        )
+    if set(asked.redirect_uris) != set(client.redirect_uris) and reviews.pending(db, client.id):
+        raise Refusal(
+            "invalid_redirect_uri",
+            "The redirects cannot change while an admin is reviewing this client.",
+            reason="unusable registration",
+            remedy="Approve or reject the client as it stands.",
         )
     with changes.watching(db, client, f"client:{client.id}"):
         asked.apply(client)

@@ -30,10 +30,11 @@ def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint
     """False if this very request was counted before: the waiting page reloads itself."""
     now = clock.now()
     key = {"client_id": client.id, "user_id": user.id, "resource_id": resource.id}
-    request = db.scalar(select(ReviewRequest).filter_by(**key)) or ReviewRequest(**key, times=0)
-    if request.fingerprint == fingerprint and request.expires_at > now:
+    request = db.scalar(select(ReviewRequest).filter_by(**key)) or ReviewRequest(**key, times=0, fingerprints=[])
+    if fingerprint in request.fingerprints and request.expires_at > now:
         return False
-    request.times, request.fingerprint, request.expires_at = request.times + 1, fingerprint, now + LIFETIME
+    request.times, request.expires_at = request.times + 1, now + LIFETIME
+    request.fingerprints = [fingerprint, *request.fingerprints[:9]]
     db.add(request)
     if client.expires_at is not None:
         client.expires_at = request.expires_at

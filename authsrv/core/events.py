@@ -1,6 +1,7 @@
 """Records: the audit log, and the one place where refusals are reported."""
 
 import logging
+import re
 import secrets
 
 from sqlalchemy.orm import Session
@@ -11,6 +12,7 @@ from authsrv.protocol.errors import Refusal
 
 log = logging.getLogger("authsrv.refusals")
 
+_SECRET = re.compile(r"authsrv_[a-z]+_[\w.-]{20,}|eyJ[\w-]+\.[\w.-]+")
 SERVER, CLI = "server", "cli"
 
 
@@ -23,6 +25,11 @@ def audit(db: Session, actor: str, action: str, target: str, **details: object) 
     db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
 
 
+def redact(unverified: str) -> str:
+    """A client may put a secret where its id belongs."""
+    return text.clean(_SECRET.sub("[a secret]", unverified), 600)
+
+
 def report(refusal: Refusal) -> str:
     """Tell the operator, and return the reference by which they can find it."""
     reference = secrets.token_hex(5)
@@ -33,6 +40,6 @@ def report(refusal: Refusal) -> str:
         "expected": refusal.expected,
         "remedy": refusal.remedy,
     }
-    line = " | ".join(f"{name}: {text.clean(value, 600)}" for name, value in facts.items() if value)
+    line = " | ".join(f"{name}: {redact(value)}" for name, value in facts.items() if value)
     log.warning("refused [%s] %s | %s", reference, refusal.reason, line)
     return reference

@@ -24,6 +24,7 @@ class Limits:
     registrations: Limit
     tokens: Limit
     fetches: Limit
+    updates: Limit
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Instance:
             pages=Limit("page requests from this address", 1200, enabled=on),
             registrations=Limit("registration requests from this address", 300, enabled=on),
             tokens=Limit("token requests from this address", 12_000, enabled=on),
+            updates=Limit("updates of this registration", 3, enabled=on),
             fetches=Limit("document fetches for this user", 60, enabled=on),
         )
 

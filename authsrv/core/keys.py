@@ -5,6 +5,7 @@ import os
 import secrets
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from joserfc.jwk import ECKey
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv import clock, files
 from authsrv.core import state
 from authsrv.core.db import insert_new
 from authsrv.core.models import SigningKey, State
-from authsrv.core.settings import Settings, read_file
+from authsrv.core.settings import Settings
 from authsrv.protocol import jwt, secret, text
 from authsrv.protocol.errors import InputError
 
@@ -55,16 +57,18 @@ class Keys:
         """Needs both the database and the secret key, so that neither alone can forge a token."""
         return secret.mac(self._mac_key, purpose, *parts)
 
-    def add_signing_key(self, db: Session) -> SigningKey:
+    def add_signing_key(self, db: Session, delay: float = 0) -> SigningKey:
         kid = secret.new_id()
         key = ECKey.generate_key("P-256", {"kid": kid, "alg": "ES256", "use": "sig"})
         private = self.encrypt(json.dumps(key.as_dict(private=True)).encode(), f"signing key {kid}")
-        row = SigningKey(kid=kid, public=key.as_dict(private=False), private_encrypted=private)
+        row = SigningKey(
+            kid=kid, public=key.as_dict(private=False), private_encrypted=private, signs_from=clock.now() + delay
+        )
         db.add(row)
         return row
 
     def sign(self, db: Session, token_type: str, claims: jwt.Claims) -> str:
-        row = db.scalars(select(SigningKey).order_by(SigningKey.created_at.desc()).limit(1)).one()
+        row = signer(db)
         header = {"typ": token_type, "alg": row.public["alg"], "kid": row.kid}
         return jose.encode(header, claims, self._private(row), algorithms=jwt.ALGORITHMS)
 
@@ -73,8 +77,17 @@ class Keys:
         return jwt.import_key(json.loads(self.decrypt(row.private_encrypted, f"signing key {row.kid}")))
 
 
+def every(db: Session) -> Sequence[SigningKey]:
+    return db.scalars(select(SigningKey).order_by(SigningKey.signs_from.desc())).all()
+
+
+def signer(db: Session) -> SigningKey:
+    rows = every(db)
+    return next((row for row in rows if row.signs_from <= clock.now()), rows[-1])
+
+
 def published(db: Session) -> list[dict[str, Any]]:
-    return list(db.scalars(select(SigningKey.public).order_by(SigningKey.created_at.desc())))
+    return [row.public for row in every(db)]
 
 
 def _secret_key(settings: Settings, *, may_create: bool) -> str:
@@ -85,7 +98,7 @@ def _secret_key(settings: Settings, *, may_create: bool) -> str:
         if not may_create:
             raise InputError(f"the database has data but {path} is missing; restore it, or set AUTHSRV_SECRET_KEY")
         _create(path)
-    key = text.decode_file(read_file(path)).strip()
+    key = text.decode_file(files.read(path)).strip()
     if len(key) < 32:
         raise InputError(f"{path} is too short to be a secret key; restore it")
     return key

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import URL, Connection, inspect, text
 
-from authsrv.core import db, files
+from authsrv import files
+from authsrv.core import db
 from authsrv.protocol.errors import InputError
 
 if TYPE_CHECKING:

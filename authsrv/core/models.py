@@ -70,6 +70,9 @@ class SigningKey(Base):
     kid: Mapped[str] = mapped_column(primary_key=True)
     public: Mapped[dict[str, Any]]
     private_encrypted: Mapped[str]
+    signs_from: Mapped[float]
+    expires_at: Mapped[float | None]
+    """Set once it has a successor: when the last token that it may have signed has expired."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
 
 
@@ -111,7 +114,7 @@ class BrowserSession(Expiring, Base):
 class Throttle(Expiring, Base):
     __tablename__ = "throttles"
     key: Mapped[str] = mapped_column(primary_key=True)
-    tries: Mapped[int]
+    tries: Mapped[float]
     last_try_at: Mapped[float]
 
 
@@ -204,7 +207,7 @@ class ReviewRequest(Expiring, Base):
     user_id: Mapped[str] = _owner("users.id")
     resource_id: Mapped[str] = _owner("resources.id")
     times: Mapped[int]
-    fingerprint: Mapped[str]
+    fingerprints: Mapped[list[str]]
     created_at: Mapped[float] = mapped_column(default=clock.now)
     user: Mapped[User] = relationship()
     client: Mapped[Client] = relationship()

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from authsrv import files
 from authsrv.protocol import text, tomlfile, urls
 from authsrv.protocol.addresses import Network
 from authsrv.protocol.errors import InputError
@@ -19,8 +20,9 @@ from authsrv.protocol.errors import InputError
 log = logging.getLogger(__name__)
 
 PREFIX = "AUTHSRV_"
+MAX_TOKEN_TTL = 86400
 # Read elsewhere, or set by Kubernetes for a service that is named authsrv.
-_NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|RESOURCE_SECRET|SERVICE_\w+|PORT_[0-9]+_\w+")
+_NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|RESOURCE_SECRET|UPSTREAM_\w+|SERVICE_\w+|PORT_[0-9]+_\w+")
 
 
 def _duration(value: object) -> object:
@@ -50,7 +52,7 @@ class Settings(BaseSettings):
     database_url_file: Path | None = Field(None, description="A file that holds the database URL.")
     secret_key: SecretStr | None = Field(None, description="Encrypts the stored keys; 32 characters or more.")
     secret_key_file: Path | None = Field(None, description="A file that holds the secret key.")
-    access_token_ttl: Duration = Field(900, ge=1, le=86400, description="How long an access token lasts.")
+    access_token_ttl: Duration = Field(900, ge=1, le=MAX_TOKEN_TTL, description="How long an access token lasts.")
     refresh_grace: Duration = Field(60, ge=0, description="How long a replaced refresh token still works.")
     refresh_grace_same_address: Duration = Field(
         3600, ge=0, description="The same, for the address that last refreshed."
@@ -79,19 +81,12 @@ class Settings(BaseSettings):
         return urls.parse(self.issuer)
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        return path.expanduser().read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _from_file(name: str, value: SecretStr | None, path: Path | None) -> SecretStr | None:
     if path is None:
         return value
     if value is not None:
         raise InputError(f"{name} and {name}_file are both set; keep one")
-    return SecretStr(text.decode_file(read_file(path)).strip())
+    return SecretStr(text.decode_file(files.read(path)).strip())
 
 
 def load(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
@@ -128,7 +123,7 @@ def _read_config(path: Path | None) -> dict[str, Any]:
         if not path.exists() and not os.environ.get(f"{PREFIX}CONFIG"):
             return {}
     values = {}
-    for key, value in tomlfile.loads(read_file(path), str(path)).items():
+    for key, value in tomlfile.loads(files.read(path), str(path)).items():
         name = key.strip().lower().replace("-", "_").removeprefix(PREFIX.lower())
         if name not in Settings.model_fields:
             hint = " Settings stand at the top, under no [table]." if isinstance(value, dict) else ""

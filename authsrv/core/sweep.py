@@ -16,7 +16,7 @@ _LINGER: dict[Any, int] = {models.Code: 86400, models.Grant: 7 * 86400}
 def sweep(db: Session) -> bool:
     """Delete one batch from each table. True if there may be more."""
     more = False
-    for model in (*models.Expiring.__subclasses__(), models.Client):
+    for model in (*models.Expiring.__subclasses__(), models.Client, models.SigningKey):
         table: Any = model
         [key] = table.__table__.primary_key
         expired = select(key).where(table.expires_at < clock.now() - _LINGER.get(model, 0)).limit(BATCH)

@@ -2,5 +2,6 @@
 
 from authsrv.guard.context import Caller, caller
 from authsrv.guard.middleware import Guard
+from authsrv.guard.verifier import Verifier
 
-__all__ = ["Caller", "Guard", "caller"]
+__all__ = ["Caller", "Guard", "Verifier", "caller"]

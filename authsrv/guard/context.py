@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -55,10 +55,16 @@ def caller() -> Caller:
     # mcp 1.x runs every handler in the task that opened the session, where our variable keeps the first token.
     request_ctx = getattr(sys.modules.get("mcp.server.lowlevel.server"), "request_ctx", None)
     request = getattr(request_ctx.get(None), "request", None) if request_ctx else None
-    found: Caller | None = getattr(request, "scope", {}).get(SCOPE_KEY) or current.get()
-    if found is None:
+    scope = getattr(request, "scope", {})
+    found: Caller | None = scope.get(SCOPE_KEY) or current.get()
+    if found:
+        return found
+    # With a Verifier, and in FastMCP's background tasks, only the SDK's context has the token.
+    loaded = sdk()
+    token = getattr(scope.get("user") or (loaded and loaded.variable.get()), "access_token", None)
+    if token is None or "gid" not in (token.claims or {}):
         raise LookupError("caller() works only while serving a request that passed through a Guard")
-    return found
+    return replace(Caller.from_claims(token.claims), scopes=list(token.scopes))
 
 
 @dataclass(frozen=True)
@@ -84,11 +90,11 @@ class Sdk:
 
 def sdk() -> Sdk | None:
     """Nothing unless the app uses the SDK: loading it would cost other apps a second."""
-    return _load_sdk() if "mcp" in sys.modules else None
+    return load_sdk() if "mcp" in sys.modules else None
 
 
 @functools.cache
-def _load_sdk() -> Sdk:
+def load_sdk() -> Sdk:
     from mcp.server.auth.middleware.auth_context import auth_context_var
     from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
     from mcp.server.auth.provider import AccessToken

@@ -21,6 +21,10 @@ class Keys:
         self._tried_at = -math.inf
         self._failed = False
 
+    def withdraw(self, revoked_id: str) -> None:
+        if self.by_id.pop(revoked_id, None):
+            self._tried_at = -math.inf  # Tokens under its successor are on their way.
+
     def keep_fresh(self) -> None:
         if clock.ticks() - self._tried_at > (REFETCH_EVERY if self._failed else FRESH_FOR):
             self.fetch.start()

@@ -1,15 +1,22 @@
 """The resource as HTTP clients meet it: its metadata, its challenges and the origins that may call it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from urllib.parse import unquote
 
+from cachetools import TTLCache
 from starlette.responses import Response
-from starlette.types import Scope
+from starlette.types import Message, Scope, Send
 
+from authsrv import clock
+from authsrv.guard import config, refusals
+from authsrv.guard.issuer import UnreachableError
+from authsrv.guard.tokens import Tokens
 from authsrv.protocol import jsontext, urls
 from authsrv.protocol.errors import InputError, Refusal
 
 _METADATA = "oauth-protected-resource"
+_MIRROR = "/.well-known/oauth-authorization-server"
 _EXTENSION = re.compile(r"(chrome|moz|safari-web)-extension://[\w.-]+", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w\s,.-]*", re.ASCII)
 _ALLOWED = (
@@ -23,26 +30,55 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 class Site:
-    def __init__(self, issuer: str, resource: str, scopes: Sequence[str], origins: Iterable[str] | None) -> None:
-        self.url = urls.parse_server(resource, "a resource")
-        self.path = self.url.path.rstrip("/")
-        self._scopes = scopes
-        self._origins = None if origins is None else {_parse_origin(origin) for origin in origins}
-        self._standard, self._nested = urls.well_known(self.url, _METADATA), f"{self.path}/.well-known/{_METADATA}"
-        self.metadata_paths = {self._standard, f"{self._standard}/", self._nested, f"/.well-known/{_METADATA}"}
+    def __init__(self, tokens: Tokens, scopes: Sequence[str], origins: object, mirror: bool) -> None:
+        self.url = urls.parse(tokens.resource)
+        self.path = unquote(self.url.path).rstrip("/")
+        self._issuer, self._scopes = tokens.issuer, scopes
+        self._origins = None if origins is None else set(map(_parse_origin, config.strings("origins", origins)))
+        self._standard = urls.well_known(self.url, _METADATA)
+        self._nested = f"{self.url.path.rstrip('/')}/.well-known/{_METADATA}"
+        paths = (self._standard, f"{self._standard}/", self._nested, f"/.well-known/{_METADATA}")
+        self.metadata_paths = {*map(unquote, paths), *([_MIRROR] if mirror else [])}
+        self._mirrored: TTLCache[str, object] = TTLCache(1, 60, clock.ticks)
         self._metadata = {
-            "resource": resource,
-            "authorization_servers": [issuer],
+            "resource": tokens.resource,
+            "authorization_servers": [tokens.issuer_name],
             "bearer_methods_supported": ["header"],
         } | ({"scopes_supported": list(scopes)} if scopes else {})
 
-    def metadata(self, method: str) -> Response:
+    async def metadata(self, scope: Scope) -> Response:
         anyone = {"access-control-allow-origin": "*", "access-control-allow-headers": f"{_ALLOWED}, *"}
-        if method in ("GET", "HEAD"):
-            return json_response(self._metadata, 200, anyone | {"cache-control": "public, max-age=300"})
-        return Response(None, 204 if method == "OPTIONS" else 405, anyone | {"allow": "GET, HEAD, OPTIONS"})
+        if scope["method"] not in ("GET", "HEAD"):
+            return Response(
+                None, 204 if scope["method"] == "OPTIONS" else 405, anyone | {"allow": "GET, HEAD, OPTIONS"}
+            )
+        # Clients of 2025-03-26 look for the authorization server on the MCP server's own origin.
+        document = self._mirrored.get(_MIRROR) if scope["path"] == _MIRROR else self._metadata
+        if document is None:
+            try:
+                document = self._mirrored[_MIRROR] = await self._issuer.ask("GET", _MIRROR)
+            except UnreachableError:
+                return self.refuse(scope, refusals.unreachable())
+        return json_response(document, 200, anyone | {"cache-control": "public, max-age=300"})
 
-    def allows(self, origin: str) -> bool:
+    def admit_origin(self, origin: bytes, send: Send) -> Send:
+        if not self._allows(origin.decode("latin-1")):
+            raise refusals.foreign_origin(origin.decode("latin-1"))
+        cors = [
+            (b"access-control-allow-origin", origin),
+            (b"access-control-expose-headers", _EXPOSED),
+            (b"vary", b"Origin"),
+        ]
+
+        async def with_cors(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                kept = [one for one in message.get("headers", ()) if one[0].lower() != b"access-control-allow-origin"]
+                message = {**message, "headers": kept + cors}
+            await send(message)
+
+        return with_cors
+
+    def _allows(self, origin: str) -> bool:
         """No cookie is honoured, so a public server has nothing to fear from a foreign page. A local one does."""
         if self._origins is not None:
             return origin.lower() in self._origins or origin == self.url.origin
@@ -54,22 +90,23 @@ class Site:
             return False
         return url.is_loopback or (url.scheme == "https" and not self.url.is_loopback)
 
-    def refuse(self, scope: Scope, refusal: Refusal, needed: Sequence[str] | None = None) -> Response:
+    def refuse(self, scope: Scope, refusal: Refusal) -> Response:
         body = refusal.public()
         headers = {"retry-after": str(refusal.retry_after)} if refusal.retry_after else {}
         if refusal.status == 401 or refusal.error in ("insufficient_scope", "invalid_request"):
             # An app that is mounted under a prefix never sees the standard path.
             where = self.url.origin + (self._nested if scope.get("root_path") else self._standard)
             # RFC 6750 §3.1: a request that had no token gets no error code.
-            parts = {"error": "" if refusal.error == "unauthorized" else refusal.error, "resource_metadata": where}
-            parts["scope"] = " ".join(needed or self._scopes)
+            parts = {"error": "" if refusal.error == refusals.NO_TOKEN else refusal.error, "resource_metadata": where}
+            parts["scope"] = " ".join(getattr(refusal, "challenge", ()) or self._scopes)
             # Last, and with nothing that looks like a parameter: clients pick the others out by pattern.
             parts["error_description"] = parts["error"] and re.sub("[=,]", " ", body["error_description"])
             headers["www-authenticate"] = "Bearer " + ", ".join(f'{k}="{v}"' for k, v in parts.items() if v)
         return json_response(body, refusal.status, headers)
 
 
-def preflight(asked_headers: str) -> Response:
+def preflight(sent: dict[bytes, bytes]) -> Response:
+    asked_headers = sent.get(b"access-control-request-headers", b"").decode("latin-1")
     # What was asked for is echoed, because tools may define Mcp-Param-* headers of their own.
     more = f", {asked_headers}" if asked_headers and _HEADER_NAMES.fullmatch(asked_headers) else ""
     headers = {
@@ -78,16 +115,6 @@ def preflight(asked_headers: str) -> Response:
         "access-control-max-age": "3600",
     }
     return Response(None, 204, headers)
-
-
-def with_cors(headers: Iterable[tuple[bytes, bytes]], origin: bytes) -> list[tuple[bytes, bytes]]:
-    kept = [(name, value) for name, value in headers if name.lower() != b"access-control-allow-origin"]
-    return [
-        *kept,
-        (b"access-control-allow-origin", origin),
-        (b"access-control-expose-headers", _EXPOSED),
-        (b"vary", b"Origin"),
-    ]
 
 
 def _parse_origin(typed: str) -> str:

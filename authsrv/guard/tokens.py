@@ -1,55 +1,150 @@
-"""Checking access tokens."""
+"""Checking access tokens, when a request arrives and for as long as it stays open."""
 
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+import math
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from cachetools import LRUCache
 
 from authsrv import clock
+from authsrv.guard import config
 from authsrv.guard.context import Caller
-from authsrv.guard.issuer import Issuer
+from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
 from authsrv.guard.keys import Keys
-from authsrv.protocol import jwt
+from authsrv.guard.permissions import with_implied
+from authsrv.guard.revocations import Revocations
+from authsrv.protocol import jwt, urls
 from authsrv.protocol.errors import InputError
 
 REMEMBERED = 5000
+POLL_EVERY = 1
+IDLE_AFTER = 60
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Verified:
     token: str
     caller: Caller
     held: frozenset[str]
     kid: str | None
+    ids: tuple[str, ...]
+    """Any of these on the revocation list ends the token."""
     good_until: float
     sdk_user: Any = None
+    owner: Any = None
+
+
+class WrongAudienceError(InputError):
+    def __init__(self, claims: jwt.Claims, resource: str) -> None:
+        super().__init__(f"it is for {claims.get('aud')} and this server is {resource}")
+        self.claims, self.resource = claims, resource
 
 
 class Tokens:
-    def __init__(self, issuer: Issuer, issuer_name: str, resource: str) -> None:
-        self.issuer, self.keys = issuer, Keys(issuer)
-        self._issuer_name, self._resource = issuer_name, resource
+    every: ClassVar[weakref.WeakSet["Tokens"]] = weakref.WeakSet()
+    """For `authsrv.guard.testing`."""
+
+    def __init__(
+        self,
+        *,
+        issuer: str,
+        resource: str,
+        implies: config.ScopeMap | None = None,
+        secret: str | None = None,
+        introspect: bool = False,
+        on_outage: str = "continue",
+        connect_to: str | None = None,
+        ca_file: str | None = None,
+    ) -> None:
+        self.issuer_name = urls.parse_issuer(config.url("issuer", issuer))
+        self.resource = config.url("resource", resource)
+        urls.parse_server(self.resource, "a resource")
+        self.issuer = Issuer(config.url("connect_to", connect_to or self.issuer_name), ca_file, secret)
+        self.open: dict[asyncio.Timeout, Verified] = {}
+        """Requests being served. Making one's timeout fire ends it."""
+        self._implies = config.scope_map("implies", implies)
+        self._introspect = config.flag("introspect", introspect)
+        self._needs_issuer = config.choice("on_outage", on_outage, ("continue", "refuse")) == "refuse"
+        if introspect and not secret:
+            raise InputError("introspect needs secret=, the one that `authsrv resource add` printed")
+        self._watcher = Shared(self._watch)
+        self._used_at = -math.inf
+        self.forget()
+        self.every.add(self)
+
+    def forget(self) -> None:
+        self.keys = Keys(self.issuer)
+        self.revocations = Revocations(self.issuer, self.keys.withdraw)
         self._verified: LRUCache[str, Verified] = LRUCache(REMEMBERED)
 
     async def check(self, unverified: str) -> Verified:
-        """Raises InputError, whose message says what is wrong with the token."""
-        verified = self._verified.get(unverified)
-        if verified is None or verified.kid not in self.keys.by_id:
+        """Raises InputError, which says what is wrong with the token, or UnreachableError."""
+        try:
+            verified = self._verified[unverified]
+        except KeyError:
             verified = self._verified[unverified] = await self._verify(unverified)
-        self.keys.keep_fresh()
-        if verified.good_until <= clock.now():
-            raise InputError("it has expired")
+        self._used_at = clock.ticks()
+        if not self.revocations.is_current():
+            self._watcher.start()
+            if not await self.revocations.catch_up() and self._needs_issuer:
+                raise UnreachableError
+        if fault := self.fault(verified):
+            raise InputError(fault)
+        if self._introspect:
+            await self._ask_about(verified)
         return verified
+
+    def fault(self, verified: Verified) -> str | None:
+        if verified.good_until <= clock.now():
+            return "it has expired"
+        if verified.kid not in self.keys.by_id or not self.revocations.listed.keys().isdisjoint(verified.ids):
+            return "it has been revoked"
+        return None
 
     async def _verify(self, unverified: str) -> Verified:
         token = jwt.parse(unverified)
         key = await self.keys.find(token.kid)
-        claims = jwt.verify_access_token(token, [key], self._issuer_name, clock.now(), jwt.LEEWAY)
-        if self._resource not in jwt.audiences(claims):
-            raise InputError(f"it is for {claims.get('aud')}, and this server is {self._resource}")
+        claims = jwt.verify_access_token(token, [key], self.issuer_name, clock.now(), jwt.LEEWAY)
+        if self.resource not in jwt.audiences(claims):
+            raise WrongAudienceError(claims, self.resource)
         who = Caller.from_claims(claims)
-        return Verified(unverified, who, frozenset(who.scopes), token.kid, claims["exp"] + jwt.LEEWAY)
+        if self._implies:
+            who = replace(who, scopes=with_implied(who.scopes, self._implies))
+        ids = (claims["jti"], str(claims.get("gid")), str(token.kid))
+        return Verified(unverified, who, frozenset(who.scopes), token.kid, ids, claims["exp"] + jwt.LEEWAY)
+
+    async def _ask_about(self, verified: Verified) -> None:
+        try:
+            answer = await self.issuer.ask("POST", "/introspect", data={"token": verified.token})
+        except UnreachableError as error:
+            if not self.revocations.failing:
+                log.error("Introspection failed: %s", error)
+            if self._needs_issuer or error.refused:
+                raise
+        else:
+            if answer.get("active") is not True:
+                raise InputError("it is no longer active")
+
+    async def _watch(self) -> None:
+        """Runs while there is traffic, so that no request waits on a poll and no stream outlives its token."""
+        loop = asyncio.get_running_loop()
+        while self.open or clock.ticks() - self._used_at < IDLE_AFTER:
+            polling = self.revocations.poll.start()
+            self.keys.keep_fresh()
+            next_poll = loop.time() + POLL_EVERY
+            await asyncio.wait([polling], timeout=POLL_EVERY)
+            blind = self._needs_issuer and self.revocations.failing and not self.revocations.is_current()
+            for timeout, verified in list(self.open.items()):
+                if (blind or self.fault(verified)) and not timeout.expired():
+                    timeout.reschedule(0)
+            await asyncio.sleep(next_poll - loop.time())
+
+    def keep_watching(self) -> None:
+        self._watcher.start()
 
     async def close(self) -> None:
-        await self.keys.fetch.stop()
+        for job in (self._watcher, self.revocations.poll, self.keys.fetch):
+            await job.stop()
         await self.issuer.close()

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
-from authsrv.core.models import Client, Grant, Resource
+from authsrv.core.models import Client, Grant, Resource, ReviewRequest
 from authsrv.oauth.reconcile import Cut, reconcile
 from authsrv.protocol import text
 from authsrv.protocol.policy import Subject, Verdict
@@ -67,9 +67,12 @@ def changing_policy(db: Session, actor: str) -> Iterator[Effect]:
     """Around any change to rules, options or a resource's limits. The effect is filled in on the way out."""
 
     def subjects() -> list[Subject]:
-        return [
-            Subject(*row) for row in db.execute(select(Client.kind, Client.id, Client.redirect_uris, Client.changed))
-        ]
+        # Not registrations that no user has ever used: strangers decide how many of those there are.
+        known = or_(
+            Client.kind != "registered", Client.expires_at.is_(None), Client.id.in_(select(ReviewRequest.client_id))
+        )
+        columns = select(Client.kind, Client.id, Client.redirect_uris, Client.changed)
+        return [Subject(*row) for row in db.execute(columns.where(known))]
 
     rulebook.mark_changed(db)  # Locks the version's row, so changes to policy take turns.
     before, effect = _judge_all(db, subjects()), Effect()

@@ -90,9 +90,18 @@ def add(db: Session, actor: str, wanted: NewRule) -> tuple[Rule, Effect]:
         resources.named(db, url)
     with changing_policy(db, actor) as effect:
         book = rulebook.load(db)
-        store(db, actor, rule, book.rules.get(rule.pattern, ()))
-    effect.notes = _notes(db, rule, book)
+        existing = book.rules.get(rule.pattern, ())
+        # An approval outranks its pattern's other rules, so it must go for the new one to count.
+        outranking = [one for one in existing if one.approved and rule.verdict != "deny" and _overlap(one, rule)]
+        for approval in outranking:
+            discard(db, actor, approval)
+        store(db, actor, rule, existing)
+    effect.notes = _notes(db, rule, book) + ["It replaces the client's approval from review."] * bool(outranking)
     return rule, effect
+
+
+def _overlap(one: Rule, other: Rule) -> bool:
+    return not (one.resources and other.resources and set(one.resources).isdisjoint(other.resources))
 
 
 def _notes(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:

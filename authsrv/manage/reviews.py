@@ -39,6 +39,11 @@ def approve(db: Session, actor: str, client_id: str, *, trust: bool = False, res
     if not asked:
         raise NotFoundError("nobody has asked to use that resource with this client")
     with changing_policy(db, actor) as effect:
+        if review.client.changed:
+            # Earlier approvals were for the client as it was, and must not come back to life with this one.
+            for rule in rulebook.load(db).rules.get(_exact(review), ()):
+                if rule.approved and {one.key for one in asked}.isdisjoint(rule.resources):
+                    policy.discard(db, actor, rule)
         book, review.client.changed = rulebook.load(db), False
         for resource in asked:
             decision = book.decide(rulebook.subject(review.client), resource)

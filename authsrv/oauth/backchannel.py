@@ -1,6 +1,5 @@
 """Serving a client's call: one transaction, and a fetch before it when the client's document or keys are stale."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from sqlalchemy.orm import Session
@@ -11,6 +10,7 @@ from authsrv.core.models import Client
 from authsrv.oauth import fetching, token_endpoint, token_status
 from authsrv.oauth.adapter import Reply
 from authsrv.oauth.call import Call
+from authsrv.oauth.grants import GRANT_TYPES
 from authsrv.protocol.errors import Refusal
 
 
@@ -35,10 +35,10 @@ def _respond_if_fresh(db: Session, call: Call) -> Reply | Client:
     keys_are_due = fetching.keys_are_due(client, call.credentials.assertion)
     # A stranger never chooses what we fetch: the call must bring a live code or token of this client.
     if call.endpoint == "token":
-        if keys_are_due or documents.is_stale(client):
-            with suppress(Refusal):
-                token_endpoint.examine(db, call, client)
-                return client
+        if call.params.get("grant_type") in GRANT_TYPES and (keys_are_due or documents.is_stale(client)):
+            # Its refusal stands: without fresh keys, authenticating could only give a misleading 401.
+            token_endpoint.examine(db, call, client)
+            return client
     elif keys_are_due:
         token = token_status.find(db, call.instance, call.params.require("token"))
         if token and token.active and token.grant.client_id == client.id:
@@ -55,7 +55,9 @@ async def _freshen(call: Call, client: Client) -> None:
     try:
         await fetching.freshen_keys(call.instance, client.id, call.credentials.assertion)
     except Refusal as refusal:
-        _go_on_or_refuse(refusal, client.keys_fetched_at)
+        assertion = call.credentials.assertion
+        has_its_key = assertion and assertion.kid in [None, *(key.get("kid") for key in client.keys)]
+        _go_on_or_refuse(refusal, client.keys_fetched_at if has_its_key else 0)
 
 
 def _go_on_or_refuse(refusal: Refusal, last_good_at: float) -> None:

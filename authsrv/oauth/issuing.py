@@ -96,8 +96,9 @@ def _check_client(client: Client, resource: Resource) -> None:
 
 
 def _check_redirects(options: rulebook.Options, decision: Decision, client: Client, redirect_uri: str) -> None:
-    if client.kind == "static" or (decision.rule and patterns.is_exact(decision.rule.pattern)):
-        return  # An admin has named this very client.
+    rule = decision.rule
+    if client.kind == "static" or (rule and patterns.is_exact(rule.pattern) and not rule.approved):
+        return  # An admin has written a rule for this very client.
     if options.refuse_loopback_only and all(redirects.parse(uri).kind == "loopback" for uri in client.redirect_uris):
         raise denied(
             "Your admin does not allow apps that run only on your own device.",

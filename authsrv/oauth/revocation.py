@@ -1,15 +1,21 @@
 """Ending grants and tokens. Access tokens are checked offline, so each ending also goes on a list."""
 
+import math
+import re
 from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import ColumnElement, and_, insert, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core import events, state
+from authsrv.core.instance import Instance
 from authsrv.core.models import Grant, Revocation
 from authsrv.protocol import jwt, secret
 
+PAGE = 1000
+EPOCH = "revocation_epoch"
 _POSITION = "revocation_position"
 # A guard's clock may be behind ours by its leeway, and it then allows that leeway again.
 _KEPT_PAST_EXPIRY = 2 * jwt.LEEWAY
@@ -71,3 +77,20 @@ def publish(db: Session, revoked: Sequence[tuple[str, float]]) -> None:
 
 def is_listed(db: Session, *ids: str) -> bool:
     return db.scalar(select(Revocation.position).where(Revocation.revoked_id.in_(ids)).limit(1)) is not None
+
+
+def page(db: Session, instance: Instance, cursor: str) -> dict[str, Any]:
+    """The entries after the cursor. Positions are taken under a lock, so none appears behind a cursor later."""
+    epoch = instance.keys.mac("revocation epoch", state.get(db, EPOCH) or "")[:8]
+    head = int(state.get(db, _POSITION) or 0)
+    sent_epoch, _, sent = cursor.partition(".")
+    # A cursor from another database, or from before a restore, gets the whole list.
+    known = sent_epoch == epoch and re.fullmatch("[0-9]{1,18}", sent) and int(sent) <= head
+    newer = select(Revocation).where(Revocation.position.between((int(sent) if known else 0) + 1, head))
+    entries = db.scalars(newer.order_by(Revocation.position).limit(PAGE)).all()
+    more = len(entries) == PAGE
+    return {
+        "revoked": [{"id": entry.revoked_id, "expires_at": math.ceil(entry.expires_at)} for entry in entries],
+        "cursor": f"{epoch}.{entries[-1].position if more else head}",
+        "more": more,
+    }

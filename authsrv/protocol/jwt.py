@@ -16,6 +16,7 @@ ALGORITHMS = ("ES256", "ES384", "ES512", "RS256", "RS384", "RS512", "PS256", "PS
 LEEWAY = 30
 MAX_LENGTH = 8192
 MAX_KEYS = 32
+MAX_KEYS_TRIED = 3
 ACCESS_TOKEN_TYPE = "at+jwt"
 _COMPACT = re.compile(r"([\w-]+)\.([\w-]+)\.[\w-]+", re.ASCII)
 _PUBLIC_MEMBERS = ("kty", "kid", "alg", "use", "crv", "x", "y", "n", "e")
@@ -59,11 +60,10 @@ def parse(token: str) -> Unverified:
 
 def verify(jwt: Unverified, keys: Sequence[Key]) -> Claims:
     """Only `keys` count: `jwk`, `jku` and `x5u` in the header are the sender's word, and are never read."""
-    for key in keys:
-        if jwt.kid is None or key.kid in (jwt.kid, None):
-            with suppress(JoseError, ValueError, TypeError):
-                jws.deserialize_compact(jwt.token, key, registry=_REGISTRY)
-                return jwt.unverified_claims
+    for key in [key for key in keys if jwt.kid is None or key.kid in (jwt.kid, None)][:MAX_KEYS_TRIED]:
+        with suppress(JoseError, ValueError, TypeError):
+            jws.deserialize_compact(jwt.token, key, registry=_REGISTRY)
+            return jwt.unverified_claims
     raise InputError("no known key matches its signature")
 
 
@@ -111,14 +111,19 @@ def public_keys(jwks: object) -> list[dict[str, str]]:
         if not _PRIVATE_MEMBERS.isdisjoint(member):
             raise InputError("the key set holds a private or shared key")
         key = {name: member[name] for name in _PUBLIC_MEMBERS if isinstance(member.get(name), str)}
-        # 342 to 1,368 base64 characters are 2,048 to 8,192 bits.
-        sized = key.get("kty") in ("EC", "OKP") or (key.get("kty") == "RSA" and 342 <= len(key.get("n", "")) <= 1368)
-        if sized and key.get("use", "sig") == "sig":
-            with suppress(JoseError, ValueError, TypeError, KeyError):
-                if key["kty"] != "RSA" or int.from_bytes(secret.decode(key["n"])).bit_length() >= 2048:
-                    import_key(key)
-                    usable.append(key)
+        with suppress(JoseError, ValueError, TypeError, KeyError):
+            if key.get("use", "sig") == "sig" and _is_sound(key):
+                import_key(key)
+                usable.append(key)
     return usable
+
+
+def _is_sound(key: Mapping[str, str]) -> bool:
+    if key["kty"] != "RSA":
+        return key["kty"] in ("EC", "OKP")
+    # A huge modulus or exponent would let the key's owner choose how long each check takes us.
+    modulus, exponent = (int.from_bytes(secret.decode(key[name])).bit_length() for name in "ne")
+    return 2048 <= modulus <= 8192 and exponent <= 32
 
 
 def import_key(key: Mapping[str, Any]) -> Key:

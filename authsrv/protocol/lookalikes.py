@@ -1,6 +1,7 @@
 """Spotting a name or host made to be mistaken for another. A hint for people, which no decision rests on."""
 
 import difflib
+import functools
 import unicodedata
 from contextlib import suppress
 
@@ -25,6 +26,7 @@ def site(host: str) -> str:
     return patterns.suffixes().privatesuffix(host) or host
 
 
+@functools.lru_cache(512)
 def _readable(host: str) -> str:
     with suppress(UnicodeError):
         return idna.decode(host)
@@ -40,11 +42,17 @@ def _near(one: str, other: str) -> bool:
     return one == other or (close and difflib.SequenceMatcher(None, one, other).ratio() >= 0.82)
 
 
+@functools.lru_cache(16)
+def _runs(name: str) -> frozenset[str]:
+    """Every run of up to four words. Of a long host, the two ends are what a person reads."""
+    words = [skeleton(word) for word in name.replace("-", " ").replace(".", " ").split()]
+    words = words if len(words) <= 12 else words[:6] + words[-6:]
+    return frozenset("".join(words[start : start + size]) for start in range(len(words)) for size in (1, 2, 3, 4, 12))
+
+
 def name_imitates(name: str, trusted: str) -> bool:
-    """The whole name, or any run of its words, reads as the trusted one."""
-    words, target = [skeleton(word) for word in name.replace("-", " ").replace(".", " ").split()], skeleton(trusted)
-    runs = ("".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1))
-    return len(target) >= 3 and any(_near(run, target) for run in runs)
+    target = skeleton(trusted)
+    return len(target) >= 3 and any(_near(run, target) for run in _runs(name))
 
 
 def host_imitates(host: str, trusted: str) -> bool:

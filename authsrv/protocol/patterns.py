@@ -130,6 +130,15 @@ def for_document(client_id: str) -> list[str]:
     return list(dict.fromkeys([exact.replace("*", "%2A"), *prefixes, *for_host(url.host)]))
 
 
+def for_loose_reading(client_id: str) -> list[str]:
+    """What else a server may take the path to mean. A deny must hold for that too."""
+    url = urls.parse(client_id)
+    segments = (segment.partition(";")[0] for segment in re.split("/|%2[fF]|%5[cC]", url.path))
+    path = "/" + "/".join(filter(None, segments))
+    readings = {path, path.lower()} - {url.target}
+    return [pattern for reading in sorted(readings) for pattern in for_document(url.origin + reading)]
+
+
 def for_redirect(uri: str) -> list[str]:
     redirect = redirects.parse(uri)
     if redirect.url is None:

@@ -76,20 +76,29 @@ def index(rules: Iterable[Rule]) -> Rules:
 
 
 def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | None, now: float) -> Decision:
-    def judge(candidates: Sequence[str]) -> Decision:
-        matched = [
+    def matching(candidates: Sequence[str]) -> list[Rule]:
+        return [
             rule
             for pattern in candidates
             for rule in rules.get(pattern, ())
             if (not rule.resources or resource in rule.resources) and (rule.expires_at is None or rule.expires_at > now)
         ]
-        return _choose(matched, default)
 
-    decision = judge(patterns.for_document(subject.id) if subject.kind == "document" else [subject.id])
+    matched = matching(patterns.for_document(subject.id) if subject.kind == "document" else [subject.id])
+    by_redirect = []
+    if subject.kind == "document":
+        suspects = matching(patterns.for_loose_reading(subject.id))
+    elif subject.kind == "registered" and all(rule.approved for rule in matched):
+        # An approval answers a review; unlike a rule written for the client, it is no exception to a deny.
+        by_redirect = [matching(patterns.for_redirect(uri)) for uri in subject.redirect_uris]
+        suspects = [rule for found in by_redirect for rule in found] if matched else []
+    else:
+        suspects = []
+    decision = _choose(matched + [rule for rule in suspects if rule.verdict == "deny" and rule not in matched], default)
     if subject.kind == "static" and (decision.rule is None or decision.verdict != "deny"):
         return replace(decision, verdict="trust", why="a static client is trusted unless a rule denies it")
     if subject.kind == "registered" and decision.rule is None:
-        decision = _worst([judge(patterns.for_redirect(uri)) for uri in subject.redirect_uris] or [decision])
+        decision = _worst([_choose(found, default) for found in by_redirect] or [decision])
     if subject.changed and decision.verdict in ("trust", "allow"):
         return replace(decision, verdict="review", why="its redirects or keys changed after it was accepted")
     return decision

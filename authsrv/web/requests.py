@@ -21,11 +21,14 @@ def instance(request: Request) -> Instance:
 
 
 def source(request: Request) -> addresses.Source:
+    settings = instance(request).settings
     return addresses.source(
         peer=request.client.host if request.client else "",
         forwarded_for=request.headers.getlist("x-forwarded-for"),
-        proxied=any(name in _PROXY_HEADERS for name, _ in request.scope["headers"]),
-        trusted=instance(request).settings.trusted_proxies,
+        # We serve no TLS, so an https issuer means a proxy, even one that adds no header.
+        proxied=settings.issuer_url.scheme == "https"
+        or any(name in _PROXY_HEADERS for name, _ in request.scope["headers"]),
+        trusted=settings.trusted_proxies,
     )
 
 

@@ -117,6 +117,8 @@ def upgrade() -> None:
         sa.Column("kid", sa.Text(), nullable=False),
         sa.Column("public", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("private_encrypted", sa.Text(), nullable=False),
+        sa.Column("signs_from", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("kid", name=op.f("pk_signing_keys")),
     )
@@ -129,7 +131,7 @@ def upgrade() -> None:
     op.create_table(
         "throttles",
         sa.Column("key", sa.Text(), nullable=False),
-        sa.Column("tries", sa.BigInteger(), nullable=False),
+        sa.Column("tries", sa.Double(), nullable=False),
         sa.Column("last_try_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("key", name=op.f("pk_throttles")),
@@ -258,7 +260,7 @@ def upgrade() -> None:
         sa.Column("user_id", sa.Text(), nullable=False),
         sa.Column("resource_id", sa.Text(), nullable=False),
         sa.Column("times", sa.BigInteger(), nullable=False),
-        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("fingerprints", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(

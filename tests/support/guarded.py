@@ -14,6 +14,14 @@ from tests.support.world import RESOURCE
 PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
 
 
+def rpc(method, **params):
+    return PING | {"method": method, "params": params}
+
+
+def call(tool, **arguments):
+    return rpc("tools/call", name=tool, arguments=arguments)
+
+
 def bearer(token):
     return {"authorization": f"Bearer {token}"}
 

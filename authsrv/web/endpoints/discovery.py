@@ -1,4 +1,4 @@
-"""Metadata, keys and health."""
+"""What anyone may read: metadata, keys, revocations and health."""
 
 from cachetools import TTLCache
 from starlette.requests import Request
@@ -9,7 +9,7 @@ from authsrv import clock
 from authsrv.clients import rulebook
 from authsrv.core import keys
 from authsrv.core.settings import Settings
-from authsrv.oauth import discovery
+from authsrv.oauth import discovery, revocation
 from authsrv.protocol import jsontext
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
@@ -31,6 +31,7 @@ def routes(settings: Settings) -> list[Route]:
     return [
         *(endpoint(path, GET=metadata) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
+        endpoint(f"{base}/revocations", GET=revocations),
         endpoint(f"{base}/healthz", GET=healthz),
     ]
 
@@ -38,6 +39,11 @@ def routes(settings: Settings) -> list[Route]:
 async def jwks(request: Request) -> Response:
     published = await requests.instance(request).database.read(keys.published)
     return reply({"keys": published}, headers={"cache-control": "no-cache"})
+
+
+async def revocations(request: Request) -> Response:
+    instance, cursor = requests.instance(request), requests.query(request).get("cursor") or ""
+    return reply(await instance.database.read(revocation.page, instance, cursor))
 
 
 async def healthz(request: Request) -> Response:

@@ -13,6 +13,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.models import Grant
 from authsrv.manage import clients
 from authsrv.oauth.reconcile import reconcile
+from authsrv.protocol import secret
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
@@ -52,6 +53,7 @@ async def update(request: Request) -> Response:
         reconcile(db, events.SERVER, Grant.client_id == client.id)
         return updated
 
+    instance.limits.updates.take(secret.digest(token))  # Each may add to the audit log.
     return reply(await instance.database.write(replace))
 
 

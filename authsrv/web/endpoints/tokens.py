@@ -12,6 +12,7 @@ from authsrv.clients import credentials
 from authsrv.oauth import backchannel, resource_auth, token_status
 from authsrv.oauth.adapter import Reply
 from authsrv.oauth.call import Call
+from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
@@ -33,8 +34,12 @@ async def _serve(name: Literal["token", "revoke", "introspect"], request: Reques
             resource = resource_auth.authenticate(db, offered)
             return token_status.introspect_for_resource(db, instance, resource, params.require("token"))
 
-        # Not limited: a guard may ask about every request that it serves.
-        return reply(await instance.database.read(introspect))
+        try:
+            return reply(await instance.database.read(introspect))
+        except Refusal:
+            # Only failures are counted: a guard may ask about every request that it serves.
+            instance.limits.tokens.take(source.network)
+            raise
     instance.limits.tokens.take(source.network)
     call = Call(instance, name, params, authorization, credentials.parse(params, authorization), source)
     return reply(await backchannel.serve(call))

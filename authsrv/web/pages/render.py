@@ -9,8 +9,8 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from authsrv import clock
-from authsrv.core import events, files
+from authsrv import clock, files
+from authsrv.core import events
 from authsrv.oauth.callback import ReturnableRefusal
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal

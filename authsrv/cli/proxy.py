@@ -1,0 +1,62 @@
+"""authsrv proxy"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from authsrv.cli import shared
+from authsrv.protocol.errors import InputError
+
+
+def _tools(items: list[str]) -> dict[str, list[str]]:
+    tools: dict[str, list[str]] = {}
+    for item in items:
+        name, equals, scopes = item.partition("=")
+        if not equals:
+            raise InputError(f"write --tool as NAME=SCOPE, not {item!r}")
+        tools.setdefault(name.strip(), []).extend(scopes.replace(",", " ").split())
+    return tools
+
+
+def proxy(
+    upstream_url: Annotated[str | None, typer.Argument(help="The MCP server's own URL.")] = None,
+    issuer: Annotated[str | None, typer.Option(help="authsrv's URL.")] = None,
+    resource: Annotated[str | None, typer.Option(help="The public URL, as registered.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")] = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default.")] = None,
+    scope: Annotated[list[str] | None, typer.Option(help="A scope that every request needs.")] = None,
+    tool: Annotated[list[str] | None, typer.Option(metavar="NAME=SCOPE", help="A scope that a tool needs.")] = None,
+    unlisted: Annotated[str | None, typer.Option(help="deny refuses every tool without a --tool.")] = None,
+    credential_env: Annotated[
+        str | None, typer.Option(help="The variable that holds the upstream's credential.")
+    ] = None,
+    timeout: Annotated[str | None, typer.Option(help="How long the upstream may take to answer; 120s.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file, for several upstreams and more options.")] = None,
+) -> None:
+    """Put the guard in front of any streamable-HTTP MCP server."""
+    from authsrv.proxy import app
+
+    flags: dict[str, Any] = {"url": upstream_url, "issuer": issuer, "resource": resource, "scopes": scope}
+    flags |= {
+        "tools": tool and _tools(tool),
+        "unlisted": unlisted,
+        "credential_env": credential_env,
+        "timeout": timeout,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    if config and given:
+        raise InputError("with --config, only --host and --port may be given; the rest goes in the file")
+    if not config and not (upstream_url and issuer and resource):
+        raise InputError("give the upstream's URL, --issuer and --resource; or a file with --config")
+    if os.environ.get("AUTHSRV_RESOURCE_SECRET"):
+        given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
+    plan = app.load(config) if config else app.Plan("127.0.0.1", 0, [given])
+    built, host, port = app.Proxy(plan.upstreams), host or plan.host, port or plan.port
+    if not port:
+        raise InputError("give a port to listen on, with --port")
+    shared.require_free(host, port)
+    for upstream in plan.upstreams:
+        print(f"Guarding {upstream['resource']}  (listening on {host}:{port})", flush=True)
+    built.run(host, port)

@@ -1,0 +1,20 @@
+"""Files: those that ship with the package, and those that an operator names."""
+
+from pathlib import Path
+
+from authsrv.protocol.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def shipped(folder: str) -> Path:
+    """A wheel has the folder inside the package; a checkout has it beside the package."""
+    inside = _PACKAGE / folder
+    return inside if inside.is_dir() else _PACKAGE.parent / folder
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,89 @@
+"""A request on its way in: its headers, its body, and the seals on its ids."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from starlette.types import Receive, Scope
+
+from authsrv.guard.ownership import Owner
+from authsrv.protocol import jsonrpc, jsontext
+from authsrv.protocol.errors import malformed
+from authsrv.protocol.jsonrpc import INVALID_REQUEST, Message, RpcError
+
+Headers = dict[bytes, bytes]
+
+_SINGLE = (b"authorization", b"origin", b"content-type", b"content-encoding", b"last-event-id", b"mcp-")
+_UTF8_JSON = re.compile(rb'application/json\s*(;\s*charset\s*=\s*"?utf-?8"?\s*)?;?', re.IGNORECASE)
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # White space, and what any Unicode encoding may start with.
+
+
+class ClientLeftError(Exception):
+    pass
+
+
+def headers_of(scope: Scope) -> Headers:
+    headers = dict(scope["headers"])
+    if len(headers) != len(scope["headers"]):
+        for name, times in Counter(name for name, _ in scope["headers"]).items():
+            if times > 1 and name.startswith(b"mcp-"):
+                raise RpcError(jsonrpc.HEADER_MISMATCH, f"The {name.decode('latin-1')} header was sent more than once.")
+            if times > 1 and name.startswith(_SINGLE):
+                raise malformed(f"The {name.decode('latin-1')} header was sent more than once.")
+    return headers
+
+
+async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
+    declared = headers.get(b"content-length", b"")
+    size = int(declared[:20]) if declared.isdigit() else 0
+    parts: list[bytes] = []
+    received = 0
+    while max(size, received) <= limit:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientLeftError
+        parts.append(message.get("body", b""))
+        received += len(parts[-1])
+        if not message.get("more_body") and received <= limit:
+            return b"".join(parts)
+    raise RpcError(INVALID_REQUEST, f"The body is larger than this server's limit of {limit:,} bytes.", 413)
+
+
+def parse(body: bytes, headers: Headers, *, is_endpoint: bool) -> tuple[Any, list[Message]]:
+    """The JSON and its messages. Any path might lead to the MCP app, so only what cannot be JSON-RPC goes unread."""
+    if not body and not is_endpoint:
+        return None, []
+    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        raise RpcError(INVALID_REQUEST, "A compressed body cannot be checked; send it without Content-Encoding.", 415)
+    content_type = headers.get(b"content-type", b"")
+    if content_type != b"application/json" and not _UTF8_JSON.fullmatch(content_type):
+        lower = content_type.lower()
+        if is_endpoint or (b"json" in lower and re.search(rb'charset\s*=\s*"?+(?!utf-?8)', lower)):
+            raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json, in UTF-8.", 415)
+    if not is_endpoint and body.lstrip(_BEFORE_JSON)[:1] not in (b"{", b"["):
+        return None, []
+    value = jsonrpc.load(body)
+    if not is_endpoint and not jsonrpc.resembles_rpc(value):
+        return None, []
+    messages = jsonrpc.messages(value)
+    for message in messages:
+        jsonrpc.check_headers(message, headers)
+    return value, messages
+
+
+def unseal(owner: Owner, headers: Headers, body: bytes, value: Any, messages: list[Message]) -> tuple[Headers, bytes]:
+    """The headers to replace, and the body to forward: the very bytes that were checked, unless an id changed."""
+    replaced = {}
+    if sealed := headers.get(b"mcp-session-id"):
+        replaced[b"mcp-session-id"] = owner.unseal_header("session", sealed)
+    if sealed := headers.get(b"last-event-id"):
+        replaced[b"last-event-id"] = owner.unseal_header("event", sealed)
+    changed = [message for message in messages if owner.unseal_tasks(message)]
+    if changed or (messages and body.startswith(b"\xef")):
+        body = jsontext.dumps(value)
+        replaced[b"content-length"] = b"%d" % len(body)
+        if changed and b"mcp-name" in headers and changed[0].get("method") in jsonrpc.TASK_METHODS:
+            replaced[b"mcp-name"] = jsonrpc.encode_header(changed[0]["params"]["taskId"])
+    if b"accept-encoding" in headers and (messages or b"event-stream" in headers.get(b"accept", b"")):
+        replaced[b"accept-encoding"] = b"identity"  # The reply is read on its way out.
+    return replaced, body

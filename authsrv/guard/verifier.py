@@ -1,0 +1,72 @@
+"""The token check alone, for authors who prefer their SDK's own auth hooks to the guard."""
+
+from typing import Any, Literal
+
+from authsrv.guard import config, context
+from authsrv.guard.tokens import Tokens
+from authsrv.protocol import urls
+from authsrv.protocol.errors import InputError
+
+
+class Verifier:
+    """Checks signature, audience and revocation. Per-tool scopes, seals and the ending of streams need a Guard."""
+
+    def __init__(
+        self,
+        *,
+        issuer: str,
+        resource: str,
+        scopes: config.Names = (),
+        implies: config.ScopeMap | None = None,
+        secret: str | None = None,
+        introspect: bool = False,
+        on_outage: Literal["continue", "refuse"] = "continue",
+        connect_to: str | None = None,
+        ca_file: str | None = None,
+    ) -> None:
+        self.scopes = config.scope_list("scopes", scopes)
+        options: dict[str, Any] = {"introspect": introspect, "on_outage": on_outage, "connect_to": connect_to}
+        self.tokens = Tokens(
+            issuer=issuer, resource=resource, implies=implies, secret=secret, ca_file=ca_file, **options
+        )
+
+    async def verify_token(self, token: str) -> Any:
+        """The SDK's AccessToken, or None. An outage raises, since None would make the client discard a good token."""
+        try:
+            verified = await self.tokens.check(token)
+        except InputError:
+            return None
+        return context.load_sdk().token(token, verified.caller)
+
+    def auth_settings(self) -> Any:
+        """For the official SDK: `MCPServer(token_verifier=verifier, auth=verifier.auth_settings())`."""
+        from mcp.server.auth.settings import AuthSettings
+
+        return AuthSettings.model_validate(
+            {
+                "issuer_url": self.tokens.issuer_name,
+                "resource_server_url": self.tokens.resource,
+                "required_scopes": self.scopes,
+                "validate_token_resource": True,
+            }
+        )
+
+    def fastmcp_auth(self) -> Any:
+        """For FastMCP: `FastMCP(auth=verifier.fastmcp_auth())`."""
+        from fastmcp.server.auth import AccessToken, RemoteAuthProvider, TokenVerifier
+
+        verify = self.verify_token
+
+        class Adapter(TokenVerifier):
+            async def verify_token(self, token: str) -> AccessToken | None:
+                found = await verify(token)
+                return AccessToken(**found.model_dump()) if found else None
+
+        # The issuer as parsed by the SDK's settings, which add no trailing slash.
+        issuers = [self.auth_settings().issuer_url]
+        return RemoteAuthProvider(
+            Adapter(required_scopes=self.scopes), issuers, urls.parse(self.tokens.resource).origin
+        )
+
+    async def aclose(self) -> None:
+        await self.tokens.close()

@@ -1,0 +1,1 @@
+"""The guard in front of an MCP server in any language."""

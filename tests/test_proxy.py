@@ -1,0 +1,186 @@
+import asyncio
+import contextlib
+import json
+import shutil
+import threading
+
+import httpx
+import pytest
+
+from authsrv.guard.testing import FakeIssuer
+from authsrv.protocol.errors import InputError
+from authsrv.proxy import app as proxy_app
+from tests.support.guarded import PING, bearer, call
+from tests.support.people import PASSWORD, Person
+from tests.support.processes import NODE_DIR, ROOT, free_port, node, web_host
+from tests.support.sdk import Approver, official_client, static_app
+from tests.support.world import ISSUER, RESOURCE
+
+
+@pytest.fixture
+def upstream():
+    def answer(request):
+        request.rfile.read(int(request.headers["content-length"] or 0))
+        request.reply(200, b"{}", set_cookie="user=first", x_powered_by="secret", mcp_session_id="s")
+
+    with web_host() as server:
+        server.answers["/rpc"] = server.answers["/other"] = answer
+        yield server
+
+
+@pytest.fixture
+def proxied(upstream, stack):
+    def start(*others, **options):
+        first = {"url": f"{upstream.url}/rpc", "issuer": ISSUER, "resource": RESOURCE} | options
+        proxy = proxy_app.Proxy([first, *(first | other for other in others)])
+        stack.push_async_callback(proxy.aclose)
+        issuer = stack.enter_context(FakeIssuer(proxy.guards[0]))
+        return httpx.AsyncClient(transport=httpx.ASGITransport(proxy), base_url="https://notes.test"), issuer
+
+    return start
+
+
+async def test_the_upstream_sees_our_identity_headers_and_nothing_of_the_clients(proxied, upstream):
+    http, issuer = proxied()
+    forged = {"x-authsrv-username": "root", "x_authsrv_subject": "root", "connection": "x-authsrv-subject"}
+    forged |= {"cookie": "a=b", "origin": "https://app.test", "x-forwarded-for": "10.0.0.1", "mcp-param-region": "eu"}
+
+    reply = await http.post(
+        "/mcp?url=x", json=PING, headers=issuer.headers("Zoë\r\nB", sub="u1", groups=["a", "b"]) | forged
+    )
+    await http.post("/mcp", json=PING, headers=issuer.headers("bob"))
+
+    (path, first), (_, second) = upstream.requests
+    assert {name.lower(): value for name, value in first.items() if name.lower() not in ("accept", "user-agent")} == {
+        "host": f"127.0.0.1:{upstream.port}",
+        "content-type": "application/json",
+        "content-length": str(len(reply.request.content)),
+        "accept-encoding": "identity",
+        "mcp-param-region": "eu",
+        "x-authsrv-subject": "u1",
+        "x-authsrv-username": "Zo%C3%AB%0D%0AB",
+        "x-authsrv-client-id": "test-client",
+        "x-authsrv-scopes": "",
+        "x-authsrv-groups": "a,b",
+    }
+    assert (path, second["cookie"]) == ("/rpc", None)
+    assert {"set-cookie", "x-powered-by"}.isdisjoint(reply.headers)
+
+
+async def test_nothing_but_the_resources_path_is_forwarded(proxied, upstream):
+    http, issuer = proxied(tools={"write": "notes:write"})
+
+    assert (await http.post("/mcp", json=PING)).status_code == 401
+    assert (await http.post("/mcp/", json=call("write"), headers=issuer.headers())).status_code == 403
+    for path in ("/other", "/mcp/%2e%2e/other", "/mcpx"):
+        assert (await http.get(path, headers=issuer.headers())).status_code == 404
+    assert upstream.requests == []
+
+
+@pytest.mark.parametrize(("header", "value"), [("Authorization", "Bearer k3y"), ("X-Api-Key", "k3y")])
+async def test_a_fixed_credential_comes_from_the_environment(proxied, upstream, monkeypatch, header, value):
+    monkeypatch.setenv("NOTES_KEY", "k3y\n")
+    http, issuer = proxied(credential_env="NOTES_KEY", credential_header=header)
+
+    await http.post("/mcp", json=PING, headers=issuer.headers())
+
+    assert upstream.requests[0][1][header] == value
+
+
+async def test_each_upstream_has_its_own_resource(proxied, upstream):
+    http, issuer = proxied({"url": f"{upstream.url}/other", "resource": "https://notes.test/wiki"})
+
+    assert (await http.get("/.well-known/oauth-protected-resource/wiki")).json()[
+        "resource"
+    ] == "https://notes.test/wiki"
+    assert (await http.post("/wiki", json=PING, headers=issuer.headers())).status_code == 401
+    await http.post("/wiki", json=PING, headers=issuer.headers(aud="https://notes.test/wiki"))
+    assert [path for path, _ in upstream.requests] == ["/other"]
+
+
+async def test_an_upstream_in_trouble_is_named(proxied, upstream, caplog):
+    done = threading.Event()
+    upstream.answers["/slow"] = lambda _: done.wait(20)
+    upstream.answers["/locked"] = lambda request: request.reply(401, www_authenticate="Basic")
+    upstream.answers["/moved"] = lambda request: request.reply(307, location="/moved/")
+    urls = [f"http://127.0.0.1:{free_port()}/", *(upstream.url + path for path in ("/slow", "/locked", "/moved"))]
+
+    statuses = []
+    for url in urls:
+        http, issuer = proxied(url=url, timeout=1)
+        statuses.append((await http.get("/mcp", headers=issuer.headers())).status_code)
+    done.set()
+
+    assert statuses == [502, 504, 502, 502]
+    assert "make /moved/ the upstream URL" in caplog.text
+
+
+async def test_a_client_that_leaves_ends_the_upstream_request(live, http, upstream):
+    closed = threading.Event()
+
+    def idle_stream(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: {}\n\n")
+        with contextlib.suppress(OSError):
+            request.rfile.read(1)
+        closed.set()
+
+    upstream.answers["/rpc"], port = idle_stream, free_port()
+    url = f"http://localhost:{port}/mcp"
+    live.add_user("alice")
+    live.add_resource(url)
+    flags = ["--issuer", live.serve(), "--resource", url, "--port", str(port), "--scope", "notes:read"]
+    live.spawn([*live.authsrv, "proxy", f"{upstream.url}/rpc", *flags, "--tool", "write=notes:write"], port)
+    headers = bearer((await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD)))["access_token"])
+    assert (await http().post(url, json=call("write"), headers=headers)).status_code == 403
+
+    async with http().stream("GET", url, headers=headers) as stream, contextlib.aclosing(stream.aiter_raw()) as chunks:
+        assert (await anext(chunks), closed.is_set()) == (b"data: {}\n\n", False)
+
+    assert await asyncio.to_thread(closed.wait, 30)
+
+
+async def test_the_typescript_example_behind_the_proxy(live, http):
+    executable, inner, port = node(), free_port(), free_port()
+    live.add_user("alice")
+    live.add_resource(url := f"http://localhost:{port}/mcp")
+    shutil.copytree(ROOT / "examples/typescript", live.folder, dirs_exist_ok=True)
+    (live.folder / "node_modules").symlink_to(NODE_DIR / "node_modules")
+    settings = (live.folder / "proxy.toml").read_text().replace("http://localhost:9000", live.serve())
+    (live.folder / "proxy.toml").write_text(re_port(settings, {"8000": port, "3000": inner}))
+    live.spawn([executable, "server.mjs"], inner, PORT=str(inner))
+    live.spawn([*live.authsrv, "proxy", "--config", "proxy.toml"], port)
+
+    async with official_client(url, Approver(Person(http(), "alice", PASSWORD))) as client:
+        assert (await client.call_tool("whoami")).content[0].text == "alice"
+
+
+def re_port(text, ports):
+    for old, new in ports.items():
+        text = text.replace(f":{old}/", f":{new}/").replace(f"= {old}\n", f"= {new}\n")
+    return text
+
+
+VALID = f'issuer = "{ISSUER}"\n[[upstream]]\nurl = "http://127.0.0.1:1/"\nresource = "{RESOURCE}"\n'
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("", "at least one [[upstream]]"),
+        (VALID + 'scope = ["a"]', "Did you mean scopes?"),
+        (VALID + 'secret = "x"', "Did you mean secret_env?"),
+        (VALID + 'credential_env = "ABSENT"', "ABSENT is empty"),
+        (VALID + 'filter_lists = "no"', "true or false"),
+        (VALID + "connect_to = 1", "connect_to must be a URL"),
+        (VALID.replace("http://127", "127"), "http:// or https://"),
+        (VALID + VALID.partition("\n")[2], "upstream 2: its resource has the same path"),
+    ],
+    ids=lambda value: json.dumps(value[-20:]),
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, toml, message):
+    (tmp_path / "proxy.toml").write_text(toml)
+
+    with pytest.raises(InputError) as raised:
+        proxy_app.Proxy(proxy_app.load(tmp_path / "proxy.toml").upstreams)
+
+    assert message in str(raised.value)
