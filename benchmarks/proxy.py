@@ -60,9 +60,8 @@ async def main():
                 if stream.num_bytes_downloaded > GIGABYTE:
                     break
         after = megabytes(proxy.pid, "VmHWM")
-        print(
-            f"peak memory: {before:.0f} MiB before, {after:.0f} MiB after {stream.num_bytes_downloaded / GIGABYTE:.1f} GiB of events"
-        )
+        streamed = stream.num_bytes_downloaded / GIGABYTE
+        print(f"peak memory: {before:.0f} MiB before, {after:.0f} MiB after {streamed:.1f} GiB of events")
     return after < before + 10
 
 

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.protocol import sse
 from authsrv.protocol.errors import InputError
-from tests.support.guarded import call, rpc
+from tests.support.guarded import bearer, call, rpc
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import ROOT, mcp1_python
 from tests.support.sdk import messages, static_app
@@ -72,6 +72,9 @@ async def test_a_task_is_its_owners_alone(guarded, tokens, creation):
         for message in (*asks, rpc("subscriptions/listen", notifications={"taskIds": [sent]})):
             assert (await site.call(tokens[name], message)).json()["error"]["code"] == -32602
     assert (await site.call(tokens["bob"], rpc("ping", _meta={RELATED: {"taskId": "task0"}}))).json()["error"]
+    escaped = json.dumps(rpc("tasks/get", taskId="task0")).replace("taskId", "task\\u0049d")
+    headers = bearer(tokens["bob"]) | {"content-type": "application/json"}
+    assert (await site.http.post("/mcp", content=escaped, headers=headers)).json()["error"]["code"] == -32602
     assert len(server.seen) == 2
 
     owner = tokens["alice refreshed"]

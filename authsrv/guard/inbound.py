@@ -15,7 +15,12 @@ Headers = dict[bytes, bytes]
 
 _SINGLE = (b"authorization", b"origin", b"content-type", b"content-encoding", b"last-event-id", b"mcp-")
 _UTF8_JSON = re.compile(rb'application/json\s*(;\s*charset\s*=\s*"?utf-?8"?\s*)?;?', re.IGNORECASE)
+_MAY_NAME_TASK = re.compile(rb"taskId|\\u").search
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # White space, and what any Unicode encoding may start with.
+
+
+class TooLargeError(RpcError):
+    pass
 
 
 class ClientLeftError(Exception):
@@ -35,25 +40,25 @@ def headers_of(scope: Scope) -> Headers:
 
 async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
     declared = headers.get(b"content-length", b"")
-    size = int(declared[:20]) if declared.isdigit() else 0
-    parts: list[bytes] = []
-    received = 0
-    while max(size, received) <= limit:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientLeftError
-        parts.append(message.get("body", b""))
-        received += len(parts[-1])
-        if not message.get("more_body") and received <= limit:
-            return b"".join(parts)
-    raise RpcError(INVALID_REQUEST, f"The body is larger than this server's limit of {limit:,} bytes.", 413)
+    parts, size = [], 0
+    if len(declared) < 4 or not declared.isdigit() or int(declared[:20]) <= limit:
+        while size <= limit:
+            message = await receive()
+            if message["type"] != "http.request":
+                raise ClientLeftError
+            part: bytes = message.get("body", b"")
+            parts.append(part)
+            size += len(part)
+            if size <= limit and not message.get("more_body"):
+                return b"".join(parts)
+    raise TooLargeError(INVALID_REQUEST, f"The body is larger than this server's limit of {limit:,} bytes.", 413)
 
 
-def parse(body: bytes, headers: Headers, *, is_endpoint: bool) -> tuple[Any, list[Message]]:
+def parse(body: bytes, headers: Headers, is_endpoint: bool) -> tuple[Any, list[Message]]:
     """The JSON and its messages. Any path might lead to the MCP app, so only what cannot be JSON-RPC goes unread."""
     if not body and not is_endpoint:
         return None, []
-    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
+    if b"content-encoding" in headers and headers[b"content-encoding"].lower() != b"identity":
         raise RpcError(INVALID_REQUEST, "A compressed body cannot be checked; send it without Content-Encoding.", 415)
     content_type = headers.get(b"content-type", b"")
     if content_type != b"application/json" and not _UTF8_JSON.fullmatch(content_type):
@@ -65,25 +70,27 @@ def parse(body: bytes, headers: Headers, *, is_endpoint: bool) -> tuple[Any, lis
     value = jsonrpc.load(body)
     if not is_endpoint and not jsonrpc.resembles_rpc(value):
         return None, []
-    messages = jsonrpc.messages(value)
-    for message in messages:
-        jsonrpc.check_headers(message, headers)
-    return value, messages
+    return value, jsonrpc.messages(value, headers)
 
 
-def unseal(owner: Owner, headers: Headers, body: bytes, value: Any, messages: list[Message]) -> tuple[Headers, bytes]:
-    """The headers to replace, and the body to forward: the very bytes that were checked, unless an id changed."""
+def unseal(
+    owner: Owner, sent: list[tuple[bytes, bytes]], headers: Headers, body: bytes, value: Any, messages: list[Message]
+) -> tuple[list[tuple[bytes, bytes]], bytes]:
+    """The headers and body to forward. The body is the very bytes that were checked, unless an id in it changed."""
     replaced = {}
-    if sealed := headers.get(b"mcp-session-id"):
-        replaced[b"mcp-session-id"] = owner.unseal_header("session", sealed)
-    if sealed := headers.get(b"last-event-id"):
-        replaced[b"last-event-id"] = owner.unseal_header("event", sealed)
-    changed = [message for message in messages if owner.unseal_tasks(message)]
-    if changed or (messages and body.startswith(b"\xef")):
+    if headers.get(b"mcp-session-id"):
+        replaced[b"mcp-session-id"] = owner.unseal_header("session", headers[b"mcp-session-id"])
+    if headers.get(b"last-event-id"):
+        replaced[b"last-event-id"] = owner.unseal_header("event", headers[b"last-event-id"])
+    # A key that spells "taskId" in any other way has an escape in it.
+    changed = [one for one in messages if owner.unseal_tasks(one)] if _MAY_NAME_TASK(body) else None
+    if changed or (messages and body[0] == 0xEF):  # Or it starts with a byte-order mark.
         body = jsontext.dumps(value)
         replaced[b"content-length"] = b"%d" % len(body)
         if changed and b"mcp-name" in headers and changed[0].get("method") in jsonrpc.TASK_METHODS:
             replaced[b"mcp-name"] = jsonrpc.encode_header(changed[0]["params"]["taskId"])
-    if b"accept-encoding" in headers and (messages or b"event-stream" in headers.get(b"accept", b"")):
+    if messages or b"event-stream" in headers.get(b"accept", b""):
         replaced[b"accept-encoding"] = b"identity"  # The reply is read on its way out.
-    return replaced, body
+    if len(sent) == len(headers):
+        return list((headers | replaced).items()), body
+    return [*(header for header in sent if header[0] not in replaced), *replaced.items()], body

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import config, context, inbound, refusals, site
 from authsrv.guard.config import Names, ScopeMap
+from authsrv.guard.inbound import Headers
 from authsrv.guard.issuer import UnreachableError, log
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Owner, Seals
@@ -98,7 +99,18 @@ class Guard:
             return await send({"type": "websocket.close", "code": 1008})
         if scope["path"] in self.site.metadata_paths:
             return await (await self.site.metadata(scope))(scope, receive, send)
-        await self._guard(scope, receive, send)
+        try:
+            headers = inbound.headers_of(scope)
+            if b"origin" in headers:
+                send = self.site.admit_origin(headers[b"origin"], send)
+                if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
+                    return await site.preflight(headers)(scope, receive, send)
+            # The 401 comes before any look at the body.
+            authorization = headers.get(b"authorization", b"")
+            verified = self.tokens.recall(authorization) or await self._authenticate(authorization)
+        except (Refusal, RpcError) as error:
+            return await self._refuse(error, scope, receive, send)
+        await self._serve(verified, headers, scope, receive, send)
 
     async def aclose(self) -> None:
         """Stop following the issuer. The lifespan's shutdown does this."""
@@ -112,39 +124,10 @@ class Guard:
 
         await self.app(scope, receive, closing)
 
-    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            headers = inbound.headers_of(scope)
-            if origin := headers.get(b"origin"):
-                send = self.site.admit_origin(origin, send)
-                if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
-                    return await site.preflight(headers)(scope, receive, send)
-            # The 401 comes before any look at the body.
-            verified = await self._authenticate(headers.get(b"authorization", b""))
-            body = await inbound.read_body(receive, headers, self._max_body)
-            is_endpoint = scope["method"] == "POST" and scope["path"].rstrip("/") == self.site.path
-            value, messages = inbound.parse(body, headers, is_endpoint=is_endpoint)
-            self._authorize(verified, headers, messages)
-            owner = verified.owner = verified.owner or Owner(self._seals, verified.caller)
-            replaced, body = inbound.unseal(owner, headers, body, value, messages)
-        except Refusal as refusal:
-            return await self.site.refuse(scope, refusal)(scope, receive, send)
-        except RpcError as error:
+    async def _refuse(self, error: Refusal | RpcError, scope: Scope, receive: Receive, send: Send) -> None:
+        if isinstance(error, RpcError):
             return await site.json_response(error.reply(), error.status)(scope, receive, send)
-        except inbound.ClientLeftError:
-            return
-        inner = dict(scope)
-        if replaced:
-            inner["headers"] = [
-                *(header for header in scope["headers"] if header[0] not in replaced),
-                *replaced.items(),
-            ]
-        reply = Reply(send, owner, bool(messages), self._hide, verified.held)
-        if cut_short := await self._serve(verified, inner, body, receive, reply):
-            if reply.start is None:
-                await self.site.refuse(scope, cut_short)(scope, receive, send)
-            elif reply.is_stream and not reply.ended:
-                await send({"type": "http.response.body"})
+        await self.site.refuse(scope, error)(scope, receive, send)
 
     async def _authenticate(self, authorization: bytes) -> Verified:
         scheme, _, token = authorization.partition(b" ")
@@ -157,10 +140,54 @@ class Guard:
         except UnreachableError:
             raise refusals.unreachable() from None
 
-    def _authorize(self, verified: Verified, headers: inbound.Headers, messages: list[jsonrpc.Message]) -> None:
-        # Again, because the body may have taken any time to arrive.
-        if fault := self.tokens.fault(verified):
-            raise refusals.bad_token(InputError(fault))
+    async def _serve(self, verified: Verified, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+        """From here on, the request is cancelled as soon as its token stops counting."""
+        if verified.owner is None:
+            self._prepare(verified)
+        reply, task, watched = Reply(send, verified, self._hide), asyncio.current_task(), self.tokens.open
+        watched[task] = verified
+        refusal: Refusal | RpcError | None = None
+        try:
+            body = await inbound.read_body(receive, headers, self._max_body)
+            try:
+                inner, body = self._check(verified, headers, scope, body, reply)
+            except (Refusal, RpcError) as error:
+                refusal = error
+            else:
+                await self._call_app(verified, inner, body, receive, reply)
+        except inbound.TooLargeError as error:
+            refusal = error
+        except inbound.ClientLeftError:
+            return
+        except asyncio.CancelledError:
+            if task is None or task in watched or task.uncancel():  # Someone else's cancellation.
+                raise
+            fault = self.tokens.fault(verified)
+            refusal = refusals.bad_token(InputError(fault)) if fault else refusals.unreachable()
+        except Exception:
+            if not reply.failed:  # Else it is the reply's own, perhaps wrapped by the app's task group.
+                raise
+        finally:
+            watched.pop(task, None)
+        if refusal or reply.failed:
+            if reply.start is None:
+                await self._refuse(refusal or refusals.unreadable_reply(), scope, receive, send)
+            elif reply.is_stream and not reply.ended:
+                await send({"type": "http.response.body"})
+
+    def _prepare(self, verified: Verified) -> None:
+        """What every request under this token shares."""
+        who, sdk = verified.caller, context.sdk()
+        user = sdk.user_class(sdk.token(verified.token, who)) if sdk else who
+        verified.owner, verified.sdk_variable = Owner(self._seals, who), sdk and sdk.variable
+        verified.for_scope = {context.SCOPE_KEY: who, "user": user, "auth": AuthCredentials(who.scopes)}
+
+    def _check(
+        self, verified: Verified, headers: Headers, scope: Scope, body: bytes, reply: Reply
+    ) -> tuple[Scope, bytes]:
+        """Decide on the body, and return the scope and body that the app is to see."""
+        at_resource = scope["path"].rstrip("/") == self.site.path
+        value, messages = inbound.parse(body, headers, at_resource and scope["method"] == "POST")
         needed = self._permissions.base
         try:
             for message in messages:
@@ -171,61 +198,30 @@ class Guard:
             # Before 2026-07-28 a client asks for just what the challenge names, and would lose what it holds.
             held = [] if jsonrpc.is_stateless(headers) else scope_names.split(verified.caller.claims.get("scope"))
             raise refusals.missing_scope(verified.caller, needed, held)
+        inner = {**scope, **verified.for_scope}
+        inner["headers"], body = inbound.unseal(verified.owner, scope["headers"], headers, body, value, messages)
+        reply.is_rpc, reply.follow_redirect_from = bool(messages), scope["path"] if at_resource else None
+        return inner, body
 
-    async def _serve(
-        self, verified: Verified, scope: Scope, body: bytes, receive: Receive, reply: Reply
-    ) -> Refusal | None:
-        """Run the app as the caller. Returns the reason if that was cut short."""
-        who, sdk = verified.caller, context.sdk()
-        if sdk and verified.sdk_user is None:
-            verified.sdk_user = sdk.user_class(sdk.token(verified.token, who))
-        scope[context.SCOPE_KEY], scope["user"], scope["auth"] = (
-            who,
-            verified.sdk_user or who,
-            AuthCredentials(who.scopes),
-        )
-        ours = context.current.set(who)
-        theirs = sdk.variable.set(verified.sdk_user) if sdk else None
-        watched = asyncio.timeout(None)
+    async def _call_app(self, verified: Verified, scope: Scope, body: bytes, receive: Receive, reply: Reply) -> None:
+        unread = [{"type": "http.request", "body": body, "more_body": False}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        ours = context.current.set(verified.caller)
+        theirs = verified.sdk_variable and verified.sdk_variable.set(scope["user"])
         try:
-            async with watched:
-                self.tokens.open[watched] = verified
-                self.tokens.keep_watching()
-                await self._call_app(scope, body, receive, reply)
-        except TimeoutError:
-            if not watched.expired():
-                raise
-        except Exception:
-            if not reply.failed:  # Else it is our own, perhaps wrapped by the app's task group.
-                raise
+            await self.app(dict(scope), replay, reply.send)
+            if other := reply.redirected_to:
+                # Routers redirect /mcp to /mcp/ or back, and clients then drop the token. So it is followed here.
+                reply.redirected_to = reply.follow_redirect_from = None
+                unread[:] = [{"type": "http.request", "body": body, "more_body": False}]
+                await self.app({**scope, "path": other, "raw_path": other.encode()}, replay, reply.send)
         finally:
-            self.tokens.open.pop(watched, None)
             context.current.reset(ours)
-            if sdk and theirs:
-                sdk.variable.reset(theirs)
-        if watched.expired():
-            fault = self.tokens.fault(verified)
-            return refusals.bad_token(InputError(fault)) if fault else refusals.unreachable()
-        return refusals.unreadable_reply() if reply.failed else None
-
-    async def _call_app(self, scope: Scope, body: bytes, receive: Receive, reply: Reply) -> None:
-        """Routers redirect /mcp to /mcp/ or back, and clients then drop the token. Follow that redirect here."""
-        path, pristine = scope["path"], dict(scope)
-        if path.rstrip("/") == self.site.path:
-            reply.swallow_redirect_to = path[:-1] if path.endswith("/") else f"{path}/"
-        await self.app(scope, _replaying(body, receive), reply)
-        if reply.swallowing:
-            other, reply.swallow_redirect_to, reply.swallowing = reply.swallow_redirect_to, "", False
-            await self.app(pristine | {"path": other, "raw_path": other.encode()}, _replaying(body, receive), reply)
+            if theirs:
+                verified.sdk_variable.reset(theirs)
         if reply.start and reply.start["status"] == 421 and not self._warned_of_421:
             self._warned_of_421 = True
             log.error(_MEND_421)
-
-
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay

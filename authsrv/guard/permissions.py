@@ -81,6 +81,8 @@ class Permissions:
             "prompt": _ByName("prompts", prompts),
             "resource": _ByUri(resources),
         }
+        for_calls = self._methods.exact.get("tools/call", [])
+        self._by_tool = {name: for_calls + needed for name, needed in config.scope_map("tools", tools).items()}
         for method in self._methods.exact.keys() - _KNOWN_METHODS:
             if hint := text.did_you_mean(method.lower(), _KNOWN_METHODS, cutoff=0.88):
                 raise InputError(f"methods: {method!r} is not an MCP method.{hint}")
@@ -88,6 +90,8 @@ class Permissions:
     def needed(self, message: Message) -> list[str]:
         """Raises UnlistedError in strict mode. A client's response needs nothing; nor does a real notification."""
         method = message.get("method")
+        if method == "tools/call" and (known := self._by_tool.get(message["params"]["name"])) is not None:
+            return known
         if method is None or (method.startswith("notifications/") and "id" not in message):
             return []
         if method in _KNOWN_METHODS:

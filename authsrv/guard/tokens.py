@@ -3,10 +3,10 @@
 import asyncio
 import math
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from authsrv import clock
 from authsrv.guard import config
@@ -14,7 +14,7 @@ from authsrv.guard.context import Caller
 from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
 from authsrv.guard.keys import Keys
 from authsrv.guard.permissions import with_implied
-from authsrv.guard.revocations import Revocations
+from authsrv.guard.revocations import MAX_AGE, Revocations
 from authsrv.protocol import jwt, urls
 from authsrv.protocol.errors import InputError
 
@@ -32,8 +32,10 @@ class Verified:
     ids: tuple[str, ...]
     """Any of these on the revocation list ends the token."""
     good_until: float
-    sdk_user: Any = None
+    # Made by the guard at the token's first request.
     owner: Any = None
+    sdk_variable: Any = None
+    for_scope: dict[str, Any] = field(default_factory=dict)
 
 
 class WrongAudienceError(InputError):
@@ -62,8 +64,8 @@ class Tokens:
         self.resource = config.url("resource", resource)
         urls.parse_server(self.resource, "a resource")
         self.issuer = Issuer(config.url("connect_to", connect_to or self.issuer_name), ca_file, secret)
-        self.open: dict[asyncio.Timeout, Verified] = {}
-        """Requests being served. Making one's timeout fire ends it."""
+        self.open: dict[asyncio.Task[Any] | None, Verified] = {}
+        """The tasks of requests being served. One that we cancel is taken out first."""
         self._implies = config.scope_map("implies", implies)
         self._introspect = config.flag("introspect", introspect)
         self._needs_issuer = config.choice("on_outage", on_outage, ("continue", "refuse")) == "refuse"
@@ -77,19 +79,29 @@ class Tokens:
     def forget(self) -> None:
         self.keys = Keys(self.issuer)
         self.revocations = Revocations(self.issuer, self.keys.withdraw)
-        self._verified: LRUCache[str, Verified] = LRUCache(REMEMBERED)
+        self._verified: FIFOCache[bytes, Verified] = FIFOCache(REMEMBERED)
+
+    def recall(self, authorization: bytes) -> Verified | None:
+        """The usual case, with nothing to wait for: a known token that still counts. Otherwise, ask `check`."""
+        try:
+            verified = self._verified[authorization]
+        except KeyError:
+            return None
+        self._used_at = now = clock.ticks()
+        if now - self.revocations.known_as_of > MAX_AGE or self._introspect or self.fault(verified):
+            return None
+        return verified
 
     async def check(self, unverified: str) -> Verified:
         """Raises InputError, which says what is wrong with the token, or UnreachableError."""
-        try:
-            verified = self._verified[unverified]
-        except KeyError:
-            verified = self._verified[unverified] = await self._verify(unverified)
+        as_sent = b"Bearer " + unverified.encode(errors="replace")
+        verified = self._verified.get(as_sent)
+        if verified is None:
+            verified = self._verified[as_sent] = await self._verify(unverified)
         self._used_at = clock.ticks()
-        if not self.revocations.is_current():
-            self._watcher.start()
-            if not await self.revocations.catch_up() and self._needs_issuer:
-                raise UnreachableError
+        self._watcher.start()
+        if not self.revocations.is_current() and not await self.revocations.catch_up() and self._needs_issuer:
+            raise UnreachableError
         if fault := self.fault(verified):
             raise InputError(fault)
         if self._introspect:
@@ -136,13 +148,11 @@ class Tokens:
             next_poll = loop.time() + POLL_EVERY
             await asyncio.wait([polling], timeout=POLL_EVERY)
             blind = self._needs_issuer and self.revocations.failing and not self.revocations.is_current()
-            for timeout, verified in list(self.open.items()):
-                if (blind or self.fault(verified)) and not timeout.expired():
-                    timeout.reschedule(0)
+            for task, verified in list(self.open.items()):
+                if task and (blind or self.fault(verified)):
+                    del self.open[task]
+                    task.cancel()
             await asyncio.sleep(next_poll - loop.time())
-
-    def keep_watching(self) -> None:
-        self._watcher.start()
 
     async def close(self) -> None:
         for job in (self._watcher, self.revocations.poll, self.keys.fetch):

@@ -41,28 +41,21 @@ def fold(key: str) -> str:
     return "".join(filter(str.isalnum, key.partition("\0")[0].upper().casefold()))
 
 
-class _Keys:
-    """The keys of one kind of object that a decision may rest on."""
-
-    def __init__(self, *names: str) -> None:
-        self._names, self._folded = frozenset(names), {fold(name): name for name in names}
-
-    def check(self, value: object, what: str) -> Message:
-        if not isinstance(value, dict):
-            raise RpcError(INVALID_REQUEST, f"{what} must be a JSON object.")
-        if len(value) > 100:
-            raise RpcError(INVALID_REQUEST, f"{what} has more than 100 members.")
-        if not self._names.issuperset(value):
-            for key in value.keys() - self._names:
-                if "\0" in key or len(key) > 1000 or fold(key) in self._folded:
-                    raise RpcError(INVALID_REQUEST, f"The key {key[:60]!r} could be mistaken for a protocol key.")
-        return value
+# The keys of each kind of object on which a decision may rest.
+_ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
+_PARAMS = frozenset(("name", "uri", "arguments", "_meta", "taskId", "task", "ref", "notifications"))
+_REF = frozenset(("type", "name", "uri"))
+_FILTER = frozenset(("resourceSubscriptions", "taskIds"))
 
 
-_ENVELOPE = _Keys("jsonrpc", "id", "method", "params", "result", "error")
-_PARAMS = _Keys("name", "uri", "arguments", "_meta", "taskId", "task", "ref", "notifications")
-_REF = _Keys("type", "name", "uri")
-_FILTER = _Keys("resourceSubscriptions", "taskIds")
+def _require_object(value: object, known: frozenset[str], what: str) -> Message:
+    if not isinstance(value, dict) or len(value) > 100:
+        raise RpcError(INVALID_REQUEST, f"{what} must be a JSON object, of at most 100 members.")
+    folded = set(map(fold, known))
+    for key in value.keys() - known:
+        if "\0" in key or len(key) > 1000 or fold(key) in folded:
+            raise RpcError(INVALID_REQUEST, f"The key {key[:60]!r} could be mistaken for a protocol key.")
+    return value
 
 
 def load(body: bytes) -> Any:
@@ -82,16 +75,17 @@ def resembles_rpc(value: Any) -> bool:
     )
 
 
-def messages(value: Any) -> list[Message]:
+def messages(value: Any, headers: Mapping[bytes, bytes]) -> list[Message]:
     """Each message of the body, checked as far as authorization reads it. A tool's arguments are the tool's affair."""
-    members = value if isinstance(value, list) else [value]
+    members = value if type(value) is list else [value]
     if not 0 < len(members) <= MAX_BATCH:
         raise RpcError(INVALID_REQUEST, f"A batch must have 1 to {MAX_BATCH} messages.")
-    for member in members:
-        message = _ENVELOPE.check(member, "A message")
+    for message in members:
+        if type(message) is not dict or not _ENVELOPE.issuperset(message):
+            _require_object(message, _ENVELOPE, "A message")
         try:
             if "method" in message:
-                _check_call(message)
+                _check_call(message, headers)
             elif "result" not in message and "error" not in message:
                 raise RpcError(INVALID_REQUEST, "A message needs a method, a result or an error.")
         except RpcError as error:
@@ -105,19 +99,32 @@ def request_id(message: Message) -> object:
     return found if isinstance(found, str | int) else None
 
 
-def _check_call(message: Message) -> None:
-    method = _require_name(message, "method")
-    params = _PARAMS.check({} if message.get("params") is None else message["params"], "params")
-    if method in _TARGETS:
-        _require_name(params, _TARGETS[method])
-    elif method in ("resources/subscribe", "resources/unsubscribe"):
+def _check_call(message: Message, headers: Mapping[bytes, bytes]) -> None:
+    method, params = message["method"], message.get("params")
+    if type(params) is not dict or not _PARAMS.issuperset(params):
+        params = _require_object({} if params is None else params, _PARAMS, "params")
+    # SEP-2243: gateways route on these headers, so in every revision they must say what the body says.
+    if type(method) is str and method in _TARGETS:
+        name = _require_name(params, _TARGETS[method])
+        if not name.isascii() or headers.get(b"mcp-name") != name.encode() or name.startswith("=?"):
+            _agree(message, headers, b"mcp-name", name)
+    else:
+        _check_other_params(_require_name(message, "method"), params)
+    if not method.isascii() or headers.get(b"mcp-method") != method.encode():
+        _agree(message, headers, b"mcp-method", method)
+    if type(meta := params.get("_meta")) is dict and _VERSION in meta:
+        _agree(message, headers, b"mcp-protocol-version", meta[_VERSION], always=True)
+
+
+def _check_other_params(method: str, params: Message) -> None:
+    if method in ("resources/subscribe", "resources/unsubscribe"):
         _require_name(params, "uri")
     elif method == "completion/complete":
-        ref = _REF.check(params.get("ref"), "params.ref")
+        ref = _require_object(params.get("ref"), _REF, "params.ref")
         _require_name(ref, "name" if ref.get("type") == "ref/prompt" else "uri")
     elif method == "subscriptions/listen":
-        wanted = _FILTER.check(params.get("notifications") or {}, "params.notifications")
-        for key in ("resourceSubscriptions", "taskIds"):
+        wanted = _require_object(params.get("notifications") or {}, _FILTER, "params.notifications")
+        for key in _FILTER:
             listed = wanted.get(key) or []
             if not isinstance(listed, list) or len(listed) > 1000:
                 raise RpcError(INVALID_PARAMS, f"{key} must be a list of at most 1,000 strings.")
@@ -138,25 +145,15 @@ def is_stateless(headers: Mapping[bytes, bytes]) -> bool:
     return version[:1].isdigit() and version >= STATELESS_SINCE.encode()
 
 
-def check_headers(message: Message, headers: Mapping[bytes, bytes]) -> None:
-    """SEP-2243: gateways route on these, so in every revision they must say what the body says."""
-    method, params = message.get("method"), message.get("params")
-    if method is None:
-        return
-    required = "id" in message and is_stateless(headers)
-    _agree(message, headers, b"mcp-method", method, required)
-    if method in _TARGETS:
-        _agree(message, headers, b"mcp-name", message["params"][_TARGETS[method]], required)
-    meta = params.get("_meta") if params else None
-    if isinstance(meta, dict) and _VERSION in meta:
-        _agree(message, headers, b"mcp-protocol-version", meta[_VERSION], "id" in message)
-
-
-def _agree(message: Message, headers: Mapping[bytes, bytes], name: bytes, in_body: object, required: bool) -> None:
+def _agree(
+    message: Message, headers: Mapping[bytes, bytes], name: bytes, in_body: object, always: bool = False
+) -> None:
     sent = headers.get(name)
-    if required if sent is None else decode_header(sent) != in_body:
-        fault = "is missing" if sent is None else "does not match the body"
-        raise RpcError(HEADER_MISMATCH, f"The {name.decode()} header {fault}.", request_id=request_id(message))
+    if sent is None:
+        if "id" in message and (always or is_stateless(headers)):
+            raise RpcError(HEADER_MISMATCH, f"The {name.decode()} header is missing.")
+    elif decode_header(sent) != in_body:
+        raise RpcError(HEADER_MISMATCH, f"The {name.decode()} header does not match the body.")
 
 
 def decode_header(value: bytes) -> str | None:

@@ -44,7 +44,11 @@ def _deeper_than(value: object, limit: int) -> bool:
 def loads(raw: bytes, max_depth: int = MAX_DEPTH) -> Any:
     """Unlike `json.loads`, refuse UTF-16, NaN, repeated members and deep nesting. A byte-order mark may lead."""
     try:
-        value = _DECODER.decode(raw.decode().removeprefix("\ufeff"))
+        source = raw.decode().removeprefix("\ufeff")
+        # raw_decode is the quicker, and decode the one that copes with white space around the value.
+        value, end = _DECODER.raw_decode(source) if source[:1] == "{" else (None, -1)
+        if end != len(source):
+            value = _DECODER.decode(source)
     except UnicodeDecodeError:
         raise InputError("the JSON is not encoded as UTF-8") from None
     except json.JSONDecodeError as error:

@@ -10,7 +10,7 @@ from mcp.server.mcpserver import Context
 from mcp.server.streamable_http import EventMessage, EventStore
 from pydantic import BaseModel, Field
 
-from authsrv.guard import Guard
+from authsrv.guard import Guard, caller
 
 SCHEMA = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -24,12 +24,17 @@ WEATHER = types.Tool(name="weather", input_schema={"type": "object"})
 QUESTION = [types.SamplingMessage(role="user", content=types.TextContent(type="text", text="Weather?"))]
 
 
+def whose():
+    """Stream ids are request ids, which sessions share, so streams are kept apart by user as the manual advises."""
+    return None if "BARE" in os.environ else caller().subject
+
+
 class Events(EventStore):
     def __init__(self):
         self.events = []
 
     async def store_event(self, stream_id, message):
-        self.events.append((stream_id, message))
+        self.events.append(((whose(), stream_id), message))
         return str(len(self.events))
 
     async def replay_events_after(self, last_event_id, send_callback):
@@ -37,7 +42,7 @@ class Events(EventStore):
         for number, (stream, message) in list(enumerate(self.events, 1))[int(last_event_id) :]:
             if stream == stream_id and message:
                 await send_callback(EventMessage(message, str(number)))
-        return stream_id
+        return stream_id[1]
 
 
 class Choice(BaseModel):
