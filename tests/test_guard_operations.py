@@ -45,7 +45,14 @@ async def test_each_kind_of_operation_needs_its_scopes(site, client, alice, toke
         " notes://private/a",
     ]
     uris += ["notes://keys?x", "notes://keys/", "notes://keys#x", "file:///bob/diary"]
-    guarded = [FORBIDDEN, call("Delete-Note "), call("0123456789ab_delete_note"), rpc("prompts/get", name="draft")]
+    uris += ["notes://@private/a", "notes://private:/a", "file://localhost/bob/diary", "file:bob/diary"]
+    guarded = [
+        FORBIDDEN,
+        call("Delete-Note "),
+        call("__0123456789ab_delete_note"),
+        call("__0123456789ab_note"),
+        rpc("prompts/get", name="draft"),
+    ]
     guarded += [{key: value for key, value in FORBIDDEN.items() if key != "id"}, [PING, FORBIDDEN]]
     guarded += [rpc("resources/read", uri=uri) for uri in uris] + [
         rpc("resources/subscribe", uri=uris[0]),
@@ -91,6 +98,28 @@ async def test_what_is_unlisted(guarded, token, unlisted, status):
     always = [call("list_notes"), rpc("tools/list"), rpc("initialize"), rpc("resources/read", uri="notes://a")]
     always += [{"jsonrpc": "2.0", "id": 1, "result": {}}, {"jsonrpc": "2.0", "method": "notifications/cancelled"}]
     assert {(await site.call(token, message)).status_code for message in always} == {200}
+
+
+async def test_in_strict_mode_a_template_lists_only_what_it_describes(guarded, token):
+    site = guarded(resources={"notes://{user}/public": []}, unlisted="deny")
+    uris = [
+        "notes://bob/public",
+        "notes://bob/diary?/public",
+        "notes://bob/diary#/public",
+        "notes://bob/private/public",
+    ]
+
+    assert [(await site.call(token, rpc("resources/read", uri=uri))).status_code for uri in uris] == [
+        200,
+        403,
+        403,
+        403,
+    ]
+
+
+async def test_too_many_values_are_refused_but_long_text_is_not(site, token):
+    assert "200,000 values" in (await site.call(token, call("sum", numbers=[[]] * 200_001))).text
+    assert (await site.call(token, call("save", csv='a,"b",[c]\n' * 300_000))).status_code == 200
 
 
 def body(params, envelope=""):

@@ -108,7 +108,8 @@ async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time
 
     revoke_all(world) if cause == "revocation" else time.advance(931)
 
-    assert (await asyncio.wait_for(request, 10)).text == "data: hello\n\n"
+    assert (await asyncio.wait([request], timeout=10))[0]
+    assert request.result().text == "data: hello\n\n"
     assert closed.is_set()
 
 
@@ -179,3 +180,23 @@ async def test_a_rotated_key_is_published_before_it_signs_and_after_it_stops(wor
     time.advance(2 * DAY)
     await world.instance.database.write(sweep.sweep)
     assert await states() == ["signing"]
+
+
+async def test_revoking_the_signing_key_during_a_rotation_leaves_one_key(cli):
+    cli("key", "rotate")
+    cli("key", "revoke", cli("key", "list", "--json")[1]["kid"])
+
+    assert [(key["state"], key["expires_at"]) for key in cli("key", "list", "--json")] == [("signing", None)]
+
+
+async def test_a_request_just_after_the_guard_went_idle_is_watched_again(guarded, token, monkeypatch):
+    monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 0.05)
+    site = guarded()
+    await site.call(token)
+    await asyncio.sleep(0.3)
+    polls = len(site.asked)
+
+    await site.call(token)
+
+    assert len(site.asked) > polls

@@ -8,6 +8,7 @@ import sys
 import pytest
 from mcp.client.oauth import RegisteredClient, ServerSettings
 
+from authsrv.core.models import Client
 from authsrv.manage import clients
 from tests.support.apps import CALLBACK, claims_of
 from tests.support.people import PASSWORD, Person
@@ -46,7 +47,7 @@ async def test_the_python_client_signs_in_calls_a_tool_and_refreshes(live, http,
 
     assert (before["username"], after["username"], len(approver.tasks)) == ("alice", "alice", 1)
     assert before["jti"] != after["jti"]
-    assert [client.kind for client in live.manage(lambda db, _: clients.every(db))] == [kind]
+    assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
     assert "code_challenge" not in live.logs[live.port].read_text()
 
 
@@ -62,7 +63,7 @@ async def test_the_typescript_client_signs_in_calls_a_tool_and_refreshes(live, h
 
     before, after = map(json.loads, output.splitlines())
     assert (before["username"], after["username"], before["jti"] != after["jti"]) == ("alice", "alice", True)
-    assert [client.kind for client in live.manage(lambda db, _: clients.every(db))] == [kind]
+    assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
 
 
 @pytest.mark.parametrize("sdk", ["mcp1", "mcp2", "fastmcp"])

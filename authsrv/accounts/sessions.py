@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.accounts import passwords, throttle, users
-from authsrv.core import events
+from authsrv.core import attempts, events
 from authsrv.core.instance import Instance
 from authsrv.core.models import BrowserSession, User
 from authsrv.protocol import secret, text
@@ -94,6 +94,7 @@ async def with_password(
                 status=403,
             )
         throttle.forgive(db, counters)
+        attempts.about(user=user.name)
         return then(db, user)
 
     password_hash = await instance.database.write(count_and_find)

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db import insert_new
-from authsrv.core.models import Membership, User
+from authsrv.core.models import Group, Membership, User
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
 
@@ -67,6 +67,9 @@ def create(db: Session, typed: str, password_hash: str | None, *, role: str, ema
     return require(db, name)
 
 
-def set_groups(user: User, typed: Iterable[str]) -> None:
+def set_groups(db: Session, user: User, typed: Iterable[str]) -> None:
+    groups = check_groups(typed)
+    for group in groups:
+        insert_new(db, Group, name=group)
     held = {membership.group_name: membership for membership in user.memberships}
-    user.memberships = [held.get(group) or Membership(group_name=group) for group in check_groups(typed)]
+    user.memberships = [held.get(group) or Membership(group_name=group) for group in groups]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from authsrv.cli import clients, keys, policy, proxy, records, resources, serve, shared, users
+from authsrv.cli import admin, clients, keys, policy, proxy, records, resources, serve, shared, users
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -27,6 +27,11 @@ app.add_typer(policy.app, name="policy")
 app.add_typer(policy.review_app, name="review")
 app.add_typer(records.grant_app, name="grant")
 app.add_typer(records.audit_app, name="audit")
+app.add_typer(records.attempt_app, name="attempt")
+app.add_typer(admin.api_key_app, name="api-key")
+app.add_typer(admin.webhook_app, name="webhook")
+app.command()(admin.export)
+app.command()(admin.apply)
 
 
 @app.callback()

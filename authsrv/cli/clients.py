@@ -14,14 +14,9 @@ app = shared.group("MCP apps. Most need no entry: they publish a document or reg
 
 
 def _record(client: "Client") -> dict[str, object]:
-    return {
-        "client_id": client.id,
-        "name": client.name,
-        "kind": client.kind,
-        "pinned": bool(client.pinned),
-        "auth_methods": client.auth_methods,
-        "redirect_uris": client.redirect_uris,
-    }
+    from authsrv.manage import views
+
+    return views.ClientView.model_validate(client).model_dump(mode="json")
 
 
 @app.command()
@@ -53,11 +48,7 @@ def add(
 @app.command("list")
 def list_(context: typer.Context, json: shared.Json = False) -> None:
     """List clients of all three kinds."""
-    from authsrv.manage import clients
-
-    with shared.snapshot(context) as db:
-        records = [_record(client) for client in clients.every(db)]
-    shared.show_list(records, json, "No clients yet. They appear here when they first connect.")
+    shared.show_listing(context, "clients", json, "No clients yet. They appear here when they first connect.")
 
 
 @app.command()

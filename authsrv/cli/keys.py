@@ -1,7 +1,5 @@
 """authsrv key"""
 
-from dataclasses import asdict
-
 import typer
 
 from authsrv.cli import shared
@@ -12,14 +10,7 @@ app = shared.group("The keys that sign tokens.")
 @app.command("list")
 def list_(context: typer.Context, json: shared.Json = False) -> None:
     """List the published keys."""
-    from authsrv.manage import keys
-
-    with shared.snapshot(context) as db:
-        found = keys.every(db)
-    times = ("signs_from", "expires_at")
-    shared.show_list(
-        [asdict(key) | {name: shared.moment(getattr(key, name)) for name in times} for key in found], json, ""
-    )
+    shared.show_listing(context, "signing-keys", json, "")
 
 
 @app.command()

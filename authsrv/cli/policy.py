@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from authsrv import clock
 from authsrv.cli import shared
-from authsrv.protocol import text
 
 if TYPE_CHECKING:
     from authsrv.protocol.policy import Rule
@@ -37,8 +35,7 @@ def add(
     """Add a rule. It replaces one with the same pattern, verdict and resources."""
     from authsrv.manage import policy
 
-    expires_at = text.parse_expiry(expires, clock.now()) if expires else None
-    wanted = policy.NewRule(pattern, verdict, resource or (), scope or (), group or (), note, expires_at)
+    wanted = policy.NewRule(pattern, verdict, resource or (), scope or (), group or (), note, expires or "")
     with shared.transaction(context, dry_run) as db:
         rule, effect = policy.add(db, shared.ACTOR, wanted)
     shared.show_effect(f"Adding the rule {rule}", effect, dry_run, json, _record(rule))
@@ -133,23 +130,7 @@ def explain(context: typer.Context, client_id: str, resource: OneResource = None
 @review_app.command("list")
 def list_reviews(context: typer.Context, json: shared.Json = False) -> None:
     """List the clients that users have asked for."""
-    from authsrv.clients import reviews
-
-    with shared.snapshot(context) as db:
-        records = [
-            {
-                "client_id": review.client.id,
-                "name": review.client.name,
-                "redirect_uris": review.client.redirect_uris,
-                "changed": review.client.changed,
-                "resources": [resource.url for resource in review.resources],
-                "users": review.users,
-                "times": review.times,
-                "last_asked_at": shared.moment(review.last_asked_at),
-            }
-            for review in reviews.pending(db)
-        ]
-    shared.show_list(records, json, "No client is waiting.")
+    shared.show_listing(context, "reviews", json, "No client is waiting.")
 
 
 @review_app.command()

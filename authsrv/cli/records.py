@@ -1,4 +1,4 @@
-"""authsrv grant, and authsrv audit"""
+"""authsrv grant, audit and attempt"""
 
 from typing import Annotated
 
@@ -7,6 +7,7 @@ import typer
 from authsrv.cli import shared
 
 grant_app = shared.group("Users' approvals of clients.")
+attempt_app = shared.group("Tries at connecting, and why they failed.")
 audit_app = shared.group("Who changed, approved or revoked what.")
 
 
@@ -19,21 +20,11 @@ def list_grants(
     json: shared.Json = False,
 ) -> None:
     """List live grants."""
-    from authsrv.manage import grants
+    from authsrv.manage import grants, views
 
     with shared.snapshot(context) as db:
-        records = [
-            {
-                "id": grant.id,
-                "user": grant.user.name,
-                "client_id": grant.client_id,
-                "resource": grant.resource.url,
-                "scopes": grant.scopes,
-                "created_at": shared.moment(grant.created_at),
-                "last_used_at": shared.moment(grant.last_used_at),
-            }
-            for grant in grants.every(db, grants.Which(None, user, client, resource))
-        ]
+        found = grants.every(db, grants.Which(None, user, client, resource))
+        records = [views.GrantView.model_validate(grant).model_dump(mode="json") for grant in found]
     shared.show_list(records, json, "No grants. One is made each time that a user allows an app.")
 
 
@@ -65,17 +56,38 @@ def list_audit(
     json: shared.Json = False,
 ) -> None:
     """List the newest entries."""
-    from authsrv.manage import audit
+    filters = {"actor": actor or "", "action": action or "", "target": target or ""}
+    shared.show_listing(context, "audit", json, "No entries.", limit, **filters)
+
+
+@attempt_app.command("list")
+def list_attempts(
+    context: typer.Context,
+    search: Annotated[str, typer.Argument(help="A reference, user, client, resource or cause.")] = "",
+    outcome: Annotated[str, typer.Option(help="connected, refused or unfinished.")] = "",
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 50,
+    json: shared.Json = False,
+) -> None:
+    """List the latest attempts. With --json, each has its steps."""
+    from authsrv.manage import overview
+    from authsrv.manage.listings import LISTINGS
 
     with shared.snapshot(context) as db:
-        records = [
-            {
-                "at": shared.moment(one.at),
-                "actor": one.actor,
-                "action": one.action,
-                "target": one.target,
-                "details": one.details,
-            }
-            for one in audit.newest(db, limit, actor, action, target)
-        ]
-    shared.show_list(records, json, "No entries.")
+        found = LISTINGS["attempts"].all(db, limit, q=search, outcome=outcome)
+        shown = [overview.attempt(db, one.id) for one in found] if json else found
+    records = [one.model_dump(mode="json", exclude=None if json else {"step", "reason"}) for one in shown]
+    shared.show_list(records, json, "No attempts match.")
+
+
+@attempt_app.command("show")
+def show_attempt(context: typer.Context, reference: str, json: shared.Json = False) -> None:
+    """Explain one attempt, given its id or the reference from an error page."""
+    from authsrv.manage import overview
+
+    with shared.snapshot(context) as db:
+        record = overview.attempt(db, reference).model_dump(mode="json")
+    steps = [] if json else record.pop("steps")
+    shared.show(record, json)
+    for step in steps:
+        print()
+        shared.show({step["name"]: step["at"], "refused": step["reason"], **step["facts"]}, as_json=False)

@@ -8,7 +8,7 @@ from authsrv.cli import shared
 from authsrv.protocol.errors import InputError
 
 if TYPE_CHECKING:
-    from authsrv.core.models import Resource
+    pass
 
 app = shared.group("MCP servers that tokens are issued for.")
 
@@ -18,11 +18,6 @@ DefaultScopes = Annotated[list[str] | None, typer.Option(help="Ticked when a cli
 Groups = Annotated[list[str] | None, typer.Option(help="Admit only users in one of these groups.")]
 ScopeGroups = Annotated[list[str] | None, typer.Option(metavar="SCOPE=GROUP", help="Give a scope only to a group.")]
 IsDefault = Annotated[bool | None, typer.Option("--default/--no-default", help="Use it when a client names none.")]
-
-
-def _record(resource: "Resource") -> dict[str, object]:
-    names = ("url", "scopes", "default_scopes", "groups", "scope_groups", "default_verdict", "is_default")
-    return {name: getattr(resource, name) for name in names}
 
 
 def _given(
@@ -56,12 +51,16 @@ def add(
     json: shared.Json = False,
 ) -> None:
     """Register an MCP server by the URL that clients connect to."""
-    from authsrv.manage import resources
+    from authsrv.manage import resources, views
 
     wanted = resources.NewResource(url, **_given(scope, default_scope, group, scope_group, default))
     with shared.transaction(context) as db:
         resource, secret = resources.add(db, shared.ACTOR, wanted)
-    shared.show(_record(resource) | {"secret": secret}, json, "The secret is shown once. The guard works without it.")
+    shared.show(
+        views.ResourceView.model_validate(resource).model_dump(mode="json") | {"secret": secret},
+        json,
+        "The secret is shown once. The guard works without it.",
+    )
 
 
 @app.command("set")
@@ -87,11 +86,7 @@ def set_(
 @app.command("list")
 def list_(context: typer.Context, json: shared.Json = False) -> None:
     """List resources."""
-    from authsrv.manage import resources
-
-    with shared.snapshot(context) as db:
-        records = [_record(resource) for resource in resources.every(db)]
-    shared.show_list(records, json, "No resources yet. Add one with `authsrv resource add URL`.")
+    shared.show_listing(context, "resources", json, "No resources yet. Add one with `authsrv resource add URL`.")
 
 
 @app.command()

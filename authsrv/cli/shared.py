@@ -127,3 +127,13 @@ def require_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port") from None
+
+
+def show_listing(
+    context: typer.Context, name: str, as_json: bool, when_empty: str, limit: int | None = None, **filters: Any
+) -> None:
+    from authsrv.manage.listings import LISTINGS
+
+    with snapshot(context) as db:
+        items = LISTINGS[name].all(db, limit, **filters)
+    show_list([item.model_dump(mode="json") for item in items], as_json, when_empty)

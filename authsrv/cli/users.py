@@ -9,20 +9,10 @@ from authsrv.cli import shared
 from authsrv.protocol import secret, text
 
 if TYPE_CHECKING:
-    from authsrv.core.models import User
+    pass
 
 app = shared.group("People who can sign in.")
 PasswordStdin = Annotated[bool, typer.Option("--password-stdin", help="Read the password from standard input.")]
-
-
-def _record(user: "User") -> dict[str, object]:
-    facts: dict[str, object] = {
-        "email": user.email,
-        "role": user.role,
-        "groups": user.groups,
-        "disabled": user.disabled,
-    }
-    return {"name": user.name, "id": user.id, **facts}
 
 
 def _password(from_stdin: bool) -> tuple[str, dict[str, str]]:
@@ -48,23 +38,20 @@ def add(
     json: shared.Json = False,
 ) -> None:
     """Add a user. Asks for a password; with no terminal, makes one up and prints it."""
-    from authsrv.manage import users
+    from authsrv.manage import users, views
 
     password_hash, made_up = _password(password_stdin)
     with shared.transaction(context) as db:
         role = "admin" if admin else "user"
-        record = _record(users.add(db, shared.ACTOR, name, password_hash, role=role, email=email, groups=group or ()))
+        user = users.add(db, shared.ACTOR, name, password_hash, role=role, email=email, groups=group or ())
+        record = views.UserView.model_validate(user).model_dump(mode="json")
     shared.show(record | made_up, json)
 
 
 @app.command("list")
 def list_(context: typer.Context, json: shared.Json = False) -> None:
     """List users."""
-    from authsrv.manage import users
-
-    with shared.snapshot(context) as db:
-        records = [_record(user) for user in users.every(db)]
-    shared.show_list(records, json, "No users yet. Add one with `authsrv user add NAME`.")
+    shared.show_listing(context, "users", json, "No users yet. Add one with `authsrv user add NAME`.")
 
 
 @app.command()

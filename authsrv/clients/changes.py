@@ -48,6 +48,8 @@ def watching(db: Session, client: Client, actor: str, *, may_hold: bool = True) 
         client.changed = True
     if client.expires_at is None:  # Else it never had a grant, and a stranger could fill the log.
         events.audit(db, actor, "client.change", client.id, **difference)
+        summary = f"{client.id} changed its {' and '.join(difference)}."
+        events.notify(db, "client.changed", summary, client_id=client.id, changes=difference)
 
 
 def _returns_to_review(db: Session, client: Client) -> bool:

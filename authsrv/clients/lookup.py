@@ -1,5 +1,7 @@
 """From a client id to a client."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
@@ -74,3 +76,8 @@ def make_room(db: Session, kind: str) -> float:
 def label(client: Client) -> str:
     """What is known to be true of the client, if anything is, else what it calls itself."""
     return urls.parse(client.id).host if client.kind == "document" else client.name or "An unnamed app"
+
+
+def names(db: Session, client_ids: Iterable[str | None]) -> dict[str, str]:
+    wanted = set(filter(None, client_ids))
+    return dict(db.execute(select(Client.id, Client.name).where(Client.id.in_(wanted))).all()) if wanted else {}

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.clients import changes, lookup, metadata, reviews, rulebook
 from authsrv.clients.metadata import Metadata
-from authsrv.core import state
+from authsrv.core import attempts, state
 from authsrv.core.models import Client
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError, Refusal
@@ -59,6 +59,9 @@ def register(db: Session, issuer: str, asked: Metadata, unverified_token: str) -
     client.expires_at = lookup.make_room(db, client.kind)
     db.add(client)
     db.flush()
+    attempts.identify("registration", client.id)
+    attempts.about(client_id=client.id)
+    attempts.passed("registration", " ".join(client.redirect_uris))
     return describe(issuer, client, token) | issued
 
 

@@ -7,6 +7,8 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, selectinload
 
 from authsrv import clock
+from authsrv.clients import lookup
+from authsrv.core import events
 from authsrv.core.models import Client, Resource, ReviewRequest, User
 
 LIFETIME = 14 * 86400
@@ -22,17 +24,25 @@ class Review:
     users: list[str]
     resources: list[Resource]
     times: int
-    first_asked_at: float
     last_asked_at: float
 
+    @property
+    def resource_urls(self) -> list[str]:
+        return [resource.url for resource in self.resources]
 
-def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint: str) -> bool:
-    """False if this very request was counted before: the waiting page reloads itself."""
+
+def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint: str) -> None:
+    """A request is counted once, though its waiting page reloads itself."""
     now = clock.now()
     key = {"client_id": client.id, "user_id": user.id, "resource_id": resource.id}
     request = db.scalar(select(ReviewRequest).filter_by(**key)) or ReviewRequest(**key, times=0, fingerprints=[])
     if fingerprint in request.fingerprints and request.expires_at > now:
-        return False
+        return
+    if not db.scalar(
+        select(ReviewRequest.id).where(ReviewRequest.client_id == client.id, ReviewRequest.expires_at > now).limit(1)
+    ):
+        summary = f"{user.name} asks to connect {lookup.label(client)} to {resource.url}."
+        events.notify(db, "review.pending", summary, client_id=client.id, user=user.name, resource=resource.url)
     request.times, request.expires_at = request.times + 1, now + LIFETIME
     request.fingerprints = [fingerprint, *request.fingerprints[:9]]
     db.add(request)
@@ -42,7 +52,6 @@ def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint
     newest = select(ReviewRequest.id).order_by(ReviewRequest.expires_at.desc())
     for surplus in (newest.where(ReviewRequest.user_id == user.id).offset(MAX_PER_USER), newest.offset(MAX_REQUESTS)):
         db.execute(delete(ReviewRequest).where(ReviewRequest.id.in_(surplus)))
-    return True
 
 
 def pending(db: Session, client_id: str | None = None) -> list[Review]:
@@ -61,7 +70,6 @@ def _merge(requests: Sequence[ReviewRequest]) -> Review:
         users=list(dict.fromkeys(request.user.name for request in requests)),
         resources=list(dict.fromkeys(request.resource for request in requests)),
         times=sum(request.times for request in requests),
-        first_asked_at=requests[0].created_at,
         last_asked_at=max(request.expires_at for request in requests) - LIFETIME,
     )
 

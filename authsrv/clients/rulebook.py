@@ -4,9 +4,10 @@ import json
 import threading
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
 
 from cachetools import LRUCache, cached
+from pydantic import ConfigDict, Field, with_config
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -19,13 +20,16 @@ from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
 _VERSION, _OPTIONS = "policy_version", "policy_options"
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Options:
-    default: Verdict = "allow"
-    registration: Literal["open", "token", "off"] = "open"
-    same_origin_redirects: bool = False
-    refuse_loopback_only: bool = False
-    review_changes: bool = False
+    default: Annotated[Verdict, Field(title="Default verdict", description="For clients that no rule matches.")] = (
+        "allow"
+    )
+    registration: Annotated[Literal["open", "token", "off"], Field(title="Dynamic registration")] = "open"
+    same_origin_redirects: Annotated[bool, Field(title="Require web redirects on the document's own origin")] = False
+    refuse_loopback_only: Annotated[bool, Field(title="Refuse clients that have only loopback redirects")] = False
+    review_changes: Annotated[bool, Field(title="Review a trusted client again when its document changes")] = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,10 @@ def _load(db: Session, version: str | None) -> Rulebook:
         return Rulebook(Options(), {})
     rows = db.execute(select(*(getattr(RuleRow, field.name) for field in fields(Rule))))
     return Rulebook(Options(**json.loads(state.get(db, _OPTIONS) or "{}")), policy.index(Rule(*row) for row in rows))
+
+
+def was_ever_changed(db: Session) -> bool:
+    return state.get(db, _OPTIONS) is not None or bool(load(db).rules)
 
 
 def mark_changed(db: Session, options: Options | None = None) -> None:

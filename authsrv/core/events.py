@@ -1,19 +1,23 @@
-"""Records: the audit log, and the one place where refusals are reported."""
+"""Records: the audit log, notifications, and the one place where refusals are reported."""
 
 import logging
-import re
-import secrets
+from datetime import UTC, datetime
 
+from cachetools import TTLCache
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.models import AuditEntry, User
-from authsrv.protocol import text
+from authsrv import clock
+from authsrv.core import attempts
+from authsrv.core.models import AuditEntry, Delivery, User, Webhook
+from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import Refusal
 
 log = logging.getLogger("authsrv.refusals")
 
-_SECRET = re.compile(r"authsrv_[a-z]+_[\w.-]{20,}|eyJ[\w-]+\.[\w.-]+")
 SERVER, CLI = "server", "cli"
+MAX_DELIVERIES = 1000
+_just_logged: TTLCache[str, bool] = TTLCache(1000, 10, clock.ticks)
 
 
 def actor(user: User) -> str:
@@ -25,21 +29,33 @@ def audit(db: Session, actor: str, action: str, target: str, **details: object) 
     db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
 
 
-def redact(unverified: str) -> str:
-    """A client may put a secret where its id belongs."""
-    return text.clean(_SECRET.sub("[a secret]", unverified), 600)
+def notify(db: Session, kind: str, summary: str, only: str | None = None, **data: object) -> None:
+    """Queue a message for every webhook. `text` is what chat services show."""
+    now = clock.now()
+    # Chat services read <...> as a link or a mention, and part of the summary is a stranger's.
+    shown = summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    message = {
+        "type": kind,
+        "timestamp": datetime.fromtimestamp(int(now), UTC).isoformat(),
+        "text": shown,
+        "data": data,
+    }
+    for webhook_id in [only] if only else db.scalars(select(Webhook.id)).all():
+        db.add(
+            Delivery(
+                webhook_id=webhook_id, body=jsontext.dumps(message).decode(), due_at=now, expires_at=now + 2 * 86400
+            )
+        )
+        surplus = select(Delivery.id).order_by(Delivery.expires_at.desc()).offset(MAX_DELIVERIES)
+        db.execute(delete(Delivery).where(Delivery.id.in_(surplus)))
 
 
 def report(refusal: Refusal) -> str:
-    """Tell the operator, and return the reference by which they can find it."""
-    reference = secrets.token_hex(5)
-    facts = {
-        "told": refusal.description,
-        "detail": refusal.detail,
-        "sent": refusal.sent,
-        "expected": refusal.expected,
-        "remedy": refusal.remedy,
-    }
-    line = " | ".join(f"{name}: {redact(value)}" for name, value in facts.items() if value)
-    log.warning("refused [%s] %s | %s", reference, refusal.reason, line)
-    return reference
+    """Tell the operator, in the log and the timeline, and return the reference by which they can find it."""
+    trail = attempts.current.get() or attempts.Trail(lambda *_: secret.new())
+    noted = trail.refused(refusal)
+    if noted.reference not in _just_logged:
+        _just_logged[noted.reference] = True
+        line = " | ".join(f"{name}: {value}" for name, value in noted.facts.items())
+        log.warning("refused [%s] %s | %s", noted.reference, refusal.reason, line)
+    return noted.reference

@@ -4,7 +4,8 @@ import asyncio
 import socket
 import ssl
 import zlib
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any
@@ -73,52 +74,68 @@ class Fetcher:
         self._failures: TTLCache[str, tuple[int, Refusal]] = TTLCache(1000, PAUSE, clock.ticks)
 
     async def get(self, raw_url: str, *, accept: str, limit: int, etag: str | None = None) -> Fetched:
+        headers = {"accept": accept} | ({"if-none-match": etag} if etag else {})
+        async with self._exchange(raw_url, headers, None, private=False) as response:
+            if response.status_code == 304 and etag:
+                return Fetched(None, response.headers)
+            _require_ok(response.status_code)
+            return Fetched(await _read(response, limit), response.headers)
+
+    async def post(self, raw_url: str, body: bytes, headers: dict[str, str], *, private: bool) -> None:
+        """To a URL that an admin chose. `private` is that URL's own switch, and opens nothing to any other."""
+        async with self._exchange(raw_url, headers, body, private=private) as response:
+            if not response.is_success:
+                _require_ok(response.status_code)
+
+    @asynccontextmanager
+    async def _exchange(
+        self, raw_url: str, headers: dict[str, str], body: bytes | None, *, private: bool
+    ) -> AsyncIterator[httpx.Response]:
         try:
             url = urls.parse(raw_url)
-            if url.scheme != "https":
+            if url.scheme != "https" and not private:
                 raise InputError("it does not use https")
         except InputError as error:
             raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
-        headers = {"host": url.authority, "accept": accept, "accept-encoding": "identity", "user-agent": "authsrv"}
+        headers = headers | {"host": url.authority, "accept-encoding": "identity", "user-agent": "authsrv"}
         try:
             # One deadline for everything: httpx's timeouts start again at each byte.
             async with asyncio.timeout(DEADLINE), self._slots:
-                response = await self._send(url, headers | ({"if-none-match": etag} if etag else {}))
-                try:
-                    if response.status_code == 304 and etag:
-                        return Fetched(None, response.headers)
-                    _require_ok(response.status_code)
-                    return Fetched(await _read(response, limit), response.headers)
-                finally:
-                    await response.aclose()
+                response = await self._send(url, await self._permitted_addresses(url, private), headers, body)
+                async with aclosing(response):
+                    yield response
         except TimeoutError:
             raise FetchError("unreachable", f"no whole answer within {DEADLINE:g} s", transient=True) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ssl.SSLError, UnicodeError) as error:
             raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True) from None
 
-    async def _permitted_addresses(self, url: urls.Url) -> list[Address]:
+    async def _permitted_addresses(self, url: urls.Url, private: bool) -> list[Address]:
         found = [url.address] if url.address else await self.resolver(url.host)
         if not found:
             raise FetchError("unreachable", f"{url.host} has no address", transient=True)
-        allowed = self._settings.fetch_allow_networks
+        allowed = [*self._settings.fetch_allow_networks, *(addresses.PRIVATE if private else ())]
         for address in found:
             if not addresses.is_public(address) and not addresses.within(addresses.unwrap(address), allowed):
                 # Transient like any network failure, so that nothing outward tells the two apart.
                 raise FetchError("barred address", f"{url.host} is at {address}, which is not public", transient=True)
         return found
 
-    async def _send(self, url: urls.Url, headers: dict[str, str]) -> httpx.Response:
+    async def _send(
+        self, url: urls.Url, checked: list[Address], headers: dict[str, str], body: bytes | None
+    ) -> httpx.Response:
         """Dial an address that was checked: a second lookup could answer differently."""
-        hosts = [str(address) for address in await self._permitted_addresses(url)]
+        hosts = [str(address) for address in checked]
         name = url.host.strip("[]")
         if self._settings.fetch_proxy:
             hosts = [name]  # A tunnel verifies TLS against the host that it was opened to.
 
         async def dial(host: str, patience: float | None) -> httpx.Response:
-            target = httpx.URL(scheme="https", host=host, port=url.port, raw_path=url.target.encode())
+            target = httpx.URL(scheme=url.scheme, host=host, port=url.port, raw_path=url.target.encode())
             extensions = {"sni_hostname": name, "timeout": {"connect": patience}}
             return await self.transport.handle_async_request(
-                httpx.Request("GET", target, headers=headers, extensions=extensions)
+                httpx.Request(
+                    "GET" if body is None else "POST", target, headers=headers, content=body, extensions=extensions
+                )
             )
 
         for host in hosts[:-1]:

@@ -10,6 +10,7 @@ from authsrv.core import db, migrate
 from authsrv.core.keys import Keys
 from authsrv.core.limits import Limit
 from authsrv.core.settings import Settings
+from authsrv.core.timeline import Buffer
 from authsrv.core.uptime import Uptime
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Instance:
     database: db.Database
     keys: Keys
     uptime: Uptime = field(default_factory=Uptime)
+    timeline: Buffer = field(default_factory=Buffer)
 
     @cached_property
     def fetcher(self) -> "Fetcher":

@@ -23,9 +23,9 @@ _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 _JSON = JSON(none_as_null=True)
 
 
-def _owner(column: str, **options: Any) -> Any:
+def _owner(column: str, index: bool = True, **options: Any) -> Any:
     """A reference to the row without which this one has no meaning."""
-    return mapped_column(ForeignKey(column, ondelete="CASCADE"), index=True, **options)
+    return mapped_column(ForeignKey(column, ondelete="CASCADE"), index=index, **options)
 
 
 class Base(DeclarativeBase):
@@ -90,14 +90,30 @@ class User(Base):
     memberships: Mapped[list["Membership"]] = relationship(cascade="all, delete-orphan", lazy="selectin")
 
     @property
+    def has_password(self) -> bool:
+        return self.password_hash is not None
+
+    @property
     def groups(self) -> list[str]:
         return sorted(membership.group_name for membership in self.memberships)
+
+
+class Group(Base):
+    __tablename__ = "groups"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    description: Mapped[str] = mapped_column(default="")
+
+
+class Invitation(Expiring, Base):
+    __tablename__ = "invitations"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    user_id: Mapped[str] = _owner("users.id")
 
 
 class Membership(Base):
     __tablename__ = "memberships"
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id", ondelete="CASCADE"), primary_key=True)
-    group_name: Mapped[str] = mapped_column(primary_key=True, index=True)
+    group_name: Mapped[str] = _owner("groups.name", primary_key=True)
 
 
 class BrowserSession(Expiring, Base):
@@ -131,6 +147,8 @@ class Resource(Base):
     default_verdict: Mapped[str | None]
     is_default: Mapped[bool] = mapped_column(default=False)
     secret_digest: Mapped[str] = mapped_column(unique=True)
+    heard_at: Mapped[float | None]
+    """When its guard last reported."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
 
 
@@ -140,6 +158,7 @@ class Client(Base):
         CheckConstraint("kind IN ('document', 'registered', 'static')", name="kind"),
         CheckConstraint("kind <> 'document' OR secret_digest IS NULL", name="documents_have_no_secret"),
         Index(None, "kind", "expires_at"),
+        Index(None, "created_at", "id"),
     )
     id: Mapped[str] = mapped_column(primary_key=True)
     kind: Mapped[str]
@@ -187,7 +206,10 @@ class Logo(Base):
 
 class RuleRow(Base):
     __tablename__ = "rules"
-    __table_args__ = (CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name="verdict"),)
+    __table_args__ = (
+        CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name="verdict"),
+        Index(None, "pattern", "id"),
+    )
     id: Mapped[str] = mapped_column(primary_key=True)
     pattern: Mapped[str]
     verdict: Mapped[str]
@@ -221,6 +243,7 @@ class PendingRequest(Expiring, Base):
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     fingerprint: Mapped[str] = mapped_column(index=True)
     browser_digest: Mapped[str]
+    attempt_id: Mapped[str]
     user_id: Mapped[str] = _owner("users.id")
     client_id: Mapped[str] = _owner("clients.id")
     resource_id: Mapped[str] = _owner("resources.id")
@@ -237,12 +260,16 @@ class PendingRequest(Expiring, Base):
 
 class Grant(Expiring, Base):
     __tablename__ = "grants"
+    __table_args__ = tuple(
+        Index(None, *by, "created_at", "id") for by in ([], ["user_id"], ["client_id"], ["resource_id"])
+    )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
     """What access tokens carry. Replacing it ends them without ending the grant."""
-    user_id: Mapped[str] = _owner("users.id")
-    client_id: Mapped[str] = _owner("clients.id")
-    resource_id: Mapped[str] = _owner("resources.id")
+    attempt_id: Mapped[str | None] = mapped_column(index=True)
+    user_id: Mapped[str] = _owner("users.id", index=False)
+    client_id: Mapped[str] = _owner("clients.id", index=False)
+    resource_id: Mapped[str] = _owner("resources.id", index=False)
     scopes: Mapped[list[str]]
     asked_scopes: Mapped[list[str]]
     redirect_uri: Mapped[str]
@@ -301,3 +328,74 @@ class AuditEntry(Base):
     action: Mapped[str]
     target: Mapped[str]
     details: Mapped[dict[str, Any]]
+
+
+class Attempt(Expiring, Base):
+    """Holds names rather than references, since it must outlast, or do without, what it is about."""
+
+    __tablename__ = "attempts"
+    __table_args__ = tuple(
+        Index(None, *by, "updated_at", "id")
+        for by in ([], ["user"], ["client_id"], ["resource"], ["outcome"], ["reason"])
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user: Mapped[str | None]
+    client_id: Mapped[str | None]
+    resource: Mapped[str | None]
+    outcome: Mapped[str]
+    step: Mapped[str]
+    reason: Mapped[str | None]
+    updated_at: Mapped[float]
+
+
+class Step(Base):
+    __tablename__ = "steps"
+    id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
+    attempt_id: Mapped[str] = _owner("attempts.id")
+    name: Mapped[str]
+    reference: Mapped[str] = mapped_column(index=True)
+    reason: Mapped[str | None]
+    facts: Mapped[dict[str, str]]
+    times: Mapped[int]
+    first_at: Mapped[float]
+    at: Mapped[float]
+
+
+class Tally(Expiring, Base):
+    """One day's count of connections, or of refusals for one reason."""
+
+    __tablename__ = "tallies"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[int]
+    kind: Mapped[str]
+    count: Mapped[int]
+
+
+class ApiKey(Base):
+    __tablename__ = "api_keys"
+    __table_args__ = (CheckConstraint("role IN ('viewer', 'admin')", name="role"),)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    expires_at: Mapped[float | None]
+
+
+class Webhook(Base):
+    __tablename__ = "webhooks"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    origin: Mapped[str]
+    url_encrypted: Mapped[str]
+    secret_encrypted: Mapped[str]
+    allow_private: Mapped[bool]
+    tried_at: Mapped[float | None]
+    failure: Mapped[str | None]
+
+
+class Delivery(Expiring, Base):
+    __tablename__ = "deliveries"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    webhook_id: Mapped[str] = _owner("webhooks.id")
+    body: Mapped[str]
+    tries: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[float] = mapped_column(index=True)

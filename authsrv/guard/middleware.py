@@ -14,6 +14,7 @@ from authsrv.guard.issuer import UnreachableError, log
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Owner, Seals
 from authsrv.guard.permissions import Permissions, UnlistedError
+from authsrv.guard.reporter import Reporter
 from authsrv.guard.tokens import Tokens, Verified
 from authsrv.protocol import jsonrpc
 from authsrv.protocol import scopes as scope_names
@@ -74,6 +75,7 @@ class Guard:
             )
             self._public = config.public_paths(public, self.site.path)
             self._hide = self._permissions if config.flag("filter_lists", filter_lists) else None
+            self.reporter = Reporter(self.tokens.issuer)
             self._seals = Seals(seal_key, self.tokens.issuer.secret, self.tokens.resource)
             if type(max_body) is not int or max_body < 1:
                 raise InputError("max_body must be a number of bytes, such as 16 * 2**20")
@@ -114,6 +116,7 @@ class Guard:
 
     async def aclose(self) -> None:
         """Stop following the issuer. The lifespan's shutdown does this."""
+        await self.reporter.sending.stop()
         await self.tokens.close()
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -122,11 +125,13 @@ class Guard:
                 await self.aclose()
             await send(message)
 
+        self.reporter.say_hello()
         await self.app(scope, receive, closing)
 
     async def _refuse(self, error: Refusal | RpcError, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(error, RpcError):
             return await site.json_response(error.reply(), error.status)(scope, receive, send)
+        self.reporter.refused(error)
         await self.site.refuse(scope, error)(scope, receive, send)
 
     async def _authenticate(self, authorization: bytes) -> Verified:
@@ -201,6 +206,9 @@ class Guard:
         inner = {**scope, **verified.for_scope}
         inner["headers"], body = inbound.unseal(verified.owner, scope["headers"], headers, body, value, messages)
         reply.is_rpc, reply.follow_redirect_from = bool(messages), scope["path"] if at_resource else None
+        if verified.unreported and messages and messages[0].get("method") == "tools/call":
+            verified.unreported = False
+            self.reporter.tool_called(verified.caller.claims.get("gid"), messages[0]["params"]["name"])
         return inner, body
 
     async def _call_app(self, verified: Verified, scope: Scope, body: bytes, receive: Receive, reply: Reply) -> None:

@@ -3,7 +3,10 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
 from urllib.parse import unquote
+
+from pydantic import AnyUrl
 
 from authsrv.guard import config
 from authsrv.protocol import jsonrpc, text, urls
@@ -15,8 +18,9 @@ _KNOWN_METHODS = jsonrpc.TASK_METHODS | {
     *("tools/list", "tools/call", "prompts/list", "prompts/get", "tasks/list"),
     *("resources/list", "resources/templates/list", "resources/read", "resources/subscribe", "resources/unsubscribe"),
 }
+_FOLDED_METHODS = frozenset(map(jsonrpc.fold, _KNOWN_METHODS))
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_HASHED = re.compile(r"^[0-9a-f]{12}_")  # FastMCP also answers to some tools under such a prefix.
+_HASHED = re.compile(r"_*[0-9a-f]{12}_(.+)", re.DOTALL)  # FastMCP also answers to some tools under such a prefix.
 
 Needed = list[str] | None
 """The scopes beyond the base ones, or None for something that is not listed."""
@@ -39,17 +43,23 @@ class _ByName:
         if name in self.exact or strict or not self.exact:
             return self.exact.get(name)
         # A server that is lax about spelling would run the listed one, so a near spelling needs its scopes.
-        return self._folded.get(jsonrpc.fold(_HASHED.sub("", name)))
+        if hashed := _HASHED.fullmatch(name):  # That alias leaves out the tool's namespace.
+            local = jsonrpc.fold(hashed[1])
+            return [one for folded, needed in self._folded.items() if folded.endswith(local) for one in needed]
+        return self._folded.get(jsonrpc.fold(name))
 
 
 class _ByUri:
     def __init__(self, given: object) -> None:
         self._patterns = []
+        self._depths: list[int | None] = []
         for pattern, needed in config.scope_map("resources", given).items():
             if ":" not in pattern and pattern != "*":
                 raise InputError(f"resources: {pattern!r} is not a URI pattern such as notes://private/*")
             glob = re.sub(r"[\[?]", r"[\g<0>]", _plain(re.sub(r"\{[^}]*\}", "*", pattern)))
             self._patterns.append((re.compile(fnmatch.translate(glob)), needed))
+            # Each {name} stands for one segment, so a URI that the pattern lists has as many as the pattern.
+            self._depths.append(None if re.search(r"\*|\{[+/]", pattern) else _plain(pattern).count("/"))
 
     def needed(self, uri: str, strict: bool) -> Needed:
         """The scopes of every pattern that matches any likely reading of the URI."""
@@ -60,7 +70,16 @@ class _ByUri:
                 jsonrpc.INVALID_PARAMS, "A resource URI may not hold . or .. segments or control characters."
             )
         bare = _plain(re.split("[?#]", uri)[0])
-        readings = {_plain(uri), bare, bare.rstrip("/"), bare + "/"}
+        if strict and not any(
+            pattern.match(bare) and depth in (None, bare.count("/"))
+            for (pattern, _), depth in zip(self._patterns, self._depths, strict=True)
+        ):
+            return None
+        spellings = {uri}
+        with suppress(ValueError):  # As mcp 1.x reads it: without a default port, an empty user or file://localhost.
+            spellings.add(str(AnyUrl(uri)))
+        readings = {_plain(one) for one in spellings} | {_plain(re.split("[?#]", one)[0]) for one in spellings}
+        readings |= {one.rstrip("/") for one in readings} | {f"{one}/" for one in readings}
         found = [needed for pattern, needed in self._patterns if any(map(pattern.match, readings))]
         return [name for needed in found for name in needed] if found else None
 
@@ -96,7 +115,7 @@ class Permissions:
             return []
         if method in _KNOWN_METHODS:
             needed = list(self._methods.exact.get(method, ()))
-        elif any(jsonrpc.fold(method) == jsonrpc.fold(known) for known in _KNOWN_METHODS):
+        elif jsonrpc.fold(method) in _FOLDED_METHODS:
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The method {method[:60]!r} could be mistaken for another.")
         else:
             needed = list(self._listed("method", method, self._methods.needed(method, self._strict)))

@@ -26,11 +26,14 @@ class Revocations:
 
     async def catch_up(self) -> bool:
         """False during an outage. Requests do not queue behind an issuer that has only just failed."""
-        if clock.ticks() - self.failed_at > MAX_AGE and not (self.failing and self.poll.running):
+        arrived_at = clock.ticks()
+        if arrived_at - self.failed_at > MAX_AGE and not (self.failing and self.poll.running):
             await self.poll.wait()
+            if not self.failing and arrived_at - self.known_as_of > MAX_AGE:  # That poll had begun long before.
+                await self.poll.wait()
         return not self.failing
 
-    async def _poll(self) -> None:
+    async def _poll(self, retrying: bool = False) -> None:
         try:
             more = True
             while more:
@@ -41,6 +44,9 @@ class Revocations:
                     self._on_revoked(entry["id"])
                 self._cursor, more = str(page["cursor"]), page["more"]
         except (UnreachableError, KeyError, TypeError, ValueError) as error:
+            # One failure is no outage: the connection may have gone stale, or this process been too busy to read it.
+            if not self.failing and not retrying:
+                return await self._poll(retrying=True)
             if not self.failing:
                 log.error("Cannot follow revocations, so new ones go unseen until authsrv is back: %s", error)
             self.failing, self.failed_at = True, clock.ticks()

@@ -32,6 +32,7 @@ class Verified:
     ids: tuple[str, ...]
     """Any of these on the revocation list ends the token."""
     good_until: float
+    unreported: bool = True
     # Made by the guard at the token's first request.
     owner: Any = None
     sdk_variable: Any = None
@@ -153,6 +154,7 @@ class Tokens:
                     del self.open[task]
                     task.cancel()
             await asyncio.sleep(next_poll - loop.time())
+        self.revocations.known_as_of = -math.inf  # So that the next request starts this again.
 
     async def close(self) -> None:
         for job in (self._watcher, self.revocations.poll, self.keys.fetch):

@@ -1,16 +1,18 @@
 """Managing clients."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Annotated, Any
 
-from sqlalchemy import select
+from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
 from authsrv.clients import changes, documents, lookup, metadata
 from authsrv.core import events
-from authsrv.core.models import Client, Grant
+from authsrv.core.models import Client, Grant, User
 from authsrv.manage.effects import Effect
+from authsrv.manage.inputs import STRICT, ask, target
 from authsrv.oauth import revocation
 from authsrv.oauth.grants import GRANT_TYPES
 from authsrv.oauth.reconcile import reconcile
@@ -18,42 +20,115 @@ from authsrv.protocol import redirects, scopes, secret, text
 from authsrv.protocol.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STRICT)
 class StaticClient:
-    name: str
-    public: bool = False
-    redirect_uris: Sequence[str] = ()
-    grants: Sequence[str] = ()
-    resources: Sequence[str] = ()
-    scopes: Sequence[str] = ()
-    refresh: bool = True
-    unsafe_without_pkce: bool = False
+    name: Annotated[str, ask("Name", "Users see it at consent.")]
+    public: Annotated[bool, ask("It cannot keep a secret", "As with an app on a user's own device.")] = False
+    redirect_uris: Annotated[Sequence[str], ask("Redirect URIs")] = ()
+    grants: Annotated[Sequence[str], ask("Grant types", "authorization_code if empty.")] = ()
+    resources: Annotated[Sequence[str], ask("Only these resources")] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes")] = ()
+    refresh: Annotated[bool, ask("Give it refresh tokens")] = True
+    unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection.")] = False
+    client_id: Annotated[str, target("Client id")] = ""
 
 
-def add(db: Session, actor: str, wanted: StaticClient) -> tuple[Client, str | None]:
-    """Returns the client and its secret, which is not stored."""
+def _columns(db: Session, wanted: StaticClient) -> dict[str, Any]:
     if not text.clean(wanted.name):
         raise InputError("a client needs a name")
     if wanted.unsafe_without_pkce and wanted.public:
         raise InputError("only a client with a secret can do without PKCE")
+    redirect_uris, grant_types = _check_redirects(wanted.redirect_uris), _check_grants(wanted)
+    if metadata.CODE in grant_types and not redirect_uris:
+        raise InputError("a client that users sign in to needs a redirect URI, such as http://127.0.0.1/callback")
+    return {
+        "name": text.clean(wanted.name, 80),
+        "redirect_uris": redirect_uris,
+        "auth_methods": [metadata.NONE] if wanted.public else list(metadata.SECRET_METHODS),
+        "grant_types": grant_types,
+        "only_resources": [resources.named(db, url).key for url in wanted.resources] or None,
+        "only_scopes": [scopes.check_name(name) for name in scopes.split(" ".join(wanted.scopes))] or None,
+        "unsafe_without_pkce": wanted.unsafe_without_pkce,
+    }
+
+
+def add(db: Session, actor: str, wanted: StaticClient) -> tuple[Client, str | None]:
+    """Returns the client and its secret, which is not stored."""
+    client_id = wanted.client_id.strip() or secret.new_id()
+    taken = db.get(Client, client_id) is not None or db.get(User, client_id) is not None
+    if taken or not re.fullmatch("[0-9a-f]{24}", client_id):
+        raise InputError("a client id must be 24 hexadecimal digits that nothing else has; leave it out to get one")
     client_secret = None if wanted.public else secret.new("authsrv_cs_")
     client = Client(
-        id=secret.new_id(),
+        id=client_id,
         kind="static",
-        name=text.clean(wanted.name, 80),
-        redirect_uris=_check_redirects(wanted.redirect_uris),
-        auth_methods=[metadata.NONE] if wanted.public else list(metadata.SECRET_METHODS),
-        grant_types=_check_grants(wanted),
-        secret_digest=secret.digest(client_secret) if client_secret else None,
-        only_resources=[resources.named(db, url).key for url in wanted.resources] or None,
-        only_scopes=[scopes.check_name(name) for name in scopes.split(" ".join(wanted.scopes))] or None,
-        unsafe_without_pkce=wanted.unsafe_without_pkce,
+        secret_digest=client_secret and secret.digest(client_secret),
+        **_columns(db, wanted),
     )
-    if metadata.CODE in client.grant_types and not client.redirect_uris:
-        raise InputError("a client that users sign in to needs a redirect URI, such as http://127.0.0.1/callback")
     db.add(client)
+    db.flush()
     events.audit(db, actor, "client.add", client.id, name=client.name, redirect_uris=client.redirect_uris)
     return client, client_secret
+
+
+def as_wanted(client: Client) -> StaticClient:
+    return StaticClient(
+        name=client.name,
+        public=metadata.NONE in client.auth_methods,
+        redirect_uris=client.redirect_uris,
+        grants=[name for name in client.grant_types if name != metadata.REFRESH],
+        resources=client.only_resources or (),
+        scopes=client.only_scopes or (),
+        refresh=metadata.REFRESH in client.grant_types or metadata.CODE not in client.grant_types,
+        unsafe_without_pkce=client.unsafe_without_pkce,
+        client_id=client.id,
+    )
+
+
+def change(db: Session, actor: str, wanted: StaticClient) -> Effect:
+    client = lookup.named(db, wanted.client_id)
+    if client.kind != "static":
+        raise InputError("only a static client can be changed; the others describe themselves")
+    changed = {name: value for name, value in _columns(db, wanted).items() if getattr(client, name) != value}
+    if "auth_methods" in changed:
+        raise InputError("how a client authenticates cannot change; add a new client")
+    if not changed:
+        return Effect()
+    with changes.watching(db, client, actor, may_hold=False):
+        for name, value in changed.items():
+            setattr(client, name, value)
+    events.audit(db, actor, "client.edit", client.id, **changed)
+    cut = reconcile(db, actor, Grant.client_id == client.id)
+    return Effect.of(cut.ended, cut.narrowed)
+
+
+def rotate_secret(db: Session, actor: str, client_id: str) -> str:
+    client, client_secret = lookup.named(db, client_id), secret.new("authsrv_cs_")
+    if client.secret_digest is None:
+        raise InputError("that client has no secret")
+    client.secret_digest = secret.digest(client_secret)
+    events.audit(db, actor, "client.secret", client.id)
+    return client_secret
+
+
+def disable(db: Session, actor: str, client_id: str) -> Effect:
+    client = lookup.named(db, client_id)
+    client.disabled, client.expires_at = True, None  # If it expired, a document client would come back enabled.
+    events.audit(db, actor, "client.disable", client.id)
+    return Effect.of(revocation.revoke_grants(db, actor, "the app was disabled", Grant.client_id == client.id))
+
+
+def enable(db: Session, actor: str, client_id: str) -> None:
+    lookup.named(db, client_id).disabled = False
+    events.audit(db, actor, "client.enable", client_id.strip())
+
+
+def mark_stale(db: Session, actor: str, client_id: str) -> None:
+    client = lookup.named(db, client_id)
+    if client.kind != "document" or client.pinned:
+        raise InputError("only a document that is not pinned can be fetched")
+    client.fresh_until, client.keys_fresh_until, client.etag = 0, 0, None
+    events.audit(db, actor, "client.refetch", client.id)
 
 
 def _check_redirects(typed: Sequence[str]) -> list[str]:
@@ -115,10 +190,6 @@ def unpin(db: Session, actor: str, url: str) -> None:
     # The pinned copy counts as the last good one, should the first fetch fail.
     client.pinned, client.fetched_at = False, clock.now()
     events.audit(db, actor, "client.unpin", client.id)
-
-
-def every(db: Session) -> Sequence[Client]:
-    return db.scalars(select(Client).order_by(Client.created_at)).all()
 
 
 def remove(db: Session, actor: str, client_id: str) -> Effect:

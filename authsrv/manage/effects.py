@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Annotated
 
+from pydantic import Field, computed_field
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
 from authsrv.core.models import Client, Grant, Resource, ReviewRequest
-from authsrv.oauth.reconcile import Cut, reconcile
+from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import text
 from authsrv.protocol.policy import Subject, Verdict
 
@@ -33,14 +35,46 @@ class Effect:
     clients: list[VerdictChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._users: set[str] = set()
+
     @classmethod
     def of(cls, ended: Sequence[Grant], narrowed: Sequence[Grant] = ()) -> "Effect":
-        return cls(len(ended), len(narrowed), len({grant.user_id for grant in ended}))
+        effect = cls(len(ended), len(narrowed))
+        effect._users = {grant.user_id for grant in ended}
+        effect.users_cut_off = len(effect._users)
+        return effect
+
+    def add(self, other: "Effect") -> None:
+        self._users |= other._users
+        self.users_cut_off = len(self._users)
+        self.grants_ended += other.grants_ended
+        self.grants_narrowed += other.grants_narrowed
+        self.clients += other.clients
+        self.notes += other.notes
 
     def __str__(self) -> str:
         ends = f"ends {text.count(self.grants_ended, 'grant')} of {text.count(self.users_cut_off, 'user')}"
         narrows = f", and takes scopes from {text.count(self.grants_narrowed, 'grant')}"
         return (ends if self.grants_ended else "ends no grant") + (narrows if self.grants_narrowed else "")
+
+
+@dataclass
+class Outcome:
+    """What an action did or, in a dry run, would do."""
+
+    doing: Annotated[str, Field(exclude=True)]
+    effect: Effect = field(default_factory=Effect)
+    id: str | None = None
+    secrets: dict[str, str] = field(default_factory=dict)
+    """Shown this once."""
+    changes: list[str] = field(default_factory=list)
+    dry_run: bool = False
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str:
+        return f"{self.doing} {self.effect}."
 
 
 _Judged = dict[tuple[str, str | None], tuple[Verdict, object]]
@@ -85,10 +119,7 @@ def changing_policy(db: Session, actor: str) -> Iterator[Effect]:
         for (client_id, resource), (verdict, _) in changed.items()
         if verdict != before[client_id, resource][0]
     ]
-    affected, cut = sorted({client_id for client_id, _ in changed}), Cut()
+    affected = sorted({client_id for client_id, _ in changed})
     for start in range(0, len(affected), _BATCH):
-        part = reconcile(db, actor, Grant.client_id.in_(affected[start : start + _BATCH]))
-        cut = Cut(cut.ended + part.ended, cut.narrowed + part.narrowed)
-    counted = Effect.of(cut.ended, cut.narrowed)
-    effect.grants_ended, effect.grants_narrowed = counted.grants_ended, counted.grants_narrowed
-    effect.users_cut_off = counted.users_cut_off
+        cut = reconcile(db, actor, Grant.client_id.in_(affected[start : start + _BATCH]))
+        effect.add(Effect.of(cut.ended, cut.narrowed))

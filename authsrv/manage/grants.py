@@ -1,8 +1,9 @@
 """Listing and revoking grants."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic.dataclasses import dataclass
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session, joinedload
 
@@ -11,16 +12,19 @@ from authsrv.accounts import users
 from authsrv.clients import lookup
 from authsrv.core.models import Grant
 from authsrv.manage.effects import Effect
+from authsrv.manage.inputs import STRICT, ask, target
 from authsrv.oauth import revocation
 from authsrv.protocol.errors import InputError, NotFoundError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STRICT)
 class Which:
-    id: str | None = None
-    user: str | None = None
-    client: str | None = None
-    resource: str | None = None
+    """The grants that match all that is given."""
+
+    id: Annotated[str | None, target("Grant")] = None
+    user: Annotated[str | None, ask("Of this user")] = None
+    client: Annotated[str | None, ask("To this client id")] = None
+    resource: Annotated[str | None, ask("For this resource")] = None
 
     def conditions(self, db: Session) -> list[ColumnElement[bool]]:
         found = [Grant.id == self.id.strip()] if self.id else []

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import update
+from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -43,6 +43,8 @@ def every(db: Session) -> list[KeyInfo]:
 def rotate(db: Session, actor: str, vault: Keys, delay: float = PUBLISHED_AHEAD) -> str:
     """Publish, then sign, then retire, so that no valid token ever fails."""
     state.advance(db, "key_changes")  # Its lock makes changes to keys take turns.
+    # A key that is still waiting has signed nothing, and must not take over from this one later.
+    db.execute(delete(SigningKey).where(SigningKey.signs_from > max(clock.now(), keys.signer(db).signs_from)))
     retired_by = clock.now() + PUBLISHED_AHEAD + MAX_TOKEN_TTL + 2 * jwt.LEEWAY
     db.execute(update(SigningKey).where(SigningKey.expires_at.is_(None)).values(expires_at=retired_by))
     kid = vault.add_signing_key(db, delay).kid
@@ -59,6 +61,6 @@ def revoke(db: Session, actor: str, vault: Keys, kid: str) -> None:
     is_signing = row is keys.signer(db)
     if is_signing or row.expires_at is None:
         rotate(db, actor, vault, 0 if is_signing else PUBLISHED_AHEAD)
-    db.delete(row)
+    db.execute(delete(SigningKey).where(SigningKey.kid == row.kid))
     revocation.publish(db, [(row.kid, clock.now() + _LISTED_FOR)])
     events.audit(db, actor, "key.revoke", row.kid)

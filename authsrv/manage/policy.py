@@ -1,9 +1,11 @@
 """Managing trust policy: rules, the default and the switches."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Annotated, Any
 
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
@@ -13,8 +15,9 @@ from authsrv.clients import lookup, registration, rulebook
 from authsrv.core import events, state
 from authsrv.core.models import Client, Resource, RuleRow
 from authsrv.manage.effects import Effect, changing_policy
+from authsrv.manage.inputs import STRICT, ask, target
 from authsrv.protocol import patterns, policy, scopes, secret, text, urls
-from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 from authsrv.protocol.policy import Decision, Rule, Subject
 
 SWITCHES = {
@@ -25,16 +28,16 @@ SWITCHES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STRICT)
 class NewRule:
-    pattern: str
-    verdict: str
-    resources: Sequence[str] = ()
-    scopes: Sequence[str] = ()
-    groups: Sequence[str] = ()
-    note: str = ""
-    expires_at: float | None = None
-    approved: bool = False
+    pattern: Annotated[str, ask("Pattern", "A client id, URL/*, a host, *.domain, loopback or scheme:NAME.")]
+    verdict: Annotated[str, Field(title="Verdict", examples=list(policy.VERDICTS))]
+    resources: Annotated[Sequence[str], ask("Only for these resources")] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes")] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups")] = ()
+    note: Annotated[str, ask("Note")] = ""
+    expires: Annotated[str, ask("Expires", "A duration such as 30d, or a date. Empty for never.")] = ""
+    approved: Annotated[bool, target("Made by approving a review")] = False
 
 
 def check(db: Session, wanted: NewRule) -> Rule:
@@ -43,7 +46,8 @@ def check(db: Session, wanted: NewRule) -> Rule:
         patterns.require_one_owner(pattern)
     if verdict == "deny" and (wanted.scopes or wanted.groups):
         raise InputError("a deny holds for every user and scope; to limit a client, put the limits on an allow rule")
-    if wanted.expires_at is not None and wanted.expires_at <= clock.now():
+    expires_at = text.parse_expiry(wanted.expires, clock.now()) if wanted.expires.strip() else None
+    if expires_at is not None and expires_at <= clock.now():
         raise InputError("the rule's expiry is in the past")
     return Rule(
         id=secret.new_id()[:10],
@@ -55,12 +59,12 @@ def check(db: Session, wanted: NewRule) -> Rule:
         scopes=sorted(scopes.check_name(name) for name in scopes.split(" ".join(wanted.scopes))),
         groups=users.check_groups(wanted.groups),
         note=text.clean(wanted.note, 500),
-        expires_at=wanted.expires_at,
+        expires_at=expires_at,
         approved=wanted.approved and patterns.is_exact(pattern),
     )
 
 
-def identity(rule: Rule) -> tuple[object, ...]:
+def identity(rule: Rule) -> tuple[str, str, tuple[str, ...]]:
     """A new rule replaces one that has the same of these."""
     return rule.pattern, rule.verdict, tuple(rule.resources)
 
@@ -157,6 +161,22 @@ def store_options(db: Session, actor: str, **changes: Any) -> None:
     events.audit(db, actor, "policy.set", "policy", **changes)
 
 
+def set_options(db: Session, actor: str, options: rulebook.Options) -> Effect:
+    with changing_policy(db, actor) as effect:
+        store_options(db, actor, **asdict(options))
+    effect.notes += _option_notes(db)
+    return effect
+
+
+def _option_notes(db: Session) -> list[str]:
+    options, notes = rulebook.load(db).options, []
+    if options.default == "trust":
+        notes.append("Every document client on the web is shown to users as trusted by you.")
+    if options.registration == "token" and state.get(db, registration.INITIAL_TOKEN) is None:
+        notes.append("Nobody can register until you make a token: `authsrv policy registration-token`.")
+    return notes
+
+
 def set_default(db: Session, actor: str, typed: str, resource_url: str | None = None) -> Effect:
     """For one resource, `inherit` returns to the server's default."""
     verdict = None if resource_url and typed.strip().lower() == "inherit" else policy.parse_verdict(typed)
@@ -167,8 +187,7 @@ def set_default(db: Session, actor: str, typed: str, resource_url: str | None = 
             events.audit(db, actor, "policy.set", resource.url, default=verdict)
         else:
             store_options(db, actor, default=verdict)
-    if verdict == "trust":
-        effect.notes.append("Every document client on the web will now be shown to users as trusted by you.")
+    effect.notes += _option_notes(db)
     return effect
 
 
@@ -180,8 +199,7 @@ def set_switch(db: Session, actor: str, typed_name: str, typed_value: str) -> Ef
         raise InputError(f"{name} takes {' or '.join(SWITCHES[name])}")
     with changing_policy(db, actor) as effect:
         store_options(db, actor, **{name.replace("-", "_"): value if name == "registration" else value == "on"})
-    if value == "token" and state.get(db, registration.INITIAL_TOKEN) is None:
-        effect.notes.append("Nobody can register until you make a token: `authsrv policy registration-token`.")
+    effect.notes += _option_notes(db)
     return effect
 
 
@@ -199,7 +217,10 @@ def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) 
     resource = resources.named(db, resource_url) if resource_url else resources.lookup(db, None)
     if lookup.is_document_id(client_id) and db.get(Client, client_id) is None:
         client_id = "https://" + client_id[8:] if client_id.lower().startswith("https://") else client_id
-        lookup.check_document_id(db, issuer, client_id)
+        try:
+            lookup.check_document_id(db, issuer, client_id)
+        except Refusal as refusal:
+            raise InputError(refusal.description) from None
         subject = Subject("document", client_id)
     else:
         subject = rulebook.subject(lookup.named(db, client_id))

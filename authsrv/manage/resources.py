@@ -1,10 +1,12 @@
 """Managing resources."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import field, fields, replace
+from typing import Annotated, Any
 
-from sqlalchemy import select, update
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv import resources
@@ -13,6 +15,7 @@ from authsrv.core import events
 from authsrv.core.db import insert_new
 from authsrv.core.models import Grant, Resource
 from authsrv.manage.effects import Effect, changing_policy
+from authsrv.manage.inputs import STRICT, ask
 from authsrv.oauth import revocation
 from authsrv.protocol import policy, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
@@ -22,15 +25,24 @@ MAX_URL_LENGTH = 512
 MAX_SCOPE_CHARACTERS = 1500
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STRICT)
 class NewResource:
-    url: str
-    scopes: Mapping[str, str] = field(default_factory=dict)
-    default_scopes: Sequence[str] = ()
-    groups: Sequence[str] = ()
-    scope_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    default_verdict: str | None = None
-    is_default: bool = False
+    url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
+    scopes: Annotated[Mapping[str, str], ask("Scopes", "Such as: notes:read = Read your notes")] = field(
+        default_factory=dict
+    )
+    default_scopes: Annotated[
+        Sequence[str], ask("Default scopes", "Ticked when a client names none; all if empty.")
+    ] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups")] = ()
+    scope_groups: Annotated[
+        Mapping[str, Sequence[str]], ask("Scopes that need a group", "Such as: notes:write = editors, admins")
+    ] = field(default_factory=dict)
+    default_verdict: Annotated[
+        str | None,
+        Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
+    ] = None
+    is_default: Annotated[bool, ask("Assume this resource when a client names none")] = False
 
 
 def check(wanted: NewResource) -> dict[str, Any]:
@@ -100,8 +112,11 @@ def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dic
     return known
 
 
-def every(db: Session) -> Sequence[Resource]:
-    return db.scalars(select(Resource).order_by(Resource.key)).all()
+def rotate_secret(db: Session, actor: str, url: str) -> str:
+    resource, resource_secret = resources.named(db, url), secret.new(resources.SECRET_PREFIX)
+    resource.secret_digest = secret.digest(resource_secret)
+    events.audit(db, actor, "resource.secret", resource.url)
+    return resource_secret
 
 
 def remove(db: Session, actor: str, url: str) -> Effect:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.accounts import sessions, users
+from authsrv.accounts import invitations, sessions, users
 from authsrv.core import events, state
 from authsrv.core.db import insert_new
 from authsrv.core.instance import Instance
@@ -30,15 +30,30 @@ def add(
     groups: Sequence[str] = (),
 ) -> User:
     user = users.create(db, name, password_hash, role=role, email=email)
-    users.set_groups(user, groups)
+    users.set_groups(db, user, groups)
     if role == "admin":
         state.put(db, _SETUP_CLOSED, "yes")
     events.audit(db, actor, "user.add", user.name, role=role, groups=user.groups)
     return user
 
 
-def every(db: Session) -> Sequence[User]:
-    return db.scalars(select(User).order_by(User.name_key)).all()
+def change(db: Session, actor: str, name: str, role: str, email: str | None) -> None:
+    user = users.require(db, name)
+    if role != "admin":
+        _keep_an_admin(db, user)
+    else:
+        state.put(db, _SETUP_CLOSED, "yes")
+    user.role, user.email = role, users.check_email(email)
+    events.audit(db, actor, "user.change", user.name, role=role, email=user.email)
+
+
+def reset(db: Session, actor: str, issuer: str, name: str) -> str:
+    """Void the password, and return a one-time link that sets a new one."""
+    user = users.require(db, name)
+    user.password_hash = None
+    sessions.end_all(db, user)
+    events.audit(db, actor, "user.invite", user.name)
+    return invitations.create(db, issuer, user)
 
 
 def disable(db: Session, actor: str, name: str) -> Effect:
@@ -46,6 +61,7 @@ def disable(db: Session, actor: str, name: str) -> Effect:
     if actor != events.CLI:  # Whoever has the command line can always undo this.
         _keep_an_admin(db, user)
     user.disabled = True
+    invitations.withdraw(db, user)
     sessions.end_all(db, user)
     events.audit(db, actor, "user.disable", user.name)
     return Effect.of(revocation.revoke_grants(db, actor, "the user was disabled", Grant.user_id == user.id))
@@ -78,7 +94,7 @@ def _keep_an_admin(db: Session, leaving: User) -> None:
 def set_groups(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
     user = users.require(db, name)
     before = user.groups
-    users.set_groups(user, groups)
+    users.set_groups(db, user, groups)
     events.audit(db, actor, "user.groups", user.name, before=before, after=user.groups)
     if set(before) <= set(user.groups):
         return Effect()
@@ -102,6 +118,7 @@ def leave(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
 def set_password(db: Session, actor: str, name: str, password_hash: str) -> User:
     user = users.require(db, name)
     user.password_hash = password_hash
+    invitations.withdraw(db, user)
     sessions.end_all(db, user)
     events.audit(db, actor, "user.password", user.name)
     return user

@@ -10,6 +10,7 @@ from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 from sqlalchemy.orm import Session
 
 from authsrv.clients import credentials, lookup, metadata
+from authsrv.core import attempts
 from authsrv.core.models import Client
 from authsrv.oauth.call import Call
 from authsrv.protocol import secret
@@ -55,7 +56,9 @@ class Server(AuthorizationServer[Party, None, Reply]):
 
     def query_client(self, client_id: str) -> Party:
         # 401 makes some clients register again, which is the mend.
-        return Party(lookup.require(self.db, client_id, status=401))
+        party = Party(lookup.require(self.db, client_id, status=401))
+        attempts.about(client_id=client_id)
+        return party
 
     def authenticate_client(
         self, request: OAuth2Request[Party, None], methods: Sequence[str], endpoint: str = "token"

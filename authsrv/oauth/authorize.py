@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
 from authsrv.clients import documents, logos, lookup, metadata, reviews, rulebook
+from authsrv.core import attempts
 from authsrv.core.instance import Instance
 from authsrv.core.models import Client, PendingRequest, Resource, User
 from authsrv.oauth import consent, fetching, issuing
@@ -40,10 +41,22 @@ class Waiting:
     label: str
     resource: str
     back: ReturnableRefusal
-    is_new: bool
 
 
 Next = consent.Question | Approved | Waiting
+
+
+def join_attempt(params: Params) -> str:
+    """The challenge and state are new for each try, and the same on every page of it."""
+    attempts.about(stage="request")
+    return attempts.identify(*(" ".join(params.all(name)) for name in ("client_id", "code_challenge", "state")))
+
+
+def note_request(params: Params) -> None:
+    join_attempt(params)
+    sent = {"client_id": params.require("client_id"), "resource": next(iter(params.all("resource")), "")}
+    attempts.about(**{name: attempts.redact(value) for name, value in sent.items()})
+    attempts.passed("request", " ".join(params.all("scope")))
 
 
 def check_anonymous(db: Session, issuer: str, params: Params) -> str:
@@ -55,6 +68,7 @@ def check_anonymous(db: Session, issuer: str, params: Params) -> str:
     if lookup.is_document_id(client_id):
         return lookup.check_document_id(db, issuer, client_id).host
     client = lookup.require(db, client_id)
+    attempts.about(client_id=client.id)
     Callback.registered_for(issuer, client, params.get("redirect_uri"), None)
     return client.name if client.kind == "static" else "an app"
 
@@ -64,7 +78,9 @@ async def start(instance: Instance, asker: Asker, params: Params) -> Next:
     if lookup.is_document_id(client_id):
         if await instance.database.read(_needs_fetch, instance.settings.issuer, asker, params):
             instance.limits.fetches.take(asker.user_id)
+            attempts.about(stage="document")
             await fetching.freshen_document(instance, client_id)
+            attempts.passed("document", "fetched")
         await logos.freshen(instance, client_id)
     return await instance.database.write(_begin, instance, asker, params)
 
@@ -77,6 +93,7 @@ def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool
     decision = rulebook.load(db).decide(Subject("document", client_id), resource)
     if resource is None and decision.verdict == "deny" and decision.rule is None:
         resources.require(db, params.all("resource"))  # The truer cause: a rule may admit it to the right resource.
+    attempts.about(stage="policy")
     issuing.check_policy(decision, db.get_one(User, asker.user_id), resource)
     return client is None or (documents.is_stale(client) and not client.disabled)
 
@@ -89,6 +106,7 @@ def _resource_if_known(db: Session, params: Params) -> Resource | None:
 
 
 def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
+    attempts.about(stage="request")
     user, client = db.get_one(User, asker.user_id), lookup.require(db, params.require("client_id"))
     # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
     state = next(iter(params.all("state")), None)
@@ -96,6 +114,7 @@ def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Nex
     fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
     try:
         pending = _keep(db, _check_request(db, user, client, callback, params), asker, fingerprint)
+        attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
         prompt = scopes.split(params.get("prompt"))
         if "consent" not in prompt and (code := consent.approve_if_remembered(db, instance, pending)):
             return Approved(callback.url(code=code))
@@ -108,8 +127,8 @@ def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Nex
             )
     except issuing.NeedsReview as refusal:
         resource = resources.require(db, params.all("resource"))
-        is_new = reviews.ask(db, user, client, resource, fingerprint)
-        return Waiting(lookup.label(client), resource.url, ReturnableRefusal(callback, refusal, False), is_new)
+        reviews.ask(db, user, client, resource, fingerprint)
+        return Waiting(lookup.label(client), resource.url, ReturnableRefusal(callback, refusal, False))
     except Refusal as refusal:
         decision = rulebook.load(db).decide(rulebook.subject(client), _resource_if_known(db, params))
         # A user who is turned away is told so here, whoever the client is.
@@ -124,7 +143,10 @@ def _check_request(db: Session, user: User, client: Client, callback: Callback, 
     challenge = None if waived else pkce.require_s256(params)
     resource = resources.require(db, params.all("resource"))
     asked = resources.narrow(resource, scopes.split(params.get("scope")))
+    attempt_id = join_attempt(params)
+    attempts.about(stage="policy", resource=resource.url)
     return PendingRequest(
+        attempt_id=attempt_id,
         user_id=user.id,
         client_id=client.id,
         resource_id=resource.id,
@@ -165,6 +187,7 @@ def _keep(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) 
     )
     pending.id = db.scalar(same.with_for_update()) or secret.new_id()
     pending = db.merge(pending)
+    db.flush()
     theirs = select(PendingRequest.id).where(PendingRequest.user_id == asker.user_id)
     surplus = theirs.order_by(PendingRequest.expires_at.desc()).offset(MAX_PENDING_PER_USER)
     db.execute(delete(PendingRequest).where(PendingRequest.id.in_(surplus)))

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import logos, lookup, rulebook
-from authsrv.core import events
+from authsrv.core import attempts, events
 from authsrv.core.instance import Instance
 from authsrv.core.models import Code, Grant, PendingRequest
 from authsrv.oauth import cautions, issuing, revocation
@@ -107,8 +107,11 @@ def approve_if_remembered(db: Session, instance: Instance, pending: PendingReque
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
     pending = db.get(PendingRequest, request_id, with_for_update=True)
     theirs = pending and (pending.user_id, pending.browser_digest) == (user_id, browser_digest)
-    if pending and theirs and pending.expires_at > clock.now():
-        return pending
+    if pending and theirs:
+        about = {"user": pending.user.name, "client_id": pending.client_id, "resource": pending.resource.url}
+        attempts.about(attempt_id=pending.attempt_id, **about)
+        if pending.expires_at > clock.now():
+            return pending
     raise Refusal(
         "invalid_request",
         "This request has expired, or was started in another browser or account. Connect again from the app.",
@@ -152,6 +155,7 @@ def _code(instance: Instance, pending: PendingRequest) -> str:
 def _grant(db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], action: str) -> Grant:
     expires_at = clock.now() + CODE_LIFETIME
     grant = Grant(
+        attempt_id=pending.attempt_id,
         user_id=pending.user_id,
         client_id=pending.client_id,
         resource_id=pending.resource_id,
@@ -167,4 +171,6 @@ def _grant(db: Session, instance: Instance, pending: PendingRequest, scopes: lis
     db.add(Code(digest=digest, grant_id=grant.id, challenge=pending.challenge, expires_at=expires_at))
     facts = {"grant": grant.id, "resource": pending.resource.url, "scopes": grant.scopes}
     events.audit(db, events.actor(pending.user), action, pending.client_id, **facts)
+    attempts.passed("consent", f"{'allowed' if action == 'consent.allow' else 'remembered'} {' '.join(grant.scopes)}")
+    attempts.passed("code", f"sent to {redirects.parse(pending.redirect_uri).place}")
     return grant

@@ -1,5 +1,6 @@
 """After a change: whatever would refuse a grant's next token ends its current ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, delete, select
@@ -19,9 +20,14 @@ class Cut:
     narrowed: list[Grant] = field(default_factory=list)
 
 
-def reconcile(db: Session, actor: str, *which: ColumnElement[bool]) -> Cut:
+def reconcile(db: Session, actor: str, *which: ColumnElement[bool], ids: Sequence[str] | None = None) -> Cut:
     db.flush()
     cut = Cut()
+    if ids is not None:
+        for start in range(0, len(ids), 500):
+            part = reconcile(db, actor, Grant.id.in_(ids[start : start + 500]))
+            cut = Cut(cut.ended + part.ended, cut.narrowed + part.narrowed)
+        return cut
     related = [selectinload(relation) for relation in (Grant.user, Grant.client, Grant.resource)]
     grants = db.scalars(select(Grant).where(revocation.live(), *which).order_by(Grant.id).options(*related)).all()
     refused: dict[str, list[Grant]] = {}

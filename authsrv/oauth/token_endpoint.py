@@ -1,12 +1,13 @@
 """The token endpoint. It owns every step that grant types share, so that none of them can forget one."""
 
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from authlib.oauth2.rfc6749 import BaseGrant, JsonResponse, OAuth2Request, TokenEndpointMixin
 from sqlalchemy.orm import Session
 
 from authsrv import resources
-from authsrv.clients import credentials, metadata
+from authsrv.clients import credentials, lookup, metadata
 from authsrv.core.models import Client, Grant
 from authsrv.oauth import issuing, revocation, tokens
 from authsrv.oauth.adapter import Party, Reply, Server
@@ -25,7 +26,11 @@ class _AnyGrant(BaseGrant[Party, None], TokenEndpointMixin[Party, None]):
         return request.payload.grant_type in GRANT_TYPES
 
     def validate_token_request(self) -> None:
-        self.request.client = self.authenticate_token_endpoint_client()
+        try:
+            self.request.client = self.authenticate_token_endpoint_client()
+        except Refusal:
+            _join_attempt(self.server.db, self.server.call)
+            raise
 
     def create_token_response(self) -> JsonResponse:
         return JsonResponse(_issue(self.server.db, self.server.call, self.request.client.row))
@@ -36,6 +41,13 @@ def respond(db: Session, call: Call) -> Reply:
     server = Server(db, call)
     server.register_grant(_AnyGrant)
     return server.create_token_response()
+
+
+def _join_attempt(db: Session, call: Call) -> None:
+    """A client with the wrong secret may still bring a real code, which says whose attempt has failed."""
+    if client := lookup.find(db, call.credentials.unverified_client_id):
+        with suppress(Refusal):
+            GRANT_TYPES[call.params.require("grant_type")](db, call, client)
 
 
 def _issue(db: Session, call: Call, client: Client) -> Reply:

@@ -1,32 +1,63 @@
 """What a running server does by itself."""
 
 import asyncio
-import itertools
 import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from authsrv.core import sweep
+from authsrv.core import sweep, timeline, webhooks
 from authsrv.core.instance import Instance
+from authsrv.core.models import Attempt
 from authsrv.oauth import reconcile
 
 log = logging.getLogger(__name__)
 
-BEAT_EVERY = 5
-SWEEP_EVERY = 60
+
+async def beat(instance: Instance) -> None:
+    await instance.database.write(instance.uptime.beat)
 
 
-async def run(instance: Instance) -> None:
-    for second in itertools.count(1):
-        await asyncio.sleep(1)
+async def store_attempts(instance: Instance) -> None:
+    if trails := instance.timeline.take():
+        await instance.database.write(timeline.store, trails)
+
+
+async def expire_rules(instance: Instance) -> None:
+    if await instance.database.read(reconcile.has_expired_rules):
+        await instance.database.write(reconcile.expire_rules)
+
+
+async def clean_up(instance: Instance) -> None:
+    await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
+    while await instance.database.write(sweep.sweep):
+        pass
+
+
+_EVERY_SECONDS = {beat: 5, store_attempts: 0.5, expire_rules: 0.5, webhooks.deliver_due: 1, clean_up: 60}
+
+
+async def _repeat(instance: Instance, job: Callable[[Instance], Awaitable[None]], seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
         try:
-            if second % BEAT_EVERY == 0 or instance.uptime.interrupted:
-                await instance.database.write(instance.uptime.beat)
-            if await instance.database.read(reconcile.has_expired_rules):
-                await instance.database.write(reconcile.expire_rules)
-            while second % SWEEP_EVERY == 0 and await instance.database.write(sweep.sweep):
-                pass
+            await job(instance)
         except SQLAlchemyError as error:
             if not instance.uptime.interrupted:
                 log.error("The database is unavailable: %s", error)
             instance.uptime.interrupted = True
+        except Exception:
+            log.exception("A background job failed, and will run again.")
+
+
+@asynccontextmanager
+async def running(instance: Instance) -> AsyncIterator[None]:
+    await beat(instance)
+    tasks = [asyncio.create_task(_repeat(instance, job, seconds)) for job, seconds in _EVERY_SECONDS.items()]
+    yield
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    with suppress(SQLAlchemyError):
+        await store_attempts(instance)

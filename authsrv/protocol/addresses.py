@@ -6,7 +6,7 @@ addresses that merely wrap a private one.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
@@ -46,6 +46,9 @@ _SPECIAL_V6 = [
         "3fff::/20",  # documentation
     )
 ]
+# What an admin's "private network" switch opens. Link-local, where clouds keep their metadata, is not among them.
+_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "::1", "fc00::/7")
+PRIVATE = [ip_network(network) for network in _PRIVATE]
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 

@@ -1,11 +1,14 @@
 """JSON that means the same to every parser."""
 
 import json
+import re
 from typing import Any, NoReturn
 
 from authsrv.protocol.errors import InputError
 
 MAX_DEPTH = 32
+MAX_VALUES = 200_000
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -41,8 +44,19 @@ def _deeper_than(value: object, limit: int) -> bool:
     return True
 
 
+def _has_too_many_values(raw: bytes) -> bool:
+    """Long strings are cheap to parse. Millions of tiny values would hold the process for seconds."""
+
+    def count(some: bytes) -> int:
+        return some.count(b",") + some.count(b"[") + some.count(b"{")
+
+    return count(raw) > MAX_VALUES and count(_STRING.sub(b"", raw, count=2 * MAX_VALUES)) > MAX_VALUES
+
+
 def loads(raw: bytes, max_depth: int = MAX_DEPTH) -> Any:
     """Unlike `json.loads`, refuse UTF-16, NaN, repeated members and deep nesting. A byte-order mark may lead."""
+    if len(raw) > MAX_VALUES and _has_too_many_values(raw):
+        raise InputError(f"the JSON holds more than {MAX_VALUES:,} values")
     try:
         source = raw.decode().removeprefix("\ufeff")
         # raw_decode is the quicker, and decode the one that copes with white space around the value.

@@ -51,7 +51,8 @@ def parse_expiry(typed: str, now: float) -> float:
     """A moment, from a duration or an ISO date or time. Without a zone, it is in UTC."""
     try:
         moment = datetime.fromisoformat(typed.strip().upper()) if "-" in typed else None
-        return (moment.replace(tzinfo=moment.tzinfo or UTC)).timestamp() if moment else now + parse_duration(typed)
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else now + parse_duration(typed)
+        return float(min(math.ceil(seconds), now + 200 * 365 * 86400))
     except (ValueError, OverflowError):
         raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
 
@@ -66,3 +67,8 @@ def span(seconds: float) -> str:
         if seconds >= size:
             return count(round(seconds / size), unit)
     return count(math.ceil(seconds), "second")
+
+
+def inert_cell(value: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. Some split on semicolons, so that counts as a start too."""
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+@\uff1d\uff0b\uff20\uff0d-])", r"\1'", value)

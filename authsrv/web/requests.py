@@ -11,6 +11,7 @@ from authsrv.protocol.params import Params
 
 MAX_URL = 8 * 1024
 MAX_BODY = 64 * 1024
+MAX_ADMIN_BODY = 4096 * 1024
 BODY_DEADLINE = 15
 _PROXY_HEADERS = frozenset((b"x-forwarded-for", b"forwarded", b"x-real-ip", b"x-forwarded-proto", b"via"))
 
@@ -57,7 +58,7 @@ async def body(request: Request, limit: int = MAX_BODY) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 12 or int(declared) > limit):
         raise malformed(too_large, status=413)
-    received = b""
+    received = bytearray()
     try:
         async with asyncio.timeout(BODY_DEADLINE):
             async for chunk in request.stream():
@@ -66,10 +67,10 @@ async def body(request: Request, limit: int = MAX_BODY) -> bytes:
                     raise malformed(too_large, status=413)
     except (TimeoutError, ClientDisconnect):
         raise malformed(f"The body did not arrive within {BODY_DEADLINE} seconds.", status=408) from None
-    return received
+    return bytes(received)
 
 
-async def form(request: Request) -> Params:
+async def form(request: Request, limit: int = MAX_BODY) -> Params:
     if media_type(request) != "application/x-www-form-urlencoded":
         raise malformed("Send the parameters as a form: Content-Type application/x-www-form-urlencoded.")
-    return Params.parse(await body(request))
+    return Params.parse(await body(request, limit))

@@ -9,6 +9,47 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "api_keys",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.CheckConstraint("role IN ('viewer', 'admin')", name=op.f("ck_api_keys_role")),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_api_keys")),
+        sa.UniqueConstraint("digest", name=op.f("uq_api_keys_digest")),
+    )
+    op.create_table(
+        "attempts",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("user", sa.Text(), nullable=True),
+        sa.Column("client_id", sa.Text(), nullable=True),
+        sa.Column("resource", sa.Text(), nullable=True),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("step", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_attempts")),
+    )
+    with op.batch_alter_table("attempts", schema=None) as batch_op:
+        batch_op.create_index(
+            batch_op.f("ix_attempts_client_id_updated_at_id"), ["client_id", "updated_at", "id"], unique=False
+        )
+        batch_op.create_index(batch_op.f("ix_attempts_expires_at"), ["expires_at"], unique=False)
+        batch_op.create_index(
+            batch_op.f("ix_attempts_outcome_updated_at_id"), ["outcome", "updated_at", "id"], unique=False
+        )
+        batch_op.create_index(
+            batch_op.f("ix_attempts_reason_updated_at_id"), ["reason", "updated_at", "id"], unique=False
+        )
+        batch_op.create_index(
+            batch_op.f("ix_attempts_resource_updated_at_id"), ["resource", "updated_at", "id"], unique=False
+        )
+        batch_op.create_index(batch_op.f("ix_attempts_updated_at_id"), ["updated_at", "id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_attempts_user_updated_at_id"), ["user", "updated_at", "id"], unique=False)
+
+    op.create_table(
         "audit",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("at", sa.Double(), nullable=False),
@@ -57,8 +98,15 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_clients")),
     )
     with op.batch_alter_table("clients", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_clients_created_at_id"), ["created_at", "id"], unique=False)
         batch_op.create_index(batch_op.f("ix_clients_kind_expires_at"), ["kind", "expires_at"], unique=False)
 
+    op.create_table(
+        "groups",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_groups")),
+    )
     op.create_table(
         "outages",
         sa.Column("id", sa.Text(), nullable=False),
@@ -82,6 +130,7 @@ def upgrade() -> None:
         sa.Column("default_verdict", sa.Text(), nullable=True),
         sa.Column("is_default", sa.Boolean(), nullable=False),
         sa.Column("secret_digest", sa.Text(), nullable=False),
+        sa.Column("heard_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_resources")),
         sa.UniqueConstraint("key", name=op.f("uq_resources_key")),
@@ -112,6 +161,9 @@ def upgrade() -> None:
         sa.CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name=op.f("ck_rules_verdict")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_rules")),
     )
+    with op.batch_alter_table("rules", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_rules_pattern_id"), ["pattern", "id"], unique=False)
+
     op.create_table(
         "signing_keys",
         sa.Column("kid", sa.Text(), nullable=False),
@@ -128,6 +180,18 @@ def upgrade() -> None:
         sa.Column("value", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_state")),
     )
+    op.create_table(
+        "tallies",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("day", sa.BigInteger(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("count", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name=op.f("pk_tallies")),
+    )
+    with op.batch_alter_table("tallies", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_tallies_expires_at"), ["expires_at"], unique=False)
+
     op.create_table(
         "throttles",
         sa.Column("key", sa.Text(), nullable=False),
@@ -163,9 +227,39 @@ def upgrade() -> None:
         sa.UniqueConstraint("name_key", name=op.f("uq_users_name_key")),
     )
     op.create_table(
+        "webhooks",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("origin", sa.Text(), nullable=False),
+        sa.Column("url_encrypted", sa.Text(), nullable=False),
+        sa.Column("secret_encrypted", sa.Text(), nullable=False),
+        sa.Column("allow_private", sa.Boolean(), nullable=False),
+        sa.Column("tried_at", sa.Double(), nullable=True),
+        sa.Column("failure", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_webhooks")),
+    )
+    op.create_table(
+        "deliveries",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("webhook_id", sa.Text(), nullable=False),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.Column("tries", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["webhook_id"], ["webhooks.id"], name=op.f("fk_deliveries_webhook_id"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_deliveries")),
+    )
+    with op.batch_alter_table("deliveries", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_deliveries_due_at"), ["due_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_deliveries_expires_at"), ["expires_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_deliveries_webhook_id"), ["webhook_id"], unique=False)
+
+    op.create_table(
         "grants",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("public_id", sa.Text(), nullable=False),
+        sa.Column("attempt_id", sa.Text(), nullable=True),
         sa.Column("user_id", sa.Text(), nullable=False),
         sa.Column("client_id", sa.Text(), nullable=False),
         sa.Column("resource_id", sa.Text(), nullable=False),
@@ -193,10 +287,30 @@ def upgrade() -> None:
         sa.UniqueConstraint("public_id", name=op.f("uq_grants_public_id")),
     )
     with op.batch_alter_table("grants", schema=None) as batch_op:
-        batch_op.create_index(batch_op.f("ix_grants_client_id"), ["client_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_grants_attempt_id"), ["attempt_id"], unique=False)
+        batch_op.create_index(
+            batch_op.f("ix_grants_client_id_created_at_id"), ["client_id", "created_at", "id"], unique=False
+        )
+        batch_op.create_index(batch_op.f("ix_grants_created_at_id"), ["created_at", "id"], unique=False)
         batch_op.create_index(batch_op.f("ix_grants_expires_at"), ["expires_at"], unique=False)
-        batch_op.create_index(batch_op.f("ix_grants_resource_id"), ["resource_id"], unique=False)
-        batch_op.create_index(batch_op.f("ix_grants_user_id"), ["user_id"], unique=False)
+        batch_op.create_index(
+            batch_op.f("ix_grants_resource_id_created_at_id"), ["resource_id", "created_at", "id"], unique=False
+        )
+        batch_op.create_index(
+            batch_op.f("ix_grants_user_id_created_at_id"), ["user_id", "created_at", "id"], unique=False
+        )
+
+    op.create_table(
+        "invitations",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name=op.f("fk_invitations_user_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("digest", name=op.f("pk_invitations")),
+    )
+    with op.batch_alter_table("invitations", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_invitations_expires_at"), ["expires_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_invitations_user_id"), ["user_id"], unique=False)
 
     op.create_table(
         "logos",
@@ -214,6 +328,9 @@ def upgrade() -> None:
         "memberships",
         sa.Column("user_id", sa.Text(), nullable=False),
         sa.Column("group_name", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["group_name"], ["groups.name"], name=op.f("fk_memberships_group_name"), ondelete="CASCADE"
+        ),
         sa.ForeignKeyConstraint(["user_id"], ["users.id"], name=op.f("fk_memberships_user_id"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("user_id", "group_name", name=op.f("pk_memberships")),
     )
@@ -225,6 +342,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("browser_digest", sa.Text(), nullable=False),
+        sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("user_id", sa.Text(), nullable=False),
         sa.Column("client_id", sa.Text(), nullable=False),
         sa.Column("resource_id", sa.Text(), nullable=False),
@@ -297,6 +415,24 @@ def upgrade() -> None:
     with op.batch_alter_table("sessions", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_sessions_expires_at"), ["expires_at"], unique=False)
         batch_op.create_index(batch_op.f("ix_sessions_user_id"), ["user_id"], unique=False)
+
+    op.create_table(
+        "steps",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("reference", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("facts", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("times", sa.BigInteger(), nullable=False),
+        sa.Column("first_at", sa.Double(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name=op.f("fk_steps_attempt_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_steps")),
+    )
+    with op.batch_alter_table("steps", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_steps_attempt_id"), ["attempt_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_steps_reference"), ["reference"], unique=False)
 
     op.create_table(
         "codes",

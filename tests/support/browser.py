@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.async_api import async_playwright
 
 from tests.support.people import PASSWORD
-from tests.support.processes import chromium
+from tests.support.processes import chromium, node
 
 # Every name but loopback fails to resolve, so the browser can reach nothing else.
 FLAGS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"]
@@ -31,8 +31,17 @@ async def sign_in(page, name, button="Sign in"):
 
 
 async def look(page, name):
-    """No page may need sideways scrolling, wide or at 360 px."""
+    """No page may have a serious accessibility fault, or need sideways scrolling, wide or at 360 px."""
     await page.wait_for_load_state()
+    await page.evaluate((Path(node()).parents[1] / "axe-core" / "axe.min.js").read_text() + "; null")
+    for scheme, rules in (("dark", {"runOnly": ["color-contrast"]}), ("light", {})):
+        await page.emulate_media(color_scheme=scheme)
+        found = (await page.evaluate("options => axe.run(options)", rules | {"resultTypes": ["violations"]}))[
+            "violations"
+        ]
+        assert [
+            (one["id"], one["nodes"][0]["html"]) for one in found if one["impact"] in ("serious", "critical")
+        ] == [], name
     folder = os.environ.get("SCREENSHOTS")
     for width in (360, 1200):
         await page.set_viewport_size({"width": width, "height": 720})

@@ -7,6 +7,8 @@ PASSWORD = "correct horse battery staple"
 
 
 class Page(HTMLParser):
+    _field = _textarea = None
+
     def __init__(self, response):
         super().__init__()
         self.response, self.status = response, response.status_code
@@ -20,13 +22,23 @@ class Page(HTMLParser):
         self.tags.append((tag, attributes))
         if tag == "form":
             self.forms.append((attributes.get("action", ""), {}))
+        elif tag in ("textarea", "select"):
+            self._field = attributes["name"]
+            self._textarea = self._field if tag == "textarea" else None
+        elif tag == "option" and ("selected" in attributes or self._field not in self.forms[-1][1]):
+            self.forms[-1][1][self._field] = [attributes["value"]]
         elif tag == "input" and self.forms and "name" in attributes:
             if attributes.get("type") == "checkbox":
                 self.checkboxes[attributes.get("value")] = "checked" in attributes
             if attributes.get("type") not in ("checkbox", "radio") or "checked" in attributes:
                 self.forms[-1][1].setdefault(attributes["name"], []).append(attributes.get("value", ""))
 
+    def handle_endtag(self, tag):
+        self._textarea = None
+
     def handle_data(self, data):
+        if self._textarea:
+            self.forms[-1][1][self._textarea] = [data]
         self._words.append(data)
 
     def form(self, action):

@@ -11,9 +11,9 @@ from sqlalchemy import select
 
 from authsrv.accounts import passwords
 from authsrv.core.instance import open_instance
-from authsrv.core.models import Base
+from authsrv.core.models import ApiKey, Base
 from authsrv.core.settings import Settings
-from authsrv.manage import clients, policy, resources, users
+from authsrv.manage import api_keys, clients, policy, resources, users
 from authsrv.web.app import App as Server
 from tests.support.apps import CALLBACK, App, present
 from tests.support.people import PASSWORD, Person
@@ -148,6 +148,12 @@ class World:
     async def introspect(self, token, secret=None):
         headers = {"authorization": f"Bearer {secret or self.resource_secret}"}
         return (await self.http.post("/introspect", data={"token": token}, headers=headers)).json()
+
+    def api(self, role="admin"):
+        key = self.manage(api_keys.add, api_keys.NewApiKey(f"{role} {len(self.rows(ApiKey))}", role))
+        http = self.connection(headers={"authorization": f"Bearer {key}"})
+        http.base_url = f"{self.issuer}/admin/api/v1"
+        return http
 
     def rows(self, model):
         with self.instance.database.snapshot() as db:

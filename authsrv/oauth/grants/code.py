@@ -6,6 +6,7 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.core import attempts
 from authsrv.core.models import Client, Code, Grant
 from authsrv.oauth.call import Call
 from authsrv.oauth.grants.claim import Claim, invalid_grant, replayed
@@ -21,6 +22,7 @@ def find(db: Session, call: Call, client: Client) -> Claim:
             reason="unknown code",
             remedy="The client may have registered again halfway through. Connect again.",
         )
+    attempts.about_grant(grant)
     pkce.verify(code.challenge, call.params.get("code_verifier"))
     # OAuth 2.1 drops redirect_uri here because PKCE does its job; so a client excused from PKCE must still send it.
     sent = call.params.get("redirect_uri")
@@ -47,3 +49,4 @@ def _spend(db: Session, code: Code, grant: Grant) -> None:
     if db.scalar(unspent.values(used_at=clock.now()).returning(Code.digest)) is None:
         remedy = "The client sent the code twice, or someone else had it too. Connect again."
         raise replayed(db, grant, "code", reason="code reuse", remedy=remedy)
+    attempts.passed("token")

@@ -5,6 +5,7 @@ from functools import partial
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.core import attempts
 from authsrv.core.models import Client, Grant
 from authsrv.oauth import tokens
 from authsrv.oauth.call import Call
@@ -16,6 +17,7 @@ ROTATIONS_KEPT = 8
 
 
 def find(db: Session, call: Call, client: Client) -> Claim:
+    attempts.about(stage="refresh")
     # The grant's row stays locked until commit, so parallel refreshes take turns and see each other's rotation.
     token = tokens.read_refresh_token(db, call.instance, call.params.require("refresh_token"), lock=True)
     if token is None or token.grant.client_id != client.id:
@@ -24,6 +26,7 @@ def find(db: Session, call: Call, client: Client) -> Claim:
             reason="unknown refresh token",
             remedy="Its grant ended long ago, or the client registered again. Connect again.",
         )
+    attempts.about_grant(token.grant)
     wanted = _narrow(token.grant, scopes.split(call.params.get("scope")))
     return Claim(token.grant, wanted, partial(_rotate, db, call, token.grant, token.generation))
 

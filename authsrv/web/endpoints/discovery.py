@@ -9,6 +9,7 @@ from authsrv import clock
 from authsrv.clients import rulebook
 from authsrv.core import keys
 from authsrv.core.settings import Settings
+from authsrv.manage import configuration
 from authsrv.oauth import discovery, revocation
 from authsrv.protocol import jsontext
 from authsrv.web import requests
@@ -32,6 +33,7 @@ def routes(settings: Settings) -> list[Route]:
         *(endpoint(path, GET=metadata) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
         endpoint(f"{base}/revocations", GET=revocations),
+        endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
         endpoint(f"{base}/healthz", GET=healthz),
     ]
 
@@ -44,6 +46,10 @@ async def jwks(request: Request) -> Response:
 async def revocations(request: Request) -> Response:
     instance, cursor = requests.instance(request), requests.query(request).get("cursor") or ""
     return reply(await instance.database.read(revocation.page, instance, cursor))
+
+
+async def configuration_schema(request: Request) -> Response:
+    return reply(configuration.schema())
 
 
 async def healthz(request: Request) -> Response:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.clients import registration
-from authsrv.core import events
+from authsrv.core import attempts, events
 from authsrv.core.instance import Instance
 from authsrv.core.models import Grant
 from authsrv.manage import clients
@@ -27,6 +27,7 @@ def routes(base: str) -> list[Route]:
 
 def _admit(request: Request) -> Instance:
     instance = requests.instance(request)
+    attempts.about(stage="registration")
     instance.limits.registrations.take(requests.source(request).network)
     return instance
 

@@ -3,16 +3,20 @@
 from functools import partial
 from typing import Literal
 
+from pydantic import ValidationError
 from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.clients import credentials
-from authsrv.oauth import backchannel, resource_auth, token_status
+from authsrv.core import attempts
+from authsrv.core.attempts import Trail
+from authsrv.oauth import activity, backchannel, resource_auth, token_status
 from authsrv.oauth.adapter import Reply
 from authsrv.oauth.call import Call
-from authsrv.protocol.errors import Refusal
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
@@ -22,10 +26,12 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/token", POST=partial(_serve, "token")),
         endpoint(f"{base}/revoke", POST=partial(_serve, "revoke")),
         endpoint(f"{base}/introspect", POST=partial(_serve, "introspect")),
+        endpoint(f"{base}/activity", POST=_receive_activity),
     ]
 
 
 async def _serve(name: Literal["token", "revoke", "introspect"], request: Request) -> Response:
+    attempts.about(stage=name)
     instance, source = requests.instance(request), requests.source(request)
     params, authorization = await requests.form(request), requests.authorization(request)
     if name == "introspect" and (offered := resource_auth.parse(params, authorization)):
@@ -43,3 +49,21 @@ async def _serve(name: Literal["token", "revoke", "introspect"], request: Reques
     instance.limits.tokens.take(source.network)
     call = Call(instance, name, params, authorization, credentials.parse(params, authorization), source)
     return reply(await backchannel.serve(call))
+
+
+async def _receive_activity(request: Request) -> Response:
+    instance, body = requests.instance(request), await requests.body(request, 4 * requests.MAX_BODY)
+    instance.limits.tokens.take(requests.source(request).network)
+    attempts.about(stage="guard")
+    offered = resource_auth.parse(Params({}), requests.authorization(request))
+
+    def receive(db: Session) -> list[Trail]:
+        resource = resource_auth.authenticate(db, offered)
+        try:
+            return activity.receive(db, instance, resource, activity.Report.model_validate_json(body))
+        except ValidationError:
+            raise malformed("The body is not a guard's report.") from None
+
+    for trail in await instance.database.write(receive):
+        instance.timeline.add(trail)
+    return reply({})

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.core import events
+from authsrv.core import attempts, events
 from authsrv.oauth import authorize, consent
 from authsrv.protocol import secret
 from authsrv.protocol.errors import malformed
@@ -22,13 +22,15 @@ async def ask(visitor: AnyVisitor) -> Response:
     here = f"/authorize?{params.encode()}"
     if visitor.user is None:
         app = await instance.database.read(authorize.check_anonymous, instance.settings.issuer, params)
+        authorize.note_request(params)
         return ask_to_sign_in(visitor, here, app)
+    attempts.about(user=visitor.user.name)
+    authorize.note_request(params)
     step = await authorize.start(instance, authorize.Asker(visitor.user.id, secret.digest(visitor.browser)), params)
     if isinstance(step, authorize.Approved):
         return render.redirect(step.url)
     if isinstance(step, authorize.Waiting):
-        if step.is_new:
-            events.report(step.back.refusal)
+        events.report(step.back.refusal)
         return visitor.page("review.html", 200, {"refresh": "5"}, waiting=step, here=here)
     return visitor.page("consent.html", question=step, then=visitor.seal(here), problem=None)
 
@@ -41,6 +43,7 @@ async def ask_by_post(visitor: AnyVisitor) -> Response:
 
 @router.post("/consent")
 async def answer(visitor: AnyVisitor) -> Response:
+    attempts.about(stage="consent")
     form = await visitor.form()
     decision, user_id = form.get("decision"), visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):

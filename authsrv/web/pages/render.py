@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from urllib.parse import urlencode
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -54,7 +55,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(when=_when, count_of=text.count)
+    environment.filters.update(when=_when, count_of=text.count, query=urlencode)
     environment.globals["style_version"] = secret.digest(static("style.css").decode())[:8]
     return environment
 

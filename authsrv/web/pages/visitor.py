@@ -69,9 +69,9 @@ class Visitor:
         response.set_cookie(name, value, lifetime, secure=name.startswith("__Host-"), httponly=True, samesite="lax")
         return response
 
-    async def form(self, *, signed_in: bool = True) -> Params:
+    async def form(self, *, signed_in: bool = True, limit: int = requests.MAX_BODY) -> Params:
         """The only way that a page reads a form, so none goes unchecked."""
-        form, headers = await requests.form(self.request), self.request.headers
+        form, headers = await requests.form(self.request, limit), self.request.headers
         ours = self.instance.settings.issuer_url.origin
         if headers.get("origin", ours) != ours or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise Refusal(
@@ -93,13 +93,19 @@ class Visitor:
             )
         return form
 
-    def seal(self, path: str) -> str:
+    def seal(self, path: str, purpose: str = "return") -> str:
         """Where to go after signing in. Only we can make one, so nobody can supply a destination."""
-        return f"{self.instance.keys.mac('return', path)}{path}"
+        return f"{self.instance.keys.mac(purpose, path)}{path}"
 
-    def unseal(self, sealed: str | None) -> str:
+    def unseal(self, sealed: str | None, purpose: str = "return", otherwise: str = "/") -> str:
         path = (sealed or "")[43:]
-        return path if secret.same(sealed or "", self.seal(path)) else "/"
+        return path if secret.same(sealed or "", self.seal(path, purpose)) else otherwise
+
+
+@dataclass(eq=False)
+class SignInFirstError(Exception):
+    visitor: Visitor
+    then: str
 
 
 async def visit(request: Request) -> Visitor:

@@ -1,0 +1,173 @@
+"""The admin API. Only an API key opens it: no cookie, and no MCP token."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import fields
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from sqlalchemy.orm import Session
+from starlette.responses import JSONResponse, Response
+
+from authsrv import resources
+from authsrv.clients import lookup, rulebook
+from authsrv.manage import actions, api_keys, configuration, inputs, overview, policy, snippets, views
+from authsrv.manage.effects import Outcome
+from authsrv.manage.listings import LISTINGS, Listing, Page
+from authsrv.oauth import upkeep
+from authsrv.protocol import jsontext
+from authsrv.protocol.errors import InputError, Refusal
+from authsrv.web import failures, requests
+
+PREFIX = "/admin/api/v1"
+_KEYS = [field.name for action in actions.ACTIONS.values() for field in fields(action.input)]
+
+
+class Error(BaseModel):
+    error: str
+    error_description: str
+
+
+def refuse(error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = inputs.explain([problem | {"loc": problem["loc"][1:]} for problem in error.errors()], _KEYS)
+    refusal = failures.as_refusal(error)
+    headers = {"cache-control": "no-store"} | ({"www-authenticate": "Bearer"} if refusal.status == 401 else {})
+    headers |= {"retry-after": str(refusal.retry_after)} if refusal.retry_after else {}
+    body = {"error": "not_found" if refusal.status == 404 else refusal.error, "error_description": refusal.description}
+    return Response(jsontext.dumps(body), refusal.status, headers, "application/json")
+
+
+async def _admit(request: Request) -> None:
+    instance = requests.instance(request)
+    key = await instance.database.read(api_keys.find, requests.bearer(request))
+    if key is None:
+        instance.limits.pages.take(requests.source(request).network)
+        description = "Send a live API key as a bearer token. Make one in the console, or with `authsrv api-key add`."
+        raise Refusal("invalid_token", description, reason="no API key", remedy="", status=401)
+    if request.method != "GET" and key.role != "admin":
+        raise Refusal("access_denied", "This key may only read.", reason="viewer's key", remedy="", status=403)
+    request.scope["actor"] = f"api-key:{key.name}"
+    requests.query(request)
+    # Read here, so that FastAPI never reads a stranger's body or one without end.
+    request._body = body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
+    if request.method != "GET":
+        _require_storable(jsontext.loads(body))
+    await upkeep.store_attempts(instance)
+
+
+def _require_storable(value: object) -> None:
+    if isinstance(value, dict | list):
+        for member in (*value, *value.values()) if isinstance(value, dict) else value:
+            _require_storable(member)
+    elif isinstance(value, str) and any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
+        raise InputError("a string holds a NUL or half of a surrogate pair")
+
+
+class _KeyedRoute(APIRoute):
+    """Every route of the API is one of these, so none can be left open."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def keyed(request: Request) -> Response:
+            try:
+                await _admit(request)
+                response = await handler(request)
+            except Exception as error:
+                return refuse(error)
+            response.headers["cache-control"] = "no-store"
+            return response
+
+        return keyed
+
+
+_ERRORS: dict[int | str, Any] = {status: {"model": Error, "description": "Refused"} for status in ("4XX", "5XX")}
+router = APIRouter(route_class=_KeyedRoute, responses=_ERRORS)
+
+
+def _add_listing(name: str, listing: Listing) -> None:
+    async def read(request: Request, search: Any) -> Any:
+        return await requests.instance(request).database.read(listing.read, search)
+
+    read.__annotations__["search"] = Annotated[listing.search, Query()]
+    page = Page[listing.view]  # type: ignore[name-defined]
+    router.add_api_route(f"/{name}", read, response_model=page, summary=f"List {name}", operation_id=f"list-{name}")
+
+
+def _add_action(path: str, action: actions.Action) -> None:
+    async def perform(request: Request, given: Any, dry_run: bool = False) -> Outcome:
+        return await actions.perform(requests.instance(request), request.scope["actor"], path, given, dry_run=dry_run)
+
+    perform.__annotations__["given"] = action.input
+    replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None
+    name = path.replace("/", "-") if "/" in path else f"{path}-add"
+    router.add_api_route(
+        f"/{path}", perform, methods=["POST"], summary=action.title, description=replaces, operation_id=name
+    )
+
+
+for _name, _listing in LISTINGS.items():
+    _add_listing(_name, _listing)
+for _path, _action in actions.ACTIONS.items():
+    _add_action(_path, _action)
+
+
+async def _read(request: Request, work: Callable[[Session], Any]) -> Any:
+    return await requests.instance(request).database.read(work)
+
+
+@router.get("/overview", operation_id="overview")
+async def show_overview(request: Request) -> overview.Overview:
+    instance = requests.instance(request)
+    return await instance.database.read(overview.overview, instance.settings)
+
+
+@router.get("/attempts/{id}", operation_id="attempt")
+async def show_attempt(request: Request, id: str) -> views.AttemptDetail:
+    """By its id, or by the reference on an error page."""
+    return await requests.instance(request).database.read(overview.attempt, id)
+
+
+@router.get("/clients/show", operation_id="client", response_model=views.ClientDetail)
+async def show_client(request: Request, client_id: str) -> Any:
+    return await _read(request, lambda db: views.ClientDetail.model_validate(lookup.named(db, client_id)))
+
+
+@router.get("/resources/snippets", operation_id="snippets", response_model=list[snippets.Snippet])
+async def show_snippets(request: Request, url: str) -> Any:
+    resource = await _read(request, lambda db: resources.named(db, url))
+    return snippets.to_guard(requests.instance(request).settings.issuer, resource) + snippets.to_connect(resource)
+
+
+@router.get("/policy", operation_id="policy", response_model=rulebook.Options)
+async def show_policy(request: Request) -> Any:
+    return await _read(request, lambda db: rulebook.load(db).options)
+
+
+@router.get("/policy/test", operation_id="policy-test", response_model=views.DecisionView)
+async def explain_client(request: Request, client_id: str, resource: str = "") -> Any:
+    issuer = requests.instance(request).settings.issuer
+    return await _read(
+        request, lambda db: views.DecisionView.model_validate(policy.explain(db, issuer, client_id, resource)[0])
+    )
+
+
+class Export(BaseModel):
+    toml: str
+
+
+@router.get("/configuration", operation_id="export")
+async def export(request: Request) -> Export:
+    return Export(toml=await _read(request, configuration.export))
+
+
+@router.get("/openapi.json", include_in_schema=False)
+async def openapi(request: Request) -> Response:
+    servers = [{"url": requests.instance(request).settings.issuer + PREFIX}]
+    document = get_openapi(title="authsrv admin API", version="1", routes=router.routes, servers=servers)
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    return JSONResponse(document | {"security": [{"key": []}]})
