@@ -45,6 +45,12 @@ def _when(moment: float | None) -> Markup:
     return template.format(exact.isoformat(), f"{exact:%Y-%m-%d %H:%M:%S} UTC", words)
 
 
+def _with_code(words: str) -> Markup:
+    """Messages are written for terminals too, with `commands` in backticks."""
+    parts = enumerate(words.split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(part) if number % 2 else part for number, part in parts)
+
+
 @functools.cache
 def _templates() -> Environment:
     environment = Environment(
@@ -55,7 +61,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(when=_when, count_of=text.count, query=urlencode)
+    environment.filters.update(when=_when, with_code=_with_code, count_of=text.count, query=urlencode)
     environment.globals["style_version"] = secret.digest(static("style.css").decode())[:8]
     return environment
 
