@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: run demo test lint format conformance check-install mutations node
+.PHONY: run demo test lint format conformance check-install mutations test-postgres faults bench node
 
 run: .venv/.run
 	$(BIN)/authsrv serve $(ARGS)
@@ -12,6 +12,15 @@ demo: .venv/.examples
 
 test: .venv/.dev .venv-mcp1/.ready node
 	$(PYTEST) -n 3 $(ARGS)
+
+test-postgres: .venv/.dev .venv-mcp1/.ready node
+	$(BIN)/python -m tests.support.postgres $(PYTEST) -n 3 $(ARGS)
+
+faults: .venv/.dev
+	$(PYTEST) -n 2 -rP --show-capture=stdout tests/check_faults.py
+
+bench: .venv/.dev node
+	$(BIN)/python -m benchmarks.peer
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

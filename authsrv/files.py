@@ -1,5 +1,6 @@
 """Files: those that ship with the package, and those that an operator names."""
 
+import os
 from pathlib import Path
 
 from authsrv.protocol.errors import InputError
@@ -18,3 +19,13 @@ def read(path: Path) -> bytes:
         return path.expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new name in the folder survive a crash."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

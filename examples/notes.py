@@ -39,6 +39,7 @@ app = Guard(
     mcp.streamable_http_app(transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False)),
     issuer=os.environ.get("ISSUER", "http://localhost:9000"),
     resource=os.environ.get("RESOURCE", "http://localhost:8000/mcp"),
+    connect_to=os.environ.get("CONNECT_TO"),
     scopes=["notes:read"],
     tools={"add_note": ["notes:write"]},
 )

@@ -130,14 +130,22 @@ async def test_the_effect_is_stated_before_anything_changes(world, root, client,
 
 
 async def test_a_form_takes_lines_as_typed_keeps_them_after_a_mistake_and_shows_what_is_set(world, root, api):
-    typed = {"url": "https://b.test/mcp", "scopes": " a = Read = look\r\n\r\nb\r\n", "scope_groups": "b = Eng, ops"}
+    typed = {
+        "url": "https://b.test/mcp",
+        "scopes": " a = Read = look\r\n\r\nb\r\nc=d =\r\n",
+        "scope_groups": "b = Eng, ops",
+    }
 
-    mistaken = await do(root, "resources", **typed, default_scopes="c")
+    mistaken = await do(root, "resources", **typed, default_scopes="z")
     assert (mistaken.status, "not one of the resource" in mistaken.text) == (400, True)
     assert shown_once(await root.submit(mistaken, "resources", default_scopes="a")).startswith("authsrv_rs_")
     await do(root, "resources/change", at={"url": typed["url"]}, groups="staff")
 
-    expected = {"scopes": {"a": "Read = look", "b": ""}, "scope_groups": {"b": ["eng", "ops"]}, "default_scopes": ["a"]}
+    expected = {
+        "scopes": {"a": "Read = look", "b": "", "c=d": ""},
+        "scope_groups": {"b": ["eng", "ops"]},
+        "default_scopes": ["a"],
+    }
     assert (await api.get("/resources?q=b.test")).json()["items"][0].items() >= (
         expected | {"groups": ["staff"]}
     ).items()
@@ -160,6 +168,7 @@ async def test_an_invitation_works_once_and_a_reset_voids_the_password(world, ro
 
 
 async def test_the_last_admin_stays(world, root, api):
+    await api.post("/users", json={"name": "never accepts", "role": "admin"})
     attempts = {"remove": {}, "disable": {}, "change": {"role": "viewer"}}
     for verb, more in attempts.items():
         assert (

@@ -109,3 +109,11 @@ async def test_a_wrong_file_is_refused_whole_naming_the_key(world, apply, old, n
 
     assert message in apply(FILE.replace(old, new), "--prune", fails=True)
     assert world.dump() == before
+
+
+async def test_a_past_expiry_ends_the_rule_and_an_export_outlives_a_resource(cli, apply):
+    apply(FILE)
+    assert "- rule trust app.test" in apply(FILE.replace("2099", "2001"))
+
+    cli("resource", "remove", "https://b.test/mcp")
+    assert "No differences" in apply(cli("export"))

@@ -28,7 +28,7 @@ async def token(client, alice):
 
 
 def resigned(world, token, typ="at+jwt", **changes):
-    return world.manage(lambda db, _: world.instance.keys.sign(db, typ, present(claims_of(token) | changes)))
+    return world.manage(lambda db, _: world.instance.keys.signer(db).sign(typ, present(claims_of(token) | changes)))
 
 
 def with_header(token, **header):

@@ -11,6 +11,7 @@ from authsrv.core.models import SigningKey
 from tests.support.apps import CALLBACK, App
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
+from tests.support.sdk import RawSession, static_app
 from tests.support.world import RESOURCE
 
 
@@ -50,3 +51,29 @@ def test_commands_that_start_together_on_an_empty_database_make_one_key(live, ne
     live.database = {name: live.env[f"AUTHSRV_{name.upper()}"] for name in live.database}
     assert len(live.cli("user", "list", "--json")) == 4
     assert live.manage(lambda db, _: db.query(SigningKey).count()) == 1
+
+
+async def test_a_flow_can_change_replica_at_every_step(live, http):
+    live.add_user("alice")
+    issuer, ports = live.serve(), [live.port, free_port()]
+    live.serve(port=ports[1], issuer=issuer)
+    url = live.serve_app("tests.servers.whoami", SDK="mcp2")  # It follows the first replica.
+    live.add_resource(url)
+    turns, used = itertools.cycle(ports), []
+
+    async def to_the_other(request):
+        request.url = request.url.copy_with(port=next(turns))
+        used.append(request.url.port)
+
+    hooks = {"event_hooks": {"request": [to_the_other]}}
+    alice, client = Person(http(**hooks), "alice", PASSWORD), static_app(live, http(**hooks), url)
+    submit = alice.submit
+    alice.submit = lambda *args, **fields: submit(*args, headers={"origin": issuer}, **fields)
+    tokens = await client.connect(alice)
+    session = await RawSession(http(), url, tokens["access_token"]).open()
+    assert used == (ports * 3)[:5]
+
+    await client.post("/revoke", token=tokens["refresh_token"])
+    await asyncio.sleep(2)
+
+    assert (used[-1], (await session.send("ping")).status_code) == (ports[1], 401)

@@ -197,3 +197,17 @@ async def test_an_approval_is_no_exception_to_a_switch(world, cli, alice):
     cli("review", "approve", DOCUMENT)
 
     assert (await alice.open(client.authorization_url(redirect_uri="https://evil.test/cb"))).status == 403
+
+
+async def test_an_approval_can_be_bound_to_what_the_admin_saw(world, cli, alice, time):
+    cli("policy", "default", "review")
+    client = world.publish(f"{DOCUMENT}'")
+    await alice.open(client.authorization_url())
+    [seen] = cli("review", "list", "--json")
+    world.publish(client.id, redirect_uris=[CALLBACK, "https://evil.test/cb"])
+    time.advance(901)
+    await alice.open(client.authorization_url())
+
+    assert "has changed since" in cli.fails("review", "approve", client.id, "--version", seen["version"])
+    cli("review", "reject", client.id)
+    assert [rule["pattern"] for rule in cli("policy", "list", "--json")] == [client.id]

@@ -223,7 +223,7 @@ async def test_noise_is_merged_and_bounded_and_pushes_no_real_attempt_out(world,
     await upkeep.store_attempts(world.instance)
 
     users = [attempt.user for attempt in world.rows(Attempt)]
-    assert (users.count("alice"), users.count(None)) == (1, 10)
+    assert (users.count("alice"), users.count(None)) == (1, 7)
     assert len(world.rows(Step)) < 60
 
 
@@ -232,3 +232,27 @@ async def test_a_resource_cannot_write_into_anothers_attempts(world, client, ali
 
     assert (await latest(world.api(), q="alice"))["step"] == "token"
     assert (await world.http.post("/activity", json={"events": []})).status_code == 401
+
+
+async def test_a_stranger_neither_rewrites_nor_hides_an_attempt_and_keys_in_urls_are_not_kept(
+    world, client, alice, caplog
+):
+    api = world.api()
+    await alice.open(client.authorization_url(resource="https://other.test/mcp?key=SEKRET"))
+    await alice.open(client.authorization_url(state="b", resource="https://me:SEKRET@other.test/mcp"))
+    for state in ("xyz", "c"):
+        await world.connection().get(client.authorization_url(state=state, resource="unknown resource"))
+
+    found = (await api.get("/attempts?q=other.test")).json()["items"]
+    assert [(one["user"], one["resource"]) for one in found] == [("alice", "https://other.test/mcp")] * 2
+    assert "SEKRET" not in world.dump() + caplog.text
+
+
+async def test_the_allow_button_names_one_client_only(world, cli, alice):
+    cli("policy", "default", "deny")
+    await alice.open(world.client("https://app.test/*").authorization_url())
+    attempt = await latest(world.api(), q="alice")
+
+    page = await world.add_user("root", role="admin").open(f"/admin/attempts/show?id={attempt['id']}")
+
+    assert "pattern=https%3A%2F%2Fapp.test%2F%252A" in page.response.text

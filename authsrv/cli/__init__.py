@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from authsrv.cli import admin, clients, keys, policy, proxy, records, resources, serve, shared, users
+from authsrv.cli import admin, backup, clients, keys, policy, proxy, records, resources, serve, shared, users
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -32,6 +32,8 @@ app.add_typer(admin.api_key_app, name="api-key")
 app.add_typer(admin.webhook_app, name="webhook")
 app.command()(admin.export)
 app.command()(admin.apply)
+app.command()(backup.backup)
+app.command()(backup.restore)
 
 
 @app.callback()

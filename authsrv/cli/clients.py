@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from authsrv.cli import shared
+from authsrv.protocol import text
 
 if TYPE_CHECKING:
     from authsrv.core.models import Client
@@ -25,20 +26,34 @@ def add(
     name: str,
     public: Annotated[bool, typer.Option("--public", help="The client cannot keep a secret.")] = False,
     redirect_uri: Annotated[list[str] | None, typer.Option(help="Where users return; may be repeated.")] = None,
-    grant: Annotated[list[str] | None, typer.Option(help="A grant type; authorization_code by default.")] = None,
+    grant: Annotated[
+        list[str] | None, typer.Option(help="authorization_code by default, or client_credentials.")
+    ] = None,
     resource: Annotated[list[str] | None, typer.Option(help="Allow only these resources.")] = None,
     scope: Annotated[list[str] | None, typer.Option(help="Allow only these scopes.")] = None,
     refresh: Annotated[bool, typer.Option(help="Give it refresh tokens.")] = True,
     unsafe_without_pkce: Annotated[
         bool, typer.Option("--unsafe-without-pkce", help="Waive PKCE, which leaves it open to code injection.")
     ] = False,
+    jwks: Annotated[Path | None, typer.Option(help="A file of its public keys, in place of a secret.")] = None,
+    jwks_uri: Annotated[str, typer.Option(help="The URL of its public keys, in place of a secret.")] = "",
     json: shared.Json = False,
 ) -> None:
     """Add a static client."""
+    from authsrv import files
     from authsrv.manage import clients
 
     wanted = clients.StaticClient(
-        name, public, redirect_uri or (), grant or (), resource or (), scope or (), refresh, unsafe_without_pkce
+        name,
+        public,
+        redirect_uri or (),
+        grant or (),
+        resource or (),
+        scope or (),
+        refresh,
+        unsafe_without_pkce,
+        jwks_uri,
+        text.decode_file(files.read(jwks)) if jwks else "",
     )
     with shared.transaction(context) as db:
         client, secret = clients.add(db, shared.ACTOR, wanted)

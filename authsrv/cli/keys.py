@@ -1,10 +1,13 @@
 """authsrv key"""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from authsrv.cli import shared
 
-app = shared.group("The keys that sign tokens.")
+app = shared.group("The keys that sign tokens, and the secret key.")
 
 
 @app.command("list")
@@ -31,3 +34,26 @@ def revoke(context: typer.Context, kid: str) -> None:
     with shared.instance(context) as instance, instance.database.transaction() as db:
         keys.revoke(db, shared.ACTOR, instance.keys, kid)
     print("Revoked.")
+
+
+@app.command()
+def rotate_secret(
+    context: typer.Context,
+    new_key_file: Annotated[Path | None, typer.Option(help="Accept this key as well as the current one.")] = None,
+    finish: Annotated[bool, typer.Option("--finish", help="Accept only the current key from now on.")] = False,
+) -> None:
+    """Replace the secret key. Nobody is signed out, and servers may keep running."""
+    from authsrv.core import root_key
+    from authsrv.manage import keys
+
+    with shared.instance(context) as instance:
+        current = root_key.secret_key(instance.settings)
+        if new_key_file:
+            keys.accept_secret_keys(instance, shared.ACTOR, current, root_key.read(new_key_file))
+            print("Both keys now work. Give every replica the new one, then run this with it and --finish.")
+        elif finish:
+            keys.accept_secret_keys(instance, shared.ACTOR, current)
+            print("Only the current key works now.")
+        else:
+            keys.rotate_generated_secret_key(instance, shared.ACTOR)
+            print(f"Replaced {root_key.key_file(instance.settings)}. Take a new backup: earlier ones need the old key.")

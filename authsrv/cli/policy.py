@@ -139,6 +139,7 @@ def approve(
     client_id: str,
     resource: OneResource = None,
     trust: Annotated[bool, typer.Option("--trust", help="Trust the client, so that consent is remembered.")] = False,
+    version: Annotated[str, typer.Option(help="From `review list`: refuse if the request has changed since.")] = "",
     dry_run: shared.DryRun = False,
     json: shared.Json = False,
 ) -> None:
@@ -146,7 +147,7 @@ def approve(
     from authsrv.manage import reviews
 
     with shared.transaction(context, dry_run) as db:
-        effect = reviews.approve(db, shared.ACTOR, client_id, trust=trust, resource_url=resource)
+        effect = reviews.approve(db, shared.ACTOR, client_id, trust=trust, resource_url=resource, seen=version)
     shared.show_effect("Approving the client", effect, dry_run, json)
 
 

@@ -1,6 +1,6 @@
 """authsrv resource"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -17,11 +17,19 @@ Scopes = Annotated[list[str] | None, typer.Option(metavar="NAME[=TEXT]", help="A
 DefaultScopes = Annotated[list[str] | None, typer.Option(help="Ticked when a client names no scope.")]
 Groups = Annotated[list[str] | None, typer.Option(help="Admit only users in one of these groups.")]
 ScopeGroups = Annotated[list[str] | None, typer.Option(metavar="SCOPE=GROUP", help="Give a scope only to a group.")]
+Algorithm = Annotated[
+    Literal["ES256", "RS256"] | None, typer.Option(case_sensitive=False, help="What signs its tokens.")
+]
 IsDefault = Annotated[bool | None, typer.Option("--default/--no-default", help="Use it when a client names none.")]
 
 
 def _given(
-    scope: Scopes, default_scope: DefaultScopes, group: Groups, scope_group: ScopeGroups, default: IsDefault
+    scope: Scopes,
+    default_scope: DefaultScopes,
+    group: Groups,
+    scope_group: ScopeGroups,
+    default: IsDefault,
+    algorithm: Algorithm,
 ) -> dict[str, Any]:
     limited: dict[str, list[str]] = {}
     for item in filter(None, scope_group or ()):
@@ -35,6 +43,7 @@ def _given(
         "groups": group,
         "scope_groups": scope_group and limited,
         "is_default": default,
+        "algorithm": algorithm,
     }
     return {name: value for name, value in given.items() if value is not None}
 
@@ -48,12 +57,13 @@ def add(
     group: Groups = None,
     scope_group: ScopeGroups = None,
     default: IsDefault = None,
+    algorithm: Algorithm = None,
     json: shared.Json = False,
 ) -> None:
     """Register an MCP server by the URL that clients connect to."""
     from authsrv.manage import resources, views
 
-    wanted = resources.NewResource(url, **_given(scope, default_scope, group, scope_group, default))
+    wanted = resources.NewResource(url, **_given(scope, default_scope, group, scope_group, default, algorithm))
     with shared.transaction(context) as db:
         resource, secret = resources.add(db, shared.ACTOR, wanted)
     shared.show(
@@ -72,6 +82,7 @@ def set_(
     group: Groups = None,
     scope_group: ScopeGroups = None,
     default: IsDefault = None,
+    algorithm: Algorithm = None,
     dry_run: shared.DryRun = False,
     json: shared.Json = False,
 ) -> None:
@@ -79,7 +90,9 @@ def set_(
     from authsrv.manage import resources
 
     with shared.transaction(context, dry_run) as db:
-        effect = resources.change(db, shared.ACTOR, url, **_given(scope, default_scope, group, scope_group, default))
+        effect = resources.change(
+            db, shared.ACTOR, url, **_given(scope, default_scope, group, scope_group, default, algorithm)
+        )
     shared.show_effect("Changing the resource", effect, dry_run, json)
 
 

@@ -25,7 +25,6 @@ def serve(
     given = {"host": host, "port": port, "workers": workers, "issuer": issuer, "data_dir": data_dir}
     options.flags |= {name: value for name, value in given.items() if value is not None}
     options.config = config or options.config
-    server.configure_logging()
     with shared.instance(context) as instance:
         settings = instance.settings
         _ = instance.fetcher  # Its settings are checked now, not at the first sign-in.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from authsrv.core.instance import Instance
+    from authsrv.core.settings import Settings
     from authsrv.manage.effects import Effect
 
 ACTOR = "cli"
@@ -37,17 +38,23 @@ def group(description: str) -> typer.Typer:
 
 
 @contextmanager
-def instance(context: typer.Context) -> Iterator["Instance"]:
+def settings(context: typer.Context) -> Iterator["Settings"]:
     from sqlalchemy.exc import DBAPIError
 
-    from authsrv.core import settings
-    from authsrv.core.instance import open_instance
+    from authsrv.core.settings import load
 
     try:
-        with open_instance(settings.load(context.obj.flags, context.obj.config)) as opened:
-            yield opened
+        yield load(context.obj.flags, context.obj.config)
     except DBAPIError as error:
         raise InputError(f"cannot use the database: {error.orig}") from None
+
+
+@contextmanager
+def instance(context: typer.Context) -> Iterator["Instance"]:
+    from authsrv.core.instance import open_instance
+
+    with settings(context) as loaded, open_instance(loaded) as opened:
+        yield opened
 
 
 @contextmanager

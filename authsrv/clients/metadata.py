@@ -14,7 +14,7 @@ from authsrv.protocol.errors import InputError
 
 MAX_REDIRECTS = 64
 MAX_KEPT_BYTES = 16 * 1024
-CODE, REFRESH = "authorization_code", "refresh_token"
+CODE, REFRESH, MACHINE = "authorization_code", "refresh_token", "client_credentials"
 NONE, PRIVATE_KEY = "none", "private_key_jwt"
 SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 AUTH_METHODS = (NONE, *SECRET_METHODS, PRIVATE_KEY)
@@ -107,7 +107,7 @@ def _parse(members: Mapping[str, Any], declared: list[str]) -> Metadata:
         raise InputError("grant_types must include authorization_code")
     if "code" not in (_strings(members, "response_types") or ["code"]):
         raise InputError("response_types must include code")
-    jwks_uri, keys = _keys(members)
+    jwks_uri, keys = parse_keys(members)
     methods = [method for method in declared if method in AUTH_METHODS]
     if not methods:
         raise InputError(f"token_endpoint_auth_method must be one of {', '.join(AUTH_METHODS)}")
@@ -136,7 +136,7 @@ def _redirects(members: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(usable))
 
 
-def _keys(members: Mapping[str, Any]) -> tuple[str | None, list[dict[str, str]]]:
+def parse_keys(members: Mapping[str, Any]) -> tuple[str | None, list[dict[str, str]]]:
     if "jwks" in members and "jwks_uri" in members:
         raise InputError("jwks and jwks_uri may not both be given")
     if "jwks" in members:

@@ -10,6 +10,7 @@ from authsrv import clock
 from authsrv.clients import lookup
 from authsrv.core import events
 from authsrv.core.models import Client, Resource, ReviewRequest, User
+from authsrv.protocol import secret
 
 LIFETIME = 14 * 86400
 MAX_PER_USER = 20
@@ -25,6 +26,14 @@ class Review:
     resources: list[Resource]
     times: int
     last_asked_at: float
+
+    @property
+    def version(self) -> str:
+        """Changes with anything that an approval would cover."""
+        client = self.client
+        return secret.digest(
+            repr((client.redirect_uris, client.auth_methods, client.jwks_uri, sorted(self.resource_urls)))
+        )[:12]
 
     @property
     def resource_urls(self) -> list[str]:

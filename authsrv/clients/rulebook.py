@@ -17,7 +17,7 @@ from authsrv.core.models import Client, Resource, RuleRow
 from authsrv.protocol import patterns, policy, secret
 from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
 
-_VERSION, _OPTIONS = "policy_version", "policy_options"
+VERSION, _OPTIONS = "policy_version", "policy_options"
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -60,8 +60,8 @@ def subject(client: Client) -> Subject:
 
 
 def load(db: Session) -> Rulebook:
-    """One small read, so a change by any process counts from the next request on."""
-    return _load(db, state.get(db, _VERSION))
+    """One small read, so a change by any process counts from the next request on. A refresh has made it already."""
+    return _load(db, db.info[VERSION] if VERSION in db.info else state.get(db, VERSION))
 
 
 # A version is random, so one that was rolled back, or is another database's, is never met again.
@@ -82,4 +82,5 @@ def mark_changed(db: Session, options: Options | None = None) -> None:
     if options:
         state.put(db, _OPTIONS, json.dumps(asdict(options)))
     db.flush()
-    state.put(db, _VERSION, secret.new_id())
+    db.info.pop(VERSION, None)
+    state.put(db, VERSION, secret.new_id())

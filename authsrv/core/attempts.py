@@ -18,6 +18,11 @@ def redact(unverified: str) -> str:
     return text.clean(_SECRET.sub("[a secret]", unverified[:4000]), 600)
 
 
+def redact_url(unverified: str) -> str:
+    """People put API keys in an MCP server's URL."""
+    return redact(re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", unverified[:4000]))
+
+
 @dataclass
 class Noted:
     name: str
@@ -31,6 +36,7 @@ class Noted:
 @dataclass
 class Trail:
     mac: Callable[..., str]
+    request_id: str = ""
     stage: str = "request"
     """The step that a refusal now would be blamed on."""
     attempt_id: str | None = None
@@ -64,7 +70,7 @@ def about(**known: str | None) -> None:
 
 
 def about_grant(grant: Grant) -> None:
-    about(attempt_id=grant.attempt_id, user=grant.user.name, client_id=grant.client_id, resource=grant.resource.url)
+    about(attempt_id=grant.attempt_id, user=grant.user_name, client_id=grant.client_id, resource=grant.resource.url)
 
 
 def identify(*parts: str) -> str:

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Engine, NullPool, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
+from authsrv import clock
 from authsrv.core.models import Base
 from authsrv.core.settings import Settings
 from authsrv.protocol.errors import InputError, Refusal
@@ -22,7 +24,7 @@ from authsrv.protocol.errors import InputError, Refusal
 P = ParamSpec("P")
 T = TypeVar("T")
 _THREADS = 4
-_BUSY_SECONDS = 10
+BUSY_SECONDS = 10
 
 
 def locate(settings: Settings) -> URL:
@@ -51,10 +53,18 @@ def connect(url: URL, *, writes: bool, migrating: bool = False) -> Engine:
     options: dict[str, Any] = {"hide_parameters": True} | ({"poolclass": NullPool} if migrating else {})
     if url.get_backend_name() != "sqlite":
         try:
-            return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5}, **options)
+            patience = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
+            engine = create_engine(url, pool_pre_ping=True, connect_args=patience, **options)
         except ImportError:
             raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
-    engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None}, **options)
+
+        @event.listens_for(engine, "connect")
+        def limit_waits(connection: Any, _: object) -> None:
+            connection.execute(f"SET lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
+            connection.commit()
+
+        return engine
+    engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS, "isolation_level": None}, **options)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
@@ -89,6 +99,7 @@ class Database:
     def __init__(self, url: URL) -> None:
         is_sqlite = url.get_backend_name() == "sqlite"
         self._writer, self._reader = connect(url, writes=True), connect(url, writes=False)
+        self._last_failed = False
         self._write_threads = ThreadPoolExecutor(1 if is_sqlite else _THREADS, "db-write")
         self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
 
@@ -97,17 +108,26 @@ class Database:
         with Session(self._writer, expire_on_commit=False) as db:
             try:
                 yield db
+            except OperationalError:
+                self._last_failed = True
+                raise
             except Refusal as refusal:
                 if refusal.commit:
                     db.commit()
                 raise
             db.commit()
+            self._last_failed = False
 
     def snapshot(self) -> Session:
         return Session(self._reader)
 
     async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        queued_at = clock.ticks()
+
         def run() -> T:
+            # Behind a lock, each in the queue would otherwise wait its own full time, long after its client has left.
+            if self._last_failed and clock.ticks() - queued_at > BUSY_SECONDS:
+                raise PoolTimeoutError("the database has been busy for too long")
             with self.transaction() as db:
                 return work(db, *args, **kwargs)
 
@@ -140,3 +160,29 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
     """Insert unless a unique column is taken. Of any concurrent callers, exactly one gets True."""
     statement = upsert(db, model).values(values).on_conflict_do_nothing()
     return db.execute(statement.returning(*model.__table__.primary_key)).first() is not None
+
+
+# SQLite has one writer at a time, which gives all of these. On PostgreSQL they are locks held until commit.
+_MIGRATING, _GRANTING, _SWEEPING = range(0x61757468, 0x61757468 + 3)
+
+
+def _advisory(db: Session | Connection, function: str, lock: int) -> bool:
+    dialect = db.dialect if isinstance(db, Connection) else db.get_bind().dialect
+    return dialect.name != "postgresql" or db.scalar(text(f"SELECT {function}(:lock)"), {"lock": lock}) is not False
+
+
+def wait_to_migrate(connection: Connection) -> None:
+    _advisory(connection, "pg_advisory_xact_lock", _MIGRATING)
+
+
+def try_to_sweep(db: Session) -> bool:
+    return _advisory(db, "pg_try_advisory_xact_lock", _SWEEPING)
+
+
+def hold_off_revocations(db: Session) -> None:
+    """Before the checks that lead to a new grant, so that a revocation either precedes them or finds the grant."""
+    _advisory(db, "pg_advisory_xact_lock_shared", _GRANTING)
+
+
+def hold_off_new_grants(db: Session) -> None:
+    _advisory(db, "pg_advisory_xact_lock", _GRANTING)

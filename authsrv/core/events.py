@@ -57,5 +57,11 @@ def report(refusal: Refusal) -> str:
     if noted.reference not in _just_logged:
         _just_logged[noted.reference] = True
         line = " | ".join(f"{name}: {value}" for name, value in noted.facts.items())
-        log.warning("refused [%s] %s | %s", noted.reference, refusal.reason, line)
+        log.warning(
+            "refused [%s] %s | %s",
+            noted.reference,
+            refusal.reason,
+            line,
+            extra={"fields": {"reference": noted.reference, "reason": refusal.reason}},
+        )
     return noted.reference

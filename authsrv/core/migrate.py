@@ -1,5 +1,7 @@
 """Bring a database to this release's schema."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sqlalchemy import URL, Connection, inspect, text
@@ -10,8 +12,6 @@ from authsrv.protocol.errors import InputError
 
 if TYPE_CHECKING:
     from alembic.config import Config
-
-_LOCK = 0x61757468  # Any number that all replicas agree on.
 
 
 def revisions() -> list[str]:
@@ -27,17 +27,30 @@ def config(connection: Connection) -> "Config":
     return alembic
 
 
-def upgrade(url: URL) -> None:
-    """Processes that start together take turns, and all but the first find nothing to do."""
+@contextmanager
+def locked(url: URL) -> Iterator[Connection]:
+    """One transaction. Processes that start together take turns, and all but the first find nothing to do."""
     with db.connect(url, writes=True, migrating=True).begin() as connection:
-        if connection.dialect.name == "postgresql":
-            connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _LOCK})
-        current = None
-        if inspect(connection).has_table("alembic_version"):
-            current = connection.scalar(text("SELECT version_num FROM alembic_version"))
-        if current is not None and current not in revisions():
-            raise InputError(f"the database is from a newer authsrv (schema {current}); upgrade authsrv to open it")
-        if current != revisions()[-1]:
-            from alembic import command
+        db.wait_to_migrate(connection)
+        if _current(connection) not in (None, *revisions()):
+            raise InputError(
+                f"the database is from a newer authsrv (schema {_current(connection)}); upgrade authsrv to open it"
+            )
+        yield connection
 
-            command.upgrade(config(connection), "head")
+
+def _current(connection: Connection) -> str | None:
+    has_one = inspect(connection).has_table("alembic_version")
+    return connection.scalar(text("SELECT version_num FROM alembic_version")) if has_one else None
+
+
+def to(connection: Connection, revision: str) -> None:
+    from alembic import command
+
+    command.upgrade(config(connection), revision)
+
+
+def upgrade(url: URL) -> None:
+    with locked(url) as connection:
+        if _current(connection) != revisions()[-1]:
+            to(connection, "head")

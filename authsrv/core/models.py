@@ -68,6 +68,7 @@ class State(Base):
 class SigningKey(Base):
     __tablename__ = "signing_keys"
     kid: Mapped[str] = mapped_column(primary_key=True)
+    algorithm: Mapped[str]
     public: Mapped[dict[str, Any]]
     private_encrypted: Mapped[str]
     signs_from: Mapped[float]
@@ -145,6 +146,7 @@ class Resource(Base):
     groups: Mapped[list[str]] = mapped_column(default=list)
     scope_groups: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
     default_verdict: Mapped[str | None]
+    algorithm: Mapped[str] = mapped_column(default="ES256")
     is_default: Mapped[bool] = mapped_column(default=False)
     secret_digest: Mapped[str] = mapped_column(unique=True)
     heard_at: Mapped[float | None]
@@ -267,7 +269,8 @@ class Grant(Expiring, Base):
     public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
     """What access tokens carry. Replacing it ends them without ending the grant."""
     attempt_id: Mapped[str | None] = mapped_column(index=True)
-    user_id: Mapped[str] = _owner("users.id", index=False)
+    user_id: Mapped[str | None] = _owner("users.id", index=False)
+    """Absent for a machine, which acts as itself."""
     client_id: Mapped[str] = _owner("clients.id", index=False)
     resource_id: Mapped[str] = _owner("resources.id", index=False)
     scopes: Mapped[list[str]]
@@ -286,9 +289,13 @@ class Grant(Expiring, Base):
     last_used_at: Mapped[float | None]
     revoked_at: Mapped[float | None]
     revoked_why: Mapped[str | None]
-    user: Mapped[User] = relationship()
+    user: Mapped[User | None] = relationship()
     client: Mapped[Client] = relationship()
     resource: Mapped[Resource] = relationship()
+
+    @property
+    def user_name(self) -> str | None:
+        return self.user.name if self.user else None
 
 
 class Code(Expiring, Base):

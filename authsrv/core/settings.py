@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -64,6 +64,12 @@ class Settings(BaseSettings):
     fetch_ca_file: Path | None = Field(None, description="More certificate authorities for the fetcher, as PEM.")
     fetch_proxy: SecretStr | None = Field(None, description="An HTTP proxy for the fetcher.")
     trusted_proxies: Networks = Field((), description="Reverse proxies whose `X-Forwarded-For` is believed.")
+    key_rotation: Duration = Field(90 * 86400, ge=0, description="How often signing keys are replaced; 0 for never.")
+    log_format: Literal["auto", "text", "json"] = Field(
+        "auto", description="`text`, `json`, or JSON unless on a terminal."
+    )
+    access_log: bool = Field(False, description="Log every request, without its query.")
+    metrics_public: bool = Field(False, description="Serve `/metrics` without an API key.")
     rate_limits: bool = Field(True, description="Limit requests per address. Password throttling is always on.")
 
     @model_validator(mode="after")

@@ -29,7 +29,9 @@ class Buffer:
             self._known.append(trail)
         elif same := self._anonymous.get(trail.steps[-1].reference):
             same.steps[-1].times += 1
-        elif len(self._anonymous) < _ANONYMOUS_BUFFERED:
+        elif len(self._anonymous) < _ANONYMOUS_BUFFERED * (
+            2 if trail.steps[-1].reason else 1
+        ):  # Refusals have room kept.
             self._anonymous[trail.steps[-1].reference] = trail
 
     def take(self) -> list[Trail]:
@@ -54,7 +56,11 @@ def store(db: Session, trails: list[Trail]) -> None:
         )
         db.execute(row.on_conflict_do_update(index_elements=[Tally.key], set_={"count": Tally.count + count}))
     for user in {trail.user for trail in trails}:
-        trim(db, MAX_PER_USER if user else MAX_ANONYMOUS, Attempt.user == user)
+        if user:
+            trim(db, MAX_PER_USER, Attempt.user == user)
+        else:  # Apart, since anyone can start any number of attempts and leave them.
+            for refused in (Attempt.reason.is_not(None), Attempt.reason.is_(None)):
+                trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), refused)
 
 
 def trim(db: Session, keep: int, *which: ColumnElement[bool]) -> None:
@@ -67,6 +73,8 @@ def _store_attempt(db: Session, attempt_id: str, trails: list[Trail], counts: Co
     is_new = insert_new(db, Attempt, id=attempt_id, outcome="unfinished", step="", updated_at=now, expires_at=now)
     attempt = db.get_one(Attempt, attempt_id, with_for_update=True)
     for trail in trails:
+        if attempt.user and not trail.user:
+            continue  # Anyone who has seen the URL can send it again.
         for name in ("user", "client_id", "resource"):
             setattr(attempt, name, getattr(trail, name) or getattr(attempt, name))
     registration = trails[0].id_for("registration", attempt.client_id or "")

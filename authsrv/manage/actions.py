@@ -113,6 +113,7 @@ class Pin(ByClient):
 @dataclass(frozen=True, config=STRICT)
 class Approval(ByClient):
     trust: Annotated[bool, ask("Trust it", "Consent then says so, and is remembered.")] = False
+    version: Annotated[str, target("Version of the request")] = ""
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -233,7 +234,8 @@ def new_registration_token(now: Doing, given: Nothing) -> Outcome:
 @action("reviews/approve", "Approve the client")
 def approve(now: Doing, given: Approval) -> Outcome:
     return Outcome(
-        f"Approving {given.client_id}", reviews.approve(now.db, now.actor, given.client_id, trust=given.trust)
+        f"Approving {given.client_id}",
+        reviews.approve(now.db, now.actor, given.client_id, trust=given.trust, seen=given.version),
     )
 
 

@@ -16,7 +16,7 @@ from authsrv.manage.inputs import STRICT, ask, target
 from authsrv.oauth import revocation
 from authsrv.oauth.grants import GRANT_TYPES
 from authsrv.oauth.reconcile import reconcile
-from authsrv.protocol import redirects, scopes, secret, text
+from authsrv.protocol import jsontext, redirects, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 
 
@@ -30,6 +30,8 @@ class StaticClient:
     scopes: Annotated[Sequence[str], ask("At most these scopes")] = ()
     refresh: Annotated[bool, ask("Give it refresh tokens")] = True
     unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection.")] = False
+    jwks_uri: Annotated[str, ask("URL of its public keys", "To authenticate by private_key_jwt, not by a secret.")] = ""
+    jwks: Annotated[str, ask("Or its public keys", "A JSON key set.")] = ""
     client_id: Annotated[str, target("Client id")] = ""
 
 
@@ -41,15 +43,42 @@ def _columns(db: Session, wanted: StaticClient) -> dict[str, Any]:
     redirect_uris, grant_types = _check_redirects(wanted.redirect_uris), _check_grants(wanted)
     if metadata.CODE in grant_types and not redirect_uris:
         raise InputError("a client that users sign in to needs a redirect URI, such as http://127.0.0.1/callback")
+    if metadata.MACHINE in grant_types and wanted.public:
+        raise InputError("client_credentials is only for a client with a secret or a key")
+    jwks_uri, keys = _check_keys(wanted)
     return {
+        "jwks_uri": jwks_uri,
+        **({} if jwks_uri else {"keys": keys}),
         "name": text.clean(wanted.name, 80),
         "redirect_uris": redirect_uris,
-        "auth_methods": [metadata.NONE] if wanted.public else list(metadata.SECRET_METHODS),
+        "auth_methods": [metadata.PRIVATE_KEY]
+        if jwks_uri or keys
+        else [metadata.NONE]
+        if wanted.public
+        else list(metadata.SECRET_METHODS),
         "grant_types": grant_types,
-        "only_resources": [resources.named(db, url).key for url in wanted.resources] or None,
+        "only_resources": [_resource_key(db, url, wanted) for url in wanted.resources] or None,
         "only_scopes": [scopes.check_name(name) for name in scopes.split(" ".join(wanted.scopes))] or None,
         "unsafe_without_pkce": wanted.unsafe_without_pkce,
     }
+
+
+def _resource_key(db: Session, url: str, wanted: StaticClient) -> str:
+    """A client that already has an id may name a resource that has since been removed. Dropping it would widen it."""
+    if wanted.client_id:
+        return urls.resource_key(urls.parse_server(url.strip(), "a resource").href)
+    return resources.named(db, url).key
+
+
+def _check_keys(wanted: StaticClient) -> tuple[str | None, list[dict[str, str]]]:
+    given: dict[str, Any] = {"jwks_uri": wanted.jwks_uri.strip()} if wanted.jwks_uri.strip() else {}
+    if wanted.jwks.strip():
+        parsed = jsontext.load_object(wanted.jwks.encode())
+        given["jwks"] = parsed if "keys" in parsed else {"keys": [parsed]}
+    jwks_uri, keys = metadata.parse_keys(given)
+    if given and (wanted.public or not (jwks_uri or keys)):
+        raise InputError("keys must be at an https URL, or be a key set with a usable key; a public client has none")
+    return jwks_uri, keys
 
 
 def add(db: Session, actor: str, wanted: StaticClient) -> tuple[Client, str | None]:
@@ -58,12 +87,13 @@ def add(db: Session, actor: str, wanted: StaticClient) -> tuple[Client, str | No
     taken = db.get(Client, client_id) is not None or db.get(User, client_id) is not None
     if taken or not re.fullmatch("[0-9a-f]{24}", client_id):
         raise InputError("a client id must be 24 hexadecimal digits that nothing else has; leave it out to get one")
-    client_secret = None if wanted.public else secret.new("authsrv_cs_")
+    columns = _columns(db, wanted)
+    client_secret = secret.new("authsrv_cs_") if columns["auth_methods"][0] in metadata.SECRET_METHODS else None
     client = Client(
         id=client_id,
         kind="static",
         secret_digest=client_secret and secret.digest(client_secret),
-        **_columns(db, wanted),
+        **columns,
     )
     db.add(client)
     db.flush()
@@ -81,6 +111,8 @@ def as_wanted(client: Client) -> StaticClient:
         scopes=client.only_scopes or (),
         refresh=metadata.REFRESH in client.grant_types or metadata.CODE not in client.grant_types,
         unsafe_without_pkce=client.unsafe_without_pkce,
+        jwks_uri=client.jwks_uri or "",
+        jwks=jsontext.dumps({"keys": client.keys}).decode() if client.keys and not client.jwks_uri else "",
         client_id=client.id,
     )
 
@@ -97,6 +129,8 @@ def change(db: Session, actor: str, wanted: StaticClient) -> Effect:
     with changes.watching(db, client, actor, may_hold=False):
         for name, value in changed.items():
             setattr(client, name, value)
+        if "jwks_uri" in changed:
+            client.keys, client.keys_fetched_at, client.keys_fresh_until = [] if client.jwks_uri else client.keys, 0, 0
     events.audit(db, actor, "client.edit", client.id, **changed)
     cut = reconcile(db, actor, Grant.client_id == client.id)
     return Effect.of(cut.ended, cut.narrowed)

@@ -168,6 +168,11 @@ class _Application:
     def rule(self, wanted: policy.NewRule) -> None:
         if wanted.expires.strip() and text.parse_expiry(wanted.expires, clock.now()) <= clock.now():
             self.outcome.effect.notes.append(f"The rule for {text.clean(wanted.pattern)} has expired, and is left out.")
+            if stored := self.claim(
+                "rule", policy.identity(policy.check(self.db, dataclasses.replace(wanted, expires="")))
+            ):
+                policy.discard(self.db, self.actor, stored)
+                self.outcome.changes.append(f"- rule {stored}")
             return
         rule = policy.check(self.db, wanted)
         found = self.claim("rule", policy.identity(rule))
@@ -192,6 +197,8 @@ _ADAPTER_FOR: dict[type, TypeAdapter[Any]] = {one: TypeAdapter(one) for one in _
 
 def apply(db: Session, actor: str, wanted: Configuration, *, prune: bool = False) -> Outcome:
     """In the caller's one transaction, so a fault anywhere leaves nothing changed."""
+    if sum(resource.is_default for resource in wanted.resource) > 1:
+        raise InputError("only one resource may have is_default")
     with changing_policy(db, actor) as effect:
         run = _Application(db, actor)
         if wanted.policy and run.say("policy", rulebook.load(db).options, wanted.policy):

@@ -41,7 +41,7 @@ class Effect:
     @classmethod
     def of(cls, ended: Sequence[Grant], narrowed: Sequence[Grant] = ()) -> "Effect":
         effect = cls(len(ended), len(narrowed))
-        effect._users = {grant.user_id for grant in ended}
+        effect._users = {grant.user_id for grant in ended if grant.user_id}
         effect.users_cut_off = len(effect._users)
         return effect
 

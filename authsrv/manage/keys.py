@@ -1,21 +1,18 @@
-"""Managing signing keys."""
+"""Managing signing keys and the secret key."""
 
 from dataclasses import dataclass
 
-from sqlalchemy import delete, update
+from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import events, keys, state
+from authsrv.core import events, keys, root_key, state
+from authsrv.core.instance import Instance
 from authsrv.core.keys import Keys
 from authsrv.core.models import SigningKey
-from authsrv.core.settings import MAX_TOKEN_TTL
-from authsrv.oauth import revocation
-from authsrv.protocol import jwt
-from authsrv.protocol.errors import NotFoundError
+from authsrv.oauth import key_rotation, revocation
+from authsrv.protocol.errors import InputError, NotFoundError
 
-# Verifiers other than the guard cache the key set, commonly for 5 or 10 minutes.
-PUBLISHED_AHEAD = 900
 # Whoever has a leaked key chooses their tokens' expiry, so it stays listed.
 _LISTED_FOR = 10 * 365 * 86400
 
@@ -30,37 +27,50 @@ class KeyInfo:
 
 
 def every(db: Session) -> list[KeyInfo]:
-    current = keys.signer(db)
-
     def state_of(row: SigningKey) -> str:
-        return "signing" if row is current else "next" if row.signs_from > current.signs_from else "retiring"
+        return (
+            "signing"
+            if row is keys.current(db, row.algorithm)
+            else "next"
+            if row.signs_from > clock.now()
+            else "retiring"
+        )
 
-    return [
-        KeyInfo(row.kid, row.public["alg"], state_of(row), row.signs_from, row.expires_at) for row in keys.every(db)
-    ]
+    return [KeyInfo(row.kid, row.algorithm, state_of(row), row.signs_from, row.expires_at) for row in keys.every(db)]
 
 
-def rotate(db: Session, actor: str, vault: Keys, delay: float = PUBLISHED_AHEAD) -> str:
-    """Publish, then sign, then retire, so that no valid token ever fails."""
-    state.advance(db, "key_changes")  # Its lock makes changes to keys take turns.
-    # A key that is still waiting has signed nothing, and must not take over from this one later.
-    db.execute(delete(SigningKey).where(SigningKey.signs_from > max(clock.now(), keys.signer(db).signs_from)))
-    retired_by = clock.now() + PUBLISHED_AHEAD + MAX_TOKEN_TTL + 2 * jwt.LEEWAY
-    db.execute(update(SigningKey).where(SigningKey.expires_at.is_(None)).values(expires_at=retired_by))
-    kid = vault.add_signing_key(db, delay).kid
-    events.audit(db, actor, "key.rotate", kid)
-    return kid
+def rotate(db: Session, actor: str, vault: Keys) -> str:
+    """Every algorithm that is in use. Returns the id of the default one's new key."""
+    algorithms = sorted({row.algorithm for row in keys.every(db)} | {keys.DEFAULT_ALGORITHM})
+    return {one: key_rotation.rotate(db, actor, vault, one) for one in algorithms}[keys.DEFAULT_ALGORITHM]
 
 
 def revoke(db: Session, actor: str, vault: Keys, kid: str) -> None:
     """For a key that has leaked. Its tokens fail at once; clients refresh, and nobody is signed out."""
-    state.advance(db, "key_changes")
+    key_rotation.take_turn(db)
     row = db.get(SigningKey, kid.strip())
     if row is None:
         raise NotFoundError(f"there is no key {kid!r}; `authsrv key list` shows them")
-    is_signing = row is keys.signer(db)
+    is_signing = row is keys.current(db, row.algorithm)
     if is_signing or row.expires_at is None:
-        rotate(db, actor, vault, 0 if is_signing else PUBLISHED_AHEAD)
+        key_rotation.rotate(db, actor, vault, row.algorithm, 0 if is_signing else key_rotation.PUBLISHED_AHEAD)
     db.execute(delete(SigningKey).where(SigningKey.kid == row.kid))
     revocation.publish(db, [(row.kid, clock.now() + _LISTED_FOR)])
     events.audit(db, actor, "key.revoke", row.kid)
+
+
+def accept_secret_keys(instance: Instance, actor: str, *secret_keys: str) -> None:
+    """Only the wrapping of the root key changes, so running servers and every token go on."""
+    with instance.database.transaction() as db:
+        state.put(db, root_key.STATE, root_key.wrap(instance.keys.root, *secret_keys))
+        events.audit(db, actor, "secret_key.accept", " ".join(map(root_key.fingerprint, secret_keys)))
+
+
+def rotate_generated_secret_key(instance: Instance, actor: str) -> None:
+    """In three steps, after each of which the file's key opens the database, whenever a crash may come."""
+    if instance.settings.secret_key is not None:
+        raise InputError("you supply the secret key, so make a new one yourself and pass it with --new-key-file")
+    old, new = root_key.secret_key(instance.settings), root_key.new_secret_key()
+    accept_secret_keys(instance, actor, old, new)
+    root_key.save(root_key.key_file(instance.settings), new, replace=True)
+    accept_secret_keys(instance, actor, new)

@@ -98,8 +98,9 @@ def attempts(db: Session, search: AttemptSearch) -> Page[views.AttemptView]:
     words = search.words
     by_reference = Attempt.id == db.scalar(select(Step.attempt_id).where(Step.reference == words.lower()).limit(1))
     user = users.find(db, words)
-    exact = [by_reference, Attempt.user == (user.name if user else words), Attempt.client_id == words]
-    exact += [Attempt.resource == words, Attempt.reason == words.lower(), Attempt.outcome == words.lower()]
+    # What a stranger can write comes last, so that it cannot shadow a cause.
+    exact = [by_reference, Attempt.reason == words.lower(), Attempt.outcome == words.lower()]
+    exact += [Attempt.user == (user.name if user else words), Attempt.client_id == words, Attempt.resource == words]
     named = Attempt.client_id.in_(select(Client.id).where(*_containing(search, Client.name)))
     loose = or_(
         named, *_containing(search, Attempt.id, Attempt.user, Attempt.client_id, Attempt.resource, Attempt.reason)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -43,6 +43,9 @@ class NewResource:
         Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
     ] = None
     is_default: Annotated[bool, ask("Assume this resource when a client names none")] = False
+    algorithm: Annotated[
+        Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256.")
+    ] = "ES256"
 
 
 def check(wanted: NewResource) -> dict[str, Any]:
@@ -61,6 +64,7 @@ def check(wanted: NewResource) -> dict[str, Any]:
         "scope_groups": {name: groups for name, groups in limited.items() if groups},
         "default_verdict": policy.parse_verdict(wanted.default_verdict) if wanted.default_verdict else None,
         "is_default": wanted.is_default,
+        "algorithm": wanted.algorithm,
     }
 
 

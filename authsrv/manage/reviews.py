@@ -21,10 +21,6 @@ def _require(db: Session, client_id: str) -> reviews.Review:
     return found[0]
 
 
-def _exact(review: reviews.Review) -> str:
-    return patterns.for_document(review.client.id)[0] if review.client.kind == "document" else review.client.id
-
-
 def _common(limits: Sequence[Sequence[str]], what: str) -> list[str]:
     given = [set(limit) for limit in limits if limit]
     if given and not set.intersection(*given):
@@ -32,16 +28,20 @@ def _common(limits: Sequence[Sequence[str]], what: str) -> list[str]:
     return sorted(set.intersection(*given)) if given else []
 
 
-def approve(db: Session, actor: str, client_id: str, *, trust: bool = False, resource_url: str | None = None) -> Effect:
+def approve(
+    db: Session, actor: str, client_id: str, *, trust: bool = False, resource_url: str | None = None, seen: str = ""
+) -> Effect:
     """An exact rule for each resource asked for, as narrow as the rule that sent the client to review."""
     review = _require(db, client_id)
+    if seen and seen != review.version:
+        raise InputError("the client, or what it asks for, has changed since you looked; look at the queue again")
     asked = [one for one in review.resources if not resource_url or one is resources.named(db, resource_url)]
     if not asked:
         raise NotFoundError("nobody has asked to use that resource with this client")
     with changing_policy(db, actor) as effect:
         if review.client.changed:
             # Earlier approvals were for the client as it was, and must not come back to life with this one.
-            for rule in rulebook.load(db).rules.get(_exact(review), ()):
+            for rule in rulebook.load(db).rules.get(patterns.exactly(review.client.id), ()):
                 if rule.approved and {one.key for one in asked}.isdisjoint(rule.resources):
                     policy.discard(db, actor, rule)
         book, review.client.changed = rulebook.load(db), False
@@ -50,7 +50,7 @@ def approve(db: Session, actor: str, client_id: str, *, trust: bool = False, res
             if decision.verdict == "deny":
                 raise InputError(f"the client is denied: {decision.why}")
             if decision.verdict == "review" or (trust and decision.verdict == "allow"):
-                rule = _approval(db, _exact(review), resource.url, decision.binding, trust)
+                rule = _approval(db, patterns.exactly(review.client.id), resource.url, decision.binding, trust)
                 policy.store(db, actor, rule, book.rules.get(rule.pattern, ()))
         reviews.close(db, review.client.id, asked)
         events.audit(db, actor, "review.approve", review.client.id, resources=[one.url for one in asked])
@@ -73,4 +73,6 @@ def reject(db: Session, actor: str, client_id: str, note: str = "") -> Effect:
     review = _require(db, client_id)
     reviews.close(db, review.client.id, review.resources)
     events.audit(db, actor, "review.reject", review.client.id)
-    return policy.add(db, actor, policy.NewRule(_exact(review), "deny", note=note or "Rejected in review"))[1]
+    return policy.add(
+        db, actor, policy.NewRule(patterns.exactly(review.client.id), "deny", note=note or "Rejected in review")
+    )[1]

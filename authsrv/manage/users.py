@@ -86,9 +86,9 @@ def remove(db: Session, actor: str, name: str) -> Effect:
 def _keep_an_admin(db: Session, leaving: User) -> None:
     if leaving.role == "admin" and not leaving.disabled:
         # Locked, so that two admins cannot remove each other at once.
-        admins = db.scalars(select(User.id).where(User.role == "admin", ~User.disabled).with_for_update()).all()
-        if len(admins) < 2:
-            raise InputError(f"{leaving.name} is the last admin; make another first")
+        admins = db.scalars(select(User).where(User.role == "admin", ~User.disabled).with_for_update()).all()
+        if not [admin for admin in admins if admin is not leaving and admin.has_password]:
+            raise InputError(f"{leaving.name} is the last admin; first make another who can sign in")
 
 
 def set_groups(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:

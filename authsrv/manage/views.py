@@ -46,6 +46,7 @@ class ResourceView(View):
     scope_groups: dict[str, list[str]]
     default_verdict: Verdict | None
     is_default: bool
+    algorithm: str
     heard_at: Moment | None
 
 
@@ -103,6 +104,7 @@ class ReviewView(View):
     resources: list[str] = _of("resource_urls")
     users: list[str]
     times: int
+    version: str
     last_asked_at: Moment
 
 
@@ -124,7 +126,7 @@ class GroupView(View):
 
 class GrantView(View):
     id: str
-    user: str = _of("user", "name")
+    user: str | None = _of("user_name")
     client_id: str
     client_name: str = _of("client", "name")
     resource: str = _of("resource", "url")

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock, resources
 from authsrv.clients import documents, logos, lookup, metadata, reviews, rulebook
 from authsrv.core import attempts
+from authsrv.core.db import hold_off_revocations
 from authsrv.core.instance import Instance
 from authsrv.core.models import Client, PendingRequest, Resource, User
 from authsrv.oauth import consent, fetching, issuing
@@ -54,8 +55,8 @@ def join_attempt(params: Params) -> str:
 
 def note_request(params: Params) -> None:
     join_attempt(params)
-    sent = {"client_id": params.require("client_id"), "resource": next(iter(params.all("resource")), "")}
-    attempts.about(**{name: attempts.redact(value) for name, value in sent.items()})
+    client_id, resource = params.require("client_id"), next(iter(params.all("resource")), "")
+    attempts.about(client_id=attempts.redact(client_id), resource=attempts.redact_url(resource))
     attempts.passed("request", " ".join(params.all("scope")))
 
 
@@ -107,7 +108,9 @@ def _resource_if_known(db: Session, params: Params) -> Resource | None:
 
 def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
     attempts.about(stage="request")
-    user, client = db.get_one(User, asker.user_id), lookup.require(db, params.require("client_id"))
+    user = db.get_one(User, asker.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
+    hold_off_revocations(db)
+    client = lookup.require(db, params.require("client_id"))
     # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
     state = next(iter(params.all("state")), None)
     callback = Callback.registered_for(instance.settings.issuer, client, params.get("redirect_uri"), state)

@@ -5,16 +5,17 @@ from dataclasses import replace
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.clients import documents, lookup
+from authsrv.clients import documents, lookup, metadata
 from authsrv.core.models import Client
-from authsrv.oauth import fetching, token_endpoint, token_status
+from authsrv.oauth import fetching, token_endpoint, token_status, tokens
 from authsrv.oauth.adapter import Reply
 from authsrv.oauth.call import Call
 from authsrv.oauth.grants import GRANT_TYPES
+from authsrv.oauth.tokens import Permit
 from authsrv.protocol.errors import Refusal
 
 
-async def serve(call: Call) -> Reply:
+async def serve(call: Call) -> Reply | Permit:
     database = call.instance.database
     reply = await database.write(_respond_if_fresh, call)
     if isinstance(reply, Client):
@@ -23,12 +24,15 @@ async def serve(call: Call) -> Reply:
     return reply
 
 
-def _respond(db: Session, call: Call) -> Reply:
-    return (token_endpoint if call.endpoint == "token" else token_status).respond(db, call)  # type: ignore[no-any-return]
+def _respond(db: Session, call: Call) -> Reply | Permit:
+    return token_endpoint.respond(db, call) if call.endpoint == "token" else token_status.respond(db, call)
 
 
-def _respond_if_fresh(db: Session, call: Call) -> Reply | Client:
+def _respond_if_fresh(db: Session, call: Call) -> Reply | Permit | Client:
     """The reply, or else the client whose copy must be fetched first."""
+    if call.endpoint == "token" and call.params.get("grant_type") == metadata.REFRESH:
+        # This brings the client along, and so saves reading it.
+        tokens.read_refresh_token(db, call.instance, call.params.get("refresh_token") or "", lock=True)
     client = lookup.find(db, call.credentials.unverified_client_id)
     if client is None:
         return _respond(db, call)

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.clients import logos, lookup, rulebook
 from authsrv.core import attempts, events
+from authsrv.core.db import hold_off_revocations
 from authsrv.core.instance import Instance
 from authsrv.core.models import Code, Grant, PendingRequest
 from authsrv.oauth import cautions, issuing, revocation
@@ -105,6 +106,7 @@ def approve_if_remembered(db: Session, instance: Instance, pending: PendingReque
 
 
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
+    hold_off_revocations(db)
     pending = db.get(PendingRequest, request_id, with_for_update=True)
     theirs = pending and (pending.user_id, pending.browser_digest) == (user_id, browser_digest)
     if pending and theirs:

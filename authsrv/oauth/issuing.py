@@ -23,10 +23,10 @@ def denied(
 
 
 def check(
-    db: Session, user: User, client: Client, resource: Resource, redirect_uri: str, wanted: Sequence[str]
+    db: Session, user: User | None, client: Client, resource: Resource, redirect_uri: str, wanted: Sequence[str]
 ) -> list[str]:
     """Those of the wanted scopes that this user may give this client now. Refuses if they may give nothing."""
-    if user.disabled:
+    if user and user.disabled:
         raise denied("This account is disabled.", reason="user disabled", remedy="Enable the user.")
     _check_client(client, resource)
     book = rulebook.load(db)
@@ -59,7 +59,7 @@ def check_grant(db: Session, grant: Grant, wanted: Sequence[str] | None = None) 
     return check(db, grant.user, grant.client, grant.resource, grant.redirect_uri, scopes)
 
 
-def check_policy(decision: Decision, user: User, resource: Resource | None) -> None:
+def check_policy(decision: Decision, user: User | None, resource: Resource | None) -> None:
     """The part that needs nothing but the client's id, and so can come before any fetch."""
     if decision.verdict == "deny":
         raise denied(
@@ -68,6 +68,8 @@ def check_policy(decision: Decision, user: User, resource: Resource | None) -> N
             remedy="To let it in, remove the rule." if decision.rule else "To let it in, add a rule that allows it.",
             detail=decision.why,
         )
+    if user is None:
+        return  # Groups are of users. A machine is limited by the resources and scopes that an admin gave it.
     rule = decision.excluding(user.groups)
     if rule or (resource and resource.groups and set(resource.groups).isdisjoint(user.groups)):
         raise denied(
@@ -84,15 +86,18 @@ def _check_client(client: Client, resource: Resource) -> None:
     if client.disabled:
         raise denied("An admin has disabled this app.", reason="client disabled", remedy="Enable the client.")
     if client.only_resources is not None and resource.key not in client.only_resources:
-        raise Refusal(
-            "invalid_target",
-            f"This app may not use {resource.url}.",
-            reason="resource not allowed for client",
-            remedy="Add the resource to those that the client may use.",
-            sent=resource.url,
-            expected=" ".join(client.only_resources),
-            status=403,
-        )
+        raise resource_not_given(client, resource)
+
+
+def resource_not_given(client: Client, resource: Resource) -> Refusal:
+    return Refusal(
+        "invalid_target",
+        f"This app may not use {resource.url}.",
+        reason="resource not allowed for client",
+        remedy="Add the resource to those that the client may use.",
+        sent=resource.url,
+        expected=" ".join(client.only_resources or ()),
+    )
 
 
 def _check_redirects(options: rulebook.Options, decision: Decision, client: Client, redirect_uri: str) -> None:
@@ -117,10 +122,10 @@ def _check_redirects(options: rulebook.Options, decision: Decision, client: Clie
             )
 
 
-def _may_have(user: User, client: Client, resource: Resource, scope: str) -> bool:
+def _may_have(user: User | None, client: Client, resource: Resource, scope: str) -> bool:
     groups = resource.scope_groups.get(scope)
     return (
         scope in resource.scopes
         and (client.only_scopes is None or scope in client.only_scopes)
-        and (not groups or not set(groups).isdisjoint(user.groups))
+        and (not groups or user is None or not set(groups).isdisjoint(user.groups))
     )

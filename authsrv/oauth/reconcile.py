@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, selectinload
 from authsrv import clock
 from authsrv.clients import rulebook
 from authsrv.core import events
+from authsrv.core.db import hold_off_new_grants
 from authsrv.core.models import Grant, RuleRow
 from authsrv.oauth import issuing, revocation
 from authsrv.protocol.errors import Refusal
@@ -21,6 +22,7 @@ class Cut:
 
 
 def reconcile(db: Session, actor: str, *which: ColumnElement[bool], ids: Sequence[str] | None = None) -> Cut:
+    hold_off_new_grants(db)
     db.flush()
     cut = Cut()
     if ids is not None:
@@ -41,7 +43,7 @@ def reconcile(db: Session, actor: str, *which: ColumnElement[bool], ids: Sequenc
                 cut.narrowed.append(grant)
                 # What was lost counts as asked for, so that a client which repeats it at refresh is not refused.
                 grant.asked_scopes, grant.scopes = list(dict.fromkeys(grant.asked_scopes + grant.scopes)), allowed
-                events.audit(db, actor, "grant.narrow", grant.id, user=grant.user.name, scopes=allowed)
+                events.audit(db, actor, "grant.narrow", grant.id, user=grant.user_name, scopes=allowed)
     revocation.renew_tokens(db, cut.narrowed)
     for reason, same in refused.items():
         cut.ended += revocation.end(db, actor, reason, same)

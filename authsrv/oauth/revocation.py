@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core import events, state
+from authsrv.core.db import hold_off_new_grants
 from authsrv.core.instance import Instance
 from authsrv.core.models import Grant, Revocation
 from authsrv.protocol import jwt, secret
@@ -30,6 +31,7 @@ def is_live(grant: Grant) -> bool:
 
 
 def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> list[Grant]:
+    hold_off_new_grants(db)
     return end(db, actor, why, db.scalars(select(Grant).where(live(), *which)).all())
 
 
@@ -38,7 +40,7 @@ def end(db: Session, actor: str, why: str, grants: Sequence[Grant]) -> list[Gran
     ended = [grant for grant in _locked(db, grants) if grant.revoked_at is None]
     for grant in ended:
         grant.revoked_at, grant.revoked_why, grant.expires_at = now, why, now
-        facts = {"user": grant.user.name, "client": grant.client_id, "resource": grant.resource.url}
+        facts = {"user": grant.user_name, "client": grant.client_id, "resource": grant.resource.url}
         events.audit(db, actor, "grant.revoke", grant.id, why=why, **facts)
     publish(db, [(grant.public_id, grant.tokens_expire_at) for grant in ended])
     return ended

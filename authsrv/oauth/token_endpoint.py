@@ -10,7 +10,7 @@ from authsrv import resources
 from authsrv.clients import credentials, lookup, metadata
 from authsrv.core.models import Client, Grant
 from authsrv.oauth import issuing, revocation, tokens
-from authsrv.oauth.adapter import Party, Reply, Server
+from authsrv.oauth.adapter import Party, Server
 from authsrv.oauth.call import Call
 from authsrv.oauth.grants import GRANT_TYPES
 from authsrv.oauth.grants.claim import Claim, invalid_grant
@@ -33,28 +33,31 @@ class _AnyGrant(BaseGrant[Party, None], TokenEndpointMixin[Party, None]):
             raise
 
     def create_token_response(self) -> JsonResponse:
-        return JsonResponse(_issue(self.server.db, self.server.call, self.request.client.row))
+        return JsonResponse({"permit": _issue(self.server.db, self.server.call, self.request.client.row)})
 
 
-def respond(db: Session, call: Call) -> Reply:
+def respond(db: Session, call: Call) -> tokens.Permit:
     call.params.require("grant_type")
     server = Server(db, call)
     server.register_grant(_AnyGrant)
-    return server.create_token_response()
+    permit: tokens.Permit = server.create_token_response()["permit"]
+    return permit
 
 
 def _join_attempt(db: Session, call: Call) -> None:
     """A client with the wrong secret may still bring a real code, which says whose attempt has failed."""
-    if client := lookup.find(db, call.credentials.unverified_client_id):
+    client = lookup.find(db, call.credentials.unverified_client_id)
+    if client and call.params.get("grant_type") != metadata.MACHINE:
         with suppress(Refusal):
             GRANT_TYPES[call.params.require("grant_type")](db, call, client)
 
 
-def _issue(db: Session, call: Call, client: Client) -> Reply:
+def _issue(db: Session, call: Call, client: Client) -> tokens.Permit:
     claim, scopes = examine(db, call, client)
     require_same_proof(call, claim.grant)
     claim.spend()
-    return tokens.issue(db, call.instance, claim.grant, scopes, refreshable=metadata.REFRESH in client.grant_types)
+    refreshable = claim.grant.user is not None and metadata.REFRESH in client.grant_types
+    return tokens.permit(db, call.instance, claim.grant, scopes, refreshable=refreshable)
 
 
 def examine(db: Session, call: Call, client: Client) -> tuple[Claim, list[str]]:

@@ -48,8 +48,8 @@ class Token(TokenMixin):
 def find(db: Session, instance: Instance, unverified: str) -> Token | None:
     if refresh := tokens.read_refresh_token(db, instance, unverified, lock=False):
         grant = refresh.grant
-        claims = {"iss": instance.settings.issuer, "aud": grant.resource.url, "sub": grant.user_id}
-        claims |= {"client_id": grant.client_id, "username": grant.user.name, "scope": " ".join(grant.scopes)}
+        claims: jwt.Claims = {"iss": instance.settings.issuer, "aud": grant.resource.url, "sub": grant.user_id}
+        claims |= {"client_id": grant.client_id, "username": grant.user_name, "scope": " ".join(grant.scopes)}
         current = refresh.generation >= grant.generation
         return Token(grant, claims, current and _stands(db, grant), is_access_token=False)
     # With leeway, since a guard still takes a token that has only just expired, and it must be revocable until then.
@@ -85,7 +85,7 @@ class _Revocation(RevocationEndpoint[Party, None, Token]):
         token_endpoint.require_same_proof(self.server.call, grant)
         actor = f"client:{grant.client_id}"
         if not token.is_access_token:
-            revocation.revoke_grants(db, actor, "the app signed out", Grant.id == grant.id)
+            revocation.end(db, actor, "the app signed out", [grant])
         elif token.active:
             revocation.publish(db, [(token.claims["jti"], token.claims["exp"])])
             events.audit(db, actor, "token.revoke", grant.id)

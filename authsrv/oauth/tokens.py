@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy.orm import Session
+from sqlalchemy import Select, bindparam, select
+from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
+from authsrv.clients import rulebook
 from authsrv.core import keys
 from authsrv.core.instance import Instance
-from authsrv.core.models import Grant
+from authsrv.core.models import Grant, Resource, SigningKey, State, User
 from authsrv.protocol import jwt, secret
 from authsrv.protocol.errors import InputError
 
@@ -23,32 +25,45 @@ class RefreshToken:
     generation: int
 
 
-def issue(db: Session, instance: Instance, grant: Grant, scopes: list[str], *, refreshable: bool) -> dict[str, Any]:
-    now, lifetime = int(clock.now()), instance.settings.access_token_ttl
+@dataclass(frozen=True)
+class Permit:
+    """Leave to mint, given once every check has passed. Minting needs no database, and so no lock."""
+
+    signer: keys.Signer
+    claims: jwt.Claims
+    lifetime: int
+    refresh_token: str | None
+
+    def mint(self) -> dict[str, Any]:
+        now = int(clock.now())
+        claims = self.claims | {"iat": now, "exp": now + self.lifetime, "jti": secret.new_id()}
+        reply = {"access_token": self.signer.sign(jwt.ACCESS_TOKEN_TYPE, claims), "token_type": "Bearer"}
+        more = {"expires_in": self.lifetime, "scope": claims.get("scope"), "refresh_token": self.refresh_token}
+        return reply | {name: value for name, value in more.items() if value}
+
+
+def permit(db: Session, instance: Instance, grant: Grant, scopes: list[str], *, refreshable: bool) -> Permit:
+    now, lifetime, user = int(clock.now()), instance.settings.access_token_ttl, grant.user
     claims = {
         "iss": instance.settings.issuer,
         "aud": grant.resource.url,
-        "sub": grant.user_id,
+        "sub": user.id if user else grant.client_id,  # No user has a client's id.
         "client_id": grant.client_id,
-        "iat": now,
-        "exp": now + lifetime,
-        "jti": secret.new_id(),
         "gid": grant.public_id,
-        "username": grant.user.name,
-    }
-    optional = {"scope": " ".join(scopes), "groups": grant.user.groups}
-    claims |= {name: value for name, value in optional.items() if value}
-    grant.tokens_expire_at = max(grant.tokens_expire_at, now + lifetime)
-    grant.last_used_at = now
-    grant.expires_at = now + GRANT_IDLE_LIFETIME if refreshable else grant.tokens_expire_at
-    reply = {
-        "access_token": instance.keys.sign(db, jwt.ACCESS_TOKEN_TYPE, claims),
-        "token_type": "Bearer",
-        "expires_in": lifetime,
         "scope": " ".join(scopes),
-        "refresh_token": _refresh_token(instance, grant, grant.generation) if refreshable else None,
+        "username": user and user.name,
+        "groups": user and user.groups,
     }
-    return {name: value for name, value in reply.items() if value}
+    grant.tokens_expire_at = max(grant.tokens_expire_at, now + lifetime + 1)
+    grant.last_used_at = now
+    # A grant outlives its tokens' leeway, so that there is always something to revoke.
+    grant.expires_at = now + GRANT_IDLE_LIFETIME if refreshable else grant.tokens_expire_at + 2 * jwt.LEEWAY
+    return Permit(
+        signer=instance.keys.signer(db, grant.resource.algorithm),
+        claims={name: value for name, value in claims.items() if value},
+        lifetime=lifetime,
+        refresh_token=_refresh_token(instance, grant, grant.generation) if refreshable else None,
+    )
 
 
 def _refresh_token(instance: Instance, grant: Grant, generation: int) -> str:
@@ -57,13 +72,46 @@ def _refresh_token(instance: Instance, grant: Grant, generation: int) -> str:
     return f"authsrv_rt_{grant.id}.{generation}.{proof}"
 
 
+def _whole_grant() -> Select[Grant, Any, Any]:
+    signing = (SigningKey.algorithm == Resource.algorithm, SigningKey.signs_from <= bindparam("now"))
+    signer = select(SigningKey.kid).where(*signing).order_by(SigningKey.signs_from.desc()).limit(1).scalar_subquery()
+    version = select(State.value).where(State.name == rulebook.VERSION).scalar_subquery()
+    query = (
+        select(Grant, signer, version)
+        .join(Grant.client)
+        .join(Grant.resource)
+        .join(Grant.user)
+        .outerjoin(User.memberships)
+    )
+    loaded = (
+        contains_eager(Grant.client),
+        contains_eager(Grant.resource),
+        contains_eager(Grant.user, User.memberships),
+    )
+    return query.options(*loaded).where(Grant.id == bindparam("id"))
+
+
+_WHOLE_GRANT = _whole_grant()
+_WHOLE_GRANT_LOCKED = _WHOLE_GRANT.with_for_update(of=Grant)
+
+
 def read_refresh_token(db: Session, instance: Instance, unverified: str, *, lock: bool) -> RefreshToken | None:
-    """A token that we made, of any generation, whether or not its grant lives."""
+    """A token that we made, of any generation, whether or not its grant lives.
+
+    Refreshing is most of the server's work, so one prebuilt statement reads all that it needs, once a transaction.
+    """
     match = _REFRESH_TOKEN.fullmatch(unverified)
-    grant = db.get(Grant, match[1], with_for_update=lock or None) if match else None
-    if match and grant and secret.same(unverified, _refresh_token(instance, grant, int(match[2]))):
-        return RefreshToken(grant, int(match[2]))
-    return None
+    if match is None:
+        return None
+    if (unverified, lock) not in db.info:
+        statement, token = _WHOLE_GRANT_LOCKED if lock else _WHOLE_GRANT, None
+        for grant, signer, version in db.execute(statement, {"id": match[1], "now": clock.now()}).unique().all():
+            if secret.same(unverified, _refresh_token(instance, grant, int(match[2]))):
+                token = RefreshToken(grant, int(match[2]))
+                db.info[keys.SIGNER], db.info[rulebook.VERSION] = signer, version
+        db.info[unverified, lock] = token
+    found: RefreshToken | None = db.info[unverified, lock]
+    return found
 
 
 def read_access_token(db: Session, instance: Instance, unverified: str, *, leeway: float) -> jwt.Claims | None:

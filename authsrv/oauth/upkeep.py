@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from authsrv.core import sweep, timeline, webhooks
 from authsrv.core.instance import Instance
 from authsrv.core.models import Attempt
-from authsrv.oauth import reconcile
+from authsrv.oauth import key_rotation, reconcile
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ async def expire_rules(instance: Instance) -> None:
 
 
 async def clean_up(instance: Instance) -> None:
+    await instance.database.write(key_rotation.rotate_if_due, instance)
     await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
     while await instance.database.write(sweep.sweep):
         pass

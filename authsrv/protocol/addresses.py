@@ -4,6 +4,7 @@ The tables are ours because `ipaddress`'s `is_global` differs between Python ver
 addresses that merely wrap a private one.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
@@ -85,6 +86,7 @@ class Source:
         return str(IPv6Network((self.address, 64), strict=False)) if ":" in self.address else self.address
 
 
+@functools.lru_cache(1024)
 def _parse_hop(raw: str) -> Address | None:
     hop = raw.strip()
     if hop.startswith("["):
@@ -105,7 +107,7 @@ def source(peer: str, forwarded_for: Sequence[str], proxied: bool, trusted: Sequ
     if not within(address, trusted):
         return Source(str(address), certain=not proxied)
     for raw in reversed(",".join(forwarded_for).split(",")):
-        hop = _parse_hop(raw)
+        hop = _parse_hop(raw[:100])
         if hop is None:
             break
         address = hop

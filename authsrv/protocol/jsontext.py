@@ -26,6 +26,7 @@ def _not_json(constant: str) -> NoReturn:
     raise InputError(f"{constant} is not JSON")
 
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_not_json)
 
 
@@ -86,4 +87,4 @@ def load_object(raw: bytes) -> dict[str, Any]:
 
 
 def dumps(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()

@@ -112,7 +112,7 @@ def public_keys(jwks: object) -> list[dict[str, str]]:
             raise InputError("the key set holds a private or shared key")
         key = {name: member[name] for name in _PUBLIC_MEMBERS if isinstance(member.get(name), str)}
         with suppress(JoseError, ValueError, TypeError, KeyError):
-            if key.get("use", "sig") == "sig" and _is_sound(key):
+            if key.get("use", "sig") == "sig" and "".join(key.values()).isprintable() and _is_sound(key):
                 import_key(key)
                 usable.append(key)
     return usable

@@ -22,7 +22,9 @@ _USER_CONTENT = re.compile(
 
 
 def parse(typed: str) -> str:
-    raw = typed.strip().strip("\"'<>`").strip()
+    raw = typed.strip()
+    if raw[:1] + raw[-1:] in ('""', "''", "``", "<>"):
+        raw = raw[1:-1].strip()
     lower = raw.lower()
     if lower == LOOPBACK or _ISSUED_ID.fullmatch(lower):
         return lower
@@ -106,6 +108,11 @@ def _spell(url: urls.Url) -> str:
 
 def is_exact(pattern: str) -> bool:
     return bool(_ISSUED_ID.fullmatch(pattern)) or (pattern.startswith("https://") and not pattern.endswith("/*"))
+
+
+def exactly(client_id: str) -> str:
+    """The pattern for this client alone. A stranger chose the id, which may itself look like a wider pattern."""
+    return for_document(client_id)[0] if "/" in client_id else client_id
 
 
 def host_of(pattern: str) -> str | None:

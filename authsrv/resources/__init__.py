@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core import attempts
 from authsrv.core.models import Resource
 from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
@@ -42,7 +43,7 @@ def requested_key(sent: Sequence[str]) -> str | None:
             f"The resource parameter cannot be used: {error}.",
             reason="malformed resource",
             remedy="Check the MCP server's URL in the client's settings.",
-            sent=" ".join(sent),
+            sent=attempts.redact_url(" ".join(sent)),
         ) from None
     return keys.pop() if keys else None
 

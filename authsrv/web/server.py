@@ -1,7 +1,8 @@
 """Running the application under uvicorn."""
 
-import logging
+import gc
 import os
+import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,17 +10,13 @@ from typing import Any
 
 import uvicorn
 
+from authsrv.core import logs
 from authsrv.core import settings as configuration
 from authsrv.core.instance import Instance, open_instance
+from authsrv.web import metrics
 from authsrv.web.app import App
 
 _held_by_worker = ExitStack()
-
-
-def configure_logging() -> None:
-    # Only our own loggers: libraries log URLs and tokens below WARNING.
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
-    logging.getLogger("authsrv").setLevel(logging.INFO)
 
 
 def options(instance: Instance) -> dict[str, Any]:
@@ -35,16 +32,25 @@ def options(instance: Instance) -> dict[str, Any]:
     }
 
 
+def _build(instance: Instance) -> App:
+    logs.configure(instance.settings.log_format)
+    app = App(instance)
+    gc.collect()
+    gc.freeze()  # What is loaded by now stays for good, so collections need not walk it.
+    return app
+
+
 def worker() -> App:
     """What each process of several builds, from the environment that `run` left."""
-    configure_logging()
-    return App(_held_by_worker.enter_context(open_instance(configuration.load({}))))
+    return _build(_held_by_worker.enter_context(open_instance(configuration.load({}))))
 
 
 def run(instance: Instance, flags: Mapping[str, object], config: Path | None) -> None:
     if instance.settings.workers == 1:
-        uvicorn.run(App(instance), workers=1, **options(instance))
+        uvicorn.run(_build(instance), workers=1, **options(instance))
         return
+    logs.configure(instance.settings.log_format)
     given = {name: value for name, value in {**flags, "config": config}.items() if value is not None}
     os.environ.update({f"{configuration.PREFIX}{name.upper()}": str(value) for name, value in given.items()})
-    uvicorn.run(f"{__name__}:worker", factory=True, workers=instance.settings.workers, **options(instance))
+    with tempfile.TemporaryDirectory() as os.environ[metrics.SHARED_FOLDER]:
+        uvicorn.run(f"{__name__}:worker", factory=True, workers=instance.settings.workers, **options(instance))

@@ -31,10 +31,10 @@ def invalid_grant(description: str, *, reason: str, remedy: str, sent: str = "",
 
 def replayed(db: Session, grant: Grant, what: str, *, reason: str, remedy: str) -> Refusal:
     """Two parties hold the credential and we cannot tell which is the thief, so both lose it."""
-    revocation.revoke_grants(db, events.SERVER, f"its {what} was used twice", Grant.id == grant.id)
-    facts = {"user": grant.user.name, "client_id": grant.client_id, "resource": grant.resource.url, "grant": grant.id}
+    revocation.end(db, events.SERVER, f"its {what} was used twice", [grant])
+    facts = {"user": grant.user_name, "client_id": grant.client_id, "resource": grant.resource.url, "grant": grant.id}
     events.notify(
-        db, "token.reused", f"A {what} of {grant.user.name} was used twice; its grant is revoked.", None, **facts
+        db, "token.reused", f"A {what} of {grant.user_name} was used twice; its grant is revoked.", None, **facts
     )
     description = f"The {what} was used before, so the grant is revoked. Sign in again."
     return Refusal("invalid_grant", description, reason=reason, remedy=remedy, commit=True)

@@ -49,7 +49,8 @@ def _narrow(grant: Grant, asked: list[str]) -> list[str]:
 def _rotate(db: Session, call: Call, grant: Grant, generation: int) -> None:
     if generation >= grant.generation:
         # Only we can make a token, so one that is ahead of the row means that the database was restored.
-        history = grant.rotated_at if generation == grant.generation else []
+        # The times of the rotations that were lost are unknown, so those tokens get a grace from now.
+        history = grant.rotated_at if generation == grant.generation else [clock.now()] * ROTATIONS_KEPT
         grant.generation = generation + 1
         grant.rotated_at = [clock.now(), *history][:ROTATIONS_KEPT]
         grant.refreshed_from = call.source.address if call.source.certain else None

@@ -18,7 +18,7 @@ from authsrv.clients import lookup, reviews, rulebook
 from authsrv.manage import configuration, inputs, listings, overview, policy, snippets, views
 from authsrv.manage.listings import LISTINGS
 from authsrv.oauth import upkeep
-from authsrv.protocol import text
+from authsrv.protocol import patterns, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
@@ -116,8 +116,13 @@ async def rules(visitor: Staff) -> Response:
 async def attempt(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         found = overview.attempt(db, _asked(visitor, "id"))
-        waiting = bool(found.client_id and reviews.pending(db, found.client_id))
-        return {"attempt": found, "names": lookup.names(db, [found.client_id]), "waiting": waiting}
+        waiting = next(iter(reviews.pending(db, found.client_id)), None) if found.client_id else None
+        return {
+            "attempt": found,
+            "names": lookup.names(db, [found.client_id]),
+            "waiting": waiting,
+            "exactly": patterns.exactly,
+        }
 
     return await _show(visitor, "attempt", "attempts", gather)
 

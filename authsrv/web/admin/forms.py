@@ -38,7 +38,7 @@ def _widget(schema: Mapping[str, Any]) -> str:
 def _as_text(value: object) -> str:
     if isinstance(value, Mapping):
         pairs = ((name, one if isinstance(one, str) else ", ".join(one)) for name, one in value.items())
-        return "\n".join(f"{name} = {one}" if one else name for name, one in pairs)
+        return "\n".join(f"{name} = {one}" if one or "=" in name else name for name, one in pairs)
     if isinstance(value, list | tuple):
         return "\n".join(value)
     return "yes" if value is True else str(value or "")
@@ -67,7 +67,10 @@ def parse(kind: Any, fields: list[Field]) -> Any:
     values: dict[str, object] = {}
     for field in fields:
         lines = [line.strip() for line in field.value.splitlines() if line.strip()]
-        pairs = {name.strip(): rest.strip() for name, _, rest in (line.partition("=") for line in lines)}
+        pairs = {
+            name.strip(): rest.strip()
+            for name, _, rest in (f"{line} ".partition(" = " if " = " in f"{line} " else "=") for line in lines)
+        }
         by_widget = {
             "checkbox": bool(lines),
             "lines": lines,

@@ -1,6 +1,9 @@
-"""What anyone may read: metadata, keys, revocations and health."""
+"""What anyone may read: metadata, keys, revocations and the schema."""
 
-from cachetools import TTLCache
+import math
+from contextlib import suppress
+
+from sqlalchemy.exc import SQLAlchemyError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,22 +14,23 @@ from authsrv.core import keys
 from authsrv.core.settings import Settings
 from authsrv.manage import configuration
 from authsrv.oauth import discovery, revocation
-from authsrv.protocol import jsontext
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
 
 def routes(settings: Settings) -> list[Route]:
-    documents = {
-        offered: jsontext.dumps(discovery.document(settings, registration=offered)) for offered in (True, False)
-    }
-    recent: TTLCache[str, bytes] = TTLCache(1, ttl=0.5, timer=clock.ticks)
+    cacheable = {"cache-control": "public, max-age=60"}
+    replies = {on: reply(discovery.document(settings, registration=on), headers=cacheable) for on in (True, False)}
+    latest, read_at = replies[True], -math.inf
 
     async def metadata(request: Request) -> Response:
-        if (document := recent.get("document")) is None:
-            book = await requests.instance(request).database.read(rulebook.load)
-            document = recent["document"] = documents[book.options.registration != "off"]
-        return reply(document, headers={"cache-control": "public, max-age=60"})
+        nonlocal latest, read_at
+        if clock.ticks() - read_at > 0.5:
+            read_at = clock.ticks()
+            with suppress(SQLAlchemyError):  # Discovery outlasts a database outage.
+                book = await requests.instance(request).database.read(rulebook.load)
+                latest = replies[book.options.registration != "off"]
+        return latest
 
     base = settings.issuer_url.path
     return [
@@ -34,7 +38,6 @@ def routes(settings: Settings) -> list[Route]:
         endpoint(f"{base}/jwks", GET=jwks),
         endpoint(f"{base}/revocations", GET=revocations),
         endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
-        endpoint(f"{base}/healthz", GET=healthz),
     ]
 
 
@@ -50,7 +53,3 @@ async def revocations(request: Request) -> Response:
 
 async def configuration_schema(request: Request) -> Response:
     return reply(configuration.schema())
-
-
-async def healthz(request: Request) -> Response:
-    return reply({"status": "ok"})

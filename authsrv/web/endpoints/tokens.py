@@ -1,36 +1,59 @@
 """The token, revocation and introspection endpoints."""
 
+import hashlib
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
+from cachetools import TTLCache
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.clients import credentials
+from authsrv import clock
+from authsrv.clients import credentials, metadata
 from authsrv.core import attempts
 from authsrv.core.attempts import Trail
 from authsrv.oauth import activity, backchannel, resource_auth, token_status
 from authsrv.oauth.adapter import Reply
 from authsrv.oauth.call import Call
+from authsrv.oauth.tokens import Permit
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
+PERMIT_LASTS = 0.5
+
 
 def routes(base: str) -> list[Route]:
     return [
-        endpoint(f"{base}/token", POST=partial(_serve, "token")),
+        endpoint(f"{base}/token", POST=partial(_token, TTLCache(1000, PERMIT_LASTS, clock.ticks))),
         endpoint(f"{base}/revoke", POST=partial(_serve, "revoke")),
         endpoint(f"{base}/introspect", POST=partial(_serve, "introspect")),
         endpoint(f"{base}/activity", POST=_receive_activity),
     ]
 
 
-async def _serve(name: Literal["token", "revoke", "introspect"], request: Request) -> Response:
+async def _token(recent: TTLCache[bytes, tuple[float, Permit]], request: Request) -> Response:
+    """A machine that repeats the very same request is served by its last check, while that is under a second old."""
+    attempts.about(stage="token")
+    instance, source = requests.instance(request), requests.source(request)
+    instance.limits.tokens.take(source.network)
+    body, authorization = await requests.form_body(request), requests.authorization(request)
+    same, now = hashlib.sha256(f"{authorization}\n".encode() + body).digest(), clock.ticks()
+    checked_at, permit = recent.get(same, (0, None))
+    if permit is None or now - checked_at > PERMIT_LASTS:
+        params = Params.parse(body)
+        call = Call(instance, "token", params, authorization, credentials.parse(params, authorization), source)
+        permit = cast(Permit, await backchannel.serve(call))
+        if params.get("grant_type") == metadata.MACHINE and call.credentials.assertion is None:
+            recent[same] = now, permit
+    return reply(permit.mint())
+
+
+async def _serve(name: Literal["revoke", "introspect"], request: Request) -> Response:
     attempts.about(stage=name)
     instance, source = requests.instance(request), requests.source(request)
     params, authorization = await requests.form(request), requests.authorization(request)

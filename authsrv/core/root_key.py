@@ -1,0 +1,107 @@
+"""The root key, from which every other is derived. The database holds it wrapped by the secret key, which it lacks."""
+
+import json
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from sqlalchemy.orm import Session
+
+from authsrv import files
+from authsrv.core import state
+from authsrv.core.db import insert_new
+from authsrv.core.models import State
+from authsrv.core.settings import Settings
+from authsrv.protocol import secret, text
+from authsrv.protocol.errors import InputError
+
+STATE = "root_key"
+"""Maps the fingerprint of each accepted secret key to the root key wrapped by it. There are two during a change."""
+
+
+def derive(key: bytes, purpose: str) -> bytes:
+    return HKDF(SHA256(), 32, salt=None, info=f"authsrv {purpose}".encode()).derive(key)
+
+
+def fingerprint(secret_key: str) -> str:
+    return derive(secret_key.encode(), "fingerprint").hex()[:16]
+
+
+def encrypt(key: bytes, plain: bytes, place: str) -> str:
+    """`place` names where the result is stored, so that it cannot be moved to another row."""
+    nonce = secrets.token_bytes(12)
+    return secret.encode(nonce + AESGCM(key).encrypt(nonce, plain, place.encode()))
+
+
+def decrypt(key: bytes, encrypted: str, place: str) -> bytes:
+    raw = secret.decode(encrypted)
+    return AESGCM(key).decrypt(raw[:12], raw[12:], place.encode())
+
+
+def wrap(root: bytes, *secret_keys: str) -> str:
+    return json.dumps({fingerprint(key): encrypt(derive(key.encode(), "wrapping"), root, STATE) for key in secret_keys})
+
+
+def unwrap(wrapped: str, secret_key: str, holder: str = "database") -> bytes:
+    by_fingerprint, ours = json.loads(wrapped), fingerprint(secret_key)
+    if ours not in by_fingerprint:
+        raise InputError(
+            f"the secret key (fingerprint {ours}) is not the one that this {holder} was made with "
+            f"({' or '.join(by_fingerprint)}); restore that one"
+        )
+    return decrypt(derive(secret_key.encode(), "wrapping"), by_fingerprint[ours], STATE)
+
+
+def open_or_create(db: Session, settings: Settings) -> tuple[bytes, bool]:
+    """The root key, and whether this call made it. A secret key is never made over existing data."""
+    is_new = state.get(db, STATE) is None
+    if is_new and settings.secret_key is None and not key_file(settings).exists():
+        save(key_file(settings), new_secret_key(), replace=False)
+    key = secret_key(settings)
+    created = is_new and insert_new(db, State, name=STATE, value=wrap(secrets.token_bytes(32), key))
+    return unwrap(state.get(db, STATE) or "", key), created
+
+
+def key_file(settings: Settings) -> Path:
+    return settings.data_dir / "secret.key"
+
+
+def new_secret_key() -> str:
+    return secrets.token_hex(32)
+
+
+def secret_key(settings: Settings) -> str:
+    if settings.secret_key is not None:
+        return settings.secret_key.get_secret_value().strip()
+    if not key_file(settings).exists():
+        raise InputError(f"the secret key {key_file(settings)} is missing; restore it, or set AUTHSRV_SECRET_KEY")
+    return read(key_file(settings))
+
+
+def read(path: Path) -> str:
+    key = text.decode_file(files.read(path)).strip()
+    if len(key) < 32:
+        raise InputError(f"{path} is too short to be a secret key, which has 32 characters or more")
+    return key
+
+
+def save(path: Path, key: str, *, replace: bool) -> None:
+    """Whole, durable and with mode 0600. Without `replace`, of processes that race, the first one's key stands."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "key")
+            with open(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600), "w") as file:
+                file.write(key + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            (os.replace if replace else os.link)(draft, path)
+        files.sync_folder(path.parent)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

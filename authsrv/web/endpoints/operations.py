@@ -1,0 +1,41 @@
+"""Health, readiness and metrics."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv.core import root_key, state
+from authsrv.manage import api_keys
+from authsrv.protocol.errors import Refusal
+from authsrv.web import metrics, requests
+from authsrv.web.endpoints.base import endpoint, reply
+
+
+def routes(base: str) -> list[Route]:
+    """At the root too, so that a probe need not know the issuer's path."""
+    handlers = {"healthz": healthz, "readyz": readyz, "metrics": show_metrics}
+    return [endpoint(f"{prefix}/{name}", GET=handler) for prefix in {base, ""} for name, handler in handlers.items()]
+
+
+async def healthz(request: Request) -> Response:
+    return reply({"status": "ok"})
+
+
+async def readyz(request: Request) -> Response:
+    instance = requests.instance(request)
+    await instance.database.read(state.get, root_key.STATE)
+    if instance.uptime.interrupted:  # It can be read, but the last write failed.
+        await instance.database.write(instance.uptime.beat)
+    return reply({"status": "ok"})
+
+
+async def show_metrics(request: Request) -> Response:
+    instance = requests.instance(request)
+    if not instance.settings.metrics_public and not await instance.database.read(
+        api_keys.find, requests.bearer(request)
+    ):
+        remedy = "Give the scraper a viewer's API key, or set AUTHSRV_METRICS_PUBLIC on a private network."
+        raise Refusal(
+            "invalid_token", "Send an API key as a bearer token.", reason="no API key", remedy=remedy, status=401
+        )
+    return Response(metrics.render(), media_type=metrics.CONTENT_TYPE)
