@@ -14,7 +14,7 @@ def _insert(db, model, rows):
         db.execute(insert(model.__table__), batch)
 
 
-def populate(db, _actor, users, grants, audit):
+def populate(db, _actor, users, grants, audit, rules=None):
     now, clients, resource = time.time(), max(users // 10, 1), db.query(Resource).first()
     kind = {"kind": "registered", "redirect_uris": ["http://localhost/cb"], "auth_methods": ["none"], "grant_types": []}
     limits = {"resources": [], "scopes": [], "groups": [], "note": "", "approved": False}
@@ -26,7 +26,11 @@ def populate(db, _actor, users, grants, audit):
     _insert(db, User, ({"id": f"u{n}", "name": f"user{n}", "name_key": f"user{n}"} for n in range(users)))
     _insert(db, Membership, ({"user_id": f"u{n}", "group_name": f"group{n % 2}"} for n in range(users)))
     _insert(db, Client, ({"id": f"{n:024x}", "name": f"App {n}", **kind} for n in range(clients)))
-    _insert(db, RuleRow, ({"id": str(n), "pattern": f"h{n}.test", "verdict": "allow", **limits} for n in range(users)))
+    _insert(
+        db,
+        RuleRow,
+        ({"id": str(n), "pattern": f"h{n}.test", "verdict": "allow", **limits} for n in range(rules or users)),
+    )
     granted = {
         "resource_id": resource.id,
         "scopes": ["notes:read"],

@@ -27,7 +27,8 @@ def serve(
     options.config = config or options.config
     with shared.instance(context) as instance:
         settings = instance.settings
-        _ = instance.fetcher  # Its settings are checked now, not at the first sign-in.
+        if settings.fetch_ca_file or settings.fetch_proxy:
+            _ = instance.fetcher  # These are checked now, not at the first sign-in.
         shared.require_free(settings.host, settings.port)
         with instance.database.snapshot() as db:
             token = users.setup_token(db, instance)

@@ -10,6 +10,8 @@ from authsrv.core.models import Client, Resource
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 
+KNOWN = "authsrv_client"
+"""In `Session.info`, with an id: a client that an earlier statement has already read."""
 UNUSED_LIFETIME = 7 * 86400
 # Documents are fewer because each may bring a logo.
 MAX_UNUSED = {"registered": 10_000, "document": 1000}
@@ -39,7 +41,7 @@ def check_document_id(db: Session, issuer: str, client_id: str) -> urls.Url:
 
 
 def find(db: Session, client_id: str) -> Client | None:
-    client = db.get(Client, client_id)
+    client: Client | None = db.info.get((KNOWN, client_id)) or db.get(Client, client_id)
     return client if client and (client.expires_at is None or client.expires_at > clock.now()) else None
 
 

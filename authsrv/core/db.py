@@ -24,6 +24,7 @@ from authsrv.protocol.errors import InputError, Refusal
 P = ParamSpec("P")
 T = TypeVar("T")
 _THREADS = 4
+_TOGETHER = 64
 BUSY_SECONDS = 10
 
 
@@ -100,6 +101,8 @@ class Database:
         is_sqlite = url.get_backend_name() == "sqlite"
         self._writer, self._reader = connect(url, writes=True), connect(url, writes=False)
         self._last_failed = False
+        self._together: list[tuple[Callable[[Session], Any], asyncio.Future[Any]]] = []
+        self._committer: asyncio.Task[None] | None = None
         self._write_threads = ThreadPoolExecutor(1 if is_sqlite else _THREADS, "db-write")
         self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
 
@@ -133,6 +136,30 @@ class Database:
 
         return await _hop(self._write_threads, run)
 
+    async def write_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `write`, but on SQLite all who wait share one commit and its sync. A refusal rolls nothing back."""
+        if self._writer.dialect.name != "sqlite":
+            return await self.write(work, *args, **kwargs)
+        context, answer = contextvars.copy_context(), asyncio.get_running_loop().create_future()
+        self._together.append((lambda db: context.run(work, db, *args, **kwargs), answer))
+        if self._committer is None or self._committer.done():
+            self._committer = asyncio.create_task(self._commit_together(), context=contextvars.Context())
+        result: T = await answer
+        return result
+
+    async def _commit_together(self) -> None:
+        while self._together:
+            batch, self._together = self._together[:_TOGETHER], self._together[_TOGETHER:]
+            try:
+                results = await self.write(_run_each, [work for work, _ in batch])
+            except Exception as error:
+                # The queue is answered too, rather than left to wait out a locked database batch by batch.
+                batch, self._together = batch + self._together, []
+                results = [error] * len(batch)
+            for (_, answer), result in zip(batch, results, strict=True):
+                if not answer.done():
+                    answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
+
     async def read(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         def run() -> T:
             with self.snapshot() as db:
@@ -145,6 +172,19 @@ class Database:
         self._read_threads.shutdown()
         self._reader.dispose()
         self._writer.dispose()
+
+
+def _run_each(db: Session, works: list[Callable[[Session], Any]]) -> list[Any]:
+    results = []
+    for work in works:
+        try:
+            results.append(work(db))
+        except Refusal as refusal:
+            results.append(refusal)
+        db.flush()
+        db.expunge_all()
+        db.info.clear()
+    return results
 
 
 def _hop(threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:

@@ -1,8 +1,9 @@
-"""Authlib's framework-neutral server, fitted to one request and one transaction."""
+"""Authlib's framework-neutral server, fitted to one request and one transaction at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from authlib.oauth2 import AuthorizationServer, OAuth2Error, OAuth2Request
 from authlib.oauth2.rfc6749 import ClientMixin, InvalidClientError
@@ -49,10 +50,20 @@ class Request(OAuth2Request[Party, None]):
 
 
 class Server(AuthorizationServer[Party, None, Reply]):
-    def __init__(self, db: Session, call: Call) -> None:
+    db: Session
+    call: Call
+
+    def __init__(self) -> None:
         super().__init__()
-        self.db, self.call = db, call
         self.register_client_auth_method(metadata.PRIVATE_KEY, lambda *_: self._authenticate_by_key())
+
+    @contextmanager
+    def serving(self, db: Session, call: Call) -> Iterator[Self]:
+        self.db, self.call = db, call
+        try:
+            yield self
+        finally:
+            del self.db, self.call
 
     def query_client(self, client_id: str) -> Party:
         # 401 makes some clients register again, which is the mend.

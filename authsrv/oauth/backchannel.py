@@ -17,11 +17,17 @@ from authsrv.protocol.errors import Refusal
 
 async def serve(call: Call) -> Reply | Permit:
     database = call.instance.database
-    reply = await database.write(_respond_if_fresh, call)
+    # A refused refresh has written nothing that must be undone, so refreshes can share a commit.
+    write = database.write_together if _is_refresh(call) else database.write
+    reply = await write(_respond_if_fresh, call)
     if isinstance(reply, Client):
         await _freshen(call, reply)
         return await database.write(_respond, call)
     return reply
+
+
+def _is_refresh(call: Call) -> bool:
+    return call.endpoint == "token" and call.params.get("grant_type") == metadata.REFRESH
 
 
 def _respond(db: Session, call: Call) -> Reply | Permit:
@@ -30,7 +36,7 @@ def _respond(db: Session, call: Call) -> Reply | Permit:
 
 def _respond_if_fresh(db: Session, call: Call) -> Reply | Permit | Client:
     """The reply, or else the client whose copy must be fetched first."""
-    if call.endpoint == "token" and call.params.get("grant_type") == metadata.REFRESH:
+    if _is_refresh(call):
         # This brings the client along, and so saves reading it.
         tokens.read_refresh_token(db, call.instance, call.params.get("refresh_token") or "", lock=True)
     client = lookup.find(db, call.credentials.unverified_client_id)

@@ -1,5 +1,6 @@
 """The token endpoint. It owns every step that grant types share, so that none of them can forget one."""
 
+import threading
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -36,11 +37,21 @@ class _AnyGrant(BaseGrant[Party, None], TokenEndpointMixin[Party, None]):
         return JsonResponse({"permit": _issue(self.server.db, self.server.call, self.request.client.row)})
 
 
+class _PerThread(threading.local):
+    """Building a server costs a tenth of a refresh."""
+
+    def __init__(self) -> None:
+        self.server = Server()
+        self.server.register_grant(_AnyGrant)
+
+
+_per_thread = _PerThread()
+
+
 def respond(db: Session, call: Call) -> tokens.Permit:
     call.params.require("grant_type")
-    server = Server(db, call)
-    server.register_grant(_AnyGrant)
-    permit: tokens.Permit = server.create_token_response()["permit"]
+    with _per_thread.server.serving(db, call) as server:
+        permit: tokens.Permit = server.create_token_response()["permit"]
     return permit
 
 
@@ -57,7 +68,9 @@ def _issue(db: Session, call: Call, client: Client) -> tokens.Permit:
     require_same_proof(call, claim.grant)
     claim.spend()
     refreshable = claim.grant.user is not None and metadata.REFRESH in client.grant_types
-    return tokens.permit(db, call.instance, claim.grant, scopes, refreshable=refreshable)
+    permit = tokens.permit(db, call.instance, claim.grant, scopes, refreshable=refreshable)
+    claim.save()
+    return permit
 
 
 def examine(db: Session, call: Call, client: Client) -> tuple[Claim, list[str]]:

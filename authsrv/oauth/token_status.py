@@ -108,10 +108,10 @@ class _Introspection(IntrospectionEndpoint[Party, None, Token]):
 
 def respond(db: Session, call: Call) -> Reply:
     call.params.require("token")
-    server = Server(db, call)
-    endpoint: Any = _Revocation(server) if call.endpoint == "revoke" else _Introspection(server)
-    server.register_endpoint(endpoint)
-    return server.create_endpoint_response(endpoint.ENDPOINT_NAME or "") or {}
+    with Server().serving(db, call) as server:
+        endpoint: Any = _Revocation(server) if call.endpoint == "revoke" else _Introspection(server)
+        server.register_endpoint(endpoint)
+        return server.create_endpoint_response(endpoint.ENDPOINT_NAME or "") or {}
 
 
 def introspect_for_resource(db: Session, instance: Instance, resource: Resource, unverified: str) -> Reply:

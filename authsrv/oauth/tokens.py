@@ -4,14 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Select, bindparam, select
-from sqlalchemy.orm import Session, contains_eager
+from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.clients import rulebook
 from authsrv.core import keys
 from authsrv.core.instance import Instance
-from authsrv.core.models import Grant, Resource, SigningKey, State, User
+from authsrv.core.models import Grant
+from authsrv.oauth import grant_rows
 from authsrv.protocol import jwt, secret
 from authsrv.protocol.errors import InputError
 
@@ -62,54 +61,23 @@ def permit(db: Session, instance: Instance, grant: Grant, scopes: list[str], *, 
         signer=instance.keys.signer(db, grant.resource.algorithm),
         claims={name: value for name, value in claims.items() if value},
         lifetime=lifetime,
-        refresh_token=_refresh_token(instance, grant, grant.generation) if refreshable else None,
+        refresh_token=refresh_token(instance, grant, grant.generation) if refreshable else None,
     )
 
 
-def _refresh_token(instance: Instance, grant: Grant, generation: int) -> str:
+def refresh_token(instance: Instance, grant: Grant, generation: int) -> str:
     """Derived, never stored: a grant is one row however often it is refreshed."""
     proof = instance.keys.mac("refresh token", grant.id, str(generation), grant.salt)
     return f"authsrv_rt_{grant.id}.{generation}.{proof}"
 
 
-def _whole_grant() -> Select[Grant, Any, Any]:
-    signing = (SigningKey.algorithm == Resource.algorithm, SigningKey.signs_from <= bindparam("now"))
-    signer = select(SigningKey.kid).where(*signing).order_by(SigningKey.signs_from.desc()).limit(1).scalar_subquery()
-    version = select(State.value).where(State.name == rulebook.VERSION).scalar_subquery()
-    query = (
-        select(Grant, signer, version)
-        .join(Grant.client)
-        .join(Grant.resource)
-        .join(Grant.user)
-        .outerjoin(User.memberships)
-    )
-    loaded = (
-        contains_eager(Grant.client),
-        contains_eager(Grant.resource),
-        contains_eager(Grant.user, User.memberships),
-    )
-    return query.options(*loaded).where(Grant.id == bindparam("id"))
-
-
-_WHOLE_GRANT = _whole_grant()
-_WHOLE_GRANT_LOCKED = _WHOLE_GRANT.with_for_update(of=Grant)
-
-
 def read_refresh_token(db: Session, instance: Instance, unverified: str, *, lock: bool) -> RefreshToken | None:
-    """A token that we made, of any generation, whether or not its grant lives.
-
-    Refreshing is most of the server's work, so one prebuilt statement reads all that it needs, once a transaction.
-    """
-    match = _REFRESH_TOKEN.fullmatch(unverified)
-    if match is None:
-        return None
+    """A token that we made, of any generation, whether or not its grant lives. It is read once a transaction."""
     if (unverified, lock) not in db.info:
-        statement, token = _WHOLE_GRANT_LOCKED if lock else _WHOLE_GRANT, None
-        for grant, signer, version in db.execute(statement, {"id": match[1], "now": clock.now()}).unique().all():
-            if secret.same(unverified, _refresh_token(instance, grant, int(match[2]))):
-                token = RefreshToken(grant, int(match[2]))
-                db.info[keys.SIGNER], db.info[rulebook.VERSION] = signer, version
-        db.info[unverified, lock] = token
+        match = _REFRESH_TOKEN.fullmatch(unverified)
+        grant = grant_rows.read(db, match[1], lock=lock) if match else None
+        genuine = match and grant and secret.same(unverified, refresh_token(instance, grant, int(match[2])))
+        db.info[unverified, lock] = RefreshToken(grant, int(match[2])) if genuine and match and grant else None
     found: RefreshToken | None = db.info[unverified, lock]
     return found
 

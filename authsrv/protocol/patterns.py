@@ -129,6 +129,7 @@ def for_host(host: str) -> list[str]:
     return [host, *("*." + ".".join(labels[start:]) for start in range(1, len(labels)))]
 
 
+@functools.lru_cache(64)
 def for_document(client_id: str) -> list[str]:
     url = urls.parse(client_id)
     exact = _spell(url)
@@ -146,6 +147,7 @@ def for_loose_reading(client_id: str) -> list[str]:
     return [pattern for reading in sorted(readings) for pattern in for_document(url.origin + reading)]
 
 
+@functools.lru_cache(256)
 def for_redirect(uri: str) -> list[str]:
     redirect = redirects.parse(uri)
     if redirect.url is None:

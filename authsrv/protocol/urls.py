@@ -1,5 +1,6 @@
 """One strict URL parser. It refuses whatever a browser and an HTTP library might read differently."""
 
+import functools
 import ipaddress
 import re
 from dataclasses import dataclass
@@ -64,6 +65,7 @@ def check_characters(raw: str) -> None:
         raise InputError("it has a fragment (#)" if found[0] == "#" else f"it holds the character {found[0]!a}")
 
 
+@functools.lru_cache(256)
 def parse(raw: str) -> Url:
     """An absolute http or https URL. The error's message completes "… cannot be used: "."""
     check_characters(raw)

@@ -20,6 +20,8 @@ class Claim:
     scopes: list[str]
     spend: Callable[[], None]
     """Use the credential up. Called last, so a request that is wrong in any other way is never taken for a replay."""
+    save: Callable[[], None] = lambda: None
+    """Store the grant, if the session will not."""
 
 
 Finder = Callable[[Session, Call, Client], Claim]

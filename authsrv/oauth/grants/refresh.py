@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core import attempts
 from authsrv.core.models import Client, Grant
-from authsrv.oauth import tokens
+from authsrv.oauth import grant_rows, tokens
 from authsrv.oauth.call import Call
 from authsrv.oauth.grants.claim import Claim, invalid_grant, replayed
 from authsrv.protocol import scopes
@@ -28,7 +28,12 @@ def find(db: Session, call: Call, client: Client) -> Claim:
         )
     attempts.about_grant(token.grant)
     wanted = _narrow(token.grant, scopes.split(call.params.get("scope")))
-    return Claim(token.grant, wanted, partial(_rotate, db, call, token.grant, token.generation))
+    return Claim(
+        token.grant,
+        wanted,
+        partial(_rotate, db, call, token.grant, token.generation),
+        partial(grant_rows.write, db, token.grant),
+    )
 
 
 def _narrow(grant: Grant, asked: list[str]) -> list[str]:
