@@ -106,9 +106,8 @@ async def test_the_sdk_resumes_a_stream_that_the_server_closed(connect):
 
 
 async def first_data(session, **headers):
-    async with session.http.stream(
-        "GET", session.url, headers=session.headers | bearer(session.token) | headers
-    ) as reply:
+    sent = session.headers | bearer(session.token) | headers
+    async with asyncio.timeout(20), session.http.stream("GET", session.url, headers=sent) as reply:
         if reply.status_code != 200:
             return reply.status_code
         async for line in reply.aiter_lines():

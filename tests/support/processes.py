@@ -67,7 +67,7 @@ class Live(ExitStack):
         super().__init__()
         self.folder, self.database, self.logs = folder, database, {}
         self.env = os.environ | {f"AUTHSRV_{name.upper()}": str(value) for name, value in database.items()}
-        self.env["PYTHONPATH"] = str(ROOT)
+        self.env |= {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}  # Else every start compiles anew.
         self.authsrv = [sys.executable, "-m", "authsrv"]
         self.processes = {}
 
