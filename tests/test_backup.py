@@ -31,12 +31,12 @@ async def test_a_backup_moves_to_postgresql_and_back(world, cli, alice, key, sta
     assert key.encode() not in gzip.decompress(file.read_bytes())
 
     server = stack.enter_context(postgres.running())
-    for settings in ({"database_url": server.url}, {}):
+    for url in (server.url, f"sqlite:///{tmp_path}/moved.db"):
         # The client goes on refreshing after the backup, and a copy of it lags one token behind.
         lagging = (await client.refresh(tokens)).json()
         tokens = (await client.refresh(lagging)).json()
         time.advance(DAY)
-        settings |= {"data_dir": tmp_path / str(len(settings)), "secret_key": key}
+        settings = {"database_url": url, "data_dir": tmp_path / "moved", "secret_key": key}
         restore(file, **settings)
         moved = await World.start(stack, **settings)
         client.http = moved.http

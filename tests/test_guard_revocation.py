@@ -195,8 +195,13 @@ async def test_a_request_just_after_the_guard_went_idle_is_watched_again(guarded
     site = guarded()
     await site.call(token)
     await asyncio.sleep(0.3)
+    monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 60)
     polls = len(site.asked)
 
     await site.call(token)
 
-    assert len(site.asked) > polls
+    for _ in range(400):
+        if len(site.asked) > polls + 2:
+            break
+        await asyncio.sleep(0.05)
+    assert len(site.asked) > polls + 2

@@ -91,7 +91,7 @@ class Tokens:
         self._used_at = now = clock.ticks()
         if now - self.revocations.known_as_of > MAX_AGE or self._introspect or self.fault(verified):
             return None
-        return verified
+        return verified if self._watcher.running else None
 
     async def check(self, unverified: str) -> Verified:
         """Raises InputError, which says what is wrong with the token, or UnreachableError."""
@@ -154,7 +154,6 @@ class Tokens:
                     del self.open[task]
                     task.cancel()
             await asyncio.sleep(next_poll - loop.time())
-        self.revocations.known_as_of = -math.inf  # So that the next request starts this again.
 
     async def close(self) -> None:
         for job in (self._watcher, self.revocations.poll, self.keys.fetch):
