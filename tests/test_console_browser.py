@@ -32,6 +32,15 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     async def go(section):
         await admin.get_by_role("navigation").get_by_role("link", name=section, exact=True).click()
 
+    async def go_to_attempts(once_listing):
+        """Attempts are written in batches, a moment after they happen."""
+        for _ in range(100):
+            await admin.goto(f"{app.issuer}/admin/attempts")
+            if await admin.get_by_role("link", name=once_listing, exact=True).count():
+                return
+            await admin.wait_for_timeout(200)
+        raise AssertionError(f"no attempt says {once_listing!r}")
+
     async def tour(state):
         for section in await admin.get_by_role("navigation").get_by_role("link").all_inner_texts():
             await go(section)
@@ -54,7 +63,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
 
     # She tries too early, and the reference that she gets leads to the mend.
     await alice.goto(app.authorization_url())
-    await go("Attempts")
+    await go_to_attempts("Unknown resource")
     await admin.get_by_label("Search").fill(await alice.locator("#reference").inner_text())
     await press("Search")
     await press("Unknown resource", "attempt-refused")
@@ -77,7 +86,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     await alice.get_by_role("button", name="Allow").click(timeout=60_000)
     await expect(alice.get_by_role("heading")).to_have_text("Back")
     tokens = (await app.redeem(re.search(r"code=([^&]+)", alice.url)[1])).json()
-    await go("Attempts")
+    await go_to_attempts("Got a token")
     await press("Got a token", "attempt-connected")
     await press(f"127.0.0.1:{host.port}", "client")
     for section, label, value in (("API keys", "Name", "deploy"), ("Webhooks", "URL", "https://hooks.example.com/x")):
