@@ -1,0 +1,106 @@
+"""The names that a release offers to programs and operators. `python -m tests.releases.surface` prints today's."""
+
+import dataclasses
+import inspect
+import json
+import tempfile
+from pathlib import Path
+
+import typer
+from fastapi.routing import iter_route_contexts
+
+from authsrv import cli, files, guard
+from authsrv.core.instance import open_instance
+from authsrv.core.models import Base
+from authsrv.core.settings import Settings
+from authsrv.guard import testing
+from authsrv.manage import configuration
+from authsrv.web.app import App
+
+
+def templates():
+    folder = files.shipped("templates")
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def columns():
+    return [f"{table.name}.{column.name}" for table in Base.metadata.sorted_tables for column in table.columns]
+
+
+def commands(command=None, path="authsrv"):
+    """Each command, the position of each of its arguments, and each spelling of each of its options."""
+    command = command or typer.main.get_command(cli.app)
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
+    found = [path]
+    found += [f"{path} <argument {position}>" for position in range(len(arguments))]
+    for option in options:
+        value = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"
+        found += [f"{path} {spelling}{value}" for spelling in (*option.opts, *option.secondary_opts)]
+    for name in command.list_commands(None) if hasattr(command, "list_commands") else ():
+        found += commands(command.get_command(None, name), f"{path} {name}")
+    return found
+
+
+def routes():
+    with tempfile.TemporaryDirectory() as folder, open_instance(Settings(data_dir=Path(folder))) as instance:
+        served = iter_route_contexts(App(instance).routes.routes)
+        return [f"{method} {route.path}" for route in served for method in route.methods]
+
+
+def configuration_keys():
+    schema = configuration.schema()
+    found = []
+    for table, described in schema["properties"].items():
+        reference = described.get("items") or described["anyOf"][0]
+        keys = schema["$defs"][reference["$ref"].rpartition("/")[2]]["properties"]
+        found += [f"{table}.{key}" for key in keys]
+    return found
+
+
+def parameters(name, function):
+    """Each parameter with its default, and with its position unless it is keyword-only."""
+    found = [name]
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        found.append(f"{name}({place}{parameter.name}{default})")
+    return found
+
+
+def exports():
+    found = []
+    for module in (guard, testing):
+        for name in module.__all__:
+            exported = getattr(module, name)
+            path = f"{module.__name__}.{name}"
+            if inspect.isfunction(exported):
+                found += parameters(path, exported)
+                continue
+            found.append(path)
+            if dataclasses.is_dataclass(exported):
+                found += [f"{path}.{field.name}" for field in dataclasses.fields(exported)]
+            for member, value in vars(exported).items():
+                is_public = not member.startswith("_") or member in ("__init__", "__call__", "__enter__")
+                if is_public and inspect.isfunction(value):
+                    found += parameters(f"{path}.{member}", value)
+                elif is_public:
+                    found.append(f"{path}.{member}")
+    return found
+
+
+def surface():
+    parts = {
+        "templates": templates(),
+        "columns": columns(),
+        "settings": Settings.model_fields,
+        "commands": commands(),
+        "routes": routes(),
+        "configuration keys": configuration_keys(),
+        "exports": exports(),
+    }
+    return {part: sorted(set(names)) for part, names in parts.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), indent=1))
