@@ -53,7 +53,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 conformance: .venv/.dev node
-	FORBID_SKIPS=1 $(PYTEST) -s tests/test_conformance.py
+	FORBID_SKIPS=1 $(PYTEST) -s tests/clients/test_conformance.py
 
 check-install: .venv/.dev
 	$(PYTEST) -n 2 tests/check_install.py

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from authsrv.clients import rulebook
+from authsrv.core.db.models import RuleRow
 from authsrv.core.instance import open_instance
-from authsrv.core.models import RuleRow
 from authsrv.core.settings import Settings
 from authsrv.protocol.policy import VERDICTS, Subject
 

@@ -5,7 +5,7 @@ import time
 
 from sqlalchemy import insert
 
-from authsrv.core.models import Attempt, AuditEntry, Client, Grant, Group, Membership, Resource, RuleRow, User
+from authsrv.core.db.models import Attempt, AuditEntry, Client, Grant, Group, Membership, Resource, RuleRow, User
 
 
 def _insert(db, model, rows):

@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.accounts import throttle
-from authsrv.core import events
-from authsrv.core.db import insert_new
+from authsrv.core.db.models import Authenticator, User
+from authsrv.core.db.statements import insert_new
 from authsrv.core.keys import Keys
-from authsrv.core.models import Authenticator, User
+from authsrv.core.records import events
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal
 

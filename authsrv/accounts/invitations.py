@@ -4,7 +4,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.models import Invitation, User
+from authsrv.core.db.models import Invitation, User
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 

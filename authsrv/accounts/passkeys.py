@@ -8,10 +8,11 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import events, once
-from authsrv.core.db import insert_new
+from authsrv.core import single_use
+from authsrv.core.db.models import Passkey, SignIn, User
+from authsrv.core.db.statements import insert_new
 from authsrv.core.instance import Instance
-from authsrv.core.models import Passkey, SignIn, User
+from authsrv.core.records import events
 from authsrv.core.settings import Settings
 from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError, Refusal
@@ -42,7 +43,7 @@ def _spend_challenge(db: Session, instance: Instance, bound_to: str, credential:
     if not stamp or not secret.same(sent, _challenge(instance, bound_to, stamp)):
         raise InputError("its challenge was not made for this browser")
     until = int(stamp.partition(".")[0])
-    if until <= clock.now() or not once.use(db, "passkey challenge", stamp, until=until):
+    if until <= clock.now() or not single_use.use(db, "passkey challenge", stamp, until=until):
         raise InputError("its challenge has expired or has been used")
     return secret.decode(sent)
 

@@ -9,9 +9,9 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.accounts import passwords, throttle, users
-from authsrv.core import attempts, events
+from authsrv.core.db.models import BrowserSession, Identity, SignIn, User
 from authsrv.core.instance import Instance
-from authsrv.core.models import BrowserSession, Identity, SignIn, User
+from authsrv.core.records import attempts, events
 from authsrv.protocol import secret, text
 from authsrv.protocol.addresses import Source
 from authsrv.protocol.errors import Refusal

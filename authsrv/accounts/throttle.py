@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db import upsert
+from authsrv.core.db.models import Throttle
+from authsrv.core.db.statements import upsert
 from authsrv.core.keys import Keys
-from authsrv.core.models import Throttle
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 
@@ -52,7 +53,7 @@ def count_try(db: Session, counters: Counters) -> None:
     count(db, "password", counters.address, counters.pair, *([] if is_familiar else [counters.account]))
 
 
-def count(db: Session, guessed: str, *counters: Counter) -> None:
+def count(db: Session, guessed: Literal["password", "code"], *counters: Counter) -> None:
     """A refusal rolls the counts back, so trying too early never lengthens the wait."""
     now = clock.now()
     for counter in counters:
@@ -70,7 +71,7 @@ def count(db: Session, guessed: str, *counters: Counter) -> None:
                 raise Refusal(
                     "temporarily_unavailable",
                     f"Too many wrong {guessed}s. Try again in {text.span(wait)}.",
-                    reason=f"{guessed} throttled",
+                    reason="password throttled" if guessed == "password" else "code throttled",
                     remedy="The wait ends by itself. If the user did not try, someone is guessing.",
                     status=429,
                     retry_after=math.ceil(wait),

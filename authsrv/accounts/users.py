@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.db import insert_new
-from authsrv.core.models import Group, Membership, User
+from authsrv.core.db.models import Group, Membership, User
+from authsrv.core.db.statements import insert_new
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
 

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from authsrv import clock
-from authsrv.core import fetch
-from authsrv.core.fetch import Fetcher, FetchError
+from authsrv.core.outbound import fetch
+from authsrv.core.outbound.fetch import Fetcher, FetchError
 from authsrv.core.settings import Settings
 from authsrv.protocol import addresses, jsontext, text, urls
 from authsrv.protocol.addresses import Address

@@ -9,7 +9,7 @@ from authsrv.cli import shared
 from authsrv.protocol import text
 
 if TYPE_CHECKING:
-    from authsrv.core.models import Client
+    from authsrv.core.db.models import Client
 
 app = shared.group("MCP apps. Most need no entry: they publish a document or register themselves.")
 

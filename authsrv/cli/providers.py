@@ -8,7 +8,7 @@ from authsrv.cli import named, shared
 
 
 def _addresses(issuer: str, name: str) -> dict[str, str]:
-    from authsrv.accounts.providers.profile import logout_uri, redirect_uri
+    from authsrv.federation.profile import logout_uri, redirect_uri
 
     return {"redirect_uri": redirect_uri(issuer, name), "backchannel_logout_uri": logout_uri(issuer, name)}
 

@@ -18,7 +18,7 @@ def serve(
     config: shared.ConfigOption = None,
 ) -> None:
     """Migrate the database, then serve."""
-    from authsrv.core import state
+    from authsrv.core.db import state
     from authsrv.manage import users
     from authsrv.web import server
 

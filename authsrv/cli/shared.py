@@ -63,7 +63,7 @@ def instance(context: typer.Context) -> Iterator["Instance"]:
 
 def _as_last_served(opened: "Instance") -> "Instance":
     """A command that is given no issuer prints links under the one that the server was given."""
-    from authsrv.core import state
+    from authsrv.core.db import state
     from authsrv.core.settings import DEFAULT_ISSUER
 
     with opened.database.snapshot() as db:

@@ -125,9 +125,9 @@ def recover(
     json: shared.Json = False,
 ) -> None:
     """Void a user's password, and print a one-time link that signs them in."""
-    from authsrv.manage import credentials
+    from authsrv.manage import users
 
     with shared.working(context) as (instance, db):
         issuer = instance.settings.issuer
-        link = credentials.recover(db, shared.ACTOR, issuer, name, remove_factors=remove_factors, unlink=unlink)
+        link = users.recover(db, shared.ACTOR, issuer, name, remove_factors=remove_factors, unlink=unlink)
     shared.show({"link": link}, json, "It works once, within 3 days.")

@@ -7,8 +7,8 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
-from authsrv.core import events
-from authsrv.core.models import Client, Grant
+from authsrv.core.db.models import Client, Grant
+from authsrv.core.records import events
 from authsrv.protocol import jsontext, patterns, redirects, secret, text
 
 

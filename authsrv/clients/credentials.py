@@ -7,11 +7,12 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import metadata
-from authsrv.core import once
-from authsrv.core.models import Client
+from authsrv.core import single_use
+from authsrv.core.db.models import Client
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.protocol.params import Params
+from authsrv.protocol.reasons import Reason
 
 ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
 MAX_ASSERTION_LIFE = 3600
@@ -47,7 +48,7 @@ def parse(params: Params, authorization: str | None) -> Credentials:
     return Credentials(named[0], methods[0] if methods else metadata.NONE, assertion)
 
 
-def unauthenticated(description: str, *, reason: str, remedy: str, sent: str = "", expected: str = "") -> Refusal:
+def unauthenticated(description: str, *, reason: Reason, remedy: str, sent: str = "", expected: str = "") -> Refusal:
     return Refusal(
         "invalid_client", description, reason=reason, remedy=remedy, sent=sent, expected=expected, status=401
     )
@@ -89,7 +90,7 @@ def verify_assertion(db: Session, client: Client, assertion: jwt.Unverified, aud
             raise InputError(f"its aud must be {audiences[0]} alone")
         if claims["exp"] > now + MAX_ASSERTION_LIFE + jwt.LEEWAY:
             raise InputError("it must expire within an hour")
-        if not once.use(db, "client assertion", client.id, claims["jti"], until=claims["exp"] + jwt.LEEWAY):
+        if not single_use.use(db, "client assertion", client.id, claims["jti"], until=claims["exp"] + jwt.LEEWAY):
             raise InputError("its jti has been used before")
     except InputError as error:
         raise _bad_assertion(error) from None

@@ -2,17 +2,19 @@
 
 import re
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import changes, lookup, metadata
-from authsrv.core import events
-from authsrv.core.db import insert_new
-from authsrv.core.fetch import Fetcher, FetchError
-from authsrv.core.models import Client
+from authsrv.core.db.models import Client
+from authsrv.core.db.statements import insert_new
+from authsrv.core.outbound.fetch import Fetcher, FetchError
+from authsrv.core.records import events
 from authsrv.protocol import caching, jsontext, jwt
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.reasons import Reason
 
 MAX_BYTES = 64 * 1024
 LAST_GOOD_COPY_LASTS = 7 * 86400
@@ -68,13 +70,15 @@ async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]
     return keys, caching.lifetime(fetched.headers, clock.now())
 
 
-def _refusal(what: str, url: str, error: FetchError | InputError) -> Refusal:
+def _refusal(what: Literal["document", "key set"], url: str, error: FetchError | InputError) -> Refusal:
     ask_makers = f"The client's makers must mend the {what}. Until then, you can pin a corrected document."
+    unreachable: Reason = "unreachable document" if what == "document" else "unreachable key set"
+    unusable: Reason = "unusable document" if what == "document" else "unusable key set"
     if isinstance(error, FetchError):
         return (TransientRefusal if error.transient else Refusal)(
             "invalid_client",
             f"The app's {what} could not be loaded: {error.public}.",
-            reason=error.reason if error.reason == "barred address" else f"unreachable {what}",
+            reason="barred address" if error.reason == "barred address" else unreachable,
             remedy=_REMEDIES.get(error.reason, ask_makers),
             detail=f"{url}: {error.detail}",
         )
@@ -88,7 +92,7 @@ def _refusal(what: str, url: str, error: FetchError | InputError) -> Refusal:
             sent=error.claimed,
             expected=url,
         )
-    return Refusal("invalid_client", description, reason=f"unusable {what}", remedy=ask_makers, detail=url)
+    return Refusal("invalid_client", description, reason=unusable, remedy=ask_makers, detail=url)
 
 
 def store(db: Session, url: str, download: Download) -> None:

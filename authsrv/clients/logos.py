@@ -6,10 +6,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, undefer
 
 from authsrv import clock
-from authsrv.core.db import upsert
-from authsrv.core.fetch import FetchError
+from authsrv.core.db.models import Client, Logo
+from authsrv.core.db.statements import upsert
 from authsrv.core.instance import Instance
-from authsrv.core.models import Client, Logo
+from authsrv.core.outbound.fetch import FetchError
 from authsrv.protocol import secret
 
 MAX_BYTES = 256 * 1024

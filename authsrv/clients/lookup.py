@@ -6,7 +6,7 @@ from sqlalchemy import delete, select, union_all
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.models import Client, Provider, Resource, Workload
+from authsrv.core.db.models import Client, Provider, Resource, Workload
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 

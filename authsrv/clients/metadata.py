@@ -8,7 +8,7 @@ from typing import Any
 from authlib.oauth2.rfc7591 import ClientMetadataClaims
 from joserfc.errors import JoseError
 
-from authsrv.core.models import Client
+from authsrv.core.db.models import Client
 from authsrv.protocol import jsontext, jwt, redirects, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.grant_types import CODE, DEVICE, JWT_BEARER, MACHINE, REFRESH

@@ -6,8 +6,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.clients import changes, lookup, metadata, reviews, rulebook
 from authsrv.clients.metadata import Metadata
-from authsrv.core import attempts, state
-from authsrv.core.models import Client
+from authsrv.core.db import state
+from authsrv.core.db.models import Client
+from authsrv.core.records import attempts
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError, Refusal
 

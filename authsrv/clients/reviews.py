@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session, selectinload
 
 from authsrv import clock
 from authsrv.clients import lookup
-from authsrv.core import events
-from authsrv.core.models import Client, Resource, ReviewRequest, User
+from authsrv.core.db.models import Client, Resource, ReviewRequest, User
+from authsrv.core.records import events
 from authsrv.protocol import secret
 
 LIFETIME = 14 * 86400

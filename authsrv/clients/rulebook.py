@@ -13,8 +13,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import state
-from authsrv.core.models import Client, Resource, RuleRow, User
+from authsrv.core.db import state
+from authsrv.core.db.models import Client, Resource, RuleRow, User
 from authsrv.protocol import patterns, policy, secret
 from authsrv.protocol.grant_types import DEVICE
 from authsrv.protocol.policy import Decision, Rule, Subject, Verdict

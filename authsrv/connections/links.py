@@ -8,11 +8,12 @@ from sqlalchemy.orm import Session, joinedload
 from authsrv import clock
 from authsrv.connections import vault
 from authsrv.connections.vault import Credential
-from authsrv.core import attempts, events, trips
-from authsrv.core.db import take_turns
+from authsrv.core import redirect_state
+from authsrv.core.db.locks import take_turns
+from authsrv.core.db.models import Connection, ConnectionLink, Resource, Service, User
 from authsrv.core.keys import Keys
-from authsrv.core.models import Connection, ConnectionLink, Resource, Service, User
-from authsrv.core.trips import Ticket
+from authsrv.core.records import attempts, events
+from authsrv.core.redirect_state import Ticket
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 
@@ -85,8 +86,10 @@ def set_out(
 ) -> Ticket:
     """The link lasts until its user is back from the service."""
     link = require(db, link_id, user)
-    link.expires_at = max(link.expires_at, clock.now() + trips.LIFETIME)
-    return trips.begin(db, keys, browser, network, link.service_id, {"link": link_id, "scope": " ".join(scopes)})
+    link.expires_at = max(link.expires_at, clock.now() + redirect_state.LIFETIME)
+    return redirect_state.begin(
+        db, keys, browser, network, link.service_id, {"link": link_id, "scope": " ".join(scopes)}
+    )
 
 
 def spend(db: Session, link_id: str, user: User) -> ConnectionLink:

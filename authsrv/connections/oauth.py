@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from authsrv.connections.presets import PRESETS
 from authsrv.connections.vault import Credential
-from authsrv.core import upstream
+from authsrv.core.db.models import Service
 from authsrv.core.instance import Instance
-from authsrv.core.models import Service
-from authsrv.core.trips import Ticket
-from authsrv.core.upstream import Registration, Site, TokenRefusal
+from authsrv.core.outbound import oauth_client
+from authsrv.core.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
+from authsrv.core.redirect_state import Ticket
 from authsrv.protocol import jsontext, redirects, urls
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
@@ -22,7 +22,7 @@ _ENDED = ("invalid_grant", "bad_refresh_token", "interaction_required", "invalid
 
 @dataclass(frozen=True)
 class _Server:
-    site: Site
+    site: RemoteServer
     us: Registration
     metadata: dict[str, Any]
 
@@ -32,23 +32,23 @@ def redirect_uri(issuer: str, name: str) -> str:
     return f"{issuer}/services/{name}/callback"
 
 
-def site_of(service: Service) -> Site:
-    return Site(service.label, "service", service.allow_private)
+def site_of(service: Service) -> RemoteServer:
+    return RemoteServer(service.label, "service", service.allow_private)
 
 
 def secret_place(service: Service) -> str:
     return f"service {service.id}"
 
 
-async def _discover(instance: Instance, site: Site, issuer: str) -> dict[str, Any]:
+async def _discover(instance: Instance, site: RemoteServer, issuer: str) -> dict[str, Any]:
     needed, parsed = ("authorization_endpoint", "token_endpoint"), urls.parse(issuer)
     try:
-        return await instance.upstream.metadata(site, issuer, *needed)
+        return await instance.oauth_client.metadata(site, issuer, *needed)
     except Refusal as refusal:
         if refusal.status == 503:
             raise
     url = parsed.origin + urls.well_known(parsed, "oauth-authorization-server")
-    return await instance.upstream.metadata(site, issuer, *needed, url=url)
+    return await instance.oauth_client.metadata(site, issuer, *needed, url=url)
 
 
 async def _server(instance: Instance, service: Service) -> _Server:
@@ -83,10 +83,10 @@ async def authorization_url(instance: Instance, service: Service, ticket: Ticket
 
 
 async def _get(instance: Instance, server: _Server, **form: str) -> Credential:
-    reply = await instance.upstream.token(server.site, server.metadata["token_endpoint"], server.us, **form)
+    reply = await instance.oauth_client.token(server.site, server.metadata["token_endpoint"], server.us, **form)
     lasts, refresh_token = str(reply.get("expires_in")).partition(".")[0], reply.get("refresh_token")
     return Credential(
-        upstream.access_token(server.site, reply),
+        oauth_client.access_token(server.site, reply),
         refresh_token if isinstance(refresh_token, str) and refresh_token else form.get("refresh_token", ""),
         int(lasts) or None if lasts.isascii() and lasts.isdigit() and len(lasts) < 12 else None,
     )
@@ -133,9 +133,9 @@ async def revoke(instance: Instance, service: Service, credential: Credential) -
         if service.preset == "github":
             headers = replace(us, by_basic=True).sign({})[0] | {"content-type": "application/json"}
             url, body = url.replace("{client_id}", quote(us.client_id, safe="")), {"access_token": credential.value}
-            answer = await instance.upstream.ask(server.site, url, headers, jsontext.dumps(body), "DELETE")
+            answer = await instance.oauth_client.ask(server.site, url, headers, jsontext.dumps(body), "DELETE")
         else:
-            answer = await instance.upstream.ask(
+            answer = await instance.oauth_client.ask(
                 server.site, url, *us.sign({"token": credential.refresh_token or credential.value})
             )
     except Refusal:

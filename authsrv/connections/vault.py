@@ -8,9 +8,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import clock
-from authsrv.core.db import take_turns
+from authsrv.core.db.locks import take_turns
+from authsrv.core.db.models import Connection, Service, User
 from authsrv.core.keys import Keys
-from authsrv.core.models import Connection, Service, User
 
 REFRESH_AHEAD = 120
 REFRESH_BLINDLY = 900

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from authsrv.core import db, migrate
+from authsrv.core.db import engine, migrate
+from authsrv.core.db.database import Database
 from authsrv.core.keys import Keys
 from authsrv.core.limits import Limit
+from authsrv.core.records.timeline import Buffer
 from authsrv.core.settings import Settings
-from authsrv.core.timeline import Buffer
 from authsrv.core.uptime import Uptime
 
 if TYPE_CHECKING:
-    from authsrv.core.fetch import Fetcher
-    from authsrv.core.upstream import Upstream
+    from authsrv.core.outbound.fetch import Fetcher
+    from authsrv.core.outbound.oauth_client import OAuthClient
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,22 @@ class Limits:
 @dataclass(frozen=True)
 class Instance:
     settings: Settings
-    database: db.Database
+    database: Database
     keys: Keys
     uptime: Uptime = field(default_factory=Uptime)
     timeline: Buffer = field(default_factory=Buffer)
 
     @cached_property
     def fetcher(self) -> "Fetcher":
-        from authsrv.core.fetch import Fetcher  # Few commands need it, and it is slow to load.
+        from authsrv.core.outbound.fetch import Fetcher
 
         return Fetcher(self.settings)
 
     @cached_property
-    def upstream(self) -> "Upstream":
-        from authsrv.core.upstream import Upstream
+    def oauth_client(self) -> "OAuthClient":
+        from authsrv.core.outbound.oauth_client import OAuthClient
 
-        return Upstream(self.fetcher)
+        return OAuthClient(self.fetcher)
 
     @cached_property
     def limits(self) -> Limits:
@@ -64,9 +65,9 @@ class Instance:
 @contextmanager
 def open_instance(settings: Settings) -> Iterator[Instance]:
     """Works on an empty data folder, and beside other processes."""
-    url = db.locate(settings)
+    url = engine.locate(settings)
     migrate.upgrade(url)
-    with closing(db.Database(url)) as database:
+    with closing(Database(url)) as database:
         with database.transaction() as session:
             keys = Keys(session, settings)
         yield Instance(settings, database, keys)

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core import root_key
-from authsrv.core.models import SigningKey
+from authsrv.core.db.models import SigningKey
 from authsrv.core.settings import Settings
 from authsrv.protocol import jsontext, jwt, secret
 

@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from sqlalchemy.orm import Session
 
 from authsrv import files
-from authsrv.core import state
-from authsrv.core.db import insert_new
-from authsrv.core.models import State
+from authsrv.core.db import state
+from authsrv.core.db.models import State
+from authsrv.core.db.statements import insert_new
 from authsrv.core.settings import Settings
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError

@@ -4,8 +4,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import state
-from authsrv.core.models import Outage
+from authsrv.core.db import state
+from authsrv.core.db.models import Outage
 
 _ALIVE_AT = "alive_at"
 _KEPT = 31 * 86400

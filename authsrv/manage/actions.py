@@ -16,7 +16,6 @@ from authsrv.manage import (
     api_keys,
     clients,
     configuration,
-    credentials,
     grants,
     groups,
     keys,
@@ -285,7 +284,7 @@ def reset_user(now: Doing, given: ByName) -> Outcome:
 @action("users/recover", "Recover the account")
 def recover_user(now: Doing, given: Recovery) -> Outcome:
     options = {"remove_factors": given.remove_factors, "unlink": given.unlink}
-    link = credentials.recover(now.db, now.actor, now.instance.settings.issuer, given.name, **options)
+    link = users.recover(now.db, now.actor, now.instance.settings.issuer, given.name, **options)
     doing = f"Recovering voids the password of {given.name} and what you ticked, makes a one-time link, and otherwise"
     return Outcome(doing, id=given.name, secrets={"link": link})
 

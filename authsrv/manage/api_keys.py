@@ -7,9 +7,9 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import events
-from authsrv.core.db import insert_new
-from authsrv.core.models import ApiKey
+from authsrv.core.db.models import ApiKey
+from authsrv.core.db.statements import insert_new
+from authsrv.core.records import events
 from authsrv.manage.inputs import STRICT, ask
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, NotFoundError

@@ -19,12 +19,14 @@ from sqlalchemy import Connection, Integer, LargeBinary, MetaData, Table, func, 
 from sqlalchemy.orm import Session
 
 from authsrv import clock, files
-from authsrv.core import db as database
-from authsrv.core import events, migrate, root_key, state
+from authsrv.access import revocation
+from authsrv.core import root_key
+from authsrv.core.db import database as database
+from authsrv.core.db import engine, migrate, state
+from authsrv.core.db.models import Base
 from authsrv.core.instance import Instance
-from authsrv.core.models import Base
+from authsrv.core.records import events
 from authsrv.core.settings import Settings
-from authsrv.oauth import revocation
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
 
@@ -134,7 +136,7 @@ def restore(settings: Settings, path: Path, progress: Progress) -> None:
         pass
     if header["schema"] not in migrate.revisions():
         raise InputError(f"{path} is from a newer authsrv; upgrade authsrv to restore it")
-    with migrate.locked(database.locate(settings)) as connection:
+    with migrate.locked(engine.locate(settings)) as connection:
         _require_unused(connection).drop_all(connection)
         migrate.to(connection, header["schema"])
         _load(connection, path, root, lambda done: progress(done, header["rows"]))

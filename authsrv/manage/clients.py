@@ -8,13 +8,13 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
+from authsrv.access import revocation
+from authsrv.access.reconcile import reconcile
 from authsrv.clients import changes, documents, lookup, metadata
-from authsrv.core import events
-from authsrv.core.models import Client, Grant, User
+from authsrv.core.db.models import Client, Grant, User
+from authsrv.core.records import events
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask, resource_keys, target
-from authsrv.oauth import revocation
-from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import grant_types, jsontext, jwt, redirects, scopes, secret, text
 from authsrv.protocol.errors import InputError
 

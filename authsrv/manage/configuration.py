@@ -14,8 +14,8 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import rulebook
+from authsrv.core.db.models import Client, Group, Resource
 from authsrv.core.keys import Keys
-from authsrv.core.models import Client, Group, Resource
 from authsrv.manage import clients, groups, inputs, policy, resources
 from authsrv.manage.effects import Effect, Outcome, changing_policy
 from authsrv.manage.named import KINDS

@@ -9,9 +9,9 @@ from pydantic import Field, computed_field
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
+from authsrv.access.reconcile import reconcile
 from authsrv.clients import rulebook
-from authsrv.core.models import Client, Grant, Resource, ReviewRequest
-from authsrv.oauth.reconcile import reconcile
+from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.protocol import text
 from authsrv.protocol.policy import Subject, Verdict
 

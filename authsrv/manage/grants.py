@@ -8,12 +8,12 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import resources
+from authsrv.access import revocation
 from authsrv.accounts import users
 from authsrv.clients import lookup
-from authsrv.core.models import Grant
+from authsrv.core.db.models import Grant
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask, target
-from authsrv.oauth import revocation
 from authsrv.protocol.errors import InputError, NotFoundError
 
 

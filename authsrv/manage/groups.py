@@ -6,13 +6,13 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from authsrv.access import revocation
+from authsrv.access.reconcile import reconcile
 from authsrv.accounts import users
-from authsrv.core import events
-from authsrv.core.models import Grant, Group, Membership
+from authsrv.core.db.models import Grant, Group, Membership
+from authsrv.core.records import events
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask
-from authsrv.oauth import revocation
-from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
 

@@ -6,11 +6,14 @@ from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core import events, keys, root_key, state
+from authsrv.access import revocation
+from authsrv.core import keys, root_key
+from authsrv.core.db import state
+from authsrv.core.db.models import SigningKey
 from authsrv.core.instance import Instance
 from authsrv.core.keys import Keys
-from authsrv.core.models import SigningKey
-from authsrv.oauth import key_rotation, revocation
+from authsrv.core.records import events
+from authsrv.jobs import key_rotation
 from authsrv.protocol.errors import InputError, NotFoundError
 
 # Whoever has a leaked key chooses their tokens' expiry, so it stays listed.

@@ -11,8 +11,8 @@ from sqlalchemy.orm import Session, joinedload
 from authsrv import clock
 from authsrv.accounts import users
 from authsrv.clients import reviews
-from authsrv.core import models
-from authsrv.core.models import Attempt, AuditEntry, Client, Grant, Resource, RuleRow, Step, User
+from authsrv.core.db import models
+from authsrv.core.db.models import Attempt, AuditEntry, Client, Grant, Resource, RuleRow, Step, User
 from authsrv.manage import inputs, keys, views
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError

@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.db.models import Provider, Service, Workload
 from authsrv.core.keys import Keys
-from authsrv.core.models import Provider, Service, Workload
 from authsrv.manage import inputs, providers, services, workloads
 from authsrv.manage.effects import Effect
 from authsrv.protocol import text

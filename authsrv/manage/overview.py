@@ -9,12 +9,12 @@ from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.access import revocation
 from authsrv.clients import rulebook
-from authsrv.core import timeline
-from authsrv.core.models import Attempt, Client, Grant, Resource, ReviewRequest, Step, Tally, User, Webhook
+from authsrv.core.db.models import Attempt, Client, Grant, Resource, ReviewRequest, Step, Tally, User, Webhook
+from authsrv.core.records import timeline
 from authsrv.core.settings import Settings
 from authsrv.manage import views
-from authsrv.oauth import revocation
 from authsrv.protocol import text
 from authsrv.protocol.errors import NotFoundError
 from authsrv.resources import REGISTERED

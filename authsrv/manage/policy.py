@@ -12,8 +12,9 @@ from sqlalchemy.orm import Session
 from authsrv import clock, resources
 from authsrv.accounts import users
 from authsrv.clients import lookup, registration, rulebook
-from authsrv.core import events, state
-from authsrv.core.models import Client, Group, Resource, RuleRow
+from authsrv.core.db import state
+from authsrv.core.db.models import Client, Group, Resource, RuleRow
+from authsrv.core.records import events
 from authsrv.manage.effects import Effect, changing_policy
 from authsrv.manage.inputs import STRICT, ask, resource_keys, target
 from authsrv.protocol import grant_types, patterns, policy, scopes, secret, text

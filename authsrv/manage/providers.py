@@ -9,18 +9,19 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import and_, delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.accounts import providers, users
-from authsrv.accounts.providers.presets import PRESETS
-from authsrv.accounts.providers.profile import group_name
-from authsrv.core import events
+from authsrv.access import revocation
+from authsrv.access.reconcile import reconcile
+from authsrv.accounts import users
+from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, Resource, User
 from authsrv.core.keys import Keys
-from authsrv.core.models import BrowserSession, Grant, Identity, PendingRequest, Provider, Resource, User
-from authsrv.manage import identities, inputs
+from authsrv.core.records import events
+from authsrv.federation import identities, providers
+from authsrv.federation.presets import PRESETS
+from authsrv.federation.profile import group_name
+from authsrv.manage import inputs
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask, hidden_text
 from authsrv.manage.users import disable
-from authsrv.oauth import revocation
-from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.grant_types import Kind

@@ -10,13 +10,13 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv import resources
+from authsrv.access import revocation
 from authsrv.accounts import users
-from authsrv.core import events
-from authsrv.core.db import insert_new
-from authsrv.core.models import Grant, Resource
+from authsrv.core.db.models import Grant, Resource
+from authsrv.core.db.statements import insert_new
+from authsrv.core.records import events
 from authsrv.manage.effects import Effect, changing_policy
 from authsrv.manage.inputs import STRICT, ask, resource_keys
-from authsrv.oauth import revocation
 from authsrv.protocol import policy, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.clients import reviews, rulebook
-from authsrv.core import events
+from authsrv.core.records import events
 from authsrv.manage import policy
 from authsrv.manage.effects import Effect, changing_policy
 from authsrv.protocol import patterns

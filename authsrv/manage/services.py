@@ -11,9 +11,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.connections import oauth
 from authsrv.connections.presets import PRESETS
-from authsrv.core import events
+from authsrv.core.db.models import Connection, ConnectionLink, Service
 from authsrv.core.keys import Keys
-from authsrv.core.models import Connection, ConnectionLink, Service
+from authsrv.core.records import events
 from authsrv.manage import inputs
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask, hidden_text

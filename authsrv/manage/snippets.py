@@ -6,7 +6,7 @@ import shlex
 
 from pydantic import BaseModel
 
-from authsrv.core.models import Resource
+from authsrv.core.db.models import Resource
 from authsrv.protocol import urls
 
 

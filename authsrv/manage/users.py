@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv.accounts import invitations, sessions, users, ways
-from authsrv.core import events, state
-from authsrv.core.db import insert_new
+from authsrv.access import revocation
+from authsrv.access.reconcile import reconcile
+from authsrv.accounts import invitations, sessions, sign_in_methods, users
+from authsrv.core.db import state
+from authsrv.core.db.models import Authenticator, Grant, Passkey, State, User
+from authsrv.core.db.statements import insert_new
 from authsrv.core.instance import Instance
-from authsrv.core.models import Grant, State, User
+from authsrv.core.records import events
+from authsrv.federation import identities
 from authsrv.manage.effects import Effect
-from authsrv.oauth import revocation
-from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -64,6 +66,26 @@ def reset(db: Session, actor: str, issuer: str, name: str) -> str:
     return invitations.create(db, issuer, user)
 
 
+def recover(db: Session, actor: str, issuer: str, name: str, *, remove_factors: bool, unlink: bool) -> str:
+    """A one-time link. If a second factor is required, the user must set one up before anything else."""
+    user = users.require(db, name)
+    db.refresh(user, with_for_update={"key_share": True})
+    if user.disabled:
+        raise InputError(f"{user.name} is disabled; enable them first")
+    if remove_factors:
+        for model in (Passkey, Authenticator):
+            db.execute(delete(model).where(model.user_id == user.id))
+        events.audit(db, actor, "user.remove_factors", user.name)
+    for identity in sign_in_methods.of(db, user).identities:
+        if unlink:
+            identities.unlink(db, actor, identity)
+        elif remove_factors:
+            identity.strong = False
+    if user.is_unconfirmed:
+        raise InputError(f"{user.name} must sign in at their identity provider; to do without it, unlink it too")
+    return reset(db, actor, issuer, user.name)
+
+
 def disable(db: Session, actor: str, name: str) -> Effect:
     user = users.require(db, name)
     if actor != events.CLI:  # Whoever has the command line can always undo this.
@@ -95,7 +117,7 @@ def _keep_an_admin(db: Session, leaving: User) -> None:
     if leaving.role == "admin" and not leaving.disabled:
         # Locked, so that two admins cannot remove each other at once.
         admins = db.scalars(select(User).where(User.role == "admin", ~User.disabled).with_for_update()).all()
-        if not [admin for admin in admins if admin is not leaving and ways.of(db, admin).count]:
+        if not [admin for admin in admins if admin is not leaving and sign_in_methods.of(db, admin).count]:
             raise InputError(f"{leaving.name} is the last admin; first make another who can sign in")
 
 

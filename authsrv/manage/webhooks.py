@@ -8,9 +8,9 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from authsrv.core import events
+from authsrv.core.db.models import Webhook
 from authsrv.core.keys import Keys
-from authsrv.core.models import Webhook
+from authsrv.core.records import events
 from authsrv.manage.inputs import STRICT, ask, check_url
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError, NotFoundError

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
+from authsrv.access import revocation
 from authsrv.clients import metadata
-from authsrv.core import events
+from authsrv.core.db.models import Client, Grant, Workload
 from authsrv.core.keys import Keys
-from authsrv.core.models import Client, Grant, Workload
+from authsrv.core.records import events
 from authsrv.manage import clients, inputs
 from authsrv.manage.effects import Effect
 from authsrv.manage.inputs import STRICT, ask
-from authsrv.oauth import revocation
 from authsrv.protocol import grant_types, jsontext, scopes, secret, workloads
 from authsrv.protocol.errors import InputError, NotFoundError
 

@@ -12,8 +12,8 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import credentials, lookup, metadata
-from authsrv.core import attempts
-from authsrv.core.models import Client
+from authsrv.core.db.models import Client
+from authsrv.core.records import attempts
 from authsrv.oauth.call import Call
 from authsrv.protocol import grant_types, secret
 from authsrv.protocol.errors import Refusal
@@ -129,7 +129,7 @@ class Server(AuthorizationServer[Party, None, Reply]):
         raise Refusal(
             error.error or "invalid_request",
             error.get_error_description() or "The request is not valid.",
-            reason=(error.error or "").replace("_", " "),
+            reason="unsupported grant type" if error.error == "unsupported_grant_type" else "malformed request",
             remedy="The client sent this; pass the description on to its makers.",
         )
 

@@ -9,9 +9,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
 from authsrv.clients.metadata import AUTH_METHODS, NONE
-from authsrv.core.models import Client, Provider, Resource, Workload
+from authsrv.core.db.models import Client, Provider, Resource, Workload
 from authsrv.core.settings import Settings
-from authsrv.oauth.grants.id_jag import PROFILE
+from authsrv.oauth.grant_types.id_jag import PROFILE
 from authsrv.protocol import grant_types, jwt, scopes, urls
 
 

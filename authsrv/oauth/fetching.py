@@ -3,12 +3,12 @@
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.access import revocation
+from authsrv.access.reconcile import reconcile
 from authsrv.clients import changes, documents, lookup
-from authsrv.core import events
+from authsrv.core.db.models import Client, Grant
 from authsrv.core.instance import Instance
-from authsrv.core.models import Client, Grant
-from authsrv.oauth import revocation
-from authsrv.oauth.reconcile import reconcile
+from authsrv.core.records import events
 from authsrv.protocol import jwt
 
 KEY_REFETCH_INTERVAL = 10

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv.clients import lookup, rulebook
-from authsrv.core import attempts
+from authsrv.core.db.models import BrowserSession, Client
 from authsrv.core.instance import Instance
-from authsrv.core.models import BrowserSession, Client
-from authsrv.oauth import proofs, token_lookup, tokens
+from authsrv.core.records import attempts
+from authsrv.oauth import dpop_proofs
+from authsrv.oauth.token import token_lookup, tokens
 from authsrv.protocol import jwt, redirects, scopes
 from authsrv.protocol.dpop import Proof
 from authsrv.protocol.errors import InputError, Refusal, malformed
@@ -25,7 +26,7 @@ def userinfo(db: Session, instance: Instance, unverified: str, proof: Proof | No
         raise Refusal("invalid_token", description, reason="bad token", remedy=remedy, status=401)
     attempts.about_grant(token.grant)
     if proof:
-        proofs.spend(db, proof, 401)
+        dpop_proofs.spend(db, proof, 401)
     held = scopes.split(token.claims.get("scope"))
     if scopes.OPENID not in held or token.grant.user is None:
         description, remedy = "The token lacks the scope openid.", "The client must ask for it."

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.clients import credentials
-from authsrv.core.models import Resource
+from authsrv.core.db.models import Resource
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params

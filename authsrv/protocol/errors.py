@@ -3,6 +3,8 @@
 import re
 from dataclasses import KW_ONLY, dataclass, field
 
+from authsrv.protocol.reasons import Reason
+
 _OUTSIDE_DESCRIPTION = re.compile(r"[^\x20\x21\x23-\x5b\x5d-\x7e]")
 
 
@@ -21,8 +23,8 @@ class Refusal(Exception):
     error: str
     description: str
     _: KW_ONLY
-    reason: str
-    """A short fixed phrase, so that like failures can be counted together. Empty for a step of a normal flow."""
+    reason: Reason
+    """Failures with the same reason are counted together."""
     remedy: str
     detail: str = ""
     sent: str = ""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core import attempts
-from authsrv.core.db import insert_new
-from authsrv.core.models import Resource
+from authsrv.core.db.models import Resource
+from authsrv.core.db.statements import insert_new
+from authsrv.core.records import attempts
 from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 

@@ -13,10 +13,10 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from authsrv import clock
-from authsrv.core import attempts
 from authsrv.core.instance import Instance
-from authsrv.oauth import upkeep
-from authsrv.oauth.callback import ReturnableRefusal
+from authsrv.core.records import attempts
+from authsrv.jobs import schedule
+from authsrv.oauth.authorize.callback import ReturnableRefusal
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.web import failures, metrics, requests
@@ -128,7 +128,7 @@ def _routes(instance: Instance) -> FastAPI:
             *openid.routes(path),
             *operations.routes(path),
         ],
-        lifespan=lambda _: upkeep.running(instance),
+        lifespan=lambda _: schedule.running(instance),
         openapi_url=None,
         # The redirect would be built from the Host header.
         redirect_slashes=False,

@@ -12,9 +12,9 @@ from typing import Any
 
 import uvicorn
 
-from authsrv.core import logs
 from authsrv.core import settings as configuration
 from authsrv.core.instance import Instance, open_instance
+from authsrv.core.records import logs
 from authsrv.web import metrics
 from authsrv.web.app import App
 

@@ -10,8 +10,8 @@ import typer
 from fastapi.routing import iter_route_contexts
 
 from authsrv import cli, files, guard
+from authsrv.core.db.models import Base
 from authsrv.core.instance import open_instance
-from authsrv.core.models import Base
 from authsrv.core.settings import Settings
 from authsrv.guard import testing
 from authsrv.manage import configuration

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import NullPool, create_engine, make_url
 
-from authsrv.core import db, migrate
+from authsrv.core.db import engine, migrate
 from authsrv.core.settings import Settings
 
 POSTGRES = os.environ.get("TEST_POSTGRES_URL")
@@ -22,7 +22,7 @@ def factory(tmp_path_factory):
 @contextmanager
 def _sqlite(tmp_path_factory):
     template = tmp_path_factory.mktemp("template")
-    migrate.upgrade(db.locate(Settings(data_dir=template)))
+    migrate.upgrade(engine.locate(Settings(data_dir=template)))
 
     def make(empty=False):
         folder = tmp_path_factory.mktemp("data")
@@ -53,7 +53,7 @@ def postgres_databases(server_url):
 def _postgres(tmp_path_factory):
     with postgres_databases(POSTGRES) as create:
         template = create()
-        migrate.upgrade(db.locate(Settings(database_url=template)))
+        migrate.upgrade(engine.locate(Settings(database_url=template)))
         yield lambda empty=False: {
             "data_dir": tmp_path_factory.mktemp("data"),
             "database_url": create() if empty else create(make_url(template).database),

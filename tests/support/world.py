@@ -10,8 +10,8 @@ import httpx
 from sqlalchemy import select
 
 from authsrv.accounts import passwords
+from authsrv.core.db.models import ApiKey, Base
 from authsrv.core.instance import open_instance
-from authsrv.core.models import ApiKey, Base
 from authsrv.core.settings import Settings
 from authsrv.manage import api_keys, clients, policy, resources, users
 from authsrv.web.app import App as Server

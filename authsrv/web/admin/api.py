@@ -14,10 +14,10 @@ from starlette.responses import JSONResponse, Response
 
 from authsrv import resources
 from authsrv.clients import lookup, rulebook
+from authsrv.jobs import schedule
 from authsrv.manage import actions, api_keys, configuration, inputs, overview, policy, snippets, views
 from authsrv.manage.effects import Outcome
 from authsrv.manage.listings import LISTINGS, Listing, Page
-from authsrv.oauth import upkeep
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
@@ -56,7 +56,7 @@ async def _admit(request: Request) -> None:
     request._body = body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
     if request.method != "GET":
         _require_storable(jsontext.loads(body))
-    await upkeep.store_attempts(instance)
+    await schedule.store_attempts(instance)
 
 
 def _require_storable(value: object) -> None:

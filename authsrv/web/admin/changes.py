@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from starlette.responses import Response
 
-from authsrv.core import events
+from authsrv.core.records import events
 from authsrv.manage import actions
 from authsrv.manage.effects import Outcome
 from authsrv.manage.named import KINDS

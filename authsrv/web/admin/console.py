@@ -13,12 +13,12 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response, StreamingResponse
 
 from authsrv import resources
-from authsrv.accounts import users, ways
+from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
-from authsrv.core import attempts
+from authsrv.core.records import attempts
+from authsrv.jobs import schedule
 from authsrv.manage import configuration, inputs, listings, overview, policy, snippets, views
 from authsrv.manage.listings import LISTINGS
-from authsrv.oauth import upkeep
 from authsrv.protocol import patterns, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
@@ -37,7 +37,7 @@ async def _staff(visitor: AnyVisitor) -> Visitor:
             "Your account may only read the console." if visitor.signed_in.role == "viewer" else "This is for admins."
         )
         raise Refusal("access_denied", description, reason="not an admin", remedy="Change the user's role.", status=403)
-    await upkeep.store_attempts(visitor.instance)
+    await schedule.store_attempts(visitor.instance)
     return visitor
 
 
@@ -186,7 +186,7 @@ async def client(visitor: Staff) -> Response:
 async def user(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         found = users.require(db, _asked(visitor, "name"))
-        had = ways.of(db, found, passwords=visitor.instance.settings.passwords)
+        had = sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords)
         return {"person": views.UserView.model_validate(found), "ways": had, "confirmed_until": found.confirmed_until}
 
     return await _show(visitor, "user", "users", gather)

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.core import events
+from authsrv.core.records import events
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.web import failures

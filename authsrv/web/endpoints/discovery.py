@@ -10,10 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv import clock
+from authsrv.access import revocation
 from authsrv.core import keys
 from authsrv.core.settings import Settings
 from authsrv.manage import configuration
-from authsrv.oauth import discovery, revocation
+from authsrv.oauth import discovery
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 

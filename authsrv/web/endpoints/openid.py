@@ -4,11 +4,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.accounts import providers
-from authsrv.accounts.providers import oidc
-from authsrv.core import attempts
-from authsrv.manage import identities
-from authsrv.oauth import openid, proofs
+from authsrv.core.records import attempts
+from authsrv.federation import identities, oidc, providers
+from authsrv.oauth import dpop_proofs, openid
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
@@ -29,7 +27,7 @@ async def userinfo(request: Request) -> Response:
         token = (await requests.form(request)).get("access_token") or ""
     scheme, _, bound = (requests.authorization(request) or "").partition(" ")
     if scheme.lower() == "dpop":
-        proof = proofs.read(
+        proof = dpop_proofs.read(
             instance, request.headers.getlist("dpop") or [""], request.method, "/userinfo", bound.strip()
         )
         return reply(await instance.database.write(openid.userinfo, instance, bound.strip(), proof))

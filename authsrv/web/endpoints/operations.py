@@ -4,7 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.core import root_key, state
+from authsrv.core import root_key
+from authsrv.core.db import state
 from authsrv.manage import api_keys
 from authsrv.protocol.errors import Refusal
 from authsrv.web import metrics, requests

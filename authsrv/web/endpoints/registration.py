@@ -7,12 +7,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from authsrv.access.reconcile import reconcile
 from authsrv.clients import registration
-from authsrv.core import attempts, events
+from authsrv.core.db.models import Grant
 from authsrv.core.instance import Instance
-from authsrv.core.models import Grant
+from authsrv.core.records import attempts, events
 from authsrv.manage import clients
-from authsrv.oauth.reconcile import reconcile
 from authsrv.protocol import secret
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply

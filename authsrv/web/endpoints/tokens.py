@@ -12,19 +12,21 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv import clock
-from authsrv.accounts.providers import oidc
 from authsrv.clients import credentials, metadata
 from authsrv.clients.credentials import Credentials
-from authsrv.core import attempts
-from authsrv.core.attempts import Trail
 from authsrv.core.instance import Instance
-from authsrv.manage import identities
-from authsrv.oauth import activity, backchannel, proofs, pushes, release, resource_auth, token_status
+from authsrv.core.records import attempts
+from authsrv.core.records.attempts import Trail
+from authsrv.federation import identities, oidc
+from authsrv.guard_api import activity, connections
+from authsrv.oauth import dpop_proofs, resource_auth
 from authsrv.oauth.adapter import Reply
+from authsrv.oauth.authorize import pushed_requests
 from authsrv.oauth.call import Call
-from authsrv.oauth.grants import id_jag, personal, workload
-from authsrv.oauth.grants.claim import bad_assertion
-from authsrv.oauth.tokens import Permit
+from authsrv.oauth.grant_types import id_jag, personal_token, workload
+from authsrv.oauth.grant_types.redemption import bad_assertion
+from authsrv.oauth.token import backchannel, token_status
+from authsrv.oauth.token.tokens import Permit
 from authsrv.protocol import grant_types, jwt, secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.protocol.params import Params
@@ -54,7 +56,7 @@ async def _token(recent: TTLCache[str, tuple[float, Permit]], request: Request) 
     # A guard passes on any personal token that strangers make up, which must not use up its other requests.
     instance.limits.tokens.take(source.network + " personal" * (params.all("grant_type") == [grant_types.PERSONAL]))
     same, now = secret.digest(repr((authorization, *map(params.all, _DECIDE_FOR_A_MACHINE)))), clock.ticks()
-    proof = proofs.read(instance, request.headers.getlist("dpop"), "POST", "/token")
+    proof = dpop_proofs.read(instance, request.headers.getlist("dpop"), "POST", "/token")
     checked_at, permit = recent.get(same, (0, None))
     if permit is None or proof or now - checked_at > PERMIT_LASTS:
         offered, assertion = await _caller(instance, params, authorization)
@@ -70,7 +72,7 @@ async def _caller(instance: Instance, params: Params, authorization: str | None)
     if grant_type == grant_types.EXCHANGE:
         return Credentials("", "resource secret"), None
     if grant_type == grant_types.PERSONAL:
-        return Credentials(personal.CLIENT_ID, metadata.NONE), None
+        return Credentials(personal_token.CLIENT_ID, metadata.NONE), None
     if grant_type not in (grant_types.JWT_BEARER, grant_types.JWT_DPOP):
         return credentials.parse(params, authorization), None
     try:
@@ -98,9 +100,9 @@ async def _push(path: str, request: Request) -> Response:
     instance, source = requests.instance(request), requests.source(request)
     instance.limits.pages.take(source.network)
     params, authorization = await requests.form(request), requests.authorization(request)
-    proof = proofs.read(instance, request.headers.getlist("dpop"), "POST", path) if path == "/par" else None
+    proof = dpop_proofs.read(instance, request.headers.getlist("dpop"), "POST", path) if path == "/par" else None
     call = Call(instance, "push", params, authorization, credentials.parse(params, authorization), source, proof)
-    return reply(await pushes.serve(call, device=path != "/par"), 201 if path == "/par" else 200)
+    return reply(await pushed_requests.serve(call, device=path != "/par"), 201 if path == "/par" else 200)
 
 
 async def _serve(name: Literal["revoke", "introspect"], request: Request) -> Response:
@@ -129,7 +131,7 @@ async def _release(request: Request) -> Response:
     instance, params = requests.instance(request), await requests.form(request)
     try:
         return reply(
-            await release.serve(instance, resource_auth.parse(params, requests.authorization(request)), params)
+            await connections.serve(instance, resource_auth.parse(params, requests.authorization(request)), params)
         )
     except Refusal:
         instance.limits.tokens.take(requests.source(request).network)  # As at introspection, only failures count.

@@ -7,11 +7,12 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import passkeys, providers, sessions, ways
+from authsrv.accounts import passkeys, sessions, sign_in_methods
 from authsrv.connections import vault
-from authsrv.core import events
-from authsrv.manage import account, connections, credentials, personal_tokens
+from authsrv.core.records import events
+from authsrv.federation import providers
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.selfservice import account, connections, credentials, personal_tokens
 from authsrv.web import failures
 from authsrv.web.pages import render
 from authsrv.web.pages.factors import may_change_credentials
@@ -48,7 +49,7 @@ async def _show(
     instance, user = visitor.instance, visitor.signed_in
 
     def gather(db: Session) -> dict[str, object]:
-        had = ways.of(db, user, passwords=instance.settings.passwords)
+        had = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
         how = visitor.session.sign_in if visitor.session else sessions.just_now("")
         return {
             "tokens": personal_tokens.of(db, user),

@@ -7,14 +7,15 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import ways
+from authsrv.accounts import sign_in_methods
 from authsrv.clients import lookup
 from authsrv.connections import links, oauth, vault
 from authsrv.connections.vault import Credential
-from authsrv.core import attempts, trips
-from authsrv.core.models import Service
-from authsrv.manage import connections
+from authsrv.core import redirect_state
+from authsrv.core.db.models import Service
+from authsrv.core.records import attempts
 from authsrv.protocol.errors import InputError
+from authsrv.selfservice import connections
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.sign_in import ask_to_sign_in
@@ -78,19 +79,23 @@ async def come_back(visitor: AnyVisitor, name: str) -> Response:
     attempts.about(stage="connection")
 
     def arrive(db: Session) -> tuple[dict[str, str], Service]:
-        errand = trips.end(db, state, visitor.browser, db.scalar(select(Service.id).where(Service.name == name)) or "")
+        errand = redirect_state.end(
+            db, state, visitor.browser, db.scalar(select(Service.id).where(Service.name == name)) or ""
+        )
         return errand, links.require(db, errand["link"], visitor.signed_in).service
 
     errand, service = await instance.database.write(arrive)
-    credential = await oauth.redeem(instance, service, trips.Ticket.of(instance.keys, state), returned)
+    credential = await oauth.redeem(instance, service, redirect_state.Ticket.of(instance.keys, state), returned)
     return await _complete(visitor, errand["link"], credential, *errand["scope"].split())
 
 
 async def _complete(visitor: Visitor, link_id: str, credential: Credential | None, *scopes: str) -> Response:
     def complete(db: Session) -> Any:
         if visitor.session is None:
-            raise ways.signed_out()
-        return links.complete(db, visitor.instance.keys, link_id, ways.recheck(db, visitor.session), credential, scopes)
+            raise sign_in_methods.signed_out()
+        return links.complete(
+            db, visitor.instance.keys, link_id, sign_in_methods.recheck(db, visitor.session), credential, scopes
+        )
 
     return visitor.page("service_connected.html", link=await visitor.instance.database.write(complete), connected=True)
 

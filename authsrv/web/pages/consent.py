@@ -5,10 +5,10 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.core import attempts, events
-from authsrv.core.models import BrowserSession, Push
-from authsrv.oauth import authorize, consent, pushes
-from authsrv.oauth.issuing import NeedsSecondFactor
+from authsrv.access.entitlement import NeedsSecondFactor
+from authsrv.core.db.models import BrowserSession, PushedRequest
+from authsrv.core.records import attempts, events
+from authsrv.oauth.authorize import authorization, consent, pushed_requests
 from authsrv.protocol import jwt, secret
 from authsrv.protocol.errors import malformed
 from authsrv.protocol.params import Params
@@ -28,7 +28,7 @@ def _asking(visitor: Visitor, params: Params) -> str:
 
 def _is_recent_enough(visitor: Visitor, session: BrowserSession | None, params: Params) -> bool:
     """A sign-in made because of this request is enough, however long the user then takes."""
-    max_age = authorize.max_age(params)
+    max_age = authorization.max_age(params)
     if max_age is None or session is None:
         return max_age is None
     asked_at = float(visitor.unseal(params.get(_ASKED_AT), _asking(visitor, params), otherwise="inf"))
@@ -40,16 +40,16 @@ def _is_recent_enough(visitor: Visitor, session: BrowserSession | None, params: 
 async def ask(visitor: AnyVisitor) -> Response:
     sent, instance = requests.query(visitor.request), visitor.instance
     params, push = sent, None
-    if any(uri.startswith(pushes.URI_PREFIX) for uri in sent.all("request_uri")):
-        authorize.join_attempt(sent)
-        push, params = await instance.database.write(pushes.open_pushed, sent)
+    if any(uri.startswith(pushed_requests.URI_PREFIX) for uri in sent.all("request_uri")):
+        authorization.join_attempt(sent)
+        push, params = await instance.database.write(pushed_requests.open_pushed, sent)
         params = Params(params.values | {_ASKED_AT: sent.all(_ASKED_AT)})
     here, session, silent = f"/authorize?{sent.encode()}", visitor.session, "none" in params.all("prompt")
     if session is None or not _is_recent_enough(visitor, session, params):
-        app = await instance.database.read(authorize.check_anonymous, instance.settings.issuer, params)
-        authorize.note_request(params)
+        app = await instance.database.read(authorization.check_anonymous, instance.settings.issuer, params)
+        authorization.note_request(params)
         if silent:
-            await instance.database.read(authorize.refuse_silent, instance.settings.issuer, params)
+            await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
         again = not _is_recent_enough(visitor, visitor.any_session, params)
         if again:
             stamp = visitor.seal(str(clock.now()), _asking(visitor, params))
@@ -59,22 +59,22 @@ async def ask(visitor: AnyVisitor) -> Response:
 
 
 async def ask_consent(
-    visitor: Visitor, session: BrowserSession, params: Params, here: str, push: Push | None
+    visitor: Visitor, session: BrowserSession, params: Params, here: str, push: PushedRequest | None
 ) -> Response:
     attempts.about(user=session.user.name)
-    authorize.note_request(params)
+    authorization.note_request(params)
     device = bool(push and push.user_code_mac)
-    asker = authorize.Asker(
+    asker = authorization.Asker(
         session.user_id, secret.digest(visitor.browser), session.sign_in, push.digest if push else None, device
     )
     try:
-        step = await authorize.start(visitor.instance, asker, params)
+        step = await authorization.start(visitor.instance, asker, params)
     except NeedsSecondFactor as refusal:
         events.report(refusal)
         return visitor.go_to("/second-factor", here)
-    if isinstance(step, authorize.Approved):
+    if isinstance(step, authorization.Approved):
         return render.redirect(step.url)
-    if isinstance(step, authorize.Waiting):
+    if isinstance(step, authorization.Waiting):
         events.report(step.refusal)
         return visitor.page("review.html", 200, {"refresh": "5"}, waiting=step, here=here)
     return visitor.page("consent.html", question=step, then=visitor.seal(here), problem=None)

@@ -3,9 +3,9 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from authsrv.core import attempts, events
-from authsrv.core.models import Push
-from authsrv.oauth import pushes
+from authsrv.core.db.models import PushedRequest
+from authsrv.core.records import attempts, events
+from authsrv.oauth.authorize import pushed_requests
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
@@ -32,7 +32,9 @@ async def enter_code(visitor: AnyVisitor) -> Response:
     code, user, instance = (await visitor.form()).get("user_code") or "", visitor.signed_in, visitor.instance
     attempts.about(stage="device code", user=user.name)
     try:
-        push = await instance.database.write(pushes.find_device, instance, user.id, visitor.device.source.network, code)
+        push = await instance.database.write(
+            pushed_requests.find_device, instance, user.id, visitor.device.source.network, code
+        )
     except Refusal as refusal:
         headers = failures.headers(refusal, events.report(refusal))
         return visitor.page(
@@ -50,9 +52,9 @@ async def consent(visitor: AnyVisitor) -> Response:
         visitor.unseal(sealed, f"device {visitor.browser}", otherwise=""),
         f"/device/consent?request={sealed}",
     )
-    push = await visitor.instance.database.read(lambda db: db.get(Push, digest))
+    push = await visitor.instance.database.read(lambda db: db.get(PushedRequest, digest))
     if push is None or push.decision:
         return render.go_to(visitor.request, "/device")
     if visitor.session is None:
         return await ask_to_sign_in(visitor, here, "your device")
-    return await ask_consent(visitor, visitor.session, pushes.params_of(push), here, push)
+    return await ask_consent(visitor, visitor.session, pushed_requests.params_of(push), here, push)

@@ -8,10 +8,11 @@ from markupsafe import Markup
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import authenticators, passkeys, providers, sessions, ways
-from authsrv.accounts.ways import signed_out
-from authsrv.core import attempts, events
-from authsrv.core.models import BrowserSession, User
+from authsrv.accounts import authenticators, passkeys, sessions, sign_in_methods
+from authsrv.accounts.sign_in_methods import signed_out
+from authsrv.core.db.models import BrowserSession, User
+from authsrv.core.records import attempts, events
+from authsrv.federation import providers
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
@@ -28,8 +29,8 @@ class DetourError(Exception):
     response: Response
 
 
-async def ways_of(visitor: Visitor, user: User) -> ways.Ways:
-    return await visitor.instance.database.read(ways.of, user, passwords=visitor.instance.settings.passwords)
+async def ways_of(visitor: Visitor, user: User) -> sign_in_methods.SignInMethods:
+    return await visitor.instance.database.read(sign_in_methods.of, user, passwords=visitor.instance.settings.passwords)
 
 
 async def may_change_credentials(visitor: Visitor, then: str, *, any_age: bool = False) -> BrowserSession:
@@ -98,7 +99,7 @@ async def answer(visitor: AnyVisitor) -> Response:
 
     def verify(db: Session) -> str:
         authenticators.verify(
-            db, visitor.instance.keys, ways.recheck(db, session, proving=True), form.get("code") or ""
+            db, visitor.instance.keys, sign_in_methods.recheck(db, session, proving=True), form.get("code") or ""
         )
         return _strengthen(db, visitor, session, "otp")
 
@@ -139,7 +140,11 @@ async def add_authenticator(visitor: AnyVisitor) -> Response:
 
     def enrol(db: Session) -> tuple[list[str], str]:
         codes = authenticators.enrol(
-            db, visitor.instance.keys, ways.recheck(db, session), _key(visitor, session), form.get("code") or ""
+            db,
+            visitor.instance.keys,
+            sign_in_methods.recheck(db, session),
+            _key(visitor, session),
+            form.get("code") or "",
         )
         return codes, _strengthen(db, visitor, session, "otp")
 
@@ -155,7 +160,7 @@ async def renew_recovery_codes(visitor: AnyVisitor) -> Response:
     await visitor.form()
     session, instance = await may_change_credentials(visitor, "/account"), visitor.instance
     codes = await instance.database.write(
-        lambda db: authenticators.renew_recovery_codes(db, instance.keys, ways.recheck(db, session))
+        lambda db: authenticators.renew_recovery_codes(db, instance.keys, sign_in_methods.recheck(db, session))
     )
     return visitor.page("recovery_codes.html", codes=codes, next="/account")
 
@@ -168,7 +173,9 @@ async def add_passkey(visitor: AnyVisitor) -> Response:
 
     def register(db: Session) -> str:
         name, credential = form.get("name") or "", form.get("credential") or ""
-        method = passkeys.register(db, visitor.instance, visitor.browser, ways.recheck(db, session), name, credential)
+        method = passkeys.register(
+            db, visitor.instance, visitor.browser, sign_in_methods.recheck(db, session), name, credential
+        )
         return _strengthen(db, visitor, session, method)
 
     return visitor.enter(await visitor.instance.database.write(register), then)

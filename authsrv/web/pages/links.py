@@ -4,8 +4,9 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import invitations, passwords, providers, sessions
-from authsrv.core import events
+from authsrv.accounts import invitations, passwords, sessions
+from authsrv.core.records import events
+from authsrv.federation import providers
 from authsrv.manage import users
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params

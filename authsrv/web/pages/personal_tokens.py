@@ -3,10 +3,10 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from authsrv.manage import personal_tokens
-from authsrv.oauth.issuing import NeedsSecondFactor
+from authsrv.access.entitlement import NeedsSecondFactor
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.params import Params
+from authsrv.selfservice import personal_tokens
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.factors import may_change_credentials

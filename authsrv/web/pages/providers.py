@@ -7,13 +7,13 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.accounts import providers, sessions, ways
-from authsrv.accounts.providers import profile
-from authsrv.accounts.providers.profile import Profile
-from authsrv.accounts.ways import signed_out
-from authsrv.core import attempts, trips
-from authsrv.core.models import Provider
-from authsrv.manage import identities
+from authsrv.accounts import sessions, sign_in_methods
+from authsrv.accounts.sign_in_methods import signed_out
+from authsrv.core import redirect_state
+from authsrv.core.db.models import Provider
+from authsrv.core.records import attempts
+from authsrv.federation import identities, profile, providers
+from authsrv.federation.profile import Profile
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
@@ -29,7 +29,9 @@ async def set_out(visitor: Visitor, name: str, errand: dict[str, str], hint: str
     instance, network = visitor.instance, visitor.device.source.network
     provider = await instance.database.read(providers.named, name)
     errand = errand | {"left_at": str(clock.now())}
-    ticket = await instance.database.write(trips.begin, instance.keys, visitor.browser, network, provider.id, errand)
+    ticket = await instance.database.write(
+        redirect_state.begin, instance.keys, visitor.browser, network, provider.id, errand
+    )
     again = "again" in errand
     return render.redirect(await providers.authorization_url(instance, provider, ticket, again=again, hint=hint[:254]))
 
@@ -62,11 +64,11 @@ async def come_back(visitor: AnyVisitor, name: str) -> Response:
     attempts.about(stage="identity provider")
     provider = await instance.database.read(providers.named, name)
     state = returned.get("state") or ""
-    errand = await instance.database.write(trips.end, state, visitor.browser, provider.id)
+    errand = await instance.database.write(redirect_state.end, state, visitor.browser, provider.id)
     connecting, session = resume_attempt(errand["then"], "identity provider"), visitor.any_session
     if errand["to"] != "sign in" and (session is None or session.id != errand["session"]):
         raise signed_out()
-    person = await providers.identify(instance, provider, trips.Ticket.of(instance.keys, state), returned)
+    person = await providers.identify(instance, provider, redirect_state.Ticket.of(instance.keys, state), returned)
     if errand["to"] == "test":
         return await _show_test(visitor, provider, person)
     if "again" in errand and person.signed_in_at < float(errand["left_at"]) - 2 * jwt.LEEWAY:
@@ -76,7 +78,7 @@ async def come_back(visitor: AnyVisitor, name: str) -> Response:
         current = providers.named(db, provider.name)
         how = identities.how(current, person)
         if errand["to"] == "link" and session:
-            user = identities.link(db, current, person, ways.recheck(db, session)).user
+            user = identities.link(db, current, person, sign_in_methods.recheck(db, session)).user
             how = how if how.is_strong or not session.methods else session.sign_in
         else:
             user = identities.admit(db, current, person).user

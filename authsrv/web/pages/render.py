@@ -12,9 +12,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from authsrv import clock, files
-from authsrv.core import events
+from authsrv.core.records import events
 from authsrv.core.settings import Settings
-from authsrv.oauth.callback import ReturnableRefusal
+from authsrv.oauth.authorize.callback import ReturnableRefusal
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests

@@ -8,10 +8,12 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import passkeys, providers, sessions
-from authsrv.core import attempts, events
-from authsrv.core.models import User
-from authsrv.oauth import authorize, openid
+from authsrv.accounts import passkeys, sessions
+from authsrv.core.db.models import User
+from authsrv.core.records import attempts, events
+from authsrv.federation import providers
+from authsrv.oauth import openid
+from authsrv.oauth.authorize import authorization
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
@@ -55,7 +57,7 @@ def resume_attempt(then: str, stage: str = "sign-in") -> bool:
     """True if this sign-in is a step of a client's attempt."""
     path, _, query = then.partition("?")
     if path == "/authorize":
-        authorize.join_attempt(Params.parse(query.encode()))
+        authorization.join_attempt(Params.parse(query.encode()))
     attempts.about(stage=stage)
     return path == "/authorize"
 

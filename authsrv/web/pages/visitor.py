@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from authsrv.accounts import sessions
-from authsrv.accounts.ways import signed_out
+from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.clients import rulebook
+from authsrv.core.db.models import Authenticator, BrowserSession, User
 from authsrv.core.instance import Instance
-from authsrv.core.models import Authenticator, BrowserSession, User
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params

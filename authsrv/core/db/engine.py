@@ -1,0 +1,83 @@
+"""Finding the database and connecting to it."""
+
+import os
+import sqlite3
+import time
+from typing import Any
+
+from sqlalchemy import URL, Engine, NullPool, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
+
+from authsrv.core.settings import Settings
+from authsrv.protocol.errors import InputError
+
+BUSY_SECONDS = 10
+"""How long a statement waits for a lock."""
+
+
+def locate(settings: Settings) -> URL:
+    if settings.database_url is None:
+        url = URL.create("sqlite", database=str(settings.data_dir / "authsrv.db"))
+    else:
+        try:
+            url = make_url(settings.database_url.get_secret_value().strip())
+        except (ArgumentError, ValueError):
+            raise InputError("the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME") from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise InputError("the database URL must name a PostgreSQL database or a SQLite file")
+    try:
+        os.makedirs(os.path.dirname(url.database or "") or ".", mode=0o700, exist_ok=True)
+        if not os.path.exists(url.database or ""):  # Closing a file drops this process's SQLite locks on it.
+            os.close(os.open(url.database or "", os.O_CREAT | os.O_RDWR, 0o600))
+    except OSError as error:
+        raise InputError(f"cannot create {url.database}: {error.strerror}") from None
+    return url
+
+
+def connect(url: URL, *, writes: bool, migrating: bool = False) -> Engine:
+    # Statements' parameters stay out of exception messages, and so out of the log.
+    options: dict[str, Any] = {"hide_parameters": True} | ({"poolclass": NullPool} if migrating else {})
+    if url.get_backend_name() != "sqlite":
+        try:
+            patience = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
+            engine = create_engine(url, pool_pre_ping=True, connect_args=patience, **options)
+        except ImportError:
+            raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
+
+        @event.listens_for(engine, "connect")
+        def limit_waits(connection: Any, _: object) -> None:
+            connection.execute(f"SET lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
+            connection.commit()
+
+        return engine
+    engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS, "isolation_level": None}, **options)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        _enter_wal(connection)
+        connection.execute("PRAGMA synchronous=FULL")
+        # A migration alters a table by copying and dropping it, which must not cascade.
+        connection.execute(f"PRAGMA foreign_keys={'OFF' if migrating else 'ON'}")
+        connection.execute(f"PRAGMA query_only={'OFF' if writes else 'ON'}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Any) -> None:
+        # A plain BEGIN that later writes fails at once if another writer got in between.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+def _enter_wal(connection: sqlite3.Connection) -> None:
+    # Of processes that open a new file together, SQLite fails all but one without waiting.
+    for tries_left in reversed(range(50)):
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+        except sqlite3.OperationalError as error:
+            if not tries_left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            time.sleep(0.05)
+        else:
+            return

@@ -1,0 +1,686 @@
+"""The tables. Times are seconds since the epoch. Secrets are stored only as digests or encrypted."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    UniqueConstraint,
+    select,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, object_session, relationship
+
+from authsrv import clock
+from authsrv.protocol import secret
+
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+_JSON = JSON(none_as_null=True)
+
+
+def _owner(column: str, index: bool = True, **options: Any) -> Any:
+    """A reference to the row without which this one has no meaning."""
+    return mapped_column(ForeignKey(column, ondelete="CASCADE"), index=index, **options)
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        float: Double,
+        int: BigInteger,
+        list[str]: _JSON,
+        list[float]: _JSON,
+        list[dict[str, str]]: _JSON,
+        dict[str, str]: _JSON,
+        dict[str, list[str]]: _JSON,
+        dict[str, Any]: _JSON,
+    }
+
+
+class Expiring:
+    """Rows that the sweeper deletes some time after `expires_at`."""
+
+    expires_at: Mapped[float] = mapped_column(index=True)
+
+
+@dataclass(frozen=True)
+class SignIn:
+    """When and how a user proved who they are."""
+
+    at: float
+    methods: str
+    """As an ID token's `amr`, separated by spaces."""
+    provider_id: str | None = None
+    ends_at: float | None = None
+    """When whatever rests on it needs a new sign-in."""
+
+    @property
+    def is_strong(self) -> bool:
+        return "mfa" in self.methods.split()
+
+
+class AfterSignIn:
+    """Rows that rest on one sign-in."""
+
+    signed_in_at: Mapped[float] = mapped_column(default=0)
+    methods: Mapped[str] = mapped_column(default="")
+    provider_id: Mapped[str | None]
+    ends_at: Mapped[float | None]
+
+    @property
+    def sign_in(self) -> SignIn:
+        return SignIn(self.signed_in_at or 0, self.methods or "", self.provider_id, self.ends_at)
+
+    @sign_in.setter
+    def sign_in(self, how: SignIn) -> None:
+        self.signed_in_at, self.methods, self.provider_id, self.ends_at = (
+            how.at,
+            how.methods,
+            how.provider_id,
+            how.ends_at,
+        )
+
+
+class State(Base):
+    """Single values that belong to the whole server."""
+
+    __tablename__ = "state"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class SigningKey(Base):
+    __tablename__ = "signing_keys"
+    kid: Mapped[str] = mapped_column(primary_key=True)
+    algorithm: Mapped[str]
+    public: Mapped[dict[str, Any]]
+    private_encrypted: Mapped[str]
+    signs_from: Mapped[float]
+    expires_at: Mapped[float | None]
+    """Set once it has a successor: when the last token that it may have signed has expired."""
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+
+
+class User(Base):
+    __tablename__ = "users"
+    __table_args__ = (CheckConstraint("role IN ('user', 'viewer', 'admin')", name="role"),)
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    name: Mapped[str]
+    name_key: Mapped[str] = mapped_column(unique=True)
+    email: Mapped[str | None]
+    password_hash: Mapped[str | None]
+    role: Mapped[str] = mapped_column(default="user")
+    disabled: Mapped[bool] = mapped_column(default=False)
+    confirmed_until: Mapped[float | None]
+    """For a user whose place or groups come from an identity provider: when they must sign in there again."""
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    memberships: Mapped[list["Membership"]] = relationship(cascade="all, delete-orphan", lazy="selectin")
+
+    @property
+    def has_password(self) -> bool:
+        return self.password_hash is not None
+
+    @property
+    def is_invited(self) -> bool:
+        db = object_session(self)
+        owned = (select(model.user_id).where(model.user_id == self.id).limit(1) for model in (Identity, Passkey))
+        return not self.has_password and db is not None and not any(map(db.scalar, owned))
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        return self.confirmed_until is not None and self.confirmed_until <= clock.now()
+
+    @property
+    def groups(self) -> list[str]:
+        return sorted(membership.group_name for membership in self.memberships)
+
+
+class Group(Base):
+    __tablename__ = "groups"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    description: Mapped[str] = mapped_column(default="")
+
+
+class Invitation(Expiring, Base):
+    __tablename__ = "invitations"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    user_id: Mapped[str] = _owner("users.id")
+
+
+class Membership(Base):
+    __tablename__ = "memberships"
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id", ondelete="CASCADE"), primary_key=True)
+    group_name: Mapped[str] = _owner("groups.name", primary_key=True)
+
+
+class BrowserSession(AfterSignIn, Expiring, Base):
+    __tablename__ = "sessions"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    digest: Mapped[str] = mapped_column(unique=True)
+    user_id: Mapped[str] = _owner("users.id")
+    address: Mapped[str]
+    user_agent: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    user: Mapped[User] = relationship(lazy="joined", innerjoin=True)
+
+
+class Passkey(Base):
+    __tablename__ = "passkeys"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """The digest of its credential id, which may be too long for an index."""
+    credential_id: Mapped[str]
+    user_id: Mapped[str] = _owner("users.id")
+    name: Mapped[str]
+    public_key: Mapped[str]
+    sign_count: Mapped[int]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    last_used_at: Mapped[float | None]
+
+
+class Authenticator(Base):
+    """A user's TOTP app."""
+
+    __tablename__ = "authenticators"
+    user_id: Mapped[str] = _owner("users.id", index=False, primary_key=True)
+    secret_encrypted: Mapped[str]
+    last_step: Mapped[int]
+    recovery_macs: Mapped[list[str]]
+
+
+class Provider(Base):
+    """An identity provider."""
+
+    __tablename__ = "providers"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    name: Mapped[str] = mapped_column(unique=True)
+    label: Mapped[str]
+    preset: Mapped[str]
+    issuer: Mapped[str] = mapped_column(unique=True)
+    api_url: Mapped[str]
+    client_id: Mapped[str]
+    secret_encrypted: Mapped[str | None]
+    scopes: Mapped[list[str]]
+    groups_claim: Mapped[str]
+    join_domains: Mapped[list[str]]
+    join_groups: Mapped[list[str]]
+    join_everyone: Mapped[bool]
+    group_map: Mapped[dict[str, list[str]]]
+    admin_groups: Mapped[list[str]]
+    max_age: Mapped[int]
+    trust_mfa: Mapped[bool]
+    vouch_clients: Mapped[list[str]]
+    vouch_resources: Mapped[list[str]]
+    allow_private: Mapped[bool]
+
+
+class Identity(Base):
+    """A user's account at an identity provider. The provider's issuer never changes, so this is (issuer, sub)."""
+
+    __tablename__ = "identities"
+    __table_args__ = (UniqueConstraint("provider_id", "subject"), UniqueConstraint("user_id", "provider_id"))
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    provider_id: Mapped[str] = _owner("providers.id", index=False)
+    subject: Mapped[str]
+    user_id: Mapped[str] = _owner("users.id", index=False)
+    label: Mapped[str]
+    joined: Mapped[bool]
+    """The user exists because the provider's rules let them in, so those rules go on applying."""
+    anchors: Mapped[bool]
+    """It was the user's first way in, so their access rests on it whatever they add later."""
+    domains: Mapped[list[str]]
+    upstream_groups: Mapped[list[str]]
+    gave_groups: Mapped[list[str]] = mapped_column(default=list)
+    gave_admin: Mapped[bool] = mapped_column(default=False)
+    strong: Mapped[bool] = mapped_column(default=False)
+    confirmed_at: Mapped[float]
+    """When the provider last vouched for the user; 0 once it has withdrawn that."""
+    heard_at: Mapped[float] = mapped_column(default=0)
+    """When the newest word that we have from it was spoken."""
+    withdrawn_at: Mapped[float] = mapped_column(default=0)
+    provider: Mapped[Provider] = relationship(lazy="joined", innerjoin=True)
+    user: Mapped[User] = relationship()
+
+
+class UpstreamSession(Expiring, Base):
+    """A provider's own session id, by which its logout message may name a user."""
+
+    __tablename__ = "upstream_sessions"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    identity_id: Mapped[str] = _owner("identities.id")
+
+
+class RedirectState(Expiring, Base):
+    """A browser that we sent to another site, and expect back."""
+
+    __tablename__ = "trips"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    browser_digest: Mapped[str]
+    network: Mapped[str] = mapped_column(index=True)
+    destination: Mapped[str]
+    errand: Mapped[dict[str, str]]
+
+
+class Throttle(Expiring, Base):
+    __tablename__ = "throttles"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    tries: Mapped[float]
+    last_try_at: Mapped[float]
+
+
+class Resource(Base):
+    __tablename__ = "resources"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    url: Mapped[str]
+    key: Mapped[str] = mapped_column(unique=True)
+    scopes: Mapped[dict[str, str]]
+    """Each scope's name and the words that consent shows for it."""
+    default_scopes: Mapped[list[str]]
+    groups: Mapped[list[str]] = mapped_column(default=list)
+    scope_groups: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
+    default_verdict: Mapped[str | None]
+    algorithm: Mapped[str] = mapped_column(default="ES256")
+    is_default: Mapped[bool] = mapped_column(default=False)
+    second_factor: Mapped[bool] = mapped_column(default=False)
+    require_dpop: Mapped[bool] = mapped_column(default=False)
+    personal_tokens: Mapped[bool] = mapped_column(default=False)
+    exchanges: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
+    """The keys of the resources for which it may exchange its callers' tokens, with the scopes that it may get."""
+    secret_digest: Mapped[str] = mapped_column(unique=True)
+    heard_at: Mapped[float | None]
+    """When its guard last reported."""
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+
+
+class Client(Base):
+    __tablename__ = "clients"
+    __table_args__ = (
+        CheckConstraint("kind IN ('document', 'registered', 'static')", name="kind"),
+        CheckConstraint("kind <> 'document' OR secret_digest IS NULL", name="documents_have_no_secret"),
+        Index(None, "kind", "expires_at"),
+        Index(None, "created_at", "id"),
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    name: Mapped[str]
+    redirect_uris: Mapped[list[str]]
+    logout_uris: Mapped[list[str]] = mapped_column(default=list)
+    auth_methods: Mapped[list[str]]
+    grant_types: Mapped[list[str]]
+    jwks_uri: Mapped[str | None]
+    keys: Mapped[list[dict[str, str]]] = mapped_column(default=list)
+    details: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    """Descriptive members of the metadata. No decision rests on them."""
+    secret_digest: Mapped[str | None]
+    old_secret_digest: Mapped[str | None]
+    old_secret_until: Mapped[float | None]
+    require_dpop: Mapped[bool] = mapped_column(default=False)
+    built_in: Mapped[bool] = mapped_column(default=False)
+    """Made by the server, to stand for a workload or for personal access tokens."""
+    registration_digest: Mapped[str | None]
+    disabled: Mapped[bool] = mapped_column(default=False)
+    changed: Mapped[bool] = mapped_column(default=False)
+    """Sent back to review, because its redirects or keys changed."""
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    expires_at: Mapped[float | None]
+    """Set until the client gets its first grant."""
+
+    # An admin's limits.
+    only_resources: Mapped[list[str] | None]
+    only_scopes: Mapped[list[str] | None]
+    unsafe_without_pkce: Mapped[bool] = mapped_column(default=False)
+
+    # The row is also the cache of a document and of the keys at jwks_uri, so every process shares one copy.
+    pinned: Mapped[bool] = mapped_column(default=False)
+    etag: Mapped[str | None]
+    fetched_at: Mapped[float] = mapped_column(default=0)
+    fresh_until: Mapped[float] = mapped_column(default=0)
+    keys_fetched_at: Mapped[float] = mapped_column(default=0)
+    keys_fresh_until: Mapped[float] = mapped_column(default=0)
+
+
+class Workload(Base):
+    """Trust in some of the JWTs that a platform gives its jobs."""
+
+    __tablename__ = "workloads"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    client_id: Mapped[str] = _owner("clients.id")
+    preset: Mapped[str]
+    issuer: Mapped[str] = mapped_column(index=True)
+    jwks_uri: Mapped[str]
+    keys: Mapped[list[dict[str, str]]]
+    claims: Mapped[dict[str, list[str]]]
+    allow_private: Mapped[bool]
+    client: Mapped[Client] = relationship(lazy="joined", innerjoin=True)
+
+
+class Service(Base):
+    """A third party that tools call for their users."""
+
+    __tablename__ = "services"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    name: Mapped[str] = mapped_column(unique=True)
+    label: Mapped[str]
+    api_key: Mapped[bool]
+    instructions: Mapped[str]
+    preset: Mapped[str]
+    issuer: Mapped[str]
+    authorize_url: Mapped[str]
+    token_url: Mapped[str]
+    revoke_url: Mapped[str]
+    client_id: Mapped[str]
+    secret_encrypted: Mapped[str | None]
+    secret_in_body: Mapped[bool]
+    scopes: Mapped[list[str]]
+    resources: Mapped[list[str]]
+    """The keys of those that may use it."""
+    allow_private: Mapped[bool]
+
+
+class Connection(Base):
+    """One user's credential at one service."""
+
+    __tablename__ = "connections"
+    __table_args__ = (UniqueConstraint("user_id", "service_id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    user_id: Mapped[str] = _owner("users.id", index=False)
+    service_id: Mapped[str] = _owner("services.id")
+    credential_encrypted: Mapped[str]
+    scopes: Mapped[list[str]]
+    """Those that were asked for. Services report what they gave under other names, or not at all."""
+    resource_ids: Mapped[list[str]]
+    """Those that the user approved."""
+    refresh_at: Mapped[float | None]
+    good_until: Mapped[float | None]
+    refreshing_until: Mapped[float] = mapped_column(default=0)
+    """Until then, one process is refreshing it, and no other may."""
+    failed_at: Mapped[float] = mapped_column(default=0)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    last_used_at: Mapped[float | None]
+    service: Mapped[Service] = relationship()
+
+
+class ConnectionLink(Expiring, Base):
+    """A resource's request for a user's connection. Its id is in a URL, and is of no use to anyone else."""
+
+    __tablename__ = "connection_links"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    user_id: Mapped[str] = _owner("users.id")
+    service_id: Mapped[str] = _owner("services.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    client_id: Mapped[str | None] = _owner("clients.id")
+    """Absent when the user began at their account page."""
+    scopes: Mapped[list[str]]
+    user: Mapped[User] = relationship()
+    service: Mapped[Service] = relationship()
+    resource: Mapped[Resource] = relationship()
+    client: Mapped[Client | None] = relationship()
+
+
+class PushedRequest(Expiring, Base):
+    """An authorization request that the client sent us itself: a pushed one, or a device's."""
+
+    __tablename__ = "pushes"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    client_id: Mapped[str]
+    params: Mapped[str]
+    network: Mapped[str] = mapped_column(index=True)
+    opened: Mapped[bool] = mapped_column(default=False)
+    decision: Mapped[str | None]
+    user_code_mac: Mapped[str | None] = mapped_column(unique=True)
+    grant_id: Mapped[str | None]
+    polled_at: Mapped[float] = mapped_column(default=0)
+    interval: Mapped[int] = mapped_column(default=5)
+    used_at: Mapped[float | None]
+
+
+class Logo(Base):
+    __tablename__ = "logos"
+    client_id: Mapped[str] = mapped_column(ForeignKey("clients.id", ondelete="CASCADE"), primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    source: Mapped[str]
+    media_type: Mapped[str | None]
+    """Absent when the source gave no usable image."""
+    image: Mapped[bytes] = mapped_column(deferred=True)
+    fresh_until: Mapped[float]
+
+
+class RuleRow(Base):
+    __tablename__ = "rules"
+    __table_args__ = (
+        CheckConstraint("verdict IN ('trust', 'allow', 'review', 'deny')", name="verdict"),
+        Index(None, "pattern", "id"),
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    pattern: Mapped[str]
+    verdict: Mapped[str]
+    resources: Mapped[list[str]]
+    scopes: Mapped[list[str]]
+    groups: Mapped[list[str]]
+    note: Mapped[str]
+    expires_at: Mapped[float | None]
+    approved: Mapped[bool]
+    grants: Mapped[list[str]] = mapped_column(default=list)
+
+
+class ReviewRequest(Expiring, Base):
+    __tablename__ = "review_requests"
+    __table_args__ = (UniqueConstraint("client_id", "user_id", "resource_id"),)
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    client_id: Mapped[str] = _owner("clients.id")
+    user_id: Mapped[str] = _owner("users.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    times: Mapped[int]
+    fingerprints: Mapped[list[str]]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    user: Mapped[User] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
+
+
+class PendingRequest(AfterSignIn, Expiring, Base):
+    """An authorization request that passed every check and waits for the user's decision."""
+
+    __tablename__ = "pending_requests"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    fingerprint: Mapped[str] = mapped_column(index=True)
+    browser_digest: Mapped[str]
+    attempt_id: Mapped[str]
+    user_id: Mapped[str] = _owner("users.id")
+    client_id: Mapped[str] = _owner("clients.id")
+    resource_id: Mapped[str] = _owner("resources.id")
+    redirect_uri: Mapped[str]
+    """Empty for a device."""
+    state: Mapped[str | None]
+    nonce: Mapped[str | None]
+    challenge: Mapped[str | None]
+    jkt: Mapped[str | None]
+    push_digest: Mapped[str | None]
+    asked_scopes: Mapped[list[str]]
+    offered_scopes: Mapped[list[str]]
+    decision: Mapped[str | None]
+    user: Mapped[User] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
+
+
+class Grant(AfterSignIn, Expiring, Base):
+    __tablename__ = "grants"
+    __table_args__ = tuple(
+        Index(None, *by, "created_at", "id") for by in ([], ["user_id"], ["client_id"], ["resource_id"])
+    )
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
+    """What access tokens carry. Replacing it ends them without ending the grant."""
+    attempt_id: Mapped[str | None] = mapped_column(index=True)
+    kind: Mapped[str] = mapped_column(default="consent")
+    """How it came about."""
+    standing: Mapped[str | None] = mapped_column(index=True)
+    """For a grant that many tokens share, and that nobody consented to: the key by which they find it."""
+    parent_id: Mapped[str | None] = mapped_column(index=True)
+    """For a token exchange: the grant that it ends with."""
+    actors: Mapped[str] = mapped_column(default="")
+    """And the resources that it came through, the latest first, separated by spaces."""
+    subject: Mapped[str | None]
+    """For a workload, which shares its client with others."""
+    label: Mapped[str] = mapped_column(default="")
+    jkt: Mapped[str | None]
+    """The DPoP key without which it cannot be redeemed or refreshed."""
+    user_id: Mapped[str | None] = _owner("users.id", index=False)
+    """Absent for a machine, which acts as itself."""
+    client_id: Mapped[str] = _owner("clients.id", index=False)
+    resource_id: Mapped[str] = _owner("resources.id", index=False)
+    scopes: Mapped[list[str]]
+    asked_scopes: Mapped[list[str]]
+    redirect_uri: Mapped[str]
+    remembered: Mapped[bool] = mapped_column(default=False)
+    """While it lives, the same request from its trusted client needs no consent page."""
+    used_key: Mapped[bool] = mapped_column(default=False)
+    salt: Mapped[str] = mapped_column(default=secret.new_id)
+    generation: Mapped[int] = mapped_column(default=0)
+    rotated_at: Mapped[list[float]] = mapped_column(default=list)
+    """When the last few generations were replaced, newest first."""
+    refreshed_from: Mapped[str | None]
+    tokens_expire_at: Mapped[float] = mapped_column(default=0)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    last_used_at: Mapped[float | None]
+    revoked_at: Mapped[float | None]
+    revoked_why: Mapped[str | None]
+    user: Mapped[User | None] = relationship()
+    client: Mapped[Client] = relationship()
+    resource: Mapped[Resource] = relationship()
+
+    @property
+    def user_name(self) -> str | None:
+        return self.user.name if self.user else None
+
+
+class Code(Expiring, Base):
+    __tablename__ = "codes"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    grant_id: Mapped[str] = _owner("grants.id")
+    challenge: Mapped[str | None]
+    nonce: Mapped[str | None]
+    used_at: Mapped[float | None]
+
+
+class SingleUse(Expiring, Base):
+    """Something that counts only once, such as an assertion's jti."""
+
+    __tablename__ = "spent"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+
+
+class Revocation(Expiring, Base):
+    """The opaque id of a grant, token or key whose access tokens no longer count."""
+
+    __tablename__ = "revocations"
+    position: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    revoked_id: Mapped[str] = mapped_column(index=True)
+
+
+class Outage(Expiring, Base):
+    __tablename__ = "outages"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    began_at: Mapped[float]
+    ended_at: Mapped[float]
+
+
+class AuditEntry(Base):
+    __tablename__ = "audit"
+    __table_args__ = (Index(None, "actor", "id"), Index(None, "action", "id"), Index(None, "target", "id"))
+    id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
+    at: Mapped[float] = mapped_column(default=clock.now, index=True)
+    actor: Mapped[str]
+    action: Mapped[str]
+    target: Mapped[str]
+    details: Mapped[dict[str, Any]]
+
+
+class Attempt(Expiring, Base):
+    """Holds names rather than references, since it must outlast, or do without, what it is about."""
+
+    __tablename__ = "attempts"
+    __table_args__ = tuple(
+        Index(None, *by, "updated_at", "id")
+        for by in ([], ["user"], ["client_id"], ["resource"], ["outcome"], ["reason"])
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user: Mapped[str | None]
+    client_id: Mapped[str | None]
+    resource: Mapped[str | None]
+    outcome: Mapped[str]
+    step: Mapped[str]
+    reason: Mapped[str | None]
+    updated_at: Mapped[float]
+
+
+class Step(Base):
+    __tablename__ = "steps"
+    id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
+    attempt_id: Mapped[str] = _owner("attempts.id")
+    name: Mapped[str]
+    reference: Mapped[str] = mapped_column(index=True)
+    reason: Mapped[str | None]
+    facts: Mapped[dict[str, str]]
+    times: Mapped[int]
+    first_at: Mapped[float]
+    at: Mapped[float]
+
+
+class Tally(Expiring, Base):
+    """One day's count of connections, or of refusals for one reason."""
+
+    __tablename__ = "tallies"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[int]
+    kind: Mapped[str]
+    count: Mapped[int]
+
+
+class ApiKey(Base):
+    __tablename__ = "api_keys"
+    __table_args__ = (CheckConstraint("role IN ('viewer', 'admin')", name="role"),)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[str]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    expires_at: Mapped[float | None]
+
+
+class Webhook(Base):
+    __tablename__ = "webhooks"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    origin: Mapped[str]
+    url_encrypted: Mapped[str]
+    secret_encrypted: Mapped[str]
+    allow_private: Mapped[bool]
+    tried_at: Mapped[float | None]
+    failure: Mapped[str | None]
+
+
+class Delivery(Expiring, Base):
+    __tablename__ = "deliveries"
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    webhook_id: Mapped[str] = _owner("webhooks.id")
+    body: Mapped[str]
+    tries: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[float] = mapped_column(index=True)

@@ -1,0 +1,1 @@
+"""What the server writes down: the audit log, attempt timelines and the log."""

@@ -1,0 +1,1 @@
+"""Turning an outside identity into a user."""

@@ -1,0 +1,1 @@
+"""What guards ask of the server, and what they report to it."""

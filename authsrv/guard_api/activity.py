@@ -1,0 +1,45 @@
+"""What guards report: the first tool call of a grant, and their refusals."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.core.db.models import Grant, Resource
+from authsrv.core.instance import Instance
+from authsrv.core.records.attempts import Trail
+
+Words = Annotated[str, Field(max_length=1000)]
+
+
+class Event(BaseModel):
+    gid: Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None = None
+    reason: Literal["wrong audience", "missing scope", "unlisted operation", "foreign origin"] | None = None
+    description: Words = ""
+    remedy: Words = ""
+    detail: Words = ""
+    sent: Words = ""
+    expected: Words = ""
+
+
+class Report(BaseModel):
+    events: Annotated[list[Event], Field(max_length=50)]
+
+
+def receive(db: Session, instance: Instance, resource: Resource, report: Report) -> list[Trail]:
+    resource.heard_at = clock.now()
+    trails = []
+    for event in report.events:
+        grant = db.scalar(select(Grant).where(Grant.public_id == event.gid)) if event.gid else None
+        trail = Trail(instance.keys.mac, resource=resource.url)
+        # A resource speaks only of its own grants, or of a token that was brought to it by mistake.
+        if grant and (grant.resource_id == resource.id or event.reason == "wrong audience"):
+            trail.attempt_id, trail.user, trail.client_id = grant.attempt_id, grant.user_name, grant.client_id
+            trail.resource = grant.resource.url
+        elif event.reason is None:
+            continue
+        trail.note("guard" if event.reason else "tool call", event.model_dump(exclude={"gid", "reason"}), event.reason)
+        trails.append(trail)
+    return trails

@@ -1,0 +1,1 @@
+"""Asking the user: the authorization endpoint, pushed and device requests, and consent."""

@@ -1,0 +1,293 @@
+"""The authorization endpoint, up to the question that the user is asked.
+
+These are functions rather than Authlib's code grant, which holds a request within one call; ours is stored, and lives
+across sign-in, a fetch and consent.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import NoReturn
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock, resources
+from authsrv.access import entitlement
+from authsrv.clients import documents, logos, lookup, reviews, rulebook
+from authsrv.core.db.locks import hold_off_revocations
+from authsrv.core.db.models import Client, PendingRequest, Resource, SignIn, User
+from authsrv.core.instance import Instance
+from authsrv.core.records import attempts
+from authsrv.oauth import fetching
+from authsrv.oauth.authorize import consent
+from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
+from authsrv.protocol import grant_types, pkce, scopes, secret
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.grant_types import Kind
+from authsrv.protocol.params import Params
+from authsrv.protocol.policy import Subject
+
+PENDING_LIFETIME = 1800
+MAX_PENDING_PER_USER = 100
+_SECONDS = re.compile("[0-9]{1,12}")
+
+
+@dataclass(frozen=True)
+class Asker:
+    user_id: str
+    browser_digest: str
+    sign_in: SignIn
+    push_digest: str | None = None
+    device: bool = False
+
+
+@dataclass(frozen=True)
+class Approved:
+    url: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    label: str
+    resource: str
+    refusal: Refusal
+    back: ReturnableRefusal | None
+
+
+Next = consent.Question | Approved | Waiting
+
+
+def join_attempt(params: Params) -> str:
+    """The challenge and state are new for each try, and the same on every page of it."""
+    attempts.about(stage="request")
+    names = ("request_uri",) if params.all("request_uri") else ("client_id", "code_challenge", "state")
+    return attempts.identify(*(" ".join(params.all(name)) for name in names))
+
+
+def note_request(params: Params) -> None:
+    join_attempt(params)
+    client_id, resource = params.require("client_id"), next(iter(params.all("resource")), "")
+    attempts.about(client_id=attempts.redact(client_id), resource=attempts.redact_url(resource))
+    attempts.passed("request", " ".join(params.all("scope")))
+
+
+def check_anonymous(db: Session, issuer: str, params: Params) -> str:
+    """What can be said before sign-in, with no fetch and nothing stored. Returns a name for the sign-in page.
+
+    Other faults wait: one client tries the URL itself, and takes any 400 to mean that it must register again.
+    """
+    client_id = params.require("client_id")
+    if lookup.is_document_id(client_id):
+        return lookup.check_document_id(db, issuer, client_id).host
+    client = lookup.require(db, client_id)
+    attempts.about(client_id=client.id)
+    Callback.registered_for(issuer, client, params.get("redirect_uri"), None)
+    return client.name if client.kind == "static" else "an app"
+
+
+def check_pushed(db: Session, issuer: str, client: Client | None, params: Params) -> None:
+    """What can be told to the client at once. All of it is checked again when the user comes."""
+    if client:
+        Callback.registered_for(issuer, client, params.get("redirect_uri"), None)
+        _check_form(client, params)
+    else:
+        pkce.require_s256(params)
+    resource_or_none(db, params)
+
+
+async def start(instance: Instance, asker: Asker, params: Params) -> Next:
+    client_id = params.require("client_id")
+    if lookup.is_document_id(client_id):
+        if await instance.database.read(_needs_fetch, instance.settings.issuer, asker, params):
+            instance.limits.fetches.take(asker.user_id)
+            attempts.about(stage="document")
+            await fetching.freshen_document(instance, client_id)
+            attempts.passed("document", "fetched")
+        await logos.freshen(instance, client_id)
+    return await instance.database.write(_begin, instance, asker, params)
+
+
+def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool:
+    """Policy comes first: a denied client costs no lookup and no fetch."""
+    client_id = params.require("client_id")
+    lookup.check_document_id(db, issuer, client_id)
+    client, resource = lookup.find(db, client_id), resource_if_known(db, params)
+    decision = rulebook.load(db).decide(Subject("document", client_id), resource)
+    if resource is None and decision.verdict == "deny" and decision.rule is None and not _is_sign_in_only(db, params):
+        resources.require(db, params.all("resource"))  # The truer cause: a rule may admit it to the right resource.
+    attempts.about(stage="policy")
+    entitlement.check_policy(decision, db.get_one(User, asker.user_id), resource)
+    return client is None or (documents.is_stale(client) and not client.disabled)
+
+
+def _is_sign_in_only(db: Session, params: Params) -> bool:
+    return resources.is_sign_in_only(db, params.all("resource"), scopes.split(" ".join(params.all("scope"))))
+
+
+def _resource(db: Session, params: Params) -> Resource:
+    return resources.openid(db) if _is_sign_in_only(db, params) else resources.require(db, params.all("resource"))
+
+
+def resource_or_none(db: Session, params: Params) -> Resource | None:
+    """For a reader, who may not make the row that stands for a sign-in alone."""
+    return None if _is_sign_in_only(db, params) else resources.require(db, params.all("resource"))
+
+
+def resource_if_known(db: Session, params: Params) -> Resource | None:
+    try:
+        return resource_or_none(db, params)
+    except Refusal:
+        return None
+
+
+def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
+    attempts.about(stage="request")
+    user = db.get_one(User, asker.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
+    hold_off_revocations(db)
+    client = lookup.require(db, params.require("client_id"))
+    # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
+    state = next(iter(params.all("state")), None)
+    issuer = instance.settings.issuer
+    callback = None if asker.device else Callback.registered_for(issuer, client, params.get("redirect_uri"), state)
+    fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
+    try:
+        pending = _keep(db, _check_request(db, user, asker, client, callback, params), asker, fingerprint)
+        attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
+        prompt = scopes.split(params.get("prompt"))
+        if callback is None:
+            return consent.question(db, pending)
+        if {"consent", "select_account"}.isdisjoint(prompt) and (
+            code := consent.approve_if_remembered(db, instance, pending)
+        ):
+            return Approved(callback.url(code=code))
+        if "none" in prompt:
+            raise Refusal(
+                "consent_required",
+                "The app asked to connect without showing you a page, but your approval is needed.",
+                reason="silent request",
+                remedy="The client must ask again without prompt=none.",
+            )
+    except entitlement.NeedsReview as refusal:
+        resource = _resource(db, params)
+        reviews.ask(db, user, client, resource, fingerprint)
+        return Waiting(
+            lookup.label(client),
+            resource.url,
+            refusal,
+            ReturnableRefusal(callback, refusal, False) if callback else None,
+        )
+    except entitlement.NeedsSecondFactor as refusal:
+        if callback is None or "none" not in scopes.split(params.get("prompt")):
+            raise
+        raise _returnable(db, client, callback, params, _login_required()) from refusal
+    except Refusal as refusal:
+        if callback is None:
+            raise
+        raise _returnable(db, client, callback, params, refusal) from refusal
+    return consent.question(db, pending)
+
+
+def _returnable(db: Session, client: Client, callback: Callback, params: Params, refusal: Refusal) -> ReturnableRefusal:
+    decision = rulebook.load(db).decide(rulebook.subject(client), resource_if_known(db, params))
+    # A user who is turned away is told so here, whoever the client is.
+    automatic = decision.verdict == "trust" and refusal.error != "access_denied" and not client.disabled
+    return ReturnableRefusal(callback, refusal, automatic)
+
+
+def _login_required() -> Refusal:
+    description = "The app asked to connect without showing you a page, but you must sign in."
+    return Refusal(
+        "login_required", description, reason="silent request", remedy="The client must ask again without prompt=none."
+    )
+
+
+def refuse_silent(db: Session, issuer: str, params: Params) -> NoReturn:
+    """With prompt=none there may be no sign-in page. Nothing is fetched to find a way back."""
+    client = lookup.find(db, params.require("client_id"))
+    if client is None:
+        raise _login_required()
+    callback = Callback.registered_for(
+        issuer, client, params.get("redirect_uri"), next(iter(params.all("state")), None)
+    )
+    raise _returnable(db, client, callback, params, _login_required())
+
+
+def max_age(params: Params) -> int | None:
+    """How old a sign-in the client accepts (OpenID Connect Core §3.1.2.1). A malformed one is refused after sign-in."""
+    if "login" in " ".join(params.all("prompt")).split():
+        return 0
+    return min((int(sent) for sent in params.all("max_age") if _SECONDS.fullmatch(sent)), default=None)
+
+
+def _check_request(
+    db: Session, user: User, asker: Asker, client: Client, callback: Callback | None, params: Params
+) -> PendingRequest:
+    challenge = _check_form(client, params, pushed=bool(asker.push_digest)) if callback else None
+    redirect_uri, kind = (callback.redirect.uri, Kind.CONSENT) if callback else ("", Kind.DEVICE)
+    resource, sent = _resource(db, params), scopes.split(params.get("scope"))
+    asked, identity = resources.narrow(resource, sent), scopes.identity(sent)
+    attempt_id = join_attempt(params)
+    attempts.about(stage="policy", resource=resource.url)
+    if unknown := [name for name in sent if name not in (*resource.scopes, *scopes.IDENTITY, scopes.OFFLINE_ACCESS)]:
+        attempts.passed("scopes", f"dropped, since the resource does not have them: {' '.join(unknown)}")
+    return PendingRequest(
+        attempt_id=attempt_id,
+        user_id=user.id,
+        client_id=client.id,
+        resource_id=resource.id,
+        redirect_uri=redirect_uri,
+        jkt=params.get("dpop_jkt"),
+        push_digest=asker.push_digest,
+        state=params.get("state"),
+        challenge=challenge,
+        nonce=params.get("nonce"),
+        sign_in=asker.sign_in,
+        asked_scopes=asked + identity,
+        # Several clients cannot step up later, so the user may add the resource's other scopes now.
+        offered_scopes=entitlement.check(
+            db, user, client, resource, redirect_uri, [*resource.scopes, *identity], asker.sign_in, kind
+        ),
+    )
+
+
+def _check_form(client: Client, params: Params, *, pushed: bool = False) -> str | None:
+    """Returns the PKCE challenge."""
+
+    def unsupported(error: str, description: str) -> Refusal:
+        remedy = "Only the code flow, with plain parameters, is offered. Update the client."
+        return Refusal(error, description, reason="unsupported request", remedy=remedy)
+
+    if params.require("response_type") != "code":
+        raise unsupported("unsupported_response_type", "The response_type must be code.")
+    if params.get("response_mode") not in (None, "query"):
+        raise malformed("The response_mode must be query.")
+    if not _SECONDS.fullmatch(params.get("max_age") or "0"):
+        raise malformed("The max_age must be a whole number of seconds.")
+    if "none" in (prompt := scopes.split(params.get("prompt"))) and len(prompt) > 1:
+        raise malformed("The prompt none cannot go with another.")
+    for name in ("request",) if pushed else ("request", "request_uri"):
+        if params.get(name):
+            raise unsupported(f"{name}_not_supported", f"The {name} parameter is not supported.")
+    if grant_types.CODE not in client.grant_types:
+        raise unsupported("unauthorized_client", "This app may not use the authorization code flow.")
+    waived = client.unsafe_without_pkce and params.get("code_challenge") is None
+    return None if waived else pkce.require_s256(params)
+
+
+def _keep(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) -> PendingRequest:
+    """A request that is loaded twice is stored once, and so can give only one grant."""
+    now = clock.now()
+    pending.browser_digest, pending.expires_at = asker.browser_digest, now + PENDING_LIFETIME
+    pending.fingerprint = fingerprint
+    same = select(PendingRequest.id).where(
+        PendingRequest.fingerprint == pending.fingerprint,
+        PendingRequest.resource_id == pending.resource_id,
+        PendingRequest.decision.is_(None),
+    )
+    pending.id = db.scalar(same.with_for_update()) or secret.new_id()
+    pending = db.merge(pending)
+    db.flush()
+    theirs = select(PendingRequest.id).where(PendingRequest.user_id == asker.user_id)
+    surplus = theirs.order_by(PendingRequest.expires_at.desc()).offset(MAX_PENDING_PER_USER)
+    db.execute(delete(PendingRequest).where(PendingRequest.id.in_(surplus)))
+    return pending

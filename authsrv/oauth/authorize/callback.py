@@ -1,0 +1,57 @@
+"""The way back to the client. A Callback exists only for a redirect that the client registered."""
+
+from dataclasses import dataclass
+
+from authsrv.core.db.models import Client
+from authsrv.protocol import redirects
+from authsrv.protocol.errors import InputError, Refusal
+
+
+@dataclass(frozen=True)
+class Callback:
+    issuer: str
+    redirect: redirects.Redirect
+    state: str | None
+
+    @classmethod
+    def registered_for(cls, issuer: str, client: Client, sent: str | None, state: str | None) -> "Callback":
+        registered = [redirects.parse(uri) for uri in client.redirect_uris]
+        problem = "it is not one that the app registered"
+        if sent is None:
+            if len(registered) == 1:
+                return cls(issuer, registered[0], state)
+            problem = "it is missing, and the app did not register exactly one"
+        else:
+            try:
+                redirect = redirects.parse(sent)
+                if any(redirects.matches(one, redirect) for one in registered):
+                    return cls(issuer, redirect, state)
+            except InputError as error:
+                problem = str(error)
+        raise Refusal(
+            "invalid_request",
+            f"The app's redirect_uri cannot be used: {problem}.",
+            reason="redirect mismatch",
+            remedy="The client must register this redirect exactly; only a loopback port may differ.",
+            sent=sent or "",
+            expected=" ".join(client.redirect_uris),
+        )
+
+    def url(self, **params: str) -> str:
+        # RFC 9207: with `iss` on every response, a client of several servers can tell which one answered.
+        extra = {"iss": self.issuer} | ({"state": self.state} if self.state else {})
+        return redirects.with_params(self.redirect.uri, params | extra)
+
+
+@dataclass(eq=False)
+class ReturnableRefusal(Exception):
+    """A refusal that the client may be told of."""
+
+    callback: Callback
+    refusal: Refusal
+    automatic: bool
+    """Anyone can register a redirect, so unless the client is trusted, the user must choose to follow it."""
+
+    @property
+    def url(self) -> str:
+        return self.callback.url(**self.refusal.public())

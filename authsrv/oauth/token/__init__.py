@@ -1,0 +1,1 @@
+"""The token, revocation and introspection endpoints, and the tokens themselves."""

@@ -1,0 +1,1 @@
+"""What users do for themselves: apps, sign-in methods, connections and personal access tokens."""

@@ -1,0 +1,99 @@
+"""What users see of, and do to, their own accounts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.access import revocation
+from authsrv.accounts import passwords, sessions, sign_in_methods
+from authsrv.clients import lookup
+from authsrv.core.db.models import BrowserSession, Grant, User
+from authsrv.core.instance import Instance
+from authsrv.core.records import events
+from authsrv.manage import grants, users
+from authsrv.protocol import redirects
+from authsrv.protocol.grant_types import Kind
+from authsrv.protocol.scopes import OPENID, PERSONAL
+
+
+@dataclass(frozen=True)
+class ConnectedApp:
+    """One user's grants to one client for one resource."""
+
+    client_id: str
+    resource_id: str
+    kind: str
+    label: str
+    name: str
+    place: str
+    resource: str
+    scopes: list[str]
+    grants: int
+    first_used_at: float
+    last_used_at: float | None
+
+
+def connected_apps(db: Session, user: User) -> list[ConnectedApp]:
+    grouped: dict[tuple[str, str], list[Grant]] = {}
+    for grant in grants.every(db, grants.Which(user=user.name)):
+        if grant.kind not in (Kind.EXCHANGE, Kind.PERSONAL):  # One ends with its parent; the other has its own list.
+            grouped.setdefault((grant.client_id, grant.resource_id), []).append(grant)
+    return sorted(map(_summarise, grouped.values()), key=lambda app: -(app.last_used_at or app.first_used_at))
+
+
+def _summarise(same: Sequence[Grant]) -> ConnectedApp:
+    client, resource = same[0].client, same[0].resource
+    held = {name for grant in same for name in grant.scopes}
+    return ConnectedApp(
+        client_id=client.id,
+        resource_id=resource.id,
+        kind=client.kind,
+        label=lookup.label(client),
+        name=client.name,
+        place=redirects.parse(same[-1].redirect_uri).place if same[-1].redirect_uri else "a device",
+        resource=resource.url,
+        scopes=[
+            words or name
+            for name, words in (resource.scopes | {OPENID: "Know who you are"} | PERSONAL).items()
+            if name in held
+        ],
+        grants=len(same),
+        first_used_at=same[0].created_at,
+        last_used_at=max(grant.last_used_at or 0 for grant in same) or None,
+    )
+
+
+def disconnect(db: Session, user: User, app: tuple[str, str] | None) -> None:
+    """One app, given as a client id and a resource id, or all of them."""
+    which = [Grant.client_id == app[0], Grant.resource_id == app[1]] if app else []
+    revocation.revoke_grants(db, events.actor(user), "the user revoked it", Grant.user_id == user.id, *which)
+
+
+def browser_sessions(db: Session, user: User) -> Sequence[BrowserSession]:
+    live = select(BrowserSession).where(BrowserSession.user_id == user.id, BrowserSession.expires_at > clock.now())
+    return db.scalars(live.order_by(BrowserSession.created_at.desc())).all()
+
+
+def end_session(db: Session, user: User, session_id: str) -> None:
+    db.execute(delete(BrowserSession).where(BrowserSession.user_id == user.id, BrowserSession.id == session_id))
+    events.audit(db, events.actor(user), "session.end", user.name)
+
+
+async def change_password(
+    instance: Instance, session: BrowserSession, current: str, new: str, device: sessions.Device
+) -> str:
+    """Ends every session, and returns the cookie of a new one. Guesses are throttled as at sign-in."""
+    sessions.require_passwords_on(instance)
+    new_hash = await passwords.in_thread(passwords.make_hash, new)
+
+    def change(db: Session, proven: User) -> str:
+        sign_in_methods.recheck(db, session)
+        users.set_password(db, events.actor(proven), proven.name, new_hash)
+        return sessions.start(db, proven, device, session.sign_in)
+
+    if not session.user.has_password:
+        return await instance.database.write(lambda db: change(db, db.get_one(User, session.user_id)))
+    return await sessions.with_password(instance, session.user.name, current, device, change)

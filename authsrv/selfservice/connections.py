@@ -1,0 +1,70 @@
+"""What users see of, and do to, their own connections."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.access import revocation
+from authsrv.connections import links, oauth, vault
+from authsrv.core.db.models import Connection, Grant, Resource, Service, User
+from authsrv.core.instance import Instance
+from authsrv.core.records import events
+from authsrv.protocol.errors import NotFoundError
+
+
+@dataclass(frozen=True)
+class Offer:
+    service: Service
+    resource: Resource
+    link_id: str | None
+    """Set if a tool is waiting for it."""
+
+
+def users_of(db: Session, connection: Connection) -> list[str]:
+    """The resources that can get it now."""
+    approved = Resource.id.in_(connection.resource_ids), Resource.key.in_(connection.service.resources)
+    return list(db.scalars(select(Resource.url).where(*approved).order_by(Resource.key)))
+
+
+def offers(db: Session, user: User) -> list[Offer]:
+    """What tools have asked for, and what the MCP servers that this user is connected to might ask for."""
+    found = {}
+    in_use = Resource.id.in_(select(Grant.resource_id).where(revocation.live(), Grant.user_id == user.id))
+    resources, held = (
+        db.scalars(select(Resource).where(in_use)).all(),
+        {one.service_id: one for one in vault.of(db, user)},
+    )
+    for service in db.scalars(select(Service).order_by(Service.name)):
+        approved = held[service.id].resource_ids if vault.covers(held.get(service.id), ()) else []
+        for resource in resources:
+            if resource.key in service.resources and resource.id not in approved:
+                found[service.id, resource.id] = Offer(service, resource, None)
+    for link in reversed(links.pending(db, user)):
+        connection = held.get(link.service_id)
+        met = connection and link.resource_id in connection.resource_ids and vault.covers(connection, link.scopes)
+        if link.resource.key in link.service.resources and not met:
+            found[link.service_id, link.resource_id] = Offer(link.service, link.resource, link.id)
+    return list(found.values())
+
+
+def begin(db: Session, user: User, service_id: str, resource_id: str) -> str:
+    """The id of a link for one of the offers."""
+    for offer in offers(db, user):
+        if (offer.service.id, offer.resource.id) == (service_id, resource_id):
+            return offer.link_id or links.find_or_add(db, user, offer.service, offer.resource, None, ())[0].id
+    raise NotFoundError("there is nothing to connect; reload your account page")
+
+
+async def remove(instance: Instance, user: User, connection_id: str) -> bool:
+    """It is forgotten first, whatever the service then says. True if the service revoked it too."""
+
+    def forget(db: Session) -> tuple[Service, vault.Credential]:
+        connection = db.get(Connection, connection_id, with_for_update=True)
+        if connection is None or connection.user_id != user.id:
+            raise NotFoundError("you have no such connection")
+        events.audit(db, events.actor(user), "connection.remove", connection.service.name, user=user.name)
+        db.delete(connection)
+        return connection.service, vault.read(instance.keys, connection)
+
+    return await oauth.revoke(instance, *await instance.database.write(forget))

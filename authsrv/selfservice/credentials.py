@@ -1,0 +1,44 @@
+"""Taking away a user's ways of signing in, at their own wish or to recover their account."""
+
+from sqlalchemy.orm import Session
+
+from authsrv.accounts import sign_in_methods
+from authsrv.clients import rulebook
+from authsrv.core.db.models import BrowserSession, Passkey, User
+from authsrv.core.instance import Instance
+from authsrv.core.records import events
+from authsrv.federation import identities
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, NotFoundError
+
+
+def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, which: str) -> None:
+    """A user's own password, authenticator, passkey or identity."""
+    user = sign_in_methods.recheck(db, session)  # With the user locked, two removals cannot each leave the other.
+    had, actor = sign_in_methods.of(db, user), events.actor(user)
+    if kind == "password" and user.has_password:
+        user.password_hash = None
+    elif kind == "authenticator" and had.authenticator:
+        db.delete(had.authenticator)
+    elif kind == "passkey" and (passkeys := [one for one in had.passkeys if one.id == which]):
+        db.delete(passkeys[0])
+    elif kind == "identity" and (linked := [one for one in had.identities if one.id == which]):
+        if linked[0].anchors:
+            raise InputError(f"your account here comes from {linked[0].provider.label}, so only an admin can unlink it")
+        identities.unlink(db, actor, linked[0])
+    else:
+        raise NotFoundError("that is already gone")
+    left = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
+    if not left.count and kind != "authenticator":
+        raise InputError("that is your last way to sign in; add another first")
+    if had.has_factor and not left.has_factor and rulebook.load(db).options.require_second_factor(user):
+        raise InputError("your admin requires a passkey or an authenticator app; add another first")
+    if kind != "identity":
+        events.audit(db, actor, f"{kind}.remove", user.name)
+
+
+def rename_passkey(db: Session, user: User, passkey_id: str, name: str) -> None:
+    passkey = db.get(Passkey, passkey_id)
+    if passkey is None or passkey.user_id != user.id:
+        raise NotFoundError("that passkey is gone")
+    passkey.name = text.clean(name, 60) or "Passkey"

@@ -1,0 +1,119 @@
+"""Every grant type through every withdrawal. A new grant type fails here until it has a row."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from authsrv.manage import clients, resources, users
+from authsrv.oauth.grant_types.registry import GRANT_TYPES
+from authsrv.protocol import grant_types
+from authsrv.protocol.grant_types import Kind
+from tests.support import agents
+from tests.support.apps import claims_of
+from tests.support.upstream import stranger
+from tests.support.world import RESOURCE
+
+# Each sets the grant up, and returns a function that asks for another token, which would work but for the withdrawal.
+
+
+async def code(world, alice):
+    client = await world.register()
+    codes = [await alice.approve(client.authorization_url(state=str(number))) for number in range(2)]
+    return lambda: client.redeem(codes.pop())
+
+
+async def refresh(world, alice):
+    client = await world.register()
+    tokens = await client.connect(alice)
+    return lambda: client.refresh(tokens)
+
+
+async def machine(world, alice):
+    client = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
+    return lambda: client.post("/token", grant_type="client_credentials", resource=RESOURCE)
+
+
+async def device(world, alice):
+    client = world.add_client(public=True, grants=["device"])
+    started = [(await agents.start_device(client)).json() for _ in range(2)]
+    for one in started:
+        await alice.decide(await agents.type_code(alice, one["user_code"]))
+    return lambda: agents.poll(client, started.pop())
+
+
+async def id_jag(world, alice):
+    corp = agents.Enterprise(world, world.add_client(grants=["id-jag"]))
+    await corp.link(alice, "corp", sub="a1")
+    return corp.ask
+
+
+async def bound_id_jag(world, alice):
+    corp, key = agents.Enterprise(world, world.add_client(public=True, grants=["id-jag"])), agents.new_key()
+    await corp.link(alice, "corp", sub="a1")
+    assertion = corp.id_jag(cnf={"jkt": key.thumbprint()})
+    return lambda: corp.ask(
+        assertion, grant_type=grant_types.JWT_DPOP, headers=agents.proof(key, f"{world.issuer}/token")
+    )
+
+
+async def workload(world, alice):
+    return agents.Platform(world).ask
+
+
+async def exchange(world, alice):
+    secret = world.add_resource(agents.FRONT, exchanges={RESOURCE: ["notes:read"]})
+    tokens = await (await world.register()).connect(alice, resource=agents.FRONT)
+    return lambda: agents.exchange(world, secret, tokens["access_token"])
+
+
+async def personal(world, alice):
+    form = {"grant_type": grant_types.PERSONAL, "token": await agents.personal_token(world, alice)}
+    return lambda: world.http.post("/token", data=form)
+
+
+ROWS = [
+    SimpleNamespace(grant_type=grant_type, kind=kind, set_up=set_up, has_user=kind not in (Kind.MACHINE, Kind.WORKLOAD))
+    for grant_type, kind, set_up in [
+        (grant_types.CODE, Kind.CONSENT, code),
+        (grant_types.REFRESH, Kind.CONSENT, refresh),
+        (grant_types.MACHINE, Kind.MACHINE, machine),
+        (grant_types.DEVICE, Kind.DEVICE, device),
+        (grant_types.JWT_BEARER, Kind.ID_JAG, id_jag),
+        (grant_types.JWT_DPOP, Kind.ID_JAG, bound_id_jag),
+        (grant_types.JWT_BEARER, Kind.WORKLOAD, workload),
+        (grant_types.EXCHANGE, Kind.EXCHANGE, exchange),
+        (grant_types.PERSONAL, Kind.PERSONAL, personal),
+    ]
+]
+OF_A_USER = ("user disabled", "group removed")
+WITHDRAWALS = {
+    "nothing": lambda world, client_id: None,
+    "user disabled": lambda world, client_id: world.manage(users.disable, "alice"),
+    "group removed": lambda world, client_id: world.manage(users.leave, "alice", ["eng"]),
+    "client denied": lambda world, client_id: world.add_rule(client_id, "deny"),
+    "client disabled": lambda world, client_id: world.manage(clients.disable, client_id),
+    "resource removed": lambda world, client_id: world.manage(resources.remove, RESOURCE),
+}
+
+
+def test_no_grant_type_is_left_out():
+    assert {row.grant_type for row in ROWS} == set(GRANT_TYPES)
+    assert {row.kind for row in ROWS} == {value for name, value in vars(Kind).items() if name.isupper()}
+
+
+@pytest.mark.parametrize("withdrawal", WITHDRAWALS)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.set_up.__name__)
+async def test_a_withdrawal_ends_the_token_and_refuses_the_next(world, time, row, withdrawal):
+    world.manage(users.join, "alice", ["eng"])
+    world.manage(resources.change, RESOURCE, groups=["eng"])
+    ask = await row.set_up(world, stranger(world, "alice"))
+    first = await ask()
+    assert first.status_code == 200, first.text
+    claims = claims_of(first.json()["access_token"])
+
+    WITHDRAWALS[withdrawal](world, claims["client_id"])
+    time.advance(1)
+
+    applies = withdrawal != "nothing" and (row.has_user or withdrawal not in OF_A_USER)
+    listed = [entry["id"] for entry in (await world.http.get("/revocations")).json()["revoked"]]
+    assert (claims["gid"] in listed, (await ask()).status_code) == (applies, 400 if applies else 200)

@@ -1,0 +1,102 @@
+import json
+import shlex
+
+import pytest
+
+from authsrv.core.db.models import BrowserSession
+from tests.support.apps import CALLBACK, claims_of, refusal
+from tests.support.people import PASSWORD, Person
+from tests.support.world import DOCUMENT, RESOURCE, document
+
+
+async def test_what_the_commands_add_works_in_the_running_server(world, cli):
+    cli(
+        "user",
+        "add",
+        "Bob",
+        "--group",
+        "eng, Ops",
+        "--email",
+        "bob@a.test",
+        "--password-stdin",
+        stdin=f"{PASSWORD}\r\n",
+    )
+    scopes = ["--scope", "a=Read = look", "--scope", "b", "--default-scope", "b"]
+    resource = cli("resource", "add", " https://b.test/mcp ", *scopes, "--json")
+    added = cli("client", "add", "Wiki", "--redirect-uri", CALLBACK, "--json")
+    client = world.client(added["client_id"], added["client_secret"])
+
+    tokens = await client.connect(world.person("bob"), resource=resource["url"])
+
+    assert (tokens["scope"], claims_of(tokens["access_token"])["groups"]) == ("b", ["eng", "ops"])
+    assert (await world.introspect(tokens["access_token"], resource["secret"]))["active"]
+    assert cli("resource", "list", "--json")[0]["scopes"] == {"a": "Read = look", "b": ""}
+    assert "bob@a.test" in cli("user", "list")
+    assert "1 grant of 1 user" in cli("resource", "remove", "https://B.test/mcp/")
+    assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
+    cli("client", "remove", client.id)
+    assert cli("client", "list", "--json") == []
+
+
+async def test_passwords_are_made_up_changed_and_disabled(world, cli):
+    assert (await world.person("bob", cli("user", "add", "bob", "--json")["password"]).open("/account")).status == 200
+
+    cli("user", "passwd", "BOB", "--password-stdin", stdin="another password\n")
+    assert (await world.person("bob", "another password").open("/account")).status == 200
+
+    cli("user", "disable", "bob")
+    assert [user["disabled"] for user in cli("user", "list", "--json")] == [False, True]
+
+
+async def test_a_document_is_pinned_from_a_file(world, cli, alice, tmp_path):
+    (file := tmp_path / "client.json").write_text(json.dumps(document(client_name="[red]\x1b[2JApp")))
+
+    assert "not exactly the URL" in cli.fails("client", "pin", f"{DOCUMENT}2", "--file", file)
+    cli("client", "pin", DOCUMENT, "--file", file)
+
+    assert await world.client(DOCUMENT).connect(alice)
+    assert "[red][2JApp" in cli("client", "list")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("user add ' ALICE'", "already a user"),
+        ("user add bob --password-stdin", "8 to 1,024"),
+        ("user add bob --email nope", "not an email"),
+        ("user add 'a\u202eb'", "invisible"),
+        ("user disable nobody", "no user 'nobody'"),
+        (f"resource add {RESOURCE}/", f"already registered, as {RESOURCE}"),
+        ("resource add http://b.test", "must use https"),
+        ("resource add b.test/mcp", "does not start with https://"),
+        ("resource add https://b.test --scope 'a b'", "not a scope"),
+        ("resource add https://b.test --scope read --default-scope raed", "Did you mean read?"),
+        ("resource remove https://notes.test/mpc", f"Did you mean {RESOURCE}?"),
+        ("client add x", "needs a redirect URI"),
+        ("client add x --redirect-uri javascript://x", "not the scheme of an app"),
+        ("client add x --grant password", "not a grant type"),
+        ("client add x --public --unsafe-without-pkce", "only a client with a secret"),
+        (f"client pin {DOCUMENT} --file absent.json", "cannot read absent.json"),
+    ],
+)
+async def test_a_mistake_is_named_and_changes_nothing(world, cli, command, message):
+    before = world.dump()
+
+    assert message in cli.fails(*shlex.split(command))
+    assert world.dump() == before
+
+
+async def test_serve_with_workers_prints_its_issuer_and_refuses_a_busy_port(live, http):
+    issuer = live.serve("--workers", "2")
+
+    assert (await http().get(f"{issuer}/.well-known/oauth-authorization-server")).json()["issuer"] == issuer
+    assert f"{issuer}/setup?token=" in live.logs[live.port].read_text()
+    assert "Choose another --host or --port" in live.run("serve", "--port", str(live.port)).stderr
+
+
+async def test_the_real_server_does_not_believe_loopback_about_addresses(live, http):
+    live.add_user("alice")
+    person = Person(http(headers={"x-forwarded-for": "203.0.113.9"}), "alice", PASSWORD)
+    await person.open(f"{live.serve()}/")
+
+    assert live.manage(lambda db, _: db.query(BrowserSession).one().address) == "127.0.0.1"

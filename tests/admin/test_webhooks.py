@@ -1,0 +1,75 @@
+import base64
+import hmac
+import json
+
+import pytest
+
+from authsrv.jobs import webhooks
+from tests.support.world import DOCUMENT
+
+URL = "https://hooks.test/T0/secret-path"
+
+
+@pytest.fixture
+def received(world):
+    async def deliver():
+        await webhooks.deliver_due(world.instance)
+        return [request for request in world.hosts.requests if request.method == "POST"]
+
+    world.hosts.serve(URL, b"", 204)
+    return deliver
+
+
+async def test_each_event_is_sent_once_and_signed(world, cli, alice, time, received):
+    secret = cli("webhook", "add", URL, "--json")["secret"]
+    client = world.publish()
+    tokens = await client.connect(alice)
+    await client.refresh(tokens)
+    world.publish(redirect_uris=["https://app.test/new"])
+    time.advance(901)
+    await client.refresh(tokens)
+    cli("policy", "default", "review")
+    waiting = await world.register(client_name="<!channel>")
+    for state in "ab":
+        await alice.open(waiting.authorization_url(state=state))
+
+    await received()
+    requests = await received()
+
+    messages = {(message := json.loads(request.content))["type"]: message for request in requests}
+    assert (len(requests), set(messages)) == (3, {"client.changed", "token.reused", "review.pending"})
+    assert messages["client.changed"]["data"]["client_id"] == DOCUMENT
+    assert "<" not in messages["review.pending"]["text"]
+    for request in requests:
+        signed = f"{request.headers['webhook-id']}.{request.headers['webhook-timestamp']}.".encode() + request.content
+        signature = hmac.digest(base64.b64decode(secret.removeprefix("whsec_")), signed, "sha256")
+        assert request.headers["webhook-signature"] == f"v1,{base64.b64encode(signature).decode()}"
+    assert ("secret-path" in world.dump(), secret[6:] in world.dump()) == (False, False)
+
+
+async def test_a_failure_is_retried_and_shown(world, time, received):
+    api = world.api()
+    await api.post("/webhooks/test", json={"id": (await api.post("/webhooks", json={"url": URL})).json()["id"]})
+    world.hosts.serve(URL, b"", 500)
+
+    assert [len(await received()), len(await received())] == [1, 1]
+    assert "A webhook is failing." in (await api.get("/overview")).json()["warnings"]
+    world.hosts.serve(URL, b"", 200)
+    for _ in range(2):
+        time.advance(3600)
+        first, second = await received()
+
+    assert first.headers["webhook-id"] == second.headers["webhook-id"]
+    assert (await api.get("/webhooks")).json()["items"][0]["failure"] is None
+
+
+@pytest.mark.parametrize(
+    ("address", "private", "sent"), [("10.0.0.1", False, 0), ("10.0.0.1", True, 1), ("169.254.0.9", True, 0)]
+)
+async def test_a_private_address_needs_that_webhooks_own_switch(world, alice, received, address, private, sent):
+    api, world.hosts.addresses["hooks.test"] = world.api(), [address]
+    added = (await api.post("/webhooks", json={"url": URL, "allow_private": private})).json()
+    await api.post("/webhooks/test", json={"id": added["id"]})
+
+    assert len(await received()) == sent
+    assert (await alice.open(world.publish("https://hooks.test/c").authorization_url())).status == 400

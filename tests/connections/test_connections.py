@@ -1,0 +1,450 @@
+import asyncio
+import json
+from dataclasses import replace
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx
+import pytest
+from sqlalchemy.exc import OperationalError
+
+from authsrv.connections import vault
+from authsrv.connections.presets import PRESETS
+from authsrv.core.db.models import AuditEntry, Connection, ConnectionLink
+from authsrv.guard import Guard, connections
+from authsrv.guard.testing import FakeIssuer
+from authsrv.manage import configuration, services, users
+from authsrv.protocol.errors import InputError
+from authsrv.proxy.app import Proxy
+from tests.support import agents
+from tests.support.guarded import bearer, call, rpc
+from tests.support.processes import web_host
+from tests.support.services import OPENS_LINKS, Service, tool
+from tests.support.upstream import CLIENT_ID, SECRET, put, stranger
+from tests.support.world import ISSUER, RESOURCE
+
+KEY = "sk-0123456789abcdef"
+NEW = {"mcp_protocol_version": "2026-07-28", "mcp_method": "tools/call", "mcp_name": "t"}
+
+
+@pytest.fixture
+def alice(world):
+    return stranger(world, "alice")
+
+
+@pytest.fixture
+async def token(client, alice):
+    return (await client.connect(alice))["access_token"]
+
+
+@pytest.fixture
+def crm(world):
+    service = Service(world.stack)
+    service.wanted = services.NewService("crm", [RESOURCE], scopes=["read"], **service.options)
+    put(world, services, service.wanted)
+    put(world, services, services.NewService("weather", [RESOURCE], api_key=True, instructions="See <b>Settings</b>."))
+    return service
+
+
+@pytest.fixture
+def ask(world, token, crm):
+    async def post(service="crm", secret=None, **form):
+        form = {"service": service, "token": token} | form
+        answer = await world.http.post("/connections", data=form, headers=bearer(secret or world.resource_secret))
+        return answer.json() | {"status": answer.status_code}
+
+    return post
+
+
+@pytest.fixture
+async def connected(ask, crm, alice):
+    assert "Crm is connected" in (await crm.connect(alice, (await ask())["url"])).text
+
+
+@pytest.fixture
+def guard(world, guarded):
+    return guarded(tool, secret=world.resource_secret)
+
+
+async def paste(person, url, key=KEY, **fields):
+    return await person.submit(await person.open(url), url[-24:], api_key=key, **fields)
+
+
+def modern(capabilities=OPENS_LINKS, answer=None, **arguments):
+    message = call("t", service="weather", **arguments)
+    message["params"]["_meta"] = {"io.modelcontextprotocol/clientCapabilities": capabilities}
+    if answer:
+        message["params"]["inputResponses"] = {"authsrv_connection_weather": {"action": answer}}
+    return message
+
+
+async def test_a_link_works_once_and_says_who_asks(ask, alice, world):
+    url = (await ask("weather"))["url"]
+    assert (await ask("Weather "))["url"] == url
+    assert (await stranger(world).get(url)).has_form("/sign-in")
+    page = await alice.open(url)
+    assert all(words in page.text for words in (RESOURCE, "Connect Weather", "See <b>Settings</b>."))
+    assert "one line of plain ASCII" in (await paste(alice, url, "a\nb")).text
+
+    assert "Weather is connected" in (await paste(alice, url, f" {KEY}\r\n")).text
+    assert (await alice.submit(page, url[-24:], api_key="other")).status == 400
+    assert (await ask("weather"))["credential"] == (await ask("weather"))["credential"] == KEY
+    released = [entry for entry in world.rows(AuditEntry) if entry.action == "connection.release"]
+    assert [(entry.actor, entry.details["user"]) for entry in released] == [(f"resource:{RESOURCE}", "alice")]
+
+
+async def test_a_link_expires(ask, alice, time):
+    url = (await ask("weather"))["url"]
+    time.advance(901)
+    assert "has expired" in (await alice.open(url)).text
+
+
+async def test_someone_elses_link_is_refused(ask, world, crm, alice):
+    bob, url = world.add_user("bob"), (await ask("weather"))["url"]
+    page = await bob.open(url)
+    assert (page.status, "alice" in page.text) == (403, False)
+
+    account = await bob.open("/account")
+    form = {"csrf": account.form("/password")[1]["csrf"], "api_key": KEY}
+    assert (await bob.http.post(url, data=form)).status_code == 403
+    assert world.rows(Connection) == []
+    assert "another user's connection link" in [step["reason"] for step in await world.steps()]
+    assert "Weather is connected" in (await paste(alice, url)).text
+
+
+async def test_the_way_back_is_bound_to_the_browser_and_its_user(ask, world, crm, alice):
+    url, bob, other_browser = (await ask())["url"], world.add_user("bob"), stranger(world, "alice")
+    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
+    for person in (bob, other_browser):
+        await person.open("/account")
+        assert (await person.get(back)).status == 400
+    assert (await alice.get(back.replace("/crm/", "/weather/"))).status == 400
+
+    await alice.submit(await alice.get("/account"), "/sign-out")
+    alice.name = "bob"
+    await alice.open("/account")
+    assert (await alice.get(back)).status == 403
+    assert (world.rows(Connection), crm.token_requests) == ([], [])
+
+
+@pytest.mark.parametrize(("change", "status"), [("&iss=https://evil.test", 502), ("x&error=access_denied", 400)])
+async def test_a_wrong_way_back_stores_nothing(ask, world, crm, alice, change, status):
+    url = (await ask())["url"]
+    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
+    assert ((await alice.get(back + change)).status, world.rows(Connection)) == (status, [])
+
+
+async def test_a_release_needs_the_resource_its_token_and_the_users_approval(connected, ask, world, client, alice, crm):
+    front = world.add_resource(agents.FRONT)
+    issued = await client.connect(alice, resource=agents.FRONT)
+    theirs = issued["access_token"]
+    machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
+    machines = (await machine.post("/token", grant_type="client_credentials")).json()["access_token"]
+    assert (await ask())["credential"] == crm.issued[0]["access_token"]
+    assert (await ask(secret="authsrv_rs_wrong"))["status"] == 401
+    assert "may not use a service named crm" in (await ask(secret=front, token=theirs))["error_description"]
+
+    put(world, services, replace(crm.wanted, resources=[RESOURCE, agents.FRONT]))
+    for refused in (
+        ask(secret=front),
+        ask(token=theirs),
+        ask(token="junk"),
+        ask(token=machines),
+        ask(secret=front, token=issued["refresh_token"]),
+    ):
+        assert (await refused)["status"] == 403
+    url = (await ask(secret=front, token=theirs))["url"]
+    page = await alice.open(url)
+    assert RESOURCE in page.text.partition("Also used by")[2]
+    await alice.submit(page, url[-24:])
+    assert (await ask(secret=front, token=theirs))["credential"] == crm.issued[0]["access_token"]
+
+
+@pytest.mark.parametrize("how", ["disabled", "revoked", "expired"])
+async def test_releases_stop_with_the_token(connected, ask, world, client, token, time, how):
+    if how == "disabled":
+        world.manage(users.disable, "alice")
+    elif how == "revoked":
+        await client.post("/revoke", token=token)
+    else:
+        time.advance(901)
+    assert (await ask())["status"] == 403
+
+
+async def test_a_credential_cannot_be_moved_to_another_user(connected, ask, world, client):
+    bob = world.add_user("bob")
+    bobs = (await client.connect(bob))["access_token"]
+    await paste(bob, (await ask("weather", token=bobs))["url"])
+    with world.instance.database.transaction() as db:
+        first, second = db.query(Connection).order_by(Connection.created_at)
+        second.credential_encrypted = first.credential_encrypted
+    assert "credential" not in await ask("weather", token=bobs)
+
+
+async def test_more_scopes_start_a_new_elicitation_and_keep_the_old_ones(connected, ask, crm, alice):
+    await crm.connect(alice, (await ask(scope="write"))["url"])
+    await crm.connect(alice, (await ask(scope="admin"))["url"])
+    assert crm.asked["scope"] == "read write admin"
+    assert (await ask(scope="write read"))["credential"] == crm.issued[-1]["access_token"]
+
+
+@pytest.fixture
+async def short_lived(ask, crm, alice):
+    crm.lasts = 400
+    await crm.connect(alice, (await ask())["url"])
+
+
+async def test_a_token_is_refreshed_once_before_it_expires(short_lived, ask, crm, time):
+    time.advance(300)
+    answers = await asyncio.gather(*(ask() for _ in range(10)))
+    assert ({answer["credential"] for answer in answers}, crm.refreshes) == ({crm.issued[1]["access_token"]}, 1)
+
+
+@pytest.mark.parametrize("failure", [(503, "busy"), (401, "invalid_client")])
+async def test_an_outage_keeps_the_connection(short_lived, ask, crm, time, world, guard, token, failure, caplog):
+    crm.failure = failure
+    time.advance(300)
+    assert (await ask())["credential"] == crm.issued[0]["access_token"]
+    time.advance(200)
+    result = (await guard.call(token, call("t", service="crm"))).json()["result"]
+    assert (result["isError"], result["content"][0]["text"][:4]) == (True, "Crm ")
+    assert ((await ask())["status"], crm.refreshes) == (503, 2)
+
+    crm.failure = None
+    time.advance(6)
+    assert (await ask())["credential"] == crm.issued[1]["access_token"]
+    written = f"{await world.steps()} {world.dump()} {caplog.text}"
+    assert [one for issued in crm.issued for one in issued.values() if one in written] == []
+
+
+@pytest.mark.parametrize("failure", [(400, "invalid_grant"), (403, "invalid_grant"), (200, "bad_refresh_token")])
+async def test_a_grant_that_ended_there_starts_a_new_elicitation(short_lived, ask, crm, time, world, failure):
+    crm.failure = failure
+    time.advance(500)
+    assert ("url" in await ask(), world.rows(Connection)) == (True, [])
+
+
+async def test_a_user_connects_and_removes_at_their_account_page(ask, crm, alice, world):
+    begun = await alice.submit(await alice.open("/account"), "/account/connections")
+    await crm.connect(alice, begun.location)
+    assert "credential" in await ask()
+    page, bob = await alice.get("/account"), world.add_user("bob")
+    stolen = page.form("/connections/remove")[1] | {"csrf": (await bob.open("/account")).form("/password")[1]["csrf"]}
+    assert (await bob.http.post("/account/connections/remove", data=stolen)).status_code == 404
+
+    removed = await alice.get((await alice.submit(page, "/connections/remove")).location)
+    assert "revoked at the service" in removed.text
+    assert (crm.revoked, "url" in await ask()) == ([{"token": crm.issued[0]["refresh_token"]}], True)
+
+
+async def test_new_endpoints_get_neither_the_secret_nor_the_old_tokens(connected, crm, world, cli):
+    assert "forgets the credentials of 1 user" in cli(
+        "service", "set", "crm", "--token-url", "https://x.test/t", "--authorize-url", "https://x.test/a"
+    )
+    assert (world.rows(Connection), [one.secret_encrypted for one in world.rows(services.Service)]) == ([], [None] * 2)
+
+
+async def test_services_are_exported_without_secrets_and_applied(connected, crm, world, cli, tmp_path):
+    cli("service", "add", "microsoft", "--client-id", "x", "--tenant", "Corp.test", "--resource", RESOURCE)
+    exported = cli("export")
+    assert (SECRET in exported, "/corp.test/oauth2/v2.0/token" in exported) == (False, True)
+    outcome = world.manage(configuration.apply, world.instance.keys, configuration.parse(exported.encode(), "file"))
+    assert (outcome.changes, len(world.rows(Connection))) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"api_key": True, "resources": []}, "name the resources"),
+        ({}, "API key; or give a preset"),
+        ({"preset": "github"}, "client id"),
+        ({"api_key": True, "client_id": "x"}, "has no endpoints"),
+        ({"issuer": "http://10.0.0.1", "client_id": "x"}, "public https"),
+        ({"preset": "github", "client_id": "x", "tenant": "t"}, "only with the microsoft"),
+    ],
+)
+async def test_a_bad_service_is_refused(world, options, cause):
+    with pytest.raises(InputError, match=cause):
+        put(world, services, services.NewService("crm", **{"resources": [RESOURCE]} | options))
+
+
+@pytest.mark.parametrize(
+    ("preset", "asked", "revoked_by"),
+    [
+        ("github", {"scope": "a b"}, f"DELETE api.github.com/applications/{CLIENT_ID}/token"),
+        ("google", {"access_type": "offline", "prompt": "consent"}, "POST oauth2.googleapis.com/revoke"),
+        ("microsoft", {"scope": "a b offline_access"}, None),
+        ("slack", {"scope": "a,b"}, "POST slack.com/api/auth.revoke"),
+        ("atlassian", {"audience": "api.atlassian.com", "scope": "a b offline_access"}, None),
+    ],
+)
+async def test_each_preset_speaks_its_services_dialect(world, ask, alice, preset, asked, revoked_by):
+    put(
+        world,
+        services,
+        services.NewService(preset, [RESOURCE], client_id=CLIENT_ID, client_secret=SECRET, scopes=["a,b"]),
+    )
+    world.hosts.serve(PRESETS[preset].token_url.format(tenant="common"), {"access_token": "t0ken"})
+    url = (await ask(preset))["url"]
+    sent = dict(parse_qsl(urlsplit((await alice.submit(await alice.open(url), url[-24:])).location).query))
+    assert sent | asked == sent
+
+    await alice.get(f"{sent['redirect_uri']}?code=c&state={sent['state']}")
+    body = world.hosts.requests[0].content.decode()
+    assert (json.loads(body) if preset == "atlassian" else dict(parse_qsl(body)))["client_secret"] == SECRET
+    assert (await ask(preset))["credential"] == "t0ken"
+    removed = await alice.submit(await alice.get("/account"), "/connections/remove")
+    revocations = [f"{one.method} {one.headers['host']}{one.url.path}" for one in world.hosts.requests[1:]]
+    assert revocations == [revoked_by] * bool(revoked_by)
+    assert "remove it there too" in (await alice.get(removed.location)).text  # The stand-in answers 404.
+
+
+async def test_a_retry_is_held_while_the_user_connects(guard, token, crm, alice, monkeypatch):
+    asked = (await guard.call(token, modern(), **NEW)).json()["result"]
+    [request] = asked["inputRequests"].values()
+    assert (asked.keys(), request["params"]["mode"]) == ({"resultType", "inputRequests"}, "url")
+    with monkeypatch.context() as patch:
+        patch.setattr(connections, "HOLD", 0.01)
+        assert (await guard.call(token, modern(answer="accept"), **NEW)).json()["result"] == asked
+
+    polls, retry = len(guard.asked), asyncio.create_task(guard.call(token, modern(answer="accept"), **NEW))
+    while guard.asked[polls:].count("/connections") < 2 and not retry.done():
+        await asyncio.sleep(0.05)
+    await paste(alice, request["params"]["url"])
+    result = (await retry).json()["result"]
+    assert (result["credential"], "inputResponses" in result["seen"]) == (KEY, False)
+
+
+@pytest.mark.parametrize("answer", ["decline", "cancel", "accept"])
+async def test_a_user_who_says_no_is_not_asked_again(guard, token, ask, alice, answer):
+    url = (await ask("weather"))["url"]
+    if answer == "accept":
+        assert "not connected" in (await paste(alice, url, decision="deny")).text
+    result = (await guard.call(token, modern(answer=answer), **NEW)).json()["result"]
+    assert result["content"][0]["text"] == "This needs Weather, which you did not connect."
+
+
+@pytest.mark.parametrize("capabilities", [{}, {"elicitation": {}}, {"elicitation": {"form": {}}}, None])
+async def test_a_client_that_cannot_open_links_gets_none(guard, token, crm, alice, capabilities):
+    sessions = [
+        (await guard.call(token, rpc("initialize", capabilities=one))).headers["mcp-session-id"]
+        for one in (OPENS_LINKS, capabilities)
+    ]
+    able, unable = [await guard.call(token, call("t", service="weather"), mcp_session_id=one) for one in sessions]
+    error = able.json()["error"]
+    assert (error["code"], error["data"]["elicitations"][0].keys()) == (
+        -32042,
+        {"mode", "url", "message", "elicitationId"},
+    )
+    for answer in (unable, await guard.call(token, modern(capabilities), **NEW)):
+        assert (answer.json()["result"]["isError"], f"{ISSUER}/account" in answer.text) == (True, True)
+        assert "/connect/" not in answer.text
+    assert "A tool needs this" in (await alice.get("/account")).text
+
+
+async def test_a_tool_that_can_do_without_keeps_its_own_result(guard, token, crm):
+    assert "seen" in (await guard.call(token, modern(optional=True), **NEW)).json()["result"]
+
+
+async def test_a_resource_cannot_pile_up_links(ask, world):
+    for number in range(25):
+        await ask(scope=f"s{number}")
+    assert len(world.rows(ConnectionLink)) == 20
+
+
+async def test_an_author_can_test_a_tool_with_no_server():
+    app = Guard(tool, issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_test")
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="https://notes.test")
+    with FakeIssuer(app) as issuer:
+        issuer.connect("alice", "crm", KEY)
+        answers = [
+            await http.post("/mcp", json=call("t", service="crm"), headers=issuer.headers(name))
+            for name in ("alice", "bob")
+        ]
+    await app.aclose()
+    assert [answer.json()["result"].get("credential") for answer in answers] == [KEY, None]
+
+
+async def test_the_proxy_gives_each_tool_only_its_own_connection(stack, monkeypatch):
+    def answer(request):
+        request.rfile.read(int(request.headers["content-length"]))
+        request.reply(401 if request.headers["authorization"] in (None, "Bearer stale") else 200, b"{}")
+
+    monkeypatch.setenv("SECRET", "authsrv_rs_test")
+    upstream = stack.enter_context(web_host())
+    upstream.answers["/"] = answer
+    needs = {
+        "connection": "crm",
+        "tool_connections": {"forecast": {"service": "weather", "header": "X-Key", "prefix": "Key"}},
+    }
+    proxy = Proxy([{"url": upstream.url, "issuer": ISSUER, "resource": RESOURCE, "secret_env": "SECRET"} | needs])
+    stack.push_async_callback(proxy.aclose)
+    issuer = stack.enter_context(FakeIssuer(proxy.guards[0]))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(proxy), base_url="https://notes.test")
+    for connection in (("alice", "crm", "a1"), ("alice", "weather", "a2"), ("bob", "crm", "stale")):
+        issuer.connect(*connection)
+
+    async def send(user, message):
+        return (await http.post("/mcp", json=message, headers=issuer.headers(user) | {"x-key": "forged"})).text
+
+    assert [await send("alice", call(name)) for name in ("forecast", "other")] == ["{}", "{}"]
+    assert "This needs weather" in await send("bob", call("forecast"))
+    assert "cannot share a batch" in await send("alice", [call("other"), call("forecast")])
+    assert "This needs crm" in await send("carol", rpc("resources/subscribe", uri="a://b"))
+    assert [(sent["authorization"], sent["x-key"]) for _, sent in upstream.requests] == [
+        ("Bearer a1", "Key a2"),
+        ("Bearer a1", None),
+    ]
+    assert "refused your credential" in await send("bob", call("other"))
+    assert "This needs crm" in await send("carol", rpc("initialize"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"connection": "crm"}, "secret_env"),
+        ({"connection": {"servce": "crm"}}, "Did you mean service"),
+        ({"connection": {"service": "crm", "header": "X-Authsrv-Subject"}}, "carry a credential"),
+        ({"tool_connections": ["crm"]}, "must map tools"),
+    ],
+)
+def test_a_bad_connection_stops_the_proxy(options, cause):
+    with pytest.raises(InputError, match=cause):
+        Proxy([{"url": "http://localhost:1", "issuer": ISSUER, "resource": RESOURCE} | options])
+
+
+async def test_a_2025_call_is_held_only_once_its_client_has_the_link(guard, token, ask, monkeypatch):
+    monkeypatch.setattr(connections, "HOLD", 0.01)
+    session = (await guard.call(token, rpc("initialize", capabilities=OPENS_LINKS))).headers["mcp-session-id"]
+    await ask("weather")
+    for asked in (1, 3):
+        await guard.call(token, call("t", service="weather"), mcp_session_id=session)
+        assert guard.asked.count("/connections") == asked
+
+
+async def test_a_link_lasts_until_its_user_is_back(ask, crm, alice, time):
+    url = (await ask(scope="offline_access"))["url"]
+    time.advance(880)
+    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
+    time.advance(300)
+    assert ((await alice.get(back)).status, crm.asked["prompt"]) == (200, "consent")
+
+
+async def test_a_token_of_unknown_life_is_refreshed_now_and_then(ask, crm, alice, client, time):
+    crm.lasts = None
+    await crm.connect(alice, (await ask())["url"])
+    time.advance(901)
+    answer = await ask(token=(await client.connect(alice))["access_token"])
+    assert answer["credential"] == crm.issued[1]["access_token"]
+
+
+async def test_a_refreshed_token_outlasts_a_busy_database(short_lived, ask, crm, time, monkeypatch):
+    store, failures = vault.store, [OperationalError("", {}, Exception("database is locked"))]
+
+    def unreliably(*arguments):
+        if failures:
+            raise failures.pop()
+        store(*arguments)
+
+    monkeypatch.setattr(vault, "store", unreliably)
+    time.advance(500)
+    assert ((await ask())["credential"], crm.refreshes) == (crm.issued[1]["access_token"], 1)

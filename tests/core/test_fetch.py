@@ -1,0 +1,203 @@
+"""The fetcher. Addresses other than loopback are only ever data for a dialer that opens no socket."""
+
+import asyncio
+import gzip
+import time
+import tracemalloc
+from ipaddress import ip_address
+
+import httpx
+import pytest
+
+from authsrv.core.outbound import fetch
+from authsrv.core.outbound.fetch import Fetcher, FetchError
+from authsrv.core.settings import Settings
+from tests.support.processes import web_host
+from tests.support.world import PUBLIC_ADDRESS, Hosts
+
+URL = "https://app.test/doc"
+
+
+def get(fetcher, url=URL):
+    return fetcher.get(url, accept="application/json", limit=4096)
+
+
+def recorded(**settings):
+    fetcher, hosts = Fetcher(Settings(**settings)), Hosts()
+    fetcher.resolver, fetcher.transport = hosts.resolve, hosts
+    hosts.serve(URL, b"{}")
+    return fetcher, hosts
+
+
+@pytest.fixture
+def host(tmp_path):
+    with web_host(tmp_path, "app.test") as server:
+        server.at = lambda path, name="app.test": f"https://{name}:{server.port}{path}"
+        yield server
+
+
+def on_loopback(host, **settings):
+    async def resolve(_):
+        return [ip_address("127.0.0.1")]
+
+    fetcher = Fetcher(Settings(**{"fetch_allow_networks": "127.0.0.1", "fetch_ca_file": host.ca_file} | settings))
+    fetcher.resolver = resolve
+    return fetcher
+
+
+@pytest.mark.parametrize("answers", [["127.0.0.1"], ["::ffff:10.0.0.1"], [PUBLIC_ADDRESS, "10.0.0.1"], ["fd00::1"]])
+async def test_any_barred_answer_stops_the_dial(answers):
+    fetcher, hosts = recorded()
+    hosts.addresses["app.test"] = answers
+
+    with pytest.raises(FetchError, match="barred"):
+        await get(fetcher)
+    assert hosts.requests == []
+
+
+@pytest.mark.parametrize("url", ["https://10.0.0.1/doc", "https://[::1]/doc", "http://app.test/doc", "file:///doc"])
+async def test_barred_literals_and_other_schemes_are_not_dialled(url):
+    fetcher, hosts = recorded()
+
+    with pytest.raises(FetchError):
+        await get(fetcher, url)
+    assert hosts.requests == []
+
+
+async def test_only_a_listed_network_is_opened():
+    fetcher, hosts = recorded(fetch_allow_networks="10.1.0.0/16, fd00::/8")
+    hosts.addresses |= {"app.test": ["10.1.2.3"], "other.test": ["10.2.0.1"]}
+
+    assert (await get(fetcher)).body == b"{}"
+    with pytest.raises(FetchError, match="barred"):
+        await get(fetcher, "https://other.test/doc")
+
+
+async def test_the_address_that_was_checked_is_the_one_dialled():
+    fetcher, hosts = recorded()
+    answers = [PUBLIC_ADDRESS, "127.0.0.1"]
+
+    async def rebinding(_):
+        return [ip_address(answers.pop(0))]
+
+    fetcher.resolver = rebinding
+    await get(fetcher)
+
+    [request] = hosts.requests
+    assert (request.url.host, request.extensions["sni_hostname"], answers) == (
+        PUBLIC_ADDRESS,
+        "app.test",
+        ["127.0.0.1"],
+    )
+
+
+async def test_the_next_address_is_tried_when_one_is_down():
+    fetcher, hosts = recorded()
+    hosts.addresses["app.test"] = ["2606:2800::1", PUBLIC_ADDRESS]
+    working = hosts.answers[URL]
+
+    def only_ipv4(request):
+        if request.url.host != PUBLIC_ADDRESS:
+            raise httpx.ConnectError("no route")
+        return working(request)
+
+    hosts.answers[URL] = only_ipv4
+    assert (await get(fetcher)).body == b"{}"
+
+
+async def test_concurrent_fetches_are_bounded():
+    fetcher, hosts = recorded()
+    running = peak = 0
+
+    async def slow(host):
+        nonlocal running, peak
+        running += 1
+        peak = max(peak, running)
+        await asyncio.sleep(0.01)
+        running -= 1
+        return await hosts.resolve(host)
+
+    fetcher.resolver = slow
+    await asyncio.gather(*(get(fetcher) for _ in range(100)))
+    assert peak == 32
+
+
+async def test_tls_is_verified_for_each_name_on_one_server(host):
+    fetcher = on_loopback(host)
+    assert (await get(fetcher, host.at("/doc"))).body == b"{}"
+
+    with pytest.raises(FetchError, match="mismatch"):
+        await get(fetcher, host.at("/doc", "other.test"))
+    with pytest.raises(FetchError, match="CERTIFICATE_VERIFY_FAILED"):
+        await get(on_loopback(host, fetch_ca_file=None), host.at("/doc"))
+
+
+async def test_redirects_cookies_and_ambient_proxies_are_ignored(host, monkeypatch):
+    host.answers["/moved"] = lambda request: request.reply(302, location=host.at("/target"), set_cookie="a=b")
+    with web_host() as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        fetcher = on_loopback(host)
+
+        with pytest.raises(FetchError, match="redirects are not followed"):
+            await get(fetcher, host.at("/moved"))
+        await get(fetcher, host.at("/doc"))
+
+    assert [(path, headers["cookie"]) for path, headers in host.requests] == [("/moved", None), ("/doc", None)]
+    assert proxy.requests == []
+
+
+async def test_a_configured_proxy_is_used_but_never_for_a_barred_name(host):
+    with web_host() as proxy:
+        proxy.answers[f"app.test:{host.port}"] = lambda request: request.reply(403)
+        with pytest.raises(FetchError, match="barred"):
+            await get(on_loopback(host, fetch_proxy=proxy.url, fetch_allow_networks=""), host.at("/doc"))
+        with pytest.raises(FetchError, match="ProxyError"):
+            await get(on_loopback(host, fetch_proxy=proxy.url), host.at("/doc"))
+
+    assert ([path for path, _ in proxy.requests], host.requests) == ([f"app.test:{host.port}"], [])
+
+
+def streaming(chunk, pause, times):
+    def answer(request):
+        request.close_connection = True
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n")
+        for _ in range(times):
+            request.wfile.write(chunk)
+            time.sleep(pause)
+
+    return answer
+
+
+async def test_one_deadline_covers_a_dripping_body_and_a_silent_resolver(host, monkeypatch):
+    monkeypatch.setattr(fetch, "DEADLINE", 0.3)
+    host.answers["/drip"] = streaming(b" ", 0.05, 40)
+    fetcher = on_loopback(host)
+
+    with pytest.raises(FetchError, match="no whole answer"):
+        await get(fetcher, host.at("/drip"))
+    fetcher.resolver = lambda _: asyncio.sleep(5)
+    with pytest.raises(FetchError, match="no whole answer"):
+        await get(fetcher)
+
+
+async def test_an_endless_body_is_cut_off(host):
+    host.answers["/endless"] = streaming(b" " * 1024, 0.01, 1000)
+
+    with pytest.raises(FetchError, match="larger than 4 KiB"):
+        await get(on_loopback(host), host.at("/endless"))
+
+
+async def test_gzip_is_inflated_only_up_to_the_limit():
+    fetcher, hosts = recorded()
+    hosts.serve(URL, gzip.compress(b"{}"), content_encoding="gzip")
+    assert (await get(fetcher)).body == b"{}"
+    assert hosts.requests[0].headers["accept-encoding"] == "identity"
+
+    hosts.serve(URL, gzip.compress(bytes(4_000_000)), content_encoding="gzip")
+    tracemalloc.start()
+    try:
+        with pytest.raises(FetchError, match="larger than 4 KiB"):
+            await get(fetcher)
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000, "the body was inflated whole"
+    finally:
+        tracemalloc.stop()

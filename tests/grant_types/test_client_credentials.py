@@ -1,0 +1,90 @@
+import json
+
+import pytest
+from joserfc.jwk import ECKey
+
+from authsrv.core.db.models import Grant, User
+from authsrv.manage import clients, grants, resources
+from tests.support.apps import claims_of, refusal
+from tests.support.world import ISSUER, RESOURCE
+
+MACHINE = ["--grant", "client_credentials"]
+GIVEN = ["--resource", RESOURCE, "--scope", "notes:read"]
+
+
+@pytest.fixture
+def machine(world, cli):
+    def add(*flags):
+        added = cli("client", "add", "Robot", *MACHINE, *flags, "--json")
+        return world.client(added["client_id"], added["client_secret"])
+
+    return add
+
+
+def ask(client, **changes):
+    return client.post("/token", **{"grant_type": "client_credentials", "resource": RESOURCE} | changes)
+
+
+async def test_a_machine_gets_tokens_as_itself_under_one_standing_grant(world, machine, guarded, time):
+    client, site = machine(*GIVEN), guarded()
+    replies = [await ask(client), await ask(client), await ask(client, resource=None, scope="notes:read notes:write x")]
+    replies.append(await ask(client, auth=(client.id, client.secret), client_secret=None))
+
+    claims = [claims_of(reply.json()["access_token"]) for reply in replies]
+    assert {(one["sub"], one["aud"], one["scope"]) for one in claims} == {(client.id, RESOURCE, "notes:read")}
+    assert (len({one["jti"] for one in claims}), len(world.rows(Grant))) == (4, 1)
+    assert "refresh_token" not in replies[0].json()
+    assert client.id not in [user.id for user in world.rows(User)]
+    assert (await site.call(replies[0].json()["access_token"])).status_code == 200
+    assert site.reached[0].caller.username is None
+    assert "machine" in (await world.add_user("root", role="admin").open("/admin/grants")).text
+
+
+async def test_it_gets_nothing_that_an_admin_has_not_named(world, machine, client):
+    world.add_resource("https://b.test")
+    given = machine(*GIVEN)
+
+    assert refusal(await ask(machine())) == (400, "invalid_target")
+    assert refusal(await ask(machine("--resource", RESOURCE))) == (400, "invalid_scope")
+    assert refusal(await ask(given, scope="notes:write")) == (400, "invalid_scope")
+    assert refusal(await ask(given, resource="https://b.test")) == (400, "invalid_target")
+    assert (await ask(given)).status_code == 200
+    assert refusal(await ask(given, client_secret="wrong")) == (401, "invalid_client")
+    assert refusal(await ask(client)) == refusal(await ask(world.add_client())) == (400, "unauthorized_client")
+
+
+@pytest.mark.parametrize("by_uri", [False, True])
+async def test_a_machine_with_a_key_must_address_the_issuer(world, machine, tmp_path, by_uri):
+    key = ECKey.generate_key("P-256", {"kid": "k"})
+    (tmp_path / "keys.json").write_text(json.dumps(jwks := {"keys": [key.as_dict(private=False)]}))
+    world.hosts.serve("https://robot.test/keys", jwks)
+    client = machine(
+        *GIVEN, *(["--jwks-uri", "https://robot.test/keys"] if by_uri else ["--jwks", tmp_path / "keys.json"])
+    )
+    assertion = client.assertion(key)
+
+    assert [(await ask(client, **assertion)).status_code for _ in range(2)] == [200, 401]
+    assert (await ask(client, **client.assertion(key, aud=f"{ISSUER}/token"))).status_code == 401
+    assert (client.secret, len(world.rows(Grant))) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("withdraw", "status"),
+    [
+        (lambda world, client: world.manage(clients.disable, client.id), 400),
+        (lambda world, client: world.add_rule(client.id, "deny"), 400),
+        (lambda world, client: world.manage(resources.remove, RESOURCE), 400),
+        (lambda world, client: world.manage(grants.revoke, grants.Which(client=client.id)), 200),
+    ],
+)
+async def test_a_withdrawal_ends_its_tokens(world, machine, guarded, time, withdraw, status):
+    client, site = machine(*GIVEN), guarded()
+    tokens = [(await ask(client)).json()["access_token"]]
+
+    withdraw(world, client)
+    tokens.append((await ask(client)).json().get("access_token"))  # Perhaps still under the last check.
+    time.advance(1)
+
+    assert (await site.call(tokens[0])).status_code == 401
+    assert status == 200 or (await site.call(tokens[1] or "")).status_code == 401
+    assert (await ask(client)).status_code == status

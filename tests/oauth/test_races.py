@@ -1,0 +1,79 @@
+"""Two server processes on one database, asked the same thing at once."""
+
+import asyncio
+import itertools
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from joserfc.jwk import ECKey
+
+from authsrv.core.db.models import SigningKey
+from tests.support.apps import CALLBACK, App
+from tests.support.people import PASSWORD, Person
+from tests.support.processes import free_port
+from tests.support.sdk import RawSession, static_app
+from tests.support.world import RESOURCE
+
+
+async def test_two_processes_agree_on_every_single_use(live, http):
+    live.add_user("alice")
+    live.add_resource(RESOURCE)
+    issuer, other = live.serve(), free_port()
+    live.serve(port=other, issuer=issuer)
+    key = ECKey.generate_key("P-256", {"kid": "k"})
+    keyed = {"token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [key.as_dict(private=False)]}}
+    client_id = (await http().post(f"{issuer}/register", json={"redirect_uris": [CALLBACK], **keyed})).json()[
+        "client_id"
+    ]
+    client, alice = App(http(), issuer, RESOURCE, client_id), Person(http(), "alice", PASSWORD)
+    both = [client, App(http(), f"http://localhost:{other}", RESOURCE, client_id)]
+
+    async def twenty(request):
+        answers = await asyncio.gather(*map(request, itertools.islice(itertools.cycle(both), 20)))
+        return Counter(answer.status_code for answer in answers), [answer.json() for answer in answers]
+
+    code = await alice.approve(client.authorization_url())
+    assert (await twenty(lambda one: one.redeem(code, **client.assertion(key))))[0] == {200: 1, 400: 19}
+
+    tokens = (await client.redeem(await alice.approve(client.authorization_url()), **client.assertion(key))).json()
+    statuses, replies = await twenty(lambda one: one.refresh(tokens, **client.assertion(key)))
+    assert (statuses, len({reply["refresh_token"] for reply in replies})) == ({200: 20}, 1)
+
+    assertion = client.assertion(key)
+    assert (await twenty(lambda one: one.refresh(tokens, **assertion)))[0] == {200: 1, 401: 19}
+
+
+def test_commands_that_start_together_on_an_empty_database_make_one_key(live, new_database):
+    live.env |= {f"AUTHSRV_{name.upper()}": str(value) for name, value in new_database(empty=True).items()}
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: live.cli("user", "add", f"user{number}"), range(4)))
+
+    live.database = {name: live.env[f"AUTHSRV_{name.upper()}"] for name in live.database}
+    assert len(live.cli("user", "list", "--json")) == 4
+    assert live.manage(lambda db, _: db.query(SigningKey).count()) == 1
+
+
+async def test_a_flow_can_change_replica_at_every_step(live, http):
+    live.add_user("alice")
+    issuer, ports = live.serve(), [live.port, free_port()]
+    live.serve(port=ports[1], issuer=issuer)
+    url = live.serve_app("tests.servers.whoami", SDK="mcp2")  # It follows the first replica.
+    live.add_resource(url)
+    turns, used = itertools.cycle(ports), []
+
+    async def to_the_other(request):
+        request.url = request.url.copy_with(port=next(turns))
+        used.append(request.url.port)
+
+    hooks = {"event_hooks": {"request": [to_the_other]}}
+    alice, client = Person(http(**hooks), "alice", PASSWORD), static_app(live, http(**hooks), url)
+    submit = alice.submit
+    alice.submit = lambda *args, **fields: submit(*args, headers={"origin": issuer}, **fields)
+    tokens = await client.connect(alice)
+    session = await RawSession(http(), url, tokens["access_token"]).open()
+    assert used == (ports * 3)[:5]
+
+    await client.post("/revoke", token=tokens["refresh_token"])
+    await asyncio.sleep(2)
+
+    assert (used[-1], (await session.send("ping")).status_code) == (ports[1], 401)
