@@ -56,6 +56,9 @@ def check(
         wanted = _for_a_machine_at_second_hand(resource, wanted)
     _check_redirects(book.options, decision, client, redirect_uri)
     ceiling = None if delegated else client.only_scopes
+    if kind in (Kind.MACHINE, Kind.WORKLOAD):  # A machine gets nothing that an admin has not named.
+        by_rule = [name for rule in decision.binding for name in rule.scopes]
+        ceiling = (client.only_scopes or []) if client.kind == "static" else by_rule
     allowed = [name for name in wanted if decision.permits(name) and _may_have(user, ceiling, resource, name)]
     if (wanted and not allowed) or (scopes.of_resource(wanted) and not scopes.of_resource(allowed)):
         raise denied(

@@ -1,0 +1,47 @@
+"""A change that refuses a grant's next token also revokes its current ones, and says so."""
+
+from joserfc.jwk import ECKey
+
+from tests.support.apps import claims_of, refusal
+from tests.support.world import DOCUMENT, RESOURCE
+
+MACHINE = {"grants": ["client_credentials"], "resources": [RESOURCE], "scopes": ["notes:read", "notes:write"]}
+
+
+def ask(client, **changes):
+    return client.post("/token", grant_type="client_credentials", resource=RESOURCE, **changes)
+
+
+async def is_revoked(world, tokens):
+    """As a guard learns it: from the list."""
+    listed = [entry["id"] for entry in (await world.http.get("/revocations")).json()["revoked"]]
+    return claims_of(tokens["access_token"])["gid"] in listed
+
+
+async def change_client(world, client, **settings):
+    changed = await world.api().post("/clients/change", json={"name": "Wiki", "client_id": client.id} | settings)
+    assert changed.status_code == 200, changed.text
+    return changed.json()
+
+
+async def test_emptying_a_machines_scopes_revokes_its_tokens(world):
+    machine = world.add_client(**MACHINE)
+    tokens = (await ask(machine)).json()
+
+    outcome = await change_client(world, machine, **MACHINE | {"scopes": []})
+
+    assert outcome["effect"]["grants_ended"] == 1
+    assert await is_revoked(world, tokens)
+
+
+async def test_a_rule_with_no_scopes_revokes_a_document_machines_tokens(world, cli):
+    key = ECKey.generate_key("P-256", {"kid": "k"})
+    machine = world.publish(token_endpoint_auth_method="private_key_jwt", jwks={"keys": [key.as_dict(private=False)]})
+    world.add_rule(DOCUMENT, "trust", **MACHINE)
+    tokens = (await ask(machine, **machine.assertion(key))).json()
+
+    said = cli("policy", "add", DOCUMENT, "--verdict", "trust", "--grant", "client_credentials", "--resource", RESOURCE)
+
+    assert "ends 1 grant" in said
+    assert await is_revoked(world, tokens)
+    assert refusal(await ask(machine, **machine.assertion(key))) == (400, "invalid_scope")
