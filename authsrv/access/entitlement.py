@@ -155,6 +155,8 @@ def _check_client(client: Client, resource: Resource, delegated: bool) -> None:
 
 
 def _check_kind(kind: str, decision: Decision, client: Client, resource: Resource) -> None:
+    if kind == Kind.CONSENT and grant_types.CODE not in client.grant_types:
+        raise not_given(grant_types.CODE, "Give the client that --grant.")
     if kind == Kind.DEVICE:
         check_device(decision, client)
     elif kind == Kind.MACHINE and not acts_as_itself(decision, client):

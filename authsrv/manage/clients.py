@@ -236,6 +236,8 @@ def pin(db: Session, actor: str, issuer: str, url: str, document: bytes | None) 
     client.pinned, client.expires_at, client.etag, client.fresh_until = True, None, None, 0
     events.audit(db, actor, "client.pin", url, redirect_uris=client.redirect_uris)
     reconcile(db, actor, Grant.client_id == url)
+    if client.require_dpop:
+        revocation.renew_tokens_of(db, Grant.client_id == url)
     return client
 
 

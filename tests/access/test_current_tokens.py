@@ -1,9 +1,11 @@
 """A change that refuses a grant's next token also revokes its current ones, and says so."""
 
+import json
+
 from joserfc.jwk import ECKey
 
-from tests.support.apps import claims_of, refusal
-from tests.support.world import DOCUMENT, RESOURCE
+from tests.support.apps import CALLBACK, claims_of, refusal
+from tests.support.world import DOCUMENT, RESOURCE, document
 
 MACHINE = {"grants": ["client_credentials"], "resources": [RESOURCE], "scopes": ["notes:read", "notes:write"]}
 
@@ -45,3 +47,24 @@ async def test_a_rule_with_no_scopes_revokes_a_document_machines_tokens(world, c
     assert "ends 1 grant" in said
     assert await is_revoked(world, tokens)
     assert refusal(await ask(machine, **machine.assertion(key))) == (400, "invalid_scope")
+
+
+async def test_taking_the_code_flow_from_a_client_revokes_its_tokens(world, alice):
+    client = world.add_client()
+    tokens = await client.connect(alice)
+
+    await change_client(world, client, redirect_uris=[CALLBACK], **MACHINE)
+
+    assert await is_revoked(world, tokens)
+    assert (await client.refresh(tokens)).status_code == 400
+
+
+async def test_pinning_a_document_that_demands_dpop_revokes_bearer_tokens(world, alice, cli, tmp_path):
+    client = world.publish()
+    tokens = await client.connect(alice)
+    (tmp_path / "client.json").write_text(json.dumps(document(dpop_bound_access_tokens=True)))
+
+    cli("client", "pin", DOCUMENT, "--file", tmp_path / "client.json")
+
+    assert await is_revoked(world, tokens)
+    assert refusal(await client.refresh(tokens)) == (400, "invalid_dpop_proof")
