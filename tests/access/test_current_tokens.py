@@ -68,3 +68,14 @@ async def test_pinning_a_document_that_demands_dpop_revokes_bearer_tokens(world,
 
     assert await is_revoked(world, tokens)
     assert refusal(await client.refresh(tokens)) == (400, "invalid_dpop_proof")
+
+
+async def test_a_replaced_secret_is_refused_from_the_next_request(world, time, monkeypatch):
+    machine = world.add_client(**MACHINE)
+    api = world.api()
+    monkeypatch.setattr(time, "monotonic", lambda: 1000.0)  # No cache can expire.
+    assert (await ask(machine)).status_code == 200
+
+    await api.post("/clients/rotate-secret", json={"client_id": machine.id})
+
+    assert refusal(await ask(machine)) == (401, "invalid_client")

@@ -4,14 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, cast
 
-from cachetools import TTLCache
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv import clock
 from authsrv.clients import credentials, metadata
 from authsrv.clients.credentials import Credentials
 from authsrv.core.instance import Instance
@@ -27,19 +25,16 @@ from authsrv.oauth.grant_types import id_jag, personal_token, workload
 from authsrv.oauth.grant_types.redemption import bad_assertion
 from authsrv.oauth.token import backchannel, token_status
 from authsrv.oauth.token.tokens import Permit
-from authsrv.protocol import grant_types, jwt, secret
+from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
-PERMIT_LASTS = 0.5
-_DECIDE_FOR_A_MACHINE = ("grant_type", "client_id", "client_secret", "client_assertion", "resource", "scope")
-
 
 def routes(base: str) -> list[Route]:
     return [
-        endpoint(f"{base}/token", POST=partial(_token, TTLCache(1000, PERMIT_LASTS, clock.ticks))),
+        endpoint(f"{base}/token", POST=_token),
         endpoint(f"{base}/revoke", POST=partial(_serve, "revoke")),
         endpoint(f"{base}/introspect", POST=partial(_serve, "introspect")),
         *(endpoint(base + path, POST=partial(_push, path)) for path in ("/par", "/device_authorization")),
@@ -48,21 +43,15 @@ def routes(base: str) -> list[Route]:
     ]
 
 
-async def _token(recent: TTLCache[str, tuple[float, Permit]], request: Request) -> Response:
-    """A machine's secret, resource and scopes are checked against the database twice a second, not for each token."""
+async def _token(request: Request) -> Response:
     attempts.about(stage="token")
     instance, source = requests.instance(request), requests.source(request)
     params, authorization = await requests.form(request), requests.authorization(request)
     # A guard passes on any personal token that strangers make up, which must not use up its other requests.
     instance.limits.tokens.take(source.network + " personal" * (params.all("grant_type") == [grant_types.PERSONAL]))
-    same, now = secret.digest(repr((authorization, *map(params.all, _DECIDE_FOR_A_MACHINE)))), clock.ticks()
     proof = dpop_proofs.read(instance, request.headers.getlist("dpop"), "POST", "/token")
-    checked_at, permit = recent.get(same, (0, None))
-    if permit is None or proof or now - checked_at > PERMIT_LASTS:
-        offered, assertion = await _caller(instance, params, authorization)
-        permit = await _permit(Call(instance, "token", params, authorization, offered, source, proof, assertion))
-        if params.get("grant_type") == grant_types.MACHINE and offered.assertion is None and proof is None:
-            recent[same] = now, permit
+    offered, assertion = await _caller(instance, params, authorization)
+    permit = await _permit(Call(instance, "token", params, authorization, offered, source, proof, assertion))
     return reply(permit.mint())
 
 
