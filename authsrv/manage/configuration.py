@@ -173,7 +173,7 @@ class _Application:
         found = self.claim("resource", urls.resource_key(resources.check(wanted)["url"]))
         before = found and resources.as_wanted(found)
         if found:
-            resources.store(self.db, self.actor, found, wanted)
+            self.outcome.effect.add(resources.store(self.db, self.actor, found, wanted))
         else:
             found, self.outcome.secrets[wanted.url.strip()] = resources.add(self.db, self.actor, wanted)
         self.say(f"resource {found.url}", before, resources.as_wanted(found))

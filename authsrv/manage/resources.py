@@ -104,7 +104,7 @@ def as_wanted(resource: Resource) -> NewResource:
     return NewResource(**{one.name: getattr(resource, one.name) for one in fields(NewResource)})
 
 
-def store(db: Session, actor: str, resource: Resource, wanted: NewResource) -> None:
+def store(db: Session, actor: str, resource: Resource, wanted: NewResource) -> Effect:
     """For use within `changing_policy`. The URL stays as it was spelt, since it is every token's audience."""
     changes = {
         name: value for name, value in check(wanted).items() if name != "url" and getattr(resource, name) != value
@@ -119,14 +119,15 @@ def store(db: Session, actor: str, resource: Resource, wanted: NewResource) -> N
         revocation.renew_tokens_of(db, Grant.resource_id == resource.id)
     if "exchanges" in changes:  # What is still listed is simply exchanged again.
         exchanged = Grant.parent_id.in_(select(Grant.id).where(Grant.resource_id == resource.id).correlate(None))
-        revocation.revoke_grants(db, actor, "the exchanges of its MCP server were changed", exchanged)
+        return Effect.of(revocation.revoke_grants(db, actor, "the exchanges of its MCP server were changed", exchanged))
+    return Effect()
 
 
 def change(db: Session, actor: str, url: str, **changes: Any) -> Effect:
     with changing_policy(db, actor) as effect:
         resource = resources.named(db, url)
         had = list(resource.scopes)
-        store(db, actor, resource, replace(as_wanted(resource), **changes))
+        effect.add(store(db, actor, resource, replace(as_wanted(resource), **changes)))
     if dropped := [name for name in had if name not in resource.scopes]:
         effect.notes.append(f"It no longer has {', '.join(dropped)}: the scopes that you give replace the old ones.")
     return effect

@@ -4,6 +4,7 @@ import json
 
 from joserfc.jwk import ECKey
 
+from tests.support import agents
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.world import DOCUMENT, RESOURCE, document
 
@@ -79,3 +80,19 @@ async def test_a_replaced_secret_is_refused_from_the_next_request(world, time, m
     await api.post("/clients/rotate-secret", json={"client_id": machine.id})
 
     assert refusal(await ask(machine)) == (401, "invalid_client")
+
+
+async def exchanged_tokens(world, alice):
+    """Tokens that FRONT got for RESOURCE with alice's token."""
+    secret = world.add_resource(agents.FRONT, exchanges={RESOURCE: ["notes:read"]})
+    tokens = await (await world.register()).connect(alice, resource=agents.FRONT)
+    return (await agents.exchange(world, secret, tokens["access_token"])).json()
+
+
+async def test_removing_an_exchange_pair_counts_the_grants_that_end(world, alice, cli):
+    exchanged = await exchanged_tokens(world, alice)
+
+    assert "ends 1 grant of 1 user" in cli("resource", "set", agents.FRONT, "--exchange", "", "--dry-run")
+    assert not await is_revoked(world, exchanged)
+    assert "ends 1 grant of 1 user" in cli("resource", "set", agents.FRONT, "--exchange", "")
+    assert await is_revoked(world, exchanged)
