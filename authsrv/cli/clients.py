@@ -76,14 +76,17 @@ def rotate_secret(
     context: typer.Context,
     client_id: str,
     keep_old: Annotated[str, typer.Option(help="How long the present secret goes on working, such as 7d.")] = "",
+    revoke: shared.Revoke = False,
     json: shared.Json = False,
 ) -> None:
     """Give a client a new secret."""
     from authsrv.manage import clients
 
     with shared.transaction(context) as db:
-        secret = clients.rotate_secret(db, shared.ACTOR, client_id, keep_old)
-    shared.show({"client_secret": secret}, json, "The secret is shown once.")
+        secret, effect = clients.rotate_secret(db, shared.ACTOR, client_id, keep_old, revoke=revoke)
+    shared.show(
+        {"client_secret": secret}, json, " ".join([f"The secret is shown once. Replacing it {effect}.", *effect.notes])
+    )
 
 
 @app.command()

@@ -99,13 +99,17 @@ def set_(
 
 
 @app.command("rotate-secret")
-def rotate_secret(context: typer.Context, url: str, json: shared.Json = False) -> None:
+def rotate_secret(context: typer.Context, url: str, revoke: shared.Revoke = False, json: shared.Json = False) -> None:
     """Give a resource a new secret. The old one stops at once."""
     from authsrv.manage import resources
 
     with shared.transaction(context) as db:
-        secret = resources.rotate_secret(db, shared.ACTOR, url)
-    shared.show({"url": url, "secret": secret}, json, "The secret is shown once.")
+        secret, effect = resources.rotate_secret(db, shared.ACTOR, url, revoke=revoke)
+    shared.show(
+        {"url": url, "secret": secret},
+        json,
+        " ".join([f"The secret is shown once. Replacing it {effect}.", *effect.notes]),
+    )
 
 
 @app.command("list")

@@ -26,6 +26,7 @@ ACTOR = "cli"
 SERVED_AS = "served_as"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
+Revoke = Annotated[bool, typer.Option("--revoke", help="Also revoke what was issued with the old one.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
 

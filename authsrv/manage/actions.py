@@ -111,9 +111,23 @@ class Pin(ByClient):
     document: Annotated[str, long_text("Document", "Its JSON. Leave it empty to freeze the copy last fetched.")] = ""
 
 
+Revoke = Annotated[bool, ask("Revoke what was issued with the old secret or key", "Tick this if it has leaked.")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class ResourceRotation(ByUrl):
+    revoke: Revoke = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class ClientChange(clients.StaticClient):
+    revoke: Revoke = False
+
+
 @dataclass(frozen=True, config=STRICT)
 class Rotation(ByClient):
     keep_old: Annotated[str, ask("Keep the old one working for", "Such as 7d. Empty stops it at once.")] = ""
+    revoke: Revoke = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -192,9 +206,10 @@ def change_resource(now: Doing, given: resources.NewResource) -> Outcome:
 
 
 @action("resources/rotate-secret", "Replace the resource's secret")
-def rotate_resource_secret(now: Doing, given: ByUrl) -> Outcome:
-    secrets = {"secret": resources.rotate_secret(now.db, now.actor, given.url)}
-    return Outcome("Replacing the secret stops the old one at once, and", id=given.url, secrets=secrets)
+def rotate_resource_secret(now: Doing, given: ResourceRotation) -> Outcome:
+    secret, effect = resources.rotate_secret(now.db, now.actor, given.url, revoke=given.revoke)
+    secrets = {"secret": secret}
+    return Outcome("Replacing the secret stops the old one at once, and", effect, id=given.url, secrets=secrets)
 
 
 @action("clients", "Add a static client", previewed=False)
@@ -206,15 +221,18 @@ def add_client(now: Doing, given: clients.StaticClient) -> Outcome:
 @action(
     "clients/change", "Change the client", current=lambda db, at: clients.as_wanted(lookup.named(db, at["client_id"]))
 )
-def change_client(now: Doing, given: clients.StaticClient) -> Outcome:
-    return Outcome(f"Changing {given.name}", clients.change(now.db, now.actor, given), id=given.client_id)
+def change_client(now: Doing, given: ClientChange) -> Outcome:
+    return Outcome(
+        f"Changing {given.name}", clients.change(now.db, now.actor, given, revoke=given.revoke), id=given.client_id
+    )
 
 
 @action("clients/rotate-secret", "Replace the client's secret")
 def rotate_client_secret(now: Doing, given: Rotation) -> Outcome:
-    secrets = {"client_secret": clients.rotate_secret(now.db, now.actor, given.client_id, given.keep_old)}
+    secret, effect = clients.rotate_secret(now.db, now.actor, given.client_id, given.keep_old, revoke=given.revoke)
+    secrets = {"client_secret": secret}
     when = f"after {given.keep_old}" if given.keep_old.strip() else "at once"
-    return Outcome(f"Replacing the secret stops the old one {when}, and", id=given.client_id, secrets=secrets)
+    return Outcome(f"Replacing the secret stops the old one {when}, and", effect, id=given.client_id, secrets=secrets)
 
 
 @action("clients/pin", "Pin the document", previewed=False)

@@ -13,7 +13,7 @@ from authsrv.access.reconcile import reconcile
 from authsrv.clients import changes, documents, lookup, metadata
 from authsrv.core.db.models import Client, Grant, User
 from authsrv.core.records import events
-from authsrv.manage.effects import Effect
+from authsrv.manage.effects import Effect, after_replacing
 from authsrv.manage.inputs import STRICT, ask, resource_keys, target
 from authsrv.protocol import grant_types, jsontext, jwt, redirects, scopes, secret, text
 from authsrv.protocol.errors import InputError
@@ -138,7 +138,7 @@ def as_wanted(client: Client) -> StaticClient:
     )
 
 
-def change(db: Session, actor: str, wanted: StaticClient) -> Effect:
+def change(db: Session, actor: str, wanted: StaticClient, *, revoke: bool = False) -> Effect:
     client = lookup.named(db, wanted.client_id)
     if client.kind != "static" or client.built_in:
         raise InputError("only a client that an admin added can be changed; the others describe themselves")
@@ -156,10 +156,15 @@ def change(db: Session, actor: str, wanted: StaticClient) -> Effect:
     cut = reconcile(db, actor, Grant.client_id == client.id)
     if changed.get("require_dpop"):
         revocation.renew_tokens_of(db, Grant.client_id == client.id)
-    return Effect.of(cut.ended, cut.narrowed)
+    effect = Effect.of(cut.ended, cut.narrowed)
+    if "keys" in changed or "jwks_uri" in changed:
+        effect.add(after_replacing(db, actor, "key", Grant.client_id == client.id, revoke=revoke))
+    return effect
 
 
-def rotate_secret(db: Session, actor: str, client_id: str, keep_old: str = "") -> str:
+def rotate_secret(
+    db: Session, actor: str, client_id: str, keep_old: str = "", *, revoke: bool = False
+) -> tuple[str, Effect]:
     """The present secret goes on working for `keep_old`, so that the client can be given the new one at leisure."""
     client, client_secret = lookup.named(db, client_id), secret.new("authsrv_cs_")
     if client.secret_digest is None:
@@ -170,7 +175,7 @@ def rotate_secret(db: Session, actor: str, client_id: str, keep_old: str = "") -
     )
     client.secret_digest = secret.digest(client_secret)
     events.audit(db, actor, "client.secret", client.id, old_one_lasts=seconds)
-    return client_secret
+    return client_secret, after_replacing(db, actor, "secret", Grant.client_id == client.id, revoke=revoke)
 
 
 def retire_secret(db: Session, actor: str, client_id: str) -> None:

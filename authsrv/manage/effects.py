@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field, computed_field
-from sqlalchemy import or_, select
+from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.orm import Session
 
+from authsrv.access import revocation
 from authsrv.access.reconcile import reconcile
 from authsrv.clients import rulebook
 from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest
@@ -136,3 +137,14 @@ def changing_policy(db: Session, actor: str) -> Iterator[Effect]:
     for start in range(0, len(affected), _BATCH):
         cut = reconcile(db, actor, Grant.client_id.in_(affected[start : start + _BATCH]))
         effect.add(Effect.of(cut.ended, cut.narrowed))
+
+
+def after_replacing(db: Session, actor: str, what: str, got_with_it: ColumnElement[bool], *, revoke: bool) -> Effect:
+    """Replacing a secret or key is usually routine, so it ends grants only if the admin says that it leaked."""
+    if revoke:
+        return Effect.of(revocation.revoke_grants(db, actor, f"its {what} was replaced", got_with_it))
+    note = (
+        f"Tokens that were issued with the old {what} keep working. "
+        "If it leaked, revoke them too: tick the box, or give `--revoke`."
+    )
+    return Effect(notes=[note])

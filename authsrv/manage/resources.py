@@ -15,7 +15,7 @@ from authsrv.accounts import users
 from authsrv.core.db.models import Grant, Resource
 from authsrv.core.db.statements import insert_new
 from authsrv.core.records import events
-from authsrv.manage.effects import Effect, changing_policy
+from authsrv.manage.effects import Effect, after_replacing, changing_policy
 from authsrv.manage.inputs import STRICT, ask, resource_keys
 from authsrv.protocol import policy, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
@@ -149,11 +149,12 @@ def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dic
     return known
 
 
-def rotate_secret(db: Session, actor: str, url: str) -> str:
+def rotate_secret(db: Session, actor: str, url: str, *, revoke: bool = False) -> tuple[str, Effect]:
     resource, resource_secret = resources.named(db, url), secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(resource_secret)
     events.audit(db, actor, "resource.secret", resource.url)
-    return resource_secret
+    exchanged = Grant.parent_id.in_(select(Grant.id).where(Grant.resource_id == resource.id).correlate(None))
+    return resource_secret, after_replacing(db, actor, "secret", exchanged, revoke=revoke)
 
 
 def remove(db: Session, actor: str, url: str) -> Effect:

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from joserfc.jwk import ECKey
 
 from tests.support import agents
@@ -96,3 +97,44 @@ async def test_removing_an_exchange_pair_counts_the_grants_that_end(world, alice
     assert not await is_revoked(world, exchanged)
     assert "ends 1 grant of 1 user" in cli("resource", "set", agents.FRONT, "--exchange", "")
     assert await is_revoked(world, exchanged)
+
+
+@pytest.mark.parametrize("revoke", [False, True])
+async def test_replacing_a_clients_secret_ends_its_grants_only_if_asked_to(world, cli, revoke):
+    machine = world.add_client(**MACHINE)
+    tokens = (await ask(machine)).json()
+    preview = await world.api().post(
+        "/clients/rotate-secret?dry_run=true", json={"client_id": machine.id, "revoke": revoke}
+    )
+
+    said = cli("client", "rotate-secret", machine.id, *(["--revoke"] if revoke else []))
+
+    assert preview.json()["effect"]["grants_ended"] == (1 if revoke else 0)
+    assert ("keep working" in str(preview.json()["effect"]["notes"])) == (not revoke)
+    assert ("keep working" in said) == (not revoke)
+    assert await is_revoked(world, tokens) == revoke
+
+
+@pytest.mark.parametrize("revoke", [False, True])
+async def test_replacing_a_clients_keys_ends_its_grants_only_if_asked_to(world, revoke):
+    old_key = ECKey.generate_key("P-256", {"kid": "old"})
+    new_key = ECKey.generate_key("P-256", {"kid": "new"})
+    machine = world.add_client(**MACHINE, jwks=json.dumps(old_key.as_dict(private=False)))
+    tokens = (await ask(machine, **machine.assertion(old_key))).json()
+
+    outcome = await change_client(
+        world, machine, **MACHINE, jwks=json.dumps(new_key.as_dict(private=False)), revoke=revoke
+    )
+
+    assert ("keep working" in str(outcome["effect"]["notes"])) == (not revoke)
+    assert await is_revoked(world, tokens) == revoke
+
+
+@pytest.mark.parametrize("revoke", [False, True])
+async def test_replacing_a_resources_secret_ends_what_it_exchanged_only_if_asked_to(world, alice, cli, revoke):
+    exchanged = await exchanged_tokens(world, alice)
+
+    said = cli("resource", "rotate-secret", agents.FRONT, *(["--revoke"] if revoke else []))
+
+    assert ("keep working" in said) == (not revoke)
+    assert await is_revoked(world, exchanged) == revoke
