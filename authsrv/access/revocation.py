@@ -1,121 +1,185 @@
-"""Ending grants and tokens. Access tokens are checked offline, so each ending also goes on a list."""
+"""Ending grants and revoking access tokens, with a few statements for any number of grants.
 
-import math
-import re
-from collections.abc import Sequence
-from typing import Any
+Guards check access tokens offline, so whatever is revoked also goes on a list that they poll. A token names its grant
+by the grant's `public_id`, and listing that id revokes all of the grant's current tokens.
+"""
 
-from sqlalchemy import ColumnElement, and_, insert, select
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, and_, func, insert, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db import state
+from authsrv.core.db import state, statements
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import Grant, Revocation
-from authsrv.core.instance import Instance
+from authsrv.core.db.models import Grant, Resource, Revocation, User
+from authsrv.core.db.statements import among
 from authsrv.core.records import events
-from authsrv.protocol import jwt, secret
+from authsrv.protocol import jwt
 
-PAGE = 1000
+T = TypeVar("T")
+
 EPOCH = "revocation_epoch"
-_POSITION = "revocation_position"
+"""In the state table. A restore changes it, which makes guards read the whole list again."""
+POSITION = "revocation_position"
+"""In the state table: the position of the list's newest entry."""
+MAX_AUDITED_SINGLY = 1000
 # A guard's clock may be behind ours by its leeway, and it then allows that leeway again.
 _KEPT_PAST_EXPIRY = 2 * jwt.LEEWAY
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    scopes: tuple[str, ...]
+    asked_scopes: tuple[str, ...]
+    """It includes the lost scopes, so that a client which repeats them at refresh is not refused."""
+
+
+@dataclass
+class Plan:
+    """What is to happen to which grants, by id. A preview shows a plan, and `carry_out` makes it so."""
+
+    ended: dict[str, str] = field(default_factory=dict)
+    """With the reason why each ends."""
+    narrowed: dict[str, Narrowing] = field(default_factory=dict)
+    renewed: set[str] = field(default_factory=set)
+    """These go on unchanged, but their current tokens are revoked. Their clients simply ask for new ones."""
+    users_cut_off: set[str] = field(default_factory=set)
+
+    def end(self, grant_id: str, user_id: str | None, why: str) -> None:
+        self.ended.setdefault(grant_id, why)
+        self.narrowed.pop(grant_id, None)
+        self.renewed.discard(grant_id)
+        if user_id:
+            self.users_cut_off.add(user_id)
+
+    def end_matching(self, db: Session, why: str, *which: ColumnElement[bool]) -> None:
+        for grant_id, user_id in db.connection().execute(select(Grant.id, Grant.user_id).where(live(), *which)):
+            self.end(grant_id, user_id, why)
+
+    def end_exchanged(self, db: Session, parent_ids: Collection[str], *, lock: bool = False) -> None:
+        """End the grants that were got in exchange for these grants' tokens, at any depth.
+
+        Without the grant lock, pass `lock`: an exchange locks its parent, so locking each level keeps out new ones.
+        """
+        while parent_ids:
+            if lock:
+                _lock(db, parent_ids)
+            children = select(Grant.id, Grant.user_id).where(live(), among(db, Grant.parent_id, parent_ids))
+            parent_ids = []
+            for grant_id, user_id in db.connection().execute(children):
+                self.end(grant_id, user_id, "the token that it was exchanged for ended")
+                parent_ids.append(grant_id)
 
 
 def live() -> ColumnElement[bool]:
     return and_(Grant.revoked_at.is_(None), Grant.expires_at > clock.now())
 
 
-def is_live(grant: Grant) -> bool:
-    return grant.revoked_at is None and grant.expires_at > clock.now()
-
-
-def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> list[Grant]:
+def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> None:
+    """End every grant that matches, at once. An admin's action uses `Change.revoke`, which can be previewed."""
     hold_off_new_grants(db)
-    return end(db, actor, why, db.scalars(select(Grant).where(live(), *which)).all())
+    plan = Plan()
+    plan.end_matching(db, why, *which)
+    plan.end_exchanged(db, list(plan.ended))
+    carry_out(db, actor, plan)
 
 
-def end(db: Session, actor: str, why: str, grants: Sequence[Grant]) -> list[Grant]:
+def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:
+    """End one grant. It does not take the grant lock, so the caller may already hold the grant's row."""
+    _lock(db, [grant_id])
+    plan = Plan()
+    plan.end_matching(db, why, Grant.id == grant_id)
+    plan.end_exchanged(db, [grant_id], lock=True)
+    carry_out(db, actor, plan)
+
+
+def revoke_token(db: Session, actor: str, grant_id: str, claims: jwt.Claims) -> None:
+    """Revoke one access token, and end whatever was got in exchange for any token of its grant."""
+    plan = Plan()
+    plan.end_exchanged(db, [grant_id], lock=True)
+    carry_out(db, actor, plan)
+    publish(db, claims["jti"], claims["exp"])
+    events.audit(db, actor, "token.revoke", grant_id)
+
+
+def carry_out(db: Session, actor: str, plan: Plan) -> None:
     now = clock.now()
-    ended = [grant for grant in _locked(db, grants) if grant.revoked_at is None]
-    for grant in ended:
-        grant.revoked_at, grant.revoked_why, grant.expires_at = now, why, now
-        grant.standing = None
-        facts = {"user": grant.user_name, "client": grant.client_id, "resource": grant.resource.url}
-        events.audit(db, actor, "grant.revoke", grant.id, why=why, **facts)
-    exchanged = end_exchanged(db, actor, ended)
-    publish(db, [(grant.public_id, grant.tokens_expire_at) for grant in ended])
-    return ended + exchanged
+    connection = db.connection()
+    for why, ids in _ids_by_value(plan.ended).items():
+        ending = update(Grant).where(among(db, Grant.id, ids), Grant.revoked_at.is_(None))
+        connection.execute(ending.values(revoked_at=now, revoked_why=why, expires_at=now, shared_key=None))
+    for narrowing, ids in _ids_by_value(plan.narrowed).items():
+        changing = update(Grant).where(among(db, Grant.id, ids))
+        connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
+    _lock(db, plan.renewed)
+    # Every row is now locked, so any refresh under way has finished, and the list's entry outlasts its token too.
+    going_on = [*plan.narrowed, *plan.renewed]
+    _publish_grants(db, [*plan.ended, *going_on])
+    if going_on:
+        renewing = update(Grant).where(among(db, Grant.id, going_on))
+        connection.execute(renewing.values(public_id=statements.new_id(db), tokens_expire_at=0))
+    _audit(db, actor, plan)
 
 
-def end_exchanged(db: Session, actor: str, parents: Sequence[Grant]) -> list[Grant]:
-    """What was got in exchange for these grants' tokens. The parents are locked, so no more can be made."""
-    ids, children = [grant.id for grant in parents], list[Grant]()
-    for start in range(0, len(ids), 500):
-        children += db.scalars(select(Grant).where(live(), Grant.parent_id.in_(ids[start : start + 500])))
-    return end(db, actor, "the token that it was exchanged for ended", children) if children else []
+def _ids_by_value(values: dict[str, T]) -> dict[T, list[str]]:
+    grouped: dict[T, list[str]] = {}
+    for grant_id, value in values.items():
+        grouped.setdefault(value, []).append(grant_id)
+    return grouped
 
 
-def revoke_token(db: Session, actor: str, grant: Grant, claims: jwt.Claims) -> None:
-    end_exchanged(db, actor, _locked(db, [grant]))
-    publish(db, [(claims["jti"], claims["exp"])])
-    events.audit(db, actor, "token.revoke", grant.id)
+def _lock(db: Session, grant_ids: Collection[str]) -> None:
+    if grant_ids:
+        locked = select(Grant.id).where(among(db, Grant.id, grant_ids)).order_by(Grant.id).with_for_update()
+        db.connection().execute(select(func.count()).select_from(locked.subquery()))
 
 
-def renew_tokens(db: Session, grants: Sequence[Grant]) -> None:
-    """End the grants' access tokens, which say something that is no longer true. Their clients simply refresh."""
-    grants = _locked(db, grants)
-    end_exchanged(db, events.SERVER, grants)
-    publish(db, [(grant.public_id, grant.tokens_expire_at) for grant in grants])
-    for grant in grants:
-        grant.public_id = secret.new_id()
+def _audit(db: Session, actor: str, plan: Plan) -> None:
+    ids = [*plan.ended, *plan.narrowed]
+    if len(ids) > MAX_AUDITED_SINGLY:
+        events.audit(
+            db,
+            actor,
+            "grant.revoke" if plan.ended else "grant.narrow",
+            f"{len(ids):,} grants",
+            ended=len(plan.ended),
+            narrowed=len(plan.narrowed),
+            users=len(plan.users_cut_off),
+            why=dict(Counter(plan.ended.values())),
+        )
+        return
+    if not ids:
+        return
+    parties = select(Grant.id, User.name, Grant.client_id, Resource.url).join(Grant.resource).outerjoin(Grant.user)
+    for grant_id, user, client_id, resource in db.execute(parties.where(among(db, Grant.id, ids))).all():
+        if why := plan.ended.get(grant_id):
+            events.audit(db, actor, "grant.revoke", grant_id, why=why, user=user, client=client_id, resource=resource)
+        else:
+            events.audit(db, actor, "grant.narrow", grant_id, user=user, scopes=plan.narrowed[grant_id].scopes)
 
 
-def renew_tokens_of(db: Session, *which: ColumnElement[bool]) -> None:
-    hold_off_new_grants(db)
-    renew_tokens(db, db.scalars(select(Grant).where(live(), *which)).all())
+def _publish_grants(db: Session, grant_ids: Sequence[str]) -> None:
+    """List the grants' public ids. Those with no unexpired token are left out, and their positions stay unused."""
+    if not grant_ids:
+        return
+    last_used_position = state.advance(db, POSITION, len(grant_ids)) - len(grant_ids)
+    listed_until = Grant.tokens_expire_at + _KEPT_PAST_EXPIRY
+    entries = select(func.row_number().over() + last_used_position, Grant.public_id, listed_until)
+    entries = entries.where(among(db, Grant.id, grant_ids), listed_until > clock.now())
+    db.connection().execute(insert(Revocation).from_select(["position", "revoked_id", "expires_at"], entries))
 
 
-def _locked(db: Session, grants: Sequence[Grant]) -> list[Grant]:
-    """A refresh that is under way finishes first, so that the list's entry outlasts its token too."""
-    db.flush()
-    ids, locked = sorted(grant.id for grant in grants), list[Grant]()
-    for start in range(0, len(ids), 500):
-        some = select(Grant).where(Grant.id.in_(ids[start : start + 500])).order_by(Grant.id)
-        locked += db.scalars(some.with_for_update().execution_options(populate_existing=True))
-    return locked
+def publish(db: Session, revoked_id: str, last_token_expires_at: float) -> None:
+    """List the id of one token or signing key. This locks the list until commit, so take other locks first."""
+    listed_until = last_token_expires_at + _KEPT_PAST_EXPIRY
+    if listed_until > clock.now():
+        position = state.advance(db, POSITION)
+        db.execute(insert(Revocation).values(position=position, revoked_id=revoked_id, expires_at=listed_until))
 
 
-def publish(db: Session, revoked: Sequence[tuple[str, float]]) -> None:
-    """List ids, each with the time at which the last token that it covers expires. It locks, so it comes last."""
-    entries = [(revoked_id, last + _KEPT_PAST_EXPIRY) for revoked_id, last in revoked]
-    entries = [entry for entry in entries if entry[1] > clock.now()]
-    if entries:
-        first = state.advance(db, _POSITION, len(entries)) - len(entries) + 1
-        rows = [
-            {"position": position, "revoked_id": revoked_id, "expires_at": expires_at}
-            for position, (revoked_id, expires_at) in enumerate(entries, first)
-        ]
-        db.execute(insert(Revocation), rows)
-
-
-def is_listed(db: Session, *ids: str) -> bool:
-    return db.scalar(select(Revocation.position).where(Revocation.revoked_id.in_(ids)).limit(1)) is not None
-
-
-def page(db: Session, instance: Instance, cursor: str) -> dict[str, Any]:
-    """The entries after the cursor. Positions are taken under a lock, so none appears behind a cursor later."""
-    epoch = instance.keys.mac("revocation epoch", state.get(db, EPOCH) or "")[:8]
-    head = int(state.get(db, _POSITION) or 0)
-    sent_epoch, _, sent = cursor.partition(".")
-    # A cursor from another database, or from before a restore, gets the whole list.
-    known = sent_epoch == epoch and re.fullmatch("[0-9]{1,18}", sent) and int(sent) <= head
-    newer = select(Revocation).where(Revocation.position.between((int(sent) if known else 0) + 1, head))
-    entries = db.scalars(newer.order_by(Revocation.position).limit(PAGE)).all()
-    more = len(entries) == PAGE
-    return {
-        "revoked": [{"id": entry.revoked_id, "expires_at": math.ceil(entry.expires_at)} for entry in entries],
-        "cursor": f"{epoch}.{entries[-1].position if more else head}",
-        "more": more,
-    }
+def is_listed(db: Session, revoked_id: str) -> bool:
+    return db.scalar(select(Revocation.position).where(Revocation.revoked_id == revoked_id).limit(1)) is not None

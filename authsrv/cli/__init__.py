@@ -1,63 +1,60 @@
-"""The command line. A command parses, calls one function and prints, and imports that function only when it runs."""
+"""The command line. A command parses, calls one function and prints. Only the command that is run gets imported."""
 
+import importlib
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from authsrv.cli import (
-    admin,
-    backup,
-    check,
-    clients,
-    keys,
-    policy,
-    providers,
-    proxy,
-    records,
-    resources,
-    serve,
-    services,
-    shared,
-    token,
-    users,
-    workloads,
-)
+from authsrv.cli import shared
+from authsrv.manage import kinds
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
 __all__ = ["main"]
 
+# Commands that belong to no managed kind. Each is the function of that name in this module of the package.
+_SINGLE_COMMANDS = {
+    "serve": "serve",
+    "proxy": "proxy",
+    "check": "check",
+    "token": "token",
+    "export": "configuration",
+    "apply": "configuration",
+    "backup": "backup",
+    "restore": "backup",
+}
+
+
+class _LazyGroup(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*_SINGLE_COMMANDS, *kinds.MODULES]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name in kinds.MODULES:
+            from authsrv.cli import generated
+
+            return typer.main.get_group(generated.group(cmd_name))
+        if cmd_name in _SINGLE_COMMANDS:
+            module = importlib.import_module(f"{__name__}.{_SINGLE_COMMANDS[cmd_name]}")
+            single = typer.Typer(add_completion=False)
+            single.command(cmd_name)(getattr(module, cmd_name))
+            return typer.main.get_command(single)
+        # Typer suggests the nearest of these keys for a mistyped command.
+        self.commands = dict.fromkeys(self.list_commands(ctx), self)
+        return None
+
+
 app = typer.Typer(
+    cls=_LazyGroup,
     help="A self-hosted OAuth 2.1 authorization server for MCP.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
-app.command()(proxy.proxy)
-app.command()(check.check)
-app.command()(token.token)
-app.add_typer(keys.app, name="key")
-app.add_typer(users.app, name="user")
-app.add_typer(providers.app, name="provider")
-app.add_typer(services.app, name="service")
-app.add_typer(workloads.app, name="workload")
-app.add_typer(resources.app, name="resource")
-app.add_typer(clients.app, name="client")
-app.add_typer(policy.app, name="policy")
-app.add_typer(policy.review_app, name="review")
-app.add_typer(records.grant_app, name="grant")
-app.add_typer(records.audit_app, name="audit")
-app.add_typer(records.attempt_app, name="attempt")
-app.add_typer(admin.api_key_app, name="api-key")
-app.add_typer(admin.webhook_app, name="webhook")
-app.command()(admin.export)
-app.command()(admin.apply)
-app.command()(backup.backup)
-app.command()(backup.restore)
 
 
 @app.callback()
@@ -70,11 +67,14 @@ def options(
 
 
 def _data_dir_first(arguments: list[str]) -> list[str]:
-    """It belongs to every command, so it may stand anywhere."""
-    for place, argument in enumerate(arguments):
-        end = place + 1 + (argument == "--data-dir")
-        if argument.partition("=")[0] == "--data-dir" and end <= len(arguments) and "--" not in arguments[:place]:
-            return arguments[place:end] + arguments[:place] + arguments[end:]
+    """Move --data-dir to the front, where Typer expects it. It belongs to every command, so it may stand anywhere."""
+    for start, argument in enumerate(arguments):
+        if argument == "--":
+            break
+        if argument.partition("=")[0] == "--data-dir":
+            end = start + 1 if "=" in argument else start + 2
+            if end <= len(arguments):
+                return arguments[start:end] + arguments[:start] + arguments[end:]
     return arguments
 
 

@@ -17,13 +17,13 @@ _MARKS = {"passed": "pass", "failed": "FAIL", "skipped": "skip"}
 
 
 def _print(report: "Report") -> None:
-    width = max(len(one.name) for one in report.checks)
-    for one in report.checks:
-        print(f"{_MARKS[one.status]}  {one.level:<6}  {one.name:<{width}}  {one.detail}".rstrip())
-        if one.status == "failed":
-            print(textwrap.indent(textwrap.fill(f"{one.remedy} ({one.source})", 100), " " * 14))
+    width = max(len(result.name) for result in report.checks)
+    for result in report.checks:
+        print(f"{_MARKS[result.status]}  {result.level:<6}  {result.name:<{width}}  {result.detail}".rstrip())
+        if result.status == "failed":
+            print(textwrap.indent(textwrap.fill(f"{result.remedy} ({result.source})", 100), " " * 14))
     print(f"\nScore {report.score}, tier {report.tier}.\n")
-    shared.show_list([asdict(one) for one in report.clients], False, "")
+    shared.show_list([asdict(client) for client in report.clients], False, "")
     print("", *report.notes, sep="\n")
 
 
@@ -48,5 +48,8 @@ def check(
         return await report.run(remote, url, say if login else None, client_id.strip(), scope or ())
 
     found = asyncio.run(run())
-    shared.show(asdict(found), True) if json else _print(found)
+    if json:
+        shared.show(asdict(found), as_json=True)
+    else:
+        _print(found)
     raise typer.Exit(int(found.fails_a_must))

@@ -39,8 +39,9 @@ def proxy(
     """Put the guard in front of any streamable-HTTP MCP server."""
     from authsrv.proxy import app
 
-    for name in (name for name in scope or () if "=" in name):
-        raise InputError(f"give --scope only the name, {name.partition('=')[0]}; its words belong to `resource add`")
+    described = [name.partition("=")[0] for name in scope or () if "=" in name]
+    if described:
+        raise InputError(f"give --scope only the name, {described[0]}; its words belong to `resource add`")
     flags: dict[str, Any] = {"url": upstream_url, "issuer": issuer, "resource": resource, "scopes": scope}
     flags |= {
         "tools": tool and _tools(tool),
@@ -57,7 +58,9 @@ def proxy(
     if os.environ.get("AUTHSRV_RESOURCE_SECRET"):
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
     plan = app.load(config) if config else app.Plan("127.0.0.1", 0, [given])
-    built, host, port = app.Proxy(plan.upstreams), host or plan.host, port or plan.port
+    built = app.Proxy(plan.upstreams)
+    host = host or plan.host
+    port = port or plan.port
     if not port:
         raise InputError("give a port to listen on, with --port")
     shared.require_free(host, port)

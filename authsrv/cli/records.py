@@ -1,4 +1,4 @@
-"""authsrv grant, audit and attempt"""
+"""The `grant`, `audit` and `attempt` lists, which have filters of their own."""
 
 from typing import Annotated
 
@@ -6,12 +6,7 @@ import typer
 
 from authsrv.cli import shared
 
-grant_app = shared.group("Users' approvals of clients.")
-attempt_app = shared.group("Tries at connecting, and why they failed.")
-audit_app = shared.group("Who changed, approved or revoked what.")
 
-
-@grant_app.command("list")
 def list_grants(
     context: typer.Context,
     user: str | None = None,
@@ -20,33 +15,14 @@ def list_grants(
     json: shared.Json = False,
 ) -> None:
     """List live grants."""
-    from authsrv.manage import grants, views
+    from authsrv.manage import grants
 
     with shared.snapshot(context) as db:
         found = grants.every(db, grants.Which(None, user, client, resource))
-        records = [views.GrantView.model_validate(grant).model_dump(mode="json") for grant in found]
-    shared.show_list(records, json, "No grants. One is made each time that a user allows an app.")
+        records = [grants.GrantView.record(grant) for grant in found]
+    shared.show_list(records, json, grants.KIND.listing.when_empty)
 
 
-@grant_app.command()
-def revoke(
-    context: typer.Context,
-    grant_id: Annotated[str | None, typer.Argument()] = None,
-    user: str | None = None,
-    client: str | None = None,
-    resource: str | None = None,
-    dry_run: shared.DryRun = False,
-    json: shared.Json = False,
-) -> None:
-    """End one grant, or all that match the options."""
-    from authsrv.manage import grants
-
-    with shared.transaction(context, dry_run) as db:
-        effect = grants.revoke(db, shared.ACTOR, grants.Which(grant_id, user, client, resource))
-    shared.show_effect("Revoking", effect, dry_run, json)
-
-
-@audit_app.command("list")
 def list_audit(
     context: typer.Context,
     actor: Annotated[str | None, typer.Option(help="Such as cli or user:alice.")] = None,
@@ -56,11 +32,13 @@ def list_audit(
     json: shared.Json = False,
 ) -> None:
     """List the newest entries."""
-    filters = {"actor": actor or "", "action": action or "", "target": target or ""}
-    shared.show_listing(context, "audit", json, "No entries.", limit, **filters)
+    from authsrv.manage import audit
+
+    shared.show_listing(
+        context, audit.KIND.listing, json, limit, actor=actor or "", action=action or "", target=target or ""
+    )
 
 
-@attempt_app.command("list")
 def list_attempts(
     context: typer.Context,
     search: Annotated[str, typer.Argument(help="A reference, user, client, resource or cause.")] = "",
@@ -69,23 +47,21 @@ def list_attempts(
     json: shared.Json = False,
 ) -> None:
     """List the latest attempts. With --json, each has its steps."""
-    from authsrv.manage import overview
-    from authsrv.manage.listings import LISTINGS
+    from authsrv.manage import attempts
 
     with shared.snapshot(context) as db:
-        found = LISTINGS["attempts"].all(db, limit, q=search, outcome=outcome)
-        shown = [overview.attempt(db, one.id) for one in found] if json else found
-    records = [one.model_dump(mode="json", exclude=None if json else {"step", "reason"}) for one in shown]
-    shared.show_list(records, json, "No attempts match.")
+        found = attempts.KIND.listing.read_all(db, limit, q=search, outcome=outcome)
+        shown = [attempts.detail(db, attempt.id) for attempt in found] if json else found
+    records = [attempt.model_dump(mode="json", exclude=None if json else {"step", "reason"}) for attempt in shown]
+    shared.show_list(records, json, attempts.KIND.listing.when_empty)
 
 
-@attempt_app.command("show")
 def show_attempt(context: typer.Context, reference: str, json: shared.Json = False) -> None:
     """Explain one attempt, given its id or the reference from an error page."""
-    from authsrv.manage import overview
+    from authsrv.manage import attempts
 
     with shared.snapshot(context) as db:
-        record = overview.attempt(db, reference).model_dump(mode="json")
+        record = attempts.detail(db, reference).model_dump(mode="json")
     steps = [] if json else record.pop("steps")
     shared.show(record, json)
     for step in steps:

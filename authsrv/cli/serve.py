@@ -18,8 +18,8 @@ def serve(
     config: shared.ConfigOption = None,
 ) -> None:
     """Migrate the database, then serve."""
+    from authsrv.accounts import first_admin
     from authsrv.core.db import state
-    from authsrv.manage import users
     from authsrv.web import server
 
     options: shared.Options = context.obj
@@ -33,7 +33,7 @@ def serve(
         shared.require_free(settings.host, settings.port)
         with instance.database.transaction() as db:
             state.put(db, shared.SERVED_AS, settings.issuer)
-            token = users.setup_token(db, instance)
+            token = first_admin.setup_token(db, instance)
         print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
         if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
             print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)

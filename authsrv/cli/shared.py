@@ -1,4 +1,4 @@
-"""What commands share: opening the data, and printing."""
+"""What commands share: opening the data, and printing. Slow imports wait until a command needs them."""
 
 import json
 import socket
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,13 +19,14 @@ if TYPE_CHECKING:
 
     from authsrv.core.instance import Instance
     from authsrv.core.settings import Settings
-    from authsrv.manage.effects import Effect
+    from authsrv.manage.base.effects import Outcome
+    from authsrv.manage.base.listing import Listing
+    from authsrv.manage.base.operation import Work
 
 ACTOR = "cli"
 SERVED_AS = "served_as"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
-Revoke = Annotated[bool, typer.Option("--revoke", help="Also revoke what was issued with the old one.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
 
@@ -34,10 +34,6 @@ ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings 
 class Options:
     config: Path | None
     flags: dict[str, Any]
-
-
-def group(description: str) -> typer.Typer:
-    return typer.Typer(help=description, no_args_is_help=True)
 
 
 @contextmanager
@@ -57,7 +53,7 @@ def instance(context: typer.Context) -> Iterator["Instance"]:
     from authsrv.core.instance import open_instance
 
     with settings(context) as loaded, open_instance(loaded) as opened:
-        if opened.keys.are_new and loaded.database_url is None:  # It may be a slip of the current folder.
+        if opened.keys.are_new and loaded.database_url is None:  # The command may have been run in the wrong folder.
             print(f"Created a new database in {loaded.data_dir.resolve()}.", file=sys.stderr)
         yield opened if context.info_name == "serve" else _as_last_served(opened)
 
@@ -74,28 +70,17 @@ def _as_last_served(opened: "Instance") -> "Instance":
     return opened
 
 
-@contextmanager
-def working(context: typer.Context, dry_run: bool = False) -> Iterator[tuple["Instance", "Session"]]:
-    with instance(context) as opened, opened.database.transaction() as db:
-        yield opened, db
-        if dry_run:
-            db.rollback()
+def perform(context: typer.Context, work: "Work", *, dry_run: bool = False) -> "Outcome":
+    from authsrv.manage.base import operation
 
-
-@contextmanager
-def transaction(context: typer.Context, dry_run: bool = False) -> Iterator["Session"]:
-    with working(context, dry_run) as (_, db):
-        yield db
+    with instance(context) as opened:
+        return operation.perform_now(opened, ACTOR, work, dry_run=dry_run)
 
 
 @contextmanager
 def snapshot(context: typer.Context) -> Iterator["Session"]:
     with instance(context) as opened, opened.database.snapshot() as db:
         yield db
-
-
-def moment(seconds: float | None) -> str | None:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}" if seconds else None
 
 
 def _cell(value: object) -> str:
@@ -137,19 +122,32 @@ def show_list(records: Sequence[Mapping[str, object]], as_json: bool, when_empty
         Console(width=10_000).print(table)
 
 
-def show_effect(
-    doing: str, effect: "Effect", dry_run: bool, as_json: bool, record: Mapping[str, object] | None = None
-) -> None:
+def show_outcome(outcome: "Outcome", as_json: bool) -> None:
+    """Print what an action did to those who are connected."""
+    effect = outcome.effect
     if as_json:
-        show({**(record or {}), **asdict(effect), "dry_run": dry_run}, as_json)
+        show(outcome.record | outcome.secrets | asdict(effect) | {"dry_run": outcome.dry_run}, as_json)
         return
-    print(text.clean(f"{doing} {effect}.", 2000))
+    if outcome.secrets:
+        show(outcome.record | outcome.secrets, as_json)
+        print()
+    print(text.clean(outcome.summary, 2000))
     if effect.clients:
         print("\nThese clients change verdict:")
         show_list([asdict(change) for change in effect.clients], as_json, "")
+        if effect.verdicts_changed > len(effect.clients):
+            print(f"and {effect.verdicts_changed - len(effect.clients):,} more")
     for note in effect.notes:
         print(f"\nNote: {note}")
-    print("\nThis was a dry run: nothing changed." if dry_run else "Done.")
+    print("\nThis was a dry run: nothing changed." if outcome.dry_run else f"Done. {outcome.advice}".strip())
+
+
+def show_added(outcome: "Outcome", as_json: bool) -> None:
+    """Print the thing that an action made."""
+    effect = outcome.effect
+    touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
+    remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice]
+    show(outcome.record | outcome.secrets, as_json, " ".join(filter(None, remarks)))
 
 
 def require_free(host: str, port: int) -> None:
@@ -160,10 +158,8 @@ def require_free(host: str, port: int) -> None:
 
 
 def show_listing(
-    context: typer.Context, name: str, as_json: bool, when_empty: str, limit: int | None = None, **filters: Any
+    context: typer.Context, listing: "Listing", as_json: bool, limit: int | None = None, **filters: Any
 ) -> None:
-    from authsrv.manage.listings import LISTINGS
-
     with snapshot(context) as db:
-        items = LISTINGS[name].all(db, limit, **filters)
-    show_list([item.model_dump(mode="json") for item in items], as_json, when_empty)
+        items = listing.read_all(db, limit, **filters)
+    show_list([item.model_dump(mode="json") for item in items], as_json, listing.when_empty)

@@ -1,5 +1,6 @@
 """What a request offers as proof of its client, and the check of a signed assertion."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from authlib.oauth2.rfc6749.util import extract_basic_authorization
@@ -8,7 +9,6 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.clients import metadata
 from authsrv.core import single_use
-from authsrv.core.db.models import Client
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.protocol.params import Params
@@ -26,7 +26,7 @@ class Credentials:
 
 
 def parse(params: Params, authorization: str | None) -> Credentials:
-    """Exactly one method (RFC 6749 §2.3), and every mention of the client agreeing on which it is."""
+    """RFC 6749 §2.3: a request may use only one method. Wherever it names a client, it must name the same one."""
     basic_id, basic_secret = extract_basic_authorization({"Authorization": authorization or ""})
     assertion = _parse_assertion(params)
     offered = {
@@ -76,21 +76,23 @@ def _parse_assertion(params: Params) -> jwt.Unverified | None:
     return assertion
 
 
-def verify_assertion(db: Session, client: Client, assertion: jwt.Unverified, audiences: list[str]) -> None:
-    """RFC 7523 §3. Not Authlib's class, which takes any audience in a list and reads another clock."""
+def verify_assertion(
+    db: Session, client_id: str, keys: Sequence[dict[str, str]], assertion: jwt.Unverified, audiences: list[str]
+) -> None:
+    """RFC 7523 §3. Authlib's class for this is not used: it accepts any audience in a list, and reads another clock."""
     now = clock.now()
     try:
-        claims = jwt.verify(assertion, [jwt.import_key(key) for key in client.keys])
+        claims = jwt.verify(assertion, [jwt.import_key(key) for key in keys])
         jwt.check_times(claims, now)
         jwt.require_strings(claims, "jti")
-        if not claims.get("iss") == claims["sub"] == client.id:
+        if not claims.get("iss") == claims["sub"] == client_id:
             raise InputError("its iss and sub must both be the client_id")
         # With a second audience, that other server could replay the assertion here.
         if jwt.audiences(claims) not in [[audience] for audience in audiences]:
             raise InputError(f"its aud must be {audiences[0]} alone")
         if claims["exp"] > now + MAX_ASSERTION_LIFE + jwt.LEEWAY:
             raise InputError("it must expire within an hour")
-        if not single_use.use(db, "client assertion", client.id, claims["jti"], until=claims["exp"] + jwt.LEEWAY):
+        if not single_use.use(db, "client assertion", client_id, claims["jti"], until=claims["exp"] + jwt.LEEWAY):
             raise InputError("its jti has been used before")
     except InputError as error:
         raise _bad_assertion(error) from None

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from sqlalchemy.orm import Session
 
@@ -42,7 +42,18 @@ class Download:
     lifetime: float
 
 
-def is_stale(client: Client) -> bool:
+class StoredCopy(Protocol):
+    """A client's row, in any of the forms in which it is read."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def pinned(self) -> bool: ...
+    @property
+    def fresh_until(self) -> float: ...
+
+
+def is_stale(client: StoredCopy) -> bool:
     return client.kind == "document" and not client.pinned and client.fresh_until <= clock.now()
 
 

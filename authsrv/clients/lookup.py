@@ -10,8 +10,6 @@ from authsrv.core.db.models import Client, Provider, Resource, Workload
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 
-KNOWN = "authsrv_client"
-"""In `Session.info`, with an id: a client that an earlier statement has already read."""
 UNUSED_LIFETIME = 7 * 86400
 # Documents are fewer because each may bring a logo.
 MAX_UNUSED = {"registered": 10_000, "document": 1000}
@@ -44,7 +42,7 @@ def check_document_id(db: Session, issuer: str, client_id: str) -> urls.Url:
 
 
 def find(db: Session, client_id: str) -> Client | None:
-    client: Client | None = db.info.get((KNOWN, client_id)) or db.get(Client, client_id)
+    client = db.get(Client, client_id)
     return client if client and (client.expires_at is None or client.expires_at > clock.now()) else None
 
 
@@ -56,18 +54,22 @@ def named(db: Session, typed: str) -> Client:
     return client
 
 
-def require(db: Session, client_id: str, *, status: int = 400) -> Client:
+def require(db: Session, client_id: str) -> Client:
     client = find(db, client_id)
     if client is None:
-        raise Refusal(
-            "invalid_client",
-            "This app is not registered here. Remove the MCP server from the app and add it again.",
-            reason="unknown client",
-            remedy="The client was removed, or its registration expired unused. It must register again.",
-            sent=client_id,
-            status=status,
-        )
+        raise unknown_client(client_id, status=400)
     return client
+
+
+def unknown_client(client_id: str, *, status: int) -> Refusal:
+    return Refusal(
+        "invalid_client",
+        "This app is not registered here. Remove the MCP server from the app and add it again.",
+        reason="unknown client",
+        remedy="The client was removed, or its registration expired unused. It must register again.",
+        sent=client_id,
+        status=status,
+    )
 
 
 def make_room(db: Session, kind: str) -> float:

@@ -11,7 +11,7 @@ from joserfc.errors import JoseError
 from authsrv.core.db.models import Client
 from authsrv.protocol import jsontext, jwt, redirects, text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.grant_types import CODE, DEVICE, JWT_BEARER, MACHINE, REFRESH
+from authsrv.protocol.grant_types import CLIENT_CREDENTIALS, CODE, DEVICE, JWT_BEARER, REFRESH
 
 MAX_REDIRECTS = 64
 MAX_KEPT_BYTES = 16 * 1024
@@ -60,7 +60,7 @@ def parse_document(raw: bytes, url: str) -> Metadata:
         raise InputError("a document may not use a shared secret; use none or private_key_jwt")
     if not _name(members):
         raise InputError("client_name is missing")
-    return _parse(members, declared, (CODE, DEVICE, JWT_BEARER, MACHINE))
+    return _parse(members, declared, (CODE, DEVICE, JWT_BEARER, CLIENT_CREDENTIALS))
 
 
 class WrongIdError(InputError):

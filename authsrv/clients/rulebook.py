@@ -2,10 +2,10 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
-from typing import Annotated, Literal
+from functools import cached_property, lru_cache, partial
+from typing import Annotated, Literal, Protocol
 
 from cachetools import LRUCache, cached
 from pydantic import ConfigDict, Field, with_config
@@ -13,13 +13,33 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db import state
-from authsrv.core.db.models import Client, Resource, RuleRow, User
+from authsrv.core.db import prepared, state
+from authsrv.core.db.models import Client, RuleRow, State
 from authsrv.protocol import patterns, policy, secret
 from authsrv.protocol.grant_types import DEVICE
 from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
 
-VERSION, _OPTIONS = "policy_version", "policy_options"
+# Names in the state table.
+_VERSION = "policy_version"
+_OPTIONS = "policy_options"
+_LOCK = "policy_changes"
+
+VERSION_QUERY = select(State.value).where(State.name == _VERSION).scalar_subquery()
+_READ_VERSION = select(VERSION_QUERY)
+
+
+class _User(Protocol):
+    @property
+    def role(self) -> str: ...
+    @property
+    def groups(self) -> Sequence[str]: ...
+
+
+class _Resource(Protocol):
+    @property
+    def key(self) -> str: ...
+    @property
+    def default_verdict(self) -> str | None: ...
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -38,20 +58,36 @@ class Options:
     second_factor_groups: Annotated[Sequence[str], Field(title="Require one of users in these groups")] = ()
     pushed_requests: Annotated[bool, Field(title="Accept pushed authorization requests")] = True
 
-    def require_second_factor(self, user: User) -> bool:
+    def require_second_factor(self, user: _User) -> bool:
         by_group = bool(self.second_factor_groups) and not set(self.second_factor_groups).isdisjoint(user.groups)
         return by_group or (self.second_factor_admins and user.role != "user")
 
 
 @dataclass(frozen=True)
 class Rulebook:
+    """One version of the rules and options. It never changes; a change of policy makes a new one."""
+
     options: Options
     rules: policy.Rules
 
-    def decide(self, subject: Subject, resource: Resource | None) -> Decision:
-        default = policy.parse_verdict(resource.default_verdict) if resource and resource.default_verdict else None
-        key = resource.key if resource else None
-        return policy.decide(self.rules, default or self.options.default, subject, key, clock.now())
+    def decide(self, subject: Subject, resource: _Resource | None, now: float | None = None) -> Decision:
+        now = clock.now() if now is None else now
+        default = self.options.default
+        if resource and resource.default_verdict:
+            default = policy.parse_verdict(resource.default_verdict)
+        # Resources that no rule names are all decided alike, and so share a place in the cache.
+        key = resource.key if resource and resource.key in self._named_resources else None
+        if self.next_expiry is not None and self.next_expiry <= now:
+            return policy.decide(self.rules, default, subject, key, now)
+        return self._decide_before_any_expiry(default, subject, key)
+
+    @cached_property
+    def _decide_before_any_expiry(self) -> Callable[[Verdict, Subject, str | None], Decision]:
+        return lru_cache(2048)(partial(policy.decide, self.rules, now=0))
+
+    @cached_property
+    def _named_resources(self) -> frozenset[str]:
+        return frozenset(key for rule in self.all() for key in rule.resources)
 
     def all(self) -> list[Rule]:
         return [rule for pattern in sorted(self.rules) for rule in self.rules[pattern]]
@@ -61,7 +97,7 @@ class Rulebook:
         return min((rule.expires_at for rule in self.all() if rule.expires_at), default=None)
 
     @cached_property
-    def given(self) -> set[str]:
+    def grant_types_given(self) -> set[str]:
         """The grant types that the rules may give a client."""
         trusts = self.options.default == "trust" or any(rule.verdict == "trust" for rule in self.all())
         return {name for rule in self.all() for name in rule.grants} | ({DEVICE} if trusts else set())
@@ -73,17 +109,18 @@ class Rulebook:
 
 
 def subject(client: Client) -> Subject:
-    return Subject(client.kind, client.id, client.redirect_uris, bool(client.changed))
+    return Subject(client.kind, client.id, tuple(client.redirect_uris), bool(client.changed))
 
 
 def load(db: Session) -> Rulebook:
-    """One small read, so a change by any process counts from the next request on. A refresh has made it already."""
-    return _load(db, db.info[VERSION] if VERSION in db.info else state.get(db, VERSION))
+    """The present rules. It reads their version each time, so a change by any process counts from the next request."""
+    [(version,)] = prepared.run(db, _READ_VERSION)
+    return load_version(db, version)
 
 
 # A version is random, so one that was rolled back, or is another database's, is never met again.
 @cached(LRUCache(4), key=lambda db, version: version, lock=threading.Lock())
-def _load(db: Session, version: str | None) -> Rulebook:
+def load_version(db: Session, version: str | None) -> Rulebook:
     if version is None:
         return Rulebook(Options(), {})
     rows = db.execute(select(*(getattr(RuleRow, field.name) for field in fields(Rule))))
@@ -94,10 +131,14 @@ def was_ever_changed(db: Session) -> bool:
     return state.get(db, _OPTIONS) is not None or bool(load(db).rules)
 
 
+def lock(db: Session) -> None:
+    """Wait for any other change to policy to commit, and hold off the next until this transaction ends."""
+    state.advance(db, _LOCK)
+
+
 def mark_changed(db: Session, options: Options | None = None) -> None:
-    """Every change to a rule or an option ends with this."""
+    """Start a new version, so that every process reads the rules again. Stores the options, if given."""
     if options:
         state.put(db, _OPTIONS, json.dumps(asdict(options)))
     db.flush()
-    db.info.pop(VERSION, None)
-    state.put(db, VERSION, secret.new_id())
+    state.put(db, _VERSION, secret.new_id())

@@ -9,7 +9,7 @@ from authsrv import clock
 from authsrv.connections import vault
 from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
-from authsrv.core.db.locks import take_turns
+from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Connection, ConnectionLink, Resource, Service, User
 from authsrv.core.keys import Keys
 from authsrv.core.records import attempts, events
@@ -36,7 +36,7 @@ def find_or_add(
     db: Session, user: User, service: Service, resource: Resource, client_id: str | None, scopes: Sequence[str]
 ) -> tuple[ConnectionLink, bool]:
     """The link, and whether it is new. Asking again gives the same one."""
-    take_turns(db, "connections", user.id)
+    lock_name(db, "connections", user.id)
     theirs = [link for link in pending(db, user) if link.resource_id == resource.id]
     for link in theirs:
         same = (link.service_id, link.client_id) == (service.id, client_id) and set(scopes) <= set(link.scopes)

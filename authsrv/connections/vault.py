@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import clock
-from authsrv.core.db.locks import take_turns
+from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Connection, Service, User
 from authsrv.core.keys import Keys
 
@@ -25,7 +25,7 @@ class Credential:
 
 def find(db: Session, user: User, service: Service) -> Connection | None:
     """Locked. If there is none, nobody else makes one until the caller commits."""
-    take_turns(db, "connections", user.id)
+    lock_name(db, "connections", user.id)
     theirs = select(Connection).where(Connection.user_id == user.id, Connection.service_id == service.id)
     return db.scalar(theirs.with_for_update())
 

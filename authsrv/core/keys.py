@@ -10,18 +10,24 @@ from typing import Any
 from cachetools import LRUCache, cachedmethod
 from joserfc import jws
 from joserfc.jwk import ECKey, RSAKey
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core import root_key
+from authsrv.core.db import prepared
 from authsrv.core.db.models import SigningKey
 from authsrv.core.settings import Settings
 from authsrv.protocol import jsontext, jwt, secret
 
 DEFAULT_ALGORITHM = "ES256"
-SIGNER = "authsrv_signer"
-"""In `Session.info`, with an algorithm: the current key's id, when an earlier statement has already read it."""
+
+_CURRENT_KID = (
+    select(SigningKey.kid)
+    .where(SigningKey.algorithm == bindparam("algorithm"), SigningKey.signs_from <= bindparam("now"))
+    .order_by(SigningKey.signs_from.desc())
+    .limit(1)
+)
 
 
 @functools.lru_cache(32)
@@ -44,10 +50,8 @@ class Keys:
     def __init__(self, db: Session, settings: Settings) -> None:
         """Open the stored keys, making them if the database is new."""
         self.root, self.are_new = root_key.open_or_create(db, settings)
-        self._mac_key, self._encryption_key = (
-            root_key.derive(self.root, "mac"),
-            root_key.derive(self.root, "encryption"),
-        )
+        self._mac_key = root_key.derive(self.root, "mac")
+        self._encryption_key = root_key.derive(self.root, "encryption")
         self._signers: LRUCache[str, Signer] = LRUCache(16)
         self._lock = threading.Lock()
         if self.are_new:
@@ -78,10 +82,17 @@ class Keys:
         db.flush()
         return row
 
+    def find_signer(self, db: Session, algorithm: str) -> Signer | None:
+        """The key that signs now, if the algorithm has one. It writes nothing."""
+        rows = prepared.run(db, _CURRENT_KID, algorithm=algorithm, now=clock.now())
+        return self._load(db, rows[0][0]) if rows else None
+
     def signer(self, db: Session, algorithm: str = DEFAULT_ALGORITHM) -> Signer:
-        """The first token under an algorithm makes its key."""
-        kid = db.info.get((SIGNER, algorithm)) or (current(db, algorithm) or self.add_signing_key(db, algorithm)).kid
-        return self._load(db, kid)
+        """The key that signs now. The first token under an algorithm makes its key."""
+        if signer := self.find_signer(db, algorithm):
+            return signer
+        row = current(db, algorithm) or self.add_signing_key(db, algorithm)
+        return self._load(db, row.kid)
 
     @cachedmethod(lambda self: self._signers, key=lambda _, db, kid: kid, lock=lambda self: self._lock)
     def _load(self, db: Session, kid: str) -> Signer:
@@ -95,6 +106,7 @@ def every(db: Session) -> Sequence[SigningKey]:
 
 
 def current(db: Session, algorithm: str) -> SigningKey | None:
+    """The newest key whose time has come, or else the one whose time comes first."""
     rows = [row for row in every(db) if row.algorithm == algorithm]
     return next((row for row in rows if row.signs_from <= clock.now()), rows[-1] if rows else None)
 

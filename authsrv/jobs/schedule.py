@@ -1,4 +1,4 @@
-"""What a running server does by itself."""
+"""The jobs that a running server repeats, and how often."""
 
 import asyncio
 import logging
@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager, suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from authsrv.access import reconcile
 from authsrv.core.db.models import Attempt
 from authsrv.core.instance import Instance
 from authsrv.core.records import timeline
-from authsrv.jobs import key_rotation, sweep, webhooks
+from authsrv.jobs import key_rotation, rule_expiry, sweep, webhooks
 
 log = logging.getLogger(__name__)
 
 
 async def beat(instance: Instance) -> None:
+    """Record that the server is up, so that time when it was not can be told apart."""
     await instance.database.write(instance.uptime.beat)
 
 
@@ -26,8 +26,8 @@ async def store_attempts(instance: Instance) -> None:
 
 
 async def expire_rules(instance: Instance) -> None:
-    if await instance.database.read(reconcile.has_expired_rules):
-        await instance.database.write(reconcile.expire_rules)
+    if await instance.database.read(rule_expiry.has_expired_rules):
+        await instance.database.write(rule_expiry.expire_rules)
 
 
 async def clean_up(instance: Instance) -> None:

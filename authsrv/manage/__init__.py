@@ -1,1 +1,1 @@
-"""What an operator does. Every function takes the actor, and writes the audit log in its own transaction."""
+"""What an operator does. Each kind of thing has one file, which `kinds` lists; `base` is what they are built from."""

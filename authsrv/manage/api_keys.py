@@ -9,8 +9,12 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core.db.models import ApiKey
 from authsrv.core.db.statements import insert_new
-from authsrv.core.records import events
-from authsrv.manage.inputs import STRICT, ask
+from authsrv.manage.base import listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, ByName, ask
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import Moment, View
+from authsrv.manage.base.operation import Operation
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, NotFoundError
 
@@ -22,24 +26,48 @@ class NewApiKey:
     expires: Annotated[str, ask("Expires", "A duration such as 90d, or a date. Empty for never.")] = ""
 
 
-def add(db: Session, actor: str, wanted: NewApiKey) -> str:
+class ApiKeyView(View):
+    name: str
+    role: Literal["viewer", "admin"]
+    created_at: Moment
+    expires_at: Moment | None
+
+
+KIND = Kind(
+    "api-keys",
+    "Keys for the admin API.",
+    listing.of_table(ApiKeyView, ApiKey.name, when_empty="No API keys. Make one with `authsrv api-key add`."),
+)
+
+
+def add(op: Operation, wanted: NewApiKey) -> str:
     """Returns the key, which is not stored."""
-    name, key = text.clean(wanted.name, 80), secret.new("authsrv_key_")
+    name = text.clean(wanted.name, 80)
+    key = secret.new("authsrv_key_")
     expires_at = text.parse_expiry(wanted.expires, clock.now()) if wanted.expires.strip() else None
     if not name:
         raise InputError("an API key needs a name")
     if expires_at is not None and expires_at <= clock.now():
         raise InputError("the key's expiry is in the past")
-    if not insert_new(db, ApiKey, name=name, digest=secret.digest(key), role=wanted.role, expires_at=expires_at):
+    if not insert_new(op.db, ApiKey, name=name, digest=secret.digest(key), role=wanted.role, expires_at=expires_at):
         raise InputError(f"there is already an API key {name!r}")
-    events.audit(db, actor, "api_key.add", name, role=wanted.role)
+    op.audit("api_key.add", name, role=wanted.role)
     return key
 
 
-def remove(db: Session, actor: str, name: str) -> None:
-    if db.scalar(delete(ApiKey).where(ApiKey.name == name.strip()).returning(ApiKey.name)) is None:
+@KIND.action("add", "Add an API key", previewed=False)
+def _add(op: Operation, given: NewApiKey) -> Outcome:
+    op.secrets["key"] = add(op, given)
+    return Outcome(
+        f"Adding {given.name}", record={"name": given.name, "role": given.role}, advice="The key is shown once."
+    )
+
+
+@KIND.action_on(ByName, "remove", "Remove the API key", "Removing {} stops whatever uses it, and")
+def remove(op: Operation, name: str) -> None:
+    if op.db.scalar(delete(ApiKey).where(ApiKey.name == name.strip()).returning(ApiKey.name)) is None:
         raise NotFoundError(f"there is no API key {name!r}")
-    events.audit(db, actor, "api_key.remove", name.strip())
+    op.audit("api_key.remove", name.strip())
 
 
 def find(db: Session, unverified_key: str) -> ApiKey | None:

@@ -55,10 +55,14 @@ def _database_id(instance: Instance) -> str:
     return instance.keys.mac("database id")[:16]
 
 
+def _as_json(value: object) -> object:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
 def _lines(db: Session, instance: Instance, progress: Progress) -> Iterator[Any]:
-    if db.get_bind().dialect.name == "postgresql":
-        db.connection(execution_options={"isolation_level": "REPEATABLE READ"})  # One moment, for every table.
-    tables, done = Base.metadata.sorted_tables, 0
+    """The header and the batches of rows. `db` is a snapshot, so all tables are read at one moment."""
+    tables = Base.metadata.sorted_tables
+    done = 0
     total = sum(db.scalar(select(func.count()).select_from(table)) or 0 for table in tables)
     yield {
         "format": FORMAT,
@@ -71,9 +75,10 @@ def _lines(db: Session, instance: Instance, progress: Progress) -> Iterator[Any]
     }
     for table in tables:
         for rows in db.execute(select(table).execution_options(yield_per=500)).partitions():
-            plain = [[base64.b64encode(one).decode() if isinstance(one, bytes) else one for one in row] for row in rows]
+            plain = [[_as_json(value) for value in row] for row in rows]
             yield {"table": table.name, "columns": list(table.columns.keys()), "rows": plain}
-            progress(done := done + len(rows), total)
+            done += len(rows)
+            progress(done, total)
 
 
 def back_up(instance: Instance, path: Path, progress: Progress) -> None:
@@ -83,10 +88,12 @@ def back_up(instance: Instance, path: Path, progress: Progress) -> None:
         if path.exists() and path.stat().st_size and _header(path).get("database") != _database_id(instance):
             raise InputError(f"{path} is a backup of another database; check the data folder, or choose another file")
         with tempfile.TemporaryDirectory(dir=path.parent) as folder, instance.database.snapshot() as db:
-            with open(os.open(draft := Path(folder, "backup"), os.O_CREAT | os.O_WRONLY, 0o600), "wb") as raw:
+            draft = Path(folder, "backup")
+            with open(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as raw:
                 with gzip.GzipFile(fileobj=raw, mode="wb", compresslevel=3) as file:
                     for value in _lines(db, instance, progress):
-                        mac.update(line := jsontext.dumps(value) + b"\n")
+                        line = jsontext.dumps(value) + b"\n"
+                        mac.update(line)
                         file.write(line)
                     file.write(mac.hexdigest().encode())
                 raw.flush()
@@ -115,8 +122,9 @@ def _header(path: Path) -> dict[str, Any]:
 
 
 def _verified(path: Path, root: bytes) -> Iterator[bytes]:
-    """Every line but the last, and then a refusal unless the last is their MAC."""
-    mac, line = _mac(root), b""
+    """Yield every line but the last, and then raise unless the last line is their MAC."""
+    mac = _mac(root)
+    line = b""
     for line in _read(path):
         if line.endswith(b"\n"):
             mac.update(line)
@@ -126,7 +134,7 @@ def _verified(path: Path, root: bytes) -> Iterator[bytes]:
 
 
 def restore(settings: Settings, path: Path, progress: Progress) -> None:
-    """All is checked before the database is touched, and then loaded in one transaction."""
+    """Check the whole file before touching the database, and then load it in one transaction."""
     header = _header(path)
     try:
         root = root_key.unwrap(header["root_key"], root_key.secret_key(settings), "backup")
@@ -163,7 +171,8 @@ def _require_unused(connection: Connection) -> MetaData:
 
 
 def _load(connection: Connection, path: Path, root: bytes, progress: Callable[[int], None]) -> None:
-    tables, done = _reflect(connection).tables, 0
+    tables = _reflect(connection).tables
+    done = 0
     for batch in map(json.loads, _verified(path, root)):
         if "table" in batch:
             table = tables[batch["table"]]
@@ -172,7 +181,8 @@ def _load(connection: Connection, path: Path, root: bytes, progress: Callable[[i
                 for row in rows:
                     row[name] = base64.b64decode(row[name])
             connection.execute(insert(table), rows)
-            progress(done := done + len(rows))
+            done += len(rows)
+            progress(done)
     if connection.dialect.name == "postgresql":
         for table in tables.values():
             _advance_sequence(connection, table)

@@ -1,19 +1,23 @@
-"""Listing and revoking grants."""
+"""Grants: listing them, and revoking them on request."""
 
 from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic.dataclasses import dataclass
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.orm import Session, joinedload
 
-from authsrv import resources
+from authsrv import clock, resources
 from authsrv.access import revocation
 from authsrv.accounts import users
 from authsrv.clients import lookup
-from authsrv.core.db.models import Grant
-from authsrv.manage.effects import Effect
-from authsrv.manage.inputs import STRICT, ask, target
+from authsrv.core.db.models import Grant, Resource
+from authsrv.manage.base import listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, ask, target
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, read_from
+from authsrv.manage.base.operation import Operation
 from authsrv.protocol.errors import InputError, NotFoundError
 
 
@@ -37,17 +41,57 @@ class Which:
         return found
 
 
+class GrantView(View):
+    id: str
+    kind: str
+    user: str | None = read_from("user_name")
+    subject: str | None
+    client_id: str
+    client_name: str = read_from("client", "name")
+    resource: str = read_from("resource", "url")
+    scopes: list[str]
+    created_at: Moment
+    last_used_at: Moment | None
+
+
+def _search(db: Session, search: Search) -> Page[GrantView]:
+    words = search.words
+    user = users.find(db, words)
+    resource_id = db.scalar(select(Resource.id).where(or_(Resource.url == words, Resource.key == words.rstrip("/"))))
+    matching = listing.first_that_matches(
+        db,
+        search,
+        Grant.user_id == (user.id if user else ""),
+        Grant.client_id == words,
+        Grant.resource_id == (resource_id or ""),
+        Grant.id == words,
+    )
+    # The + 0 keeps SQLite off the index of expiry times, which would have it sort every live grant.
+    query = select(Grant).where(Grant.revoked_at.is_(None), Grant.expires_at + 0 > clock.now(), *matching)
+    query = query.options(joinedload(Grant.user).lazyload("*"), joinedload(Grant.client), joinedload(Grant.resource))
+    return listing.page(db, GrantView, query, search, Grant.created_at, Grant.id, newest=True)
+
+
+KIND = Kind(
+    "grants",
+    "Users' approvals of clients.",
+    Listing(GrantView, _search, "No grants. One is made each time that a user allows an app."),
+)
+
+
 def every(db: Session, which: Which) -> Sequence[Grant]:
     related = [joinedload(relation) for relation in (Grant.user, Grant.client, Grant.resource)]
     query = select(Grant).where(revocation.live(), *which.conditions(db)).order_by(Grant.created_at)
     return db.scalars(query.options(*related)).all()
 
 
-def revoke(db: Session, actor: str, which: Which, why: str = "an admin revoked it") -> Effect:
-    conditions = which.conditions(db)
+@KIND.action("revoke", "Revoke grants")
+def revoke(op: Operation, given: Which) -> Outcome:
+    """End one grant, or all that match the options."""
+    conditions = given.conditions(op.db)
     if not conditions:
         raise InputError("name a grant, or the user, client or resource whose grants should end")
-    ended = revocation.revoke_grants(db, actor, why, *conditions)
-    if which.id and not ended:
-        raise NotFoundError(f"there is no live grant {which.id!r}; `authsrv grant list` shows them")
-    return Effect.of(ended)
+    if given.id and op.db.scalar(select(Grant.id).where(revocation.live(), *conditions)) is None:
+        raise NotFoundError(f"there is no live grant {given.id!r}; `authsrv grant list` shows them")
+    op.change.revoke("an admin revoked it", *conditions)
+    return Outcome("Revoking")

@@ -1,6 +1,6 @@
-"""Managing signing keys and the secret key."""
+"""Signing keys, and the secret key."""
 
-from dataclasses import dataclass
+from typing import Literal
 
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
@@ -11,69 +11,97 @@ from authsrv.core import keys, root_key
 from authsrv.core.db import state
 from authsrv.core.db.models import SigningKey
 from authsrv.core.instance import Instance
-from authsrv.core.keys import Keys
 from authsrv.core.records import events
 from authsrv.jobs import key_rotation
+from authsrv.manage.base import listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import ById, Nothing
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.operation import Operation
 from authsrv.protocol.errors import InputError, NotFoundError
 
-# Whoever has a leaked key chooses their tokens' expiry, so it stays listed.
+# Whoever has a leaked key chooses their tokens' expiry, so a revoked key stays on the list for good.
 _LISTED_FOR = 10 * 365 * 86400
 
 
-@dataclass(frozen=True)
-class KeyInfo:
+class SigningKeyView(View):
     kid: str
     algorithm: str
-    state: str
-    signs_from: float
-    expires_at: float | None
+    state: Literal["next", "signing", "retiring"]
+    signs_from: Moment
+    expires_at: Moment | None
 
 
-def every(db: Session) -> list[KeyInfo]:
-    def state_of(row: SigningKey) -> str:
-        return (
-            "signing"
-            if row is keys.current(db, row.algorithm)
-            else "next"
-            if row.signs_from > clock.now()
-            else "retiring"
+def every(db: Session) -> list[SigningKeyView]:
+    def state_of(key: SigningKey) -> Literal["next", "signing", "retiring"]:
+        if key is keys.current(db, key.algorithm):
+            return "signing"
+        return "next" if key.signs_from > clock.now() else "retiring"
+
+    return [
+        SigningKeyView(
+            kid=key.kid,
+            algorithm=key.algorithm,
+            state=state_of(key),
+            signs_from=key.signs_from,
+            expires_at=key.expires_at,
         )
-
-    return [KeyInfo(row.kid, row.algorithm, state_of(row), row.signs_from, row.expires_at) for row in keys.every(db)]
-
-
-def rotate(db: Session, actor: str, vault: Keys) -> str:
-    """Every algorithm that is in use. Returns the id of the default one's new key."""
-    algorithms = sorted({row.algorithm for row in keys.every(db)} | {keys.DEFAULT_ALGORITHM})
-    return {one: key_rotation.rotate(db, actor, vault, one) for one in algorithms}[keys.DEFAULT_ALGORITHM]
+        for key in keys.every(db)
+    ]
 
 
-def revoke(db: Session, actor: str, vault: Keys, kid: str) -> None:
-    """For a key that has leaked. Its tokens fail at once; clients refresh, and nobody is signed out."""
-    key_rotation.take_turn(db)
-    row = db.get(SigningKey, kid.strip())
-    if row is None:
+def _search(db: Session, search: Search) -> Page[SigningKeyView]:
+    return listing.page_in_memory(SigningKeyView, every(db), search)
+
+
+KIND = Kind("signing-keys", "The keys that sign tokens, and the secret key.", Listing(SigningKeyView, _search, ""))
+
+
+@KIND.action("rotate", "Rotate the signing key")
+def rotate(op: Operation, given: Nothing) -> Outcome:
+    """Publish a new key, which signs from 15 minutes on. No valid token fails."""
+    in_use = sorted({key.algorithm for key in keys.every(op.db)} | {keys.DEFAULT_ALGORITHM})
+    new_kids = {algorithm: key_rotation.rotate(op.db, op.actor, op.instance.keys, algorithm) for algorithm in in_use}
+    kid = new_kids[keys.DEFAULT_ALGORITHM]
+    doing = "Publishing a new key, which signs from 15 minutes on, fails no token and"
+    return Outcome(doing, id=kid, record={"kid": kid}, advice="It is published now, and signs from 15 minutes on.")
+
+
+@KIND.action_on(
+    ById,
+    "revoke",
+    "Revoke the signing key",
+    "Revoking the key voids every access token that it signed, so that clients refresh, and",
+)
+def revoke(op: Operation, kid: str) -> None:
+    """Withdraw a leaked key. Guards refuse its tokens within 2 seconds, and clients refresh."""
+    key_rotation.take_turn(op.db)
+    key = op.db.get(SigningKey, kid.strip())
+    if key is None:
         raise NotFoundError(f"there is no key {kid!r}; `authsrv key list` shows them")
-    is_signing = row is keys.current(db, row.algorithm)
-    if is_signing or row.expires_at is None:
-        key_rotation.rotate(db, actor, vault, row.algorithm, 0 if is_signing else key_rotation.PUBLISHED_AHEAD)
-    db.execute(delete(SigningKey).where(SigningKey.kid == row.kid))
-    revocation.publish(db, [(row.kid, clock.now() + _LISTED_FOR)])
-    events.audit(db, actor, "key.revoke", row.kid)
+    if key is keys.current(op.db, key.algorithm):
+        key_rotation.rotate(op.db, op.actor, op.instance.keys, key.algorithm, 0)
+    elif key.expires_at is None:  # It was to be the next one.
+        key_rotation.rotate(op.db, op.actor, op.instance.keys, key.algorithm)
+    op.db.execute(delete(SigningKey).where(SigningKey.kid == key.kid))
+    revocation.publish(op.db, key.kid, clock.now() + _LISTED_FOR)
+    op.audit("key.revoke", key.kid)
 
 
 def accept_secret_keys(instance: Instance, actor: str, *secret_keys: str) -> None:
-    """Only the wrapping of the root key changes, so running servers and every token go on."""
+    """Make these the secret keys that open the database. Running servers and every token go on working."""
     with instance.database.transaction() as db:
         state.put(db, root_key.STATE, root_key.wrap(instance.keys.root, *secret_keys))
         events.audit(db, actor, "secret_key.accept", " ".join(map(root_key.fingerprint, secret_keys)))
 
 
 def rotate_generated_secret_key(instance: Instance, actor: str) -> None:
-    """In three steps, after each of which the file's key opens the database, whenever a crash may come."""
+    """Replace the key file. After each of the three steps the file's key opens the database, so a crash is safe."""
     if instance.settings.secret_key is not None:
         raise InputError("you supply the secret key, so make a new one yourself and pass it with --new-key-file")
-    old, new = root_key.secret_key(instance.settings), root_key.new_secret_key()
+    old = root_key.secret_key(instance.settings)
+    new = root_key.new_secret_key()
     accept_secret_keys(instance, actor, old, new)
     root_key.save(root_key.key_file(instance.settings), new, replace=True)
     accept_secret_keys(instance, actor, new)

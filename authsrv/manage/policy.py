@@ -1,5 +1,6 @@
-"""Managing trust policy: rules, the default and the switches."""
+"""Trust policy: rules, the default verdict and the switches."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Annotated, Any
@@ -14,12 +15,15 @@ from authsrv.accounts import users
 from authsrv.clients import lookup, registration, rulebook
 from authsrv.core.db import state
 from authsrv.core.db.models import Client, Group, Resource, RuleRow
-from authsrv.core.records import events
-from authsrv.manage.effects import Effect, changing_policy
-from authsrv.manage.inputs import STRICT, ask, resource_keys, target
+from authsrv.manage.base import inputs, listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, Flag, Nothing, ask, target
+from authsrv.manage.base.kind import Kind, Section
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.operation import Operation
 from authsrv.protocol import grant_types, patterns, policy, scopes, secret, text
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
-from authsrv.protocol.policy import Decision, Rule, Subject
+from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
 
 SWITCHES = {
     "registration": ("open", "token", "off"),
@@ -35,18 +39,72 @@ SWITCHES = {
 @dataclass(frozen=True, config=STRICT)
 class NewRule:
     pattern: Annotated[str, ask("Pattern", "A client id, URL/*, a host, *.domain, loopback or scheme:NAME.")]
-    verdict: Annotated[str, Field(title="Verdict", examples=list(policy.VERDICTS))]
-    resources: Annotated[Sequence[str], ask("Only for these resources")] = ()
-    scopes: Annotated[Sequence[str], ask("At most these scopes")] = ()
-    groups: Annotated[Sequence[str], ask("Only for users in these groups")] = ()
+    verdict: Annotated[
+        str, Field(title="Verdict", examples=list(policy.VERDICTS)), Flag(help="trust, allow, review or deny.")
+    ]
+    resources: Annotated[Sequence[str], ask("Only for these resources"), Flag("--resource")] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope")] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group")] = ()
     note: Annotated[str, ask("Note")] = ""
     expires: Annotated[str, ask("Expires", "A duration such as 30d, or a date. Empty for never.")] = ""
-    approved: Annotated[bool, target("Made by approving a review")] = False
-    grants: Annotated[Sequence[str], ask("Also give these grant types", "device_code, or client_credentials.")] = ()
+    approved: Annotated[bool, target("Made by approving a review"), Flag(omitted=True)] = False
+    grants: Annotated[
+        Sequence[str], ask("Also give these grant types", "device_code, or client_credentials."), Flag("--grant")
+    ] = ()
 
 
-def check(db: Session, wanted: NewRule) -> Rule:
-    pattern, verdict = patterns.parse(wanted.pattern), policy.parse_verdict(wanted.verdict)
+@dataclass(frozen=True, config=STRICT)
+class ByRule:
+    id: Annotated[str, target("Id"), Flag(help="Its id or its pattern.", metavar="RULE")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class NewDefault:
+    verdict: Annotated[str, ask("trust, allow, review or deny; for a resource, also inherit")]
+    resource: Annotated[str, ask("For this resource only")] = ""
+
+
+@dataclass(frozen=True, config=STRICT)
+class Switch:
+    switch: Annotated[str, ask("Its name")]
+    value: Annotated[str, ask("Its new value")]
+
+
+class RuleView(View):
+    id: str
+    pattern: str
+    verdict: Verdict
+    resources: list[str]
+    scopes: list[str]
+    groups: list[str]
+    note: str
+    expires_at: Moment | None
+    approved: bool
+    grants: list[str]
+
+
+class DecisionView(View):
+    verdict: Verdict
+    rule: RuleView | None
+    why: str
+    matched: list[RuleView]
+
+
+def _search(db: Session, search: Search) -> Page[RuleView]:
+    query = select(RuleRow).where(
+        *listing.containing(search, RuleRow.id, RuleRow.pattern, RuleRow.verdict, RuleRow.note)
+    )
+    return listing.page(db, RuleView, query, search, RuleRow.pattern, RuleRow.id)
+
+
+KIND = Kind(
+    "rules", "Which clients get in.", Listing(RuleView, _search, "No rules yet. Add one with `authsrv policy add`.")
+)
+
+
+def check(wanted: NewRule) -> Rule:
+    pattern = patterns.parse(wanted.pattern)
+    verdict = policy.parse_verdict(wanted.verdict)
     if verdict in ("trust", "allow"):
         patterns.require_one_owner(pattern)
     if verdict == "deny" and (wanted.scopes or wanted.groups):
@@ -58,7 +116,7 @@ def check(db: Session, wanted: NewRule) -> Rule:
         id=secret.new_id()[:10],
         pattern=pattern,
         verdict=verdict,
-        resources=resource_keys(wanted.resources),
+        resources=inputs.resource_keys(wanted.resources),
         scopes=sorted(scopes.check_name(name) for name in scopes.typed(wanted.scopes)),
         groups=users.check_groups(wanted.groups),
         note=text.clean(wanted.note, 500),
@@ -69,81 +127,85 @@ def check(db: Session, wanted: NewRule) -> Rule:
 
 
 def _check_grants(wanted: NewRule, pattern: str, verdict: str) -> list[str]:
-    given = sorted({grant_types.parse(name, grant_types.DEVICE, grant_types.MACHINE) for name in wanted.grants})
+    given = sorted(
+        {grant_types.parse(name, grant_types.DEVICE, grant_types.CLIENT_CREDENTIALS) for name in wanted.grants}
+    )
     if given and verdict == "deny":
         raise InputError("a deny gives no grant type")
     is_document = patterns.is_exact(pattern) and pattern.startswith("https://")
-    if grant_types.MACHINE in given and not (is_document and wanted.resources):
+    if grant_types.CLIENT_CREDENTIALS in given and not (is_document and wanted.resources):
         raise InputError("a rule gives client_credentials only to one document client's exact id, for named resources")
     return given
 
 
-def identity(rule: Rule) -> tuple[str, str, tuple[str, ...]]:
-    """A new rule replaces one that has the same of these."""
+def _identity(rule: Rule) -> tuple[str, str, tuple[str, ...]]:
+    """A new rule replaces a stored one that has the same of these."""
     return rule.pattern, rule.verdict, tuple(rule.resources)
 
 
-def store(db: Session, actor: str, rule: Rule, existing: Sequence[Rule]) -> None:
-    """For use within `changing_policy`."""
-    db.execute(delete(RuleRow).where(RuleRow.id.in_([one.id for one in existing if identity(one) == identity(rule)])))
-    db.add(RuleRow(**asdict(rule)))
+def store(op: Operation, rule: Rule) -> None:
+    same_pattern = op.change.watch_rules().rules.get(rule.pattern, ())
+    replaced = [stored.id for stored in same_pattern if _identity(stored) == _identity(rule)]
+    op.db.execute(delete(RuleRow).where(RuleRow.id.in_(replaced)))
+    op.db.add(RuleRow(**asdict(rule)))
     # A registration that a rule names must not expire and come back under another id.
-    db.execute(update(Client).where(Client.id == rule.pattern).values(expires_at=None))
-    events.audit(db, actor, "rule.add", rule.pattern, **_facts(rule))
+    op.db.execute(update(Client).where(Client.id == rule.pattern).values(expires_at=None))
+    op.audit("rule.add", rule.pattern, **_audited_fields(rule))
 
 
-def discard(db: Session, actor: str, rule: Rule) -> None:
-    """For use within `changing_policy`."""
-    db.execute(delete(RuleRow).where(RuleRow.id == rule.id))
-    events.audit(db, actor, "rule.remove", rule.pattern, **_facts(rule))
+def discard(op: Operation, rule: Rule) -> None:
+    op.change.watch_rules()
+    op.db.execute(delete(RuleRow).where(RuleRow.id == rule.id))
+    op.audit("rule.remove", rule.pattern, **_audited_fields(rule))
 
 
-def _facts(rule: Rule) -> dict[str, Any]:
+def _audited_fields(rule: Rule) -> dict[str, Any]:
     return {name: value for name, value in asdict(rule).items() if value and name != "pattern"}
 
 
-def add(db: Session, actor: str, wanted: NewRule) -> tuple[Rule, Effect]:
-    rule = check(db, wanted)
-    for url in wanted.resources:
-        resources.named(db, url)
-    with changing_policy(db, actor) as effect:
-        book = rulebook.load(db)
-        existing = book.rules.get(rule.pattern, ())
-        # An approval outranks its pattern's other rules, so it must go for the new one to count.
-        outranking = [one for one in existing if one.approved and rule.verdict != "deny" and _overlap(one, rule)]
-        for approval in outranking:
-            discard(db, actor, approval)
-        store(db, actor, rule, existing)
-    effect.notes = (
-        _unknown_names(db, rule)
-        + _notes(db, rule, book)
-        + ["It replaces the client's approval from review."] * bool(outranking)
-    )
-    return rule, effect
+@KIND.action("add", "Add a rule")
+def add(op: Operation, given: NewRule) -> Outcome:
+    """Add a rule. It replaces one with the same pattern, verdict and resources."""
+    rule = check(given)
+    for url in given.resources:
+        resources.named(op.db, url)
+    before = op.change.watch_rules()
+    op.notes += _notes_on_unknown_names(op.db, rule) + _notes_on_surprises(op.db, rule, before)
+    # An approval outranks its pattern's other rules, so it must go for the new one to count. A deny always counts.
+    approvals = [stored for stored in before.rules.get(rule.pattern, ()) if stored.approved and _overlap(stored, rule)]
+    if approvals and rule.verdict != "deny":
+        for approval in approvals:
+            discard(op, approval)
+        op.notes.append("It replaces the client's approval from review.")
+    store(op, rule)
+    return Outcome(f"Adding the rule {rule}", id=rule.id, record=RuleView.record(rule))
 
 
-def _overlap(one: Rule, other: Rule) -> bool:
-    return not (one.resources and other.resources and set(one.resources).isdisjoint(other.resources))
+def _overlap(first: Rule, second: Rule) -> bool:
+    """Whether they apply to some resource in common. A rule that names none applies to all."""
+    return not first.resources or not second.resources or not set(first.resources).isdisjoint(second.resources)
 
 
-def _unknown_names(db: Session, rule: Rule) -> list[str]:
-    """They may be added later, but are more often slips."""
-    groups = set(db.scalars(select(Group.name)))
-    known = {name for defined in db.scalars(select(Resource.scopes)) for name in defined} | set(scopes.IDENTITY)
-    notes = [
-        f"There is no group {name}.{text.did_you_mean(name, groups)}" for name in rule.groups if name not in groups
-    ]
-    return notes + [
-        f"No resource has the scope {name}.{text.did_you_mean(name, known)}"
-        for name in rule.scopes
-        if name not in known
-    ]
+def _notes_on_unknown_names(db: Session, rule: Rule) -> list[str]:
+    """An unknown group or scope may be added later, but is more often a typing mistake."""
+    known_groups = set(db.scalars(select(Group.name)))
+    known_scopes = {name for defined in db.scalars(select(Resource.scopes)) for name in defined} | set(scopes.IDENTITY)
+    notes = []
+    for name in rule.groups:
+        if name not in known_groups:
+            notes.append(f"There is no group {name}.{text.did_you_mean(name, known_groups)}")
+    for name in rule.scopes:
+        if name not in known_scopes:
+            notes.append(f"No resource has the scope {name}.{text.did_you_mean(name, known_scopes)}")
+    return notes
 
 
-def _notes(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:
-    """Where a rule will not do what its author may think."""
-    notes, host, options = [], patterns.host_of(rule.pattern), before.options
-    stranger = before.decide(Subject("registered", "", ["http://127.0.0.1/"]), resources.lookup(db, None))
+def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:
+    """Say where a rule will not do what its author may think."""
+    notes = []
+    host = patterns.host_of(rule.pattern)
+    options = before.options
+    stranger = before.decide(Subject("registered", "", ("http://127.0.0.1/",)), resources.lookup(db, None))
     is_open = options.registration == "open" and not options.refuse_loopback_only and stranger.verdict == "allow"
     if rule.verdict == "deny" and rule.pattern != patterns.LOOPBACK and is_open:
         notes.append(
@@ -161,16 +223,15 @@ def _notes(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:
     wider = (
         patterns.for_document(rule.pattern) if rule.pattern.startswith("https://") else patterns.for_host(host or "")
     )
-    for other in (one for pattern in {rule.pattern, *wider} for one in before.rules.get(pattern, ())):
+    for other in (stored for pattern in {rule.pattern, *wider} for stored in before.rules.get(pattern, ())):
         stricter = policy.VERDICTS.index(other.verdict) > policy.VERDICTS.index(rule.verdict)
         if stricter and (other.verdict == "deny" or other.pattern == rule.pattern) and not other.resources:
             notes.append(f"The rule {other} wins over it. To remove that: `authsrv policy remove {other.id}`.")
     return notes
 
 
-def named(db: Session, typed: str) -> Rule:
-    """By its id, or by its pattern if only one rule has that."""
-    book = rulebook.load(db)
+def _require(book: rulebook.Rulebook, typed: str) -> Rule:
+    """Find a rule by its id, or by its pattern if only one rule has that."""
     found = [rule for rule in book.all() if rule.id == typed.strip()]
     if (not found and not typed.strip().isalnum()) or typed.strip().lower() in book.rules:
         found = list(book.rules.get(patterns.parse(typed), ()))
@@ -181,77 +242,87 @@ def named(db: Session, typed: str) -> Rule:
     return found[0]
 
 
-def remove(db: Session, actor: str, typed: str) -> Effect:
-    with changing_policy(db, actor) as effect:
-        discard(db, actor, named(db, typed))
-    return effect
+@KIND.action_on(ByRule, "remove", "Remove the rule", "Removing the rule")
+def remove(op: Operation, typed: str) -> None:
+    discard(op, _require(op.change.watch_rules(), typed))
 
 
-def store_options(db: Session, actor: str, **changes: Any) -> None:
-    """For use within `changing_policy`."""
+def store_options(op: Operation, **changes: Any) -> None:
     if "second_factor_groups" in changes:
         changes["second_factor_groups"] = users.check_groups(changes["second_factor_groups"])
-    rulebook.mark_changed(db, replace(rulebook.load(db).options, **changes))
-    events.audit(db, actor, "policy.set", "policy", **changes)
-
-
-def set_options(db: Session, actor: str, options: rulebook.Options) -> Effect:
-    with changing_policy(db, actor) as effect:
-        store_options(db, actor, **asdict(options))
-    effect.notes += _option_notes(db)
-    return effect
-
-
-def _option_notes(db: Session) -> list[str]:
-    options, notes = rulebook.load(db).options, []
+    options = replace(op.change.watch_rules().options, **changes)
+    rulebook.mark_changed(op.db, options)
+    op.audit("policy.set", "policy", **changes)
     if options.default == "trust":
-        notes.append("Every document client on the web is shown to users as trusted by you.")
-    if options.registration == "token" and state.get(db, registration.INITIAL_TOKEN) is None:
-        notes.append("Nobody can register until you make a token: `authsrv policy registration-token`.")
-    return notes
+        op.notes.append("Every document client on the web is shown to users as trusted by you.")
+    if options.registration == "token" and state.get(op.db, registration.INITIAL_TOKEN) is None:
+        op.notes.append("Nobody can register until you make a token: `authsrv policy registration-token`.")
 
 
-def set_default(db: Session, actor: str, typed: str, resource_url: str | None = None) -> Effect:
-    """For one resource, `inherit` returns to the server's default."""
-    verdict = None if resource_url and typed.strip().lower() == "inherit" else policy.parse_verdict(typed)
-    with changing_policy(db, actor) as effect:
-        if resource_url:
-            resource = resources.named(db, resource_url)
-            resource.default_verdict = verdict
-            events.audit(db, actor, "policy.set", resource.url, default=verdict)
-        else:
-            store_options(db, actor, default=verdict)
-    effect.notes += _option_notes(db)
-    return effect
+@KIND.action(
+    "change",
+    "Change the default and switches",
+    path="policy/change",
+    command="change",
+    current=lambda db, _: rulebook.load(db).options,
+    arguments=(),
+)
+def _change_options(op: Operation, given: rulebook.Options) -> Outcome:
+    store_options(op, **asdict(given))
+    return Outcome("Changing the policy")
 
 
-def set_switch(db: Session, actor: str, typed_name: str, typed_value: str) -> Effect:
-    name, value = typed_name.strip().lower().replace("_", "-"), typed_value.strip().lower()
+@KIND.action("default", "Set the verdict for clients that no rule matches", command_line_only=True)
+def _set_default(op: Operation, given: NewDefault) -> Outcome:
+    if given.resource:
+        inherits = given.verdict.strip().lower() == "inherit"
+        verdict = None if inherits else policy.parse_verdict(given.verdict)
+        resource = resources.named(op.db, given.resource)
+        resource.default_verdict = verdict
+        op.audit("policy.set", resource.url, default=verdict)
+    else:
+        store_options(op, default=policy.parse_verdict(given.verdict))
+    return Outcome(f"Making {given.verdict} the default")
+
+
+@KIND.action("set", "Set a switch", arguments=("switch", "value"), command_line_only=True)
+def _set_switch(op: Operation, given: Switch) -> Outcome:
+    """Set a switch.
+
+    registration takes open, token or off, and second-factor-groups a list with commas. These take on or off:
+    same-origin-redirects, refuse-loopback-only, review-changes, pushed-requests, second-factor-admins.
+    """
+    name = given.switch.strip().lower().replace("_", "-")
+    value = given.value.strip().lower()
     if name not in SWITCHES:
-        raise InputError(f"{typed_name!r} is not one of {', '.join(SWITCHES)}.{text.did_you_mean(name, SWITCHES)}")
+        raise InputError(f"{given.switch!r} is not one of {', '.join(SWITCHES)}.{text.did_you_mean(name, SWITCHES)}")
     if SWITCHES[name] and value not in SWITCHES[name]:
         raise InputError(f"{name} takes {' or '.join(SWITCHES[name])}")
-    chosen = {"registration": value, "second-factor-groups": [value]}.get(name, value == "on")
-    with changing_policy(db, actor) as effect:
-        store_options(db, actor, **{name.replace("-", "_"): chosen})
-    effect.notes += _option_notes(db)
-    return effect
+    if name == "registration":
+        store_options(op, registration=value)
+    elif name == "second-factor-groups":
+        store_options(op, second_factor_groups=[value])
+    else:
+        store_options(op, **{name.replace("-", "_"): value == "on"})
+    return Outcome(f"Setting {given.switch} to {given.value}")
 
 
-def new_registration_token(db: Session, actor: str) -> str:
-    """The earlier one stops working."""
-    token = secret.new("authsrv_init_")
-    state.put(db, registration.INITIAL_TOKEN, secret.digest(token))
-    events.audit(db, actor, "policy.registration_token", "policy")
-    return token
+@KIND.action("registration-token", "Make a registration token", path="policy/registration-token")
+def _new_registration_token(op: Operation, given: Nothing) -> Outcome:
+    """Make the initial access token that `policy set registration token` demands. It replaces the last one."""
+    op.secrets["token"] = secret.new("authsrv_init_")
+    state.put(op.db, registration.INITIAL_TOKEN, secret.digest(op.secrets["token"]))
+    op.audit("policy.registration_token", "policy")
+    advice = "It is shown once. Clients send it to /register as a bearer token."
+    return Outcome("Making a token stops any earlier one, and", advice=advice)
 
 
 def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) -> tuple[Decision, Resource | None]:
-    """Fetches nothing. With no resource named, it assumes the one that the authorization endpoint would."""
+    """Decide on a client without fetching anything. With no resource, it assumes the one that /authorize would."""
     client_id = client_id.strip()
     resource = resources.named(db, resource_url) if resource_url else resources.lookup(db, None)
     if lookup.is_document_id(client_id) and db.get(Client, client_id) is None:
-        client_id = "https://" + client_id[8:] if client_id.lower().startswith("https://") else client_id
+        client_id = re.sub("^https://", "https://", client_id, flags=re.IGNORECASE)
         try:
             lookup.check_document_id(db, issuer, client_id)
         except Refusal as refusal:
@@ -260,3 +331,49 @@ def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) 
     else:
         subject = rulebook.subject(lookup.named(db, client_id))
     return rulebook.load(db).decide(subject, resource), resource
+
+
+def _as_input(rule: Rule) -> NewRule:
+    return NewRule(
+        pattern=rule.pattern,
+        verdict=rule.verdict,
+        resources=rule.resources,
+        scopes=rule.scopes,
+        groups=rule.groups,
+        note=rule.note,
+        expires=listing.format_time(rule.expires_at) if rule.expires_at else "",
+        approved=rule.approved,
+        grants=[grant_types.SHORT[name] for name in rule.grants],
+    )
+
+
+def _put(op: Operation, wanted: NewRule, stored: Rule | None) -> Rule | None:
+    """A file may well hold a rule that has since expired, so that is no error."""
+    if wanted.expires.strip() and text.parse_expiry(wanted.expires, clock.now()) <= clock.now():
+        op.notes.append(f"The rule for {text.clean(wanted.pattern)} has expired, and is left out.")
+        if stored:
+            discard(op, stored)
+        return None
+    rule = check(wanted)
+    if stored is None or _as_input(stored) != _as_input(rule):
+        store(op, rule)
+    return rule
+
+
+def _warn_if_kept(kept: Rule, listed: Sequence[Rule]) -> str | None:
+    if any(rule.pattern == kept.pattern for rule in listed):
+        return f"The rule {kept} stays beside the file's, and the stricter wins."
+    return None
+
+
+KIND.section = Section(
+    table="rule",
+    input=NewRule,
+    stored=lambda db: {_identity(rule): rule for rule in sorted(rulebook.load(db).all(), key=_identity)},
+    key=lambda db, wanted, unmatched: _identity(check(replace(wanted, expires=""))),
+    as_input=_as_input,
+    label=str,
+    put=_put,
+    remove=discard,
+    warn_if_kept=_warn_if_kept,
+)

@@ -1,32 +1,32 @@
-"""Managing identity providers."""
+"""Identity providers."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields
+from dataclasses import field
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic.dataclasses import dataclass
-from sqlalchemy import and_, delete, func, or_, select, update
+from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.access import revocation
-from authsrv.access.reconcile import reconcile
+from authsrv.access import grant_kinds
 from authsrv.accounts import users
-from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, Resource, User
-from authsrv.core.keys import Keys
-from authsrv.core.records import events
-from authsrv.federation import identities, providers
+from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, User
+from authsrv.federation import identities, profile, providers
 from authsrv.federation.presets import PRESETS
-from authsrv.federation.profile import group_name
-from authsrv.manage import inputs
-from authsrv.manage.effects import Effect
-from authsrv.manage.inputs import STRICT, ask, hidden_text
+from authsrv.manage.base import inputs, listing, standard_actions
+from authsrv.manage.base.inputs import STRICT, AllowPrivate, Flag, ask, hidden_text
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import View
+from authsrv.manage.base.operation import Operation
 from authsrv.manage.users import disable
 from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.grant_types import Kind
 
 MAX_PROVIDERS = 20
+# A change to these alone is not worth going through every user of the provider.
+_NO_BEARING_ON_USERS = {"label", "api_url", "client_id", "scopes", "allow_private", "vouch_clients", "vouch_resources"}
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -41,37 +41,78 @@ class NewProvider:
         str, ask("Issuer", "Its URL, an Entra tenant id or an Okta host. Empty for Google and GitHub.")
     ] = ""
     label: Annotated[str, ask("Label", "For the button on the sign-in page.")] = ""
-    join_domains: Annotated[Sequence[str], ask("Who may join: verified addresses at these domains")] = ()
+    join_domains: Annotated[
+        Sequence[str], ask("Who may join: verified addresses at these domains"), Flag("--join-domain")
+    ] = ()
     join_groups: Annotated[
         Sequence[str],
         ask("Or members of these groups there", "For GitHub, ORG or ORG/TEAM. With neither, only invited users."),
+        Flag("--join-group"),
     ] = ()
     join_everyone: Annotated[bool, ask("Or everyone who can sign in there")] = False
-    group_map: Annotated[Mapping[str, Sequence[str]], ask("Groups", "Theirs, then ours: Engineering = eng, staff")] = (
-        field(default_factory=dict)
-    )
-    admin_groups: Annotated[Sequence[str], ask("Groups there whose members are admins here")] = ()
+    group_map: Annotated[
+        Mapping[str, Sequence[str]],
+        ask("Groups", "Theirs, then ours: Engineering = eng, staff"),
+        Flag("--map", "Map a group.", "THEIRS=OURS", partial(inputs.parse_pairs, "--map", at_last_sign=True)),
+    ] = field(default_factory=dict)
+    admin_groups: Annotated[
+        Sequence[str], ask("Groups there whose members are admins here"), Flag("--admin-group")
+    ] = ()
     max_age: Annotated[
-        inputs.Span, ask("Maximum age of a sign-in", "Someone removed there keeps access no longer than this.")
+        inputs.Duration, ask("Maximum age of a sign-in", "Someone removed there keeps access no longer than this.")
     ] = "7d"
     trust_mfa: Annotated[bool, ask("Accept its second factor as ours", "When its ID token's amr claim has mfa.")] = (
         False
     )
     vouch_clients: Annotated[
-        Sequence[str], ask("Accept its ID-JAGs for these client ids", "For enterprise-managed authorization.")
+        Sequence[str],
+        ask("Accept its ID-JAGs for these client ids", "For enterprise-managed authorization."),
+        Flag("--vouch-client"),
     ] = ()
-    vouch_resources: Annotated[Sequence[str], ask("And for these resources")] = ()
+    vouch_resources: Annotated[
+        Sequence[str], ask("And for these resources"), Flag("--vouch-resource", "Accept its ID-JAGs for this resource.")
+    ] = ()
     groups_claim: Annotated[str, ask("The claim that lists groups")] = "groups"
-    scopes: Annotated[Sequence[str], ask("Scopes", "The preset's if empty.")] = ()
+    scopes: Annotated[Sequence[str], ask("Scopes", "The preset's if empty."), Flag("--scope")] = ()
     api_url: Annotated[str, ask("API URL", "Only for GitHub Enterprise or a national Microsoft cloud.")] = ""
-    allow_private: Annotated[bool, ask("It is on a private network", "Also allows plain http.")] = False
+    allow_private: AllowPrivate = False
+
+
+class ProviderView(View):
+    name: str
+    label: str
+    preset: str
+    issuer: str
+    client_id: str
+    join_domains: list[str]
+    join_groups: list[str]
+    join_everyone: bool
+    group_map: dict[str, list[str]]
+    admin_groups: list[str]
+    max_age: int
+    trust_mfa: bool
+    vouch_clients: list[str]
+    vouch_resources: list[str]
+    allow_private: bool
+
+
+KIND = Kind(
+    "providers",
+    "Identity providers that users sign in with.",
+    listing.of_table(
+        ProviderView, Provider.name, Provider.issuer, when_empty="None yet. Add one with `authsrv provider add`."
+    ),
+)
 
 
 def _issuer(wanted: NewProvider, preset: str) -> str:
-    typed, pattern = wanted.issuer.strip().removesuffix("/.well-known/openid-configuration"), PRESETS[preset].issuer
-    if not typed and "{}" in pattern:
+    typed = wanted.issuer.strip().removesuffix("/.well-known/openid-configuration")
+    template = PRESETS[preset].issuer
+    needs_filling_in = "{}" in template
+    if not typed and needs_filling_in:
         raise InputError("give the provider's issuer: its URL, or else an Entra tenant id or an Okta host")
-    issuer = typed if "://" in typed or (typed and "{}" not in pattern) else pattern.format(typed.lower())
+    is_whole_issuer = "://" in typed or (typed and not needs_filling_in)
+    issuer = typed if is_whole_issuer else template.format(typed.lower())
     inputs.check_url("the issuer", issuer, wanted.allow_private)
     if re.search("/(common|organizations|consumers|9188040d-6c67-4c5b-b112-36a304b66dad)/v2", issuer, re.IGNORECASE):
         raise InputError("that issuer stands for every Microsoft account; give your own tenant's id")
@@ -92,11 +133,12 @@ def _domain(typed: str) -> str:
         raise InputError(f"{typed!r} is not a domain; write one such as example.com, with no wildcard") from None
 
 
-def check(wanted: NewProvider) -> dict[str, Any]:
-    """The columns that it sets."""
+def _columns(wanted: NewProvider) -> dict[str, Any]:
+    """Check the settings, and return the columns that they set."""
     name = inputs.check_name("an identity provider", wanted.name)
     kind = _preset(wanted, name)
-    preset, issuer = PRESETS[kind], _issuer(wanted, kind)
+    preset = PRESETS[kind]
+    issuer = _issuer(wanted, kind)
     if wanted.join_everyone and preset.open_to_all:
         raise InputError(f"anyone can have a {preset.label} account; name the domains or groups that may join")
     if kind == "google" and (wanted.join_groups or wanted.group_map or wanted.admin_groups):
@@ -111,8 +153,8 @@ def check(wanted: NewProvider) -> dict[str, Any]:
     if not 60 <= max_age <= 365 * 86400:
         raise InputError("the maximum age must be from a minute to a year; write it with a unit, as in 7d")
 
-    def theirs(names: Sequence[str]) -> list[str]:
-        return sorted({group_name(kind, one) for one in names} - {""})
+    def their_groups(names: Sequence[str]) -> list[str]:
+        return sorted({profile.group_name(kind, group) for group in names} - {""})
 
     asked = scopes.typed(wanted.scopes) or list(preset.scopes)
     return {
@@ -124,91 +166,120 @@ def check(wanted: NewProvider) -> dict[str, Any]:
         "client_id": wanted.client_id.strip(),
         "scopes": asked if kind == "github" or scopes.OPENID in asked else [scopes.OPENID, *asked],
         "groups_claim": wanted.groups_claim.strip() or "groups",
-        "join_domains": sorted({_domain(one) for one in " ".join(wanted.join_domains).replace(",", " ").split()}),
-        "join_groups": theirs(wanted.join_groups),
+        "join_domains": sorted({_domain(domain) for domain in " ".join(wanted.join_domains).replace(",", " ").split()}),
+        "join_groups": their_groups(wanted.join_groups),
         "join_everyone": wanted.join_everyone,
-        "group_map": {group_name(kind, name): users.check_groups(ours) for name, ours in wanted.group_map.items()},
-        "admin_groups": theirs(wanted.admin_groups),
+        "group_map": {
+            profile.group_name(kind, name): users.check_groups(ours) for name, ours in wanted.group_map.items()
+        },
+        "admin_groups": their_groups(wanted.admin_groups),
         "max_age": max_age,
         "trust_mfa": wanted.trust_mfa,
-        "vouch_clients": sorted({one.strip() for one in wanted.vouch_clients} - {""}),
+        "vouch_clients": sorted({client_id.strip() for client_id in wanted.vouch_clients} - {""}),
         "vouch_resources": inputs.resource_keys(wanted.vouch_resources),
         "allow_private": wanted.allow_private,
     }
 
 
-def as_wanted(provider: Provider) -> NewProvider:
-    """Without the secret."""
-    stored = {one.name: getattr(provider, one.name) for one in fields(NewProvider) if one.name != "client_secret"}
+def as_input(provider: Provider) -> NewProvider:
+    """The stored settings, without the secret."""
+    stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name != "client_secret"}
     stored["max_age"] = text.duration(provider.max_age)
     return NewProvider(**stored)
 
 
-def put(db: Session, actor: str, vault: Keys, wanted: NewProvider) -> Effect:
-    columns, provider = check(wanted), providers.find(db, wanted.name)
+def put(op: Operation, wanted: NewProvider) -> Provider:
+    db = op.db
+    columns = _columns(wanted)
+    provider = providers.find(db, wanted.name)
+    is_new = provider is None
     if provider is None:
         if (db.scalar(select(func.count()).select_from(Provider)) or 0) >= MAX_PROVIDERS:
             raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
         provider = Provider(id=secret.new_id())
-    changed = {name: value for name, value in columns.items() if getattr(provider, name) != value}
-    linked = identities.of_provider(db, provider)
-    if linked and ("issuer" in changed or "preset" in changed):
-        raise InputError("users are known by this provider's issuer, so it cannot change; add another provider")
-    if twin := db.scalar(select(Provider.name).where(Provider.issuer == changed.get("issuer", ""))):
-        raise InputError(f"the identity provider {twin} already has that issuer")
+    _check_issuer_change(db, provider, columns)
+    changed = op.set_fields(provider, columns)
     if "issuer" in changed:
-        provider.secret_encrypted = None  # Else whoever can change the issuer could have the secret sent to them.
-    if wanted.client_secret.strip():
-        provider.secret_encrypted = vault.encrypt(wanted.client_secret.strip().encode(), f"provider {provider.id}")
-    if changed or wanted.client_secret.strip():
-        events.audit(db, actor, "provider.change" if provider.name else "provider.add", columns["name"], **changed)
-    for name, value in changed.items():
-        setattr(provider, name, value)
+        provider.secret_encrypted = None  # Otherwise whoever can change the issuer could have the secret sent to them.
+    client_secret = wanted.client_secret.strip()
+    if client_secret:
+        provider.secret_encrypted = op.instance.keys.encrypt(client_secret.encode(), f"provider {provider.id}")
+    if changed or client_secret:
+        op.audit("provider.add" if is_new else "provider.change", provider.name, **changed)
     db.add(provider)
-    effect = _enforce(db, actor, provider, linked) if linked and changed else Effect()
+    if not is_new and changed.keys() - _NO_BEARING_ON_USERS:
+        identities.apply_rules_to_all(op.change, provider)
+        _limit_earlier_sign_ins(op, provider)
     if not (provider.join_domains or provider.join_groups or provider.join_everyone):
-        effect.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
-    return effect
+        op.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
+    return provider
 
 
-def _enforce(db: Session, actor: str, provider: Provider, linked: Sequence[Identity]) -> Effect:
-    """Narrower rules hold at once. Wider ones hold from each user's next sign-in."""
-    vouched = and_(
-        Grant.client_id.in_(provider.vouch_clients), Grant.resource.has(Resource.key.in_(provider.vouch_resources))
+def _check_issuer_change(db: Session, provider: Provider, columns: dict[str, Any]) -> None:
+    if columns["issuer"] == provider.issuer and columns["preset"] == provider.preset:
+        return
+    if db.scalar(select(Identity.id).where(Identity.provider_id == provider.id).limit(1)):
+        raise InputError("users are known by this provider's issuer, so it cannot change; add another provider")
+    other = db.scalar(select(Provider.name).where(Provider.issuer == columns["issuer"], Provider.id != provider.id))
+    if other:
+        raise InputError(f"the identity provider {other} already has that issuer")
+
+
+def _limit_earlier_sign_ins(op: Operation, provider: Provider) -> None:
+    """Hold the sessions and grants that came from this provider to its present maximum age and second-factor trust."""
+    op.db.execute(delete(PendingRequest).where(PendingRequest.provider_id == provider.id))
+    its_sessions = update(BrowserSession).where(BrowserSession.provider_id == provider.id)
+    its_grants = Grant.provider_id == provider.id
+
+    too_long = its_sessions.where(BrowserSession.ends_at > BrowserSession.created_at + provider.max_age)
+    op.db.execute(too_long.values(ends_at=BrowserSession.signed_in_at + provider.max_age))
+    # A personal access token may outlast its sign-in, but only while the provider has to keep confirming its user.
+    bound_by_sign_in = or_(
+        Grant.kind != grant_kinds.PERSONAL_TOKEN.name, Grant.user.has(User.confirmed_until.is_(None))
     )
-    its_word = (Grant.kind == Kind.ID_JAG, Grant.provider_id == provider.id)
-    effect = Effect.of(
-        revocation.revoke_grants(db, actor, "its provider may no longer vouch for it", *its_word, ~vouched)
+    op.change.update_grants(
+        {"ends_at": Grant.signed_in_at + provider.max_age},
+        its_grants,
+        bound_by_sign_in,
+        Grant.ends_at > Grant.created_at + provider.max_age,
     )
-    for identity in linked:
-        if identity.confirmed_at:
-            effect.add(identities.apply(db, actor, identity))
-    db.flush()
-    db.execute(delete(PendingRequest).where(PendingRequest.provider_id == provider.id))
-    for model in (BrowserSession, Grant):
-        theirs, latest = update(model).where(model.provider_id == provider.id), model.signed_in_at + provider.max_age
-        # A personal token may outlast its sign-in only while the provider must keep confirming its user.
-        unwatched = Grant.user.has(User.confirmed_until.is_(None))
-        shortened = [or_(Grant.kind != Kind.PERSONAL, unwatched)] if model is Grant else []
-        db.execute(theirs.where(model.ends_at > model.created_at + provider.max_age, *shortened).values(ends_at=latest))
-        if not provider.trust_mfa:
-            db.execute(theirs.where(model.methods == "fed mfa").values(methods="fed"))
-    cut = reconcile(db, actor, Grant.user_id.in_(select(Identity.user_id).where(Identity.provider_id == provider.id)))
-    effect.add(Effect.of(cut.ended, cut.narrowed))
-    return effect
+    if not provider.trust_mfa:
+        op.db.execute(its_sessions.where(BrowserSession.methods == "fed mfa").values(methods="fed"))
+        op.change.update_grants({"methods": "fed"}, its_grants, Grant.methods == "fed mfa")
 
 
-def remove(db: Session, actor: str, name: str) -> Effect:
-    provider, effect, joined = providers.named(db, name), Effect(), 0
-    for identity in identities.of_provider(db, provider):
-        if identity.anchors and not identity.user.disabled:  # Else a passkey would keep them in for good.
-            effect.add(disable(db, actor, identity.user.name))
-            joined += 1
-        effect.add(identities.unlink(db, actor, identity))
-    if joined:
-        effect.notes.append(
-            f"That disables the {text.count(joined, 'user')} who came in by it. You can enable and recover them."
+def remove(op: Operation, name: str) -> None:
+    """Remove an identity provider, and end what rests on it."""
+    provider = providers.named(op.db, name)
+    disabled = 0
+    for identity in identities.of_provider(op.db, provider):
+        if identity.anchors and not identity.user.disabled:  # Otherwise a passkey would keep them in for good.
+            disable(op, identity.user.name)
+            disabled += 1
+        identities.unlink(op.change, identity)
+    if disabled:
+        op.notes.append(
+            f"That disables the {text.count(disabled, 'user')} who came in by it. You can enable and recover them."
         )
-    events.audit(db, actor, "provider.remove", provider.name)
-    db.delete(provider)
-    return effect
+    op.audit("provider.remove", provider.name)
+    op.db.delete(provider)
+
+
+def _addresses(issuer: str, provider: Provider) -> dict[str, str]:
+    return {
+        "redirect_uri": profile.redirect_uri(issuer, provider.name),
+        "backchannel_logout_uri": profile.logout_uri(issuer, provider.name),
+    }
+
+
+standard_actions.declare(
+    KIND,
+    table="provider",
+    noun="identity provider",
+    model=Provider,
+    settings=NewProvider,
+    as_input=as_input,
+    put=put,
+    remove=remove,
+    addresses=_addresses,
+)

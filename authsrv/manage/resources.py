@@ -1,7 +1,8 @@
-"""Managing resources."""
+"""Resources: the MCP servers that tokens are issued for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,39 +11,64 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv import resources
-from authsrv.access import revocation
+from authsrv.access import reconcile
 from authsrv.accounts import users
-from authsrv.core.db.models import Grant, Resource
+from authsrv.core.db.models import Resource
 from authsrv.core.db.statements import insert_new
-from authsrv.core.records import events
-from authsrv.manage.effects import Effect, after_replacing, changing_policy
-from authsrv.manage.inputs import STRICT, ask, resource_keys
+from authsrv.manage.base import inputs, leaks, listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, Flag, ask, target
+from authsrv.manage.base.kind import Kind, Section
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.operation import Operation
 from authsrv.protocol import policy, scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.policy import Verdict
 
 MAX_URL_LENGTH = 512
 # All of them may go into one token, which must stay under 8 KiB.
 MAX_SCOPE_CHARACTERS = 1500
 
 
+def _parse_scope_flags(items: list[str]) -> dict[str, str]:
+    return {name: words for name, _, words in (item.partition("=") for item in items)}
+
+
+def _parse_exchange_flags(items: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for item in items:
+        url, _, scope = item.partition("=")
+        found.setdefault(url, []).append(scope)
+    return found
+
+
 @dataclass(frozen=True, config=STRICT)
 class NewResource:
     url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
-    scopes: Annotated[Mapping[str, str], ask("Scopes", "Such as: notes:read = Read your notes")] = field(
-        default_factory=dict
-    )
+    scopes: Annotated[
+        Mapping[str, str],
+        ask("Scopes", "Such as: notes:read = Read your notes"),
+        Flag("--scope", "A scope, and its words at consent.", "NAME[=TEXT]", _parse_scope_flags),
+    ] = field(default_factory=dict)
     default_scopes: Annotated[
-        Sequence[str], ask("Default scopes", "Ticked when a client names none; all if empty.")
+        Sequence[str], ask("Default scopes", "Ticked when a client names none; all if empty."), Flag("--default-scope")
     ] = ()
-    groups: Annotated[Sequence[str], ask("Only for users in these groups")] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group")] = ()
     scope_groups: Annotated[
-        Mapping[str, Sequence[str]], ask("Scopes that need a group", "Such as: notes:write = editors, admins")
+        Mapping[str, Sequence[str]],
+        ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
+        Flag(
+            "--scope-group",
+            "Give a scope only to a group.",
+            "SCOPE=GROUP",
+            partial(inputs.parse_pairs, "--scope-group"),
+        ),
     ] = field(default_factory=dict)
     default_verdict: Annotated[
         str | None,
         Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
     ] = None
-    is_default: Annotated[bool, ask("Assume this resource when a client names none")] = False
+    is_default: Annotated[bool, ask("Assume this resource when a client names none"), Flag("--default")] = False
     algorithm: Annotated[
         Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256.")
     ] = "ES256"
@@ -52,27 +78,166 @@ class NewResource:
     exchanges: Annotated[
         Mapping[str, Sequence[str]],
         ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
+        Flag("--exchange", "It may call that resource for its users.", "URL[=SCOPE]", _parse_exchange_flags),
     ] = field(default_factory=dict)
 
 
-def check(wanted: NewResource) -> dict[str, Any]:
-    """The columns that it sets."""
-    url = wanted.url.strip()
+@dataclass(frozen=True, config=STRICT)
+class ByUrl:
+    url: Annotated[str, target("Resource")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class ResourceRotation(ByUrl):
+    revoke: leaks.Revoke = False
+
+
+class ResourceView(View):
+    url: str
+    scopes: dict[str, str]
+    default_scopes: list[str]
+    groups: list[str]
+    scope_groups: dict[str, list[str]]
+    default_verdict: Verdict | None
+    is_default: bool
+    algorithm: str
+    second_factor: bool
+    require_dpop: bool
+    personal_tokens: bool
+    exchanges: dict[str, list[str]]
+    heard_at: Moment | None
+
+
+def search_resources(db: Session, search: Search) -> Page[ResourceView]:
+    query = select(Resource).where(resources.REGISTERED, *listing.containing(search, Resource.url))
+    return listing.page(db, ResourceView, query, search, Resource.key)
+
+
+KIND = Kind(
+    "resources",
+    "MCP servers that tokens are issued for.",
+    Listing(ResourceView, search_resources, "No resources yet. Add one with `authsrv resource add URL`."),
+    key="url",
+    has_page=True,
+)
+
+
+def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
+    """Returns the resource and its secret, which is not stored."""
+    url = _check_url(wanted.url)
+    columns = _columns(wanted)
+    resource_secret = secret.new(resources.SECRET_PREFIX)
+    if wanted.is_default:
+        op.db.execute(update(Resource).values(is_default=False))
+    if not insert_new(
+        op.db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **columns
+    ):
+        raise InputError(f"that resource is already registered, as {resources.named(op.db, url).url}")
+    op.audit("resource.add", url, **{name: value for name, value in columns.items() if value})
+    return resources.named(op.db, url), resource_secret
+
+
+@KIND.action("add", "Add a resource", previewed=False)
+def _add(op: Operation, given: NewResource) -> Outcome:
+    """Register an MCP server by the URL that clients connect to."""
+    resource, op.secrets["secret"] = add(op, given)
+    advice = "The secret is shown once. The guard needs it only for connections, token exchange and the timeline."
+    return Outcome(f"Adding {resource.url}", id=resource.url, record=ResourceView.record(resource), advice=advice)
+
+
+def as_input(resource: Resource) -> NewResource:
+    return NewResource(**{setting.name: getattr(resource, setting.name) for setting in fields(NewResource)})
+
+
+def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
+    """The URL stays as it was first spelt, since it is every token's audience."""
+    if wanted.is_default and not resource.is_default:
+        op.db.execute(update(Resource).values(is_default=False))
+    if changed := op.set_fields(resource, _columns(wanted)):
+        op.audit("resource.change", resource.url, **changed)
+
+
+def change(op: Operation, url: str, **settings: Any) -> None:
+    resource = resources.named(op.db, url)
+    scopes_before = list(resource.scopes)
+    _store(op, resource, replace(as_input(resource), **settings))
+    if dropped := [name for name in scopes_before if name not in resource.scopes]:
+        op.notes.append(f"It no longer has {', '.join(dropped)}: the scopes that you give replace the old ones.")
+
+
+@KIND.action("change", "Change the resource", current=lambda db, url: as_input(resources.named(db, url)))
+def _change(op: Operation, given: NewResource) -> Outcome:
+    change(op, **vars(given))
+    return Outcome(f"Changing {given.url}", id=given.url)
+
+
+@KIND.action("rotate-secret", "Replace the resource's secret")
+def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
+    """Give a resource a new secret. The old one stops at once."""
+    resource = resources.named(op.db, given.url)
+    op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
+    resource.secret_digest = secret.digest(op.secrets["secret"])
+    op.audit("resource.secret", resource.url)
+    leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
+    doing = "Replacing the secret stops the old one at once, and"
+    return Outcome(doing, id=given.url, record={"url": given.url}, advice="The secret is shown once.")
+
+
+@KIND.action_on(ByUrl, "remove", "Remove the resource", "Removing {}")
+def remove(op: Operation, url: str) -> None:
+    """Remove a resource, and end its grants."""
+    resource = resources.named(op.db, url)
+    op.change.delete(resource, "the MCP server was removed")
+    op.audit("resource.remove", resource.url)
+
+
+def _put(op: Operation, wanted: NewResource, resource: Resource | None) -> Resource:
+    if resource:
+        _store(op, resource, wanted)
+    else:
+        resource, op.secrets[wanted.url.strip()] = add(op, wanted)
+    return resource
+
+
+def _stored(db: Session) -> dict[str, Resource]:
+    registered = select(Resource).where(resources.REGISTERED).order_by(Resource.key)
+    return {resource.key: resource for resource in db.scalars(registered)}
+
+
+KIND.section = Section(
+    table="resource",
+    input=NewResource,
+    stored=_stored,
+    key=lambda db, wanted, unmatched: urls.resource_key(_check_url(wanted.url)),
+    as_input=as_input,
+    label=lambda resource: resource.url,
+    put=_put,
+    remove=lambda op, resource: remove(op, resource.url),
+)
+
+
+def _check_url(typed: str) -> str:
+    url = typed.strip()
     urls.parse_server(url, "a resource")
     if len(url) > MAX_URL_LENGTH:
         raise InputError(f"a resource's URL may have at most {MAX_URL_LENGTH} characters")
-    limited = {name.strip(): users.check_groups(groups) for name, groups in wanted.scope_groups.items()}
-    for name in (name for name, groups in limited.items() if not groups):
-        raise InputError(f"name the groups that may have the scope {name}")
+    return url
+
+
+def _columns(wanted: NewResource) -> dict[str, Any]:
+    """Check the settings, and return the columns that they set."""
+    scope_groups = {name.strip(): users.check_groups(groups) for name, groups in wanted.scope_groups.items()}
+    without_groups = [name for name, groups in scope_groups.items() if not groups]
+    if without_groups:
+        raise InputError(f"name the groups that may have the scope {without_groups[0]}")
     defaults = scopes.typed(wanted.default_scopes)
     if wanted.require_dpop and wanted.personal_tokens:
         raise InputError("a personal access token cannot do DPoP, so a resource cannot have both")
     return {
-        "url": url,
-        "scopes": _check_scopes(wanted.scopes, [*defaults, *limited]),
+        "scopes": _check_scopes(wanted.scopes, [*defaults, *scope_groups]),
         "default_scopes": defaults,
         "groups": users.check_groups(wanted.groups),
-        "scope_groups": limited,
+        "scope_groups": scope_groups,
         "default_verdict": policy.parse_verdict(wanted.default_verdict) if wanted.default_verdict else None,
         "is_default": wanted.is_default,
         "algorithm": wanted.algorithm,
@@ -80,57 +245,10 @@ def check(wanted: NewResource) -> dict[str, Any]:
         "require_dpop": wanted.require_dpop,
         "personal_tokens": wanted.personal_tokens,
         "exchanges": {
-            resource_keys([target])[0]: [scopes.check_name(one) for one in scopes.typed(names)]
-            for target, names in wanted.exchanges.items()
+            inputs.resource_keys([url])[0]: [scopes.check_name(name) for name in scopes.typed(names)]
+            for url, names in wanted.exchanges.items()
         },
     }
-
-
-def add(db: Session, actor: str, wanted: NewResource) -> tuple[Resource, str]:
-    """Returns the resource and its secret, which is not stored."""
-    values, resource_secret = check(wanted), secret.new(resources.SECRET_PREFIX)
-    url = values.pop("url")
-    if wanted.is_default:
-        db.execute(update(Resource).values(is_default=False))
-    if not insert_new(
-        db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **values
-    ):
-        raise InputError(f"that resource is already registered, as {resources.named(db, url).url}")
-    events.audit(db, actor, "resource.add", url, **{name: value for name, value in values.items() if value})
-    return resources.named(db, url), resource_secret
-
-
-def as_wanted(resource: Resource) -> NewResource:
-    return NewResource(**{one.name: getattr(resource, one.name) for one in fields(NewResource)})
-
-
-def store(db: Session, actor: str, resource: Resource, wanted: NewResource) -> Effect:
-    """For use within `changing_policy`. The URL stays as it was spelt, since it is every token's audience."""
-    changes = {
-        name: value for name, value in check(wanted).items() if name != "url" and getattr(resource, name) != value
-    }
-    if changes.get("is_default"):
-        db.execute(update(Resource).values(is_default=False))
-    for name, value in changes.items():
-        setattr(resource, name, value)
-    if changes:
-        events.audit(db, actor, "resource.change", resource.url, **changes)
-    if changes.get("require_dpop"):
-        revocation.renew_tokens_of(db, Grant.resource_id == resource.id)
-    if "exchanges" in changes:  # What is still listed is simply exchanged again.
-        exchanged = Grant.parent_id.in_(select(Grant.id).where(Grant.resource_id == resource.id).correlate(None))
-        return Effect.of(revocation.revoke_grants(db, actor, "the exchanges of its MCP server were changed", exchanged))
-    return Effect()
-
-
-def change(db: Session, actor: str, url: str, **changes: Any) -> Effect:
-    with changing_policy(db, actor) as effect:
-        resource = resources.named(db, url)
-        had = list(resource.scopes)
-        effect.add(store(db, actor, resource, replace(as_wanted(resource), **changes)))
-    if dropped := [name for name in had if name not in resource.scopes]:
-        effect.notes.append(f"It no longer has {', '.join(dropped)}: the scopes that you give replace the old ones.")
-    return effect
 
 
 def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dict[str, str]:
@@ -139,28 +257,12 @@ def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dic
         for names, words in described.items()
         for name in names.strip(", ").split(",")
     }
-    for name in known.keys() & scopes.IDENTITY:
-        raise InputError(f"{name} is a scope of OpenID Connect; give yours a prefix, as in notes:{name}")
+    reserved = [name for name in known if name in scopes.IDENTITY]
+    if reserved:
+        raise InputError(f"{reserved[0]} is a scope of OpenID Connect; give yours a prefix, as in notes:{reserved[0]}")
     if len(" ".join(known)) > MAX_SCOPE_CHARACTERS:
         raise InputError(f"a resource's scope names may come to at most {MAX_SCOPE_CHARACTERS:,} characters")
     for name in mentioned:
         if name not in known:
             raise InputError(f"{name!r} is not one of the resource's scopes.{text.did_you_mean(name, known)}")
     return known
-
-
-def rotate_secret(db: Session, actor: str, url: str, *, revoke: bool = False) -> tuple[str, Effect]:
-    resource, resource_secret = resources.named(db, url), secret.new(resources.SECRET_PREFIX)
-    resource.secret_digest = secret.digest(resource_secret)
-    events.audit(db, actor, "resource.secret", resource.url)
-    exchanged = Grant.parent_id.in_(select(Grant.id).where(Grant.resource_id == resource.id).correlate(None))
-    return resource_secret, after_replacing(db, actor, "secret", exchanged, revoke=revoke)
-
-
-def remove(db: Session, actor: str, url: str) -> Effect:
-    resource = resources.named(db, url)
-    ended = revocation.revoke_grants(db, actor, "the MCP server was removed", Grant.resource_id == resource.id)
-    events.audit(db, actor, "resource.remove", resource.url)
-    db.flush()
-    db.delete(resource)
-    return Effect.of(ended)

@@ -1,17 +1,102 @@
-"""Answering the review queue."""
+"""The review queue: clients that wait for an admin."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
+from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.clients import reviews, rulebook
-from authsrv.core.records import events
 from authsrv.manage import policy
-from authsrv.manage.effects import Effect, changing_policy
+from authsrv.manage.base import listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, Flag, ask, target
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, read_from
+from authsrv.manage.base.operation import Operation
+from authsrv.manage.clients import ByClient
 from authsrv.protocol import patterns
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.policy import Rule
+
+
+@dataclass(frozen=True, config=STRICT)
+class Approval(ByClient):
+    trust: Annotated[bool, ask("Trust it", "Consent then says so, and is remembered.")] = False
+    version: Annotated[
+        str, target("Version of the request"), Flag(help="From `review list`: refuse if the request has changed since.")
+    ] = ""
+    resource: Annotated[str, target("For this resource only")] = ""
+
+
+@dataclass(frozen=True, config=STRICT)
+class Rejection(ByClient):
+    note: Annotated[str, target("A note for the rule that denies it")] = ""
+
+
+class ReviewView(View):
+    client_id: str = read_from("client", "id")
+    name: str = read_from("client", "name")
+    kind: str = read_from("client", "kind")
+    redirect_uris: list[str] = read_from("client", "redirect_uris")
+    changed: bool = read_from("client", "changed")
+    resources: list[str] = read_from("resource_urls")
+    users: list[str]
+    times: int
+    version: str
+    last_asked_at: Moment
+
+
+def _search(db: Session, search: Search) -> Page[ReviewView]:
+    return listing.page_in_memory(ReviewView, reviews.pending(db), search)
+
+
+KIND = Kind("reviews", "Clients that wait for an admin.", Listing(ReviewView, _search, "No client is waiting."))
+
+
+@KIND.action("approve", "Approve the client")
+def approve(op: Operation, given: Approval) -> Outcome:
+    """Let a client use the resources that were asked for."""
+    book = op.change.watch_rules()
+    review = _require(op.db, given.client_id)
+    client = review.client
+    if given.version and given.version != review.version:
+        raise InputError("the client, or what it asks for, has changed since you looked; look at the queue again")
+    asked = review.resources
+    if given.resource:
+        chosen = resources.named(op.db, given.resource)
+        asked = [resource for resource in asked if resource is chosen]
+    if not asked:
+        raise NotFoundError("nobody has asked to use that resource with this client")
+
+    pattern = patterns.exactly(client.id)
+    if client.changed:
+        # Earlier approvals were for the client as it was, and must not come back to life with this one.
+        asked_keys = {resource.key for resource in asked}
+        for rule in book.rules.get(pattern, ()):
+            if rule.approved and asked_keys.isdisjoint(rule.resources):
+                policy.discard(op, rule)
+        client.changed = False
+    for resource in asked:
+        decision = book.decide(rulebook.subject(client), resource)
+        if decision.verdict == "deny":
+            raise InputError(f"the client is denied: {decision.why}")
+        if decision.verdict == "review" or (given.trust and decision.verdict == "allow"):
+            policy.store(op, _approving_rule(pattern, resource.url, decision.binding, given.trust))
+    reviews.close(op.db, client.id, asked)
+    op.audit("review.approve", client.id, resources=[resource.url for resource in asked])
+    return Outcome(f"Approving {given.client_id}")
+
+
+@KIND.action("reject", "Reject the client")
+def reject(op: Operation, given: Rejection) -> Outcome:
+    """Deny a client, for every resource."""
+    review = _require(op.db, given.client_id)
+    reviews.close(op.db, review.client.id, review.resources)
+    op.audit("review.reject", review.client.id)
+    policy.add(op, policy.NewRule(patterns.exactly(review.client.id), "deny", note=given.note or "Rejected in review"))
+    return Outcome(f"Denying {given.client_id} for every resource")
 
 
 def _require(db: Session, client_id: str) -> reviews.Review:
@@ -21,43 +106,8 @@ def _require(db: Session, client_id: str) -> reviews.Review:
     return found[0]
 
 
-def _common(limits: Sequence[Sequence[str]], what: str) -> list[str]:
-    given = [set(limit) for limit in limits if limit]
-    if given and not set.intersection(*given):
-        raise InputError(f"the rules that match this client have no {what} in common; add an exact rule yourself")
-    return sorted(set.intersection(*given)) if given else []
-
-
-def approve(
-    db: Session, actor: str, client_id: str, *, trust: bool = False, resource_url: str | None = None, seen: str = ""
-) -> Effect:
-    """An exact rule for each resource asked for, as narrow as the rule that sent the client to review."""
-    review = _require(db, client_id)
-    if seen and seen != review.version:
-        raise InputError("the client, or what it asks for, has changed since you looked; look at the queue again")
-    asked = [one for one in review.resources if not resource_url or one is resources.named(db, resource_url)]
-    if not asked:
-        raise NotFoundError("nobody has asked to use that resource with this client")
-    with changing_policy(db, actor) as effect:
-        if review.client.changed:
-            # Earlier approvals were for the client as it was, and must not come back to life with this one.
-            for rule in rulebook.load(db).rules.get(patterns.exactly(review.client.id), ()):
-                if rule.approved and {one.key for one in asked}.isdisjoint(rule.resources):
-                    policy.discard(db, actor, rule)
-        book, review.client.changed = rulebook.load(db), False
-        for resource in asked:
-            decision = book.decide(rulebook.subject(review.client), resource)
-            if decision.verdict == "deny":
-                raise InputError(f"the client is denied: {decision.why}")
-            if decision.verdict == "review" or (trust and decision.verdict == "allow"):
-                rule = _approval(db, patterns.exactly(review.client.id), resource.url, decision.binding, trust)
-                policy.store(db, actor, rule, book.rules.get(rule.pattern, ()))
-        reviews.close(db, review.client.id, asked)
-        events.audit(db, actor, "review.approve", review.client.id, resources=[one.url for one in asked])
-    return effect
-
-
-def _approval(db: Session, pattern: str, resource_url: str, matched: Sequence[Rule], trust: bool) -> Rule:
+def _approving_rule(pattern: str, resource_url: str, matched: Sequence[Rule], trust: bool) -> Rule:
+    """An exact rule for one resource, with the limits of the rules that sent the client to review."""
     wanted = policy.NewRule(
         pattern,
         "trust" if trust else "allow",
@@ -66,13 +116,12 @@ def _approval(db: Session, pattern: str, resource_url: str, matched: Sequence[Ru
         groups=_common([rule.groups for rule in matched], "group"),
         approved=True,
     )
-    return policy.check(db, wanted)
+    return policy.check(wanted)
 
 
-def reject(db: Session, actor: str, client_id: str, note: str = "") -> Effect:
-    review = _require(db, client_id)
-    reviews.close(db, review.client.id, review.resources)
-    events.audit(db, actor, "review.reject", review.client.id)
-    return policy.add(
-        db, actor, policy.NewRule(patterns.exactly(review.client.id), "deny", note=note or "Rejected in review")
-    )[1]
+def _common(limits: Sequence[Sequence[str]], what: str) -> list[str]:
+    """What all the limits allow. An empty list is no limit."""
+    given = [set(limit) for limit in limits if limit]
+    if given and not set.intersection(*given):
+        raise InputError(f"the rules that match this client have no {what} in common; add an exact rule yourself")
+    return sorted(set.intersection(*given)) if given else []

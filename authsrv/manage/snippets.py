@@ -39,7 +39,8 @@ app = Guard(
 
 
 def to_connect(resource: Resource) -> list[Snippet]:
-    url, parsed = resource.url, urls.parse(resource.url)
+    url = resource.url
+    parsed = urls.parse(url)
     words = [word for word in re.findall("[a-z][a-z0-9]*", f"{parsed.path} {parsed.host}".lower()) if word != "mcp"]
     name = next(iter(words), "server")
 

@@ -1,29 +1,84 @@
-"""Managing users, and making the first admin."""
+"""Users."""
 
 from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv.access import revocation
-from authsrv.access.reconcile import reconcile
-from authsrv.accounts import invitations, sessions, sign_in_methods, users
-from authsrv.core.db import state
-from authsrv.core.db.models import Authenticator, Grant, Passkey, State, User
-from authsrv.core.db.statements import insert_new
-from authsrv.core.instance import Instance
+from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
+from authsrv.core.db.models import Authenticator, Membership, Passkey, User
 from authsrv.core.records import events
 from authsrv.federation import identities
-from authsrv.manage.effects import Effect
-from authsrv.protocol import secret, text
-from authsrv.protocol.errors import InputError, Refusal
+from authsrv.manage.base import listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import STRICT, ByName, Flag, ask
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
 
-_SETUP_CLOSED = "setup_closed"
+
+@dataclass(frozen=True, config=STRICT)
+class Person:
+    name: Annotated[str, ask("User name")]
+    email: Annotated[str, ask("Email")] = ""
+    role: Annotated[Literal["user", "viewer", "admin"], ask("Role", "A viewer can read the console.")] = "user"
+    groups: Annotated[Sequence[str], ask("Groups"), Flag("--group")] = ()
+
+
+@dataclass(frozen=True, config=STRICT)
+class Recovery(ByName):
+    remove_factors: Annotated[bool, ask("Remove their passkeys and authenticator app", "Be sure of who is asking.")] = (
+        False
+    )
+    unlink: Annotated[bool, ask("Unlink their identity providers", "That ends the grants made through those.")] = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class Memberships(ByName):
+    groups: Annotated[Sequence[str], ask("Groups")]
+
+
+class UserView(View):
+    name: str
+    id: str
+    email: str | None
+    role: Literal["user", "viewer", "admin"]
+    groups: list[str]
+    disabled: bool
+    has_password: bool
+    is_invited: bool = Field(description="They have no way to sign in yet.")
+    created_at: Moment
+
+
+class UserSearch(Search):
+    group: str = ""
+
+
+def _search(db: Session, search: UserSearch) -> Page[UserView]:
+    folded = search.model_copy(update={"q": users.name_key(search.q)})
+    query = select(User).where(*listing.containing(folded, User.name_key, User.email))
+    if search.group:
+        query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
+    return listing.page(db, UserView, query, search, User.name_key)
+
+
+KIND = Kind(
+    "users",
+    "People who can sign in.",
+    Listing(UserView, _search, "No users yet. Add one with `authsrv user add NAME`.", UserSearch),
+    key="name",
+    has_page=True,
+)
+_LINK_ADVICE = "It works once, within 3 days."
 
 
 def add(
-    db: Session,
-    actor: str,
+    op: Operation,
     name: str,
     password_hash: str | None,
     *,
@@ -31,86 +86,139 @@ def add(
     email: str | None = None,
     groups: Sequence[str] = (),
 ) -> User:
-    user = users.create(db, name, password_hash, role=role, email=email)
-    users.set_groups(db, user, groups)
-    if role == "admin":
-        state.put(db, _SETUP_CLOSED, "yes")
-    events.audit(db, actor, "user.add", user.name, role=role, groups=user.groups)
+    return editing.add(op.db, op.actor, name, password_hash, role=role, email=email, groups=groups)
+
+
+def set_password(op: Operation, name: str, password_hash: str) -> User:
+    user = users.require(op.db, name)
+    editing.set_password(op.db, op.actor, user, password_hash)
     return user
 
 
-def change(db: Session, actor: str, name: str, role: str, email: str | None) -> Effect:
-    user = users.require(db, name)
-    if role != "admin":
-        _keep_an_admin(db, user)
-    user.email = users.check_email(email)
-    return set_role(db, actor, user, role)
+@KIND.action("add", "Invite a user", command="invite", previewed=False)
+def _invite(op: Operation, given: Person) -> Outcome:
+    """Add a user with no password, and print a one-time link that signs them in."""
+    user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups)
+    op.secrets["link"] = reset(op, user.name)
+    return Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=_LINK_ADVICE)
 
 
-def set_role(db: Session, actor: str, user: User, role: str) -> Effect:
-    if role == "admin":
-        state.put(db, _SETUP_CLOSED, "yes")
-    user.role = role
-    events.audit(db, actor, "user.change", user.name, role=role, email=user.email)
-    return Effect.of(reconcile(db, actor, Grant.user_id == user.id).ended)  # The role may require a second factor.
+def _current(db: Session, name: str) -> Person:
+    user: Any = users.require(db, name)
+    return Person(user.name, user.email or "", user.role, user.groups)
 
 
-def reset(db: Session, actor: str, issuer: str, name: str) -> str:
+@KIND.action("change", "Change the user", current=_current)
+def _change(op: Operation, given: Person) -> Outcome:
+    user = users.require(op.db, given.name)
+    if given.role != "admin":
+        _keep_an_admin(op.db, user)
+    user.email = users.check_email(given.email)
+    editing.set_role(op.db, op.actor, user, given.role)
+    editing.set_groups(op.db, op.actor, user, given.groups)
+    return Outcome(f"Changing {given.name}", id=given.name)
+
+
+def join(op: Operation, name: str, groups: Sequence[str]) -> None:
+    user = _require_locked(op, name)
+    editing.set_groups(op.db, op.actor, user, [*user.groups, *groups])
+
+
+def leave(op: Operation, name: str, groups: Sequence[str]) -> None:
+    user = _require_locked(op, name)
+    leaving = users.check_groups(groups)
+    not_held = [group for group in leaving if group not in user.groups]
+    if not_held:
+        raise InputError(f"{name} is not in the group {not_held[0]!r}.{text.did_you_mean(not_held[0], user.groups)}")
+    editing.set_groups(op.db, op.actor, user, [group for group in user.groups if group not in leaving])
+
+
+@KIND.action("join", "Put a user in groups", arguments=("name", "groups"), command_line_only=True)
+def _join(op: Operation, given: Memberships) -> Outcome:
+    join(op, given.name, given.groups)
+    return Outcome("Joining", advice="Their tokens name the new groups from the next refresh.")
+
+
+@KIND.action("leave", "Take a user out of groups", arguments=("name", "groups"), command_line_only=True)
+def _leave(op: Operation, given: Memberships) -> Outcome:
+    """Take a user out of groups, and end what rested on them."""
+    leave(op, given.name, given.groups)
+    return Outcome("Leaving")
+
+
+def reset(op: Operation, name: str) -> str:
     """Void the password, and return a one-time link that signs in. A second factor is still asked for after it."""
-    user = users.require(db, name)
-    db.flush()
-    db.refresh(user, with_for_update={"key_share": True})
+    user = _require_locked(op, name)
     user.password_hash = None
-    sessions.end_all(db, user)
-    events.audit(db, actor, "user.invite", user.name)
-    return invitations.create(db, issuer, user)
+    sessions.end_all(op.db, user)
+    op.audit("user.invite", user.name)
+    return invitations.create(op.db, op.instance.settings.issuer, user)
 
 
-def recover(db: Session, actor: str, issuer: str, name: str, *, remove_factors: bool, unlink: bool) -> str:
-    """A one-time link. If a second factor is required, the user must set one up before anything else."""
-    user = users.require(db, name)
-    db.refresh(user, with_for_update={"key_share": True})
+@KIND.action("reset", "Reset the password")
+def _reset(op: Operation, given: ByName) -> Outcome:
+    """Void a user's password, and print a one-time link that signs them in."""
+    op.secrets["link"] = reset(op, given.name)
+    doing = f"Resetting voids the password of {given.name}, signs them out, makes a one-time link, and"
+    return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
+
+
+@KIND.action("recover", "Recover the account")
+def _recover(op: Operation, given: Recovery) -> Outcome:
+    """Like reset, and it can also remove their other sign-in methods."""
+    user = _require_locked(op, given.name)
     if user.disabled:
         raise InputError(f"{user.name} is disabled; enable them first")
-    if remove_factors:
+    if given.remove_factors:
         for model in (Passkey, Authenticator):
-            db.execute(delete(model).where(model.user_id == user.id))
-        events.audit(db, actor, "user.remove_factors", user.name)
-    for identity in sign_in_methods.of(db, user).identities:
-        if unlink:
-            identities.unlink(db, actor, identity)
-        elif remove_factors:
+            op.db.execute(delete(model).where(model.user_id == user.id))
+        op.audit("user.remove_factors", user.name)
+    for identity in sign_in_methods.of(op.db, user).identities:
+        if given.unlink:
+            identities.unlink(op.change, identity)
+        elif given.remove_factors:
             identity.strong = False
     if user.is_unconfirmed:
         raise InputError(f"{user.name} must sign in at their identity provider; to do without it, unlink it too")
-    return reset(db, actor, issuer, user.name)
+    op.secrets["link"] = reset(op, user.name)
+    doing = f"Recovering voids the password of {given.name} and what you chose, makes a one-time link, and"
+    return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
 
 
-def disable(db: Session, actor: str, name: str) -> Effect:
-    user = users.require(db, name)
-    if actor != events.CLI:  # Whoever has the command line can always undo this.
-        _keep_an_admin(db, user)
+@KIND.action_on(ByName, "disable", "Disable the user", "Disabling {} signs them out, and")
+def disable(op: Operation, name: str) -> None:
+    """Stop a user from signing in, and end their sessions and grants."""
+    user = users.require(op.db, name)
+    if op.actor != events.CLI:  # Whoever has the command line can always undo this.
+        _keep_an_admin(op.db, user)
     user.disabled = True
-    invitations.withdraw(db, user)
-    sessions.end_all(db, user)
-    events.audit(db, actor, "user.disable", user.name)
-    return Effect.of(revocation.revoke_grants(db, actor, "the user was disabled", Grant.user_id == user.id))
+    invitations.withdraw(op.db, user)
+    sessions.end_all(op.db, user)
+    op.audit("user.disable", user.name)
 
 
-def enable(db: Session, actor: str, name: str) -> None:
-    user = users.require(db, name)
+@KIND.action_on(ByName, "enable", "Enable the user", "Enabling {}", previewed=False)
+def enable(op: Operation, name: str) -> None:
+    """Let a disabled user sign in again. Their old grants stay ended."""
+    user = users.require(op.db, name)
     user.disabled = False
-    events.audit(db, actor, "user.enable", user.name)
+    op.audit("user.enable", user.name)
 
 
-def remove(db: Session, actor: str, name: str) -> Effect:
-    user = users.require(db, name)
-    _keep_an_admin(db, user)
-    effect = Effect.of(revocation.revoke_grants(db, actor, "the user was removed", Grant.user_id == user.id))
-    events.audit(db, actor, "user.remove", user.name, id=user.id)
-    db.flush()
-    db.delete(user)
-    return effect
+@KIND.action_on(ByName, "remove", "Remove the user", "Removing {} for good")
+def remove(op: Operation, name: str) -> None:
+    """Delete a user, and end their grants."""
+    user = _require_locked(op, name)
+    _keep_an_admin(op.db, user)
+    op.change.delete(user, "the user was removed")
+    op.audit("user.remove", user.name, id=user.id)
+
+
+def _require_locked(op: Operation, name: str) -> User:
+    user = users.require(op.db, name)
+    op.db.flush()
+    op.db.refresh(user, with_for_update={"key_share": True})
+    return user
 
 
 def _keep_an_admin(db: Session, leaving: User) -> None:
@@ -119,64 +227,3 @@ def _keep_an_admin(db: Session, leaving: User) -> None:
         admins = db.scalars(select(User).where(User.role == "admin", ~User.disabled).with_for_update()).all()
         if not [admin for admin in admins if admin is not leaving and sign_in_methods.of(db, admin).count]:
             raise InputError(f"{leaving.name} is the last admin; first make another who can sign in")
-
-
-def set_groups(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
-    user = users.require(db, name)
-    before = user.groups
-    users.set_groups(db, user, groups)
-    events.audit(db, actor, "user.groups", user.name, before=before, after=user.groups)
-    cut = reconcile(db, actor, Grant.user_id == user.id)  # Even a new group may require a second factor.
-    if set(before) <= set(user.groups):
-        return Effect.of(cut.ended)
-    # Tools read `caller().groups`, so no token may go on claiming the lost group.
-    revocation.renew_tokens_of(db, Grant.user_id == user.id)
-    return Effect.of(cut.ended, cut.narrowed)
-
-
-def join(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
-    return set_groups(db, actor, name, [*users.require(db, name).groups, *groups])
-
-
-def leave(db: Session, actor: str, name: str, groups: Sequence[str]) -> Effect:
-    held, leaving = users.require(db, name).groups, users.check_groups(groups)
-    for group in set(leaving).difference(held):
-        raise InputError(f"{name} is not in the group {group!r}.{text.did_you_mean(group, held)}")
-    return set_groups(db, actor, name, [group for group in held if group not in leaving])
-
-
-def set_password(db: Session, actor: str, name: str, password_hash: str) -> User:
-    user = users.require(db, name)
-    user.password_hash = password_hash
-    invitations.withdraw(db, user)
-    sessions.end_all(db, user)
-    events.audit(db, actor, "user.password", user.name)
-    return user
-
-
-def setup_token(db: Session, instance: Instance) -> str | None:
-    """The same on every replica. Once there has been an admin there is none, even if that admin is removed."""
-    return None if state.get(db, _SETUP_CLOSED) else instance.keys.mac("setup")
-
-
-def require_setup_token(db: Session, instance: Instance, unverified_token: str) -> None:
-    token = setup_token(db, instance)
-    if token is None or not secret.same(token, unverified_token):
-        raise _setup_closed()
-
-
-def set_up(db: Session, instance: Instance, unverified_token: str, name: str, password_hash: str | None) -> User:
-    require_setup_token(db, instance, unverified_token)
-    if not insert_new(db, State, name=_SETUP_CLOSED, value="yes"):
-        raise _setup_closed()
-    return add(db, "setup", name, password_hash, role="admin")
-
-
-def _setup_closed() -> Refusal:
-    return Refusal(
-        "access_denied",
-        "This setup link is incomplete or has been used. To add an admin, run: authsrv user add NAME --admin",
-        reason="setup closed",
-        remedy="Use the link that `authsrv serve` printed, or `authsrv user add NAME --admin`.",
-        status=403,
-    )

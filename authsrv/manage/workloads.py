@@ -1,21 +1,21 @@
-"""Managing workloads. Each has a built-in client, so that policy and the console treat it as they do any machine."""
+"""Workloads. Each has a built-in client, so that policy and the console treat it as they do any machine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic.dataclasses import dataclass
-from sqlalchemy.orm import Session
 
-from authsrv.access import revocation
 from authsrv.clients import metadata
 from authsrv.core.db.models import Client, Grant, Workload
-from authsrv.core.keys import Keys
-from authsrv.core.records import events
-from authsrv.manage import clients, inputs
-from authsrv.manage.effects import Effect
-from authsrv.manage.inputs import STRICT, ask
-from authsrv.protocol import grant_types, jsontext, scopes, secret, workloads
+from authsrv.manage import clients
+from authsrv.manage.base import inputs, listing, standard_actions
+from authsrv.manage.base.inputs import STRICT, Flag, ask
+from authsrv.manage.base.kind import Kind
+from authsrv.manage.base.listing import View, read_from
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import grant_types, scopes, secret, workloads
 from authsrv.protocol.errors import InputError, NotFoundError
 
 
@@ -27,28 +27,56 @@ class NewWorkload:
     claims: Annotated[
         Mapping[str, Sequence[str]],
         ask("Conditions", "All must hold, and one must name the subject or its owner: sub = repo:acme/*"),
+        Flag(
+            "--claim", "A condition. A value may end in :* or /*.", "NAME=VALUE", partial(inputs.parse_pairs, "--claim")
+        ),
     ] = field(default_factory=dict)
-    resources: Annotated[Sequence[str], ask("It may use these resources")] = ()
-    scopes: Annotated[Sequence[str], ask("With these scopes")] = ()
+    resources: Annotated[Sequence[str], ask("It may use these resources"), Flag("--resource")] = ()
+    scopes: Annotated[Sequence[str], ask("With these scopes"), Flag("--scope")] = ()
     jwks_uri: Annotated[str, ask("URL of its keys", "Only if the issuer has no discovery document.")] = ""
-    jwks: Annotated[str, ask("Or its keys", "A JSON key set, if this server cannot reach the issuer.")] = ""
+    jwks: Annotated[
+        str,
+        ask("Or its keys", "A JSON key set, if this server cannot reach the issuer."),
+        Flag(help="A file of its keys, if this server cannot reach it.", from_file=True),
+    ] = ""
     allow_private: Annotated[bool, ask("The issuer is on a private network", "Also allows plain http.")] = False
 
 
+class WorkloadView(View):
+    name: str
+    preset: str
+    issuer: str
+    claims: dict[str, list[str]]
+    client_id: str
+    resources: list[str] = read_from("client", "only_resources")
+    scopes: list[str] = read_from("client", "only_scopes")
+
+
+KIND = Kind(
+    "workloads",
+    "CI jobs and pods that exchange their platform's JWT for a token. Experimental.",
+    listing.of_table(
+        WorkloadView, Workload.name, Workload.issuer, when_empty="None yet. Add one with `authsrv workload add`."
+    ),
+)
+
+
 def _columns(wanted: NewWorkload) -> dict[str, Any]:
+    """Check the settings, and return the columns that they set."""
     issuer = wanted.issuer.strip() or workloads.PRESETS[wanted.preset].issuer
-    known = [name for name, one in workloads.PRESETS.items() if one.issuer and issuer.startswith(one.issuer)]
-    preset, keys = next(iter(known), wanted.preset), clients.parse_jwks(wanted.jwks)
-    if not issuer or (keys and wanted.jwks_uri.strip()):
+    # A well-known issuer gets its own preset whatever was chosen, since the preset holds checks that it needs.
+    known = [name for name, preset in workloads.PRESETS.items() if preset.issuer and issuer.startswith(preset.issuer)]
+    preset = known[0] if known else wanted.preset
+    keys = inputs.parse_jwks(wanted.jwks)
+    jwks_uri = wanted.jwks_uri.strip()
+    if not issuer or (keys and jwks_uri):
         raise InputError("give the issuer, and at most one of its keys and their URL")
-    if not keys:
-        inputs.check_url(
-            "the keys' URL" if wanted.jwks_uri.strip() else "the issuer",
-            wanted.jwks_uri.strip() or issuer,
-            wanted.allow_private,
-        )
+    if jwks_uri:
+        inputs.check_url("the keys' URL", jwks_uri, wanted.allow_private)
+    elif not keys:
+        inputs.check_url("the issuer", issuer, wanted.allow_private)
     claims = {
-        name.strip(): [one.strip() for value in values for one in value.split(",") if one.strip()]
+        name.strip(): [part.strip() for value in values for part in value.split(",") if part.strip()]
         for name, values in wanted.claims.items()
     }
     workloads.check(preset, claims)
@@ -57,52 +85,81 @@ def _columns(wanted: NewWorkload) -> dict[str, Any]:
         "issuer": issuer,
         "claims": claims,
         "keys": keys,
-        "jwks_uri": wanted.jwks_uri.strip(),
+        "jwks_uri": jwks_uri,
         "allow_private": wanted.allow_private,
     }
 
 
-def as_wanted(row: Workload) -> NewWorkload:
-    stored: dict[str, Any] = {
-        name: getattr(row, name) for name in ("name", "preset", "issuer", "claims", "jwks_uri", "allow_private")
-    }
-    jwks = jsontext.dumps({"keys": row.keys}).decode() if row.keys else ""
+def as_input(workload: Workload) -> NewWorkload:
+    same_as_stored = ("name", "preset", "issuer", "claims", "jwks_uri", "allow_private")
     return NewWorkload(
-        **stored, resources=row.client.only_resources or (), scopes=row.client.only_scopes or (), jwks=jwks
+        **{name: getattr(workload, name) for name in same_as_stored},
+        resources=workload.client.only_resources or (),
+        scopes=workload.client.only_scopes or (),
+        jwks=inputs.format_jwks(workload.keys),
     )
 
 
-def put(db: Session, actor: str, vault: Keys, wanted: NewWorkload) -> Effect:
-    name, columns = inputs.check_name("a workload", wanted.name), _columns(wanted)
+def _new(name: str) -> Workload:
+    client = Client(
+        id=secret.new_id(),
+        kind="static",
+        name=f"Workload {name}",
+        built_in=True,
+        redirect_uris=[],
+        auth_methods=[metadata.NONE],
+        grant_types=[grant_types.JWT_BEARER],
+    )
+    return Workload(name=name, client=client)
+
+
+def put(op: Operation, wanted: NewWorkload) -> Workload:
+    name = inputs.check_name("a workload", wanted.name)
+    columns = _columns(wanted)
     if not wanted.resources:
         raise InputError("name the resources that the workload may use")
-    blank = {"redirect_uris": [], "auth_methods": [metadata.NONE], "grant_types": [grant_types.JWT_BEARER]}
-    found = db.get(Workload, name)
-    row = found or Workload(
-        name=name, client=Client(id=secret.new_id(), kind="static", name=f"Workload {name}", built_in=True, **blank)
-    )
-    before = found and as_wanted(found)
-    for column, value in columns.items():
-        setattr(row, column, value)
-    row.client.only_resources = inputs.resource_keys(wanted.resources)
-    row.client.only_scopes = [scopes.check_name(one) for one in scopes.typed(wanted.scopes)]
-    if as_wanted(row) == before:
-        return Effect()
-    db.add(row)
-    facts = {
-        "issuer": row.issuer,
-        "claims": row.claims,
-        "resources": row.client.only_resources,
-        "scopes": row.client.only_scopes,
+    limits: dict[str, Any] = {
+        "only_resources": inputs.resource_keys(wanted.resources),
+        "only_scopes": [scopes.check_name(scope) for scope in scopes.typed(wanted.scopes)],
     }
-    events.audit(db, actor, "workload.change" if found else "workload.add", name, **facts)
-    # Jobs that still qualify simply ask again.
-    return Effect.of(revocation.revoke_grants(db, actor, "the workload was changed", Grant.client_id == row.client.id))
+    stored = op.db.get(Workload, name)
+    workload = stored or _new(name)
+    signer_before = workload.signer
+    conditions_before = workload.claims
+    changed = op.set_fields(workload, columns) | op.set_fields(workload.client, limits)
+    if not changed:
+        return workload
+    op.db.add(workload)
+    op.audit(
+        "workload.change" if stored else "workload.add",
+        name,
+        issuer=workload.issuer,
+        claims=workload.claims,
+        resources=workload.client.only_resources,
+        scopes=workload.client.only_scopes,
+    )
+    if stored and (workload.signer != signer_before or not workloads.admits_all_of(workload.claims, conditions_before)):
+        # A job's JWT is not kept, so nothing can say whether it would still be admitted. Those that are ask again.
+        op.change.renew(Grant.client_id == workload.client_id)
+    return workload
 
 
-def remove(db: Session, actor: str, name: str) -> Effect:
-    row = db.get(Workload, name.strip().lower())
-    if row is None:
+def remove(op: Operation, name: str) -> None:
+    """Remove a workload, and end its grants."""
+    workload = op.db.get(Workload, name.strip().lower())
+    if workload is None:
         raise NotFoundError(f"there is no workload {name!r}")
-    events.audit(db, actor, "workload.remove", row.name)
-    return clients.remove(db, actor, row.client_id)
+    op.audit("workload.remove", workload.name)
+    clients.remove(op, workload.client_id)  # The workload's row goes with its client's.
+
+
+standard_actions.declare(
+    KIND,
+    table="workload",
+    noun="workload",
+    model=Workload,
+    settings=NewWorkload,
+    as_input=as_input,
+    put=put,
+    remove=remove,
+)

@@ -1,4 +1,4 @@
-"""The endpoints that OpenID Connect adds: userinfo, and logout at a client's wish."""
+"""The endpoints that OpenID Connect adds: userinfo, and logout that a client asks for."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from authsrv.core.db.models import BrowserSession, Client
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts
 from authsrv.oauth import dpop_proofs
-from authsrv.oauth.token import token_lookup, tokens
+from authsrv.oauth.token import stored_grants, token_lookup, tokens
 from authsrv.protocol import jwt, redirects, scopes
 from authsrv.protocol.dpop import Proof
 from authsrv.protocol.errors import InputError, Refusal, malformed
@@ -19,19 +19,26 @@ from authsrv.protocol.params import Params
 def userinfo(db: Session, instance: Instance, unverified: str, proof: Proof | None) -> jwt.Claims:
     token = token_lookup.find(db, instance, unverified)
     if token is None or not token.is_live_access_token or jwt.bound_key(token.claims) != (proof and proof.jkt):
-        description, remedy = (
+        raise Refusal(
+            "invalid_token",
             "Send a live access token, with its DPoP proof if it is bound.",
-            "The client must refresh.",
+            reason="bad token",
+            remedy="The client must refresh.",
+            status=401,
         )
-        raise Refusal("invalid_token", description, reason="bad token", remedy=remedy, status=401)
-    attempts.about_grant(token.grant)
+    stored_grants.note_attempt(token.grant, token.facts)
     if proof:
         dpop_proofs.spend(db, proof, 401)
     held = scopes.split(token.claims.get("scope"))
-    if scopes.OPENID not in held or token.grant.user is None:
-        description, remedy = "The token lacks the scope openid.", "The client must ask for it."
-        raise Refusal("insufficient_scope", description, reason="missing scope", remedy=remedy, status=403)
-    return tokens.user_claims(token.grant.user, held)
+    if scopes.OPENID not in held or token.facts.user is None:
+        raise Refusal(
+            "insufficient_scope",
+            "The token lacks the scope openid.",
+            reason="missing scope",
+            remedy="The client must ask for it.",
+            status=403,
+        )
+    return tokens.user_claims(token.facts.user, held)
 
 
 @dataclass(frozen=True)
@@ -39,25 +46,30 @@ class Logout:
     proven: bool
     """The client showed an ID token from this very sign-in, so the user need not be asked."""
     url: str | None
+    """Where the browser goes afterwards."""
     place: str
+    """That URL's host or scheme, to show to the user."""
     trusted: bool
 
 
 def check_logout(db: Session, instance: Instance, params: Params, session: BrowserSession | None) -> Logout:
     """OpenID Connect RP-Initiated Logout §2. A hint that we cannot read, as after a change of keys, counts as none."""
     hint = tokens.read_id_token(db, instance, params.get("id_token_hint") or "") or {}
-    client_id, sent = params.get("client_id") or hint.get("aud"), params.get("post_logout_redirect_uri")
+    client_id = params.get("client_id") or hint.get("aud")
+    sent = params.get("post_logout_redirect_uri")
     if hint and hint["aud"] != client_id:
         raise malformed("The id_token_hint was issued to another client.")
-    proven = session is not None and (hint.get("sub"), hint.get("auth_time")) == (
-        session.user_id,
-        int(session.signed_in_at),
+    proven = (
+        session is not None
+        and hint.get("sub") == session.user_id
+        and hint.get("auth_time") == int(session.signed_in_at)
     )
     client = lookup.find(db, client_id) if client_id else None
     if sent is None or client is None:
         return Logout(proven, None, "", False)
     attempts.about(client_id=client.id)
-    place, state = _require_registered(client, sent).place, params.get("state")
+    place = _require_registered(client, sent).place
+    state = params.get("state")
     trusted = not client.disabled and rulebook.load(db).decide(rulebook.subject(client), None).verdict == "trust"
     return Logout(proven, redirects.with_params(sent, {"state": state}) if state else sent, place, trusted)
 

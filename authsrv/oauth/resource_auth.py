@@ -14,27 +14,28 @@ from authsrv.protocol.params import Params
 
 
 @dataclass(frozen=True)
-class Offered:
+class ResourceSecret:
     url: str | None
+    """The resource that the request says it is, if it says."""
     unverified_secret: str
 
 
-def parse(params: Params, authorization: str | None) -> Offered | None:
-    """Nothing unless the secret has the form of a resource's."""
+def parse(params: Params, authorization: str | None) -> ResourceSecret | None:
+    """Read the secret from the request. None if what it holds does not have the form of a resource's secret."""
     scheme, _, token = (authorization or "").partition(" ")
     name, password = extract_basic_authorization({"Authorization": authorization or ""})
     if password:
         # `curl -u URL:SECRET` does not encode the URL's own colons.
         url, _, password = f"{name}:{password}".rpartition(":")
-        offered = Offered(url, password)
+        offered = ResourceSecret(url, password)
     elif scheme.lower() == "bearer":
-        offered = Offered(None, token.strip())
+        offered = ResourceSecret(None, token.strip())
     else:
-        offered = Offered(params.get("client_id"), params.get("client_secret") or "")
+        offered = ResourceSecret(params.get("client_id"), params.get("client_secret") or "")
     return offered if offered.unverified_secret.startswith(resources.SECRET_PREFIX) else None
 
 
-def authenticate(db: Session, offered: Offered | None) -> Resource:
+def authenticate(db: Session, offered: ResourceSecret | None) -> Resource:
     resource = resources.by_secret(db, offered.unverified_secret) if offered else None
     try:
         if offered and resource and (not offered.url or urls.resource_key(offered.url) == resource.key):

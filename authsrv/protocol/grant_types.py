@@ -1,32 +1,40 @@
-"""Grant types as requests name them, and the kinds of grant that they lead to."""
+"""The names of grant types, as requests send them and as admins type them."""
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 
-_URN = "urn:ietf:params:oauth:grant-type:"
-CODE, REFRESH, MACHINE = "authorization_code", "refresh_token", "client_credentials"
-DEVICE, JWT_BEARER, JWT_DPOP, EXCHANGE = (
-    _URN + name for name in ("device_code", "jwt-bearer", "jwt-dpop", "token-exchange")
-)
+CODE = "authorization_code"
+REFRESH = "refresh_token"
+CLIENT_CREDENTIALS = "client_credentials"
+DEVICE = "urn:ietf:params:oauth:grant-type:device_code"
+JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+JWT_DPOP = "urn:ietf:params:oauth:grant-type:jwt-dpop"
+EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
 PERSONAL = "urn:authsrv:grant-type:personal-access-token"
+
 ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
+"""The token type in a token exchange."""
 PERSONAL_PREFIX = "authsrv_pat_"
+"""What every personal access token starts with."""
 
-SHORT = {CODE: CODE, REFRESH: REFRESH, MACHINE: MACHINE, DEVICE: "device_code", JWT_BEARER: "id_jag"}
-"""Those that an admin can give a client, as an admin writes them."""
-
-
-class Kind:
-    CONSENT, DEVICE, MACHINE, ID_JAG = "consent", "device", "client credentials", "id-jag"
-    WORKLOAD, EXCHANGE, PERSONAL = "workload", "token exchange", "personal access token"
+SHORT = {
+    CODE: CODE,
+    REFRESH: REFRESH,
+    CLIENT_CREDENTIALS: CLIENT_CREDENTIALS,
+    DEVICE: "device_code",
+    JWT_BEARER: "id_jag",
+}
+"""The grant types that an admin can give a client, each with the name that an admin types."""
 
 
 def parse(typed: str, *allowed: str) -> str:
+    """Turn what an admin typed into one of the allowed grant types."""
     name = typed.strip().lower()
-    name = name if name in SHORT else name.replace("-", "_")
-    aliases = {SHORT[one]: one for one in allowed} | {"device": DEVICE, "jwt_bearer": JWT_BEARER}
+    if name not in SHORT:
+        name = name.replace("-", "_")
+    aliases = {SHORT[grant_type]: grant_type for grant_type in allowed} | {"device": DEVICE, "jwt_bearer": JWT_BEARER}
     if aliases.get(name, name) not in allowed:
-        names = [SHORT[one] for one in allowed]
+        names = [SHORT[grant_type] for grant_type in allowed]
         raise InputError(
             f"{typed!r} is not a grant type here; choose from {', '.join(names)}.{text.did_you_mean(name, names)}"
         )

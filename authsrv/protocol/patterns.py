@@ -132,6 +132,18 @@ def host_of(pattern: str) -> str | None:
     return pattern.removeprefix("*.")
 
 
+def text_in_every_match(pattern: str) -> str | None:
+    """Text that the id or a redirect of every matching client contains, in some case. None if there is no such text."""
+    if pattern.startswith("scheme:"):
+        return pattern.removeprefix("scheme:")
+    if _ISSUED_ID.fullmatch(pattern):
+        return pattern
+    host = host_of(pattern)
+    if host is None or host.startswith("["):
+        return None  # A loopback redirect and an IPv6 address each have several spellings.
+    return host
+
+
 def for_host(host: str) -> list[str]:
     """The patterns that match, most specific first. Looking these up costs the same however many rules there are."""
     labels = host.split(".")

@@ -65,6 +65,33 @@ class Decision:
     def permits(self, scope: str) -> bool:
         return all(scope in rule.scopes for rule in self.binding if rule.scopes)
 
+    @property
+    def names_the_client(self) -> bool:
+        """An admin wrote the winning rule for this very client. An approval from review does not count."""
+        return self.rule is not None and patterns.is_exact(self.rule.pattern) and not self.rule.approved
+
+    def allows_all_of(self, earlier: "Decision") -> bool:
+        """True only if whatever `earlier` allowed a grant is sure to be allowed still."""
+        if (self.verdict, self.rule, list(self.binding)) == (earlier.verdict, earlier.rule, list(earlier.binding)):
+            return True
+        if self.verdict not in ("trust", "allow") or _strictness(self) > _strictness(earlier):
+            return False
+        if earlier.names_the_client and not self.names_the_client:
+            return False
+        if any(rule.grants for rule in earlier.binding):
+            return False  # Such rules give as well as limit, so they are not compared here.
+        groups = [rule.groups for rule in self.binding]
+        scopes = [rule.scopes for rule in self.binding]
+        earlier_groups = [rule.groups for rule in earlier.binding]
+        earlier_scopes = [rule.scopes for rule in earlier.binding]
+        return _are_no_tighter(groups, earlier_groups) and _are_no_tighter(scopes, earlier_scopes)
+
+
+def _are_no_tighter(limits: list[Sequence[str]], earlier_limits: list[Sequence[str]]) -> bool:
+    """Each limit is empty, which means no limit, or else includes the whole of an earlier one."""
+    earlier_sets = [set(earlier) for earlier in earlier_limits if earlier]
+    return all(any(earlier <= set(limit) for earlier in earlier_sets) for limit in limits if limit)
+
 
 def parse_verdict(typed: str) -> Verdict:
     verdict = typed.strip().lower()
@@ -80,7 +107,18 @@ def index(rules: Iterable[Rule]) -> Rules:
     return by_pattern
 
 
+def patterns_for(subject: Subject) -> list[str]:
+    """Every pattern whose rules `decide` may look at for this client."""
+    if subject.kind == "document":
+        return [*patterns.for_document(subject.id), *patterns.for_loose_reading(subject.id)]
+    if subject.kind == "registered":
+        return [subject.id, *(pattern for uri in subject.redirect_uris for pattern in patterns.for_redirect(uri))]
+    return [subject.id]
+
+
 def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | None, now: float) -> Decision:
+    """The verdict on one client at one resource, which is given by its key."""
+
     def matching(candidates: Sequence[str]) -> list[Rule]:
         return [
             rule
@@ -91,15 +129,17 @@ def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | Non
 
     matched = matching(patterns.for_document(subject.id) if subject.kind == "document" else [subject.id])
     by_redirect = []
+    # Rules that match only indirectly. They cannot let the client in, but a deny among them counts.
     if subject.kind == "document":
-        suspects = matching(patterns.for_loose_reading(subject.id))
+        indirect = matching(patterns.for_loose_reading(subject.id))
     elif subject.kind == "registered" and all(rule.approved for rule in matched):
         # An approval answers a review; unlike a rule written for the client, it is no exception to a deny.
         by_redirect = [matching(patterns.for_redirect(uri)) for uri in subject.redirect_uris]
-        suspects = [rule for found in by_redirect for rule in found] if matched else []
+        indirect = [rule for found in by_redirect for rule in found] if matched else []
     else:
-        suspects = []
-    decision = _choose(matched + [rule for rule in suspects if rule.verdict == "deny" and rule not in matched], default)
+        indirect = []
+    indirect_denies = [rule for rule in indirect if rule.verdict == "deny" and rule not in matched]
+    decision = _choose(matched + indirect_denies, default)
     if subject.kind == "static" and (decision.rule is None or decision.verdict != "deny"):
         return replace(decision, verdict="trust", why="a static client is trusted unless a rule denies it")
     if subject.kind == "registered" and decision.rule is None:
@@ -131,7 +171,7 @@ def _choose(matched: list[Rule], default: Verdict) -> Decision:
 
 
 def _worst(by_redirect: list[Decision]) -> Decision:
-    """Anyone can register any redirect, so one good redirect must not carry the others, nor earn trust."""
+    """Take the worst verdict, and never more than allow, since anyone can register any redirect."""
     worst = max(by_redirect, key=_strictness)
     worst = replace(
         worst,

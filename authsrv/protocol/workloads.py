@@ -40,21 +40,40 @@ def check(preset: str, conditions: Mapping[str, Sequence[str]]) -> None:
             if "*" in value and not re.fullmatch(r"[^*]*[:/]\*", value):
                 raise InputError(f"{name}={value}: a * may stand only at the end, after a colon or a slash")
     owned = PRESETS[preset].owned
-    if not any(
-        values and all(re.match(owned[name], one) for one in values)
+    names_an_owner = [
+        name
         for name, values in conditions.items()
-        if name in owned
-    ):
+        if name in owned and values and all(re.match(owned[name], value) for value in values)
+    ]
+    if not names_an_owner:
         raise InputError(f"a workload needs a condition on its subject or its owner, such as {PRESETS[preset].example}")
 
 
 def unmet(conditions: Mapping[str, Sequence[str]], claims: jwt.Claims) -> str | None:
-    """The first claim that has none of its listed values."""
+    """The name of the first claim that has none of its listed values."""
+    for name, values in conditions.items():
+        sent = _as_text(jwt.lookup(claims, name))
+        if sent is None or not any(_matches(value, sent) for value in values):
+            return name
+    return None
 
-    def meets(found: object, values: Sequence[str]) -> bool:
-        sent = found if isinstance(found, str) else str(found).lower() if isinstance(found, int) else None
-        return sent is not None and any(
-            sent.startswith(one[:-1]) if one.endswith("*") else sent == one for one in values
-        )
 
-    return next((name for name, values in conditions.items() if not meets(jwt.lookup(claims, name), values)), None)
+def admits_all_of(conditions: Mapping[str, Sequence[str]], earlier: Mapping[str, Sequence[str]]) -> bool:
+    """True only if every JWT that met the earlier conditions is sure to meet these."""
+    for name, values in conditions.items():
+        if name not in earlier:
+            return False
+        if not all(any(_matches(value, earlier_value) for value in values) for earlier_value in earlier[name]):
+            return False
+    return True
+
+
+def _matches(value: str, sent: str) -> bool:
+    return sent.startswith(value[:-1]) if value.endswith("*") else sent == value
+
+
+def _as_text(claim: object) -> str | None:
+    """Numbers and booleans are compared as JSON writes them. Lists and objects never match."""
+    if isinstance(claim, str):
+        return claim
+    return str(claim).lower() if isinstance(claim, int) else None

@@ -1,6 +1,6 @@
 """MCP servers, each named by its URL, and their scopes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -15,16 +15,20 @@ SECRET_PREFIX = "authsrv_rs_"
 OPENID = "openid"
 """The id and key of a built-in row. Its grants only tell a client who the user is, and open no MCP server."""
 REGISTERED = Resource.id != OPENID
+"""The condition that leaves that row out of a query."""
 
 
 def openid(db: Session) -> Resource:
+    """The built-in row, which is made when it is first needed."""
     if db.get(Resource, OPENID) is None:
-        blank = {"scopes": {}, "default_scopes": [], "secret_digest": ""}
-        insert_new(db, Resource, id=OPENID, key=OPENID, url="OpenID sign-in", **blank)
+        insert_new(
+            db, Resource, id=OPENID, key=OPENID, url="OpenID sign-in", scopes={}, default_scopes=[], secret_digest=""
+        )
     return db.get_one(Resource, OPENID)
 
 
 def is_sign_in_only(db: Session, sent: Sequence[str], asked: Sequence[str]) -> bool:
+    """Whether a request asks for `openid`, and names no resource and no scope of any resource."""
     if sent or scopes.OPENID not in asked:
         return False
     return all(set(asked).isdisjoint(known) for known in db.scalars(select(Resource.scopes)))
@@ -35,7 +39,7 @@ def find(db: Session, url: str) -> Resource | None:
 
 
 def named(db: Session, typed: str) -> Resource:
-    """The resource that an operator means."""
+    """Find a resource by the URL that an operator typed."""
     urls.parse_server(typed.strip(), "a resource")
     resource = find(db, typed.strip())
     if resource is None:
@@ -66,7 +70,7 @@ def requested_key(sent: Sequence[str]) -> str | None:
 
 
 def lookup(db: Session, key: str | None) -> Resource | None:
-    """With no key, the sole or the default resource."""
+    """The resource with this key. With no key, the only resource or the default one."""
     if key is not None:
         return db.scalar(select(Resource).where(Resource.key == key))
     first = db.scalars(select(Resource).where(REGISTERED).order_by(Resource.is_default.desc()).limit(2)).all()
@@ -84,7 +88,11 @@ def require(db: Session, sent: Sequence[str]) -> Resource:
             reason="no resource",
             remedy="Update the client, or make one resource the default.",
         )
-    raise Refusal(
+    raise unknown(db, key)
+
+
+def unknown(db: Session, key: str) -> Refusal:
+    return Refusal(
         "invalid_target",
         f"The MCP server {key} is not registered here.",
         reason="unknown resource",
@@ -94,9 +102,9 @@ def require(db: Session, sent: Sequence[str]) -> Resource:
     )
 
 
-def narrow(resource: Resource, asked: Sequence[str]) -> list[str]:
-    """Drop what the resource does not know. Some clients ask for every scope that they have heard of."""
-    return [name for name in resource.scopes if name in asked] or resource.default_scopes or list(resource.scopes)
+def known_or_default_scopes(asked: Sequence[str], known: Collection[str], defaults: Sequence[str]) -> list[str]:
+    """Drop the scopes that a resource does not know. If none is left, use its defaults, or else all of its scopes."""
+    return [name for name in known if name in asked] or list(defaults) or list(known)
 
 
 def _some_urls(db: Session) -> list[str]:

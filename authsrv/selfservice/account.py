@@ -7,16 +7,15 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.access import revocation
-from authsrv.accounts import passwords, sessions, sign_in_methods
+from authsrv.access import grant_kinds, revocation
+from authsrv.accounts import editing, passwords, sessions, sign_in_methods
 from authsrv.clients import lookup
 from authsrv.core.db.models import BrowserSession, Grant, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
-from authsrv.manage import grants, users
 from authsrv.protocol import redirects
-from authsrv.protocol.grant_types import Kind
 from authsrv.protocol.scopes import OPENID, PERSONAL
+from authsrv.selfservice import own_grants
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,17 @@ class ConnectedApp:
 
 def connected_apps(db: Session, user: User) -> list[ConnectedApp]:
     grouped: dict[tuple[str, str], list[Grant]] = {}
-    for grant in grants.every(db, grants.Which(user=user.name)):
-        if grant.kind not in (Kind.EXCHANGE, Kind.PERSONAL):  # One ends with its parent; the other has its own list.
+    for grant in own_grants.live(db, user):
+        # An exchanged grant ends with its parent, and personal access tokens have a list of their own.
+        if grant.kind not in (grant_kinds.EXCHANGE.name, grant_kinds.PERSONAL_TOKEN.name):
             grouped.setdefault((grant.client_id, grant.resource_id), []).append(grant)
     return sorted(map(_summarise, grouped.values()), key=lambda app: -(app.last_used_at or app.first_used_at))
 
 
 def _summarise(same: Sequence[Grant]) -> ConnectedApp:
-    client, resource = same[0].client, same[0].resource
+    client = same[0].client
+    resource = same[0].resource
+    described = resource.scopes | {OPENID: "Know who you are"} | PERSONAL
     held = {name for grant in same for name in grant.scopes}
     return ConnectedApp(
         client_id=client.id,
@@ -55,11 +57,7 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
         name=client.name,
         place=redirects.parse(same[-1].redirect_uri).place if same[-1].redirect_uri else "a device",
         resource=resource.url,
-        scopes=[
-            words or name
-            for name, words in (resource.scopes | {OPENID: "Know who you are"} | PERSONAL).items()
-            if name in held
-        ],
+        scopes=[words or name for name, words in described.items() if name in held],
         grants=len(same),
         first_used_at=same[0].created_at,
         last_used_at=max(grant.last_used_at or 0 for grant in same) or None,
@@ -67,7 +65,7 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
 
 
 def disconnect(db: Session, user: User, app: tuple[str, str] | None) -> None:
-    """One app, given as a client id and a resource id, or all of them."""
+    """Revoke the user's grants to one app, given as a client id and a resource id, or to all of them."""
     which = [Grant.client_id == app[0], Grant.resource_id == app[1]] if app else []
     revocation.revoke_grants(db, events.actor(user), "the user revoked it", Grant.user_id == user.id, *which)
 
@@ -91,7 +89,7 @@ async def change_password(
 
     def change(db: Session, proven: User) -> str:
         sign_in_methods.recheck(db, session)
-        users.set_password(db, events.actor(proven), proven.name, new_hash)
+        editing.set_password(db, events.actor(proven), proven, new_hash)
         return sessions.start(db, proven, device, session.sign_in)
 
     if not session.user.has_password:

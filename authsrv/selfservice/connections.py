@@ -22,19 +22,18 @@ class Offer:
 
 
 def users_of(db: Session, connection: Connection) -> list[str]:
-    """The resources that can get it now."""
-    approved = Resource.id.in_(connection.resource_ids), Resource.key.in_(connection.service.resources)
-    return list(db.scalars(select(Resource.url).where(*approved).order_by(Resource.key)))
+    """The URLs of the resources that can get this connection's credential now."""
+    approved_by_user = Resource.id.in_(connection.resource_ids)
+    allowed_by_admin = Resource.key.in_(connection.service.resources)
+    return list(db.scalars(select(Resource.url).where(approved_by_user, allowed_by_admin).order_by(Resource.key)))
 
 
 def offers(db: Session, user: User) -> list[Offer]:
-    """What tools have asked for, and what the MCP servers that this user is connected to might ask for."""
+    """The services that the user can connect: those that a tool has asked for, and those that their MCP servers use."""
     found = {}
     in_use = Resource.id.in_(select(Grant.resource_id).where(revocation.live(), Grant.user_id == user.id))
-    resources, held = (
-        db.scalars(select(Resource).where(in_use)).all(),
-        {one.service_id: one for one in vault.of(db, user)},
-    )
+    resources = db.scalars(select(Resource).where(in_use)).all()
+    held = {connection.service_id: connection for connection in vault.of(db, user)}
     for service in db.scalars(select(Service).order_by(Service.name)):
         approved = held[service.id].resource_ids if vault.covers(held.get(service.id), ()) else []
         for resource in resources:
@@ -49,7 +48,7 @@ def offers(db: Session, user: User) -> list[Offer]:
 
 
 def begin(db: Session, user: User, service_id: str, resource_id: str) -> str:
-    """The id of a link for one of the offers."""
+    """Start connecting one of the offers, and return the id of its link."""
     for offer in offers(db, user):
         if (offer.service.id, offer.resource.id) == (service_id, resource_id):
             return offer.link_id or links.find_or_add(db, user, offer.service, offer.resource, None, ())[0].id
@@ -57,7 +56,7 @@ def begin(db: Session, user: User, service_id: str, resource_id: str) -> str:
 
 
 async def remove(instance: Instance, user: User, connection_id: str) -> bool:
-    """It is forgotten first, whatever the service then says. True if the service revoked it too."""
+    """Forget the credential, and then ask the service to revoke it. Returns True if the service did."""
 
     def forget(db: Session) -> tuple[Service, vault.Credential]:
         connection = db.get(Connection, connection_id, with_for_update=True)

@@ -1,7 +1,8 @@
-"""Taking away a user's ways of signing in, at their own wish or to recover their account."""
+"""Users removing and renaming their own sign-in methods."""
 
 from sqlalchemy.orm import Session
 
+from authsrv.access.change import changing
 from authsrv.accounts import sign_in_methods
 from authsrv.clients import rulebook
 from authsrv.core.db.models import BrowserSession, Passkey, User
@@ -13,19 +14,23 @@ from authsrv.protocol.errors import InputError, NotFoundError
 
 
 def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, which: str) -> None:
-    """A user's own password, authenticator, passkey or identity."""
-    user = sign_in_methods.recheck(db, session)  # With the user locked, two removals cannot each leave the other.
-    had, actor = sign_in_methods.of(db, user), events.actor(user)
+    """Remove the user's password or authenticator, or the passkey or identity whose id is `which`."""
+    user = sign_in_methods.recheck(
+        db, session
+    )  # This locks the user, so two removals cannot each count on the other's method remaining.
+    had = sign_in_methods.of(db, user)
+    actor = events.actor(user)
     if kind == "password" and user.has_password:
         user.password_hash = None
     elif kind == "authenticator" and had.authenticator:
         db.delete(had.authenticator)
-    elif kind == "passkey" and (passkeys := [one for one in had.passkeys if one.id == which]):
+    elif kind == "passkey" and (passkeys := [passkey for passkey in had.passkeys if passkey.id == which]):
         db.delete(passkeys[0])
-    elif kind == "identity" and (linked := [one for one in had.identities if one.id == which]):
+    elif kind == "identity" and (linked := [identity for identity in had.identities if identity.id == which]):
         if linked[0].anchors:
             raise InputError(f"your account here comes from {linked[0].provider.label}, so only an admin can unlink it")
-        identities.unlink(db, actor, linked[0])
+        with changing(db, actor) as change:
+            identities.unlink(change, linked[0])
     else:
         raise NotFoundError("that is already gone")
     left = sign_in_methods.of(db, user, passwords=instance.settings.passwords)

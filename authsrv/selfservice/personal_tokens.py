@@ -8,53 +8,56 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.access import entitlement, revocation
+from authsrv.access import entitlement, facts, revocation
+from authsrv.access.facts import ClientFacts, Facts, GrantFacts
+from authsrv.access.grant_kinds import PERSONAL_TOKEN
 from authsrv.accounts import sign_in_methods
+from authsrv.clients import rulebook
 from authsrv.core.db.locks import hold_off_revocations
 from authsrv.core.db.models import BrowserSession, Client, Grant, Resource, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
-from authsrv.manage import grants
 from authsrv.oauth.grant_types import personal_token
 from authsrv.oauth.token import tokens
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.grant_types import Kind
+from authsrv.selfservice import own_grants
 
 MAX_LIFETIME = 365 * 86400
 MAX_PER_USER = 50
 
 
 def of(db: Session, user: User) -> list[Grant]:
-    return [grant for grant in grants.every(db, grants.Which(user=user.name)) if grant.kind == Kind.PERSONAL]
+    return [grant for grant in own_grants.live(db, user) if grant.kind == PERSONAL_TOKEN.name]
 
 
 def offers(db: Session, session: BrowserSession) -> list[tuple[Resource, list[str]]]:
-    """The resources for which this user could make one, with the scopes that they may have."""
-    client = db.get(Client, personal_token.CLIENT_ID) or Client(
-        id=personal_token.CLIENT_ID, kind="static", redirect_uris=[]
-    )
-    found, strong = [], replace(session.sign_in, methods="mfa")  # A second factor can be asked for on the way.
+    """The resources for which this user could make a token, each with the scopes that they may have."""
+    client_id = personal_token.CLIENT_ID
+    # The built-in client is made with the first token.
+    client = facts.read_all(db, Client, Client.id == client_id).get(client_id, ClientFacts(client_id, "static"))
+    user = facts.read_all(db, User, User.id == session.user_id)[session.user_id]
+    sign_in = replace(session.sign_in, methods="mfa")  # The page asks for a second factor if one is needed.
+    resource_facts = facts.read_all(db, Resource, Resource.personal_tokens.is_(True))
+    rules = rulebook.load(db)
+    found = []
     for resource in db.scalars(select(Resource).where(Resource.personal_tokens).order_by(Resource.key)):
+        proposed = GrantFacts(PERSONAL_TOKEN.name, list(resource.scopes), sign_in=sign_in)
         with suppress(Refusal):
-            found.append(
-                (
-                    resource,
-                    entitlement.check(
-                        db, session.user, client, resource, "", list(resource.scopes), strong, Kind.PERSONAL
-                    ),
-                )
-            )
+            entitled = entitlement.judge(Facts(proposed, user, client, resource_facts[resource.id], rules, clock.now()))
+            found.append((resource, entitled.scopes))
     return found
 
 
 def add(
     db: Session, instance: Instance, session: BrowserSession, label: str, url: str, scopes: Sequence[str], expires: str
 ) -> tuple[Grant, str]:
-    """Returns the token, which is not stored."""
+    """Make a token. Returns its grant and the token itself, which is not stored."""
     user = sign_in_methods.recheck(db, session)
     hold_off_revocations(db)
-    resource, now, how = resources.named(db, url), clock.now(), session.sign_in
+    resource = resources.named(db, url)
+    now = clock.now()
+    sign_in = session.sign_in
     ends_at = text.parse_expiry(expires, now)
     if not now < ends_at <= now + MAX_LIFETIME + 1:
         raise InputError("a token must expire within a year")
@@ -62,27 +65,29 @@ def add(
         raise InputError(f"you may have at most {MAX_PER_USER} tokens; revoke one first")
     if resource.scopes and not set(scopes) & set(resource.scopes):
         raise InputError("tick at least one permission")
-    # A user whom the provider must keep confirming is bound by that. For any other, its sign-in is the only bound.
-    if how.ends_at and user.confirmed_until is None:
-        ends_at = min(ends_at, how.ends_at)
-    client, wanted = personal_token.client(db), [name for name in resource.scopes if name in scopes]
+    # A token may outlast a sign-in at a provider only if that provider has to keep confirming the user anyway.
+    if sign_in.ends_at and user.confirmed_until is None:
+        ends_at = min(ends_at, sign_in.ends_at)
+    personal_token.ensure_client(db)
+    proposed = GrantFacts(PERSONAL_TOKEN.name, [name for name in resource.scopes if name in scopes], sign_in=sign_in)
+    entitled = entitlement.judge(facts.read(db, proposed, user.id, personal_token.CLIENT_ID, resource.id))
     grant = Grant(
-        kind=Kind.PERSONAL,
+        kind=PERSONAL_TOKEN.name,
         label=text.clean(label, 60) or "Token",
         attempt_id=secret.new_id()[:16],
         user=user,
-        client=client,
+        client_id=personal_token.CLIENT_ID,
         resource=resource,
         redirect_uri="",
-        scopes=entitlement.check(db, user, client, resource, "", wanted, how, Kind.PERSONAL),
+        scopes=entitled.scopes,
         asked_scopes=[],
-        sign_in=replace(how, ends_at=ends_at),
+        sign_in=replace(sign_in, ends_at=ends_at),
         expires_at=ends_at,
     )
     db.add(grant)
     db.flush()
     events.audit(db, events.actor(user), "personal_token.add", grant.id, resource=resource.url, scopes=grant.scopes)
-    return grant, tokens.personal_token(instance, grant)
+    return grant, tokens.personal_token(instance, grant.id, grant.salt)
 
 
 def revoke(db: Session, user: User, grant_id: str) -> None:

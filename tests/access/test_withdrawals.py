@@ -76,7 +76,7 @@ ROWS = [
     for grant_type, kind, set_up in [
         (grant_types.CODE, Kind.CONSENT, code),
         (grant_types.REFRESH, Kind.CONSENT, refresh),
-        (grant_types.MACHINE, Kind.MACHINE, machine),
+        (grant_types.CLIENT_CREDENTIALS, Kind.MACHINE, machine),
         (grant_types.DEVICE, Kind.DEVICE, device),
         (grant_types.JWT_BEARER, Kind.ID_JAG, id_jag),
         (grant_types.JWT_DPOP, Kind.ID_JAG, bound_id_jag),

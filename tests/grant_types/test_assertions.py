@@ -231,7 +231,9 @@ async def test_a_document_client_acts_as_itself_only_when_an_admin_says_so(world
     client = world.publish(token_endpoint_auth_methods_supported=["none", "private_key_jwt"], **members)
 
     def ask(signed=True):
-        return client.post("/token", grant_type=grant_types.MACHINE, **(client.assertion(key) if signed else {}))
+        return client.post(
+            "/token", grant_type=grant_types.CLIENT_CREDENTIALS, **(client.assertion(key) if signed else {})
+        )
 
     cli("policy", "add", DOCUMENT, "--verdict", "trust")
     assert (refusal(await ask()), world.hosts.requests) == ((401, "invalid_client"), [])

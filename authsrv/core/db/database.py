@@ -1,114 +1,95 @@
-"""The database: synchronous SQLAlchemy, entered from async code by one thread hop per transaction."""
+"""Transactions. Async code hands a synchronous function to a database thread, which runs it in one transaction."""
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL
+from sqlalchemy import URL, text
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db import engine
+from authsrv.core.db import engine, prepared
+from authsrv.core.db.batching import Batcher, Job, JobFailedError
 from authsrv.protocol.errors import Refusal
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
 _THREADS = 4
-_TOGETHER = 64
-_DEADLOCK = "40P01"
+_DEADLOCK_SQLSTATE = "40P01"
+_TRIES_ON_DEADLOCK = 3
+_SAVEPOINT = text("SAVEPOINT job")
+_ROLL_BACK_TO_SAVEPOINT = text("ROLLBACK TO job")
+_RELEASE_SAVEPOINT = text("RELEASE job")
+
+
+@dataclass(eq=False)
+class FetchFirst(Exception):
+    """Leave the transaction, await `fetch`, and run the same function again in a new transaction.
+
+    No transaction may wait on the network, so this is how one asks for something from outside. Whoever raises it must
+    make sure that it is not raised for ever.
+    """
+
+    fetch: Callable[[], Awaitable[object]]
+    commit: bool = False
+    """Keep what the transaction has written so far."""
 
 
 class Database:
     def __init__(self, url: URL) -> None:
-        is_sqlite = url.get_backend_name() == "sqlite"
-        self._writer, self._reader = engine.connect(url, writes=True), engine.connect(url, writes=False)
-        self._last_failed = self._busy = False
-        self._together: list[tuple[Callable[[Session], Any], asyncio.Future[Any]]] = []
-        self._committer: asyncio.Task[None] | None = None
-        self._write_threads = ThreadPoolExecutor(1 if is_sqlite else _THREADS, "db-write")
+        self._is_sqlite = url.get_backend_name() == "sqlite"
+        self._writer = engine.connect(url, writes=True)
+        self._reader = engine.connect(url, writes=False)
+        self._write_threads = ThreadPoolExecutor(1 if self._is_sqlite else _THREADS, "db-write")
         self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
+        self._write_batches = Batcher(lambda jobs: self._write_once(partial(_write_each, jobs=jobs)))
+        self._read_batches = Batcher(lambda jobs: self._read_once(partial(_read_each, jobs=jobs)))
+        self._last_write_failed = False
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
+        """A writing transaction on the calling thread. An exception rolls it back, unless it asks for a commit."""
         with Session(self._writer, expire_on_commit=False) as db:
             try:
                 yield db
             except OperationalError:
-                self._last_failed = True
+                self._last_write_failed = True
                 raise
-            except Refusal as refusal:
-                if refusal.commit:
+            except (Refusal, FetchFirst) as interruption:
+                if interruption.commit:
                     db.commit()
                 raise
             db.commit()
-            self._last_failed = False
+            self._last_write_failed = False
 
     def snapshot(self) -> Session:
+        """A reading transaction on the calling thread. It sees one moment, and holds up no writer."""
         return Session(self._reader)
 
     async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        queued_at = clock.ticks()
-
-        def run() -> T:
-            # Behind a lock, each in the queue would otherwise wait its own full time, long after its client has left.
-            if self._last_failed and clock.ticks() - queued_at > engine.BUSY_SECONDS:
-                raise PoolTimeoutError("the database has been busy for too long")
-            for tries_left in reversed(range(3)):
-                try:
-                    with self.transaction() as db:
-                        result = work(db, *args, **kwargs)
-                    break
-                except OperationalError as error:
-                    if not tries_left or getattr(error.orig, "sqlstate", None) != _DEADLOCK:
-                        raise
-            return result
-
-        return await _hop(self._write_threads, run)
-
-    async def write_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """As `write`, but on SQLite all who wait share one commit and its sync. A refusal rolls nothing back."""
-        if self._writer.dialect.name != "sqlite":
-            return await self.write(work, *args, **kwargs)
-        context, answer = contextvars.copy_context(), asyncio.get_running_loop().create_future()
-        self._together.append((lambda db: context.run(work, db, *args, **kwargs), answer))
-        if self._committer is None or self._committer.done():
-            self._committer = asyncio.create_task(self._commit_together(), context=contextvars.Context())
-        result: T = await answer
-        return result
-
-    async def _commit_together(self) -> None:
-        while self._together:
-            await self._let_others_join()
-            batch, self._together = self._together[:_TOGETHER], self._together[_TOGETHER:]
-            try:
-                results = await self.write(_run_each, [work for work, _ in batch])
-            except Exception as error:
-                # The queue is answered too, rather than left to wait out a locked database batch by batch.
-                batch, self._together = batch + self._together, []
-                results = [error] * len(batch)
-            for (_, answer), result in zip(batch, results, strict=True):
-                if not answer.done():
-                    answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
-
-    async def _let_others_join(self) -> None:
-        """Under load, wait while more keep coming: a fuller batch shares one sync, and two threads contend less."""
-        waiting = 0
-        while self._busy and waiting < len(self._together) < _TOGETHER:
-            waiting = len(self._together)
-            await asyncio.sleep(0.001)
-        self._busy = len(self._together) > 1
+        """Run `work` in a transaction of its own. It may be run more than once, so it must have no other effects."""
+        return await _with_fetches(self._write_once, lambda db: work(db, *args, **kwargs))
 
     async def read(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        def run() -> T:
-            with self.snapshot() as db:
-                return work(db, *args, **kwargs)
+        return await _with_fetches(self._read_once, lambda db: work(db, *args, **kwargs))
 
-        return await _hop(self._read_threads, run)
+    async def write_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `write`, but on SQLite all who are waiting share one thread hop, one commit and one sync to disk."""
+        run = self._write_batches.run if self._is_sqlite else self._write_once
+        return await _with_fetches(run, lambda db: work(db, *args, **kwargs))
+
+    async def read_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `read`, but on SQLite all who are waiting share one thread hop and one new snapshot."""
+        run = self._read_batches.run if self._is_sqlite else self._read_once
+        return await _with_fetches(run, lambda db: work(db, *args, **kwargs))
 
     def close(self) -> None:
         self._write_threads.shutdown()
@@ -116,20 +97,81 @@ class Database:
         self._reader.dispose()
         self._writer.dispose()
 
+    def _write_once(self, work: Callable[[Session], T]) -> Awaitable[T]:
+        queued_at = clock.ticks()
 
-def _run_each(db: Session, works: list[Callable[[Session], Any]]) -> list[Any]:
-    results = []
-    for work in works:
+        def run() -> T:
+            # While the database is locked, each queued job would wait in full, long after its client has left.
+            if self._last_write_failed and clock.ticks() - queued_at > engine.BUSY_SECONDS:
+                raise PoolTimeoutError("the database has been busy for too long")
+            tries_left = _TRIES_ON_DEADLOCK
+            while True:
+                tries_left -= 1
+                try:
+                    with self.transaction() as db:
+                        return work(db)
+                except OperationalError as error:
+                    if not tries_left or getattr(error.orig, "sqlstate", None) != _DEADLOCK_SQLSTATE:
+                        raise
+
+        return _in_thread(self._write_threads, run)
+
+    def _read_once(self, work: Callable[[Session], T]) -> Awaitable[T]:
+        def run() -> T:
+            with self.snapshot() as db:
+                return work(db)
+
+        return _in_thread(self._read_threads, run)
+
+
+async def _with_fetches(run: Callable[[Job], Awaitable[Any]], work: Callable[[Session], T]) -> T:
+    while True:
         try:
-            results.append(work(db))
-        except Refusal as refusal:
-            results.append(refusal)
-        if db.identity_map or db.new:
-            db.flush()
-            db.expunge_all()
-        db.info.clear()
+            result: T = await run(work)
+            return result
+        except FetchFirst as interruption:
+            fetch = interruption.fetch
+        await fetch()
+
+
+def _write_each(db: Session, jobs: list[Job]) -> list[Any]:
+    """Run each job under a savepoint, so that it commits or rolls back as it would alone."""
+    db.connection()  # A failure to begin is not the fault of the first job.
+    results = []
+    for position, job in enumerate(jobs):
+        try:
+            results.append(_write_under_savepoint(db, job))
+        except Exception as error:
+            # A savepoint is not enough here: after a failed flush, SQLAlchemy rolls the whole transaction back.
+            raise JobFailedError(position, error) from None
     return results
 
 
-def _hop(threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:
+def _write_under_savepoint(db: Session, job: Job) -> Any:
+    prepared.run(db, _SAVEPOINT)
+    try:
+        result = job(db)
+    except (Refusal, FetchFirst) as interruption:
+        result = interruption
+        if not interruption.commit:
+            db.expunge_all()
+            prepared.run(db, _ROLL_BACK_TO_SAVEPOINT)
+    if db.identity_map or db.new:
+        db.flush()
+        db.expunge_all()
+    prepared.run(db, _RELEASE_SAVEPOINT)
+    return result
+
+
+def _read_each(db: Session, jobs: list[Job]) -> list[Any]:
+    results = []
+    for job in jobs:
+        try:
+            results.append(job(db))
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _in_thread(threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)

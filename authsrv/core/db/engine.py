@@ -41,8 +41,10 @@ def connect(url: URL, *, writes: bool, migrating: bool = False) -> Engine:
     options: dict[str, Any] = {"hide_parameters": True} | ({"poolclass": NullPool} if migrating else {})
     if url.get_backend_name() != "sqlite":
         try:
-            patience = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
-            engine = create_engine(url, pool_pre_ping=True, connect_args=patience, **options)
+            timeouts = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
+            if not writes:
+                options["isolation_level"] = "REPEATABLE READ"  # A reader sees one moment, as on SQLite.
+            engine = create_engine(url, pool_pre_ping=True, connect_args=timeouts, **options)
         except ImportError:
             raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
 

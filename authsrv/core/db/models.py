@@ -68,7 +68,7 @@ class SignIn:
     """As an ID token's `amr`, separated by spaces."""
     provider_id: str | None = None
     ends_at: float | None = None
-    """When whatever rests on it needs a new sign-in."""
+    """When sessions and grants that come from it end, and the user must sign in again."""
 
     @property
     def is_strong(self) -> bool:
@@ -76,7 +76,7 @@ class SignIn:
 
 
 class AfterSignIn:
-    """Rows that rest on one sign-in."""
+    """Rows that come from one sign-in, and record when and how it happened."""
 
     signed_in_at: Mapped[float] = mapped_column(default=0)
     methods: Mapped[str] = mapped_column(default="")
@@ -88,13 +88,11 @@ class AfterSignIn:
         return SignIn(self.signed_in_at or 0, self.methods or "", self.provider_id, self.ends_at)
 
     @sign_in.setter
-    def sign_in(self, how: SignIn) -> None:
-        self.signed_in_at, self.methods, self.provider_id, self.ends_at = (
-            how.at,
-            how.methods,
-            how.provider_id,
-            how.ends_at,
-        )
+    def sign_in(self, sign_in: SignIn) -> None:
+        self.signed_in_at = sign_in.at
+        self.methods = sign_in.methods
+        self.provider_id = sign_in.provider_id
+        self.ends_at = sign_in.ends_at
 
 
 class State(Base):
@@ -242,7 +240,7 @@ class Identity(Base):
     joined: Mapped[bool]
     """The user exists because the provider's rules let them in, so those rules go on applying."""
     anchors: Mapped[bool]
-    """It was the user's first way in, so their access rests on it whatever they add later."""
+    """It was the user's first sign-in method, so their access depends on it whatever methods they add later."""
     domains: Mapped[list[str]]
     upstream_groups: Mapped[list[str]]
     gave_groups: Mapped[list[str]] = mapped_column(default=list)
@@ -251,7 +249,7 @@ class Identity(Base):
     confirmed_at: Mapped[float]
     """When the provider last vouched for the user; 0 once it has withdrawn that."""
     heard_at: Mapped[float] = mapped_column(default=0)
-    """When the newest word that we have from it was spoken."""
+    """When the provider issued the newest assertion about the user that we have seen."""
     withdrawn_at: Mapped[float] = mapped_column(default=0)
     provider: Mapped[Provider] = relationship(lazy="joined", innerjoin=True)
     user: Mapped[User] = relationship()
@@ -266,7 +264,7 @@ class UpstreamSession(Expiring, Base):
 
 
 class RedirectState(Expiring, Base):
-    """A browser that we sent to another site, and expect back."""
+    """The OAuth `state` of a browser that we sent to an identity provider or a service, and expect back."""
 
     __tablename__ = "trips"
     digest: Mapped[str] = mapped_column(primary_key=True)
@@ -367,6 +365,11 @@ class Workload(Base):
     claims: Mapped[dict[str, list[str]]]
     allow_private: Mapped[bool]
     client: Mapped[Client] = relationship(lazy="joined", innerjoin=True)
+
+    @property
+    def signer(self) -> tuple[str, str, list[dict[str, str]]]:
+        """All that decides whose signature is trusted."""
+        return self.issuer, self.jwks_uri, self.keys
 
 
 class Service(Base):
@@ -532,13 +535,13 @@ class Grant(AfterSignIn, Expiring, Base):
     """What access tokens carry. Replacing it ends them without ending the grant."""
     attempt_id: Mapped[str | None] = mapped_column(index=True)
     kind: Mapped[str] = mapped_column(default="consent")
-    """How it came about."""
-    standing: Mapped[str | None] = mapped_column(index=True)
+    """The name of its kind in `access.grant_kinds`."""
+    shared_key: Mapped[str | None] = mapped_column("standing", index=True)
     """For a grant that many tokens share, and that nobody consented to: the key by which they find it."""
     parent_id: Mapped[str | None] = mapped_column(index=True)
     """For a token exchange: the grant that it ends with."""
     actors: Mapped[str] = mapped_column(default="")
-    """And the resources that it came through, the latest first, separated by spaces."""
+    """For a token exchange: the URLs of the resources that it came through, the latest first, separated by spaces."""
     subject: Mapped[str | None]
     """For a workload, which shares its client with others."""
     label: Mapped[str] = mapped_column(default="")

@@ -1,8 +1,10 @@
 """Statements that work alike on SQLite and PostgreSQL."""
 
+import json
+from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, delete, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -10,9 +12,13 @@ from authsrv import clock
 from authsrv.core.db.models import Base
 
 
+def _is_sqlite(db: Session) -> bool:
+    return db.get_bind().dialect.name == "sqlite"
+
+
 def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that takes ON CONFLICT, which the two databases write alike."""
-    return sqlite.insert(model) if db.get_bind().dialect.name == "sqlite" else postgresql.insert(model)
+    """An INSERT that takes an ON CONFLICT clause."""
+    return sqlite.insert(model) if _is_sqlite(db) else postgresql.insert(model)
 
 
 def insert_new(db: Session, model: type[Base], **values: object) -> bool:
@@ -21,18 +27,42 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
     return db.execute(statement.returning(*model.__table__.primary_key)).first() is not None
 
 
+def among(db: Session, column: SQLColumnExpression[Any], values: Iterable[str]) -> ColumnElement[bool]:
+    """`column IN values`, for any number of values. They go as one parameter, since parameters are limited."""
+    as_json = json.dumps(sorted(values))
+    if _is_sqlite(db):
+        listed = select(func.json_each(as_json).table_valued("value").c.value)
+        return column.in_(listed)
+    # An array, rather than a JSON function, lets the planner see how many values there are.
+    as_array = "{" + as_json[1:-1] + "}"
+    return column == func.any(cast(cast(as_array, Text), postgresql.ARRAY(Text)))
+
+
+def new_id(db: Session) -> ColumnElement[str]:
+    """Like `secret.new_id`, but made by the database for each row: 24 random hexadecimal digits."""
+    if _is_sqlite(db):
+        return func.lower(func.hex(func.randomblob(12)))
+    return func.left(func.encode(func.sha256(func.uuid_send(func.gen_random_uuid())), "hex"), 24)
+
+
 def make_room(db: Session, model: Any, network: str, each: int, in_all: int) -> None:
-    """Before a stranger adds a row: past a quota, the oldest of the network that has the most goes."""
+    """Enforce quotas before an anonymous request adds a row: `each` for its network, and `in_all` for the table.
 
-    def trim(of: str, keep: int) -> None:
-        surplus = select(model.digest).where(model.network == of).order_by(model.expires_at.desc()).offset(keep)
-        db.execute(delete(model).where(model.digest.in_(surplus)))
+    A full table loses the oldest rows of the network that has the most, so one network cannot push out the others.
+    """
 
-    trim(network, each - 1)
-    if (db.scalar(select(func.count()).select_from(model)) or 0) >= in_all:
-        db.execute(delete(model).where(model.expires_at <= clock.now()))
-        by_network = select(func.count(), -func.min(model.expires_at), model.network).group_by(model.network)
-        counts = db.execute(by_network).all()
-        if (over := sum(row[0] for row in counts) - in_all + 1) > 0:
-            most, _, greediest = max(counts)
-            trim(greediest, max(most - over, 0))
+    def keep_newest(of_network: str, count: int) -> None:
+        newest_first = select(model.digest).where(model.network == of_network).order_by(model.expires_at.desc())
+        db.execute(delete(model).where(model.digest.in_(newest_first.offset(count))))
+
+    keep_newest(network, each - 1)
+    if (db.scalar(select(func.count()).select_from(model)) or 0) < in_all:
+        return
+    db.execute(delete(model).where(model.expires_at <= clock.now()))
+    # Of networks with equally many rows, the one with the oldest row sorts highest.
+    by_network = select(func.count(), -func.min(model.expires_at), model.network).group_by(model.network)
+    counts = db.execute(by_network).all()
+    surplus = sum(count for count, _, _ in counts) - in_all + 1
+    if surplus > 0:
+        largest_count, _, largest_network = max(counts)
+        keep_newest(largest_network, max(largest_count - surplus, 0))

@@ -12,7 +12,8 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.access import entitlement
+from authsrv.access import entitlement, facts
+from authsrv.access.refusals import NeedsReview, NeedsSecondFactor
 from authsrv.clients import documents, logos, lookup, reviews, rulebook
 from authsrv.core.db.locks import hold_off_revocations
 from authsrv.core.db.models import Client, PendingRequest, Resource, SignIn, User
@@ -23,7 +24,6 @@ from authsrv.oauth.authorize import consent
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import grant_types, pkce, scopes, secret
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.grant_types import Kind
 from authsrv.protocol.params import Params
 from authsrv.protocol.policy import Subject
 
@@ -34,6 +34,8 @@ _SECONDS = re.compile("[0-9]{1,12}")
 
 @dataclass(frozen=True)
 class Asker:
+    """The signed-in user who brings a request, and how it reached them."""
+
     user_id: str
     browser_digest: str
     sign_in: SignIn
@@ -43,11 +45,15 @@ class Asker:
 
 @dataclass(frozen=True)
 class Approved:
+    """Consent was remembered, so the browser goes straight back to the client."""
+
     url: str
 
 
 @dataclass(frozen=True)
 class Waiting:
+    """An admin must review the client first."""
+
     label: str
     resource: str
     refusal: Refusal
@@ -58,7 +64,7 @@ Next = consent.Question | Approved | Waiting
 
 
 def join_attempt(params: Params) -> str:
-    """The challenge and state are new for each try, and the same on every page of it."""
+    """Put this request on its attempt's timeline. The challenge and state are new for each attempt, and so name it."""
     attempts.about(stage="request")
     names = ("request_uri",) if params.all("request_uri") else ("client_id", "code_challenge", "state")
     return attempts.identify(*(" ".join(params.all(name)) for name in names))
@@ -66,15 +72,17 @@ def join_attempt(params: Params) -> str:
 
 def note_request(params: Params) -> None:
     join_attempt(params)
-    client_id, resource = params.require("client_id"), next(iter(params.all("resource")), "")
+    client_id = params.require("client_id")
+    resource = next(iter(params.all("resource")), "")
     attempts.about(client_id=attempts.redact(client_id), resource=attempts.redact_url(resource))
     attempts.passed("request", " ".join(params.all("scope")))
 
 
 def check_anonymous(db: Session, issuer: str, params: Params) -> str:
-    """What can be said before sign-in, with no fetch and nothing stored. Returns a name for the sign-in page.
+    """Check the client and redirect before sign-in, with no fetch and nothing stored. Returns the app's name to show.
 
-    Other faults wait: one client tries the URL itself, and takes any 400 to mean that it must register again.
+    Other faults are refused after sign-in, since a client may try the URL itself and take any 400 to mean that it must
+    register again.
     """
     client_id = params.require("client_id")
     if lookup.is_document_id(client_id):
@@ -86,7 +94,7 @@ def check_anonymous(db: Session, issuer: str, params: Params) -> str:
 
 
 def check_pushed(db: Session, issuer: str, client: Client | None, params: Params) -> None:
-    """What can be told to the client at once. All of it is checked again when the user comes."""
+    """Refuse at once a pushed request that cannot work. All of it is checked again when the user comes."""
     if client:
         Callback.registered_for(issuer, client, params.get("redirect_uri"), None)
         _check_form(client, params)
@@ -111,12 +119,17 @@ def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool
     """Policy comes first: a denied client costs no lookup and no fetch."""
     client_id = params.require("client_id")
     lookup.check_document_id(db, issuer, client_id)
-    client, resource = lookup.find(db, client_id), resource_if_known(db, params)
+    client = lookup.find(db, client_id)
+    resource = resource_if_known(db, params)
     decision = rulebook.load(db).decide(Subject("document", client_id), resource)
     if resource is None and decision.verdict == "deny" and decision.rule is None and not _is_sign_in_only(db, params):
-        resources.require(db, params.all("resource"))  # The truer cause: a rule may admit it to the right resource.
+        resources.require(
+            db, params.all("resource")
+        )  # Refuse for this instead: a rule may admit the client at the right resource.
     attempts.about(stage="policy")
-    entitlement.check_policy(decision, db.get_one(User, asker.user_id), resource)
+    user_facts = facts.read_all(db, User, User.id == asker.user_id).get(asker.user_id)
+    resource_facts = facts.read_resource(db, resource.key) if resource else None
+    entitlement.check_policy(decision, user_facts, resource_facts)
     return client is None or (documents.is_stale(client) and not client.disabled)
 
 
@@ -129,7 +142,7 @@ def _resource(db: Session, params: Params) -> Resource:
 
 
 def resource_or_none(db: Session, params: Params) -> Resource | None:
-    """For a reader, who may not make the row that stands for a sign-in alone."""
+    """Like `_resource`, but it writes nothing: a request that is only for sign-in gives None."""
     return None if _is_sign_in_only(db, params) else resources.require(db, params.all("resource"))
 
 
@@ -145,45 +158,49 @@ def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Nex
     user = db.get_one(User, asker.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
     hold_off_revocations(db)
     client = lookup.require(db, params.require("client_id"))
-    # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page.
-    state = next(iter(params.all("state")), None)
-    issuer = instance.settings.issuer
-    callback = None if asker.device else Callback.registered_for(issuer, client, params.get("redirect_uri"), state)
+    # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page. A device has no redirect.
+    callback = None if asker.device else _callback(instance.settings.issuer, client, params)
     fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
     try:
-        pending = _keep(db, _check_request(db, user, asker, client, callback, params), asker, fingerprint)
+        pending = _store_once(db, _check_request(db, asker, client, callback, params), asker, fingerprint)
         attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
-        prompt = scopes.split(params.get("prompt"))
-        if callback is None:
-            return consent.question(db, pending)
-        if {"consent", "select_account"}.isdisjoint(prompt) and (
-            code := consent.approve_if_remembered(db, instance, pending)
-        ):
-            return Approved(callback.url(code=code))
-        if "none" in prompt:
-            raise Refusal(
-                "consent_required",
-                "The app asked to connect without showing you a page, but your approval is needed.",
-                reason="silent request",
-                remedy="The client must ask again without prompt=none.",
-            )
-    except entitlement.NeedsReview as refusal:
+        return _approve_or_ask(db, instance, pending, callback, params)
+    except NeedsReview as refusal:
         resource = _resource(db, params)
         reviews.ask(db, user, client, resource, fingerprint)
-        return Waiting(
-            lookup.label(client),
-            resource.url,
-            refusal,
-            ReturnableRefusal(callback, refusal, False) if callback else None,
-        )
-    except entitlement.NeedsSecondFactor as refusal:
+        back = ReturnableRefusal(callback, refusal, automatic=False) if callback else None
+        return Waiting(lookup.label(client), resource.url, refusal, back)
+    except NeedsSecondFactor as refusal:
         if callback is None or "none" not in scopes.split(params.get("prompt")):
-            raise
+            raise  # The page asks for the second factor, and then comes here again.
         raise _returnable(db, client, callback, params, _login_required()) from refusal
     except Refusal as refusal:
         if callback is None:
             raise
         raise _returnable(db, client, callback, params, refusal) from refusal
+
+
+def _callback(issuer: str, client: Client, params: Params) -> Callback:
+    state = next(iter(params.all("state")), None)  # A repeated state is refused later, when it can be sent back.
+    return Callback.registered_for(issuer, client, params.get("redirect_uri"), state)
+
+
+def _approve_or_ask(
+    db: Session, instance: Instance, pending: PendingRequest, callback: Callback | None, params: Params
+) -> Next:
+    prompt = scopes.split(params.get("prompt"))
+    if callback is None:
+        return consent.question(db, pending)
+    client_wants_a_page = "consent" in prompt or "select_account" in prompt
+    if not client_wants_a_page and (code := consent.approve_if_remembered(db, instance, pending)):
+        return Approved(callback.url(code=code))
+    if "none" in prompt:
+        raise Refusal(
+            "consent_required",
+            "The app asked to connect without showing you a page, but your approval is needed.",
+            reason="silent request",
+            remedy="The client must ask again without prompt=none.",
+        )
     return consent.question(db, pending)
 
 
@@ -202,14 +219,11 @@ def _login_required() -> Refusal:
 
 
 def refuse_silent(db: Session, issuer: str, params: Params) -> NoReturn:
-    """With prompt=none there may be no sign-in page. Nothing is fetched to find a way back."""
+    """Refuse a signed-out request with prompt=none, which allows no sign-in page. No document is fetched for it."""
     client = lookup.find(db, params.require("client_id"))
     if client is None:
         raise _login_required()
-    callback = Callback.registered_for(
-        issuer, client, params.get("redirect_uri"), next(iter(params.all("state")), None)
-    )
-    raise _returnable(db, client, callback, params, _login_required())
+    raise _returnable(db, client, _callback(issuer, client, params), params, _login_required())
 
 
 def max_age(params: Params) -> int | None:
@@ -220,38 +234,38 @@ def max_age(params: Params) -> int | None:
 
 
 def _check_request(
-    db: Session, user: User, asker: Asker, client: Client, callback: Callback | None, params: Params
+    db: Session, asker: Asker, client: Client, callback: Callback | None, params: Params
 ) -> PendingRequest:
     challenge = _check_form(client, params, pushed=bool(asker.push_digest)) if callback else None
-    redirect_uri, kind = (callback.redirect.uri, Kind.CONSENT) if callback else ("", Kind.DEVICE)
-    resource, sent = _resource(db, params), scopes.split(params.get("scope"))
-    asked, identity = resources.narrow(resource, sent), scopes.identity(sent)
+    resource = _resource(db, params)
+    sent = scopes.split(params.get("scope"))
+    identity_scopes = scopes.identity(sent)
     attempt_id = join_attempt(params)
     attempts.about(stage="policy", resource=resource.url)
     if unknown := [name for name in sent if name not in (*resource.scopes, *scopes.IDENTITY, scopes.OFFLINE_ACCESS)]:
         attempts.passed("scopes", f"dropped, since the resource does not have them: {' '.join(unknown)}")
-    return PendingRequest(
+    pending = PendingRequest(
         attempt_id=attempt_id,
-        user_id=user.id,
+        user_id=asker.user_id,
         client_id=client.id,
         resource_id=resource.id,
-        redirect_uri=redirect_uri,
+        redirect_uri=callback.redirect.uri if callback else "",
         jkt=params.get("dpop_jkt"),
         push_digest=asker.push_digest,
         state=params.get("state"),
         challenge=challenge,
         nonce=params.get("nonce"),
         sign_in=asker.sign_in,
-        asked_scopes=asked + identity,
-        # Several clients cannot step up later, so the user may add the resource's other scopes now.
-        offered_scopes=entitlement.check(
-            db, user, client, resource, redirect_uri, [*resource.scopes, *identity], asker.sign_in, kind
-        ),
+        asked_scopes=resources.known_or_default_scopes(sent, resource.scopes, resource.default_scopes)
+        + identity_scopes,
     )
+    # Several clients cannot ask for more scopes later, so the user is offered all of the resource's now.
+    pending.offered_scopes = consent.allowed_scopes(db, pending, [*resource.scopes, *identity_scopes])
+    return pending
 
 
 def _check_form(client: Client, params: Params, *, pushed: bool = False) -> str | None:
-    """Returns the PKCE challenge."""
+    """Check the parameters of a request that has a redirect, and return its PKCE challenge."""
 
     def unsupported(error: str, description: str) -> Refusal:
         remedy = "Only the code flow, with plain parameters, is offered. Update the client."
@@ -263,21 +277,23 @@ def _check_form(client: Client, params: Params, *, pushed: bool = False) -> str 
         raise malformed("The response_mode must be query.")
     if not _SECONDS.fullmatch(params.get("max_age") or "0"):
         raise malformed("The max_age must be a whole number of seconds.")
-    if "none" in (prompt := scopes.split(params.get("prompt"))) and len(prompt) > 1:
+    prompt = scopes.split(params.get("prompt"))
+    if "none" in prompt and len(prompt) > 1:
         raise malformed("The prompt none cannot go with another.")
-    for name in ("request",) if pushed else ("request", "request_uri"):
-        if params.get(name):
-            raise unsupported(f"{name}_not_supported", f"The {name} parameter is not supported.")
+    if params.get("request"):
+        raise unsupported("request_not_supported", "The request parameter is not supported.")
+    if not pushed and params.get("request_uri"):
+        raise unsupported("request_uri_not_supported", "The request_uri parameter is not supported.")
     if grant_types.CODE not in client.grant_types:
         raise unsupported("unauthorized_client", "This app may not use the authorization code flow.")
     waived = client.unsafe_without_pkce and params.get("code_challenge") is None
     return None if waived else pkce.require_s256(params)
 
 
-def _keep(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) -> PendingRequest:
+def _store_once(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) -> PendingRequest:
     """A request that is loaded twice is stored once, and so can give only one grant."""
-    now = clock.now()
-    pending.browser_digest, pending.expires_at = asker.browser_digest, now + PENDING_LIFETIME
+    pending.browser_digest = asker.browser_digest
+    pending.expires_at = clock.now() + PENDING_LIFETIME
     pending.fingerprint = fingerprint
     same = select(PendingRequest.id).where(
         PendingRequest.fingerprint == pending.fingerprint,

@@ -1,4 +1,4 @@
-"""The way back to the client. A Callback exists only for a redirect that the client registered."""
+"""The redirect back to the client. A Callback exists only for a redirect that the client registered."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ class Callback:
 
     @classmethod
     def registered_for(cls, issuer: str, client: Client, sent: str | None, state: str | None) -> "Callback":
+        """Match the redirect_uri that was sent against the client's registered ones, or refuse."""
         registered = [redirects.parse(uri) for uri in client.redirect_uris]
         problem = "it is not one that the app registered"
         if sent is None:
@@ -24,7 +25,7 @@ class Callback:
         else:
             try:
                 redirect = redirects.parse(sent)
-                if any(redirects.matches(one, redirect) for one in registered):
+                if any(redirects.matches(known, redirect) for known in registered):
                     return cls(issuer, redirect, state)
             except InputError as error:
                 problem = str(error)
@@ -39,18 +40,20 @@ class Callback:
 
     def url(self, **params: str) -> str:
         # RFC 9207: with `iss` on every response, a client of several servers can tell which one answered.
-        extra = {"iss": self.issuer} | ({"state": self.state} if self.state else {})
-        return redirects.with_params(self.redirect.uri, params | extra)
+        params["iss"] = self.issuer
+        if self.state:
+            params["state"] = self.state
+        return redirects.with_params(self.redirect.uri, params)
 
 
 @dataclass(eq=False)
 class ReturnableRefusal(Exception):
-    """A refusal that the client may be told of."""
+    """A refusal that may be sent back to the client, because its redirect is known to be good."""
 
     callback: Callback
     refusal: Refusal
     automatic: bool
-    """Anyone can register a redirect, so unless the client is trusted, the user must choose to follow it."""
+    """Redirect at once. Anyone can register a redirect, so for an untrusted client the user is shown a link instead."""
 
     @property
     def url(self) -> str:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.access import entitlement, revocation
+from authsrv.access import entitlement, facts, grant_kinds, revocation
+from authsrv.access.facts import GrantFacts
+from authsrv.access.grant_kinds import GrantKind
+from authsrv.access.refusals import denied
 from authsrv.clients import logos, lookup, rulebook
 from authsrv.core.db.locks import hold_off_revocations
 from authsrv.core.db.models import Code, Grant, PendingRequest, PushedRequest
@@ -17,7 +21,6 @@ from authsrv.oauth.authorize import warnings
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import redirects, secret
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.grant_types import Kind
 from authsrv.protocol.policy import Decision
 from authsrv.protocol.scopes import OPENID, PERSONAL, of_resource
 
@@ -26,31 +29,42 @@ CODE_LIFETIME = 300
 
 @dataclass(frozen=True)
 class Offer:
+    """One scope's checkbox."""
+
     name: str
     text: str
     ticked: bool
     new: bool
+    """The client has a grant already, and this scope is not in it."""
 
 
 @dataclass(frozen=True)
 class Question:
+    """All that the consent page shows."""
+
     request_id: str
     kind: str
     label: str
     name: str
     logo_id: str | None
-    standing: str
-    cautions: list[str]
+    trust_label: Literal["trusted", "approved", "unknown"]
+    warnings: list[str]
     redirect: redirects.Redirect | None
     """Absent for a device."""
     resource: str | None
     """Absent when the client only wants to know who the user is."""
     offers: list[Offer]
     identifies: bool
-    onward: list[str]
+    """The client will learn who the user is."""
+    exchange_targets: list[str]
     """The servers that the resource may call for the user."""
     limited: bool
     """The resource has scopes."""
+
+    # The names under which an operator's copy of the 0.1.0 template reads three of these.
+    standing = property(lambda self: self.trust_label)
+    cautions = property(lambda self: self.warnings)
+    onward = property(lambda self: self.exchange_targets)
 
 
 @dataclass(eq=False)
@@ -62,37 +76,38 @@ def _decision(db: Session, pending: PendingRequest) -> Decision:
     return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
 
 
-def _earlier(pending: PendingRequest) -> list[ColumnElement[bool]]:
+def _earlier_grants(pending: PendingRequest) -> list[ColumnElement[bool]]:
     """This user's live grants to this client for this resource."""
     parties = (Grant.user_id == pending.user_id, Grant.client_id == pending.client_id)
     return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
 
 
 def question(db: Session, pending: PendingRequest) -> Question:
-    client, resource = pending.client, pending.resource
+    client = pending.client
+    resource = pending.resource
     redirect = redirects.parse(pending.redirect_uri) if pending.redirect_uri else None
-    standing = warnings.standing(_decision(db, pending))
+    trust_label = warnings.trust_label(_decision(db, pending))
     return Question(
         request_id=pending.id,
         kind=client.kind,
         label=lookup.label(client),
         name=client.name,
         logo_id=logos.id_for(db, client),
-        standing=standing,
-        cautions=warnings.cautions(db, client, resource, redirect, trusted=standing != "unknown"),
+        trust_label=trust_label,
+        warnings=warnings.about(db, client, resource, redirect, trusted=trust_label != "unknown"),
         redirect=redirect,
         resource=None if resource.id == resources.OPENID else resource.url,
         offers=_offers(db, pending),
         identifies=OPENID in pending.offered_scopes,
-        onward=list(resource.exchanges),
+        exchange_targets=list(resource.exchanges),
         limited=bool(resource.scopes),
     )
 
 
 def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
-    held = {name for scopes in db.scalars(select(Grant.scopes).where(*_earlier(pending))) for name in scopes}
+    held = {name for scopes in db.scalars(select(Grant.scopes).where(*_earlier_grants(pending))) for name in scopes}
     new = set(pending.asked_scopes) - held if held else set()
-    # One client steps up by asking for the new scope alone, so what it holds is ticked for it.
+    # A client may step up by asking for the new scope alone, so what it already holds is ticked for it.
     ticked = set(pending.asked_scopes) | (held if new else set())
     described = pending.resource.scopes | PERSONAL
     return [
@@ -109,49 +124,53 @@ def _may_remember(db: Session, pending: PendingRequest) -> bool:
 
 
 def _lacks_access(pending: PendingRequest, chosen: Sequence[str]) -> bool:
+    """Scopes of the resource were on offer, and none of them was chosen."""
     return bool(of_resource(pending.offered_scopes)) and not of_resource(chosen)
 
 
 def approve_if_remembered(db: Session, instance: Instance, pending: PendingRequest) -> str | None:
-    """A code, if the user has already allowed all of this."""
+    """Make a grant and return its code, if the user has already allowed all that is asked for."""
     asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
-    same = select(Grant.scopes).where(*_earlier(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri)
+    same = select(Grant.scopes).where(
+        *_earlier_grants(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri
+    )
     covered = any(set(asked) <= set(scopes) for scopes in db.scalars(same))
     if not covered or _lacks_access(pending, asked) or not _may_remember(db, pending):
         return None
     pending.decision = "allow"
-    _close_push(db, pending)
-    _grant(db, instance, pending, asked, "consent.remembered")
+    _close_pushed_request(db, pending)
+    _make_grant(db, instance, pending, asked, was_asked=False)
     return _code(instance, pending)
 
 
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
+    """Find and lock the request that a consent form answers. It must be this user's, from this browser."""
     hold_off_revocations(db)
     pending = db.get(PendingRequest, request_id, with_for_update=True)
-    theirs = pending and (pending.user_id, pending.browser_digest) == (user_id, browser_digest)
-    if pending and theirs:
-        about = {"user": pending.user.name, "client_id": pending.client_id, "resource": pending.resource.url}
-        attempts.about(attempt_id=pending.attempt_id, **about)
-        if pending.expires_at > clock.now():
-            return pending
-    raise _expired()
+    if pending is None or pending.user_id != user_id or pending.browser_digest != browser_digest:
+        raise _expired()
+    attempts.about(
+        attempt_id=pending.attempt_id,
+        user=pending.user.name,
+        client_id=pending.client_id,
+        resource=pending.resource.url,
+    )
+    if pending.expires_at <= clock.now():
+        raise _expired()
+    return pending
 
 
-def _close_push(db: Session, pending: PendingRequest) -> None:
+def _close_pushed_request(db: Session, pending: PendingRequest) -> None:
     """A pushed request takes one answer, though several people may have opened it."""
-    if pending.push_digest:
-        unanswered = (
-            PushedRequest.digest == pending.push_digest,
-            PushedRequest.decision.is_(None),
-            PushedRequest.expires_at > clock.now(),
-        )
-        closed = (
-            update(PushedRequest)
-            .where(*unanswered)
-            .values(decision=pending.decision, expires_at=clock.now() + CODE_LIFETIME)
-        )
-        if db.scalar(closed.returning(PushedRequest.digest)) is None:
-            raise _expired()
+    if not pending.push_digest:
+        return
+    now = clock.now()
+    unanswered = update(PushedRequest).where(
+        PushedRequest.digest == pending.push_digest, PushedRequest.decision.is_(None), PushedRequest.expires_at > now
+    )
+    closing = unanswered.values(decision=pending.decision, expires_at=now + CODE_LIFETIME)
+    if db.scalar(closing.returning(PushedRequest.digest)) is None:
+        raise _expired()
 
 
 def _expired() -> Refusal:
@@ -164,27 +183,22 @@ def _expired() -> Refusal:
 
 
 def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool, ticked: Sequence[str]) -> str | None:
-    """Where the browser goes next; nowhere for a device, or if the client has already collected this approval.
+    """Act on the user's answer, and return where the browser goes next.
 
-    The first answer stands. A browser drops the reply to the first of two quick clicks, so the second gets the same.
+    That is None for a device, and when the client has already redeemed the code. The first answer stands: a browser
+    drops the reply to the first of two quick clicks, so the second must get the same reply.
     """
-    # Matched again, since the client may have withdrawn the redirect while the page was open.
-    issuer, sent = instance.settings.issuer, pending.redirect_uri
-    callback = Callback.registered_for(issuer, pending.client, sent, pending.state) if sent else None
+    callback = None
+    if pending.redirect_uri:
+        # Matched again, since the client may have withdrawn the redirect while the page was open.
+        callback = Callback.registered_for(
+            instance.settings.issuer, pending.client, pending.redirect_uri, pending.state
+        )
     if pending.decision is None:
-        pending.decision = "allow" if allow else "deny"
-        _close_push(db, pending)
-        db.execute(update(Grant).where(*_earlier(pending), Grant.remembered).values(remembered=False))
-        if allow:
-            chosen = [name for name in pending.offered_scopes if name in ticked or name == OPENID]
-            if _lacks_access(pending, chosen):
-                raise NothingTickedError(question(db, pending))
-            _grant(db, instance, pending, chosen, "consent.allow").remembered = _may_remember(db, pending)
-        else:
-            events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
+        _record_answer(db, instance, pending, allow, ticked)
     if pending.decision == "deny":
         db.commit()
-        refusal = entitlement.denied(
+        refusal = denied(
             "The user denied the request.", reason="consent denied", remedy="None, unless the user chose by mistake."
         )
         if callback:
@@ -195,37 +209,68 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
     return callback.url(code=code) if callback and issued and issued.used_at is None else None
 
 
+def _record_answer(
+    db: Session, instance: Instance, pending: PendingRequest, allow: bool, ticked: Sequence[str]
+) -> None:
+    pending.decision = "allow" if allow else "deny"
+    _close_pushed_request(db, pending)
+    db.execute(update(Grant).where(*_earlier_grants(pending), Grant.remembered).values(remembered=False))
+    if not allow:
+        events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
+        return
+    chosen = [name for name in pending.offered_scopes if name in ticked or name == OPENID]
+    if _lacks_access(pending, chosen):
+        raise NothingTickedError(question(db, pending))
+    grant = _make_grant(db, instance, pending, chosen, was_asked=True)
+    grant.remembered = _may_remember(db, pending)
+
+
 def _code(instance: Instance, pending: PendingRequest) -> str:
+    """The code is derived from the request, so that a second click gets the same one."""
     return instance.keys.mac("code", pending.id)
 
 
-def _grant(db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], action: str) -> Grant:
-    expires_at, kind = clock.now() + CODE_LIFETIME, Kind.CONSENT if pending.redirect_uri else Kind.DEVICE
+def _kind(pending: PendingRequest) -> GrantKind:
+    return grant_kinds.CONSENT if pending.redirect_uri else grant_kinds.DEVICE
+
+
+def allowed_scopes(db: Session, pending: PendingRequest, wanted: Sequence[str]) -> list[str]:
+    """Those of the wanted scopes that the user may give this client now. Refuses if they may give nothing."""
+    proposed = GrantFacts(_kind(pending).name, wanted, pending.redirect_uri, pending.sign_in)
+    return entitlement.judge(facts.read(db, proposed, pending.user_id, pending.client_id, pending.resource_id)).scopes
+
+
+def _make_grant(
+    db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], *, was_asked: bool
+) -> Grant:
+    expires_at = clock.now() + CODE_LIFETIME  # The first token extends it.
     grant = Grant(
-        kind=kind,
+        kind=_kind(pending).name,
         jkt=pending.jkt,
         attempt_id=pending.attempt_id,
         user_id=pending.user_id,
         client_id=pending.client_id,
         resource_id=pending.resource_id,
         redirect_uri=pending.redirect_uri,
-        scopes=entitlement.check(
-            db, pending.user, pending.client, pending.resource, pending.redirect_uri, scopes, pending.sign_in, kind
-        ),
+        scopes=allowed_scopes(db, pending, scopes),
         sign_in=pending.sign_in,
         asked_scopes=pending.asked_scopes,
         expires_at=expires_at,
     )
-    pending.client.expires_at = None
+    pending.client.expires_at = None  # A client that has had a grant never expires.
     db.add(grant)
     db.flush()
-    facts = {"grant": grant.id, "resource": pending.resource.url, "scopes": grant.scopes}
-    events.audit(db, events.actor(pending.user), action, pending.client_id, **facts)
-    attempts.passed("consent", f"{'allowed' if action == 'consent.allow' else 'remembered'} {' '.join(grant.scopes)}")
-    if kind == Kind.DEVICE:
-        db.execute(update(PushedRequest).where(PushedRequest.digest == pending.push_digest).values(grant_id=grant.id))
-        attempts.passed("code", "ready for the device")
-    else:
+    events.audit(
+        db,
+        events.actor(pending.user),
+        "consent.allow" if was_asked else "consent.remembered",
+        pending.client_id,
+        grant=grant.id,
+        resource=pending.resource.url,
+        scopes=grant.scopes,
+    )
+    attempts.passed("consent", f"{'allowed' if was_asked else 'remembered'} {' '.join(grant.scopes)}")
+    if pending.redirect_uri:
         digest = secret.digest(_code(instance, pending))
         db.add(
             Code(
@@ -237,4 +282,7 @@ def _grant(db: Session, instance: Instance, pending: PendingRequest, scopes: lis
             )
         )
         attempts.passed("code", f"sent to {redirects.parse(pending.redirect_uri).place}")
+    else:
+        db.execute(update(PushedRequest).where(PushedRequest.digest == pending.push_digest).values(grant_id=grant.id))
+        attempts.passed("code", "ready for the device")
     return grant

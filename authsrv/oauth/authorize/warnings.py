@@ -1,5 +1,7 @@
 """What a user should know about a client before they allow it."""
 
+from typing import Literal
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -14,16 +16,16 @@ NEW_FOR = 7 * 86400
 MAX_COMPARED = 200
 
 
-def standing(decision: Decision) -> str:
+def trust_label(decision: Decision) -> Literal["trusted", "approved", "unknown"]:
     if decision.rule and decision.rule.approved:
         return "approved"
     return "trusted" if decision.verdict == "trust" else "unknown"
 
 
-def cautions(
+def about(
     db: Session, client: Client, resource: Resource, redirect: redirects.Redirect | None, trusted: bool
 ) -> list[str]:
-    """The gravest first."""
+    """The warnings for the consent page, with the gravest first. `redirect` is None for a device."""
     host = urls.parse(client.id).host if client.kind == "document" else None
     found = []
     if not trusted and (imitated := _imitated(db, client, resource, host, redirect)):
@@ -44,13 +46,15 @@ def cautions(
         found.append(f"Your approval goes to {redirect.place}, which is not {host}.")
     age = clock.now() - client.created_at
     if not trusted and age < NEW_FOR:
-        found.append(f"This server first saw the app {'just now' if age < 60 else f'{text.span(age)} ago'}.")
+        when = "just now" if age < 60 else f"{text.span(age)} ago"
+        found.append(f"This server first saw the app {when}.")
     return found
 
 
 def _imitated(
     db: Session, client: Client, resource: Resource, host: str | None, redirect: redirects.Redirect | None
 ) -> str | None:
+    """The trusted host or client that this one seems to imitate, if any."""
     book = rulebook.load(db)
     place = host or (redirect.place if redirect and redirect.kind == "web" else None)
 

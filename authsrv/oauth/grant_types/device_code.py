@@ -1,59 +1,83 @@
-"""The device grant (RFC 8628 §3.4)."""
+"""The device grant (RFC 8628 §3.4 and §3.5). `authorize.device` began the flow, and consent made the grant."""
 
 from functools import partial
+from typing import Any
 
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db.models import Client, Grant, PushedRequest
+from authsrv.core.db.models import PushedRequest
 from authsrv.core.records import attempts
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types.redemption import Redemption, invalid_grant
-from authsrv.protocol import secret
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.grant_types.base import GrantType, Redemption, invalid_grant, some_client_is_given
+from authsrv.oauth.token import stored_grants
+from authsrv.oauth.token.stored_grants import Columns
+from authsrv.protocol import grant_types, secret
 from authsrv.protocol.errors import Refusal
 
-
-def require_approved(db: Session, call: Call) -> PushedRequest:
-    """Comes before the client authenticates, since its document is not fetched until a user signs in."""
-    push, now = (
-        db.get(PushedRequest, secret.digest(call.params.require("device_code")), with_for_update=True),
-        clock.now(),
-    )
-    if (
-        push is None
-        or push.user_code_mac is None
-        or push.client_id != call.credentials.unverified_client_id
-        or push.used_at
-    ):
-        remedy = "The client must start again."
-        raise invalid_grant(
-            "The device code is unknown or used, or is another client's.", reason="unknown code", remedy=remedy
-        )
-    if push.decision == "deny":
-        raise Refusal("access_denied", "The user denied the request.", reason="", remedy="")
-    if push.expires_at <= now:
-        raise Refusal("expired_token", "The device code has expired. Start again.", reason="", remedy="")
-    if push.decision is None:
-        early, push.polled_at = now < push.polled_at + push.interval - 1, now
-        push.interval += 5 * early
-        error, description = (
-            ("slow_down", "Poll less often.") if early else ("authorization_pending", "The user has not answered.")
-        )
-        raise Refusal(error, description, reason="", remedy="", commit=True)
-    return push
+_SLOW_DOWN_BY = 5
+_POLL_MAY_BE_EARLY_BY = 1
 
 
-def find(db: Session, call: Call, client: Client) -> Redemption:
-    push = require_approved(db, call)
-    grant = db.get(Grant, push.grant_id, with_for_update=True)
-    if grant is None:
-        raise invalid_grant(
-            "The grant has ended. Start again.", reason="grant revoked", remedy="The user must connect again."
-        )
-    attempts.about_grant(grant)
-    return Redemption(grant, grant.scopes, partial(_spend, push))
+class DeviceCode(GrantType):
+    GRANT_TYPE = grant_types.DEVICE
+
+    @classmethod
+    def is_advertised(cls, db: Session) -> bool:
+        return some_client_is_given(db, cls.GRANT_TYPE)
+
+    @classmethod
+    def metadata(cls, issuer: str) -> dict[str, Any]:
+        return super().metadata(issuer) | {"device_authorization_endpoint": f"{issuer}/device_authorization"}
+
+    def authenticate(self, db: Session) -> KnownClient:
+        # Polls are answered before the client authenticates, since its document is not fetched until a user signs in.
+        self._require_approved(db)
+        return super().authenticate(db)
+
+    def find_grant(self, db: Session, client: KnownClient) -> Redemption:
+        device_request = self._require_approved(db)
+        grant = stored_grants.find(db, device_request.grant_id or "", lock=True)
+        if grant is None:
+            raise invalid_grant(
+                "The grant has ended. Start again.", reason="grant revoked", remedy="The user must connect again."
+            )
+        facts = grant.read_facts(db)
+        stored_grants.note_attempt(grant, facts)
+        return Redemption(grant, facts, grant.scopes, partial(_spend, device_request), binds_dpop_key=True)
+
+    def _require_approved(self, db: Session) -> PushedRequest:
+        digest = secret.digest(self.request.params.require("device_code"))
+        found = db.get(PushedRequest, digest, with_for_update=True)
+        is_from_a_device = found is not None and found.user_code_mac is not None
+        client_id = self.request.credentials.unverified_client_id
+        if found is None or not is_from_a_device or found.client_id != client_id or found.used_at:
+            raise invalid_grant(
+                "The device code is unknown or used, or is another client's.",
+                reason="unknown code",
+                remedy="The client must start again.",
+            )
+        if found.decision == "deny":
+            raise Refusal("access_denied", "The user denied the request.", reason="", remedy="")
+        if found.expires_at <= clock.now():
+            raise Refusal("expired_token", "The device code has expired. Start again.", reason="", remedy="")
+        if found.decision is None:
+            raise _keep_polling(found)
+        return found
 
 
-def _spend(push: PushedRequest) -> None:
-    push.used_at = clock.now()
+def _keep_polling(device_request: PushedRequest) -> Refusal:
+    """Record the poll. The refusal commits that."""
+    now = clock.now()
+    is_early = now < device_request.polled_at + device_request.interval - _POLL_MAY_BE_EARLY_BY
+    device_request.polled_at = now
+    if is_early:
+        device_request.interval += _SLOW_DOWN_BY
+        return Refusal("slow_down", "Poll less often.", reason="", remedy="", commit=True)
+    return Refusal("authorization_pending", "The user has not answered.", reason="", remedy="", commit=True)
+
+
+def _spend(device_request: PushedRequest) -> Columns:
+    device_request.used_at = clock.now()
     attempts.passed("token")
+    return {}

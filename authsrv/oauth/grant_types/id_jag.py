@@ -1,137 +1,201 @@
-"""Enterprise-managed authorization: an identity provider vouches for a user with an ID-JAG."""
+"""Enterprise-managed authorization: an identity provider vouches for a user, so the user is not asked for consent.
 
-from dataclasses import dataclass
+The assertion is an ID-JAG (Identity Assertion JWT Authorization Grant), an IETF draft.
+"""
 
-from sqlalchemy import select
+from typing import Any
+
+from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
+from authsrv.access import facts, grant_kinds, refusals
+from authsrv.access.facts import ProviderFacts, ResourceFacts
 from authsrv.clients import credentials, metadata
-from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Client, Identity, Provider, Resource, SignIn
-from authsrv.core.instance import Instance
+from authsrv.core.db.database import FetchFirst
+from authsrv.core.db.models import Identity, Provider
 from authsrv.core.records import attempts
-from authsrv.federation import oidc
+from authsrv.federation import identities, oidc
 from authsrv.federation.profile import Profile
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types import shared_grant
-from authsrv.oauth.grant_types.redemption import Redemption, bad_assertion, narrow
-from authsrv.protocol import dpop, jwt, scopes
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.grant_types import jwt_bearer
+from authsrv.oauth.grant_types.base import Redemption
+from authsrv.oauth.grant_types.jwt_bearer import bad_assertion
+from authsrv.oauth.grant_types.shared_grant import SharedGrantType, require_resource
+from authsrv.protocol import dpop, grant_types, jwt, scopes
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.grant_types import Kind
 
 TYPE = "oauth-id-jag+jwt"
-PROFILE = "urn:ietf:params:oauth:grant-profile:id-jag"
-MAX_LIFE = 3600
+MAX_LIFETIME = 3600
 
 
-@dataclass(frozen=True)
-class Vouched:
+class IdJag(SharedGrantType):
+    GRANT_TYPE = grant_types.JWT_BEARER
+    KIND = grant_kinds.ID_JAG
+    REFUSED_AS = "access_denied"
+    ERRORS_KEPT = ("invalid_scope",)
+
+    # Set by `prepare`.
     provider: Provider
-    person: Profile
     claims: jwt.Claims
-    heard: bool = False
+    person: Profile
 
+    person_was_recorded = False
 
-class NewsError(Exception):
-    """The request has proved itself. What its ID-JAG says of the user must be stored, whatever is decided next."""
+    @classmethod
+    def check_token_endpoint(cls, request: Any) -> bool:
+        """It shares its grant type with workloads, and is told apart by the assertion's `typ`."""
+        try:
+            return (
+                request.payload.grant_type in jwt_bearer.NAMES
+                and jwt_bearer.parse_assertion(request.params).type == TYPE
+            )
+        except Refusal:
+            return False
 
+    @classmethod
+    def is_advertised(cls, db: Session) -> bool:
+        return db.scalar(select(Provider.id).where(cast(Provider.vouch_clients, Text) != "[]").limit(1)) is not None
 
-def _is_withdrawn(identity: Identity, issued_at: float) -> bool:
-    return issued_at <= identity.withdrawn_at + jwt.LEEWAY  # The provider's clock may be ahead of ours.
+    @classmethod
+    def metadata(cls, issuer: str) -> dict[str, Any]:
+        return {
+            "grant_types_supported": list(jwt_bearer.NAMES),
+            "authorization_grant_profiles_supported": ["urn:ietf:params:oauth:grant-profile:id-jag"],
+        }
 
+    async def prepare(self) -> None:
+        """Verify the assertion with its provider's keys."""
+        instance = self.request.instance
+        client_id = self.request.credentials.unverified_client_id
+        assertion = jwt_bearer.parse_assertion(self.request.params)
+        issuer = jwt_bearer.unverified_issuer(assertion)
+        provider = await instance.database.read(lambda db: db.scalar(select(Provider).where(Provider.issuer == issuer)))
+        if provider is None or not provider.vouch_clients:
+            remedy = "Give the identity provider --vouch-client."
+            raise bad_assertion("its iss claim names no provider that may vouch here", remedy, issuer)
+        try:
+            claims = await oidc.verify(instance, provider, assertion)
+            _check_claims(claims, instance.settings.issuer, client_id)
+        except InputError as error:
+            raise bad_assertion(error) from None
+        attempts.about(client_id=client_id)
+        self.provider = provider
+        self.claims = claims
+        self.person = oidc.describe(provider, claims)
 
-def is_news(identity: Identity, issued_at: float) -> bool:
-    return issued_at > identity.heard_at and not _is_withdrawn(identity, issued_at)
+    def authenticate(self, db: Session) -> KnownClient:
+        # Entitlement would refuse this too. Asking first keeps a client that no admin named from being fetched.
+        grant_kinds.require_vouching_for_client(self._provider_facts(db), self.claims["client_id"])
+        return super().authenticate(db)
 
+    def is_named_by_an_admin(self, db: Session, client: KnownClient | None) -> bool:
+        return True  # `authenticate` has found it among the clients that the provider may vouch for.
 
-async def verify(instance: Instance, token: jwt.Unverified, client_id: str) -> Vouched:
-    issuer = str(token.unverified_claims.get("iss"))
-    known = select(Provider).where(Provider.issuer == (issuer if issuer.isprintable() else ""))
-    provider = await instance.database.read(lambda db: db.scalar(known))
-    if provider is None or not provider.vouch_clients:
-        raise bad_assertion(
-            "its iss claim names no provider that may vouch here", "Give the identity provider --vouch-client.", issuer
+    def find_grant(self, db: Session, client: KnownClient) -> Redemption:
+        self._check_proof_of_client(client)
+        provider = self._provider_facts(db)
+        resource = self._resource(db, provider)
+        attempts.about(resource=resource.url)
+        # Entitlement would refuse this too. Asking first keeps such an assertion from making a user.
+        grant_kinds.require_vouching_for_resource(provider, resource.key)
+        identity = self._identity(db)
+        attempts.about(user=identity.user.name)
+        methods = identities.sign_in_methods_of(identity.provider, self.person)
+        return self.shared_grant(
+            db,
+            (client.id, resource.key, identity.id, methods),
+            client.id,
+            resource,
+            self._wanted_scopes(resource),
+            user_id=identity.user_id,
+            signed_in_at=clock.now(),
+            methods=methods,
+            provider_id=provider.id,
         )
-    try:
-        claims = await oidc.verify(instance, provider, token)
-        jwt.require_subject(claims)
-        jwt.require_strings(claims, "jti", "client_id")
-        if jwt.audiences(claims) != [instance.settings.issuer]:
-            raise InputError(f"its aud claim must be {instance.settings.issuer} alone")
-        if claims["client_id"] != client_id:
-            raise InputError("its client_id claim names another client")
-        if "iat" not in claims or claims["exp"] > clock.now() + MAX_LIFE + jwt.LEEWAY:
-            raise InputError("it needs an iat claim, and an exp claim within an hour")
-    except InputError as error:
-        raise bad_assertion(error) from None
-    attempts.about(client_id=client_id)
-    _require_vouched(provider, provider.vouch_clients, client_id, "client")
-    return Vouched(provider, oidc.describe(provider, claims), claims)
+
+    def _provider_facts(self, db: Session) -> ProviderFacts:
+        provider = facts.read_provider(db, self.provider.id)
+        if provider is None:
+            raise bad_assertion("its provider has just been removed")
+        return provider
+
+    def _check_proof_of_client(self, client: KnownClient) -> None:
+        """The client must authenticate, or hold the DPoP key that the assertion names."""
+        bound_to = jwt.bound_key(self.claims)
+        proof = self.request.proof
+        # MCP's extension also admits a public document client. Here an admin has named it.
+        if self.request.credentials.method == metadata.NONE and client.kind != "document" and bound_to is None:
+            raise credentials.unauthenticated(
+                "An ID-JAG needs a client that authenticates.",
+                reason="wrong authentication method",
+                remedy="Give the client a secret or a key, or have the provider bind the ID-JAG to a DPoP key.",
+            )
+        if bound_to is None:
+            return
+        if proof is None:
+            raise dpop.refused("there is none, and the ID-JAG is bound to a key")
+        if proof.jkt != bound_to:
+            raise bad_assertion("its cnf claim names another DPoP key")
+
+    def _resource(self, db: Session, provider: ProviderFacts) -> ResourceFacts:
+        """The assertion's resource claim decides. The request only chooses among several, or when there is none."""
+        sent = resources.requested_key(self.request.params.all("resource"))
+        claimed = self.claims.get("resource", [])
+        try:
+            urls = claimed if isinstance(claimed, list) else [claimed]
+            claimed_keys = [str(resources.requested_key([str(url)])) for url in urls]
+            return require_resource(db, _choose_resource(sent, claimed_keys, provider))
+        except Refusal as refusal:
+            if "resource" not in self.claims:
+                raise
+            cause = "its resource claim does not name one MCP server of ours"
+            raise bad_assertion(cause, refusal.remedy, claimed) from None
+
+    def _identity(self, db: Session) -> Identity:
+        issued_at = self.claims["iat"]
+        identity = identities.find(db, self.provider, self.claims["sub"])
+        if not self.person_was_recorded and (identity is None or identities.is_news(identity, issued_at)):
+            raise FetchFirst(self._record_person)
+        if identity is None or not identity.confirmed_at or identities.predates_logout(identity, issued_at):
+            remedy = "The client must get a new ID-JAG, 30 seconds or more after that."
+            raise bad_assertion("the provider has since signed this user out", remedy)
+        return identity
+
+    async def _record_person(self) -> None:
+        """What the assertion says of the user is stored in its own transaction, and stays whatever is decided next."""
+        self.person_was_recorded = True
+        database = self.request.instance.database
+        await database.write(identities.record_assertion, self.provider, self.person, self.claims["iat"])
+
+    def _wanted_scopes(self, resource: ResourceFacts) -> list[str]:
+        """The assertion's scope claim is a ceiling. Without one, a request that names no scope gets the defaults."""
+        if "scope" not in self.claims:
+            asked = scopes.split(self.request.params.get("scope"))
+            return resources.known_or_default_scopes(asked, resource.scopes, resource.default_scopes)
+        claimed = scopes.split(str(self.claims["scope"]))
+        requested = self.requested_scopes(resource)
+        wanted = [name for name in claimed if name in requested]
+        if resource.scopes and not wanted:
+            raise refusals.scopes_not_allowed(requested, claimed)
+        return wanted
 
 
-def _require_vouched(provider: Provider, listed: list[str], name: str, what: str) -> None:
-    if name not in listed:
-        raise Refusal(
-            "access_denied",
-            f"{provider.label} may not vouch for this {what}.",
-            reason="client not vouched for" if what == "client" else "resource not vouched for",
-            remedy=f"Add it to the identity provider with --vouch-{what}.",
-            sent=name,
-            expected=" ".join(listed),
-        )
+def _check_claims(claims: jwt.Claims, our_issuer: str, client_id: str) -> None:
+    jwt.require_subject(claims)
+    jwt.require_strings(claims, "jti", "client_id")
+    if jwt.audiences(claims) != [our_issuer]:
+        raise InputError(f"its aud claim must be {our_issuer} alone")
+    if claims["client_id"] != client_id:
+        raise InputError("its client_id claim names another client")
+    if "iat" not in claims or claims["exp"] > clock.now() + MAX_LIFETIME + jwt.LEEWAY:
+        raise InputError("it needs an iat claim, and an exp claim within an hour")
 
 
-def find(db: Session, call: Call, client: Client) -> Redemption:
-    hold_off_revocations(db)
-    vouched: Vouched = call.assertion
-    claims, jkt = vouched.claims, jwt.bound_key(vouched.claims)
-    # MCP's extension admits a public document client, which here an admin has named. Any other must prove itself.
-    if call.credentials.method == metadata.NONE and client.kind != "document" and jkt is None:
-        remedy = "Give the client a secret or a key, or have the provider bind the ID-JAG to a DPoP key."
-        raise credentials.unauthenticated(
-            "An ID-JAG needs a client that authenticates.", reason="wrong authentication method", remedy=remedy
-        )
-    if jkt and call.proof is None:
-        raise dpop.refused("there is none, and the ID-JAG is bound to a key")
-    if jkt and call.proof and call.proof.jkt != jkt:
-        raise bad_assertion("its cnf claim names another DPoP key")
-    provider = db.get(Provider, vouched.provider.id)
-    if provider is None:
-        raise bad_assertion("its provider has just been removed")
-    resource = _resource(db, call, claims, provider)
-    attempts.about(resource=resource.url)
-    _require_vouched(provider, provider.vouch_clients, client.id, "client")
-    _require_vouched(provider, provider.vouch_resources, resource.key, "resource")
-    identity = db.scalar(select(Identity).where(Identity.provider_id == provider.id, Identity.subject == claims["sub"]))
-    if not vouched.heard and (identity is None or is_news(identity, claims["iat"])):
-        raise NewsError
-    if identity is None or not identity.confirmed_at or _is_withdrawn(identity, claims["iat"]):
-        remedy = "The client must get a new ID-JAG, 30 seconds or more after that."
-        raise bad_assertion("the provider has since signed this user out", remedy)
-    user = identity.user
-    attempts.about(user=user.name)
-    asked = call.params.get("scope")
-    held = scopes.split(str(claims["scope"])) if "scope" in claims else resources.narrow(resource, scopes.split(asked))
-    methods = "fed mfa" if provider.trust_mfa and vouched.person.strong else "fed"
-    key, how = (
-        shared_grant.key_for(Kind.ID_JAG, client.id, resource.key, identity.id, methods),
-        SignIn(clock.now(), methods, provider.id),
-    )
-    grant = shared_grant.find(db, key) or shared_grant.new(key, Kind.ID_JAG, client, resource, user, sign_in=how)
-    return shared_grant.claim(db, grant, narrow(resource, held, asked), jkt=jkt, denied_as="access_denied")
-
-
-def _resource(db: Session, call: Call, claims: jwt.Claims, provider: Provider) -> Resource:
-    """The claim decides. The request only chooses among several, or when there is none."""
-    named, sent = claims.get("resource", []), resources.requested_key(call.params.all("resource"))
-    try:
-        keys = [str(resources.requested_key([str(one)])) for one in (named if isinstance(named, list) else [named])]
-        choices = keys or ([sent] if sent else provider.vouch_resources)
-        return resources.require(
-            db, [sent] if sent in choices and sent else choices if keys or len(choices) == 1 else []
-        )
-    except Refusal as refusal:
-        if "resource" not in claims:
-            raise
-        raise bad_assertion("its resource claim does not name one MCP server of ours", refusal.remedy, named) from None
+def _choose_resource(sent: str | None, claimed: list[str], provider: ProviderFacts) -> list[str]:
+    """The keys to look up. None means the default resource, and several are refused."""
+    if sent and (sent in claimed or not claimed):
+        return [sent]
+    if claimed:
+        return claimed
+    return list(provider.vouch_resources) if len(provider.vouch_resources) == 1 else []

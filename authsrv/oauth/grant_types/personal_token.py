@@ -1,37 +1,67 @@
-"""Personal access tokens. A guard trades one for a short-lived access token, so it needs no checks of its own."""
+"""Our own grant type for personal access tokens, which users make at /account.
+
+A guard sends one here and gets a short-lived access token, so it needs no checks of its own for them.
+"""
 
 from functools import partial
 
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.clients import metadata
+from authsrv.clients.credentials import Credentials
 from authsrv.core.db.models import Client
 from authsrv.core.db.statements import insert_new
 from authsrv.core.records import attempts
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types.redemption import Redemption, invalid_grant
-from authsrv.oauth.token import grant_rows, tokens
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.grant_types.base import GrantType, Redemption, invalid_grant
+from authsrv.oauth.token import stored_grants, tokens
+from authsrv.oauth.token.stored_grants import Columns, StoredGrant
 from authsrv.protocol import grant_types
 
 CLIENT_ID = "0" * 24
+"""All personal access tokens share one built-in client, which an admin can disable or deny like any other."""
+_REMEDY = "The user must make a new one at /account."
 
 
-def client(db: Session) -> Client:
-    """They all share one, which an admin can disable or deny like any other."""
-    blank = {"redirect_uris": [], "auth_methods": ["none"], "grant_types": [grant_types.PERSONAL]}
-    insert_new(db, Client, id=CLIENT_ID, kind="static", name="Personal access tokens", built_in=True, **blank)
-    return db.get_one(Client, CLIENT_ID)
+class PersonalToken(GrantType):
+    GRANT_TYPE = grant_types.PERSONAL
+
+    def rate_limit_key(self) -> str:
+        """A guard passes on any token that strangers make up. Those must not use up the guard's other requests."""
+        return f"{self.request.source.network} personal"
+
+    async def prepare(self) -> None:
+        self.request.credentials = Credentials(CLIENT_ID, metadata.NONE)
+
+    def find_grant(self, db: Session, client: KnownClient) -> Redemption:
+        grant = tokens.read_personal_token(db, self.request.instance, self.request.params.require("token"), lock=True)
+        if grant is None:
+            raise invalid_grant(
+                "The personal access token is unknown.", reason="unknown personal token", remedy=_REMEDY
+            )
+        facts = grant.read_facts(db)
+        stored_grants.note_attempt(grant, facts)
+        if (grant.ends_at or 0) <= clock.now():
+            raise invalid_grant("The personal access token has expired.", reason="grant expired", remedy=_REMEDY)
+        return Redemption(grant, facts, grant.scopes, partial(_note_first_use, grant))
 
 
-def find(db: Session, call: Call, client: Client) -> Redemption:
-    grant, remedy = (
-        tokens.read_personal_token(db, call.instance, call.params.require("token"), lock=True),
-        "The user must make a new one at /account.",
+def _note_first_use(grant: StoredGrant) -> Columns:
+    if grant.last_used_at is None:
+        attempts.passed("token", grant.label)
+    return {}
+
+
+def ensure_client(db: Session) -> None:
+    insert_new(
+        db,
+        Client,
+        id=CLIENT_ID,
+        kind="static",
+        name="Personal access tokens",
+        built_in=True,
+        redirect_uris=[],
+        auth_methods=[metadata.NONE],
+        grant_types=[grant_types.PERSONAL],
     )
-    if grant is None:
-        raise invalid_grant("The personal access token is unknown.", reason="unknown personal token", remedy=remedy)
-    attempts.about_grant(grant)
-    if (grant.ends_at or 0) <= clock.now():
-        raise invalid_grant("The personal access token has expired.", reason="grant expired", remedy=remedy)
-    spend = partial(attempts.passed, "token", grant.label) if grant.last_used_at is None else lambda: None
-    return Redemption(grant, grant.scopes, spend, partial(grant_rows.write, db, grant), binds=False)

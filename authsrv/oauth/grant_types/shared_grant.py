@@ -1,68 +1,125 @@
-"""Tokens issued without consent share one standing grant, so that they are revoked together and cost no row each."""
+"""The base of the grant types that nobody consents to, such as client credentials.
 
-from functools import partial
-from typing import Any
+All tokens for one client, subject and resource share one grant. So they are revoked together, and cost no row each.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.access import entitlement
-from authsrv.core.db.locks import take_turns
-from authsrv.core.db.models import Client, Grant, Resource, User
-from authsrv.core.records import attempts, events
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types.redemption import Redemption
-from authsrv.oauth.token import grant_rows
-from authsrv.protocol import secret
+from authsrv.access import entitlement, facts
+from authsrv.access.facts import ClientFacts, ResourceFacts
+from authsrv.access.grant_kinds import GrantKind
+from authsrv.clients import lookup, rulebook
+from authsrv.core.db.locks import hold_off_revocations, lock_name
+from authsrv.core.db.models import Client
+from authsrv.oauth.authorize import authorization
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.grant_types.base import GrantType, Redemption
+from authsrv.oauth.token import stored_grants
+from authsrv.oauth.token.stored_grants import StoredGrant
+from authsrv.protocol import scopes, secret
+from authsrv.protocol.errors import Refusal
 
 
-def key_for(*parts: str) -> str:
-    """From the grant type, the client, the resource, and whatever else tells one subject from another."""
-    return secret.digest(repr(parts))
+class SharedGrantType(GrantType):
+    KIND: ClassVar[GrantKind]
+    """The kind of grant that it makes, which says what that grant is entitled to."""
+    ERRORS_KEPT: ClassVar[Collection[str]] = ("invalid_scope", "invalid_target")
+
+    def may_need_no_write(self) -> bool:
+        """Once the grant exists, only a DPoP proof or a client assertion must be written down every time."""
+        return self.request.proof is None and self.request.credentials.assertion is None
+
+    def authenticate(self, db: Session) -> KnownClient:
+        self.take_grant_lock(db)
+        return super().authenticate(db)
+
+    def take_grant_lock(self, db: Session) -> None:
+        """This request may make a grant or add scopes to one, which a revocation must not miss."""
+        if self.may_write:
+            hold_off_revocations(db)
+
+    def may_fetch_client(self, db: Session, client: KnownClient | None) -> bool:
+        """There is no code or token to show, so an admin must have named the client, and policy must admit it."""
+        if not self.is_named_by_an_admin(db, client):
+            return super().may_fetch_client(db, client)
+        client_id = self.request.credentials.unverified_client_id
+        if client:
+            client_facts = facts.read_all(db, Client, Client.id == client_id)[client_id]
+        elif lookup.is_document_id(client_id):
+            lookup.check_document_id(db, self.request.instance.settings.issuer, client_id)
+            client_facts = ClientFacts(client_id, "document")
+        else:
+            return False
+        resource = authorization.resource_if_known(db, self.request.params)
+        decision = rulebook.load(db).decide(client_facts.subject, resource)
+        try:
+            entitlement.check_enabled(client_facts)
+            if resource or decision.rule:  # Otherwise the default may be that of a resource that an assertion names.
+                entitlement.check_policy(decision, None, None)
+        except Refusal as refusal:
+            raise self.as_token_error(refusal) from None
+        return True
+
+    def is_named_by_an_admin(self, db: Session, client: KnownClient | None) -> bool:
+        """Whether an admin named this client for this grant type, which allows fetching its document and keys."""
+        return False
+
+    def note_failed_attempt(self, db: Session, client: KnownClient) -> None:
+        """Nothing but its authentication says whose request it is, and that has failed."""
+
+    def requested_resource(self, db: Session, client: KnownClient) -> ResourceFacts:
+        """The resource that the request names, else the only one that the client may use, else the default one."""
+        sent = self.request.params.all("resource")
+        if not sent:
+            allowed = db.get_one(Client, client.id).only_resources or []
+            sent = allowed if len(allowed) == 1 else []
+        return require_resource(db, sent)
+
+    def requested_scopes(self, resource: ResourceFacts) -> list[str]:
+        """Those of the resource's scopes that the request names. If it names none, it wants all that it may have."""
+        asked = [name for name in scopes.split(self.request.params.get("scope")) if name in resource.scopes]
+        return [name for name in resource.scopes if name in asked or not asked]
+
+    def shared_grant(
+        self,
+        db: Session,
+        key: Sequence[str],
+        client_id: str,
+        resource: ResourceFacts,
+        wanted: list[str],
+        **columns: Any,
+    ) -> Redemption:
+        """Find the grant that `key` stands for. If there is none, describe a new one with these further columns.
+
+        `key` is whatever tells this grant from the others of its kind, such as the client's id and the resource's key.
+        """
+        shared_key = secret.digest(repr((self.KIND.name, *key)))
+        grant = stored_grants.find_shared(db, shared_key, lock=self.may_write)
+        if grant is None and self.may_write:
+            # Of requests that race to make it, one does, and the others find it once they get this lock.
+            lock_name(db, "standing grant", shared_key)
+            grant = stored_grants.find_shared(db, shared_key, lock=True)
+        is_new = grant is None
+        if grant is None:
+            grant = StoredGrant(self.KIND.name, client_id, resource.id, expires_at=clock.now() + 60, **columns)
+            grant = replace(grant, shared_key=shared_key, attempt_id=grant.id[:16])
+        known = grant.read_facts(db, wanted)
+        stored_grants.note_attempt(grant, known)
+        return Redemption(grant, known, wanted, is_new=is_new)
 
 
-def find(db: Session, key: str) -> Grant | None:
-    """When there is none, the caller may make it: until it commits, no revocation and no other replica can act."""
-    if grant := grant_rows.read_standing(db, key):
-        return grant
-    take_turns(db, "standing grant", key)
-    db.expire_all()  # What was read before the wait may have changed during it.
-    return grant_rows.read_standing(db, key)
-
-
-def new(key: str, kind: str, client: Client, resource: Resource, user: User | None = None, **more: Any) -> Grant:
-    """In no session, so that a request which is then refused leaves nothing behind."""
-    grant_id = secret.new_id()
-    ids = {"client_id": client.id, "resource_id": resource.id, "user_id": user and user.id}
-    blank = {"redirect_uri": "", "scopes": [], "asked_scopes": [], "tokens_expire_at": 0}
-    times = {"expires_at": clock.now() + 60}
-    grant = Grant(id=grant_id, public_id=secret.new_id(), attempt_id=grant_id[:16], standing=key, kind=kind, **more)
-    for name, value in (ids | blank | times).items():
-        setattr(grant, name, value)
-    vars(grant).update(client=client, resource=resource, user=user)
-    return grant
-
-
-def for_machine(db: Session, call: Call, client: Client, kind: str, *subject: str) -> Grant:
-    given = client.only_resources or []
-    sent = call.params.all("resource") or (given if len(given) == 1 else [])
-    key = key_for(kind, client.id, resources.requested_key(sent) or resources.require(db, []).key, *subject)
-    grant = find(db, key) or new(key, kind, client, resources.require(db, sent), subject=next(iter(subject), None))
-    attempts.about(client_id=client.id, resource=grant.resource.url)
-    if client.kind == "static" and grant.resource.key not in (grant.client.only_resources or []):
-        raise entitlement.resource_not_given(client, grant.resource)
-    return grant
-
-
-def claim(db: Session, grant: Grant, wanted: list[str], **more: Any) -> Redemption:
-    attempts.about_grant(grant)
-    save = partial(_insert, db, grant) if grant.last_used_at is None else partial(grant_rows.write, db, grant, "scopes")
-    return Redemption(grant, wanted, save=save, binds=False, **more)
-
-
-def _insert(db: Session, grant: Grant) -> None:
-    columns = {name: value for name, value in vars(grant).items() if name in Grant.__table__.columns}
-    db.add(Grant(**columns))
-    facts = {"user": grant.user_name, "resource": grant.resource.url, "kind": grant.kind}
-    events.audit(db, f"client:{grant.client_id}", "grant.add", grant.id, **facts)
-    attempts.passed("token", grant.kind)
+def require_resource(db: Session, sent: Sequence[str]) -> ResourceFacts:
+    """The facts of the resource that these URLs name, or of the default one if there are none."""
+    key = resources.requested_key(sent)
+    found = facts.read_resource(db, key) if key else None
+    if found is None:
+        # This finds the default resource, or else refuses with the reason.
+        found = facts.read_resource(db, resources.require(db, sent).key)
+    if found is None:
+        raise resources.unknown(db, key or "")
+    return found

@@ -1,91 +1,107 @@
-"""Workload identity (SEP-1933, a draft): a job trades its platform's JWT for a token."""
+"""Workload identity (SEP-1933, a draft): a job exchanges the JWT that its platform gave it for a token."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
-from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Client, Workload
-from authsrv.core.instance import Instance
+from authsrv.access import grant_kinds
+from authsrv.clients import metadata
+from authsrv.clients.credentials import Credentials
+from authsrv.core.db.models import Workload
 from authsrv.core.outbound.oauth_client import RemoteServer
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types import shared_grant
-from authsrv.oauth.grant_types.redemption import Redemption, bad_assertion, narrow
-from authsrv.protocol import jwt, workloads
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.grant_types import jwt_bearer
+from authsrv.oauth.grant_types.base import Redemption
+from authsrv.oauth.grant_types.jwt_bearer import bad_assertion
+from authsrv.oauth.grant_types.shared_grant import SharedGrantType
+from authsrv.protocol import grant_types, jwt, workloads
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.grant_types import Kind
-from authsrv.protocol.params import Params
 
 
-@dataclass(frozen=True)
-class Job:
+class WorkloadIdentity(SharedGrantType):
+    GRANT_TYPE = grant_types.JWT_BEARER
+    KIND = grant_kinds.WORKLOAD
+
+    # Set by `prepare`.
     workload: Workload
     claims: jwt.Claims
 
+    @classmethod
+    def check_token_endpoint(cls, request: Any) -> bool:
+        """It gets every assertion that IdJag, which is registered before it, has not claimed."""
+        return request.payload.grant_type in jwt_bearer.NAMES
 
-async def verify(instance: Instance, token: jwt.Unverified, params: Params) -> Job:
-    """By the first entry that fits. The claims only choose an entry; its own keys then decide."""
-    unverified, wanted = token.unverified_claims, resources.requested_key(params.all("resource"))
-    issuer = str(unverified.get("iss"))
-    known = select(Workload).where(Workload.issuer == (issuer if issuer.isprintable() else "")).order_by(Workload.name)
-    entries = await instance.database.read(lambda db: db.scalars(known).all())
-    if not entries:
-        remedy = "Add a workload for that issuer. An ID-JAG needs the header typ: oauth-id-jag+jwt."
-        raise bad_assertion("its iss claim names no trusted platform", remedy, issuer)
-    entry = min(
-        entries,
-        key=lambda one: (
-            bool(workloads.unmet(one.claims, unverified)),
-            wanted not in (None, *(one.client.only_resources or ())),
-        ),
-    )
-    try:
-        claims = jwt.verify(token, await _keys(instance, entry, token))
-        jwt.check_times(claims, clock.now())
-        jwt.require_subject(claims)
-        if jwt.audiences(claims) not in ([instance.settings.issuer], [f"{instance.settings.issuer}/token"]):
-            raise InputError(f"its aud claim must be {instance.settings.issuer} alone")
-        if "iat" not in claims:
-            raise InputError("its iat claim is missing")
-    except InputError as error:
-        raise bad_assertion(error) from None
-    _require_met(entry, claims)
-    return Job(entry, claims)
+    @classmethod
+    def is_advertised(cls, db: Session) -> bool:
+        return db.scalar(select(Workload.name).limit(1)) is not None
+
+    async def prepare(self) -> None:
+        """Verify the assertion. It is the job's only credential, and stands for the workload's built-in client."""
+        assertion = jwt_bearer.parse_assertion(self.request.params)
+        self.workload = await self._choose_workload(assertion)
+        issuer = self.request.instance.settings.issuer
+        try:
+            self.claims = jwt.verify(assertion, await self._keys(assertion))
+            jwt.check_times(self.claims, clock.now())
+            jwt.require_subject(self.claims)
+            if jwt.audiences(self.claims) not in ([issuer], [f"{issuer}/token"]):
+                raise InputError(f"its aud claim must be {issuer} alone")
+            if "iat" not in self.claims:
+                raise InputError("its iat claim is missing")
+        except InputError as error:
+            raise bad_assertion(error) from None
+        _require_conditions_met(self.workload, self.claims)
+        self.request.credentials = Credentials(self.workload.client_id, metadata.NONE)
+
+    async def _choose_workload(self, assertion: jwt.Unverified) -> Workload:
+        """The first that fits best. Unverified claims only choose a workload; its own keys then decide."""
+        issuer = jwt_bearer.unverified_issuer(assertion)
+        resource_key = resources.requested_key(self.request.params.all("resource"))
+        candidates = await self.request.instance.database.read(_with_issuer, issuer)
+        if not candidates:
+            remedy = "Add a workload for that issuer. An ID-JAG needs the header typ: oauth-id-jag+jwt."
+            raise bad_assertion("its iss claim names no trusted platform", remedy, issuer)
+
+        def misfits(workload: Workload) -> tuple[bool, bool]:
+            fails_a_condition = workloads.unmet(workload.claims, assertion.unverified_claims) is not None
+            lacks_the_resource = resource_key is not None and resource_key not in (workload.client.only_resources or ())
+            return fails_a_condition, lacks_the_resource
+
+        return min(candidates, key=misfits)
+
+    async def _keys(self, assertion: jwt.Unverified) -> list[jwt.Key]:
+        workload = self.workload
+        if workload.keys:
+            return [jwt.import_key(key) for key in workload.keys]
+        oauth_client = self.request.instance.oauth_client
+        platform = RemoteServer(f"The issuer of {workload.name}", "workload issuer", workload.allow_private)
+        jwks_uri = workload.jwks_uri or (await oauth_client.metadata(platform, workload.issuer, "jwks_uri"))["jwks_uri"]
+        return await oauth_client.keys(platform, jwks_uri, assertion)
+
+    def find_grant(self, db: Session, client: KnownClient) -> Redemption:
+        # An admin may have changed the workload while its keys were being fetched.
+        current = db.get(Workload, self.workload.name)
+        if current is None or current.signer != self.workload.signer:
+            raise bad_assertion("the trust in its issuer has just changed")
+        _require_conditions_met(current, self.claims)
+        resource = self.requested_resource(db, client)
+        subject = f"workload:{current.name}:{self.claims['sub']}"
+        key = (client.id, resource.key, subject)
+        return self.shared_grant(db, key, client.id, resource, self.requested_scopes(resource), subject=subject)
 
 
-async def _keys(instance: Instance, entry: Workload, token: jwt.Unverified) -> list[jwt.Key]:
-    if entry.keys:
-        return [jwt.import_key(key) for key in entry.keys]
-    site = RemoteServer(f"The issuer of {entry.name}", "workload issuer", entry.allow_private)
-    jwks_uri = entry.jwks_uri or (await instance.oauth_client.metadata(site, entry.issuer, "jwks_uri"))["jwks_uri"]
-    return await instance.oauth_client.keys(site, jwks_uri, token)
+def _with_issuer(db: Session, issuer: str) -> Sequence[Workload]:
+    return db.scalars(select(Workload).where(Workload.issuer == issuer).order_by(Workload.name)).all()
 
 
-def _require_met(entry: Workload, claims: jwt.Claims) -> None:
-    if name := workloads.unmet(entry.claims, claims):
-        remedy = f"To admit it, widen the workload {entry.name}."
+def _require_conditions_met(workload: Workload, claims: jwt.Claims) -> None:
+    if name := workloads.unmet(workload.claims, claims):
         raise bad_assertion(
             f"its {name} claim is not one that is trusted",
-            remedy,
-            jwt.lookup(claims, name),
-            " ".join(entry.claims[name]),
+            remedy=f"To admit it, widen the workload {workload.name}.",
+            sent=jwt.lookup(claims, name),
+            expected=" ".join(workload.claims[name]),
         )
-
-
-def find(db: Session, call: Call, client: Client) -> Redemption:
-    job: Job = call.assertion
-    hold_off_revocations(db)
-    entry = db.get(Workload, job.workload.name)
-    if entry is None or (entry.issuer, entry.keys, entry.jwks_uri) != (
-        job.workload.issuer,
-        job.workload.keys,
-        job.workload.jwks_uri,
-    ):
-        raise bad_assertion("the trust in its issuer has just changed")
-    _require_met(entry, job.claims)
-    grant = shared_grant.for_machine(db, call, client, Kind.WORKLOAD, f"workload:{entry.name}:{job.claims['sub']}")
-    return shared_grant.claim(
-        db, grant, narrow(grant.resource, grant.client.only_scopes or [], call.params.get("scope"))
-    )

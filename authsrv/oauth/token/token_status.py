@@ -1,70 +1,99 @@
 """Revocation (RFC 7009) and introspection (RFC 7662): the endpoints that are handed a token."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from authlib.oauth2 import OAuth2Request
 from authlib.oauth2.rfc7009 import RevocationEndpoint
 from authlib.oauth2.rfc7662 import IntrospectionEndpoint
 from sqlalchemy.orm import Session
 
 from authsrv.access import revocation
-from authsrv.clients import metadata
+from authsrv.clients import documents, metadata
 from authsrv.core.db.models import Resource
 from authsrv.core.instance import Instance
-from authsrv.oauth.adapter import Party, Reply, Server
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types.redemption import invalid_grant
-from authsrv.oauth.token import token_endpoint
-from authsrv.oauth.token.token_lookup import Token, find
+from authsrv.oauth import client_auth, fetching
+from authsrv.oauth.adapter import Server
+from authsrv.oauth.client_auth import KnownClient
+from authsrv.oauth.client_request import ClientRequest, Reply
+from authsrv.oauth.token import stored_grants, token_lookup
+from authsrv.oauth.token.token_lookup import Token
+from authsrv.protocol.errors import Refusal
 
 
-class _Revocation(RevocationEndpoint[Party, None, Token]):
+def _find_token(request: ClientRequest) -> Token | None:
+    """A token's form says what kind it is, so token_type_hint is not needed."""
+    return token_lookup.find(request.db, request.instance, request.params.require("token"))
+
+
+class _Revocation(RevocationEndpoint[KnownClient, None, Token]):
     CLIENT_AUTH_METHODS: ClassVar[list[str]] = list(metadata.AUTH_METHODS)  # type: ignore[misc]
-    server: Server
 
-    def query_token(self, token_string: str, token_type_hint: str) -> Token | None:
-        token = find(self.server.db, self.server.call.instance, token_string)
-        if token and token.grant.client_id != self.server.call.credentials.unverified_client_id:
-            remedy = "A client may revoke only its own tokens."
-            raise invalid_grant("The token was issued to another client.", reason="foreign token", remedy=remedy)
+    def search_token(self, request: Any) -> Token | None:
+        token = _find_token(request)
+        if token and not token.check_client(request.client):
+            raise Refusal(
+                "invalid_grant",
+                "The token was issued to another client.",
+                reason="foreign token",
+                remedy="A client may revoke only its own tokens.",
+            )
         return token
 
-    def revoke_token(self, token: Token, request: OAuth2Request[Party, None]) -> None:
-        db, grant = self.server.db, token.grant
-        token_endpoint.require_same_proof(self.server.call, grant)
+    def revoke_token(self, token: Token, request: Any) -> None:
+        grant = token.grant
+        client_auth.refuse_step_down(request, grant.used_key)
+        if request.credentials.method == metadata.PRIVATE_KEY:
+            stored_grants.change(request.db, grant, {"used_key": True})
         actor = f"client:{grant.client_id}"
-        if "jti" not in token.claims:
-            revocation.end(db, actor, "the app signed out", [grant])
+        if "jti" not in token.claims:  # A refresh token or a personal access token stands for its whole grant.
+            revocation.revoke_grant(request.db, actor, "the app signed out", grant.id)
         elif token.active:
-            revocation.revoke_token(db, actor, grant, token.claims)
+            revocation.revoke_token(request.db, actor, grant.id, token.claims)
 
 
-class _Introspection(IntrospectionEndpoint[Party, None, Token]):
+class _Introspection(IntrospectionEndpoint[KnownClient, None, Token]):
     CLIENT_AUTH_METHODS: ClassVar[list[str]] = [*metadata.SECRET_METHODS, metadata.PRIVATE_KEY]  # type: ignore[misc]
-    server: Server
 
-    def query_token(self, token_string: str, token_type_hint: str) -> Token | None:
-        token = find(self.server.db, self.server.call.instance, token_string)
-        return token if token and token.is_access_token == (token_type_hint == "access_token") else None
+    def search_token(self, request: Any) -> Token | None:
+        token = _find_token(request)
+        if token and not token.is_access_token:
+            request.refresh_token = token  # Authlib then asks is_refresh_token_active.
+        return token
 
-    def check_permission(self, token: Token, client: Party, request: OAuth2Request[Party, None]) -> bool:
+    def check_permission(self, token: Token, client: KnownClient, request: Any) -> bool:
         return token.check_client(client)
 
     def introspect_token(self, token: Token) -> Reply:
         return dict(token.claims)
 
 
-def respond(db: Session, call: Call) -> Reply:
-    call.params.require("token")
-    with Server().serving(db, call) as server:
-        endpoint: Any = _Revocation(server) if call.endpoint == "revoke" else _Introspection(server)
-        server.register_endpoint(endpoint)
-        return server.create_endpoint_response(endpoint.ENDPOINT_NAME or "") or {}
+_server = Server()
+_server.register_endpoint(_Revocation)
+_server.register_endpoint(_Introspection)
+
+
+def respond(db: Session, endpoint: Literal["revocation", "introspection"], request: ClientRequest) -> Reply:
+    request.db = db
+    request.brings_code_or_token = endpoint == "revocation"
+    _fetch_client_if_stale(db, request)
+    return _server.create_endpoint_response(endpoint, request) or {}
+
+
+def _fetch_client_if_stale(db: Session, request: ClientRequest) -> None:
+    """Only an assertion needs fresh keys, and only a request with an active token of the client may cause a fetch."""
+    client = client_auth.find(db, request.credentials.unverified_client_id)
+    assertion = request.credentials.assertion
+    request.params.require("token")
+    if client is None or assertion is None or request.client_was_fetched:
+        return
+    if documents.is_stale(client) or fetching.keys_are_stale(client, assertion):
+        token = _find_token(request)
+        if token and token.active and token.check_client(client):
+            raise fetching.client_first(request, client)
 
 
 def introspect_for_resource(db: Session, instance: Instance, resource: Resource, unverified: str) -> Reply:
-    """A resource is no client, and sees only the access tokens that are meant for it."""
-    token = find(db, instance, unverified)
+    """A resource is not a client. It sees only the access tokens that are meant for it."""
+    token = token_lookup.find(db, instance, unverified)
     if token and token.is_live_access_token and token.grant.resource_id == resource.id:
         return {"active": True} | token.claims
     return {"active": False}

@@ -15,15 +15,18 @@ from starlette.responses import JSONResponse, Response
 from authsrv import resources
 from authsrv.clients import lookup, rulebook
 from authsrv.jobs import schedule
-from authsrv.manage import actions, api_keys, configuration, inputs, overview, policy, snippets, views
-from authsrv.manage.effects import Outcome
-from authsrv.manage.listings import LISTINGS, Listing, Page
+from authsrv.manage import api_keys, attempts, clients, configuration, overview, policy, snippets
+from authsrv.manage.base import inputs
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.kind import Action
+from authsrv.manage.base.listing import Listing, Page
+from authsrv.manage.catalog import ACTIONS, LISTINGS
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 
 PREFIX = "/admin/api/v1"
-_KEYS = [field.name for action in actions.ACTIONS.values() for field in fields(action.input)]
+_INPUT_FIELDS = [field.name for action in ACTIONS.values() for field in fields(action.input)]
 
 
 class Error(BaseModel):
@@ -33,15 +36,19 @@ class Error(BaseModel):
 
 def refuse(error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = inputs.explain([problem | {"loc": problem["loc"][1:]} for problem in error.errors()], _KEYS)
+        error = inputs.explain([problem | {"loc": problem["loc"][1:]} for problem in error.errors()], _INPUT_FIELDS)
     refusal = failures.as_refusal(error)
-    headers = {"cache-control": "no-store"} | ({"www-authenticate": "Bearer"} if refusal.status == 401 else {})
-    headers |= {"retry-after": str(refusal.retry_after)} if refusal.retry_after else {}
+    headers = {"cache-control": "no-store"}
+    if refusal.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if refusal.retry_after:
+        headers["retry-after"] = str(refusal.retry_after)
     body = {"error": "not_found" if refusal.status == 404 else refusal.error, "error_description": refusal.description}
     return Response(jsontext.dumps(body), refusal.status, headers, "application/json")
 
 
 async def _admit(request: Request) -> None:
+    """Check the API key and its role, and then the query and the body."""
     instance = requests.instance(request)
     key = await instance.database.read(api_keys.find, requests.bearer(request))
     if key is None:
@@ -53,15 +60,19 @@ async def _admit(request: Request) -> None:
     request.scope["actor"] = f"api-key:{key.name}"
     requests.query(request)
     # Read here, so that FastAPI never reads a stranger's body or one without end.
-    request._body = body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
+    body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
+    request._body = body
     if request.method != "GET":
         _require_storable(jsontext.loads(body))
     await schedule.store_attempts(instance)
 
 
 def _require_storable(value: object) -> None:
-    if isinstance(value, dict | list):
-        for member in (*value, *value.values()) if isinstance(value, dict) else value:
+    """Refuse text that JSON can hold and a database cannot."""
+    if isinstance(value, dict):
+        _require_storable([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for member in value:
             _require_storable(member)
     elif isinstance(value, str) and any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
         raise InputError("a string holds a NUL or half of a surrogate pair")
@@ -98,9 +109,9 @@ def _add_listing(name: str, listing: Listing) -> None:
     router.add_api_route(f"/{name}", read, response_model=page, summary=f"List {name}", operation_id=f"list-{name}")
 
 
-def _add_action(path: str, action: actions.Action) -> None:
+def _add_action(path: str, action: Action) -> None:
     async def perform(request: Request, given: Any, dry_run: bool = False) -> Outcome:
-        return await actions.perform(requests.instance(request), request.scope["actor"], path, given, dry_run=dry_run)
+        return await action.perform(requests.instance(request), request.scope["actor"], given, dry_run=dry_run)
 
     perform.__annotations__["given"] = action.input
     replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None
@@ -112,7 +123,7 @@ def _add_action(path: str, action: actions.Action) -> None:
 
 for _name, _listing in LISTINGS.items():
     _add_listing(_name, _listing)
-for _path, _action in actions.ACTIONS.items():
+for _path, _action in ACTIONS.items():
     _add_action(_path, _action)
 
 
@@ -127,14 +138,14 @@ async def show_overview(request: Request) -> overview.Overview:
 
 
 @router.get("/attempts/{id}", operation_id="attempt")
-async def show_attempt(request: Request, id: str) -> views.AttemptDetail:
+async def show_attempt(request: Request, id: str) -> attempts.AttemptDetail:
     """By its id, or by the reference on an error page."""
-    return await requests.instance(request).database.read(overview.attempt, id)
+    return await requests.instance(request).database.read(attempts.detail, id)
 
 
-@router.get("/clients/show", operation_id="client", response_model=views.ClientDetail)
+@router.get("/clients/show", operation_id="client", response_model=clients.ClientDetail)
 async def show_client(request: Request, client_id: str) -> Any:
-    return await _read(request, lambda db: views.ClientDetail.model_validate(lookup.named(db, client_id)))
+    return await _read(request, lambda db: clients.ClientDetail.model_validate(lookup.named(db, client_id)))
 
 
 @router.get("/resources/snippets", operation_id="snippets", response_model=list[snippets.Snippet])
@@ -148,11 +159,11 @@ async def show_policy(request: Request) -> Any:
     return await _read(request, lambda db: rulebook.load(db).options)
 
 
-@router.get("/policy/test", operation_id="policy-test", response_model=views.DecisionView)
+@router.get("/policy/test", operation_id="policy-test", response_model=policy.DecisionView)
 async def explain_client(request: Request, client_id: str, resource: str = "") -> Any:
     issuer = requests.instance(request).settings.issuer
     return await _read(
-        request, lambda db: views.DecisionView.model_validate(policy.explain(db, issuer, client_id, resource)[0])
+        request, lambda db: policy.DecisionView.model_validate(policy.explain(db, issuer, client_id, resource)[0])
     )
 
 

@@ -1,4 +1,4 @@
-"""Making a change from the console: a form, then its effect, then the change itself."""
+"""Making a change from the console: a form, then a preview of its effect, then the change itself."""
 
 from dataclasses import asdict, replace
 from urllib.parse import urlencode
@@ -6,9 +6,9 @@ from urllib.parse import urlencode
 from starlette.responses import Response
 
 from authsrv.core.records import events
-from authsrv.manage import actions
-from authsrv.manage.effects import Outcome
-from authsrv.manage.named import KINDS
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.kind import Action, Kind
+from authsrv.manage.catalog import ACTIONS, KINDS
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.admin import forms
@@ -16,69 +16,77 @@ from authsrv.web.admin.console import Staff, page, router
 from authsrv.web.pages import render
 from authsrv.web.pages.visitor import Visitor
 
-_SECTIONS = {"policy": "rules"}
-# The parameter that names a thing on its own page.
-_KEYS = {"resources": "url", "clients": "client_id", "users": "name"}
-_NAMED = {f"{table}s": "name" for table in KINDS}
+__all__ = ["router"]
 
 
-def _section(path: str) -> str:
-    name = path.partition("/")[0]
-    return _SECTIONS.get(name, name)
+class _ActionPages:
+    """The pages of one action. `kind` is None for an action that belongs to none, such as applying a file."""
 
+    def __init__(self, action: Action, kind: Kind | None) -> None:
+        self.action = action
+        self.section = kind.path if kind else action.path.partition("/")[0]
+        self.key = kind.key if kind else ""
+        self.has_page = kind is not None and kind.has_page
 
-def _form(
-    visitor: Visitor, path: str, fields: list[forms.Field], preview: Outcome | None = None, problem: str | None = None
-) -> Response:
-    if actions.ACTIONS[path].current:
-        fields = [
-            replace(one, widget="target") if one.name == (_KEYS | _NAMED).get(_section(path)) else one for one in fields
-        ]
-    values = {"path": path, "action": actions.ACTIONS[path], "fields": fields, "preview": preview, "problem": problem}
-    return page(visitor, "change", _section(path), 400 if problem else 200, **values)
+    async def show(self, visitor: Staff) -> Response:
+        values = {name: sent[0] for name, sent in requests.query(visitor.request).values.items()}
+        if self.action.current:
+            values = asdict(await visitor.instance.database.read(self.action.current, values.get(self.key, "")))
+        return self._form(visitor, forms.filled(self.action.input, values))
 
-
-def _add(path: str, action: actions.Action) -> None:
-    async def show(visitor: Staff) -> Response:
-        asked = {name: values[0] for name, values in requests.query(visitor.request).values.items()}
-        key = (_KEYS | _NAMED).get(_section(path), "")
-        now = (
-            await visitor.instance.database.read(action.current, {key: asked.get(key, "")}) if action.current else None
-        )
-        return _form(visitor, path, forms.filled(action.input, asdict(now) if now else asked))
-
-    async def submit(visitor: Staff) -> Response:
+    async def submit(self, visitor: Staff) -> Response:
+        action = self.action
         form = await visitor.form(limit=requests.MAX_ADMIN_BODY)
         # An unticked checkbox is not sent, so here a missing field is empty rather than at its default.
-        fields = forms.filled(action.input, {one.name: form.get(one.name) for one in forms.blank(action.input)})
+        fields = forms.filled(action.input, {field.name: form.get(field.name) for field in forms.blank(action.input)})
         if form.get("step") == "edit":
-            return _form(visitor, path, fields)
+            return self._form(visitor, fields)
         dry_run = action.previewed and form.get("step") != "confirm"
         try:
             given = forms.parse(action.input, fields)
-            outcome = await actions.perform(
-                visitor.instance, events.actor(visitor.signed_in), path, given, dry_run=dry_run
-            )
+            outcome = await action.perform(visitor.instance, events.actor(visitor.signed_in), given, dry_run=dry_run)
         except (InputError, Refusal) as error:
-            return _form(visitor, path, fields, problem=failures.sentence(error))
-        return _form(visitor, path, fields, outcome) if dry_run else _finish(visitor, path, outcome)
+            return self._form(visitor, fields, problem=failures.sentence(error))
+        return self._form(visitor, fields, preview=outcome) if dry_run else self._finish(visitor, outcome)
 
-    router.add_api_route(f"/do/{path}", show)
-    router.add_api_route(f"/do/{path}", submit, methods=["POST"])
+    def _form(
+        self, visitor: Visitor, fields: list[forms.Field], preview: Outcome | None = None, problem: str | None = None
+    ) -> Response:
+        if self.action.current:  # The field that names the thing cannot be changed.
+            fields = [replace(field, widget="target") if field.name == self.key else field for field in fields]
+        status = 400 if problem else 200
+        return page(
+            visitor,
+            "change",
+            self.section,
+            status,
+            path=self.action.path,
+            action=self.action,
+            fields=fields,
+            preview=preview,
+            problem=problem,
+        )
+
+    def _finish(self, visitor: Visitor, outcome: Outcome) -> Response:
+        back = f"/admin/{self.section}"
+        query = {}
+        if outcome.id and self.has_page:
+            back += "/show"
+            query[self.key] = outcome.id
+        if outcome.secrets:
+            return page(visitor, "secrets", self.section, outcome=outcome, back=f"{back}?{urlencode(query)}")
+        effect = outcome.effect
+        said = ["Done."]
+        if effect.grants_ended or effect.grants_narrowed or effect.grants_renewed:
+            said.append(outcome.summary)
+        if not self.action.previewed:  # Otherwise the preview has shown the notes.
+            said += effect.notes
+        query["done"] = visitor.seal(" ".join(said), purpose="done")
+        return render.go_to(visitor.request, f"{back}?{urlencode(query)}")
 
 
-def _finish(visitor: Visitor, path: str, outcome: Outcome) -> Response:
-    section = _section(path)
-    at = {_KEYS[section]: outcome.id} if outcome.id and section in _KEYS else {}
-    back = f"/admin/{section}{'/show' if at else ''}"
-    if outcome.secrets:
-        return page(visitor, "secrets", section, outcome=outcome, back=f"{back}?{urlencode(at)}")
-    done = f"Done. {outcome.summary}" if outcome.effect.grants_ended else "Done."
-    done = " ".join([done, *outcome.effect.notes * (not actions.ACTIONS[path].previewed)])
-    return render.go_to(visitor.request, f"{back}?{urlencode(at | {'done': visitor.seal(done, purpose='done')})}")
-
-
-for _path, _action in actions.ACTIONS.items():
-    _add(_path, _action)
-
-__all__ = ["router"]
+_KIND_OF = {action.path: kind for kind in KINDS.values() for action in kind.actions}
+for _path, _action in ACTIONS.items():
+    _pages = _ActionPages(_action, _KIND_OF.get(_path))
+    router.add_api_route(f"/do/{_path}", _pages.show)
+    router.add_api_route(f"/do/{_path}", _pages.submit, methods=["POST"])

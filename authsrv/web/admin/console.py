@@ -17,8 +17,14 @@ from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
-from authsrv.manage import configuration, inputs, listings, overview, policy, snippets, views
-from authsrv.manage.listings import LISTINGS
+from authsrv.manage import audit, configuration, overview, policy, snippets
+from authsrv.manage.attempts import detail as attempt_detail
+from authsrv.manage.base import inputs
+from authsrv.manage.base.listing import Search
+from authsrv.manage.catalog import LISTINGS
+from authsrv.manage.clients import ClientDetail
+from authsrv.manage.resources import search_resources
+from authsrv.manage.users import UserView
 from authsrv.protocol import patterns, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
@@ -28,6 +34,7 @@ from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 
 async def _staff(visitor: AnyVisitor) -> Visitor:
+    """Admins may do everything, and viewers may only read."""
     request = visitor.request
     if visitor.user is None and request.method == "GET":
         path = request.scope["path"].removeprefix(visitor.instance.settings.issuer_url.path)
@@ -59,7 +66,7 @@ def _asked(visitor: Visitor, name: str) -> str:
     return requests.query(visitor.request).get(name) or ""
 
 
-def _search(visitor: Visitor, name: str) -> listings.Search:
+def _search(visitor: Visitor, name: str) -> Search:
     kind = LISTINGS[name].search
     try:
         return kind(**{field: value for field in kind.model_fields if (value := _asked(visitor, field))})
@@ -67,8 +74,9 @@ def _search(visitor: Visitor, name: str) -> listings.Search:
         raise inputs.explain(error, []) from None
 
 
-def _list(db: Session, name: str, search: listings.Search) -> dict[str, Any]:
-    found, filters = LISTINGS[name].read(db, search), search.model_dump(exclude_defaults=True, exclude={"cursor"})
+def _list(db: Session, name: str, search: Search) -> dict[str, Any]:
+    found = LISTINGS[name].read(db, search)
+    filters = search.model_dump(exclude_defaults=True, exclude={"cursor"})
     more = urlencode(filters | {"cursor": found.next_cursor}) if found.next_cursor else None
     names = lookup.names(db, [getattr(item, "client_id", None) for item in found.items])
     return {"items": found.items, "search": search, "filters": filters, "more": more, "names": names}
@@ -97,7 +105,10 @@ async def home(visitor: Staff) -> Response:
 @router.get("/policy")
 async def rules(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        tested, resource, decision, problem = _asked(visitor, "test"), _asked(visitor, "resource"), None, None
+        tested = _asked(visitor, "test")
+        resource = _asked(visitor, "resource")
+        decision = None
+        problem = None
         try:
             if tested:
                 decision, judged_for = policy.explain(db, visitor.instance.settings.issuer, tested, resource)
@@ -107,7 +118,7 @@ async def rules(visitor: Staff) -> Response:
         test = {"tested": tested, "resource": resource, "decision": decision, "problem": problem}
         known = {
             "options": rulebook.load(db).options,
-            "resources": listings.resources(db, listings.Search(limit=500)).items,
+            "resources": search_resources(db, Search(limit=500)).items,
         }
         return _list(db, "rules", _search(visitor, "rules")) | test | known
 
@@ -117,7 +128,7 @@ async def rules(visitor: Staff) -> Response:
 @router.get("/attempts/show")
 async def attempt(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        found = overview.attempt(db, _asked(visitor, "id"))
+        found = attempt_detail(db, _asked(visitor, "id"))
         waiting = next(iter(reviews.pending(db, found.client_id)), None) if found.client_id else None
         return {
             "attempt": found,
@@ -142,7 +153,8 @@ async def resource(visitor: Staff) -> Response:
 async def check_resource(visitor: Staff) -> Response:
     from authsrv.check import remote, report  # Few servers ever need it in memory.
 
-    form, instance = await visitor.form(), visitor.instance
+    form = await visitor.form()
+    instance = visitor.instance
     url = (await instance.database.read(resources.named, form.require("url"))).url
     private = bool(form.get("allow_private"))
     found = await report.run(remote.Remote(instance.fetcher, private), url)
@@ -152,8 +164,8 @@ async def check_resource(visitor: Staff) -> Response:
 @router.get("/connect")
 async def connect(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        every = listings.resources(db, listings.Search(limit=500)).items
-        url = _asked(visitor, "url") or next((one.url for one in every), None)
+        every = search_resources(db, Search(limit=500)).items
+        url = _asked(visitor, "url") or (every[0].url if every else None)
         return {
             "resources": every,
             "url": url,
@@ -166,7 +178,7 @@ async def connect(visitor: Staff) -> Response:
 @router.get("/clients/show")
 async def client(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        found = views.ClientDetail.model_validate(lookup.named(db, _asked(visitor, "client_id")))
+        found = ClientDetail.model_validate(lookup.named(db, _asked(visitor, "client_id")))
         shown = found.model_dump(
             include={"client_id", "name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "keys"}
         )
@@ -174,8 +186,8 @@ async def client(visitor: Staff) -> Response:
             "client": found,
             "metadata": json.dumps({name: value for name, value in shown.items() if value} | found.details, indent=2),
             "decision": policy.explain(db, visitor.instance.settings.issuer, found.client_id, None)[0],
-            "history": listings.audit(
-                db, listings.AuditSearch(target=found.client_id, action="client.change", limit=20)
+            "history": audit.search_entries(
+                db, audit.AuditSearch(target=found.client_id, action="client.change", limit=20)
             ).items,
         }
 
@@ -187,14 +199,15 @@ async def user(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         found = users.require(db, _asked(visitor, "name"))
         had = sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords)
-        return {"person": views.UserView.model_validate(found), "ways": had, "confirmed_until": found.confirmed_until}
+        return {"person": UserView.model_validate(found), "ways": had, "confirmed_until": found.confirmed_until}
 
     return await _show(visitor, "user", "users", gather)
 
 
 @router.post("/providers/test")
 async def test_provider(visitor: Staff) -> Response:
-    form, session_id = await visitor.form(), visitor.session.id if visitor.session else ""
+    form = await visitor.form()
+    session_id = visitor.session.id if visitor.session else ""
     attempts.about(stage="identity provider", user=visitor.signed_in.name)
     return await set_out(visitor, form.require("name"), {"to": "test", "then": "", "session": session_id})
 
@@ -211,7 +224,8 @@ async def audit_csv(visitor: Staff) -> Response:
     async def rows() -> AsyncIterator[str]:
         yield "\ufeffat,actor,action,target,details\r\n"  # The mark makes Excel read UTF-8.
         while True:
-            found, out = await visitor.instance.database.read(LISTINGS["audit"].read, search), io.StringIO()
+            found = await visitor.instance.database.read(LISTINGS["audit"].read, search)
+            out = io.StringIO()
             for entry in found.items:
                 cells = entry.model_dump(mode="json") | {"details": json.dumps(entry.details, ensure_ascii=False)}
                 csv.writer(out, quoting=csv.QUOTE_ALL).writerow(map(text.inert_cell, cells.values()))

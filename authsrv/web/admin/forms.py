@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from authsrv.manage import inputs
+from authsrv.manage.base import inputs
 from authsrv.protocol.errors import InputError
 
 
@@ -29,61 +29,82 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _widget(schema: Mapping[str, Any]) -> str:
+    if "x-form" in schema:
+        return str(schema["x-form"])
+    if "enum" in schema or "examples" in schema:
+        return "select"
     if schema.get("type") == "object":
         return "lists" if schema["additionalProperties"].get("type") == "array" else "pairs"
-    by_type = {"boolean": "checkbox", "array": "lines"}.get(schema.get("type", ""), "text")
-    return str(schema.get("x-form") or ("select" if "enum" in schema else by_type))
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, Mapping):
-        pairs = ((name, one if isinstance(one, str) else ", ".join(one)) for name, one in value.items())
-        return "\n".join(
-            f"{name} = {one}" if one or "=" in name or not isinstance(value[name], str) else name for name, one in pairs
-        )
-    if isinstance(value, list | tuple):
-        return "\n".join(value)
-    return "yes" if value is True else str(value or "")
+    return {"boolean": "checkbox", "array": "lines"}.get(schema.get("type", ""), "text")
 
 
 @functools.cache
 def blank(kind: Any) -> list[Field]:
-    schema, fields = _adapter(kind).json_schema(), []
-    for name, outer in schema.get("properties", {}).items():
-        one = outer.get("anyOf", [{}])[0] | outer
-        choices = ([""] if "anyOf" in outer else []) + one.get("enum", one.get("examples", []))
-        widget, required = "select" if "examples" in one else _widget(one), name in schema.get("required", ())
+    """The fields of an input, each with its default."""
+    schema = _adapter(kind).json_schema()
+    fields = []
+    for name, declared in schema.get("properties", {}).items():
+        is_optional = "anyOf" in declared  # The first alternative is the type, and the second is null.
+        described = declared["anyOf"][0] | declared if is_optional else declared
+        choices = described.get("enum", described.get("examples", []))
         fields.append(
             Field(
-                name, one["title"], one.get("description", ""), widget, choices, required, _as_text(one.get("default"))
+                name=name,
+                title=described["title"],
+                hint=described.get("description", ""),
+                widget=_widget(described),
+                choices=["", *choices] if is_optional else choices,
+                required=name in schema.get("required", ()),
+                value=_as_text(described.get("default")),
             )
         )
     return fields
 
 
 def filled(kind: Any, values: Mapping[str, object]) -> list[Field]:
-    return [replace(one, value=_as_text(values[one.name])) if one.name in values else one for one in blank(kind)]
+    return [
+        replace(field, value=_as_text(values[field.name])) if field.name in values else field for field in blank(kind)
+    ]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "\n".join(_pair_as_text(name, member) for name, member in value.items())
+    if isinstance(value, list | tuple):
+        return "\n".join(value)
+    return "yes" if value is True else str(value or "")
+
+
+def _pair_as_text(name: str, value: str | list[str]) -> str:
+    if not isinstance(value, str):
+        return f"{name} = {', '.join(value)}"
+    return f"{name} = {value}" if value or "=" in name else name
 
 
 def parse(kind: Any, fields: list[Field]) -> Any:
     values: dict[str, object] = {}
     for field in fields:
         lines = [line.strip() for line in field.value.splitlines() if line.strip()]
-        pairs = {
-            name.strip(): rest.strip()
-            for name, _, rest in (f"{line} ".partition(" = " if " = " in f"{line} " else "=") for line in lines)
-        }
-        by_widget = {
-            "checkbox": bool(lines),
-            "lines": lines,
-            "pairs": pairs,
-            "lists": {k: [v] for k, v in pairs.items()},
-        }
-        if field.widget == "lists" and not all("=" in line for line in lines):
-            raise InputError(f"write each line of “{field.title}” as NAME = VALUE")
-        if field.widget in by_widget or lines:
-            values[field.name] = by_widget.get(field.widget, field.value)
+        if field.widget == "checkbox":
+            values[field.name] = bool(lines)
+        elif field.widget == "lines":
+            values[field.name] = lines
+        elif field.widget == "pairs":
+            values[field.name] = dict(map(_parse_pair, lines))
+        elif field.widget == "lists":
+            if not all("=" in line for line in lines):
+                raise InputError(f"write each line of “{field.title}” as NAME = VALUE")
+            values[field.name] = {name: [value] for name, value in map(_parse_pair, lines)}
+        elif lines:  # An empty text field is left at its default.
+            values[field.name] = field.value
     try:
         return _adapter(kind).validate_python(values)
     except ValidationError as error:
         raise inputs.explain(error, []) from None
+
+
+def _parse_pair(line: str) -> tuple[str, str]:
+    """Split at an equals sign with spaces around it if there is one, since a name may itself hold an equals sign."""
+    padded = f"{line} "
+    name, _, value = padded.partition(" = " if " = " in padded else "=")
+    return name.strip(), value.strip()

@@ -1,6 +1,5 @@
 """What anyone may read: metadata, keys, revocations and the schema."""
 
-import functools
 import math
 from contextlib import suppress
 
@@ -10,31 +9,46 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv import clock
-from authsrv.access import revocation
 from authsrv.core import keys
 from authsrv.core.settings import Settings
+from authsrv.guard_api import revocation_feed
 from authsrv.manage import configuration
 from authsrv.oauth import discovery
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
+FEATURES_REREAD_AFTER = 0.5
+
+
+class _Metadata:
+    """Serves the metadata from memory. Which features are on is read again at most twice a second."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._features = discovery.Features()
+        self._response = self._build()
+        self._read_at = -math.inf
+
+    def _build(self) -> Response:
+        document = discovery.document(self._settings, self._features)
+        return reply(document, headers={"cache-control": "public, max-age=60"})
+
+    async def serve(self, request: Request) -> Response:
+        if clock.ticks() - self._read_at > FEATURES_REREAD_AFTER:
+            self._read_at = clock.ticks()
+            with suppress(SQLAlchemyError):  # Discovery goes on through a database outage.
+                features = await requests.instance(request).database.read(discovery.read_features)
+                if features != self._features:
+                    self._features = features
+                    self._response = self._build()
+        return self._response
+
 
 def routes(settings: Settings) -> list[Route]:
-    cacheable = {"cache-control": "public, max-age=60"}
-    reply_for = functools.cache(lambda on: reply(discovery.document(settings, on), headers=cacheable))
-    latest, read_at = reply_for(discovery.Offered()), -math.inf
-
-    async def metadata(request: Request) -> Response:
-        nonlocal latest, read_at
-        if clock.ticks() - read_at > 0.5:
-            read_at = clock.ticks()
-            with suppress(SQLAlchemyError):  # Discovery outlasts a database outage.
-                latest = reply_for(await requests.instance(request).database.read(discovery.offered))
-        return latest
-
+    metadata = _Metadata(settings)
     base = settings.issuer_url.path
     return [
-        *(endpoint(path, GET=metadata) for path in discovery.paths(settings)),
+        *(endpoint(path, GET=metadata.serve) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
         endpoint(f"{base}/revocations", GET=revocations),
         endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
@@ -47,8 +61,9 @@ async def jwks(request: Request) -> Response:
 
 
 async def revocations(request: Request) -> Response:
-    instance, cursor = requests.instance(request), requests.query(request).get("cursor") or ""
-    return reply(await instance.database.read(revocation.page, instance, cursor))
+    instance = requests.instance(request)
+    cursor = requests.query(request).get("cursor") or ""
+    return reply(await instance.database.read(revocation_feed.page, instance, cursor))
 
 
 async def configuration_schema(request: Request) -> Response:

@@ -21,7 +21,8 @@ def routes(base: str) -> list[Route]:
 
 async def userinfo(request: Request) -> Response:
     attempts.about(stage="userinfo")
-    instance, token = requests.instance(request), requests.bearer(request)
+    instance = requests.instance(request)
+    token = requests.bearer(request)
     instance.limits.tokens.take(requests.source(request).network)
     if not token and request.method == "POST" and requests.media_type(request):
         token = (await requests.form(request)).get("access_token") or ""
@@ -36,15 +37,17 @@ async def userinfo(request: Request) -> Response:
 
 async def log_out(request: Request) -> Response:
     attempts.about(stage="logout")
-    instance, token = requests.instance(request), (await requests.form(request)).require("logout_token")
+    instance = requests.instance(request)
+    token = (await requests.form(request)).require("logout_token")
     instance.limits.tokens.take(requests.source(request).network)
     provider = await instance.database.read(providers.named, request.path_params["name"])
     try:
         await instance.database.write(identities.log_out, provider, await oidc.verify_logout(instance, provider, token))
     except InputError as error:
-        description, remedy = (
+        raise Refusal(
+            "invalid_request",
             f"The logout_token was refused: {error}.",
-            "Check the logout URI registered at the provider.",
-        )
-        raise Refusal("invalid_request", description, reason="bad logout token", remedy=remedy) from None
+            reason="bad logout token",
+            remedy="Check the logout URI registered at the provider.",
+        ) from None
     return reply({})

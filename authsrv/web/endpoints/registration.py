@@ -7,12 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.access.reconcile import reconcile
+from authsrv.access.change import changing
 from authsrv.clients import registration
-from authsrv.core.db.models import Grant
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
-from authsrv.manage import clients
 from authsrv.protocol import secret
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
@@ -35,36 +33,41 @@ def _admit(request: Request) -> Instance:
 async def register(request: Request) -> Response:
     instance = _admit(request)
     asked = registration.parse(await requests.body(request))
-    issuer, token = instance.settings.issuer, requests.bearer(request)
-    return reply(await instance.database.write(registration.register, issuer, asked, token), 201)
+    token = requests.bearer(request)
+    return reply(await instance.database.write(registration.register, instance.settings.issuer, asked, token), 201)
 
 
 async def read(request: Request) -> Response:
-    instance, token = _admit(request), requests.bearer(request)
+    instance = _admit(request)
+    token = requests.bearer(request)
     client = await instance.database.read(registration.authenticate, request.path_params["client_id"], token)
     return reply(registration.describe(instance.settings.issuer, client, token))
 
 
 async def update(request: Request) -> Response:
-    instance, token, body = _admit(request), requests.bearer(request), await requests.body(request)
+    instance = _admit(request)
+    token = requests.bearer(request)
+    body = await requests.body(request)
 
     def replace(db: Session) -> dict[str, Any]:
         client = registration.authenticate(db, request.path_params["client_id"], token)
-        updated = registration.update(db, instance.settings.issuer, client, token, registration.parse(body, client.id))
-        reconcile(db, events.SERVER, Grant.client_id == client.id)
-        return updated
+        with changing(db, events.SERVER):
+            return registration.update(db, instance.settings.issuer, client, token, registration.parse(body, client.id))
 
     instance.limits.updates.take(secret.digest(token))  # Each may add to the audit log.
     return reply(await instance.database.write(replace))
 
 
 async def delete(request: Request) -> Response:
-    instance, token = _admit(request), requests.bearer(request)
+    instance = _admit(request)
+    token = requests.bearer(request)
 
     def remove(db: Session) -> None:
         client = registration.authenticate(db, request.path_params["client_id"], token)
         if client.expires_at is None:
-            clients.remove(db, f"client:{client.id}", client.id)
+            with changing(db, f"client:{client.id}") as change:
+                change.delete(client, "the app was removed")
+                change.audit("client.remove", client.id, name=client.name)
         else:
             db.delete(client)  # It never had a grant. Strangers must not be able to fill the audit log.
 

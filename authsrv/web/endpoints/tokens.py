@@ -1,32 +1,19 @@
 """The endpoints where clients and resources authenticate."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Literal, cast
-
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from authsrv.clients import credentials, metadata
-from authsrv.clients.credentials import Credentials
-from authsrv.core.instance import Instance
 from authsrv.core.records import attempts
 from authsrv.core.records.attempts import Trail
-from authsrv.federation import identities, oidc
 from authsrv.guard_api import activity, connections
 from authsrv.oauth import dpop_proofs, resource_auth
-from authsrv.oauth.adapter import Reply
-from authsrv.oauth.authorize import pushed_requests
-from authsrv.oauth.call import Call
-from authsrv.oauth.grant_types import id_jag, personal_token, workload
-from authsrv.oauth.grant_types.redemption import bad_assertion
-from authsrv.oauth.token import backchannel, token_status
-from authsrv.oauth.token.tokens import Permit
-from authsrv.protocol import grant_types, jwt
-from authsrv.protocol.errors import InputError, Refusal, malformed
+from authsrv.oauth.authorize import device_authorization, pushed_requests
+from authsrv.oauth.client_request import ClientRequest, Reply
+from authsrv.oauth.token import token_endpoint, token_status
+from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
@@ -34,107 +21,95 @@ from authsrv.web.endpoints.base import endpoint, reply
 
 def routes(base: str) -> list[Route]:
     return [
-        endpoint(f"{base}/token", POST=_token),
-        endpoint(f"{base}/revoke", POST=partial(_serve, "revoke")),
-        endpoint(f"{base}/introspect", POST=partial(_serve, "introspect")),
-        *(endpoint(base + path, POST=partial(_push, path)) for path in ("/par", "/device_authorization")),
-        endpoint(f"{base}/connections", POST=_release),
-        endpoint(f"{base}/activity", POST=_receive_activity),
+        endpoint(f"{base}/token", POST=token),
+        endpoint(f"{base}/revoke", POST=revoke),
+        endpoint(f"{base}/introspect", POST=introspect),
+        endpoint(f"{base}/par", POST=push),
+        endpoint(f"{base}/device_authorization", POST=authorize_device),
+        endpoint(f"{base}/connections", POST=give_connection),
+        endpoint(f"{base}/activity", POST=receive_activity),
     ]
 
 
-async def _token(request: Request) -> Response:
+async def _client_request(request: Request) -> ClientRequest:
+    params = await requests.form(request)
+    return ClientRequest(requests.instance(request), params, requests.authorization(request), requests.source(request))
+
+
+def _count_as_token_request(request: Request) -> None:
+    requests.instance(request).limits.tokens.take(requests.source(request).network)
+
+
+def _count_as_page_request(request: Request) -> None:
+    requests.instance(request).limits.pages.take(requests.source(request).network)
+
+
+async def token(request: Request) -> Response:
     attempts.about(stage="token")
-    instance, source = requests.instance(request), requests.source(request)
-    params, authorization = await requests.form(request), requests.authorization(request)
-    # A guard passes on any personal token that strangers make up, which must not use up its other requests.
-    instance.limits.tokens.take(source.network + " personal" * (params.all("grant_type") == [grant_types.PERSONAL]))
-    proof = dpop_proofs.read(instance, request.headers.getlist("dpop"), "POST", "/token")
-    offered, assertion = await _caller(instance, params, authorization)
-    permit = await _permit(Call(instance, "token", params, authorization, offered, source, proof, assertion))
-    return reply(permit.mint())
+    return reply(await token_endpoint.serve(await _client_request(request), request.headers.getlist("dpop")))
 
 
-async def _caller(instance: Instance, params: Params, authorization: str | None) -> tuple[Credentials, object]:
-    """Who the request says that it is from, and its verified assertion if it has one."""
-    grant_type = params.get("grant_type")
-    if grant_type == grant_types.EXCHANGE:
-        return Credentials("", "resource secret"), None
-    if grant_type == grant_types.PERSONAL:
-        return Credentials(personal_token.CLIENT_ID, metadata.NONE), None
-    if grant_type not in (grant_types.JWT_BEARER, grant_types.JWT_DPOP):
-        return credentials.parse(params, authorization), None
+async def revoke(request: Request) -> Response:
+    attempts.about(stage="revoke")
+    sent = await _client_request(request)
+    _count_as_token_request(request)
+    return reply(await sent.instance.database.write(token_status.respond, "revocation", sent))
+
+
+async def introspect(request: Request) -> Response:
+    attempts.about(stage="introspect")
+    sent = await _client_request(request)
+    resource_secret = resource_auth.parse(sent.params, sent.authorization)
+    if resource_secret is None:
+        _count_as_token_request(request)
+        return reply(await sent.instance.database.write(token_status.respond, "introspection", sent))
+
+    def introspect_for_resource(db: Session) -> Reply:
+        resource = resource_auth.authenticate(db, resource_secret)
+        return token_status.introspect_for_resource(db, sent.instance, resource, sent.params.require("token"))
+
     try:
-        token = jwt.parse(params.require("assertion").strip(), oidc.MAX_TOKEN)
-    except InputError as error:
-        raise bad_assertion(error) from None
-    if token.type != id_jag.TYPE:
-        job = await workload.verify(instance, token, params)
-        return Credentials(job.workload.client_id, metadata.NONE), job
-    offered = credentials.parse(params, authorization)
-    return offered, await id_jag.verify(instance, token, offered.unverified_client_id)
-
-
-async def _permit(call: Call) -> Permit:
-    try:
-        return cast(Permit, await backchannel.serve(call))
-    except id_jag.NewsError:
-        vouched: id_jag.Vouched = call.assertion
-    await call.instance.database.write(identities.hear, vouched.provider, vouched.person, vouched.claims["iat"])
-    return await _permit(replace(call, assertion=replace(vouched, heard=True)))
-
-
-async def _push(path: str, request: Request) -> Response:
-    attempts.about(stage="request")
-    instance, source = requests.instance(request), requests.source(request)
-    instance.limits.pages.take(source.network)
-    params, authorization = await requests.form(request), requests.authorization(request)
-    proof = dpop_proofs.read(instance, request.headers.getlist("dpop"), "POST", path) if path == "/par" else None
-    call = Call(instance, "push", params, authorization, credentials.parse(params, authorization), source, proof)
-    return reply(await pushed_requests.serve(call, device=path != "/par"), 201 if path == "/par" else 200)
-
-
-async def _serve(name: Literal["revoke", "introspect"], request: Request) -> Response:
-    attempts.about(stage=name)
-    instance, source = requests.instance(request), requests.source(request)
-    params, authorization = await requests.form(request), requests.authorization(request)
-    if name == "introspect" and (offered := resource_auth.parse(params, authorization)):
-
-        def introspect(db: Session) -> Reply:
-            resource = resource_auth.authenticate(db, offered)
-            return token_status.introspect_for_resource(db, instance, resource, params.require("token"))
-
-        try:
-            return reply(await instance.database.read(introspect))
-        except Refusal:
-            # Only failures are counted: a guard may ask about every request that it serves.
-            instance.limits.tokens.take(source.network)
-            raise
-    instance.limits.tokens.take(source.network)
-    call = Call(instance, name, params, authorization, credentials.parse(params, authorization), source)
-    return reply(await backchannel.serve(call))
-
-
-async def _release(request: Request) -> Response:
-    attempts.about(stage="connection")
-    instance, params = requests.instance(request), await requests.form(request)
-    try:
-        return reply(
-            await connections.serve(instance, resource_auth.parse(params, requests.authorization(request)), params)
-        )
+        return reply(await sent.instance.database.read(introspect_for_resource))
     except Refusal:
-        instance.limits.tokens.take(requests.source(request).network)  # As at introspection, only failures count.
+        # Only failures are counted, since a guard may ask about every request that it serves.
+        _count_as_token_request(request)
         raise
 
 
-async def _receive_activity(request: Request) -> Response:
-    instance, body = requests.instance(request), await requests.body(request, 4 * requests.MAX_BODY)
-    instance.limits.tokens.take(requests.source(request).network)
+async def push(request: Request) -> Response:
+    attempts.about(stage="request")
+    _count_as_page_request(request)
+    sent = await _client_request(request)
+    sent.proof = dpop_proofs.read(sent.instance, request.headers.getlist("dpop"), "POST", "/par")
+    return reply(await pushed_requests.serve(sent), 201)
+
+
+async def authorize_device(request: Request) -> Response:
+    attempts.about(stage="request")
+    _count_as_page_request(request)
+    return reply(await device_authorization.serve(await _client_request(request)))
+
+
+async def give_connection(request: Request) -> Response:
+    attempts.about(stage="connection")
+    params = await requests.form(request)
+    try:
+        resource_secret = resource_auth.parse(params, requests.authorization(request))
+        return reply(await connections.serve(requests.instance(request), resource_secret, params))
+    except Refusal:
+        _count_as_token_request(request)  # As at introspection, only failures are counted.
+        raise
+
+
+async def receive_activity(request: Request) -> Response:
+    instance = requests.instance(request)
+    body = await requests.body(request, 4 * requests.MAX_BODY)
+    _count_as_token_request(request)
     attempts.about(stage="guard")
-    offered = resource_auth.parse(Params({}), requests.authorization(request))
+    resource_secret = resource_auth.parse(Params({}), requests.authorization(request))
 
     def receive(db: Session) -> list[Trail]:
-        resource = resource_auth.authenticate(db, offered)
+        resource = resource_auth.authenticate(db, resource_secret)
         try:
             return activity.receive(db, instance, resource, activity.Report.model_validate_json(body))
         except ValidationError:

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.access.entitlement import NeedsSecondFactor
+from authsrv.access.refusals import NeedsSecondFactor
 from authsrv.core.db.models import BrowserSession, PushedRequest
 from authsrv.core.records import attempts, events
 from authsrv.oauth.authorize import authorization, consent, pushed_requests

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from authsrv.core.db.models import PushedRequest
 from authsrv.core.records import attempts, events
-from authsrv.oauth.authorize import pushed_requests
+from authsrv.oauth.authorize import device_authorization, pushed_requests
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
@@ -33,7 +33,7 @@ async def enter_code(visitor: AnyVisitor) -> Response:
     attempts.about(stage="device code", user=user.name)
     try:
         push = await instance.database.write(
-            pushed_requests.find_device, instance, user.id, visitor.device.source.network, code
+            device_authorization.find_by_user_code, instance, user.id, visitor.device.source.network, code
         )
     except Refusal as refusal:
         headers = failures.headers(refusal, events.report(refusal))

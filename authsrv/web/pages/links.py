@@ -4,10 +4,9 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import invitations, passwords, sessions
+from authsrv.accounts import editing, first_admin, invitations, passwords, sessions
 from authsrv.core.records import events
 from authsrv.federation import providers
-from authsrv.manage import users
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params
 from authsrv.web import failures, requests
@@ -25,7 +24,7 @@ async def _new_hash(visitor: Visitor, form: Params) -> str | None:
 @router.get("/setup")
 async def setup_form(visitor: AnyVisitor) -> Response:
     token = requests.query(visitor.request).get("token") or ""
-    await visitor.instance.database.read(users.require_setup_token, visitor.instance, token)
+    await visitor.instance.database.read(first_admin.require_setup_token, visitor.instance, token)
     return visitor.page("setup.html", token=token, username="", problem=None)
 
 
@@ -33,10 +32,10 @@ async def setup_form(visitor: AnyVisitor) -> Response:
 async def set_up(visitor: AnyVisitor) -> Response:
     form, instance = await visitor.form(signed_in=False), visitor.instance
     token, name = form.get("token") or "", form.get("username") or ""
-    await instance.database.read(users.require_setup_token, instance, token)
+    await instance.database.read(first_admin.require_setup_token, instance, token)
 
     def create(db: Session, password_hash: str | None) -> str:
-        user = users.set_up(db, instance, token, name, password_hash)
+        user = first_admin.set_up(db, instance, token, name, password_hash)
         return sessions.start(db, user, visitor.device, sessions.just_now("pwd" if password_hash else ""))
 
     try:
@@ -68,7 +67,7 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
     def accept(db: Session, password_hash: str | None) -> str:
         user = invitations.require(db, token, spend=True)
         if password_hash:
-            users.set_password(db, events.actor(user), user.name, password_hash)
+            editing.set_password(db, events.actor(user), user, password_hash)
         return sessions.start(db, user, visitor.device, sessions.just_now("pwd" if password_hash else ""))
 
     try:

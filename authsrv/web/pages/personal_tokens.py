@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from authsrv.access.entitlement import NeedsSecondFactor
+from authsrv.access.refusals import NeedsSecondFactor
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.params import Params
 from authsrv.selfservice import personal_tokens

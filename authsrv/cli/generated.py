@@ -1,0 +1,211 @@
+"""The commands of each managed kind, made from the same declarations as the console's forms and the API."""
+
+import asyncio
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from authsrv import files
+from authsrv.cli import keys, policy, records, shared, users
+from authsrv.manage import kinds
+from authsrv.manage.base import inputs, operation
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import Flag
+from authsrv.manage.base.kind import Action, Kind
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
+
+# Commands that need more than a declaration can say, such as a password prompt or their own filters.
+_WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None]]] = {
+    "user": {"add": users.add, "passwd": users.passwd},
+    "policy": {"list": policy.list_rules, "test": policy.explain},
+    "key": {"rotate-secret": keys.rotate_secret},
+    "grant": {"list": records.list_grants},
+    "audit": {"list": records.list_audit},
+    "attempt": {"list": records.list_attempts, "show": records.show_attempt},
+}
+_HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties it."
+
+
+def group(name: str) -> typer.Typer:
+    kind = kinds.load(name)
+    app = typer.Typer(name=name, help=kind.help, no_args_is_help=True, add_completion=False)
+    commands = {"list": _list_command(kind)}
+    commands |= {action.command: _action_command(kind, action) for action in kind.actions}
+    commands |= _WRITTEN_BY_HAND.get(name, {})
+    for command, function in sorted(commands.items()):
+        app.command(command)(function)
+    return app
+
+
+def _list_command(kind: Kind) -> Callable[..., None]:
+    def command(context: typer.Context, json: shared.Json = False) -> None:
+        shared.show_listing(context, kind.listing, json)
+
+    command.__doc__ = f"List the {kind.path.replace('-', ' ').replace('api', 'API')}."
+    return command
+
+
+@dataclasses.dataclass(frozen=True)
+class _Field:
+    """One field of an action's input, as the command line sees it."""
+
+    name: str
+    type: Any
+    info: FieldInfo
+    flag: Flag
+    is_required: bool
+
+    @property
+    def is_secret(self) -> bool:
+        return isinstance(self.info.json_schema_extra, dict) and self.info.json_schema_extra.get("x-form") == "password"
+
+    @property
+    def is_repeated(self) -> bool:
+        return typing.get_origin(self.type) in (Sequence, Mapping)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.type) if typing.get_origin(self.type) is Literal else ()
+
+    @property
+    def help(self) -> str:
+        sentences = [f"{self.info.title}.", self.info.description]
+        if self.choices:
+            sentences.append(f"One of {', '.join(filter(None, self.choices))}.")
+        return self.flag.help or " ".join(filter(None, sentences))
+
+    def parse(self, typed: Any) -> Any:
+        if self.is_secret:
+            return _read_secret()
+        if self.flag.from_file:
+            return _read_file(typed)
+        if self.is_repeated:
+            items = [item for item in typed if item]
+            return self.flag.parse(items) if self.flag.parse else items
+        for choice in self.choices:
+            if choice.lower() == typed.strip().lower().replace("_", "-"):
+                return choice
+        return typed
+
+
+def _fields(input_type: Any) -> list[_Field]:
+    annotations = typing.get_type_hints(input_type, include_extras=True)
+    found = []
+    for declared in dataclasses.fields(input_type):
+        value_type, *metadata = typing.get_args(annotations[declared.name])
+        found.append(
+            _Field(
+                name=declared.name,
+                type=value_type,
+                info=next(item for item in metadata if isinstance(item, FieldInfo)),
+                flag=next((item for item in metadata if isinstance(item, Flag)), Flag()),
+                is_required=declared.default is declared.default_factory is dataclasses.MISSING,
+            )
+        )
+    return found
+
+
+def _action_command(kind: Kind, action: Action) -> Callable[..., None]:
+    every_field = {field.name: field for field in _fields(action.input)}
+    positional = list(every_field)[:1] if action.arguments is None else action.arguments
+    arguments = [every_field[name] for name in positional]
+    options = [field for field in every_field.values() if field.name not in positional and not field.flag.omitted]
+
+    def command(context: typer.Context, dry_run: bool, json: bool, **typed: Any) -> None:
+        given = {name: every_field[name].parse(value) for name, value in typed.items() if value is not None}
+        _run(context, kind, action, given, dry_run=dry_run, as_json=json)
+
+    # Typer reads a command's parameters from its signature.
+    parameters = [
+        _parameter("context", typer.Context),
+        *(_argument(field, action) for field in arguments),
+        *(_option(field, action) for field in options),
+        _parameter("dry_run", shared.DryRun, default=False),
+        _parameter("json", shared.Json, default=False),
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = f"{action.help} {_HOW_SET_WORKS}" if action.current else action.help
+    return command
+
+
+def _parameter(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def _argument(field: _Field, action: Action) -> inspect.Parameter:
+    declared = typer.Argument(help=field.help, metavar=field.flag.metavar)
+    value_type = list[str] if field.is_repeated else str
+    if field.is_required or action.current:
+        return _parameter(field.name, Annotated[value_type, declared])
+    return _parameter(field.name, Annotated[value_type | None, declared], default=None)
+
+
+def _option(field: _Field, action: Action) -> inspect.Parameter:
+    """An option that is left out is None. The field then keeps its default, or under `set` its present value."""
+    if field.is_secret:
+        from_stdin = typer.Option("--secret-stdin", help="Read the client secret from standard input.")
+        return _parameter(field.name, Annotated[bool | None, from_stdin], default=None)
+    spelling = field.flag.name or f"--{field.name.replace('_', '-')}"
+    value_type: Any = str
+    if field.type is bool:
+        value_type = bool
+        if action.current or action.command == "add":
+            spelling += f"/--no-{spelling.removeprefix('--')}"
+    elif field.is_repeated:
+        value_type = list[str]
+    elif field.flag.from_file:
+        value_type = Path
+    declared = typer.Option(spelling, help=field.help, metavar=field.flag.metavar)
+    if field.is_required and not action.current:
+        return _parameter(field.name, Annotated[value_type, declared])
+    return _parameter(field.name, Annotated[value_type | None, declared], default=None)
+
+
+def _read_secret() -> str:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Client secret", hide_input=True, err=True))
+    secret = text.decode_file(sys.stdin.buffer.read(8192)).strip()
+    if not secret:
+        raise InputError("standard input holds no secret")
+    return secret
+
+
+def _read_file(path: Path) -> str:
+    content = text.decode_file(files.read(path))
+    if not content.strip():
+        raise InputError(f"{path} is empty")
+    return content
+
+
+def _run(
+    context: typer.Context, kind: Kind, action: Action, given: dict[str, Any], *, dry_run: bool, as_json: bool
+) -> None:
+    def work(op: Operation) -> Outcome:
+        try:
+            if action.current:
+                whole = dataclasses.replace(action.current(op.db, given.get(kind.key, "")), **given)
+            else:
+                whole = action.input(**given)
+        except ValidationError as error:
+            raise inputs.explain(error, []) from None
+        return action.run(op, whole)
+
+    with shared.instance(context) as instance:
+        outcome = operation.perform_now(instance, shared.ACTOR, work, dry_run=dry_run)
+        if action.afterwards and not dry_run:
+            asyncio.run(action.afterwards(instance, action.input(**given)))
+    if action.previewed or dry_run or not outcome.record:
+        shared.show_outcome(outcome, as_json)
+    else:
+        shared.show_added(outcome, as_json)

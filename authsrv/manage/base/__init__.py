@@ -1,0 +1,1 @@
+"""What every managed kind is built from: its declaration, inputs, listing, and the running of its actions."""
