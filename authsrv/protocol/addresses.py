@@ -1,7 +1,7 @@
-"""Which IP addresses are on the public internet, and which one a request came from.
+"""Deciding whether an IP address is public, and finding the address that a request came from.
 
-The tables are ours because `ipaddress`'s `is_global` differs between Python versions, and passes multicast and
-addresses that merely wrap a private one.
+We keep our own tables because `ipaddress`'s `is_global` differs between Python versions, and is true for multicast
+addresses and for IPv6 addresses that embed a private IPv4 address.
 """
 
 import functools
@@ -47,14 +47,17 @@ _SPECIAL_V6 = [
         "3fff::/20",  # documentation
     )
 ]
-# What an admin's "private network" switch opens. Link-local, where clouds keep their metadata, is not among them.
-_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "::1", "fc00::/7")
-PRIVATE = [ip_network(network) for network in _PRIVATE]
+# The networks that an admin's "private network" option allows. Link-local addresses stay barred, because clouds serve
+# their instance metadata there.
+PRIVATE = [
+    ip_network(network)
+    for network in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "::1", "fc00::/7")
+]
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
 def unwrap(address: Address) -> Address:
-    """The IPv4 address that a mapped or NAT64 address leads to."""
+    """Return the IPv4 address embedded in an IPv4-mapped or NAT64 address. Any other address is returned unchanged."""
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
         return IPv4Address(address.packed[12:])
     return address
@@ -64,6 +67,7 @@ def is_public(address: Address) -> bool:
     address = unwrap(address)
     if isinstance(address, IPv4Address):
         return not within(address, _SPECIAL_V4)
+    # RFC 5214 §6.1: an ISATAP address tunnels to the IPv4 address in its last four bytes.
     isatap = address.packed[8] & 0xFC == 0 and address.packed[9:12] == b"\x00\x5e\xfe"
     return address in _GLOBAL_V6 and not isatap and not within(address, _SPECIAL_V6)
 
@@ -82,12 +86,15 @@ class Source:
 
     @property
     def network(self) -> str:
-        """The unit that limits count: one IPv6 subscriber has a whole /64."""
-        return str(IPv6Network((self.address, 64), strict=False)) if ":" in self.address else self.address
+        """The key under which rate limits and quotas count this source. An IPv6 subscriber has a whole /64."""
+        if ":" in self.address:
+            return str(IPv6Network((self.address, 64), strict=False))
+        return self.address
 
 
 @functools.lru_cache(1024)
 def _parse_hop(raw: str) -> Address | None:
+    """Parse one X-Forwarded-For entry, ignoring any brackets, port or zone. Return None if it is not an address."""
     hop = raw.strip()
     if hop.startswith("["):
         hop = hop[1:].partition("]")[0]
@@ -100,7 +107,11 @@ def _parse_hop(raw: str) -> Address | None:
 
 
 def source(peer: str, forwarded_for: Sequence[str], proxied: bool, trusted: Sequence[Network]) -> Source:
-    """Walk X-Forwarded-For from the right, for as long as a trusted proxy is the one speaking."""
+    """Find the client's address: the rightmost X-Forwarded-For entry that is not a trusted proxy.
+
+    The header is ignored unless the peer is itself a trusted proxy, since a client can put anything in it.
+    `proxied` says that the request appears to have come through a proxy, trusted or not.
+    """
     address = _parse_hop(peer)
     if address is None:
         return Source("unknown", certain=False)

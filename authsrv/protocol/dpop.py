@@ -1,4 +1,4 @@
-"""DPoP proofs (RFC 9449). Whoever calls this must still refuse a replay."""
+"""DPoP proofs (RFC 9449). Replays are not detected here: the caller must refuse a `jti` that it has seen."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -19,25 +19,27 @@ class Proof:
 
 
 def refused(cause: object, status: int = 400) -> Refusal:
-    remedy = "The client must sign a new proof for each request, with the key that its token is bound to."
     return Refusal(
         "invalid_dpop_proof",
         f"The DPoP proof was refused: {cause}.",
         reason="bad DPoP proof",
-        remedy=remedy,
+        remedy="The client must sign a new proof for each request, with the key that its token is bound to.",
         status=status,
     )
 
 
 def verify(unverified: str, method: str, targets: Collection[str], now: float, token: str | None = None) -> Proof:
-    """§4.3. `targets` are the URLs by which this endpoint is known, as `urls.resource_key` spells them."""
+    """Check a proof as RFC 9449 §4.3 requires, except for its nonce and for replay.
+
+    `targets` are this endpoint's URLs, normalised by `urls.resource_key`. `token` is the access token, if one was sent.
+    """
     proof = jwt.parse(unverified)
     if proof.type != "dpop+jwt":
         raise InputError("its typ is not dpop+jwt")
-    usable = jwt.public_keys({"keys": [proof.header.get("jwk")]})
-    if not usable:
+    usable_keys = jwt.public_keys({"keys": [proof.header.get("jwk")]})
+    if not usable_keys:
         raise InputError("its jwk header is not a usable public key")
-    key = jwt.import_key({name: value for name, value in usable[0].items() if name != "kid"})
+    key = jwt.import_key({name: value for name, value in usable_keys[0].items() if name != "kid"})
     claims = jwt.verify(proof, [key])
     jwt.require_strings(claims, "jti", "htm", "htu")
     if claims["htm"] != method:
@@ -57,7 +59,7 @@ def verify(unverified: str, method: str, targets: Collection[str], now: float, t
 
 
 def nonces(mac: Callable[..., str], now: float) -> tuple[str, str]:
-    """§8: the one to hand out, and the last. Both are derived from the time, so none is stored."""
+    """Return the current nonce and the previous one (RFC 9449 §8). Both derive from the time, so neither is stored."""
     period = int(now // NONCE_PERIOD)
     return mac("dpop nonce", str(period)), mac("dpop nonce", str(period - 1))
 

@@ -1,15 +1,15 @@
-"""The two ways to say no: a refusal to a client or user, and an input error to whoever wrote the input."""
+"""The two kinds of error: `Refusal` rejects a request, and `InputError` rejects a value."""
 
 import re
 from dataclasses import KW_ONLY, dataclass, field
 
 from authsrv.protocol.reasons import Reason
 
-_OUTSIDE_DESCRIPTION = re.compile(r"[^\x20\x21\x23-\x5b\x5d-\x7e]")
+_NOT_ALLOWED_IN_DESCRIPTION = re.compile(r"[^\x20\x21\x23-\x5b\x5d-\x7e]")
 
 
 class InputError(ValueError):
-    """A value that cannot be used. The message names the cause and, where there is one, the mend."""
+    """A value that cannot be used. The message names the cause and, where possible, how to fix it."""
 
 
 class NotFoundError(InputError):
@@ -33,19 +33,20 @@ class Refusal(Exception):
     retry_after: int | None = None
     headers: dict[str, str] = field(default_factory=dict)
     commit: bool = False
-    """Keep what the transaction wrote. A replay is refused, yet the revocation that it caused must stay."""
+    """Commit the transaction instead of rolling it back, as when a replayed token causes a revocation."""
 
     def __str__(self) -> str:
         return self.description
 
     def public(self) -> dict[str, str]:
+        """Return the body of the OAuth error response."""
         # RFC 6749 §5.2: a description is printable ASCII with no quote or backslash.
-        description = _OUTSIDE_DESCRIPTION.sub("?", self.description.replace('"', "'")[:600])
+        description = _NOT_ALLOWED_IN_DESCRIPTION.sub("?", self.description.replace('"', "'")[:600])
         return {"error": self.error, "error_description": description}
 
 
 def malformed(description: str, *, status: int = 400) -> Refusal:
-    """A request whose form is wrong, which only its sender can mend."""
+    """Build the refusal for a malformed request, which only its sender can fix."""
     return Refusal(
         "invalid_request",
         description,

@@ -1,4 +1,8 @@
-"""Reading MCP's JSON-RPC messages so that the server behind us cannot read them another way."""
+"""Parsing MCP's JSON-RPC messages.
+
+A message is refused if the MCP server might read it differently than we do. Otherwise a client could have us authorize
+one call while the server runs another.
+"""
 
 import base64
 import binascii
@@ -9,19 +13,28 @@ from typing import Any
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 
-PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS, HEADER_MISMATCH = -32700, -32600, -32602, -32020
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+
 MAX_DEPTH = 100
 MAX_BATCH = 100
 MAX_NAME = 8192
 STATELESS_SINCE = "2026-07-28"
 RELATED_TASK = "io.modelcontextprotocol/related-task"
 TASK_METHODS = frozenset(("tasks/get", "tasks/result", "tasks/cancel", "tasks/update"))
-_VERSION = "io.modelcontextprotocol/protocolVersion"
+_VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 # The parameter that says what each method acts on.
-_TARGETS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
-    TASK_METHODS, "taskId"
-)
+_TARGET_PARAMS = {
+    "tools/call": "name",
+    "prompts/get": "name",
+    "resources/read": "uri",
+    **dict.fromkeys(TASK_METHODS, "taskId"),
+}
+_BASE64_PREFIX = b"=?base64?"
+_BASE64_SUFFIX = b"?="
 
 Message = dict[str, Any]
 
@@ -38,18 +51,22 @@ class RpcError(Exception):
 
 
 def fold(key: str) -> str:
-    """Go and .NET match keys in any case, pydantic also takes task_id for taskId, and C stops at a NUL."""
+    """Normalise a key, so that two keys which some server would confuse compare equal.
+
+    Go and .NET match keys in any case, pydantic accepts task_id for taskId, and C strings end at a NUL.
+    """
     return "".join(filter(str.isalnum, key.partition("\0")[0].upper().casefold()))
 
 
-# The keys of each kind of object on which a decision may rest.
-_ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
-_PARAMS = frozenset(("name", "uri", "arguments", "_meta", "taskId", "task", "ref", "notifications"))
-_REF = frozenset(("type", "name", "uri"))
-_FILTER = frozenset(("resourceSubscriptions", "taskIds"))
+# The keys that authorization may depend on, for each kind of object.
+_MESSAGE_KEYS = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
+_PARAMS_KEYS = frozenset(("name", "uri", "arguments", "_meta", "taskId", "task", "ref", "notifications"))
+_REF_KEYS = frozenset(("type", "name", "uri"))
+_NOTIFICATIONS_KEYS = frozenset(("resourceSubscriptions", "taskIds"))
 
 
 def _require_object(value: object, known: frozenset[str], what: str) -> Message:
+    """Return `value` if it is an object in which no other key could be mistaken for one of the `known` keys."""
     if not isinstance(value, dict) or len(value) > 100:
         raise RpcError(INVALID_REQUEST, f"{what} must be a JSON object, of at most 100 members.")
     folded = set(map(fold, known))
@@ -67,26 +84,30 @@ def load(body: bytes) -> Any:
 
 
 def resembles_rpc(value: Any) -> bool:
-    """For JSON sent to a path that may belong to some other API."""
-    return any(
-        fold(key[:1000]) == "jsonrpc" or (fold(key[:1000]) == "method" and "/" in str(member[key]))
-        for member in (value if isinstance(value, list) else [value])
-        if isinstance(member, dict)
-        for key in member
-    )
+    """Tell whether JSON looks like an MCP message or batch. This is for paths that may belong to another API."""
+    members = value if isinstance(value, list) else [value]
+    for member in members:
+        if not isinstance(member, dict):
+            continue
+        for key in member:
+            folded_key = fold(key[:1000])
+            if folded_key == "jsonrpc" or (folded_key == "method" and "/" in str(member[key])):
+                return True
+    return False
 
 
 def messages(value: Any, headers: Mapping[bytes, bytes]) -> list[Message]:
-    """Each message of the body, checked as far as authorization reads it. A tool's arguments are the tool's affair."""
+    """Return the body's messages, after checking the parts that authorization reads. Tool arguments are not checked."""
     members = value if type(value) is list else [value]
     if not 0 < len(members) <= MAX_BATCH:
         raise RpcError(INVALID_REQUEST, f"A batch must have 1 to {MAX_BATCH} messages.")
     for message in members:
-        if type(message) is not dict or not _ENVELOPE.issuperset(message):
-            _require_object(message, _ENVELOPE, "A message")
+        # For speed, the full check is skipped when the object has only known keys.
+        if type(message) is not dict or not _MESSAGE_KEYS.issuperset(message):
+            _require_object(message, _MESSAGE_KEYS, "A message")
         try:
             if "method" in message:
-                _check_call(message, headers)
+                _check_request(message, headers)
             elif "result" not in message and "error" not in message:
                 raise RpcError(INVALID_REQUEST, "A message needs a method, a result or an error.")
             elif b"mcp-method" in headers or b"mcp-name" in headers:
@@ -98,53 +119,57 @@ def messages(value: Any, headers: Mapping[bytes, bytes]) -> list[Message]:
 
 
 def at(value: Any, *path: str) -> Message:
-    """The object at that path, or else an empty one."""
+    """Follow `path` through nested objects. Return the object found there, or an empty one if there is none."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
 
 
 def request_id(message: Message) -> object:
-    found = message.get("id")
-    return found if isinstance(found, str | int) else None
+    value = message.get("id")
+    return value if isinstance(value, str | int) else None
 
 
-def _check_call(message: Message, headers: Mapping[bytes, bytes]) -> None:
-    method, params = message["method"], message.get("params")
-    if type(params) is not dict or not _PARAMS.issuperset(params):
-        params = _require_object({} if params is None else params, _PARAMS, "params")
-    # SEP-2243: gateways route on these headers, so in every revision they must say what the body says.
-    if type(method) is str and method in _TARGETS:
-        name = _require_name(params, _TARGETS[method])
+def _check_request(message: Message, headers: Mapping[bytes, bytes]) -> None:
+    """Check a request or notification, and that the MCP headers agree with it."""
+    method = message["method"]
+    params = message.get("params")
+    if type(params) is not dict or not _PARAMS_KEYS.issuperset(params):
+        params = _require_object({} if params is None else params, _PARAMS_KEYS, "params")
+    # SEP-2243: gateways route on these headers, so they must match the body in every protocol version.
+    # For speed, a header is not decoded when it is plain ASCII and already equal to the body's value.
+    if type(method) is str and method in _TARGET_PARAMS:
+        name = _require_string(params, _TARGET_PARAMS[method])
         if not name.isascii() or headers.get(b"mcp-name") != name.encode() or name.startswith("=?"):
-            _agree(message, headers, b"mcp-name", name)
+            _require_header_matches(message, headers, b"mcp-name", name)
     else:
-        _check_other_params(_require_name(message, "method"), params)
+        _check_other_params(_require_string(message, "method"), params)
         if b"mcp-name" in headers:
-            _agree(message, headers, b"mcp-name", params.get("name") or params.get("uri") or "")
+            _require_header_matches(message, headers, b"mcp-name", params.get("name") or params.get("uri") or "")
     if not method.isascii() or headers.get(b"mcp-method") != method.encode():
-        _agree(message, headers, b"mcp-method", method)
-    if type(meta := params.get("_meta")) is dict and _VERSION in meta:
-        _agree(message, headers, b"mcp-protocol-version", meta[_VERSION], always=True)
+        _require_header_matches(message, headers, b"mcp-method", method)
+    meta = params.get("_meta")
+    if type(meta) is dict and _VERSION_KEY in meta:
+        _require_header_matches(message, headers, b"mcp-protocol-version", meta[_VERSION_KEY], always_required=True)
 
 
 def _check_other_params(method: str, params: Message) -> None:
     if method in ("resources/subscribe", "resources/unsubscribe"):
-        _require_name(params, "uri")
+        _require_string(params, "uri")
     elif method == "completion/complete":
-        ref = _require_object(params.get("ref"), _REF, "params.ref")
-        _require_name(ref, "name" if ref.get("type") == "ref/prompt" else "uri")
+        ref = _require_object(params.get("ref"), _REF_KEYS, "params.ref")
+        _require_string(ref, "name" if ref.get("type") == "ref/prompt" else "uri")
     elif method == "subscriptions/listen":
-        wanted = _require_object(params.get("notifications") or {}, _FILTER, "params.notifications")
-        for key in _FILTER:
-            listed = wanted.get(key) or []
+        notifications = _require_object(params.get("notifications") or {}, _NOTIFICATIONS_KEYS, "params.notifications")
+        for key in _NOTIFICATIONS_KEYS:
+            listed = notifications.get(key) or []
             if not isinstance(listed, list) or len(listed) > 1000:
                 raise RpcError(INVALID_PARAMS, f"{key} must be a list of at most 1,000 strings.")
             for item in listed:
-                _require_name({key: item}, key)
+                _require_string({key: item}, key)
 
 
-def _require_name(holder: Message, key: str) -> str:
+def _require_string(holder: Message, key: str) -> str:
     value = holder.get(key)
     if not isinstance(value, str) or len(value) > MAX_NAME or "\0" in value:
         code = INVALID_REQUEST if key == "method" else INVALID_PARAMS
@@ -153,25 +178,29 @@ def _require_name(holder: Message, key: str) -> str:
 
 
 def is_stateless(headers: Mapping[bytes, bytes]) -> bool:
+    """Tell whether the request uses a protocol version that has no sessions."""
     version = headers.get(b"mcp-protocol-version", b"")
     return version[:1].isdigit() and version >= STATELESS_SINCE.encode()
 
 
-def _agree(
-    message: Message, headers: Mapping[bytes, bytes], name: bytes, in_body: object, always: bool = False
+def _require_header_matches(
+    message: Message, headers: Mapping[bytes, bytes], name: bytes, in_body: object, always_required: bool = False
 ) -> None:
+    """Refuse a header that differs from the body. Requests in stateless protocol versions must also send it."""
     sent = headers.get(name)
     if sent is None:
-        if "id" in message and (always or is_stateless(headers)):
+        if "id" in message and (always_required or is_stateless(headers)):
             raise RpcError(HEADER_MISMATCH, f"The {name.decode()} header is missing.")
     elif decode_header(sent) != in_body:
         raise RpcError(HEADER_MISMATCH, f"The {name.decode()} header does not match the body.")
 
 
 def decode_header(value: bytes) -> str | None:
+    """Decode an MCP header value, which is ASCII or `=?base64?...?=` (SEP-2243). Return None if it is neither."""
     try:
-        if value.startswith(b"=?base64?") and value.endswith(b"?="):
-            return base64.b64decode(value[9:-2], validate=True).decode()
+        if value.startswith(_BASE64_PREFIX) and value.endswith(_BASE64_SUFFIX):
+            encoded = value[len(_BASE64_PREFIX) : -len(_BASE64_SUFFIX)]
+            return base64.b64decode(encoded, validate=True).decode()
         return value.decode("ascii")
     except (binascii.Error, UnicodeDecodeError):
         return None
@@ -180,4 +209,4 @@ def decode_header(value: bytes) -> str | None:
 def encode_header(value: str) -> bytes:
     if value.isascii() and value.isprintable() and value == value.strip() and not value.startswith("=?base64?"):
         return value.encode()
-    return b"=?base64?" + base64.b64encode(value.encode(errors="replace")) + b"?="
+    return _BASE64_PREFIX + base64.b64encode(value.encode(errors="replace")) + _BASE64_SUFFIX

@@ -1,4 +1,4 @@
-"""JSON that means the same to every parser."""
+"""Strict JSON parsing, which refuses input that parsers disagree about or that is costly to parse."""
 
 import json
 import re
@@ -11,7 +11,7 @@ MAX_VALUES = 200_000
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicate_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) != len(pairs):
         seen: set[str] = set()
@@ -22,12 +22,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _not_json(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise InputError(f"{constant} is not JSON")
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_not_json)
+_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_duplicate_members, parse_constant=_refuse_constant)
 
 
 def _deeper_than(value: object, limit: int) -> bool:
@@ -46,24 +46,33 @@ def _deeper_than(value: object, limit: int) -> bool:
 
 
 def _has_too_many_values(raw: bytes) -> bool:
-    """Long strings are cheap to parse. Millions of tiny values would hold the process for seconds."""
+    """Estimate the number of values without parsing. Millions of tiny values would block the process for seconds."""
+    if _count_separators(raw) <= MAX_VALUES:
+        return False
+    # Punctuation inside strings does not count, since long strings are cheap to parse.
+    without_strings = _STRING.sub(b"", raw, count=2 * MAX_VALUES)
+    return _count_separators(without_strings) > MAX_VALUES
 
-    def count(some: bytes) -> int:
-        return some.count(b",") + some.count(b"[") + some.count(b"{")
 
-    return count(raw) > MAX_VALUES and count(_STRING.sub(b"", raw, count=2 * MAX_VALUES)) > MAX_VALUES
+def _count_separators(raw: bytes) -> int:
+    return raw.count(b",") + raw.count(b"[") + raw.count(b"{")
+
+
+def _decode(source: str) -> Any:
+    # `raw_decode` is faster, but only `decode` handles white space around the value and refuses trailing text.
+    if source[:1] == "{":
+        value, end = _DECODER.raw_decode(source)
+        if end == len(source):
+            return value
+    return _DECODER.decode(source)
 
 
 def loads(raw: bytes, max_depth: int = MAX_DEPTH) -> Any:
-    """Unlike `json.loads`, refuse UTF-16, NaN, repeated members and deep nesting. A byte-order mark may lead."""
+    """Parse UTF-8 JSON, with or without a byte-order mark. Refuse NaN, duplicate members and deep nesting."""
     if len(raw) > MAX_VALUES and _has_too_many_values(raw):
         raise InputError(f"the JSON holds more than {MAX_VALUES:,} values")
     try:
-        source = raw.decode().removeprefix("\ufeff")
-        # raw_decode is the quicker, and decode the one that copes with white space around the value.
-        value, end = _DECODER.raw_decode(source) if source[:1] == "{" else (None, -1)
-        if end != len(source):
-            value = _DECODER.decode(source)
+        value = _decode(raw.decode().removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise InputError("the JSON is not encoded as UTF-8") from None
     except json.JSONDecodeError as error:

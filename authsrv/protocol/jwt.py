@@ -31,6 +31,8 @@ Key = jwk.Key
 
 @dataclass(frozen=True)
 class Unverified:
+    """A parsed JWT whose signature has not been checked."""
+
     token: str
     header: dict[str, Any]
     unverified_claims: Claims
@@ -63,8 +65,12 @@ def parse(token: str, limit: int = MAX_LENGTH) -> Unverified:
 
 
 def verify(jwt: Unverified, keys: Sequence[Key]) -> Claims:
-    """Only `keys` count: `jwk`, `jku` and `x5u` in the header are the sender's word, and are never read."""
-    for key in [key for key in keys if jwt.kid is None or key.kid in (jwt.kid, None)][:MAX_KEYS_TRIED]:
+    """Check the signature against `keys` and return the claims. The claims themselves are not checked.
+
+    The `jwk`, `jku` and `x5u` headers are never read, because the sender controls them.
+    """
+    candidates = [key for key in keys if jwt.kid is None or key.kid in (jwt.kid, None)]
+    for key in candidates[:MAX_KEYS_TRIED]:
         with suppress(JoseError, ValueError, TypeError):
             jws.deserialize_compact(jwt.token, key, registry=_REGISTRY)
             return jwt.unverified_claims
@@ -72,6 +78,7 @@ def verify(jwt: Unverified, keys: Sequence[Key]) -> Claims:
 
 
 def check_times(claims: Claims, now: float, leeway: float = LEEWAY) -> None:
+    """Check `exp`, which is required, and `nbf` and `iat` if present. `leeway` applies to `exp` only."""
     for name in ("exp", "nbf", "iat"):
         value: Any = claims.get(name, None if name == "exp" else 0)
         if type(value) not in (int, float) or not abs(value) < 2**53:
@@ -89,25 +96,30 @@ def require_strings(claims: Claims, *names: str) -> None:
 
 
 def require_subject(claims: Claims) -> None:
-    """One that can be stored and shown."""
+    """Require a `sub` claim that is safe to store and display."""
     require_strings(claims, "sub")
     if len(claims["sub"]) > 512 or not claims["sub"].isprintable():
         raise InputError("its sub claim is too long, or has control characters")
 
 
 def lookup(claims: object, path: str) -> object:
-    """Dots lead into objects, unless they are part of a name, as in kubernetes.io.namespace or a URL."""
+    """Return the claim at a dotted path, or None. A name may itself contain dots, as `kubernetes.io` and URLs do."""
     if not isinstance(claims, dict):
         return None
     if path in claims:
         return claims[path]
-    heads = (path[:place] for place, char in enumerate(path) if char == "." and path[:place] in claims)
-    return next((lookup(claims[head], path[len(head) + 1 :]) for head in heads), None)
+    for index, char in enumerate(path):
+        if char == "." and path[:index] in claims:
+            return lookup(claims[path[:index]], path[index + 1 :])
+    return None
 
 
 def bound_key(claims: Claims) -> str | None:
-    """The thumbprint in `cnf`. A token bound in any other way matches no key."""
-    return str(lookup(claims["cnf"], "jkt")) if "cnf" in claims else None
+    """Return the thumbprint of the DPoP key that a token is bound to, or None for a bearer token."""
+    if "cnf" not in claims:
+        return None
+    # A token that is bound by some other method has no `jkt`. It gets the string "None", which matches no key.
+    return str(lookup(claims["cnf"], "jkt"))
 
 
 def audiences(claims: Claims) -> list[Any]:
@@ -116,7 +128,7 @@ def audiences(claims: Claims) -> list[Any]:
 
 
 def verify_access_token(jwt: Unverified, keys: Sequence[Key], issuer: str, now: float, leeway: float) -> Claims:
-    """RFC 9068 §4, but for the audience, which only the caller knows."""
+    """Validate an access token as RFC 9068 §4 requires, except for its audience, which the caller must check."""
     claims = verify(jwt, keys)
     if jwt.type != ACCESS_TOKEN_TYPE:
         raise InputError("it is not an access token")
@@ -128,30 +140,37 @@ def verify_access_token(jwt: Unverified, keys: Sequence[Key], issuer: str, now: 
 
 
 def public_keys(jwks: object) -> list[dict[str, str]]:
-    """The usable signing keys of a key set. One that we cannot use is skipped; a private one spoils the set."""
+    """Return a key set's usable signing keys and skip the others. Refuse the whole set if it holds a private key."""
     members = jwks.get("keys") if isinstance(jwks, dict) else None
     if not isinstance(members, list) or len(members) > MAX_KEYS:
         raise InputError(f"the key set must be an object whose keys member lists at most {MAX_KEYS} keys")
     usable = []
-    for member in (member for member in members if isinstance(member, dict)):
+    for member in members:
+        if not isinstance(member, dict):
+            continue
         if not _PRIVATE_MEMBERS.isdisjoint(member):
             raise InputError("the key set holds a private or shared key")
         key = {name: member[name] for name in _PUBLIC_MEMBERS if isinstance(member.get(name), str)}
         if key.get("use") == "jwt-svid":  # SPIFFE's word for a key that signs tokens.
             del key["use"]
         with suppress(JoseError, ValueError, TypeError, KeyError):
-            if key.get("use", "sig") == "sig" and "".join(key.values()).isprintable() and _is_sound(key):
+            if (
+                key.get("use", "sig") == "sig"
+                and "".join(key.values()).isprintable()
+                and _has_allowed_type_and_size(key)
+            ):
                 import_key(key)
                 usable.append(key)
     return usable
 
 
-def _is_sound(key: Mapping[str, str]) -> bool:
+def _has_allowed_type_and_size(key: Mapping[str, str]) -> bool:
     if key["kty"] != "RSA":
         return key["kty"] in ("EC", "OKP")
     # A huge modulus or exponent would let the key's owner choose how long each check takes us.
-    modulus, exponent = (int.from_bytes(secret.decode(key[name])).bit_length() for name in "ne")
-    return 2048 <= modulus <= 8192 and exponent <= 32
+    modulus_bits = int.from_bytes(secret.decode(key["n"])).bit_length()
+    exponent_bits = int.from_bytes(secret.decode(key["e"])).bit_length()
+    return 2048 <= modulus_bits <= 8192 and exponent_bits <= 32
 
 
 def import_key(key: Mapping[str, Any]) -> Key:

@@ -29,11 +29,14 @@ class Params:
         return cls(values)
 
     def get(self, name: str) -> str | None:
-        """The one value. A repeat is refused when it is read, so unknown parameters are ignored even then."""
-        found = self.all(name)
-        if len(found) > 1:
+        """Return the parameter's value, or None. Refuse if it was sent more than once.
+
+        Repeats are refused here and not in `parse`, so that unknown parameters are ignored even when repeated.
+        """
+        values = self.all(name)
+        if len(values) > 1:
             raise malformed(f"The parameter {name} was sent more than once.")
-        return found[0] if found else None
+        return values[0] if values else None
 
     def require(self, name: str) -> str:
         value = self.get(name)

@@ -6,12 +6,14 @@ from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 
-_SHAPE = re.compile(r"[A-Za-z0-9._~-]{43,128}")
+_SYNTAX = re.compile(r"[A-Za-z0-9._~-]{43,128}")
 
 
 def require_s256(params: Params) -> str:
-    challenge, method = params.get("code_challenge"), params.get("code_challenge_method")
-    if challenge is None or method != "S256" or not _SHAPE.fullmatch(challenge):
+    """Return the authorization request's `code_challenge`. Refuse unless it is well formed and uses S256."""
+    challenge = params.get("code_challenge")
+    method = params.get("code_challenge_method")
+    if challenge is None or method != "S256" or not _SYNTAX.fullmatch(challenge):
         raise Refusal(
             "invalid_request",
             "PKCE is required: send code_challenge_method=S256 and a code_challenge of 43 to 128 unreserved "
@@ -25,16 +27,17 @@ def require_s256(params: Params) -> str:
 
 
 def verify(challenge: str | None, verifier: str | None) -> None:
-    # RFC 9700 §4.8.2: a verifier for a code that had no challenge means that someone stripped the challenge.
+    """Check a token request's `code_verifier`. `challenge` is None if the client is allowed to omit PKCE and did."""
     if challenge is None and verifier is None:
         return
-    if verifier is None or not _SHAPE.fullmatch(verifier):
+    if verifier is None or not _SYNTAX.fullmatch(verifier):
         raise Refusal(
             "invalid_request",
             "Send the code_verifier: 43 to 128 unreserved characters.",
             reason="no usable verifier",
             remedy="The client must send the verifier from which it made the code_challenge.",
         )
+    # RFC 9700 §4.8.2: a verifier for a code that had no challenge means that someone stripped the challenge.
     if challenge is None or not secret.same(secret.digest(verifier), challenge):
         raise Refusal(
             "invalid_grant",

@@ -1,4 +1,4 @@
-"""Redirect URIs: which are usable, and which match."""
+"""Validating redirect URIs, and matching them against the registered ones."""
 
 import re
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from authsrv.protocol.errors import InputError
 
 SCHEME = re.compile(r"[a-z][a-z0-9+.-]{1,99}")
 _ANY_PORT = re.compile(r"(https?://(?:localhost|127\.0\.0\.1|\[::1\])):\*(?=[/?]|$)")
-# These run script, read local data, or hand the code to something other than an app that asked for it.
-_NOT_AN_APP = re.compile(
+# These schemes run script, read local data, or hand the code to something other than an app that asked for it.
+_FORBIDDEN_SCHEMES = re.compile(
     r"about|afp|blob|chrome|chrome-search|content|data|devtools|facetime|feed|file|filesystem|firefox|ftps?|gopher"
     r"|googlechromes?|intent|jar|javascript|jscript|ldaps?|livescript|mailto|mhtml|microsoft-edge|mocha|ms-.*|nfs|res"
     r"|resource|search|search-ms|sftp|shell|smb|sms|ssh|tel|telnet|urn|vbscript|view-source|webcal|wss?|x-safari-.*"
@@ -24,11 +24,11 @@ class Redirect:
     kind: Literal["web", "loopback", "app"]
     scheme: str
     url: urls.Url | None
-    """Absent for an app scheme, whose "host" is whatever the app likes."""
+    """None for an app's private-use scheme, where the part that looks like a host proves nothing."""
 
     @property
     def place(self) -> str:
-        """Where the browser goes, as a person should read it."""
+        """The destination to show to a user: the host, or else the app's scheme."""
         return self.url.host if self.url else f"{self.scheme}:"
 
 
@@ -45,15 +45,16 @@ def parse(raw: str) -> Redirect:
         return Redirect(raw, "web", scheme, url)
     if not SCHEME.fullmatch(scheme) or not rest.startswith("/"):
         raise InputError("it is not an absolute URI")
-    if _NOT_AN_APP.fullmatch(scheme):
+    if _FORBIDDEN_SCHEMES.fullmatch(scheme):
         raise InputError(f"{scheme}: is not the scheme of an app")
     return Redirect(raw, "app", scheme, None)
 
 
 def parse_registered(raw: str) -> Redirect:
-    """As `parse`, but a loopback redirect may have `*` for its port, which is the same as none."""
-    any_port = _ANY_PORT.match(raw)
-    return parse(any_port[1] + raw[any_port.end() :] if any_port else raw)
+    """Parse a URI that a client registers. A loopback URI may have `*` as its port, which is the same as no port."""
+    if any_port := _ANY_PORT.match(raw):
+        raw = any_port[1] + raw[any_port.end() :]
+    return parse(raw)
 
 
 def matches(registered: Redirect, sent: Redirect) -> bool:
@@ -65,4 +66,5 @@ def matches(registered: Redirect, sent: Redirect) -> bool:
 
 
 def with_params(uri: str, params: dict[str, str]) -> str:
-    return uri + ("&" if "?" in uri else "?") + urlencode(params, quote_via=quote)
+    separator = "&" if "?" in uri else "?"
+    return uri + separator + urlencode(params, quote_via=quote)

@@ -7,9 +7,11 @@ import re
 import secrets
 
 SHAPE = re.compile(r"[A-Za-z0-9_-]{43}")
+"""Matches 32 bytes in base64url: a digest, a MAC, or a secret without its prefix."""
 
 
 def encode(raw: bytes) -> str:
+    """Encode as base64url without padding."""
     return base64.urlsafe_b64encode(raw).rstrip(b"=").decode()
 
 
@@ -18,26 +20,29 @@ def decode(text: str) -> bytes:
 
 
 def new_id() -> str:
-    """96 random bits. In hex, so that it never starts with a dash and passes for a flag."""
+    """Return 96 random bits in hex. Base64url could start with a dash, which a command would read as a flag."""
     return secrets.token_hex(12)
 
 
 def new(prefix: str = "") -> str:
+    """Return a new secret of 256 random bits."""
     return prefix + secrets.token_urlsafe(32)
 
 
 def digest(value: str) -> str:
-    """Unsalted and fast, so only for values too random to guess."""
+    """Return the SHA-256 in base64url. It is unsalted and fast, so it protects only values too random to guess."""
     return encode(hashlib.sha256(_bytes(value)).digest())
 
 
 def mac(key: bytes, *parts: str) -> str:
-    """An HMAC over the parts, each with its length so that no two lists of parts collide."""
-    return encode(hmac.digest(key, _bytes("".join(f"{len(part)}:{part}" for part in parts)), "sha256"))
+    """Return an HMAC of the parts. Each is prefixed with its length, so that no two lists give the same message."""
+    message = "".join(f"{len(part)}:{part}" for part in parts)
+    return encode(hmac.digest(key, _bytes(message), "sha256"))
 
 
-def same(one: str, other: str) -> bool:
-    return hmac.compare_digest(_bytes(one), _bytes(other))
+def same(left: str, right: str) -> bool:
+    """Compare two strings in constant time."""
+    return hmac.compare_digest(_bytes(left), _bytes(right))
 
 
 def _bytes(value: str) -> bytes:

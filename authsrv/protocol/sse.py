@@ -1,4 +1,4 @@
-"""Rewriting a stream of server-sent events without holding any event back."""
+"""Rewriting a stream of server-sent events without delaying any event."""
 
 from collections.abc import Callable
 
@@ -6,48 +6,67 @@ from authsrv.protocol.errors import InputError
 
 
 class Rewriter:
-    """`on_id` and `on_data` return the value to send instead; `on_data` returns None to drop the data."""
+    """Passes each event's id and data through a callback, which returns the value to send in its place.
+
+    `on_data` may return None to drop the data. `limit` is the most bytes to buffer for one event.
+    """
 
     def __init__(self, on_id: Callable[[bytes], bytes], on_data: Callable[[bytes], bytes | None], limit: int) -> None:
-        self._on_id, self._on_data, self._limit = on_id, on_data, limit
-        self._partial: list[bytes] = []
-        self._data: list[bytes] = []
-        self._held = 0
+        self._on_id = on_id
+        self._on_data = on_data
+        self._limit = limit
+        self._partial_line: list[bytes] = []
+        self._data_lines: list[bytes] = []
+        self._buffered_bytes = 0
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> bytes:
-        """Only an unfinished line and an unfinished event's data wait, and no client acts on either."""
-        out = []
+        """Take the next chunk of the stream, and return the bytes to send on.
+
+        Only an unfinished line and the data of an unfinished event are buffered. No client acts on either.
+        """
+        output = []
         if self._after_cr and chunk.startswith(b"\n"):
-            chunk = chunk[1:]  # The second half of a line ending that has been dealt with.
+            chunk = chunk[1:]  # This LF completes a CRLF that was split between chunks and is already handled.
             self._after_cr = False
         for piece in chunk.splitlines(keepends=True):
-            self._held += len(piece)
-            if self._held > self._limit:
+            self._buffered_bytes += len(piece)
+            if self._buffered_bytes > self._limit:
                 raise InputError(f"an event is larger than {self._limit // 2**20} MiB")
             self._after_cr = piece.endswith(b"\r")
             if not piece.endswith((b"\n", b"\r")):
-                self._partial.append(piece)
+                self._partial_line.append(piece)
                 continue
             # A lone CR goes out as CRLF, since a client may wait to see whether LF follows.
-            line = b"".join((*self._partial, piece, b"\n" if self._after_cr else b""))
-            self._partial = []
-            out.append(self._line(line))
-        return b"".join(out)
+            line = b"".join((*self._partial_line, piece, b"\n" if self._after_cr else b""))
+            self._partial_line = []
+            output.append(self._rewrite_line(line))
+        return b"".join(output)
 
-    def _line(self, line: bytes) -> bytes:
+    def _rewrite_line(self, line: bytes) -> bytes:
         content = line.rstrip(b"\r\n")
+        if not content:
+            return self._end_event(line)
         name, _, value = content.partition(b":")
         if name == b"data":
-            self._data.append(line)
+            self._data_lines.append(line)
             return b""
-        if content:
-            self._held -= len(line)
-            value = value.removeprefix(b" ")
-            return b"id: " + self._on_id(value) + line[len(content) :] if name == b"id" and value else line
-        lines, self._data, self._held = self._data, [], 0
-        data = b"\n".join(one.rstrip(b"\r\n")[5:].removeprefix(b" ") for one in lines)
+        self._buffered_bytes -= len(line)
+        value = value.removeprefix(b" ")
+        if name == b"id" and value:
+            line_ending = line[len(content) :]
+            return b"id: " + self._on_id(value) + line_ending
+        return line
+
+    def _end_event(self, line_ending: bytes) -> bytes:
+        """Return the event's rewritten data, followed by the blank line that ends the event."""
+        data_lines = self._data_lines
+        self._data_lines = []
+        self._buffered_bytes = 0
+        data = b"\n".join(line.rstrip(b"\r\n")[len(b"data:") :].removeprefix(b" ") for line in data_lines)
         rewritten = self._on_data(data)
         if rewritten is data:
-            return b"".join(lines) + line
-        return line if rewritten is None else b"data: " + rewritten + line + line
+            return b"".join(data_lines) + line_ending
+        if rewritten is None:
+            return line_ending
+        return b"data: " + rewritten + line_ending + line_ending

@@ -1,4 +1,4 @@
-"""TOML as people save it."""
+"""Parsing a TOML file, whichever encoding and line endings the editor saved it with."""
 
 import tomllib
 from contextlib import suppress

@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 class Url:
     scheme: str
     host: str
-    """Lower case; an IPv6 address keeps its brackets."""
+    """The host is in lower case, and an IPv6 address keeps its brackets."""
     port: int
     path: str
     query: str | None
@@ -39,7 +39,9 @@ class Url:
 
     @property
     def target(self) -> str:
-        return (self.path or "/") + ("" if self.query is None else f"?{self.query}")
+        """The path and query, as they appear in an HTTP request line."""
+        path = self.path or "/"
+        return path if self.query is None else f"{path}?{self.query}"
 
     @property
     def href(self) -> str:
@@ -67,12 +69,13 @@ def check_characters(raw: str) -> None:
 
 @functools.lru_cache(256)
 def parse(raw: str) -> Url:
-    """An absolute http or https URL. The error's message completes "… cannot be used: "."""
+    """Parse an absolute http or https URL. Error messages are worded to follow "The URL cannot be used: "."""
     check_characters(raw)
     match = _URL.fullmatch(raw)
     if not match:
         raise InputError("it does not start with https://")
-    scheme, authority, path, query = match[1].lower(), match[2], match[3], match[4]
+    scheme, authority, path, query = match.groups()
+    scheme = scheme.lower()
     if "@" in authority:
         raise InputError("it holds a user name or password")
     parts = _AUTHORITY.fullmatch(authority)
@@ -85,11 +88,12 @@ def parse(raw: str) -> Url:
 
 def has_dot_segment(path: str) -> bool:
     # Some servers decode twice, split on backslashes or drop ";parameters" before they resolve the dots.
-    return any(segment.partition(";")[0] in (".", "..") for segment in re.split(r"[/\\]", unquote(unquote(path))))
+    segments = re.split(r"[/\\]", unquote(unquote(path)))
+    return any(segment.partition(";")[0] in (".", "..") for segment in segments)
 
 
 def parse_host(raw: str) -> str:
-    """The one spelling of a host, so that no other can slip past a rule."""
+    """Return a host in canonical form. Other spellings are refused, so that none can be used to evade a rule."""
     host = raw.lower()
     if host.startswith("[") and host.endswith("]") and "%" not in host:
         try:
@@ -114,7 +118,10 @@ def parse_host(raw: str) -> str:
 
 
 def to_ascii(name: str) -> str:
-    """An international host name as A-labels. The standard codec would turn faß into fass, another owner's name."""
+    """Convert an international host name to A-labels, by IDNA 2008.
+
+    Python's own codec follows IDNA 2003, which would turn faß.de into fass.de, a name with a different owner.
+    """
     try:
         return name if name.isascii() else idna.encode(name, uts46=True).decode()
     except idna.IDNAError as error:
@@ -122,7 +129,7 @@ def to_ascii(name: str) -> str:
 
 
 def parse_server(raw: str, what: str) -> Url:
-    """The URL of an issuer or a resource: https, unless it is on loopback."""
+    """Parse a server's URL, which must use https unless it is on loopback. `what` names it in the error message."""
     try:
         url = parse(raw)
         if url.scheme != "https" and not url.is_loopback:
@@ -135,7 +142,7 @@ def parse_server(raw: str, what: str) -> Url:
 
 
 def parse_issuer(typed: str) -> str:
-    """The issuer's one spelling: clients compare it byte for byte."""
+    """Return an issuer in canonical form, since clients compare it byte for byte."""
     url = parse_server(typed.strip(), "an issuer")
     if url.query is not None or not re.fullmatch(r"(/[\w.~-]+)*/?", url.path):
         raise InputError(f"{typed!r} cannot be an issuer: it may have a path of plain words, but no query")
@@ -143,7 +150,7 @@ def parse_issuer(typed: str) -> str:
 
 
 def parse_document_id(raw: str) -> Url:
-    """A client id that names a metadata document. It is checked and never normalised."""
+    """Validate a client id that is the URL of a metadata document. The id itself is never normalised."""
     if len(raw) > MAX_CLIENT_ID_LENGTH:
         raise InputError(f"it is longer than {MAX_CLIENT_ID_LENGTH} characters")
     url = parse(raw)
@@ -155,11 +162,11 @@ def parse_document_id(raw: str) -> Url:
 
 
 def resource_key(raw: str) -> str:
-    """What is left of a resource's URL without the differences that clients introduce."""
+    """Normalise a resource URL for comparison, ignoring host case, a default port, a final slash and the query."""
     url = parse(raw)
     return url.origin + url.path.rstrip("/")
 
 
 def well_known(url: Url, name: str) -> str:
-    """RFC 8414 §3.1 and RFC 9728 §3.1: the well-known part goes between the host and the path."""
+    """Return the path of a URL's well-known document, which ends with the URL's own path (RFC 8414 and 9728, §3.1)."""
     return f"/.well-known/{name}{url.path.rstrip('/')}"
