@@ -1,4 +1,4 @@
-"""Sending a browser to another site's authorization page, and knowing it again when it returns."""
+"""The OAuth `state` of a browser that we redirect to an identity provider or a service."""
 
 from dataclasses import dataclass
 
@@ -13,12 +13,13 @@ from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 
 LIFETIME = 600
-MAX_PER_NETWORK, MAX_TRIPS = 1000, 20_000
+MAX_PER_NETWORK = 1000
+MAX_TOTAL = 20_000
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """The secrets of one trip. All are derived from its state, so none is stored."""
+    """The `state`, `nonce` and PKCE verifier of one request. The last two derive from `state`, and are not stored."""
 
     state: str
     nonce: str
@@ -33,28 +34,40 @@ class Ticket:
         return {"code_challenge": secret.digest(self.verifier), "code_challenge_method": "S256"}
 
 
-def begin(db: Session, keys: Keys, browser: str, network: str, destination: str, errand: dict[str, str]) -> Ticket:
-    make_room(db, RedirectState, network, MAX_PER_NETWORK, MAX_TRIPS)
+def begin(db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]) -> Ticket:
+    """Create a `state` that is bound to this browser and destination, and store `payload` with it."""
+    make_room(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
     state = secret.new()
-    bound = {"browser_digest": secret.digest(browser), "network": network, "destination": destination}
-    db.add(RedirectState(digest=secret.digest(state), errand=errand, expires_at=clock.now() + LIFETIME, **bound))
+    db.add(
+        RedirectState(
+            digest=secret.digest(state),
+            browser_digest=secret.digest(browser),
+            network=network,
+            destination=destination,
+            errand=payload,
+            expires_at=clock.now() + LIFETIME,
+        )
+    )
     return Ticket.of(keys, state)
 
 
 def end(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str]:
-    """The errand, once: for the browser that left, back from where it was sent, in time."""
-    theirs = delete(RedirectState).where(
+    """Consume a `state`, and return the payload that was stored with it.
+
+    Refuse if it is used or expired, or was created for another browser or another destination.
+    """
+    consume = delete(RedirectState).where(
         RedirectState.digest == secret.digest(unverified_state),
         RedirectState.browser_digest == secret.digest(browser),
         RedirectState.destination == destination,
         RedirectState.expires_at > clock.now(),
     )
-    errand: dict[str, str] | None = db.scalar(theirs.returning(RedirectState.errand))
-    if errand is None:
+    payload: dict[str, str] | None = db.scalar(consume.returning(RedirectState.errand))
+    if payload is None:
         raise Refusal(
             "invalid_request",
             "This page has expired or has been used, or you started in another browser. Start again.",
             reason="unknown state",
             remedy="The user must start again, and finish within 10 minutes in the same browser.",
         )
-    return errand
+    return payload

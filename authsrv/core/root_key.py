@@ -1,4 +1,7 @@
-"""The root key, from which every other is derived. The database holds it wrapped by the secret key, which it lacks."""
+"""The root key, from which the server derives its encryption and MAC keys.
+
+The database stores the root key wrapped (encrypted) by the secret key. The secret key is kept outside the database.
+"""
 
 import json
 import os
@@ -20,7 +23,10 @@ from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
 
 STATE = "root_key"
-"""Maps the fingerprint of each accepted secret key to the root key wrapped by it. There are two during a change."""
+"""The name of the state row that maps each accepted secret key's fingerprint to the root key wrapped by it.
+
+It has two entries while the secret key is being rotated.
+"""
 
 
 def derive(key: bytes, purpose: str) -> bytes:
@@ -32,7 +38,7 @@ def fingerprint(secret_key: str) -> str:
 
 
 def encrypt(key: bytes, plain: bytes, place: str) -> str:
-    """`place` names where the result is stored, so that it cannot be moved to another row."""
+    """Encrypt with AES-GCM. `place` names where the result is stored, so that a copy elsewhere will not decrypt."""
     nonce = secrets.token_bytes(12)
     return secret.encode(nonce + AESGCM(key).encrypt(nonce, plain, place.encode()))
 
@@ -42,27 +48,40 @@ def decrypt(key: bytes, encrypted: str, place: str) -> bytes:
     return AESGCM(key).decrypt(raw[:12], raw[12:], place.encode())
 
 
+def _wrapping_key(secret_key: str) -> bytes:
+    return derive(secret_key.encode(), "wrapping")
+
+
 def wrap(root: bytes, *secret_keys: str) -> str:
-    return json.dumps({fingerprint(key): encrypt(derive(key.encode(), "wrapping"), root, STATE) for key in secret_keys})
+    """Encrypt the root key under each secret key, and return the value to store."""
+    return json.dumps({fingerprint(key): encrypt(_wrapping_key(key), root, STATE) for key in secret_keys})
 
 
 def unwrap(wrapped: str, secret_key: str, holder: str = "database") -> bytes:
-    by_fingerprint, ours = json.loads(wrapped), fingerprint(secret_key)
-    if ours not in by_fingerprint:
+    """Decrypt the root key. `holder` says, for the error message, where `wrapped` came from."""
+    by_fingerprint = json.loads(wrapped)
+    key_fingerprint = fingerprint(secret_key)
+    if key_fingerprint not in by_fingerprint:
         raise InputError(
-            f"the secret key (fingerprint {ours}) is not the one that this {holder} was made with "
+            f"the secret key (fingerprint {key_fingerprint}) is not the one that this {holder} was made with "
             f"({' or '.join(by_fingerprint)}); restore that one"
         )
-    return decrypt(derive(secret_key.encode(), "wrapping"), by_fingerprint[ours], STATE)
+    return decrypt(_wrapping_key(secret_key), by_fingerprint[key_fingerprint], STATE)
 
 
 def open_or_create(db: Session, settings: Settings) -> tuple[bytes, bool]:
-    """The root key, and whether this call made it. A secret key is never made over existing data."""
+    """Return the root key, and whether this call created it.
+
+    A secret key is generated only for a new database, since a new one could not decrypt existing data.
+    """
     is_new = state.get(db, STATE) is None
     if is_new and settings.secret_key is None and not key_file(settings).exists():
         save(key_file(settings), new_secret_key(), replace=False)
     key = secret_key(settings)
-    created = is_new and insert_new(db, State, name=STATE, value=wrap(secrets.token_bytes(32), key))
+    created = False
+    if is_new:
+        # Another process may insert its root key first, so the stored one is always read back.
+        created = insert_new(db, State, name=STATE, value=wrap(secrets.token_bytes(32), key))
     return unwrap(state.get(db, STATE) or "", key), created
 
 
@@ -90,7 +109,7 @@ def read(path: Path) -> str:
 
 
 def save(path: Path, key: str, *, replace: bool) -> None:
-    """Whole, durable and with mode 0600. Without `replace`, of processes that race, the first one's key stands."""
+    """Write a key file atomically and durably, with mode 0600. Without `replace`, an existing file is kept."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -99,7 +118,10 @@ def save(path: Path, key: str, *, replace: bool) -> None:
                 file.write(key + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-            (os.replace if replace else os.link)(draft, path)
+            if replace:
+                os.replace(draft, path)
+            else:
+                os.link(draft, path)  # This fails if the file exists, so the first of several processes wins.
         files.sync_folder(path.parent)
     except FileExistsError:
         pass

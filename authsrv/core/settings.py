@@ -1,4 +1,4 @@
-"""Settings: flags, then AUTHSRV_* variables, then authsrv.toml."""
+"""The server's settings. Flags take precedence over AUTHSRV_* variables, and those over authsrv.toml."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 PREFIX = "AUTHSRV_"
 MAX_TOKEN_TTL = 86400
 DEFAULT_ISSUER = "http://localhost:9000"
-# Read elsewhere, or set by Kubernetes for a service that is named authsrv.
+# These AUTHSRV_* variables are read elsewhere, or are set by Kubernetes for a service that is named authsrv.
 _NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|RESOURCE_SECRET|UPSTREAM_\w+|SERVICE_\w+|PORT_[0-9]+_\w+")
 
 
@@ -41,7 +41,11 @@ def _colour(value: object) -> str:
     digits = str(value).strip().lower().removeprefix("#")
     if not re.fullmatch("([0-9a-f]{3}){0,2}", digits):
         raise InputError("write a colour in hexadecimal, as in #0b7285")
-    return digits and "#" + (digits if len(digits) == 6 else "".join(digit * 2 for digit in digits))
+    if not digits:
+        return ""
+    if len(digits) == 3:
+        digits = "".join(digit * 2 for digit in digits)
+    return f"#{digits}"
 
 
 Duration = Annotated[int, BeforeValidator(_duration)]
@@ -102,6 +106,7 @@ class Settings(BaseSettings):
 
 
 def _from_file(name: str, value: SecretStr | None, path: Path | None) -> SecretStr | None:
+    """Return a secret setting, which may be given directly or in a file, but not both."""
     if path is None:
         return value
     if value is not None:
@@ -110,21 +115,31 @@ def _from_file(name: str, value: SecretStr | None, path: Path | None) -> SecretS
 
 
 def load(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
-    if os.environ.get(f"{PREFIX}PORT", "").startswith("tcp://"):  # Kubernetes again.
+    # Kubernetes sets AUTHSRV_PORT=tcp://... for a service that is named authsrv.
+    if os.environ.get(f"{PREFIX}PORT", "").startswith("tcp://"):
         del os.environ[f"{PREFIX}PORT"]
     from_environment = _names_in_environment()
     from_file = {name: value for name, value in _read_config(config).items() if name not in from_environment}
+    from_flags = {name: value for name, value in flags.items() if value is not None}
     try:
-        return Settings(**from_file | {name: value for name, value in flags.items() if value is not None})
+        return Settings(**(from_file | from_flags))
     except ValidationError as error:
-        problems = (
-            ": ".join([*(f"{name} ({PREFIX}{str(name).upper()})" for name in problem["loc"][:1]), problem["msg"]])
-            for problem in error.errors()
-        )
-        raise InputError("bad setting: " + "; ".join(problems).replace("Value error, ", "")) from None
+        raise InputError(f"bad setting: {_describe_problems(error)}") from None
+
+
+def _describe_problems(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        if problem["loc"]:
+            name = str(problem["loc"][0])
+            problems.append(f"{name} ({PREFIX}{name.upper()}): {problem['msg']}")
+        else:
+            problems.append(problem["msg"])
+    return "; ".join(problems).replace("Value error, ", "")
 
 
 def _names_in_environment() -> set[str]:
+    """Return the names of the AUTHSRV_* variables, spelt as settings. Refuse one that looks like a typo."""
     names = {key.upper().removeprefix(PREFIX) for key, value in os.environ.items() if key.startswith(PREFIX) and value}
     known = [name.upper() for name in Settings.model_fields]
     for name in sorted(names.difference(known)):

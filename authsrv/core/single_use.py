@@ -1,4 +1,4 @@
-"""Things that may be used only once, by any process."""
+"""Replay protection that holds across all server processes."""
 
 from sqlalchemy.orm import Session
 
@@ -8,5 +8,5 @@ from authsrv.protocol import secret
 
 
 def use(db: Session, *name: str, until: float) -> bool:
-    """Of all callers with this name before `until`, exactly one gets True."""
+    """Record `name` as used until the given time. Of all callers with the same name, only the first gets True."""
     return insert_new(db, SingleUse, digest=secret.digest(repr(name)), expires_at=until)

@@ -1,4 +1,8 @@
-"""Replacing signing keys: publish, then sign, then retire, so that no valid token ever fails."""
+"""Rotating signing keys.
+
+A new key is published before it starts to sign, and the old key stays published until its tokens have expired. So no
+valid token fails to verify during a rotation.
+"""
 
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
@@ -18,29 +22,38 @@ PUBLISHED_AHEAD = 900
 
 
 def take_turn(db: Session) -> None:
-    """Holds a lock until commit, so that replicas change keys one at a time."""
+    """Take a lock that is held until commit, so that replicas change keys one at a time."""
     state.advance(db, "key_changes")
 
 
-def rotate(db: Session, actor: str, vault: Keys, algorithm: str, delay: float = PUBLISHED_AHEAD) -> str:
+def rotate(db: Session, actor: str, instance_keys: Keys, algorithm: str, delay: float = PUBLISHED_AHEAD) -> str:
+    """Add a key that starts to sign after `delay` seconds, and return its kid. The older keys are set to expire."""
     take_turn(db)
-    now, signing, alike = clock.now(), keys.current(db, algorithm), SigningKey.algorithm == algorithm
-    # A key that is still waiting has signed nothing, and must not take over from this one later.
-    db.execute(delete(SigningKey).where(alike, SigningKey.signs_from > max(now, signing.signs_from if signing else 0)))
-    retired_by = now + PUBLISHED_AHEAD + MAX_TOKEN_TTL + 2 * jwt.LEEWAY
-    db.execute(update(SigningKey).where(alike, SigningKey.expires_at.is_(None)).values(expires_at=retired_by))
-    kid = vault.add_signing_key(db, algorithm, delay).kid
+    now = clock.now()
+    current = keys.current(db, algorithm)
+    current_signs_from = current.signs_from if current else 0
+    same_algorithm = SigningKey.algorithm == algorithm
+    # A key that is still waiting has signed nothing, and must not take over from the new key later.
+    db.execute(delete(SigningKey).where(same_algorithm, SigningKey.signs_from > max(now, current_signs_from)))
+    expires_at = now + PUBLISHED_AHEAD + MAX_TOKEN_TTL + 2 * jwt.LEEWAY
+    db.execute(update(SigningKey).where(same_algorithm, SigningKey.expires_at.is_(None)).values(expires_at=expires_at))
+    kid = instance_keys.add_signing_key(db, algorithm, delay).kid
     events.audit(db, actor, "key.rotate", kid)
     return kid
 
 
 def rotate_if_due(db: Session, instance: Instance) -> None:
-    def due() -> set[str]:
-        newest = (row for row in keys.every(db) if row.expires_at is None)
-        return {row.algorithm for row in newest if row.signs_from + instance.settings.key_rotation <= clock.now()}
+    interval = instance.settings.key_rotation
+    if not interval or not _algorithms_due(db, interval):
+        return
+    take_turn(db)
+    # Read the keys again, since another replica may have rotated them while we waited for the lock.
+    db.expire_all()
+    for algorithm in _algorithms_due(db, interval):
+        rotate(db, events.SERVER, instance.keys, algorithm)
 
-    if instance.settings.key_rotation and due():
-        take_turn(db)
-        db.expire_all()
-        for algorithm in due():
-            rotate(db, events.SERVER, instance.keys, algorithm)
+
+def _algorithms_due(db: Session, interval: int) -> set[str]:
+    """Return the algorithms whose newest key has been signing for at least `interval` seconds."""
+    newest_keys = [key for key in keys.every(db) if key.expires_at is None]
+    return {key.algorithm for key in newest_keys if key.signs_from + interval <= clock.now()}

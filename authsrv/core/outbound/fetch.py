@@ -1,4 +1,8 @@
-"""The only way out to the network. Strangers choose these URLs, so no private address may be reached."""
+"""The server's only HTTP client, with protection against server-side request forgery.
+
+Anyone can choose the URL of a client's document, keys or logo. So a request may go to a private address only if the
+operator has allowed that network, or an admin has allowed private addresses for that one URL.
+"""
 
 import asyncio
 import socket
@@ -32,15 +36,16 @@ Resolver = Callable[[str], Awaitable[list[Address]]]
 class FetchError(Exception):
     reason: str
     detail: str
-    """For the operator only: it would tell a stranger what is behind our firewall."""
+    """This is for the operator only, since it could reveal what is behind the firewall."""
     transient: bool
     public: str = "it could not be reached"
+    """This may be shown to whoever caused the request."""
 
 
 @dataclass(frozen=True)
 class Fetched:
     body: bytes | None
-    """Absent when the copy named by the ETag is still good."""
+    """None if the server answered 304 Not Modified."""
     headers: Mapping[str, str]
 
 
@@ -52,8 +57,8 @@ class Answer:
 
 
 async def resolve(host: str) -> list[Address]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(ip_address(info[4][0]) for info in found))
+    infos = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(ip_address(info[4][0]) for info in infos))
 
 
 def _transport(settings: Settings) -> httpx.AsyncBaseTransport:
@@ -66,10 +71,19 @@ def _transport(settings: Settings) -> httpx.AsyncBaseTransport:
         raise InputError(f"fetch_ca_file: cannot load {settings.fetch_ca_file}: {error}") from None
     proxy = settings.fetch_proxy.get_secret_value().strip() if settings.fetch_proxy else None
     try:
-        # The pool is keyed by address. Kept alive, one name's TLS connection would serve another name unchecked.
+        # We connect by IP address, so the pool is keyed by address. With keep-alive, a TLS connection that was
+        # verified for one host name could be reused for another.
         return httpx.AsyncHTTPTransport(context, proxy=proxy, limits=httpx.Limits(max_keepalive_connections=0))
     except (ValueError, ImportError, httpx.InvalidURL):
         raise InputError("fetch_proxy must be a URL such as http://proxy.example.com:3128") from None
+
+
+@dataclass(frozen=True)
+class _Failures:
+    """The consecutive refusals of one piece of work."""
+
+    count: int
+    last: Refusal
 
 
 class Fetcher:
@@ -78,15 +92,18 @@ class Fetcher:
         self._settings = settings
         self._slots = asyncio.Semaphore(MAX_CONCURRENT)
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._failures: TTLCache[str, tuple[int, Refusal]] = TTLCache(1000, PAUSE, clock.ticks)
+        self._failures: TTLCache[str, _Failures] = TTLCache(1000, PAUSE, clock.ticks)
 
     @cached_property
     def transport(self) -> httpx.AsyncBaseTransport:
-        """Made when first needed, since loading the certificates is slow."""
+        """The transport is created on first use, since loading the certificates is slow."""
         return _transport(self._settings)
 
     async def get(self, raw_url: str, *, accept: str, limit: int, etag: str | None = None) -> Fetched:
-        headers = {"accept": accept} | ({"if-none-match": etag} if etag else {})
+        """Download at most `limit` bytes from an untrusted URL. Given an `etag`, the request is conditional."""
+        headers = {"accept": accept}
+        if etag:
+            headers["if-none-match"] = etag
         async with self.open("GET", raw_url, headers, None, private=False) as response:
             if response.status_code == 304 and etag:
                 return Fetched(None, response.headers)
@@ -94,7 +111,7 @@ class Fetcher:
             return Fetched(await read(response, limit), response.headers)
 
     async def post(self, raw_url: str, body: bytes, headers: dict[str, str], *, private: bool) -> None:
-        """To a URL that an admin chose. `private` is that URL's own switch, and opens nothing to any other."""
+        """Post to a URL that an admin configured, and require a 2xx status."""
         async with self.open("POST", raw_url, headers, body, private=private) as response:
             if not response.is_success:
                 _require_ok(response.status_code)
@@ -102,16 +119,20 @@ class Fetcher:
     async def ask(
         self, raw_url: str, headers: dict[str, str], body: bytes | None = None, *, private: bool, method: str = ""
     ) -> Answer:
-        """Likewise, when the answer matters whatever its status. It is a POST if there is a body."""
-        async with self.open(
-            method or ("GET" if body is None else "POST"), raw_url, headers, body, private=private
-        ) as response:
+        """Send a request to a URL that an admin configured, and return the answer whatever its status."""
+        if not method:
+            method = "GET" if body is None else "POST"
+        async with self.open(method, raw_url, headers, body, private=private) as response:
             return Answer(response.status_code, response.headers, await read(response, 2**20))
 
     @asynccontextmanager
     async def open(
         self, method: str, raw_url: str, headers: dict[str, str], body: bytes | None, *, private: bool
     ) -> AsyncIterator[httpx.Response]:
+        """Send a request, and yield the response with its body unread. Redirects are not followed.
+
+        `private` allows private addresses and plain http, for this request only.
+        """
         try:
             url = urls.parse(raw_url)
             if url.scheme != "https" and not private:
@@ -120,9 +141,10 @@ class Fetcher:
             raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
         headers = headers | {"host": url.authority, "accept-encoding": "identity", "user-agent": "authsrv"}
         try:
-            # One deadline for everything: httpx's timeouts start again at each byte.
+            # One deadline covers the whole exchange, because httpx's timeouts restart at each byte received.
             async with asyncio.timeout(DEADLINE), self._slots:
-                response = await self._send(method, url, await self._permitted_addresses(url, private), headers, body)
+                permitted = await self._permitted_addresses(url, private)
+                response = await self._send(method, url, permitted, headers, body)
                 async with aclosing(response):
                     yield response
         except TimeoutError:
@@ -131,45 +153,51 @@ class Fetcher:
             raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True) from None
 
     async def _permitted_addresses(self, url: urls.Url, private: bool) -> list[Address]:
-        found = [url.address] if url.address else await self.resolver(url.host)
-        if not found:
+        """Resolve the URL's host and return its addresses. Refuse if any one of them is barred."""
+        resolved = [url.address] if url.address else await self.resolver(url.host)
+        if not resolved:
             raise FetchError("unreachable", f"{url.host} has no address", transient=True)
-        allowed = [*self._settings.fetch_allow_networks, *(addresses.PRIVATE if private else ())]
-        for address in found:
+        allowed = list(self._settings.fetch_allow_networks)
+        if private:
+            allowed += addresses.PRIVATE
+        for address in resolved:
             if not addresses.is_public(address) and not addresses.within(addresses.unwrap(address), allowed):
-                # Transient like any network failure, so that nothing outward tells the two apart.
+                # This is marked transient so that an outsider cannot tell it from a network failure.
                 raise FetchError("barred address", f"{url.host} is at {address}, which is not public", transient=True)
-        return found
+        return resolved
 
     async def _send(
         self, method: str, url: urls.Url, checked: list[Address], headers: dict[str, str], body: bytes | None
     ) -> httpx.Response:
-        """Dial an address that was checked: a second lookup could answer differently."""
+        """Try each checked address in turn. Resolving the name again would allow DNS rebinding."""
         hosts = [str(address) for address in checked]
         name = url.host.strip("[]")
         if self._settings.fetch_proxy:
-            hosts = [name]  # A tunnel verifies TLS against the host that it was opened to.
+            hosts = [name]  # Through a proxy, httpx verifies the certificate against the host in the CONNECT request.
 
-        async def dial(host: str, patience: float | None) -> httpx.Response:
+        async def send_to(host: str, connect_timeout: float | None) -> httpx.Response:
             target = httpx.URL(scheme=url.scheme, host=host, port=url.port, raw_path=url.target.encode())
-            extensions = {"sni_hostname": name, "timeout": {"connect": patience}}
+            extensions = {"sni_hostname": name, "timeout": {"connect": connect_timeout}}
             return await self.transport.handle_async_request(
                 httpx.Request(method, target, headers=headers, content=body, extensions=extensions)
             )
 
         for host in hosts[:-1]:
             try:
-                return await dial(host, DEADLINE / 3)
+                return await send_to(host, DEADLINE / 3)
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 continue
-        return await dial(hosts[-1], None)
+        return await send_to(hosts[-1], None)
 
     async def once(self, key: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run `work` once for all who ask at the same time, and pause it when it keeps being refused."""
+        """Run `work`, or wait for it if it is already running under the same key.
+
+        After FAILURES_BEFORE_PAUSE refusals in a row, the last refusal is raised for PAUSE seconds without a new try.
+        """
         if key not in self._running:
             failures = self._failures.get(key)
-            if failures and failures[0] >= FAILURES_BEFORE_PAUSE:
-                raise failures[1].with_traceback(None)
+            if failures and failures.count >= FAILURES_BEFORE_PAUSE:
+                raise failures.last.with_traceback(None)
             self._running[key] = asyncio.create_task(work())
             self._running[key].add_done_callback(lambda task: self._finished(key, task))
         await asyncio.shield(self._running[key])
@@ -177,22 +205,32 @@ class Fetcher:
     def _finished(self, key: str, task: asyncio.Task[None]) -> None:
         del self._running[key]
         earlier = self._failures.pop(key, None)
-        if not task.cancelled() and isinstance(refusal := task.exception(), Refusal):
-            self._failures[key] = (earlier[0] + 1 if earlier else 1, refusal)
+        if task.cancelled():
+            return
+        error = task.exception()
+        if isinstance(error, Refusal):
+            count = earlier.count + 1 if earlier else 1
+            self._failures[key] = _Failures(count, error)
 
 
 def _require_ok(status: int) -> None:
     if status != 200:
-        said = f"it answered with status {status}" + (", and redirects are not followed" if status // 100 == 3 else "")
-        # Bot filters answer 403 to servers for a while, and then relent.
-        raise FetchError("unreachable", said, transient=status in (403, 408, 429) or status >= 500, public=said)
+        message = f"it answered with status {status}"
+        if 300 <= status < 400:
+            message += ", and redirects are not followed"
+        # 403 counts as transient because bot filters block servers for a while, and then let them through again.
+        transient = status in (403, 408, 429) or status >= 500
+        raise FetchError("unreachable", message, transient=transient, public=message)
 
 
 async def read(response: httpx.Response, limit: int) -> bytes:
-    """Count bytes before and after inflating: httpx would inflate each chunk whole."""
+    """Read a body of at most `limit` bytes, counted both before and after decompression.
 
-    def unusable(said: str) -> FetchError:
-        return FetchError("unusable answer", said, transient=False, public=said)
+    httpx would decompress each chunk whole, however large the result, so we decompress here.
+    """
+
+    def unusable(message: str) -> FetchError:
+        return FetchError("unusable answer", message, transient=False, public=message)
 
     body = b""
     async for chunk in response.aiter_raw():

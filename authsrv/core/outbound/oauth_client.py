@@ -1,4 +1,4 @@
-"""authsrv as a client of other people's OAuth servers. An admin chose each of them."""
+"""authsrv as an OAuth client of the identity providers, services and workload issuers that an admin configured."""
 
 import base64
 from collections.abc import Mapping
@@ -32,13 +32,15 @@ _ANSWERED_WRONGLY: dict[ServerKind, Reason] = {
 
 @dataclass(frozen=True)
 class RemoteServer:
-    """Whom we are talking to."""
+    """A server that we send requests to, and the refusals that name it when those fail."""
 
     label: str
     kind: ServerKind
     private: bool
+    """Whether it may be at a private address, or use plain http."""
 
     def down(self, detail: str) -> Refusal:
+        """Build the refusal for a failure that is probably temporary."""
         return Refusal(
             "temporarily_unavailable",
             f"{self.label} cannot be reached just now. Try again shortly.",
@@ -50,6 +52,7 @@ class RemoteServer:
         )
 
     def wrong(self, detail: str, remedy: str = "", sent: str = "", expected: str = "") -> Refusal:
+        """Build the refusal for an answer that cannot be used."""
         return Refusal(
             "server_error",
             f"{self.label} gave an answer that cannot be used. Tell your admin.",
@@ -64,130 +67,155 @@ class RemoteServer:
 
 @dataclass(frozen=True)
 class Registration:
-    """Our client at that server."""
+    """Our client credentials at a remote server, and how to send them."""
 
     client_id: str
     secret: str | None = field(repr=False)
     by_basic: bool
+    """Send the secret by HTTP Basic, rather than in the body."""
     in_json: bool = False
+    """When the credentials go in the body, encode the body as JSON, rather than as a form."""
 
     @classmethod
     def at(cls, metadata: Mapping[str, Any], client_id: str, secret: str | None) -> "Registration":
+        """Choose the authentication method from the server's metadata."""
         # RFC 8414 §2: a server that lists no method takes Basic.
         methods = metadata.get("token_endpoint_auth_methods_supported")
-        return cls(client_id, secret, not isinstance(methods, list) or "client_secret_basic" in methods)
+        by_basic = not isinstance(methods, list) or "client_secret_basic" in methods
+        return cls(client_id, secret, by_basic)
 
     def sign(self, form: Mapping[str, str]) -> tuple[dict[str, str], bytes]:
+        """Return the headers and body of a request that sends `form` with our client credentials."""
         headers = {"accept": "application/json", "content-type": "application/x-www-form-urlencoded"}
         if self.secret and self.by_basic:
-            pair = f"{quote(self.client_id, safe='')}:{quote(self.secret, safe='')}"
-            return headers | {"authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}, urlencode(
-                form
-            ).encode()
-        proof = {"client_id": self.client_id} | ({"client_secret": self.secret} if self.secret else {})
+            credentials = f"{quote(self.client_id, safe='')}:{quote(self.secret, safe='')}"
+            headers["authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
+            return headers, urlencode(form).encode()
+        params = {**form, "client_id": self.client_id}
+        if self.secret:
+            params["client_secret"] = self.secret
         if self.in_json:
-            return headers | {"content-type": "application/json"}, jsontext.dumps({**form, **proof})
-        return headers, urlencode({**form, **proof}).encode()
+            headers["content-type"] = "application/json"
+            return headers, jsontext.dumps(params)
+        return headers, urlencode(params).encode()
 
 
 @dataclass(eq=False)
 class TokenRefusal(Refusal):
+    """A remote token endpoint answered with an error."""
+
     upstream_error: str = ""
+    """The `error` code that it sent."""
 
 
 class OAuthClient:
-    """For the event loop's thread only."""
+    """Sends requests to remote servers, and caches their metadata and keys. Use it only on the event loop's thread."""
 
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._documents: TTLCache[tuple[str, bool], Any] = TTLCache(200, CACHED_FOR, clock.ticks)
-        self._just_fetched: TTLCache[str, bool] = TTLCache(200, KEY_REFETCH_INTERVAL, clock.ticks)
+        self._recently_fetched: TTLCache[str, bool] = TTLCache(200, KEY_REFETCH_INTERVAL, clock.ticks)
 
     async def ask(
-        self, site: RemoteServer, url: str, headers: dict[str, str], body: bytes | None = None, method: str = ""
+        self, server: RemoteServer, url: str, headers: dict[str, str], body: bytes | None = None, method: str = ""
     ) -> Answer:
+        """Send a request and return the answer. Refuse if the server is unreachable, overloaded or failing."""
         try:
-            answer = await self._fetcher.ask(url, headers, body, private=site.private, method=method)
+            answer = await self._fetcher.ask(url, headers, body, private=server.private, method=method)
         except FetchError as error:
-            raise (site.down if error.transient else site.wrong)(f"{url}: {error.detail}") from None
+            detail = f"{url}: {error.detail}"
+            if error.transient:
+                raise server.down(detail) from None
+            raise server.wrong(detail) from None
         if answer.status in (408, 429) or answer.status >= 500:
-            raise site.down(f"{url} answered with status {answer.status}")
+            raise server.down(f"{url} answered with status {answer.status}")
         return answer
 
     async def json(
-        self, site: RemoteServer, url: str, kind: type = dict, *, token: str = "", body: object = None
+        self, server: RemoteServer, url: str, kind: type = dict, *, token: str = "", body: object = None
     ) -> Any:
-        headers = {"accept": "application/json"} | ({"authorization": f"Bearer {token}"} if token else {})
-        headers |= {} if body is None else {"content-type": "application/json"}
-        answer = await self.ask(site, url, headers, None if body is None else jsontext.dumps(body))
+        """Get a JSON value of the type `kind`. If there is a `body`, it is posted as JSON."""
+        headers = {"accept": "application/json"}
+        if token:
+            headers["authorization"] = f"Bearer {token}"
+        content = None
+        if body is not None:
+            headers["content-type"] = "application/json"
+            content = jsontext.dumps(body)
+        answer = await self.ask(server, url, headers, content)
         if answer.status != 200:
-            raise site.wrong(f"{url} answered with status {answer.status}")
-        return _parse(site, url, answer, kind)
+            raise server.wrong(f"{url} answered with status {answer.status}")
+        return _parse(server, url, answer, kind)
 
-    async def _cached(self, site: RemoteServer, url: str, *, anew: bool = False) -> dict[str, Any]:
+    async def _cached(self, server: RemoteServer, url: str, *, refetch: bool = False) -> dict[str, Any]:
+        """Return a JSON document, from the cache if possible. `refetch` accepts only a copy fetched moments ago."""
+
         async def download() -> None:
-            self._just_fetched[url] = True
-            self._documents[url, site.private] = await self.json(site, url)
+            self._recently_fetched[url] = True
+            self._documents[url, server.private] = await self.json(server, url)
 
-        if (url, site.private) not in self._documents or (anew and url not in self._just_fetched):
-            await self._fetcher.once(f"upstream {site.private} {url}", download)
-        document: dict[str, Any] = self._documents[url, site.private]
+        if (url, server.private) not in self._documents or (refetch and url not in self._recently_fetched):
+            await self._fetcher.once(f"upstream {server.private} {url}", download)
+        document: dict[str, Any] = self._documents[url, server.private]
         return document
 
-    async def metadata(self, site: RemoteServer, issuer: str, *endpoints: str, url: str = "") -> dict[str, Any]:
-        """Its discovery document, which must have these members."""
+    async def metadata(self, server: RemoteServer, issuer: str, *endpoints: str, url: str = "") -> dict[str, Any]:
+        """Return the server's metadata, after checking its issuer and that it has a usable URL for each endpoint."""
         url = url or f"{issuer.rstrip('/')}/.well-known/openid-configuration"
-        found = await self._cached(site, url)
-        if found.get("issuer") != issuer:  # RFC 8414 §3.3
+        document = await self._cached(server, url)
+        if document.get("issuer") != issuer:  # RFC 8414 §3.3
             remedy = "Add it again, with its issuer spelt exactly as it spells it."
-            raise site.wrong("its metadata names another issuer", remedy, str(found.get("issuer")), issuer)
+            raise server.wrong("its metadata names another issuer", remedy, str(document.get("issuer")), issuer)
         for name in endpoints:
             try:
-                if urls.parse(str(found.get(name))).scheme != "https" and not site.private:
+                if urls.parse(str(document.get(name))).scheme != "https" and not server.private:
                     raise InputError("it does not use https")
             except InputError as error:
-                raise site.wrong(f"the {name} in {url} is missing or cannot be used: {error}") from None
-        return found
+                raise server.wrong(f"the {name} in {url} is missing or cannot be used: {error}") from None
+        return document
 
-    async def keys(self, site: RemoteServer, jwks_uri: str, token: jwt.Unverified) -> list[jwt.Key]:
-        """Those that may have signed the token. An unknown kid causes a fetch, but only now and then."""
-        for anew in (False, True):
+    async def keys(self, server: RemoteServer, jwks_uri: str, token: jwt.Unverified) -> list[jwt.Key]:
+        """Return the keys that may have signed the token. If there are none, the key set is fetched again."""
+        for refetch in (False, True):
             try:
-                usable = jwt.public_keys(await self._cached(site, jwks_uri, anew=anew))
+                usable = jwt.public_keys(await self._cached(server, jwks_uri, refetch=refetch))
             except InputError as error:
-                raise site.wrong(f"{jwks_uri}: {error}") from None
-            if found := [key for key in usable if token.kid is None or key.get("kid") in (token.kid, None)]:
+                raise server.wrong(f"{jwks_uri}: {error}") from None
+            candidates = [key for key in usable if token.kid is None or key.get("kid") in (token.kid, None)]
+            if candidates:
                 break
-        return [jwt.import_key(key) for key in found]
+        return [jwt.import_key(key) for key in candidates]
 
-    async def token(self, site: RemoteServer, url: str, us: Registration, **form: str) -> dict[str, Any]:
-        answer = await self.ask(site, url, *us.sign(form))
-        reply: dict[str, Any] = _parse(site, url, answer, dict)
+    async def token(self, server: RemoteServer, url: str, registration: Registration, **form: str) -> dict[str, Any]:
+        """Send a token request and return the response. Raise `TokenRefusal` if it is an error response."""
+        headers, body = registration.sign(form)
+        answer = await self.ask(server, url, headers, body)
+        reply: dict[str, Any] = _parse(server, url, answer, dict)
         if answer.status != 200 or "error" in reply:  # GitHub and Slack send their errors with status 200.
-            error, said = (
-                text.clean(str(reply.get("error")), 80),
-                f"{reply.get('error')}: {reply.get('error_description', '')}",
-            )
-            for sent in filter(None, (us.secret, form.get("refresh_token"), form.get("code"))):
-                said = said.replace(sent, "[a secret]")  # Some servers quote what they refuse.
-            refusal = site.wrong(f"{url} answered {answer.status} {said}")
+            error = text.clean(str(reply.get("error")), 80)
+            message = f"{reply.get('error')}: {reply.get('error_description', '')}"
+            # An error message may quote the secret that was refused, and this one goes to the log.
+            for sent_secret in (registration.secret, form.get("refresh_token"), form.get("code")):
+                if sent_secret:
+                    message = message.replace(sent_secret, "[a secret]")
+            refusal = server.wrong(f"{url} answered {answer.status} {message}")
             raise TokenRefusal(**vars(refusal), upstream_error=error)
         return reply
 
 
-def access_token(site: RemoteServer, reply: Mapping[str, Any]) -> str:
-    """One that can go in a header."""
+def access_token(server: RemoteServer, reply: Mapping[str, Any]) -> str:
+    """Return the access token from a token response. Refuse one that is not safe to put in an HTTP header."""
     token = reply.get("access_token")
     if not isinstance(token, str) or not token or not token.isascii() or not token.isprintable():
-        raise site.wrong("its token reply has no usable access_token")
+        raise server.wrong("its token reply has no usable access_token")
     return token
 
 
-def _parse(site: RemoteServer, url: str, answer: Answer, kind: type) -> Any:
+def _parse(server: RemoteServer, url: str, answer: Answer, kind: type) -> Any:
     try:
         value = jsontext.loads(answer.body)
     except InputError:
         value = None
     if not isinstance(value, kind):
-        raise site.wrong(f"{url} answered with status {answer.status}, and not with the JSON that was expected")
+        raise server.wrong(f"{url} answered with status {answer.status}, and not with the JSON that was expected")
     return value

@@ -1,1 +1,1 @@
-"""What the server writes down: the audit log, attempt timelines and the log."""
+"""The server's records: the audit log, attempt timelines and log output."""

@@ -1,4 +1,8 @@
-"""What the request being served adds to its attempt. Code says whom a request is about and which steps it passed."""
+"""Collecting the steps that the current request adds to its attempt's timeline.
+
+Request handlers call `about` to say whom the request concerns, and `passed` for each step that succeeds. Refusals are
+added by `events.report`. The `timeline` module stores the result.
+"""
 
 import re
 from collections.abc import Callable
@@ -14,17 +18,19 @@ _SECRET = re.compile(r"authsrv_[a-z]+_[\w.-]{20,}|eyJ[\w-]+\.[\w.-]+")
 
 
 def redact(unverified: str) -> str:
-    """A client may put a secret where its id belongs."""
+    """Remove our secrets and any JWTs from text. A misconfigured client may send a secret in place of its id."""
     return text.clean(_SECRET.sub("[a secret]", unverified[:4000]), 600)
 
 
 def redact_url(unverified: str) -> str:
-    """People put API keys in an MCP server's URL."""
+    """Also remove a URL's user information and query, where people put API keys."""
     return redact(re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", unverified[:4000]))
 
 
 @dataclass
-class Noted:
+class RecordedStep:
+    """A step that has not been stored yet. It has a `reason` if it was refused."""
+
     name: str
     reference: str
     facts: dict[str, str]
@@ -35,28 +41,32 @@ class Noted:
 
 @dataclass
 class Trail:
+    """The steps of one request, and whom they concern."""
+
     mac: Callable[..., str]
     request_id: str = ""
     stage: str = "request"
-    """The step that a refusal now would be blamed on."""
+    """The name of the step in progress, under which a refusal is recorded."""
     attempt_id: str | None = None
     user: str | None = None
     client_id: str | None = None
     resource: str | None = None
-    steps: list[Noted] = field(default_factory=list)
+    steps: list[RecordedStep] = field(default_factory=list)
 
     def id_for(self, *parts: str) -> str:
         return secret.decode(self.mac("attempt", *parts)).hex()[:16]
 
-    def note(self, name: str, facts: dict[str, str], reason: str | None = None) -> Noted:
-        # Strangers' like failures share one attempt. A repeated step has the same reference, and so is merged.
-        self.attempt_id = self.attempt_id or self.id_for("noise", name, reason or "", self.client_id or "")
+    def note(self, name: str, facts: dict[str, str], reason: str | None = None) -> RecordedStep:
+        """Add a step. A repeat of a step gets the same reference, so the two are merged when they are stored."""
+        if not self.attempt_id:
+            # Requests that belong to no attempt share one for each combination of step, reason and client.
+            self.attempt_id = self.id_for("noise", name, reason or "", self.client_id or "")
         facts = {key: redact(value) for key, value in facts.items() if value}
         reference = self.id_for(self.attempt_id, name, reason or "", facts.get("sent", ""))[:10]
-        self.steps.append(Noted(name, reference, facts, reason))
+        self.steps.append(RecordedStep(name, reference, facts, reason))
         return self.steps[-1]
 
-    def refused(self, refusal: Refusal) -> Noted:
+    def refused(self, refusal: Refusal) -> RecordedStep:
         facts = {name: getattr(refusal, name) for name in ("description", "remedy", "detail", "sent", "expected")}
         return self.note(self.stage, facts, refusal.reason)
 
@@ -64,9 +74,10 @@ class Trail:
 current: ContextVar[Trail | None] = ContextVar("authsrv_trail", default=None)
 
 
-def about(**known: str | None) -> None:
+def about(**fields: str | None) -> None:
+    """Set fields of the current request's `Trail`, such as `user`, `client_id` or `stage`."""
     if trail := current.get():
-        vars(trail).update(known)
+        vars(trail).update(fields)
 
 
 def about_grant(grant: Grant) -> None:
@@ -74,7 +85,7 @@ def about_grant(grant: Grant) -> None:
 
 
 def identify(*parts: str) -> str:
-    """Join the attempt that these name, and return its id."""
+    """Assign the current request to the attempt whose id derives from `parts`, and return that id."""
     trail = current.get()
     attempt_id = trail.id_for(*parts) if trail else ""
     about(attempt_id=attempt_id)
@@ -82,5 +93,6 @@ def identify(*parts: str) -> str:
 
 
 def passed(name: str, detail: str = "") -> None:
+    """Record that the current request passed a step."""
     if trail := current.get():
         trail.note(name, {"detail": detail})

@@ -1,4 +1,4 @@
-"""Records: the audit log, notifications, and the one place where refusals are reported."""
+"""Writing audit entries, queueing webhook notifications and reporting refusals."""
 
 import logging
 from datetime import UTC, datetime
@@ -15,9 +15,13 @@ from authsrv.protocol.errors import Refusal
 
 log = logging.getLogger("authsrv.refusals")
 
-SERVER, CLI = "server", "cli"
+# The audit log's names for actors that are not users.
+SERVER = "server"
+CLI = "cli"
+
 MAX_DELIVERIES = 1000
-_just_logged: TTLCache[str, bool] = TTLCache(1000, 10, clock.ticks)
+DELIVERY_LIFETIME = 2 * 86400
+_recently_logged: TTLCache[str, bool] = TTLCache(1000, 10, clock.ticks)
 
 
 def actor(user: User) -> str:
@@ -25,43 +29,43 @@ def actor(user: User) -> str:
 
 
 def audit(db: Session, actor: str, action: str, target: str, **details: object) -> None:
-    """Written in the transaction that it describes, so both happen or neither does. Never pass a secret."""
+    """Add an audit entry in the same transaction as the change that it describes. Never pass a secret."""
     db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
 
 
 def notify(db: Session, kind: str, summary: str, only: str | None = None, **data: object) -> None:
-    """Queue a message for every webhook. `text` is what chat services show."""
+    """Queue a message for every webhook, or just for the webhook whose id is `only`."""
     now = clock.now()
-    # Chat services read <...> as a link or a mention, and part of the summary is a stranger's.
-    shown = summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # Chat services display `text`, and read <...> in it as a link or a mention. The summary may hold untrusted text.
+    escaped_summary = summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     message = {
         "type": kind,
         "timestamp": datetime.fromtimestamp(int(now), UTC).isoformat(),
-        "text": shown,
+        "text": escaped_summary,
         "data": data,
     }
-    for webhook_id in [only] if only else db.scalars(select(Webhook.id)).all():
-        db.add(
-            Delivery(
-                webhook_id=webhook_id, body=jsontext.dumps(message).decode(), due_at=now, expires_at=now + 2 * 86400
-            )
-        )
+    webhook_ids = [only] if only else db.scalars(select(Webhook.id)).all()
+    for webhook_id in webhook_ids:
+        body = jsontext.dumps(message).decode()
+        db.add(Delivery(webhook_id=webhook_id, body=body, due_at=now, expires_at=now + DELIVERY_LIFETIME))
         surplus = select(Delivery.id).order_by(Delivery.expires_at.desc()).offset(MAX_DELIVERIES)
         db.execute(delete(Delivery).where(Delivery.id.in_(surplus)))
 
 
 def report(refusal: Refusal) -> str:
-    """Tell the operator, in the log and the timeline, and return the reference by which they can find it."""
-    trail = attempts.current.get() or attempts.Trail(lambda *_: secret.new())
-    noted = trail.refused(refusal)
-    if noted.reference not in _just_logged:
-        _just_logged[noted.reference] = True
-        line = " | ".join(f"{name}: {value}" for name, value in noted.facts.items())
+    """Record a refusal in the log and the timeline, and return the reference by which an operator can find it."""
+    trail = attempts.current.get()
+    if trail is None:  # Outside a request there is no timeline, so the reference is random.
+        trail = attempts.Trail(mac=lambda *_: secret.new())
+    step = trail.refused(refusal)
+    if step.reference not in _recently_logged:
+        _recently_logged[step.reference] = True
+        line = " | ".join(f"{name}: {value}" for name, value in step.facts.items())
         log.warning(
             "refused [%s] %s | %s",
-            noted.reference,
+            step.reference,
             refusal.reason,
             line,
-            extra={"fields": {"reference": noted.reference, "reason": refusal.reason}},
+            extra={"fields": {"reference": step.reference, "reason": refusal.reason}},
         )
-    return noted.reference
+    return step.reference

@@ -1,4 +1,4 @@
-"""The log: lines for a person at a terminal, or JSON for a collector."""
+"""Log output, as plain lines for a terminal or as JSON for a log collector."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from authsrv.core.records import attempts
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         trail = attempts.current.get()
         entry = {
@@ -19,13 +19,14 @@ class _Json(logging.Formatter):
             "request_id": trail and trail.request_id,
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
-        return json.dumps({name: value for name, value in entry.items() if value} | getattr(record, "fields", {}))
+        present = {name: value for name, value in entry.items() if value}
+        return json.dumps(present | getattr(record, "fields", {}))
 
 
-def configure(form: str) -> None:
+def configure(log_format: str) -> None:
     handler = logging.StreamHandler()
-    as_json = form == "json" or (form == "auto" and not sys.stderr.isatty())
-    handler.setFormatter(_Json() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    # Only our own loggers go below WARNING: there, libraries log URLs and tokens.
+    as_json = log_format == "json" or (log_format == "auto" and not sys.stderr.isatty())
+    handler.setFormatter(_JsonFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    # Libraries stay at WARNING, because they log URLs and tokens at lower levels.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("authsrv").setLevel(logging.INFO)

@@ -1,7 +1,10 @@
-"""Storing attempts. They are buffered, bounded and expire, and a stranger's can never push out a user's."""
+"""Storing attempts and their steps.
+
+Attempts are buffered in memory, written in batches, limited in number, and expire. Anonymous attempts have quotas of
+their own, so that they can never push out a user's.
+"""
 
 from collections import Counter, deque
-from typing import Any
 
 from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session
@@ -9,63 +12,87 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core.db.models import Attempt, Step, Tally
 from authsrv.core.db.statements import insert_new, upsert
-from authsrv.core.records.attempts import Trail
+from authsrv.core.records.attempts import RecordedStep, Trail
 
-LIFETIME, ANONYMOUS_LIFETIME = 30 * 86400, 86400
-MAX_ATTEMPTS, MAX_PER_USER, MAX_ANONYMOUS, MAX_STEPS = 50_000, 200, 1000, 30
-_BUFFERED, _ANONYMOUS_BUFFERED = 2000, 30
+LIFETIME = 30 * 86400
+ANONYMOUS_LIFETIME = 86400
+TALLY_LIFETIME_DAYS = 90
+MAX_ATTEMPTS = 50_000
+MAX_PER_USER = 200
+MAX_ANONYMOUS = 1000
+MAX_REFUSED_STEPS = 30
+_MAX_BUFFERED = 2000
+_MAX_BUFFERED_ANONYMOUS = 30
 CONNECTED = "connected"
 
 
 class Buffer:
-    """For the event loop's thread only."""
+    """Holds trails until the next batch is written. Use it only on the event loop's thread."""
 
     def __init__(self) -> None:
-        self._known: deque[Trail] = deque(maxlen=_BUFFERED)
+        self._with_user: deque[Trail] = deque(maxlen=_MAX_BUFFERED)
         self._anonymous: dict[str, Trail] = {}
 
     def add(self, trail: Trail) -> None:
         if trail.user:
-            self._known.append(trail)
-        elif same := self._anonymous.get(trail.steps[-1].reference):
-            same.steps[-1].times += 1
-        elif len(self._anonymous) < _ANONYMOUS_BUFFERED * (
-            2 if trail.steps[-1].reason else 1
-        ):  # Refusals have room kept.
-            self._anonymous[trail.steps[-1].reference] = trail
+            self._with_user.append(trail)
+            return
+        last_step = trail.steps[-1]
+        if earlier := self._anonymous.get(last_step.reference):
+            earlier.steps[-1].times += 1
+            return
+        capacity = _MAX_BUFFERED_ANONYMOUS
+        if last_step.reason:
+            capacity *= 2  # Refusals get extra room, so that successful requests cannot crowd them out.
+        if len(self._anonymous) < capacity:
+            self._anonymous[last_step.reference] = trail
 
     def take(self) -> list[Trail]:
-        trails = [*self._anonymous.values(), *self._known]
-        self._known.clear()
+        """Empty the buffer, and return what it held."""
+        trails = [*self._anonymous.values(), *self._with_user]
+        self._with_user.clear()
         self._anonymous.clear()
         return trails
 
 
 def store(db: Session, trails: list[Trail]) -> None:
+    """Write a batch of trails, update the daily tallies and enforce the quotas."""
     by_attempt: dict[str, list[Trail]] = {}
     for trail in trails:
         by_attempt.setdefault(trail.attempt_id or "", []).append(trail)
+
+    def registrations_first(attempt_id: str) -> tuple[bool, str]:
+        """A registration is stored first, so that a later attempt in the same batch can adopt its steps."""
+        first_step = by_attempt[attempt_id][0].steps[0]
+        return first_step.name != "registration", attempt_id
+
     counts: Counter[str] = Counter()
-    # Registrations first, so that an attempt in the same batch can take theirs over.
-    for attempt_id in sorted(by_attempt, key=lambda one: (by_attempt[one][0].steps[0].name != "registration", one)):
+    for attempt_id in sorted(by_attempt, key=registrations_first):
         _store_attempt(db, attempt_id, by_attempt[attempt_id], counts)
-    today = int(clock.now() // 86400)
-    for kind, count in sorted(counts.items()):
-        row = upsert(db, Tally).values(
-            key=f"{today} {kind}", day=today, kind=kind, count=count, expires_at=(today + 90) * 86400
-        )
-        db.execute(row.on_conflict_do_update(index_elements=[Tally.key], set_={"count": Tally.count + count}))
+    _add_to_tallies(db, counts)
     for user in {trail.user for trail in trails}:
         if user:
             trim(db, MAX_PER_USER, Attempt.user == user)
-        else:  # Apart, since anyone can start any number of attempts and leave them.
-            for refused in (Attempt.reason.is_not(None), Attempt.reason.is_(None)):
-                trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), refused)
+        else:
+            # Refused attempts have their own quota, since anyone can start any number of attempts and abandon them.
+            trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), Attempt.reason.is_not(None))
+            trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), Attempt.reason.is_(None))
 
 
-def trim(db: Session, keep: int, *which: ColumnElement[bool]) -> None:
-    surplus = select(Attempt.id).where(*which).order_by(Attempt.updated_at.desc()).offset(keep)
+def trim(db: Session, keep: int, *conditions: ColumnElement[bool]) -> None:
+    """Delete all but the `keep` newest of the attempts that meet the conditions."""
+    surplus = select(Attempt.id).where(*conditions).order_by(Attempt.updated_at.desc()).offset(keep)
     db.execute(delete(Attempt).where(Attempt.id.in_(surplus)))
+
+
+def _add_to_tallies(db: Session, counts: Counter[str]) -> None:
+    today = int(clock.now() // 86400)
+    expires_at = (today + TALLY_LIFETIME_DAYS) * 86400
+    for kind, count in sorted(counts.items()):
+        insert = upsert(db, Tally).values(
+            key=f"{today} {kind}", day=today, kind=kind, count=count, expires_at=expires_at
+        )
+        db.execute(insert.on_conflict_do_update(index_elements=[Tally.key], set_={"count": Tally.count + count}))
 
 
 def _store_attempt(db: Session, attempt_id: str, trails: list[Trail], counts: Counter[str]) -> None:
@@ -74,30 +101,63 @@ def _store_attempt(db: Session, attempt_id: str, trails: list[Trail], counts: Co
     attempt = db.get_one(Attempt, attempt_id, with_for_update=True)
     for trail in trails:
         if attempt.user and not trail.user:
-            continue  # Anyone who has seen the URL can send it again.
-        for name in ("user", "client_id", "resource"):
-            setattr(attempt, name, getattr(trail, name) or getattr(attempt, name))
-    registration = trails[0].id_for("registration", attempt.client_id or "")
-    if is_new and registration != attempt_id and any(noted.name == "request" for noted in trails[0].steps):
-        db.execute(update(Step).where(Step.attempt_id == registration).values(attempt_id=attempt_id))
-        db.execute(delete(Attempt).where(Attempt.id == registration))
-    steps = {step.reference: step for step in db.scalars(select(Step).where(Step.attempt_id == attempt_id))}
-    for noted in (noted for trail in trails for noted in trail.steps):
-        step = steps.get(noted.reference)
-        if step is None:
-            known: dict[str, Any] = {"name": noted.name, "reference": noted.reference, "reason": noted.reason}
-            step = steps[noted.reference] = Step(attempt_id=attempt_id, first_at=noted.at, at=0, times=0, **known)
-            db.add(step)
-            # Counted once for each attempt, so that a client which retries all night does not drown the chart.
-            if noted.reason or noted.name == "token":
-                counts[noted.reason or CONNECTED] += 1
-        step.times, step.at, step.facts = step.times + noted.times, max(step.at, noted.at), noted.facts
-    db.flush()
-    ordered = sorted(steps.values(), key=lambda step: step.at)
-    for surplus in [step for step in ordered if step.reason][:-MAX_STEPS]:
+            continue  # Anyone who has seen the URL can send it again, and must not relabel a user's attempt.
+        attempt.user = trail.user or attempt.user
+        attempt.client_id = trail.client_id or attempt.client_id
+        attempt.resource = trail.resource or attempt.resource
+    if is_new:
+        _adopt_registration(db, attempt, trails[0])
+    recorded_steps = [step for trail in trails for step in trail.steps]
+    steps = _merge_steps(db, attempt_id, recorded_steps, counts)
+    refused_steps = [step for step in steps if step.reason]
+    for surplus in refused_steps[:-MAX_REFUSED_STEPS]:
         db.delete(surplus)
-    last = ordered[-1]
-    connected = any(step.name in ("token", "tool call") and not step.reason for step in ordered)
-    attempt.outcome = "refused" if last.reason else CONNECTED if connected else "unfinished"
-    attempt.step, attempt.reason, attempt.updated_at = last.name, last.reason, last.at
+    last = steps[-1]
+    attempt.outcome = _outcome(steps)
+    attempt.step = last.name
+    attempt.reason = last.reason
+    attempt.updated_at = last.at
     attempt.expires_at = last.at + (LIFETIME if attempt.user else ANONYMOUS_LIFETIME)
+
+
+def _adopt_registration(db: Session, attempt: Attempt, first_trail: Trail) -> None:
+    """Move the steps of a client's registration into the attempt that makes its first authorization request."""
+    registration_id = first_trail.id_for("registration", attempt.client_id or "")
+    if registration_id != attempt.id and any(step.name == "request" for step in first_trail.steps):
+        db.execute(update(Step).where(Step.attempt_id == registration_id).values(attempt_id=attempt.id))
+        db.execute(delete(Attempt).where(Attempt.id == registration_id))
+
+
+def _merge_steps(db: Session, attempt_id: str, recorded_steps: list[RecordedStep], counts: Counter[str]) -> list[Step]:
+    """Merge new steps with the stored ones, and return them all, oldest first. New outcomes are added to `counts`."""
+    steps = {step.reference: step for step in db.scalars(select(Step).where(Step.attempt_id == attempt_id))}
+    for recorded in recorded_steps:
+        step = steps.get(recorded.reference)
+        if step is None:
+            step = Step(
+                attempt_id=attempt_id,
+                name=recorded.name,
+                reference=recorded.reference,
+                reason=recorded.reason,
+                first_at=recorded.at,
+                at=0,
+                times=0,
+            )
+            steps[recorded.reference] = step
+            db.add(step)
+            # Repeats are not counted, so that a client which retries all night does not dominate the chart.
+            if recorded.reason or recorded.name == "token":
+                counts[recorded.reason or CONNECTED] += 1
+        step.times += recorded.times
+        step.at = max(step.at, recorded.at)
+        step.facts = recorded.facts
+    db.flush()
+    return sorted(steps.values(), key=lambda step: step.at)
+
+
+def _outcome(steps: list[Step]) -> str:
+    if steps[-1].reason:
+        return "refused"
+    if any(step.name in ("token", "tool call") and not step.reason for step in steps):
+        return CONNECTED
+    return "unfinished"
