@@ -27,7 +27,7 @@ _REMEDIES = {
 
 
 class TransientRefusal(Refusal):
-    """A failed download that may pass. Existing grants go on with the last good copy."""
+    """A download failed for a reason that may be temporary. Existing grants keep working with the last good copy."""
 
 
 class WrongIdRefusal(Refusal):
@@ -37,7 +37,7 @@ class WrongIdRefusal(Refusal):
 @dataclass(frozen=True)
 class Download:
     metadata: metadata.Metadata | None
-    """Absent when the stored copy is still good."""
+    """None if the server said that the stored copy is still current."""
     etag: str | None
     lifetime: float
 
@@ -47,21 +47,25 @@ def is_stale(client: Client) -> bool:
 
 
 async def download(fetcher: Fetcher, url: str, etag: str | None) -> Download:
+    """Fetch and validate a client's metadata document. `etag` is that of the stored copy, if there is one."""
     try:
         fetched = await fetcher.get(url, accept="application/json", limit=MAX_BYTES, etag=etag)
         lifetime = caching.lifetime(fetched.headers, clock.now())
         if fetched.body is None:
             return Download(None, etag, lifetime)
-        # A host that serves its users' uploads as text or images must not lend them its name.
-        if not _JSON_TYPE.fullmatch(fetched.headers.get("content-type", "").partition(";")[0].strip().lower()):
+        # Some hosts serve their users' uploads as text or images. An upload must not pass for that host's own client.
+        media_type = fetched.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if not _JSON_TYPE.fullmatch(media_type):
             raise InputError("it is not served as application/json")
-        etag = fetched.headers.get("etag", "")
-        return Download(metadata.parse_document(fetched.body, url), etag if _ETAG.fullmatch(etag) else None, lifetime)
+        parsed = metadata.parse_document(fetched.body, url)
+        new_etag = fetched.headers.get("etag", "")
+        return Download(parsed, new_etag if _ETAG.fullmatch(new_etag) else None, lifetime)
     except (FetchError, InputError) as error:
         raise _refusal("document", url, error) from None
 
 
 async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]], float]:
+    """Fetch a client's key set. Return its usable keys, and the number of seconds for which to cache them."""
     try:
         fetched = await fetcher.get(url, accept="application/json", limit=MAX_BYTES)
         keys = jwt.public_keys(jsontext.load_object(fetched.body or b""))
@@ -71,15 +75,16 @@ async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]
 
 
 def _refusal(what: Literal["document", "key set"], url: str, error: FetchError | InputError) -> Refusal:
-    ask_makers = f"The client's makers must mend the {what}. Until then, you can pin a corrected document."
+    default_remedy = f"The client's makers must mend the {what}. Until then, you can pin a corrected document."
     unreachable: Reason = "unreachable document" if what == "document" else "unreachable key set"
     unusable: Reason = "unusable document" if what == "document" else "unusable key set"
     if isinstance(error, FetchError):
-        return (TransientRefusal if error.transient else Refusal)(
+        refusal_class = TransientRefusal if error.transient else Refusal
+        return refusal_class(
             "invalid_client",
             f"The app's {what} could not be loaded: {error.public}.",
             reason="barred address" if error.reason == "barred address" else unreachable,
-            remedy=_REMEDIES.get(error.reason, ask_makers),
+            remedy=_REMEDIES.get(error.reason, default_remedy),
             detail=f"{url}: {error.detail}",
         )
     description = f"The app's {what} cannot be used: {error}."
@@ -88,24 +93,19 @@ def _refusal(what: Literal["document", "key set"], url: str, error: FetchError |
             "invalid_client",
             description,
             reason="document id differs",
-            remedy=ask_makers,
+            remedy=default_remedy,
             sent=error.claimed,
             expected=url,
         )
-    return Refusal("invalid_client", description, reason=unusable, remedy=ask_makers, detail=url)
+    return Refusal("invalid_client", description, reason=unusable, remedy=default_remedy, detail=url)
 
 
 def store(db: Session, url: str, download: Download) -> None:
+    """Create or update a document client from a download. A pinned client is left unchanged."""
     if download.metadata and db.get(Client, url) is None:
-        # Another process may be storing the same document.
-        insert_new(
-            db,
-            Client,
-            id=url,
-            kind="document",
-            expires_at=lookup.make_room(db, "document"),
-            **asdict(download.metadata),
-        )
+        expires_at = lookup.make_room(db, "document")
+        # Another process may be storing the same document, in which case this inserts nothing.
+        insert_new(db, Client, id=url, kind="document", expires_at=expires_at, **asdict(download.metadata))
     client = db.get(Client, url, with_for_update={"key_share": True})
     if client is None or client.pinned:
         return
@@ -113,6 +113,8 @@ def store(db: Session, url: str, download: Download) -> None:
         with changes.watching(db, client, events.SERVER):
             download.metadata.apply(client)
     now = clock.now()
-    client.etag, client.fetched_at, client.fresh_until = download.etag, now, now + download.lifetime
+    client.etag = download.etag
+    client.fetched_at = now
+    client.fresh_until = now + download.lifetime
     if client.expires_at is not None:
         client.expires_at = max(client.expires_at, now + lookup.UNUSED_LIFETIME)

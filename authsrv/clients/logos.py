@@ -13,8 +13,10 @@ from authsrv.core.outbound.fetch import FetchError
 from authsrv.protocol import secret
 
 MAX_BYTES = 256 * 1024
-# Known by their first bytes, whatever the server calls them. SVG is absent because it can hold script.
-_RASTER = {
+LIFETIME = 86400
+RETRY_AFTER = 3600
+# The format is recognised by its first bytes, whatever the Content-Type says. SVG is left out, as it can hold script.
+_SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
     "image/gif": re.compile(rb"GIF8[79]a"),
@@ -22,25 +24,35 @@ _RASTER = {
 }
 
 
-def _source(client: Client | None) -> str | None:
-    """A registered client's logo would prove nothing, and a pinned document causes no fetch."""
-    return client.details.get("logo_uri") if client and client.kind == "document" and not client.pinned else None
+def _logo_uri(client: Client | None) -> str | None:
+    """Return the URL of the client's logo, if we may fetch it.
+
+    A registered client's logo would prove nothing, and nothing is ever fetched for a pinned document.
+    """
+    if client is None or client.kind != "document" or client.pinned:
+        return None
+    return client.details.get("logo_uri")
 
 
-def _due(db: Session, client_id: str) -> str | None:
-    source, logo = _source(db.get(Client, client_id)), db.get(Logo, client_id)
-    return None if logo and logo.source == source and logo.fresh_until > clock.now() else source
+def _uri_to_fetch(db: Session, client_id: str) -> str | None:
+    """Return the URL of the client's logo, unless the stored copy is still fresh."""
+    source = _logo_uri(db.get(Client, client_id))
+    logo = db.get(Logo, client_id)
+    if logo and logo.source == source and logo.fresh_until > clock.now():
+        return None
+    return source
 
 
 async def freshen(instance: Instance, client_id: str) -> None:
-    """A logo that cannot be had is simply not shown."""
+    """Fetch the client's logo if it is missing or stale. A failure is no error: the logo is just not shown."""
 
     async def download() -> None:
-        source = await instance.database.read(_due, client_id)
+        source = await instance.database.read(_uri_to_fetch, client_id)
         if source is None:
             return
         try:
-            image = (await instance.fetcher.get(source, accept=", ".join(_RASTER), limit=MAX_BYTES)).body or b""
+            fetched = await instance.fetcher.get(source, accept=", ".join(_SIGNATURES), limit=MAX_BYTES)
+            image = fetched.body or b""
         except FetchError:
             image = b""
         await instance.database.write(_store, client_id, source, image)
@@ -49,13 +61,14 @@ async def freshen(instance: Instance, client_id: str) -> None:
 
 
 def _store(db: Session, client_id: str, source: str, image: bytes) -> None:
-    media_type = next((name for name, start in _RASTER.items() if start.match(image)), None)
+    """Store an image. One that is unusable is stored empty, so that it is not fetched again for a while."""
+    media_type = next((name for name, signature in _SIGNATURES.items() if signature.match(image)), None)
     values = {
         "id": secret.new_id(),
         "source": source,
         "media_type": media_type,
         "image": image if media_type else b"",
-        "fresh_until": clock.now() + (86400 if media_type else 3600),
+        "fresh_until": clock.now() + (LIFETIME if media_type else RETRY_AFTER),
     }
     if db.get(Client, client_id):
         insert = upsert(db, Logo).values(client_id=client_id, **values)
@@ -63,8 +76,11 @@ def _store(db: Session, client_id: str, source: str, image: bytes) -> None:
 
 
 def id_for(db: Session, client: Client) -> str | None:
+    """Return the id under which the client's current logo is served, or None if it has no usable logo."""
     logo = db.get(Logo, client.id)
-    return logo.id if logo and logo.media_type and logo.source == client.details.get("logo_uri") else None
+    if logo and logo.media_type and logo.source == client.details.get("logo_uri"):
+        return logo.id
+    return None
 
 
 def find(db: Session, logo_id: str) -> Logo | None:

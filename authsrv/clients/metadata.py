@@ -1,4 +1,4 @@
-"""Client metadata (RFC 7591 §2), from a document or a registration. The usable part is kept."""
+"""Parsing client metadata (RFC 7591 §2) from a document or a registration. Unusable optional members are dropped."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +15,8 @@ from authsrv.protocol.grant_types import CODE, DEVICE, JWT_BEARER, MACHINE, REFR
 
 MAX_REDIRECTS = 64
 MAX_KEPT_BYTES = 16 * 1024
-NONE, PRIVATE_KEY = "none", "private_key_jwt"
+NONE = "none"
+PRIVATE_KEY = "private_key_jwt"
 SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 AUTH_METHODS = (NONE, *SECRET_METHODS, PRIVATE_KEY)
 _DETAILS = ("client_uri", "logo_uri", "tos_uri", "policy_uri", "software_id", "software_version", "application_type")
@@ -24,6 +25,14 @@ ID_TOKEN_ALGORITHM = "id_token_signed_response_alg"
 
 class RedirectError(InputError):
     """RFC 7591 §3.2.2 gives bad redirects an error code of their own."""
+
+
+class WrongIdError(InputError):
+    """A document's `client_id` is not its URL. If it claims another id, the URL now belongs to another client."""
+
+    def __init__(self, claimed: object) -> None:
+        super().__init__("its client_id is not exactly the URL that it is served at")
+        self.claimed = claimed if isinstance(claimed, str) else None
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,10 @@ class Metadata:
     require_dpop: bool
 
     def apply(self, client: Client) -> None:
+        """Copy this metadata to a client's row."""
         values = asdict(self)
         if self.jwks_uri and self.jwks_uri == client.jwks_uri:
-            del values["keys"]  # The ones fetched from there still hold.
+            del values["keys"]  # The keys that were fetched from that URL are still valid.
         else:
             client.keys_fetched_at = client.keys_fresh_until = 0
         for name, value in values.items():
@@ -49,48 +59,44 @@ class Metadata:
 
 
 def parse_document(raw: bytes, url: str) -> Metadata:
-    members = _present(jsontext.load_object(raw))
+    members = _without_empty_members(jsontext.load_object(raw))
     if members.get("client_id") != url:
         raise WrongIdError(members.get("client_id"))
     # Anyone can read a document, so it can hold no secret.
     if "client_secret" in members or "client_secret_expires_at" in members:
         raise InputError("a document may not hold client_secret or client_secret_expires_at")
-    declared = _declared_methods(members) or [NONE]
-    if any(method.startswith("client_secret") for method in declared):
+    declared_methods = _declared_methods(members) or [NONE]
+    if any(method.startswith("client_secret") for method in declared_methods):
         raise InputError("a document may not use a shared secret; use none or private_key_jwt")
-    if not _name(members):
+    if not _client_name(members):
         raise InputError("client_name is missing")
-    return _parse(members, declared, (CODE, DEVICE, JWT_BEARER, MACHINE))
-
-
-class WrongIdError(InputError):
-    """The document is not this client's. One that names another id has changed hands."""
-
-    def __init__(self, claimed: object) -> None:
-        super().__init__("its client_id is not exactly the URL that it is served at")
-        self.claimed = claimed if isinstance(claimed, str) else None
+    return _parse(members, declared_methods, (CODE, DEVICE, JWT_BEARER, MACHINE))
 
 
 def parse_registration(members: Mapping[str, Any]) -> Metadata:
-    members = _present(members)
-    declared = _declared_methods(members) or [SECRET_METHODS[0]]
-    # A registration has one method. A public client must get no secret, since some would then send it.
-    chosen = members.get("token_endpoint_auth_method") or next((m for m in declared if m in AUTH_METHODS), declared[0])
-    return _parse(members, [chosen], (CODE, DEVICE))
+    members = _without_empty_members(members)
+    declared_methods = _declared_methods(members) or [SECRET_METHODS[0]]
+    # A registration has exactly one method. A public client must get no secret, since some would then send it.
+    method = members.get("token_endpoint_auth_method")
+    if not method:
+        supported = [name for name in declared_methods if name in AUTH_METHODS]
+        method = supported[0] if supported else declared_methods[0]
+    return _parse(members, [method], (CODE, DEVICE))
 
 
-def _present(members: Mapping[str, Any]) -> dict[str, Any]:
+def _without_empty_members(members: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in members.items() if value not in (None, "", [], {})}
 
 
 def _strings(members: Mapping[str, Any], name: str) -> list[str]:
     value = members.get(name, [])
     if not isinstance(value, list):
-        raise (RedirectError if name == "redirect_uris" else InputError)(f"{name} must be a list of strings")
+        error_class = RedirectError if name == "redirect_uris" else InputError
+        raise error_class(f"{name} must be a list of strings")
     return list(dict.fromkeys(item for item in value if isinstance(item, str)))
 
 
-def _name(members: Mapping[str, Any]) -> str:
+def _client_name(members: Mapping[str, Any]) -> str:
     name = members.get("client_name")
     return text.clean(name, 80) if isinstance(name, str) else ""
 
@@ -102,56 +108,68 @@ def _declared_methods(members: Mapping[str, Any]) -> list[str]:
         raise InputError("token_endpoint_auth_method must be a string")
     if single and listed and single not in listed:
         raise InputError("token_endpoint_auth_method is not among token_endpoint_auth_methods_supported")
-    return listed or ([single] if single else [])
+    if listed:
+        return listed
+    return [single] if single else []
 
 
-def _parse(members: Mapping[str, Any], declared: list[str], usable_grants: tuple[str, ...]) -> Metadata:
-    """Declaring a grant type does not give it: all but the code flow also need an admin's word."""
-    grants = [name for name in usable_grants if name in (_strings(members, "grant_types") or [CODE])]
+def _parse(members: Mapping[str, Any], declared_methods: list[str], allowed_grants: tuple[str, ...]) -> Metadata:
+    """Parse the members that documents and registrations have in common.
+
+    Declaring a grant type does not entitle a client to it. All but the authorization code also need an admin to agree.
+    """
+    declared_grants = _strings(members, "grant_types") or [CODE]
+    grants = [name for name in allowed_grants if name in declared_grants]
     if not grants:
         raise InputError("grant_types must include authorization_code")
     if CODE in grants and "code" not in (_strings(members, "response_types") or ["code"]):
         raise InputError("response_types must include code")
     jwks_uri, keys = parse_keys(members)
-    methods = [method for method in declared if method in AUTH_METHODS]
+    methods = [method for method in declared_methods if method in AUTH_METHODS]
     if not methods:
         raise InputError(f"token_endpoint_auth_method must be one of {', '.join(AUTH_METHODS)}")
     if not (jwks_uri or keys):
         methods = [method for method in methods if method != PRIVATE_KEY]
         if not methods:
             raise InputError("private_key_jwt needs an https jwks_uri, or a usable key in jwks")
-    listed = members.get("post_logout_redirect_uris")
-    logout_uris = _usable([uri for uri in listed if isinstance(uri, str)])[0] if isinstance(listed, list) else []
-    redirect_uris = _redirects(members) if CODE in grants else []
-    bound = members.get("dpop_bound_access_tokens") is True
     kept = Metadata(
-        _name(members),
-        redirect_uris,
-        methods,
-        [*grants, REFRESH],
-        jwks_uri,
-        keys,
-        _details(members),
-        logout_uris,
-        bound,
+        name=_client_name(members),
+        redirect_uris=_redirect_uris(members) if CODE in grants else [],
+        auth_methods=methods,
+        grant_types=[*grants, REFRESH],
+        jwks_uri=jwks_uri,
+        keys=keys,
+        details=_details(members),
+        logout_uris=_logout_uris(members),
+        require_dpop=members.get("dpop_bound_access_tokens") is True,
     )
     if len(jsontext.dumps(asdict(kept))) > MAX_KEPT_BYTES:
         raise InputError(f"its redirects, keys and links come to more than {MAX_KEPT_BYTES // 1024} KiB")
     return kept
 
 
-def _redirects(members: Mapping[str, Any]) -> list[str]:
+def _redirect_uris(members: Mapping[str, Any]) -> list[str]:
     listed = _strings(members, "redirect_uris")
     if not 0 < len(listed) <= MAX_REDIRECTS:
         raise RedirectError(f"redirect_uris must list 1 to {MAX_REDIRECTS} URIs")
-    usable, problems = _usable(listed)
+    usable, problems = _parse_redirects(listed)
     if not usable:
         raise RedirectError(problems[0])
     return usable
 
 
-def _usable(listed: list[str]) -> tuple[list[str], list[str]]:
-    usable, problems = [], []
+def _logout_uris(members: Mapping[str, Any]) -> list[str]:
+    listed = members.get("post_logout_redirect_uris")
+    if not isinstance(listed, list):
+        return []
+    usable, _ = _parse_redirects([uri for uri in listed if isinstance(uri, str)])
+    return usable
+
+
+def _parse_redirects(listed: list[str]) -> tuple[list[str], list[str]]:
+    """Return the usable URIs, and a message for each of the others."""
+    usable = []
+    problems = []
     for raw in listed[:MAX_REDIRECTS]:
         try:
             usable.append(redirects.parse_registered(raw.strip()).uri)
@@ -161,6 +179,7 @@ def _usable(listed: list[str]) -> tuple[list[str], list[str]]:
 
 
 def parse_keys(members: Mapping[str, Any]) -> tuple[str | None, list[dict[str, str]]]:
+    """Return the `jwks_uri` and the inline keys. A client has at most one of the two."""
     if "jwks" in members and "jwks_uri" in members:
         raise InputError("jwks and jwks_uri may not both be given")
     if "jwks" in members:
@@ -173,8 +192,10 @@ def parse_keys(members: Mapping[str, Any]) -> tuple[str | None, list[dict[str, s
 
 
 def _details(members: Mapping[str, Any]) -> dict[str, Any]:
-    """An allowlist. Authlib judges each member alone, so that one bad link costs only itself."""
-    details = {ID_TOKEN_ALGORITHM: "ES256"} if members.get(ID_TOKEN_ALGORITHM) == "ES256" else {}
+    """Return the valid optional members that we keep. Each is validated alone, so a bad one does not drop the rest."""
+    details = {}
+    if members.get(ID_TOKEN_ALGORITHM) == "ES256":
+        details[ID_TOKEN_ALGORITHM] = "ES256"
     for name in _DETAILS:
         value = members.get(name)
         if isinstance(value, str) and value == text.clean(value, urls.MAX_LENGTH):

@@ -16,6 +16,7 @@ INITIAL_TOKEN = "initial_access_token_digest"
 
 
 def parse(body: bytes, client_id: str | None = None) -> Metadata:
+    """Parse the body of a registration request, or of a request to update `client_id`."""
     try:
         members = jsontext.load_object(body)
         if client_id and members.get("client_id") not in (client_id, None):
@@ -32,6 +33,7 @@ def parse(body: bytes, client_id: str | None = None) -> Metadata:
 
 
 def require_open(db: Session, unverified_token: str) -> None:
+    """Refuse if registration is off, or if it needs an initial access token and this is not the one."""
     mode = rulebook.load(db).options.registration
     if mode == "off":
         raise Refusal(
@@ -51,22 +53,24 @@ def require_open(db: Session, unverified_token: str) -> None:
         )
 
 
-def register(db: Session, issuer: str, asked: Metadata, unverified_token: str) -> dict[str, Any]:
+def register(db: Session, issuer: str, requested: Metadata, unverified_token: str) -> dict[str, Any]:
+    """Register a client, and return the registration response."""
     require_open(db, unverified_token)
     token = secret.new("authsrv_reg_")
     client = Client(id=secret.new_id(), kind="registered", registration_digest=secret.digest(token))
-    asked.apply(client)
-    issued = _settle_secret(client)
+    requested.apply(client)
+    secret_members = _issue_or_clear_secret(client)
     client.expires_at = lookup.make_room(db, client.kind)
     db.add(client)
     db.flush()
     attempts.identify("registration", client.id)
     attempts.about(client_id=client.id)
     attempts.passed("registration", " ".join(client.redirect_uris))
-    return describe(issuer, client, token) | issued
+    return describe(issuer, client, token) | secret_members
 
 
 def authenticate(db: Session, client_id: str, token: str) -> Client:
+    """Return the client if `token` is its registration access token."""
     client = lookup.find(db, client_id)
     if client is None or not secret.same(client.registration_digest or "", secret.digest(token)):
         raise Refusal(
@@ -79,16 +83,16 @@ def authenticate(db: Session, client_id: str, token: str) -> Client:
     return client
 
 
-def update(db: Session, issuer: str, client: Client, token: str, asked: Metadata) -> dict[str, Any]:
-    """Replaces the metadata and nothing else: what an admin set on the client stays."""
-    if asked.auth_methods == [metadata.NONE] != client.auth_methods:
+def update(db: Session, issuer: str, client: Client, token: str, requested: Metadata) -> dict[str, Any]:
+    """Replace the client's metadata. Anything that an admin set on the client is kept."""
+    if requested.auth_methods == [metadata.NONE] and client.auth_methods != [metadata.NONE]:
         raise Refusal(
             "invalid_client_metadata",
             "A client that authenticates cannot become a public one. Register a new client.",
             reason="unusable registration",
             remedy="Its refresh tokens would work without its secret, so the client must register again.",
         )
-    if set(asked.redirect_uris) != set(client.redirect_uris) and reviews.pending(db, client.id):
+    if set(requested.redirect_uris) != set(client.redirect_uris) and reviews.pending(db, client.id):
         raise Refusal(
             "invalid_redirect_uri",
             "The redirects cannot change while an admin is reviewing this client.",
@@ -96,11 +100,13 @@ def update(db: Session, issuer: str, client: Client, token: str, asked: Metadata
             remedy="Approve or reject the client as it stands.",
         )
     with changes.watching(db, client, f"client:{client.id}"):
-        asked.apply(client)
-    return describe(issuer, client, token) | _settle_secret(client)
+        requested.apply(client)
+    secret_members = _issue_or_clear_secret(client)
+    return describe(issuer, client, token) | secret_members
 
 
-def _settle_secret(client: Client) -> dict[str, Any]:
+def _issue_or_clear_secret(client: Client) -> dict[str, Any]:
+    """Make the client have a secret only if its method needs one. Return the response members for a new secret."""
     if client.auth_methods[0] not in metadata.SECRET_METHODS:
         client.secret_digest = None
     elif client.secret_digest is None:
@@ -111,7 +117,10 @@ def _settle_secret(client: Client) -> dict[str, Any]:
 
 
 def describe(issuer: str, client: Client, token: str) -> dict[str, Any]:
-    """Without `scope`: given one, the Python SDK registers again at every step-up."""
+    """Build the client information response (RFC 7591 §3.2.1).
+
+    It omits `scope`, which would make the MCP Python SDK register again at every step-up.
+    """
     members = {
         "client_id": client.id,
         "client_id_issued_at": int(client.created_at),

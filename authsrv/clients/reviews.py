@@ -1,4 +1,4 @@
-"""The queue of clients that wait for an admin."""
+"""The queue of clients that are waiting for an admin's review."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ MAX_REQUESTS = 2000
 
 @dataclass(frozen=True)
 class Review:
-    """Every request for one client."""
+    """All the pending review requests for one client, merged."""
 
     client: Client
     users: list[str]
@@ -29,11 +29,10 @@ class Review:
 
     @property
     def version(self) -> str:
-        """Changes with anything that an approval would cover."""
+        """A digest of everything that approving the client would cover. It changes when any of that does."""
         client = self.client
-        return secret.digest(
-            repr((client.redirect_uris, client.auth_methods, client.jwks_uri, sorted(self.resource_urls)))
-        )[:12]
+        covered = (client.redirect_uris, client.auth_methods, client.jwks_uri, sorted(self.resource_urls))
+        return secret.digest(repr(covered))[:12]
 
     @property
     def resource_urls(self) -> list[str]:
@@ -41,18 +40,24 @@ class Review:
 
 
 def ask(db: Session, user: User, client: Client, resource: Resource, fingerprint: str) -> None:
-    """A request is counted once, though its waiting page reloads itself."""
+    """Record that a user wants to connect a client to a resource, and notify webhooks if it was not yet queued.
+
+    `fingerprint` identifies the authorization request, so that it counts once although its waiting page reloads.
+    """
     now = clock.now()
-    key = {"client_id": client.id, "user_id": user.id, "resource_id": resource.id}
-    request = db.scalar(select(ReviewRequest).filter_by(**key)) or ReviewRequest(**key, times=0, fingerprints=[])
+    request = db.scalar(select(ReviewRequest).filter_by(client_id=client.id, user_id=user.id, resource_id=resource.id))
+    if request is None:
+        request = ReviewRequest(client_id=client.id, user_id=user.id, resource_id=resource.id, times=0, fingerprints=[])
     if fingerprint in request.fingerprints and request.expires_at > now:
         return
-    if not db.scalar(
+    already_pending = db.scalar(
         select(ReviewRequest.id).where(ReviewRequest.client_id == client.id, ReviewRequest.expires_at > now).limit(1)
-    ):
+    )
+    if not already_pending:
         summary = f"{user.name} asks to connect {lookup.label(client)} to {resource.url}."
         events.notify(db, "review.pending", summary, client_id=client.id, user=user.name, resource=resource.url)
-    request.times, request.expires_at = request.times + 1, now + LIFETIME
+    request.times += 1
+    request.expires_at = now + LIFETIME
     request.fingerprints = [fingerprint, *request.fingerprints[:9]]
     db.add(request)
     if client.expires_at is not None:
@@ -84,5 +89,6 @@ def _merge(requests: Sequence[ReviewRequest]) -> Review:
 
 
 def close(db: Session, client_id: str, resources: Sequence[Resource]) -> None:
+    """Remove the client's requests for these resources from the queue."""
     answered = ReviewRequest.resource_id.in_([resource.id for resource in resources])
     db.execute(delete(ReviewRequest).where(ReviewRequest.client_id == client_id, answered))
