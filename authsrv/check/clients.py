@@ -7,9 +7,23 @@ from typing import Literal
 from authsrv.check.results import Result
 
 INFERRED = "This is inferred from the clients' known behaviour. None of them was run."
-_STOP_ALL = (
-    *("reachable", "tls", "no-redirect", "host-accepted", "token-required", "resource-metadata", "resource-spelling"),
-    *("server-metadata", "https-urls", "code-flow", "token-endpoint", "pkce", "sign-in", "token-accepted"),
+
+# Each of these is a set of check names.
+_REQUIRED_BY_ALL = (
+    "reachable",
+    "tls",
+    "no-redirect",
+    "host-accepted",
+    "token-required",
+    "resource-metadata",
+    "resource-spelling",
+    "server-metadata",
+    "https-urls",
+    "code-flow",
+    "token-endpoint",
+    "pkce",
+    "sign-in",
+    "token-accepted",
 )
 _LOCAL = ("loopback-redirects",)
 _CHECKS_ISS = (*_LOCAL, "iss-returned")
@@ -17,31 +31,47 @@ _STRICT = (*_CHECKS_ISS, "issuer-spelling")
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownClient:
     name: str
     stopped_by: tuple[str, ...]
+    """The checks whose failure stops this client, besides those that stop every client."""
     document: Literal["built in", "if given", "never"] = "if given"
+    """Whether it has a metadata document of its own, can be configured with one, or cannot use one."""
     document_needs: tuple[str, ...] = ()
+    """The checks that must pass before it will use a document."""
     hindered_by: tuple[str, ...] = ()
+    """The checks whose failure may stop it."""
     hosted: bool = False
+    """Whether it connects from its maker's servers, rather than from the user's machine."""
 
 
 CLIENTS = (
-    Known("Python SDK 2", _CHECKS_ISS, document_needs=("iss-advertised", "public-clients")),
-    Known("Python SDK 2, OAuthClientProvider", _STRICT),
-    Known("Python SDK 1", _LOCAL),
-    Known("FastMCP", _STRICT),
-    Known("TypeScript SDK 1", _LOCAL),
-    Known("TypeScript SDK 2", _STRICT),
-    Known("mcp-remote", _STRICT, hindered_by=("challenge-on-every-method",)),
-    Known("Inspector", _STRICT),
-    Known("Codex", _CHECKS_ISS, "built in", ("public-clients",), ("challenge-on-every-method",)),
-    Known("Claude Code", _CHECKS_ISS, "built in", hindered_by=("resource-well-known",)),
-    Known("Gemini CLI", (*_CHECKS_ISS, "resource-exact", "same-origin"), "never", (), ("challenge-on-every-method",)),
-    Known("VS Code", _LOCAL, "built in"),
-    Known("Cursor", _LOCAL, "built in"),
-    Known("claude.ai", (), "built in", ("public-clients",), hosted=True),
-    Known("ChatGPT", (), "built in", hosted=True),
+    KnownClient("Python SDK 2", _CHECKS_ISS, document_needs=("iss-advertised", "public-clients")),
+    KnownClient("Python SDK 2, OAuthClientProvider", _STRICT),
+    KnownClient("Python SDK 1", _LOCAL),
+    KnownClient("FastMCP", _STRICT),
+    KnownClient("TypeScript SDK 1", _LOCAL),
+    KnownClient("TypeScript SDK 2", _STRICT),
+    KnownClient("mcp-remote", _STRICT, hindered_by=("challenge-on-every-method",)),
+    KnownClient("Inspector", _STRICT),
+    KnownClient(
+        "Codex",
+        _CHECKS_ISS,
+        document="built in",
+        document_needs=("public-clients",),
+        hindered_by=("challenge-on-every-method",),
+    ),
+    KnownClient("Claude Code", _CHECKS_ISS, document="built in", hindered_by=("resource-well-known",)),
+    KnownClient(
+        "Gemini CLI",
+        (*_CHECKS_ISS, "resource-exact", "same-origin"),
+        document="never",
+        hindered_by=("challenge-on-every-method",),
+    ),
+    KnownClient("VS Code", _LOCAL, document="built in"),
+    KnownClient("Cursor", _LOCAL, document="built in"),
+    KnownClient("claude.ai", (), document="built in", document_needs=("public-clients",), hosted=True),
+    KnownClient("ChatGPT", (), document="built in", hosted=True),
 )
 
 
@@ -52,18 +82,19 @@ class Expectation:
     why: str
 
 
-def expect(client: Known, results: Sequence[Result], *, private: bool) -> Expectation:
+def expect(client: KnownClient, results: Sequence[Result], *, private: bool) -> Expectation:
+    """Predict whether the client would connect. `private` says that the MCP server has a private address."""
     failed = {result.name for result in results if result.status == "failed"}
     passed = {result.name for result in results if result.status == "passed"}
-    if stopped := [name for name in (*_STOP_ALL, *client.stopped_by) if name in failed]:
+    if stopped := [name for name in (*_REQUIRED_BY_ALL, *client.stopped_by) if name in failed]:
         return Expectation(client.name, "no", f"stopped by {', '.join(stopped)}")
     if client.hosted and private:
         return Expectation(client.name, "no", "it calls from the internet, and this server's address is private")
-    by_document = client.document != "never" and passed.issuperset(("client-documents", *client.document_needs))
-    way = "by its document" if by_document and client.document == "built in" else "by registering"
-    if way == "by registering" and "registration" not in passed:
-        needed = "a document of its own" if by_document else "a client id from your admin"
+    can_use_document = client.document != "never" and passed.issuperset(("client-documents", *client.document_needs))
+    uses_own_document = can_use_document and client.document == "built in"
+    if not uses_own_document and "registration" not in passed:
+        needed = "a document of its own" if can_use_document else "a client id from your admin"
         return Expectation(client.name, "maybe", f"it cannot register, so it needs {needed}")
     if hindered := [name for name in (*client.hindered_by, "issuer-spelling") if name in failed]:
         return Expectation(client.name, "maybe", f"{', '.join(hindered)} may stop it")
-    return Expectation(client.name, "yes", way)
+    return Expectation(client.name, "yes", "by its document" if uses_own_document else "by registering")

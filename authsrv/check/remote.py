@@ -1,4 +1,4 @@
-"""Requests to servers that we know nothing about. The fetcher gives each a deadline and a size limit."""
+"""Requests to the servers under test, which are not trusted. The fetcher gives each a deadline and a size limit."""
 
 import asyncio
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ MAX_BODY = 256 * 1024
 class Reply:
     url: str
     status: int
-    """0 if there was no answer."""
+    """The status is 0 if there was no answer, and `failure` then says why."""
     headers: Mapping[str, str]
     body: bytes = b""
     failure: str = ""
@@ -30,7 +30,7 @@ class Reply:
 
     @property
     def json(self) -> dict[str, Any]:
-        """Empty unless the body is a JSON object."""
+        """The body as a JSON object, or an empty one if it is anything else."""
         try:
             return jsontext.load_object(self.body)
         except InputError:
@@ -38,47 +38,64 @@ class Reply:
 
     @property
     def is_redirect(self) -> bool:
-        return self.status // 100 == 3
+        return 300 <= self.status < 400
 
     @property
     def is_stream(self) -> bool:
         return self.headers.get("content-type", "").startswith("text/event-stream")
 
-    def lists(self, header: str) -> list[str]:
-        return [one.strip() for one in self.headers.get(header, "").lower().split(",")]
+    def header_values(self, name: str) -> list[str]:
+        """Split a comma-separated header into its values, in lower case."""
+        return [value.strip() for value in self.headers.get(name, "").lower().split(",")]
 
     def __str__(self) -> str:
-        said = " ".join(str(self.json[name]) for name in ("error", "error_description") if name in self.json)
-        where = f" to {self.headers.get('location')}" if self.is_redirect else f" ({said})" if said else ""
         url = self.url.partition("?")[0]
-        return text.clean(f"{url}: {self.failure}" if self.failure else f"{url} answered {self.status}{where}", 500)
+        if self.failure:
+            return text.clean(f"{url}: {self.failure}", 500)
+        summary = f"{url} answered {self.status}"
+        error = " ".join(str(self.json[name]) for name in ("error", "error_description") if name in self.json)
+        if self.is_redirect:
+            summary += f" to {self.headers.get('location')}"
+        elif error:
+            summary += f" ({error})"
+        return text.clean(summary, 500)
 
 
 @dataclass(frozen=True)
 class Remote:
+    """Sends requests, and reports a failure as a `Reply` instead of raising it."""
+
     fetcher: Fetcher
     private: bool
-    """Private addresses may be reached."""
+    """Whether requests may go to private addresses."""
 
     @classmethod
     async def at(cls, url: str, settings: Settings) -> "Remote":
-        """For a URL that the person at this machine typed. Each name is resolved once, so it cannot change sides."""
-        fetcher, known = Fetcher(settings), dict[str, list[Address]]()
+        """Return a `Remote` for a URL that was typed on this machine, and which may therefore be private.
+
+        Each host name is resolved only once, so that DNS rebinding cannot switch it between public and private.
+        """
+        resolved: dict[str, list[Address]] = {}
 
         async def resolve_once(host: str) -> list[Address]:
-            return known.get(host) or known.setdefault(host, await fetch.resolve(host))
+            # Of two concurrent lookups, `setdefault` keeps the first answer for both.
+            return resolved.get(host) or resolved.setdefault(host, await fetch.resolve(host))
 
+        fetcher = Fetcher(settings)
         fetcher.resolver = resolve_once
-        return await cls(fetcher, True).told_by(url)
+        return await cls(fetcher, private=True).for_urls_from(url)
 
-    async def told_by(self, url: str) -> "Remote":
-        """For URLs that this server names. A public server cannot steer us to a private address."""
+    async def for_urls_from(self, url: str) -> "Remote":
+        """Return the `Remote` with which to follow URLs that the server at `url` gives us.
+
+        Private addresses stay allowed only if that server is itself private. A public one cannot steer us to them.
+        """
         with suppress(OSError, InputError, UnicodeError):
             if self.private:
                 parsed = urls.parse(url)
                 async with asyncio.timeout(fetch.DEADLINE):
-                    found = [parsed.address] if parsed.address else await self.fetcher.resolver(parsed.host)
-                if found and not any(map(addresses.is_public, found)):
+                    host_addresses = [parsed.address] if parsed.address else await self.fetcher.resolver(parsed.host)
+                if host_addresses and not any(map(addresses.is_public, host_addresses)):
                     return self
         return replace(self, private=False)
 
@@ -91,15 +108,20 @@ class Remote:
         json: object = None,
         form: Mapping[str, str] | None = None,
     ) -> Reply:
-        """Of an event stream, it reads only the headers."""
-        sent, body = {"accept": "application/json", **(headers or {})}, None
+        """Send a request and return the reply. If it is an event stream, only its headers are read."""
+        request_headers = {"accept": "application/json", **(headers or {})}
+        body = None
         if json is not None:
-            sent["content-type"], body = "application/json", jsontext.dumps(json)
+            request_headers["content-type"] = "application/json"
+            body = jsontext.dumps(json)
         elif form is not None:
-            sent["content-type"], body = "application/x-www-form-urlencoded", urlencode(form).encode()
+            request_headers["content-type"] = "application/x-www-form-urlencoded"
+            body = urlencode(form).encode()
         try:
-            async with self.fetcher.open(method, url, sent, body, private=self.private) as response:
+            async with self.fetcher.open(method, url, request_headers, body, private=self.private) as response:
                 reply = Reply(url, response.status_code, response.headers)
-                return reply if reply.is_stream else replace(reply, body=await fetch.read(response, MAX_BODY))
+                if reply.is_stream:
+                    return reply
+                return replace(reply, body=await fetch.read(response, MAX_BODY))
         except FetchError as error:
             return Reply(url, 0, {}, failure=error.detail)

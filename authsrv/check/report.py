@@ -25,31 +25,41 @@ class Report:
 
     @property
     def fails_a_must(self) -> bool:
-        return any(one.level == "MUST" and one.status == "failed" for one in self.checks)
+        return any(result.level == "MUST" and result.status == "failed" for result in self.checks)
 
 
-def _score(results: Sequence[Result]) -> tuple[int, int]:
-    """A check that a failure kept from running counts as not passed."""
-    counted = [one for one in results if one.applies]
-    unmet = [one for one in counted if one.status != "passed"]
-    score = 100 * (len(counted) - len(unmet)) // len(counted)
-    return score, 1 if not unmet else 2 if score >= 80 and all(one.level != "MUST" for one in unmet) else 3
+def _score_and_tier(results: Sequence[Result]) -> tuple[int, int]:
+    """Return the percentage of applicable checks that passed, and a tier from 1 (the best) to 3.
+
+    A check that could not run because of another's failure counts as not passed.
+    """
+    applicable = [result for result in results if result.applies]
+    not_passed = [result for result in applicable if result.status != "passed"]
+    score = 100 * (len(applicable) - len(not_passed)) // len(applicable)
+    if not not_passed:
+        return score, 1
+    if score >= 80 and all(result.level != "MUST" for result in not_passed):
+        return score, 2
+    return score, 3
 
 
 async def run(
     remote: Remote, url: str, say: Say | None = None, client_id: str = "", scopes: Sequence[str] = ()
 ) -> Report:
-    """With `say`, which tells the user where to go, it also signs in."""
-    found, notes = await survey.survey(remote, url), []
-    results = await asyncio.gather(*(check.result(found) for check in READING))
+    """Check the MCP server at `url`. The checks that sign in run only if there is a `say` to prompt the user with."""
+    discovered = await survey.survey(remote, url)
+    results = await asyncio.gather(*(check.result(discovered) for check in READING))
+    notes = []
     if say:
-        trial = login_checks.Trial(found, client_id, scopes, say)
+        state = login_checks.LoginState(discovered, client_id, scopes, say)
         try:
-            results += [await check.result(trial) for check in login_checks.CHECKS]
+            results += [await check.result(state) for check in login_checks.CHECKS]
         finally:
-            notes += [text.clean(note, 400) for note in await trial.clean_up()]
+            notes += [text.clean(note, 400) for note in await state.clean_up()]
     else:
         notes.append("Only --login can tell whether the authorization server knows this resource and its scopes.")
-    private = (await remote.told_by(url)).private
-    expected = [clients.expect(client, results, private=private) for client in clients.CLIENTS]
-    return Report(url, *_score(results), results, expected, [*notes, clients.INFERRED])
+    notes.append(clients.INFERRED)
+    private = (await remote.for_urls_from(url)).private
+    expectations = [clients.expect(client, results, private=private) for client in clients.CLIENTS]
+    score, tier = _score_and_tier(results)
+    return Report(url, score, tier, results, expectations, notes)

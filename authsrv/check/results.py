@@ -1,4 +1,4 @@
-"""What a check is, and how it ends."""
+"""Defining a check, and turning its outcome into a result."""
 
 import inspect
 from collections.abc import Callable
@@ -8,12 +8,16 @@ from typing import Any, Literal, TypeVar
 from authsrv.protocol import text
 
 Level = Literal["MUST", "SHOULD"]
+Status = Literal["passed", "failed", "skipped"]
 Run = TypeVar("Run", bound=Callable[[Any], Any])
 
 
 class FailedError(Exception):
-    remedy = ""
-    """In place of the check's usual one."""
+    """The check failed. A `remedy` replaces the check's default one."""
+
+    def __init__(self, detail: str, remedy: str = "") -> None:
+        super().__init__(detail)
+        self.remedy = remedy
 
 
 class BlockedError(Exception):
@@ -21,18 +25,18 @@ class BlockedError(Exception):
 
 
 class DoesNotApplyError(Exception):
-    pass
+    """The check tests something that this server does not use, so it is left out of the score."""
 
 
-def require(holds: object, otherwise: object, remedy: str = "") -> None:
-    if not holds:
-        failure = FailedError(str(otherwise))
-        failure.remedy = remedy
-        raise failure
+def require(condition: object, detail: object, remedy: str = "") -> None:
+    """Fail the check, with `detail` as its finding, unless the condition is true."""
+    if not condition:
+        raise FailedError(str(detail), remedy)
 
 
-def needs(there: object, what: str) -> None:
-    if not there:
+def skip_unless(condition: object, what: str) -> None:
+    """Skip the check, saying that it needs `what`, unless the condition is true."""
+    if not condition:
         raise BlockedError(f"needs {what}")
 
 
@@ -41,7 +45,7 @@ class Result:
     name: str
     level: Level
     source: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Status
     detail: str
     remedy: str
     applies: bool = True
@@ -55,24 +59,31 @@ class Check:
     source: str
     remedy: str
     run: Callable[[Any], Any]
-    """Raises one of the errors above, or passes, perhaps with something to say."""
+    """A plain or async function that raises one of the errors above, or passes and may return a detail to show."""
 
-    async def result(self, given: Any) -> Result:
-        status: Any
-        remedy = self.remedy
+    async def result(self, subject: Any) -> Result:
         try:
-            said = self.run(given)
-            status, said, applies = "passed", await said if inspect.isawaitable(said) else said, True
-        except (FailedError, BlockedError, DoesNotApplyError) as error:
-            status, said = "failed" if isinstance(error, FailedError) else "skipped", str(error)
-            applies = not isinstance(error, DoesNotApplyError)
-            remedy = text.clean(getattr(error, "remedy", ""), 600) or remedy
-        return Result(self.name, self.level, self.source, status, text.clean(said or "", 600), remedy, applies)
+            detail = self.run(subject)
+            if inspect.isawaitable(detail):
+                detail = await detail
+        except FailedError as error:
+            return self._result("failed", str(error), remedy=error.remedy)
+        except BlockedError as error:
+            return self._result("skipped", str(error))
+        except DoesNotApplyError as error:
+            return self._result("skipped", str(error), applies=False)
+        return self._result("passed", detail or "")
+
+    def _result(self, status: Status, detail: str, *, remedy: str = "", applies: bool = True) -> Result:
+        # Both texts may quote the server under test, and are shown on a terminal.
+        detail = text.clean(detail, 600)
+        remedy = text.clean(remedy, 600) or self.remedy
+        return Result(self.name, self.level, self.source, status, detail, remedy, applies)
 
 
 class Checks(list[Check]):
     def add(self, level: Level, source: str, remedy: str) -> Callable[[Run], Run]:
-        """The check takes its function's name."""
+        """Return a decorator that adds a function as a check. The function's name, with dashes, names the check."""
 
         def register(run: Run) -> Run:
             self.append(Check(run.__name__.replace("_", "-"), level, source, remedy, run))

@@ -1,26 +1,29 @@
-"""Checks of the authorization server that only read."""
+"""Checks of the authorization server that need no sign-in and change nothing."""
 
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from authsrv.check import survey
 from authsrv.check.login import REDIRECT_URI
 from authsrv.check.remote import Remote, Reply
 from authsrv.check.resource_checks import ORIGIN, allows_origin, is_secure
-from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, needs, require
-from authsrv.check.survey import Survey
+from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, require, skip_unless
+from authsrv.check.survey import Survey, describe_failures
 from authsrv.protocol import jwt, redirects, secret, urls
 from authsrv.protocol.errors import InputError
 
 CHECKS = Checks()
-_CALLED = ("authorization_endpoint", "token_endpoint", "registration_endpoint", "revocation_endpoint", "jwks_uri")
+_CODE_FLOW_ENDPOINTS = ("authorization_endpoint", "token_endpoint")
+_SIGN_IN_ENDPOINTS = (*_CODE_FLOW_ENDPOINTS, "registration_endpoint")
+_ALL_ENDPOINTS = (*_SIGN_IN_ENDPOINTS, "revocation_endpoint", "jwks_uri")
 
 
-def _server(found: Survey, endpoint: str = "issuer") -> Remote:
-    if not found.server or found.onward is None:
+def _skip_without_metadata(survey: Survey, endpoint: str = "") -> Remote:
+    """Skip the check unless the server has metadata, with `endpoint` in it. Return the `Remote` for its endpoints."""
+    if not survey.server_metadata or survey.issuer_remote is None:
         raise BlockedError("needs the authorization server's metadata")
-    needs(endpoint == "issuer" or found.endpoint(endpoint), f"its {endpoint}")
-    return found.onward
+    if endpoint:
+        skip_unless(survey.endpoint(endpoint), f"its {endpoint}")
+    return survey.issuer_remote
 
 
 def _origin(url: str) -> str | None:
@@ -29,12 +32,19 @@ def _origin(url: str) -> str | None:
     return None
 
 
-async def ask_to_authorize(found: Survey, client_id: str, redirect_uri: str) -> Reply:
-    """With no cookie, and nobody to sign in, it can lead to nothing."""
-    params = {"response_type": "code", "client_id": client_id, "redirect_uri": redirect_uri, "state": "check"}
-    params |= {"code_challenge": secret.digest(secret.new()), "code_challenge_method": "S256"}
-    url = redirects.with_params(found.endpoint("authorization_endpoint"), params)
-    return await _server(found, "authorization_endpoint").request("GET", url, {"accept": "text/html"})
+async def send_authorization_request(survey: Survey, client_id: str, redirect_uri: str) -> Reply:
+    """Send an authorization request. It has no cookie and nobody signs in, so it cannot result in a grant."""
+    params = {
+        "response_type": "code",
+        "client_id": client_id,
+        "redirect_uri": redirect_uri,
+        "state": "check",
+        "code_challenge": secret.digest(secret.new()),
+        "code_challenge_method": "S256",
+    }
+    url = redirects.with_params(survey.endpoint("authorization_endpoint"), params)
+    remote = _skip_without_metadata(survey, "authorization_endpoint")
+    return await remote.request("GET", url, {"accept": "text/html"})
 
 
 @CHECKS.add(
@@ -43,9 +53,9 @@ async def ask_to_authorize(found: Survey, client_id: str, redirect_uri: str) -> 
     "Check that the MCP server names the right issuer, that it runs, and that its reverse proxy routes "
     "/.well-known/oauth-authorization-server to it.",
 )
-def server_metadata(found: Survey) -> None:
-    needs(found.issuer, "the issuer's URL")
-    require(found.server, survey.nothing_in(found.issuer_replies))
+def server_metadata(survey: Survey) -> None:
+    skip_unless(survey.issuer, "the issuer's URL")
+    require(survey.server_metadata, describe_failures(survey.issuer_replies))
 
 
 @CHECKS.add(
@@ -54,9 +64,10 @@ def server_metadata(found: Survey) -> None:
     "Serve the metadata at /.well-known/oauth-authorization-server, followed by the issuer's path if it has one, and "
     "have the reverse proxy route that. Every client tries it first.",
 )
-def server_well_known(found: Survey) -> None:
-    _server(found)
-    require(len(found.issuer_replies) == 1, found.issuer_replies[0])
+def server_well_known(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    # This path is tried first, so a second reply means that it did not work.
+    require(len(survey.issuer_replies) == 1, survey.issuer_replies[0])
 
 
 @CHECKS.add(
@@ -65,13 +76,14 @@ def server_well_known(found: Survey) -> None:
     "Spell the issuer alike in the MCP server and in the authorization server. The usual slip is a trailing slash that "
     "a URL type adds.",
 )
-def issuer_spelling(found: Survey) -> None:
-    _server(found)
-    own = found.endpoint("issuer")
-    remedy = "" if own.rstrip("/") == found.issuer.rstrip("/") else f"Set the MCP server's issuer to {own}."
-    require(
-        own == found.issuer, f"the MCP server says {found.issuer!r}, and the authorization server says {own!r}", remedy
-    )
+def issuer_spelling(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    declared = survey.endpoint("issuer")
+    remedy = ""
+    if declared.rstrip("/") != survey.issuer.rstrip("/"):
+        remedy = f"Set the MCP server's issuer to {declared}."
+    detail = f"the MCP server says {survey.issuer!r}, and the authorization server says {declared!r}"
+    require(declared == survey.issuer, detail, remedy)
 
 
 @CHECKS.add(
@@ -80,11 +92,14 @@ def issuer_spelling(found: Survey) -> None:
     "Configure each server with its public https URL (for authsrv, AUTHSRV_ISSUER and the guard's resource=). One that "
     "builds URLs from requests needs X-Forwarded-Proto and X-Forwarded-Host from its reverse proxy.",
 )
-def https_urls(found: Survey) -> None:
-    needs(found.resource, "the resource's metadata")
-    named = [found.challenge.get("resource_metadata"), found.resource.get("resource"), found.issuer]
-    for url in filter(None, (*named, *map(found.endpoint, _CALLED))):
-        require(is_secure(str(url), local=urls.parse(found.url).is_loopback), f"{url} is advertised")
+def https_urls(survey: Survey) -> None:
+    skip_unless(survey.resource_metadata, "the resource's metadata")
+    advertised = [survey.challenge.get("resource_metadata"), survey.resource_metadata.get("resource"), survey.issuer]
+    advertised += [survey.endpoint(name) for name in _ALL_ENDPOINTS]
+    server_is_loopback = urls.parse(survey.url).is_loopback
+    for url in advertised:
+        if url:
+            require(is_secure(str(url), allow_loopback=server_is_loopback), f"{url} is advertised")
 
 
 @CHECKS.add(
@@ -92,11 +107,11 @@ def https_urls(found: Survey) -> None:
     "RFC 8414 §2",
     "Publish authorization_endpoint, token_endpoint, and code among response_types_supported.",
 )
-def code_flow(found: Survey) -> None:
-    _server(found)
-    for name in _CALLED[:2]:
-        require(found.endpoint(name), f"the metadata has no {name}")
-    require("code" in found.lists("response_types_supported"), "response_types_supported lacks code")
+def code_flow(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    for name in _CODE_FLOW_ENDPOINTS:
+        require(survey.endpoint(name), f"the metadata has no {name}")
+    require("code" in survey.listed("response_types_supported"), "response_types_supported lacks code")
 
 
 @CHECKS.add(
@@ -104,22 +119,24 @@ def code_flow(found: Survey) -> None:
     "OAuth 2.1 §3.2.4",
     "Have the reverse proxy route POST to the token endpoint, with no redirect, bot challenge or error page.",
 )
-async def token_endpoint(found: Survey) -> None:
-    reply = await _server(found, "token_endpoint").request("POST", found.endpoint("token_endpoint"), form={})
+async def token_endpoint(survey: Survey) -> None:
+    remote = _skip_without_metadata(survey, "token_endpoint")
+    reply = await remote.request("POST", survey.endpoint("token_endpoint"), form={})
     require(reply.status in (400, 401) and "error" in reply.json, f"an empty request got no OAuth error: {reply}")
 
 
 @CHECKS.add("SHOULD", "RFC 9700 §4.4", "Serve every endpoint from the issuer's own origin.")
-def same_origin(found: Survey) -> None:
-    _server(found)
-    for url in filter(None, map(found.endpoint, _CALLED[:3])):
-        require(_origin(url) == _origin(found.endpoint("issuer")), f"{url} is not on the issuer's origin")
+def same_origin(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    for name in _SIGN_IN_ENDPOINTS:
+        if url := survey.endpoint(name):
+            require(_origin(url) == _origin(survey.endpoint("issuer")), f"{url} is not on the issuer's origin")
 
 
 @CHECKS.add("MUST", "MCP, Authorization", "Support PKCE, and list S256 in code_challenge_methods_supported.")
-def pkce(found: Survey) -> None:
-    _server(found)
-    require("S256" in found.lists("code_challenge_methods_supported"), "S256 is not advertised")
+def pkce(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    require("S256" in survey.listed("code_challenge_methods_supported"), "S256 is not advertised")
 
 
 @CHECKS.add(
@@ -127,9 +144,9 @@ def pkce(found: Survey) -> None:
     "MCP, Authorization; SEP-991",
     "Support Client ID Metadata Documents, and set client_id_metadata_document_supported to true.",
 )
-def client_documents(found: Survey) -> None:
-    _server(found)
-    require(found.server.get("client_id_metadata_document_supported") is True, "they are not advertised")
+def client_documents(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    require(survey.server_metadata.get("client_id_metadata_document_supported") is True, "they are not advertised")
 
 
 @CHECKS.add(
@@ -137,9 +154,9 @@ def client_documents(found: Survey) -> None:
     "RFC 7591",
     "Turn dynamic registration on, for clients with no document. In authsrv: `authsrv policy set registration open`.",
 )
-def registration(found: Survey) -> None:
-    _server(found)
-    require(found.endpoint("registration_endpoint"), "the metadata has no registration_endpoint")
+def registration(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    require(survey.endpoint("registration_endpoint"), "the metadata has no registration_endpoint")
 
 
 @CHECKS.add(
@@ -147,9 +164,9 @@ def registration(found: Survey) -> None:
     "RFC 8414 §2",
     "List none in token_endpoint_auth_methods_supported. Without it, several clients will not use their documents.",
 )
-def public_clients(found: Survey) -> None:
-    _server(found)
-    require("none" in found.lists("token_endpoint_auth_methods_supported"), "the method none is not advertised")
+def public_clients(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    require("none" in survey.listed("token_endpoint_auth_methods_supported"), "the method none is not advertised")
 
 
 @CHECKS.add(
@@ -157,9 +174,9 @@ def public_clients(found: Survey) -> None:
     "RFC 9207 §3",
     "Add iss to every redirect back to a client, and set authorization_response_iss_parameter_supported to true.",
 )
-def iss_advertised(found: Survey) -> None:
-    _server(found)
-    require(found.promises_iss, "it is not advertised")
+def iss_advertised(survey: Survey) -> None:
+    _skip_without_metadata(survey)
+    require(survey.advertises_iss, "it is not advertised")
 
 
 @CHECKS.add(
@@ -167,12 +184,12 @@ def iss_advertised(found: Survey) -> None:
     "Fetch Standard, CORS",
     "For clients in a browser: send Access-Control-Allow-Origin: * with the metadata and from the token endpoint.",
 )
-async def server_cors(found: Survey) -> None:
-    onward = _server(found, "token_endpoint")
-    metadata = await onward.request("GET", found.issuer_replies[-1].url, ORIGIN)
+async def server_cors(survey: Survey) -> None:
+    remote = _skip_without_metadata(survey, "token_endpoint")
+    metadata = await remote.request("GET", survey.issuer_replies[-1].url, ORIGIN)
     require(allows_origin(metadata), f"a page cannot read {metadata.url}")
-    token = await onward.request("POST", found.endpoint("token_endpoint"), ORIGIN, form={})
-    needs("error" in token.json, "the token endpoint")
+    token = await remote.request("POST", survey.endpoint("token_endpoint"), ORIGIN, form={})
+    skip_unless("error" in token.json, "the token endpoint")
     require(allows_origin(token), f"a page cannot read {token.url}")
 
 
@@ -182,29 +199,31 @@ async def server_cors(found: Survey) -> None:
     "Exempt the authorization and registration endpoints from the firewall's rule against loopback URLs in requests. "
     "In AWS WAF, those rules are EC2MetaDataSSRF and GenericRFI.",
 )
-async def loopback_redirects(found: Survey) -> None:
-    """The client is unknown, so the server itself refuses all three alike. Only a firewall tells them apart."""
-    usual = await ask_to_authorize(found, "authsrv-check", "https://client.invalid/callback")
-    needs(usual.status and usual.status not in (403, 404, 406, 429), f"an authorization endpoint that answers: {usual}")
+async def loopback_redirects(survey: Survey) -> None:
+    """The client is unknown, so the server refuses all three requests alike. Any difference comes from a firewall."""
+    baseline = await send_authorization_request(survey, "authsrv-check", "https://client.invalid/callback")
+    skip_unless(
+        baseline.status and baseline.status not in (403, 404, 406, 429),
+        f"an authorization endpoint that answers: {baseline}",
+    )
     for uri in (REDIRECT_URI.format(":8765"), "http://localhost:8765/callback"):
-        reply = await ask_to_authorize(found, "authsrv-check", uri)
+        reply = await send_authorization_request(survey, "authsrv-check", uri)
         require(
             reply.status not in (0, 403, 406),
-            f"{uri} gets {reply.status or 'no answer'}, and an https one {usual.status}",
+            f"{uri} gets {reply.status or 'no answer'}, and an https one {baseline.status}",
         )
 
 
 @CHECKS.add("SHOULD", "RFC 7519 §4.1.4", "Run NTP on both servers, and on this machine.")
-def clock_skew(found: Survey) -> None:
-    needs(found.first.status, "an answer")
+def clock_skew(survey: Survey) -> None:
+    skip_unless(survey.initial_reply.status, "an answer")
     skews = {}
-    for reply in (found.first, *found.issuer_replies[-1:]):
+    for reply in (survey.initial_reply, *survey.issuer_replies[-1:]):
         with suppress(KeyError, ValueError, OverflowError):
-            age = float(reply.headers.get("age", 0))  # It came from a cache.
+            age = float(reply.headers.get("age", 0))  # A cached response keeps its original Date.
             skews[reply.url] = parsedate_to_datetime(reply.headers["date"]).timestamp() + age - reply.at
     if not skews:
         raise DoesNotApplyError("neither server sends a Date")
     for url, skew in skews.items():
-        require(
-            abs(skew) <= jwt.LEEWAY, f"the clock behind {url} is {abs(skew):.0f} s {'ahead' if skew > 0 else 'behind'}"
-        )
+        direction = "ahead" if skew > 0 else "behind"
+        require(abs(skew) <= jwt.LEEWAY, f"the clock behind {url} is {abs(skew):.0f} s {direction}")

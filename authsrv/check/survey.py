@@ -1,4 +1,4 @@
-"""Following discovery as clients do. This gathers what the servers say, and judges none of it."""
+"""Following discovery as clients do. This only gathers the servers' replies; the checks judge them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,57 +7,76 @@ from authsrv.check.remote import Remote, Reply
 from authsrv.protocol import challenges, urls
 from authsrv.protocol.errors import InputError
 
-HELLO = {
+INITIALIZE = {
     "jsonrpc": "2.0",
     "id": 1,
     "method": "initialize",
     "params": {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "authsrv", "version": "1"}},
 }
 ACCEPT = {"accept": "application/json, text/event-stream"}
+_TOKEN_SCHEMES = ("bearer", "dpop")
 
 
 @dataclass
 class Survey:
+    """What discovery found. The fields of any step that was not reached are empty."""
+
     url: str
     remote: Remote
-    """For the MCP server, and what it names."""
-    first: Reply
+    """Sends requests to the MCP server, and to the URLs that it gives."""
+    initial_reply: Reply
+    """The MCP server's reply to an `initialize` request with no token."""
     challenges: list[challenges.Challenge]
     resource_replies: list[Reply] = field(default_factory=list)
-    resource: dict[str, Any] = field(default_factory=dict)
+    """A reply for each URL at which we looked for the resource's metadata. If it was found, it is in the last."""
+    resource_metadata: dict[str, Any] = field(default_factory=dict)
     issuer: str = ""
+    """The first authorization server in the resource's metadata."""
     issuer_replies: list[Reply] = field(default_factory=list)
-    server: dict[str, Any] = field(default_factory=dict)
-    onward: Remote | None = None
-    """For what the authorization server names."""
+    """A reply for each URL at which we looked for the authorization server's metadata."""
+    server_metadata: dict[str, Any] = field(default_factory=dict)
+    issuer_remote: Remote | None = None
+    """Sends requests to the URLs that the authorization server gives."""
 
     @property
     def challenge(self) -> dict[str, str]:
-        return next((one.params for one in self.challenges if one.scheme in ("bearer", "dpop")), {})
+        """The parameters of the first Bearer or DPoP challenge."""
+        for challenge in self.challenges:
+            if challenge.scheme in _TOKEN_SCHEMES:
+                return challenge.params
+        return {}
 
     @property
     def has_challenge(self) -> bool:
-        return any(one.scheme in ("bearer", "dpop") for one in self.challenges)
+        return any(challenge.scheme in _TOKEN_SCHEMES for challenge in self.challenges)
 
     @property
-    def promises_iss(self) -> bool:
-        return self.server.get("authorization_response_iss_parameter_supported") is True
+    def advertises_iss(self) -> bool:
+        return self.server_metadata.get("authorization_response_iss_parameter_supported") is True
 
     def endpoint(self, name: str) -> str:
-        value = self.server.get(name)
+        """Return a URL from the authorization server's metadata, or "" if it has none by that name."""
+        value = self.server_metadata.get(name)
         return value if isinstance(value, str) else ""
 
-    def lists(self, name: str) -> list[str]:
-        return strings(self.server.get(name))
+    def listed(self, name: str) -> list[str]:
+        """Return a list of strings from the authorization server's metadata."""
+        return strings(self.server_metadata.get(name))
 
 
 def strings(value: object) -> list[str]:
-    return [one for one in value if isinstance(one, str)] if isinstance(value, list) else []
+    """Return the strings in an untrusted JSON value that should be a list of them."""
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, str)]
 
 
 def parse_target(typed: str) -> str:
+    """Validate an MCP server's URL as someone typed it, and add the scheme if it is missing."""
     url = typed.strip()
-    url = url if "://" in url else f"{'http' if url.startswith(('localhost', '127.', '[::1]')) else 'https'}://{url}"
+    if "://" not in url:
+        scheme = "http" if url.startswith(("localhost", "127.", "[::1]")) else "https"
+        url = f"{scheme}://{url}"
     try:
         urls.parse(url)
     except InputError as error:
@@ -66,44 +85,60 @@ def parse_target(typed: str) -> str:
 
 
 def resource_metadata_urls(url: str) -> list[str]:
-    parsed, name = urls.parse(url), "oauth-protected-resource"
-    return list(dict.fromkeys((parsed.origin + urls.well_known(parsed, name), f"{parsed.origin}/.well-known/{name}")))
+    """Return the URLs at which clients look for a resource's metadata, in order."""
+    parsed = urls.parse(url)
+    with_path = parsed.origin + urls.well_known(parsed, "oauth-protected-resource")
+    at_root = f"{parsed.origin}/.well-known/oauth-protected-resource"
+    return list(dict.fromkeys((with_path, at_root)))
 
 
 def server_metadata_urls(issuer: str) -> list[str]:
+    """Return the URLs at which clients look for an authorization server's metadata, in order."""
     try:
         parsed = urls.parse(issuer)
     except InputError:
         return [issuer]
-    inserted = [
-        parsed.origin + urls.well_known(parsed, name) for name in ("oauth-authorization-server", "openid-configuration")
+    candidates = [
+        parsed.origin + urls.well_known(parsed, "oauth-authorization-server"),
+        parsed.origin + urls.well_known(parsed, "openid-configuration"),
+        f"{issuer.rstrip('/')}/.well-known/openid-configuration",
     ]
-    return list(dict.fromkeys([*inserted, f"{issuer.rstrip('/')}/.well-known/openid-configuration"]))
+    return list(dict.fromkeys(candidates))
 
 
 async def first_document(remote: Remote, candidates: list[str]) -> tuple[list[Reply], dict[str, Any]]:
+    """Try each URL until one serves a JSON object. Return every reply, and that object or else an empty one."""
     replies = []
     for url in dict.fromkeys(candidates):
-        replies.append(reply := await remote.request("GET", url))
+        reply = await remote.request("GET", url)
+        replies.append(reply)
         if reply.status == 200 and reply.json:
             return replies, reply.json
     return replies, {}
 
 
-def nothing_in(replies: list[Reply]) -> str:
-    return "; ".join(f"{reply}{', not with a JSON object' * (reply.status == 200)}" for reply in replies)
+def describe_failures(replies: list[Reply]) -> str:
+    """Say what each URL answered when `first_document` found nothing."""
+    return "; ".join(f"{reply}, not with a JSON object" if reply.status == 200 else str(reply) for reply in replies)
 
 
 async def survey(remote: Remote, url: str) -> Survey:
-    first = await remote.request("POST", url, ACCEPT, json=HELLO)
-    found = Survey(url, remote, first, challenges.parse(first.headers.get("www-authenticate", "")))
-    if not first.status:
-        return found
-    named = [found.challenge["resource_metadata"]] if "resource_metadata" in found.challenge else []
-    found.resource_replies, found.resource = await first_document(remote, named + resource_metadata_urls(url))
-    found.issuer = next(iter(strings(found.resource.get("authorization_servers"))), "")
-    if found.issuer:
-        told = await remote.told_by(found.resource_replies[-1].url)
-        found.issuer_replies, found.server = await first_document(told, server_metadata_urls(found.issuer))
-        found.onward = await told.told_by(found.issuer)
-    return found
+    """Go from the MCP server's 401 to its metadata, and from there to the authorization server's."""
+    reply = await remote.request("POST", url, ACCEPT, json=INITIALIZE)
+    result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
+    if not reply.status:
+        return result
+
+    candidates = resource_metadata_urls(url)
+    if "resource_metadata" in result.challenge:
+        candidates.insert(0, result.challenge["resource_metadata"])
+    result.resource_replies, result.resource_metadata = await first_document(remote, candidates)
+
+    if issuers := strings(result.resource_metadata.get("authorization_servers")):
+        result.issuer = issuers[0]
+    if result.issuer:
+        metadata_remote = await remote.for_urls_from(result.resource_replies[-1].url)
+        candidates = server_metadata_urls(result.issuer)
+        result.issuer_replies, result.server_metadata = await first_document(metadata_remote, candidates)
+        result.issuer_remote = await metadata_remote.for_urls_from(result.issuer)
+    return result

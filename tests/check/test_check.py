@@ -23,7 +23,7 @@ from tests.support.world import RESOURCE
 @pytest.fixture
 def check(monkeypatch, tmp_path):
     monkeypatch.setattr(webbrowser, "open", lambda url: httpx.get(url, follow_redirects=True, trust_env=False))
-    monkeypatch.setattr(login_checks, "REVOCATION_PATIENCE", 0.3)
+    monkeypatch.setattr(login_checks, "REVOCATION_TIMEOUT", 0.3)
 
     async def run(url, login=False, **settings):
         return await report.run(
@@ -181,7 +181,7 @@ async def test_a_public_server_cannot_steer_it_to_a_private_address(world, where
     )
     hosts.serve(f"https://as.test{ASM}", {"token_endpoint": inside if where == "endpoint" else "https://as.test/t"})
 
-    found = await report.run(await Remote(world.instance.fetcher, True).told_by(RESOURCE), RESOURCE)
+    found = await report.run(await Remote(world.instance.fetcher, True).for_urls_from(RESOURCE), RESOURCE)
     assert any("not public" in one.detail for one in found.checks)
     assert ip_address("10.0.0.5") not in [ip_address(request.url.host) for request in hosts.requests]
 
