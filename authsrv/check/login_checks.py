@@ -20,7 +20,7 @@ REVOCATION_TIMEOUT = 5.0
 
 
 @dataclass
-class LoginState:
+class LoginContext:
     """What the checks in this module share: the client, its tokens, and what has worked so far."""
 
     survey: Survey
@@ -99,32 +99,34 @@ class LoginState:
     "OAuth 2.1 §4.1",
     "Mend what the detail names. With authsrv, `authsrv attempt list` shows the step that was refused, and its remedy.",
 )
-async def sign_in(state: LoginState) -> None:
+async def sign_in(context: LoginContext) -> None:
     try:
-        state.login = Login.at(state.survey, state.client_id)
+        context.login = Login.at(context.survey, context.client_id)
     except InputError:
         raise BlockedError("needs metadata for this resource and issuer") from None
-    skip_unless(state.client_id or state.survey.endpoint("registration_endpoint"), "registration, or --client-id")
+    skip_unless(context.client_id or context.survey.endpoint("registration_endpoint"), "registration, or --client-id")
     try:
-        state.tokens = await state.login.by_browser("authsrv check", state.scopes, state.say, offline=True)
+        context.tokens = await context.login.by_browser("authsrv check", context.scopes, context.say, offline=True)
     except InputError as error:
         raise FailedError(str(error)) from None
-    state.first_refresh_token = state.tokens.get("refresh_token")
+    context.first_refresh_token = context.tokens.get("refresh_token")
 
 
 @CHECKS.add(
     "MUST", "RFC 9207 §2", "Add iss to the redirect back, as the metadata promises. Clients refuse one without it."
 )
-def iss_returned(state: LoginState) -> None:
-    response = state.signed_in.authorization_response
-    if not state.survey.advertises_iss:
+def iss_returned(context: LoginContext) -> None:
+    response = context.signed_in.authorization_response
+    if not context.survey.advertises_iss:
         raise DoesNotApplyError("it is not advertised")
     require(response and response.get("iss"), "the redirect had no iss")
 
 
 @CHECKS.add("MUST", "OAuth 2.1 §4.1.2.1", "Show an error page for a redirect_uri that the client has not registered.")
-async def foreign_redirect(state: LoginState) -> None:
-    reply = await send_authorization_request(state.survey, state.signed_in.client_id, "https://client.invalid/callback")
+async def foreign_redirect(context: LoginContext) -> None:
+    reply = await send_authorization_request(
+        context.survey, context.signed_in.client_id, "https://client.invalid/callback"
+    )
     skip_unless(reply.status, "an answer")
     require(not reply.headers.get("location", "").startswith("https://client.invalid"), "it redirects to any URI")
 
@@ -134,10 +136,10 @@ async def foreign_redirect(state: LoginState) -> None:
     "RFC 8707 §2; MCP, Authorization",
     "Have the authorization server put the request's resource in the token's aud, and the MCP server insist on it.",
 )
-def audience(state: LoginState) -> None:
-    resource = state.signed_in.resource
+def audience(context: LoginContext) -> None:
+    resource = context.signed_in.resource
     try:
-        audiences = jwt.audiences(jwt.parse(state.tokens["access_token"]).unverified_claims)
+        audiences = jwt.audiences(jwt.parse(context.tokens["access_token"]).unverified_claims)
     except InputError:
         raise DoesNotApplyError("the token is opaque") from None
     names_resource = any(covers(aud, resource) and covers(resource, aud) for aud in audiences)
@@ -153,19 +155,19 @@ _REMEDIES_BY_STATUS = {
 
 
 @CHECKS.add("MUST", "MCP, Authorization", "The MCP app, or the proxy's upstream, is down or failing. See its log.")
-async def token_accepted(state: LoginState) -> None:
-    skip_unless(state.tokens, "a sign-in")
-    reply = await state.initialize()
-    state.accepted = reply.status == 200
-    require(state.accepted, reply, _REMEDIES_BY_STATUS.get(reply.status, ""))
+async def token_accepted(context: LoginContext) -> None:
+    skip_unless(context.tokens, "a sign-in")
+    reply = await context.initialize()
+    context.accepted = reply.status == 200
+    require(context.accepted, reply, _REMEDIES_BY_STATUS.get(reply.status, ""))
 
 
 @CHECKS.add("MUST", "RFC 9068 §4", "Verify every token's signature, or introspect it, and answer 401 if that fails.")
-async def forged_token(state: LoginState) -> None:
-    skip_unless(state.accepted, "a token that is accepted")
-    token = state.tokens["access_token"]
+async def forged_token(context: LoginContext) -> None:
+    skip_unless(context.accepted, "a token that is accepted")
+    token = context.tokens["access_token"]
     altered_end = "".join("B" if char == "A" else "A" for char in token[-8:])
-    reply = await state.initialize(token[:-8] + altered_end)
+    reply = await context.initialize(token[:-8] + altered_end)
     require(reply.status == 401, f"with an altered token, {reply}")
 
 
@@ -175,46 +177,46 @@ async def forged_token(state: LoginState) -> None:
     "Turn off buffering and compression for the MCP path. In nginx: proxy_buffering off. Or have the server send "
     "X-Accel-Buffering: no.",
 )
-async def streams(state: LoginState) -> None:
+async def streams(context: LoginContext) -> None:
     """A new event stream sends no body yet, so behind a buffering proxy even its headers do not arrive."""
-    skip_unless(state.accepted, "a token that is accepted")
-    headers = state.headers() | {"mcp-protocol-version": "2025-11-25"}
-    if state.sessions:
-        headers["mcp-session-id"] = state.sessions[0]
-    reply = await state.survey.remote.request("GET", state.survey.url, headers)
+    skip_unless(context.accepted, "a token that is accepted")
+    headers = context.headers() | {"mcp-protocol-version": "2025-11-25"}
+    if context.sessions:
+        headers["mcp-session-id"] = context.sessions[0]
+    reply = await context.survey.remote.request("GET", context.survey.url, headers)
     require(reply.status, f"an event stream did not start: {reply}")
     if not reply.is_stream:
         raise DoesNotApplyError(f"the server opens no stream: GET {reply}")
 
 
 @CHECKS.add("SHOULD", "SEP-2207", "Issue refresh tokens, and accept them. Else users sign in whenever a token expires.")
-async def refresh(state: LoginState) -> None:
-    skip_unless(state.tokens, "a sign-in")
-    require(state.first_refresh_token, "no refresh token was issued")
-    reply = await state.refresh()
-    state.refreshed = reply.status == 200 and "access_token" in reply.json
-    require(state.refreshed, reply)
+async def refresh(context: LoginContext) -> None:
+    skip_unless(context.tokens, "a sign-in")
+    require(context.first_refresh_token, "no refresh token was issued")
+    reply = await context.refresh()
+    context.refreshed = reply.status == 200 and "access_token" in reply.json
+    require(context.refreshed, reply)
 
 
 @CHECKS.add("MUST", "OAuth 2.1 §4.3.1", "Give a public client a new refresh token at each refresh.")
-def rotation(state: LoginState) -> None:
-    skip_unless(state.refreshed, "a refresh")
-    if state.signed_in.registration.get("client_secret"):
+def rotation(context: LoginContext) -> None:
+    skip_unless(context.refreshed, "a refresh")
+    if context.signed_in.registration.get("client_secret"):
         raise DoesNotApplyError("the client was given a secret")
-    require(state.tokens["refresh_token"] != state.first_refresh_token, "the refresh token stays the same")
+    require(context.tokens["refresh_token"] != context.first_refresh_token, "the refresh token stays the same")
 
 
 @CHECKS.add("SHOULD", "RFC 7009 §2", "Publish a revocation_endpoint that public clients can use, and honour it.")
-async def revocation(state: LoginState) -> None:
-    skip_unless(state.tokens, "a sign-in")
-    require(state.survey.endpoint("revocation_endpoint"), "the metadata has no revocation_endpoint")
+async def revocation(context: LoginContext) -> None:
+    skip_unless(context.tokens, "a sign-in")
+    require(context.survey.endpoint("revocation_endpoint"), "the metadata has no revocation_endpoint")
     began_at = clock.ticks()
-    replies = await state.revoke()
+    replies = await context.revoke()
     require(replies[0].status == 200, replies[0])
-    if state.refreshed:
-        reply = await state.refresh()
+    if context.refreshed:
+        reply = await context.refresh()
         require(reply.status != 200, "a revoked refresh token still works")
-    state.revoked_at = began_at
+    context.revoked_at = began_at
 
 
 @CHECKS.add(
@@ -222,11 +224,11 @@ async def revocation(state: LoginState) -> None:
     "RFC 7009 §2.1",
     "Have the MCP server learn of revocations: by introspection, or with authsrv's guard. Else shorten tokens' life.",
 )
-async def revocation_delay(state: LoginState) -> str:
-    if not state.accepted or state.revoked_at is None:
+async def revocation_delay(context: LoginContext) -> str:
+    if not context.accepted or context.revoked_at is None:
         raise BlockedError("needs a token that is accepted, and then revoked")
-    while (await state.initialize()).status != 401:
-        waited = clock.ticks() - state.revoked_at
+    while (await context.initialize()).status != 401:
+        waited = clock.ticks() - context.revoked_at
         require(waited < REVOCATION_TIMEOUT, f"a revoked token was not refused within {waited:.0f} s")
         await asyncio.sleep(0.25)
-    return f"refused after {clock.ticks() - state.revoked_at:.1f} s"
+    return f"refused after {clock.ticks() - context.revoked_at:.1f} s"

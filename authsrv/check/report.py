@@ -51,11 +51,11 @@ async def run(
     results = await asyncio.gather(*(check.result(discovered) for check in READING))
     notes = []
     if say:
-        state = login_checks.LoginState(discovered, client_id, scopes, say)
+        context = login_checks.LoginContext(discovered, client_id, scopes, say)
         try:
-            results += [await check.result(state) for check in login_checks.CHECKS]
+            results += [await check.result(context) for check in login_checks.CHECKS]
         finally:
-            notes += [text.clean(note, 400) for note in await state.clean_up()]
+            notes += [text.clean(note, 400) for note in await context.clean_up()]
     else:
         notes.append("Only --login can tell whether the authorization server knows this resource and its scopes.")
     notes.append(clients.INFERRED)

@@ -29,7 +29,7 @@ class Review:
 
     @property
     def version(self) -> str:
-        """A digest of everything that approving the client would cover. It changes when any of that does."""
+        """A digest of what the admin is asked to approve, by which an approval of an outdated review is detected."""
         client = self.client
         covered = (client.redirect_uris, client.auth_methods, client.jwks_uri, sorted(self.resource_urls))
         return secret.digest(repr(covered))[:12]
