@@ -22,7 +22,7 @@ KILLS = int(os.environ.get("KILLS", "50"))
 
 
 async def until_answered(request):
-    """A well-behaved client: it retries after a lost connection or a 503, and nothing else."""
+    """Send a request as a well-behaved client does, retrying only after a lost connection or a 503."""
     while True:
         try:
             if (response := await request()).status_code != 503:
@@ -42,37 +42,46 @@ def rotate_keys(live):
 async def test_nobody_is_signed_out_and_no_revocation_is_undone(tmp_path, http, database):
     with ExitStack() as stack:
         server = stack.enter_context(postgres.running(durable=True)) if database == "postgresql" else None
-        live = stack.enter_context(
-            Live(tmp_path, {"data_dir": tmp_path} | ({"database_url": server.url} if server else {}))
-        )
+        storage = {"data_dir": tmp_path}
+        if server:
+            storage["database_url"] = server.url
+        live = stack.enter_context(Live(tmp_path, storage))
         live.add_user("alice")
         live.add_resource(RESOURCE)
         settings = {"rate_limits": "off", "refresh_grace_same_address": 0}
         live.serve(**settings)
-        app, alice, chance = static_app(live, http(), RESOURCE), Person(http(), "alice", PASSWORD), random.Random(1)
+        app = static_app(live, http(), RESOURCE)
+        alice = Person(http(), "alice", PASSWORD)
+        rng = random.Random(1)
         grants = [await app.connect(alice, state=str(number)) for number in range(20 + KILLS)]
-        revoked, refreshes, stopping = [], 0, False
+        revoked = []
+        refreshes = 0
+        stopping = False
 
         async def keep_refreshing(tokens):
             nonlocal refreshes
             while not stopping:
                 response = await until_answered(lambda tokens=tokens: app.refresh(tokens))
                 assert response.status_code == 200, response.text
-                tokens, refreshes = response.json(), refreshes + 1
+                tokens = response.json()
+                refreshes += 1
 
         clients = [asyncio.create_task(keep_refreshing(tokens)) for tokens in grants[:20]]
-        for kill, doomed in enumerate(grants[20:]):
-            await asyncio.sleep(chance.uniform(0.1, 0.6))
+        for kill, to_revoke in enumerate(grants[20:]):
+            await asyncio.sleep(rng.uniform(0.1, 0.6))
             if server and kill % 5 == 1:
                 await asyncio.to_thread(server.crash)
                 assert (await app.http.get(f"{live.issuer}/readyz")).status_code == 503
                 await asyncio.to_thread(server.start)
             if kill % 5 == 2:
                 await asyncio.to_thread(rotate_keys, live)
-            answer = await until_answered(lambda doomed=doomed: app.post("/revoke", token=doomed["refresh_token"]))
+            answer = await until_answered(
+                lambda to_revoke=to_revoke: app.post("/revoke", token=to_revoke["refresh_token"])
+            )
             assert answer.status_code == 200
-            revoked.append(doomed)
-            live.processes[live.port].kill()  # The instant that the revocation is acknowledged.
+            revoked.append(to_revoke)
+            # Kill the server as soon as it has acknowledged the revocation.
+            live.processes[live.port].kill()
             live.processes[live.port].wait()
             await asyncio.to_thread(live.serve, port=live.port, **settings)
         await asyncio.sleep(1)

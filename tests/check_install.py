@@ -1,4 +1,4 @@
-"""authsrv as its users install it. Slow, and needs a package index: `make check-install` runs it."""
+"""Install authsrv as its users do, and run it. This is slow and needs a package index: `make check-install`."""
 
 import subprocess
 import sys
@@ -28,5 +28,6 @@ async def test_an_installed_copy_migrates_renders_and_completes_the_flow(live, h
     added = live.cli("client", "add", "Test", "--public", "--redirect-uri", CALLBACK, "--json")
     client = App(http(), issuer, RESOURCE, added["client_id"])
 
-    assert (await client.refresh(await client.connect(Person(http(), "alice", PASSWORD)))).status_code == 200
+    tokens = await client.connect(Person(http(), "alice", PASSWORD))
+    assert (await client.refresh(tokens)).status_code == 200
     assert (await http().get(f"{issuer}/static/style.css")).status_code == 200

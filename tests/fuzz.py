@@ -1,6 +1,6 @@
-"""Fuzz one of our parsers with atheris: python -m tests.fuzz TARGET SECONDS
+"""Fuzz function of our parsers with atheris: python -m tests.fuzz TARGET SECONDS
 
-Each target lets its parser refuse in its own way, and checks what must hold of anything that it accepts.
+Each target ignores its parser's own error, and asserts what must be true of any input that the parser accepts.
 """
 
 import json
@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.protocol.errors import InputError
     from authsrv.protocol.jsonrpc import RpcError
 
-ID = "https://app.test/c.json"
+CLIENT_ID = "https://app.test/c.json"
 PERMISSIONS = Permissions(["read"], {"drop": ["write"]}, {"p": ["write"]}, {"n://{id}/*": ["write"]}, None, "deny")
 
 
@@ -43,26 +43,27 @@ def urls(data):
 
 def documents(data):
     with suppress(InputError):
-        found = metadata.parse_document(data, ID)
-        assert json.loads(data)["client_id"] == ID
-        assert all(redirects.parse(uri) for uri in found.redirect_uris)
+        parsed = metadata.parse_document(data, CLIENT_ID)
+        assert json.loads(data)["client_id"] == CLIENT_ID
+        assert all(redirects.parse(uri) for uri in parsed.redirect_uris)
 
 
 def messages(data):
     with suppress(RpcError, UnlistedError):
-        value, found = inbound.parse(data, {b"content-type": b"application/json"}, True)
+        value, parsed_messages = inbound.parse(data, {b"content-type": b"application/json"}, True)
         assert repr(value) == repr(json.loads(data))
-        for message in found:
+        for message in parsed_messages:
             needed = PERMISSIONS.needed(message)
             if message.get("method") == "tools/call":
-                assert (message["params"]["name"], needed) == ("drop", ["write"])
+                assert message["params"]["name"] == "drop"
+                assert needed == ["write"]
 
 
 def challenges(data):
-    for found in challenge_headers.parse(data.decode("latin-1")):
-        quoted = {name: value.replace("\\", "\\\\").replace('"', '\\"') for name, value in found.params.items()}
-        again = f"{found.scheme} " + ", ".join(f'{name}="{value}"' for name, value in quoted.items())
-        assert len(again) > challenge_headers.MAX_LENGTH or challenge_headers.parse(again) == [found]
+    for challenge in challenge_headers.parse(data.decode("latin-1")):
+        quoted = {name: value.replace("\\", "\\\\").replace('"', '\\"') for name, value in challenge.params.items()}
+        rebuilt = f"{challenge.scheme} " + ", ".join(f'{name}="{value}"' for name, value in quoted.items())
+        assert len(rebuilt) > challenge_headers.MAX_LENGTH or challenge_headers.parse(rebuilt) == [challenge]
 
 
 def call(method, **params):
@@ -70,14 +71,26 @@ def call(method, **params):
 
 
 KEY = {"kty": "EC", "crv": "P-256", "kid": "k", "x": "A" * 43, "y": "A" * 43}
-DOCUMENT = {"client_id": ID, "client_name": "App", "redirect_uris": ["http://localhost:*/cb", "app://x/cb"]}
+DOCUMENT = {"client_id": CLIENT_ID, "client_name": "App", "redirect_uris": ["http://localhost:*/cb", "app://x/cb"]}
 SEEDS = {
-    urls: [ID, "http://[::1]:80/a/%2e?b#c", "*.bücher.example", "scheme:app", "https://github.com/a/*", "app://x:1/"],
+    urls: [
+        CLIENT_ID,
+        "http://[::1]:80/a/%2e?b#c",
+        "*.bücher.example",
+        "scheme:app",
+        "https://github.com/a/*",
+        "app://x:1/",
+    ],
     documents: [
-        DOCUMENT | {"grant_types": ["authorization_code"], "response_types": ["code"], "logo_uri": ID, "scope": "a"},
+        DOCUMENT
+        | {"grant_types": ["authorization_code"], "response_types": ["code"], "logo_uri": CLIENT_ID, "scope": "a"},
         DOCUMENT | {"token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [KEY]}},
         DOCUMENT
-        | {"token_endpoint_auth_methods_supported": ["none"], "jwks_uri": ID, "post_logout_redirect_uris": [ID]},
+        | {
+            "token_endpoint_auth_methods_supported": ["none"],
+            "jwks_uri": CLIENT_ID,
+            "post_logout_redirect_uris": [CLIENT_ID],
+        },
     ],
     messages: [
         call("tools/call", name="drop", arguments={"a": [1.5]}, _meta={}),
@@ -92,7 +105,7 @@ SEEDS = {
 }
 
 if __name__ == "__main__":
-    [target] = [one for one in SEEDS if one.__name__ == sys.argv[1]]
+    [target] = [function for function in SEEDS if function.__name__ == sys.argv[1]]
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(SEEDS[target]):
             Path(corpus, str(number)).write_text(seed if isinstance(seed, str) else json.dumps(seed))

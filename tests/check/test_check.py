@@ -26,34 +26,52 @@ def check(monkeypatch, tmp_path):
     monkeypatch.setattr(login_checks, "REVOCATION_TIMEOUT", 0.3)
 
     async def run(url, login=False, **settings):
-        return await report.run(
-            await Remote.at(url, Settings(data_dir=tmp_path, **settings)), url, print if login else None
-        )
+        remote = await Remote.at(url, Settings(data_dir=tmp_path, **settings))
+        return await report.run(remote, url, print if login else None)
 
     return run
 
 
-def failed(found):
-    return {one.name: one for one in found.checks if one.status == "failed"}
+def failed(outcome):
+    return {result.name: result for result in outcome.checks if result.status == "failed"}
 
 
 def answer(path, *reply):
-    return lambda it: it.routes.update({path: lambda _: reply})
+    """Return a function that makes a deployment give a fixed reply at `path`."""
+    return lambda deployment: deployment.routes.update({path: lambda _: reply})
 
 
-def move(old, new, **more):
-    return lambda it: (it.routes.update({new: it.routes.pop(old)}), vars(it).update(more))
+def change_server_metadata(**changes):
+    return lambda deployment: deployment.server.update(changes)
 
 
-def server(**changes):
-    return lambda it: it.server.update({k: v(it) if callable(v) else v for k, v in changes.items()})
+def change_resource_metadata(**changes):
+    return lambda deployment: deployment.resource.update(changes)
 
 
-def resource(**changes):
-    return lambda it: it.resource.update({k: v(it) if callable(v) else v for k, v in changes.items()})
+def omit_metadata_url_from_challenge(deployment):
+    deployment.named = None
 
 
-# Each check, how to break a deployment in that way if it does not know itself, and words that the remedy must have.
+def move_resource_metadata(deployment):
+    deployment.routes["/mcp/metadata"] = deployment.routes.pop(PRM)
+    deployment.named = "/mcp/metadata"
+
+
+def move_server_metadata(deployment):
+    deployment.routes["/.well-known/openid-configuration"] = deployment.routes.pop(ASM)
+
+
+def use_origin_as_resource(deployment):
+    deployment.resource["resource"] = deployment.origin
+
+
+def add_slash_to_issuer(deployment):
+    deployment.server["issuer"] = f"{deployment.origin}/"
+
+
+# For each check: a function that breaks a deployment so that the check fails, and words that its remedy must contain.
+# The function is None if `Deployment` itself implements that fault.
 BROKEN = {
     "reachable": (answer("/mcp", 502, b"Bad Gateway"), "routes POST"),
     "tls": (None, "whole chain"),
@@ -61,26 +79,29 @@ BROKEN = {
     "host-accepted": (answer("/mcp", 421, b"Invalid Host header"), "transport_security"),
     "token-required": (answer("/mcp", 200, {}), "Answer 401"),
     "challenge": (None, "rename it"),
-    "challenge-names-metadata": (lambda it: vars(it).update(named=None), "resource_metadata="),
+    "challenge-names-metadata": (omit_metadata_url_from_challenge, "resource_metadata="),
     "challenge-on-every-method": (None, "GET or HEAD"),
     "resource-metadata": (answer(PRM, 200, b"<html>"), "route that path"),
-    "resource-well-known": (move(PRM, "/mcp/metadata", named="/mcp/metadata"), "straight there"),
-    "resource-spelling": (resource(resource="http://localhost:1/mcp"), "behind the reverse proxy"),
-    "resource-exact": (resource(resource=lambda it: it.origin), "path and all"),
-    "resource-scopes": (resource(scopes_supported=["offline_access"]), "Take offline_access out"),
+    "resource-well-known": (move_resource_metadata, "straight there"),
+    "resource-spelling": (change_resource_metadata(resource="http://localhost:1/mcp"), "behind the reverse proxy"),
+    "resource-exact": (use_origin_as_resource, "path and all"),
+    "resource-scopes": (change_resource_metadata(scopes_supported=["offline_access"]), "Take offline_access out"),
     "resource-cors": (None, "expose WWW-Authenticate"),
     "server-metadata": (answer(ASM, 404, {}), "routes /.well-known/oauth-authorization-server"),
-    "server-well-known": (move(ASM, "/.well-known/openid-configuration"), "tries it first"),
-    "issuer-spelling": (server(issuer=lambda it: f"{it.origin}/"), "trailing slash"),
-    "https-urls": (server(jwks_uri="http://authsrv:9000/jwks"), "X-Forwarded-Proto"),
-    "code-flow": (server(response_types_supported=["token"]), "code among"),
+    "server-well-known": (move_server_metadata, "tries it first"),
+    "issuer-spelling": (add_slash_to_issuer, "trailing slash"),
+    "https-urls": (change_server_metadata(jwks_uri="http://authsrv:9000/jwks"), "X-Forwarded-Proto"),
+    "code-flow": (change_server_metadata(response_types_supported=["token"]), "code among"),
     "token-endpoint": (answer("/token", 403, b"Just a moment..."), "bot challenge"),
-    "same-origin": (server(registration_endpoint="https://other.test/register"), "own origin"),
-    "pkce": (server(code_challenge_methods_supported=["plain"]), "S256"),
-    "client-documents": (server(client_id_metadata_document_supported="true"), "to true"),
-    "registration": (server(registration_endpoint=None), "registration on"),
-    "public-clients": (server(token_endpoint_auth_methods_supported=["client_secret_post"]), "List none"),
-    "iss-advertised": (server(authorization_response_iss_parameter_supported=False), "Add iss"),
+    "same-origin": (change_server_metadata(registration_endpoint="https://other.test/register"), "own origin"),
+    "pkce": (change_server_metadata(code_challenge_methods_supported=["plain"]), "S256"),
+    "client-documents": (change_server_metadata(client_id_metadata_document_supported="true"), "to true"),
+    "registration": (change_server_metadata(registration_endpoint=None), "registration on"),
+    "public-clients": (
+        change_server_metadata(token_endpoint_auth_methods_supported=["client_secret_post"]),
+        "List none",
+    ),
+    "iss-advertised": (change_server_metadata(authorization_response_iss_parameter_supported=False), "Add iss"),
     "server-cors": (None, "Access-Control-Allow-Origin"),
     "loopback-redirects": (None, "firewall"),
     "clock-skew": (None, "NTP"),
@@ -98,34 +119,39 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("broken", report.EVERY, ids=lambda one: one.name)
-async def test_each_check_fails_alone_on_a_server_broken_in_its_way(stack, check, tmp_path, broken):
-    (damage, remedy), name = BROKEN[broken.name], broken.name
+@pytest.mark.parametrize("broken", report.EVERY, ids=lambda check: check.name)
+async def test_each_fault_fails_its_own_check_and_no_other(stack, check, tmp_path, broken):
+    name = broken.name
+    damage, remedy = BROKEN[name]
     deployment = Deployment(stack, name, tls=(tmp_path, "127.0.0.1") if name == "tls" else ())
     if damage:
         damage(deployment)
 
-    found = await check(deployment.url, login=broken in login_checks.CHECKS)
-    assert list(failed(found)) == [name]
-    assert (remedy in failed(found)[name].remedy, bool(failed(found)[name].detail)) == (True, True)
-    assert (found.fails_a_must, found.score < 100, found.tier > 1) == (broken.level == "MUST", True, True)
+    outcome = await check(deployment.url, login=broken in login_checks.CHECKS)
+    assert list(failed(outcome)) == [name]
+    assert remedy in failed(outcome)[name].remedy
+    assert failed(outcome)[name].detail
+    assert outcome.fails_a_must == (broken.level == "MUST")
+    assert outcome.score < 100
+    assert outcome.tier > 1
     assert deployment.registered == 0
 
 
-async def test_it_only_reads_until_told_to_sign_in(stack, check, tmp_path):
+async def test_without_login_nothing_is_registered_and_no_token_is_sent(stack, check, tmp_path):
     deployment = Deployment(stack, tls=(tmp_path, "127.0.0.1"))
-    found = await check(deployment.url, fetch_ca_file=deployment.host.ca_file)
-    assert (found.score, found.tier) == (100, 1)
+    outcome = await check(deployment.url, fetch_ca_file=deployment.host.ca_file)
+    assert (outcome.score, outcome.tier) == (100, 1)
     assert [path for path, sent in deployment.host.requests if "regist" in path or sent["authorization"]] == []
 
 
-async def test_a_check_that_cannot_run_is_skipped_and_costs_its_share(stack, check):
+async def test_a_check_that_cannot_run_is_skipped_and_lowers_the_score(stack, check):
     deployment = Deployment(stack)
     del deployment.routes[PRM]
-    found = await check(deployment.url, login=True)
-    statuses = {one.name: one.status for one in found.checks}
-    assert ([statuses[name] for name in ("pkce", "sign-in", "rotation")], found.tier) == (["skipped"] * 3, 3)
-    assert found.score == 100 * list(statuses.values()).count("passed") // len(statuses)
+    outcome = await check(deployment.url, login=True)
+    statuses = {result.name: result.status for result in outcome.checks}
+    assert [statuses[name] for name in ("pkce", "sign-in", "rotation")] == ["skipped"] * 3
+    assert outcome.tier == 3
+    assert outcome.score == 100 * list(statuses.values()).count("passed") // len(statuses)
 
 
 @pytest.mark.parametrize(
@@ -138,68 +164,86 @@ async def test_a_check_that_cannot_run_is_skipped_and_costs_its_share(stack, che
     ],
 )
 async def test_the_table_says_which_clients_a_fault_stops(stack, check, damage, verdicts):
-    damage(deployment := Deployment(stack))
-    expected = {one.client: one.connects for one in (await check(deployment.url)).clients}
-    assert expected | verdicts == expected
+    deployment = Deployment(stack)
+    damage(deployment)
+
+    outcome = await check(deployment.url)
+
+    connects = {expectation.client: expectation.connects for expectation in outcome.clients}
+    assert {client: connects[client] for client in verdicts} == verdicts
 
 
 @pytest.mark.parametrize(
-    ("reply", "said"),
+    ("reply", "message"),
     [
         (lambda request: (401, b"x" * 2**20), "larger than 256 KiB"),
         (lambda request: request.rfile.read(1), "no whole answer"),
     ],
 )
-async def test_a_huge_or_slow_answer_gives_a_clear_line(stack, check, monkeypatch, reply, said):
+async def test_a_huge_or_slow_answer_is_explained(stack, check, monkeypatch, reply, message):
     monkeypatch.setattr(fetch, "DEADLINE", 1)
     deployment = Deployment(stack)
     deployment.routes["/mcp"] = reply
-    assert said in failed(await check(deployment.url))["reachable"].detail
+    assert message in failed(await check(deployment.url))["reachable"].detail
 
 
 @pytest.mark.parametrize(
     "odd", [None, 7, "", "\x1b]0;owned\x07\u202e", ["\ud800"], {"a": []}, "http://127.0.0.1:1/\x9b2J"]
 )
-async def test_odd_metadata_neither_crashes_it_nor_reaches_the_terminal(stack, check, odd):
+async def test_odd_metadata_causes_no_crash_and_no_control_characters_in_the_report(stack, check, odd):
     for document, keep in (("resource", ()), ("server", ()), ("server", ("issuer", "token_endpoint"))):
         deployment = Deployment(stack)
         damaged = getattr(deployment, document)
         damaged.update({name: odd for name in damaged if name not in keep})
-        found = await check(deployment.url, login=True)
-        assert (found.fails_a_must, all(one.detail.isprintable() for one in found.checks)) == (True, True)
+        outcome = await check(deployment.url, login=True)
+        assert outcome.fails_a_must
+        assert all(result.detail.isprintable() for result in outcome.checks)
 
 
 @pytest.mark.parametrize("where", ["challenge", "issuer", "endpoint"])
-async def test_a_public_server_cannot_steer_it_to_a_private_address(world, where):
-    hosts, inside = world.hosts, "https://inside.test"
+async def test_a_public_server_cannot_steer_the_checks_to_a_private_address(world, where):
+    hosts = world.hosts
+    private_url = "https://inside.test"
     hosts.addresses["inside.test"] = ["10.0.0.5"]
-    hosts.serve(
-        RESOURCE, {}, 401, www_authenticate=f'Bearer resource_metadata="{inside}"' if where == "challenge" else "Bearer"
-    )
-    hosts.serve(
-        f"https://notes.test{PRM}", {"authorization_servers": [inside if where == "issuer" else "https://as.test"]}
-    )
-    hosts.serve(f"https://as.test{ASM}", {"token_endpoint": inside if where == "endpoint" else "https://as.test/t"})
+    challenge = f'Bearer resource_metadata="{private_url}"' if where == "challenge" else "Bearer"
+    issuer = private_url if where == "issuer" else "https://as.test"
+    token_endpoint = private_url if where == "endpoint" else "https://as.test/t"
+    hosts.serve(RESOURCE, {}, 401, www_authenticate=challenge)
+    hosts.serve(f"https://notes.test{PRM}", {"authorization_servers": [issuer]})
+    hosts.serve(f"https://as.test{ASM}", {"token_endpoint": token_endpoint})
+    remote = await Remote(world.instance.fetcher, private=True).for_urls_from(RESOURCE)
 
-    found = await report.run(await Remote(world.instance.fetcher, True).for_urls_from(RESOURCE), RESOURCE)
-    assert any("not public" in one.detail for one in found.checks)
+    outcome = await report.run(remote, RESOURCE)
+
+    assert any("not public" in result.detail for result in outcome.checks)
     assert ip_address("10.0.0.5") not in [ip_address(request.url.host) for request in hosts.requests]
 
 
 async def test_authsrv_and_its_guard_score_100(live, http, browser):
     live.add_user("alice", role="admin")
-    issuer, notes = live.serve(), live.serve_app("tests.servers.whoami", SDK="mcp")
+    issuer = live.serve()
+    notes = live.serve_app("tests.servers.whoami", SDK="mcp")
     live.add_resource(notes)
-    alice, printed = Person(http(), "alice", PASSWORD), live.cli("check", notes.removeprefix("http://"))
-    assert all(words in printed for words in ("Score 100, tier 1.", "Gemini CLI", "inferred"))
+    printed = live.cli("check", notes.removeprefix("http://"))
+    assert "Score 100, tier 1." in printed
+    assert "Gemini CLI" in printed
+    assert "inferred" in printed
 
-    options = {"env": live.env | {"BROWSER": "true"}, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = await asyncio.create_subprocess_exec(*live.authsrv, "check", notes, "--login", "--json", **options)
+    # BROWSER=true opens nothing, so the test follows the printed URL itself.
+    command = [*live.authsrv, "check", notes, "--login", "--json"]
+    process = await asyncio.create_subprocess_exec(
+        *command, env=live.env | {"BROWSER": "true"}, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
     url = re.search(r"http\S+", (await process.stderr.readline()).decode())[0]
-    await alice.get((await alice.decide(await alice.open(url))).location)
-    found = json.loads((await process.communicate())[0])
-    assert [one for one in found["checks"] if one["status"] != "passed"] == []
-    assert (process.returncode, found["score"], found["tier"], len(found["checks"])) == (0, 100, 1, len(BROKEN))
+    alice = Person(http(), "alice", PASSWORD)
+    approved = await alice.decide(await alice.open(url))
+    await alice.get(approved.location)
+    output, _ = await process.communicate()
+    outcome = json.loads(output)
+    assert [result for result in outcome["checks"] if result["status"] != "passed"] == []
+    assert process.returncode == 0
+    assert (outcome["score"], outcome["tier"]) == (100, 1)
+    assert len(outcome["checks"]) == len(BROKEN)
     assert live.manage(lambda db, _: db.query(Client).count()) == 0
     assert live.run("check", f"{issuer}/nothing").returncode == 1
 

@@ -13,7 +13,8 @@ async def test_the_conformance_suite_reports_no_failure(live, http):
     command = [node(), NODE_DIR / "node_modules" / ".bin" / "conformance", "authorization"]
     live.add_user("alice")
     live.add_resource(RESOURCE)
-    issuer, alice = live.serve(), Person(http(), "alice", PASSWORD)
+    issuer = live.serve()
+    alice = Person(http(), "alice", PASSWORD)
     client = static_app(live, None, RESOURCE)
     command += ["--url", issuer, "--client-id", client.id, "--resource", RESOURCE, "-p", str(free_port())]
 
@@ -24,7 +25,8 @@ async def test_the_conformance_suite_reports_no_failure(live, http):
         for line in suite.stdout:
             report += line
             if url := re.search(rf"{issuer}/authorize\?\S+", line):
-                await alice.get((await alice.decide(await alice.open(url[0]))).location)
+                approved = await alice.decide(await alice.open(url[0]))
+                await alice.get(approved.location)
 
     print(report)
     assert suite.returncode == 0

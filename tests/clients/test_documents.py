@@ -53,7 +53,9 @@ async def test_an_unusable_id_is_refused_without_a_lookup(world, alice, client_i
     await alice.open("/account")
     page = await alice.get(world.client(client_id).authorization_url())
 
-    assert (page.status, "not a usable document URL" in page.text, world.hosts.lookups) == (400, True, [])
+    assert page.status == 400
+    assert "not a usable document URL" in page.text
+    assert world.hosts.lookups == []
 
 
 async def test_the_issuer_cannot_be_a_client(start):
@@ -87,7 +89,9 @@ async def test_an_unusable_document_is_explained_and_not_cached(world, alice, ch
 
     page = await alice.open(client.authorization_url())
 
-    assert (page.status, page.location, page.attribute("back", "href")) == (400, None, None)
+    assert page.status == 400
+    assert page.location is None
+    assert page.attribute("back", "href") is None
     assert cause in page.text
     assert await world.publish().connect(alice)
 
@@ -157,7 +161,8 @@ async def test_fifty_parallel_requests_cause_one_fetch(world, alice):
 
     pages = await asyncio.gather(*(alice.get(url) for _ in range(50)))
 
-    assert ({page.status for page in pages}, world.hosts.count(DOCUMENT)) == ({200}, 1)
+    assert {page.status for page in pages} == {200}
+    assert world.hosts.count(DOCUMENT) == 1
 
 
 async def test_a_failing_url_is_paused(world, alice, time):
@@ -170,7 +175,7 @@ async def test_a_failing_url_is_paused(world, alice, time):
     assert await world.publish().connect(alice)
 
 
-async def test_the_cache_is_bounded_and_a_user_cannot_fetch_without_end(world, alice, monkeypatch):
+async def test_the_cache_is_bounded_and_a_users_fetches_are_rate_limited(world, alice, monkeypatch):
     monkeypatch.setitem(lookup.MAX_UNUSED, "document", 3)
     world.instance.limits.fetches.per_minute = 5
 
@@ -184,7 +189,10 @@ async def test_the_cache_is_bounded_and_a_user_cannot_fetch_without_end(world, a
 async def test_an_outage_stops_sign_ins_but_grants_go_on_for_seven_days(world, alice, time, status):
     client = world.publish()
     tokens = await client.connect(alice)
-    world.hosts.serve(DOCUMENT, b"", status) if status else world.hosts.fail(DOCUMENT, httpx.ReadError("reset"))
+    if status:
+        world.hosts.serve(DOCUMENT, b"", status)
+    else:
+        world.hosts.fail(DOCUMENT, httpx.ReadError("reset"))
 
     time.advance(6 * DAY)
     assert (await alice.open(client.authorization_url())).status == 400
@@ -250,7 +258,9 @@ async def test_a_logo_is_served_by_us(world, alice):
     [source] = images(await alice.open(url))
 
     served = await world.http.get(source)
-    assert (source.startswith("/logos/"), served.content, served.headers["content-type"]) == (True, PNG, "image/png")
+    assert source.startswith("/logos/")
+    assert served.content == PNG
+    assert served.headers["content-type"] == "image/png"
     assert world.hosts.count(LOGO) == 1
 
 
@@ -260,7 +270,8 @@ async def test_an_unusable_logo_is_left_out(world, alice, image):
 
     page = await alice.open(world.publish(logo_uri=LOGO).authorization_url())
 
-    assert (page.has_form("/consent"), images(page)) == (True, [])
+    assert page.has_form("/consent")
+    assert images(page) == []
 
 
 async def test_a_logo_at_a_barred_address_is_not_dialled(world, alice):
@@ -268,4 +279,5 @@ async def test_a_logo_at_a_barred_address_is_not_dialled(world, alice):
 
     page = await alice.open(world.publish(logo_uri=LOGO).authorization_url())
 
-    assert (page.has_form("/consent"), world.hosts.count(LOGO)) == (True, 0)
+    assert page.has_form("/consent")
+    assert world.hosts.count(LOGO) == 0

@@ -1,4 +1,4 @@
-"""The shapes of request that real MCP clients send, each taken from registration through refresh."""
+"""Requests like those that real MCP clients send, from registration through to refresh."""
 
 from dataclasses import dataclass, field
 
@@ -6,58 +6,78 @@ import pytest
 from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from joserfc.jwk import RSAKey
 
-from tests.support.apps import claims_of, present
+from tests.support.apps import claims_of
 from tests.support.world import RESOURCE
 
-READ, BOTH = "notes:read", "notes:read notes:write"
+READ = "notes:read"
+BOTH = "notes:read notes:write"
 CODE_AND_REFRESH = {"grant_types": ["authorization_code", "refresh_token"], "response_types": ["code"]}
 NATIVE = {"application_type": "native"}
 HOME = {"client_uri": "https://code.test/project"}
 
 
 @dataclass
-class Shape:
+class ClientProfile:
+    """What one client sends."""
+
     redirect: str
     scope: str | None
     prompt: str | None = None
-    state: int = 43
-    verifier: int = 43
-    method: str | None = "none"
+    state_length: int = 43
+    verifier_length: int = 43
+    auth_method: str | None = "none"
     scope_on_refresh: bool = False
     registration: dict = field(default_factory=dict)
 
 
 OFFLINE = {"scope": f"{READ} offline_access", "prompt": "consent"}
-SHAPES = {
-    "python sdk 2": Shape(f"http://127.0.0.1:41927/{'8f' * 16}/callback", **OFFLINE, verifier=86, registration=NATIVE),
-    "python sdk 2, old provider": Shape(
-        "http://127.0.0.1:34337/callback", **OFFLINE, verifier=128, method=None, registration=NATIVE
+PROFILES = {
+    "python sdk 2": ClientProfile(
+        f"http://127.0.0.1:41927/{'8f' * 16}/callback", **OFFLINE, verifier_length=86, registration=NATIVE
     ),
-    "python sdk 1": Shape("http://127.0.0.1:35683/callback", READ, verifier=128, method=None),
-    "fastmcp": Shape("http://localhost:41999/callback", **OFFLINE, verifier=128, registration=NATIVE),
-    "typescript sdk 1": Shape("http://127.0.0.1:33981/callback", READ, state=0),
-    "typescript sdk 2": Shape("http://127.0.0.1:32963/callback", **OFFLINE, state=0, registration=NATIVE),
-    "mcp-remote": Shape(
+    "python sdk 2, old provider": ClientProfile(
+        "http://127.0.0.1:34337/callback", **OFFLINE, verifier_length=128, auth_method=None, registration=NATIVE
+    ),
+    "python sdk 1": ClientProfile("http://127.0.0.1:35683/callback", READ, verifier_length=128, auth_method=None),
+    "fastmcp": ClientProfile("http://localhost:41999/callback", **OFFLINE, verifier_length=128, registration=NATIVE),
+    "typescript sdk 1": ClientProfile("http://127.0.0.1:33981/callback", READ, state_length=0),
+    "typescript sdk 2": ClientProfile(
+        "http://127.0.0.1:32963/callback", **OFFLINE, state_length=0, registration=NATIVE
+    ),
+    "mcp-remote": ClientProfile(
         "http://localhost:32071/oauth/callback",
         **OFFLINE,
-        state=36,
+        state_length=36,
         scope_on_refresh=True,
         registration=NATIVE | HOME | {"software_id": "00000000-0000-4000-8000-000000000000", "software_version": "0.1"},
     ),
-    "inspector": Shape(
-        "http://127.0.0.1:6276/oauth/callback", f"{BOTH} offline_access", "consent", 64, registration=NATIVE | HOME
+    "inspector": ClientProfile(
+        "http://127.0.0.1:6276/oauth/callback",
+        f"{BOTH} offline_access",
+        "consent",
+        state_length=64,
+        registration=NATIVE | HOME,
     ),
-    "codex": Shape(
+    "codex": ClientProfile(
         "http://127.0.0.1:46591/callback",
         f"{READ} offline_access",
-        state=22,
+        state_length=22,
         scope_on_refresh=True,
         registration=NATIVE,
     ),
-    "claude code": Shape("http://localhost:62176/callback", f"{BOTH} offline_access", "consent", registration=NATIVE),
-    "gemini": Shape("http://localhost:34755/oauth/callback", f"{BOTH} admin other:api offline_access", None, 22, 86),
-    "gemini, no scopes listed": Shape("http://localhost:34755/oauth/callback", "", state=22, verifier=86),
-    "cursor": Shape(
+    "claude code": ClientProfile(
+        "http://localhost:62176/callback", f"{BOTH} offline_access", "consent", registration=NATIVE
+    ),
+    "gemini": ClientProfile(
+        "http://localhost:34755/oauth/callback",
+        f"{BOTH} admin other:api offline_access",
+        state_length=22,
+        verifier_length=86,
+    ),
+    "gemini, no scopes listed": ClientProfile(
+        "http://localhost:34755/oauth/callback", "", state_length=22, verifier_length=86
+    ),
+    "cursor": ClientProfile(
         "cursor://cursor.test/oauth/callback", None, registration={"application_type": "web", "client_name": None}
     ),
 }
@@ -104,29 +124,36 @@ DOCUMENTS = {
 
 
 @pytest.mark.parametrize("kind", ["registered", "document"])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", PROFILES)
 async def test_a_real_clients_requests_are_accepted(world, alice, name, kind):
-    shape = SHAPES[name]
-    members = CODE_AND_REFRESH | {"client_name": name, "redirect_uris": [shape.redirect], "scope": shape.scope}
+    profile = PROFILES[name]
+    members = CODE_AND_REFRESH | {"client_name": name, "redirect_uris": [profile.redirect], "scope": profile.scope}
     if kind == "registered":
-        client = await world.register(**members | shape.registration, token_endpoint_auth_method=shape.method)
+        client = await world.register(**members | profile.registration, token_endpoint_auth_method=profile.auth_method)
         assert "scope" not in client.registration
-        assert (client.secret is None) == (shape.method == "none")
+        assert (client.secret is None) == (profile.auth_method == "none")
     else:
         client = world.publish(**members)
-    # Those that are given a secret send it by Basic, and their id in the body too.
-    sent = present({"resource": RESOURCE, "auth": client.secret and (client.id, client.secret)}) | {
-        "client_secret": None
-    }
-    verifier = ("a-._~Z9" * 20)[: shape.verifier]
-    asked = {"scope": shape.scope, "prompt": shape.prompt, "state": "s" * shape.state or None}
+    # Clients that are given a secret send it by Basic only, and also send their id in the body.
+    token_params = {"resource": RESOURCE, "client_secret": None}
+    if client.secret:
+        token_params["auth"] = (client.id, client.secret)
+    verifier = ("a-._~Z9" * 20)[: profile.verifier_length]
+    url = client.authorization_url(
+        code_challenge=create_s256_code_challenge(verifier),
+        scope=profile.scope,
+        prompt=profile.prompt,
+        state="s" * profile.state_length or None,
+    )
 
-    code = await alice.approve(client.authorization_url(code_challenge=create_s256_code_challenge(verifier), **asked))
-    tokens = (await client.redeem(code, code_verifier=verifier, **sent)).json()
-    refreshed = (await client.refresh(tokens, scope=shape.scope if shape.scope_on_refresh else None, **sent)).json()
+    code = await alice.approve(url)
+    tokens = (await client.redeem(code, code_verifier=verifier, **token_params)).json()
+    refresh_scope = profile.scope if profile.scope_on_refresh else None
+    refreshed = (await client.refresh(tokens, scope=refresh_scope, **token_params)).json()
 
     claims = claims_of(refreshed["access_token"])
-    assert (claims["aud"], claims["scope"]) == (RESOURCE, BOTH if BOTH in (shape.scope or "") else READ)
+    assert claims["aud"] == RESOURCE
+    assert claims["scope"] == (BOTH if BOTH in (profile.scope or "") else READ)
 
 
 @pytest.mark.parametrize("url", DOCUMENTS)
@@ -135,6 +162,7 @@ async def test_a_published_document_works_with_each_of_its_redirects(world, alic
     client = world.publish(url, **members)
 
     for redirect in members["redirect_uris"]:
+        # A client that lists a loopback redirect with no port picks one when it runs.
         client.redirect_uri = redirect.replace("localhost/", "localhost:59930/").replace(".1/", ".1:44829/")
         assert (await client.refresh(await client.connect(alice))).status_code == 200
 

@@ -13,6 +13,7 @@ VALID = {"redirect_uris": [CALLBACK]}
 
 
 def management(client):
+    """Return the URL and headers with which a client manages its registration (RFC 7592)."""
     token = client.registration["registration_access_token"]
     return {"url": client.registration["registration_client_uri"], "headers": {"authorization": f"Bearer {token}"}}
 
@@ -21,7 +22,8 @@ async def test_the_defaults_are_those_of_rfc_7591(world):
     reply = (await world.register(token_endpoint_auth_method=None)).registration
 
     assert reply["token_endpoint_auth_method"] == "client_secret_basic"
-    assert (reply["client_secret_expires_at"], reply["response_types"]) == (0, ["code"])
+    assert reply["client_secret_expires_at"] == 0
+    assert reply["response_types"] == ["code"]
     assert reply["grant_types"] == ["authorization_code", "refresh_token"]
 
 
@@ -80,7 +82,8 @@ async def test_a_client_reads_replaces_and_deletes_its_registration(world, alice
 
     assert (await world.http.get(**management(client))).json()["client_name"] == "Old"
     replaced = (await world.http.put(**management(client), json={"redirect_uris": ["https://app.test/cb"]})).json()
-    assert (replaced["redirect_uris"], "client_name" in replaced) == (["https://app.test/cb"], False)
+    assert replaced["redirect_uris"] == ["https://app.test/cb"]
+    assert "client_name" not in replaced
     assert (await client.refresh(tokens)).status_code == 200
     public = VALID | {"token_endpoint_auth_method": "none"}
     assert refusal(await world.http.put(**management(client), json=public)) == (400, "invalid_client_metadata")
@@ -92,7 +95,8 @@ async def test_a_client_reads_replaces_and_deletes_its_registration(world, alice
 
 async def test_management_needs_that_clients_token(world, client):
     world.instance.limits.updates.per_minute = 10
-    other, static = await world.register(), world.add_client()
+    other = await world.register()
+    static = world.add_client()
 
     for method in ("GET", "PUT", "DELETE"):
         for client_id in (client.id, static.id):
@@ -119,7 +123,7 @@ async def test_only_registrations_that_never_had_a_grant_expire(world, client, a
     assert [row.id for row in world.rows(Client)] == [client.id]
 
 
-async def test_past_the_quota_the_oldest_unused_registrations_make_way(world, client, alice, monkeypatch):
+async def test_past_the_quota_the_oldest_unused_registrations_are_deleted(world, client, alice, monkeypatch):
     monkeypatch.setitem(lookup.MAX_UNUSED, "registered", 3)
     await client.connect(alice)
 

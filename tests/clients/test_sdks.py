@@ -17,8 +17,8 @@ from tests.support.sdk import Approver, RawSession, official_client, static_app
 from tests.support.world import document
 
 
-def stack(live, **settings):
-    """authsrv, a guarded server, and a document on a TLS host."""
+def start_servers(live, **settings):
+    """Start authsrv, a guarded MCP server and a TLS host with a client document. Return the last two's URLs."""
     host = live.host_documents()
     url = f"{host.url}/client.json"
     host.answers["/client.json"] = document(url, redirect_uris=["http://127.0.0.1/cimd/callback", CALLBACK])
@@ -31,13 +31,15 @@ def stack(live, **settings):
 
 @pytest.mark.parametrize("kind", ["document", "registered", "static"])
 async def test_the_python_client_signs_in_calls_a_tool_and_refreshes(live, http, kind):
-    resource, document_url = stack(live, access_token_ttl=2)
+    resource, document_url = start_servers(live, access_token_ttl=2)
     options = {"client_metadata_url": document_url} if kind == "document" else {}
     if kind == "static":
         static, secret = live.manage(clients.add, clients.StaticClient("Test", redirect_uris=[CALLBACK]))
         registered = RegisteredClient(issuer=live.issuer, client_id=static.id, client_secret=secret)
-        redirect = {"redirect_uri": f"http://127.0.0.1:{free_port()}/callback", "allow_fixed_redirect_uri": True}
-        options = {"server_settings": {resource: ServerSettings(client=registered, **redirect)}}
+        server_settings = ServerSettings(
+            client=registered, redirect_uri=f"http://127.0.0.1:{free_port()}/callback", allow_fixed_redirect_uri=True
+        )
+        options = {"server_settings": {resource: server_settings}}
     approver = Approver(Person(http(), "alice", PASSWORD))
 
     async with official_client(resource, approver, options) as client:
@@ -45,7 +47,8 @@ async def test_the_python_client_signs_in_calls_a_tool_and_refreshes(live, http,
         await asyncio.sleep(2.1)
         after = json.loads((await client.call_tool("whoami")).content[0].text)
 
-    assert (before["username"], after["username"], len(approver.tasks)) == ("alice", "alice", 1)
+    assert before["username"] == after["username"] == "alice"
+    assert len(approver.tasks) == 1
     assert before["jti"] != after["jti"]
     assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
     assert "code_challenge" not in live.logs[live.port].read_text()
@@ -53,34 +56,44 @@ async def test_the_python_client_signs_in_calls_a_tool_and_refreshes(live, http,
 
 @pytest.mark.parametrize("kind", ["document", "registered"])
 async def test_the_typescript_client_signs_in_calls_a_tool_and_refreshes(live, http, kind):
-    executable, alice = node(), Person(http(), "alice", PASSWORD)
-    resource, document_url = stack(live)
-    command = [executable, NODE_DIR / "client.mjs", resource, *([document_url] if kind == "document" else [])]
+    executable = node()
+    alice = Person(http(), "alice", PASSWORD)
+    resource, document_url = start_servers(live)
+    command = [executable, NODE_DIR / "client.mjs", resource]
+    if kind == "document":
+        command.append(document_url)
 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         answer = await alice.decide(await alice.open(process.stdout.readline().strip()))
         output, _ = process.communicate(answer.location + "\n", timeout=60)
 
     before, after = map(json.loads, output.splitlines())
-    assert (before["username"], after["username"], before["jti"] != after["jti"]) == ("alice", "alice", True)
+    assert before["username"] == after["username"] == "alice"
+    assert before["jti"] != after["jti"]
     assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
 
 
 @pytest.mark.parametrize("sdk", ["mcp1", "mcp2", "fastmcp"])
 async def test_caller_follows_the_token_under_a_public_name(live, http, sdk):
-    python, port, resource = mcp1_python() if sdk == "mcp1" else sys.executable, free_port(), "https://notes.test/mcp"
+    python = mcp1_python() if sdk == "mcp1" else sys.executable
+    port = free_port()
+    resource = "https://notes.test/mcp"
     live.serve()
     live.serve_app("tests.servers.whoami", python, port, SDK=sdk, RESOURCE=resource)
     live.add_resource(resource)
-    app, tokens = static_app(live, http(), resource), {}
+    app = static_app(live, http(), resource)
+    tokens = {}
     for name in ("alice", "bob"):
         live.add_user(name)
         tokens[name] = await app.connect(Person(http(), name, PASSWORD))
-    public = {"host": "notes.test", "origin": "https://claude.test"}
-    session = await RawSession(http(), f"http://127.0.0.1:{port}/mcp", tokens["alice"]["access_token"], **public).open()
+    url = f"http://127.0.0.1:{port}/mcp"
+    first_token = tokens["alice"]["access_token"]
+    session = await RawSession(http(), url, first_token, host="notes.test", origin="https://claude.test").open()
+    refreshed_token = (await app.refresh(tokens["alice"])).json()["access_token"]
 
-    for token in (session.token, (await app.refresh(tokens["alice"])).json()["access_token"]):
-        session.token, claims = token, claims_of(token)
+    for token in (first_token, refreshed_token):
+        session.token = token
+        claims = claims_of(token)
         seen = json.loads(await session.call("whoami"))
         assert seen == {"machine": False, "username": "alice", "jti": claims["jti"], "sdk_subject": claims["sub"]}
 

@@ -23,7 +23,8 @@ def key(world):
 async def test_a_backup_moves_to_postgresql_and_back(world, cli, alice, key, stack, tmp_path, time):
     world.add_rule("app.test", "trust", note="Zoë's")
     world.hosts.serve("https://app.test/logo", b"GIF89a\xff\x00")
-    client, file = world.publish(logo_uri="https://app.test/logo"), tmp_path / "backup"
+    client = world.publish(logo_uri="https://app.test/logo")
+    file = tmp_path / "backup"
     tokens = await client.connect(alice)
     cli("client", "pin", DOCUMENT)
     cursor = (await world.http.get("/revocations")).json()["cursor"]
@@ -64,7 +65,8 @@ def tampered(raw):
     ],
 )
 async def test_a_damaged_backup_is_refused_before_anything_is_written(cli, key, tmp_path, damage, message):
-    cli("backup", file := tmp_path / "backup")
+    file = tmp_path / "backup"
+    cli("backup", file)
     file.write_bytes(damage(file.read_bytes()))
 
     with pytest.raises(InputError, match=message):
@@ -73,7 +75,8 @@ async def test_a_damaged_backup_is_refused_before_anything_is_written(cli, key, 
 
 
 async def test_a_restore_needs_the_key_and_an_empty_database_and_a_backup_replaces_only_a_backup(world, cli, tmp_path):
-    cli("backup", file := tmp_path / "backup")
+    file = tmp_path / "backup"
+    cli("backup", file)
 
     for settings, message in (({}, "is missing"), ({"secret_key": "x" * 32}, "not the one that this backup")):
         with pytest.raises(InputError, match=message):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.apps import VERIFIER, refusal
 
 FORM = {"content-type": "application/x-www-form-urlencoded"}
-ODD = [
+ODD_VALUES = [
     "",
     " ",
     "\0",
@@ -51,7 +51,8 @@ async def test_limits_are_stated_and_an_endless_body_is_not_read(world):
     for path in ("/token", "/register", "/sign-in"):
         for body in (b"a" * 65537, endless()):
             response = await world.http.post(path, content=body, headers=FORM)
-            assert (response.status_code, "64 KiB" in response.text) == (413, True)
+            assert response.status_code == 413
+            assert "64 KiB" in response.text
     assert (await world.http.get("/authorize?a=" + "a" * 8192)).status_code == 414
     assert "300 parameters" in (await world.http.post("/token", content="a=1&" * 301, headers=FORM)).text
 
@@ -67,7 +68,7 @@ async def test_the_wrong_kind_of_request_is_named(world):
 @pytest.mark.parametrize(
     ("limit", "path"), [("registrations", "/register"), ("tokens", "/token"), ("pages", "/sign-in")]
 )
-async def test_a_flood_gets_429_and_others_go_on(world, time, limit, path):
+async def test_a_flood_gets_429_and_other_addresses_are_still_served(world, time, limit, path):
     getattr(world.instance.limits, limit).per_minute = 2
 
     answers = [await world.http.post(path, headers=FORM) for _ in range(3)]
@@ -80,19 +81,39 @@ async def test_a_flood_gets_429_and_others_go_on(world, time, limit, path):
 
 async def test_no_odd_value_gives_a_server_error(start):
     world = await start(rate_limits=False)
-    alice, client, chance = world.person("alice"), await world.register(), random.Random(1)
-    tokens, page = await client.connect(alice), await alice.open(client.authorization_url())
+    alice = world.person("alice")
+    client = await world.register()
+    rng = random.Random(1)
+    tokens = await client.connect(alice)
+    page = await alice.open(client.authorization_url())
     valid = {"code": "c", "code_verifier": VERIFIER, "token": tokens["access_token"], **tokens}
-    authorize = ["client_id", "redirect_uri", "response_type", "code_challenge", "resource", "scope", "state", "prompt"]
-    token = [*valid, "client_id", "client_secret", "client_assertion", "grant_type", "resource", "token_type_hint"]
+    authorize_params = [
+        "client_id",
+        "redirect_uri",
+        "response_type",
+        "code_challenge",
+        "resource",
+        "scope",
+        "state",
+        "prompt",
+    ]
+    token_params = [
+        *valid,
+        "client_id",
+        "client_secret",
+        "client_assertion",
+        "grant_type",
+        "resource",
+        "token_type_hint",
+    ]
 
     statuses = set()
-    for odd in ODD:
-        for name in authorize:
+    for odd in ODD_VALUES:
+        for name in authorize_params:
             statuses.add((await alice.get(client.authorization_url(**{name: odd}))).status)
-        for name in token:
-            sent = valid | {"grant_type": chance.choice(["authorization_code", "refresh_token"]), name: odd}
-            statuses.add((await client.post(chance.choice(["/token", "/revoke", "/introspect"]), **sent)).status_code)
+        for name in token_params:
+            sent = valid | {"grant_type": rng.choice(["authorization_code", "refresh_token"]), name: odd}
+            statuses.add((await client.post(rng.choice(["/token", "/revoke", "/introspect"]), **sent)).status_code)
         for name in ("request", "decision", "csrf", "scope"):
             statuses.add((await alice.submit(page, "/consent", **{"decision": "allow", name: odd})).status)
         statuses.add((await client.refresh(tokens, auth=(odd, odd), client_id=None)).status_code)

@@ -1,4 +1,4 @@
-"""The fetcher. Addresses other than loopback are only ever data for a dialer that opens no socket."""
+"""The fetcher. Real sockets are opened only to loopback; every other address goes to a fake transport."""
 
 import asyncio
 import gzip
@@ -22,9 +22,12 @@ def get(fetcher, url=URL):
     return fetcher.get(url, accept="application/json", limit=4096)
 
 
-def recorded(**settings):
-    fetcher, hosts = Fetcher(Settings(**settings)), Hosts()
-    fetcher.resolver, fetcher.transport = hosts.resolve, hosts
+def with_fake_network(**settings):
+    """Return a fetcher, and the fake hosts that resolve its names and record its requests."""
+    fetcher = Fetcher(Settings(**settings))
+    hosts = Hosts()
+    fetcher.resolver = hosts.resolve
+    fetcher.transport = hosts
     hosts.serve(URL, b"{}")
     return fetcher, hosts
 
@@ -37,17 +40,20 @@ def host(tmp_path):
 
 
 def on_loopback(host, **settings):
+    """Return a fetcher that resolves every name to loopback, may connect there, and trusts the host's CA."""
+
     async def resolve(_):
         return [ip_address("127.0.0.1")]
 
-    fetcher = Fetcher(Settings(**{"fetch_allow_networks": "127.0.0.1", "fetch_ca_file": host.ca_file} | settings))
+    defaults = {"fetch_allow_networks": "127.0.0.1", "fetch_ca_file": host.ca_file}
+    fetcher = Fetcher(Settings(**(defaults | settings)))
     fetcher.resolver = resolve
     return fetcher
 
 
 @pytest.mark.parametrize("answers", [["127.0.0.1"], ["::ffff:10.0.0.1"], [PUBLIC_ADDRESS, "10.0.0.1"], ["fd00::1"]])
 async def test_any_barred_answer_stops_the_dial(answers):
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
     hosts.addresses["app.test"] = answers
 
     with pytest.raises(FetchError, match="barred"):
@@ -57,15 +63,15 @@ async def test_any_barred_answer_stops_the_dial(answers):
 
 @pytest.mark.parametrize("url", ["https://10.0.0.1/doc", "https://[::1]/doc", "http://app.test/doc", "file:///doc"])
 async def test_barred_literals_and_other_schemes_are_not_dialled(url):
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
 
     with pytest.raises(FetchError):
         await get(fetcher, url)
     assert hosts.requests == []
 
 
-async def test_only_a_listed_network_is_opened():
-    fetcher, hosts = recorded(fetch_allow_networks="10.1.0.0/16, fd00::/8")
+async def test_only_the_listed_private_networks_are_allowed():
+    fetcher, hosts = with_fake_network(fetch_allow_networks="10.1.0.0/16, fd00::/8")
     hosts.addresses |= {"app.test": ["10.1.2.3"], "other.test": ["10.2.0.1"]}
 
     assert (await get(fetcher)).body == b"{}"
@@ -74,7 +80,7 @@ async def test_only_a_listed_network_is_opened():
 
 
 async def test_the_address_that_was_checked_is_the_one_dialled():
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
     answers = [PUBLIC_ADDRESS, "127.0.0.1"]
 
     async def rebinding(_):
@@ -84,15 +90,13 @@ async def test_the_address_that_was_checked_is_the_one_dialled():
     await get(fetcher)
 
     [request] = hosts.requests
-    assert (request.url.host, request.extensions["sni_hostname"], answers) == (
-        PUBLIC_ADDRESS,
-        "app.test",
-        ["127.0.0.1"],
-    )
+    assert request.url.host == PUBLIC_ADDRESS
+    assert request.extensions["sni_hostname"] == "app.test"
+    assert answers == ["127.0.0.1"], "the name was resolved twice"
 
 
 async def test_the_next_address_is_tried_when_one_is_down():
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
     hosts.addresses["app.test"] = ["2606:2800::1", PUBLIC_ADDRESS]
     working = hosts.answers[URL]
 
@@ -106,7 +110,7 @@ async def test_the_next_address_is_tried_when_one_is_down():
 
 
 async def test_concurrent_fetches_are_bounded():
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
     running = peak = 0
 
     async def slow(host):
@@ -154,7 +158,8 @@ async def test_a_configured_proxy_is_used_but_never_for_a_barred_name(host):
         with pytest.raises(FetchError, match="ProxyError"):
             await get(on_loopback(host, fetch_proxy=proxy.url), host.at("/doc"))
 
-    assert ([path for path, _ in proxy.requests], host.requests) == ([f"app.test:{host.port}"], [])
+    assert [path for path, _ in proxy.requests] == [f"app.test:{host.port}"]
+    assert host.requests == []
 
 
 def streaming(chunk, pause, times):
@@ -188,7 +193,7 @@ async def test_an_endless_body_is_cut_off(host):
 
 
 async def test_gzip_is_inflated_only_up_to_the_limit():
-    fetcher, hosts = recorded()
+    fetcher, hosts = with_fake_network()
     hosts.serve(URL, gzip.compress(b"{}"), content_encoding="gzip")
     assert (await get(fetcher)).body == b"{}"
     assert hosts.requests[0].headers["accept-encoding"] == "identity"
@@ -198,6 +203,7 @@ async def test_gzip_is_inflated_only_up_to_the_limit():
     try:
         with pytest.raises(FetchError, match="larger than 4 KiB"):
             await get(fetcher)
-        assert tracemalloc.get_traced_memory()[1] < 2_000_000, "the body was inflated whole"
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        assert peak_bytes < 2_000_000, "the body was inflated whole"
     finally:
         tracemalloc.stop()

@@ -1,4 +1,4 @@
-"""Keys, probes, metrics, logs and a database in trouble."""
+"""Key rotation, health probes, metrics, logs, and a locked or full database."""
 
 import asyncio
 import json
@@ -38,16 +38,19 @@ async def test_a_resource_can_ask_for_rs256(world, cli, client, alice, guarded):
     after = [(await client.refresh(before)).json() for _ in range(2)]
     other = await client.connect(alice, resource="https://b.test")
 
-    assert [jwt.parse(one["access_token"]).header["alg"] for one in (*after, other)] == ["RS256", "RS256", "ES256"]
-    assert [(await guarded().call(one["access_token"])).status_code for one in (before, *after)] == [200] * 3
+    algorithms = [jwt.parse(tokens["access_token"]).header["alg"] for tokens in (*after, other)]
+    assert algorithms == ["RS256", "RS256", "ES256"]
+    for tokens in (before, *after):
+        assert (await guarded().call(tokens["access_token"])).status_code == 200
 
 
 async def test_the_secret_key_is_replaced_with_nobody_signed_out(
     world, cli, client, alice, stack, tmp_path, monkeypatch
 ):
-    tokens, keys = await client.connect(alice), [root_key.secret_key(world.instance.settings)]
+    tokens = await client.connect(alice)
+    original_key = root_key.secret_key(world.instance.settings)
 
-    async def opens(key):
+    async def works(key):
         try:
             restarted = await World.start(stack, **world.settings, secret_key=key)
         except InputError:
@@ -55,14 +58,23 @@ async def test_the_secret_key_is_replaced_with_nobody_signed_out(
         return (await client.refresh(tokens, via=restarted.http)).status_code == 200
 
     cli("key", "rotate-secret")
-    keys += [root_key.secret_key(world.instance.settings), "n" * 32]
-    assert [await opens(key) for key in keys] == [False, True, False]
-    (tmp_path / "new").write_text(keys[2])
+    generated_key = root_key.secret_key(world.instance.settings)
+    supplied_key = "n" * 32
+    assert not await works(original_key)
+    assert await works(generated_key)
+    assert not await works(supplied_key)
+
+    (tmp_path / "new").write_text(supplied_key)
     cli("key", "rotate-secret", "--new-key-file", tmp_path / "new")
-    assert [await opens(key) for key in keys] == [False, True, True]
-    monkeypatch.setenv("AUTHSRV_SECRET_KEY", keys[2])
+    assert not await works(original_key)
+    assert await works(generated_key)
+    assert await works(supplied_key)
+
+    monkeypatch.setenv("AUTHSRV_SECRET_KEY", supplied_key)
     cli("key", "rotate-secret", "--finish")
-    assert [await opens(key) for key in keys] == [False, False, True]
+    assert not await works(original_key)
+    assert not await works(generated_key)
+    assert await works(supplied_key)
     assert not (await alice.get("/account")).has_form("/sign-in")
 
 
@@ -71,18 +83,22 @@ async def test_a_database_in_trouble_gives_503_and_then_recovers(stack, tmp_path
     monkeypatch.setattr(engine, "BUSY_SECONDS", 0.05)
     world = await World.start(stack, data_dir=tmp_path)
     huge = {"redirect_uris": [f"https://app.test/{n:01900}" for n in range(8)]}
-    limit = {"pages": 2**30}
+    max_pages = 2**30
 
     @event.listens_for(world.instance.database._writer, "checkout")
     def cap(connection, *_):
-        connection.execute(f"PRAGMA max_page_count = {limit['pages']}")
+        connection.execute(f"PRAGMA max_page_count = {max_pages}")
 
     with closing(sqlite3.connect(tmp_path / "authsrv.db", isolation_level=None)) as other:
-        other.execute("BEGIN IMMEDIATE") if trouble == "locked" else limit.update(pages=1)
+        if trouble == "locked":
+            other.execute("BEGIN IMMEDIATE")
+        else:
+            max_pages = 1
         response = await world.http.post("/register", json=huge)
-        assert (refusal(response), response.headers["retry-after"]) == ((503, "temporarily_unavailable"), "5")
+        assert refusal(response) == (503, "temporarily_unavailable")
+        assert response.headers["retry-after"] == "5"
         assert (await world.http.get("/healthz")).status_code == 200
-    limit["pages"] = 2**30
+    max_pages = 2**30
 
     assert (await world.http.post("/register", json=huge)).status_code == 201
     assert (await world.http.get("/readyz")).status_code == 200
@@ -90,7 +106,8 @@ async def test_a_database_in_trouble_gives_503_and_then_recovers(stack, tmp_path
 
 async def test_metrics_add_up_across_workers_and_logs_carry_the_request_id(live, http):
     key = live.manage(api_keys.add, api_keys.NewApiKey("prometheus"))
-    issuer, client = live.serve("--workers", "2", access_log="on"), http(headers={"connection": "close"})
+    issuer = live.serve("--workers", "2", access_log="on")
+    client = http(headers={"connection": "close"})
 
     answers = await asyncio.gather(
         *(client.post(f"{issuer}/token?secret=hush", data={"client_id": str(n)}) for n in range(40))
@@ -101,24 +118,26 @@ async def test_metrics_add_up_across_workers_and_logs_carry_the_request_id(live,
     assert (await client.get(f"{issuer}/metrics")).status_code == 401
     text = (await client.get(f"{issuer}/metrics", headers=bearer(key))).text
     assert re.search(r'authsrv_request_seconds_count\{route="/token",status="400"\} (\S+)', text)[1] == "40.0"
-    assert ('authsrv_refusals_total{reason="malformed request"} 40.0' in text, "made-up" in text) == (True, False)
+    assert 'authsrv_refusals_total{reason="malformed request"} 40.0' in text
+    assert "made-up" not in text
     log = live.logs[live.port].read_text()
     entries = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    assert {one.headers["x-request-id"] for one in answers} <= {entry.get("request_id") for entry in entries}
+    assert {answer.headers["x-request-id"] for answer in answers} <= {entry.get("request_id") for entry in entries}
     assert "hush" not in log
 
 
 async def test_a_request_under_way_is_finished_at_shutdown(live, http):
-    issuer, started = live.serve(), asyncio.Event()
+    issuer = live.serve()
+    shutdown_started = asyncio.Event()
 
     async def slow_body():
         yield b'{"redirect_uris": '
         await asyncio.sleep(0.3)
         live.processes[live.port].terminate()
-        started.set()
+        shutdown_started.set()
         await asyncio.sleep(0.3)
         yield b'["https://app.test/cb"]}'
 
     await http().get(f"{issuer}/readyz")
     assert (await http().post(f"{issuer}/register", content=slow_body())).status_code == 201
-    assert started.is_set()
+    assert shutdown_started.is_set()

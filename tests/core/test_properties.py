@@ -1,4 +1,4 @@
-"""The parsers that face strangers, against examples and against seeded random input."""
+"""The parsers of untrusted input, tested with examples and with seeded random input."""
 
 import json
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -32,7 +32,7 @@ BARRED_V4 = """0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 168.63.129.16/32 1
 192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24"""
 
 
-def parsed(parse, raw):
+def try_parse(parse, raw):
     try:
         return parse(raw)
     except InputError:
@@ -66,12 +66,12 @@ def parsed(parse, raw):
     ],
 )
 def test_ambiguous_urls_are_refused(raw):
-    assert parsed(urls.parse, raw) is None
+    assert try_parse(urls.parse, raw) is None
 
 
 @given(URLS)
 def test_a_url_that_we_accept_means_the_same_to_other_parsers(raw):
-    if url := parsed(urls.parse, raw):
+    if url := try_parse(urls.parse, raw):
         assert url.host.strip("[]") == urlsplit(raw).hostname == httpx.URL(raw).host
         assert url.port == (urlsplit(raw).port or {"http": 80, "https": 443}[url.scheme])
         assert urls.parse(url.origin + url.target).target == url.target
@@ -79,7 +79,7 @@ def test_a_url_that_we_accept_means_the_same_to_other_parsers(raw):
 
 @given(URLS, st.integers(1, 65535), st.sampled_from(PIECES))
 def test_a_redirect_matches_only_itself_but_for_a_loopback_port(raw, port, extra):
-    registered = parsed(redirects.parse, raw)
+    registered = try_parse(redirects.parse, raw)
     if registered is None:
         return
     assert registered.scheme in ("https", "someapp") or registered.url.is_loopback
@@ -87,13 +87,16 @@ def test_a_redirect_matches_only_itself_but_for_a_loopback_port(raw, port, extra
     if url := registered.url:
         moved = redirects.parse(f"{url.scheme}://{url.host}:{port}{url.target}")
         assert redirects.matches(registered, moved) == (url.is_loopback or moved.uri == raw)
-    longer = parsed(redirects.parse, raw + extra)
+    longer = try_parse(redirects.parse, raw + extra)
     if longer and redirects.matches(registered, longer):
-        one, other = urlsplit(raw), urlsplit(longer.uri)
-        assert (one.hostname, one.path or "/", one.query) == (other.hostname, other.path or "/", other.query)
+        original = urlsplit(raw)
+        extended = urlsplit(longer.uri)
+        assert original.hostname == extended.hostname
+        assert (original.path or "/") == (extended.path or "/")
+        assert original.query == extended.query
 
 
-@pytest.mark.parametrize("network", [ip_network(one) for one in BARRED_V4.split()], ids=str)
+@pytest.mark.parametrize("network", [ip_network(cidr) for cidr in BARRED_V4.split()], ids=str)
 def test_each_special_range_is_barred_to_its_edges_and_no_further(network):
     assert not addresses.is_public(network[0])
     assert not addresses.is_public(network[-1])
@@ -107,8 +110,8 @@ def test_addresses_that_the_standard_library_calls_global_are_barred():
     3fff::1 4000::"""
     public = "2606:2800::1 2001:200::1 64:ff9b::5db8:d822 223.255.255.255"
 
-    assert [one for one in barred.split() if addresses.is_public(ip_address(one))] == []
-    assert [one for one in public.split() if not addresses.is_public(ip_address(one))] == []
+    assert [address for address in barred.split() if addresses.is_public(ip_address(address))] == []
+    assert [address for address in public.split() if not addresses.is_public(ip_address(address))] == []
 
 
 @given(st.ip_addresses())
@@ -125,10 +128,11 @@ token_endpoint_auth_methods_supported logo_uri client_uri software_id"""
 
 
 @given(st.dictionaries(st.sampled_from(MEMBERS.split()), JSON, max_size=3))
-def test_any_document_is_refused_by_name_or_is_safe(changes):
-    kept = parsed(lambda raw: metadata.parse_document(raw, DOCUMENT), json.dumps(document() | changes).encode())
+def test_any_document_is_either_refused_or_safe(changes):
+    kept = try_parse(lambda raw: metadata.parse_document(raw, DOCUMENT), json.dumps(document() | changes).encode())
     if kept:
-        assert kept.name == text.clean(kept.name) != ""
+        assert kept.name != ""
+        assert kept.name == text.clean(kept.name)
         assert all(redirects.parse(uri) for uri in kept.redirect_uris)
         assert set(kept.auth_methods) <= {"none", "private_key_jwt"}
 

@@ -36,8 +36,11 @@ def test_a_file_works_as_people_save_and_type_it(load, encoding):
 
     loaded = load("\r\n".join(lines).encode(encoding), RATE_LIMITS="off", FETCH_ALLOW_NETWORKS="::1, 10.1.0.0/16,")
 
-    assert (loaded.issuer, loaded.access_token_ttl, loaded.rate_limits) == ("https://auth.test", 7200, False)
-    assert [*map(str, loaded.trusted_proxies + loaded.fetch_allow_networks)] == ["10.0.0.0/8", "::1/128", "10.1.0.0/16"]
+    assert loaded.issuer == "https://auth.test"
+    assert loaded.access_token_ttl == 7200
+    assert loaded.rate_limits is False
+    assert [str(network) for network in loaded.trusted_proxies] == ["10.0.0.0/8"]
+    assert [str(network) for network in loaded.fetch_allow_networks] == ["::1/128", "10.1.0.0/16"]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_a_bad_setting_is_named(load, given, message):
     assert message in str(raised.value)
 
 
-def test_what_kubernetes_sets_is_no_mistake(load):
+def test_the_variables_that_kubernetes_sets_are_ignored(load):
     assert load(PORT="tcp://10.0.0.1:80", PORT_80_TCP="x", SERVICE_HOST="10.0.0.1").port == 9000
 
 
