@@ -1,4 +1,4 @@
-"""Fuzz function of our parsers with atheris: python -m tests.fuzz TARGET SECONDS
+"""Fuzz one of our parsers with atheris: python -m tests.fuzz TARGET SECONDS
 
 Each target ignores its parser's own error, and asserts what must be true of any input that the parser accepts.
 """
