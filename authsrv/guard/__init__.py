@@ -4,7 +4,7 @@ from authsrv.guard.connections import NoConnectionError, require_connection
 from authsrv.guard.context import Caller, caller
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.middleware import Guard
-from authsrv.guard.onward import ExchangeError, exchange_token
+from authsrv.guard.token_exchange import ExchangeError, exchange_token
 from authsrv.guard.verifier import Verifier
 from authsrv.protocol.errors import InputError
 

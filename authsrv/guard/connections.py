@@ -7,8 +7,8 @@ from authsrv import clock
 from authsrv.guard import config, elicitation
 from authsrv.guard.context import Caller, caller
 from authsrv.guard.issuer import UnreachableError, log
-from authsrv.guard.onward import checker_of
-from authsrv.guard.trades import said
+from authsrv.guard.token_client import said
+from authsrv.guard.token_exchange import checker_of
 
 HOLD = 25.0
 _POLL = 0.5

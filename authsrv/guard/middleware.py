@@ -7,14 +7,14 @@ from typing import Literal
 from starlette.authentication import AuthCredentials
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.guard import config, context, elicitation, inbound, refusals, site
+from authsrv.guard import config, context, elicitation, inbound, refusals, resource_metadata
 from authsrv.guard.config import Names, ScopeMap
+from authsrv.guard.dpop import Proofs
 from authsrv.guard.inbound import Headers
 from authsrv.guard.issuer import UnreachableError, log
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Owner, Seals
 from authsrv.guard.permissions import Permissions, UnlistedError
-from authsrv.guard.proofs import Proofs
 from authsrv.guard.reporter import Reporter
 from authsrv.guard.tokens import Tokens, Verified
 from authsrv.protocol import jsonrpc, text
@@ -74,7 +74,7 @@ class Guard:
             )
             self._permissions = Permissions(scopes, tools, prompts, resources, methods, unlisted)
             self._tools_to_find = list(config.scope_map("tools", tools))
-            self.site = site.Site(
+            self.site = resource_metadata.Site(
                 self.tokens,
                 self._permissions.base,
                 origins,
@@ -116,7 +116,7 @@ class Guard:
             if b"origin" in headers:
                 send = self.site.admit_origin(headers[b"origin"], send)
                 if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
-                    return await site.preflight(headers)(scope, receive, send)
+                    return await resource_metadata.preflight(headers)(scope, receive, send)
             # The 401 comes before any look at the body.
             authorization = headers.get(b"authorization", b"")
             verified = self.tokens.recall(authorization) or await self._authenticate(scope, headers)
@@ -140,7 +140,7 @@ class Guard:
 
     async def _refuse(self, error: Refusal | RpcError, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(error, RpcError):
-            return await site.json_response(error.reply(), error.status)(scope, receive, send)
+            return await resource_metadata.json_response(error.reply(), error.status)(scope, receive, send)
         self.reporter.refused(error)
         await self.site.refuse(scope, error)(scope, receive, send)
 

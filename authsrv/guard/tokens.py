@@ -15,7 +15,7 @@ from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
 from authsrv.guard.keys import Keys
 from authsrv.guard.permissions import with_implied
 from authsrv.guard.revocations import MAX_AGE, Revocations
-from authsrv.guard.trades import Trades
+from authsrv.guard.token_client import Trades
 from authsrv.protocol import grant_types, jwt, urls
 from authsrv.protocol.errors import InputError
 

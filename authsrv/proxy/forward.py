@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 from starlette.types import Receive, Scope, Send
 
-from authsrv.guard import NoConnectionError, context, elicitation, site
+from authsrv.guard import NoConnectionError, context, elicitation, resource_metadata
 from authsrv.guard.outbound import MAX_MESSAGE
 from authsrv.protocol import jsonrpc, urls
 from authsrv.proxy.credentials import Credentials
@@ -57,7 +57,7 @@ class Forwarder:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if quote(scope["path"]).rstrip("/") != self._path and scope["path"].rstrip("/") != self._path:
             missing = {"error": "not_found", "error_description": f"The MCP server is at {self._path or '/'}."}
-            return await site.json_response(missing, 404)(scope, receive, send)
+            return await resource_metadata.json_response(missing, 404)(scope, receive, send)
         body = (await receive())["body"]
         # The guard has read the whole body, so the next thing received is the client leaving.
         tasks = [asyncio.ensure_future(self._serve(scope, body, receive, send)), asyncio.ensure_future(receive())]
@@ -68,7 +68,7 @@ class Forwarder:
         except UpstreamError as error:
             log.error("%s %s: %s", error.public, self._upstream.partition("?")[0], error.detail)
             failure = {"error": "bad_gateway", "error_description": error.public}
-            await site.json_response(failure, error.status)(scope, receive, send)
+            await resource_metadata.json_response(failure, error.status)(scope, receive, send)
         finally:
             for task in tasks:
                 task.cancel()
@@ -88,7 +88,7 @@ class Forwarder:
         ids = [jsonrpc.request_id(one) for one in asking.messages if "method" in one and "id" in one]
         errors = [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, said, request_id=one).reply() for one in ids or [None]]
         asking.failure = said
-        await site.json_response(errors if len(asking.messages) > 1 else errors[0], 200 if ids else 403)(
+        await resource_metadata.json_response(errors if len(asking.messages) > 1 else errors[0], 200 if ids else 403)(
             scope, receive, send
         )
 

@@ -9,7 +9,7 @@ from joserfc.jwk import ECKey
 
 from authsrv import clock
 from authsrv.core.db.models import Client, PushedRequest, User
-from authsrv.guard import trades
+from authsrv.guard import token_client
 from authsrv.manage import clients, providers, resources
 from authsrv.oauth.authorize import pushed_requests
 from authsrv.oauth.token import grant_rows
@@ -112,7 +112,7 @@ async def test_a_flood_of_pushes_does_not_push_out_a_quiet_networks_request(worl
 
 
 async def test_a_flood_of_made_up_personal_tokens_spares_a_known_one(world, alice, guarded, time, monkeypatch):
-    monkeypatch.setattr(trades, "MAX_REFUSED_A_MINUTE", 5)
+    monkeypatch.setattr(token_client, "MAX_REFUSED_A_MINUTE", 5)
     guard, token = guarded(), await agents.personal_token(world, alice)
     assert (await guard.call(token)).status_code == 200
     time.advance(1000)
