@@ -1,4 +1,4 @@
-"""Checking what an author passes to the guard, so that a mistake stops the start and says how to mend it."""
+"""Parsers for the values of options. Each raises an InputError that names the option and says what it must be."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,17 +10,25 @@ ScopeMap = Mapping[str, Names]
 
 
 def strings(option: str, given: object) -> list[str]:
-    """A lone string is as good as a list of one."""
-    items = given.split() if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
-    if isinstance(given, Mapping) or not all(isinstance(item, str) for item in items):
+    """A list of strings without repeats. A single string is split at white space."""
+    if isinstance(given, str):
+        items = given.split()
+    elif isinstance(given, Iterable) and not isinstance(given, Mapping):
+        items = list(given)
+    else:
+        items = None
+    if items is None or not all(isinstance(item, str) for item in items):
         raise InputError(f"{option} must be a list of strings, not {given!r}")
     return list(dict.fromkeys(str(item).strip() for item in items))
 
 
 def scope_list(option: str, given: object) -> list[str]:
-    names = [name.strip() for one in strings(option, given) for name in one.strip(",").split(",")]
+    """Scope names, which may also be separated by commas."""
+    names: list[str] = []
+    for item in strings(option, given):
+        names += item.strip(",").split(",")
     try:
-        return [scopes.check_name(name) for name in names]
+        return [scopes.check_name(name.strip()) for name in names]
     except InputError as error:
         raise InputError(f"{option}: {error}") from None
 
@@ -36,7 +44,8 @@ def scope_map(option: str, given: object) -> dict[str, list[str]]:
 def choice(option: str, given: object, choices: Sequence[str]) -> str:
     chosen = str(given).strip().lower()
     if chosen not in choices:
-        raise InputError(f"{option} must be {' or '.join(map(repr, choices))}.{text.did_you_mean(chosen, choices)}")
+        allowed = " or ".join(map(repr, choices))
+        raise InputError(f"{option} must be {allowed}.{text.did_you_mean(chosen, choices)}")
     return chosen
 
 
@@ -50,13 +59,3 @@ def url(option: str, given: object) -> str:
     if not isinstance(given, str) or not given.strip():
         raise InputError(f"{option} must be a URL, as a plain string")
     return given.strip()
-
-
-def public_paths(given: object, resource_path: str) -> frozenset[bytes]:
-    paths = strings("public", given)
-    for path in paths:
-        if not path.startswith("/") or "*" in path:
-            raise InputError(f"public: {path!r} must be one exact path, such as /health")
-        if resource_path and path.rstrip("/") == resource_path:
-            raise InputError(f"public: {path!r} is the MCP endpoint itself, which would leave it open to all")
-    return frozenset(path.encode() for path in paths)

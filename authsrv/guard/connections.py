@@ -6,65 +6,74 @@ from typing import Any
 from authsrv import clock
 from authsrv.guard import config, elicitation
 from authsrv.guard.context import Caller, caller
-from authsrv.guard.issuer import UnreachableError, log
-from authsrv.guard.token_client import said
-from authsrv.guard.token_exchange import checker_of
+from authsrv.guard.issuer import UnreachableError, error_description
+from authsrv.guard.log import log
+from authsrv.guard.tokens import checker_with_secret
 
 HOLD = 25.0
-_POLL = 0.5
-_DEADLINE = 20.0  # authsrv may have to refresh the credential first.
+"""The seconds for which a retried call waits for the user to finish connecting."""
+_POLL_EVERY = 0.5
+_TIMEOUT = 20.0  # authsrv may have to refresh the credential first.
 
 
 class NoConnectionError(Exception):
-    """There is no credential to give. The message can be shown to the user. Let it pass, and the guard asks them."""
+    """There is no credential to give. The message can be shown to the user.
+
+    A tool should not catch this: the guard then asks the user to connect.
+    """
 
 
 class NotConnectedError(NoConnectionError):
-    """Nothing is wrong, but that the user has yet to connect."""
+    """Nothing has gone wrong: the user has not connected the service yet."""
 
 
 async def require_connection(service: str, scopes: config.Names = ()) -> str:
     """The caller's token or API key for `service`. Call it first: once they have connected, the tool runs again."""
-    return await obtain(caller(), elicitation.this_request(), service, config.strings("scopes", scopes))
+    return await get_credential(caller(), elicitation.current_state(), service, config.strings("scopes", scopes))
 
 
-async def _ask(who: Caller, service: str, scopes: list[str]) -> dict[str, Any]:
-    issuer = checker_of(who, "require_connection").issuer
-    form = {"token": who._token, "service": service, "scope": " ".join(scopes)}
+async def get_credential(who: Caller, state: elicitation.RequestState | None, service: str, scopes: list[str]) -> str:
+    """Return the credential. Or else note on `state` what to tell the user, and raise NoConnectionError."""
+    if state is None:  # Behind a Verifier, no guard reads the reply.
+        state = elicitation.RequestState(messages=[], stateless=False, can_open_links=False, answers={})
+    state.failure = None
+    state.link = None
     try:
-        return await issuer.ask("POST", "/connections", deadline=_DEADLINE, data=form)
-    except UnreachableError as error:
-        if error.explained and not error.refused:
-            raise NoConnectionError(f"{said(error.explained)}.") from None
-        log.error("Cannot get a connection: %s", error)
-        raise NoConnectionError("The authorization server cannot be used just now. Try again shortly.") from None
-
-
-async def obtain(who: Caller, request: elicitation.Request | None, service: str, scopes: list[str]) -> str:
-    request, service = request or elicitation.Request([], False, False, {}), service.strip().lower()
-    request.failure = request.link = None
-    try:
-        return await _obtain(who, request, service, scopes)
+        return await _credential_or_link(who, state, service.strip().lower(), scopes)
     except NoConnectionError as error:
-        request.failure = str(error)
+        state.failure = str(error)
         raise
 
 
-async def _obtain(who: Caller, request: elicitation.Request, service: str, scopes: list[str]) -> str:
-    found = await _ask(who, service, scopes)
-    answer = request.answers.get(service)
-    # Clients retry as soon as they have opened the link, and soon give up. So the retry waits for the user.
-    is_retry = (
-        answer == "accept" if request.stateless else request.can_open_links and found.get("id") in request.sent_links
-    )
-    until = clock.ticks() + HOLD * is_retry
-    while "credential" not in found and not found["is_new"] and clock.ticks() < until:
-        await asyncio.sleep(_POLL)
-        found = await _ask(who, service, scopes)
+async def _credential_or_link(who: Caller, state: elicitation.RequestState, service: str, scopes: list[str]) -> str:
+    found = await _look_up(who, service, scopes)
+    is_retry = state.is_retry(service, link_id=found.get("id"))
+    if is_retry:
+        # Clients retry as soon as they have opened the link, and soon give up. So the retry waits for the user.
+        give_up_at = clock.ticks() + HOLD
+        while "credential" not in found and not found["is_new"] and clock.ticks() < give_up_at:
+            await asyncio.sleep(_POLL_EVERY)
+            found = await _look_up(who, service, scopes)
     if "credential" in found:
         return str(found["credential"])
-    if answer not in (None, "accept") or (is_retry and found["is_new"]):  # The link that they were given has ended.
+
+    declined = state.answers.get(service) not in (None, "accept")
+    earlier_link_ended = is_retry and found["is_new"]
+    if declined or earlier_link_ended:
         raise NoConnectionError(f"This needs {found['label']}, which you did not connect.")
-    if request.can_open_links:
-        request.link = service, elicitation.Link(found["id"], found["url"], found["message"])
+    if state.can_open_links:
+        state.link = elicitation.Link(service, found["id"], found["url"], found["message"])
     raise NotConnectedError(f"This needs {found['label']}. Connect it at {who.claims['iss']}/account, and try again.")
+
+
+async def _look_up(who: Caller, service: str, scopes: list[str]) -> dict[str, Any]:
+    """authsrv answers with the credential, or else with a link at which the user can connect."""
+    issuer = checker_with_secret(who, "require_connection").issuer
+    form = {"token": who._token, "service": service, "scope": " ".join(scopes)}
+    try:
+        return await issuer.request("POST", "/connections", seconds=_TIMEOUT, data=form)
+    except UnreachableError as error:
+        if error.explained and not error.refused:
+            raise NoConnectionError(f"{error_description(error.explained)}.") from None
+        log.error("Cannot get a connection: %s", error)
+        raise NoConnectionError("The authorization server cannot be used just now. Try again shortly.") from None

@@ -15,6 +15,8 @@ SCOPE_KEY = "authsrv.caller"
 
 @dataclass(frozen=True)
 class Caller:
+    """The user or machine, and the client, that a verified token speaks for."""
+
     subject: str
     """Stable and unique: key your data by this, since a user name can be reused."""
     username: str | None
@@ -33,15 +35,17 @@ class Caller:
     @property
     def actors(self) -> list[str]:
         """The MCP servers that this call came through by token exchange, the nearest first."""
-        found, act = [], self.claims.get("act")
+        actors = []
+        act = self.claims.get("act")
         while isinstance(act, dict):
-            found.append(str(act.get("sub")))
+            actors.append(str(act.get("sub")))
             act = act.get("act")
-        return found
+        return actors
 
     @classmethod
     def from_claims(cls, claims: jwt.Claims) -> "Caller":
-        scope, groups = claims.get("scope"), claims.get("groups")
+        scope = claims.get("scope")
+        groups = claims.get("groups")
         return cls(
             subject=claims["sub"],
             username=claims.get("username"),
@@ -66,50 +70,62 @@ class Caller:
 current: ContextVar[Caller | None] = ContextVar("authsrv_caller", default=None)
 
 
-def sdk_scope() -> Mapping[str, Any]:
-    """mcp 1.x runs every handler in the task that opened the session, where our variables keep their first values."""
+def mcp1_scope() -> Mapping[str, Any]:
+    """The ASGI scope of the request that mcp 1.x is handling, or else an empty one.
+
+    mcp 1.x runs every handler in the task that opened the session, where our context variables keep their first values.
+    """
     request_ctx = getattr(sys.modules.get("mcp.server.lowlevel.server"), "request_ctx", None)
-    request = getattr(request_ctx.get(None), "request", None) if request_ctx else None
+    if request_ctx is None:
+        return {}
+    request = getattr(request_ctx.get(None), "request", None)
     return getattr(request, "scope", {})
 
 
 def caller() -> Caller:
     """The verified caller of the request that is being served."""
-    scope = sdk_scope()
-    found: Caller | None = scope.get(SCOPE_KEY) or current.get()
-    if found:
-        return found
+    scope = mcp1_scope()
+    from_guard: Caller | None = scope.get(SCOPE_KEY) or current.get()
+    if from_guard:
+        return from_guard
     # With a Verifier, and in FastMCP's background tasks, only the SDK's context has the token.
-    loaded = sdk()
-    token = getattr(scope.get("user") or (loaded and loaded.variable.get()), "access_token", None)
+    token = _sdk_access_token(scope)
     if token is None or "gid" not in (token.claims or {}):
         raise LookupError("caller() works only while serving a request that passed through a Guard")
     return replace(Caller.from_claims(token.claims), scopes=list(token.scopes), _token=token.token)
+
+
+def _sdk_access_token(scope: Mapping[str, Any]) -> Any:
+    user = scope.get("user")
+    sdk = sdk_if_imported()
+    if not user and sdk:
+        user = sdk.auth_context.get()
+    return getattr(user, "access_token", None)
 
 
 @dataclass(frozen=True)
 class Sdk:
     """The official SDK's auth context, which FastMCP shares."""
 
-    variable: ContextVar[Any]
+    auth_context: ContextVar[Any]
     user_class: Any
     token_class: Any
 
-    def token(self, raw: str, who: Caller) -> Any:
-        # The SDK ties a session to (client, issuer, subject). All users of a document client share its id.
+    def access_token(self, encoded: str, who: Caller) -> Any:
         return self.token_class(
-            token=raw,
+            token=encoded,
             client_id=who.client_id,
             scopes=who.scopes,
             expires_at=int(who.claims["exp"]),
             resource=jwt.audiences(dict(who.claims))[0],
+            # The SDK ties a session to (client, issuer, subject). All users of a document client share its id.
             subject=who.subject,
             claims=dict(who.claims),
         )
 
 
-def sdk() -> Sdk | None:
-    """Nothing unless the app uses the SDK: loading it would cost other apps a second."""
+def sdk_if_imported() -> Sdk | None:
+    """None unless the app uses the SDK: importing it would cost other apps a second."""
     return load_sdk() if "mcp" in sys.modules else None
 
 

@@ -1,7 +1,7 @@
-"""Asking the user to connect a service (SEP-1036).
+"""Asking the user to connect a service, by URL elicitation (SEP-1036).
 
-SDKs turn whatever a tool raises into an error of their own. So the helper marks the request and raises, and the guard
-puts the elicitation in that error's place.
+MCP's SDKs turn whatever a tool raises into an error of their own. So `require_connection` notes the failure on the
+request's state before it raises, and the guard puts the elicitation in that error's place.
 """
 
 from collections.abc import MutableMapping
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import LRUCache, TTLCache
-from starlette.types import Message as Event
+from starlette.types import Message as AsgiMessage
 from starlette.types import Send
 
 from authsrv import clock
@@ -20,98 +20,143 @@ from authsrv.protocol import jsonrpc
 from authsrv.protocol.jsonrpc import Message, at
 
 SCOPE_KEY = "authsrv.request"
-METHODS = ("tools/call", "prompts/get", "resources/read")
+_METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
 _URL_ELICITATION_REQUIRED = -32042
-_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
-_KEY = "authsrv_connection_"
+_CLIENT_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+_INPUT_KEY_PREFIX = "authsrv_connection_"
 
-current: ContextVar["Request | None"] = ContextVar("authsrv_request", default=None)
+current: ContextVar["RequestState | None"] = ContextVar("authsrv_request", default=None)
 
 
 @dataclass(frozen=True)
 class Link:
+    """A page of authsrv at which the user connects a service."""
+
+    service: str
     id: str
     url: str
     message: str
 
 
 @dataclass
-class Request:
+class RequestState:
+    """What the guard and `require_connection` tell each other about one request."""
+
     messages: list[Message]
     stateless: bool
+    """True from MCP 2026-07-28 on."""
     can_open_links: bool
     answers: dict[str, object]
-    """For each service, what the user did with our last elicitation."""
+    """For each service, what the user did with our last elicitation: "accept", "decline" or "cancel"."""
     sent_links: MutableMapping[str, bool] = field(default_factory=dict)
-    """The ids of those that a client has lately been given in an error, and whose call it may now be retrying."""
+    """The ids of the links lately sent to clients with sessions. All requests share it."""
     failure: str | None = None
-    link: tuple[str, Link] | None = None
+    """Why there is no credential, in words for the user."""
+    link: Link | None = None
 
-    def replace(self, reply: Message) -> bool:
-        """True if it was changed. A tool that caught the exception and went on keeps its own result."""
-        call = self.messages[0] if len(self.messages) == 1 else {}
-        failed = "error" in reply or at(reply, "result").get("isError") is True
-        if self.failure is None or not failed or "id" not in call or reply.get("id") != call["id"]:
+    def is_retry(self, service: str, link_id: object) -> bool:
+        """Whether the client is repeating a call after it was sent a link."""
+        if self.stateless:
+            return self.answers.get(service) == "accept"
+        return self.can_open_links and link_id in self.sent_links
+
+    def replace_error(self, reply: Message) -> bool:
+        """If `reply` is the SDK's error for our failure, put our own answer in its place and return True.
+
+        A tool that caught the exception and went on keeps its own result.
+        """
+        call = _only_message(self.messages)
+        answers_the_call = "id" in call and reply.get("id") == call["id"]
+        is_error = "error" in reply or at(reply, "result").get("isError") is True
+        if self.failure is None or not answers_the_call or not is_error:
             return False
+        answer = self._elicitation(self.link) if self.link else self._plain_error(call.get("method"))
         reply.clear()
-        reply.update({"jsonrpc": "2.0", "id": call["id"]} | self._answer(call.get("method")))
+        reply.update({"jsonrpc": "2.0", "id": call["id"], **answer})
         return True
 
-    def _answer(self, method: object) -> Message:
-        if self.link:
-            service, link = self.link
-            params = {"mode": "url", "url": link.url, "message": link.message}
-            if self.stateless:  # With no requestState: SDKs refuse one that they did not make, and we need none.
-                requests = {_KEY + service: {"method": "elicitation/create", "params": params}}
-                return {"result": {"resultType": "input_required", "inputRequests": requests}}
-            self.sent_links[link.id] = True
-            data = {"elicitations": [params | {"elicitationId": link.id}]}
-            return {"error": {"code": _URL_ELICITATION_REQUIRED, "message": self.failure, "data": data}}
+    def _elicitation(self, link: Link) -> Message:
+        params = {"mode": "url", "url": link.url, "message": link.message}
+        if self.stateless:
+            # With no requestState: MCP's SDKs refuse one that they did not make, and we need none.
+            requests = {_INPUT_KEY_PREFIX + link.service: {"method": "elicitation/create", "params": params}}
+            return {"result": {"resultType": "input_required", "inputRequests": requests}}
+        self.sent_links[link.id] = True
+        data = {"elicitations": [params | {"elicitationId": link.id}]}
+        return {"error": {"code": _URL_ELICITATION_REQUIRED, "message": self.failure, "data": data}}
+
+    def _plain_error(self, method: object) -> Message:
         if method != "tools/call":
             return {"error": {"code": jsonrpc.INTERNAL_ERROR, "message": self.failure}}
         result = {"content": [{"type": "text", "text": self.failure}], "isError": True}
-        return {"result": result | ({"resultType": "complete"} if self.stateless else {})}
+        if self.stateless:
+            result["resultType"] = "complete"
+        return {"result": result}
 
 
-def this_request() -> Request | None:
-    found: Request | None = context.sdk_scope().get(SCOPE_KEY) or current.get()
-    return found
+def current_state() -> RequestState | None:
+    state: RequestState | None = context.mcp1_scope().get(SCOPE_KEY) or current.get()
+    return state
+
+
+class Tracker:
+    """Remembers which sessions can open links, and which links were sent. Clients from 2026-07-28 on need neither."""
+
+    def __init__(self) -> None:
+        self._session_opens_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(maxsize=50_000)
+        self._sent_links: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=120, timer=clock.ticks)
+
+    def note_capabilities(self, caller: Caller, messages: list[Message], send: Send) -> Send:
+        """A client with a session says what it can do only in `initialize`. Wrap `send` to learn that session's id."""
+        call = _only_message(messages)
+        if call.get("method") != "initialize":
+            return send
+        opens_links = _opens_links(at(call, "params", "capabilities"))
+
+        async def note_and_send(message: AsgiMessage) -> None:
+            if message.get("status") == 200:
+                self._session_opens_links[_session_key(caller, dict(message["headers"]))] = opens_links
+            await send(message)
+
+        return note_and_send
+
+    def begin(self, caller: Caller, headers: dict[bytes, bytes], messages: list[Message]) -> RequestState:
+        """Make a request's state. This removes the answers to our elicitations from its message."""
+        call = _only_message(messages)
+        stateless = jsonrpc.is_stateless(headers)
+        if stateless:
+            opens_links = _opens_links(at(call, "params", "_meta", _CLIENT_CAPABILITIES))
+        else:
+            opens_links = self._session_opens_links.get(_session_key(caller, headers), False)
+        return RequestState(
+            messages=messages,
+            stateless=stateless,
+            can_open_links=opens_links and call.get("method") in _METHODS_THAT_CAN_ELICIT,
+            answers=_take_answers(call),
+            sent_links=self._sent_links,
+        )
+
+
+def _only_message(messages: list[Message]) -> Message:
+    """The request's one message. A batch is never answered with an elicitation, and counts as having none."""
+    return messages[0] if len(messages) == 1 else {}
+
+
+def _session_key(caller: Caller, headers: dict[bytes, bytes]) -> tuple[str, str, bytes]:
+    return caller.subject, caller.client_id, headers.get(b"mcp-session-id", b"")
 
 
 def _opens_links(capabilities: Any) -> bool:
     return isinstance(at(capabilities, "elicitation").get("url"), dict)
 
 
-class Clients:
-    """Before 2026-07-28, a client says what it can do only when it opens a session."""
-
-    def __init__(self) -> None:
-        self._open_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(50_000)
-        self._sent_links: TTLCache[str, bool] = TTLCache(10_000, 120, clock.ticks)
-
-    def listen(self, who: Caller, messages: list[Message], send: Send) -> Send:
-        if len(messages) != 1 or messages[0].get("method") != "initialize":
-            return send
-        can = _opens_links(at(messages[0], "params", "capabilities"))
-
-        async def remember(event: Event) -> None:
-            if event.get("status") == 200:
-                self._open_links[who.subject, who.client_id, dict(event["headers"]).get(b"mcp-session-id", b"")] = can
-            await send(event)
-
-        return remember
-
-    def request(self, who: Caller, headers: dict[bytes, bytes], messages: list[Message]) -> Request:
-        """Takes the answers to our elicitations out of the message, since the app never asked for them."""
-        call, stateless = messages[0] if len(messages) == 1 else {}, jsonrpc.is_stateless(headers)
-        if stateless:
-            can = _opens_links(at(call, "params", "_meta", _CAPABILITIES))
-        else:
-            can = self._open_links.get((who.subject, who.client_id, headers.get(b"mcp-session-id", b"")), False)
-        sent = at(call, "params", "inputResponses")
-        answers = {
-            key.removeprefix(_KEY): at(sent.pop(key)).get("action") for key in list(sent) if key.startswith(_KEY)
-        }
-        if answers and not sent:
-            del call["params"]["inputResponses"]
-        return Request(messages, stateless, can and call.get("method") in METHODS, answers, self._sent_links)
+def _take_answers(call: Message) -> dict[str, object]:
+    responses = at(call, "params", "inputResponses")
+    answers: dict[str, object] = {}
+    for key in list(responses):
+        if key.startswith(_INPUT_KEY_PREFIX):
+            response = responses.pop(key)
+            answers[key.removeprefix(_INPUT_KEY_PREFIX)] = at(response).get("action")
+    if answers and not responses:
+        del call["params"]["inputResponses"]
+    return answers

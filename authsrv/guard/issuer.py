@@ -1,114 +1,92 @@
-"""The guard's connection to authsrv."""
+"""The guard's HTTP client for authsrv."""
 
 import asyncio
-import contextvars
-import logging
-import re
 import ssl
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any, ClassVar
 
 import httpx
 
-from authsrv.protocol import jsontext, urls
+from authsrv.protocol import jsontext, text
 from authsrv.protocol.errors import InputError
 
-log = logging.getLogger("authsrv.guard")
-
-DEADLINE = 3.0
+TIMEOUT = 3.0
 
 
 class UnreachableError(Exception):
+    """authsrv gave no usable answer."""
+
     refused = False
-    """The issuer did answer, and said that our secret is wrong."""
+    """True if it answered 401: the resource's secret is wrong."""
     answer: dict[str, Any] | None = None
-    """Its refusal, if it did answer with one that is final."""
+    """The JSON body of a 400, 401 or 403, which trying again would not change."""
     explained: dict[str, Any] | None = None
-    """Its refusal, final or not."""
+    """The JSON body of any error that has an `error_description`."""
+
+
+def error_description(body: dict[str, Any]) -> str:
+    """authsrv's description of an error, made safe to show and without its full stop."""
+    return text.clean(str(body.get("error_description")), 400).rstrip(".")
 
 
 class Issuer:
     stand_in: ClassVar[httpx.AsyncBaseTransport | None] = None
-    """Set by `authsrv.guard.testing`, for every guard in the process."""
+    """Set only by FakeIssuer, which promises to answer every guard in the process. That includes a guard that Starlette
+    has yet to build and one in TestClient's thread, which neither an argument nor a context variable would reach."""
 
     def __init__(self, url: str, ca_file: str | None, secret: str | None) -> None:
-        try:
-            self.url = urls.parse(url.strip()).href.rstrip("/")
-        except InputError as error:
-            raise InputError(f"connect_to: {url!r} cannot be used: {error}") from None
-        self.secret = secret.strip() if secret else None
-        if self.secret and not re.fullmatch(r"authsrv_rs_[\w-]+", self.secret, re.ASCII):
-            raise InputError(
-                "secret must be the one that `authsrv resource add` printed, which starts with authsrv_rs_"
-            )
+        self.url = url
+        self.secret = secret
         self.transport: httpx.AsyncBaseTransport | None = None
+        self._transport_loop: asyncio.AbstractEventLoop | None = None
         try:
-            self._tls = ssl.create_default_context(cafile=str(ca_file)) if ca_file else None
+            self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
             raise InputError(f"ca_file: cannot load {ca_file}: {error}") from None
-        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def _connect(self) -> httpx.AsyncBaseTransport:
-        # A bare transport keeps no cookies, follows no redirect and does not log every poll. Its connections belong
-        # to one event loop, and test clients start a new one for each request.
+    def _current_transport(self) -> httpx.AsyncBaseTransport:
         if self.stand_in:
             return self.stand_in
+        # Connections belong to one event loop, and Starlette's TestClient may start a new one for each request.
         loop = asyncio.get_running_loop()
-        if self.transport is None or self._loop not in (None, loop):
-            self.transport, self._loop = httpx.AsyncHTTPTransport(self._tls or True), loop
+        if self.transport is None or self._transport_loop not in (None, loop):
+            # Unlike a client, a bare transport keeps no cookies, follows no redirect and does not log every poll.
+            self.transport = httpx.AsyncHTTPTransport(verify=self._tls or True)
+            self._transport_loop = loop
         return self.transport
 
-    async def ask(self, method: str, path: str, deadline: float | None = None, **options: Any) -> dict[str, Any]:
+    async def request(self, method: str, path: str, seconds: float = TIMEOUT, **options: Any) -> dict[str, Any]:
+        """Return the JSON object of a 200 response, or raise UnreachableError. `options` are httpx.Request's."""
         if method == "POST" and self.secret:
             options["headers"] = {"authorization": f"Bearer {self.secret}"}
-        status, body = 0, b""
+        url = self.url + path
         try:
-            async with asyncio.timeout(deadline or DEADLINE):
-                response = await self._connect().handle_async_request(httpx.Request(method, self.url + path, **options))
+            async with asyncio.timeout(seconds):
+                response = await self._current_transport().handle_async_request(httpx.Request(method, url, **options))
                 try:
                     body = await response.aread()
                 finally:
                     await response.aclose()
-            if (status := response.status_code) != 200:
-                raise InputError(f"it answered {status}: {body[:200]!r}")
-            return jsontext.load_object(body)
+            if response.status_code == 200:
+                return jsontext.load_object(body)
         except (httpx.HTTPError, OSError, InputError) as error:
-            failure = UnreachableError(f"{self.url}{path}: {str(error) or type(error).__name__}")
-            failure.refused = status == 401
-            with suppress(InputError):
-                refusal = jsontext.load_object(body)
-                failure.answer = refusal if status in (400, 401, 403) else None
-                failure.explained = refusal if "error_description" in refusal else None
-            raise failure from None
+            raise UnreachableError(f"{url}: {str(error) or type(error).__name__}") from None
+        raise _error_for(url, response.status_code, body)
 
     async def close(self) -> None:
-        if self.transport and self._loop is asyncio.get_running_loop():
+        if self.transport and self._transport_loop is asyncio.get_running_loop():
             await self.transport.aclose()
             self.transport = None
 
 
-class Shared:
-    """One run of a job at a time, which any number of requests may wait for and none can cancel."""
-
-    def __init__(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._job = job
-        self._task: asyncio.Future[None] | None = None
-
-    @property
-    def running(self) -> bool:
-        return self._task is not None and not self._task.done() and self._task.get_loop() is asyncio.get_running_loop()
-
-    def start(self) -> asyncio.Future[None]:
-        if self._task is None or not self.running:
-            # In an empty context, so that it holds on to no request's caller.
-            self._task = asyncio.create_task(self._job(), context=contextvars.Context())
-        return self._task
-
-    async def wait(self) -> None:
-        await asyncio.shield(self.start())
-
-    async def stop(self) -> None:
-        if self._task and self.running:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+def _error_for(url: str, status: int, body: bytes) -> UnreachableError:
+    error = UnreachableError(f"{url}: it answered {status}: {body[:200]!r}")
+    error.refused = status == 401
+    try:
+        refusal = jsontext.load_object(body)
+    except InputError:
+        return error
+    if status in (400, 401, 403):
+        error.answer = refusal
+    if "error_description" in refusal:
+        error.explained = refusal
+    return error

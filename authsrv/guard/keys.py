@@ -3,7 +3,9 @@
 import math
 
 from authsrv import clock
-from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
+from authsrv.guard.background import SharedTask
+from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.log import log
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError
 
@@ -16,22 +18,25 @@ RETRY_EVERY = 1
 class Keys:
     def __init__(self, issuer: Issuer) -> None:
         self.by_id: dict[str, jwt.Key] = {}
-        self.fetch = Shared(self._fetch)
+        self.fetch = SharedTask(self._fetch)
         self._issuer = issuer
         self._tried_at = -math.inf
         self._failed = False
 
     def withdraw(self, revoked_id: str) -> None:
+        """Drop the key with this id, if the id is a key's."""
         if self.by_id.pop(revoked_id, None):
-            self._tried_at = -math.inf  # Tokens under its successor are on their way.
+            self._tried_at = -math.inf  # Tokens signed by the next key will follow, so allow a fetch at once.
 
     def keep_fresh(self) -> None:
-        if clock.ticks() - self._tried_at > (REFETCH_EVERY if self._failed else FRESH_FOR):
+        interval = REFETCH_EVERY if self._failed else FRESH_FOR
+        if clock.ticks() - self._tried_at > interval:
             self.fetch.start()
 
     async def find(self, kid: str | None) -> jwt.Key:
         if kid not in self.by_id:
-            due = clock.ticks() - self._tried_at > (RETRY_EVERY if self._failed else REFETCH_EVERY)
+            interval = RETRY_EVERY if self._failed else REFETCH_EVERY
+            due = clock.ticks() - self._tried_at > interval
             if due or self.fetch.running:
                 await self.fetch.wait()
         if kid in self.by_id:
@@ -44,10 +49,11 @@ class Keys:
     async def _fetch(self) -> None:
         self._tried_at = clock.ticks()
         try:
-            usable = jwt.public_keys(await self._issuer.ask("GET", "/jwks"))
+            usable = jwt.public_keys(await self._issuer.request("GET", "/jwks"))
         except (UnreachableError, InputError) as error:
             if not self._failed:
                 log.error("Cannot load the issuer's keys. Is authsrv running, and is issuer= its URL? %s", error)
             self._failed = True
         else:
-            self.by_id, self._failed = {key["kid"]: jwt.import_key(key) for key in usable if "kid" in key}, False
+            self.by_id = {key["kid"]: jwt.import_key(key) for key in usable if "kid" in key}
+            self._failed = False

@@ -1,28 +1,30 @@
-"""The guard itself: plain ASGI, in front of every path and method."""
+"""The guard itself: plain ASGI middleware in front of every path and method. What it checks is in checks.py."""
 
 import asyncio
 import sys
+from functools import partial
 from typing import Literal
 
-from starlette.authentication import AuthCredentials
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.guard import config, context, elicitation, inbound, refusals, resource_metadata
+from authsrv.guard import context, elicitation, refusals, responses
+from authsrv.guard.checks import CHECKS, ClientDisconnectedError
 from authsrv.guard.config import Names, ScopeMap
-from authsrv.guard.dpop import Proofs
-from authsrv.guard.inbound import Headers
-from authsrv.guard.issuer import UnreachableError, log
+from authsrv.guard.dpop import ProofChecker
+from authsrv.guard.log import log
+from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
 from authsrv.guard.outbound import Reply
-from authsrv.guard.ownership import Owner, Seals
-from authsrv.guard.permissions import Permissions, UnlistedError
+from authsrv.guard.ownership import Seals
 from authsrv.guard.reporter import Reporter
-from authsrv.guard.tokens import Tokens, Verified
+from authsrv.guard.request import GuardState, Request
+from authsrv.guard.resource_metadata import ResourceMetadata
+from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol import jsonrpc, text
-from authsrv.protocol import scopes as scope_names
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.jsonrpc import RpcError
 
-_MEND_421 = (
+_ADVICE_FOR_421 = (
     "The MCP app answered 421: the SDK accepts only localhost as Host until told otherwise. The guard checks Origin "
     "and tokens, so pass transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False)."
 )
@@ -47,7 +49,7 @@ class Guard:
         filter_lists: bool = False,
         origins: Names | None = None,
         public: Names = (),
-        max_body: int = 16 * 2**20,
+        max_body: int = DEFAULT_MAX_BODY,
         secret: str | None = None,
         seal_key: str | bytes | None = None,
         introspect: bool = False,
@@ -59,212 +61,249 @@ class Guard:
         ca_file: str | None = None,
     ) -> None:
         self.app = app
-        self._mistake: InputError | None = None
-        self._warned_of_421 = False
+        self._startup_error: InputError | None = None
         try:
-            self.tokens = Tokens(
+            options = Options.parse(
                 issuer=issuer,
                 resource=resource,
+                scopes=scopes,
+                tools=tools,
+                prompts=prompts,
+                resources=resources,
+                methods=methods,
                 implies=implies,
+                unlisted=unlisted,
+                filter_lists=filter_lists,
+                origins=origins,
+                public=public,
+                max_body=max_body,
                 secret=secret,
+                seal_key=seal_key,
                 introspect=introspect,
                 on_outage=on_outage,
+                mirror_metadata=mirror_metadata,
+                require_dpop=require_dpop,
+                dpop_nonces=dpop_nonces,
                 connect_to=connect_to,
                 ca_file=ca_file,
             )
-            self._permissions = Permissions(scopes, tools, prompts, resources, methods, unlisted)
-            self._tools_to_find = list(config.scope_map("tools", tools))
-            self.site = resource_metadata.Site(
-                self.tokens,
-                self._permissions.base,
-                origins,
-                config.flag("mirror_metadata", mirror_metadata),
-                config.flag("require_dpop", require_dpop),
-            )
-            self._public = config.public_paths(public, self.site.path)
-            self._hide = self._permissions if config.flag("filter_lists", filter_lists) else None
-            self.reporter = Reporter(self.tokens.issuer)
-            self._clients = elicitation.Clients() if self.tokens.issuer.secret else None
-            self._seals = Seals(seal_key, self.tokens.issuer.secret, self.tokens.resource)
-            self._proofs = Proofs(self.tokens.resource, self._seals.key, config.flag("dpop_nonces", dpop_nonces))
-            if type(max_body) is not int or max_body < 1:
-                raise InputError("max_body must be a number of bytes, such as 16 * 2**20")
-            self._max_body = max_body
+            self._set_up(options)
         except InputError as error:
-            # With add_middleware we are built during the lifespan, where servers take an exception to mean that the app
-            # has no lifespan, and carry on. Failing the start-up properly is what stops them.
+            # Starlette builds added middleware inside the lifespan call. uvicorn takes an exception there to mean
+            # "no lifespan support" and starts anyway, so the error is kept for __call__ to fail the start-up with.
+            # Only the calling function tells this case from Guard(...): the arguments are the same, and uvicorn
+            # imports the app with its event loop already running.
             if sys._getframe(1).f_code.co_name != "build_middleware_stack":
                 raise
-            self._mistake = error
+            self._startup_error = error
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._mistake:
-            if scope["type"] == "lifespan":
-                await send({"type": "lifespan.startup.failed", "message": f"Guard: {self._mistake}"})
-            raise self._mistake
-        if scope["type"] == "lifespan":
-            return await self._lifespan(scope, receive, send)
-        # As it was sent: a path that merely decodes to a public one is not public.
-        if self._public and (scope.get("raw_path") or scope["path"].encode()) in self._public:
-            return await self.app(scope, receive, send)
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close", "code": 1008})
-        if scope["path"] in self.site.metadata_paths:
-            return await (await self.site.metadata(scope))(scope, receive, send)
-        try:
-            headers = inbound.headers_of(scope)
-            if b"origin" in headers:
-                send = self.site.admit_origin(headers[b"origin"], send)
-                if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
-                    return await resource_metadata.preflight(headers)(scope, receive, send)
-            # The 401 comes before any look at the body.
-            authorization = headers.get(b"authorization", b"")
-            verified = self.tokens.recall(authorization) or await self._authenticate(scope, headers)
-        except (Refusal, RpcError) as error:
-            return await self._refuse(error, scope, receive, send)
-        await self._serve(verified, headers, scope, receive, send)
+    def _set_up(self, options: Options) -> None:
+        self._options = options
+        self.tokens = TokenChecker(options.tokens)
+        self.reporter = Reporter(self.tokens.issuer)
+        self.metadata = ResourceMetadata(options.tokens.resource_url, self.tokens.issuer)
+        seals = Seals(options.seal_key, options.tokens.secret, options.tokens.resource)
+        self._state = GuardState(
+            tokens=self.tokens,
+            proofs=ProofChecker(options.tokens.resource, seals.key),
+            seals=seals,
+            elicitations=elicitation.Tracker() if options.tokens.secret else None,
+        )
+        self._tool_names_compared: tuple[str, ...] = ()
+        self._warned_of_421 = False
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def swap_options(self, options: Options) -> None:
+        """Apply `options` to requests that arrive from now on. Open requests keep the options that they began with.
+
+        Raises InputError, and changes nothing, if an option differs that cannot change while the guard runs.
+        """
+        require_swappable(self._options, options)
+        self._options = options
 
     async def aclose(self) -> None:
-        """Stop following the issuer. The lifespan's shutdown does this."""
+        """Stop the background jobs, and close the connections to authsrv. The lifespan's shutdown calls this."""
         await self.reporter.sending.stop()
         await self.tokens.close()
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._startup_error:
+            if scope["type"] == "lifespan":
+                await send({"type": "lifespan.startup.failed", "message": f"Guard: {self._startup_error}"})
+            raise self._startup_error
+        options = self._options  # Read once, so that a swap cannot give one request a mixture.
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif options.public_paths and _path_as_sent(scope) in options.public_paths:
+            await self.app(scope, receive, send)
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close", "code": 1008})
+        elif self.metadata.serves(scope["path"], options):
+            response = await self.metadata.respond(scope, options)
+            await response(scope, receive, send)
+        else:
+            await self._serve(Request(scope, receive, send, options))
+
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def closing(message: Message) -> None:
+        async def close_at_shutdown(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown"):
                 await self.aclose()
             await send(message)
 
-        self.reporter.say_hello()
-        await self.app(scope, receive, closing)
+        self.reporter.report_startup()
+        await self.app(scope, receive, close_at_shutdown)
 
-    async def _refuse(self, error: Refusal | RpcError, scope: Scope, receive: Receive, send: Send) -> None:
-        if isinstance(error, RpcError):
-            return await resource_metadata.json_response(error.reply(), error.status)(scope, receive, send)
-        self.reporter.refused(error)
-        await self.site.refuse(scope, error)(scope, receive, send)
-
-    async def _authenticate(self, scope: Scope, headers: Headers) -> Verified:
-        scheme, _, token = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
-        if scheme.lower() not in ("bearer", "dpop"):
-            raise refusals.no_token()
-        proof = self._proofs.read(scope, headers, token.strip()) if scheme.lower() == "dpop" else None
+    async def _serve(self, request: Request) -> None:
+        """Run the checks, and then the app. If either is cut short, send the guard's own response."""
+        reply = None
+        response = None
         try:
-            if proof is None and self.site.requires_dpop:
-                raise InputError("this server takes only tokens that are bound by DPoP")
-            verified = await self.tokens.check(token.strip(), proof.jkt if proof else None)
-        except InputError as error:
-            raise refusals.bad_token(error) from None
-        except UnreachableError:
-            raise refusals.unreachable() from None
-        if proof:
-            self._proofs.spend(proof)
-        return verified
-
-    async def _serve(self, verified: Verified, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
-        """From here on, the request is cancelled as soon as its token stops counting."""
-        if verified.owner is None:
-            self._prepare(verified)
-        reply, task, watched = Reply(send, verified, self._hide), asyncio.current_task(), self.tokens.open
-        watched[task] = verified
-        refusal: Refusal | RpcError | None = None
-        try:
-            body = await inbound.read_body(receive, headers, self._max_body)
-            try:
-                inner, body = self._check(verified, headers, scope, body, reply)
-            except (Refusal, RpcError) as error:
-                refusal = error
-            else:
-                await self._call_app(verified, inner, body, receive, reply)
-        except inbound.TooLargeError as error:
-            refusal = error
-        except inbound.ClientLeftError:
+            response = await self._run_checks(request)
+            if response is None:
+                reply = self._make_reply(request)
+                await self._call_app(request, reply)
+        except ClientDisconnectedError:
             return
         except asyncio.CancelledError:
-            if task is None or task in watched or task.uncancel():  # Someone else's cancellation.
+            if not self.tokens.absorb_own_cancellation(request.watched_task):
                 raise
-            fault = self.tokens.fault(verified)
-            refusal = refusals.bad_token(InputError(fault)) if fault else refusals.unreachable()
+            response = self._refuse(request, self._why_cancelled(request))
         except Exception:
-            if not reply.failed:  # Else it is the reply's own, perhaps wrapped by the app's task group.
+            # A reply that cannot be passed on raises inside the app, whose task group may wrap the error.
+            if reply is None or not reply.failed:
                 raise
         finally:
-            watched.pop(task, None)
-        if refusal or reply.failed:
-            if reply.start is None:
-                await self._refuse(refusal or refusals.unreadable_reply(), scope, receive, send)
-            elif reply.is_stream and not reply.ended:
-                await send({"type": "http.response.body"})
+            if request.watched_task:
+                self.tokens.unwatch(request.watched_task)
 
-    def _prepare(self, verified: Verified) -> None:
-        """What every request under this token shares."""
-        who, sdk = verified.caller, context.sdk()
-        user = sdk.user_class(sdk.token(verified.token, who)) if sdk else who
-        verified.owner, verified.sdk_variable = Owner(self._seals, who), sdk and sdk.variable
-        verified.for_scope = {context.SCOPE_KEY: who, "user": user, "auth": AuthCredentials(who.scopes)}
+        if response is None and reply and reply.failed:
+            response = self._refuse(request, refusals.unreadable_reply())
+        if response is None:
+            return
+        if reply is None or reply.status is None:
+            await response(request.scope, request.receive, request.send)
+        elif reply.is_open_stream:  # The status has gone out, so all that is left is to end the stream.
+            await request.send({"type": "http.response.body"})
 
-    def _check(
-        self, verified: Verified, headers: Headers, scope: Scope, body: bytes, reply: Reply
-    ) -> tuple[Scope, bytes]:
-        """Decide on the body, and return the scope and body that the app is to see."""
-        at_resource = scope["path"].rstrip("/") == self.site.path
-        value, messages = inbound.parse(body, headers, at_resource and scope["method"] == "POST")
-        needed = self._permissions.base
+    async def _run_checks(self, request: Request) -> Response | None:
+        """Return None if the request passed every check, or else the response that it gets."""
+        state = self._state
         try:
-            for message in messages:
-                needed = needed + self._permissions.needed(message)
-        except UnlistedError as error:
-            raise refusals.unlisted(verified.caller, str(error)) from None
-        if not verified.held.issuperset(needed):
-            # Before 2026-07-28 a client asks for just what the challenge names, and would lose what it holds.
-            held = [] if jsonrpc.is_stateless(headers) else scope_names.split(verified.caller.claims.get("scope"))
-            raise refusals.missing_scope(verified.caller, needed, held)
-        inner = {**scope, **verified.for_scope}
-        if self._clients:
-            reply.request = inner[elicitation.SCOPE_KEY] = self._clients.request(verified.caller, headers, messages)
-            reply.onward = self._clients.listen(verified.caller, messages, reply.onward)
-        edited = reply.request is not None and bool(reply.request.answers)
-        inner["headers"], body = inbound.unseal(
-            verified.owner, scope["headers"], headers, body, value, messages, edited
-        )
-        reply.is_rpc, reply.follow_redirect_from = bool(messages), scope["path"] if at_resource else None
-        listing = self._tools_to_find and messages and messages[0].get("method") == "tools/list"
-        if listing and not jsonrpc.at(messages[0], "params").get("cursor"):
-            reply.on_tools = self._warn_of_missing_tools
-        if verified.unreported and messages and messages[0].get("method") == "tools/call":
-            verified.unreported = False
-            self.reporter.tool_called(verified.caller.claims.get("gid"), messages[0]["params"]["name"])
-        return inner, body
+            for check in CHECKS:
+                outcome = check(request, state)
+                if outcome is None:
+                    continue
+                response = outcome if isinstance(outcome, Response) else await outcome  # An async check.
+                if response is not None:
+                    return response
+        except RpcError as error:
+            return responses.json_response(error.reply(), error.status)
+        except Refusal as refusal:
+            return self._refuse(request, refusal)
+        return None
 
-    def _warn_of_missing_tools(self, listed: list[object]) -> None:
-        """A slip in tools= would otherwise leave the real tool without its scope, and nobody the wiser."""
-        names, self._tools_to_find = self._tools_to_find, []
-        for name in (name for name in names if name not in listed):
-            hint = text.did_you_mean(name, [one for one in listed if isinstance(one, str)])
-            log.warning("tools= names %r, which the server does not list.%s", name, hint)
+    def _refuse(self, request: Request, refusal: Refusal) -> Response:
+        self.reporter.report_refusal(refusal)
+        return responses.refusal_response(refusal, request.scope, request.options, self.metadata.url(request.scope))
 
-    async def _call_app(self, verified: Verified, scope: Scope, body: bytes, receive: Receive, reply: Reply) -> None:
-        unread = [{"type": "http.request", "body": body, "more_body": False}]
+    def _why_cancelled(self, request: Request) -> Refusal:
+        problem = self.tokens.why_invalid(request.token)
+        if problem:
+            return refusals.bad_token(InputError(problem))
+        return refusals.unreachable()
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+    def _make_reply(self, request: Request) -> Reply:
+        send = request.send
+        if self._state.elicitations:
+            send = self._state.elicitations.note_capabilities(request.token.caller, request.messages, send)
+        reply = Reply(request, send)
+        if request.messages and request.messages[0].get("method") == "tools/list":
+            tool_names = request.options.permissions.tool_names
+            is_first_page = not jsonrpc.at(request.messages[0], "params").get("cursor")
+            if is_first_page and tool_names != self._tool_names_compared:
+                reply.on_tool_list = partial(self._warn_of_unknown_tools, tool_names)
+        return reply
 
-        ours = context.current.set(verified.caller)
-        asking = reply.request and elicitation.current.set(reply.request)
-        theirs = verified.sdk_variable and verified.sdk_variable.set(scope["user"])
+    def _warn_of_unknown_tools(self, configured: tuple[str, ...], listed: list[object]) -> None:
+        """A misspelt name in tools= would otherwise leave the real tool without its scope, unnoticed."""
+        if configured == self._tool_names_compared:
+            return
+        self._tool_names_compared = configured
+        listed_names = [name for name in listed if isinstance(name, str)]
+        for name in configured:
+            if name not in listed_names:
+                hint = text.did_you_mean(name, listed_names)
+                log.warning("tools= names %r, which the server does not list.%s", name, hint)
+
+    def _report_first_tool_call(self, request: Request) -> None:
+        if request.messages and request.messages[0].get("method") == "tools/call":
+            request.token_state.tool_call_reported = True
+            tool = request.messages[0]["params"]["name"]
+            self.reporter.report_tool_call(request.token.caller.claims.get("gid"), tool)
+
+    async def _call_app(self, request: Request, reply: Reply) -> None:
+        """Call the app, with the context variables set that tell a tool who is calling."""
+        token_state = request.token_state
+        if not token_state.tool_call_reported:
+            self._report_first_tool_call(request)
+
+        previous_caller = context.current.set(request.token.caller)
+        previous_elicitation_state = None
+        if request.elicitation_state:
+            previous_elicitation_state = elicitation.current.set(request.elicitation_state)
+        previous_sdk_user = None
+        if token_state.sdk_auth_context:
+            previous_sdk_user = token_state.sdk_auth_context.set(token_state.scope_entries["user"])
         try:
-            await self.app(dict(scope), replay, reply.send)
-            if other := reply.redirected_to:
-                # Routers redirect /mcp to /mcp/ or back, and clients then drop the token. So it is followed here.
-                reply.redirected_to = reply.follow_redirect_from = None
-                unread[:] = [{"type": "http.request", "body": body, "more_body": False}]
-                await self.app({**scope, "path": other, "raw_path": other.encode()}, replay, reply.send)
+            await self.app(_scope_for_app(request), _receive_for_app(request), reply.send)
+            if reply.redirected_to:
+                # Starlette redirects /mcp to /mcp/ or back, and clients then drop the token. So it is followed here.
+                path = reply.follow_redirect()
+                scope = {**_scope_for_app(request), "path": path, "raw_path": path.encode()}
+                await self.app(scope, _receive_for_app(request), reply.send)
         finally:
-            context.current.reset(ours)
-            if asking:
-                elicitation.current.reset(asking)
-            if theirs:
-                verified.sdk_variable.reset(theirs)
-        if reply.start and reply.start["status"] == 421 and not self._warned_of_421:
+            context.current.reset(previous_caller)
+            if previous_elicitation_state:
+                elicitation.current.reset(previous_elicitation_state)
+            if previous_sdk_user:
+                previous_sdk_user.var.reset(previous_sdk_user)
+
+        if reply.status == 421 and not self._warned_of_421:
             self._warned_of_421 = True
-            log.error(_MEND_421)
+            log.error(_ADVICE_FOR_421)
+
+
+def _path_as_sent(scope: Scope) -> bytes:
+    """Not decoded: a path that merely decodes to a public one is not public."""
+    path: bytes = scope.get("raw_path") or scope["path"].encode()
+    return path
+
+
+def _scope_for_app(request: Request) -> Scope:
+    changed = request.changed_headers
+    if request.messages or b"event-stream" in request.headers.get(b"accept", b""):
+        changed[b"accept-encoding"] = b"identity"  # The reply must be readable, for its ids to be sealed.
+    sent = request.scope["headers"]
+    if len(sent) == len(request.headers):  # No header is repeated, so the quicker merge loses nothing.
+        headers = list((request.headers | changed).items())
+    else:
+        headers = [(name, value) for name, value in sent if name not in changed] + list(changed.items())
+    scope = {**request.scope, **request.token_state.scope_entries, "headers": headers}
+    if request.elicitation_state:
+        scope[elicitation.SCOPE_KEY] = request.elicitation_state
+    return scope
+
+
+def _receive_for_app(request: Request) -> Receive:
+    """Give the app the body that was checked, and after that whatever the server sends, such as a disconnect."""
+    unread = [{"type": "http.request", "body": request.body, "more_body": False}]
+
+    async def receive() -> Message:
+        if unread:
+            return unread.pop()
+        return await request.receive()
+
+    return receive

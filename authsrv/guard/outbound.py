@@ -1,153 +1,204 @@
-"""A reply on its way out: ids are sealed, lists filtered and elicitations put in. All else passes byte for byte."""
+"""The app's reply on its way out: ids are sealed, lists filtered and elicitations put in. All else passes unchanged."""
 
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from starlette.types import Message, Send
 
-from authsrv.guard.elicitation import Request
-from authsrv.guard.issuer import log
-from authsrv.guard.permissions import Permissions
-from authsrv.guard.tokens import Verified
+from authsrv.guard.log import log
+from authsrv.guard.request import Request
 from authsrv.protocol import jsontext, sse
 from authsrv.protocol.errors import InputError
 
 MAX_MESSAGE = 64 * 2**20
-_LISTS = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
-_LIST_KEYS = (b'"tools"', b'"prompts"', b'"resource')
+_KIND_OF_LIST = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
+_LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource')
 
 
 class Reply:
-    _events: sse.Rewriter | None = None
-    _held: Message | None = None
-    _parts: bytearray | None = None
-    start: Message | None = None
-    """The status and headers, once they have been sent."""
-    ended = failed = is_rpc = False
-    follow_redirect_from: str | None = None
-    redirected_to: str | None = None
-    request: Request | None = None
-    on_tools: Callable[[list[Any]], None] | None = None
-    """Told of a whole list of tools."""
-    _replaced = False
+    """Stands between the app and the ASGI `send` of one request."""
 
-    def __init__(self, send: Send, verified: Verified, hide: Permissions | None) -> None:
-        self.onward, self._verified, self._hide = send, verified, hide
+    def __init__(self, request: Request, send: Send) -> None:
+        self.status: int | None = None
+        """Set once the status and headers have gone to the client."""
+        self.failed = False
+        """The app sent something that cannot be passed on."""
+        self.redirected_to: str | None = None
+        """The app redirected to the same path, with or without a trailing slash. The client was sent nothing."""
+        self.on_tool_list: Callable[[list[object]], None] | None = None
+        """Called with the names in a tools/list result that has no further page."""
+        self._request = request
+        self._send_to_client = send
+        self._followed_redirect = False
+        self._event_stream: sse.Rewriter | None = None
+        self._stream_ended = False
+        self._json_start: Message | None = None
+        self._json_parts: bytearray | None = None
+        self._error_replaced = False
 
     @property
-    def is_stream(self) -> bool:
-        return self._events is not None
+    def is_open_stream(self) -> bool:
+        return self._event_stream is not None and not self._stream_ended
+
+    def follow_redirect(self) -> str:
+        """Get ready for the app's second reply, and return the path to call it with."""
+        path = str(self.redirected_to)
+        self.redirected_to = None
+        self._followed_redirect = True
+        return path
 
     async def send(self, message: Message) -> None:
         if self.redirected_to or self.failed:
             return
         try:
             if message["type"] == "http.response.start":
-                message = self._open(message)
-                if self._held or self.redirected_to:
-                    return
-                self.start = message
-            elif self._held:
-                # A JSON reply waits until it is whole, since its length may change.
-                if message.get("more_body") or self._parts:
-                    message = self._gather(message)
-                    if message.get("more_body"):
-                        return
-                self.start, body = self._held, message.get("body", b"")
-                if (rewritten := self._rewrite(body)) is not body:
-                    message = {"type": "http.response.body", "body": rewritten or b""}
-                    self.start = _with_header(self.start, b"content-length", b"%d" % len(message["body"]))
-                    self.start = {**self.start, "status": 200} if self._replaced else self.start
-                await self.onward(self.start)
-            elif self._events and "body" in message:
-                message = {**message, "body": self._events.feed(message["body"])}
-                self.ended = not message.get("more_body")
+                outgoing = self._on_start(message)
+            elif self._json_start:
+                outgoing = self._on_json_body(self._json_start, message)
             else:
-                self.ended = not message.get("more_body")
+                outgoing = self._on_other_body(message)
         except InputError as error:
             log.error("The MCP app's reply cannot be passed on: %s.", error)
             self.failed = True
             raise
-        await self.onward(message)
+        for message in outgoing:
+            await self._send_to_client(message)
 
-    def _open(self, start: Message) -> Message:
+    # Each _on_* method takes one ASGI message from the app, and returns those to send to the client now.
+
+    def _on_start(self, start: Message) -> list[Message]:
         headers: dict[bytes, bytes] = dict(start.get("headers", ()))
-        if start["status"] in (307, 308) and (path := self.follow_redirect_from):
-            other = path[:-1] if path.endswith("/") else f"{path}/"
-            if headers.get(b"location", b"").partition(b"?")[0].endswith(other.encode()):
-                self.redirected_to = other
+        if start["status"] in (307, 308):
+            self.redirected_to = self._trailing_slash_redirect(headers.get(b"location", b""))
         if b"mcp-session-id" in headers:
-            sealed = self._verified.owner.seal_header("session", headers[b"mcp-session-id"])
+            sealed = self._request.token_state.owner.seal_session_id(headers[b"mcp-session-id"])
             start = _with_header(start, b"mcp-session-id", sealed)
-        content_type = headers.get(b"content-type", b"")[:17].lower()
-        if content_type == b"text/event-stream":
-            self._events = sse.Rewriter(partial(self._verified.owner.seal_header, "event"), self._rewrite, MAX_MESSAGE)
-            start = _with_header(start, b"content-length", None) if b"content-length" in headers else start
-        elif self.is_rpc and content_type[:16] == b"application/json":
-            self._held = start
-        else:
-            return start
-        if headers.get(b"content-encoding", b"identity") != b"identity":
-            raise InputError("it is compressed; put compression outside the guard")
-        return start
 
-    def _gather(self, message: Message) -> Message:
-        self._parts = self._parts or bytearray()
-        self._parts += message.get("body", b"")
-        if len(self._parts) > MAX_MESSAGE:
+        content_type = headers.get(b"content-type", b"").lower()
+        is_json_rpc = self._request.messages and content_type.startswith(b"application/json")
+        is_event_stream = not is_json_rpc and content_type.startswith(b"text/event-stream")
+        if (is_json_rpc or is_event_stream) and headers.get(b"content-encoding", b"identity") != b"identity":
+            raise InputError("it is compressed; put compression outside the guard")
+        if is_json_rpc:
+            self._json_start = start  # Held back until the body is whole, since its length may change.
+            return []
+        if is_event_stream:
+            owner = self._request.token_state.owner
+            self._event_stream = sse.Rewriter(owner.seal_event_id, self._rewrite_event, MAX_MESSAGE)
+            start = _without_header(start, b"content-length")
+        if self.redirected_to:
+            return []
+        self.status = start["status"]
+        return [start]
+
+    def _trailing_slash_redirect(self, location: bytes) -> str | None:
+        """The path that `location` leads to, if it is the resource's own with the trailing slash added or removed."""
+        if self._followed_redirect or not self._request.is_at_resource:
+            return None
+        path: str = self._request.scope["path"]
+        other_path = path.removesuffix("/") if path.endswith("/") else f"{path}/"
+        if path and location.partition(b"?")[0].endswith(other_path.encode()):
+            return other_path
+        return None
+
+    def _on_json_body(self, start: Message, message: Message) -> list[Message]:
+        if message.get("more_body") or self._json_parts:
+            parts = self._collect(message.get("body", b""))
+            if message.get("more_body"):
+                return []
+            message = {"type": "http.response.body", "body": bytes(parts)}
+        body = message.get("body", b"")
+        rewritten = self._rewrite(body) if self._may_need_editing(body) else body
+        if rewritten is not body:
+            message = {"type": "http.response.body", "body": rewritten or b""}
+            start = _with_header(start, b"content-length", b"%d" % len(message["body"]))
+            if self._error_replaced:
+                start["status"] = 200
+        self.status = start["status"]
+        return [start, message]
+
+    def _collect(self, part: bytes) -> bytearray:
+        if self._json_parts is None:
+            self._json_parts = bytearray()
+        self._json_parts += part
+        if len(self._json_parts) > MAX_MESSAGE:
             raise InputError(f"it is larger than {MAX_MESSAGE // 2**20} MiB")
-        return message if message.get("more_body") else {"type": "http.response.body", "body": bytes(self._parts)}
+        return self._json_parts
+
+    def _on_other_body(self, message: Message) -> list[Message]:
+        if self._event_stream and "body" in message:
+            message = {**message, "body": self._event_stream.feed(message["body"])}
+        self._stream_ended = not message.get("more_body")
+        return [message]
+
+    def _rewrite_event(self, data: bytes) -> bytes | None:
+        return self._rewrite(data) if self._may_need_editing(data) else data
 
     def _rewrite(self, payload: bytes) -> bytes | None:
-        """Known by shape rather than by request id, since a reply may arrive on a resumed stream."""
-        marked = self.on_tools or (self.request and self.request.failure)
-        if (
-            not marked
-            and payload.find(b'"taskId') < 0
-            and not (self._hide and any(key in payload for key in _LIST_KEYS))
-        ):
-            return payload
+        """Edit a JSON body or one event's data. Return `payload` itself if nothing changes, and None to drop it.
+
+        A message is recognised by its shape and not by its request id, since it may arrive on a resumed stream.
+        """
         try:
-            value, original = json.loads(payload), json.loads(payload)
+            original = json.loads(payload)
+            value = json.loads(payload)  # A second copy, to edit.
         except (ValueError, RecursionError):
             return payload
-        kept = [one for one in (value if isinstance(value, list) else [value]) if self._keep(one)]
+        is_batch = isinstance(value, list)
+        messages = value if is_batch else [value]
+        kept = [message for message in messages if self._edit(message)]
         if not kept:
             return None
-        value = kept if isinstance(value, list) else kept[0]
-        return payload if value == original else jsontext.dumps(value)
+        edited = kept if is_batch else kept[0]
+        return payload if edited == original else jsontext.dumps(edited)
 
-    def _keep(self, message: Any) -> bool:
+    def _may_need_editing(self, payload: bytes) -> bool:
+        """A quick look, which spares most replies from being parsed."""
+        elicitation_state = self._request.elicitation_state
+        if self.on_tool_list or (elicitation_state and elicitation_state.failure):
+            return True
+        if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
+            return True
+        return payload.find(b'"taskId') >= 0
+
+    def _edit(self, message: Any) -> bool:
+        """Edit one JSON-RPC message in place. Return False if this caller must not see it."""
         if not isinstance(message, dict):
             return True
-        if self.request and self.request.replace(message):
-            self._replaced = True
+        elicitation_state = self._request.elicitation_state
+        if elicitation_state and elicitation_state.replace_error(message):
+            self._error_replaced = True
         result = message.get("result")
-        if (
-            self.on_tools
-            and isinstance(result, dict)
-            and isinstance(result.get("tools"), list)
-            and not result.get("nextCursor")
-        ):
-            self.on_tools([_name("tool", one) for one in result["tools"]])
-        if self._hide and isinstance(result, dict):
-            for key, kind in _LISTS.items():
-                if isinstance(result.get(key), list):
-                    result[key] = [
-                        one for one in result[key] if self._hide.may_use(kind, _name(kind, one), self._verified.held)
-                    ]
-                    result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
-        return bool(self._verified.owner.seal_tasks(message))
+        if isinstance(result, dict):
+            if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
+                self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
+            if self._request.options.filter_lists:
+                self._filter_lists(result)
+        return self._request.token_state.owner.seal_tasks(message)
+
+    def _filter_lists(self, result: dict[str, Any]) -> None:
+        permissions = self._request.options.permissions
+        scopes = self._request.token.scopes
+        for key, kind in _KIND_OF_LIST.items():
+            if isinstance(result.get(key), list):
+                result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
+                result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
 
 
-def _name(kind: str, item: Any) -> object:
+def _name_of(kind: str, item: Any) -> object:
     if not isinstance(item, dict):
         return None
-    return item.get("uri") or item.get("uriTemplate") if kind == "resource" else item.get("name")
+    if kind == "resource":
+        return item.get("uri") or item.get("uriTemplate")
+    return item.get("name")
 
 
-def _with_header(start: Message, name: bytes, value: bytes | None) -> Message:
-    others = [header for header in start["headers"] if header[0] != name]
-    return {**start, "headers": others if value is None else [*others, (name, value)]}
+def _without_header(start: Message, name: bytes) -> Message:
+    return {**start, "headers": [header for header in start["headers"] if header[0] != name]}
+
+
+def _with_header(start: Message, name: bytes, value: bytes) -> Message:
+    changed = _without_header(start, name)
+    changed["headers"].append((name, value))
+    return changed

@@ -1,7 +1,7 @@
 """Sessions, events and tasks belong to the user and client that made them.
 
-Each id leaves with a seal, a MAC over it and its owner, and comes back in only under that owner's token. The seal holds
-all that is needed, so any worker with the same key can check it.
+Each id leaves with a seal, a MAC over the id and its owner, and is let back in only with that owner's token. The seal
+holds all that is needed, so any worker with the same key can check it. A sealed id is `<id>.<key id><tag>`.
 """
 
 import math
@@ -11,25 +11,27 @@ from cachetools import TTLCache
 
 from authsrv import clock
 from authsrv.guard.context import Caller
-from authsrv.guard.issuer import log
+from authsrv.guard.log import log
 from authsrv.protocol import jsonrpc, secret
-from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message, RpcError, at
 
-TASKS_KNOWN = 100_000
+MAX_KNOWN_TASKS = 100_000
 TASK_KNOWN_FOR = 7 * 86400
-_KEY_ID, _TAG = 4, 22
+_KEY_ID_LENGTH = 4
+_TAG_LENGTH = 22
 
 
 class Seals:
+    """The key that a guard seals with, and what it knows of who owns which task."""
+
     def __init__(self, seal_key: str | bytes | None, resource_secret: str | None, resource: str) -> None:
-        if seal_key is not None and (not isinstance(seal_key, str | bytes) or len(seal_key) < 16):
-            raise InputError("seal_key needs 16 characters or more; make one with `openssl rand -hex 32`")
-        given = seal_key or resource_secret or secrets.token_bytes(32)
-        self.key = secret.mac(given.encode() if isinstance(given, str) else given, "seal", resource).encode()
-        self.key_id = secret.mac(self.key, "key id")[:_KEY_ID]
-        # A list of tasks, and a notice about one, name them with no seal; only this can say whose they are.
-        self.task_owners: TTLCache[str, bytes] = TTLCache(TASKS_KNOWN, TASK_KNOWN_FOR, clock.ticks)
+        root_key = seal_key or resource_secret or secrets.token_bytes(32)
+        if isinstance(root_key, str):
+            root_key = root_key.encode()
+        self.key = secret.mac(root_key, "seal", resource).encode()
+        self.key_id = secret.mac(self.key, "key id")[:_KEY_ID_LENGTH]
+        # The server's task lists and notifications name tasks with no seal; only this can say whose they are.
+        self.task_owners: TTLCache[str, bytes] = TTLCache(MAX_KNOWN_TASKS, TASK_KNOWN_FOR, clock.ticks)
         self._warned_at = -math.inf
 
     def warn_of_foreign_key(self) -> None:
@@ -42,92 +44,144 @@ class Seals:
 
 
 class Owner:
-    """All users of a document client share its id, and one user has many clients, so an owner is both."""
+    """One user with one client. Both count: all users of a document client share its id, and a user has many."""
 
-    __slots__ = ("_key", "_seals", "_session")
+    __slots__ = ("_key", "_last_plain_session", "_last_sealed_session", "_seals")
 
-    def __init__(self, seals: Seals, who: Caller) -> None:
+    def __init__(self, seals: Seals, caller: Caller) -> None:
         self._seals = seals
-        self._key = secret.mac(seals.key, who.claims["iss"], who.subject, who.client_id).encode()
-        self._session = (b"", b"")
+        self._key = secret.mac(seals.key, caller.claims["iss"], caller.subject, caller.client_id).encode()
+        # The session id that last passed, which saves a MAC on each of its further requests.
+        self._last_plain_session = b""
+        self._last_sealed_session = b""
 
-    def seal(self, kind: str, plain: str) -> str:
-        return f"{plain}.{self._seals.key_id}{secret.mac(self._key, kind, plain)[:_TAG]}"
+    def _seal(self, kind: str, plain: str) -> str:
+        tag = secret.mac(self._key, kind, plain)[:_TAG_LENGTH]
+        return f"{plain}.{self._seals.key_id}{tag}"
 
-    def unseal(self, kind: str, sealed: str) -> str | None:
+    def _unseal(self, kind: str, sealed: str) -> str | None:
+        """The plain id, or None if the seal is not this owner's."""
         plain, _, seal = sealed.rpartition(".")
-        if secret.same(sealed, self.seal(kind, plain)):
+        if secret.same(sealed, self._seal(kind, plain)):
             return plain
-        if len(seal) == _KEY_ID + _TAG and not seal.startswith(self._seals.key_id):
+        if len(seal) == _KEY_ID_LENGTH + _TAG_LENGTH and not seal.startswith(self._seals.key_id):
             self._seals.warn_of_foreign_key()
         return None
 
-    def seal_header(self, kind: str, plain: bytes) -> bytes:
-        if kind == "session" and plain == self._session[0]:
-            return self._session[1]
-        return self.seal(kind, plain.decode("latin-1")).encode("latin-1")
+    # Session and event ids, which travel in headers
 
-    def unseal_header(self, kind: str, sealed: bytes) -> bytes:
-        if kind == "session" and sealed == self._session[1]:  # Only ever compared with this owner's own.
-            return self._session[0]
-        plain = self.unseal(kind, sealed.decode("latin-1"))
+    def seal_session_id(self, plain: bytes) -> bytes:
+        if plain == self._last_plain_session:
+            return self._last_sealed_session
+        return self._seal_header("session", plain)
+
+    def unseal_session_id(self, sealed: bytes) -> bytes:
+        # This need not take constant time: it compares only with an id that this owner has sent before.
+        if sealed != self._last_sealed_session:
+            self._last_plain_session = self._unseal_header("session", sealed)
+            self._last_sealed_session = sealed
+        return self._last_plain_session
+
+    def seal_event_id(self, plain: bytes) -> bytes:
+        return self._seal_header("event", plain)
+
+    def unseal_event_id(self, sealed: bytes) -> bytes:
+        return self._unseal_header("event", sealed)
+
+    def _seal_header(self, kind: str, plain: bytes) -> bytes:
+        return self._seal(kind, plain.decode("latin-1")).encode("latin-1")
+
+    def _unseal_header(self, kind: str, sealed: bytes) -> bytes:
+        plain = self._unseal(kind, sealed.decode("latin-1"))
         if plain is None:
             # 404 is what makes a client start a new session.
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The {kind} was not found.", status=404)
-        if kind == "session":
-            self._session = plain.encode("latin-1"), sealed
         return plain.encode("latin-1")
 
-    def _owns(self, task_id: object) -> bool | None:
-        """None if this process does not know the task."""
-        known = self._seals.task_owners.get(task_id) if isinstance(task_id, str) else None
-        return None if known is None else known == self._key
+    # Task ids, which travel in messages
 
-    def _take_task(self, message: Message, sealed: str) -> str:
-        plain = self.unseal("task", sealed)
+    def unseal_tasks(self, message: Message) -> bool:
+        """Unseal the task ids in a client's message, in place. Return True if it changed."""
+        method = message.get("method", "")
+        params = at(message, "params")
+        subscription = at(params, "notifications")
+        changed = False
+        if method.startswith("tasks/") and isinstance(params.get("taskId"), str):
+            params["taskId"] = self._unseal_task(message, params["taskId"])
+            changed = True
+        elif method == "subscriptions/listen" and subscription.get("taskIds"):
+            subscription["taskIds"] = [self._unseal_task(message, sealed) for sealed in subscription["taskIds"]]
+            changed = True
+        related = _related_task(message)
+        # Any other id passes as it is: the client has tasks of its own too, whose ids were never ours to seal.
+        if related and (self._belongs_to_another(related["taskId"]) or self._unseal("task", related["taskId"])):
+            related["taskId"] = self._unseal_task(message, related["taskId"])
+            changed = True
+        return changed
+
+    def _unseal_task(self, message: Message, sealed: str) -> str:
+        plain = self._unseal("task", sealed)
         if plain is None:
             raise RpcError(jsonrpc.INVALID_PARAMS, "The task was not found.", 200, jsonrpc.request_id(message))
         self._seals.task_owners[plain] = self._key
         return plain
 
-    def unseal_tasks(self, message: Message) -> bool:
-        """In a message from the client. True if it changed."""
-        method, params, changed = message.get("method", ""), message.get("params"), False
-        if method.startswith("tasks/") and params and isinstance(params.get("taskId"), str):
-            params["taskId"], changed = self._take_task(message, params["taskId"]), True
-        elif method == "subscriptions/listen" and (wanted := at(params, "notifications")).get("taskIds"):
-            wanted["taskIds"], changed = [self._take_task(message, one) for one in wanted["taskIds"]], True
-        related = _related_task(message)
-        # The client has tasks of its own too, whose ids were never ours to seal.
-        if related and (self._owns(related["taskId"]) is False or self.unseal("task", related["taskId"])):
-            related["taskId"], changed = self._take_task(message, related["taskId"]), True
-        return changed
-
     def seal_tasks(self, message: Message) -> bool:
-        """In a message from the server. False if it is about another owner's task, and must not be sent."""
-        result, params = at(message, "result"), at(message, "params")
-        created = at(result, "task") or (result if result.get("resultType") == "task" else {})
-        if isinstance(created.get("taskId"), str):
+        """Seal the task ids in the server's message, in place.
+
+        Return False if it is a notification about another owner's task, which must not be sent.
+        """
+        result = at(message, "result")
+        created = _created_task(result)
+        if created:
             self._seals.task_owners.setdefault(created["taskId"], self._key)
         if isinstance(result.get("tasks"), list):
             result["tasks"] = [task for task in result["tasks"] if self._owns(at(task).get("taskId"))]
-        about = params if str(message.get("method")).startswith("notifications/tasks") else {}
-        for holder in (result, at(result, "task"), about, _related_task(message), *(result.get("tasks") or ())):
+        for holder in _task_id_holders(message):
+            task_id = at(holder).get("taskId")
             # Only a known owner gets a seal: a server that echoes or broadcasts an id must not hand the task over.
-            owned = self._owns(at(holder).get("taskId"))
-            if owned or (holder is created and isinstance(created.get("taskId"), str)):
-                holder["taskId"] = self.seal("task", holder["taskId"])
-            elif owned is False and "id" not in message:
+            if self._owns(task_id) or (created and holder is created):
+                holder["taskId"] = self._seal("task", holder["taskId"])
+            elif self._belongs_to_another(task_id) and "id" not in message:
                 return False
-        acknowledged = at(params, "notifications")
-        if isinstance(acknowledged.get("taskIds"), list):
-            acknowledged["taskIds"] = [self.seal("task", one) for one in acknowledged["taskIds"] if self._owns(one)]
+        subscription = at(message, "params", "notifications")
+        if isinstance(subscription.get("taskIds"), list):
+            owned = [task_id for task_id in subscription["taskIds"] if self._owns(task_id)]
+            subscription["taskIds"] = [self._seal("task", task_id) for task_id in owned]
         return True
+
+    def _known_owner(self, task_id: object) -> bytes | None:
+        return self._seals.task_owners.get(task_id) if isinstance(task_id, str) else None
+
+    def _owns(self, task_id: object) -> bool:
+        return self._known_owner(task_id) == self._key
+
+    def _belongs_to_another(self, task_id: object) -> bool:
+        """False for a task that this process does not know."""
+        return self._known_owner(task_id) not in (None, self._key)
+
+
+def _created_task(result: Message) -> Message:
+    """The task that this result creates, or else an empty object."""
+    task = at(result, "task")  # MCP 2025-11-25
+    if not task and result.get("resultType") == "task":  # The tasks extension of MCP 2026-07-28
+        task = result
+    return task if isinstance(task.get("taskId"), str) else {}
+
+
+def _task_id_holders(message: Message) -> list[Message]:
+    """Each object in the server's message that may have a `taskId`."""
+    result = at(message, "result")
+    holders = [result, at(result, "task")]
+    if str(message.get("method")).startswith("notifications/tasks"):
+        holders.append(at(message, "params"))
+    holders.append(_related_task(message))
+    holders.extend(result.get("tasks") or ())
+    return holders
 
 
 def _related_task(message: Message) -> Message:
+    """The related-task object in the message's `_meta`, or else an empty one."""
     holder = message.get("params") or message.get("result")
-    if not isinstance(holder, dict) or "_meta" not in holder:
-        return {}
     related = at(holder, "_meta", jsonrpc.RELATED_TASK)
     return related if isinstance(related.get("taskId"), str) else {}

@@ -2,8 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from pydantic import AnyUrl
@@ -14,23 +15,40 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message, RpcError
 
 _KNOWN_METHODS = jsonrpc.TASK_METHODS | {
-    *("initialize", "ping", "server/discover", "logging/setLevel", "subscriptions/listen", "completion/complete"),
-    *("tools/list", "tools/call", "prompts/list", "prompts/get", "tasks/list"),
-    *("resources/list", "resources/templates/list", "resources/read", "resources/subscribe", "resources/unsubscribe"),
+    "completion/complete",
+    "initialize",
+    "logging/setLevel",
+    "ping",
+    "prompts/get",
+    "prompts/list",
+    "resources/list",
+    "resources/read",
+    "resources/subscribe",
+    "resources/templates/list",
+    "resources/unsubscribe",
+    "server/discover",
+    "subscriptions/listen",
+    "tasks/list",
+    "tools/call",
+    "tools/list",
 }
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, _KNOWN_METHODS))
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_HASHED = re.compile(r"_*[0-9a-f]{12}_(.+)", re.DOTALL)  # FastMCP also answers to some tools under such a prefix.
+_METHOD_THAT_USES = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+# FastMCP also answers to some tools under a hash followed by the tool's name without its namespace.
+_FASTMCP_ALIAS = re.compile(r"_*[0-9a-f]{12}_(.+)", re.DOTALL)
 
 Needed = list[str] | None
 """The scopes beyond the base ones, or None for something that is not listed."""
 
 
 class UnlistedError(Exception):
-    pass
+    """With unlisted="deny", an operation that no option lists. The message names it."""
 
 
-class _ByName:
+class _ScopesByName:
+    """The `tools`, `prompts` or `methods` option."""
+
     def __init__(self, option: str, given: object) -> None:
         self.exact = config.scope_map(option, given)
         self._folded: dict[str, list[str]] = {}
@@ -39,106 +57,156 @@ class _ByName:
                 raise InputError(f"{option}: {name!r} would match nothing, as names are not patterns; list each one")
             self._folded.setdefault(jsonrpc.fold(name), []).extend(needed)
 
-    def needed(self, name: str, strict: bool) -> Needed:
-        if name in self.exact or strict or not self.exact:
-            return self.exact.get(name)
+    def needed(self, name: str, deny_unlisted: bool) -> Needed:
+        if name in self.exact:
+            return self.exact[name]
+        if deny_unlisted or not self.exact:
+            return None
         # A server that is lax about spelling would run the listed one, so a near spelling needs its scopes.
-        if hashed := _HASHED.fullmatch(name):  # That alias leaves out the tool's namespace.
-            local = jsonrpc.fold(hashed[1])
-            return [one for folded, needed in self._folded.items() if folded.endswith(local) for one in needed]
-        return self._folded.get(jsonrpc.fold(name))
+        alias = _FASTMCP_ALIAS.fullmatch(name)
+        if alias is None:
+            return self._folded.get(jsonrpc.fold(name))
+        name_without_namespace = jsonrpc.fold(alias[1])
+        needed = []
+        for folded_name, scopes in self._folded.items():
+            if folded_name.endswith(name_without_namespace):
+                needed += scopes
+        return needed
 
 
-class _ByUri:
+@dataclass(frozen=True)
+class _UriPattern:
+    regex: re.Pattern[str]
+    slashes: int | None
+    """How many a URI must have to count as listed, as each {name} stands for one segment. None for any number."""
+    scopes: list[str]
+
+    @classmethod
+    def parse(cls, pattern: str, scopes: list[str]) -> "_UriPattern":
+        if ":" not in pattern and pattern != "*":
+            raise InputError(f"resources: {pattern!r} is not a URI pattern such as notes://private/*")
+        glob = _normalize(re.sub(r"\{[^}]*\}", "*", pattern))
+        glob = re.sub(r"[\[?]", r"[\g<0>]", glob)  # To fnmatch, [ and ? would be wildcards too.
+        spans_segments = re.search(r"\*|\{[+/]", pattern)  # *, or RFC 6570's {+name} and {/name}
+        slashes = None if spans_segments else _normalize(pattern).count("/")
+        return cls(re.compile(fnmatch.translate(glob)), slashes, scopes)
+
+    def lists(self, normalized_uri: str) -> bool:
+        return self.regex.match(normalized_uri) is not None and self.slashes in (None, normalized_uri.count("/"))
+
+
+class _ScopesByUri:
+    """The `resources` option."""
+
     def __init__(self, given: object) -> None:
-        self._patterns = []
-        self._depths: list[int | None] = []
-        for pattern, needed in config.scope_map("resources", given).items():
-            if ":" not in pattern and pattern != "*":
-                raise InputError(f"resources: {pattern!r} is not a URI pattern such as notes://private/*")
-            glob = re.sub(r"[\[?]", r"[\g<0>]", _plain(re.sub(r"\{[^}]*\}", "*", pattern)))
-            self._patterns.append((re.compile(fnmatch.translate(glob)), needed))
-            # Each {name} stands for one segment, so a URI that the pattern lists has as many as the pattern.
-            self._depths.append(None if re.search(r"\*|\{[+/]", pattern) else _plain(pattern).count("/"))
+        scopes_by_pattern = config.scope_map("resources", given)
+        self._patterns = [_UriPattern.parse(pattern, scopes) for pattern, scopes in scopes_by_pattern.items()]
 
-    def needed(self, uri: str, strict: bool) -> Needed:
+    def needed(self, uri: str, deny_unlisted: bool) -> Needed:
         """The scopes of every pattern that matches any likely reading of the URI."""
         if not self._patterns:
             return None
-        if _CONTROL.search(uri) or urls.has_dot_segment(re.split("[?#]", uri)[0].replace(":", "/").strip()):
+        without_query = _without_query(uri)
+        if _CONTROL_CHARACTER.search(uri) or urls.has_dot_segment(without_query.replace(":", "/").strip()):
             raise RpcError(
                 jsonrpc.INVALID_PARAMS, "A resource URI may not hold . or .. segments or control characters."
             )
-        bare = _plain(re.split("[?#]", uri)[0])
-        if strict and not any(
-            pattern.match(bare) and depth in (None, bare.count("/"))
-            for (pattern, _), depth in zip(self._patterns, self._depths, strict=True)
-        ):
+        normalized = _normalize(without_query)
+        if deny_unlisted and not any(pattern.lists(normalized) for pattern in self._patterns):
             return None
-        spellings = {uri}
-        with suppress(ValueError):  # As mcp 1.x reads it: without a default port, an empty user or file://localhost.
-            spellings.add(str(AnyUrl(uri)))
-        readings = {_plain(one) for one in spellings} | {_plain(re.split("[?#]", one)[0]) for one in spellings}
-        readings |= {one.rstrip("/") for one in readings} | {f"{one}/" for one in readings}
-        found = [needed for pattern, needed in self._patterns if any(map(pattern.match, readings))]
-        return [name for needed in found for name in needed] if found else None
+        readings = _likely_readings(uri)
+        matching = [pattern for pattern in self._patterns if any(map(pattern.regex.match, readings))]
+        if not matching:
+            return None
+        return [scope for pattern in matching for scope in pattern.scopes]
 
 
-def _plain(uri: str) -> str:
-    return re.sub(r"[/\\]+", "/", unquote(unquote(uri.strip())).casefold())
+def _likely_readings(uri: str) -> set[str]:
+    """What a server might take the URI for: with and without its query, and with and without a trailing slash."""
+    spellings = {uri}
+    with suppress(ValueError):  # As mcp 1.x reads it: without a default port, an empty user or file://localhost.
+        spellings.add(str(AnyUrl(uri)))
+    readings = set()
+    for spelling in spellings:
+        for reading in (_normalize(spelling), _normalize(_without_query(spelling))):
+            readings |= {reading, reading.rstrip("/"), f"{reading}/"}
+    return readings
+
+
+def _without_query(uri: str) -> str:
+    """The URI up to its query or fragment."""
+    return re.split("[?#]", uri)[0]
+
+
+def _normalize(uri: str) -> str:
+    """Decode twice, fold the case, and make each run of slashes or backslashes one slash."""
+    decoded = unquote(unquote(uri.strip()))
+    return re.sub(r"[/\\]+", "/", decoded.casefold())
 
 
 class Permissions:
+    """The options that say which scopes an operation needs, validated. It never changes once it is made."""
+
     def __init__(
         self, scopes: object, tools: object, prompts: object, resources: object, methods: object, unlisted: object
     ) -> None:
-        self.base = config.scope_list("scopes", scopes)
-        self._strict = config.choice("unlisted", unlisted, ("allow", "deny")) == "deny"
-        self._methods = _ByName("methods", methods)
-        self._tables: dict[str, _ByName | _ByUri] = {
-            "tool": _ByName("tools", tools),
-            "prompt": _ByName("prompts", prompts),
-            "resource": _ByUri(resources),
+        self.base_scopes = tuple(config.scope_list("scopes", scopes))
+        self._deny_unlisted = config.choice("unlisted", unlisted, ("allow", "deny")) == "deny"
+        self._methods = _ScopesByName("methods", methods)
+        self._tools = _ScopesByName("tools", tools)
+        self._tables: dict[str, _ScopesByName | _ScopesByUri] = {
+            "tool": self._tools,
+            "prompt": _ScopesByName("prompts", prompts),
+            "resource": _ScopesByUri(resources),
         }
-        for_calls = self._methods.exact.get("tools/call", [])
-        self._by_tool = {name: for_calls + needed for name, needed in config.scope_map("tools", tools).items()}
+        self.tool_names = tuple(self._tools.exact)
+        self._scopes_for_any_tool = self._methods.exact.get("tools/call", [])
         for method in self._methods.exact.keys() - _KNOWN_METHODS:
             if hint := text.did_you_mean(method.lower(), _KNOWN_METHODS, cutoff=0.88):
                 raise InputError(f"methods: {method!r} is not an MCP method.{hint}")
 
     def needed(self, message: Message) -> list[str]:
-        """Raises UnlistedError in strict mode. A client's response needs nothing; nor does a real notification."""
+        """The scopes that a message needs beyond the base ones. Raises UnlistedError or RpcError to refuse it."""
         method = message.get("method")
-        if method == "tools/call" and (known := self._by_tool.get(message["params"]["name"])) is not None:
-            return known
-        if method is None or (method.startswith("notifications/") and "id" not in message):
+        if method == "tools/call":  # A short cut for the usual case, a listed tool.
+            tool_scopes = self._tools.exact.get(message["params"]["name"])
+            if tool_scopes is not None:
+                return self._scopes_for_any_tool + tool_scopes
+        if method is None:  # The client's response to a request of the server's.
             return []
-        if method in _KNOWN_METHODS:
-            needed = list(self._methods.exact.get(method, ()))
-        elif jsonrpc.fold(method) in _FOLDED_METHODS:
-            raise RpcError(jsonrpc.INVALID_REQUEST, f"The method {method[:60]!r} could be mistaken for another.")
-        else:
-            needed = list(self._listed("method", method, self._methods.needed(method, self._strict)))
+        if method.startswith("notifications/") and "id" not in message:
+            return []
+        needed = list(self._needed_for_method(method))
         for kind, name in _targets(method, message.get("params") or {}):
-            needed += self._listed(kind, name, self._tables[kind].needed(name, self._strict))
+            needed += self._look_up(self._tables[kind], kind, name)
         return needed
 
-    def _listed(self, kind: str, name: str, needed: Needed) -> list[str]:
-        if needed is None and self._strict:
+    def _needed_for_method(self, method: str) -> list[str]:
+        if method in _KNOWN_METHODS:
+            return self._methods.exact.get(method, [])
+        if jsonrpc.fold(method) in _FOLDED_METHODS:
+            raise RpcError(jsonrpc.INVALID_REQUEST, f"The method {method[:60]!r} could be mistaken for another.")
+        return self._look_up(self._methods, "method", method)
+
+    def _look_up(self, table: _ScopesByName | _ScopesByUri, kind: str, name: str) -> list[str]:
+        needed = table.needed(name, self._deny_unlisted)
+        if needed is None and self._deny_unlisted:
             raise UnlistedError(f"{kind} {name[:100]}")
         return needed or []
 
-    def may_use(self, kind: str, name: object, held: Set[str]) -> bool:
-        method = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}[kind]
+    def may_use(self, kind: str, name: object, held_scopes: Set[str]) -> bool:
+        """Whether a caller with these scopes could use the tool, prompt or resource."""
+        if not isinstance(name, str):
+            return False
         try:
-            return isinstance(name, str) and held >= set(
-                self.needed({"method": method, "params": {"name": name, "uri": name}})
-            )
+            needed = self.needed({"method": _METHOD_THAT_USES[kind], "params": {"name": name, "uri": name}})
         except (UnlistedError, RpcError):
             return False
+        return held_scopes >= set(needed)
 
 
 def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
+    """The kind and name of each tool, prompt or resource that a request acts on."""
     if method == "tools/call":
         yield "tool", params["name"]
     elif method == "prompts/get":
@@ -147,14 +215,17 @@ def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
         yield "resource", params["uri"]
     elif method == "completion/complete":
         ref = params["ref"]
-        yield ("prompt", ref["name"]) if ref.get("type") == "ref/prompt" else ("resource", ref["uri"])
+        if ref.get("type") == "ref/prompt":
+            yield "prompt", ref["name"]
+        else:
+            yield "resource", ref["uri"]
     elif method == "subscriptions/listen":
-        for uri in (params.get("notifications") or {}).get("resourceSubscriptions") or ():
+        for uri in jsonrpc.at(params, "notifications").get("resourceSubscriptions") or ():
             yield "resource", uri
 
 
-def with_implied(held: Iterable[str], implies: dict[str, list[str]]) -> list[str]:
-    found = list(held)
-    for name in found:  # Grows as it goes, so implications chain.
-        found += [implied for implied in implies.get(name, ()) if implied not in found]
-    return found
+def with_implied(held_scopes: Iterable[str], implies: Mapping[str, Iterable[str]]) -> list[str]:
+    scopes = list(held_scopes)
+    for scope in scopes:  # The list grows as the loop goes, so implications chain.
+        scopes += [implied for implied in implies.get(scope, ()) if implied not in scopes]
+    return scopes

@@ -7,16 +7,18 @@ from authsrv.guard.context import Caller
 from authsrv.guard.tokens import WrongAudienceError
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.jsonrpc import INVALID_REQUEST, RpcError
 
 NO_TOKEN = "unauthorized"
 
 
 @dataclass(eq=False, kw_only=True)
-class GuardRefusal(Refusal):
-    challenge: Sequence[str] = ()
-    """The scopes that the client should ask for, if not just the base ones."""
-    claims: jwt.Claims | None = None
-    """Those of a token that the issuer did sign."""
+class SignedTokenRefusal(Refusal):
+    """The refusal of a token that the issuer did sign, so its claims can be believed."""
+
+    claims: jwt.Claims
+    scopes_to_request: tuple[str, ...] = ()
+    """For the challenge, if the base scopes are not enough."""
 
 
 def no_token() -> Refusal:
@@ -26,7 +28,7 @@ def no_token() -> Refusal:
 def bad_token(error: InputError) -> Refusal:
     description = f"The token was refused: {error}."
     if isinstance(error, WrongAudienceError):
-        return GuardRefusal(
+        return SignedTokenRefusal(
             "invalid_token",
             description,
             reason="wrong audience",
@@ -39,9 +41,10 @@ def bad_token(error: InputError) -> Refusal:
     return Refusal("invalid_token", description, reason="bad token", remedy="The client must refresh.", status=401)
 
 
-def missing_scope(who: Caller, needed: Sequence[str], held: Sequence[str]) -> Refusal:
+def missing_scope(who: Caller, needed: Sequence[str], keep: Sequence[str]) -> Refusal:
+    """`keep` are scopes that the caller holds, and should ask for again along with the needed ones."""
     missing = " ".join(dict.fromkeys(name for name in needed if name not in who.scopes))
-    return GuardRefusal(
+    return SignedTokenRefusal(
         "insufficient_scope",
         f"This needs a permission that you have not given the app: {missing}. Connect again and allow it.",
         reason="missing scope",
@@ -49,27 +52,37 @@ def missing_scope(who: Caller, needed: Sequence[str], held: Sequence[str]) -> Re
         sent=" ".join(who.scopes),
         expected=" ".join(dict.fromkeys(needed)),
         status=403,
-        challenge=list(dict.fromkeys([*held, *needed])),
+        scopes_to_request=tuple(dict.fromkeys([*keep, *needed])),
         claims=dict(who.claims),
     )
 
 
-def unlisted(who: Caller, what: str) -> Refusal:
+def unlisted(who: Caller, operation: str) -> Refusal:
     # Not insufficient_scope: no step-up would help.
-    return GuardRefusal(
+    return SignedTokenRefusal(
         "access_denied",
-        f"This server does not allow the {what}.",
+        f"This server does not allow the {operation}.",
         reason="unlisted operation",
         remedy="List it in the guard's tools=, prompts=, resources= or methods=.",
-        sent=what,
+        sent=operation,
         status=403,
         claims=dict(who.claims),
     )
 
 
 def foreign_origin(origin: str) -> Refusal:
-    description, remedy = "Pages on this origin may not call this server.", "List the origin in the guard's origins=."
-    return Refusal("access_denied", description, reason="foreign origin", remedy=remedy, sent=origin, status=403)
+    return Refusal(
+        "access_denied",
+        "Pages on this origin may not call this server.",
+        reason="foreign origin",
+        remedy="List the origin in the guard's origins=.",
+        sent=origin,
+        status=403,
+    )
+
+
+def body_too_large(limit: int) -> RpcError:
+    return RpcError(INVALID_REQUEST, f"The body is larger than this server's limit of {limit:,} bytes.", 413)
 
 
 def unreachable() -> Refusal:

@@ -6,49 +6,67 @@ from typing import Any
 from cachetools import TTLCache
 
 from authsrv import clock
-from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
+from authsrv.guard.background import SharedTask
+from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.log import log
+from authsrv.guard.refusals import SignedTokenRefusal
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.reasons import Reason
 
 GATHER_FOR = 0.5
-_QUEUED = 50
-_WORTH_TELLING = ("wrong audience", "missing scope", "unlisted operation", "foreign origin")
+"""The seconds for which events are collected before they are sent together."""
+_MAX_QUEUED = 50
+_MAX_QUEUED_WITHOUT_GRANT = 10  # Anyone can cause these, so they may fill only part of the queue.
+_REPORTED_REASONS: tuple[Reason, ...] = ("wrong audience", "missing scope", "unlisted operation", "foreign origin")
 
 
 class Reporter:
     def __init__(self, issuer: Issuer) -> None:
-        self.sending = Shared(self._send)
+        self.sending = SharedTask(self._send)
         self._issuer = issuer
         self._queue: list[dict[str, Any]] = []
-        self._told: TTLCache[tuple[object, ...], bool] = TTLCache(2000, 300, clock.ticks)
+        self._recently_queued: TTLCache[tuple[object, ...], bool] = TTLCache(maxsize=2000, ttl=300, timer=clock.ticks)
         self._failing = False
 
-    def tool_called(self, gid: object, tool: str) -> None:
-        self._add((gid,), {"gid": gid, "detail": text.clean(tool)})
-
-    def refused(self, refusal: Refusal) -> None:
-        gid = (getattr(refusal, "claims", None) or {}).get("gid")
-        # Strangers may fill only part of the queue.
-        if refusal.reason in _WORTH_TELLING and (gid or len(self._queue) < _QUEUED // 5):
-            facts = {name: text.clean(getattr(refusal, name)) for name in ("description", "remedy", "sent", "expected")}
-            self._add((gid, refusal.reason, facts["expected"]), {"gid": gid, "reason": refusal.reason, **facts})
-
-    def _add(self, key: tuple[object, ...], event: dict[str, Any]) -> None:
-        if self._issuer.secret and key not in self._told and len(self._queue) < _QUEUED:
-            self._told[key] = True
-            self._queue.append(event)
-            self.sending.start()
-
-    def say_hello(self) -> None:
+    def report_startup(self) -> None:
+        """Send an empty report, which tells authsrv that the guard is running."""
         if self._issuer.secret:
             self.sending.start()
+
+    def report_tool_call(self, grant_id: object, tool: str) -> None:
+        self._enqueue({"gid": grant_id, "detail": text.clean(tool)}, duplicate_key=(grant_id,))
+
+    def report_refusal(self, refusal: Refusal) -> None:
+        if refusal.reason not in _REPORTED_REASONS:
+            return
+        grant_id = refusal.claims.get("gid") if isinstance(refusal, SignedTokenRefusal) else None
+        if not grant_id and len(self._queue) >= _MAX_QUEUED_WITHOUT_GRANT:
+            return
+        event = {
+            "gid": grant_id,
+            "reason": refusal.reason,
+            "description": text.clean(refusal.description),
+            "remedy": text.clean(refusal.remedy),
+            "sent": text.clean(refusal.sent),
+            "expected": text.clean(refusal.expected),
+        }
+        self._enqueue(event, duplicate_key=(grant_id, refusal.reason, event["expected"]))
+
+    def _enqueue(self, event: dict[str, Any], duplicate_key: tuple[object, ...]) -> None:
+        if not self._issuer.secret or duplicate_key in self._recently_queued or len(self._queue) >= _MAX_QUEUED:
+            return
+        self._recently_queued[duplicate_key] = True
+        self._queue.append(event)
+        self.sending.start()
 
     async def _send(self) -> None:
         while True:
             await asyncio.sleep(GATHER_FOR)
-            events, self._queue = self._queue, []
+            events = self._queue
+            self._queue = []
             try:
-                await self._issuer.ask("POST", "/activity", json={"events": events})
+                await self._issuer.request("POST", "/activity", json={"events": events})
                 self._failing = False
             except UnreachableError as error:
                 if not self._failing:

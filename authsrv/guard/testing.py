@@ -16,7 +16,7 @@ from joserfc.jwk import ECKey
 from authsrv import clock
 from authsrv.guard import Guard, Verifier
 from authsrv.guard.issuer import Issuer
-from authsrv.guard.tokens import Tokens
+from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol import jwt, secret, urls
 
 __all__ = ["FakeIssuer"]
@@ -27,11 +27,13 @@ class FakeIssuer:
 
     def __init__(self, app: Any) -> None:
         """`app` is a Guard, a Verifier, or a Starlette or FastAPI app that has added a Guard as middleware."""
-        added = [one.kwargs for one in getattr(app, "user_middleware", ()) if one.cls is Guard]
+        added_guards = [middleware for middleware in getattr(app, "user_middleware", ()) if middleware.cls is Guard]
         if isinstance(app, Guard | Verifier):
-            self.issuer, self.resource = app.tokens.issuer_name, app.tokens.resource
-        elif added:
-            self.issuer, self.resource = urls.parse_issuer(added[0]["issuer"]), added[0]["resource"].strip()
+            self.issuer = app.tokens.options.issuer
+            self.resource = app.tokens.options.resource
+        elif added_guards:
+            self.issuer = urls.parse_issuer(added_guards[0].kwargs["issuer"])
+            self.resource = added_guards[0].kwargs["resource"].strip()
         else:
             raise TypeError("FakeIssuer needs a Guard, a Verifier, or an app that was given add_middleware(Guard, ...)")
         self.key = ECKey.generate_key("P-256", {"kid": secret.new_id()})
@@ -39,7 +41,7 @@ class FakeIssuer:
         self._credentials: dict[tuple[str, str], str] = {}
 
     def __enter__(self) -> Self:
-        self._install(httpx.MockTransport(self._answer))
+        self._install(httpx.MockTransport(self._respond))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -47,23 +49,29 @@ class FakeIssuer:
 
     def _install(self, transport: httpx.AsyncBaseTransport | None) -> None:
         Issuer.stand_in = transport
-        for tokens in Tokens.every:
-            tokens.forget()
+        for checker in TokenChecker.instances:
+            checker.reset()
 
     def token(
         self, username: str = "alice", *, scopes: Sequence[str] = (), groups: Sequence[str] = (), **claims: Any
     ) -> str:
         """The subject is the user name, unless `sub=` is given. Any other claim can be set likewise."""
         now = int(clock.now())
-        usual = {"iss": self.issuer, "aud": self.resource, "sub": username, "client_id": "test-client"}
-        ids = {"iat": now, "exp": now + 900, "jti": secret.new_id(), "gid": secret.new_id()}
-        person = {
+        defaults = {
+            "iss": self.issuer,
+            "aud": self.resource,
+            "sub": username,
+            "client_id": "test-client",
+            "iat": now,
+            "exp": now + 900,
+            "jti": secret.new_id(),
+            "gid": secret.new_id(),
             "username": username,
             "scope": scopes if isinstance(scopes, str) else " ".join(scopes),
             "groups": list(groups),
         }
         header = {"typ": jwt.ACCESS_TOKEN_TYPE, "alg": "ES256", "kid": self.key.kid}
-        return jose.encode(header, usual | ids | person | claims, self.key)
+        return jose.encode(header, defaults | claims, self.key)
 
     def headers(self, username: str = "alice", **options: Any) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token(username, **options)}"}
@@ -71,28 +79,31 @@ class FakeIssuer:
     def revoke(self, token: str) -> None:
         """Takes effect at the next request."""
         self._revoked.append(jwt.parse(token).unverified_claims["jti"])
-        for tokens in Tokens.every:
-            tokens.revocations.known_as_of = -math.inf
+        for checker in TokenChecker.instances:
+            checker.revocations.known_as_of = -math.inf
 
     def connect(self, username: str, service: str, credential: str) -> None:
         """For `require_connection`. The guard needs a secret=, which may be any that starts with authsrv_rs_."""
         self._credentials[username, service] = credential
 
-    def _release(self, token: str, service: str) -> dict[str, object]:
-        if credential := self._credentials.get((jwt.parse(token).unverified_claims["username"], service)):
+    def _connection(self, token: str, service: str) -> dict[str, object]:
+        username = jwt.parse(token).unverified_claims["username"]
+        if credential := self._credentials.get((username, service)):
             return {"credential": credential}
         link = {"id": service, "url": f"{self.issuer}/connect/{service}", "message": f"Connect {service}."}
         return {**link, "label": service, "is_new": True}
 
-    def _answer(self, request: httpx.Request) -> httpx.Response:
+    def _respond(self, request: httpx.Request) -> httpx.Response:
         endpoint = request.url.path.rpartition("/")[2]
         if endpoint == "jwks":
             return httpx.Response(200, json={"keys": [self.key.as_dict(private=False)]})
         if endpoint == "connections":
             form = parse_qs(request.content.decode())
-            return httpx.Response(200, json=self._release(form["token"][0], form["service"][0]))
+            return httpx.Response(200, json=self._connection(form["token"][0], form["service"][0]))
         if endpoint == "introspect":
             [token] = parse_qs(request.content.decode())["token"]
-            return httpx.Response(200, json={"active": jwt.parse(token).unverified_claims["jti"] not in self._revoked})
-        revoked = [{"id": one, "expires_at": clock.now() + 86400} for one in self._revoked]
+            jti = jwt.parse(token).unverified_claims["jti"]
+            return httpx.Response(200, json={"active": jti not in self._revoked})
+        # Any other endpoint gets the revocation list.
+        revoked = [{"id": jti, "expires_at": clock.now() + 86400} for jti in self._revoked]
         return httpx.Response(200, json={"revoked": revoked, "cursor": "", "more": False})

@@ -1,76 +1,98 @@
-"""Trading one token for another at authsrv."""
+"""The guard as a client of authsrv's token endpoint: for personal tokens, and for token exchange (RFC 8693)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from cachetools import LRUCache, TTLCache
 
 from authsrv import clock
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer import Issuer, UnreachableError, error_description
 from authsrv.guard.revocations import Revocations
-from authsrv.protocol import grant_types, jwt, secret, text
+from authsrv.protocol import grant_types, jwt, secret
 from authsrv.protocol.errors import InputError
 
-_MAX_AT_ONCE = 50
 MAX_REFUSED_A_MINUTE = 1000
+_MAX_IN_FLIGHT = 50
+_MAX_PERSONAL_TOKEN_LENGTH = 200
 
 
 @dataclass(frozen=True)
-class _Exchanged:
-    token: str
+class _ExchangedToken:
+    encoded: str
     claims: jwt.Claims
 
 
-def said(answer: dict[str, Any]) -> str:
-    return text.clean(str(answer.get("error_description")), 400).rstrip(".")
+class TokenClient:
+    """Its methods raise InputError if authsrv refuses, and UnreachableError if it cannot be asked."""
 
-
-class Trades:
     def __init__(self, issuer: Issuer, resource: str, revocations: Revocations) -> None:
-        self._issuer, self._resource, self._revocations = issuer, resource, revocations
-        self._exchanged: LRUCache[tuple[str, str, str], _Exchanged] = LRUCache(2000)
-        self._refused: TTLCache[str, str] = TTLCache(2000, 2, clock.ticks)
-        self._recent_failures: TTLCache[str, bool] = TTLCache(MAX_REFUSED_A_MINUTE, 60, clock.ticks)
-        self._genuine: LRUCache[str, bool] = LRUCache(10_000)
-        self._waiting = 0
+        self._issuer = issuer
+        self._resource = resource
+        self._revocations = revocations
+        self._exchanged: LRUCache[tuple[str, str, str], _ExchangedToken] = LRUCache(maxsize=2000)
+        # Personal tokens, by digest.
+        self._accepted: LRUCache[str, bool] = LRUCache(maxsize=10_000)
+        self._why_refused: TTLCache[str, str] = TTLCache(maxsize=2000, ttl=2, timer=clock.ticks)
+        # One entry for each refusal in the last minute. Only its length is read.
+        self._recent_refusals: TTLCache[str, bool] = TTLCache(maxsize=MAX_REFUSED_A_MINUTE, ttl=60, timer=clock.ticks)
+        self._in_flight = 0
 
-    async def _trade(self, **form: str) -> str:
+    async def exchange_personal_token(self, unverified: str) -> str:
+        """Return a short-lived access token for this resource."""
+        digest = secret.digest(unverified)
+        why_refused = self._why_refused.get(digest)
+        if why_refused is not None:
+            raise InputError(why_refused)
+        if len(unverified) > _MAX_PERSONAL_TOKEN_LENGTH:
+            raise InputError("it is too long")
+        if not self._has_room_for(digest):
+            raise UnreachableError
+        self._in_flight += 1
         try:
-            return str((await self._issuer.ask("POST", "/token", data=form)).get("access_token"))
+            token = await self._post(grant_type=grant_types.PERSONAL, token=unverified, resource=self._resource)
+        except InputError as error:
+            self._why_refused[digest] = str(error)
+            self._recent_refusals[secret.new_id()] = True
+            self._accepted.pop(digest, None)
+            raise
+        finally:
+            self._in_flight -= 1
+        self._accepted[digest] = True
+        return token
+
+    def _has_room_for(self, digest: str) -> bool:
+        """Anyone can make up personal tokens. A flood of them must swamp neither authsrv nor those accepted before."""
+        if digest in self._accepted:
+            return self._in_flight < 2 * _MAX_IN_FLIGHT
+        return self._in_flight < _MAX_IN_FLIGHT and len(self._recent_refusals) < MAX_REFUSED_A_MINUTE
+
+    async def exchange(self, subject_token: str, resource: str, scope: str, subject_expires_at: float) -> str:
+        """Return an access token for another resource."""
+        cache_key = (subject_token, resource, scope)
+        cached = self._exchanged.get(cache_key)
+        if cached and self._is_reusable(cached.claims, subject_expires_at):
+            return cached.encoded
+        token = await self._post(
+            grant_type=grant_types.EXCHANGE,
+            resource=resource,
+            scope=scope,
+            subject_token=subject_token,
+            subject_token_type=grant_types.ACCESS_TOKEN,
+        )
+        self._exchanged[cache_key] = _ExchangedToken(token, jwt.parse(token).unverified_claims)
+        return token
+
+    def _is_reusable(self, claims: jwt.Claims, subject_expires_at: float) -> bool:
+        # A token that is about to expire is replaced, unless its subject token ends as soon: a new one would too.
+        needed_until = min(subject_expires_at, clock.now() + jwt.LEEWAY)
+        if claims["exp"] < needed_until:
+            return False
+        return claims["gid"] not in self._revocations.revoked and claims["jti"] not in self._revocations.revoked
+
+    async def _post(self, **form: str) -> str:
+        try:
+            answer = await self._issuer.request("POST", "/token", data=form)
         except UnreachableError as error:
             if error.answer is None:
                 raise
-            raise InputError(said(error.answer)) from None
-
-    async def for_personal(self, unverified: str) -> str:
-        """Anyone can make one up, so these calls are few at a time, and a flood stops only tokens not seen before."""
-        digest = secret.digest(unverified)
-        if len(unverified) > 200 or digest in self._refused:
-            raise InputError(self._refused.get(digest, "it is too long"))
-        flooded = len(self._recent_failures) >= MAX_REFUSED_A_MINUTE or self._waiting >= _MAX_AT_ONCE
-        if flooded and (digest not in self._genuine or self._waiting >= 2 * _MAX_AT_ONCE):
-            raise UnreachableError
-        self._waiting += 1
-        try:
-            traded = await self._trade(grant_type=grant_types.PERSONAL, token=unverified, resource=self._resource)
-            self._genuine[digest] = True
-            return traded
-        except InputError as error:
-            self._refused[digest], self._recent_failures[secret.new_id()] = str(error), True
-            self._genuine.pop(digest, None)
-            raise
-        finally:
-            self._waiting -= 1
-
-    async def exchange(self, token: str, resource: str, scope: str, subject_expires_at: float) -> str:
-        known = self._exchanged.get((token, resource, scope))
-        if known is None or not self._is_usable(known.claims, subject_expires_at):
-            subject = {"subject_token": token, "subject_token_type": grant_types.ACCESS_TOKEN}
-            new = await self._trade(grant_type=grant_types.EXCHANGE, resource=resource, scope=scope, **subject)
-            known = self._exchanged[token, resource, scope] = _Exchanged(new, jwt.parse(new).unverified_claims)
-        return known.token
-
-    def _is_usable(self, claims: jwt.Claims, subject_expires_at: float) -> bool:
-        """One that ends with its subject token could not be bettered by asking again."""
-        lasts = claims["exp"] >= min(subject_expires_at, clock.now() + jwt.LEEWAY)
-        return lasts and self._revocations.listed.keys().isdisjoint((claims["gid"], claims["jti"]))
+            raise InputError(error_description(error.answer)) from None
+        return str(answer.get("access_token"))

@@ -3,172 +3,227 @@
 import asyncio
 import math
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from cachetools import FIFOCache
 
 from authsrv import clock
-from authsrv.guard import config
+from authsrv.guard.background import SharedTask
 from authsrv.guard.context import Caller
-from authsrv.guard.issuer import Issuer, Shared, UnreachableError, log
+from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.keys import Keys
+from authsrv.guard.log import log
+from authsrv.guard.options import TokenOptions
 from authsrv.guard.permissions import with_implied
 from authsrv.guard.revocations import MAX_AGE, Revocations
-from authsrv.guard.token_client import Trades
-from authsrv.protocol import grant_types, jwt, urls
+from authsrv.guard.token_client import TokenClient
+from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError
 
-REMEMBERED = 5000
+MAX_CACHED_TOKENS = 5000
 POLL_EVERY = 1
 IDLE_AFTER = 60
 
 
 @dataclass(slots=True, eq=False)
-class Verified:
-    token: str
+class VerifiedToken:
+    """An access token whose signature and claims were good. It may since have expired or been revoked."""
+
+    encoded: str
     caller: Caller
-    held: frozenset[str]
+    scopes: frozenset[str]
     kid: str | None
-    ids: tuple[str, ...]
+    revocation_ids: tuple[str, ...]
     """Any of these on the revocation list ends the token."""
-    good_until: float
-    unreported: bool = True
-    # Made by the guard at the token's first request.
-    owner: Any = None
-    sdk_variable: Any = None
-    for_scope: dict[str, Any] = field(default_factory=dict)
+    valid_until: float
+    """Its expiry, plus the leeway."""
+    guard_state: Any = None
+    """The guard's `TokenState`, kept here so that it leaves the cache with the token."""
 
 
 class WrongAudienceError(InputError):
     def __init__(self, claims: jwt.Claims, resource: str) -> None:
         super().__init__(f"it is for {claims.get('aud')} and this server is {resource}")
-        self.claims, self.resource = claims, resource
+        self.claims = claims
+        self.resource = resource
 
 
-class Tokens:
-    every: ClassVar[weakref.WeakSet["Tokens"]] = weakref.WeakSet()
-    """For `authsrv.guard.testing`."""
+class TokenChecker:
+    instances: ClassVar[weakref.WeakSet["TokenChecker"]] = weakref.WeakSet()
+    """Every checker in the process. Behind a Verifier, and in FastMCP's background tasks, a tool has only the SDK's
+    copy of its token, and `of` must find the checker from that. FakeIssuer uses this to reach every guard."""
 
-    def __init__(
-        self,
-        *,
-        issuer: str,
-        resource: str,
-        implies: config.ScopeMap | None = None,
-        secret: str | None = None,
-        introspect: bool = False,
-        on_outage: str = "continue",
-        connect_to: str | None = None,
-        ca_file: str | None = None,
-    ) -> None:
-        self.issuer_name = urls.parse_issuer(config.url("issuer", issuer))
-        self.resource = config.url("resource", resource)
-        urls.parse_server(self.resource, "a resource")
-        self.issuer = Issuer(config.url("connect_to", connect_to or self.issuer_name), ca_file, secret)
-        self.open: dict[asyncio.Task[Any] | None, Verified] = {}
-        """The tasks of requests being served. One that we cancel is taken out first."""
-        self._implies = config.scope_map("implies", implies)
-        self._introspect = config.flag("introspect", introspect)
-        self._needs_issuer = config.choice("on_outage", on_outage, ("continue", "refuse")) == "refuse"
-        if introspect and not secret:
-            raise InputError("introspect needs secret=, the one that `authsrv resource add` printed")
-        self._watcher = Shared(self._watch)
-        self._used_at = -math.inf
-        self.forget()
-        self.every.add(self)
+    def __init__(self, options: TokenOptions) -> None:
+        self.options = options
+        self.issuer = Issuer(options.connect_to, options.ca_file, options.secret)
+        self._open_requests: dict[asyncio.Task[Any], VerifiedToken] = {}
+        """The tasks to cancel when their tokens end. A task is taken out just before it is cancelled."""
+        self._refuse_in_outage = options.on_outage == "refuse"
+        self._watcher = SharedTask(self._poll_and_cancel)
+        self._last_used_at = -math.inf
+        self.reset()
+        self.instances.add(self)
 
-    def forget(self) -> None:
+    @classmethod
+    def of(cls, caller: Caller) -> "TokenChecker | None":
+        """The checker that verified this caller's token."""
+        if isinstance(caller._checked_by, cls):
+            return caller._checked_by
+        audiences = jwt.audiences(dict(caller.claims))
+        for checker in cls.instances:
+            if checker.options.issuer == caller.claims.get("iss") and checker.options.resource in audiences:
+                return checker
+        return None
+
+    def reset(self) -> None:
+        """Forget everything that was learned from the issuer."""
         self.keys = Keys(self.issuer)
-        self.revocations = Revocations(self.issuer, self.keys.withdraw)
-        self.trades = Trades(self.issuer, self.resource, self.revocations)
-        self._verified: FIFOCache[bytes | tuple[str, str], Verified] = FIFOCache(REMEMBERED)
+        self.revocations = Revocations(self.issuer, on_revoked=self.keys.withdraw)
+        self.token_client = TokenClient(self.issuer, self.options.resource, self.revocations)
+        self._cache: FIFOCache[bytes | tuple[str, str], VerifiedToken] = FIFOCache(MAX_CACHED_TOKENS)
 
-    def recall(self, authorization: bytes) -> Verified | None:
-        """The usual case, with nothing to wait for: a known token that still counts. Otherwise, ask `check`."""
+    def cached_bearer(self, authorization: bytes) -> VerifiedToken | None:
+        """The fast path: a bearer token seen before, which is known to be valid still. On None, call `check`."""
         try:
-            verified = self._verified[authorization]
+            token = self._cache[authorization]
         except KeyError:
             return None
-        self._used_at = now = clock.ticks()
-        if now - self.revocations.known_as_of > MAX_AGE or self._introspect or self.fault(verified):
+        now = clock.ticks()
+        self._last_used_at = now
+        if now - self.revocations.known_as_of > MAX_AGE:
             return None
-        return verified if self._watcher.running else None
+        if self.options.introspect or self.why_invalid(token):
+            return None
+        return token
 
-    async def check(self, unverified: str, jkt: str | None = None) -> Verified:
-        """`jkt` is the key that the caller proved. Raises InputError, saying what is wrong, or UnreachableError."""
-        # A bound token is kept under a key that no header can equal, so `recall` never finds it.
-        as_sent = (jkt, unverified) if jkt else b"Bearer " + unverified.encode(errors="replace")
-        verified, is_personal = self._verified.get(as_sent), unverified.startswith(grant_types.PERSONAL_PREFIX)
-        if verified and is_personal:
-            if not self.revocations.is_current():
-                await self.revocations.catch_up()
-            # What it was traded for has ended, which the personal token itself need not have.
-            verified = None if self.fault(verified) or verified.good_until - jwt.LEEWAY <= clock.now() else verified
-        if verified is None:
-            token = await self.trades.for_personal(unverified) if is_personal else unverified
-            verified = self._verified[as_sent] = await self._verify(token, jkt)
-        self._used_at = clock.ticks()
+    async def check(self, unverified: str, jkt: str | None = None) -> VerifiedToken:
+        """Raises InputError, saying what is wrong with the token, or UnreachableError.
+
+        `jkt` is the thumbprint of the key that signed the request's DPoP proof, if it had one.
+        """
+        token = await self._find_or_verify(unverified, jkt)
+        self._last_used_at = clock.ticks()
         self._watcher.start()
-        if not self.revocations.is_current() and not await self.revocations.catch_up() and self._needs_issuer:
-            raise UnreachableError
-        if fault := self.fault(verified):
-            raise InputError(fault)
-        if self._introspect:
-            await self._ask_about(verified)
-        return verified
+        if not self.revocations.is_current():
+            caught_up = await self.revocations.catch_up()
+            if not caught_up and self._refuse_in_outage:
+                raise UnreachableError
+        if problem := self.why_invalid(token):
+            raise InputError(problem)
+        if self.options.introspect:
+            await self._introspect(token)
+        return token
 
-    def fault(self, verified: Verified) -> str | None:
-        if verified.good_until <= clock.now():
+    def why_invalid(self, token: VerifiedToken) -> str | None:
+        if token.valid_until <= clock.now():
             return "it has expired"
-        if verified.kid not in self.keys.by_id or not self.revocations.listed.keys().isdisjoint(verified.ids):
+        if token.kid not in self.keys.by_id or not self.revocations.revoked.keys().isdisjoint(token.revocation_ids):
             return "it has been revoked"
         return None
 
-    async def _verify(self, unverified: str, jkt: str | None) -> Verified:
-        token = jwt.parse(unverified)
-        key = await self.keys.find(token.kid)
-        claims = jwt.verify_access_token(token, [key], self.issuer_name, clock.now(), jwt.LEEWAY)
-        if self.resource not in jwt.audiences(claims):
-            raise WrongAudienceError(claims, self.resource)
+    async def _find_or_verify(self, unverified: str, jkt: str | None) -> VerifiedToken:
+        # A bound token is kept under a key that no header can equal, so `cached_bearer` never finds it.
+        cache_key = (jkt, unverified) if jkt else b"Bearer " + unverified.encode(errors="replace")
+        is_personal = unverified.startswith(grant_types.PERSONAL_PREFIX)
+        cached = self._cache.get(cache_key)
+        if cached and not is_personal:
+            return cached
+        # A personal token outlives the access token that it was exchanged for, and is then exchanged again.
+        if cached and not await self._has_ended(cached):
+            return cached
+        if is_personal:
+            unverified = await self.token_client.exchange_personal_token(unverified)
+        token = await self._verify(unverified, jkt)
+        self._cache[cache_key] = token
+        return token
+
+    async def _has_ended(self, token: VerifiedToken) -> bool:
+        if not self.revocations.is_current():
+            await self.revocations.catch_up()
+        expires_at = token.valid_until - jwt.LEEWAY
+        return self.why_invalid(token) is not None or expires_at <= clock.now()
+
+    async def _verify(self, unverified: str, jkt: str | None) -> VerifiedToken:
+        parsed = jwt.parse(unverified)
+        key = await self.keys.find(parsed.kid)
+        claims = jwt.verify_access_token(parsed, [key], self.options.issuer, clock.now(), jwt.LEEWAY)
+        if self.options.resource not in jwt.audiences(claims):
+            raise WrongAudienceError(claims, self.options.resource)
         if jwt.bound_key(claims) != jkt:
-            raise InputError(
-                "it is not bound to the proof's key" if jkt else "it is bound to a key, and needs its DPoP proof"
-            )
-        who = replace(Caller.from_claims(claims), _token=unverified, _checked_by=self)
-        if self._implies:
-            who = replace(who, scopes=with_implied(who.scopes, self._implies))
-        ids = (claims["jti"], str(claims.get("gid")), str(token.kid))
-        return Verified(unverified, who, frozenset(who.scopes), token.kid, ids, claims["exp"] + jwt.LEEWAY)
+            if jkt:
+                raise InputError("it is not bound to the proof's key")
+            raise InputError("it is bound to a key, and needs its DPoP proof")
+        caller = replace(Caller.from_claims(claims), _token=unverified, _checked_by=self)
+        if self.options.implies:
+            caller = replace(caller, scopes=with_implied(caller.scopes, self.options.implies))
+        return VerifiedToken(
+            encoded=unverified,
+            caller=caller,
+            scopes=frozenset(caller.scopes),
+            kid=parsed.kid,
+            revocation_ids=(claims["jti"], str(claims.get("gid")), str(parsed.kid)),
+            valid_until=claims["exp"] + jwt.LEEWAY,
+        )
 
-    async def _ask_about(self, verified: Verified) -> None:
+    async def _introspect(self, token: VerifiedToken) -> None:
         try:
-            answer = await self.issuer.ask("POST", "/introspect", data={"token": verified.token})
+            answer = await self.issuer.request("POST", "/introspect", data={"token": token.encoded})
         except UnreachableError as error:
-            if not self.revocations.failing:
+            if not self.revocations.failing:  # Else the outage has been logged already.
                 log.error("Introspection failed: %s", error)
-            if self._needs_issuer or error.refused:
+            if self._refuse_in_outage or error.refused:
                 raise
-        else:
-            if answer.get("active") is not True:
-                raise InputError("it is no longer active")
+            return
+        if answer.get("active") is not True:
+            raise InputError("it is no longer active")
 
-    async def _watch(self) -> None:
+    def watch(self, task: asyncio.Task[Any], token: VerifiedToken) -> None:
+        """Cancel the task if its token ends before `unwatch` is called."""
+        self._open_requests[task] = token
+        if not self._watcher.is_running_on(task.get_loop()):
+            self._watcher.start()
+
+    def unwatch(self, task: asyncio.Task[Any]) -> None:
+        self._open_requests.pop(task, None)
+
+    async def _poll_and_cancel(self) -> None:
         """Runs while there is traffic, so that no request waits on a poll and no stream outlives its token."""
         loop = asyncio.get_running_loop()
-        while self.open or clock.ticks() - self._used_at < IDLE_AFTER:
+        while self._open_requests or clock.ticks() - self._last_used_at < IDLE_AFTER:
             polling = self.revocations.poll.start()
             self.keys.keep_fresh()
-            next_poll = loop.time() + POLL_EVERY
+            next_poll_at = loop.time() + POLL_EVERY
             await asyncio.wait([polling], timeout=POLL_EVERY)
-            blind = self._needs_issuer and self.revocations.failing and not self.revocations.is_current()
-            for task, verified in list(self.open.items()):
-                if task and (blind or self.fault(verified)):
-                    del self.open[task]
-                    task.cancel()
-            await asyncio.sleep(next_poll - loop.time())
+            self._cancel_requests_with_ended_tokens()
+            await asyncio.sleep(next_poll_at - loop.time())
+
+    def _cancel_requests_with_ended_tokens(self) -> None:
+        in_outage = self.revocations.failing and not self.revocations.is_current()
+        cancel_all = in_outage and self._refuse_in_outage
+        for task, token in list(self._open_requests.items()):
+            if cancel_all or self.why_invalid(token):
+                del self._open_requests[task]
+                task.cancel()
+
+    def absorb_own_cancellation(self, task: asyncio.Task[Any] | None) -> bool:
+        """Call on CancelledError. True if only this checker cancelled the task, which may then go on to answer."""
+        if task is None or task in self._open_requests:
+            return False
+        other_cancellations = task.uncancel()
+        return other_cancellations == 0
 
     async def close(self) -> None:
         for job in (self._watcher, self.revocations.poll, self.keys.fetch):
             await job.stop()
         await self.issuer.close()
+
+
+def checker_with_secret(caller: Caller, feature: str) -> TokenChecker:
+    """The caller's checker, for a feature that must authenticate to authsrv as the resource."""
+    checker = TokenChecker.of(caller)
+    if checker is None or checker.options.secret is None:
+        raise RuntimeError(
+            f"{feature} needs the guard's secret=, from `authsrv resource add` or `resource rotate-secret`"
+        )
+    return checker

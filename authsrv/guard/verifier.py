@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from authsrv.guard import config, context
-from authsrv.guard.tokens import Tokens
-from authsrv.protocol import urls
+from authsrv.guard.options import TokenOptions
+from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol.errors import InputError
 
 
@@ -25,10 +25,17 @@ class Verifier:
         ca_file: str | None = None,
     ) -> None:
         self.scopes = config.scope_list("scopes", scopes)
-        options: dict[str, Any] = {"introspect": introspect, "on_outage": on_outage, "connect_to": connect_to}
-        self.tokens = Tokens(
-            issuer=issuer, resource=resource, implies=implies, secret=secret, ca_file=ca_file, **options
+        options = TokenOptions.parse(
+            issuer=issuer,
+            resource=resource,
+            implies=implies,
+            secret=secret,
+            introspect=introspect,
+            on_outage=on_outage,
+            connect_to=connect_to,
+            ca_file=ca_file,
         )
+        self.tokens = TokenChecker(options)
 
     async def verify_token(self, token: str) -> Any:
         """The SDK's AccessToken, or None. An outage raises, since None would make the client discard a good token."""
@@ -36,7 +43,7 @@ class Verifier:
             verified = await self.tokens.check(token)
         except InputError:
             return None
-        return context.load_sdk().token(verified.token, verified.caller)
+        return context.load_sdk().access_token(verified.encoded, verified.caller)
 
     def auth_settings(self) -> Any:
         """For the official SDK: `MCPServer(token_verifier=verifier, auth=verifier.auth_settings())`."""
@@ -44,8 +51,8 @@ class Verifier:
 
         return AuthSettings.model_validate(
             {
-                "issuer_url": self.tokens.issuer_name,
-                "resource_server_url": self.tokens.resource,
+                "issuer_url": self.tokens.options.issuer,
+                "resource_server_url": self.tokens.options.resource,
                 "required_scopes": self.scopes,
                 "validate_token_resource": True,
             }
@@ -59,14 +66,13 @@ class Verifier:
 
         class Adapter(TokenVerifier):
             async def verify_token(self, token: str) -> AccessToken | None:
-                found = await verify(token)
-                return AccessToken(**found.model_dump()) if found else None
+                sdk_token = await verify(token)
+                return AccessToken(**sdk_token.model_dump()) if sdk_token else None
 
         # The issuer as parsed by the SDK's settings, which add no trailing slash.
         issuers = [self.auth_settings().issuer_url]
-        return RemoteAuthProvider(
-            Adapter(required_scopes=self.scopes), issuers, urls.parse(self.tokens.resource).origin
-        )
+        base_url = self.tokens.options.resource_url.origin
+        return RemoteAuthProvider(Adapter(required_scopes=self.scopes), issuers, base_url)
 
     async def aclose(self) -> None:
         await self.tokens.close()

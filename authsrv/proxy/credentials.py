@@ -1,4 +1,4 @@
-"""What the proxy shows its upstream: a credential of its own, or each user's."""
+"""The credentials that the proxy sends to its upstream: one of its own, or each user's."""
 
 import os
 import re
@@ -8,105 +8,148 @@ from typing import Any
 
 from authsrv.guard import NoConnectionError, config, connections, elicitation
 from authsrv.guard.context import Caller
-from authsrv.protocol import jsonrpc, text
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message
 
 OPTIONS = {"credential_env", "credential_header", "connection", "tool_connections"}
-_OURS = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|connection|transfer-encoding|last-event-id")
+_CONNECTION_KEYS = ("service", "header", "prefix", "scopes")
+_RESERVED_HEADER = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|connection|transfer-encoding|last-event-id")
 # None of these can be answered with an elicitation, and a client must get through them to make a call that can.
-_PRELIMINARY = re.compile(
+_SET_UP_METHOD = re.compile(
     "initialize|server/discover|ping|logging/setLevel|notifications/.*|(tools|prompts|resources|resources/templates)/list"
 )
-_NEED_KEYS = ("service", "header", "prefix", "scopes")
 
 
-def from_environment(option: str, name: object) -> str:
-    value = os.environ.get(str(name), "").strip()
-    if not value or not value.isascii() or not value.isprintable():
-        raise InputError(f"{option}: the environment variable {name} is empty, or is not one line of ASCII")
+def from_environment(option: str, variable: object) -> str:
+    value = os.environ.get(str(variable), "").strip()
+    if not value or not _is_one_ascii_line(value):
+        raise InputError(f"{option}: the environment variable {variable} is empty, or is not one line of ASCII")
     return value
 
 
-def _header(option: str, given: object) -> str:
+def _is_one_ascii_line(value: object) -> bool:
+    return isinstance(value, str) and value.isascii() and value.isprintable()
+
+
+def _parse_header_name(option: str, given: object) -> str:
     header = str(given).strip().lower()
-    if not re.fullmatch(r"[a-z0-9-]+", header) or _OURS.fullmatch(header):
+    if not re.fullmatch(r"[a-z0-9-]+", header) or _RESERVED_HEADER.fullmatch(header):
         raise InputError(f"{option}: {header!r} is not the name of a header that can carry a credential")
     return header
 
 
-def _in_header(header: str, value: str, prefix: str | None = None) -> dict[str, str]:
+def _header_value(header: str, credential: str, prefix: str | None = None) -> str:
+    """Without a prefix, a credential in Authorization gets "Bearer", unless it starts with a scheme of its own."""
     if prefix is None:
-        prefix = "Bearer" if header == "authorization" and " " not in value else ""
-    return {header: f"{prefix} {value}".strip()}
+        prefix = "Bearer" if header == "authorization" and " " not in credential else ""
+    return f"{prefix} {credential}".strip()
 
 
 @dataclass(frozen=True)
-class Need:
+class RequiredConnection:
+    """A service whose credential the upstream needs, and the header to send it in."""
+
     service: str
     header: str
     prefix: str | None
     scopes: list[str]
 
     @classmethod
-    def parse(cls, option: str, given: object) -> "Need":
-        table = (
-            {str(key).strip().lower(): one for key, one in given.items()}
-            if isinstance(given, Mapping)
-            else {"service": given}
-        )
-        for key in table.keys() - _NEED_KEYS:
-            raise InputError(f"{option}: {key} is not a key.{text.did_you_mean(key, _NEED_KEYS)}")
-        service, prefix = table.get("service"), table.get("prefix")
+    def parse(cls, option: str, given: object) -> "RequiredConnection":
+        """`given` is a table, or just the service's name."""
+        if isinstance(given, Mapping):
+            table = {str(key).strip().lower(): value for key, value in given.items()}
+        else:
+            table = {"service": given}
+        unknown = [key for key in table if key not in _CONNECTION_KEYS]
+        if unknown:
+            raise InputError(f"{option}: {unknown[0]} is not a key.{text.did_you_mean(unknown[0], _CONNECTION_KEYS)}")
+        service = table.get("service")
         if not isinstance(service, str) or not service.strip():
             raise InputError(f'{option} must name a service, as in {{ service = "github", header = "authorization" }}')
-        if prefix is not None and not (isinstance(prefix, str) and prefix.isascii() and prefix.isprintable()):
+        prefix = table.get("prefix")
+        if prefix is not None and not _is_one_ascii_line(prefix):
             raise InputError(f"{option}: the prefix must be a word, such as Bearer")
-        header, scopes = _header(option, table.get("header", "authorization")), table.get("scopes", ())
-        return cls(service, header, prefix and prefix.strip(), config.strings(f"{option}: scopes", scopes))
+        return cls(
+            service=service,
+            header=_parse_header_name(option, table.get("header", "authorization")),
+            prefix=None if prefix is None else prefix.strip(),
+            scopes=config.strings(f"{option}: scopes", table.get("scopes", ())),
+        )
 
 
 @dataclass(frozen=True)
-class Shown:
+class RequestCredentials:
     headers: dict[str, str]
-    if_refused: str
-    """What the user can do about a 401. Empty if only the operator can mend it."""
+    advice_if_refused: str
+    """What the user can do if the upstream answers 401. Empty if only the operator can do anything."""
 
 
 class Credentials:
+    """One upstream's credential options."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
-        header, self._own = _header("credential_header", options.get("credential_header", "authorization")), {}
-        if "credential_env" in options:
-            self._own = _in_header(header, from_environment("credential_env", options["credential_env"]))
-        elif "credential_header" in options:
-            raise InputError("credential_header needs credential_env")
+        self._fixed_headers = _parse_fixed_credential(options)
         by_tool = options.get("tool_connections", {})
         if not isinstance(by_tool, Mapping):
             raise InputError('tool_connections must map tools to services, as in { search = "jira" }')
-        self._all = Need.parse("connection", options["connection"]) if "connection" in options else None
-        self._by_tool = {name.strip(): Need.parse(f"tool_connections.{name}", one) for name, one in by_tool.items()}
-        if (self._all or self._by_tool) and "secret_env" not in options:
+        self._for_every_request: list[RequiredConnection] = []
+        if "connection" in options:
+            self._for_every_request.append(RequiredConnection.parse("connection", options["connection"]))
+        self._by_tool = {
+            tool.strip(): RequiredConnection.parse(f"tool_connections.{tool}", given) for tool, given in by_tool.items()
+        }
+        if (self._for_every_request or self._by_tool) and "secret_env" not in options:
             raise InputError("a connection needs the resource's secret: name its variable in secret_env")
 
-    def _needs(self, message: Message) -> list[Need]:
-        tool = jsonrpc.at(message, "params")["name"] if message.get("method") == "tools/call" else None
-        return [need for need in (self._all, self._by_tool.get(tool or "")) if need]
-
-    async def shown(self, who: Caller, request: elicitation.Request | None) -> Shown:
-        messages = request.messages if request else []
-        needs = [self._needs(message) for message in messages or [{}]]
-        if any(one != needs[0] for one in needs):  # Headers are the whole batch's, so each tool would see the other's.
-            raise NoConnectionError("These calls need different connections, and so cannot share a batch.")
-        found, if_refused = dict[str, str](), ""
-        for need in needs[0]:
+    async def for_request(self, caller: Caller, state: elicitation.RequestState | None) -> RequestCredentials:
+        """Raises NoConnectionError if the request cannot go on without a credential that the user lacks."""
+        messages = state.messages if state else []
+        headers = dict(self._fixed_headers)
+        advice = ""
+        for required in self._required_for_batch(messages):
             try:
-                credential = await connections.obtain(who, request, need.service, need.scopes)
+                credential = await connections.get_credential(caller, state, required.service, required.scopes)
             except connections.NotConnectedError as error:
-                if request is None or not all(_PRELIMINARY.fullmatch(one.get("method", "ping")) for one in messages):
+                if state is None or not all(map(_may_go_without_credential, messages)):
                     raise
-                request.failure, if_refused = None, str(error)
+                state.failure = None
+                advice = str(error)
             else:
-                found |= _in_header(need.header, credential, need.prefix)
-                again = f"Remove the connection at {who.claims['iss']}/account, and connect again."
-                if_refused = f"The MCP server refused your credential. {again}"
-        return Shown(self._own | found, if_refused)
+                headers[required.header] = _header_value(required.header, credential, required.prefix)
+                advice = (
+                    "The MCP server refused your credential. "
+                    f"Remove the connection at {caller.claims['iss']}/account, and connect again."
+                )
+        return RequestCredentials(headers, advice)
+
+    def _required_for_batch(self, messages: list[Message]) -> list[RequiredConnection]:
+        if not messages:
+            return self._for_every_request
+        first, *others = [self._required_for(message) for message in messages]
+        # Headers are the whole batch's, so each tool would see the other's credential.
+        if any(required != first for required in others):
+            raise NoConnectionError("These calls need different connections, and so cannot share a batch.")
+        return first
+
+    def _required_for(self, message: Message) -> list[RequiredConnection]:
+        tool = message["params"]["name"] if message.get("method") == "tools/call" else ""
+        if tool in self._by_tool:
+            return [*self._for_every_request, self._by_tool[tool]]
+        return self._for_every_request
+
+
+def _parse_fixed_credential(options: Mapping[str, Any]) -> dict[str, str]:
+    header = _parse_header_name("credential_header", options.get("credential_header", "authorization"))
+    if "credential_env" in options:
+        credential = from_environment("credential_env", options["credential_env"])
+        return {header: _header_value(header, credential)}
+    if "credential_header" in options:
+        raise InputError("credential_header needs credential_env")
+    return {}
+
+
+def _may_go_without_credential(message: Message) -> bool:
+    is_response = "method" not in message
+    return is_response or _SET_UP_METHOD.fullmatch(message["method"]) is not None

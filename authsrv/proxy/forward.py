@@ -4,114 +4,125 @@ import asyncio
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote
 
 import httpx
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from authsrv.guard import NoConnectionError, context, elicitation, resource_metadata
+from authsrv.guard import NoConnectionError, context, elicitation
 from authsrv.guard.outbound import MAX_MESSAGE
+from authsrv.guard.responses import json_response
 from authsrv.protocol import jsonrpc, urls
 from authsrv.proxy.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT = 5
-# Allowlists. No name has an underscore, which some servers read as a dash.
+# Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
-_PARAM_HEADER = b"mcp-param-"
+_PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the name, so it may have any character.
 _TO_CLIENT = re.compile(
     rb"allow|cache-control|content-type|content-encoding|retry-after|x-accel-buffering|mcp-[a-z0-9-]+"
 )
 
 
 class UpstreamError(Exception):
-    def __init__(self, status: int, public: str, detail: object) -> None:
-        self.status, self.public, self.detail = status, public, detail
+    """The upstream gave no reply that can be passed on. `description` is for the client, and `detail` for the log."""
+
+    def __init__(self, status: int, description: str, detail: object) -> None:
+        self.status = status
+        self.description = description
+        self.detail = detail
 
 
 class CredentialRefusedError(UpstreamError):
     pass
 
 
-def identity(who: context.Caller) -> dict[str, str]:
+def _identity_headers(caller: context.Caller) -> dict[str, str]:
     return {
-        "x-authsrv-subject": quote(who.subject),
-        "x-authsrv-username": quote(who.username or "", safe="@"),
-        "x-authsrv-client-id": who.client_id,
-        "x-authsrv-scopes": " ".join(who.scopes),
-        "x-authsrv-groups": ",".join(who.groups),
-        "x-authsrv-actors": " ".join(who.actors),
+        "x-authsrv-subject": quote(caller.subject),
+        "x-authsrv-username": quote(caller.username or "", safe="@"),
+        "x-authsrv-client-id": caller.client_id,
+        "x-authsrv-scopes": " ".join(caller.scopes),
+        "x-authsrv-groups": ",".join(caller.groups),
+        "x-authsrv-actors": " ".join(caller.actors),
     }
 
 
 class Forwarder:
-    def __init__(self, upstream: str, resource: str, credentials: Credentials, timeout: float) -> None:
-        self._upstream, self._credentials, self._timeout = upstream, credentials, timeout
-        self._path = urls.parse(resource).path.rstrip("/")
+    """The ASGI app behind each of the proxy's guards."""
+
+    def __init__(self, upstream_url: str, resource: str, credentials: Credentials, timeout: float) -> None:
+        self._upstream_url = upstream_url
+        self._credentials = credentials
+        self._timeout = timeout
+        self._resource_path = urls.parse(resource).path.rstrip("/")
         # A bare transport has no cookie jar, which would replay one user's cookie for the next.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
         self._transport = httpx.AsyncHTTPTransport(limits=limits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if quote(scope["path"]).rstrip("/") != self._path and scope["path"].rstrip("/") != self._path:
-            missing = {"error": "not_found", "error_description": f"The MCP server is at {self._path or '/'}."}
-            return await resource_metadata.json_response(missing, 404)(scope, receive, send)
+        path = scope["path"].rstrip("/")
+        if self._resource_path not in (path, quote(path)):
+            description = f"The MCP server is at {self._resource_path or '/'}."
+            await _error_response(404, "not_found", description)(scope, receive, send)
+            return
         body = (await receive())["body"]
-        # The guard has read the whole body, so the next thing received is the client leaving.
-        tasks = [asyncio.ensure_future(self._serve(scope, body, receive, send)), asyncio.ensure_future(receive())]
+        forwarding = asyncio.ensure_future(self._forward(scope, body, receive, send))
+        # The guard hands over the whole body at once, so the next thing received is the client's disconnect.
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if tasks[0].done():
-                tasks[0].result()
+            await asyncio.wait([forwarding, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if forwarding.done():
+                forwarding.result()  # Raises what the task raised.
         except UpstreamError as error:
-            log.error("%s %s: %s", error.public, self._upstream.partition("?")[0], error.detail)
-            failure = {"error": "bad_gateway", "error_description": error.public}
-            await resource_metadata.json_response(failure, error.status)(scope, receive, send)
+            log.error("%s %s: %s", error.description, self._upstream_url.partition("?")[0], error.detail)
+            await _error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            forwarding.cancel()
+            disconnect.cancel()
+            await asyncio.wait([forwarding, disconnect])
 
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        who = scope[context.SCOPE_KEY]
-        asking: Any = scope.get(elicitation.SCOPE_KEY)
+    async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         try:
-            shown = await self._credentials.shown(who, asking)
-            return await self._relay(self._request(scope, body, shown.headers), send)
+            credentials = await self._credentials.for_request(
+                scope[context.SCOPE_KEY], scope.get(elicitation.SCOPE_KEY)
+            )
+            await self._relay(self._upstream_request(scope, body, credentials.headers), send)
+            return
         except CredentialRefusedError:
-            if not (said := shown.if_refused):
+            if not credentials.advice_if_refused:
                 raise
+            failure = credentials.advice_if_refused
         except NoConnectionError as error:
-            said = str(error)
-        ids = [jsonrpc.request_id(one) for one in asking.messages if "method" in one and "id" in one]
-        errors = [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, said, request_id=one).reply() for one in ids or [None]]
-        asking.failure = said
-        await resource_metadata.json_response(errors if len(asking.messages) > 1 else errors[0], 200 if ids else 403)(
-            scope, receive, send
-        )
+            failure = str(error)
+        # As when a tool fails for want of a connection, the guard may put an elicitation in this error's place.
+        state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
+        state.failure = failure
+        await _rpc_error_response(state.messages, failure)(scope, receive, send)
 
-    def _request(self, scope: Scope, body: bytes, credentials: Mapping[str, str]) -> httpx.Request:
-        """Its URL and Host come from the configuration, and the identity goes on last."""
-        headers = httpx.Headers(
-            [one for one in scope["headers"] if _TO_UPSTREAM.fullmatch(one[0]) or one[0].startswith(_PARAM_HEADER)]
-        )
-        headers.update({"accept-encoding": "identity", **credentials, **identity(scope[context.SCOPE_KEY])})
+    def _upstream_request(self, scope: Scope, body: bytes, credentials: Mapping[str, str]) -> httpx.Request:
+        """The URL and Host come from the configuration. The identity is set last, so that nothing can replace it."""
+        headers = httpx.Headers([(name, value) for name, value in scope["headers"] if _goes_to_upstream(name)])
+        headers["accept-encoding"] = "identity"
+        headers.update(credentials)
+        headers.update(_identity_headers(scope[context.SCOPE_KEY]))
         extensions = {"timeout": {"connect": CONNECT_TIMEOUT}}
-        return httpx.Request(scope["method"], self._upstream, headers=headers, content=body, extensions=extensions)
+        return httpx.Request(scope["method"], self._upstream_url, headers=headers, content=body, extensions=extensions)
 
     async def _relay(self, request: httpx.Request, send: Send) -> None:
-        response, started = None, False
+        """Send the request, and pass the response on. The timeout does not apply to the body of an event stream."""
+        response = None
+        started = False
         try:
             async with asyncio.timeout(self._timeout):
                 response = await self._transport.handle_async_request(request)
                 _require_usable(response)
                 is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
-                body = b"" if is_stream else await _read(response)
-            headers = [
-                (name.lower(), value) for name, value in response.headers.raw if _TO_CLIENT.fullmatch(name.lower())
-            ]
+                body = b"" if is_stream else await _read_body(response)
+            headers = _headers_for_client(response)
             await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
             started = True
             if is_stream:
@@ -131,8 +142,29 @@ class Forwarder:
         await self._transport.aclose()
 
 
+def _goes_to_upstream(name: bytes) -> bool:
+    return _TO_UPSTREAM.fullmatch(name) is not None or name.startswith(_PARAM_HEADER_PREFIX)
+
+
+def _headers_for_client(response: httpx.Response) -> list[tuple[bytes, bytes]]:
+    return [(name.lower(), value) for name, value in response.headers.raw if _TO_CLIENT.fullmatch(name.lower())]
+
+
+def _error_response(status: int, error: str, description: str) -> Response:
+    return json_response({"error": error, "error_description": description}, status)
+
+
+def _rpc_error_response(messages: list[jsonrpc.Message], description: str) -> Response:
+    """A JSON-RPC error for each request among the messages. If there is none, one error without an id, and a 403."""
+    ids = [jsonrpc.request_id(message) for message in messages if "method" in message and "id" in message]
+    status = 200 if ids else 403
+    errors = [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description, request_id=id_).reply() for id_ in ids or [None]]
+    is_batch = len(messages) > 1
+    return json_response(errors if is_batch else errors[0], status)
+
+
 def _require_usable(response: httpx.Response) -> None:
-    # Passed on, a 401 would send the client round to sign in again, to no end.
+    # Passed on, a 401 would make the client sign in again, which cannot help.
     if response.status_code == 401:
         raise CredentialRefusedError(
             502, "The MCP server refused the proxy's credential.", "set or correct its credential"
@@ -142,7 +174,7 @@ def _require_usable(response: httpx.Response) -> None:
         raise UpstreamError(502, "The MCP server answered with a redirect, which is not followed.", detail)
 
 
-async def _read(response: httpx.Response) -> bytes:
+async def _read_body(response: httpx.Response) -> bytes:
     body = bytearray()
     async for chunk in response.aiter_raw():
         body += chunk

@@ -1,0 +1,181 @@
+"""The checks that a request must pass to reach the app. CHECKS, at the end of the file, gives their order.
+
+A check returns None to let the request go on. It raises Refusal or RpcError to refuse it, or returns a Response to
+answer in the app's place. A check that must wait for something is `async def`.
+"""
+
+import asyncio
+import codecs
+from collections.abc import Awaitable, Callable
+
+from starlette.responses import Response
+
+from authsrv.guard import cors, inbound, refusals
+from authsrv.guard.issuer import UnreachableError
+from authsrv.guard.permissions import UnlistedError
+from authsrv.guard.request import GuardState, Request, TokenState
+from authsrv.guard.tokens import VerifiedToken
+from authsrv.protocol import jsonrpc, scopes
+from authsrv.protocol.errors import InputError
+
+Check = Callable[[Request, GuardState], Response | Awaitable[Response | None] | None]
+
+
+class ClientDisconnectedError(Exception):
+    pass
+
+
+def read_headers(request: Request, state: GuardState) -> None:
+    """Refuse a repeat of any header that a decision rests on: the app might read the other copy."""
+    sent = request.scope["headers"]
+    request.headers = dict(sent)
+    if len(request.headers) != len(sent):
+        inbound.refuse_repeated_headers(sent)
+
+
+def check_origin(request: Request, state: GuardState) -> Response | None:
+    """Refuse a foreign page. Give an allowed one CORS headers, and answer its preflight, which never has a token."""
+    if b"origin" not in request.headers:
+        return None
+    origin = request.headers[b"origin"].decode("latin-1")
+    if not cors.is_allowed(origin, request.options.origins, request.options.tokens.resource_url):
+        raise refusals.foreign_origin(origin)
+    request.send = cors.add_headers(request.send, request.headers[b"origin"])
+    if request.scope["method"] == "OPTIONS" and b"access-control-request-method" in request.headers:
+        return cors.preflight_response(request.headers)
+    return None
+
+
+async def authenticate(request: Request, state: GuardState) -> None:
+    """Require a valid access token."""
+    token = None
+    if not request.options.require_dpop:  # The cache may hold bearer tokens from before DPoP was required.
+        token = state.tokens.cached_bearer(request.headers.get(b"authorization", b""))
+    if token is None:
+        token = await _verify_authorization(request, state)
+    if token.guard_state is None:
+        token.guard_state = TokenState(token, state.seals)
+    request.token = token
+    request.token_state = token.guard_state
+
+
+async def _verify_authorization(request: Request, state: GuardState) -> VerifiedToken:
+    scheme, _, credentials = request.headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+    unverified_token = credentials.strip()
+    if scheme.lower() == "dpop":
+        proof = state.proofs.verify(request.scope, request.headers, unverified_token)
+        token = await _verify_token(state, unverified_token, proof.jkt)
+        state.proofs.spend(proof, require_nonce=request.options.dpop_nonces)
+        return token
+    if scheme.lower() != "bearer":
+        raise refusals.no_token()
+    if request.options.require_dpop:
+        raise refusals.bad_token(InputError("this server takes only tokens that are bound by DPoP"))
+    return await _verify_token(state, unverified_token, jkt=None)
+
+
+async def _verify_token(state: GuardState, unverified_token: str, jkt: str | None) -> VerifiedToken:
+    try:
+        return await state.tokens.check(unverified_token, jkt)
+    except InputError as error:
+        raise refusals.bad_token(error) from None
+    except UnreachableError:
+        raise refusals.unreachable() from None
+
+
+def watch_token(request: Request, state: GuardState) -> None:
+    """From here on, the request is cancelled as soon as its token expires or is revoked."""
+    request.watched_task = asyncio.current_task()
+    if request.watched_task:
+        state.tokens.watch(request.watched_task, request.token)
+
+
+async def read_body(request: Request, state: GuardState) -> None:
+    """Refuse a body that is larger than `max_body`."""
+    limit = request.options.max_body
+    declared = request.headers.get(b"content-length", b"")
+    # A body of under 1,000 bytes is as quickly read. Only 20 digits are converted, since int() raises on thousands.
+    if len(declared) > 3 and declared.isdigit() and int(declared[:20]) > limit:
+        raise refusals.body_too_large(limit)
+    parts = []
+    size = 0
+    while True:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnectedError
+        part = message.get("body", b"")
+        size += len(part)
+        if size > limit:
+            raise refusals.body_too_large(limit)
+        parts.append(part)
+        if not message.get("more_body"):
+            break
+    request.body = b"".join(parts)
+
+
+def parse_body(request: Request, state: GuardState) -> None:
+    """Refuse JSON-RPC that the app could read differently from us, or that disagrees with the Mcp-* headers."""
+    request.is_at_resource = request.scope["path"].rstrip("/") == request.options.tokens.resource_path
+    must_be_rpc = request.is_at_resource and request.scope["method"] == "POST"
+    request.json, request.messages = inbound.parse(request.body, request.headers, must_be_rpc)
+    if request.messages and request.body[:3] == codecs.BOM_UTF8:  # Not every JSON parser takes a byte-order mark.
+        request.encode_body_again()
+
+
+def check_scopes(request: Request, state: GuardState) -> None:
+    """Require the base scopes, and those of every message in a batch."""
+    permissions = request.options.permissions
+    caller = request.token.caller
+    needed = list(permissions.base_scopes)
+    try:
+        for message in request.messages:
+            needed += permissions.needed(message)
+    except UnlistedError as error:
+        raise refusals.unlisted(caller, str(error)) from None
+    if request.token.scopes.issuperset(needed):
+        return
+    # Before MCP 2026-07-28, a client asks for just what the challenge names, and would lose the scopes that it holds.
+    keep = [] if jsonrpc.is_stateless(request.headers) else scopes.split(caller.claims.get("scope"))
+    raise refusals.missing_scope(caller, needed, keep)
+
+
+def take_elicitation_answers(request: Request, state: GuardState) -> None:
+    """Take the answers to the guard's own elicitations out of the message, since the app never asked for them."""
+    if state.elicitations:
+        request.elicitation_state = state.elicitations.begin(request.token.caller, request.headers, request.messages)
+        if request.elicitation_state.answers:
+            request.encode_body_again()
+
+
+def unseal_ids(request: Request, state: GuardState) -> None:
+    """Refuse a session, event or task id of another user or client. The app gets the ids without their seals."""
+    owner = request.token_state.owner
+    if session_id := request.headers.get(b"mcp-session-id"):
+        request.changed_headers[b"mcp-session-id"] = owner.unseal_session_id(session_id)
+    if event_id := request.headers.get(b"last-event-id"):
+        request.changed_headers[b"last-event-id"] = owner.unseal_event_id(event_id)
+    # In JSON, any other spelling of the key "taskId" has a \u escape in it.
+    if request.body.find(b"taskId") >= 0 or request.body.find(b"\\u") >= 0:
+        _unseal_task_ids(request)
+
+
+def _unseal_task_ids(request: Request) -> None:
+    changed = [message for message in request.messages if request.token_state.owner.unseal_tasks(message)]
+    if not changed:
+        return
+    request.encode_body_again()
+    if b"mcp-name" in request.headers and changed[0].get("method") in jsonrpc.TASK_METHODS:
+        request.changed_headers[b"mcp-name"] = jsonrpc.encode_header(changed[0]["params"]["taskId"])
+
+
+CHECKS: list[Check] = [
+    read_headers,
+    check_origin,
+    authenticate,  # Before any look at the body, so that a client without a token always gets the 401.
+    watch_token,
+    read_body,
+    parse_body,
+    check_scopes,
+    take_elicitation_answers,
+    unseal_ids,
+]

@@ -1,0 +1,79 @@
+"""What the checks work on: one request, and the state that the guard keeps between requests."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.authentication import AuthCredentials
+from starlette.types import Receive, Scope, Send
+
+from authsrv.guard import context, elicitation
+from authsrv.guard.dpop import ProofChecker
+from authsrv.guard.inbound import Headers
+from authsrv.guard.options import Options
+from authsrv.guard.ownership import Owner, Seals
+from authsrv.guard.tokens import TokenChecker, VerifiedToken
+from authsrv.protocol import jsontext
+from authsrv.protocol.jsonrpc import Message
+
+
+@dataclass(frozen=True)
+class GuardState:
+    """Lives as long as the guard, through every swap of its options."""
+
+    tokens: TokenChecker
+    proofs: ProofChecker
+    seals: Seals
+    elicitations: elicitation.Tracker | None
+    """None without the resource's secret, which connections need."""
+
+
+class TokenState:
+    """What all requests with one token share. It is made at the first of them, and cached with the token."""
+
+    def __init__(self, token: VerifiedToken, seals: Seals) -> None:
+        caller = token.caller
+        sdk = context.sdk_if_imported()
+        self.owner = Owner(seals, caller)
+        self.sdk_auth_context = sdk.auth_context if sdk else None
+        user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk else caller
+        self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
+        self.tool_call_reported = False
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    """One HTTP request on its way through the checks.
+
+    A field without a default does not exist until its check has run. So a check that is listed too early fails with
+    AttributeError, and lets nothing through.
+    """
+
+    scope: Scope
+    receive: Receive
+    send: Send
+    options: Options
+    """The guard's options when the request arrived. They hold until it ends."""
+    changed_headers: Headers = field(default_factory=dict)
+    """What the app receives in place of the client's headers of the same names."""
+
+    # Set by read_headers.
+    headers: Headers = field(init=False)
+    # Set by authenticate.
+    token: VerifiedToken = field(init=False)
+    token_state: TokenState = field(init=False)
+    # Set by watch_token.
+    watched_task: asyncio.Task[Any] | None = None
+    # Set by read_body.
+    body: bytes = field(init=False)
+    # Set by parse_body.
+    is_at_resource: bool = field(init=False)
+    json: Any = field(init=False)
+    messages: list[Message] = field(init=False)
+    # Set by take_elicitation_answers.
+    elicitation_state: elicitation.RequestState | None = None
+
+    def encode_body_again(self) -> None:
+        """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""
+        self.body = jsontext.dumps(self.json)
+        self.changed_headers[b"content-length"] = b"%d" % len(self.body)
