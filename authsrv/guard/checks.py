@@ -118,7 +118,7 @@ def parse_body(request: Request, state: GuardState) -> None:
     request.is_at_resource = request.scope["path"].rstrip("/") == request.options.tokens.resource_path
     must_be_rpc = request.is_at_resource and request.scope["method"] == "POST"
     request.json, request.messages = inbound.parse(request.body, request.headers, must_be_rpc)
-    if request.messages and request.body[:3] == codecs.BOM_UTF8:  # Not every JSON parser takes a byte-order mark.
+    if request.messages and request.body[:3] == codecs.BOM_UTF8:  # pydantic's parser refuses a byte-order mark.
         request.encode_body_again()
 
 

@@ -30,7 +30,7 @@ class Reporter:
         self._failing = False
 
     def report_startup(self) -> None:
-        """Send an empty report, which tells authsrv that the guard is running."""
+        """Send an empty report, so that a wrong secret is logged at the start."""
         if self._issuer.secret:
             self.sending.start()
 

@@ -26,7 +26,9 @@ def refusal_response(refusal: Refusal, scope: Scope, options: Options, metadata_
 
 
 def _challenge(refusal: Refusal, scope: Scope, options: Options, metadata_url: str) -> str:
-    """One challenge, in the scheme that the caller used, since several clients cannot read two."""
+    """One challenge, in the scheme that the caller used, since a client that searches the header by regular
+    expression, as the Python SDK does, would mix up the parameters of two.
+    """
     authorization = dict(scope["headers"]).get(b"authorization", b"")
     is_dpop = options.require_dpop or authorization.lower().startswith(b"dpop ")
     # RFC 6750 §3.1: a request that had no token gets no error code.
@@ -40,7 +42,7 @@ def _challenge(refusal: Refusal, scope: Scope, options: Options, metadata_url: s
     if is_dpop:
         parameters["algs"] = " ".join(jwt.ALGORITHMS)
     if names_error:
-        # Last, and with nothing that looks like a parameter: MCP's SDKs find the others with regular expressions.
+        # Last, and with nothing that looks like a parameter: the Python SDK finds the others by regular expression.
         parameters["error_description"] = re.sub("[=,]", " ", refusal.public()["error_description"])
 
     scheme = "DPoP" if is_dpop else "Bearer"
