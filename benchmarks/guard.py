@@ -5,6 +5,7 @@ import json
 import resource
 import sys
 import time
+from collections import defaultdict
 
 from fastmcp.server.auth import JWTVerifier
 from joserfc.jwk import ECKey
@@ -13,7 +14,9 @@ from mcp.server.auth.middleware.bearer_auth import RequireAuthMiddleware
 from authsrv.guard import Guard
 from authsrv.guard.testing import FakeIssuer
 
-ISSUER, RESOURCE, SCOPES = "https://auth.test", "https://notes.test/mcp", ["notes:read", "notes:write"]
+ISSUER = "https://auth.test"
+RESOURCE = "https://notes.test/mcp"
+SCOPES = ["notes:read", "notes:write"]
 CALL = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": "add", "arguments": {"text": "Buy milk"}}}
 BODY = json.dumps(CALL).encode()
 REPLY = b'{"jsonrpc":"2.0","id":7,"result":{"content":[{"type":"text","text":"Added."}]}}'
@@ -45,18 +48,19 @@ async def send(message):
 
 
 async def microseconds(app, tokens):
-    scope = {"type": "http", "method": "POST", "path": "/mcp", "raw_path": b"/mcp", "query_string": b""}
-    scopes = [scope | {"headers": [*HEADERS, (b"authorization", b"Bearer " + token.encode())]} for token in tokens]
+    """The mean CPU time of one request, over one request for each token."""
+    common = {"type": "http", "method": "POST", "path": "/mcp", "raw_path": b"/mcp", "query_string": b""}
+    scopes = [common | {"headers": [*HEADERS, (b"authorization", b"Bearer " + token.encode())]} for token in tokens]
     start = time.process_time()
-    for one in scopes:
-        await app(one, receive, send)
+    for scope in scopes:
+        await app(scope, receive, send)
     spent = time.process_time() - start
-    await asyncio.sleep(0)  # The guard's follower gets its turn.
+    await asyncio.sleep(0)  # Let the guard poll for revocations.
     return spent / len(tokens) * 1e6
 
 
 def fastmcp(key: ECKey):
-    """The layers that FastMCP puts before its endpoint."""
+    """The layers that FastMCP puts in front of its endpoint."""
     verifier = JWTVerifier(
         public_key=key.as_pem(private=False).decode(), algorithm="ES256", issuer=ISSUER, audience=RESOURCE
     )
@@ -66,37 +70,44 @@ def fastmcp(key: ECKey):
     return app
 
 
-async def compare(guard, issuer):
+async def compare_cpu(guard, issuer):
+    """Return True if, for a token seen before, FastMCP adds at least 8 times what the guard adds."""
     apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
-    seen, best = [issuer.token(scopes=SCOPES)] * 2000, {}
+    one_token = [issuer.token(scopes=SCOPES)] * 2000
+    timings = defaultdict(list)
     for _ in range(15):
-        for kind, tokens in (("seen before", seen), ("first seen", [issuer.token(scopes=SCOPES) for _ in range(200)])):
+        new_tokens = [issuer.token(scopes=SCOPES) for _ in range(200)]
+        for kind, tokens in (("seen before", one_token), ("first seen", new_tokens)):
             for name, app in apps.items():
-                best[kind, name] = min(best.get((kind, name), 1e9), await microseconds(app, tokens))
-    ratios = []
+                timings[kind, name].append(await microseconds(app, tokens))
+    ratios = {}
     for kind in ("seen before", "first seen"):
-        ours, theirs = (best[kind, name] - best[kind, "bare"] for name in ("guard", "FastMCP"))
-        print(f"token {kind}: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {theirs / ours:.1f}")
-        ratios.append(theirs / ours)
-    return ratios[0] >= 8
+        baseline = min(timings[kind, "bare"])
+        ours = min(timings[kind, "guard"]) - baseline
+        theirs = min(timings[kind, "FastMCP"]) - baseline
+        ratios[kind] = theirs / ours
+        print(f"token {kind}: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {ratios[kind]:.1f}")
+    return ratios["seen before"] >= 8
 
 
-async def memory(guard, issuer):
-    peaks = []
-    for thousand in range(1, 1001):
+async def measure_memory(guard, issuer):
+    """Return True if memory has stopped growing by 20,000 tokens."""
+    peak_mib = {}
+    for count in range(1000, 1_000_001, 1000):
         await microseconds(guard, [issuer.token(scopes=SCOPES) for _ in range(1000)])
-        if thousand in (1, 20, 100, 1000):
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-            print(f"{thousand * 1000:,} distinct tokens: peak memory {peaks[-1]:.0f} MiB", flush=True)
-    return peaks[-1] < peaks[1] + 5
+        if count in (1000, 20_000, 100_000, 1_000_000):
+            peak_mib[count] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(f"{count:,} distinct tokens: peak memory {peak_mib[count]:.0f} MiB", flush=True)
+    return peak_mib[1_000_000] < peak_mib[20_000] + 5
 
 
 async def main():
+    benchmark = measure_memory if "--memory" in sys.argv else compare_cpu
     guard = Guard(bare, issuer=ISSUER, resource=RESOURCE, scopes=SCOPES[:1], tools={"add": SCOPES[1:]})
     with FakeIssuer(guard) as issuer:
-        held = await (memory if "--memory" in sys.argv else compare)(guard, issuer)
+        met_target = await benchmark(guard, issuer)
     await guard.aclose()
-    return held
+    return met_target
 
 
 if __name__ == "__main__":

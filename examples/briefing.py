@@ -26,7 +26,8 @@ async def briefing() -> str:
         httpx2.AsyncClient(headers=headers) as http,
         Client(streamable_http_client(NOTES, http_client=http)) as notes,
     ):
-        who, listed = await notes.call_tool("whoami", {}), await notes.call_tool("list_notes", {})
+        who = await notes.call_tool("whoami", {})
+        listed = await notes.call_tool("list_notes", {})
     return f"The notes server sees {who.content[0].text}, with {len(listed.content)} notes."
 
 

@@ -63,8 +63,9 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=9000)
     parser.add_argument("--mcp-port", type=int, default=8000)
     options = parser.parse_args()
-    for busy in filter(is_listening, (options.port, options.mcp_port)):
-        sys.exit(f"Port {busy} is in use. Choose others: make demo ARGS='--port 9001 --mcp-port 8001'")
+    busy = [port for port in (options.port, options.mcp_port) if is_listening(port)]
+    if busy:
+        sys.exit(f"Port {busy[0]} is in use. Choose others: make demo ARGS='--port 9001 --mcp-port 8001'")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         run(options.port, options.mcp_port, stack)

@@ -1,4 +1,4 @@
-"""The guard before plain ASGI apps: tokens, challenges, paths and origins."""
+"""The guard in front of plain ASGI apps: tokens, challenges, paths and origins."""
 
 import asyncio
 import json
@@ -27,24 +27,28 @@ async def token(client, alice):
     return (await client.connect(alice))["access_token"]
 
 
-def resigned(world, token, typ="at+jwt", **changes):
-    return world.manage(lambda db, _: world.instance.keys.signer(db).sign(typ, present(claims_of(token) | changes)))
+def signed_again(world, token, typ="at+jwt", **changes):
+    """The token with other claims, validly signed. A claim set to None is left out."""
+    claims = present(claims_of(token) | changes)
+    return world.manage(lambda db, _: world.instance.keys.signer(db).sign(typ, claims))
 
 
 def with_header(token, **header):
-    return ".".join([secret.encode(json.dumps(header).encode()), *token.split(".")[1:]])
+    """The token with another JOSE header, and its old signature."""
+    _, payload, signature = token.split(".")
+    return ".".join([secret.encode(json.dumps(header).encode()), payload, signature])
 
 
 @pytest.mark.parametrize("method", ["GET", "HEAD", "POST", "DELETE", "OPTIONS"])
 async def test_no_token_gets_one_challenge_whatever_the_method_or_body(guarded, method):
-    site = guarded()
-    response = await site.http.request(method, "/mcp", content=b"not json")
+    guard = guarded()
+    response = await guard.http.request(method, "/mcp", content=b"not json")
 
     assert response.status_code == 401
     assert response.headers.get_list("www-authenticate") == [
         f'Bearer resource_metadata="{METADATA}", scope="notes:read"'
     ]
-    assert site.reached == []
+    assert guard.reached == []
 
 
 @pytest.mark.parametrize(
@@ -60,42 +64,49 @@ async def test_metadata_is_where_clients_look(guarded, url):
 
 async def test_a_valid_token_reaches_the_app_with_its_caller(world, guarded, client):
     token = (await client.connect(world.add_user("bob", groups=["eng"])))["access_token"]
-    site = guarded()
+    guard = guarded()
 
-    assert (await site.http.post("/mcp", json=PING, headers={"authorization": f"bEARER  {token}"})).status_code == 200
+    assert (await guard.http.post("/mcp", json=PING, headers={"authorization": f"bEARER  {token}"})).status_code == 200
 
-    who = site.reached[0].caller
-    assert (who.username, who.client_id, who.scopes, who.groups) == ("bob", client.id, ["notes:read"], ["eng"])
+    who = guard.reached[0].caller
+    assert who.username == "bob"
+    assert who.client_id == client.id
+    assert who.scopes == ["notes:read"]
+    assert who.groups == ["eng"]
     assert who.subject == who.claims["sub"] == claims_of(token)["sub"]
     with pytest.raises(LookupError, match="Guard"):
         caller()
 
 
-async def test_a_token_counts_only_once_and_only_in_the_header(guarded, token):
-    site = guarded()
+async def test_a_token_is_accepted_only_in_a_single_authorization_header(guarded, token):
+    guard = guarded()
 
-    assert (await site.http.post(f"/mcp?access_token={token}", json=PING)).status_code == 401
-    assert (await site.http.post("/mcp", json=PING, headers={"authorization": f"Basic {token}"})).status_code == 401
+    assert (await guard.http.post(f"/mcp?access_token={token}", json=PING)).status_code == 401
+    assert (await guard.http.post("/mcp", json=PING, headers={"authorization": f"Basic {token}"})).status_code == 401
     doubled = [("authorization", f"Bearer {token}")] * 2
-    assert refusal(await site.http.post("/mcp", json=PING, headers=doubled)) == (400, "invalid_request")
-    assert site.reached == []
+    assert refusal(await guard.http.post("/mcp", json=PING, headers=doubled)) == (400, "invalid_request")
+    assert guard.reached == []
 
 
 async def test_tokens_with_a_wrong_claim_are_refused(world, guarded, token):
-    site, now = guarded(), claims_of(token)["iat"]
+    guard = guarded()
+    now = claims_of(token)["iat"]
     changes = [{name: None} for name in ("iss", "aud", "exp", "sub", "client_id", "jti")]
     changes += [{"typ": "JWT"}, {"iss": f"{ISSUER}/"}, {"aud": f"{RESOURCE}2"}, {"aud": "https://notes.test"}]
     changes += [{"exp": now - 31}, {"exp": str(now + 60)}, {"nbf": now + 120}, {"padding": "x" * 8192}]
 
     for change in changes:
-        response = await site.call(resigned(world, token, **change))
-        assert (response.status_code, challenge(response).get("error")) == (401, "invalid_token"), change
-    assert (await site.call(resigned(world, token, exp=now - 5))).status_code == 200
+        response = await guard.call(signed_again(world, token, **change))
+        assert response.status_code == 401, change
+        assert challenge(response).get("error") == "invalid_token", change
+    assert (await guard.call(signed_again(world, token, exp=now - 5))).status_code == 200
 
 
 async def test_tokens_that_we_did_not_sign_are_refused(world, guarded, token):
-    site, [public] = guarded(), (await world.http.get("/jwks")).json()["keys"]
-    header, payload = {"typ": "at+jwt", "kid": public["kid"]}, json.dumps(claims_of(token))
+    guard = guarded()
+    [public] = (await world.http.get("/jwks")).json()["keys"]
+    header = {"typ": "at+jwt", "kid": public["kid"]}
+    payload = json.dumps(claims_of(token))
     attacker = ECKey.generate_key("P-256")
     forged = [
         with_header(token, alg="none", **header).rpartition(".")[0] + ".",
@@ -108,25 +119,23 @@ async def test_tokens_that_we_did_not_sign_are_refused(world, guarded, token):
         "",
     ]
 
-    assert [(await site.call(one)).status_code for one in forged] == [401] * len(forged)
-    for odd, cause in (
-        (with_header(token, alg="HS256"), "algorithm"),
-        (with_header(token, alg="ES256", crit=[]), "extension"),
-    ):
-        assert cause in (await site.call(odd)).text
+    for forgery in forged:
+        assert (await guard.call(forgery)).status_code == 401, forgery
+    assert "algorithm" in (await guard.call(with_header(token, alg="HS256"))).text
+    assert "extension" in (await guard.call(with_header(token, alg="ES256", crit=[]))).text
 
 
-async def test_a_remembered_token_still_expires(guarded, token, time):
-    site = guarded()
-    assert (await site.call(token)).status_code == 200
+async def test_a_cached_token_still_expires(guarded, token, time):
+    guard = guarded()
+    assert (await guard.call(token)).status_code == 200
 
     time.advance(931)
 
-    assert "expired" in challenge(await site.call(token))["error_description"]
+    assert "expired" in challenge(await guard.call(token))["error_description"]
 
 
 async def test_a_missing_scope_gets_a_challenge_that_names_it(world, guarded, token):
-    response = await guarded().call(resigned(world, token, scope="notes:readx"))
+    response = await guarded().call(signed_again(world, token, scope="notes:readx"))
 
     assert response.status_code == 403
     assert challenge(response).items() >= {"error": "insufficient_scope", "resource_metadata": METADATA}.items()
@@ -134,38 +143,43 @@ async def test_a_missing_scope_gets_a_challenge_that_names_it(world, guarded, to
 
 
 async def test_unknown_key_ids_cause_one_fetch_and_a_new_key_is_learned(world, guarded, client, alice, token, time):
-    site = guarded()
+    guard = guarded()
     made_up = [with_header(token, alg="ES256", kid=str(number)) for number in range(100)]
 
-    answers = await asyncio.gather(*map(site.call, made_up[:50])) + [await site.call(one) for one in made_up[50:]]
-    assert ({answer.status_code for answer in answers}, site.asked.count("/jwks")) == ({401}, 1)
+    at_once = await asyncio.gather(*map(guard.call, made_up[:50]))
+    in_turn = [await guard.call(forgery) for forgery in made_up[50:]]
+    assert {response.status_code for response in at_once + in_turn} == {401}
+    assert guard.asked.count("/jwks") == 1
 
     time.advance(6)
     world.manage(lambda db, _: world.instance.keys.add_signing_key(db))
-    for one in ((await client.connect(alice))["access_token"], token):
-        assert (await site.call(one)).status_code == 200
+    signed_by_new_key = (await client.connect(alice))["access_token"]
+    assert (await guard.call(signed_by_new_key)).status_code == 200
+    assert (await guard.call(token)).status_code == 200
 
 
 async def test_with_no_keys_the_answer_is_503_until_the_issuer_is_back(guarded, token, time):
-    site = guarded()
-    site.issuer_is_down = True
+    guard = guarded()
+    guard.issuer_is_down = True
 
-    response = await site.call(token)
-    assert (response.status_code, "retry-after" in response.headers, site.reached) == (503, True, [])
+    response = await guard.call(token)
+    assert response.status_code == 503
+    assert "retry-after" in response.headers
+    assert guard.reached == []
 
-    site.issuer_is_down = False
+    guard.issuer_is_down = False
     time.advance(2)
-    assert (await site.call(token)).status_code == 200
+    assert (await guard.call(token)).status_code == 200
 
 
 async def test_every_path_is_protected_but_exact_public_ones(guarded):
-    site = guarded(public=["/health"])
+    guard = guarded(public=["/health"])
 
     for path in ("//mcp", "/mcp/", "/%6dcp", "/health/../mcp", "/health/", "/%68ealth", "/healthy", "/"):
-        assert (await site.raw(path))[0]["status"] == 401, path
-    assert await site.raw("/mcp", kind="websocket") == [{"type": "websocket.close", "code": 1008}]
-    assert site.reached == []
-    assert (await site.raw("/health"))[0]["status"] == 200
+        assert (await guard.raw(path))[0]["status"] == 401, path
+    assert await guard.raw("/mcp", kind="websocket") == [{"type": "websocket.close", "code": 1008}]
+    assert guard.reached == []
+    assert (await guard.raw("/health"))[0]["status"] == 200
 
 
 @pytest.mark.parametrize(
@@ -180,24 +194,26 @@ async def test_every_path_is_protected_but_exact_public_ones(guarded):
         ({"origins": ["HTTPS://App.test/"]}, "https://app.test", "https://any.test http://localhost:6274"),
     ],
 )
-async def test_origins(guarded, options, allowed, refused):
-    site = guarded(**options)
+async def test_origins_are_allowed_or_refused(guarded, options, allowed, refused):
+    guard = guarded(**options)
 
     for origin in allowed.split():
-        response = await site.http.post("/mcp", headers={"origin": origin})
-        assert (response.status_code, response.headers["access-control-allow-origin"]) == (401, origin)
+        response = await guard.http.post("/mcp", headers={"origin": origin})
+        assert response.status_code == 401
+        assert response.headers["access-control-allow-origin"] == origin
         assert "WWW-Authenticate" in response.headers["access-control-expose-headers"]
     for origin in refused.split():
-        assert (await site.http.post("/mcp", headers={"origin": origin})).status_code == 403
+        assert (await guard.http.post("/mcp", headers={"origin": origin})).status_code == 403
 
 
 async def test_a_preflight_needs_no_token(guarded):
     asked = {"access-control-request-method": "POST", "access-control-request-headers": "mcp-param-region"}
-    site = guarded()
+    guard = guarded()
 
-    response = await site.http.options("/mcp", headers={"origin": "https://app.test"} | asked)
+    response = await guard.http.options("/mcp", headers={"origin": "https://app.test"} | asked)
 
-    assert (response.status_code, site.reached) == (204, [])
+    assert response.status_code == 204
+    assert guard.reached == []
     for name in ("Authorization", "Mcp-Session-Id", "Last-Event-ID", "mcp-param-region"):
         assert name in response.headers["access-control-allow-headers"]
 
@@ -217,14 +233,16 @@ async def test_it_works_as_added_middleware_and_under_a_mount(world):
     api = FastAPI()
     api.add_middleware(Guard, issuer=ISSUER, resource=RESOURCE)
     inner = Guard(PlainTextResponse(""), issuer=ISSUER, resource="https://notes.test/api/mcp")
+    mounted = Starlette(routes=[Mount("/api", inner)])
 
-    for world.app, path in ((api, "/mcp"), (Starlette(routes=[Mount("/api", inner)]), "/api/mcp")):
+    for app, path in ((api, "/mcp"), (mounted, "/api/mcp")):
+        world.app = app
         http = world.connection()
         metadata = await http.get(challenge(await http.post(path))["resource_metadata"])
         assert metadata.json()["resource"] == f"https://notes.test{path}"
 
 
-async def test_a_421_from_the_sdk_is_logged_with_the_mend(guarded, token, caplog):
+async def test_a_421_from_the_sdk_is_logged_with_advice(guarded, token, caplog):
     await guarded(PlainTextResponse("Invalid Host header", 421)).call(token)
 
     assert "transport_security=" in caplog.text

@@ -46,53 +46,56 @@ def revoke_all(world):
 
 
 async def test_a_busy_guard_makes_no_lookup_per_request(guarded, token):
-    site = guarded()
+    guard = guarded()
 
-    assert {(await site.call(token)).status_code for _ in range(200)} == {200}
-    assert len(site.asked) < 20
+    assert {(await guard.call(token)).status_code for _ in range(200)} == {200}
+    assert len(guard.asked) < 20
 
 
 async def test_an_idle_guard_catches_up_before_it_decides(world, guarded, token, time):
-    site = guarded()
-    await site.call(token)
+    guard = guarded()
+    await guard.call(token)
     revoke_all(world)
     time.advance(2)
 
-    assert (await site.call(token)).status_code == 401
+    assert (await guard.call(token)).status_code == 401
     assert (await guarded().call(token)).status_code == 401
 
 
-@pytest.mark.parametrize(("on_outage", "status"), [("continue", 200), ("refuse", 503)])
-async def test_during_an_outage(world, guarded, client, alice, token, time, caplog, on_outage, status):
-    site = guarded(on_outage=on_outage)
+@pytest.mark.parametrize(("on_outage", "for_valid", "for_revoked"), [("continue", 200, 401), ("refuse", 503, 503)])
+async def test_on_outage_decides_while_the_issuer_is_down(
+    world, guarded, client, alice, token, time, caplog, on_outage, for_valid, for_revoked
+):
+    guard = guarded(on_outage=on_outage)
     revoke_all(world)
-    live = (await client.connect(alice))["access_token"]
-    await site.call(live)
-    site.issuer_is_down = True
+    valid = (await client.connect(alice))["access_token"]
+    await guard.call(valid)
+    guard.issuer_is_down = True
     time.advance(400)
 
-    assert (await site.call(live)).status_code == status
-    assert (await site.call(token)).status_code == (401 if on_outage == "continue" else 503)
+    assert (await guard.call(valid)).status_code == for_valid
+    assert (await guard.call(token)).status_code == for_revoked
     assert "Cannot follow revocations" in caplog.text
-    site.issuer_is_down = False
+    guard.issuer_is_down = False
     time.advance(2)
-    assert (await site.call(live)).status_code == 200
+    assert (await guard.call(valid)).status_code == 200
 
 
 async def test_introspection_sees_a_revocation_at_once_and_needs_the_right_secret(world, guarded, token):
-    site = guarded(introspect=True, secret=world.resource_secret)
-    assert (await site.call(token)).status_code == 200
+    guard = guarded(introspect=True, secret=world.resource_secret)
+    assert (await guard.call(token)).status_code == 200
     assert (await guarded(introspect=True, secret=world.resource_secret + "x").call(token)).status_code == 503
 
     revoke_all(world)
 
-    assert (await site.call(token)).status_code == 401
+    assert (await guard.call(token)).status_code == 401
 
 
 @pytest.mark.parametrize("cause", ["revocation", "expiry"])
 async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time, monkeypatch, cause):
     monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
-    opened, closed = asyncio.Event(), asyncio.Event()
+    opened = asyncio.Event()
+    closed = asyncio.Event()
 
     async def events():
         try:
@@ -107,14 +110,18 @@ async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time
     await asyncio.sleep(0.05)
     assert not request.done()
 
-    revoke_all(world) if cause == "revocation" else time.advance(931)
+    if cause == "revocation":
+        revoke_all(world)
+    else:
+        time.advance(931)
 
-    assert (await asyncio.wait([request], timeout=10))[0]
+    await asyncio.wait([request], timeout=10)
+    assert request.done()
     assert request.result().text == "data: hello\n\n"
     assert closed.is_set()
 
 
-async def test_the_list_pages_names_nobody_and_forgets_expired_entries(world, client, alice, time, monkeypatch):
+async def test_the_list_is_paged_names_nobody_and_forgets_expired_entries(world, client, alice, time, monkeypatch):
     monkeypatch.setattr(revocation, "PAGE", 2)
     ids = {claims_of((await client.connect(alice))["access_token"])["gid"] for _ in range(3)}
     revoke_all(world)
@@ -124,7 +131,9 @@ async def test_the_list_pages_names_nobody_and_forgets_expired_entries(world, cl
 
     first = await page()
     last = await page(first["cursor"])
-    assert (first["more"], last["more"], (await page(last["cursor"]))["revoked"]) == (True, False, [])
+    assert first["more"] is True
+    assert last["more"] is False
+    assert (await page(last["cursor"]))["revoked"] == []
     assert {entry["id"] for entry in first["revoked"] + last["revoked"]} == ids
     assert set(first["revoked"][0]) == {"id", "expires_at"}
     for unknown in ("junk", "other.1", last["cursor"] + "0", last["cursor"] + "9" * 30):
@@ -151,17 +160,21 @@ async def test_no_entry_is_missed_when_transactions_overlap(world):
         await asyncio.to_thread(publish, "quick", 0)
 
     writers = asyncio.gather(asyncio.to_thread(publish, "slow", 0.3), later())
-    seen, cursor, done = set(), "", False
+    seen = set()
+    cursor = ""
+    done = False
     while not done:
         done = writers.done()
         page = (await world.http.get("/revocations", params={"cursor": cursor})).json()
-        seen, cursor = seen | {entry["id"] for entry in page["revoked"]}, page["cursor"]
+        seen |= {entry["id"] for entry in page["revoked"]}
+        cursor = page["cursor"]
 
     assert seen == {"slow", "quick"}
 
 
 async def test_a_rotated_key_is_published_before_it_signs_and_after_it_stops(world, cli, guarded, client, alice, time):
-    site, tokens = guarded(), await client.connect(alice)
+    guard = guarded()
+    tokens = await client.connect(alice)
 
     async def states():
         listed = cli("key", "list", "--json")
@@ -177,7 +190,8 @@ async def test_a_rotated_key_is_published_before_it_signs_and_after_it_stops(wor
 
     assert await states() == ["signing", "retiring"]
     assert before["access_token"].split(".")[0] != after["access_token"].split(".")[0]
-    assert [(await site.call(one["access_token"])).status_code for one in (before, after)] == [200, 200]
+    assert (await guard.call(before["access_token"])).status_code == 200
+    assert (await guard.call(after["access_token"])).status_code == 200
     time.advance(2 * DAY)
     await world.instance.database.write(sweep.sweep)
     assert await states() == ["signing"]
@@ -193,16 +207,16 @@ async def test_revoking_the_signing_key_during_a_rotation_leaves_one_key(cli):
 async def test_a_request_just_after_the_guard_went_idle_is_watched_again(guarded, token, monkeypatch):
     monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
     monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 0.05)
-    site = guarded()
-    await site.call(token)
+    guard = guarded()
+    await guard.call(token)
     await asyncio.sleep(0.3)
     monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 60)
-    polls = len(site.asked)
+    polls = len(guard.asked)
 
-    await site.call(token)
+    await guard.call(token)
 
     for _ in range(400):
-        if len(site.asked) > polls + 2:
+        if len(guard.asked) > polls + 2:
             break
         await asyncio.sleep(0.05)
-    assert len(site.asked) > polls + 2
+    assert len(guard.asked) > polls + 2

@@ -1,3 +1,5 @@
+"""The proxy: what its upstreams receive, what comes back, and its configuration file."""
+
 import asyncio
 import contextlib
 import json
@@ -31,6 +33,7 @@ def upstream():
 @pytest.fixture
 def proxied(upstream, stack):
     def start(*others, **options):
+        """Return an HTTP client and a FakeIssuer. Each of `others` is a further upstream's options."""
         first = {"url": f"{upstream.url}/rpc", "issuer": ISSUER, "resource": RESOURCE} | options
         proxy = proxy_app.Proxy([first, *(first | other for other in others)])
         stack.push_async_callback(proxy.aclose)
@@ -51,7 +54,8 @@ async def test_the_upstream_sees_our_identity_headers_and_nothing_of_the_clients
     await http.post("/mcp", json=PING, headers=issuer.headers("bob"))
 
     (path, first), (_, second) = upstream.requests
-    assert {name.lower(): value for name, value in first.items() if name.lower() not in ("accept", "user-agent")} == {
+    received = {name.lower(): value for name, value in first.items() if name.lower() not in ("accept", "user-agent")}
+    assert received == {
         "host": f"127.0.0.1:{upstream.port}",
         "content-type": "application/json",
         "content-length": str(len(reply.request.content)),
@@ -64,7 +68,8 @@ async def test_the_upstream_sees_our_identity_headers_and_nothing_of_the_clients
         "x-authsrv-actors": "",
         "x-authsrv-groups": "a,b",
     }
-    assert (path, second["cookie"]) == ("/rpc", None)
+    assert path == "/rpc"
+    assert second["cookie"] is None
     assert {"set-cookie", "x-powered-by"}.isdisjoint(reply.headers)
 
 
@@ -91,28 +96,35 @@ async def test_a_fixed_credential_comes_from_the_environment(proxied, upstream, 
 async def test_each_upstream_has_its_own_resource(proxied, upstream):
     http, issuer = proxied({"url": f"{upstream.url}/other", "resource": "https://notes.test/wiki"})
 
-    assert (await http.get("/.well-known/oauth-protected-resource/wiki")).json()[
-        "resource"
-    ] == "https://notes.test/wiki"
+    metadata = await http.get("/.well-known/oauth-protected-resource/wiki")
+    assert metadata.json()["resource"] == "https://notes.test/wiki"
     assert (await http.post("/wiki", json=PING, headers=issuer.headers())).status_code == 401
     await http.post("/wiki", json=PING, headers=issuer.headers(aud="https://notes.test/wiki"))
     assert [path for path, _ in upstream.requests] == ["/other"]
 
 
-async def test_an_upstream_in_trouble_is_named(proxied, upstream, caplog):
+async def test_metadata_at_the_root_is_that_of_the_resource_at_the_root_or_else_the_first(proxied):
+    for second, expected in (("https://notes.test/wiki", RESOURCE), ("https://notes.test", "https://notes.test")):
+        http, _ = proxied({"resource": second})
+
+        assert (await http.get("/.well-known/oauth-protected-resource")).json()["resource"] == expected
+
+
+async def test_a_failing_upstream_gives_502_or_504(proxied, upstream, caplog):
     done = threading.Event()
     upstream.answers["/slow"] = lambda _: done.wait(20)
     upstream.answers["/locked"] = lambda request: request.reply(401, www_authenticate="Basic")
     upstream.answers["/moved"] = lambda request: request.reply(307, location="/moved/")
-    urls = [f"http://127.0.0.1:{free_port()}/", *(upstream.url + path for path in ("/slow", "/locked", "/moved"))]
+    urls = {name: f"{upstream.url}/{name}" for name in ("slow", "locked", "moved")}
+    urls["down"] = f"http://127.0.0.1:{free_port()}/"
 
-    statuses = []
-    for url in urls:
+    statuses = {}
+    for name, url in urls.items():
         http, issuer = proxied(url=url, timeout=1)
-        statuses.append((await http.get("/mcp", headers=issuer.headers())).status_code)
+        statuses[name] = (await http.get("/mcp", headers=issuer.headers())).status_code
     done.set()
 
-    assert statuses == [502, 504, 502, 502]
+    assert statuses == {"slow": 504, "locked": 502, "moved": 502, "down": 502}
     assert "make /moved/ the upstream URL" in caplog.text
 
 
@@ -125,37 +137,43 @@ async def test_a_client_that_leaves_ends_the_upstream_request(live, http, upstre
             request.rfile.read(1)
         closed.set()
 
-    upstream.answers["/rpc"], port = idle_stream, free_port()
+    upstream.answers["/rpc"] = idle_stream
+    port = free_port()
     url = f"http://localhost:{port}/mcp"
     live.add_user("alice")
     live.add_resource(url)
     flags = ["--issuer", live.serve(), "--resource", url, "--port", str(port), "--scope", "notes:read"]
     live.spawn([*live.authsrv, "proxy", f"{upstream.url}/rpc", *flags, "--tool", "write=notes:write"], port)
-    headers = bearer((await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD)))["access_token"])
+    tokens = await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD))
+    headers = bearer(tokens["access_token"])
     assert (await http().post(url, json=call("write"), headers=headers)).status_code == 403
 
     async with http().stream("GET", url, headers=headers) as stream, contextlib.aclosing(stream.aiter_raw()) as chunks:
-        assert (await anext(chunks), closed.is_set()) == (b"data: {}\n\n", False)
+        assert await anext(chunks) == b"data: {}\n\n"
+        assert not closed.is_set()
 
     assert await asyncio.to_thread(closed.wait, 30)
 
 
 async def test_the_typescript_example_behind_the_proxy(live, http):
-    executable, inner, port = node(), free_port(), free_port()
+    executable = node()
+    upstream_port = free_port()
+    port = free_port()
+    url = f"http://localhost:{port}/mcp"
     live.add_user("alice")
-    live.add_resource(url := f"http://localhost:{port}/mcp")
+    live.add_resource(url)
     shutil.copytree(ROOT / "examples/typescript", live.folder, dirs_exist_ok=True)
     (live.folder / "node_modules").symlink_to(NODE_DIR / "node_modules")
     settings = (live.folder / "proxy.toml").read_text().replace("http://localhost:9000", live.serve())
-    (live.folder / "proxy.toml").write_text(re_port(settings, {"8000": port, "3000": inner}))
-    live.spawn([executable, "server.mjs"], inner, PORT=str(inner))
+    (live.folder / "proxy.toml").write_text(replace_ports(settings, {"8000": port, "3000": upstream_port}))
+    live.spawn([executable, "server.mjs"], upstream_port, PORT=str(upstream_port))
     live.spawn([*live.authsrv, "proxy", "--config", "proxy.toml"], port)
 
     async with official_client(url, Approver(Person(http(), "alice", PASSWORD))) as client:
         assert (await client.call_tool("whoami")).content[0].text == "alice"
 
 
-def re_port(text, ports):
+def replace_ports(text, ports):
     for old, new in ports.items():
         text = text.replace(f":{old}/", f":{new}/").replace(f"= {old}\n", f"= {new}\n")
     return text

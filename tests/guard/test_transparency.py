@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("transparency")
 
 
 @pytest.fixture(scope="module", params=["guard", "proxy"])
-def site(request, tmp_path_factory, new_database):
+def deployment(request, tmp_path_factory, new_database):
     with Live(tmp_path_factory.mktemp("live"), new_database()) as live:
         live.add_user("alice")
         live.add_user("bob")
@@ -32,19 +32,27 @@ def site(request, tmp_path_factory, new_database):
         if request.param == "guard":
             url = live.serve_app("tests.servers.features")
         else:
-            upstream, port = live.serve_app("tests.servers.features", BARE="1"), free_port()
+            upstream = live.serve_app("tests.servers.features", BARE="1")
+            port = free_port()
             url = f"http://localhost:{port}/mcp"
-            lines = [f'issuer = "{live.issuer}"', "[[upstream]]", f'url = "{upstream}"', f'resource = "{url}"']
-            lines += ['scopes = ["notes:read"]', 'tools.write = ["notes:write"]', "filter_lists = true"]
-            (live.folder / "proxy.toml").write_text("\n".join(lines))
+            settings = f"""
+                issuer = "{live.issuer}"
+                [[upstream]]
+                url = "{upstream}"
+                resource = "{url}"
+                scopes = ["notes:read"]
+                tools.write = ["notes:write"]
+                filter_lists = true
+            """
+            (live.folder / "proxy.toml").write_text(settings)
             live.spawn([*live.authsrv, "proxy", "--config", "proxy.toml", "--port", str(port)], port)
         live.add_resource(url)
         yield SimpleNamespace(live=live, url=url)
 
 
 @pytest.fixture
-def app(site, http):
-    return static_app(site.live, http(), site.url)
+def app(deployment, http):
+    return static_app(deployment.live, http(), deployment.url)
 
 
 @pytest.fixture
@@ -53,13 +61,13 @@ async def tokens(app, http):
 
 
 @pytest.fixture
-def connect(site, tokens):
+def connect(deployment, tokens):
     @asynccontextmanager
     async def connected(mode, **options):
         async with (
             asyncio.timeout(60),
             httpx2.AsyncClient(headers=bearer(tokens["access_token"]), trust_env=False, timeout=60) as http,
-            Client(streamable_http_client(site.url, http_client=http), mode=mode, **options) as client,
+            Client(streamable_http_client(deployment.url, http_client=http), mode=mode, **options) as client,
         ):
             yield client
 
@@ -71,10 +79,10 @@ def text(result):
 
 
 @MODES
-async def test_the_official_client_steps_up(site, http, mode):
+async def test_the_official_client_steps_up(deployment, http, mode):
     approver = Approver(Person(http(), "alice", PASSWORD))
 
-    async with official_client(site.url, approver, mode=mode) as client:
+    async with official_client(deployment.url, approver, mode=mode) as client:
         assert text(await client.call_tool("read")) == "read"
         assert text(await client.call_tool("write")) == "written"
 
@@ -82,11 +90,13 @@ async def test_the_official_client_steps_up(site, http, mode):
 
 
 @pytest.mark.parametrize("version", ["2025-03-26", "2025-06-18", "2025-11-25"])
-async def test_each_revision_with_sessions_works(site, tokens, http, version):
-    session = await RawSession(http(), site.url, tokens["access_token"], version).open()
+async def test_each_revision_with_sessions_works(deployment, tokens, http, version):
+    session = await RawSession(http(), deployment.url, tokens["access_token"], version).open()
 
     assert await session.call("read") == "read"
-    assert (await session.http.delete(site.url, headers=session.headers | bearer(session.token))).status_code == 200
+    assert (
+        await session.http.delete(deployment.url, headers=session.headers | bearer(session.token))
+    ).status_code == 200
     assert (await session.send("ping")).status_code == 404
 
 
@@ -105,32 +115,33 @@ async def test_the_sdk_resumes_a_stream_that_the_server_closed(connect):
         assert text(await client.call_tool("hang_up")) == "after the break"
 
 
-async def first_data(session, **headers):
+async def resume(session, **headers):
+    """Open the session's stream. Return the text of the first tool result in it, or the status of a refusal."""
     sent = session.headers | bearer(session.token) | headers
     async with asyncio.timeout(20), session.http.stream("GET", session.url, headers=sent) as reply:
         if reply.status_code != 200:
             return reply.status_code
         async for line in reply.aiter_lines():
             if line.startswith("data: {"):
-                return json.loads(line[6:])["result"]["content"][0]["text"]
+                return json.loads(line.removeprefix("data: "))["result"]["content"][0]["text"]
 
 
-async def test_only_the_owner_resumes_and_still_can_after_a_refresh(site, app, tokens, http):
-    alice = await RawSession(http(), site.url, tokens["access_token"]).open()
-    bob = await RawSession(
-        http(), site.url, (await app.connect(Person(http(), "bob", PASSWORD)))["access_token"]
-    ).open()
+async def test_only_the_owner_resumes_and_still_can_after_a_refresh(deployment, app, tokens, http):
+    alice = await RawSession(http(), deployment.url, tokens["access_token"]).open()
+    bobs_tokens = await app.connect(Person(http(), "bob", PASSWORD))
+    bob = await RawSession(http(), deployment.url, bobs_tokens["access_token"]).open()
     broken = await alice.send("tools/call", {"name": "hang_up"}, id="resumable")
-    assert (messages(broken), "retry: 20" in broken.text) == ([], True)
+    assert messages(broken) == []
+    assert "retry: 20" in broken.text
     event_id = re.search(r"id: (\S+)", broken.text)[1]
 
     for stolen in (event_id, event_id.partition(".")[0]):
-        assert await first_data(bob, **{"last-event-id": stolen}) == 404
-    assert await first_data(bob, **{"mcp-session-id": alice.headers["mcp-session-id"]}) == 404
-    assert (await bob.http.delete(site.url, headers=alice.headers | bearer(bob.token))).status_code == 404
+        assert await resume(bob, **{"last-event-id": stolen}) == 404
+    assert await resume(bob, **{"mcp-session-id": alice.headers["mcp-session-id"]}) == 404
+    assert (await bob.http.delete(deployment.url, headers=alice.headers | bearer(bob.token))).status_code == 404
 
     alice.token = (await app.refresh(tokens)).json()["access_token"]
-    assert await first_data(alice, **{"last-event-id": event_id}) == "after the break"
+    assert await resume(alice, **{"last-event-id": event_id}) == "after the break"
 
 
 @MODES
@@ -143,7 +154,8 @@ async def test_sampling_with_tools(connect, mode):
     async with connect(mode, sampling_callback=sample, sampling_capabilities=capability) as client:
         [use] = json.loads(text(await client.call_tool("sample")))["content"]
 
-    assert (use["name"], use["input"]) == ("weather", {"city": "Oslo"})
+    assert use["name"] == "weather"
+    assert use["input"] == {"city": "Oslo"}
 
 
 @MODES
@@ -161,7 +173,8 @@ async def test_a_tools_input_error_is_a_tool_result(connect, mode):
     async with connect(mode) as client:
         result = await client.call_tool("double", {"number": -1, "Name": {"method": None}})
 
-    assert (result.is_error, "greater than 0" in text(result)) == (True, True)
+    assert result.is_error is True
+    assert "greater than 0" in text(result)
 
 
 @MODES
@@ -170,18 +183,20 @@ async def test_a_filtered_list_keeps_schemas_whole(connect, mode):
         listed = await client.list_tools()
 
     tools = {tool.name: tool.input_schema for tool in listed.tools}
-    assert ("write" in tools, tools["schema"], listed.cache_scope) == (False, SCHEMA, "private")
+    assert "write" not in tools
+    assert tools["schema"] == SCHEMA
+    assert listed.cache_scope == "private"
 
 
-async def test_an_idle_stream_ends_at_revocation_and_the_session_lives_on(site, app, tokens, http):
-    session = await RawSession(http(), site.url, tokens["access_token"]).open()
+async def test_an_idle_stream_ends_at_revocation_and_the_session_lives_on(deployment, app, tokens, http):
+    session = await RawSession(http(), deployment.url, tokens["access_token"]).open()
 
     def listen():
-        return session.http.stream("GET", site.url, headers=session.headers | bearer(session.token))
+        return session.http.stream("GET", deployment.url, headers=session.headers | bearer(session.token))
 
     async with asyncio.timeout(60), listen() as stream:
         assert stream.status_code == 200
-        site.live.manage(grants.revoke, grants.Which(client=app.id))
+        deployment.live.manage(grants.revoke, grants.Which(client=app.id))
         await stream.aread()
 
     assert (await session.send("ping")).status_code == 401

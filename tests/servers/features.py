@@ -1,4 +1,4 @@
-"""An SDK server that uses what MCP has to offer. With $BARE it has no guard, and is for the proxy."""
+"""An SDK server with streams, resumption, sampling and elicitation. With $BARE it has no guard, for the proxy."""
 
 import asyncio
 import os
@@ -24,25 +24,28 @@ WEATHER = types.Tool(name="weather", input_schema={"type": "object"})
 QUESTION = [types.SamplingMessage(role="user", content=types.TextContent(type="text", text="Weather?"))]
 
 
-def whose():
-    """Stream ids are request ids, which sessions share, so streams are kept apart by user as the manual advises."""
+def stream_owner():
+    """Stream ids are request ids, which sessions share, so streams are kept apart by user as docs/guard.md advises."""
     return None if "BARE" in os.environ else caller().subject
 
 
-class Events(EventStore):
+class MemoryEventStore(EventStore):
+    """An event's id is its position in the list, from 1."""
+
     def __init__(self):
         self.events = []
 
     async def store_event(self, stream_id, message):
-        self.events.append(((whose(), stream_id), message))
+        self.events.append((stream_owner(), stream_id, message))
         return str(len(self.events))
 
     async def replay_events_after(self, last_event_id, send_callback):
-        stream_id = self.events[int(last_event_id) - 1][0]
-        for number, (stream, message) in list(enumerate(self.events, 1))[int(last_event_id) :]:
-            if stream == stream_id and message:
-                await send_callback(EventMessage(message, str(number)))
-        return stream_id[1]
+        last = int(last_event_id)
+        resumed_owner, resumed_stream_id, _ = self.events[last - 1]
+        for event_id, (owner, stream_id, message) in enumerate(self.events[last:], last + 1):
+            if owner == resumed_owner and stream_id == resumed_stream_id and message:
+                await send_callback(EventMessage(message, str(event_id)))
+        return resumed_stream_id
 
 
 class Choice(BaseModel):
@@ -119,6 +122,6 @@ async def elicit(ctx: Context) -> str | types.InputRequiredResult:
 
 OPTIONS = {"scopes": ["notes:read"], "tools": {"write": ["notes:write"]}, "filter_lists": True}
 if "RESOURCE" in os.environ:
-    app = server.streamable_http_app(event_store=Events(), retry_interval=20)
+    app = server.streamable_http_app(event_store=MemoryEventStore(), retry_interval=20)
     if "BARE" not in os.environ:
         app = Guard(app, issuer=os.environ["ISSUER"], resource=os.environ["RESOURCE"], **OPTIONS)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from contextlib import asynccontextmanager
 
 import httpx
 from mcp import ClientSession, McpError, types
@@ -29,40 +30,48 @@ def build():
     return Guard(outer.streamable_http_app(), issuer=os.environ["ISSUER"], resource=os.environ["RESOURCE"])
 
 
-async def as_user(url, token, act):
+@asynccontextmanager
+async def tasks_client(url, token):
     async with (
         httpx.AsyncClient(headers={"authorization": f"Bearer {token}"}, trust_env=False) as http,
         streamable_http_client(url, http_client=http) as (read, write, _),
         ClientSession(read, write) as session,
     ):
         await session.initialize()
-        return await act(session.experimental)
+        yield session.experimental
+
+
+async def error_code(request):
+    try:
+        await request
+    except McpError as error:
+        return error.error.code
+
+
+async def try_anothers_task(tasks, sealed_id):
+    plain_id = sealed_id.rpartition(".")[0]
+    codes = []
+    for task_id in (sealed_id, plain_id):
+        codes.append(await error_code(tasks.get_task(task_id)))
+        codes.append(await error_code(tasks.cancel_task(task_id)))
+        codes.append(await error_code(tasks.get_task_result(task_id, types.CallToolResult)))
+    return {"error codes": codes, "listed": (await tasks.list_tasks()).tasks}
 
 
 async def main(url, owner_token, other_token):
-    async def code_of(request):
-        try:
-            await request
-        except McpError as error:
-            return error.error.code
-
-    async def owner(tasks):
-        quick, slow = [(await tasks.call_tool_as_task(name)).task.taskId for name in ("quick", "slow")]
-
-        async def other(theirs):
-            ids = (slow, slow.rpartition(".")[0])
-            asks = [theirs.get_task, theirs.cancel_task, lambda one: theirs.get_task_result(one, types.CallToolResult)]
-            return [[await code_of(ask(one)) for ask in asks for one in ids], (await theirs.list_tasks()).tasks]
-
-        return {
-            "other": await as_user(url, other_token, other),
+    async with tasks_client(url, owner_token) as tasks:
+        quick = (await tasks.call_tool_as_task("quick")).task.taskId
+        slow = (await tasks.call_tool_as_task("slow")).task.taskId
+        async with tasks_client(url, other_token) as others_tasks:
+            other = await try_anothers_task(others_tasks, slow)
+        seen = {
+            "other": other,
             "result": (await tasks.get_task_result(quick, types.CallToolResult)).content[0].text,
             "listed": {task.taskId for task in (await tasks.list_tasks()).tasks} == {quick, slow},
             "same id": (await tasks.get_task(slow)).taskId == slow,
             "cancelled": (await tasks.cancel_task(slow)).status,
         }
-
-    print(json.dumps(await as_user(url, owner_token, owner)))
+    print(json.dumps(seen))
 
 
 if __name__ == "__main__":

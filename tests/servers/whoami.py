@@ -1,4 +1,4 @@
-"""One tool behind the guard, on whichever SDK $SDK names."""
+"""Two tools behind the guard, on whichever SDK $SDK names."""
 
 import json
 import os

@@ -27,13 +27,18 @@ def bearer(token):
 
 
 def challenge(response):
+    """The parameters of the WWW-Authenticate header."""
     return dict(re.findall(r'(\w+)="([^"]*)"', response.headers["www-authenticate"]))
 
 
 class Guarded(httpx.ASGITransport):
+    """A guard, with a client that calls it. This object is also the guard's transport to its issuer."""
+
     def __init__(self, world, app=None, **options):
         super().__init__(world.app)
-        self.reached, self.asked, self.issuer_is_down = [], [], False
+        self.reached = []  # The requests that got through to the default app.
+        self.asked = []  # The paths that the guard requested from its issuer.
+        self.issuer_is_down = False
         options = {"issuer": world.issuer, "resource": RESOURCE, "scopes": ["notes:read"]} | options
         self.guard = Guard(app or self._record, **options)
         self.guard.tokens.issuer.transport = self
@@ -57,7 +62,7 @@ class Guarded(httpx.ASGITransport):
         return await self.http.post("/mcp", json=message, headers=bearer(token) | headers)
 
     async def raw(self, path, kind="http"):
-        """A path exactly as given, which an HTTP client would tidy."""
+        """Request a path exactly as given, which an HTTP client would normalize. Return the ASGI messages sent."""
         sent = []
 
         async def receive():

@@ -22,26 +22,35 @@ def static_app(live, http, resource):
 
 
 def messages(response):
+    """The JSON-RPC messages in a JSON body or an event stream."""
     if response.headers["content-type"].startswith("application/json"):
         return [response.json()]
-    return [
-        json.loads(line[5:]) for line in response.text.splitlines() if line.startswith("data:") and line[5:].strip()
-    ]
+    payloads = [line.removeprefix("data:") for line in response.text.splitlines() if line.startswith("data:")]
+    return [json.loads(payload) for payload in payloads if payload.strip()]
 
 
 class RawSession:
+    """An MCP session without an SDK, for the protocol versions that have sessions."""
+
     def __init__(self, http, url, token, version="2025-11-25", **headers):
-        self.http, self.url, self.token, self.version, self.headers = http, url, token, version, ACCEPT | headers
+        self.http = http
+        self.url = url
+        self.token = token
+        self.version = version
+        self.headers = ACCEPT | headers
 
     async def send(self, method, params=None, id=1):
-        message = {"jsonrpc": "2.0", "method": method, "params": params or {}} | ({"id": id} if id else {})
+        message = {"jsonrpc": "2.0", "method": method, "params": params or {}}
+        if id:
+            message["id"] = id
         return await self.http.post(self.url, json=message, headers=self.headers | bearer(self.token))
 
     async def open(self):
         hello = {"protocolVersion": self.version, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
         response = await self.send("initialize", hello)
         assert response.status_code == 200, response.text
-        self.headers |= {name: value for name, value in response.headers.items() if name == "mcp-session-id"}
+        if "mcp-session-id" in response.headers:
+            self.headers["mcp-session-id"] = response.headers["mcp-session-id"]
         if self.version != "2025-03-26":
             self.headers["mcp-protocol-version"] = self.version
         assert (await self.send("notifications/initialized", id=None)).status_code == 202
@@ -57,7 +66,9 @@ class Approver:
     """A person who allows whatever the SDK opens in the browser."""
 
     def __init__(self, person):
-        self.person, self.tasks, self.ticked = person, [], []
+        self.person = person
+        self.tasks = []
+        self.ticked = []  # For each consent page, the scopes that were ticked.
 
     async def __call__(self, url):
         self.tasks.append(asyncio.create_task(self.allow(url)))
@@ -66,12 +77,13 @@ class Approver:
         first = await self.person.get(url)
         page = await self.person.open(first.location or url)
         self.ticked.append([name for name, ticked in page.checkboxes.items() if ticked])
-        await self.person.get((await self.person.decide(page)).location)
+        decision = await self.person.decide(page)
+        await self.person.get(decision.location)
 
 
 @asynccontextmanager
 async def official_client(url, approver, auth_options=None, **options):
-    auth = BrowserAuth("Test client", open_url=approver, **auth_options or {})
+    auth = BrowserAuth("Test client", open_url=approver, **(auth_options or {}))
     async with (
         asyncio.timeout(60),
         httpx2.AsyncClient(auth=auth, trust_env=False, timeout=60) as http,
