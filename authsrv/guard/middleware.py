@@ -196,7 +196,8 @@ class Guard:
                 outcome = check(request, state)
                 if outcome is None:
                     continue
-                response = outcome if isinstance(outcome, Response) else await outcome  # An async check.
+                # A plain check has returned its response, and an async one has yet to run.
+                response = outcome if isinstance(outcome, Response) else await outcome
                 if response is not None:
                     return response
         except RpcError as error:

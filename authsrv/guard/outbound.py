@@ -82,12 +82,11 @@ class Reply:
             raise InputError("it is compressed; put compression outside the guard")
         if is_json_rpc:
             self._json_start = start  # Held back until the body is whole, since its length may change.
-            return []
-        if is_event_stream:
+        elif is_event_stream:
             owner = self._request.token_state.owner
             self._event_stream = sse.Rewriter(owner.seal_event_id, self._rewrite_event, MAX_MESSAGE)
             start = _without_header(start, b"content-length")
-        if self.redirected_to:
+        if self._json_start or self.redirected_to:
             return []
         self.status = start["status"]
         return [start]

@@ -30,7 +30,7 @@ class Reporter:
         self._failing = False
 
     def report_startup(self) -> None:
-        """Send an empty report, so that a wrong secret is logged at the start."""
+        """Send an empty report, so that authsrv hears from this resource, or a wrong secret is logged."""
         if self._issuer.secret:
             self.sending.start()
 
