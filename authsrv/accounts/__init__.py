@@ -1,1 +1,1 @@
-"""Users, their ways of signing in, and their browser sessions."""
+"""Users, their sign-in methods, and their browser sessions."""

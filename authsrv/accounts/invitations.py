@@ -1,6 +1,6 @@
 """One-time links by which a user sets their own password."""
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, and_, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -12,6 +12,7 @@ LIFETIME = 3 * 86400
 
 
 def create(db: Session, issuer: str, user: User) -> str:
+    """Return the URL of a new invitation. The user's earlier invitation stops working."""
     withdraw(db, user)
     token = secret.new()
     db.add(Invitation(digest=secret.digest(token), user_id=user.id, expires_at=clock.now() + LIFETIME))
@@ -22,10 +23,23 @@ def withdraw(db: Session, user: User) -> None:
     db.execute(delete(Invitation).where(Invitation.user_id == user.id))
 
 
-def require(db: Session, unverified_token: str, *, spend: bool = False) -> User:
-    live = (Invitation.digest == secret.digest(unverified_token), Invitation.expires_at > clock.now())
-    statement = delete(Invitation).returning(Invitation.user_id) if spend else select(Invitation.user_id)
-    user_id = db.scalar(statement.where(*live))
+def require(db: Session, unverified_token: str) -> User:
+    """Return the invited user, and leave the invitation usable. Refuse if it is not valid."""
+    user_id = db.scalar(select(Invitation.user_id).where(_is_valid(unverified_token)))
+    return _require_enabled_user(db, user_id)
+
+
+def consume(db: Session, unverified_token: str) -> User:
+    """Delete the invitation and return its user. Of any concurrent callers, all but one are refused."""
+    user_id = db.scalar(delete(Invitation).where(_is_valid(unverified_token)).returning(Invitation.user_id))
+    return _require_enabled_user(db, user_id)
+
+
+def _is_valid(unverified_token: str) -> ColumnElement[bool]:
+    return and_(Invitation.digest == secret.digest(unverified_token), Invitation.expires_at > clock.now())
+
+
+def _require_enabled_user(db: Session, user_id: str | None) -> User:
     user = db.get(User, user_id) if user_id else None
     if user is None or user.disabled:
         raise Refusal(

@@ -1,4 +1,4 @@
-"""Passkeys (WebAuthn). Each must verify its user, by a PIN or a fingerprint, and so counts as two factors."""
+"""Passkeys (WebAuthn). A passkey must verify its user by a PIN or a fingerprint, so it counts as two factors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ _ALGORITHMS = (-8, -7, -257)  # Ed25519, ES256 and RS256, by their COSE numbers.
 
 
 def can_be_used(settings: Settings) -> bool:
-    """Browsers bind a passkey to a host name, never to an address."""
+    """Return False if the issuer's host is an IP address, because browsers bind passkeys only to host names."""
     return settings.issuer_url.address is None
 
 
@@ -31,51 +31,63 @@ def of(db: Session, user: User) -> Sequence[Passkey]:
     return db.scalars(select(Passkey).where(Passkey.user_id == user.id).order_by(Passkey.created_at)).all()
 
 
-def _challenge(instance: Instance, bound_to: str, stamp: str = "") -> str:
-    """A time, a nonce and a MAC, so that showing a page stores nothing."""
-    stamp = stamp or f"{int(clock.now()) + CHALLENGE_LIFETIME}.{secret.new_id()}"
-    return secret.encode(f"{stamp}:{instance.keys.mac('passkey challenge', bound_to, stamp)}".encode())
+def _new_challenge(instance: Instance, bound_to: str) -> str:
+    """Make a challenge from an expiry time, a nonce and a MAC, so that showing a page stores nothing."""
+    expires_at = int(clock.now()) + CHALLENGE_LIFETIME
+    return _sign_challenge(instance, bound_to, f"{expires_at}.{secret.new_id()}")
 
 
-def _spend_challenge(db: Session, instance: Instance, bound_to: str, credential: dict[str, Any]) -> bytes:
-    sent = jsontext.load_object(secret.decode(credential["response"]["clientDataJSON"]))["challenge"]
-    stamp = secret.decode(sent).decode().partition(":")[0]
-    if not stamp or not secret.same(sent, _challenge(instance, bound_to, stamp)):
+def _sign_challenge(instance: Instance, bound_to: str, payload: str) -> str:
+    mac = instance.keys.mac("passkey challenge", bound_to, payload)
+    return secret.encode(f"{payload}:{mac}".encode())
+
+
+def _consume_challenge(db: Session, instance: Instance, bound_to: str, credential: dict[str, Any]) -> bytes:
+    """Return the challenge that the credential answers, and mark it as used.
+
+    Raise InputError unless we made it for `bound_to`, and it is unexpired and unused.
+    """
+    client_data = jsontext.load_object(secret.decode(credential["response"]["clientDataJSON"]))
+    challenge = client_data["challenge"]
+    payload = secret.decode(challenge).decode().partition(":")[0]
+    if not payload or not secret.same(challenge, _sign_challenge(instance, bound_to, payload)):
         raise InputError("its challenge was not made for this browser")
-    until = int(stamp.partition(".")[0])
-    if until <= clock.now() or not single_use.use(db, "passkey challenge", stamp, until=until):
+    expires_at = int(payload.partition(".")[0])
+    if expires_at <= clock.now() or not single_use.use(db, "passkey challenge", payload, until=expires_at):
         raise InputError("its challenge has expired or has been used")
-    return secret.decode(sent)
+    return secret.decode(challenge)
 
 
 def request_options(instance: Instance, browser: str) -> dict[str, Any]:
+    """Return the options for `navigator.credentials.get()`, which signs in with a passkey."""
     host = instance.settings.issuer_url.host
-    return {"challenge": _challenge(instance, browser), "rpId": host, "userVerification": "required"}
+    return {"challenge": _new_challenge(instance, browser), "rpId": host, "userVerification": "required"}
 
 
 def creation_options(db: Session, instance: Instance, browser: str, user: User) -> dict[str, Any]:
+    """Return the options for `navigator.credentials.create()`, which makes a passkey."""
     host = instance.settings.issuer_url.host
     return {
-        "challenge": _challenge(instance, f"{browser} {user.id}"),
+        "challenge": _new_challenge(instance, f"{browser} {user.id}"),
         "rp": {"id": host, "name": instance.settings.brand_name or host},
         "user": {"id": secret.encode(user.id.encode()), "name": user.name, "displayName": user.name},
-        "pubKeyCredParams": [{"type": "public-key", "alg": number} for number in _ALGORITHMS],
+        "pubKeyCredParams": [{"type": "public-key", "alg": algorithm} for algorithm in _ALGORITHMS],
         "authenticatorSelection": {
             "residentKey": "required",
             "requireResidentKey": True,
             "userVerification": "required",
         },
-        "excludeCredentials": [{"type": "public-key", "id": one.credential_id} for one in of(db, user)],
+        "excludeCredentials": [{"type": "public-key", "id": passkey.credential_id} for passkey in of(db, user)],
     }
 
 
 @contextmanager
-def _checking(settings: Settings) -> Iterator[dict[str, Any]]:
+def _refuse_on_error() -> Iterator[None]:
+    """Turn every error that an invalid or malformed credential can cause into the same refusal."""
     from webauthn.helpers.exceptions import WebAuthnException
 
-    url = settings.issuer_url
     try:
-        yield {"expected_rp_id": url.host, "expected_origin": url.origin, "require_user_verification": True}
+        yield
     except (WebAuthnException, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Refusal(
             "access_denied",
@@ -86,45 +98,64 @@ def _checking(settings: Settings) -> Iterator[dict[str, Any]]:
         ) from None
 
 
-def register(db: Session, instance: Instance, browser: str, user: User, name: str, unverified: str) -> str:
-    """Returns its method, as an ID token names it."""
+def register(db: Session, instance: Instance, browser: str, user: User, name: str, unverified_credential: str) -> str:
+    """Verify and store a new passkey (WebAuthn §7.1). Return its `amr` value."""
     import webauthn  # Slow to load, and many servers never need it.
 
     if len(of(db, user)) >= MAX_PER_USER:
         raise InputError(f"you may have at most {MAX_PER_USER} passkeys; remove one first")
-    with _checking(instance.settings) as expected:
-        credential = jsontext.load_object(unverified.encode())
-        challenge = _spend_challenge(db, instance, f"{browser} {user.id}", credential)
-        made = webauthn.verify_registration_response(credential=credential, expected_challenge=challenge, **expected)
-        credential_id, name = secret.encode(made.credential_id), text.clean(name, 60) or "Passkey"
-        key = {"public_key": secret.encode(made.credential_public_key), "sign_count": made.sign_count}
-        if not insert_new(
-            db, Passkey, id=secret.digest(credential_id), credential_id=credential_id, user_id=user.id, name=name, **key
-        ):
+    with _refuse_on_error():
+        credential = jsontext.load_object(unverified_credential.encode())
+        verified = webauthn.verify_registration_response(
+            credential=credential,
+            expected_challenge=_consume_challenge(db, instance, f"{browser} {user.id}", credential),
+            expected_rp_id=instance.settings.issuer_url.host,
+            expected_origin=instance.settings.issuer_url.origin,
+            require_user_verification=True,
+        )
+        credential_id = secret.encode(verified.credential_id)
+        name = text.clean(name, 60) or "Passkey"
+        inserted = insert_new(
+            db,
+            Passkey,
+            id=secret.digest(credential_id),
+            credential_id=credential_id,
+            user_id=user.id,
+            name=name,
+            public_key=secret.encode(verified.credential_public_key),
+            sign_count=verified.sign_count,
+        )
+        if not inserted:
             raise InputError("it is already registered")
     events.audit(db, events.actor(user), "passkey.add", user.name, name=name)
-    return _method(made.credential_backed_up)
+    return _amr(verified.credential_backed_up)
 
 
-def _method(synced: bool) -> str:
-    return "swk" if synced else "hwk"
+def _amr(backed_up: bool) -> str:
+    """Name the method as RFC 8176 does: a synced passkey is a software key, and any other is a hardware key."""
+    return "swk" if backed_up else "hwk"
 
 
-def verify(db: Session, instance: Instance, browser: str, unverified: str) -> tuple[User, SignIn]:
+def verify(db: Session, instance: Instance, browser: str, unverified_credential: str) -> tuple[User, SignIn]:
+    """Verify a sign-in with a passkey (WebAuthn §7.2). Return the passkey's owner and how they signed in."""
     import webauthn
 
-    with _checking(instance.settings) as expected:
-        credential = jsontext.load_object(unverified.encode())
+    with _refuse_on_error():
+        credential = jsontext.load_object(unverified_credential.encode())
         passkey = db.get(Passkey, secret.digest(credential["rawId"]), with_for_update=True)
         # WebAuthn §7.2, step 6: with no user name given, the handle must be that of the credential's owner.
         if passkey is None or credential["response"]["userHandle"] != secret.encode(passkey.user_id.encode()):
             raise InputError("it belongs to no account here")
-        used = webauthn.verify_authentication_response(
+        verified = webauthn.verify_authentication_response(
             credential=credential,
-            expected_challenge=_spend_challenge(db, instance, browser, credential),
+            expected_challenge=_consume_challenge(db, instance, browser, credential),
+            expected_rp_id=instance.settings.issuer_url.host,
+            expected_origin=instance.settings.issuer_url.origin,
+            require_user_verification=True,
             credential_public_key=secret.decode(passkey.public_key),
             credential_current_sign_count=passkey.sign_count,
-            **expected,
         )
-    passkey.sign_count, passkey.last_used_at = used.new_sign_count, clock.now()
-    return db.get_one(User, passkey.user_id), SignIn(clock.now(), f"{_method(used.credential_backed_up)} mfa")
+    passkey.sign_count = verified.new_sign_count
+    passkey.last_used_at = clock.now()
+    user = db.get_one(User, passkey.user_id)
+    return user, SignIn(clock.now(), f"{_amr(verified.credential_backed_up)} mfa")

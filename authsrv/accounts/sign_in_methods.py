@@ -1,4 +1,4 @@
-"""A user's ways of signing in, and what it takes to change them."""
+"""A user's sign-in methods, and how recent and strong a sign-in must be to change them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from authsrv.core.db.models import Authenticator, BrowserSession, Identity, Pass
 from authsrv.protocol.errors import Refusal
 
 FRESH_FOR = 600
+"""For this many seconds after signing in, a user may change their sign-in methods."""
 
 
 @dataclass(frozen=True)
@@ -23,40 +24,63 @@ class SignInMethods:
 
     @property
     def count(self) -> int:
-        return self.password + len(self.passkeys) + len(self.identities)
+        """The number of methods that can start a sign-in. An authenticator app cannot, so it is not counted."""
+        passwords = 1 if self.password else 0
+        return passwords + len(self.passkeys) + len(self.identities)
 
     @property
     def strong_identities(self) -> list[Identity]:
-        return [one for one in self.identities if one.strong and one.provider.trust_mfa]
+        """The identities whose provider has reported multi-factor authentication, and is trusted to report it."""
+        return [identity for identity in self.identities if identity.strong and identity.provider.trust_mfa]
 
     @property
     def has_factor(self) -> bool:
         return bool(self.authenticator or self.passkeys or self.strong_identities)
 
-    def outrank(self, how: SignIn) -> bool:
-        """Whoever has only the password must not be able to add a second factor of their own."""
-        return self.has_factor and not how.is_strong
+    def needs_second_factor(self, sign_in: SignIn) -> bool:
+        """Return True if the user has a second factor and this sign-in did not use it.
 
-    def is_too_old(self, how: SignIn) -> bool:
-        """Someone who came by a one-time link, and has no way in yet, could not sign in again."""
-        return self.count > 0 and how.at + FRESH_FOR <= clock.now()
+        Someone who has only the password must not be able to add a second factor of their own.
+        """
+        return self.has_factor and not sign_in.is_strong
+
+    def is_too_old(self, sign_in: SignIn) -> bool:
+        """Return True if the user must sign in again before changing a sign-in method."""
+        if self.count == 0:
+            return False  # The user came by a one-time link, and has no method with which to sign in again.
+        return sign_in.at + FRESH_FOR <= clock.now()
 
 
 def of(db: Session, user: User, *, passwords: bool = True) -> SignInMethods:
+    """Load the user's sign-in methods. `passwords` says whether this server accepts passwords."""
     identities = db.scalars(select(Identity).where(Identity.user_id == user.id).order_by(Identity.id)).all()
     return SignInMethods(
-        passwords and user.has_password, passkeys.of(db, user), identities, db.get(Authenticator, user.id)
+        password=passwords and user.has_password,
+        passkeys=passkeys.of(db, user),
+        identities=identities,
+        authenticator=db.get(Authenticator, user.id),
     )
 
 
-def recheck(db: Session, session: BrowserSession, *, proving: bool = False) -> User:
-    """In the transaction that changes a credential: the account may have been secured since the page was checked."""
+def recheck(db: Session, session: BrowserSession, *, verifying_second_factor: bool = False) -> User:
+    """Lock and return the session's user. Refuse if the session has ended, or lacks the user's second factor.
+
+    Call this in the transaction that changes a credential, because the owner may have secured the account since the
+    request was first checked.
+    """
     user = db.get_one(User, session.user_id, with_for_update={"key_share": True}, populate_existing=True)
-    if db.get(BrowserSession, session.id) is None or (not proving and of(db, user).outrank(session.sign_in)):
+    if db.get(BrowserSession, session.id) is None:
+        raise signed_out()
+    if not verifying_second_factor and of(db, user).needs_second_factor(session.sign_in):
         raise signed_out()
     return user
 
 
 def signed_out() -> Refusal:
-    description = "You are signed out. Sign in and try again."
-    return Refusal("access_denied", description, reason="signed out", remedy="The user must sign in.", status=403)
+    return Refusal(
+        "access_denied",
+        "You are signed out. Sign in and try again.",
+        reason="signed out",
+        remedy="The user must sign in.",
+        status=403,
+    )

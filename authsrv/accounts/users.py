@@ -1,4 +1,4 @@
-"""Finding and making users."""
+"""Finding and creating users, and validating their names, email addresses and groups."""
 
 import re
 import unicodedata
@@ -19,11 +19,12 @@ _EMAIL = re.compile(r"[^@\s]+@[^@\s]+")
 
 
 def name_key(typed: str) -> str:
-    """Names that differ only in case, spacing or Unicode form are one name."""
+    """Return the key by which a user is looked up. It ignores differences of case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text.clean(typed)).casefold().split())
 
 
 def check_name(typed: str) -> str:
+    """Return the user name as it will be stored, or raise InputError."""
     name = unicodedata.normalize("NFC", " ".join(typed.split()))
     if not 0 < len(name) <= 100 or name != text.clean(name):
         raise InputError("a user name needs 1 to 100 characters, with no control or invisible ones")
@@ -31,6 +32,7 @@ def check_name(typed: str) -> str:
 
 
 def check_email(typed: str | None) -> str | None:
+    """Return the address without surrounding spaces, or None if it is blank. Raise InputError if it is malformed."""
     email = (typed or "").strip()
     if email and (not _EMAIL.fullmatch(email) or email != text.clean(email, 254)):
         raise InputError(f"{email!r} is not an email address")
@@ -38,7 +40,10 @@ def check_email(typed: str | None) -> str | None:
 
 
 def check_groups(typed: Iterable[str]) -> list[str]:
-    groups = sorted({" ".join(part.lower().split()) for names in typed for part in names.split(",")} - {""})
+    """Return the group names, normalized and sorted. Each item may hold several, separated by commas."""
+    names = ",".join(typed).split(",")
+    normalized = {" ".join(name.lower().split()) for name in names}
+    groups = sorted(normalized - {""})
     for group in groups:
         if not _GROUP.fullmatch(group):
             raise InputError(f"{group!r} is not a group name: use up to 64 ASCII letters, digits, spaces and _.:/@-")
@@ -59,17 +64,20 @@ def require(db: Session, typed: str) -> User:
 
 
 def create(db: Session, typed: str, password_hash: str | None, *, role: str, email: str | None = None) -> User:
-    name, email = check_name(typed), check_email(email)
-    if not insert_new(
+    name = check_name(typed)
+    email = check_email(email)
+    inserted = insert_new(
         db, User, name=name, name_key=name_key(name), email=email, password_hash=password_hash, role=role
-    ):
+    )
+    if not inserted:
         raise InputError(f"there is already a user {name!r}")
     return require(db, name)
 
 
 def set_groups(db: Session, user: User, typed: Iterable[str]) -> None:
+    """Replace the user's groups, creating those that do not exist yet."""
     groups = check_groups(typed)
     for group in groups:
         insert_new(db, Group, name=group)
-    held = {membership.group_name: membership for membership in user.memberships}
-    user.memberships = [held.get(group) or Membership(group_name=group) for group in groups]
+    existing = {membership.group_name: membership for membership in user.memberships}
+    user.memberships = [existing.get(group) or Membership(group_name=group) for group in groups]

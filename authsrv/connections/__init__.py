@@ -1,1 +1,1 @@
-"""Users' credentials at third-party services, which tools use for them."""
+"""Users' credentials at third-party services, which tools use on their behalf."""

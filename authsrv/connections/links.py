@@ -19,37 +19,43 @@ from authsrv.protocol.errors import Refusal
 
 LIFETIME = 900
 MAX_PER_RESOURCE = 20
-"""For each user."""
+"""The most links that one user may have pending for one resource."""
 
-_LIVE = select(ConnectionLink).options(joinedload("*")).order_by(ConnectionLink.expires_at.desc())
+_NEWEST_FIRST = select(ConnectionLink).options(joinedload("*")).order_by(ConnectionLink.expires_at.desc())
 
 
 def pending(db: Session, user: User) -> Sequence[ConnectionLink]:
-    return (
-        db.scalars(_LIVE.where(ConnectionLink.user_id == user.id, ConnectionLink.expires_at > clock.now()))
-        .unique()
-        .all()
-    )
+    """Return the user's unexpired links, newest first."""
+    query = _NEWEST_FIRST.where(ConnectionLink.user_id == user.id, ConnectionLink.expires_at > clock.now())
+    return db.scalars(query).unique().all()
 
 
 def find_or_add(
     db: Session, user: User, service: Service, resource: Resource, client_id: str | None, scopes: Sequence[str]
 ) -> tuple[ConnectionLink, bool]:
-    """The link, and whether it is new. Asking again gives the same one."""
+    """Return a link for this request, and whether it is new. A matching link is reused if it has over a minute left."""
     take_turns(db, "connections", user.id)
-    theirs = [link for link in pending(db, user) if link.resource_id == resource.id]
-    for link in theirs:
-        same = (link.service_id, link.client_id) == (service.id, client_id) and set(scopes) <= set(link.scopes)
-        if same and link.expires_at > clock.now() + 60:
+    existing = [link for link in pending(db, user) if link.resource_id == resource.id]
+    for link in existing:
+        matches = link.service_id == service.id and link.client_id == client_id and set(scopes) <= set(link.scopes)
+        if matches and link.expires_at > clock.now() + 60:
             return link, False
-    for surplus in theirs[MAX_PER_RESOURCE - 1 :]:
+    for surplus in existing[MAX_PER_RESOURCE - 1 :]:
         db.delete(surplus)
-    ids = {"user_id": user.id, "service_id": service.id, "resource_id": resource.id, "client_id": client_id}
-    db.add(link := ConnectionLink(id=secret.new_id(), scopes=list(scopes), expires_at=clock.now() + LIFETIME, **ids))
+    link = ConnectionLink(
+        id=secret.new_id(),
+        user_id=user.id,
+        service_id=service.id,
+        resource_id=resource.id,
+        client_id=client_id,
+        scopes=list(scopes),
+        expires_at=clock.now() + LIFETIME,
+    )
+    db.add(link)
     return link, True
 
 
-def _gone() -> Refusal:
+def _unknown_link() -> Refusal:
     return Refusal(
         "invalid_request",
         "This link has expired or has been used. If the tool still needs the connection, call it again.",
@@ -59,13 +65,13 @@ def _gone() -> Refusal:
 
 
 def require(db: Session, link_id: str, user: User) -> ConnectionLink:
+    """Return the link. Refuse if it has expired, is another user's, or its resource may no longer use the service."""
     attempts.about(stage="connection", user=user.name)
-    link = (
-        db.scalars(_LIVE.where(ConnectionLink.id == link_id, ConnectionLink.expires_at > clock.now())).unique().first()
-    )
+    query = _NEWEST_FIRST.where(ConnectionLink.id == link_id, ConnectionLink.expires_at > clock.now())
+    link = db.scalars(query).unique().first()
     if link is None or link.resource.key not in link.service.resources:
-        raise _gone()
-    # Else whoever sent this link would get the credential of whoever followed it.
+        raise _unknown_link()
+    # Without this check, an attacker could send their own link to a victim and receive the victim's credential.
     if link.user_id != user.id or user.disabled:
         raise Refusal(
             "access_denied",
@@ -81,10 +87,10 @@ def require(db: Session, link_id: str, user: User) -> ConnectionLink:
     return link
 
 
-def set_out(
+def begin_authorization(
     db: Session, keys: Keys, link_id: str, user: User, browser: str, network: str, scopes: Sequence[str]
 ) -> Ticket:
-    """The link lasts until its user is back from the service."""
+    """Store the OAuth `state` for a redirect to the service, and extend the link to last as long as that state."""
     link = require(db, link_id, user)
     link.expires_at = max(link.expires_at, clock.now() + redirect_state.LIFETIME)
     return redirect_state.begin(
@@ -92,33 +98,48 @@ def set_out(
     )
 
 
-def spend(db: Session, link_id: str, user: User) -> ConnectionLink:
-    """Of any concurrent callers, exactly one returns."""
+def consume(db: Session, link_id: str, user: User) -> ConnectionLink:
+    """Delete the link and return it. Of any concurrent callers, all but one are refused."""
     link = require(db, link_id, db.get_one(User, user.id))
     if db.scalar(delete(ConnectionLink).where(ConnectionLink.id == link.id).returning(ConnectionLink.id)) is None:
-        raise _gone()
+        raise _unknown_link()
     return link
 
 
-def scopes_to_ask(link: ConnectionLink, held: Connection | None) -> list[str]:
-    """The new credential replaces the old, and so must do all that it did."""
-    return list(dict.fromkeys([*link.service.scopes, *(held.scopes if held else ()), *link.scopes]))
+def scopes_to_request(link: ConnectionLink, existing: Connection | None) -> list[str]:
+    """Return the scopes to request from the service.
+
+    They include the existing connection's scopes, because the new credential will replace the old one.
+    """
+    existing_scopes = existing.scopes if existing else []
+    return list(dict.fromkeys([*link.service.scopes, *existing_scopes, *link.scopes]))
 
 
 def complete(
     db: Session, keys: Keys, link_id: str, user: User, credential: Credential | None, scopes: Sequence[str] = ()
 ) -> ConnectionLink:
-    """With no credential, the resource is approved for the one that the user has."""
-    connection = vault.find(db, user, require(db, link_id, user).service)
-    link = spend(db, link_id, user)
+    """Consume the link, store the credential, and allow the link's resource to use the connection.
+
+    If `credential` is None, the user's existing connection is used, and it must cover the link's scopes.
+    """
+    service = require(db, link_id, user).service
+    connection = vault.find(db, user, service)
+    link = consume(db, link_id, user)
     if credential:
         connection = connection or Connection(user_id=user.id, service_id=link.service_id, resource_ids=[])
         connection.scopes = list(scopes)
         vault.store(keys, connection, credential)
         db.add(connection)
     elif connection is None or not vault.covers(connection, link.scopes):
-        raise _gone()
+        raise _unknown_link()
     connection.resource_ids = sorted({*connection.resource_ids, link.resource_id})
-    facts = {"resource": link.resource.url, "client": link.client_id, "scopes": connection.scopes}
-    events.audit(db, events.actor(user), "connection.add", link.service.name, **facts)
+    events.audit(
+        db,
+        events.actor(user),
+        "connection.add",
+        link.service.name,
+        resource=link.resource.url,
+        client=link.client_id,
+        scopes=connection.scopes,
+    )
     return link

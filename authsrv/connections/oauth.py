@@ -10,25 +10,34 @@ from authsrv.connections.vault import Credential
 from authsrv.core.db.models import Service
 from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
+from authsrv.core.outbound.fetch import Answer
 from authsrv.core.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
 from authsrv.core.redirect_state import Ticket
 from authsrv.protocol import jsontext, redirects, urls
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 
-# The standard's word for a grant that has ended, then GitHub's, Microsoft's and Slack's.
-_ENDED = ("invalid_grant", "bad_refresh_token", "interaction_required", "invalid_refresh_token", "token_revoked")
+# The errors by which a service says that a refresh token will never work again.
+_GRANT_ENDED_ERRORS = (
+    "invalid_grant",  # RFC 6749 §5.2
+    "bad_refresh_token",  # GitHub
+    "interaction_required",  # Microsoft
+    "invalid_refresh_token",  # Slack
+    "token_revoked",  # Slack
+)
 
 
 @dataclass(frozen=True)
-class _Server:
-    site: RemoteServer
-    us: Registration
+class _AuthorizationServer:
+    """What we need to talk to one service's authorization server."""
+
+    remote: RemoteServer
+    registration: Registration
     metadata: dict[str, Any]
 
 
 def redirect_uri(issuer: str, name: str) -> str:
-    """One for each service, so that no service's answer can pass for another's (RFC 9700 §4.4.2.2)."""
+    """Return the service's redirect URI. Each has its own, to prevent mix-up attacks (RFC 9700 §4.4.2.2)."""
     return f"{issuer}/services/{name}/callback"
 
 
@@ -37,107 +46,146 @@ def site_of(service: Service) -> RemoteServer:
 
 
 def secret_place(service: Service) -> str:
+    """Return the context that binds an encrypted client secret to its service."""
     return f"service {service.id}"
 
 
-async def _discover(instance: Instance, site: RemoteServer, issuer: str) -> dict[str, Any]:
-    needed, parsed = ("authorization_endpoint", "token_endpoint"), urls.parse(issuer)
+async def _discover(instance: Instance, remote: RemoteServer, issuer: str) -> dict[str, Any]:
+    """Fetch the issuer's OpenID Connect metadata, or its RFC 8414 metadata if the first is missing or unusable."""
+    required = ("authorization_endpoint", "token_endpoint")
+    issuer_url = urls.parse(issuer)
     try:
-        return await instance.oauth_client.metadata(site, issuer, *needed)
+        return await instance.oauth_client.metadata(remote, issuer, *required)
     except Refusal as refusal:
-        if refusal.status == 503:
+        if refusal.status == 503:  # The server is unreachable, so another path would not help.
             raise
-    url = parsed.origin + urls.well_known(parsed, "oauth-authorization-server")
-    return await instance.oauth_client.metadata(site, issuer, *needed, url=url)
+    url = issuer_url.origin + urls.well_known(issuer_url, "oauth-authorization-server")
+    return await instance.oauth_client.metadata(remote, issuer, *required, url=url)
 
 
-async def _server(instance: Instance, service: Service) -> _Server:
-    site, stored = site_of(service), service.secret_encrypted
-    metadata = {} if service.token_url else await _discover(instance, site, service.issuer)
-    given = {
+async def _authorization_server(instance: Instance, service: Service) -> _AuthorizationServer:
+    """Describe the service's authorization server. Configured endpoints take precedence over discovered ones."""
+    remote = site_of(service)
+    discovered = {} if service.token_url else await _discover(instance, remote, service.issuer)
+    endpoints = {
         "authorization_endpoint": service.authorize_url,
         "token_endpoint": service.token_url,
         "revocation_endpoint": service.revoke_url,
     }
-    us = Registration.at(
-        metadata, service.client_id, stored and instance.keys.decrypt(stored, secret_place(service)).decode()
-    )
+    configured = {name: url for name, url in endpoints.items() if url}
+
+    client_secret = None
+    if service.secret_encrypted:
+        client_secret = instance.keys.decrypt(service.secret_encrypted, secret_place(service)).decode()
+    registration = Registration.at(discovered, service.client_id, client_secret)
     if service.secret_in_body or service.preset != "oauth":
-        us = replace(us, by_basic=False, in_json=PRESETS[service.preset].takes_json)
-    return _Server(site, us, metadata | {name: url for name, url in given.items() if url})
+        registration = replace(registration, by_basic=False, in_json=PRESETS[service.preset].takes_json)
+    return _AuthorizationServer(remote, registration, discovered | configured)
 
 
 async def authorization_url(instance: Instance, service: Service, ticket: Ticket, scopes: Sequence[str]) -> str:
-    server, preset = await _server(instance, service), PRESETS[service.preset]
-    url, scope = (
-        server.metadata["authorization_endpoint"],
-        preset.separator.join(dict.fromkeys([*scopes, *preset.always])),
-    )
-    params = {"response_type": "code", "client_id": service.client_id, "state": ticket.state} | ticket.pkce
-    params |= {"redirect_uri": redirect_uri(instance.settings.issuer, service.name)} | (
-        {"scope": scope} if scope else {}
-    )
-    if "offline_access" in scopes and "prompt=" not in url:  # OpenID Connect Core §11
+    """Return the URL at the service where the user approves the connection."""
+    server = await _authorization_server(instance, service)
+    endpoint = server.metadata["authorization_endpoint"]
+    params = {
+        "response_type": "code",
+        "client_id": service.client_id,
+        "state": ticket.state,
+        **ticket.pkce,
+        "redirect_uri": redirect_uri(instance.settings.issuer, service.name),
+    }
+    preset = PRESETS[service.preset]
+    unique_scopes = dict.fromkeys([*scopes, *preset.refresh_scopes])
+    if scope := preset.scope_separator.join(unique_scopes):
+        params["scope"] = scope
+    # OpenID Connect Core §11: a request for offline access must prompt for consent.
+    if "offline_access" in scopes and "prompt=" not in endpoint:
         params["prompt"] = "consent"
-    return redirects.with_params(url, params)
+    return redirects.with_params(endpoint, params)
 
 
-async def _get(instance: Instance, server: _Server, **form: str) -> Credential:
-    reply = await instance.oauth_client.token(server.site, server.metadata["token_endpoint"], server.us, **form)
-    lasts, refresh_token = str(reply.get("expires_in")).partition(".")[0], reply.get("refresh_token")
-    return Credential(
-        oauth_client.access_token(server.site, reply),
-        refresh_token if isinstance(refresh_token, str) and refresh_token else form.get("refresh_token", ""),
-        int(lasts) or None if lasts.isascii() and lasts.isdigit() and len(lasts) < 12 else None,
-    )
+async def _request_token(instance: Instance, server: _AuthorizationServer, **form: str) -> Credential:
+    endpoint = server.metadata["token_endpoint"]
+    reply = await instance.oauth_client.token(server.remote, endpoint, server.registration, **form)
+    access_token = oauth_client.access_token(server.remote, reply)
+    refresh_token = reply.get("refresh_token")
+    if not isinstance(refresh_token, str) or not refresh_token:
+        # RFC 6749 §6: if the service issues no new refresh token, the one that we sent stays in use.
+        refresh_token = form.get("refresh_token", "")
+    return Credential(access_token, refresh_token, _parse_expires_in(reply.get("expires_in")))
 
 
-async def redeem(instance: Instance, service: Service, ticket: Ticket, returned: Params) -> Credential:
-    server, named = await _server(instance, service), returned.get("iss")
-    promised = server.metadata.get("authorization_response_iss_parameter_supported") is True
-    if service.issuer and named != service.issuer and (named or promised):  # RFC 9207 §2.4
-        raise server.site.wrong("its answer names another issuer", sent=named or "", expected=service.issuer)
-    if not returned.get("code"):
+def _parse_expires_in(value: object) -> int | None:
+    """Return the whole seconds in a number or a numeric string. Return None for zero and for anything else."""
+    digits = str(value).partition(".")[0]
+    if not digits.isascii() or not digits.isdigit() or len(digits) >= 12:
+        return None
+    return int(digits) or None
+
+
+async def redeem(instance: Instance, service: Service, ticket: Ticket, callback: Params) -> Credential:
+    """Check the parameters that the service sent to our redirect URI, and exchange the code for a credential."""
+    server = await _authorization_server(instance, service)
+    # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
+    iss = callback.get("iss")
+    iss_required = server.metadata.get("authorization_response_iss_parameter_supported") is True
+    if service.issuer and iss != service.issuer and (iss or iss_required):
+        raise server.remote.wrong("its answer names another issuer", sent=iss or "", expected=service.issuer)
+    if not callback.get("code"):
         raise Refusal(
             "access_denied",
             f"{service.label} did not connect your account. Open the link again to retry, or ask your admin.",
             reason="service refused",
             remedy="Unless the user cancelled, check the scopes, and that they may use the app there.",
-            detail=f"{returned.get('error')}: {returned.get('error_description') or ''}",
+            detail=f"{callback.get('error')}: {callback.get('error_description') or ''}",
             status=403,
         )
-    form = {"code": returned.require("code"), "redirect_uri": redirect_uri(instance.settings.issuer, service.name)}
-    return await _get(instance, server, grant_type="authorization_code", code_verifier=ticket.verifier, **form)
+    return await _request_token(
+        instance,
+        server,
+        grant_type="authorization_code",
+        code_verifier=ticket.verifier,
+        code=callback.require("code"),
+        redirect_uri=redirect_uri(instance.settings.issuer, service.name),
+    )
 
 
 async def refresh(instance: Instance, service: Service, old: Credential) -> Credential | None:
-    """Nothing if the service says that the connection has ended. Any other failure is raised."""
-    server = await _server(instance, service)
+    """Return a new credential, or None if the service says that the grant has ended. Raise any other failure."""
+    server = await _authorization_server(instance, service)
     try:
-        return await _get(instance, server, grant_type="refresh_token", refresh_token=old.refresh_token)
+        return await _request_token(instance, server, grant_type="refresh_token", refresh_token=old.refresh_token)
     except TokenRefusal as refusal:
-        if refusal.upstream_error in _ENDED:
+        if refusal.upstream_error in _GRANT_ENDED_ERRORS:
             return None
         raise
 
 
 async def revoke(instance: Instance, service: Service, credential: Credential) -> bool:
-    """True only if the service says that it did."""
+    """Ask the service to revoke the credential (RFC 7009). Return True only if the service confirms it."""
     if service.api_key:
         return False
     try:
-        server = await _server(instance, service)
-        url, us = server.metadata.get("revocation_endpoint"), server.us
+        server = await _authorization_server(instance, service)
+        url = server.metadata.get("revocation_endpoint")
         if not isinstance(url, str):
             return False
         if service.preset == "github":
-            headers = replace(us, by_basic=True).sign({})[0] | {"content-type": "application/json"}
-            url, body = url.replace("{client_id}", quote(us.client_id, safe="")), {"access_token": credential.value}
-            answer = await instance.oauth_client.ask(server.site, url, headers, jsontext.dumps(body), "DELETE")
+            answer = await _revoke_at_github(instance, server, url, credential)
         else:
-            answer = await instance.oauth_client.ask(
-                server.site, url, *us.sign({"token": credential.refresh_token or credential.value})
-            )
+            headers, body = server.registration.sign({"token": credential.refresh_token or credential.value})
+            answer = await instance.oauth_client.ask(server.remote, url, headers, body)
     except Refusal:
         return False
     return answer.status in (200, 204) and b'"error"' not in answer.body  # Slack refuses with status 200.
+
+
+async def _revoke_at_github(
+    instance: Instance, server: _AuthorizationServer, url_template: str, credential: Credential
+) -> Answer:
+    """Revoke through GitHub's own API, which takes a DELETE with Basic authentication and a JSON body."""
+    url = url_template.replace("{client_id}", quote(server.registration.client_id, safe=""))
+    headers, _ = replace(server.registration, by_basic=True).sign({})
+    headers["content-type"] = "application/json"
+    body = jsontext.dumps({"access_token": credential.value})
+    return await instance.oauth_client.ask(server.remote, url, headers, body, "DELETE")

@@ -1,4 +1,4 @@
-"""Well-known services. All of them take the client's secret in the body."""
+"""Endpoints and quirks of well-known services. All of them take the client secret in the request body."""
 
 from dataclasses import dataclass
 
@@ -9,42 +9,48 @@ class Preset:
     authorize_url: str = ""
     token_url: str = ""
     revoke_url: str = ""
-    always: tuple[str, ...] = ()
-    """The scopes without which it gives no refresh token."""
-    separator: str = " "
+    refresh_scopes: tuple[str, ...] = ()
+    """Scopes that we add to every request, because the service issues no refresh token without them."""
+    scope_separator: str = " "
     takes_json: bool = False
+    """Whether the token endpoint takes JSON instead of a form."""
 
 
 _MICROSOFT = "https://login.microsoftonline.com/{tenant}/oauth2/v2.0"
 PRESETS = {
     "oauth": Preset(),
     "github": Preset(
-        "GitHub",
-        "https://github.com/login/oauth/authorize",
-        "https://github.com/login/oauth/access_token",
-        "https://api.github.com/applications/{client_id}/token",
+        label="GitHub",
+        authorize_url="https://github.com/login/oauth/authorize",
+        token_url="https://github.com/login/oauth/access_token",
+        revoke_url="https://api.github.com/applications/{client_id}/token",
     ),
     # Google gives a refresh token only for offline access, and only when it shows its consent page.
     "google": Preset(
-        "Google",
-        "https://accounts.google.com/o/oauth2/v2/auth?access_type=offline&prompt=consent",
-        "https://oauth2.googleapis.com/token",
-        "https://oauth2.googleapis.com/revoke",
+        label="Google",
+        authorize_url="https://accounts.google.com/o/oauth2/v2/auth?access_type=offline&prompt=consent",
+        token_url="https://oauth2.googleapis.com/token",
+        revoke_url="https://oauth2.googleapis.com/revoke",
     ),
-    "microsoft": Preset("Microsoft", f"{_MICROSOFT}/authorize", f"{_MICROSOFT}/token", always=("offline_access",)),
-    # These give the user's own token. The usual pair would give a bot's.
+    "microsoft": Preset(
+        label="Microsoft",
+        authorize_url=f"{_MICROSOFT}/authorize",
+        token_url=f"{_MICROSOFT}/token",
+        refresh_scopes=("offline_access",),
+    ),
+    # These endpoints issue the user's own token. Slack's usual OAuth endpoints would issue a bot's token.
     "slack": Preset(
-        "Slack",
-        "https://slack.com/oauth/v2_user/authorize",
-        "https://slack.com/api/oauth.v2.user.access",
-        "https://slack.com/api/auth.revoke",
-        separator=",",
+        label="Slack",
+        authorize_url="https://slack.com/oauth/v2_user/authorize",
+        token_url="https://slack.com/api/oauth.v2.user.access",
+        revoke_url="https://slack.com/api/auth.revoke",
+        scope_separator=",",
     ),
     "atlassian": Preset(
-        "Atlassian",
-        "https://auth.atlassian.com/authorize?audience=api.atlassian.com&prompt=consent",
-        "https://auth.atlassian.com/oauth/token",
-        always=("offline_access",),
+        label="Atlassian",
+        authorize_url="https://auth.atlassian.com/authorize?audience=api.atlassian.com&prompt=consent",
+        token_url="https://auth.atlassian.com/oauth/token",
+        refresh_scopes=("offline_access",),
         takes_json=True,
     ),
 }

@@ -1,4 +1,4 @@
-"""Where credentials are kept. Each is encrypted, and bound to its user and service."""
+"""Storing users' credentials for services. Each is encrypted, and bound to its user and service."""
 
 import json
 from collections.abc import Sequence
@@ -13,47 +13,57 @@ from authsrv.core.db.models import Connection, Service, User
 from authsrv.core.keys import Keys
 
 REFRESH_AHEAD = 120
-REFRESH_BLINDLY = 900
+"""A token is due for refresh this many seconds before it expires, or halfway through its life if that is later."""
+REFRESH_WITHOUT_EXPIRY = 900
+"""A token is due for refresh after this many seconds if the service did not say when it expires."""
 
 
 @dataclass(frozen=True)
 class Credential:
+    """An API key, or an access token with its refresh token and lifetime."""
+
     value: str = field(repr=False)
     refresh_token: str = field(default="", repr=False)
-    lasts: float | None = None
+    expires_in: float | None = None
 
 
 def find(db: Session, user: User, service: Service) -> Connection | None:
-    """Locked. If there is none, nobody else makes one until the caller commits."""
+    """Return the user's connection to the service, locked. If there is none, nobody can add one until we commit."""
     take_turns(db, "connections", user.id)
-    theirs = select(Connection).where(Connection.user_id == user.id, Connection.service_id == service.id)
-    return db.scalar(theirs.with_for_update())
+    query = select(Connection).where(Connection.user_id == user.id, Connection.service_id == service.id)
+    return db.scalar(query.with_for_update())
 
 
 def of(db: Session, user: User) -> Sequence[Connection]:
-    theirs = select(Connection).where(Connection.user_id == user.id).options(joinedload(Connection.service))
-    return db.scalars(theirs.order_by(Connection.created_at)).all()
+    query = select(Connection).where(Connection.user_id == user.id).options(joinedload(Connection.service))
+    return db.scalars(query.order_by(Connection.created_at)).all()
 
 
-def _place(connection: Connection) -> str:
+def _encryption_context(connection: Connection) -> str:
+    """Bind the ciphertext to its row, so that it cannot be decrypted for another user or service."""
     return f"connection {connection.user_id} {connection.service_id}"
 
 
 def store(keys: Keys, connection: Connection, credential: Credential) -> None:
-    plain, lasts = json.dumps([credential.value, credential.refresh_token]).encode(), credential.lasts
-    connection.credential_encrypted = keys.encrypt(plain, _place(connection))
-    connection.good_until = connection.refresh_at = None
-    connection.refreshing_until = connection.failed_at = 0
-    if lasts is not None:
-        connection.good_until = clock.now() + lasts
+    """Encrypt the credential into the connection, and set when it expires and when to refresh it."""
+    plaintext = json.dumps([credential.value, credential.refresh_token]).encode()
+    connection.credential_encrypted = keys.encrypt(plaintext, _encryption_context(connection))
+    connection.good_until = None
+    connection.refresh_at = None
+    connection.refreshing_until = 0
+    connection.failed_at = 0
+    if credential.expires_in is not None:
+        connection.good_until = clock.now() + credential.expires_in
         if credential.refresh_token:
-            connection.refresh_at = connection.good_until - min(REFRESH_AHEAD, lasts / 2)
-    elif credential.refresh_token:  # It does expire, and the service has not said when.
-        connection.refresh_at = clock.now() + REFRESH_BLINDLY
+            connection.refresh_at = connection.good_until - min(REFRESH_AHEAD, credential.expires_in / 2)
+    elif credential.refresh_token:  # A refresh token implies that the access token expires at some time.
+        connection.refresh_at = clock.now() + REFRESH_WITHOUT_EXPIRY
 
 
 def read(keys: Keys, connection: Connection) -> Credential:
-    return Credential(*json.loads(keys.decrypt(connection.credential_encrypted, _place(connection))))
+    plaintext = keys.decrypt(connection.credential_encrypted, _encryption_context(connection))
+    value, refresh_token = json.loads(plaintext)
+    return Credential(value, refresh_token)
 
 
 def has_expired(connection: Connection) -> bool:
@@ -61,7 +71,7 @@ def has_expired(connection: Connection) -> bool:
 
 
 def covers(connection: Connection | None, scopes: Sequence[str]) -> bool:
-    """It would serve without a visit to the service."""
+    """Return True if the connection can serve these scopes without the user authorizing at the service again."""
     if connection is None or (has_expired(connection) and connection.refresh_at is None):
         return False
     return connection.service.api_key or set(scopes) <= set(connection.scopes)

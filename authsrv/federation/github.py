@@ -1,4 +1,4 @@
-"""Signing in at GitHub, which is plain OAuth: its API says who the user is."""
+"""Signing in with GitHub. It has no OpenID Connect, so we use plain OAuth and ask its API who the user is."""
 
 from typing import Any
 
@@ -8,14 +8,17 @@ from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.redirect_state import Ticket
 from authsrv.federation import profile
-from authsrv.federation.profile import Profile, site
+from authsrv.federation.profile import Profile, remote_server
 from authsrv.protocol import redirects
 from authsrv.protocol.params import Params
 
-_PER_PAGE, _MAX_PAGES = 100, 20
+_PER_PAGE = 100
+_MAX_PAGES = 20
 
 
-async def authorization_url(instance: Instance, provider: Provider, ticket: Ticket, *, again: bool, hint: str) -> str:
+async def authorization_url(
+    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+) -> str:
     params = {
         "client_id": provider.client_id,
         "redirect_uri": profile.redirect_uri(instance.settings.issuer, provider.name),
@@ -23,48 +26,74 @@ async def authorization_url(instance: Instance, provider: Provider, ticket: Tick
         "state": ticket.state,
         "allow_signup": "false",
     }
-    params |= ({"prompt": "select_account"} if again else {}) | ({"login": hint} if hint else {})
+    if reauthenticate:
+        params["prompt"] = "select_account"
+    if login_hint:
+        params["login"] = login_hint
     return redirects.with_params(f"{provider.issuer}/login/oauth/authorize", params | ticket.pkce)
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, returned: Params) -> Profile:
-    there = site(provider)
+async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+    """Exchange the code for an access token, and read the user's profile from GitHub's API."""
+    remote = remote_server(provider)
     reply = await instance.oauth_client.token(
-        there,
+        remote,
         f"{provider.issuer}/login/oauth/access_token",
         oauth_client.Registration(provider.client_id, profile.client_secret(instance, provider), by_basic=False),
-        code=returned.require("code"),
+        code=callback.require("code"),
         redirect_uri=profile.redirect_uri(instance.settings.issuer, provider.name),
         code_verifier=ticket.verifier,
     )
-    token = oauth_client.access_token(there, reply)
-
-    async def listed(path: str) -> list[Any]:
-        items: list[Any] = []
-        for page in range(1, _MAX_PAGES + 1):
-            url = f"{provider.api_url}{path}?per_page={_PER_PAGE}&page={page}"
-            items += await instance.oauth_client.json(there, url, list, token=token)
-            if len(items) < page * _PER_PAGE:
-                break
-        return items
-
-    user = await instance.oauth_client.json(there, f"{provider.api_url}/user", token=token)
+    token = oauth_client.access_token(remote, reply)
+    user = await instance.oauth_client.json(remote, f"{provider.api_url}/user", token=token)
     try:
-        # The address on the profile is absent when it is private, and does not say whether it is verified.
-        verified = [one for one in await listed("/user/emails") if one["verified"] is True]
-        emails = [one["email"] for one in sorted(verified, key=lambda one: not one["primary"])]
+        emails = await _verified_emails(instance, provider, token)
         domains = [profile.domain_of(email) for email in emails]
-        groups = [one["login"] for one in await listed("/user/orgs")]
-        groups += [f"{one['organization']['login']}/{one['slug']}" for one in await listed("/user/teams")]
-        at_work = [email for email in emails if profile.domain_of(email) in provider.join_domains]
+        groups = await _organizations_and_teams(instance, provider, token)
         return Profile(
-            subject=f"{user['id']:d}",  # A login can be given up, and taken by someone else.
+            subject=f"{user['id']:d}",  # Not the login, which can be given up and taken by someone else.
             username=str(user["login"]),
-            email=next(iter(at_work + emails), None),
+            email=_preferred_email(provider, emails),
             domains=list(dict.fromkeys(domains)),
             groups=[profile.group_name("github", name) for name in groups],
             signed_in_at=clock.now(),
             claims={"id": user["id"], "login": user["login"], "verified_emails": emails, "groups": groups},
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise there.wrong(f"its API's answer has an unknown shape: {error!r}") from None
+        raise remote.wrong(f"its API's answer has an unknown shape: {error!r}") from None
+
+
+async def _verified_emails(instance: Instance, provider: Provider, token: str) -> list[str]:
+    """Return the user's verified addresses, with the primary one first."""
+    # The address in /user is absent when it is private, and does not say whether it is verified.
+    entries = await _fetch_all_pages(instance, provider, token, "/user/emails")
+    verified = [entry for entry in entries if entry["verified"] is True]
+    verified.sort(key=lambda entry: not entry["primary"])
+    return [entry["email"] for entry in verified]
+
+
+def _preferred_email(provider: Provider, emails: list[str]) -> str | None:
+    """Choose the first address at a domain that may join, or else the first of all."""
+    for email in emails:
+        if profile.domain_of(email) in provider.join_domains:
+            return email
+    return emails[0] if emails else None
+
+
+async def _organizations_and_teams(instance: Instance, provider: Provider, token: str) -> list[str]:
+    """Return the user's groups: each organization's login, and each team as "organization/team"."""
+    organizations = await _fetch_all_pages(instance, provider, token, "/user/orgs")
+    groups = [organization["login"] for organization in organizations]
+    teams = await _fetch_all_pages(instance, provider, token, "/user/teams")
+    groups += [f"{team['organization']['login']}/{team['slug']}" for team in teams]
+    return groups
+
+
+async def _fetch_all_pages(instance: Instance, provider: Provider, token: str, path: str) -> list[Any]:
+    items: list[Any] = []
+    for page in range(1, _MAX_PAGES + 1):
+        url = f"{provider.api_url}{path}?per_page={_PER_PAGE}&page={page}"
+        items += await instance.oauth_client.json(remote_server(provider), url, list, token=token)
+        if len(items) < page * _PER_PAGE:
+            break
+    return items

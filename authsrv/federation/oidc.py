@@ -11,7 +11,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.redirect_state import Ticket
 from authsrv.federation import profile
-from authsrv.federation.profile import Profile, site
+from authsrv.federation.profile import Profile, remote_server
 from authsrv.protocol import jwt, redirects
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params
@@ -20,12 +20,14 @@ MAX_TOKEN = 32 * 1024  # Entra's 200 groups alone take 10 KiB.
 _LOGOUT_EVENT = "http://schemas.openid.net/event/backchannel-logout"
 
 
-async def metadata(instance: Instance, provider: Provider) -> dict[str, Any]:
-    needed = ("authorization_endpoint", "token_endpoint", "jwks_uri")
-    return await instance.oauth_client.metadata(site(provider), provider.issuer, *needed)
+async def _discover(instance: Instance, provider: Provider) -> dict[str, Any]:
+    required = ("authorization_endpoint", "token_endpoint", "jwks_uri")
+    return await instance.oauth_client.metadata(remote_server(provider), provider.issuer, *required)
 
 
-async def authorization_url(instance: Instance, provider: Provider, ticket: Ticket, *, again: bool, hint: str) -> str:
+async def authorization_url(
+    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+) -> str:
     params = {
         "response_type": "code",
         "client_id": provider.client_id,
@@ -34,116 +36,187 @@ async def authorization_url(instance: Instance, provider: Provider, ticket: Tick
         "state": ticket.state,
         "nonce": ticket.nonce,
     }
-    if provider.preset != "google":  # This also obliges the provider to say when the user signed in.
+    if provider.preset != "google":
+        # OpenID Connect Core §3.1.2.1: `max_age` also obliges the provider to return `auth_time`.
         params["max_age"] = str(provider.max_age)
-    if hint:
-        params["login_hint"] = hint
-    if again:  # Google cannot be made to ask for the password again.
-        params |= {"prompt": "select_account"} if provider.preset == "google" else {"prompt": "login", "max_age": "0"}
-    return redirects.with_params((await metadata(instance, provider))["authorization_endpoint"], params | ticket.pkce)
+    if login_hint:
+        params["login_hint"] = login_hint
+    if reauthenticate and provider.preset == "google":
+        params["prompt"] = "select_account"  # Google cannot be made to ask for the password again.
+    elif reauthenticate:
+        params["prompt"] = "login"
+        params["max_age"] = "0"
+    metadata = await _discover(instance, provider)
+    return redirects.with_params(metadata["authorization_endpoint"], params | ticket.pkce)
 
 
 async def verify(instance: Instance, provider: Provider, token: jwt.Unverified) -> jwt.Claims:
-    """Any token of the provider's, as far as its signature, issuer and times. Raises InputError."""
-    keys = await instance.oauth_client.keys(site(provider), (await metadata(instance, provider))["jwks_uri"], token)
+    """Check the signature, issuer and times of any JWT from this provider, or raise InputError.
+
+    The audience and the kind of token are not checked here. The caller must check them.
+    """
+    metadata = await _discover(instance, provider)
+    keys = await instance.oauth_client.keys(remote_server(provider), metadata["jwks_uri"], token)
     claims = jwt.verify(token, keys)
-    # Google documents both spellings.
-    spellings = [provider.issuer, *([provider.issuer.partition("://")[2]] if provider.preset == "google" else [])]
-    if claims.get("iss") not in spellings:
+    accepted_issuers = [provider.issuer]
+    if provider.preset == "google":  # Google documents its issuer both with and without the scheme.
+        accepted_issuers.append(provider.issuer.partition("://")[2])
+    if claims.get("iss") not in accepted_issuers:
         raise InputError("its iss claim names another issuer")
     jwt.check_times(claims, clock.now())
     return claims
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, returned: Params) -> Profile:
-    there, known = site(provider), await metadata(instance, provider)
-    # RFC 9207 §2.4
-    named = returned.get("iss")
-    if named != provider.issuer and (named or known.get("authorization_response_iss_parameter_supported") is True):
-        raise there.wrong(
-            "the answer does not name the issuer that the user was sent to", "", named or "", provider.issuer
+async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+    """Exchange the code for an ID token, verify it, and return what the provider says about the user."""
+    remote = remote_server(provider)
+    metadata = await _discover(instance, provider)
+    # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
+    iss = callback.get("iss")
+    iss_required = metadata.get("authorization_response_iss_parameter_supported") is True
+    if iss != provider.issuer and (iss or iss_required):
+        raise remote.wrong(
+            "the answer does not name the issuer that the user was sent to", sent=iss or "", expected=provider.issuer
         )
     reply = await instance.oauth_client.token(
-        there,
-        known["token_endpoint"],
-        oauth_client.Registration.at(known, provider.client_id, profile.client_secret(instance, provider)),
+        remote,
+        metadata["token_endpoint"],
+        oauth_client.Registration.at(metadata, provider.client_id, profile.client_secret(instance, provider)),
         grant_type="authorization_code",
-        code=returned.require("code"),
+        code=callback.require("code"),
         redirect_uri=profile.redirect_uri(instance.settings.issuer, provider.name),
         code_verifier=ticket.verifier,
     )
+    id_claims = await _verify_id_token(instance, provider, ticket, str(reply.get("id_token")))
+    access_token = oauth_client.access_token(remote, reply)
+    if provider.preset == "entra":
+        extra_claims = await _fetch_entra_groups(instance, provider, id_claims, access_token)
+    else:
+        extra_claims = await _fetch_userinfo(instance, provider, metadata, id_claims, access_token)
+    return describe(provider, _merge_claims(id_claims, extra_claims))
+
+
+async def _verify_id_token(instance: Instance, provider: Provider, ticket: Ticket, unverified: str) -> jwt.Claims:
+    """Validate an ID token as OpenID Connect Core §3.1.3.7 requires, and return its claims."""
     try:
-        token = jwt.parse(str(reply.get("id_token")), MAX_TOKEN)
+        token = jwt.parse(unverified, MAX_TOKEN)
         claims = await verify(instance, provider, token)
         expected = {"client_id": provider.client_id, "nonce": ticket.nonce}
         CodeIDToken(claims, token.header, params=expected).validate(int(clock.now()), jwt.LEEWAY)
         jwt.require_subject(claims)
     except (InputError, JoseError) as error:
-        raise there.wrong(f"its ID token was refused: {error}") from None
-    more = await _more_claims(instance, provider, known, claims, oauth_client.access_token(there, reply))
-    # An address and the word that it is verified must come from the same place.
-    mailed = claims if "email_verified" in claims or "email" not in more else more
-    return describe(provider, more | claims | {name: mailed.get(name) for name in ("email", "email_verified")})
+        raise remote_server(provider).wrong(f"its ID token was refused: {error}") from None
+    return claims
 
 
-async def _more_claims(
-    instance: Instance, provider: Provider, known: dict[str, Any], claims: jwt.Claims, token: str
+async def _fetch_entra_groups(
+    instance: Instance, provider: Provider, id_claims: jwt.Claims, access_token: str
 ) -> jwt.Claims:
-    there = site(provider)
-    if provider.preset == "entra":
-        # Past 200 groups, Entra sends only a mark. The URL that comes with the mark is of a retired API.
-        marks = claims.get("_claim_names")
-        if not claims.get("hasgroups") and not (isinstance(marks, dict) and "groups" in marks):
-            return {}
-        url, body = f"{provider.api_url}/me/getMemberObjects", {"securityEnabledOnly": False}
-        return {"groups": (await instance.oauth_client.json(there, url, token=token, body=body)).get("value")}
-    if provider.preset == "google" or not isinstance(known.get("userinfo_endpoint"), str):
+    """Fetch the `groups` claim from Microsoft Graph if the ID token says that it was left out.
+
+    Past 200 groups, Entra sends only an overage marker. We ignore the URL in the marker, which names a retired API.
+    """
+    omitted_claims = id_claims.get("_claim_names")
+    groups_omitted = id_claims.get("hasgroups") or (isinstance(omitted_claims, dict) and "groups" in omitted_claims)
+    if not groups_omitted:
         return {}
-    # Okta and others leave most claims out of an ID token that comes with an access token.
-    more: jwt.Claims = await instance.oauth_client.json(there, known["userinfo_endpoint"], token=token)
-    if more.get("sub") != claims["sub"]:  # OpenID Connect Core §5.3.2
-        raise there.wrong("its userinfo is about another user than its ID token")
-    return more
+    reply = await instance.oauth_client.json(
+        remote_server(provider),
+        f"{provider.api_url}/me/getMemberObjects",
+        token=access_token,
+        body={"securityEnabledOnly": False},
+    )
+    return {"groups": reply.get("value")}
+
+
+async def _fetch_userinfo(
+    instance: Instance, provider: Provider, metadata: dict[str, Any], id_claims: jwt.Claims, access_token: str
+) -> jwt.Claims:
+    """Fetch the claims that Okta and others leave out of an ID token that comes with an access token."""
+    endpoint = metadata.get("userinfo_endpoint")
+    if provider.preset == "google" or not isinstance(endpoint, str):
+        return {}
+    remote = remote_server(provider)
+    userinfo: jwt.Claims = await instance.oauth_client.json(remote, endpoint, token=access_token)
+    if userinfo.get("sub") != id_claims["sub"]:  # OpenID Connect Core §5.3.2
+        raise remote.wrong("its userinfo is about another user than its ID token")
+    return userinfo
+
+
+def _merge_claims(id_claims: jwt.Claims, extra_claims: jwt.Claims) -> jwt.Claims:
+    """Combine the two sets of claims, preferring the ID token's."""
+    merged = extra_claims | id_claims
+    # Both email claims must come from one source, or `email_verified` could vouch for a different address.
+    email_source = id_claims
+    if "email_verified" not in id_claims and "email" in extra_claims:
+        email_source = extra_claims
+    merged["email"] = email_source.get("email")
+    merged["email_verified"] = email_source.get("email_verified")
+    return merged
 
 
 def describe(provider: Provider, claims: jwt.Claims) -> Profile:
-    def string(name: str) -> str:
-        return value if isinstance(value := claims.get(name), str) else ""
-
-    # Entra has no email_verified, and a tenant's admin can write any address; xms_edov says that it owns the domain.
-    verified = claims.get("xms_edov" if provider.preset == "entra" else "email_verified") is True
-    email = string("email") if verified and "@" in string("email") else None
-    # A private Google account may keep a company's address after its owner leaves. Only `hd` shows that it is managed.
-    domain = email and profile.domain_of(string("hd") if provider.preset == "google" else email)
-    at, now = claims.get("auth_time"), clock.now()
+    """Build a profile from claims that have already been verified."""
+    email = _verified_email(provider, claims)
+    groups = _printable_strings(jwt.lookup(claims, provider.groups_claim))
     return Profile(
         subject=claims["sub"],
-        username=string("preferred_username"),
+        username=_string_claim(claims, "preferred_username"),
         email=email,
-        domains=[domain] if domain else [],
-        groups=[
-            profile.group_name(provider.preset, one) for one in _strings(jwt.lookup(claims, provider.groups_claim))
-        ],
-        signed_in_at=min(now, at) if isinstance(at, int | float) and provider.preset != "google" else now,
-        strong="mfa" in _strings(claims.get("amr")),
-        session_id=string("sid") or None,
+        domains=_verified_domains(provider, claims, email),
+        groups=[profile.group_name(provider.preset, group) for group in groups],
+        signed_in_at=_signed_in_at(provider, claims),
+        strong="mfa" in _printable_strings(claims.get("amr")),
+        session_id=_string_claim(claims, "sid") or None,
         claims={name: value for name, value in claims.items() if value is not None},
     )
 
 
-def _strings(value: object) -> list[str]:
-    return [
-        one for one in (value if isinstance(value, list) else [value]) if isinstance(one, str) and one.isprintable()
-    ]
+def _verified_email(provider: Provider, claims: jwt.Claims) -> str | None:
+    # Entra has no `email_verified`, and a tenant's admin can write any address. Its `xms_edov` claim says that the
+    # tenant owns the address's domain.
+    verified = claims.get("xms_edov" if provider.preset == "entra" else "email_verified") is True
+    email = _string_claim(claims, "email")
+    return email if verified and "@" in email else None
+
+
+def _verified_domains(provider: Provider, claims: jwt.Claims, email: str | None) -> list[str]:
+    if email is None:
+        return []
+    # A private Google account may keep a company's address after its owner leaves. Only `hd` shows that it is managed.
+    domain = profile.domain_of(_string_claim(claims, "hd") if provider.preset == "google" else email)
+    return [domain] if domain else []
+
+
+def _signed_in_at(provider: Provider, claims: jwt.Claims) -> float:
+    auth_time = claims.get("auth_time")
+    # Google cannot be made to ask for the password again, so every return from it counts as a new sign-in.
+    if provider.preset == "google" or not isinstance(auth_time, int | float):
+        return clock.now()
+    return min(clock.now(), auth_time)
+
+
+def _string_claim(claims: jwt.Claims, name: str) -> str:
+    value = claims.get(name)
+    return value if isinstance(value, str) else ""
+
+
+def _printable_strings(claim: object) -> list[str]:
+    """Read a claim that may be one string or a list of them, and drop every other value."""
+    values = claim if isinstance(claim, list) else [claim]
+    return [value for value in values if isinstance(value, str) and value.isprintable()]
 
 
 async def verify_logout(instance: Instance, provider: Provider, unverified: str) -> jwt.Claims:
-    """OpenID Connect Back-Channel Logout §2.6. Raises InputError."""
+    """Validate a logout token (OpenID Connect Back-Channel Logout §2.6) and return its claims, or raise InputError."""
     claims = await verify(instance, provider, jwt.parse(unverified, MAX_TOKEN))
     if provider.client_id not in jwt.audiences(claims):
         raise InputError("its aud claim names another client")
     if not isinstance(claims.get("events"), dict) or _LOGOUT_EVENT not in claims["events"] or "nonce" in claims:
         raise InputError("it is not a logout token")
     jwt.require_strings(claims, "jti")
-    jwt.require_subject(claims) if "sub" in claims else jwt.require_strings(claims, "sid")
+    if "sub" in claims:
+        jwt.require_subject(claims)
+    else:
+        jwt.require_strings(claims, "sid")
     return claims

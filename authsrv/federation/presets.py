@@ -7,23 +7,29 @@ from dataclasses import dataclass
 class Preset:
     label: str = ""
     issuer: str = "{}"
-    """With a place for what an operator may give instead of a URL: a tenant or a host."""
+    """A format string. The tenant or host that an operator may give instead of a URL goes in place of `{}`."""
     scopes: tuple[str, ...] = ("openid", "profile", "email")
     api_url: str = ""
     open_to_all: bool = False
-    """Anyone in the world can have an account there."""
+    """Whether anyone in the world can have an account there."""
 
 
 PRESETS = {
     "oidc": Preset(),
-    "google": Preset("Google", "https://accounts.google.com", open_to_all=True),
+    "google": Preset(label="Google", issuer="https://accounts.google.com", open_to_all=True),
     "entra": Preset(
-        "Microsoft",
-        "https://login.microsoftonline.com/{}/v2.0",
-        ("openid", "profile", "email", "User.Read"),
-        "https://graph.microsoft.com/v1.0",
+        label="Microsoft",
+        issuer="https://login.microsoftonline.com/{}/v2.0",
+        scopes=("openid", "profile", "email", "User.Read"),
+        api_url="https://graph.microsoft.com/v1.0",
     ),
-    "okta": Preset("Okta", "https://{}", ("openid", "profile", "email", "groups")),
-    "keycloak": Preset("Keycloak"),
-    "github": Preset("GitHub", "https://github.com", ("read:org", "user:email"), "https://api.github.com", True),
+    "okta": Preset(label="Okta", issuer="https://{}", scopes=("openid", "profile", "email", "groups")),
+    "keycloak": Preset(label="Keycloak"),
+    "github": Preset(
+        label="GitHub",
+        issuer="https://github.com",
+        scopes=("read:org", "user:email"),
+        api_url="https://api.github.com",
+        open_to_all=True,
+    ),
 }

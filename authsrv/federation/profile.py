@@ -1,4 +1,4 @@
-"""What a provider says of a person, and what our rules make of that."""
+"""What an identity provider says about a person, and what access the provider's rules give them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,15 +13,17 @@ from authsrv.core.outbound.oauth_client import RemoteServer
 class Profile:
     subject: str
     username: str
-    """Unverified: in many providers, users choose it."""
+    """This is not verified: at many providers, users choose it themselves."""
     email: str | None
-    """Only ever a verified one."""
+    """An address that the provider has verified, or None."""
     domains: list[str]
-    """Those at which the provider has verified that the person has an address."""
+    """The domains at which the provider has verified that the person has an address."""
     groups: list[str]
     signed_in_at: float
     strong: bool = False
+    """Whether the provider reported multi-factor authentication."""
     session_id: str | None = None
+    """The provider's `sid`, by which a logout token may name this sign-in."""
     claims: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -30,42 +32,55 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Access:
+    """What a provider's rules give one person."""
+
     may_join: bool
     groups: list[str]
+    """The authsrv groups that the person's groups at the provider map to."""
     admin: bool
 
 
-def judge(provider: Provider, domains: Collection[str], groups: Collection[str]) -> Standing:
-    held = set(groups)
-    return Standing(
-        may_join=provider.join_everyone
-        or not (held.isdisjoint(provider.join_groups) and set(domains).isdisjoint(provider.join_domains)),
-        groups=sorted({ours for theirs, mapped in provider.group_map.items() if theirs in held for ours in mapped}),
-        admin=not held.isdisjoint(provider.admin_groups),
+def judge(provider: Provider, domains: Collection[str], groups: Collection[str]) -> Access:
+    """Apply the provider's rules to a person's verified domains and to their groups at the provider."""
+    in_join_group = any(group in groups for group in provider.join_groups)
+    in_join_domain = any(domain in domains for domain in provider.join_domains)
+    local_groups: set[str] = set()
+    for provider_group, mapped_groups in provider.group_map.items():
+        if provider_group in groups:
+            local_groups.update(mapped_groups)
+    return Access(
+        may_join=provider.join_everyone or in_join_group or in_join_domain,
+        groups=sorted(local_groups),
+        admin=any(group in groups for group in provider.admin_groups),
     )
 
 
 def group_name(preset: str, raw: str) -> str:
-    """Keycloak writes a group as a path. GitHub's names, and Entra's ids, are the same in any case."""
-    name = raw.strip().removeprefix("/") if preset == "keycloak" else raw.strip()
-    return (
-        name.lower() if preset == "github" or (preset == "entra" and len(name) == 36 and name.count("-") == 4) else name
-    )
+    """Normalize the name of a group at a provider, so that it can be compared with the names in rules."""
+    name = raw.strip()
+    if preset == "keycloak":  # Keycloak writes a group as a path.
+        return name.removeprefix("/")
+    if preset == "github":  # GitHub's names are case-insensitive.
+        return name.lower()
+    is_uuid = len(name) == 36 and name.count("-") == 4
+    if preset == "entra" and is_uuid:  # Entra's group ids are case-insensitive.
+        return name.lower()
+    return name
 
 
 def domain_of(email: str) -> str:
-    """Lower case only if it is ASCII: the Kelvin sign would otherwise become a k."""
+    """Return the address's domain. It is put in lower case only if it is ASCII, or the Kelvin sign would become k."""
     domain = email.rpartition("@")[2]
     return domain.lower() if domain.isascii() else domain
 
 
-def site(provider: Provider) -> RemoteServer:
+def remote_server(provider: Provider) -> RemoteServer:
     return RemoteServer(provider.label, "identity provider", provider.allow_private)
 
 
 def redirect_uri(issuer: str, name: str) -> str:
-    """One for each provider, so that none can pass off its answer as another's (RFC 9700 §4.4.2.2)."""
+    """Return the provider's redirect URI. Each has its own, to prevent mix-up attacks (RFC 9700 §4.4.2.2)."""
     return f"{issuer}/providers/{name}/callback"
 
 

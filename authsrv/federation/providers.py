@@ -1,4 +1,4 @@
-"""Identity providers: sending a user there, and learning who came back."""
+"""Finding identity providers, and signing in at one by OpenID Connect or through GitHub."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from authsrv.protocol.errors import NotFoundError, Refusal
 from authsrv.protocol.params import Params
 
 
-def every(db: Session) -> Sequence[Provider]:
+def list_all(db: Session) -> Sequence[Provider]:
     return db.scalars(select(Provider).order_by(Provider.name)).all()
 
 
@@ -24,28 +24,32 @@ def find(db: Session, typed: str) -> Provider | None:
 
 
 def named(db: Session, typed: str) -> Provider:
+    """Return the provider with this name, or raise NotFoundError."""
     provider = find(db, typed)
     if provider is None:
         raise NotFoundError(f"there is no identity provider {text.clean(typed, 60)!r}")
     return provider
 
 
-async def authorization_url(instance: Instance, provider: Provider, ticket: Ticket, *, again: bool, hint: str) -> str:
-    kind = github if provider.preset == "github" else oidc
-    url: str = await kind.authorization_url(instance, provider, ticket, again=again, hint=hint)
-    return url
+async def authorization_url(
+    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+) -> str:
+    """Return the URL where the user signs in. `reauthenticate` asks the provider not to reuse its own session."""
+    build_url = github.authorization_url if provider.preset == "github" else oidc.authorization_url
+    return await build_url(instance, provider, ticket, reauthenticate=reauthenticate, login_hint=login_hint)
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, returned: Params) -> Profile:
-    if error := returned.get("error"):
+async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+    """Return the profile of whoever signed in, given the parameters that the provider sent to our redirect URI."""
+    if error := callback.get("error"):
         raise Refusal(
             "access_denied",
             f"{provider.label} did not sign you in. Try again, or ask your admin.",
             reason="identity provider refused",
             remedy="Unless the user cancelled, check that the app is assigned to them there, and the scopes.",
-            detail=f"{error}: {returned.get('error_description') or ''}",
+            detail=f"{error}: {callback.get('error_description') or ''}",
             status=403,
         )
-    kind = github if provider.preset == "github" else oidc
-    profile: Profile = await kind.identify(instance, provider, ticket, returned)
-    return profile
+    if provider.preset == "github":
+        return await github.identify(instance, provider, ticket, callback)
+    return await oidc.identify(instance, provider, ticket, callback)

@@ -41,48 +41,52 @@ log = logging.getLogger("authsrv.access")
 
 
 class App:
-    """What every request gets: limits, an id, metrics and a place in the timeline."""
+    """Wraps the routes, to give every request a limit on its URL, an id, metrics and a place in the timeline."""
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
         render.prepare(instance.settings)
         self.routes = _routes(instance)
-        # Protocol endpoints explain their own failures, so they need none of FastAPI's layers.
+        # Protocol endpoints handle their own errors, so we call them directly and skip FastAPI's middleware.
         self._endpoints = {
             route.path: route for route in self.routes.routes if type(route) is Route and "{" not in route.path
         }
-        self._ids = (f"{prefix}-{number}" for prefix in [secret.new_id()[:8]] for number in itertools.count())
+        process_prefix = secret.new_id()[:8]
+        self._request_ids = (f"{process_prefix}-{number}" for number in itertools.count())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.routes(scope, receive, send)
-        scope["authsrv"], trail = self.instance, attempts.Trail(self.instance.keys.mac, next(self._ids))
-        status, started_at = 500, clock.ticks()
+        scope["authsrv"] = self.instance
+        trail = attempts.Trail(self.instance.keys.mac, next(self._request_ids))
+        status = 500
+        started_at = clock.ticks()
 
-        def marked(message: Message) -> Awaitable[None]:
+        def send_with_request_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if "status" in message:
-                status, message["headers"] = (
-                    message["status"],
-                    [*message["headers"], (b"x-request-id", trail.request_id.encode())],
-                )
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", trail.request_id.encode())]
             return send(message)
 
-        reset, endpoint = attempts.current.set(trail), self._endpoints.get(scope["path"])
+        context_token = attempts.current.set(trail)
+        endpoint = self._endpoints.get(scope["path"])
         try:
-            if refusal := _beyond_limits(scope):
-                await (await _explain(Request(scope), refusal))(scope, receive, marked)
+            if refusal := _url_refusal(scope):
+                response = await _handle_error(Request(scope), refusal)
+                await response(scope, receive, send_with_request_id)
             elif endpoint:
-                await (await endpoint.endpoint(Request(scope, receive)))(scope, receive, marked)
+                response = await endpoint.endpoint(Request(scope, receive))
+                await response(scope, receive, send_with_request_id)
             else:
-                await self.routes(scope, receive, marked)
+                await self.routes(scope, receive, send_with_request_id)
         finally:
             route = getattr(endpoint or scope.get("route"), "path", "other")
             self._record(trail, scope["method"], route, status, clock.ticks() - started_at)
-            attempts.current.reset(reset)
+            attempts.current.reset(context_token)
 
     def _record(self, trail: attempts.Trail, method: str, route: str, status: int, seconds: float) -> None:
-        metrics.requests(route, status).observe(seconds)
+        metrics.request_seconds(route, status).observe(seconds)
         if trail.steps:
             self.instance.timeline.add(trail)
             if reason := trail.steps[-1].reason:
@@ -92,27 +96,34 @@ class App:
             log.info("%s %s %s", method, route, status, extra={"fields": fields})
 
 
-def _beyond_limits(scope: Scope) -> Refusal | None:
+def _url_refusal(scope: Scope) -> Refusal | None:
+    """Return a refusal if the URL is too long or its path has a NUL character."""
     if len(scope["path"]) + len(scope["query_string"]) > requests.MAX_URL:
         return malformed(f"The URL is longer than {requests.MAX_URL // 1024} KiB.", status=414)
-    return malformed("There is nothing at this address.", status=404) if "\0" in scope["path"] else None
+    if "\0" in scope["path"]:
+        return malformed("There is nothing at this address.", status=404)
+    return None
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    """Turn an exception from a page or the admin API into a response."""
     if isinstance(error, ReturnableRefusal):
         return render.error_page(request, error.refusal, error)
     if isinstance(error, SignInFirstError):
         response = await sign_in.ask_to_sign_in(error.visitor, error.then)
-        response.status_code = 401 if response.status_code == 200 else response.status_code
+        if response.status_code == 200:  # It is the sign-in form, and not a redirect to the second factor.
+            response.status_code = 401
         return response
-    if isinstance(error, factors.DetourError):
+    if isinstance(error, factors.StepUpError):
         return error.response
     if api.PREFIX in request.scope["path"]:
         response = api.refuse(error)
-    elif (refusal := failures.as_refusal(error)).status == 404 and "text/html" not in request.headers.get("accept", ""):
-        response = base.reply(refusal.public(), 404)  # Clients probe for metadata in several places.
     else:
-        response = render.error_page(request, refusal)
+        refusal = failures.as_refusal(error)
+        if refusal.status == 404 and "text/html" not in request.headers.get("accept", ""):
+            response = base.reply(refusal.public(), 404)  # MCP clients try several URLs to find the metadata.
+        else:
+            response = render.error_page(request, refusal)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
@@ -130,16 +141,38 @@ def _routes(instance: Instance) -> FastAPI:
         ],
         lifespan=lambda _: schedule.running(instance),
         openapi_url=None,
-        # The redirect would be built from the Host header.
+        # Starlette would build that redirect from the Host header, which the caller controls.
         redirect_slashes=False,
     )
-    own = (account, personal_tokens, connections)
-    for pages in (consent, device, sign_in, links, factors, providers, *own, assets, changes):
-        app.include_router(pages.router, prefix=path)
+    page_modules = (
+        consent,
+        device,
+        sign_in,
+        links,
+        factors,
+        providers,
+        account,
+        personal_tokens,
+        connections,
+        assets,
+        changes,
+    )
+    for module in page_modules:
+        app.include_router(module.router, prefix=path)
     app.include_router(api.router, prefix=path + api.PREFIX)
     if path:
         app.add_api_route(path, sign_in.home)
-    ours = (Refusal, ReturnableRefusal, SignInFirstError, factors.DetourError, InputError)
-    for kind in (*ours, HTTPException, SQLAlchemyError, Exception):
-        app.add_exception_handler(kind, _explain)
+    # Starlette raises an error again after the handler for `Exception` has run, so expected errors are listed too.
+    expected_errors = (
+        Refusal,
+        ReturnableRefusal,
+        SignInFirstError,
+        factors.StepUpError,
+        InputError,
+        HTTPException,
+        SQLAlchemyError,
+    )
+    for error_class in expected_errors:
+        app.add_exception_handler(error_class, _handle_error)
+    app.add_exception_handler(Exception, _handle_error)
     return app

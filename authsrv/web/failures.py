@@ -1,4 +1,4 @@
-"""Turning whatever went wrong into a refusal that can be explained."""
+"""Turning any exception into a refusal that can be shown and logged."""
 
 import logging
 
@@ -17,9 +17,9 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, InputError):
         return malformed(sentence(error), status=404 if isinstance(error, NotFoundError) else 400)
     if isinstance(error, HTTPException):
-        said = {404: "There is nothing at this address.", 405: "This address does not take that HTTP method."}
-        return malformed(said.get(error.status_code, error.detail), status=error.status_code)
-    # An IntegrityError here is a race lost to another process, which a retry settles.
+        descriptions = {404: "There is nothing at this address.", 405: "This address does not take that HTTP method."}
+        return malformed(descriptions.get(error.status_code, error.detail), status=error.status_code)
+    # An IntegrityError here means that we lost a race with another process, so a retry should work.
     if isinstance(error, OperationalError | InterfaceError | PoolTimeoutError | IntegrityError):
         return Refusal(
             "temporarily_unavailable",
@@ -41,10 +41,16 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 def sentence(error: Exception) -> str:
-    said = str(error)
-    return said[:1].upper() + said[1:] + ("" if said.endswith((".", "?")) else ".")
+    """Return the error's message with a capital letter and a full stop."""
+    message = str(error)
+    if not message.endswith((".", "?")):
+        message += "."
+    return message[0].upper() + message[1:]
 
 
 def headers(refusal: Refusal, reference: str) -> dict[str, str]:
-    retry = {"retry-after": str(refusal.retry_after)} if refusal.retry_after else {}
-    return {"authsrv-reference": reference} | retry
+    """Return the response headers for a refusal. An admin can look `reference` up in the console."""
+    result = {"authsrv-reference": reference}
+    if refusal.retry_after:
+        result["retry-after"] = str(refusal.retry_after)
+    return result

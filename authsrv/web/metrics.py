@@ -7,11 +7,11 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _REGISTRY = prometheus.CollectorRegistry()
-_REQUESTS = prometheus.Histogram(
+_REQUEST_SECONDS = prometheus.Histogram(
     "authsrv_request_seconds",
     "Requests and how long they took.",
     ["route", "status"],
@@ -22,12 +22,14 @@ REFUSALS = prometheus.Counter("authsrv_refusals", "Refusals, by cause.", ["reaso
 
 
 @functools.cache
-def requests(route: str, status: int) -> Any:
-    return _REQUESTS.labels(route, status)
+def request_seconds(route: str, status: int) -> Any:
+    """Return the histogram for one route and status. It is cached to save a lookup on every request."""
+    return _REQUEST_SECONDS.labels(route, status)
 
 
 def render() -> bytes:
-    if SHARED_FOLDER not in os.environ:
+    """Return the metrics in Prometheus's text format, summed over all workers if there are several."""
+    if SHARED_FOLDER_VARIABLE not in os.environ:
         return prometheus.generate_latest(_REGISTRY)
     registry = prometheus.CollectorRegistry()
     MultiProcessCollector(registry)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Reading requests, within limits."""
+"""Reading the parts of a request, with limits on size and time."""
 
 import asyncio
 
@@ -22,15 +22,20 @@ def instance(request: Request) -> Instance:
 
 
 def source(request: Request) -> addresses.Source:
+    """Return the address that the request comes from. X-Forwarded-For counts only if a trusted proxy sent it."""
     settings = instance(request).settings
+    # We serve no TLS, so an https issuer means a proxy, even one that adds no header.
+    proxied = settings.issuer_url.scheme == "https" or _has_proxy_header(request)
     return addresses.source(
         peer=request.client.host if request.client else "",
         forwarded_for=request.headers.getlist("x-forwarded-for"),
-        # We serve no TLS, so an https issuer means a proxy, even one that adds no header.
-        proxied=settings.issuer_url.scheme == "https"
-        or any(name in _PROXY_HEADERS for name, _ in request.scope["headers"]),
+        proxied=proxied,
         trusted=settings.trusted_proxies,
     )
+
+
+def _has_proxy_header(request: Request) -> bool:
+    return any(name in _PROXY_HEADERS for name, _ in request.scope["headers"])
 
 
 def query(request: Request) -> Params:
@@ -45,6 +50,7 @@ def authorization(request: Request) -> str | None:
 
 
 def bearer(request: Request) -> str:
+    """Return the bearer token, or an empty string if there is none."""
     scheme, _, token = (authorization(request) or "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
@@ -54,8 +60,10 @@ def media_type(request: Request) -> str:
 
 
 async def body(request: Request, limit: int = MAX_BODY) -> bytes:
+    """Read the body. Refuse if it is larger than `limit` bytes or takes longer than BODY_DEADLINE seconds."""
     too_large = f"The body is larger than {limit // 1024} KiB."
     declared = request.headers.get("content-length", "")
+    # The number of digits is checked first because int() raises on a very long string.
     if declared.isdecimal() and (len(declared) > 12 or int(declared) > limit):
         raise malformed(too_large, status=413)
     received = bytearray()

@@ -24,12 +24,16 @@ _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
 def reply(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a JSON response. A `bytes` body is taken to be JSON already."""
     content = body if isinstance(body, bytes) else jsontext.dumps(body)
     return Response(content, status, {**_HEADERS, **(headers or {})}, "application/json")
 
 
 def refuse(refusal: Refusal) -> Response:
-    headers = refusal.headers | (failures.headers(refusal, events.report(refusal)) if refusal.reason else {})
+    """Return the OAuth error response for a refusal. If the refusal has a reason, record it for the operator."""
+    headers = dict(refusal.headers)
+    if refusal.reason:
+        headers |= failures.headers(refusal, events.report(refusal))
     if refusal.error in ("invalid_token", "insufficient_scope"):
         headers["www-authenticate"] = f'Bearer error="{refusal.error}"'
     elif refusal.status == 401 and "dpop" in refusal.error:
@@ -40,7 +44,7 @@ def refuse(refusal: Refusal) -> Response:
 
 
 def endpoint(path: str, **handlers: Handler) -> Route:
-    """`handlers` is keyed by HTTP method."""
+    """Build a route that answers CORS preflights and turns errors into JSON. `handlers` is keyed by HTTP method."""
     allowed = ", ".join(handlers)
     preflight = _HEADERS | {
         "access-control-allow-methods": allowed,

@@ -13,7 +13,7 @@ from authsrv.web.endpoints.base import endpoint, reply
 
 
 def routes(base: str) -> list[Route]:
-    """At the root too, so that a probe need not know the issuer's path."""
+    """Serve each endpoint under the issuer's path and at the root, so that a probe need not know that path."""
     handlers = {"healthz": healthz, "readyz": readyz, "metrics": show_metrics}
     return [endpoint(f"{prefix}/{name}", GET=handler) for prefix in {base, ""} for name, handler in handlers.items()]
 
@@ -25,18 +25,21 @@ async def healthz(request: Request) -> Response:
 async def readyz(request: Request) -> Response:
     instance = requests.instance(request)
     await instance.database.read(state.get, root_key.STATE)
-    if instance.uptime.interrupted:  # It can be read, but the last write failed.
+    if instance.uptime.interrupted:  # Reads work, but the last write failed, so try one again.
         await instance.database.write(instance.uptime.beat)
     return reply({"status": "ok"})
 
 
 async def show_metrics(request: Request) -> Response:
     instance = requests.instance(request)
-    if not instance.settings.metrics_public and not await instance.database.read(
-        api_keys.find, requests.bearer(request)
-    ):
-        remedy = "Give the scraper a viewer's API key, or set AUTHSRV_METRICS_PUBLIC on a private network."
-        raise Refusal(
-            "invalid_token", "Send an API key as a bearer token.", reason="no API key", remedy=remedy, status=401
-        )
+    if not instance.settings.metrics_public:
+        api_key = await instance.database.read(api_keys.find, requests.bearer(request))
+        if not api_key:
+            raise Refusal(
+                "invalid_token",
+                "Send an API key as a bearer token.",
+                reason="no API key",
+                remedy="Give the scraper a viewer's API key, or set AUTHSRV_METRICS_PUBLIC on a private network.",
+                status=401,
+            )
     return Response(metrics.render(), media_type=metrics.CONTENT_TYPE)

@@ -1,4 +1,4 @@
-"""A user's own page: connected apps, browser sessions and ways of signing in."""
+"""A user's own page: connected apps, browser sessions and sign-in methods."""
 
 import re
 from collections.abc import Mapping
@@ -9,19 +9,21 @@ from starlette.responses import Response
 
 from authsrv.accounts import passkeys, sessions, sign_in_methods
 from authsrv.connections import vault
+from authsrv.core.db.models import User
 from authsrv.core.records import events
 from authsrv.federation import providers
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.selfservice import account, connections, credentials, personal_tokens
 from authsrv.web import failures
 from authsrv.web.pages import render
-from authsrv.web.pages.factors import may_change_credentials
+from authsrv.web.pages.factors import require_fresh_sign_in
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/account")
 
-_DONE = {
+# The message to show after a change, by the value of the `done` query parameter.
+_DONE_MESSAGES = {
     "revoked": "Access is revoked. To use it again, connect from the app.",
     "ended": "That browser is signed out.",
     "password": "Your password is changed, and your other browsers are signed out.",
@@ -32,78 +34,92 @@ _DONE = {
     "disconnected": "The connection is removed, and revoked at the service.",
     "forgotten": "The connection is removed here. The service has not revoked it, so remove it there too.",
 }
+# Patterns to look for in a User-Agent. Order matters: Edge's also names Chrome, and Chrome's also names Safari.
 _BROWSERS = {"Edg": "Edge", "Firefox": "Firefox", "Chrome": "Chrome", "Safari": "Safari"}
 _SYSTEMS = {"iPhone|iPad": "iOS", "Android": "Android", "Windows": "Windows", "Mac OS": "macOS", "Linux": "Linux"}
 
 
-def _device(user_agent: str) -> str:
-    def first(names: dict[str, str]) -> str | None:
-        return next((name for pattern, name in names.items() if re.search(pattern, user_agent)), None)
+def _describe_device(user_agent: str) -> str:
+    """Return a short description such as "Firefox on Linux"."""
+    browser = _first_match(_BROWSERS, user_agent) or "A browser"
+    system = _first_match(_SYSTEMS, user_agent)
+    return f"{browser} on {system}" if system else browser
 
-    return " on ".join(filter(None, (first(_BROWSERS) or "A browser", first(_SYSTEMS))))
+
+def _first_match(names_by_pattern: dict[str, str], user_agent: str) -> str | None:
+    for pattern, name in names_by_pattern.items():
+        if re.search(pattern, user_agent):
+            return name
+    return None
 
 
-async def _show(
+def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, object]:
+    instance = visitor.instance
+    methods = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
+    sign_in = visitor.session.sign_in if visitor.session else sessions.signed_in_now("")
+    linked_providers = [identity.provider for identity in methods.identities]
+    passkeys_work = passkeys.can_be_used(instance.settings)
+    return {
+        "tokens": personal_tokens.of(db, user),
+        "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
+        "connections": [(connection, connections.users_of(db, connection)) for connection in vault.of(db, user)],
+        "connection_offers": connections.offers(db, user),
+        "ways": methods,
+        "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),
+        "linkable": [provider for provider in providers.list_all(db) if provider not in linked_providers],
+        "passkey": passkeys_work and passkeys.creation_options(db, instance, visitor.browser, user),
+        "apps": account.connected_apps(db, user),
+        "sessions": [(session, _describe_device(session.user_agent)) for session in account.browser_sessions(db, user)],
+    }
+
+
+async def _account_page(
     visitor: Visitor, problem: str | None = None, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    instance, user = visitor.instance, visitor.signed_in
-
-    def gather(db: Session) -> dict[str, object]:
-        had = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
-        how = visitor.session.sign_in if visitor.session else sessions.just_now("")
-        return {
-            "tokens": personal_tokens.of(db, user),
-            "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
-            "connections": [(one, connections.users_of(db, one)) for one in vault.of(db, user)],
-            "connection_offers": connections.offers(db, user),
-            "ways": had,
-            "unlocked": not had.is_too_old(how) and not had.outrank(how),
-            "linkable": [
-                one for one in providers.every(db) if one not in [linked.provider for linked in had.identities]
-            ],
-            "passkey": passkeys.can_be_used(instance.settings)
-            and passkeys.creation_options(db, instance, visitor.browser, user),
-            "apps": account.connected_apps(db, visitor.signed_in),
-            "sessions": [(one, _device(one.user_agent)) for one in account.browser_sessions(db, visitor.signed_in)],
-        }
-
-    values = await visitor.instance.database.read(gather)
-    done = _DONE.get(visitor.request.query_params.get("done", ""))
+    values = await visitor.instance.database.read(_template_values, visitor, visitor.signed_in)
+    done = _DONE_MESSAGES.get(visitor.request.query_params.get("done", ""))
     return visitor.page("account.html", status, headers, session=visitor.session, done=done, problem=problem, **values)
 
 
 @router.get("")
 async def show(visitor: AnyVisitor) -> Response:
-    return await _show(visitor) if visitor.user else await ask_to_sign_in(visitor, "/account")
+    if visitor.user is None:
+        return await ask_to_sign_in(visitor, "/account")
+    return await _account_page(visitor)
 
 
 @router.get("/unlock")
 async def unlock(visitor: AnyVisitor) -> Response:
+    """Have the user sign in again if needed, so that the account page lets them change their sign-in methods."""
     if visitor.user:
-        await may_change_credentials(visitor, "/account")
+        await require_fresh_sign_in(visitor, "/account")
     return render.go_to(visitor.request, "/account")
 
 
 @router.post("/remove")
-async def remove_way(visitor: AnyVisitor) -> Response:
-    form, _, instance = await visitor.form(), visitor.signed_in, visitor.instance
-    session = await may_change_credentials(visitor, "/account")
+async def remove_sign_in_method(visitor: AnyVisitor) -> Response:
+    instance = visitor.instance
+    form = await visitor.form()
+    visitor.require_signed_in()
+    session = await require_fresh_sign_in(visitor, "/account")
     try:
         await instance.database.write(credentials.remove, instance, session, form.require("kind"), form.get("id") or "")
     except InputError as error:
-        return await _show(visitor, failures.sentence(error), 400)
+        return await _account_page(visitor, failures.sentence(error), 400)
     return render.go_to(visitor.request, "/account?done=removed")
 
 
 @router.post("/rename-passkey")
 async def rename_passkey(visitor: AnyVisitor) -> Response:
-    form, user = await visitor.form(), visitor.signed_in
+    form = await visitor.form()
+    user = visitor.signed_in
     await visitor.instance.database.write(credentials.rename_passkey, user, form.require("id"), form.get("name") or "")
     return render.go_to(visitor.request, "/account?done=renamed")
 
 
 @router.post("/revoke")
 async def revoke(visitor: AnyVisitor) -> Response:
+    """Revoke one app's access to one resource, or the access of all the user's apps."""
     form = await visitor.form()
     app = None if form.get("all") else (form.require("client"), form.require("resource"))
     await visitor.instance.database.write(account.disconnect, visitor.signed_in, app)
@@ -119,15 +135,17 @@ async def end_session(visitor: AnyVisitor) -> Response:
 
 @router.post("/password")
 async def change_password(visitor: AnyVisitor) -> Response:
-    form, user = await visitor.form(), visitor.signed_in
-    current, new = form.get("current_password") or "", form.get("new_password") or ""
+    form = await visitor.form()
+    user = visitor.signed_in
+    current = form.get("current_password") or ""
+    new = form.get("new_password") or ""
     # Typing the current password is itself a fresh sign-in.
-    session = await may_change_credentials(visitor, "/account", any_age=user.has_password)
+    session = await require_fresh_sign_in(visitor, "/account", any_age=user.has_password)
     try:
         cookie = await account.change_password(visitor.instance, session, current, new, visitor.device)
     except InputError as error:
-        return await _show(visitor, failures.sentence(error), 400)
+        return await _account_page(visitor, failures.sentence(error), 400)
     except Refusal as refusal:
         problem = "That is not your current password." if refusal.status == 400 else refusal.description
-        return await _show(visitor, problem, refusal.status, failures.headers(refusal, events.report(refusal)))
-    return visitor.enter(cookie, "/account?done=password")
+        return await _account_page(visitor, problem, refusal.status, failures.headers(refusal, events.report(refusal)))
+    return visitor.redirect_with_session(cookie, "/account?done=password")

@@ -13,16 +13,18 @@ router = APIRouter()
 _HEADERS = {
     "cache-control": "public, max-age=86400",
     "x-content-type-options": "nosniff",
+    # An SVG image can hold scripts, which must not run if someone opens the image by itself.
     "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox",
 }
 
 
 @router.get("/static/{name}")
 async def static(request: Request, name: str) -> Response:
-    found = render.assets(requests.instance(request).settings).get(name)
-    if found is None:
+    asset = render.assets(requests.instance(request).settings).get(name)
+    if asset is None:
         raise NotFoundError("there is no such file")
-    return Response(found[0], headers=_HEADERS, media_type=found[1])
+    content, media_type = asset
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
 
 @router.get("/logos/{logo_id}")

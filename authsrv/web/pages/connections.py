@@ -1,5 +1,6 @@
-"""Where a user connects a service, and the way back from it."""
+"""The page where a user connects a service, and the OAuth callback from that service."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter
@@ -12,7 +13,7 @@ from authsrv.clients import lookup
 from authsrv.connections import links, oauth, vault
 from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
-from authsrv.core.db.models import Service
+from authsrv.core.db.models import ConnectionLink, Service
 from authsrv.core.records import attempts
 from authsrv.protocol.errors import InputError
 from authsrv.selfservice import connections
@@ -24,48 +25,63 @@ from authsrv.web.pages.visitor import AnyVisitor, Visitor
 router = APIRouter()
 
 
-def _question(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
+def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
+    """Check the link, and return the values that connect_service.html shows."""
     link = links.require(db, link_id, visitor.signed_in)
-    held = next((one for one in vault.of(db, link.user) if one.service_id == link.service_id), None)
-    has_it = vault.covers(held, link.scopes)
+    by_service = {connection.service_id: connection for connection in vault.of(db, link.user)}
+    existing = by_service.get(link.service_id)
+    already_connected = vault.covers(existing, link.scopes)
+    approved_resources = connections.users_of(db, existing) if existing else []
     return {
         "link": link,
         "app": link.client and lookup.label(link.client),
-        "has_it": has_it,
-        "scopes": held.scopes if held and has_it else links.scopes_to_ask(link, held),
-        "shared_with": [url for url in connections.users_of(db, held) if url != link.resource.url] if held else [],
+        "has_it": already_connected,
+        "scopes": existing.scopes if existing and already_connected else links.scopes_to_request(link, existing),
+        "shared_with": [url for url in approved_resources if url != link.resource.url],
     }
 
 
 @router.get("/connect/{link_id}")
-async def ask(visitor: AnyVisitor, link_id: str) -> Response:
+async def show_link(visitor: AnyVisitor, link_id: str) -> Response:
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, f"/connect/{''.join(filter(str.isalnum, link_id[:40]))}")
-    question = await visitor.instance.database.read(_question, visitor, link_id)
-    return visitor.page("connect_service.html", problem=None, **question)
+        # The id is unchecked here, and is about to become part of a redirect that we sign.
+        safe_id = "".join(character for character in link_id[:40] if character.isalnum())
+        return await ask_to_sign_in(visitor, f"/connect/{safe_id}")
+    values = await visitor.instance.database.read(_page_values, visitor, link_id)
+    return visitor.page("connect_service.html", problem=None, **values)
 
 
 @router.post("/connect/{link_id}")
-async def answer(visitor: AnyVisitor, link_id: str) -> Response:
-    form, instance = await visitor.form(), visitor.instance
-    question = await instance.database.read(_question, visitor, link_id)
-    service: Service = question["link"].service
+async def decide(visitor: AnyVisitor, link_id: str) -> Response:
+    """Act on the user's answer: deny, reuse their connection, store an API key, or send them to the service."""
+    instance = visitor.instance
+    form = await visitor.form()
+    values = await instance.database.read(_page_values, visitor, link_id)
+    service: Service = values["link"].service
     if form.get("decision") == "deny":
-        link = await instance.database.write(links.spend, link_id, visitor.signed_in)
+        link = await instance.database.write(links.consume, link_id, visitor.signed_in)
         return visitor.page("service_connected.html", link=link, connected=False)
-    if question["has_it"]:
-        return await _complete(visitor, link_id, None)
+    if values["has_it"]:
+        return await _complete(visitor, link_id, credential=None)
     if service.api_key:
         try:
-            return await _complete(visitor, link_id, _api_key(form.get("api_key") or ""))
+            return await _complete(visitor, link_id, _parse_api_key(form.get("api_key") or ""))
         except InputError as error:
-            return visitor.page("connect_service.html", 400, problem=failures.sentence(error), **question)
-    leaving = (visitor.signed_in, visitor.browser, visitor.device.source.network, question["scopes"])
-    ticket = await instance.database.write(links.set_out, instance.keys, link_id, *leaving)
-    return render.redirect(await oauth.authorization_url(instance, service, ticket, question["scopes"]))
+            return visitor.page("connect_service.html", 400, problem=failures.sentence(error), **values)
+    ticket = await instance.database.write(
+        links.begin_authorization,
+        instance.keys,
+        link_id,
+        visitor.signed_in,
+        visitor.browser,
+        visitor.device.source.network,
+        values["scopes"],
+    )
+    return render.redirect(await oauth.authorization_url(instance, service, ticket, values["scopes"]))
 
 
-def _api_key(pasted: str) -> Credential:
+def _parse_api_key(pasted: str) -> Credential:
+    # Copying from a web page or a file can add a zero-width space or a byte-order mark.
     key = pasted.replace("\u200b", "").replace("\ufeff", "").strip()
     if not key or len(key) > 8192 or not key.isascii() or not key.isprintable():
         raise InputError("an API key is one line of plain ASCII, of at most 8,192 characters. Copy it again")
@@ -73,36 +89,41 @@ def _api_key(pasted: str) -> Credential:
 
 
 @router.get("/services/{name}/callback")
-async def come_back(visitor: AnyVisitor, name: str) -> Response:
-    instance, returned = visitor.instance, requests.query(visitor.request)
-    state = returned.get("state") or ""
+async def callback(visitor: AnyVisitor, name: str) -> Response:
+    instance = visitor.instance
+    params = requests.query(visitor.request)
+    state = params.get("state") or ""
     attempts.about(stage="connection")
 
-    def arrive(db: Session) -> tuple[dict[str, str], Service]:
-        errand = redirect_state.end(
-            db, state, visitor.browser, db.scalar(select(Service.id).where(Service.name == name)) or ""
-        )
-        return errand, links.require(db, errand["link"], visitor.signed_in).service
+    def consume_state(db: Session) -> tuple[dict[str, str], Service]:
+        service_id = db.scalar(select(Service.id).where(Service.name == name)) or ""
+        stored = redirect_state.end(db, state, visitor.browser, service_id)
+        link = links.require(db, stored["link"], visitor.signed_in)
+        return stored, link.service
 
-    errand, service = await instance.database.write(arrive)
-    credential = await oauth.redeem(instance, service, redirect_state.Ticket.of(instance.keys, state), returned)
-    return await _complete(visitor, errand["link"], credential, *errand["scope"].split())
+    stored, service = await instance.database.write(consume_state)
+    credential = await oauth.redeem(instance, service, redirect_state.Ticket.of(instance.keys, state), params)
+    return await _complete(visitor, stored["link"], credential, stored["scope"].split())
 
 
-async def _complete(visitor: Visitor, link_id: str, credential: Credential | None, *scopes: str) -> Response:
-    def complete(db: Session) -> Any:
+async def _complete(
+    visitor: Visitor, link_id: str, credential: Credential | None, scopes: Sequence[str] = ()
+) -> Response:
+    def complete(db: Session) -> ConnectionLink:
         if visitor.session is None:
             raise sign_in_methods.signed_out()
-        return links.complete(
-            db, visitor.instance.keys, link_id, sign_in_methods.recheck(db, visitor.session), credential, scopes
-        )
+        user = sign_in_methods.recheck(db, visitor.session)
+        return links.complete(db, visitor.instance.keys, link_id, user, credential, scopes)
 
-    return visitor.page("service_connected.html", link=await visitor.instance.database.write(complete), connected=True)
+    link = await visitor.instance.database.write(complete)
+    return visitor.page("service_connected.html", link=link, connected=True)
 
 
 @router.post("/account/connections")
 async def begin(visitor: AnyVisitor) -> Response:
-    form, write = await visitor.form(), visitor.instance.database.write
+    """Start connecting a service from the account page, before any tool has asked for it."""
+    form = await visitor.form()
+    write = visitor.instance.database.write
     link_id = await write(connections.begin, visitor.signed_in, form.require("service"), form.require("resource"))
     return render.go_to(visitor.request, f"/connect/{link_id}")
 
@@ -111,4 +132,5 @@ async def begin(visitor: AnyVisitor) -> Response:
 async def remove(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     revoked = await connections.remove(visitor.instance, visitor.signed_in, form.require("id"))
-    return render.go_to(visitor.request, f"/account?done={'disconnected' if revoked else 'forgotten'}")
+    done = "disconnected" if revoked else "forgotten"
+    return render.go_to(visitor.request, f"/account?done={done}")

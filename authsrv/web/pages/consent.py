@@ -18,49 +18,67 @@ from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
+# Our own query parameter. It holds the signed time at which this request made the user sign in again.
 _ASKED_AT = "authsrv_asked_at"
 
 
-def _asking(visitor: Visitor, params: Params) -> str:
-    """Binds the time of asking to one browser and one request, so that no old stamp can be put in a new URL."""
-    return f"asked {visitor.browser} {Params(params.values | {_ASKED_AT: []}).encode()}"
+def _asked_at_purpose(visitor: Visitor, params: Params) -> str:
+    """Return the MAC purpose that binds the time to one browser and one request, so that it is useless in any other."""
+    other_params = Params(params.values | {_ASKED_AT: []})
+    return f"asked {visitor.browser} {other_params.encode()}"
 
 
-def _is_recent_enough(visitor: Visitor, session: BrowserSession | None, params: Params) -> bool:
-    """A sign-in made because of this request is enough, however long the user then takes."""
+def _satisfies_max_age(visitor: Visitor, session: BrowserSession | None, params: Params) -> bool:
+    """Return True if the user signed in as recently as the request demands."""
     max_age = authorization.max_age(params)
-    if max_age is None or session is None:
-        return max_age is None
-    asked_at = float(visitor.unseal(params.get(_ASKED_AT), _asking(visitor, params), otherwise="inf"))
-    allowance = 2 * jwt.LEEWAY if session.provider_id else 0  # For the provider's clock.
-    return session.signed_in_at + max_age > clock.now() or session.signed_in_at + allowance >= asked_at
+    if max_age is None:
+        return True
+    if session is None:
+        return False
+    asked_at = float(visitor.unseal(params.get(_ASKED_AT), _asked_at_purpose(visitor, params), otherwise="inf"))
+    if session.signed_in_at + max_age > clock.now():
+        return True
+    # A sign-in made because of this request is recent enough, however long the user then takes.
+    clock_skew = 2 * jwt.LEEWAY if session.provider_id else 0  # An identity provider reports the time by its own clock.
+    return session.signed_in_at + clock_skew >= asked_at
 
 
 @router.get("/authorize")
-async def ask(visitor: AnyVisitor) -> Response:
-    sent, instance = requests.query(visitor.request), visitor.instance
-    params, push = sent, None
+async def authorize(visitor: AnyVisitor) -> Response:
+    instance = visitor.instance
+    sent = requests.query(visitor.request)
+    params = sent
+    push = None
+    # RFC 9126 §4: the URL may only refer to parameters that the client pushed earlier.
     if any(uri.startswith(pushed_requests.URI_PREFIX) for uri in sent.all("request_uri")):
         authorization.join_attempt(sent)
         push, params = await instance.database.write(pushed_requests.open_pushed, sent)
         params = Params(params.values | {_ASKED_AT: sent.all(_ASKED_AT)})
-    here, session, silent = f"/authorize?{sent.encode()}", visitor.session, "none" in params.all("prompt")
-    if session is None or not _is_recent_enough(visitor, session, params):
-        app = await instance.database.read(authorization.check_anonymous, instance.settings.issuer, params)
-        authorization.note_request(params)
-        if silent:
-            await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
-        again = not _is_recent_enough(visitor, visitor.any_session, params)
-        if again:
-            stamp = visitor.seal(str(clock.now()), _asking(visitor, params))
-            here = f"/authorize?{Params(sent.values | {_ASKED_AT: [stamp]}).encode()}"
-        return await ask_to_sign_in(visitor, here, app, again=again, username=next(iter(params.all("login_hint")), ""))
-    return await ask_consent(visitor, session, params, here, push)
+    here = f"/authorize?{sent.encode()}"
+    if visitor.session and _satisfies_max_age(visitor, visitor.session, params):
+        return await ask_consent(visitor, visitor.session, params, here, push)
+
+    # The user must sign in first.
+    app = await instance.database.read(authorization.check_anonymous, instance.settings.issuer, params)
+    authorization.note_request(params)
+    if "none" in params.all("prompt"):
+        await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
+    reauthenticate = not _satisfies_max_age(visitor, visitor.any_session, params)
+    if reauthenticate:
+        asked_at = visitor.seal(str(clock.now()), _asked_at_purpose(visitor, params))
+        here = f"/authorize?{Params(sent.values | {_ASKED_AT: [asked_at]}).encode()}"
+    login_hints = params.all("login_hint")
+    username = login_hints[0] if login_hints else ""
+    return await ask_to_sign_in(visitor, here, app, reauthenticate=reauthenticate, username=username)
 
 
 async def ask_consent(
     visitor: Visitor, session: BrowserSession, params: Params, here: str, push: PushedRequest | None
 ) -> Response:
+    """Take a signed-in user to the next step: the second factor, the client, the wait for review, or consent.
+
+    `here` is the path that resumes this request, and `push` is its stored form if it was pushed or came from a device.
+    """
     attempts.about(user=session.user.name)
     authorization.note_request(params)
     device = bool(push and push.user_code_mac)
@@ -71,7 +89,7 @@ async def ask_consent(
         step = await authorization.start(visitor.instance, asker, params)
     except NeedsSecondFactor as refusal:
         events.report(refusal)
-        return visitor.go_to("/second-factor", here)
+        return visitor.go_to_second_factor(here)
     if isinstance(step, authorization.Approved):
         return render.redirect(step.url)
     if isinstance(step, authorization.Waiting):
@@ -81,27 +99,33 @@ async def ask_consent(
 
 
 @router.post("/authorize")
-async def ask_by_post(visitor: AnyVisitor) -> Response:
-    """A post from the client's site carries no cookies, so it continues as a GET, which does."""
-    return render.go_to(visitor.request, f"/authorize?{(await requests.form(visitor.request)).encode()}")
+async def authorize_by_post(visitor: AnyVisitor) -> Response:
+    """Redirect to the same request as a GET, because a cross-site POST carries none of our SameSite cookies."""
+    params = await requests.form(visitor.request)
+    return render.go_to(visitor.request, f"/authorize?{params.encode()}")
 
 
 @router.post("/consent")
-async def answer(visitor: AnyVisitor) -> Response:
+async def submit_consent(visitor: AnyVisitor) -> Response:
     attempts.about(stage="consent")
     form = await visitor.form()
-    decision, user_id = form.get("decision"), visitor.user.id if visitor.user else ""
+    decision = form.get("decision")
+    user_id = visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
 
     def decide(db: Session) -> tuple[str | None, bool, bool]:
         pending = consent.require_pending(db, form.require("request"), user_id, secret.digest(visitor.browser))
         url = consent.decide(db, visitor.instance, pending, decision == "allow", form.all("scope"))
-        return url, not pending.redirect_uri, pending.decision == "allow"
+        is_device = not pending.redirect_uri
+        allowed = pending.decision == "allow"
+        return url, is_device, allowed
 
     try:
-        url, device, allowed = await visitor.instance.database.write(decide)
+        url, is_device, allowed = await visitor.instance.database.write(decide)
     except consent.NothingTickedError as error:
         problem = "Tick at least one permission, or choose Deny."
         return visitor.page("consent.html", 400, question=error.question, then=form.get("then"), problem=problem)
-    return render.redirect(url) if url else visitor.page("connected.html", device=device, allowed=allowed)
+    if url:
+        return render.redirect(url)
+    return visitor.page("connected.html", device=is_device, allowed=allowed)

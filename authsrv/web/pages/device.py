@@ -1,4 +1,4 @@
-"""Where a user types the code that a device shows."""
+"""The pages where a user types the code that a device shows, and approves it (RFC 8628 §3.3)."""
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -13,14 +13,19 @@ from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.consent import ask_consent
 from authsrv.web.pages.sign_in import ask_to_sign_in
-from authsrv.web.pages.visitor import AnyVisitor
+from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/device")
 
 
+def _seal_purpose(visitor: Visitor) -> str:
+    """Return the MAC purpose that binds the link to the consent page to the browser in which the code was typed."""
+    return f"device {visitor.browser}"
+
+
 @router.get("")
-async def form(visitor: AnyVisitor) -> Response:
-    """A link only fills the code in: the user still compares it, and presses the button."""
+async def code_form(visitor: AnyVisitor) -> Response:
+    """Ask for the code. A link only fills it in, so the user must still compare it and press the button."""
     code = text.clean(requests.query(visitor.request).get("user_code") or "", 20)
     if visitor.user is None:
         return await ask_to_sign_in(visitor, f"/device?{Params({'user_code': [code]}).encode()}", "your device")
@@ -29,7 +34,10 @@ async def form(visitor: AnyVisitor) -> Response:
 
 @router.post("")
 async def enter_code(visitor: AnyVisitor) -> Response:
-    code, user, instance = (await visitor.form()).get("user_code") or "", visitor.signed_in, visitor.instance
+    instance = visitor.instance
+    form = await visitor.form()
+    code = form.get("user_code") or ""
+    user = visitor.signed_in
     attempts.about(stage="device code", user=user.name)
     try:
         push = await instance.database.write(
@@ -40,18 +48,15 @@ async def enter_code(visitor: AnyVisitor) -> Response:
         return visitor.page(
             "device.html", refusal.status, headers, code=text.clean(code, 20), problem=refusal.description
         )
-    return render.go_to(
-        visitor.request, f"/device/consent?request={visitor.seal(push.digest, f'device {visitor.browser}')}"
-    )
+    sealed = visitor.seal(push.digest, _seal_purpose(visitor))
+    return render.go_to(visitor.request, f"/device/consent?request={sealed}")
 
 
 @router.get("/consent")
 async def consent(visitor: AnyVisitor) -> Response:
     sealed = requests.query(visitor.request).get("request")
-    digest, here = (
-        visitor.unseal(sealed, f"device {visitor.browser}", otherwise=""),
-        f"/device/consent?request={sealed}",
-    )
+    digest = visitor.unseal(sealed, _seal_purpose(visitor), otherwise="")
+    here = f"/device/consent?request={sealed}"
     push = await visitor.instance.database.read(lambda db: db.get(PushedRequest, digest))
     if push is None or push.decision:
         return render.go_to(visitor.request, "/device")

@@ -1,4 +1,4 @@
-"""The second factor: giving one, and setting one up."""
+"""The pages where a user gives a second factor, or sets one up."""
 
 from dataclasses import dataclass, replace
 
@@ -17,165 +17,193 @@ from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.sign_in import ask_to_sign_in, resume_attempt
-from authsrv.web.pages.visitor import SESSION, AnyVisitor, Visitor
+from authsrv.web.pages.visitor import SESSION_COOKIE, AnyVisitor, Visitor
 
 router = APIRouter()
 
 
 @dataclass(eq=False)
-class DetourError(Exception):
-    """The visitor must see another page first."""
+class StepUpError(Exception):
+    """The visitor must first sign in again or give a second factor. `response` takes them there."""
 
     response: Response
 
 
-async def ways_of(visitor: Visitor, user: User) -> sign_in_methods.SignInMethods:
+async def _load_methods(visitor: Visitor, user: User) -> sign_in_methods.SignInMethods:
     return await visitor.instance.database.read(sign_in_methods.of, user, passwords=visitor.instance.settings.passwords)
 
 
-async def may_change_credentials(visitor: Visitor, then: str, *, any_age: bool = False) -> BrowserSession:
-    """Every change of a way to sign in passes here: the sign-in must be recent, and as strong as the account allows."""
+async def require_fresh_sign_in(visitor: Visitor, then: str, *, any_age: bool = False) -> BrowserSession:
+    """Return the session if its sign-in is recent, and used a second factor if the user has one.
+
+    Otherwise raise StepUpError, which brings the user back to `then`. Every change of a credential calls this first.
+    It accepts a partial session, so that a user who must have a second factor can set one up.
+    """
     session = visitor.any_session
     if session is None:
         raise signed_out()
-    had = await ways_of(visitor, session.user)
-    if not any_age and had.is_too_old(session.sign_in):
-        raise DetourError(await ask_to_sign_in(visitor, then, again=True, username=session.user.name))
-    if had.outrank(session.sign_in):
-        raise DetourError(visitor.go_to("/second-factor", then))
+    methods = await _load_methods(visitor, session.user)
+    if not any_age and methods.is_too_old(session.sign_in):
+        raise StepUpError(await ask_to_sign_in(visitor, then, reauthenticate=True, username=session.user.name))
+    if methods.needs_second_factor(session.sign_in):
+        raise StepUpError(visitor.go_to_second_factor(then))
     return session
 
 
-def qr_code(content: str) -> Markup:
-    drawing = segno.make(content, micro=False).svg_inline(omitsize=True, light="#fff", svgclass="qr", title="QR code")
-    return Markup(drawing)  # noqa: S704  It holds only the code's own lines.
+def _qr_code(content: str) -> Markup:
+    svg = segno.make(content, micro=False).svg_inline(omitsize=True, light="#fff", svgclass="qr", title="QR code")
+    return Markup(svg)  # noqa: S704  The SVG holds only drawn lines, and none of the content as text.
 
 
-def _then(visitor: Visitor) -> str:
+def _return_path(visitor: Visitor) -> str:
     return visitor.unseal(requests.query(visitor.request).get("then"), otherwise="/account")
 
 
-def _strengthen(db: Session, visitor: Visitor, session: BrowserSession, method: str) -> str:
-    methods = " ".join(dict.fromkeys([*session.methods.split(), method, "mfa"]))
-    return sessions.start(
-        db, db.get_one(User, session.user_id), visitor.device, replace(session.sign_in, methods=methods)
-    )
+def _upgrade_session(db: Session, visitor: Visitor, session: BrowserSession, method: str) -> str:
+    """Replace the session with one that also records this second factor, and return the new cookie."""
+    methods = dict.fromkeys([*session.methods.split(), method, "mfa"])
+    sign_in = replace(session.sign_in, methods=" ".join(methods))
+    return sessions.start(db, db.get_one(User, session.user_id), visitor.device, sign_in)
 
 
-async def _ask(visitor: Visitor, then: str, refusal: Refusal | None = None) -> Response:
-    session, instance = visitor.any_session, visitor.instance
+async def _second_factor_page(visitor: Visitor, then: str, refusal: Refusal | None = None) -> Response:
+    """Ask for the user's second factor, or ask them to set one up if they have none."""
+    session = visitor.any_session
     if session is None or session.sign_in.is_strong:
         return render.go_to(visitor.request, then)
-    had, usable = await ways_of(visitor, session.user), passkeys.can_be_used(instance.settings)
-    values = {"then": visitor.seal(then), "ways": had, "name": session.user.name}
-    if not had.has_factor:
-        await may_change_credentials(visitor, then)
-        options = await instance.database.read(passkeys.creation_options, instance, visitor.browser, session.user)
-        trusted = [one for one in await instance.database.read(providers.every) if one.trust_mfa and not had.count]
-        return visitor.page("enrol.html", passkey=usable and options, providers=trusted, **values)
+    methods = await _load_methods(visitor, session.user)
+    if not methods.has_factor:
+        return await _enrolment_page(visitor, methods, then)
+    passkey_options = None
+    if passkeys.can_be_used(visitor.instance.settings) and methods.passkeys:
+        passkey_options = passkeys.request_options(visitor.instance, visitor.browser)
     return visitor.page(
         "second_factor.html",
         refusal.status if refusal else 200,
         failures.headers(refusal, events.report(refusal)) if refusal else None,
-        problem=refusal and refusal.description,
-        passkey=usable and had.passkeys and passkeys.request_options(instance, visitor.browser),
-        **values,
+        problem=refusal.description if refusal else None,
+        passkey=passkey_options,
+        then=visitor.seal(then),
+        ways=methods,
+        name=session.user.name,
+    )
+
+
+async def _enrolment_page(visitor: Visitor, methods: sign_in_methods.SignInMethods, then: str) -> Response:
+    instance = visitor.instance
+    session = await require_fresh_sign_in(visitor, then)
+    passkey_options = await instance.database.read(passkeys.creation_options, instance, visitor.browser, session.user)
+    # A user who has no sign-in method yet may instead link a provider whose second factor we trust.
+    all_providers = await instance.database.read(providers.list_all)
+    linkable = [provider for provider in all_providers if provider.trust_mfa and methods.count == 0]
+    return visitor.page(
+        "enrol.html",
+        passkey=passkeys.can_be_used(instance.settings) and passkey_options,
+        providers=linkable,
+        then=visitor.seal(then),
+        ways=methods,
+        name=session.user.name,
     )
 
 
 @router.get("/second-factor")
-async def ask(visitor: AnyVisitor) -> Response:
-    return await _ask(visitor, _then(visitor))
+async def second_factor_form(visitor: AnyVisitor) -> Response:
+    return await _second_factor_page(visitor, _return_path(visitor))
 
 
 @router.post("/second-factor")
-async def answer(visitor: AnyVisitor) -> Response:
-    form, session = await visitor.form(), visitor.any_session
+async def verify_code(visitor: AnyVisitor) -> Response:
+    form = await visitor.form()
+    session = visitor.any_session
     if session is None:
         raise signed_out()
     then = visitor.unseal(form.get("then"))
-    connecting = resume_attempt(then, "second factor")
+    in_attempt = resume_attempt(then, "second factor")
     attempts.about(user=session.user.name)
 
     def verify(db: Session) -> str:
-        authenticators.verify(
-            db, visitor.instance.keys, sign_in_methods.recheck(db, session, proving=True), form.get("code") or ""
-        )
-        return _strengthen(db, visitor, session, "otp")
+        user = sign_in_methods.recheck(db, session, verifying_second_factor=True)
+        authenticators.verify(db, visitor.instance.keys, user, form.get("code") or "")
+        return _upgrade_session(db, visitor, session, "otp")
 
     try:
         cookie = await visitor.instance.database.write(verify)
     except Refusal as refusal:
-        return await _ask(visitor, then, refusal)
-    if connecting:
+        return await _second_factor_page(visitor, then, refusal)
+    if in_attempt:
         attempts.passed("second factor")
-    return visitor.enter(cookie, then)
+    return visitor.redirect_with_session(cookie, then)
 
 
-def _key(visitor: Visitor, session: BrowserSession) -> str:
-    """Derived from the session, so that a reload shows the same code and nothing is stored until it is proven."""
+def _totp_key(visitor: Visitor, session: BrowserSession) -> str:
+    """Derive a TOTP key from the session, so that a reload shows the same one and nothing is stored before it works."""
     return authenticators.key_from(visitor.instance.keys.mac("authenticator", session.digest))
 
 
 def _authenticator_page(visitor: Visitor, session: BrowserSession, then: str, problem: str | None = None) -> Response:
-    settings, key = visitor.instance.settings, _key(visitor, session)
-    uri = authenticators.uri(key, session.user, settings.brand_name or settings.issuer_url.host)
-    values = {"key": key, "uri": uri, "qr": qr_code(uri), "then": visitor.seal(then), "problem": problem}
-    return visitor.page("authenticator.html", 400 if problem else 200, **values)
+    settings = visitor.instance.settings
+    key = _totp_key(visitor, session)
+    uri = authenticators.provisioning_uri(key, session.user, settings.brand_name or settings.issuer_url.host)
+    status = 400 if problem else 200
+    return visitor.page(
+        "authenticator.html", status, key=key, uri=uri, qr=_qr_code(uri), then=visitor.seal(then), problem=problem
+    )
 
 
 @router.get("/account/authenticator")
-async def offer_authenticator(visitor: AnyVisitor) -> Response:
-    then = _then(visitor)
+async def authenticator_form(visitor: AnyVisitor) -> Response:
+    then = _return_path(visitor)
     if visitor.any_session is None:
         return await ask_to_sign_in(visitor, then)
-    return _authenticator_page(visitor, await may_change_credentials(visitor, then), then)
+    session = await require_fresh_sign_in(visitor, then)
+    return _authenticator_page(visitor, session, then)
 
 
 @router.post("/account/authenticator")
 async def add_authenticator(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account")
-    session = await may_change_credentials(visitor, then)
+    session = await require_fresh_sign_in(visitor, then)
 
     def enrol(db: Session) -> tuple[list[str], str]:
-        codes = authenticators.enrol(
-            db,
-            visitor.instance.keys,
-            sign_in_methods.recheck(db, session),
-            _key(visitor, session),
-            form.get("code") or "",
-        )
-        return codes, _strengthen(db, visitor, session, "otp")
+        user = sign_in_methods.recheck(db, session)
+        key = _totp_key(visitor, session)
+        recovery_codes = authenticators.enrol(db, visitor.instance.keys, user, key, form.get("code") or "")
+        return recovery_codes, _upgrade_session(db, visitor, session, "otp")
 
     try:
-        codes, cookie = await visitor.instance.database.write(enrol)
+        recovery_codes, cookie = await visitor.instance.database.write(enrol)
     except InputError as error:
         return _authenticator_page(visitor, session, then, failures.sentence(error))
-    return visitor.with_cookie(visitor.page("recovery_codes.html", codes=codes, next=then), SESSION, cookie)
+    response = visitor.page("recovery_codes.html", codes=recovery_codes, next=then)
+    return visitor.with_cookie(response, SESSION_COOKIE, cookie)
 
 
 @router.post("/account/recovery-codes")
 async def renew_recovery_codes(visitor: AnyVisitor) -> Response:
-    await visitor.form()
-    session, instance = await may_change_credentials(visitor, "/account"), visitor.instance
-    codes = await instance.database.write(
-        lambda db: authenticators.renew_recovery_codes(db, instance.keys, sign_in_methods.recheck(db, session))
-    )
-    return visitor.page("recovery_codes.html", codes=codes, next="/account")
+    await visitor.form()  # The form has no fields to read, but this checks its origin and CSRF token.
+    session = await require_fresh_sign_in(visitor, "/account")
+
+    def renew(db: Session) -> list[str]:
+        user = sign_in_methods.recheck(db, session)
+        return authenticators.renew_recovery_codes(db, visitor.instance.keys, user)
+
+    recovery_codes = await visitor.instance.database.write(renew)
+    return visitor.page("recovery_codes.html", codes=recovery_codes, next="/account")
 
 
 @router.post("/account/passkeys")
 async def add_passkey(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account?done=passkey")
-    session = await may_change_credentials(visitor, then)
+    session = await require_fresh_sign_in(visitor, then)
 
     def register(db: Session) -> str:
-        name, credential = form.get("name") or "", form.get("credential") or ""
-        method = passkeys.register(
-            db, visitor.instance, visitor.browser, sign_in_methods.recheck(db, session), name, credential
-        )
-        return _strengthen(db, visitor, session, method)
+        name = form.get("name") or ""
+        credential = form.get("credential") or ""
+        user = sign_in_methods.recheck(db, session)
+        method = passkeys.register(db, visitor.instance, visitor.browser, user, name, credential)
+        return _upgrade_session(db, visitor, session, method)
 
-    return visitor.enter(await visitor.instance.database.write(register), then)
+    cookie = await visitor.instance.database.write(register)
+    return visitor.redirect_with_session(cookie, then)

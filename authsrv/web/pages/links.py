@@ -1,4 +1,4 @@
-"""The one-time links: to make the first admin, and to enter an account that is new or is being recovered."""
+"""The pages behind one-time links: setup, which makes the first admin, and invitations to new or recovered accounts."""
 
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
@@ -16,7 +16,8 @@ from authsrv.web.pages.visitor import AnyVisitor, Visitor
 router = APIRouter()
 
 
-async def _new_hash(visitor: Visitor, form: Params) -> str | None:
+async def _hash_new_password(visitor: Visitor, form: Params) -> str | None:
+    """Return the hash of the password in the form, or None if the account is to have no password."""
     if form.get("without_password") or not visitor.instance.settings.passwords:
         return None
     return await passwords.in_thread(passwords.make_hash, form.get("password") or "")
@@ -31,26 +32,30 @@ async def setup_form(visitor: AnyVisitor) -> Response:
 
 @router.post("/setup")
 async def set_up(visitor: AnyVisitor) -> Response:
-    form, instance = await visitor.form(signed_in=False), visitor.instance
-    token, name = form.get("token") or "", form.get("username") or ""
+    instance = visitor.instance
+    form = await visitor.form(signed_in=False)
+    token = form.get("token") or ""
+    name = form.get("username") or ""
+    # Check the token before hashing, so that a stranger cannot make us hash.
     await instance.database.read(users.require_setup_token, instance, token)
 
     def create(db: Session, password_hash: str | None) -> str:
         user = users.set_up(db, instance, token, name, password_hash)
-        return sessions.start(db, user, visitor.device, sessions.just_now("pwd" if password_hash else ""))
+        return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:
-        cookie = await instance.database.write(create, password_hash := await _new_hash(visitor, form))
+        password_hash = await _hash_new_password(visitor, form)
+        cookie = await instance.database.write(create, password_hash)
     except InputError as error:
         return visitor.page("setup.html", 400, token=token, username=name, problem=failures.sentence(error))
-    return visitor.enter(cookie, "/admin" if password_hash else "/account")
+    return visitor.redirect_with_session(cookie, "/admin" if password_hash else "/account")
 
 
 async def _invitation_page(visitor: Visitor, token: str, problem: str | None = None) -> Response:
     invited = await visitor.instance.database.read(invitations.require, token)
-    labels = [one.label for one in await visitor.instance.database.read(providers.every)]
-    values = {"token": token, "username": invited.name, "problem": problem, "labels": labels}
-    return visitor.page("invitation.html", 400 if problem else 200, **values)
+    labels = [provider.label for provider in await visitor.instance.database.read(providers.list_all)]
+    status = 400 if problem else 200
+    return visitor.page("invitation.html", status, token=token, username=invited.name, problem=problem, labels=labels)
 
 
 @router.get("/invitation")
@@ -60,18 +65,22 @@ async def invitation_form(visitor: AnyVisitor) -> Response:
 
 @router.post("/invitation")
 async def accept_invitation(visitor: AnyVisitor) -> Response:
-    """The link is one factor, so the session that it starts still owes any second one."""
-    form, database = await visitor.form(signed_in=False), visitor.instance.database
+    """Sign the invited user in. The link counts as one factor, so a user who has a second must still give it."""
+    database = visitor.instance.database
+    form = await visitor.form(signed_in=False)
     token = form.get("token") or ""
+    # Check the token before hashing, so that a stranger cannot make us hash.
     await database.read(invitations.require, token)
 
     def accept(db: Session, password_hash: str | None) -> str:
-        user = invitations.require(db, token, spend=True)
+        user = invitations.consume(db, token)
         if password_hash:
             users.set_password(db, events.actor(user), user.name, password_hash)
-        return sessions.start(db, user, visitor.device, sessions.just_now("pwd" if password_hash else ""))
+        return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:
-        return visitor.enter(await database.write(accept, await _new_hash(visitor, form)), "/account")
+        password_hash = await _hash_new_password(visitor, form)
+        cookie = await database.write(accept, password_hash)
     except InputError as error:
         return await _invitation_page(visitor, token, failures.sentence(error))
+    return visitor.redirect_with_session(cookie, "/account")

@@ -9,29 +9,29 @@ from authsrv.protocol.params import Params
 from authsrv.selfservice import personal_tokens
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
-from authsrv.web.pages.factors import may_change_credentials
+from authsrv.web.pages.factors import require_fresh_sign_in
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/account/tokens")
 
 
-def _here(url: str) -> str:
-    return f"/account/tokens?{Params({'resource': [url]}).encode()}"
+def _form_path(resource_url: str) -> str:
+    return f"/account/tokens?{Params({'resource': [resource_url]}).encode()}"
 
 
-async def _form(visitor: Visitor, url: str, typed: Params, problem: str | None = None) -> Response:
-    offers = await visitor.instance.database.read(
-        personal_tokens.offers, await may_change_credentials(visitor, _here(url))
-    )
+async def _form_page(visitor: Visitor, resource_url: str, form: Params, problem: str | None = None) -> Response:
+    """Show the form for a new token, filled in with what the user has already typed."""
+    session = await require_fresh_sign_in(visitor, _form_path(resource_url))
+    offers = await visitor.instance.database.read(personal_tokens.offers, session)
     for resource, scopes in offers:
-        if resource.url == url:
+        if resource.url == resource_url:
             return visitor.page(
                 "personal_token.html",
                 400 if problem else 200,
                 resource=resource,
                 scopes=scopes,
-                typed=typed,
+                typed=form,
                 problem=problem,
                 token=None,
             )
@@ -39,29 +39,35 @@ async def _form(visitor: Visitor, url: str, typed: Params, problem: str | None =
 
 
 @router.get("")
-async def form(visitor: AnyVisitor) -> Response:
-    url = requests.query(visitor.request).get("resource") or ""
-    return await _form(visitor, url, Params({})) if visitor.user else await ask_to_sign_in(visitor, _here(url))
+async def show_form(visitor: AnyVisitor) -> Response:
+    resource_url = requests.query(visitor.request).get("resource") or ""
+    if visitor.user is None:
+        return await ask_to_sign_in(visitor, _form_path(resource_url))
+    return await _form_page(visitor, resource_url, Params({}))
 
 
 @router.post("")
 async def add(visitor: AnyVisitor) -> Response:
-    typed, instance, _ = await visitor.form(), visitor.instance, visitor.signed_in
-    url, label, expires = (typed.get(name) or "" for name in ("resource", "label", "expires"))
-    session = await may_change_credentials(visitor, _here(url))
+    instance = visitor.instance
+    form = await visitor.form()
+    visitor.require_signed_in()
+    resource_url = form.get("resource") or ""
+    label = form.get("label") or ""
+    expires = form.get("expires") or ""
+    session = await require_fresh_sign_in(visitor, _form_path(resource_url))
     try:
         grant, token = await instance.database.write(
-            personal_tokens.add, instance, session, label, url, typed.all("scope"), expires
+            personal_tokens.add, instance, session, label, resource_url, form.all("scope"), expires
         )
     except NeedsSecondFactor:
-        return visitor.go_to("/second-factor", _here(url))
+        return visitor.go_to_second_factor(_form_path(resource_url))
     except InputError as error:
-        return await _form(visitor, url, typed, failures.sentence(error))
+        return await _form_page(visitor, resource_url, form, failures.sentence(error))
     return visitor.page("personal_token.html", resource=grant.resource, grant=grant, token=token)
 
 
 @router.post("/revoke")
 async def revoke(visitor: AnyVisitor) -> Response:
-    typed = await visitor.form()
-    await visitor.instance.database.write(personal_tokens.revoke, visitor.signed_in, typed.require("id"))
+    form = await visitor.form()
+    await visitor.instance.database.write(personal_tokens.revoke, visitor.signed_in, form.require("id"))
     return render.go_to(visitor.request, "/account?done=removed")

@@ -1,4 +1,4 @@
-"""The trip to an identity provider and back: to sign in, to link an account, or for an admin to test it."""
+"""The redirect to an identity provider and its callback: to sign in, to link an account, or for an admin's test."""
 
 import json
 
@@ -18,34 +18,46 @@ from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
 from authsrv.web.pages import render
-from authsrv.web.pages.factors import may_change_credentials
+from authsrv.web.pages.factors import require_fresh_sign_in
 from authsrv.web.pages.sign_in import resume_attempt
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
 
 
-async def set_out(visitor: Visitor, name: str, errand: dict[str, str], hint: str = "") -> Response:
-    instance, network = visitor.instance, visitor.device.source.network
+async def set_out(visitor: Visitor, name: str, intent: dict[str, str], login_hint: str = "") -> Response:
+    """Redirect to the named provider, and store `intent` with the OAuth `state` for the callback to read.
+
+    `intent` has these keys:
+      to       what to do on return: "sign in", "link" or "test"
+      then     the path to go to afterwards
+      session  for "link" and "test", the id of the session that must still be signed in
+      again    present if the provider must make the user sign in again
+    """
+    instance = visitor.instance
+    network = visitor.device.source.network
     provider = await instance.database.read(providers.named, name)
-    errand = errand | {"left_at": str(clock.now())}
+    intent = intent | {"left_at": str(clock.now())}
     ticket = await instance.database.write(
-        redirect_state.begin, instance.keys, visitor.browser, network, provider.id, errand
+        redirect_state.begin, instance.keys, visitor.browser, network, provider.id, intent
     )
-    again = "again" in errand
-    return render.redirect(await providers.authorization_url(instance, provider, ticket, again=again, hint=hint[:254]))
+    url = await providers.authorization_url(
+        instance, provider, ticket, reauthenticate="again" in intent, login_hint=login_hint[:254]
+    )
+    return render.redirect(url)
 
 
 @router.post("/sign-in/provider")
 async def sign_in(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
-    errand = {"to": "sign in", "then": visitor.unseal(form.get("then"))} | (
-        {"again": "yes"} if form.get("again") else {}
-    )
-    connecting = resume_attempt(errand["then"], "identity provider")
-    response = await set_out(visitor, form.require("provider"), errand, form.get("hint") or "")
-    if connecting:
-        attempts.passed("identity provider", f"sent to {form.require('provider')}")
+    intent = {"to": "sign in", "then": visitor.unseal(form.get("then"))}
+    if form.get("again"):
+        intent["again"] = "yes"
+    in_attempt = resume_attempt(intent["then"], "identity provider")
+    name = form.require("provider")
+    response = await set_out(visitor, name, intent, form.get("hint") or "")
+    if in_attempt:
+        attempts.passed("identity provider", f"sent to {name}")
     return response
 
 
@@ -53,51 +65,60 @@ async def sign_in(visitor: AnyVisitor) -> Response:
 async def link(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account?done=linked")
-    session = await may_change_credentials(visitor, then)
+    session = await require_fresh_sign_in(visitor, then)
     attempts.about(stage="identity provider", user=session.user.name)
     return await set_out(visitor, form.require("provider"), {"to": "link", "then": then, "session": session.id})
 
 
 @router.get("/providers/{name}/callback")
-async def come_back(visitor: AnyVisitor, name: str) -> Response:
-    instance, returned = visitor.instance, requests.query(visitor.request)
+async def callback(visitor: AnyVisitor, name: str) -> Response:
+    instance = visitor.instance
+    params = requests.query(visitor.request)
     attempts.about(stage="identity provider")
     provider = await instance.database.read(providers.named, name)
-    state = returned.get("state") or ""
-    errand = await instance.database.write(redirect_state.end, state, visitor.browser, provider.id)
-    connecting, session = resume_attempt(errand["then"], "identity provider"), visitor.any_session
-    if errand["to"] != "sign in" and (session is None or session.id != errand["session"]):
+    state = params.get("state") or ""
+    intent = await instance.database.write(redirect_state.end, state, visitor.browser, provider.id)
+    in_attempt = resume_attempt(intent["then"], "identity provider")
+    # A link or a test must finish in the session that started it.
+    session = visitor.any_session
+    if intent["to"] != "sign in" and (session is None or session.id != intent["session"]):
         raise signed_out()
-    person = await providers.identify(instance, provider, redirect_state.Ticket.of(instance.keys, state), returned)
-    if errand["to"] == "test":
-        return await _show_test(visitor, provider, person)
-    if "again" in errand and person.signed_in_at < float(errand["left_at"]) - 2 * jwt.LEEWAY:
-        raise profile.site(provider).wrong("it was asked for a fresh sign-in, and reported an old one")
 
-    def enter(db: Session) -> str:
-        current = providers.named(db, provider.name)
+    person = await providers.identify(instance, provider, redirect_state.Ticket.of(instance.keys, state), params)
+    if intent["to"] == "test":
+        return await _show_test(visitor, provider, person)
+    if "again" in intent and person.signed_in_at < float(intent["left_at"]) - 2 * jwt.LEEWAY:
+        raise profile.remote_server(provider).wrong("it was asked for a fresh sign-in, and reported an old one")
+
+    def start_session(db: Session) -> str:
+        current = providers.named(db, provider.name)  # Its rules may have changed while we were talking to it.
         how = identities.how(current, person)
-        if errand["to"] == "link" and session:
+        if intent["to"] == "link" and session:
             user = identities.link(db, current, person, sign_in_methods.recheck(db, session)).user
-            how = how if how.is_strong or not session.methods else session.sign_in
+            # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
+            # one-time link and so records no method.
+            if session.methods and not how.is_strong:
+                how = session.sign_in
         else:
             user = identities.admit(db, current, person).user
         try:
             return sessions.start(db, user, visitor.device, how)
         except Refusal as refusal:
-            refusal.commit = (
-                True  # The provider's word stands, or two that each want confirming would block each other.
-            )
+            # Record that this provider confirmed the user. Otherwise a user who is overdue at two providers could
+            # never sign in: each sign-in would be rolled back because of the other.
+            refusal.commit = True
             raise
 
-    cookie = await instance.database.write(enter)
-    if connecting:
+    cookie = await instance.database.write(start_session)
+    if in_attempt:
         attempts.passed("sign-in", f"by {provider.label}, from {visitor.device.source.address}")
-    return visitor.enter(cookie, errand["then"])
+    return visitor.redirect_with_session(cookie, intent["then"])
 
 
 async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> Response:
-    def known_as(db: Session) -> str | None:
+    """Show an admin what the provider sent and what its rules would give, without signing anyone in."""
+
+    def linked_user_name(db: Session) -> str | None:
         identity = identities.find(db, provider, person.subject)
         return identity.user.name if identity else None
 
@@ -109,6 +130,6 @@ async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> R
         provider=provider,
         person=person,
         standing=profile.judge(provider, person.domains, person.groups),
-        known_as=await visitor.instance.database.read(known_as),
+        known_as=await visitor.instance.database.read(linked_user_name),
         claims=json.dumps(person.claims, indent=2, sort_keys=True),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PrefixLoader, StrictUndefined, TemplateSyntaxError
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
@@ -20,54 +20,71 @@ from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.pages import brand
 
-_POLICY = "content-security-policy"
+_CSP = "content-security-policy"
 HEADERS = {
-    # No form-action: Chrome applies it to the whole chain of redirects, which ends at the client.
-    _POLICY: "default-src 'none'; style-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    # There is no form-action directive: Chrome applies it to the whole chain of redirects, which ends at the client.
+    _CSP: "default-src 'none'; style-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "x-frame-options": "DENY",
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
     # no-referrer would make Chrome post `Origin: null`.
     "referrer-policy": "same-origin",
 }
-_TITLES = {403: "That is not allowed", 404: "Page not found", 429: "Too many requests", 503: "Try again shortly"}
+_ERROR_TITLES = {403: "That is not allowed", 404: "Page not found", 429: "Too many requests", 503: "Try again shortly"}
 
 
 def assets(settings: Settings) -> dict[str, tuple[bytes, str]]:
-    """Each static file, with its media type."""
+    """Return the content and media type of each static file, by its name."""
     return _assets(settings.template_dir, settings.brand_logo, settings.brand_accent)
 
 
 @functools.cache
 def _assets(overrides: Path | None, logo: Path | None, accent: str) -> dict[str, tuple[bytes, str]]:
-    def read(name: str) -> bytes:
-        return files.read(next(path for folder in _folders(overrides) if (path := folder / "static" / name).is_file()))
-
+    stylesheet = _read_static(overrides, "style.css")
+    if accent:
+        stylesheet += brand.accent_css(accent).encode()
     return {
-        "style.css": (read("style.css") + (brand.accent_css(accent).encode() if accent else b""), "text/css"),
-        "passkeys.js": (read("passkeys.js"), "text/javascript"),
-        "icon": brand.logo(logo) if logo else (read("icon.svg"), "image/svg+xml"),
+        "style.css": (stylesheet, "text/css"),
+        "passkeys.js": (_read_static(overrides, "passkeys.js"), "text/javascript"),
+        "icon": brand.logo(logo) if logo else (_read_static(overrides, "icon.svg"), "image/svg+xml"),
     }
 
 
-def _folders(overrides: Path | None) -> list[Path]:
-    return [*([overrides.expanduser()] if overrides else []), files.shipped("templates")]
+def _read_static(overrides: Path | None, name: str) -> bytes:
+    candidates = [folder / "static" / name for folder in _template_folders(overrides)]
+    return files.read(next(path for path in candidates if path.is_file()))
 
 
-def _when(moment: float | None) -> Markup:
-    if not moment:
+def _template_folders(overrides: Path | None) -> list[Path]:
+    """Return the folders to search, with the operator's before our own."""
+    if overrides:
+        return [overrides.expanduser(), files.shipped("templates")]
+    return [files.shipped("templates")]
+
+
+def _when(timestamp: float | None) -> Markup:
+    """Show a time relative to now, with the exact time on hover."""
+    if not timestamp:
         return Markup("never")
-    ago = clock.now() - moment
-    words = "just now" if abs(ago) < 45 else f"{text.span(ago)} ago" if ago > 0 else f"in {text.span(-ago)}"
-    exact = datetime.fromtimestamp(int(moment), UTC)
+    seconds_ago = clock.now() - timestamp
+    if abs(seconds_ago) < 45:
+        relative = "just now"
+    elif seconds_ago > 0:
+        relative = f"{text.span(seconds_ago)} ago"
+    else:
+        relative = f"in {text.span(-seconds_ago)}"
+    exact = datetime.fromtimestamp(int(timestamp), UTC)
     template = Markup('<time datetime="{}" title="{}">{}</time>')
-    return template.format(exact.isoformat(), f"{exact:%Y-%m-%d %H:%M:%S} UTC", words)
+    return template.format(exact.isoformat(), f"{exact:%Y-%m-%d %H:%M:%S} UTC", relative)
 
 
-def _with_code(words: str) -> Markup:
-    """Messages are written for terminals too, with `commands` in backticks."""
-    parts = enumerate(words.split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(part) if number % 2 else part for number, part in parts)
+def _with_code(message: str) -> Markup:
+    """Escape a message, and turn each part of it in `backticks` into a <code> element."""
+    html = Markup()
+    for index, part in enumerate(message.split("`")):
+        in_backticks = index % 2 == 1
+        html += Markup("<code>{}</code>").format(part) if in_backticks else escape(part)
+    return html
 
 
 @functools.cache
@@ -75,7 +92,7 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
     # An override can extend the template that it replaces, as authsrv/NAME.
     originals = PrefixLoader({"authsrv": FileSystemLoader(files.shipped("templates"))})
     environment = Environment(
-        loader=ChoiceLoader([FileSystemLoader(_folders(overrides), encoding="utf-8-sig"), originals]),
+        loader=ChoiceLoader([FileSystemLoader(_template_folders(overrides), encoding="utf-8-sig"), originals]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -88,33 +105,39 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
 
 
 def prepare(settings: Settings) -> None:
-    """At the start, so that a mistake in the branding does not wait for a user to find it."""
+    """Load the branding and compile the operator's templates, so that a mistake in them stops the server's start."""
     environment = _templates(settings.template_dir, settings.brand_logo, settings.brand_accent)
-    for folder in _folders(settings.template_dir)[:-1]:
-        if not folder.is_dir():
-            raise InputError(f"template_dir: {folder} is not a folder")
-        for path in folder.rglob("[!.]*.html"):
-            try:
-                environment.get_template(path.relative_to(folder).as_posix())
-            except TemplateSyntaxError as error:
-                raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
-            except UnicodeDecodeError:
-                raise InputError(f"{path} is not UTF-8; save it as UTF-8") from None
+    if settings.template_dir is None:
+        return
+    folder = settings.template_dir.expanduser()
+    if not folder.is_dir():
+        raise InputError(f"template_dir: {folder} is not a folder")
+    for path in folder.rglob("[!.]*.html"):
+        try:
+            environment.get_template(path.relative_to(folder).as_posix())
+        except TemplateSyntaxError as error:
+            raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8; save it as UTF-8") from None
 
 
 def page(
     request: Request, template: str, status: int = 200, headers: Mapping[str, str] | None = None, /, **values: object
 ) -> Response:
     settings = requests.instance(request).settings
-    issuer, environment = (
-        settings.issuer_url,
-        _templates(settings.template_dir, settings.brand_logo, settings.brand_accent),
+    environment = _templates(settings.template_dir, settings.brand_logo, settings.brand_accent)
+    html = environment.get_template(template).render(
+        base=settings.issuer_url.path,
+        issuer=settings.issuer,
+        site=settings.brand_name or settings.issuer_url.authority,
+        passwords=settings.passwords,
+        **values,
     )
-    known = {"base": issuer.path, "issuer": settings.issuer, "site": settings.brand_name or issuer.authority}
-    html = environment.get_template(template).render(passwords=settings.passwords, **known, **values)
-    # Only passkeys need a script.
-    script = {_POLICY: f"{HEADERS[_POLICY]}; script-src 'self'"} if values.get("passkey") else {}
-    return HTMLResponse(html, status, {**HEADERS, **script, **(headers or {})})
+    response_headers = dict(HEADERS)
+    if values.get("passkey"):  # Only pages that offer a passkey need a script.
+        response_headers[_CSP] += "; script-src 'self'"
+    response_headers.update(headers or {})
+    return HTMLResponse(html, status, response_headers)
 
 
 def redirect(url: str) -> Response:
@@ -123,15 +146,19 @@ def redirect(url: str) -> Response:
 
 
 def go_to(request: Request, path: str) -> Response:
+    """Redirect to one of our own paths. The URL is built from the issuer, never from the Host header."""
     return redirect(requests.instance(request).settings.issuer + path)
 
 
 def error_page(request: Request, refusal: Refusal, back: ReturnableRefusal | None = None) -> Response:
+    """Report a refusal and show it. `back` is given if the error may be returned to the client's redirect URI."""
     reference = None if refusal.status == 404 else events.report(refusal)
     if back and back.automatic:
         return redirect(back.url)
-    connecting = request.scope["path"].endswith(("/authorize", "/consent"))
-    title = "The app could not connect" if connecting else _TITLES.get(refusal.status, "That did not work")
+    if request.scope["path"].endswith(("/authorize", "/consent")):
+        title = "The app could not connect"
+    else:
+        title = _ERROR_TITLES.get(refusal.status, "That did not work")
     headers = failures.headers(refusal, reference) if reference else None
     return page(
         request, "error.html", refusal.status, headers, title=title, refusal=refusal, reference=reference, back=back

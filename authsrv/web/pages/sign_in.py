@@ -29,74 +29,92 @@ async def ask_to_sign_in(
     then: str,
     app: str | None = None,
     *,
-    again: bool = False,
+    reauthenticate: bool = False,
     username: str = "",
     refusal: Refusal | None = None,
 ) -> Response:
-    """Never a redirect to an identity provider: the user must press its button, on a page that names the app."""
-    if visitor.halfway and not again and not refusal:
-        return visitor.go_to("/second-factor", then)
+    """Show the sign-in page, which leads to the path `then`. `app` is the name of the client that is asking.
+
+    With `reauthenticate`, the page tells a user who is already signed in to sign in again. This never redirects to an
+    identity provider by itself: the user must press the provider's button, on a page that names the app.
+    """
+    if visitor.partial_session and not reauthenticate and not refusal:
+        return visitor.go_to_second_factor(then)
     instance = visitor.instance
-    offered = await instance.database.read(providers.every)
+    offered = await instance.database.read(providers.list_all)
+    needs_setup = not offered and not await instance.database.read(_has_users)
     return visitor.page(
         "sign_in.html",
         refusal.status if refusal else 200,
         failures.headers(refusal, events.report(refusal)) if refusal else None,
         then=visitor.seal(then),
         app=app,
-        again=again,
+        again=reauthenticate,
         username=text.clean(username),
-        problem=refusal and refusal.description,
+        problem=refusal.description if refusal else None,
         providers=offered,
-        is_new=not offered and not await instance.database.read(lambda db: db.scalar(select(User.id).limit(1))),
+        is_new=needs_setup,
         passkey=passkeys.can_be_used(instance.settings) and passkeys.request_options(instance, visitor.browser),
     )
 
 
+def _has_users(db: Session) -> bool:
+    return db.scalar(select(User.id).limit(1)) is not None
+
+
 def resume_attempt(then: str, stage: str = "sign-in") -> bool:
-    """True if this sign-in is a step of a client's attempt."""
+    """If `then` is an authorization request, record this request in that attempt's timeline and return True."""
     path, _, query = then.partition("?")
-    if path == "/authorize":
+    in_attempt = path == "/authorize"
+    if in_attempt:
         authorization.join_attempt(Params.parse(query.encode()))
     attempts.about(stage=stage)
-    return path == "/authorize"
+    return in_attempt
 
 
-async def finish(visitor: Visitor, then: str, way: str, cookie: Awaitable[str], username: str = "") -> Response:
-    connecting = resume_attempt(then)
+async def _finish_sign_in(
+    visitor: Visitor, then: str, method: str, starting_session: Awaitable[str], username: str = ""
+) -> Response:
+    """Await the new session's cookie and go to `then`. If the sign-in is refused, show the form again."""
+    in_attempt = resume_attempt(then)
     try:
-        response = visitor.enter(await cookie, then)
+        cookie = await starting_session
     except Refusal as refusal:
-        return await ask_to_sign_in(visitor, then, again=bool(visitor.any_session), username=username, refusal=refusal)
-    if connecting:
-        attempts.passed("sign-in", f"by {way}, from {visitor.device.source.address}")
-    return response
+        reauthenticate = visitor.any_session is not None
+        return await ask_to_sign_in(visitor, then, reauthenticate=reauthenticate, username=username, refusal=refusal)
+    if in_attempt:
+        attempts.passed("sign-in", f"by {method}, from {visitor.device.source.address}")
+    return visitor.redirect_with_session(cookie, then)
 
 
 @router.get("/")
 @router.get("/sign-in")
 async def home(visitor: AnyVisitor) -> Response:
-    return render.go_to(visitor.request, "/account") if visitor.user else await ask_to_sign_in(visitor, "/account")
+    if visitor.user is None:
+        return await ask_to_sign_in(visitor, "/account")
+    return render.go_to(visitor.request, "/account")
 
 
 @router.post("/sign-in")
 async def sign_in(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
-    name, password, then = form.get("username") or "", form.get("password") or "", visitor.unseal(form.get("then"))
-    return await finish(
-        visitor, then, "password", sessions.sign_in(visitor.instance, name, password, visitor.device), name
-    )
+    name = form.get("username") or ""
+    password = form.get("password") or ""
+    then = visitor.unseal(form.get("then"))
+    starting_session = sessions.sign_in(visitor.instance, name, password, visitor.device)
+    return await _finish_sign_in(visitor, then, "password", starting_session, name)
 
 
 @router.post("/sign-in/passkey")
 async def sign_in_by_passkey(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
+    then = visitor.unseal(form.get("then"))
 
-    def start(db: Session) -> str:
+    def start_session(db: Session) -> str:
         user, how = passkeys.verify(db, visitor.instance, visitor.browser, form.get("credential") or "")
         return sessions.start(db, user, visitor.device, how)
 
-    return await finish(visitor, visitor.unseal(form.get("then")), "passkey", visitor.instance.database.write(start))
+    return await _finish_sign_in(visitor, then, "passkey", visitor.instance.database.write(start_session))
 
 
 async def _end_session(visitor: Visitor) -> None:
@@ -108,13 +126,18 @@ async def _end_session(visitor: Visitor) -> None:
 async def sign_out(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
     await _end_session(visitor)
-    return visitor.enter("", visitor.unseal(form.get("then")))
+    return visitor.redirect_with_session("", visitor.unseal(form.get("then")))
 
 
 @router.get("/logout")
 async def log_out(visitor: AnyVisitor) -> Response:
-    """At a client's wish. Unless it proves that this is its own sign-in, the user is asked."""
-    params, instance, session = requests.query(visitor.request), visitor.instance, visitor.any_session
+    """Sign out at a client's request (OpenID Connect RP-Initiated Logout).
+
+    The user is asked first, unless the client sends an ID token from the current sign-in.
+    """
+    instance = visitor.instance
+    session = visitor.any_session
+    params = requests.query(visitor.request)
     attempts.about(stage="logout")
     logout = await instance.database.read(openid.check_logout, instance, params, session)
     if session and not logout.proven:
@@ -123,11 +146,10 @@ async def log_out(visitor: AnyVisitor) -> Response:
             for name in ("client_id", "id_token_hint", "post_logout_redirect_uri", "state")
             if (value := params.get(name))
         }
-        return visitor.page(
-            "logout.html", name=session.user.name, then=visitor.seal(f"/logout?{urlencode(kept)}"), logout=logout
-        )
+        then = visitor.seal(f"/logout?{urlencode(kept)}")
+        return visitor.page("logout.html", name=session.user.name, then=then, logout=logout)
     await _end_session(visitor)
-    # Anyone can register a logout URI, so a stranger's link must not bounce a browser there.
+    # Anyone can register a logout URI, so redirecting there unconditionally would be an open redirect.
     if logout.url and (logout.proven or logout.trusted):
         return render.redirect(logout.url)
     return visitor.page("logout.html", name=None, then=None, logout=logout)
@@ -135,5 +157,6 @@ async def log_out(visitor: AnyVisitor) -> Response:
 
 @router.post("/logout")
 async def log_out_by_post(visitor: AnyVisitor) -> Response:
-    """A post from the client's site carries no cookies, so it continues as a GET, which does."""
-    return render.go_to(visitor.request, f"/logout?{(await requests.form(visitor.request)).encode()}")
+    """Redirect to the same request as a GET, because a cross-site POST carries none of our SameSite cookies."""
+    params = await requests.form(visitor.request)
+    return render.go_to(visitor.request, f"/logout?{params.encode()}")

@@ -1,4 +1,4 @@
-"""Who is at the browser, and whether a form really came from one of our pages."""
+"""The visitor behind a request for a page: their cookies, their session, and the CSRF checks on their forms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,9 @@ from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.pages import render
 
-BROWSER, SESSION = "authsrv_browser", "authsrv_session"
+BROWSER_COOKIE = "authsrv_browser"
+SESSION_COOKIE = "authsrv_session"
+_MAC_LENGTH = 43  # An HMAC-SHA256 in base64url.
 
 
 def _cookie_name(instance: Instance, name: str) -> str:
@@ -37,8 +39,9 @@ class Visitor:
     """A random cookie that outlives sessions. Forms and pending requests are bound to it."""
     device: sessions.Device
     session: BrowserSession | None
-    halfway: BrowserSession | None = None
-    """In place of `session` while a second factor is owed, so that to every other page this is a stranger."""
+    """The session, if the user is fully signed in."""
+    partial_session: BrowserSession | None = None
+    """The session, if the user must still give a second factor. `session` is then None, so pages see nobody."""
 
     @property
     def user(self) -> User | None:
@@ -46,45 +49,68 @@ class Visitor:
 
     @property
     def any_session(self) -> BrowserSession | None:
-        return self.session or self.halfway
+        return self.session or self.partial_session
 
     @property
     def signed_in(self) -> User:
+        """The signed-in user. Reading this refuses the request if there is none."""
+        return self.require_signed_in()
+
+    def require_signed_in(self) -> User:
         if self.user is None:
             raise signed_out()
         return self.user
 
     def csrf_token(self, *, signed_in: bool) -> str:
-        """Bound to the user too, so that whoever can plant a browser cookie still cannot make the token."""
+        """Return the token that a form must carry. It is bound to the browser cookie.
+
+        With `signed_in` it is bound to the user too, so an attacker who can plant a browser cookie still cannot get it.
+        """
         session = self.any_session if signed_in else None
         return self.instance.keys.mac("csrf", self.browser, session.user_id if session else "")
 
     def page(
         self, template: str, status: int = 200, headers: Mapping[str, str] | None = None, /, **values: object
     ) -> Response:
-        tokens = {"csrf": self.csrf_token(signed_in=True), "anonymous_csrf": self.csrf_token(signed_in=False)}
-        response = render.page(self.request, template, status, headers, user=self.user, **tokens, **values)
-        return self.with_cookie(response, BROWSER, self.browser)
+        """Render a template with the user and the CSRF tokens, and set the browser cookie."""
+        response = render.page(
+            self.request,
+            template,
+            status,
+            headers,
+            user=self.user,
+            csrf=self.csrf_token(signed_in=True),
+            anonymous_csrf=self.csrf_token(signed_in=False),
+            **values,
+        )
+        return self.with_cookie(response, BROWSER_COOKIE, self.browser)
 
     def with_cookie(self, response: Response, name: str, value: str) -> Response:
-        """An empty value deletes the cookie."""
+        """Set a cookie on the response. An empty value deletes the cookie."""
         name = _cookie_name(self.instance, name)
         lifetime = sessions.LIFETIME if value else 0
         response.set_cookie(name, value, lifetime, secure=name.startswith("__Host-"), httponly=True, samesite="lax")
         return response
 
     async def form(self, *, signed_in: bool = True, limit: int = requests.MAX_BODY) -> Params:
-        """The only way that a page reads a form, so none goes unchecked."""
-        form, headers = await requests.form(self.request, limit), self.request.headers
-        ours = self.instance.settings.issuer_url.origin
-        if headers.get("origin", ours) != ours or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        """Read a posted form, and refuse it unless its origin and CSRF token show that it came from our page.
+
+        `signed_in` selects which CSRF token to expect. It does not require that anyone is signed in.
+        """
+        form = await requests.form(self.request, limit)
+        headers = self.request.headers
+        our_origin = self.instance.settings.issuer_url.origin
+        if headers.get("origin", our_origin) != our_origin or headers.get("sec-fetch-site") in (
+            "cross-site",
+            "same-site",
+        ):
             raise Refusal(
                 "access_denied",
                 f"This form was sent from another site. Open {self.instance.settings.issuer} and try again.",
                 reason="foreign origin",
                 remedy="If users reach this server by that address, AUTHSRV_ISSUER must name it.",
                 sent=headers.get("origin", ""),
-                expected=ours,
+                expected=our_origin,
                 status=403,
             )
         if not secret.same(form.get("csrf") or "", self.csrf_token(signed_in=signed_in)):
@@ -97,47 +123,66 @@ class Visitor:
             )
         return form
 
-    def enter(self, cookie: str, then: str) -> Response:
-        return self.with_cookie(render.go_to(self.request, then), SESSION, cookie)
+    def redirect_with_session(self, cookie: str, then: str) -> Response:
+        """Set the session cookie, or delete it if `cookie` is empty, and redirect to the path `then`."""
+        return self.with_cookie(render.go_to(self.request, then), SESSION_COOKIE, cookie)
 
-    def go_to(self, path: str, then: str) -> Response:
-        return render.go_to(self.request, f"{path}?{urlencode({'then': self.seal(then)})}")
+    def go_to_second_factor(self, then: str) -> Response:
+        query = urlencode({"then": self.seal(then)})
+        return render.go_to(self.request, f"/second-factor?{query}")
 
-    def seal(self, path: str, purpose: str = "return") -> str:
-        """Where to go after signing in. Only we can make one, so nobody can supply a destination."""
-        return f"{self.instance.keys.mac(purpose, path)}{path}"
+    def seal(self, value: str, purpose: str = "return") -> str:
+        """Prefix the value with a MAC, so that it can pass through the browser unaltered. It is not encrypted.
+
+        The default purpose is for the path to go to after signing in, which an attacker must not be able to choose.
+        """
+        return self.instance.keys.mac(purpose, value) + value
 
     def unseal(self, sealed: str | None, purpose: str = "return", otherwise: str = "/") -> str:
-        path = (sealed or "")[43:]
-        return path if secret.same(sealed or "", self.seal(path, purpose)) else otherwise
+        """Return the value that `seal` was given for this purpose, or `otherwise` if the MAC is missing or wrong."""
+        sealed = sealed or ""
+        value = sealed[_MAC_LENGTH:]
+        if secret.same(sealed, self.seal(value, purpose)):
+            return value
+        return otherwise
 
 
-def _find(db: Session, cookie: str) -> tuple[BrowserSession | None, BrowserSession | None]:
+def _find_session(db: Session, cookie: str) -> tuple[BrowserSession | None, bool]:
+    """Return the cookie's session, and whether its user must still give a second factor."""
     session = sessions.find(db, cookie)
     if session is None or session.sign_in.is_strong:
-        return session, None
-    owes = db.get(Authenticator, session.user_id) or rulebook.load(db).options.require_second_factor(session.user)
-    return (None, session) if owes else (session, None)
+        return session, False
+    if db.get(Authenticator, session.user_id):
+        return session, True
+    return session, rulebook.load(db).options.require_second_factor(session.user)
 
 
 @dataclass(eq=False)
 class SignInFirstError(Exception):
+    """The visitor must sign in, and then return to the path `then`."""
+
     visitor: Visitor
     then: str
 
 
 async def visit(request: Request) -> Visitor:
-    instance, source = requests.instance(request), requests.source(request)
+    """Apply the rate limit for pages, and identify the visitor by their cookies."""
+    instance = requests.instance(request)
+    source = requests.source(request)
     instance.limits.pages.take(source.network)
-    browser = request.cookies.get(_cookie_name(instance, BROWSER), "")
-    cookie = request.cookies.get(_cookie_name(instance, SESSION))
-    return Visitor(
-        request,
-        instance,
-        browser if secret.SHAPE.fullmatch(browser) else secret.new(),
-        sessions.Device(source, request.headers.get("user-agent", ""), cookie),
-        *(await instance.database.read(_find, cookie) if cookie else (None, None)),
-    )
+
+    browser = request.cookies.get(_cookie_name(instance, BROWSER_COOKIE), "")
+    if not secret.SHAPE.fullmatch(browser):
+        browser = secret.new()
+    cookie = request.cookies.get(_cookie_name(instance, SESSION_COOKIE))
+    device = sessions.Device(source, request.headers.get("user-agent", ""), cookie)
+    if not cookie:
+        return Visitor(request, instance, browser, device, session=None)
+
+    session, needs_second_factor = await instance.database.read(_find_session, cookie)
+    if needs_second_factor:
+        return Visitor(request, instance, browser, device, session=None, partial_session=session)
+    return Visitor(request, instance, browser, device, session=session)
 
 
 AnyVisitor = Annotated[Visitor, Depends(visit)]
