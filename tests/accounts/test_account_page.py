@@ -4,7 +4,8 @@ from tests.support.world import RESOURCE
 
 
 async def test_a_user_sees_and_revokes_only_their_own_apps(world, client, alice):
-    bob, other = world.add_user("bob"), world.publish(client_name="<b>Other</b>")
+    bob = world.add_user("bob")
+    other = world.publish(client_name="<b>Other</b>")
     held = [(one, await one.connect(person)) for person, one in ((alice, client), (alice, other), (bob, client))]
 
     async def alive():
@@ -22,9 +23,11 @@ async def test_a_user_sees_and_revokes_only_their_own_apps(world, client, alice)
 
 
 async def test_a_user_ends_only_their_own_sessions(world, alice):
-    phone, bob = world.person("alice"), world.add_user("bob")
+    phone = world.person("alice")
+    bob = world.add_user("bob")
     await phone.open("/account")
-    page, bobs = await alice.open("/account"), await bob.open("/account")
+    page = await alice.open("/account")
+    bobs = await bob.open("/account")
 
     await bob.submit(page, "/account/end-session", csrf=bobs.form("/account/password")[1]["csrf"])
     assert not (await phone.get("/account")).has_form("/sign-in")

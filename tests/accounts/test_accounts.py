@@ -27,13 +27,16 @@ async def test_names_and_passwords_work_as_people_type_them(world):
 
 
 async def test_an_unknown_user_gets_the_same_reply_after_the_same_work(alice, monkeypatch):
-    hasher, verified = passwords._HASHER, []
+    hasher = passwords._HASHER
+    verified = []
     verify = type(hasher).verify
     monkeypatch.setattr(type(hasher), "verify", lambda *args: verified.append(1) or verify(*args))
 
-    known, unknown = await guess(alice), await guess(alice, "nobody")
+    known = await guess(alice)
+    unknown = await guess(alice, "nobody")
 
-    assert (known.status, known.text) == (unknown.status, unknown.text)
+    assert known.status == unknown.status
+    assert known.text == unknown.text
     assert len(verified) == 2
 
 

@@ -41,7 +41,8 @@ async def test_a_code_is_asked_for_after_the_password_and_works_once(world, alic
 
 async def test_a_recovery_code_works_once_however_it_is_typed(world, alice):
     phone = await Phone.enrol(alice)
-    (first, page), (second, other_page) = await halfway(world), await halfway(world)
+    first, page = await halfway(world)
+    second, other_page = await halfway(world)
 
     assert (await first.submit(page, "/second-factor", code=phone.recovery[0].upper().replace("-", " "))).status == 303
     assert (await second.submit(other_page, "/second-factor", code=phone.recovery[0])).status == 400
@@ -93,13 +94,15 @@ async def test_changing_a_credential_asks_for_a_fresh_sign_in(world, alice, time
 
     asked = await Key().register(alice, page)
 
-    assert ("Confirm that it is you" in asked.text, world.rows(Passkey)) == (True, [])
+    assert "Confirm that it is you" in asked.text
+    assert world.rows(Passkey) == []
     await alice.sign_in(asked)
     assert (await Key().register(alice)).status == 303
 
 
 async def test_a_passkey_signs_in_only_with_its_user_its_site_and_a_new_challenge(world, alice):
-    key, person = Key(), stranger(world)
+    key = Key()
+    person = stranger(world)
     await key.register(alice)
     page = await person.get("/account")
 
@@ -129,7 +132,8 @@ REQUIREMENTS = {
 @pytest.mark.parametrize("commands", REQUIREMENTS.values(), ids=REQUIREMENTS)
 async def test_a_required_factor_ends_weaker_grants_and_is_set_up_on_the_way(world, cli, client, commands):
     root = world.add_user("root", role="admin", groups=["ops"])
-    weak, open_page = await client.connect(root), await root.open(client.authorization_url(state="open"))
+    weak = await client.connect(root)
+    open_page = await root.open(client.authorization_url(state="open"))
 
     for command in commands:
         cli(*command)
@@ -161,10 +165,8 @@ async def test_no_link_leads_round_a_second_factor(world, cli):
         "One more step" in (await follow(cli("user", "recover", "root", "--json")["link"], without_password="1")).text
     )
     link = cli("user", "recover", "root", "--remove-factors", "--json")["link"]
-    assert ("Protect your account" in (await follow(link, password=PASSWORD)).text, world.rows(Authenticator)) == (
-        True,
-        [],
-    )
+    assert "Protect your account" in (await follow(link, password=PASSWORD)).text
+    assert world.rows(Authenticator) == []
     invited = (await world.api().post("/users", json={"name": "new", "role": "admin"})).json()["secrets"]["link"]
     assert "Protect your account" in (await follow(invited, password=PASSWORD)).text
 
@@ -173,7 +175,8 @@ async def test_no_link_leads_round_a_second_factor(world, cli):
     ("trusted", "amr", "admitted"), [(True, ["mfa"], True), (True, ["pwd"], False), (False, ["mfa"], False)]
 )
 async def test_a_providers_second_factor_counts_only_if_it_is_trusted(world, cli, stack, trusted, amr, admitted):
-    there, person = Upstream(stack), stranger(world)
+    there = Upstream(stack)
+    person = stranger(world)
     options = {"join_everyone": True, "admin_groups": ["it"], "trust_mfa": trusted, "allow_private": True}
     put(world, providers, providers.NewProvider("corp", CLIENT_ID, SECRET, issuer=there.issuer, **options))
     cli("policy", "set", "second-factor-admins", "on")
@@ -185,10 +188,12 @@ async def test_a_providers_second_factor_counts_only_if_it_is_trusted(world, cli
 
 async def test_with_passwords_off_a_link_leads_to_a_passkey(start):
     world = await start(passwords=False)
-    alice, key = stranger(world, "alice"), Key()
+    alice = stranger(world, "alice")
+    key = Key()
     page = await alice.get("/account")
     sent = {"csrf": page.forms[-1][1]["csrf"][0], "username": "alice", "password": PASSWORD}
-    assert (page.has_form("/sign-in"), (await alice.http.post("/sign-in", data=sent)).status_code) == (False, 403)
+    assert not page.has_form("/sign-in")
+    assert (await alice.http.post("/sign-in", data=sent)).status_code == 403
 
     await alice.submit(await alice.get(world.manage(users.reset, world.issuer, "alice")), "/invitation")
     await key.register(alice)

@@ -15,10 +15,8 @@ from tests.support.upstream import CLIENT_ID, SECRET
 
 async def test_an_upstream_group_decides_which_server_a_client_reaches(live, browser, http):
     issuer = live.serve(brand_name="Acme", brand_accent="#0b7285")
-    upstream, notes = (
-        live.real_provider(f"{issuer}/providers/corp/callback"),
-        live.serve_app("tests.servers.whoami", SDK="mcp"),
-    )
+    upstream = live.real_provider(f"{issuer}/providers/corp/callback")
+    notes = live.serve_app("tests.servers.whoami", SDK="mcp")
     live.add_resource(notes)
     live.manage(resources.change, notes, groups=["eng"])
     live.manage(resources.add, resources.NewResource("https://ledger.test/mcp", groups=["finance"]))
@@ -57,7 +55,8 @@ async def test_an_upstream_group_decides_which_server_a_client_reaches(live, bro
 async def test_a_passkey_and_an_authenticator_app(live, browser):
     live.add_user("alice", groups=["ops"])
     live.cli("policy", "set", "second-factor-groups", "ops")
-    issuer, page = live.serve(), await browser.new_page()
+    issuer = live.serve()
+    page = await browser.new_page()
     devtools = await page.context.new_cdp_session(page)
     await devtools.send("WebAuthn.enable")
     options = {"protocol": "ctap2", "transport": "internal", "hasResidentKey": True, "hasUserVerification": True}
@@ -97,7 +96,9 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
 
 async def test_openid_client_signs_in_reads_userinfo_refreshes_and_logs_out(live, browser):
     live.add_user("alice", email="alice@corp.test", groups=["eng"])
-    issuer, site, page = live.serve(), live.enter_context(web_host()), await browser.new_page()
+    issuer = live.serve()
+    site = live.enter_context(web_host())
+    page = await browser.new_page()
     site.answers |= {"/cb": "<h1>Back</h1>", "/bye": "<h1>Bye</h1>"}
     wanted = clients.StaticClient("Wiki", redirect_uris=[f"{site.url}/cb"], logout_uris=[f"{site.url}/bye"])
     wiki, secret = live.manage(clients.add, wanted)
@@ -111,7 +112,8 @@ async def test_openid_client_signs_in_reads_userinfo_refreshes_and_logs_out(live
         await expect(page.get_by_role("heading")).to_have_text("Back")
         learned = json.loads(await talk(page.url))
 
-    assert (learned["claims"]["amr"], learned["userinfo"]["groups"]) == (["pwd"], ["eng"])
+    assert learned["claims"]["amr"] == ["pwd"]
+    assert learned["userinfo"]["groups"] == ["eng"]
     assert learned["userinfo"]["email"] == "alice@corp.test"
     await page.goto(f"{issuer}/logout")
     await look(page, "logout")

@@ -99,9 +99,11 @@ async def test_a_link_expires(ask, alice, time):
 
 
 async def test_someone_elses_link_is_refused(ask, world, crm, alice):
-    bob, url = world.add_user("bob"), (await ask("weather"))["url"]
+    bob = world.add_user("bob")
+    url = (await ask("weather"))["url"]
     page = await bob.open(url)
-    assert (page.status, "alice" in page.text) == (403, False)
+    assert page.status == 403
+    assert "alice" not in page.text
 
     account = await bob.open("/account")
     form = {"csrf": account.form("/password")[1]["csrf"], "api_key": KEY}
@@ -112,7 +114,9 @@ async def test_someone_elses_link_is_refused(ask, world, crm, alice):
 
 
 async def test_the_way_back_is_bound_to_the_browser_and_its_user(ask, world, crm, alice):
-    url, bob, other_browser = (await ask())["url"], world.add_user("bob"), stranger(world, "alice")
+    url = (await ask())["url"]
+    bob = world.add_user("bob")
+    other_browser = stranger(world, "alice")
     back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
     for person in (bob, other_browser):
         await person.open("/account")
@@ -123,14 +127,16 @@ async def test_the_way_back_is_bound_to_the_browser_and_its_user(ask, world, crm
     alice.name = "bob"
     await alice.open("/account")
     assert (await alice.get(back)).status == 403
-    assert (world.rows(Connection), crm.token_requests) == ([], [])
+    assert world.rows(Connection) == []
+    assert crm.token_requests == []
 
 
 @pytest.mark.parametrize(("change", "status"), [("&iss=https://evil.test", 502), ("x&error=access_denied", 400)])
 async def test_a_wrong_way_back_stores_nothing(ask, world, crm, alice, change, status):
     url = (await ask())["url"]
     back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
-    assert ((await alice.get(back + change)).status, world.rows(Connection)) == (status, [])
+    assert (await alice.get(back + change)).status == status
+    assert world.rows(Connection) == []
 
 
 async def test_a_release_needs_the_resource_its_token_and_the_users_approval(connected, ask, world, client, alice, crm):
@@ -196,7 +202,8 @@ async def short_lived(ask, crm, alice):
 async def test_a_token_is_refreshed_once_before_it_expires(short_lived, ask, crm, time):
     time.advance(300)
     answers = await asyncio.gather(*(ask() for _ in range(10)))
-    assert ({answer["credential"] for answer in answers}, crm.refreshes) == ({crm.issued[1]["access_token"]}, 1)
+    assert {answer["credential"] for answer in answers} == {crm.issued[1]["access_token"]}
+    assert crm.refreshes == 1
 
 
 @pytest.mark.parametrize("failure", [(503, "busy"), (401, "invalid_client")])
@@ -206,8 +213,10 @@ async def test_an_outage_keeps_the_connection(short_lived, ask, crm, time, world
     assert (await ask())["credential"] == crm.issued[0]["access_token"]
     time.advance(200)
     result = (await guard.call(token, call("t", service="crm"))).json()["result"]
-    assert (result["isError"], result["content"][0]["text"][:4]) == (True, "Crm ")
-    assert ((await ask())["status"], crm.refreshes) == (503, 2)
+    assert result["isError"] is True
+    assert result["content"][0]["text"][:4] == "Crm "
+    assert (await ask())["status"] == 503
+    assert crm.refreshes == 2
 
     crm.failure = None
     time.advance(6)
@@ -220,35 +229,41 @@ async def test_an_outage_keeps_the_connection(short_lived, ask, crm, time, world
 async def test_a_grant_that_ended_there_starts_a_new_elicitation(short_lived, ask, crm, time, world, failure):
     crm.failure = failure
     time.advance(500)
-    assert ("url" in await ask(), world.rows(Connection)) == (True, [])
+    assert "url" in await ask()
+    assert world.rows(Connection) == []
 
 
 async def test_a_user_connects_and_removes_at_their_account_page(ask, crm, alice, world):
     begun = await alice.submit(await alice.open("/account"), "/account/connections")
     await crm.connect(alice, begun.location)
     assert "credential" in await ask()
-    page, bob = await alice.get("/account"), world.add_user("bob")
+    page = await alice.get("/account")
+    bob = world.add_user("bob")
     stolen = page.form("/connections/remove")[1] | {"csrf": (await bob.open("/account")).form("/password")[1]["csrf"]}
     assert (await bob.http.post("/account/connections/remove", data=stolen)).status_code == 404
 
     removed = await alice.get((await alice.submit(page, "/connections/remove")).location)
     assert "revoked at the service" in removed.text
-    assert (crm.revoked, "url" in await ask()) == ([{"token": crm.issued[0]["refresh_token"]}], True)
+    assert crm.revoked == [{"token": crm.issued[0]["refresh_token"]}]
+    assert "url" in await ask()
 
 
 async def test_new_endpoints_get_neither_the_secret_nor_the_old_tokens(connected, crm, world, cli):
     assert "forgets the credentials of 1 user" in cli(
         "service", "set", "crm", "--token-url", "https://x.test/t", "--authorize-url", "https://x.test/a"
     )
-    assert (world.rows(Connection), [one.secret_encrypted for one in world.rows(services.Service)]) == ([], [None] * 2)
+    assert world.rows(Connection) == []
+    assert [one.secret_encrypted for one in world.rows(services.Service)] == [None] * 2
 
 
 async def test_services_are_exported_without_secrets_and_applied(connected, crm, world, cli, tmp_path):
     cli("service", "add", "microsoft", "--client-id", "x", "--tenant", "Corp.test", "--resource", RESOURCE)
     exported = cli("export")
-    assert (SECRET in exported, "/corp.test/oauth2/v2.0/token" in exported) == (False, True)
+    assert SECRET not in exported
+    assert "/corp.test/oauth2/v2.0/token" in exported
     outcome = world.manage(configuration.apply, world.instance.keys, configuration.parse(exported.encode(), "file"))
-    assert (outcome.changes, len(world.rows(Connection))) == ([], 1)
+    assert outcome.changes == []
+    assert len(world.rows(Connection)) == 1
 
 
 @pytest.mark.parametrize(
@@ -301,17 +316,20 @@ async def test_each_preset_speaks_its_services_dialect(world, ask, alice, preset
 async def test_a_retry_is_held_while_the_user_connects(guard, token, crm, alice, monkeypatch):
     asked = (await guard.call(token, modern(), **NEW)).json()["result"]
     [request] = asked["inputRequests"].values()
-    assert (asked.keys(), request["params"]["mode"]) == ({"resultType", "inputRequests"}, "url")
+    assert asked.keys() == {"resultType", "inputRequests"}
+    assert request["params"]["mode"] == "url"
     with monkeypatch.context() as patch:
         patch.setattr(connections, "HOLD", 0.01)
         assert (await guard.call(token, modern(answer="accept"), **NEW)).json()["result"] == asked
 
-    polls, retry = len(guard.asked), asyncio.create_task(guard.call(token, modern(answer="accept"), **NEW))
+    polls = len(guard.asked)
+    retry = asyncio.create_task(guard.call(token, modern(answer="accept"), **NEW))
     while guard.asked[polls:].count("/connections") < 2 and not retry.done():
         await asyncio.sleep(0.05)
     await paste(alice, request["params"]["url"])
     result = (await retry).json()["result"]
-    assert (result["credential"], "inputResponses" in result["seen"]) == (KEY, False)
+    assert result["credential"] == KEY
+    assert "inputResponses" not in result["seen"]
 
 
 @pytest.mark.parametrize("answer", ["decline", "cancel", "accept"])
@@ -331,12 +349,11 @@ async def test_a_client_that_cannot_open_links_gets_none(guard, token, crm, alic
     ]
     able, unable = [await guard.call(token, call("t", service="weather"), mcp_session_id=one) for one in sessions]
     error = able.json()["error"]
-    assert (error["code"], error["data"]["elicitations"][0].keys()) == (
-        -32042,
-        {"mode", "url", "message", "elicitationId"},
-    )
+    assert error["code"] == -32042
+    assert error["data"]["elicitations"][0].keys() == {"mode", "url", "message", "elicitationId"}
     for answer in (unable, await guard.call(token, modern(capabilities), **NEW)):
-        assert (answer.json()["result"]["isError"], f"{ISSUER}/account" in answer.text) == (True, True)
+        assert answer.json()["result"]["isError"] is True
+        assert f"{ISSUER}/account" in answer.text
         assert "/connect/" not in answer.text
     assert "A tool needs this" in (await alice.get("/account")).text
 
@@ -426,7 +443,8 @@ async def test_a_link_lasts_until_its_user_is_back(ask, crm, alice, time):
     time.advance(880)
     back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
     time.advance(300)
-    assert ((await alice.get(back)).status, crm.asked["prompt"]) == (200, "consent")
+    assert (await alice.get(back)).status == 200
+    assert crm.asked["prompt"] == "consent"
 
 
 async def test_a_token_of_unknown_life_is_refreshed_now_and_then(ask, crm, alice, client, time):
@@ -438,7 +456,8 @@ async def test_a_token_of_unknown_life_is_refreshed_now_and_then(ask, crm, alice
 
 
 async def test_a_refreshed_token_outlasts_a_busy_database(short_lived, ask, crm, time, monkeypatch):
-    store, failures = vault.store, [OperationalError("", {}, Exception("database is locked"))]
+    store = vault.store
+    failures = [OperationalError("", {}, Exception("database is locked"))]
 
     def unreliably(*arguments):
         if failures:
@@ -447,4 +466,5 @@ async def test_a_refreshed_token_outlasts_a_busy_database(short_lived, ask, crm,
 
     monkeypatch.setattr(vault, "store", unreliably)
     time.advance(500)
-    assert ((await ask())["credential"], crm.refreshes) == (crm.issued[1]["access_token"], 1)
+    assert (await ask())["credential"] == crm.issued[1]["access_token"]
+    assert crm.refreshes == 1

@@ -31,7 +31,8 @@ KEY = "sk-0123456789abcdef"
 
 async def call_and_connect(url, token, revision, tool, connect):
     """The tool's answer, and every byte that the client received."""
-    received, opened = [], []
+    received = []
+    opened = []
 
     async def elicit(_, params):
         opened.append(asyncio.create_task(connect(params.url)))
@@ -39,7 +40,8 @@ async def call_and_connect(url, token, revision, tool, connect):
 
     class Tap(httpx2.AsyncByteStream):
         def __init__(self, response):
-            self.stream, response.stream = response.stream, self
+            self.stream = response.stream
+            response.stream = self
             received.append(repr(response.headers.raw).encode())
 
         async def __aiter__(self):
@@ -97,14 +99,17 @@ def assert_kept_secret(live, traffic):
 
 
 async def test_the_example_reads_each_users_profile_at_a_real_provider(live, http, browser):
-    issuer, (port, url, secret) = live.serve(access_log="on"), new_resource(live)
-    provider, traffic = live.real_provider(f"{issuer}/services/github/callback"), b""
+    issuer = live.serve(access_log="on")
+    port, url, secret = new_resource(live)
+    provider = live.real_provider(f"{issuer}/services/github/callback")
+    traffic = b""
     flags = ["--issuer", provider, "--client-id", CLIENT_ID, "--secret-stdin", "--allow-private", "--resource", url]
     live.cli("service", "add", "github", *flags, "--scope", "openid profile", "--preset", "oauth", stdin=SECRET)
     live.serve_app("examples.github_profile", port=port, SECRET=secret, PROFILE_URL=f"{provider}/me")
 
     for revision, name in zip(REVISIONS, ("alice", "bob"), strict=True):
-        page, (_, token) = await browser.new_page(), await new_user(live, http, url, name, role="admin")
+        page = await browser.new_page()
+        _, token = await new_user(live, http, url, name, role="admin")
 
         async def connect(link, page=page, name=name):
             await page.goto(link)
@@ -136,7 +141,9 @@ async def test_the_example_reads_each_users_profile_at_a_real_provider(live, htt
 
 @pytest.mark.parametrize("sdk", ["mcp", "fastmcp", "mcp1", "proxy"])
 async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
-    issuer, (port, url, secret), traffic = live.serve(), new_resource(live), b""
+    issuer = live.serve()
+    port, url, secret = new_resource(live)
+    traffic = b""
     live.cli("service", "add", "weather", "--api-key", "--resource", url, "--instructions", "It is under Settings.")
     if sdk == "proxy":
         (live.folder / "proxy.toml").write_text(
@@ -149,7 +156,8 @@ async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
         live.serve_app("tests.servers.whoami", port=port, SDK=sdk, GUARD=json.dumps({"secret": secret}), **python)
 
     for revision, name in zip(list(REVISIONS)[: 1 if sdk == "mcp1" else 2], ("alice", "bob"), strict=False):
-        page, (_, token) = await browser.new_page(), await new_user(live, http, url, name)
+        page = await browser.new_page()
+        _, token = await new_user(live, http, url, name)
 
         async def connect(link, page=page, name=name):
             await page.goto(link)
@@ -167,7 +175,10 @@ async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
 
 
 async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
-    issuer, other, (_, url, secret), crm = live.serve(), free_port(), new_resource(live), Service(stack)
+    issuer = live.serve()
+    other = free_port()
+    _, url, secret = new_resource(live)
+    crm = Service(stack)
     live.serve(port=other, issuer=issuer)
     with open_instance(Settings(**live.database)) as instance:
         live.manage(services.put, instance.keys, services.NewService("crm", [url], **crm.options))
@@ -179,8 +190,10 @@ async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
 
     crm.lasts = 1
     await crm.connect(alice, (await ask(issuer))["url"])
-    crm.lasts, crm.delay = 3600, 0.5
+    crm.lasts = 3600
+    crm.delay = 0.5
     time.sleep(1)
 
     answers = await asyncio.gather(*map(ask, [issuer, f"http://localhost:{other}"] * 10))
-    assert (answers, crm.refreshes) == ([{"credential": crm.issued[1]["access_token"]}] * 20, 1)
+    assert answers == [{"credential": crm.issued[1]["access_token"]}] * 20
+    assert crm.refreshes == 1

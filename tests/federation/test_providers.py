@@ -43,14 +43,19 @@ async def last_attempt(world):
 
 
 async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(world, provider, client, bob):
-    corp, url = provider(), client.authorization_url(login_hint="bob@corp.test")
+    corp = provider()
+    url = client.authorization_url(login_hint="bob@corp.test")
 
     first = await bob.get(url)
-    assert (first.status, first.location, world.rows(RedirectState), corp.host.requests) == (200, None, [], [])
+    assert first.status == 200
+    assert first.location is None
+    assert world.rows(RedirectState) == []
+    assert corp.host.requests == []
     assert (await bob.submit(first, "/sign-in/provider", csrf="")).status == 403
     back = await corp.sign_in(bob, "corp", url, **BOB)
 
-    assert (back.location.startswith(f"{world.issuer}/authorize?"), world.rows(Grant)) == (True, [])
+    assert back.location.startswith(f"{world.issuer}/authorize?")
+    assert world.rows(Grant) == []
     assert corp.asked["login_hint"] == "bob@corp.test"
     assert claims_of((await client.connect(bob))["access_token"])["username"] == "bob"
     assert "identity provider" in [step["name"] for step in await world.steps()]
@@ -59,7 +64,9 @@ async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(worl
 
 async def test_an_email_address_never_leads_to_an_account(world, provider, bob):
     world.add_user("bob", email="bob@corp.test", role="admin")
-    corp, other, twin = provider(), provider("other"), stranger(world)
+    corp = provider()
+    other = provider("other")
+    twin = stranger(world)
 
     await corp.sign_in(bob, "corp", **BOB)
     await other.sign_in(twin, "other", **BOB)
@@ -83,7 +90,9 @@ async def test_an_email_address_never_leads_to_an_account(world, provider, bob):
 async def test_a_domain_rule_needs_an_address_that_is_verified(world, provider, bob, claims):
     back = await provider().sign_in(bob, "corp", **BOB | claims)
 
-    assert (back.status, "has no access here" in back.text, list(named(world))) == (403, True, ["alice"])
+    assert back.status == 403
+    assert "has no access here" in back.text
+    assert list(named(world)) == ["alice"]
 
 
 async def test_by_default_only_an_invited_user_gets_in(world, provider, bob):
@@ -112,33 +121,40 @@ async def test_a_provider_leaves_alone_a_group_that_an_admin_gave(world, provide
 
 
 async def test_first_sign_ins_and_logouts_do_not_lose_races(world, provider, client):
-    corp, people = provider(), [stranger(world) for _ in range(3)]
+    corp = provider()
+    people = [stranger(world) for _ in range(3)]
     urls = [corp.approve(await corp.set_out(one, await one.get("/account"), "corp"), dict(BOB)) for one in people]
     assert [page.status for page in await asyncio.gather(*map(Person.get, people, urls))] == [303] * 3
 
     logout = world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
     answers = await asyncio.gather(*(one.http.get(client.authorization_url()) for one in people), logout)
 
-    assert (answers[-1].status_code, max(answer.status_code for answer in answers) < 500) == (200, True)
+    assert answers[-1].status_code == 200
+    assert max(answer.status_code for answer in answers) < 500
 
 
 async def test_the_return_works_once_in_time_and_in_the_browser_that_left(world, provider, bob, time):
-    corp, thief = provider(), stranger(world)
+    corp = provider()
+    thief = stranger(world)
     await thief.get("/account")
     urls = [corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), dict(BOB)) for _ in range(2)]
 
-    assert ((await thief.get(urls[0])).status, corp.token_requests) == (400, [])
+    assert (await thief.get(urls[0])).status == 400
+    assert corp.token_requests == []
     assert [(await bob.get(urls[0])).status for _ in range(2)] == [303, 400]
     time.advance(601)
     assert (await bob.get(urls[1])).status == 400
 
 
 async def test_one_providers_answer_is_not_taken_for_anothers(world, provider, bob):
-    corp, other = provider(), provider("other")
+    corp = provider()
+    other = provider("other")
     urls = [corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), dict(BOB)) for _ in range(3)]
 
-    assert ((await bob.get(urls[0].replace("/corp/", "/other/"))).status, other.token_requests) == (400, [])
-    assert ((await bob.get(f"{urls[1]}&iss={other.issuer}")).status, corp.token_requests) == (502, [])
+    assert (await bob.get(urls[0].replace("/corp/", "/other/"))).status == 400
+    assert other.token_requests == []
+    assert (await bob.get(f"{urls[1]}&iss={other.issuer}")).status == 502
+    assert corp.token_requests == []
     assert (await bob.get(f"{urls[2]}&iss={corp.issuer}")).status == 303
 
 
@@ -157,11 +173,13 @@ async def test_one_providers_answer_is_not_taken_for_anothers(world, provider, b
     ],
 )
 async def test_a_bad_id_token_signs_nobody_in(world, provider, bob, claims, named_in_timeline):
-    corp, key = provider(), rsa_key("forged") if "key" in claims else None
+    corp = provider()
+    key = rsa_key("forged") if "key" in claims else None
 
     back = await bob.get(corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), BOB | claims, key))
 
-    assert (back.status, "Corp gave an answer that cannot be used" in back.text) == (502, True)
+    assert back.status == 502
+    assert "Corp gave an answer that cannot be used" in back.text
     assert world.rows(BrowserSession) == []
     assert named_in_timeline in (await last_attempt(world))["steps"][-1]["facts"]["detail"]
 
@@ -170,11 +188,13 @@ async def test_a_provider_that_is_down_or_misconfigured_explains_itself(world, p
     corp = provider(client_secret="wrong")
     assert (await corp.sign_in(bob, "corp", client.authorization_url(), **BOB)).status == 502
     attempt = await last_attempt(world)
-    assert (attempt["client_id"], "invalid_client" in attempt["steps"][-1]["facts"]["detail"]) == (client.id, True)
+    assert attempt["client_id"] == client.id
+    assert "invalid_client" in attempt["steps"][-1]["facts"]["detail"]
 
     corp.host.answers["/token"] = lambda request: request.reply(503)
     back = await corp.sign_in(bob, "corp", **BOB)
-    assert (back.status, "Corp cannot be reached" in back.text) == (503, True)
+    assert back.status == 503
+    assert "Corp cannot be reached" in back.text
 
     state = dict(parse_qsl(urlsplit(await corp.set_out(bob, await bob.get("/account"), "corp")).query))["state"]
     assert "did not sign you in" in (await bob.get(f"/providers/corp/callback?error=access_denied&state={state}")).text
@@ -187,11 +207,9 @@ async def test_a_private_provider_opens_the_network_to_nothing_else(world, provi
 
     page = await bob.get(world.client(f"https://127.0.0.1:{corp.host.port}/client.json").authorization_url())
 
-    assert (page.status, (await last_attempt(world))["reason"], len(corp.host.requests)) == (
-        400,
-        "barred address",
-        seen,
-    )
+    assert page.status == 400
+    assert (await last_attempt(world))["reason"] == "barred address"
+    assert len(corp.host.requests) == seen
 
 
 async def test_groups_and_the_admin_role_follow_the_provider(world, provider, client, bob):
@@ -200,26 +218,27 @@ async def test_groups_and_the_admin_role_follow_the_provider(world, provider, cl
     await corp.sign_in(bob, "corp", **BOB, groups=["Engineering", "IT", "Other"])
     world.manage(users.join, "bob", ["local"])
     tokens = await client.connect(bob)
-    assert (claims_of(tokens["access_token"])["groups"], (await bob.get("/admin")).status) == (["eng", "local"], 200)
+    assert claims_of(tokens["access_token"])["groups"] == ["eng", "local"]
+    assert (await bob.get("/admin")).status == 200
 
     await corp.sign_in(stranger(world), "corp", **BOB, groups=["engineering"])
 
-    assert ((await world.introspect(tokens["access_token"]))["active"], (await bob.get("/admin")).status) == (
-        False,
-        403,
-    )
+    assert (await world.introspect(tokens["access_token"]))["active"] is False
+    assert (await bob.get("/admin")).status == 403
     assert named(world)["bob"].groups == ["local"]
 
     await corp.sign_in(stranger(world), "corp", **BOB, groups=["Engineering", "IT"])
     provider(there=corp)
-    assert (named(world)["bob"].groups, named(world)["bob"].role) == (["local"], "user")
+    assert named(world)["bob"].groups == ["local"]
+    assert named(world)["bob"].role == "user"
 
 
 @pytest.mark.parametrize(
     "how", ["next sign-in", "rules narrowed", "provider removed", "by sub", "by sid", "maximum age"]
 )
 async def test_someone_removed_upstream_loses_access_even_with_a_password(world, provider, client, bob, time, how):
-    corp, local = provider(join_domains=[], join_groups=["staff"], max_age="1d"), stranger(world, "bob")
+    corp = provider(join_domains=[], join_groups=["staff"], max_age="1d")
+    local = stranger(world, "bob")
     await corp.sign_in(bob, "corp", **BOB, groups=["staff"], sid="s1")
     await bob.submit(await bob.get("/account"), "/password", new_password=local.password)
     held = [await client.connect(bob), await client.connect(local)]
@@ -246,10 +265,13 @@ async def test_someone_removed_upstream_loses_access_even_with_a_password(world,
 
 
 async def test_a_grant_ends_at_the_maximum_age_of_its_own_sign_in(world, provider, client, time):
-    corp, alice, later = provider(max_age="1d"), stranger(world, "alice"), stranger(world)
+    corp = provider(max_age="1d")
+    alice = stranger(world, "alice")
+    later = stranger(world)
     await corp.link(alice, "corp", **BOB)
     await corp.sign_in(later, "corp", **BOB)
-    local, upstream = await client.connect(alice), await client.connect(later)
+    local = await client.connect(alice)
+    upstream = await client.connect(later)
 
     time.advance(DAY + 1)
 
@@ -266,11 +288,13 @@ async def test_only_a_fresh_logout_token_signs_anyone_out(world, provider, bob, 
 
     answers = [await world.http.post("/providers/corp/logout", data={"logout_token": token}) for token in sent]
 
-    assert ([one.status_code for one in answers], len(world.rows(BrowserSession))) == ([200, 400], 1)
+    assert [one.status_code for one in answers] == [200, 400]
+    assert len(world.rows(BrowserSession)) == 1
 
 
 async def test_linking_needs_both_sign_ins_and_the_last_way_in_stays(world, provider, bob, time):
-    corp, alice = provider(), stranger(world, "alice")
+    corp = provider()
+    alice = stranger(world, "alice")
     await corp.sign_in(bob, "corp", **BOB)
     assert "already linked" in (await corp.link(alice, "corp", **BOB)).text
 
@@ -288,11 +312,13 @@ async def test_linking_needs_both_sign_ins_and_the_last_way_in_stays(world, prov
     asked = await alice.submit(page, "/remove")
     assert "Confirm that it is you" in asked.text
     old = corp.approve(await corp.set_out(alice, asked, "corp"), {"sub": "a1", "auth_time": int(clock.now()) - 600})
-    assert (corp.asked["prompt"], (await alice.get(old)).status) == ("login", 502)
+    assert corp.asked["prompt"] == "login"
+    assert (await alice.get(old)).status == 502
 
 
 async def test_the_test_button_shows_the_mapping_and_changes_nothing(world, provider):
-    corp, root = provider(group_map={"Engineering": ["eng"]}), world.add_user("root", role="admin")
+    corp = provider(group_map={"Engineering": ["eng"]})
+    root = world.add_user("root", role="admin")
     sent = await root.submit(await root.open("/admin/providers"), "/providers/test")
 
     page = await root.get(corp.approve(sent.location, BOB | {"groups": ["Engineering", "<b>"]}))
@@ -308,10 +334,8 @@ async def test_google_admits_by_the_hosted_domain_and_not_by_the_address(world, 
 
 
 async def test_entra_has_its_own_word_for_verified_and_sends_many_groups_apart(world, provider, stack, bob):
-    entra, many = (
-        Upstream(stack, "/tenant-id/v2.0"),
-        [f"{number:08}-aaaa-bbbb-cccc-dddddddddddd" for number in range(300)],
-    )
+    entra = Upstream(stack, "/tenant-id/v2.0")
+    many = [f"{number:08}-aaaa-bbbb-cccc-dddddddddddd" for number in range(300)]
     entra.host.answers["/graph/me/getMemberObjects"] = {"value": many}
     mapping = {many[199].upper(): ["a"], many[299]: ["b"]}
     provider("entra", entra, api_url=f"{entra.host.url}/graph", group_map=mapping)
@@ -339,7 +363,8 @@ async def test_groups_are_found_where_each_provider_puts_them(world, provider, b
 
     await there.sign_in(bob, preset, **claims)
 
-    assert (named(world)["bob"].groups, "groups" in there.asked["scope"]) == (["builders"], preset == "okta")
+    assert named(world)["bob"].groups == ["builders"]
+    assert "groups" in there.asked["scope"] == preset == "okta"
 
 
 async def test_github_has_private_addresses_paged_teams_and_errors_with_status_200(world, provider, stack, bob):
@@ -365,7 +390,8 @@ async def test_github_has_private_addresses_paged_teams_and_errors_with_status_2
 
     provider("github", github, group_map={"acme/T149": ["last"], "ACME": ["staff"]})
     await github.sign_in(bob, "github")
-    assert (named(world)["Bob"].email, named(world)["Bob"].groups) == ("bob@corp.test", ["last", "staff"])
+    assert named(world)["Bob"].email == "bob@corp.test"
+    assert named(world)["Bob"].groups == ["last", "staff"]
 
     github.host.answers["/login/oauth/access_token"] = {"error": "bad_verification_code"}
     assert (await github.sign_in(stranger(world), "github")).status == 502
@@ -396,10 +422,8 @@ async def test_providers_are_managed_by_command_api_and_file(world, cli, tmp_pat
     ]
 
     (tmp_path / "all.toml").write_text(exported := cli("export"))
-    assert (SECRET in exported + json.dumps(listed), "No differences" in cli("apply", tmp_path / "all.toml")) == (
-        False,
-        True,
-    )
+    assert SECRET not in exported + json.dumps(listed)
+    assert "No differences" in cli("apply", tmp_path / "all.toml")
     cli("provider", "remove", "work")
     assert cli("apply", tmp_path / "all.toml", "--json")["changes"] == ["+ provider work"]
 

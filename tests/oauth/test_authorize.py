@@ -18,11 +18,9 @@ async def test_denial_reaches_the_client_and_grants_nothing(world, client, alice
     answer = await alice.decide(await alice.open(client.authorization_url()), "deny")
 
     assert answer.status == 303
-    assert (answer.returned["error"], answer.returned["state"], answer.returned["iss"]) == (
-        "access_denied",
-        "xyz",
-        ISSUER,
-    )
+    assert answer.returned["error"] == "access_denied"
+    assert answer.returned["state"] == "xyz"
+    assert answer.returned["iss"] == ISSUER
     assert world.rows(Grant) == []
 
 
@@ -88,14 +86,17 @@ async def test_other_redirects_get_a_page_and_no_way_back(world, alice, sent):
     signed_in = await alice.get(client.authorization_url(redirect_uri=sent))
 
     for page in (anonymous, signed_in):
-        assert (page.status, page.location, page.attribute("back", "href")) == (400, None, None)
+        assert page.status == 400
+        assert page.location is None
+        assert page.attribute("back", "href") is None
         assert "redirect_uri cannot be used" in page.text
 
 
 async def test_an_unknown_client_gets_a_page_whose_reference_is_in_the_log(world, alice, caplog):
     page = await alice.get(world.client("nobody").authorization_url())
 
-    assert (page.status, page.location) == (400, None)
+    assert page.status == 400
+    assert page.location is None
     reference = page.response.headers["authsrv-reference"]
     assert reference in page.text
     assert f"[{reference}] unknown client" in caplog.text
@@ -125,8 +126,11 @@ FAULTS = [
 async def test_an_untrusted_client_learns_of_errors_only_by_a_link(world, client, alice):
     for changes, error in FAULTS:
         page = await alice.open(client.authorization_url(**changes))
-        assert (page.status, page.location) == (400, None), changes
-        assert (page.returned["error"], page.returned["state"], page.returned["iss"]) == (error, "xyz", ISSUER)
+        assert page.status == 400, changes
+        assert page.location is None, changes
+        assert page.returned["error"] == error
+        assert page.returned["state"] == "xyz"
+        assert page.returned["iss"] == ISSUER
     assert world.hosts.lookups == []
 
 
@@ -136,7 +140,9 @@ async def test_a_trusted_client_is_redirected_to_but_only_after_sign_in(world, a
 
     for changes, error in FAULTS:
         page = await alice.open(client.authorization_url(**changes))
-        assert (page.status, page.returned["error"], page.returned["iss"]) == (303, error, ISSUER), changes
+        assert page.status == 303, changes
+        assert page.returned["error"] == error, changes
+        assert page.returned["iss"] == ISSUER, changes
 
 
 async def test_optional_empty_and_unknown_parameters_do_no_harm(client, alice):

@@ -25,7 +25,8 @@ def callback():
 @pytest.fixture
 def app(live, http, callback):
     host = live.host_documents()
-    url, redirect = f"{host.url}/client.json", f"{callback.url}/cb"
+    url = f"{host.url}/client.json"
+    redirect = f"{callback.url}/cb"
     host.answers["/client.json"] = document(url, redirect_uris=[redirect])
     live.add_resource(RESOURCE)
     return App(http(), live.serve(), RESOURCE, url, redirect_uri=redirect)
@@ -81,7 +82,8 @@ async def test_a_popup_keeps_its_opener_and_a_frame_stays_empty(live, browser, a
     callback.answers["/frame"] = f'<iframe src="{live.issuer}/"></iframe><iframe src="{live.issuer}/healthz"></iframe>'
     await page.goto(f"{callback.url}/frame")
     ours, control = [await frame.content() for frame in page.main_frame.child_frames]
-    assert ("Sign in" in ours, "status" in control) == (False, True)
+    assert "Sign in" not in ours
+    assert "status" in control
 
 
 @pytest.mark.essential

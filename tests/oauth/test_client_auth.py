@@ -27,7 +27,8 @@ async def test_the_right_secret_works_either_way(world, alice, registered):
 
 
 async def test_a_missing_wrong_or_doubled_secret_is_refused_at_every_endpoint(world, alice):
-    client, other = world.add_client(), world.add_client()
+    client = world.add_client()
+    other = world.add_client()
     tokens = await client.connect(alice)
     sent = {"grant_type": "refresh_token", "refresh_token": tokens["refresh_token"], "token": tokens["refresh_token"]}
 
@@ -52,7 +53,8 @@ async def test_a_public_client_may_send_basic_with_no_password(client, alice):
 
 
 async def test_a_client_with_a_key_must_use_it_and_each_assertion_works_once(keyed, alice):
-    code, assertion = await alice.approve(keyed.authorization_url()), keyed.assertion(KEY)
+    code = await alice.approve(keyed.authorization_url())
+    assertion = keyed.assertion(KEY)
 
     assert refusal(await keyed.redeem(code)) == (401, "invalid_client")
     tokens = (await keyed.redeem(code, client_id=None, **assertion)).json()
@@ -176,4 +178,5 @@ async def test_a_secret_sent_as_an_id_stays_out_of_the_log(world, caplog):
 
     await client.redeem("code", client_id=client.secret, client_secret=client.id)
 
-    assert ("unknown client" in caplog.text, client.secret in caplog.text) == (True, False)
+    assert "unknown client" in caplog.text
+    assert client.secret not in caplog.text

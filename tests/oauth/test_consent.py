@@ -62,7 +62,8 @@ async def test_allowing_nothing_asks_again(client, alice):
 
 
 async def test_loading_twice_and_clicking_twice_gives_one_grant(world, client, alice):
-    first, second = await alice.open(client.authorization_url()), await alice.open(client.authorization_url())
+    first = await alice.open(client.authorization_url())
+    second = await alice.open(client.authorization_url())
 
     answers = await asyncio.gather(alice.decide(first), alice.decide(first), alice.decide(second))
     changed_mind = await alice.decide(first, "deny")
@@ -71,7 +72,8 @@ async def test_loading_twice_and_clicking_twice_gives_one_grant(world, client, a
     assert len(world.rows(Grant)) == 1
     tokens = (await client.redeem(code)).json()
     late = await alice.decide(first)
-    assert (late.location, "Already connected" in late.text) == (None, True)
+    assert late.location is None
+    assert "Already connected" in late.text
     assert (await client.refresh(tokens)).status_code == 200
 
 
@@ -146,7 +148,8 @@ async def test_pages_cannot_be_framed_or_cached_and_keep_popups_whole(client, al
         headers = page.response.headers
         assert "frame-ancestors 'none'" in headers["content-security-policy"]
         assert "form-action" not in headers["content-security-policy"]
-        assert (headers["cache-control"], headers["referrer-policy"]) == ("no-store", "same-origin")
+        assert headers["cache-control"] == "no-store"
+        assert headers["referrer-policy"] == "same-origin"
         assert "cross-origin-opener-policy" not in headers
 
 
@@ -173,7 +176,8 @@ async def test_consent_gives_the_verdict_and_its_cautions(world, alice, time):
     assert "resembles claude.test" in await shown(world.publish("https://c1aude.test/c"))
     assert "xn--laude-0ye.test" in await shown(world.publish("https://xn--laude-0ye.test/c"))
     impostor = await shown(await world.register(client_name="Cl\u0430ude"))
-    assert ("resembles claude.test" in impostor, "(unverified)" in impostor) == (True, True)
+    assert "resembles claude.test" in impostor
+    assert "(unverified)" in impostor
     assert "resembles “Wiki”" in await shown(await world.register(client_name="The wiki"))
 
 
@@ -184,4 +188,5 @@ async def test_a_step_up_marks_what_is_new_and_keeps_what_was_held(client, alice
     page = await alice.open(client.authorization_url(scope="notes:write"))
 
     assert page.checkboxes == {"notes:read": True, "notes:write": True}
-    assert ("notes:write New" in page.text, "notes:read New" in page.text) == (True, False)
+    assert "notes:write New" in page.text
+    assert "notes:read New" not in page.text

@@ -33,9 +33,11 @@ def call(site, token, headers):
 
 
 async def test_a_bound_token_works_only_with_a_new_proof_by_its_key(world, bound, guarded, client, alice):
-    site, token = guarded(), bound["access_token"]
+    site = guarded()
+    token = bound["access_token"]
     good = proof(KEY, f"{RESOURCE}?x=1", token=token)
-    assert (bound["token_type"], (await call(site, token, good)).status_code) == ("DPoP", 200)
+    assert bound["token_type"] == "DPoP"
+    assert (await call(site, token, good)).status_code == 200
 
     assert refusal(await call(site, token, good)) == refusal(await call(site, token, {})) == (401, "invalid_dpop_proof")
     for changes in [*BAD_PROOFS, {"ath": None}, {"ath": "x"}]:
@@ -47,7 +49,8 @@ async def test_a_bound_token_works_only_with_a_new_proof_by_its_key(world, bound
     assert refusal(await call(site, token, proof(new_key(), RESOURCE, token=token))) == (401, "invalid_token")
     plain = (await client.connect(alice))["access_token"]
     assert refusal(await call(site, plain, proof(KEY, RESOURCE, token=plain))) == (401, "invalid_token")
-    assert (len(site.reached), (await world.introspect(token))["cnf"]) == (1, {"jkt": KEY.thumbprint()})
+    assert len(site.reached) == 1
+    assert (await world.introspect(token))["cnf"] == {"jkt": KEY.thumbprint()}
 
 
 async def test_a_public_clients_refresh_token_is_bound_too(client, bound):
@@ -64,7 +67,8 @@ async def test_a_public_clients_refresh_token_is_bound_too(client, bound):
 
 
 async def test_dpop_jkt_binds_the_code_and_a_client_with_a_secret_may_then_change_its_key(world, alice):
-    client, other = world.add_client(), new_key()
+    client = world.add_client()
+    other = new_key()
     code = await alice.approve(client.authorization_url(dpop_jkt=KEY.thumbprint(), scope="openid"))
 
     assert [(await client.redeem(code, headers=headers)).status_code for headers in ({}, proof(other, TOKEN))] == [
@@ -83,9 +87,11 @@ async def test_dpop_jkt_binds_the_code_and_a_client_with_a_secret_may_then_chang
 async def test_it_can_be_required_of_a_client_or_for_a_resource(world, client, alice, guarded):
     strict = await world.register(dpop_bound_access_tokens=True)
     assert refusal(await strict.redeem(await alice.approve(strict.authorization_url()))) == (400, "invalid_dpop_proof")
-    tokens, site = await client.connect(alice), guarded(require_dpop=True)
+    tokens = await client.connect(alice)
+    site = guarded(require_dpop=True)
     answer = await site.call(tokens["access_token"])
-    assert (answer.status_code, answer.headers["www-authenticate"][:5]) == (401, "DPoP ")
+    assert answer.status_code == 401
+    assert answer.headers["www-authenticate"][:5] == "DPoP "
     assert (await site.http.get("/.well-known/oauth-protected-resource/mcp")).json()[
         "dpop_bound_access_tokens_required"
     ]
@@ -105,10 +111,8 @@ async def test_a_nonce_is_demanded_and_expires(start, time):
         return robot.post("/token", grant_type="client_credentials", headers=proof(KEY, TOKEN, **claims))
 
     first = await ask()
-    assert (refusal(first), (await ask(nonce=first.headers["dpop-nonce"])).json()["token_type"]) == (
-        (400, "use_dpop_nonce"),
-        "DPoP",
-    )
+    assert refusal(first) == (400, "use_dpop_nonce")
+    assert (await ask(nonce=first.headers["dpop-nonce"])).json()["token_type"] == "DPoP"
     assert (await robot.post("/token", grant_type="client_credentials")).json()["token_type"] == "Bearer"
     time.advance(601)
     assert refusal(await ask(nonce=first.headers["dpop-nonce"])) == (400, "use_dpop_nonce")

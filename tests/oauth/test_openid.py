@@ -13,7 +13,8 @@ from tests.support.guarded import bearer
 from tests.support.world import RESOURCE
 
 EVERYTHING = "openid profile email groups offline_access"
-BACK, BYE = "https://wiki.test/cb", "https://wiki.test/bye"
+BACK = "https://wiki.test/cb"
+BYE = "https://wiki.test/bye"
 
 
 @pytest.fixture
@@ -41,7 +42,8 @@ async def test_a_sign_in_alone_gives_an_id_token_and_opens_no_server(world, clie
     assert (await userinfo(world, tokens["id_token"])).status_code == 401
     assert refusal(await client.refresh(tokens, resource=RESOURCE)) == (400, "invalid_target")
     again = claims_of((await client.refresh(tokens)).json()["id_token"])
-    assert (again["auth_time"], "nonce" in again) == (identity.claims["auth_time"], False)
+    assert again["auth_time"] == identity.claims["auth_time"]
+    assert "nonce" not in again
 
     assert [one["url"] for one in (await world.api().get("/resources")).json()["items"]] == [RESOURCE]
     assert claims_of((await client.connect(bob, resource=None))["access_token"])["aud"] == RESOURCE
@@ -61,10 +63,8 @@ async def test_with_a_resource_the_token_opens_it_as_before(world, client, bob, 
 
 async def test_personal_data_needs_openid_and_stays_under_an_admins_ceiling(world, client, bob):
     plain = await client.connect(bob, scope="email profile")
-    assert ("id_token" in plain, refusal(await userinfo(world, plain["access_token"]))) == (
-        False,
-        (403, "insufficient_scope"),
-    )
+    assert "id_token" not in plain
+    assert refusal(await userinfo(world, plain["access_token"])) == (403, "insufficient_scope")
 
     limited = await world.add_client(scopes=["openid", "notes:read"]).connect(bob, scope=EVERYTHING)
     assert list((await userinfo(world, limited["access_token"])).json()) == ["sub"]
@@ -94,7 +94,8 @@ async def test_a_silent_request_never_shows_a_form(world, client, bob):
 
     assert (await bob.get(url)).location.startswith(f"{BACK}?error=login_required")
     untrusted = await bob.get(client.authorization_url(prompt="none"))
-    assert (untrusted.location, untrusted.returned["error"]) == (None, "login_required")
+    assert untrusted.location is None
+    assert untrusted.returned["error"] == "login_required"
     await bob.open("/account")
     assert (await bob.get(url)).returned["error"] == "consent_required"
     await wiki.connect(bob, scope="openid", resource=None)
@@ -118,10 +119,8 @@ async def test_logout_needs_proof_or_a_click_and_returns_only_where_registered(w
 
     await bob.open("/account")
     done = await bob.get((await bob.submit(await log_out(client_id=client.id), "/sign-out")).location)
-    assert (done.attribute("back", "href"), (await bob.get("/account")).has_form("/sign-in")) == (
-        f"{BYE}?state=s",
-        True,
-    )
+    assert done.attribute("back", "href") == f"{BYE}?state=s"
+    assert (await bob.get("/account")).has_form("/sign-in")
 
 
 async def test_branding_and_template_overrides(start, tmp_path):
@@ -134,10 +133,13 @@ async def test_branding_and_template_overrides(start, tmp_path):
 
     page = await world.person("").get("/account")
 
-    assert ("<Acme>" in page.text, "help desk" in page.text, page.has_form("/sign-in")) == (True, True, True)
+    assert "<Acme>" in page.text
+    assert "help desk" in page.text
+    assert page.has_form("/sign-in")
     assert (await world.http.get("/static/icon")).headers["content-type"] == "image/png"
     light, dark = [part[:7] for part in (await world.http.get("/static/style.css")).text.split("--accent: ")[-2:]]
-    assert (brand.contrast(light, "#ffffff") > 4.5, dark) == (True, "#ffff00")
+    assert brand.contrast(light, "#ffffff") > 4.5
+    assert dark == "#ffff00"
 
     (tmp_path / "error.html").write_text("\n{% if %}")
     with pytest.raises(InputError, match=r"error\.html, line 2"):

@@ -31,10 +31,8 @@ async def test_a_device_gets_tokens_once_its_user_has_typed_the_code_and_agreed(
     replies = await asyncio.gather(*(poll(terminal, started) for _ in range(5)))
     [tokens] = [reply.json() for reply in replies if reply.is_success]
     assert (await terminal.refresh(tokens)).status_code == 200
-    assert ((await type_code(alice, started["user_code"])).status, started["device_code"] in world.dump()) == (
-        400,
-        False,
-    )
+    assert (await type_code(alice, started["user_code"])).status == 400
+    assert started["device_code"] not in world.dump()
     assert "Wiki" in (await alice.get("/account")).text
 
 
@@ -48,15 +46,15 @@ async def test_a_device_is_told_to_slow_down_and_of_a_denial_or_expiry(world, te
     assert [step for step in await world.steps() if step["reason"]] == []
 
     bob = world.add_user("bob")
-    his, hers = await type_code(bob, denied["user_code"]), await type_code(alice, denied["user_code"])
-    assert ("Request denied" in (await alice.decide(hers, "deny")).text, (await bob.decide(his)).status) == (True, 400)
+    his = await type_code(bob, denied["user_code"])
+    hers = await type_code(alice, denied["user_code"])
+    assert "Request denied" in (await alice.decide(hers, "deny")).text
+    assert (await bob.decide(his)).status == 400
     assert refusal(await poll(terminal, denied)) == (400, "access_denied")
     assert refusal(await poll(client, forgotten)) == (400, "invalid_grant")
     time.advance(600)
-    assert (refusal(await poll(terminal, forgotten)), (await type_code(alice, forgotten["user_code"])).status) == (
-        (400, "expired_token"),
-        400,
-    )
+    assert refusal(await poll(terminal, forgotten)) == (400, "expired_token")
+    assert (await type_code(alice, forgotten["user_code"])).status == 400
 
 
 async def test_guesses_at_a_user_code_are_throttled_and_a_right_one_forgives_none(terminal, alice, time):
@@ -68,17 +66,16 @@ async def test_guesses_at_a_user_code_are_throttled_and_a_right_one_forgives_non
 
 
 async def test_the_device_grant_is_off_until_a_rule_allows_it_and_fetches_only_for_a_user(world, cli, alice):
-    tv, other = (
-        world.publish(grant_types=[grant_types.DEVICE], redirect_uris=None),
-        world.publish("https://app.test/other.json"),
-    )
+    tv = world.publish(grant_types=[grant_types.DEVICE], redirect_uris=None)
+    other = world.publish("https://app.test/other.json")
     registered = await world.register(grant_types=["authorization_code", grant_types.DEVICE])
     for client in (tv, registered, world.add_client()):
         assert refusal(await start_device(client)) == (400, "unauthorized_client")
 
     rule = cli("policy", "add", "app.test", "--verdict", "allow", "--grant", "device", "--json")
     started = (await start_device(tv)).json()
-    assert (refusal(await poll(tv, started)), world.hosts.requests) == ((400, "authorization_pending"), [])
+    assert refusal(await poll(tv, started)) == (400, "authorization_pending")
+    assert world.hosts.requests == []
     await alice.decide(await type_code(alice, started["user_code"]))
     tokens = (await poll(tv, started)).json()
     assert (
@@ -102,15 +99,15 @@ async def test_a_pushed_request_causes_no_anonymous_fetch_and_cannot_be_changed_
     client = world.publish()
     pushed = await push(client, prompt="login")
     url = url_of(client, pushed, scope="notes:write", state="changed")
-    assert (pushed.status_code, (await alice.get(url)).has_form("/sign-in"), world.hosts.lookups) == (201, True, [])
+    assert pushed.status_code == 201
+    assert (await alice.get(url)).has_form("/sign-in")
+    assert world.hosts.lookups == []
 
     time.advance(300)
     answer = await alice.decide(await alice.open(url))
 
-    assert (answer.returned["state"], (await client.redeem(answer.returned["code"])).json()["scope"]) == (
-        "xyz",
-        "notes:read",
-    )
+    assert answer.returned["state"] == "xyz"
+    assert (await client.redeem(answer.returned["code"])).json()["scope"] == "notes:read"
     assert (await alice.get(url)).status == 400
     assert [step["name"] for step in await world.steps()][:2] == ["request", "sign-in"]
 
@@ -128,7 +125,8 @@ async def test_a_push_is_checked_at_once_and_is_its_clients_alone(world, client,
     assert refusal(await push(wiki, resource="https://unknown.test")) == (400, "invalid_target")
 
     pushed = await push(wiki)
-    assert ((await alice.get(url_of(client, pushed))).status, wiki.secret in world.dump()) == (400, False)
+    assert (await alice.get(url_of(client, pushed))).status == 400
+    assert wiki.secret not in world.dump()
     time.advance(91)
     assert (await alice.get(url_of(wiki, pushed))).status == 400
     cli("policy", "set", "pushed-requests", "off")

@@ -18,14 +18,16 @@ from tests.support.world import RESOURCE
 async def test_two_processes_agree_on_every_single_use(live, http):
     live.add_user("alice")
     live.add_resource(RESOURCE)
-    issuer, other = live.serve(), free_port()
+    issuer = live.serve()
+    other = free_port()
     live.serve(port=other, issuer=issuer)
     key = ECKey.generate_key("P-256", {"kid": "k"})
     keyed = {"token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [key.as_dict(private=False)]}}
     client_id = (await http().post(f"{issuer}/register", json={"redirect_uris": [CALLBACK], **keyed})).json()[
         "client_id"
     ]
-    client, alice = App(http(), issuer, RESOURCE, client_id), Person(http(), "alice", PASSWORD)
+    client = App(http(), issuer, RESOURCE, client_id)
+    alice = Person(http(), "alice", PASSWORD)
     both = [client, App(http(), f"http://localhost:{other}", RESOURCE, client_id)]
 
     async def twenty(request):
@@ -37,7 +39,8 @@ async def test_two_processes_agree_on_every_single_use(live, http):
 
     tokens = (await client.redeem(await alice.approve(client.authorization_url()), **client.assertion(key))).json()
     statuses, replies = await twenty(lambda one: one.refresh(tokens, **client.assertion(key)))
-    assert (statuses, len({reply["refresh_token"] for reply in replies})) == ({200: 20}, 1)
+    assert statuses == {200: 20}
+    assert len({reply["refresh_token"] for reply in replies}) == 1
 
     assertion = client.assertion(key)
     assert (await twenty(lambda one: one.refresh(tokens, **assertion)))[0] == {200: 1, 401: 19}
@@ -55,18 +58,21 @@ def test_commands_that_start_together_on_an_empty_database_make_one_key(live, ne
 
 async def test_a_flow_can_change_replica_at_every_step(live, http):
     live.add_user("alice")
-    issuer, ports = live.serve(), [live.port, free_port()]
+    issuer = live.serve()
+    ports = [live.port, free_port()]
     live.serve(port=ports[1], issuer=issuer)
     url = live.serve_app("tests.servers.whoami", SDK="mcp2")  # It follows the first replica.
     live.add_resource(url)
-    turns, used = itertools.cycle(ports), []
+    turns = itertools.cycle(ports)
+    used = []
 
     async def to_the_other(request):
         request.url = request.url.copy_with(port=next(turns))
         used.append(request.url.port)
 
     hooks = {"event_hooks": {"request": [to_the_other]}}
-    alice, client = Person(http(**hooks), "alice", PASSWORD), static_app(live, http(**hooks), url)
+    alice = Person(http(**hooks), "alice", PASSWORD)
+    client = static_app(live, http(**hooks), url)
     submit = alice.submit
     alice.submit = lambda *args, **fields: submit(*args, headers={"origin": issuer}, **fields)
     tokens = await client.connect(alice)
@@ -76,4 +82,5 @@ async def test_a_flow_can_change_replica_at_every_step(live, http):
     await client.post("/revoke", token=tokens["refresh_token"])
     await asyncio.sleep(2)
 
-    assert (used[-1], (await session.send("ping")).status_code) == (ports[1], 401)
+    assert used[-1] == ports[1]
+    assert (await session.send("ping")).status_code == 401

@@ -40,7 +40,8 @@ async def test_late_reuse_revokes_the_grant(world, client, alice, time):
 
 async def test_the_address_that_last_refreshed_has_a_longer_grace(start, time):
     world = await start(issuer="http://localhost:9000")
-    client, alice = await world.register(), world.person("alice")
+    client = await world.register()
+    alice = world.person("alice")
     first = await client.connect(alice)
     second = await rotated(client, first)
 
@@ -131,7 +132,8 @@ async def test_repeating_a_scope_that_the_user_unticked_is_no_error(client, alic
 
 
 async def test_a_second_device_does_not_sign_out_the_first(client, alice):
-    laptop, phone = await client.connect(alice), await client.connect(alice)
+    laptop = await client.connect(alice)
+    phone = await client.connect(alice)
     await client.post("/revoke", token=phone["refresh_token"])
 
     assert (await client.refresh(laptop)).status_code == 200

@@ -28,7 +28,8 @@ async def test_revoking_an_access_token_leaves_the_grant(world, client, alice):
 
 
 async def test_an_unknown_token_is_no_error_and_a_foreign_one_is_untouched(world, client, alice):
-    tokens, other = await client.connect(alice), await world.register()
+    tokens = await client.connect(alice)
+    other = await world.register()
 
     assert (await client.post("/revoke", token="unknown")).status_code == 200
     assert refusal(await client.post("/revoke")) == (400, "invalid_request")
@@ -38,7 +39,8 @@ async def test_an_unknown_token_is_no_error_and_a_foreign_one_is_untouched(world
 
 
 async def test_a_resource_introspects_with_its_secret_sent_in_any_usual_way(world, client, alice):
-    form, secret = {"token": (await client.connect(alice))["access_token"]}, world.resource_secret
+    form = {"token": (await client.connect(alice))["access_token"]}
+    secret = world.resource_secret
 
     for options in (
         {"data": form, "auth": (quote(RESOURCE, safe=""), secret)},
@@ -52,7 +54,8 @@ async def test_a_resource_introspects_with_its_secret_sent_in_any_usual_way(worl
 
 
 async def test_callers_see_only_their_own_live_tokens(world, alice, time):
-    client, other = world.add_client(), world.add_client()
+    client = world.add_client()
+    other = world.add_client()
     tokens = await client.connect(alice)
 
     for token in (tokens["access_token"], tokens["refresh_token"]):

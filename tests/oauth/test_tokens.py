@@ -16,7 +16,9 @@ async def test_the_access_token_is_a_short_lived_jwt_for_one_resource(world, cli
     reply = response.json()
     token = jwt.decode(reply["access_token"], KeySet.import_key_set((await world.http.get("/jwks")).json()))
     assert response.headers["cache-control"] == "no-store"
-    assert (reply["token_type"], reply["expires_in"], token.header["typ"]) == ("Bearer", 900, "at+jwt")
+    assert reply["token_type"] == "Bearer"
+    assert reply["expires_in"] == 900
+    assert token.header["typ"] == "at+jwt"
     expected = {"iss": ISSUER, "aud": RESOURCE, "client_id": client.id, "scope": "notes:read"}
     assert token.claims.items() >= (expected | {"username": "Bob", "groups": ["eng"]}).items()
     assert token.claims["exp"] - token.claims["iat"] == 900
@@ -116,7 +118,8 @@ WITHDRAWALS = {
 
 @pytest.mark.parametrize("withdrawal", WITHDRAWALS)
 async def test_every_grant_type_passes_the_issuing_check(world, client, alice, withdrawal):
-    tokens, code = await client.connect(alice), await alice.approve(client.authorization_url())
+    tokens = await client.connect(alice)
+    code = await alice.approve(client.authorization_url())
 
     WITHDRAWALS[withdrawal](world, client)
 

@@ -29,8 +29,12 @@ def present(values):
 
 class App:
     def __init__(self, http, issuer, resource, client_id, secret=None, redirect_uri=CALLBACK):
-        self.http, self.issuer, self.resource = http, issuer, resource
-        self.id, self.secret, self.redirect_uri = client_id, secret, redirect_uri
+        self.http = http
+        self.issuer = issuer
+        self.resource = resource
+        self.id = client_id
+        self.secret = secret
+        self.redirect_uri = redirect_uri
 
     def authorization_url(self, **changes):
         params = {

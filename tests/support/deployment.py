@@ -9,7 +9,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from tests.support.processes import web_host
 
-PRM, ASM = "/.well-known/oauth-protected-resource/mcp", "/.well-known/oauth-authorization-server"
+PRM = "/.well-known/oauth-protected-resource/mcp"
+ASM = "/.well-known/oauth-authorization-server"
 
 
 def part(value):
@@ -18,8 +19,12 @@ def part(value):
 
 class Deployment:
     def __init__(self, stack, *faults, tls=()):
-        self.host, self.faults = stack.enter_context(web_host(*tls)), faults
-        self.origin, self.url, self.live, self.registered = self.host.url, f"{self.host.url}/mcp", set(), 0
+        self.host = stack.enter_context(web_host(*tls))
+        self.faults = faults
+        self.origin = self.host.url
+        self.url = f"{self.host.url}/mcp"
+        self.live = set()
+        self.registered = 0
         self.resource = {"resource": self.url, "authorization_servers": [self.origin], "scopes_supported": ["read"]}
         self.server = {
             "issuer": self.origin,
@@ -31,7 +36,8 @@ class Deployment:
         }
         self.routes = {"/mcp": self.mcp, PRM: lambda _: (200, self.resource), ASM: lambda _: (200, self.server)}
         for name in ("authorization", "token", "registration", "revocation"):
-            self.server[f"{name}_endpoint"], self.routes[f"/{name}"] = f"{self.origin}/{name}", getattr(self, name)
+            self.server[f"{name}_endpoint"] = f"{self.origin}/{name}"
+            self.routes[f"/{name}"] = getattr(self, name)
         self.named = PRM
         self.host.answers = self
 
@@ -67,7 +73,8 @@ class Deployment:
         return 401, b"", {header: f'Bearer resource_metadata="{self.origin}{self.named}"' if self.named else "Bearer"}
 
     def authorization(self, request):
-        uri, known = request.params["redirect_uri"], request.params["client_id"] == "registered"
+        uri = request.params["redirect_uri"]
+        known = request.params["client_id"] == "registered"
         if "loopback-redirects" in self.faults and "127.0.0.1" in uri and not known:
             return 403, b"Request blocked"
         if not known or ("127.0.0.1" not in uri and "foreign-redirect" not in self.faults):

@@ -17,7 +17,8 @@ class Phone:
     @classmethod
     async def enrol(cls, person, url="/account/authenticator"):
         await person.open("/account")
-        phone, page = cls(), await person.get(url)
+        phone = cls()
+        page = await person.get(url)
         phone.app = pyotp.parse_uri(page.attribute("uri", "href"))
         phone.page = await person.submit(page, "/authenticator", code=phone.code())
         assert phone.page.status == 200, phone.page.text
@@ -30,17 +31,22 @@ class Phone:
 
 class Key:
     def __init__(self):
-        self.id, self.key, self.count, self.handle = os.urandom(16), ec.generate_private_key(ec.SECP256R1()), 0, None
+        self.id = os.urandom(16)
+        self.key = ec.generate_private_key(ec.SECP256R1())
+        self.count = 0
+        self.handle = None
 
     def answer(self, page, origin="https://auth.test", verified=True, host="auth.test"):
         options = json.loads(next(found["data-passkey"] for _, found in page.tags if "data-passkey" in found))
-        creating, self.count = "user" in options, self.count + 1
+        creating = "user" in options
+        self.count = self.count + 1
         kind = "webauthn.create" if creating else "webauthn.get"
         client_data = json.dumps({"type": kind, "challenge": options["challenge"], "origin": origin}).encode()
         flags = 1 | 4 * verified | 64 * creating
         data = hashlib.sha256(host.encode()).digest() + bytes([flags]) + self.count.to_bytes(4)
         if creating:
-            self.handle, point = options["user"]["id"], self.key.public_key().public_numbers()
+            self.handle = options["user"]["id"]
+            point = self.key.public_key().public_numbers()
             data += bytes(16) + len(self.id).to_bytes(2) + self.id
             data += cbor2.dumps({1: 2, 3: -7, -1: 1, -2: point.x.to_bytes(32), -3: point.y.to_bytes(32)})
             response = {"attestationObject": encode(cbor2.dumps({"fmt": "none", "attStmt": {}, "authData": data}))}

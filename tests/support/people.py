@@ -11,9 +11,13 @@ class Page(HTMLParser):
 
     def __init__(self, response):
         super().__init__()
-        self.response, self.status = response, response.status_code
+        self.response = response
+        self.status = response.status_code
         self.location = response.headers.get("location")
-        self.forms, self.tags, self._words, self.checkboxes = [], [], [], {}
+        self.forms = []
+        self.tags = []
+        self._words = []
+        self.checkboxes = {}
         self.feed(response.text)
         self.text = " ".join("".join(self._words).split())
 
@@ -58,7 +62,9 @@ class Page(HTMLParser):
 
 class Person:
     def __init__(self, http, name, password):
-        self.http, self.name, self.password = http, name, password
+        self.http = http
+        self.name = name
+        self.password = password
 
     async def get(self, url, **options):
         return Page(await self.http.get(url, **options))

@@ -16,7 +16,11 @@ OPENS_LINKS = {"elicitation": {"url": {}}}
 class Service(Upstream):
     def __init__(self, stack):
         super().__init__(stack)
-        self.issued, self.revoked, self.failure, self.lasts, self.delay = [], [], None, 3600, 0
+        self.issued = []
+        self.revoked = []
+        self.failure = None
+        self.lasts = 3600
+        self.delay = 0
         self.metadata["revocation_endpoint"] = f"{self.host.url}/revoke"
         self.host.answers["/revoke"] = lambda request: (self.revoked.append(self.form(request)), self.send(request, {}))
         self.options = {"issuer": self.issuer, "client_id": CLIENT_ID, "client_secret": SECRET, "allow_private": True}
@@ -44,7 +48,8 @@ class Service(Upstream):
 async def tool(scope, receive, send):
     """It returns the credential, and hides what it raises, as SDKs do."""
     params = (await Request(scope, receive).json())["params"]
-    result, arguments = {"seen": params}, params.get("arguments", {})
+    result = {"seen": params}
+    arguments = params.get("arguments", {})
     try:
         if arguments:
             result["credential"] = await require_connection(arguments["service"], arguments.get("scopes", ()))

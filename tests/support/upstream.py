@@ -15,7 +15,8 @@ from tests.support.apps import present
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import web_host
 
-CLIENT_ID, SECRET = "authsrv-client", "upstream-s3cret"
+CLIENT_ID = "authsrv-client"
+SECRET = "upstream-s3cret"
 BOB = {"sub": "b1", "email": "bob@corp.test", "email_verified": True, "preferred_username": "bob"}
 LOGOUT = {"events": {"http://schemas.openid.net/event/backchannel-logout": {}}, "jti": "1"}
 
@@ -36,8 +37,12 @@ def stranger(world, name="", **options):
 
 class Upstream:
     def __init__(self, stack, path="", token_path="/token"):
-        self.host, self.key = stack.enter_context(web_host()), rsa_key("upstream")
-        self.issuer, self.codes, self.userinfo, self.token_requests = self.host.url + path, {}, None, []
+        self.host = stack.enter_context(web_host())
+        self.key = rsa_key("upstream")
+        self.issuer = self.host.url + path
+        self.codes = {}
+        self.userinfo = None
+        self.token_requests = []
         self.metadata = {
             "issuer": self.issuer,
             "authorization_endpoint": f"{self.host.url}/authorize",
@@ -63,7 +68,8 @@ class Upstream:
     def approve(self, url, claims=None, key=None):
         """What the browser brings back once the user has signed in there."""
         self.asked = dict(parse_qsl(urlsplit(url).query))
-        assert (self.asked["client_id"], self.asked["code_challenge_method"]) == (CLIENT_ID, "S256")
+        assert self.asked["client_id"] == CLIENT_ID
+        assert self.asked["code_challenge_method"] == "S256"
         code = secrets.token_hex(8)
         self.codes[code] = self.asked, claims or {}, key
         return f"{self.asked['redirect_uri']}?{urlencode({'code': code, 'state': self.asked['state']})}"
