@@ -6,10 +6,10 @@ from tests.support.world import RESOURCE
 async def test_a_user_sees_and_revokes_only_their_own_apps(world, client, alice):
     bob = world.add_user("bob")
     other = world.publish(client_name="<b>Other</b>")
-    held = [(one, await one.connect(person)) for person, one in ((alice, client), (alice, other), (bob, client))]
+    grants = [(app, await app.connect(person)) for person, app in ((alice, client), (alice, other), (bob, client))]
 
-    async def alive():
-        return [(await one.refresh(tokens)).status_code == 200 for one, tokens in held]
+    async def still_working():
+        return [(await app.refresh(tokens)).status_code == 200 for app, tokens in grants]
 
     page = await alice.open("/account")
     for words in ("app.test", "<b>Other</b>", RESOURCE, "Read your notes", "First used just now, last used just now"):
@@ -17,9 +17,9 @@ async def test_a_user_sees_and_revokes_only_their_own_apps(world, client, alice)
     assert "app.test" not in (await bob.open("/account")).text
 
     await alice.submit(page, "/account/revoke", client=client.id)
-    assert await alive() == [False, True, True]
+    assert await still_working() == [False, True, True]
     await alice.submit(page, "/account/revoke", all="yes")
-    assert await alive() == [False, False, True]
+    assert await still_working() == [False, False, True]
 
 
 async def test_a_user_ends_only_their_own_sessions(world, alice):
@@ -27,9 +27,9 @@ async def test_a_user_ends_only_their_own_sessions(world, alice):
     bob = world.add_user("bob")
     await phone.open("/account")
     page = await alice.open("/account")
-    bobs = await bob.open("/account")
+    bobs_page = await bob.open("/account")
 
-    await bob.submit(page, "/account/end-session", csrf=bobs.form("/account/password")[1]["csrf"])
+    await bob.submit(page, "/account/end-session", csrf=bobs_page.form("/account/password")[1]["csrf"])
     assert not (await phone.get("/account")).has_form("/sign-in")
     await alice.submit(page, "/account/end-session")
     assert (await phone.get("/account")).has_form("/sign-in")

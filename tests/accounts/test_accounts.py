@@ -30,7 +30,12 @@ async def test_an_unknown_user_gets_the_same_reply_after_the_same_work(alice, mo
     hasher = passwords._HASHER
     verified = []
     verify = type(hasher).verify
-    monkeypatch.setattr(type(hasher), "verify", lambda *args: verified.append(1) or verify(*args))
+
+    def counting_verify(*args):
+        verified.append(args)
+        return verify(*args)
+
+    monkeypatch.setattr(type(hasher), "verify", counting_verify)
 
     known = await guess(alice)
     unknown = await guess(alice, "nobody")
@@ -75,27 +80,33 @@ async def test_a_forged_forwarded_address_lifts_no_throttle(start, time, trusted
     time.freeze()
     person = (await start(trusted_proxies=trusted)).person("alice")
 
-    headers = ({"x-forwarded-for": forged.format(f"203.0.113.{number}")} for number in range(11))
-    assert [(await guess(person, headers=one)).status for one in headers][-1] == 429
+    for number in range(11):
+        last_answer = await guess(person, headers={"x-forwarded-for": forged.format(f"203.0.113.{number}")})
+
+    assert last_answer.status == 429
 
 
 async def test_a_supplied_destination_is_ignored(alice):
     page = await alice.get("/?next=//b.test")
 
-    for then in ("//b.test", "x" * 43 + ".b.test", page.form("/sign-in")[1]["then"][0][:43] + "@b.test"):
+    mac_of_another_path = page.form("/sign-in")[1]["then"][0][:43]
+
+    for then in ("//b.test", "x" * 43 + ".b.test", mac_of_another_path + "@b.test"):
         assert (await alice.sign_in(page, then=then, next="//b.test")).location == f"{ISSUER}/"
         assert (await alice.submit(await alice.open("/account"), "/sign-out", then=then)).location == f"{ISSUER}/"
 
 
 @pytest.mark.parametrize("issuer", [ISSUER, "http://localhost:9000"])
 async def test_cookies_are_as_strict_as_the_issuer_allows(start, issuer):
+    is_https = issuer == ISSUER
     person = (await start(issuer=issuer)).person("alice")
     page = await person.get("/account")
 
     for cookie in (page.response.headers["set-cookie"], (await person.sign_in(page)).response.headers["set-cookie"]):
         assert "HttpOnly" in cookie
         assert "SameSite=lax" in cookie
-        assert cookie.startswith("__Host-") == ("Secure" in cookie) == (issuer == ISSUER)
+        assert cookie.startswith("__Host-") == is_https
+        assert ("Secure" in cookie) == is_https
 
 
 async def test_sign_in_replaces_the_session_and_sign_out_ends_it_on_the_server(world, alice):
@@ -152,7 +163,7 @@ async def test_an_admin_from_the_command_line_closes_setup(world, alice):
     assert (await alice.get(link)).status == 403
 
 
-async def test_strangers_guesses_do_not_keep_a_user_out_at_a_familiar_place(world, time):
+async def test_strangers_guesses_do_not_keep_a_user_out_on_a_familiar_network(world, time):
     time.freeze()
     await world.person("alice").open("/account")
     for number in range(31):

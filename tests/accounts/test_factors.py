@@ -7,24 +7,24 @@ import pytest
 from authsrv.core.db.models import Authenticator, Passkey
 from authsrv.manage import providers, users
 from tests.support.apps import claims_of, refusal
-from tests.support.factors import Key, Phone
+from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.people import PASSWORD
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
 from tests.support.world import RESOURCE
 
 
-async def halfway(world, url="/account", name="alice"):
-    """A new browser after the password, and the page that asks for more."""
+async def after_password(world, url="/account", name="alice"):
+    """Give the password in a new browser. Return the person, and the page that asks for the second factor."""
     person = stranger(world, name)
-    sent_on = await person.open(url)
-    assert "/second-factor" in sent_on.location
-    return person, await person.get(sent_on.location)
+    redirect = await person.open(url)
+    assert "/second-factor" in redirect.location
+    return person, await person.get(redirect.location)
 
 
 async def test_a_code_is_asked_for_after_the_password_and_works_once(world, alice, client, time):
     time.freeze()
     phone = await Phone.enrol(alice)
-    person, page = await halfway(world, client.authorization_url())
+    person, page = await after_password(world, client.authorization_url())
 
     assert "has been used" in (await person.submit(page, "/second-factor", code=phone.code())).text
     assert "is wrong" in (await person.submit(page, "/second-factor", code=phone.code(2))).text
@@ -33,52 +33,55 @@ async def test_a_code_is_asked_for_after_the_password_and_works_once(world, alic
     assert claims_of((await client.connect(person, scope="openid"))["id_token"])["amr"] == ["pwd", "otp", "mfa"]
 
     time.advance(60)
-    racers = [await halfway(world) for _ in range(4)]
-    answers = await asyncio.gather(*(one.submit(page, "/second-factor", code=phone.code()) for one, page in racers))
+    racers = [await after_password(world) for _ in range(4)]
+    answers = await asyncio.gather(*(racer.submit(page, "/second-factor", code=phone.code()) for racer, page in racers))
     assert sorted(answer.status for answer in answers) == [303, 400, 400, 400]
-    assert [one for one in (phone.app.secret, *phone.recovery) if one.replace("-", "") in world.dump()] == []
+    for secret in (phone.app.secret, *phone.recovery_codes):
+        assert secret.replace("-", "") not in world.dump()
 
 
 async def test_a_recovery_code_works_once_however_it_is_typed(world, alice):
     phone = await Phone.enrol(alice)
-    first, page = await halfway(world)
-    second, other_page = await halfway(world)
+    first, page = await after_password(world)
+    second, other_page = await after_password(world)
 
-    assert (await first.submit(page, "/second-factor", code=phone.recovery[0].upper().replace("-", " "))).status == 303
-    assert (await second.submit(other_page, "/second-factor", code=phone.recovery[0])).status == 400
+    assert (
+        await first.submit(page, "/second-factor", code=phone.recovery_codes[0].upper().replace("-", " "))
+    ).status == 303
+    assert (await second.submit(other_page, "/second-factor", code=phone.recovery_codes[0])).status == 400
     assert "9 recovery codes left" in (await first.get("/account")).text
     await first.submit(await first.get("/account"), "/recovery-codes")
-    assert (await second.submit(other_page, "/second-factor", code=phone.recovery[1])).status == 400
+    assert (await second.submit(other_page, "/second-factor", code=phone.recovery_codes[1])).status == 400
 
 
 async def test_guesses_at_a_code_are_throttled_whatever_the_browser(world, alice, time):
     time.freeze()
     phone = await Phone.enrol(alice)
-    person, page = await halfway(world)
+    person, page = await after_password(world)
     answers = await asyncio.gather(*(person.submit(page, "/second-factor", code="x") for _ in range(12)))
     assert sorted(answer.status for answer in answers) == [400] * 5 + [429] * 7
 
-    person, page = await halfway(world)
+    person, page = await after_password(world)
     assert (await person.submit(page, "/second-factor", code=phone.code(1))).status == 429
     time.advance(5)
     assert (await person.submit(page, "/second-factor", code=phone.code(1))).status == 303
 
 
-async def test_half_a_sign_in_opens_nothing_and_adds_no_factor(world, client):
+async def test_a_session_without_its_second_factor_opens_nothing_and_adds_no_factor(world, client):
     root = world.add_user("root", role="admin")
     await Phone.enrol(root)
-    person, page = await halfway(world, name="root")
-    token = {"csrf": page.form("/second-factor")[1]["csrf"][0], "decision": "allow", "request": "x", "all": "yes"}
+    person, page = await after_password(world, name="root")
+    form = {"csrf": page.form("/second-factor")[1]["csrf"][0], "decision": "allow", "request": "x", "all": "yes"}
 
     for url in ("/account", "/admin", "/account/authenticator", client.authorization_url()):
         assert "/second-factor" in (await person.get(url)).location
     for path in ("passkeys", "authenticator", "recovery-codes", "link", "remove", "password", "revoke"):
-        answer = await person.http.post(f"/account/{path}", data=token)
+        answer = await person.http.post(f"/account/{path}", data=form)
         assert answer.status_code == 403 or "/second-factor" in answer.headers["location"], path
 
 
 async def test_a_password_alone_cannot_add_a_factor_beside_a_passkey(world, alice):
-    await Key().register(alice)
+    await SoftwarePasskey().register(alice)
     thief = stranger(world, "alice")
     page = await thief.open("/account")
 
@@ -92,16 +95,16 @@ async def test_changing_a_credential_asks_for_a_fresh_sign_in(world, alice, time
     page = await alice.open("/account")
     time.advance(601)
 
-    asked = await Key().register(alice, page)
+    asked = await SoftwarePasskey().register(alice, page)
 
     assert "Confirm that it is you" in asked.text
     assert world.rows(Passkey) == []
     await alice.sign_in(asked)
-    assert (await Key().register(alice)).status == 303
+    assert (await SoftwarePasskey().register(alice)).status == 303
 
 
-async def test_a_passkey_signs_in_only_with_its_user_its_site_and_a_new_challenge(world, alice):
-    key = Key()
+async def test_a_passkey_signs_in_only_with_user_verification_our_origin_and_a_new_challenge(world, alice):
+    key = SoftwarePasskey()
     person = stranger(world)
     await key.register(alice)
     page = await person.get("/account")
@@ -130,7 +133,7 @@ REQUIREMENTS = {
 
 
 @pytest.mark.parametrize("commands", REQUIREMENTS.values(), ids=REQUIREMENTS)
-async def test_a_required_factor_ends_weaker_grants_and_is_set_up_on_the_way(world, cli, client, commands):
+async def test_a_required_factor_ends_weaker_grants_and_is_set_up_during_authorization(world, cli, client, commands):
     root = world.add_user("root", role="admin", groups=["ops"])
     weak = await client.connect(root)
     open_page = await root.open(client.authorization_url(state="open"))
@@ -141,14 +144,14 @@ async def test_a_required_factor_ends_weaker_grants_and_is_set_up_on_the_way(wor
     assert not (await world.introspect(weak["access_token"]))["active"]
     assert refusal(await client.refresh(weak)) == (400, "invalid_grant")
     assert (await root.decide(open_page)).status in (400, 403)
-    person, page = await halfway(world, client.authorization_url(), "root")
+    person, page = await after_password(world, client.authorization_url(), "root")
     phone = await Phone.enrol(person, page.attribute("authenticator", "href"))
     consent = await person.get(phone.page.attribute("next", "href"))
     strong = (await client.redeem((await person.decide(consent)).returned["code"])).json()
     assert (await client.refresh(strong)).status_code == 200
 
 
-async def test_no_link_leads_round_a_second_factor(world, cli):
+async def test_no_one_time_link_bypasses_a_second_factor(world, cli):
     root = world.add_user("root", role="admin")
     await Phone.enrol(root)
     cli("policy", "set", "second-factor-admins", "on")
@@ -161,9 +164,8 @@ async def test_no_link_leads_round_a_second_factor(world, cli):
 
     reset = world.manage(users.reset, world.issuer, "root")
     assert "One more step" in (await follow(reset, password=PASSWORD)).text
-    assert (
-        "One more step" in (await follow(cli("user", "recover", "root", "--json")["link"], without_password="1")).text
-    )
+    recovery = cli("user", "recover", "root", "--json")["link"]
+    assert "One more step" in (await follow(recovery, without_password="1")).text
     link = cli("user", "recover", "root", "--remove-factors", "--json")["link"]
     assert "Protect your account" in (await follow(link, password=PASSWORD)).text
     assert world.rows(Authenticator) == []
@@ -175,13 +177,13 @@ async def test_no_link_leads_round_a_second_factor(world, cli):
     ("trusted", "amr", "admitted"), [(True, ["mfa"], True), (True, ["pwd"], False), (False, ["mfa"], False)]
 )
 async def test_a_providers_second_factor_counts_only_if_it_is_trusted(world, cli, stack, trusted, amr, admitted):
-    there = Upstream(stack)
+    idp = Upstream(stack)
     person = stranger(world)
     options = {"join_everyone": True, "admin_groups": ["it"], "trust_mfa": trusted, "allow_private": True}
-    put(world, providers, providers.NewProvider("corp", CLIENT_ID, SECRET, issuer=there.issuer, **options))
+    put(world, providers, providers.NewProvider("corp", CLIENT_ID, SECRET, issuer=idp.issuer, **options))
     cli("policy", "set", "second-factor-admins", "on")
 
-    await there.sign_in(person, "corp", sub="1", groups=["it"], amr=amr)
+    await idp.sign_in(person, "corp", sub="1", groups=["it"], amr=amr)
 
     assert (await person.get("/admin")).status == (200 if admitted else 303)
 
@@ -189,7 +191,7 @@ async def test_a_providers_second_factor_counts_only_if_it_is_trusted(world, cli
 async def test_with_passwords_off_a_link_leads_to_a_passkey(start):
     world = await start(passwords=False)
     alice = stranger(world, "alice")
-    key = Key()
+    key = SoftwarePasskey()
     page = await alice.get("/account")
     sent = {"csrf": page.forms[-1][1]["csrf"][0], "username": "alice", "password": PASSWORD}
     assert not page.has_form("/sign-in")
@@ -209,25 +211,26 @@ async def test_the_commonest_passwords_are_refused(cli, password):
 
 @pytest.fixture
 def corp(world, stack):
-    there = Upstream(stack)
+    idp = Upstream(stack)
     options = {"join_everyone": True, "admin_groups": ["it"], "trust_mfa": True, "allow_private": True}
-    put(world, providers, providers.NewProvider("corp", CLIENT_ID, SECRET, issuer=there.issuer, **options))
-    return there
+    put(world, providers, providers.NewProvider("corp", CLIENT_ID, SECRET, issuer=idp.issuer, **options))
+    return idp
 
 
 async def test_a_sign_in_without_the_providers_factor_cannot_set_up_another(world, cli, corp):
     cli("policy", "set", "second-factor-admins", "on")
     await corp.sign_in(stranger(world), "corp", sub="1", groups=["it"], amr=["mfa"])
 
-    await corp.sign_in(thief := stranger(world), "corp", sub="1", groups=["it"], amr=["pwd"])
+    thief = stranger(world)
+    await corp.sign_in(thief, "corp", sub="1", groups=["it"], amr=["pwd"])
 
     assert "One more step" in (await thief.get("/second-factor")).text
     assert "/second-factor" in (await thief.get("/account/authenticator")).location
 
 
-async def test_a_link_that_began_before_the_account_was_secured_does_not_finish(world, corp):
+async def test_linking_that_began_before_the_account_was_secured_does_not_finish(world, corp):
     thief = stranger(world, "alice")
-    sent = await corp.set_out(thief, await thief.open("/account"), "corp", "/account/link")
+    sent = await corp.press_button(thief, await thief.open("/account"), "corp", "/account/link")
     await Phone.enrol(stranger(world, "alice"))
 
     assert (await thief.get(corp.approve(sent, {"sub": "thief", "amr": ["mfa"]}))).status == 403

@@ -1,4 +1,4 @@
-"""Sign-in in Chromium, with programs that we did not write on the other side."""
+"""Signing in with Chromium, against third-party identity providers and clients."""
 
 import asyncio
 import json
@@ -7,20 +7,20 @@ import pyotp
 from playwright.async_api import expect
 
 from authsrv.manage import clients, resources
-from tests.support.browser import look, sign_in, sign_in_upstream
+from tests.support.browser import look, sign_in, sign_in_at_provider
 from tests.support.processes import script, web_host
 from tests.support.sdk import official_client, static_app
 from tests.support.upstream import CLIENT_ID, SECRET
 
 
-async def test_an_upstream_group_decides_which_server_a_client_reaches(live, browser, http):
+async def test_a_providers_group_decides_which_server_a_client_reaches(live, browser, http):
     issuer = live.serve(brand_name="Acme", brand_accent="#0b7285")
-    upstream = live.real_provider(f"{issuer}/providers/corp/callback")
+    provider = live.real_provider(f"{issuer}/providers/corp/callback")
     notes = live.serve_app("tests.servers.whoami", SDK="mcp")
     live.add_resource(notes)
     live.manage(resources.change, notes, groups=["eng"])
     live.manage(resources.add, resources.NewResource("https://ledger.test/mcp", groups=["finance"]))
-    flags = ["--issuer", upstream, "--client-id", CLIENT_ID, "--secret-stdin", "--allow-private", "--label", "Acme SSO"]
+    flags = ["--issuer", provider, "--client-id", CLIENT_ID, "--secret-stdin", "--allow-private", "--label", "Acme SSO"]
     flags += ["--join-domain", "corp.test", "--map", "Engineering=eng", "--map", "Money=finance", "--admin-group", "IT"]
     live.cli("provider", "add", "corp", *flags, stdin=SECRET)
     page = await browser.new_page()
@@ -35,7 +35,7 @@ async def test_an_upstream_group_decides_which_server_a_client_reaches(live, bro
             await page.goto(url)
             await look(page, "sign-in-provider")
             await page.get_by_role("button", name="Continue with Acme SSO").click()
-            await sign_in_upstream(page, "bob+Engineering+IT")
+            await sign_in_at_provider(page, "bob+Engineering+IT")
             await page.get_by_role("button", name="Allow").click()
 
     async with official_client(notes, InChromium()) as client:
@@ -78,9 +78,8 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
 
     await press("Set up", "link")
     await look(page, "authenticator")
-    await page.get_by_label("The code").fill(
-        pyotp.TOTP((await page.locator("#key").inner_text()).replace(" ", "")).now()
-    )
+    totp_key = (await page.locator("#key").inner_text()).replace(" ", "")
+    await page.get_by_label("The code").fill(pyotp.TOTP(totp_key).now())
     await press("Turn it on")
     code = (await page.locator(".codes").inner_text()).split()[0]
     await look(page, "recovery-codes")
@@ -97,13 +96,13 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
 async def test_openid_client_signs_in_reads_userinfo_refreshes_and_logs_out(live, browser):
     live.add_user("alice", email="alice@corp.test", groups=["eng"])
     issuer = live.serve()
-    site = live.enter_context(web_host())
+    wiki_host = live.enter_context(web_host())
     page = await browser.new_page()
-    site.answers |= {"/cb": "<h1>Back</h1>", "/bye": "<h1>Bye</h1>"}
-    wanted = clients.StaticClient("Wiki", redirect_uris=[f"{site.url}/cb"], logout_uris=[f"{site.url}/bye"])
+    wiki_host.answers |= {"/cb": "<h1>Back</h1>", "/bye": "<h1>Bye</h1>"}
+    wanted = clients.StaticClient("Wiki", redirect_uris=[f"{wiki_host.url}/cb"], logout_uris=[f"{wiki_host.url}/bye"])
     wiki, secret = live.manage(clients.add, wanted)
 
-    async with script("relying_party.mjs", issuer, wiki.id, secret, site.url) as talk:
+    async with script("relying_party.mjs", issuer, wiki.id, secret, wiki_host.url) as talk:
         await page.goto(await talk())
         await sign_in(page, "alice")
         await expect(page.get_by_text("See your email address")).to_be_visible()

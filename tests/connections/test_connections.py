@@ -18,12 +18,13 @@ from authsrv.proxy.app import Proxy
 from tests.support import agents
 from tests.support.guarded import bearer, call, rpc
 from tests.support.processes import web_host
-from tests.support.services import OPENS_LINKS, Service, tool
+from tests.support.services import OPENS_LINKS, Service, link_id, submit_link, tool
 from tests.support.upstream import CLIENT_ID, SECRET, put, stranger
 from tests.support.world import ISSUER, RESOURCE
 
 KEY = "sk-0123456789abcdef"
-NEW = {"mcp_protocol_version": "2026-07-28", "mcp_method": "tools/call", "mcp_name": "t"}
+# The headers of a tools/call under the 2026-07-28 revision of MCP.
+HEADERS_2026 = {"mcp_protocol_version": "2026-07-28", "mcp_method": "tools/call", "mcp_name": "t"}
 
 
 @pytest.fixture
@@ -47,6 +48,8 @@ def crm(world):
 
 @pytest.fixture
 def ask(world, token, crm):
+    """Post to /connections as a guard would. The result has a `credential`, or the `url` of a connection link."""
+
     async def post(service="crm", secret=None, **form):
         form = {"service": service, "token": token} | form
         answer = await world.http.post("/connections", data=form, headers=bearer(secret or world.resource_secret))
@@ -66,10 +69,11 @@ def guard(world, guarded):
 
 
 async def paste(person, url, key=KEY, **fields):
-    return await person.submit(await person.open(url), url[-24:], api_key=key, **fields)
+    return await submit_link(person, url, api_key=key, **fields)
 
 
-def modern(capabilities=OPENS_LINKS, answer=None, **arguments):
+def call_2026(capabilities=OPENS_LINKS, answer=None, **arguments):
+    """Return a tools/call that needs the weather service. `answer` is the user's response to the elicitation."""
     message = call("t", service="weather", **arguments)
     message["params"]["_meta"] = {"io.modelcontextprotocol/clientCapabilities": capabilities}
     if answer:
@@ -86,7 +90,7 @@ async def test_a_link_works_once_and_says_who_asks(ask, alice, world):
     assert "one line of plain ASCII" in (await paste(alice, url, "a\nb")).text
 
     assert "Weather is connected" in (await paste(alice, url, f" {KEY}\r\n")).text
-    assert (await alice.submit(page, url[-24:], api_key="other")).status == 400
+    assert (await alice.submit(page, link_id(url), api_key="other")).status == 400
     assert (await ask("weather"))["credential"] == (await ask("weather"))["credential"] == KEY
     released = [entry for entry in world.rows(AuditEntry) if entry.action == "connection.release"]
     assert [(entry.actor, entry.details["user"]) for entry in released] == [(f"resource:{RESOURCE}", "alice")]
@@ -113,56 +117,56 @@ async def test_someone_elses_link_is_refused(ask, world, crm, alice):
     assert "Weather is connected" in (await paste(alice, url)).text
 
 
-async def test_the_way_back_is_bound_to_the_browser_and_its_user(ask, world, crm, alice):
+async def test_the_callback_is_bound_to_the_browser_and_its_user(ask, world, crm, alice):
     url = (await ask())["url"]
     bob = world.add_user("bob")
     other_browser = stranger(world, "alice")
-    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
+    callback = crm.approve((await submit_link(alice, url)).location)
     for person in (bob, other_browser):
         await person.open("/account")
-        assert (await person.get(back)).status == 400
-    assert (await alice.get(back.replace("/crm/", "/weather/"))).status == 400
+        assert (await person.get(callback)).status == 400
+    assert (await alice.get(callback.replace("/crm/", "/weather/"))).status == 400
 
     await alice.submit(await alice.get("/account"), "/sign-out")
     alice.name = "bob"
     await alice.open("/account")
-    assert (await alice.get(back)).status == 403
+    assert (await alice.get(callback)).status == 403
     assert world.rows(Connection) == []
     assert crm.token_requests == []
 
 
 @pytest.mark.parametrize(("change", "status"), [("&iss=https://evil.test", 502), ("x&error=access_denied", 400)])
-async def test_a_wrong_way_back_stores_nothing(ask, world, crm, alice, change, status):
+async def test_a_wrong_callback_stores_nothing(ask, world, crm, alice, change, status):
     url = (await ask())["url"]
-    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
-    assert (await alice.get(back + change)).status == status
+    callback = crm.approve((await submit_link(alice, url)).location)
+    assert (await alice.get(callback + change)).status == status
     assert world.rows(Connection) == []
 
 
 async def test_a_release_needs_the_resource_its_token_and_the_users_approval(connected, ask, world, client, alice, crm):
-    front = world.add_resource(agents.FRONT)
+    front_secret = world.add_resource(agents.FRONT)
     issued = await client.connect(alice, resource=agents.FRONT)
-    theirs = issued["access_token"]
+    front_token = issued["access_token"]
     machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
-    machines = (await machine.post("/token", grant_type="client_credentials")).json()["access_token"]
+    machine_token = (await machine.post("/token", grant_type="client_credentials")).json()["access_token"]
     assert (await ask())["credential"] == crm.issued[0]["access_token"]
     assert (await ask(secret="authsrv_rs_wrong"))["status"] == 401
-    assert "may not use a service named crm" in (await ask(secret=front, token=theirs))["error_description"]
+    assert "may not use a service named crm" in (await ask(secret=front_secret, token=front_token))["error_description"]
 
     put(world, services, replace(crm.wanted, resources=[RESOURCE, agents.FRONT]))
     for refused in (
-        ask(secret=front),
-        ask(token=theirs),
+        ask(secret=front_secret),
+        ask(token=front_token),
         ask(token="junk"),
-        ask(token=machines),
-        ask(secret=front, token=issued["refresh_token"]),
+        ask(token=machine_token),
+        ask(secret=front_secret, token=issued["refresh_token"]),
     ):
         assert (await refused)["status"] == 403
-    url = (await ask(secret=front, token=theirs))["url"]
+    url = (await ask(secret=front_secret, token=front_token))["url"]
     page = await alice.open(url)
     assert RESOURCE in page.text.partition("Also used by")[2]
-    await alice.submit(page, url[-24:])
-    assert (await ask(secret=front, token=theirs))["credential"] == crm.issued[0]["access_token"]
+    await alice.submit(page, link_id(url))
+    assert (await ask(secret=front_secret, token=front_token))["credential"] == crm.issued[0]["access_token"]
 
 
 @pytest.mark.parametrize("how", ["disabled", "revoked", "expired"])
@@ -178,24 +182,24 @@ async def test_releases_stop_with_the_token(connected, ask, world, client, token
 
 async def test_a_credential_cannot_be_moved_to_another_user(connected, ask, world, client):
     bob = world.add_user("bob")
-    bobs = (await client.connect(bob))["access_token"]
-    await paste(bob, (await ask("weather", token=bobs))["url"])
+    bobs_token = (await client.connect(bob))["access_token"]
+    await paste(bob, (await ask("weather", token=bobs_token))["url"])
     with world.instance.database.transaction() as db:
         first, second = db.query(Connection).order_by(Connection.created_at)
         second.credential_encrypted = first.credential_encrypted
-    assert "credential" not in await ask("weather", token=bobs)
+    assert "credential" not in await ask("weather", token=bobs_token)
 
 
 async def test_more_scopes_start_a_new_elicitation_and_keep_the_old_ones(connected, ask, crm, alice):
     await crm.connect(alice, (await ask(scope="write"))["url"])
     await crm.connect(alice, (await ask(scope="admin"))["url"])
-    assert crm.asked["scope"] == "read write admin"
+    assert crm.last_authorization["scope"] == "read write admin"
     assert (await ask(scope="write read"))["credential"] == crm.issued[-1]["access_token"]
 
 
 @pytest.fixture
 async def short_lived(ask, crm, alice):
-    crm.lasts = 400
+    crm.expires_in = 400
     await crm.connect(alice, (await ask())["url"])
 
 
@@ -222,11 +226,11 @@ async def test_an_outage_keeps_the_connection(short_lived, ask, crm, time, world
     time.advance(6)
     assert (await ask())["credential"] == crm.issued[1]["access_token"]
     written = f"{await world.steps()} {world.dump()} {caplog.text}"
-    assert [one for issued in crm.issued for one in issued.values() if one in written] == []
+    assert [secret for issued in crm.issued for secret in issued.values() if secret in written] == []
 
 
 @pytest.mark.parametrize("failure", [(400, "invalid_grant"), (403, "invalid_grant"), (200, "bad_refresh_token")])
-async def test_a_grant_that_ended_there_starts_a_new_elicitation(short_lived, ask, crm, time, world, failure):
+async def test_a_grant_that_ended_at_the_service_starts_a_new_elicitation(short_lived, ask, crm, time, world, failure):
     crm.failure = failure
     time.advance(500)
     assert "url" in await ask()
@@ -253,7 +257,7 @@ async def test_new_endpoints_get_neither_the_secret_nor_the_old_tokens(connected
         "service", "set", "crm", "--token-url", "https://x.test/t", "--authorize-url", "https://x.test/a"
     )
     assert world.rows(Connection) == []
-    assert [one.secret_encrypted for one in world.rows(services.Service)] == [None] * 2
+    assert [service.secret_encrypted for service in world.rows(services.Service)] == [None] * 2
 
 
 async def test_services_are_exported_without_secrets_and_applied(connected, crm, world, cli, tmp_path):
@@ -292,7 +296,7 @@ async def test_a_bad_service_is_refused(world, options, cause):
         ("atlassian", {"audience": "api.atlassian.com", "scope": "a b offline_access"}, None),
     ],
 )
-async def test_each_preset_speaks_its_services_dialect(world, ask, alice, preset, asked, revoked_by):
+async def test_each_preset_sends_what_its_service_expects(world, ask, alice, preset, asked, revoked_by):
     put(
         world,
         services,
@@ -300,30 +304,33 @@ async def test_each_preset_speaks_its_services_dialect(world, ask, alice, preset
     )
     world.hosts.serve(PRESETS[preset].token_url.format(tenant="common"), {"access_token": "t0ken"})
     url = (await ask(preset))["url"]
-    sent = dict(parse_qsl(urlsplit((await alice.submit(await alice.open(url), url[-24:])).location).query))
-    assert sent | asked == sent
+    sent = dict(parse_qsl(urlsplit((await submit_link(alice, url)).location).query))
+    assert sent.items() >= asked.items()
 
     await alice.get(f"{sent['redirect_uri']}?code=c&state={sent['state']}")
     body = world.hosts.requests[0].content.decode()
-    assert (json.loads(body) if preset == "atlassian" else dict(parse_qsl(body)))["client_secret"] == SECRET
+    token_request = json.loads(body) if preset == "atlassian" else dict(parse_qsl(body))
+    assert token_request["client_secret"] == SECRET
     assert (await ask(preset))["credential"] == "t0ken"
     removed = await alice.submit(await alice.get("/account"), "/connections/remove")
-    revocations = [f"{one.method} {one.headers['host']}{one.url.path}" for one in world.hosts.requests[1:]]
-    assert revocations == [revoked_by] * bool(revoked_by)
+    revocations = [
+        f"{request.method} {request.headers['host']}{request.url.path}" for request in world.hosts.requests[1:]
+    ]
+    assert revocations == ([revoked_by] if revoked_by else [])
     assert "remove it there too" in (await alice.get(removed.location)).text  # The stand-in answers 404.
 
 
 async def test_a_retry_is_held_while_the_user_connects(guard, token, crm, alice, monkeypatch):
-    asked = (await guard.call(token, modern(), **NEW)).json()["result"]
+    asked = (await guard.call(token, call_2026(), **HEADERS_2026)).json()["result"]
     [request] = asked["inputRequests"].values()
     assert asked.keys() == {"resultType", "inputRequests"}
     assert request["params"]["mode"] == "url"
     with monkeypatch.context() as patch:
         patch.setattr(connections, "HOLD", 0.01)
-        assert (await guard.call(token, modern(answer="accept"), **NEW)).json()["result"] == asked
+        assert (await guard.call(token, call_2026(answer="accept"), **HEADERS_2026)).json()["result"] == asked
 
     polls = len(guard.asked)
-    retry = asyncio.create_task(guard.call(token, modern(answer="accept"), **NEW))
+    retry = asyncio.create_task(guard.call(token, call_2026(answer="accept"), **HEADERS_2026))
     while guard.asked[polls:].count("/connections") < 2 and not retry.done():
         await asyncio.sleep(0.05)
     await paste(alice, request["params"]["url"])
@@ -337,21 +344,23 @@ async def test_a_user_who_says_no_is_not_asked_again(guard, token, ask, alice, a
     url = (await ask("weather"))["url"]
     if answer == "accept":
         assert "not connected" in (await paste(alice, url, decision="deny")).text
-    result = (await guard.call(token, modern(answer=answer), **NEW)).json()["result"]
+    result = (await guard.call(token, call_2026(answer=answer), **HEADERS_2026)).json()["result"]
     assert result["content"][0]["text"] == "This needs Weather, which you did not connect."
 
 
 @pytest.mark.parametrize("capabilities", [{}, {"elicitation": {}}, {"elicitation": {"form": {}}}, None])
 async def test_a_client_that_cannot_open_links_gets_none(guard, token, crm, alice, capabilities):
     sessions = [
-        (await guard.call(token, rpc("initialize", capabilities=one))).headers["mcp-session-id"]
-        for one in (OPENS_LINKS, capabilities)
+        (await guard.call(token, rpc("initialize", capabilities=declared))).headers["mcp-session-id"]
+        for declared in (OPENS_LINKS, capabilities)
     ]
-    able, unable = [await guard.call(token, call("t", service="weather"), mcp_session_id=one) for one in sessions]
+    able, unable = [
+        await guard.call(token, call("t", service="weather"), mcp_session_id=session) for session in sessions
+    ]
     error = able.json()["error"]
     assert error["code"] == -32042
     assert error["data"]["elicitations"][0].keys() == {"mode", "url", "message", "elicitationId"}
-    for answer in (unable, await guard.call(token, modern(capabilities), **NEW)):
+    for answer in (unable, await guard.call(token, call_2026(capabilities), **HEADERS_2026)):
         assert answer.json()["result"]["isError"] is True
         assert f"{ISSUER}/account" in answer.text
         assert "/connect/" not in answer.text
@@ -359,7 +368,7 @@ async def test_a_client_that_cannot_open_links_gets_none(guard, token, crm, alic
 
 
 async def test_a_tool_that_can_do_without_keeps_its_own_result(guard, token, crm):
-    assert "seen" in (await guard.call(token, modern(optional=True), **NEW)).json()["result"]
+    assert "seen" in (await guard.call(token, call_2026(optional=True), **HEADERS_2026)).json()["result"]
 
 
 async def test_a_resource_cannot_pile_up_links(ask, world):
@@ -433,22 +442,22 @@ async def test_a_2025_call_is_held_only_once_its_client_has_the_link(guard, toke
     monkeypatch.setattr(connections, "HOLD", 0.01)
     session = (await guard.call(token, rpc("initialize", capabilities=OPENS_LINKS))).headers["mcp-session-id"]
     await ask("weather")
-    for asked in (1, 3):
+    for total_requests in (1, 3):
         await guard.call(token, call("t", service="weather"), mcp_session_id=session)
-        assert guard.asked.count("/connections") == asked
+        assert guard.asked.count("/connections") == total_requests
 
 
-async def test_a_link_lasts_until_its_user_is_back(ask, crm, alice, time):
+async def test_a_link_lasts_until_the_callback(ask, crm, alice, time):
     url = (await ask(scope="offline_access"))["url"]
     time.advance(880)
-    back = crm.approve((await alice.submit(await alice.open(url), url[-24:])).location)
+    callback = crm.approve((await submit_link(alice, url)).location)
     time.advance(300)
-    assert (await alice.get(back)).status == 200
-    assert crm.asked["prompt"] == "consent"
+    assert (await alice.get(callback)).status == 200
+    assert crm.last_authorization["prompt"] == "consent"
 
 
-async def test_a_token_of_unknown_life_is_refreshed_now_and_then(ask, crm, alice, client, time):
-    crm.lasts = None
+async def test_a_token_with_no_stated_expiry_is_refreshed_periodically(ask, crm, alice, client, time):
+    crm.expires_in = None
     await crm.connect(alice, (await ask())["url"])
     time.advance(901)
     answer = await ask(token=(await client.connect(alice))["access_token"])
@@ -459,12 +468,12 @@ async def test_a_refreshed_token_outlasts_a_busy_database(short_lived, ask, crm,
     store = vault.store
     failures = [OperationalError("", {}, Exception("database is locked"))]
 
-    def unreliably(*arguments):
+    def store_after_one_failure(*arguments):
         if failures:
             raise failures.pop()
         store(*arguments)
 
-    monkeypatch.setattr(vault, "store", unreliably)
+    monkeypatch.setattr(vault, "store", store_after_one_failure)
     time.advance(500)
     assert (await ask())["credential"] == crm.issued[1]["access_token"]
     assert crm.refreshes == 1

@@ -17,7 +17,7 @@ from authsrv.core.db.models import Connection
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
 from authsrv.manage import services
-from tests.support.browser import look, sign_in, sign_in_upstream
+from tests.support.browser import look, sign_in, sign_in_at_provider
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port, mcp1_python
@@ -30,7 +30,7 @@ KEY = "sk-0123456789abcdef"
 
 
 async def call_and_connect(url, token, revision, tool, connect):
-    """The tool's answer, and every byte that the client received."""
+    """Call the tool, and run `connect` on the link that it elicits. Return its answer and every byte received."""
     received = []
     opened = []
 
@@ -87,14 +87,17 @@ def new_resource(live):
 
 
 def assert_kept_secret(live, traffic):
+    """Assert that no stored credential is in the traffic, a backup, an export or a log. Return the credentials."""
     with open_instance(Settings(**live.database)) as instance, instance.database.snapshot() as db:
-        stored = [vault.read(instance.keys, one) for one in db.query(Connection)]
+        stored = [vault.read(instance.keys, connection) for connection in db.query(Connection)]
     live.cli("backup", "backup.gz")
     written = [gzip.decompress((live.folder / "backup.gz").read_bytes()), traffic, live.cli("export").encode()]
     written += [log.read_bytes() for log in live.logs.values()]
     assert stored
-    for secret in filter(None, (part for one in stored for part in (one.value, one.refresh_token))):
-        assert not any(secret.encode() in one for one in written)
+    secrets = [credential.value for credential in stored]
+    secrets += [credential.refresh_token for credential in stored if credential.refresh_token]
+    for secret in secrets:
+        assert not any(secret.encode() in output for output in written)
     return stored
 
 
@@ -117,7 +120,7 @@ async def test_the_example_reads_each_users_profile_at_a_real_provider(live, htt
             if name == "alice":
                 await look(page, "connect-service")
             await page.get_by_role("button", name="Connect").click()
-            await sign_in_upstream(page, f"{name}-there")
+            await sign_in_at_provider(page, f"{name}-there")
             await expect(page.get_by_role("heading", name="GitHub is connected")).to_be_visible()
 
         profile, received = await call_and_connect(url, token, revision, "my_profile", connect)
@@ -135,7 +138,9 @@ async def test_the_example_reads_each_users_profile_at_a_real_provider(live, htt
         await look(page, name)
     await page.get_by_role("button", name="Remove GitHub").click()
     await expect(page.get_by_text("revoked at the service")).to_be_visible()
-    statuses = [(await http().get(f"{provider}/me", headers=bearer(one.value))).status_code for one in stored]
+    statuses = [
+        (await http().get(f"{provider}/me", headers=bearer(credential.value))).status_code for credential in stored
+    ]
     assert sorted(statuses) == [200, 401]
 
 
@@ -155,14 +160,15 @@ async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
         python = {"python": mcp1_python()} if sdk == "mcp1" else {}
         live.serve_app("tests.servers.whoami", port=port, SDK=sdk, GUARD=json.dumps({"secret": secret}), **python)
 
-    for revision, name in zip(list(REVISIONS)[: 1 if sdk == "mcp1" else 2], ("alice", "bob"), strict=False):
+    revisions = ["2025-11-25"] if sdk == "mcp1" else REVISIONS
+    for revision, name in zip(revisions, ("alice", "bob"), strict=False):
         page = await browser.new_page()
         _, token = await new_user(live, http, url, name)
 
         async def connect(link, page=page, name=name):
             await page.goto(link)
             await sign_in(page, name)
-            if (sdk, name) == ("mcp", "alice"):
+            if sdk == "mcp" and name == "alice":
                 await look(page, "connect-api-key")
             await page.get_by_label("API key").fill(KEY + name)
             await page.keyboard.press("Enter")
@@ -176,10 +182,10 @@ async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
 
 async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
     issuer = live.serve()
-    other = free_port()
+    other_port = free_port()
     _, url, secret = new_resource(live)
     crm = Service(stack)
-    live.serve(port=other, issuer=issuer)
+    live.serve(port=other_port, issuer=issuer)
     with open_instance(Settings(**live.database)) as instance:
         live.manage(services.put, instance.keys, services.NewService("crm", [url], **crm.options))
     alice, token = await new_user(live, http, url, "alice")
@@ -188,12 +194,12 @@ async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
         form = {"service": "crm", "token": token}
         return (await http().post(f"{replica}/connections", data=form, headers=bearer(secret))).json()
 
-    crm.lasts = 1
+    crm.expires_in = 1
     await crm.connect(alice, (await ask(issuer))["url"])
-    crm.lasts = 3600
+    crm.expires_in = 3600
     crm.delay = 0.5
     time.sleep(1)
 
-    answers = await asyncio.gather(*map(ask, [issuer, f"http://localhost:{other}"] * 10))
+    answers = await asyncio.gather(*map(ask, [issuer, f"http://localhost:{other_port}"] * 10))
     assert answers == [{"credential": crm.issued[1]["access_token"]}] * 20
     assert crm.refreshes == 1

@@ -18,11 +18,11 @@ from tests.support.world import DAY
 
 @pytest.fixture
 def provider(world, stack):
-    def add(name="corp", there=None, **options):
-        there = there or Upstream(stack)
+    def add(name="corp", idp=None, **options):
+        idp = idp or Upstream(stack)
         options = {"join_domains": ["corp.test"], "allow_private": True, "client_secret": SECRET} | options
-        put(world, providers, NewProvider(name, CLIENT_ID, issuer=there.issuer, **options))
-        return there
+        put(world, providers, NewProvider(name, CLIENT_ID, issuer=idp.issuer, **options))
+        return idp
 
     return add
 
@@ -32,7 +32,7 @@ def bob(world):
     return stranger(world)
 
 
-def named(world):
+def users_by_name(world):
     return {user.name: user for user in world.rows(User)}
 
 
@@ -52,11 +52,11 @@ async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(worl
     assert world.rows(RedirectState) == []
     assert corp.host.requests == []
     assert (await bob.submit(first, "/sign-in/provider", csrf="")).status == 403
-    back = await corp.sign_in(bob, "corp", url, **BOB)
+    page = await corp.sign_in(bob, "corp", url, **BOB)
 
-    assert back.location.startswith(f"{world.issuer}/authorize?")
+    assert page.location.startswith(f"{world.issuer}/authorize?")
     assert world.rows(Grant) == []
-    assert corp.asked["login_hint"] == "bob@corp.test"
+    assert corp.last_authorization["login_hint"] == "bob@corp.test"
     assert claims_of((await client.connect(bob))["access_token"])["username"] == "bob"
     assert "identity provider" in [step["name"] for step in await world.steps()]
     assert SECRET not in world.dump()
@@ -71,8 +71,8 @@ async def test_an_email_address_never_leads_to_an_account(world, provider, bob):
     await corp.sign_in(bob, "corp", **BOB)
     await other.sign_in(twin, "other", **BOB)
 
-    assert len({session.user_id for session in world.rows(BrowserSession)} - {named(world)["bob"].id}) == 2
-    assert [(await one.get("/admin")).status for one in (bob, twin)] == [403, 403]
+    assert len({session.user_id for session in world.rows(BrowserSession)} - {users_by_name(world)["bob"].id}) == 2
+    assert [(await person.get("/admin")).status for person in (bob, twin)] == [403, 403]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ async def test_an_email_address_never_leads_to_an_account(world, provider, bob):
     ],
 )
 async def test_a_domain_rule_needs_an_address_that_is_verified(world, provider, bob, claims):
-    back = await provider().sign_in(bob, "corp", **BOB | claims)
+    page = await provider().sign_in(bob, "corp", **BOB | claims)
 
-    assert back.status == 403
-    assert "has no access here" in back.text
-    assert list(named(world)) == ["alice"]
+    assert page.status == 403
+    assert "has no access here" in page.text
+    assert list(users_by_name(world)) == ["alice"]
 
 
 async def test_by_default_only_an_invited_user_gets_in(world, provider, bob):
@@ -107,7 +107,7 @@ async def test_by_default_only_an_invited_user_gets_in(world, provider, bob):
     await corp.sign_in(later, "corp", **BOB)
     assert "Robert" in (await later.get("/account")).text
     await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
-    assert [(await one.get("/account")).has_form("/sign-in") for one in (bob, later)] == [True, True]
+    assert [(await person.get("/account")).has_form("/sign-in") for person in (bob, later)] == [True, True]
 
 
 async def test_a_provider_leaves_alone_a_group_that_an_admin_gave(world, provider):
@@ -117,27 +117,27 @@ async def test_a_provider_leaves_alone_a_group_that_an_admin_gave(world, provide
 
     await corp.sign_in(stranger(world), "corp", sub="a1")
 
-    assert named(world)["alice"].groups == ["eng"]
+    assert users_by_name(world)["alice"].groups == ["eng"]
 
 
 async def test_first_sign_ins_and_logouts_do_not_lose_races(world, provider, client):
     corp = provider()
     people = [stranger(world) for _ in range(3)]
-    urls = [corp.approve(await corp.set_out(one, await one.get("/account"), "corp"), dict(BOB)) for one in people]
+    urls = [await corp.callback_url(person, "corp", BOB) for person in people]
     assert [page.status for page in await asyncio.gather(*map(Person.get, people, urls))] == [303] * 3
 
     logout = world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
-    answers = await asyncio.gather(*(one.http.get(client.authorization_url()) for one in people), logout)
+    answers = await asyncio.gather(*(person.http.get(client.authorization_url()) for person in people), logout)
 
     assert answers[-1].status_code == 200
     assert max(answer.status_code for answer in answers) < 500
 
 
-async def test_the_return_works_once_in_time_and_in_the_browser_that_left(world, provider, bob, time):
+async def test_the_return_works_once_and_only_in_time_and_in_the_same_browser(world, provider, bob, time):
     corp = provider()
     thief = stranger(world)
     await thief.get("/account")
-    urls = [corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), dict(BOB)) for _ in range(2)]
+    urls = [await corp.callback_url(bob, "corp", BOB) for _ in range(2)]
 
     assert (await thief.get(urls[0])).status == 400
     assert corp.token_requests == []
@@ -149,7 +149,7 @@ async def test_the_return_works_once_in_time_and_in_the_browser_that_left(world,
 async def test_one_providers_answer_is_not_taken_for_anothers(world, provider, bob):
     corp = provider()
     other = provider("other")
-    urls = [corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), dict(BOB)) for _ in range(3)]
+    urls = [await corp.callback_url(bob, "corp", BOB) for _ in range(3)]
 
     assert (await bob.get(urls[0].replace("/corp/", "/other/"))).status == 400
     assert other.token_requests == []
@@ -176,10 +176,10 @@ async def test_a_bad_id_token_signs_nobody_in(world, provider, bob, claims, name
     corp = provider()
     key = rsa_key("forged") if "key" in claims else None
 
-    back = await bob.get(corp.approve(await corp.set_out(bob, await bob.get("/account"), "corp"), BOB | claims, key))
+    page = await bob.get(await corp.callback_url(bob, "corp", BOB | claims, key))
 
-    assert back.status == 502
-    assert "Corp gave an answer that cannot be used" in back.text
+    assert page.status == 502
+    assert "Corp gave an answer that cannot be used" in page.text
     assert world.rows(BrowserSession) == []
     assert named_in_timeline in (await last_attempt(world))["steps"][-1]["facts"]["detail"]
 
@@ -192,11 +192,12 @@ async def test_a_provider_that_is_down_or_misconfigured_explains_itself(world, p
     assert "invalid_client" in attempt["steps"][-1]["facts"]["detail"]
 
     corp.host.answers["/token"] = lambda request: request.reply(503)
-    back = await corp.sign_in(bob, "corp", **BOB)
-    assert back.status == 503
-    assert "Corp cannot be reached" in back.text
+    page = await corp.sign_in(bob, "corp", **BOB)
+    assert page.status == 503
+    assert "Corp cannot be reached" in page.text
 
-    state = dict(parse_qsl(urlsplit(await corp.set_out(bob, await bob.get("/account"), "corp")).query))["state"]
+    authorization_url = await corp.press_button(bob, await bob.get("/account"), "corp")
+    state = dict(parse_qsl(urlsplit(authorization_url).query))["state"]
     assert "did not sign you in" in (await bob.get(f"/providers/corp/callback?error=access_denied&state={state}")).text
 
 
@@ -225,41 +226,43 @@ async def test_groups_and_the_admin_role_follow_the_provider(world, provider, cl
 
     assert (await world.introspect(tokens["access_token"]))["active"] is False
     assert (await bob.get("/admin")).status == 403
-    assert named(world)["bob"].groups == ["local"]
+    assert users_by_name(world)["bob"].groups == ["local"]
 
     await corp.sign_in(stranger(world), "corp", **BOB, groups=["Engineering", "IT"])
-    provider(there=corp)
-    assert named(world)["bob"].groups == ["local"]
-    assert named(world)["bob"].role == "user"
+    provider(idp=corp)
+    assert users_by_name(world)["bob"].groups == ["local"]
+    assert users_by_name(world)["bob"].role == "user"
 
 
 @pytest.mark.parametrize(
     "how", ["next sign-in", "rules narrowed", "provider removed", "by sub", "by sid", "maximum age"]
 )
-async def test_someone_removed_upstream_loses_access_even_with_a_password(world, provider, client, bob, time, how):
+async def test_someone_removed_at_the_provider_loses_access_even_with_a_password(
+    world, provider, client, bob, time, how
+):
     corp = provider(join_domains=[], join_groups=["staff"], max_age="1d")
     local = stranger(world, "bob")
     await corp.sign_in(bob, "corp", **BOB, groups=["staff"], sid="s1")
     await bob.submit(await bob.get("/account"), "/password", new_password=local.password)
-    held = [await client.connect(bob), await client.connect(local)]
+    token_sets = [await client.connect(bob), await client.connect(local)]
 
     if how == "next sign-in":
         assert (await corp.sign_in(stranger(world), "corp", **BOB, groups=[])).status == 403
     elif how == "rules narrowed":
-        provider(there=corp, join_domains=[], join_groups=["managers"])
+        provider(idp=corp, join_domains=[], join_groups=["managers"])
     elif how == "provider removed":
         world.manage(providers.remove, "corp")
     elif how == "maximum age":
         time.advance(DAY - 100)
-        held = [(await client.refresh(tokens)).json() for tokens in held]
-        assert max(tokens["expires_in"] for tokens in held) <= 100
+        token_sets = [(await client.refresh(tokens)).json() for tokens in token_sets]
+        assert max(tokens["expires_in"] for tokens in token_sets) <= 100
         time.advance(101)
     else:
         token = corp.sign(LOGOUT | ({"sub": "b1"} if how == "by sub" else {"sid": "s1"}))
         assert (await world.http.post("/providers/corp/logout", data={"logout_token": token})).status_code == 200
 
-    assert [(await world.introspect(tokens["access_token"]))["active"] for tokens in held] == [False, False]
-    assert [refusal(await client.refresh(tokens)) for tokens in held] == [(400, "invalid_grant")] * 2
+    assert [(await world.introspect(tokens["access_token"]))["active"] for tokens in token_sets] == [False, False]
+    assert [refusal(await client.refresh(tokens)) for tokens in token_sets] == [(400, "invalid_grant")] * 2
     assert (await bob.get("/account")).has_form("/sign-in")
     assert (await local.sign_in(await local.get("/account"))).status == 403
 
@@ -271,11 +274,11 @@ async def test_a_grant_ends_at_the_maximum_age_of_its_own_sign_in(world, provide
     await corp.link(alice, "corp", **BOB)
     await corp.sign_in(later, "corp", **BOB)
     local = await client.connect(alice)
-    upstream = await client.connect(later)
+    federated = await client.connect(later)
 
     time.advance(DAY + 1)
 
-    assert [(await client.refresh(tokens)).status_code for tokens in (local, upstream)] == [200, 400]
+    assert [(await client.refresh(tokens)).status_code for tokens in (local, federated)] == [200, 400]
 
 
 @pytest.mark.parametrize(
@@ -288,17 +291,19 @@ async def test_only_a_fresh_logout_token_signs_anyone_out(world, provider, bob, 
 
     answers = [await world.http.post("/providers/corp/logout", data={"logout_token": token}) for token in sent]
 
-    assert [one.status_code for one in answers] == [200, 400]
+    assert [answer.status_code for answer in answers] == [200, 400]
     assert len(world.rows(BrowserSession)) == 1
 
 
-async def test_linking_needs_both_sign_ins_and_the_last_way_in_stays(world, provider, bob, time):
+async def test_linking_needs_both_sign_ins_and_the_last_sign_in_method_stays(world, provider, bob, time):
     corp = provider()
     alice = stranger(world, "alice")
     await corp.sign_in(bob, "corp", **BOB)
     assert "already linked" in (await corp.link(alice, "corp", **BOB)).text
 
-    url = corp.approve(await corp.set_out(alice, await alice.get("/account"), "corp", "/account/link"), {"sub": "a1"})
+    url = corp.approve(
+        await corp.press_button(alice, await alice.get("/account"), "corp", "/account/link"), {"sub": "a1"}
+    )
     await alice.submit(await alice.get("/account"), "/sign-out")
     await alice.open("/account")  # Another session, which did not ask for the link.
     assert (await alice.get(url)).status == 403
@@ -311,8 +316,10 @@ async def test_linking_needs_both_sign_ins_and_the_last_way_in_stays(world, prov
     time.advance(601)
     asked = await alice.submit(page, "/remove")
     assert "Confirm that it is you" in asked.text
-    old = corp.approve(await corp.set_out(alice, asked, "corp"), {"sub": "a1", "auth_time": int(clock.now()) - 600})
-    assert corp.asked["prompt"] == "login"
+    old = corp.approve(
+        await corp.press_button(alice, asked, "corp"), {"sub": "a1", "auth_time": int(clock.now()) - 600}
+    )
+    assert corp.last_authorization["prompt"] == "login"
     assert (await alice.get(old)).status == 502
 
 
@@ -324,7 +331,7 @@ async def test_the_test_button_shows_the_mapping_and_changes_nothing(world, prov
     page = await root.get(corp.approve(sent.location, BOB | {"groups": ["Engineering", "<b>"]}))
 
     assert "Groups thereEngineering, <b> May joinYes Groups hereeng" in page.text
-    assert set(named(world)) == {"alice", "root"}
+    assert set(users_by_name(world)) == {"alice", "root"}
 
 
 async def test_google_admits_by_the_hosted_domain_and_not_by_the_address(world, provider, bob):
@@ -333,7 +340,7 @@ async def test_google_admits_by_the_hosted_domain_and_not_by_the_address(world, 
     assert (await google.sign_in(bob, "google", **BOB, hd="corp.test", iss=google.issuer[7:])).status == 303
 
 
-async def test_entra_has_its_own_word_for_verified_and_sends_many_groups_apart(world, provider, stack, bob):
+async def test_entra_verifies_email_by_xms_edov_and_sends_group_overage_through_graph(world, provider, stack, bob):
     entra = Upstream(stack, "/tenant-id/v2.0")
     many = [f"{number:08}-aaaa-bbbb-cccc-dddddddddddd" for number in range(300)]
     entra.host.answers["/graph/me/getMemberObjects"] = {"value": many}
@@ -343,10 +350,10 @@ async def test_entra_has_its_own_word_for_verified_and_sends_many_groups_apart(w
 
     assert (await entra.sign_in(bob, "entra", **person, email_verified=True)).status == 403
     await entra.sign_in(bob, "entra", **person, xms_edov=True, groups=many[:200])
-    assert named(world)["bob@corp.test"].groups == ["a"]
+    assert users_by_name(world)["bob@corp.test"].groups == ["a"]
     overage = {"_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {"endpoint": "https://graph.test/x"}}}
     await entra.sign_in(stranger(world), "entra", **person, xms_edov=True, **overage)
-    assert named(world)["bob@corp.test"].groups == ["a", "b"]
+    assert users_by_name(world)["bob@corp.test"].groups == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -359,12 +366,13 @@ async def test_entra_has_its_own_word_for_verified_and_sends_many_groups_apart(w
     ],
 )
 async def test_groups_are_found_where_each_provider_puts_them(world, provider, bob, preset, options, claims):
-    there = provider(preset, group_map={"eng": ["builders"]}, **options)
+    idp = provider(preset, group_map={"eng": ["builders"]}, **options)
 
-    await there.sign_in(bob, preset, **claims)
+    await idp.sign_in(bob, preset, **claims)
 
-    assert named(world)["bob"].groups == ["builders"]
-    assert "groups" in there.asked["scope"] == preset == "okta"
+    assert users_by_name(world)["bob"].groups == ["builders"]
+    requested_groups_scope = "groups" in idp.last_authorization["scope"]
+    assert requested_groups_scope == (preset == "okta")
 
 
 async def test_github_has_private_addresses_paged_teams_and_errors_with_status_200(world, provider, stack, bob):
@@ -390,8 +398,8 @@ async def test_github_has_private_addresses_paged_teams_and_errors_with_status_2
 
     provider("github", github, group_map={"acme/T149": ["last"], "ACME": ["staff"]})
     await github.sign_in(bob, "github")
-    assert named(world)["Bob"].email == "bob@corp.test"
-    assert named(world)["Bob"].groups == ["last", "staff"]
+    assert users_by_name(world)["Bob"].email == "bob@corp.test"
+    assert users_by_name(world)["Bob"].groups == ["last", "staff"]
 
     github.host.answers["/login/oauth/access_token"] = {"error": "bad_verification_code"}
     assert (await github.sign_in(stranger(world), "github")).status == 502
@@ -416,18 +424,19 @@ async def test_providers_are_managed_by_command_api_and_file(world, cli, tmp_pat
     )
     cli("provider", "set", "work", "--max-age", "12 hours")
     listed = (await world.api().get("/providers")).json()["items"]
-    assert [(one["issuer"], one["join_domains"], one["group_map"], one["max_age"]) for one in listed] == [
+    assert [(item["issuer"], item["join_domains"], item["group_map"], item["max_age"]) for item in listed] == [
         ("https://accounts.google.com", ["corp.test"], {}, 7 * DAY),
         ("https://corp.okta.com", [], {"cn=a": ["eng"]}, DAY / 2),
     ]
 
-    (tmp_path / "all.toml").write_text(exported := cli("export"))
+    exported = cli("export")
+    (tmp_path / "all.toml").write_text(exported)
     assert SECRET not in exported + json.dumps(listed)
     assert "No differences" in cli("apply", tmp_path / "all.toml")
     cli("provider", "remove", "work")
     assert cli("apply", tmp_path / "all.toml", "--json")["changes"] == ["+ provider work"]
 
-    for flags, said in [
+    for flags, message in [
         (["github", "--join-everyone"], "anyone can have"),
         (["x", "--issuer", "https://accounts.google.com/", "--join-everyone"], "anyone can have"),
         (["entra", "--issuer", "common"], "your own tenant"),
@@ -436,4 +445,4 @@ async def test_providers_are_managed_by_command_api_and_file(world, cli, tmp_pat
         (["x", "--issuer", "https://x.test", "--join-domain", "*.test"], "not a domain"),
         (["google"], "already an identity provider"),
     ]:
-        assert said in cli.fails("provider", "add", *flags, "--client-id", "z")
+        assert message in cli.fails("provider", "add", *flags, "--client-id", "z")

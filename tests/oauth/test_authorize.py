@@ -79,7 +79,7 @@ async def test_redirects_that_match(world, alice, registered, sent):
         None,
     ],
 )
-async def test_other_redirects_get_a_page_and_no_way_back(world, alice, sent):
+async def test_other_redirects_get_a_page_and_no_redirect_or_link(world, alice, sent):
     client = await world.register(redirect_uris=["http://localhost/cb", "https://app.test/cb", "someapp://host/cb"])
     anonymous = await alice.get(client.authorization_url(redirect_uri=sent))
     await alice.open("/account")

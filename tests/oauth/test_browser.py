@@ -33,6 +33,7 @@ def app(live, http, callback):
 
 
 async def returned(page):
+    """Wait until the browser is back at the client, and return the parameters that it brought."""
     await expect(page.get_by_role("heading")).to_have_text("Back at the app")
     return {name: value for name, [value] in parse_qs(urlsplit(page.url).query).items()}
 
@@ -94,11 +95,12 @@ async def test_review_approval_connection_and_revocation(live, browser, app):
     await page.goto(app.authorization_url())
     await sign_in(page, "alice")
     await expect(page.get_by_role("heading")).to_have_text("An admin has been asked")
-    held = await page.context.new_page()  # The real page reloads itself, which would cut the look short.
+    # The real page reloads itself, which would interrupt `look`, so we check a static copy.
+    static_copy = await page.context.new_page()
     shown = await (await page.request.get(page.url)).text()
-    await held.route(page.url, lambda route: route.fulfill(body=shown, content_type="text/html"))
-    await held.goto(page.url)
-    await look(held, "review")
+    await static_copy.route(page.url, lambda route: route.fulfill(body=shown, content_type="text/html"))
+    await static_copy.goto(page.url)
+    await look(static_copy, "review")
 
     live.cli("review", "approve", app.id)
 

@@ -8,11 +8,11 @@ from tests.support.world import ISSUER
 KEY, OTHER_KEY = (ECKey.generate_key("P-256", {"kid": kid}) for kid in ("one", "two"))
 JWKS = {"keys": [KEY.as_dict(private=False)]}
 JWKS_URI = "https://app.test/jwks.json"
-BOTH = ["none", "private_key_jwt"]
+NONE_OR_JWT = ["none", "private_key_jwt"]
 
 
 @pytest.fixture
-def keyed(world):
+def jwt_client(world):
     return world.publish(token_endpoint_auth_method="private_key_jwt", jwks=JWKS)
 
 
@@ -52,25 +52,25 @@ async def test_a_public_client_may_send_basic_with_no_password(client, alice):
     assert (await client.refresh(tokens, client_id=None, auth=(client.id, ""))).status_code == 200
 
 
-async def test_a_client_with_a_key_must_use_it_and_each_assertion_works_once(keyed, alice):
-    code = await alice.approve(keyed.authorization_url())
-    assertion = keyed.assertion(KEY)
+async def test_a_client_with_a_key_must_use_it_and_each_assertion_works_once(jwt_client, alice):
+    code = await alice.approve(jwt_client.authorization_url())
+    assertion = jwt_client.assertion(KEY)
 
-    assert refusal(await keyed.redeem(code)) == (401, "invalid_client")
-    tokens = (await keyed.redeem(code, client_id=None, **assertion)).json()
-    assert refusal(await keyed.refresh(tokens, **assertion)) == (401, "invalid_client")
-    assert (await keyed.refresh(tokens, **keyed.assertion(KEY, aud=[ISSUER]))).status_code == 200
+    assert refusal(await jwt_client.redeem(code)) == (401, "invalid_client")
+    tokens = (await jwt_client.redeem(code, client_id=None, **assertion)).json()
+    assert refusal(await jwt_client.refresh(tokens, **assertion)) == (401, "invalid_client")
+    assert (await jwt_client.refresh(tokens, **jwt_client.assertion(KEY, aud=[ISSUER]))).status_code == 200
 
 
-async def test_bad_assertions_are_refused(keyed, alice):
-    code = await alice.approve(keyed.authorization_url())
+async def test_bad_assertions_are_refused(jwt_client, alice):
+    code = await alice.approve(jwt_client.authorization_url())
     now = int(clock.now())
     bad = [
-        keyed.assertion(OTHER_KEY),
-        keyed.assertion(OTHER_KEY, {"kid": "one", "jwk": OTHER_KEY.as_dict(private=False)}),
-        keyed.assertion(OctKey.import_key(b"k" * 32, {"kid": "one"}), {"alg": "HS256"}),
-        keyed.assertion(KEY) | {"client_assertion_type": "other"},
-        keyed.assertion(KEY) | {"client_assertion": "not.a.jwt"},
+        jwt_client.assertion(OTHER_KEY),
+        jwt_client.assertion(OTHER_KEY, {"kid": "one", "jwk": OTHER_KEY.as_dict(private=False)}),
+        jwt_client.assertion(OctKey.import_key(b"k" * 32, {"kid": "one"}), {"alg": "HS256"}),
+        jwt_client.assertion(KEY) | {"client_assertion_type": "other"},
+        jwt_client.assertion(KEY) | {"client_assertion": "not.a.jwt"},
     ]
     for claims in (
         {"iss": "https://other.test/c"},
@@ -84,10 +84,10 @@ async def test_bad_assertions_are_refused(keyed, alice):
         {"nbf": now + 120},
         {"jti": None},
     ):
-        bad.append(keyed.assertion(KEY, **claims))
+        bad.append(jwt_client.assertion(KEY, **claims))
 
-    assert {refusal(await keyed.redeem(code, **assertion)) for assertion in bad} == {(401, "invalid_client")}
-    assert (await keyed.redeem(code, **keyed.assertion(KEY))).status_code == 200
+    assert {refusal(await jwt_client.redeem(code, **assertion)) for assertion in bad} == {(401, "invalid_client")}
+    assert (await jwt_client.redeem(code, **jwt_client.assertion(KEY))).status_code == 200
 
 
 @pytest.mark.parametrize(("strict", "status"), [(False, 200), (True, 401)])
@@ -96,16 +96,16 @@ async def test_the_token_endpoint_as_audience_is_tolerated_unless_forbidden(star
     client = world.publish(token_endpoint_auth_method="private_key_jwt", jwks=JWKS)
     code = await world.person("alice").approve(client.authorization_url())
 
-    def addressed():
+    def token_endpoint_assertion():
         return client.assertion(KEY, aud=f"{ISSUER}/token")
 
-    assert (await client.redeem(code, **addressed())).status_code == status
-    assert (await client.post("/revoke", token="x", **addressed())).status_code == status
-    assert (await client.post("/introspect", token="x", **addressed())).status_code == 401
+    assert (await client.redeem(code, **token_endpoint_assertion())).status_code == status
+    assert (await client.post("/revoke", token="x", **token_endpoint_assertion())).status_code == status
+    assert (await client.post("/introspect", token="x", **token_endpoint_assertion())).status_code == 401
 
 
 async def test_a_grant_that_used_the_key_never_steps_down(world, alice):
-    client = world.publish(token_endpoint_auth_methods_supported=BOTH, jwks=JWKS)
+    client = world.publish(token_endpoint_auth_methods_supported=NONE_OR_JWT, jwks=JWKS)
     tokens = await client.connect(alice)
     tokens = (await client.refresh(tokens, **client.assertion(KEY))).json()
 
@@ -117,7 +117,7 @@ async def test_a_grant_that_used_the_key_never_steps_down(world, alice):
 async def test_a_grant_made_with_none_goes_on_when_the_document_gains_a_key(world, alice, time):
     client = world.publish()
     tokens = await client.connect(alice)
-    world.publish(token_endpoint_auth_methods_supported=BOTH, jwks=JWKS)
+    world.publish(token_endpoint_auth_methods_supported=NONE_OR_JWT, jwks=JWKS)
     time.advance(901)
 
     assert (await client.refresh(tokens)).status_code == 200
@@ -154,9 +154,8 @@ async def test_keys_at_a_barred_address_are_not_dialled(world, alice):
 async def test_trouble_with_keys_never_signs_a_client_out(world, alice, time):
     client = world.publish(token_endpoint_auth_method="private_key_jwt", jwks_uri=JWKS_URI)
     world.hosts.serve(JWKS_URI, JWKS)
-    assert refusal(
-        await client.redeem(await alice.approve(client.authorization_url()) + "x", **client.assertion(KEY))
-    ) == (400, "invalid_grant")
+    wrong_code = await alice.approve(client.authorization_url()) + "x"
+    assert refusal(await client.redeem(wrong_code, **client.assertion(KEY))) == (400, "invalid_grant")
     tokens = (await client.redeem(await alice.approve(client.authorization_url()), **client.assertion(KEY))).json()
     world.hosts.serve(JWKS_URI, b"", 503)
     time.advance(901)
@@ -166,6 +165,7 @@ async def test_trouble_with_keys_never_signs_a_client_out(world, alice, time):
 
 
 async def test_a_key_that_is_slow_to_check_is_not_kept(world):
+    # A huge public exponent makes every signature check slow.
     slow = {"kty": "RSA", "n": "_" * 512, "e": "_" * 510 + "0"}
     sent = {"redirect_uris": ["https://app.test/"], "token_endpoint_auth_method": "private_key_jwt"}
 

@@ -139,7 +139,7 @@ async def test_switching_account_returns_to_the_request(world, client, alice):
     assert "bob" in (await alice.open(signed_out.location)).text
 
 
-async def test_pages_cannot_be_framed_or_cached_and_keep_popups_whole(client, alice):
+async def test_pages_cannot_be_framed_or_cached_and_leave_a_popup_its_opener(client, alice):
     for page in (
         await alice.get("/account"),
         await alice.open(client.authorization_url()),
@@ -153,7 +153,7 @@ async def test_pages_cannot_be_framed_or_cached_and_keep_popups_whole(client, al
         assert "cross-origin-opener-policy" not in headers
 
 
-async def test_consent_gives_the_verdict_and_its_cautions(world, alice, time):
+async def test_consent_gives_the_verdict_and_its_warnings(world, alice, time):
     world.add_rule("claude.test", "trust")
     world.add_client()
 
@@ -166,12 +166,12 @@ async def test_consent_gives_the_verdict_and_its_cautions(world, alice, time):
     assert "Trusted by your admin" in real
     assert not any(words in real for words in ("resembles", "first saw", "approval goes", "Any program"))
 
-    stranger = world.publish(redirect_uris=["https://other.test/cb"])
+    unknown = world.publish(redirect_uris=["https://other.test/cb"])
     for words in ("Unknown app", "goes to other.test, which is not app.test", "first saw the app just now"):
-        assert words in await shown(stranger)
-    assert "resembles" not in await shown(stranger)
+        assert words in await shown(unknown)
+    assert "resembles" not in await shown(unknown)
     time.advance(8 * 86400)
-    assert "first saw" not in await shown(stranger)
+    assert "first saw" not in await shown(unknown)
 
     assert "resembles claude.test" in await shown(world.publish("https://c1aude.test/c"))
     assert "xn--laude-0ye.test" in await shown(world.publish("https://xn--laude-0ye.test/c"))

@@ -12,9 +12,9 @@ from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer
 from tests.support.world import RESOURCE
 
-EVERYTHING = "openid profile email groups offline_access"
-BACK = "https://wiki.test/cb"
-BYE = "https://wiki.test/bye"
+OPENID_SCOPES = "openid profile email groups offline_access"
+REDIRECT_URI = "https://wiki.test/cb"
+LOGOUT_URI = "https://wiki.test/bye"
 
 
 @pytest.fixture
@@ -27,34 +27,34 @@ async def userinfo(world, token):
 
 
 async def test_a_sign_in_alone_gives_an_id_token_and_opens_no_server(world, client, bob, guarded):
-    page = await bob.open(client.authorization_url(scope=EVERYTHING, resource=None, nonce="n1"))
+    page = await bob.open(client.authorization_url(scope=OPENID_SCOPES, resource=None, nonce="n1"))
     assert "no access to any MCP server" in page.text
     assert page.checkboxes == {"profile": True, "email": True, "groups": True}
     tokens = (await client.redeem((await bob.decide(page, scope=["email"])).returned["code"])).json()
 
     identity = jwt.decode(tokens["id_token"], KeySet.import_key_set((await world.http.get("/jwks")).json()), ["RS256"])
-    about = {"sub": identity.claims["sub"], "email": "bob@corp.test", "email_verified": True}
-    assert identity.claims.items() >= (about | {"aud": client.id, "nonce": "n1", "amr": ["pwd"]}).items()
-    assert (await userinfo(world, tokens["access_token"])).json() == about
+    user_claims = {"sub": identity.claims["sub"], "email": "bob@corp.test", "email_verified": True}
+    assert identity.claims.items() >= (user_claims | {"aud": client.id, "nonce": "n1", "amr": ["pwd"]}).items()
+    assert (await userinfo(world, tokens["access_token"])).json() == user_claims
     assert {"groups", "username", "name"}.isdisjoint(identity.claims | claims_of(tokens["access_token"]))
-    site = guarded(scopes=[])
-    assert [(await site.call(tokens[name])).status_code for name in ("access_token", "id_token")] == [401, 401]
+    server = guarded(scopes=[])
+    assert [(await server.call(tokens[name])).status_code for name in ("access_token", "id_token")] == [401, 401]
     assert (await userinfo(world, tokens["id_token"])).status_code == 401
     assert refusal(await client.refresh(tokens, resource=RESOURCE)) == (400, "invalid_target")
     again = claims_of((await client.refresh(tokens)).json()["id_token"])
     assert again["auth_time"] == identity.claims["auth_time"]
     assert "nonce" not in again
 
-    assert [one["url"] for one in (await world.api().get("/resources")).json()["items"]] == [RESOURCE]
+    assert [resource["url"] for resource in (await world.api().get("/resources")).json()["items"]] == [RESOURCE]
     assert claims_of((await client.connect(bob, resource=None))["access_token"])["aud"] == RESOURCE
     await bob.submit(await bob.get("/account"), "/revoke", all="yes")
     assert (await userinfo(world, tokens["access_token"])).status_code == 401
 
 
-@pytest.mark.parametrize("asked", [{"scope": EVERYTHING}, {"scope": "openid notes:read", "resource": None}])
-async def test_with_a_resource_the_token_opens_it_as_before(world, client, bob, guarded, asked):
+@pytest.mark.parametrize("asked", [{"scope": OPENID_SCOPES}, {"scope": "openid notes:read", "resource": None}])
+async def test_with_a_resource_the_token_opens_that_resource_too(world, client, bob, guarded, asked):
     tokens = await client.connect(bob, **asked)
-    refreshed = (await client.refresh(tokens, scope=EVERYTHING)).json()
+    refreshed = (await client.refresh(tokens, scope=OPENID_SCOPES)).json()
 
     assert (await guarded().call(refreshed["access_token"])).status_code == 200
     assert "notes:write" not in refreshed["scope"]
@@ -66,7 +66,7 @@ async def test_personal_data_needs_openid_and_stays_under_an_admins_ceiling(worl
     assert "id_token" not in plain
     assert refusal(await userinfo(world, plain["access_token"])) == (403, "insufficient_scope")
 
-    limited = await world.add_client(scopes=["openid", "notes:read"]).connect(bob, scope=EVERYTHING)
+    limited = await world.add_client(scopes=["openid", "notes:read"]).connect(bob, scope=OPENID_SCOPES)
     assert list((await userinfo(world, limited["access_token"])).json()) == ["sub"]
 
 
@@ -89,10 +89,10 @@ async def test_a_client_can_ask_for_a_fresh_sign_in_once(world, client, bob, tim
 
 
 async def test_a_silent_request_never_shows_a_form(world, client, bob):
-    wiki = world.add_client(BACK)
+    wiki = world.add_client(REDIRECT_URI)
     url = wiki.authorization_url(scope="openid", resource=None, prompt="none")
 
-    assert (await bob.get(url)).location.startswith(f"{BACK}?error=login_required")
+    assert (await bob.get(url)).location.startswith(f"{REDIRECT_URI}?error=login_required")
     untrusted = await bob.get(client.authorization_url(prompt="none"))
     assert untrusted.location is None
     assert untrusted.returned["error"] == "login_required"
@@ -103,23 +103,23 @@ async def test_a_silent_request_never_shows_a_form(world, client, bob):
 
 
 async def test_logout_needs_proof_or_a_click_and_returns_only_where_registered(world, bob):
-    client = await world.register(redirect_uris=[BACK], post_logout_redirect_uris=[BYE])
+    client = await world.register(redirect_uris=[REDIRECT_URI], post_logout_redirect_uris=[LOGOUT_URI])
     hint = (await client.connect(bob, scope="openid"))["id_token"]
-    others = (await client.connect(world.person("alice"), scope="openid"))["id_token"]
+    alices_hint = (await client.connect(world.person("alice"), scope="openid"))["id_token"]
 
     async def log_out(**params):
-        return await bob.get(f"/logout?{urlencode({'post_logout_redirect_uri': BYE, 'state': 's'} | params)}")
+        return await bob.get(f"/logout?{urlencode({'post_logout_redirect_uri': LOGOUT_URI, 'state': 's'} | params)}")
 
     assert (await log_out(id_token_hint=hint, post_logout_redirect_uri="https://evil.test/")).status == 400
     assert (await log_out(id_token_hint=hint, client_id="another")).status == 400
-    assert "Sign out?" in (await log_out(id_token_hint=others)).text
-    assert (await log_out(id_token_hint=hint)).location == f"{BYE}?state=s"
+    assert "Sign out?" in (await log_out(id_token_hint=alices_hint)).text
+    assert (await log_out(id_token_hint=hint)).location == f"{LOGOUT_URI}?state=s"
     assert (await bob.get("/account")).has_form("/sign-in")
     assert (await log_out(client_id=client.id)).location is None
 
     await bob.open("/account")
     done = await bob.get((await bob.submit(await log_out(client_id=client.id), "/sign-out")).location)
-    assert done.attribute("back", "href") == f"{BYE}?state=s"
+    assert done.attribute("back", "href") == f"{LOGOUT_URI}?state=s"
     assert (await bob.get("/account")).has_form("/sign-in")
 
 

@@ -46,10 +46,10 @@ async def test_a_device_is_told_to_slow_down_and_of_a_denial_or_expiry(world, te
     assert [step for step in await world.steps() if step["reason"]] == []
 
     bob = world.add_user("bob")
-    his = await type_code(bob, denied["user_code"])
-    hers = await type_code(alice, denied["user_code"])
-    assert "Request denied" in (await alice.decide(hers, "deny")).text
-    assert (await bob.decide(his)).status == 400
+    bobs_page = await type_code(bob, denied["user_code"])
+    alices_page = await type_code(alice, denied["user_code"])
+    assert "Request denied" in (await alice.decide(alices_page, "deny")).text
+    assert (await bob.decide(bobs_page)).status == 400
     assert refusal(await poll(terminal, denied)) == (400, "access_denied")
     assert refusal(await poll(client, forgotten)) == (400, "invalid_grant")
     time.advance(600)
@@ -59,8 +59,10 @@ async def test_a_device_is_told_to_slow_down_and_of_a_denial_or_expiry(world, te
 
 async def test_guesses_at_a_user_code_are_throttled_and_a_right_one_forgives_none(terminal, alice, time):
     time.freeze()
-    mine = (await start_device(terminal)).json()["user_code"]
-    statuses = [(await type_code(alice, code)).status for code in ["BBBB-BBBB"] * 9 + [mine, "BBBB-BBBB", mine]]
+    right_code = (await start_device(terminal)).json()["user_code"]
+    statuses = [
+        (await type_code(alice, code)).status for code in ["BBBB-BBBB"] * 9 + [right_code, "BBBB-BBBB", right_code]
+    ]
 
     assert statuses == [400] * 9 + [200, 400, 429]
 
@@ -78,9 +80,8 @@ async def test_the_device_grant_is_off_until_a_rule_allows_it_and_fetches_only_f
     assert world.hosts.requests == []
     await alice.decide(await type_code(alice, started["user_code"]))
     tokens = (await poll(tv, started)).json()
-    assert (
-        "may not use the grant type" in (await type_code(alice, (await start_device(other)).json()["user_code"])).text
-    )
+    other_code = (await start_device(other)).json()["user_code"]
+    assert "may not use the grant type" in (await type_code(alice, other_code)).text
 
     cli("policy", "remove", rule["id"])
     assert not (await world.introspect(tokens["access_token"]))["active"]
@@ -112,7 +113,7 @@ async def test_a_pushed_request_causes_no_anonymous_fetch_and_cannot_be_changed_
     assert [step["name"] for step in await world.steps()][:2] == ["request", "sign-in"]
 
 
-async def test_a_push_is_checked_at_once_and_is_its_clients_alone(world, client, alice, time, cli):
+async def test_a_pushed_request_is_checked_at_once_and_works_only_for_its_client(world, client, alice, time, cli):
     wiki = world.add_client()
     assert refusal(await push(wiki, client_secret="wrong")) == (401, "invalid_client")
     for changes in (
@@ -133,7 +134,7 @@ async def test_a_push_is_checked_at_once_and_is_its_clients_alone(world, client,
     assert (await push(wiki)).status_code == 400
 
 
-async def test_one_networks_pushes_push_out_only_its_own(world, client, monkeypatch):
+async def test_one_networks_pushed_requests_evict_only_its_own(world, client, monkeypatch):
     monkeypatch.setattr(pushed_requests, "MAX_PER_NETWORK", 3)
     await push(client, via=world.connection("203.0.113.9"))
     for _ in range(6):

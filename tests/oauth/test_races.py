@@ -19,31 +19,33 @@ async def test_two_processes_agree_on_every_single_use(live, http):
     live.add_user("alice")
     live.add_resource(RESOURCE)
     issuer = live.serve()
-    other = free_port()
-    live.serve(port=other, issuer=issuer)
+    other_port = free_port()
+    live.serve(port=other_port, issuer=issuer)
     key = ECKey.generate_key("P-256", {"kid": "k"})
-    keyed = {"token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [key.as_dict(private=False)]}}
-    client_id = (await http().post(f"{issuer}/register", json={"redirect_uris": [CALLBACK], **keyed})).json()[
-        "client_id"
-    ]
+    key_metadata = {"token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [key.as_dict(private=False)]}}
+    registration = await http().post(f"{issuer}/register", json={"redirect_uris": [CALLBACK], **key_metadata})
+    client_id = registration.json()["client_id"]
     client = App(http(), issuer, RESOURCE, client_id)
     alice = Person(http(), "alice", PASSWORD)
-    both = [client, App(http(), f"http://localhost:{other}", RESOURCE, client_id)]
+    both = [client, App(http(), f"http://localhost:{other_port}", RESOURCE, client_id)]
 
-    async def twenty(request):
+    async def send_twenty(request):
+        """Send the request 20 times at once, half to each process. Return the count of each status, and the bodies."""
         answers = await asyncio.gather(*map(request, itertools.islice(itertools.cycle(both), 20)))
         return Counter(answer.status_code for answer in answers), [answer.json() for answer in answers]
 
     code = await alice.approve(client.authorization_url())
-    assert (await twenty(lambda one: one.redeem(code, **client.assertion(key))))[0] == {200: 1, 400: 19}
+    statuses, _ = await send_twenty(lambda app: app.redeem(code, **client.assertion(key)))
+    assert statuses == {200: 1, 400: 19}
 
     tokens = (await client.redeem(await alice.approve(client.authorization_url()), **client.assertion(key))).json()
-    statuses, replies = await twenty(lambda one: one.refresh(tokens, **client.assertion(key)))
+    statuses, replies = await send_twenty(lambda app: app.refresh(tokens, **client.assertion(key)))
     assert statuses == {200: 20}
     assert len({reply["refresh_token"] for reply in replies}) == 1
 
     assertion = client.assertion(key)
-    assert (await twenty(lambda one: one.refresh(tokens, **assertion)))[0] == {200: 1, 401: 19}
+    statuses, _ = await send_twenty(lambda app: app.refresh(tokens, **assertion))
+    assert statuses == {200: 1, 401: 19}
 
 
 def test_commands_that_start_together_on_an_empty_database_make_one_key(live, new_database):
@@ -64,23 +66,23 @@ async def test_a_flow_can_change_replica_at_every_step(live, http):
     url = live.serve_app("tests.servers.whoami", SDK="mcp2")  # It follows the first replica.
     live.add_resource(url)
     turns = itertools.cycle(ports)
-    used = []
+    used_ports = []
 
-    async def to_the_other(request):
+    async def use_next_replica(request):
         request.url = request.url.copy_with(port=next(turns))
-        used.append(request.url.port)
+        used_ports.append(request.url.port)
 
-    hooks = {"event_hooks": {"request": [to_the_other]}}
+    hooks = {"event_hooks": {"request": [use_next_replica]}}
     alice = Person(http(**hooks), "alice", PASSWORD)
     client = static_app(live, http(**hooks), url)
     submit = alice.submit
     alice.submit = lambda *args, **fields: submit(*args, headers={"origin": issuer}, **fields)
     tokens = await client.connect(alice)
     session = await RawSession(http(), url, tokens["access_token"]).open()
-    assert used == (ports * 3)[:5]
+    assert used_ports == (ports * 3)[:5]
 
     await client.post("/revoke", token=tokens["refresh_token"])
     await asyncio.sleep(2)
 
-    assert used[-1] == ports[1]
+    assert used_ports[-1] == ports[1]
     assert (await session.send("ping")).status_code == 401

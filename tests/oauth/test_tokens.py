@@ -100,8 +100,8 @@ async def test_a_replay_that_is_wrong_in_another_way_revokes_nothing(world, clie
     assert (await client.refresh(issued)).status_code == 200
 
 
-def behind_our_back(statement):
-    """A change that revokes nothing, so that only the issuing check stands in the way."""
+def directly_in_database(statement):
+    """Make a change that revokes nothing, so that only the check at issuance can refuse the next token."""
     return lambda world, _: world.manage(lambda db, _: db.execute(statement))
 
 
@@ -109,10 +109,10 @@ WITHDRAWALS = {
     "user disabled": lambda world, _: world.manage(users.disable, "alice"),
     "resource removed": lambda world, _: world.manage(resources.remove, RESOURCE),
     "client removed": lambda world, client: world.manage(clients.remove, client.id),
-    "user row disabled": behind_our_back(update(User).values(disabled=True)),
-    "client row disabled": behind_our_back(update(Client).values(disabled=True)),
-    "resource withheld": behind_our_back(update(Client).values(only_resources=[])),
-    "scopes withheld": behind_our_back(update(Client).values(only_scopes=["notes:write"])),
+    "user row disabled": directly_in_database(update(User).values(disabled=True)),
+    "client row disabled": directly_in_database(update(Client).values(disabled=True)),
+    "resource withheld": directly_in_database(update(Client).values(only_resources=[])),
+    "scopes withheld": directly_in_database(update(Client).values(only_scopes=["notes:write"])),
 }
 
 

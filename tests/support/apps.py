@@ -16,14 +16,17 @@ CHALLENGE = base64.urlsafe_b64encode(hashlib.sha256(VERIFIER.encode()).digest())
 
 
 def refusal(response):
+    """Return the response's status and OAuth error code."""
     return response.status_code, response.json().get("error")
 
 
 def claims_of(token):
+    """Return a JWT's claims without verifying it."""
     return json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
 
 
 def present(values):
+    """Drop the items whose value is None, so that a test can leave out a parameter by passing None."""
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -49,6 +52,7 @@ class App:
         return f"{self.issuer}/authorize?{urlencode(present(params | changes), doseq=True)}"
 
     async def post(self, path, *, auth=None, headers=None, via=None, **params):
+        """Post a form with the client's credentials. `via` is another HTTP client to send it with."""
         data = present({"client_id": self.id, "client_secret": self.secret} | params)
         return await (via or self.http).post(self.issuer + path, data=data, auth=auth, headers=headers)
 
@@ -61,11 +65,13 @@ class App:
         return await self.post("/token", **params | changes)
 
     async def connect(self, person, **changes):
+        """Run the whole authorization code flow, and return the token response."""
         response = await self.redeem(await person.approve(self.authorization_url(**changes)))
         assert response.status_code == 200, response.text
         return response.json()
 
     def assertion(self, key, header=None, **changes):
+        """Return the form fields that authenticate this client by `private_key_jwt`."""
         claims = {"iss": self.id, "sub": self.id, "aud": self.issuer, "jti": secrets.token_hex(8)}
         claims = present(claims | {"exp": int(clock.now()) + 60} | changes)
         header = {"alg": "RS256" if key.key_type == "RSA" else "ES256", "kid": key.kid} | (header or {})

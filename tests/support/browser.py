@@ -31,28 +31,31 @@ async def sign_in(page, name, button="Sign in"):
 
 
 async def look(page, name):
-    """No page may have a serious accessibility fault, or need sideways scrolling, wide or at 360 px."""
+    """Assert that the page has no serious accessibility fault, and needs no sideways scrolling at 360 or 1200 px."""
     await page.wait_for_load_state()
-    await page.evaluate((Path(node()).parents[1] / "axe-core" / "axe.min.js").read_text() + "; null")
+    axe_source = (Path(node()).parents[1] / "axe-core" / "axe.min.js").read_text()
+    await page.evaluate(axe_source + "; null")
     for scheme, rules in (("dark", {"runOnly": ["color-contrast"]}), ("light", {})):
         await page.emulate_media(color_scheme=scheme)
-        found = (await page.evaluate("options => axe.run(options)", rules | {"resultTypes": ["violations"]}))[
-            "violations"
+        results = await page.evaluate("options => axe.run(options)", rules | {"resultTypes": ["violations"]})
+        serious = [
+            (violation["id"], violation["nodes"][0]["html"])
+            for violation in results["violations"]
+            if violation["impact"] in ("serious", "critical")
         ]
-        assert [
-            (one["id"], one["nodes"][0]["html"]) for one in found if one["impact"] in ("serious", "critical")
-        ] == [], name
+        assert serious == [], name
     folder = os.environ.get("SCREENSHOTS")
     for width in (360, 1200):
         await page.set_viewport_size({"width": width, "height": 720})
         assert await page.evaluate("document.documentElement.scrollWidth") <= width, name
-        for scheme in ("dark", "light") if folder else ():
-            await page.emulate_media(color_scheme=scheme)
-            await page.screenshot(path=Path(folder) / f"{name}-{width}-{scheme}.png", full_page=True)
+        if folder:
+            for scheme in ("dark", "light"):
+                await page.emulate_media(color_scheme=scheme)
+                await page.screenshot(path=Path(folder) / f"{name}-{width}-{scheme}.png", full_page=True)
 
 
-async def sign_in_upstream(page, login):
-    """node-oidc-provider's own pages."""
+async def sign_in_at_provider(page, login):
+    """Sign in and give consent on node-oidc-provider's own pages."""
     await page.locator("[name=login]").fill(login)
     await page.locator("[name=password]").fill("any")
     await page.get_by_role("button", name="Sign-in").click()

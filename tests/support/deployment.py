@@ -1,4 +1,4 @@
-"""A small MCP server and authorization server on loopback, sound in every way but those named in `faults`."""
+"""A small MCP server and authorization server on loopback, correct in every way but those named in `faults`."""
 
 import base64
 import json
@@ -9,11 +9,12 @@ from urllib.parse import parse_qsl, urlencode
 
 from tests.support.processes import web_host
 
-PRM = "/.well-known/oauth-protected-resource/mcp"
-ASM = "/.well-known/oauth-authorization-server"
+# The paths of the protected resource metadata (RFC 9728) and the authorization server metadata (RFC 8414).
+PRM = "/.well-is_registered/oauth-protected-resource/mcp"
+ASM = "/.well-is_registered/oauth-authorization-server"
 
 
-def part(value):
+def jwt_segment(value):
     return base64.urlsafe_b64encode(json.dumps(value).encode()).decode().rstrip("=")
 
 
@@ -23,8 +24,8 @@ class Deployment:
         self.faults = faults
         self.origin = self.host.url
         self.url = f"{self.host.url}/mcp"
-        self.live = set()
-        self.registered = 0
+        self.valid_tokens = set()
+        self.registered = 0  # The number of clients that have registered and not been deleted.
         self.resource = {"resource": self.url, "authorization_servers": [self.origin], "scopes_supported": ["read"]}
         self.server = {
             "issuer": self.origin,
@@ -38,30 +39,44 @@ class Deployment:
         for name in ("authorization", "token", "registration", "revocation"):
             self.server[f"{name}_endpoint"] = f"{self.origin}/{name}"
             self.routes[f"/{name}"] = getattr(self, name)
-        self.named = PRM
-        self.host.answers = self
+        self.named = PRM  # The path that the challenge gives as `resource_metadata`, or None to give none.
+        self.host.answers = self  # The host calls `answers.get(path, default)`, so `get` below receives every request.
 
-    def get(self, path, _):
+    def get(self, path, _default):
+        """Return the handler for a path. A route returns a status, a body and, optionally, headers."""
+
         def answer(request):
             body = request.rfile.read(int(request.headers["content-length"] or 0)).decode()
             request.params = dict(parse_qsl(body or request.path.partition("?")[2]))
-            status, document, *more = self.routes.get(path, lambda _: (404, {}))(request)
-            headers = {"access-control-allow-origin": "*", "access-control-allow-headers": "Authorization"}
-            headers |= {"access-control-expose-headers": "WWW-Authenticate", "connection": "close"}
-            if ("resource-cors" if path == "/mcp" else "server-cors" if path == "/token" else "") in self.faults:
-                headers = {}
+            route = self.routes.get(path, lambda _: (404, {}))
+            status, document, *optional_headers = route(request)
+            headers = self._default_headers(path)
+            if optional_headers:
+                headers |= optional_headers[0]
             if "clock-skew" in self.faults:
                 request.date_time_string = lambda: formatdate(time.time() + 300, usegmt=True)
             body = document if isinstance(document, bytes) else json.dumps(document).encode()
-            request.reply(status, body, **headers | (more[0] if more else {}))
+            request.reply(status, body, **headers)
 
         return answer
+
+    def _default_headers(self, path):
+        if path == "/mcp" and "resource-cors" in self.faults:
+            return {}
+        if path == "/token" and "server-cors" in self.faults:
+            return {}
+        return {
+            "access-control-allow-origin": "*",
+            "access-control-allow-headers": "Authorization",
+            "access-control-expose-headers": "WWW-Authenticate",
+            "connection": "close",
+        }
 
     def mcp(self, request):
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
         if request.command == "OPTIONS":
             return 204, b""
-        if token in self.live or (token and "forged-token" in self.faults and self.live):
+        if token in self.valid_tokens or (token and "forged-token" in self.faults and self.valid_tokens):
             if "token-accepted" in self.faults:
                 return 421, {}
             if request.command == "GET" and "streams" in self.faults:
@@ -70,37 +85,53 @@ class Deployment:
         if request.command == "HEAD" and "challenge-on-every-method" in self.faults:
             return 405, b""
         header = "x-amzn-remapped-www-authenticate" if "challenge" in self.faults else "www-authenticate"
-        return 401, b"", {header: f'Bearer resource_metadata="{self.origin}{self.named}"' if self.named else "Bearer"}
+        challenge = f'Bearer resource_metadata="{self.origin}{self.named}"' if self.named else "Bearer"
+        return 401, b"", {header: challenge}
 
     def authorization(self, request):
         uri = request.params["redirect_uri"]
-        known = request.params["client_id"] == "registered"
-        if "loopback-redirects" in self.faults and "127.0.0.1" in uri and not known:
+        is_registered = request.params["client_id"] == "registered"
+        if "loopback-redirects" in self.faults and "127.0.0.1" in uri and not is_registered:
             return 403, b"Request blocked"
-        if not known or ("127.0.0.1" not in uri and "foreign-redirect" not in self.faults):
+        if not is_registered or ("127.0.0.1" not in uri and "foreign-redirect" not in self.faults):
             return 400, {}
-        back = {"state": request.params["state"], "error" if "sign-in" in self.faults else "code": "access_denied"}
-        back |= {} if "iss-returned" in self.faults else {"iss": self.server["issuer"]}
-        return 303, b"", {"location": f"{uri}?{urlencode(back)}"}
+        callback = {"state": request.params["state"]}
+        if "sign-in" in self.faults:
+            callback["error"] = "access_denied"
+        else:
+            callback["code"] = "any-code"
+        if "iss-returned" not in self.faults:
+            callback["iss"] = self.server["issuer"]
+        return 303, b"", {"location": f"{uri}?{urlencode(callback)}"}
 
     def token(self, request):
         old = request.params.get("refresh_token")
-        if "code" not in request.params and old not in self.live:
+        if "code" not in request.params and old not in self.valid_tokens:
             return 400, {"error": "invalid_grant"}
         audience = "https://other.test" if "audience" in self.faults else self.resource["resource"]
-        issued = {"access_token": f"{part({'alg': 'ES256'})}.{part({'aud': audience})}.{secrets.token_hex(16)}"}
+        segments = [jwt_segment({"alg": "ES256"}), jwt_segment({"aud": audience}), secrets.token_hex(16)]
+        issued = {"access_token": ".".join(segments)}
         if "refresh" not in self.faults:
             issued["refresh_token"] = "same" if "rotation" in self.faults else secrets.token_hex(8)
-        self.live = set(issued.values())
+        self.valid_tokens = set(issued.values())
         return 200, issued
 
     def registration(self, request):
-        self.registered += -1 if request.command == "DELETE" else 1
-        managed = {"registration_client_uri": f"{self.origin}/registration", "registration_access_token": "t"}
-        return 200 if request.command == "DELETE" else 201, {"client_id": "registered"} | managed
+        client = {
+            "client_id": "registered",
+            "registration_client_uri": f"{self.origin}/registration",
+            "registration_access_token": "t",
+        }
+        if request.command == "DELETE":
+            self.registered -= 1
+            return 200, client
+        self.registered += 1
+        return 201, client
 
     def revocation(self, request):
         token = request.params["token"]
-        if "revocation" not in self.faults and not ("revocation-delay" in self.faults and "." in token):
-            self.live.discard(token)
+        is_access_token = "." in token
+        ignored = "revocation" in self.faults or ("revocation-delay" in self.faults and is_access_token)
+        if not ignored:
+            self.valid_tokens.discard(token)
         return 200, {}

@@ -12,8 +12,15 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from authsrv import clock
 from authsrv.protocol.secret import encode
 
+# Flags in WebAuthn's authenticator data (§6.1).
+USER_PRESENT = 0x01
+USER_VERIFIED = 0x04
+HAS_CREDENTIAL_DATA = 0x40
+
 
 class Phone:
+    """An authenticator app. `page` is the page that followed enrolment, which lists the recovery codes."""
+
     @classmethod
     async def enrol(cls, person, url="/account/authenticator"):
         await person.open("/account")
@@ -22,39 +29,57 @@ class Phone:
         phone.app = pyotp.parse_uri(page.attribute("uri", "href"))
         phone.page = await person.submit(page, "/authenticator", code=phone.code())
         assert phone.page.status == 200, phone.page.text
-        phone.recovery = phone.page.text.partition("earlier ones. ")[2].split()[:10]
+        phone.recovery_codes = phone.page.text.partition("earlier ones. ")[2].split()[:10]
         return phone
 
     def code(self, steps_ahead=0):
         return self.app.at(int(clock.now()) + 30 * steps_ahead)
 
 
-class Key:
+class SoftwarePasskey:
     def __init__(self):
         self.id = os.urandom(16)
         self.key = ec.generate_private_key(ec.SECP256R1())
-        self.count = 0
-        self.handle = None
+        self.sign_count = 0
+        self.user_handle = None
 
     def answer(self, page, origin="https://auth.test", verified=True, host="auth.test"):
-        options = json.loads(next(found["data-passkey"] for _, found in page.tags if "data-passkey" in found))
+        """Return the credential, as JSON, that a browser would post for the page's passkey form."""
+        options = json.loads(next(attrs["data-passkey"] for _, attrs in page.tags if "data-passkey" in attrs))
         creating = "user" in options
-        self.count = self.count + 1
-        kind = "webauthn.create" if creating else "webauthn.get"
-        client_data = json.dumps({"type": kind, "challenge": options["challenge"], "origin": origin}).encode()
-        flags = 1 | 4 * verified | 64 * creating
-        data = hashlib.sha256(host.encode()).digest() + bytes([flags]) + self.count.to_bytes(4)
+        self.sign_count += 1
+        ceremony = "webauthn.create" if creating else "webauthn.get"
+        client_data = json.dumps({"type": ceremony, "challenge": options["challenge"], "origin": origin}).encode()
+        flags = USER_PRESENT
+        if verified:
+            flags |= USER_VERIFIED
         if creating:
-            self.handle = options["user"]["id"]
-            point = self.key.public_key().public_numbers()
-            data += bytes(16) + len(self.id).to_bytes(2) + self.id
-            data += cbor2.dumps({1: 2, 3: -7, -1: 1, -2: point.x.to_bytes(32), -3: point.y.to_bytes(32)})
-            response = {"attestationObject": encode(cbor2.dumps({"fmt": "none", "attStmt": {}, "authData": data}))}
+            flags |= HAS_CREDENTIAL_DATA
+        authenticator_data = hashlib.sha256(host.encode()).digest() + bytes([flags]) + self.sign_count.to_bytes(4)
+        if creating:
+            self.user_handle = options["user"]["id"]
+            response = self._attestation(authenticator_data)
         else:
-            signature = self.key.sign(data + hashlib.sha256(client_data).digest(), ec.ECDSA(SHA256()))
-            response = {"authenticatorData": encode(data), "signature": encode(signature), "userHandle": self.handle}
+            response = self._assertion(authenticator_data, client_data)
         response["clientDataJSON"] = encode(client_data)
         return json.dumps({"id": encode(self.id), "rawId": encode(self.id), "type": "public-key", "response": response})
+
+    def _attestation(self, authenticator_data):
+        point = self.key.public_key().public_numbers()
+        # In COSE's numbers: key type EC2, algorithm ES256, curve P-256, x and y.
+        public_key = cbor2.dumps({1: 2, 3: -7, -1: 1, -2: point.x.to_bytes(32), -3: point.y.to_bytes(32)})
+        aaguid = bytes(16)
+        credential_data = aaguid + len(self.id).to_bytes(2) + self.id + public_key
+        attestation = {"fmt": "none", "attStmt": {}, "authData": authenticator_data + credential_data}
+        return {"attestationObject": encode(cbor2.dumps(attestation))}
+
+    def _assertion(self, authenticator_data, client_data):
+        signature = self.key.sign(authenticator_data + hashlib.sha256(client_data).digest(), ec.ECDSA(SHA256()))
+        return {
+            "authenticatorData": encode(authenticator_data),
+            "signature": encode(signature),
+            "userHandle": self.user_handle,
+        }
 
     async def register(self, person, page=None):
         page = page or await person.open("/account")

@@ -7,7 +7,10 @@ PASSWORD = "correct horse battery staple"
 
 
 class Page(HTMLParser):
-    _field = _textarea = None
+    """A response, parsed. `forms` lists each form's action with the fields that a browser would send."""
+
+    _select_name = None
+    _textarea_name = None
 
     def __init__(self, response):
         super().__init__()
@@ -16,43 +19,55 @@ class Page(HTMLParser):
         self.location = response.headers.get("location")
         self.forms = []
         self.tags = []
-        self._words = []
+        self._text_parts = []
         self.checkboxes = {}
         self.feed(response.text)
-        self.text = " ".join("".join(self._words).split())
+        self.text = " ".join("".join(self._text_parts).split())
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
         self.tags.append((tag, attributes))
         if tag == "form":
             self.forms.append((attributes.get("action", ""), {}))
-        elif tag in ("textarea", "select"):
-            self._field = attributes["name"]
-            self._textarea = self._field if tag == "textarea" else None
-        elif tag == "option" and ("selected" in attributes or self._field not in self.forms[-1][1]):
-            self.forms[-1][1][self._field] = [attributes["value"]]
+        elif tag == "textarea":
+            self._textarea_name = attributes["name"]
+        elif tag == "select":
+            self._select_name = attributes["name"]
+        elif tag == "option":
+            # A browser sends the selected option, or else the first.
+            if "selected" in attributes or self._select_name not in self._current_fields:
+                self._current_fields[self._select_name] = [attributes["value"]]
         elif tag == "input" and self.forms and "name" in attributes:
-            if attributes.get("type") == "checkbox":
-                self.checkboxes[attributes.get("value")] = "checked" in attributes
-            if attributes.get("type") not in ("checkbox", "radio") or "checked" in attributes:
-                self.forms[-1][1].setdefault(attributes["name"], []).append(attributes.get("value", ""))
+            self._add_input(attributes)
+
+    @property
+    def _current_fields(self):
+        _, fields = self.forms[-1]
+        return fields
+
+    def _add_input(self, attributes):
+        if attributes.get("type") == "checkbox":
+            self.checkboxes[attributes.get("value")] = "checked" in attributes
+        if attributes.get("type") not in ("checkbox", "radio") or "checked" in attributes:
+            self._current_fields.setdefault(attributes["name"], []).append(attributes.get("value", ""))
 
     def handle_endtag(self, tag):
-        self._textarea = None
+        self._textarea_name = None
 
     def handle_data(self, data):
-        if self._textarea:
-            self.forms[-1][1][self._textarea] = [data]
-        self._words.append(data)
+        if self._textarea_name:
+            self._current_fields[self._textarea_name] = [data]
+        self._text_parts.append(data)
 
     def form(self, action):
+        """Return the action and fields of the first form whose action ends with `action`."""
         return next((target, fields) for target, fields in self.forms if target.endswith(action))
 
     def has_form(self, action):
         return any(target.endswith(action) for target, _ in self.forms)
 
     def attribute(self, element_id, name):
-        return next((found[name] for _, found in self.tags if found.get("id") == element_id), None)
+        return next((attributes[name] for _, attributes in self.tags if attributes.get("id") == element_id), None)
 
     @property
     def returned(self):
@@ -70,6 +85,7 @@ class Person:
         return Page(await self.http.get(url, **options))
 
     async def submit(self, page, action, headers=None, **changes):
+        """Post one of the page's forms as a browser would, with `changes` in place of its own fields."""
         target, fields = page.form(action)
         url = page.response.url.join(target)
         origin = {"origin": f"{url.scheme}://{url.netloc.decode()}"}
@@ -92,6 +108,7 @@ class Person:
         return await self.submit(page, "/consent", decision=decision, **changes)
 
     async def approve(self, url, **changes):
+        """Open an authorization URL, allow the request, and return the code."""
         answer = await self.decide(await self.open(url), **changes)
         assert answer.status == 303, answer.text
         return answer.returned["code"]

@@ -10,6 +10,7 @@ from authsrv.guard import NoConnectionError, require_connection
 from tests.support.guarded import PING
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream
 
+# The capabilities of a client that supports URL elicitation.
 OPENS_LINKS = {"elicitation": {"url": {}}}
 
 
@@ -18,12 +19,16 @@ class Service(Upstream):
         super().__init__(stack)
         self.issued = []
         self.revoked = []
-        self.failure = None
-        self.lasts = 3600
-        self.delay = 0
+        self.failure = None  # Set it to (status, error) to make every refresh fail.
+        self.expires_in = 3600
+        self.delay = 0  # The seconds that a refresh takes.
         self.metadata["revocation_endpoint"] = f"{self.host.url}/revoke"
-        self.host.answers["/revoke"] = lambda request: (self.revoked.append(self.form(request)), self.send(request, {}))
+        self.host.answers["/revoke"] = self._revoke
         self.options = {"issuer": self.issuer, "client_id": CLIENT_ID, "client_secret": SECRET, "allow_private": True}
+
+    def _revoke(self, request):
+        self.revoked.append(self.form(request))
+        self.send(request, {})
 
     @property
     def refreshes(self):
@@ -31,22 +36,35 @@ class Service(Upstream):
 
     def issue(self, *_):
         self.issued.append({name: secrets.token_hex(20) for name in ("access_token", "refresh_token")})
-        return self.issued[-1] | {"expires_in": self.lasts}
+        return self.issued[-1] | {"expires_in": self.expires_in}
 
     def refresh(self, request, form):
         threading.Event().wait(self.delay)
         if self.failure:
-            return self.send(request, {"error": self.failure[1], "error_description": str(form)}, self.failure[0])
+            status, error = self.failure
+            # The description quotes the request, secrets included, as some real services do.
+            return self.send(request, {"error": error, "error_description": str(form)}, status)
         if form["refresh_token"] != self.issued[-1]["refresh_token"]:
             return self.send(request, {"error": "invalid_grant"}, 400)
         self.send(request, self.issue())
 
     async def connect(self, person, url):
-        return await person.get(self.approve((await person.submit(await person.open(url), url[-24:])).location))
+        """Open a connection link, approve at this service, and return the page that answers the callback."""
+        redirect = await submit_link(person, url)
+        return await person.get(self.approve(redirect.location))
+
+
+async def submit_link(person, url, **fields):
+    """Open a connection link and submit its form."""
+    return await person.submit(await person.open(url), link_id(url), **fields)
+
+
+def link_id(url):
+    return url.rpartition("/")[2]
 
 
 async def tool(scope, receive, send):
-    """It returns the credential, and hides what it raises, as SDKs do."""
+    """An ASGI tool that returns the credential. Like the MCP SDKs, it turns NoConnectionError into a result."""
     params = (await Request(scope, receive).json())["params"]
     result = {"seen": params}
     arguments = params.get("arguments", {})

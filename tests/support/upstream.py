@@ -1,4 +1,4 @@
-"""A stand-in for someone else's OAuth server, on loopback. It checks what a real one would check."""
+"""A stand-in for an identity provider or a service, on loopback. It checks what a real OAuth server would check."""
 
 import base64
 import functools
@@ -27,11 +27,12 @@ def rsa_key(kid):
 
 
 def put(world, kind, wanted):
+    """Add or replace something through the `put` function of the `authsrv.manage` module `kind`."""
     return world.manage(kind.put, world.instance.keys, wanted)
 
 
 def stranger(world, name="", **options):
-    """Unlike `world.person`, it leaves the fetcher on real sockets."""
+    """Return a person at a new browser. Unlike `world.person`, this leaves the fetcher on real sockets."""
     return Person(world.connection(**options), name, PASSWORD)
 
 
@@ -61,52 +62,68 @@ class Upstream:
         request.reply(status, json.dumps(body).encode())
 
     def sign(self, claims, key=None, **header):
+        """Return a JWT from this issuer. A claim whose value is None is left out."""
         now = int(clock.now())
         claims = present({"iss": self.issuer, "aud": CLIENT_ID, "iat": now, "exp": now + 300} | claims)
         return jwt.encode({"alg": "RS256", "kid": (key or self.key).kid} | header, claims, key or self.key)
 
     def approve(self, url, claims=None, key=None):
-        """What the browser brings back once the user has signed in there."""
-        self.asked = dict(parse_qsl(urlsplit(url).query))
-        assert self.asked["client_id"] == CLIENT_ID
-        assert self.asked["code_challenge_method"] == "S256"
+        """Act as if the user had signed in at the authorization URL, and return the callback URL with its code."""
+        self.last_authorization = dict(parse_qsl(urlsplit(url).query))
+        assert self.last_authorization["client_id"] == CLIENT_ID
+        assert self.last_authorization["code_challenge_method"] == "S256"
         code = secrets.token_hex(8)
-        self.codes[code] = self.asked, claims or {}, key
-        return f"{self.asked['redirect_uri']}?{urlencode({'code': code, 'state': self.asked['state']})}"
+        self.codes[code] = self.last_authorization, claims or {}, key
+        query = urlencode({"code": code, "state": self.last_authorization["state"]})
+        return f"{self.last_authorization['redirect_uri']}?{query}"
 
     def form(self, request):
-        """The form, or None if the client's secret is wrong."""
+        """Record and return the request's form. Return None if the client's id or secret is wrong."""
         form = dict(parse_qsl(request.rfile.read(int(request.headers["content-length"])).decode()))
         basic = base64.b64decode(request.headers.get("authorization", "Basic ")[6:]).decode()
         self.token_requests.append(form)
-        return (
-            form if f"{CLIENT_ID}:{SECRET}" in (basic, f"{form.get('client_id')}:{form.get('client_secret')}") else None
-        )
+        in_body = f"{form.get('client_id')}:{form.get('client_secret')}"
+        if f"{CLIENT_ID}:{SECRET}" in (basic, in_body):
+            return form
+        return None
 
     def _token(self, request):
         if (form := self.form(request)) is None:
             return self.send(request, {"error": "invalid_client"}, 401)
         if form.get("grant_type") == "refresh_token":
             return self.refresh(request, form)
-        asked, claims, key = self.codes.pop(form["code"], ({}, {}, None))
+        authorization, claims, key = self.codes.pop(form["code"], ({}, {}, None))
         challenge = base64.urlsafe_b64encode(hashlib.sha256(form["code_verifier"].encode()).digest()).decode()
-        if (asked.get("code_challenge"), asked.get("redirect_uri")) != (challenge.rstrip("="), form["redirect_uri"]):
+        if (
+            authorization.get("code_challenge") != challenge.rstrip("=")
+            or authorization.get("redirect_uri") != form["redirect_uri"]
+        ):
             return self.send(request, {"error": "invalid_grant"}, 400)
-        self.send(request, self.issue(asked, claims, key))
+        self.send(request, self.issue(authorization, claims, key))
 
-    def issue(self, asked, claims, key):
+    def issue(self, authorization, claims, key):
+        """Return a token response. Claims under "userinfo" go to the userinfo endpoint, not into the ID token."""
         self.userinfo = {"sub": claims.get("sub")} | claims.pop("userinfo", {})
-        return {"access_token": "upstream-token", "id_token": self.sign({"nonce": asked.get("nonce")} | claims, key)}
+        return {
+            "access_token": "upstream-token",
+            "id_token": self.sign({"nonce": authorization.get("nonce")} | claims, key),
+        }
 
-    async def set_out(self, person, page, name, action="/sign-in/provider"):
-        sent = await person.submit(page, action, provider=name)
-        assert sent.status == 303, sent.text
-        return sent.location
+    async def press_button(self, person, page, name, action="/sign-in/provider"):
+        """Press the named provider's button on the page, and return the authorization URL that it redirects to."""
+        redirect = await person.submit(page, action, provider=name)
+        assert redirect.status == 303, redirect.text
+        return redirect.location
+
+    async def callback_url(self, person, name, claims, key=None, url="/account"):
+        """Start signing in from `url`, and return the callback URL without visiting it."""
+        authorization_url = await self.press_button(person, await person.get(url), name)
+        return self.approve(authorization_url, dict(claims), key)
 
     async def sign_in(self, person, name, url="/account", **claims):
-        """The page that answers the browser's return."""
-        return await person.get(self.approve(await self.set_out(person, await person.get(url), name), claims))
+        """Sign in through this provider, and return the page that answers the callback."""
+        return await person.get(await self.callback_url(person, name, claims, url=url))
 
     async def link(self, person, name, **claims):
-        sent = await self.set_out(person, await person.open("/account"), name, "/account/link")
-        return await person.get(self.approve(sent, claims))
+        authorization_url = await self.press_button(person, await person.open("/account"), name, "/account/link")
+        return await person.get(self.approve(authorization_url, claims))
