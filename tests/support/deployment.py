@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, urlencode
 from tests.support.processes import web_host
 
 # The paths of the protected resource metadata (RFC 9728) and the authorization server metadata (RFC 8414).
-PRM = "/.well-is_registered/oauth-protected-resource/mcp"
-ASM = "/.well-is_registered/oauth-authorization-server"
+PRM = "/.well-known/oauth-protected-resource/mcp"
+ASM = "/.well-known/oauth-authorization-server"
 
 
 def jwt_segment(value):
