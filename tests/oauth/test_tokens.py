@@ -16,7 +16,9 @@ async def test_the_access_token_is_a_short_lived_jwt_for_one_resource(world, cli
     reply = response.json()
     token = jwt.decode(reply["access_token"], KeySet.import_key_set((await world.http.get("/jwks")).json()))
     assert response.headers["cache-control"] == "no-store"
-    assert (reply["token_type"], reply["expires_in"], token.header["typ"]) == ("Bearer", 900, "at+jwt")
+    assert reply["token_type"] == "Bearer"
+    assert reply["expires_in"] == 900
+    assert token.header["typ"] == "at+jwt"
     expected = {"iss": ISSUER, "aud": RESOURCE, "client_id": client.id, "scope": "notes:read"}
     assert token.claims.items() >= (expected | {"username": "Bob", "groups": ["eng"]}).items()
     assert token.claims["exp"] - token.claims["iat"] == 900
@@ -98,8 +100,8 @@ async def test_a_replay_that_is_wrong_in_another_way_revokes_nothing(world, clie
     assert (await client.refresh(issued)).status_code == 200
 
 
-def behind_our_back(statement):
-    """A change that revokes nothing, so that only the issuing check stands in the way."""
+def directly_in_database(statement):
+    """Make a change that revokes nothing, so that only the check at issuance can refuse the next token."""
     return lambda world, _: world.manage(lambda db, _: db.execute(statement))
 
 
@@ -107,16 +109,17 @@ WITHDRAWALS = {
     "user disabled": lambda world, _: world.manage(users.disable, "alice"),
     "resource removed": lambda world, _: world.manage(resources.remove, RESOURCE),
     "client removed": lambda world, client: world.manage(clients.remove, client.id),
-    "user row disabled": behind_our_back(update(User).values(disabled=True)),
-    "client row disabled": behind_our_back(update(Client).values(disabled=True)),
-    "resource withheld": behind_our_back(update(Client).values(only_resources=[])),
-    "scopes withheld": behind_our_back(update(Client).values(only_scopes=["notes:write"])),
+    "user row disabled": directly_in_database(update(User).values(disabled=True)),
+    "client row disabled": directly_in_database(update(Client).values(disabled=True)),
+    "resource withheld": directly_in_database(update(Client).values(only_resources=[])),
+    "scopes withheld": directly_in_database(update(Client).values(only_scopes=["notes:write"])),
 }
 
 
 @pytest.mark.parametrize("withdrawal", WITHDRAWALS)
 async def test_every_grant_type_passes_the_issuing_check(world, client, alice, withdrawal):
-    tokens, code = await client.connect(alice), await alice.approve(client.authorization_url())
+    tokens = await client.connect(alice)
+    code = await alice.approve(client.authorization_url())
 
     WITHDRAWALS[withdrawal](world, client)
 
