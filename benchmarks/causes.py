@@ -3,8 +3,6 @@
 import secrets
 from types import SimpleNamespace
 
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
 from authsrv.manage import clients, grants, keys, policy, users
 from tests.support.people import PASSWORD, Person
 from tests.support.sdk import static_app
@@ -31,8 +29,7 @@ async def reuse(case):
 
 
 async def withdraw_key(case):
-    with open_instance(Settings(**case.live.database)) as instance, instance.database.transaction() as db:
-        keys.revoke(db, "test", instance.keys, keys.every(db)[0].kid)
+    case.live.manage(lambda op: keys.revoke(op, keys.every(op.db)[0].kid))
 
 
 CAUSES = {

@@ -14,9 +14,17 @@ def _insert(db, model, rows):
         db.execute(insert(model.__table__), batch)
 
 
-def populate(db, _actor, users, grants, audit, rules=None):
-    now, clients, resource = time.time(), max(users // 10, 1), db.query(Resource).first()
-    kind = {"kind": "registered", "redirect_uris": ["http://localhost/cb"], "auth_methods": ["none"], "grant_types": []}
+def populate(op, users, grants, audit, rules=None):
+    db = op.db
+    now = time.time()
+    clients = max(users // 10, 1)
+    resource = db.query(Resource).first()
+    kind = {
+        "kind": "registered",
+        "redirect_uris": ["http://localhost/cb"],
+        "auth_methods": ["none"],
+        "grant_types": ["authorization_code", "refresh_token"],
+    }
     limits = {"resources": [], "scopes": [], "groups": [], "note": "", "approved": False}
 
     def parties(n):

@@ -22,7 +22,7 @@ def spread_tokens(live, client_id, users):
         grants = db.query(Grant).filter(Grant.user_id.in_(chosen)).all()
         for grant in grants:
             grant.client_id = client_id
-        tokens = [refresh_token(instance, grant, 0) for grant in grants]
+        tokens = [refresh_token(instance, grant.id, grant.salt, 0) for grant in grants]
     return [tokens[start :: load.CONNECTIONS] for start in range(load.CONNECTIONS)]
 
 

@@ -8,9 +8,8 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
 from authsrv.manage import keys
+from authsrv.manage.base.inputs import Nothing
 from tests.support import postgres
 from tests.support.apps import claims_of
 from tests.support.people import PASSWORD, Person
@@ -33,9 +32,11 @@ async def until_answered(request):
 
 
 def rotate_keys(live):
-    with open_instance(Settings(**live.database)) as instance, instance.database.transaction() as db:
-        keys.rotate(db, "test", instance.keys)
-        keys.revoke(db, "test", instance.keys, next(key.kid for key in keys.every(db) if key.state == "signing"))
+    def rotate_and_revoke(op):
+        keys.rotate(op, Nothing())
+        keys.revoke(op, next(key.kid for key in keys.every(op.db) if key.state == "signing"))
+
+    live.manage(rotate_and_revoke)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])

@@ -59,9 +59,9 @@ def usage(parameter):
 
 
 def commands(command, *path):
-    if hasattr(command, "commands"):
-        for name, inner in sorted(command.commands.items()):
-            yield from commands(inner, *path, name)
+    if hasattr(command, "list_commands"):
+        for name in sorted(command.list_commands(None)):
+            yield from commands(command.get_command(None, name), *path, name)
     else:
         arguments = [usage(one) for one in command.params if one.param_type_name == "argument"]
         options = [f"`{usage(one)}`" for one in command.params if one.param_type_name == "option"]

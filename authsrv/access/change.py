@@ -7,8 +7,9 @@ A Change notices the rows that the ORM is about to write, and keeps their facts 
 judges the grants that those rows can affect. So the code that makes a change never decides what to revoke.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, event, select, update
@@ -30,7 +31,7 @@ class Change:
         self.db = db
         self.actor = actor
         self.diff = Diff()
-        self._to_delete: list[User | Client | Resource] = []
+        self._to_delete: list[tuple[User | Client | Resource, Callable[[], None]]] = []
 
     def audit(self, action: str, target: str, **details: object) -> None:
         events.audit(self.db, self.actor, action, target, **details)
@@ -58,10 +59,10 @@ class Change:
         """Revoke these grants' tokens, because they were issued on evidence that is not kept and may no longer do."""
         self.diff.renewed.append(which)
 
-    def delete(self, row: User | Client | Resource, why: str) -> None:
-        """Delete the row once its grants have been revoked. Deleting it sooner would take them along unannounced."""
+    def delete(self, row: User | Client | Resource, why: str, action: str, target: str, **details: object) -> None:
+        """Delete the row, and audit that, once its grants are revoked. Sooner, they would vanish with it unlisted."""
         self.revoke(why, _GRANT_OWNERS[type(row)] == row.id)
-        self._to_delete.append(row)
+        self._to_delete.append((row, partial(self.audit, action, target, **details)))
 
     def update_grants(self, values: dict[str, Any], *which: ColumnElement[bool]) -> None:
         """Change live grants themselves, and have them judged as they then are."""
@@ -78,7 +79,8 @@ class Change:
         result = reconcile.plan(self.db, self.diff)
         revocation.carry_out(self.db, self.actor, result.plan)
         self.db.flush()
-        for row in self._to_delete:
+        for row, audit in self._to_delete:
+            audit()
             self.db.delete(row)
         return result
 

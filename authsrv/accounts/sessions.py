@@ -108,13 +108,13 @@ def _require_may_sign_in(db: Session, user: User) -> None:
 
 
 def _is_overdue(identity: Identity) -> bool:
-    deadline = confirms_until(identity)
+    deadline = confirmation_deadline(identity)
     if not deadline:
         return False
     return deadline <= clock.now()
 
 
-def confirms_until(identity: Identity) -> float | None:
+def confirmation_deadline(identity: Identity) -> float | None:
     """Return the time by which the user must sign in at this identity's provider again to keep their access.
 
     Return None if the identity is only an extra sign-in method: it was not the user's first, and gave no group or role.

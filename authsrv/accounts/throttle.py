@@ -78,7 +78,7 @@ def count(db: Session, guessed: Literal["password", "code"], *counters: Counter)
             if wait > 0:
                 raise Refusal(
                     "temporarily_unavailable",
-                    f"Too many wrong {guessed}s. Try again in {text.span(wait)}.",
+                    f"Too many wrong {guessed}s. Try again in {text.describe_duration(wait)}.",
                     reason="password throttled" if guessed == "password" else "code throttled",
                     remedy="The wait ends by itself. If the user did not try, someone is guessing.",
                     status=429,

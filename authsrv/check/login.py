@@ -220,6 +220,6 @@ async def _wait_for_browser(listener: socket.socket, url: str, state: str) -> Pa
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
         return await asyncio.wait_for(response, BROWSER_TIMEOUT)
     except TimeoutError:
-        raise InputError(f"nobody signed in within {text.span(BROWSER_TIMEOUT)}") from None
+        raise InputError(f"nobody signed in within {text.describe_duration(BROWSER_TIMEOUT)}") from None
     finally:
         server.close()

@@ -46,7 +46,7 @@ def find(db: Session, client_id: str) -> Client | None:
     return client if client and (client.expires_at is None or client.expires_at > clock.now()) else None
 
 
-def named(db: Session, typed: str) -> Client:
+def require_typed(db: Session, typed: str) -> Client:
     """The client that an operator means."""
     client = db.get(Client, typed.strip())
     if client is None:

@@ -13,7 +13,7 @@ from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Connection, ConnectionLink, Resource, Service, User
 from authsrv.core.keys import Keys
 from authsrv.core.records import attempts, events
-from authsrv.core.redirect_state import Ticket
+from authsrv.core.redirect_state import RequestSecrets
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 
@@ -89,11 +89,11 @@ def require(db: Session, link_id: str, user: User) -> ConnectionLink:
 
 def begin_authorization(
     db: Session, keys: Keys, link_id: str, user: User, browser: str, network: str, scopes: Sequence[str]
-) -> Ticket:
+) -> RequestSecrets:
     """Store the OAuth `state` for a redirect to the service, and extend the link to last as long as that state."""
     link = require(db, link_id, user)
     link.expires_at = max(link.expires_at, clock.now() + redirect_state.LIFETIME)
-    return redirect_state.begin(
+    return redirect_state.create(
         db, keys, browser, network, link.service_id, {"link": link_id, "scope": " ".join(scopes)}
     )
 

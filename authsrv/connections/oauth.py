@@ -12,7 +12,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.outbound.fetch import Answer
 from authsrv.core.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
-from authsrv.core.redirect_state import Ticket
+from authsrv.core.redirect_state import RequestSecrets
 from authsrv.protocol import jsontext, redirects, urls
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
@@ -41,7 +41,7 @@ def redirect_uri(issuer: str, name: str) -> str:
     return f"{issuer}/services/{name}/callback"
 
 
-def site_of(service: Service) -> RemoteServer:
+def remote_server(service: Service) -> RemoteServer:
     return RemoteServer(service.label, "service", service.allow_private)
 
 
@@ -65,7 +65,7 @@ async def _discover(instance: Instance, remote: RemoteServer, issuer: str) -> di
 
 async def _authorization_server(instance: Instance, service: Service) -> _AuthorizationServer:
     """Describe the service's authorization server. Configured endpoints take precedence over discovered ones."""
-    remote = site_of(service)
+    remote = remote_server(service)
     discovered = {} if service.token_url else await _discover(instance, remote, service.issuer)
     endpoints = {
         "authorization_endpoint": service.authorize_url,
@@ -83,7 +83,7 @@ async def _authorization_server(instance: Instance, service: Service) -> _Author
     return _AuthorizationServer(remote, registration, discovered | configured)
 
 
-async def authorization_url(instance: Instance, service: Service, ticket: Ticket, scopes: Sequence[str]) -> str:
+async def authorization_url(instance: Instance, service: Service, ticket: RequestSecrets, scopes: Sequence[str]) -> str:
     """Return the URL at the service where the user approves the connection."""
     server = await _authorization_server(instance, service)
     endpoint = server.metadata["authorization_endpoint"]
@@ -123,14 +123,14 @@ def _parse_expires_in(value: object) -> int | None:
     return int(digits) or None
 
 
-async def redeem(instance: Instance, service: Service, ticket: Ticket, callback: Params) -> Credential:
+async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, callback: Params) -> Credential:
     """Check the parameters that the service sent to our redirect URI, and exchange the code for a credential."""
     server = await _authorization_server(instance, service)
     # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
     iss = callback.get("iss")
     iss_required = server.metadata.get("authorization_response_iss_parameter_supported") is True
     if service.issuer and iss != service.issuer and (iss or iss_required):
-        raise server.remote.wrong("its answer names another issuer", sent=iss or "", expected=service.issuer)
+        raise server.remote.bad_response("its answer names another issuer", sent=iss or "", expected=service.issuer)
     if not callback.get("code"):
         raise Refusal(
             "access_denied",
@@ -156,7 +156,7 @@ async def refresh(instance: Instance, service: Service, old: Credential) -> Cred
     try:
         return await _request_token(instance, server, grant_type="refresh_token", refresh_token=old.refresh_token)
     except TokenRefusal as refusal:
-        if refusal.upstream_error in _GRANT_ENDED_ERRORS:
+        if refusal.remote_error in _GRANT_ENDED_ERRORS:
             return None
         raise
 

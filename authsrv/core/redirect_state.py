@@ -18,7 +18,7 @@ MAX_TOTAL = 20_000
 
 
 @dataclass(frozen=True)
-class Ticket:
+class RequestSecrets:
     """The `state`, `nonce` and PKCE verifier of one request. The last two derive from `state`, and are not stored."""
 
     state: str
@@ -26,7 +26,7 @@ class Ticket:
     verifier: str
 
     @classmethod
-    def of(cls, keys: Keys, state: str) -> "Ticket":
+    def of(cls, keys: Keys, state: str) -> "RequestSecrets":
         return cls(state, keys.mac("trip nonce", state), keys.mac("trip verifier", state))
 
     @property
@@ -34,7 +34,9 @@ class Ticket:
         return {"code_challenge": secret.digest(self.verifier), "code_challenge_method": "S256"}
 
 
-def begin(db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]) -> Ticket:
+def create(
+    db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]
+) -> RequestSecrets:
     """Create a `state` that is bound to this browser and destination, and store `payload` with it."""
     make_room(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
     state = secret.new()
@@ -44,14 +46,14 @@ def begin(db: Session, keys: Keys, browser: str, network: str, destination: str,
             browser_digest=secret.digest(browser),
             network=network,
             destination=destination,
-            errand=payload,
+            payload=payload,
             expires_at=clock.now() + LIFETIME,
         )
     )
-    return Ticket.of(keys, state)
+    return RequestSecrets.of(keys, state)
 
 
-def end(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str]:
+def consume(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str]:
     """Consume a `state`, and return the payload that was stored with it.
 
     Refuse if it is used or expired, or was created for another browser or another destination.
@@ -62,7 +64,7 @@ def end(db: Session, unverified_state: str, browser: str, destination: str) -> d
         RedirectState.destination == destination,
         RedirectState.expires_at > clock.now(),
     )
-    payload: dict[str, str] | None = db.scalar(consume.returning(RedirectState.errand))
+    payload: dict[str, str] | None = db.scalar(consume.returning(RedirectState.payload))
     if payload is None:
         raise Refusal(
             "invalid_request",

@@ -6,7 +6,7 @@ from authsrv import clock
 from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
-from authsrv.core.redirect_state import Ticket
+from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import profile
 from authsrv.federation.profile import Profile, remote_server
 from authsrv.protocol import redirects
@@ -17,7 +17,7 @@ _MAX_PAGES = 20
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
 ) -> str:
     params = {
         "client_id": provider.client_id,
@@ -33,7 +33,7 @@ async def authorization_url(
     return redirects.with_params(f"{provider.issuer}/login/oauth/authorize", params | ticket.pkce)
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+async def identify(instance: Instance, provider: Provider, ticket: RequestSecrets, callback: Params) -> Profile:
     """Exchange the code for an access token, and read the user's profile from GitHub's API."""
     remote = remote_server(provider)
     reply = await instance.oauth_client.token(
@@ -60,7 +60,7 @@ async def identify(instance: Instance, provider: Provider, ticket: Ticket, callb
             claims={"id": user["id"], "login": user["login"], "verified_emails": emails, "groups": groups},
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise remote.wrong(f"its API's answer has an unknown shape: {error!r}") from None
+        raise remote.bad_response(f"its API's answer has an unknown shape: {error!r}") from None
 
 
 async def _verified_emails(instance: Instance, provider: Provider, token: str) -> list[str]:

@@ -17,8 +17,8 @@ from authsrv.core.db.models import (
     Identity,
     PendingRequest,
     Provider,
+    ProviderSession,
     SignIn,
-    UpstreamSession,
     User,
 )
 from authsrv.core.records import attempts, events
@@ -33,18 +33,18 @@ def find(db: Session, provider: Provider, subject: str) -> Identity | None:
     return db.scalar(select(Identity).where(Identity.provider_id == provider.id, Identity.subject == subject))
 
 
-def sign_in_methods_of(provider: Provider, person: Profile) -> str:
+def amr_of(provider: Provider, person: Profile) -> str:
     return "fed mfa" if provider.trust_mfa and person.strong else "fed"
 
 
-def how(provider: Provider, person: Profile) -> SignIn:
+def sign_in_of(provider: Provider, person: Profile) -> SignIn:
     ends_at = clock.now() + provider.max_age
-    return SignIn(person.signed_in_at, sign_in_methods_of(provider, person), provider.id, ends_at)
+    return SignIn(person.signed_in_at, amr_of(provider, person), provider.id, ends_at)
 
 
 def admit(db: Session, provider: Provider, person: Profile, issued_at: float | None = None) -> Identity:
     """Return the person's identity, making a user for them if the provider's rules let them join."""
-    may_join = profile.judge(provider, person.domains, person.groups).may_join
+    may_join = profile.evaluate_access(provider, person.domains, person.groups).may_join
     identity = find(db, provider, person.subject)
     if identity is None and may_join:
         identity = _join(db, provider, person)
@@ -94,7 +94,7 @@ def log_out(db: Session, provider: Provider, claims: jwt.Claims) -> None:
     if "sub" in claims:
         identity = find(db, provider, claims["sub"])
     else:
-        session = db.get(UpstreamSession, _session_digest(provider, claims["sid"]))
+        session = db.get(ProviderSession, _session_digest(provider, claims["sid"]))
         identity = db.get(Identity, session.identity_id) if session else None
     if identity:
         with changing(db, _actor(provider)) as change:
@@ -228,7 +228,7 @@ def _record(db: Session, identity: Identity, person: Profile, issued_at: float |
             identity.user.email = _usable_email(person)
         if person.session_id:
             digest = _session_digest(provider, person.session_id)
-            db.merge(UpstreamSession(digest=digest, identity_id=identity.id, expires_at=clock.now() + provider.max_age))
+            db.merge(ProviderSession(digest=digest, identity_id=identity.id, expires_at=clock.now() + provider.max_age))
         _apply_rules(change, identity, _all_of_user(db, identity))
 
 
@@ -242,7 +242,7 @@ def _all_of_user(db: Session, identity: Identity) -> Sequence[Identity]:
 
 def _apply_rules(change: Change, identity: Identity, all_of_user: Sequence[Identity]) -> None:
     """Give the user what the provider's latest claims earn under its present rules, and take back the rest."""
-    earned = profile.judge(identity.provider, identity.domains, identity.upstream_groups)
+    earned = profile.evaluate_access(identity.provider, identity.domains, identity.upstream_groups)
     if identity.joined and not earned.may_join:
         _withdraw(change, identity, "the user may no longer join by their identity provider")
     else:
@@ -271,7 +271,7 @@ def _set_groups_and_role(
     if role != user.role:
         editing.set_role(change.db, change.actor, user, role)
 
-    deadlines = [sessions.confirms_until(linked) for linked in all_of_user]
+    deadlines = [sessions.confirmation_deadline(linked) for linked in all_of_user]
     user.confirmed_until = min((deadline for deadline in deadlines if deadline), default=None)
 
 

@@ -9,14 +9,14 @@ from authsrv import clock
 from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
-from authsrv.core.redirect_state import Ticket
+from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import profile
 from authsrv.federation.profile import Profile, remote_server
 from authsrv.protocol import jwt, redirects
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params
 
-MAX_TOKEN = 32 * 1024  # Entra's 200 groups alone take 10 KiB.
+MAX_TOKEN_BYTES = 32 * 1024  # Entra's 200 groups alone take 10 KiB.
 _LOGOUT_EVENT = "http://schemas.openid.net/event/backchannel-logout"
 
 
@@ -26,7 +26,7 @@ async def _discover(instance: Instance, provider: Provider) -> dict[str, Any]:
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
 ) -> str:
     params = {
         "response_type": "code",
@@ -67,7 +67,7 @@ async def verify(instance: Instance, provider: Provider, token: jwt.Unverified) 
     return claims
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+async def identify(instance: Instance, provider: Provider, ticket: RequestSecrets, callback: Params) -> Profile:
     """Exchange the code for an ID token, verify it, and return what the provider says about the user."""
     remote = remote_server(provider)
     metadata = await _discover(instance, provider)
@@ -75,7 +75,7 @@ async def identify(instance: Instance, provider: Provider, ticket: Ticket, callb
     iss = callback.get("iss")
     iss_required = metadata.get("authorization_response_iss_parameter_supported") is True
     if iss != provider.issuer and (iss or iss_required):
-        raise remote.wrong(
+        raise remote.bad_response(
             "the answer does not name the issuer that the user was sent to", sent=iss or "", expected=provider.issuer
         )
     reply = await instance.oauth_client.token(
@@ -93,19 +93,21 @@ async def identify(instance: Instance, provider: Provider, ticket: Ticket, callb
         extra_claims = await _fetch_entra_groups(instance, provider, id_claims, access_token)
     else:
         extra_claims = await _fetch_userinfo(instance, provider, metadata, id_claims, access_token)
-    return describe(provider, _merge_claims(id_claims, extra_claims))
+    return profile_from_claims(provider, _merge_claims(id_claims, extra_claims))
 
 
-async def _verify_id_token(instance: Instance, provider: Provider, ticket: Ticket, unverified: str) -> jwt.Claims:
+async def _verify_id_token(
+    instance: Instance, provider: Provider, ticket: RequestSecrets, unverified: str
+) -> jwt.Claims:
     """Validate an ID token as OpenID Connect Core §3.1.3.7 requires, and return its claims."""
     try:
-        token = jwt.parse(unverified, MAX_TOKEN)
+        token = jwt.parse(unverified, MAX_TOKEN_BYTES)
         claims = await verify(instance, provider, token)
         expected = {"client_id": provider.client_id, "nonce": ticket.nonce}
         CodeIDToken(claims, token.header, params=expected).validate(int(clock.now()), jwt.LEEWAY)
         jwt.require_subject(claims)
     except (InputError, JoseError) as error:
-        raise remote_server(provider).wrong(f"its ID token was refused: {error}") from None
+        raise remote_server(provider).bad_response(f"its ID token was refused: {error}") from None
     return claims
 
 
@@ -139,7 +141,7 @@ async def _fetch_userinfo(
     remote = remote_server(provider)
     userinfo: jwt.Claims = await instance.oauth_client.json(remote, endpoint, token=access_token)
     if userinfo.get("sub") != id_claims["sub"]:  # OpenID Connect Core §5.3.2
-        raise remote.wrong("its userinfo is about another user than its ID token")
+        raise remote.bad_response("its userinfo is about another user than its ID token")
     return userinfo
 
 
@@ -155,7 +157,7 @@ def _merge_claims(id_claims: jwt.Claims, extra_claims: jwt.Claims) -> jwt.Claims
     return merged
 
 
-def describe(provider: Provider, claims: jwt.Claims) -> Profile:
+def profile_from_claims(provider: Provider, claims: jwt.Claims) -> Profile:
     """Build a profile from claims that have already been verified."""
     email = _verified_email(provider, claims)
     groups = _printable_strings(jwt.lookup(claims, provider.groups_claim))
@@ -209,7 +211,7 @@ def _printable_strings(claim: object) -> list[str]:
 
 async def verify_logout(instance: Instance, provider: Provider, unverified: str) -> jwt.Claims:
     """Validate a logout token (OpenID Connect Back-Channel Logout §2.6) and return its claims, or raise InputError."""
-    claims = await verify(instance, provider, jwt.parse(unverified, MAX_TOKEN))
+    claims = await verify(instance, provider, jwt.parse(unverified, MAX_TOKEN_BYTES))
     if provider.client_id not in jwt.audiences(claims):
         raise InputError("its aud claim names another client")
     if not isinstance(claims.get("events"), dict) or _LOGOUT_EVENT not in claims["events"] or "nonce" in claims:

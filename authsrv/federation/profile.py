@@ -41,7 +41,7 @@ class Access:
     admin: bool
 
 
-def judge(provider: Provider, domains: Collection[str], groups: Collection[str]) -> Access:
+def evaluate_access(provider: Provider, domains: Collection[str], groups: Collection[str]) -> Access:
     """Apply the provider's rules to a person's verified domains and to their groups at the provider."""
     in_join_group = any(group in groups for group in provider.join_groups)
     in_join_domain = any(domain in domains for domain in provider.join_domains)

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
-from authsrv.core.redirect_state import Ticket
+from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import github, oidc
 from authsrv.federation.profile import Profile
 from authsrv.protocol import text
@@ -23,7 +23,7 @@ def find(db: Session, typed: str) -> Provider | None:
     return db.scalar(select(Provider).where(Provider.name == typed.strip().lower()))
 
 
-def named(db: Session, typed: str) -> Provider:
+def require(db: Session, typed: str) -> Provider:
     """Return the provider with this name, or raise NotFoundError."""
     provider = find(db, typed)
     if provider is None:
@@ -32,14 +32,14 @@ def named(db: Session, typed: str) -> Provider:
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: Ticket, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
 ) -> str:
     """Return the URL where the user signs in. `reauthenticate` asks the provider not to reuse its own session."""
     build_url = github.authorization_url if provider.preset == "github" else oidc.authorization_url
     return await build_url(instance, provider, ticket, reauthenticate=reauthenticate, login_hint=login_hint)
 
 
-async def identify(instance: Instance, provider: Provider, ticket: Ticket, callback: Params) -> Profile:
+async def identify(instance: Instance, provider: Provider, ticket: RequestSecrets, callback: Params) -> Profile:
     """Return the profile of whoever signed in, given the parameters that the provider sent to our redirect URI."""
     if error := callback.get("error"):
         raise Refusal(

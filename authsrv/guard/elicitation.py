@@ -17,7 +17,7 @@ from authsrv import clock
 from authsrv.guard import context
 from authsrv.guard.context import Caller
 from authsrv.protocol import jsonrpc
-from authsrv.protocol.jsonrpc import Message, at
+from authsrv.protocol.jsonrpc import Message, object_at
 
 SCOPE_KEY = "authsrv.request"
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
@@ -67,7 +67,7 @@ class RequestState:
         """
         call = _only_message(self.messages)
         answers_the_call = "id" in call and reply.get("id") == call["id"]
-        is_error = "error" in reply or at(reply, "result").get("isError") is True
+        is_error = "error" in reply or object_at(reply, "result").get("isError") is True
         if self.failure is None or not answers_the_call or not is_error:
             return False
         answer = self._elicitation(self.link) if self.link else self._plain_error(call.get("method"))
@@ -111,7 +111,7 @@ class Tracker:
         call = _only_message(messages)
         if call.get("method") != "initialize":
             return send
-        opens_links = _opens_links(at(call, "params", "capabilities"))
+        opens_links = _opens_links(object_at(call, "params", "capabilities"))
 
         async def note_and_send(message: AsgiMessage) -> None:
             if message.get("status") == 200:
@@ -125,7 +125,7 @@ class Tracker:
         call = _only_message(messages)
         stateless = jsonrpc.is_stateless(headers)
         if stateless:
-            opens_links = _opens_links(at(call, "params", "_meta", _CLIENT_CAPABILITIES))
+            opens_links = _opens_links(object_at(call, "params", "_meta", _CLIENT_CAPABILITIES))
         else:
             opens_links = self._session_opens_links.get(_session_key(caller, headers), False)
         return RequestState(
@@ -147,16 +147,16 @@ def _session_key(caller: Caller, headers: dict[bytes, bytes]) -> tuple[str, str,
 
 
 def _opens_links(capabilities: Any) -> bool:
-    return isinstance(at(capabilities, "elicitation").get("url"), dict)
+    return isinstance(object_at(capabilities, "elicitation").get("url"), dict)
 
 
 def _take_answers(call: Message) -> dict[str, object]:
-    responses = at(call, "params", "inputResponses")
+    responses = object_at(call, "params", "inputResponses")
     answers: dict[str, object] = {}
     for key in list(responses):
         if key.startswith(_INPUT_KEY_PREFIX):
             response = responses.pop(key)
-            answers[key.removeprefix(_INPUT_KEY_PREFIX)] = at(response).get("action")
+            answers[key.removeprefix(_INPUT_KEY_PREFIX)] = object_at(response).get("action")
     if answers and not responses:
         del call["params"]["inputResponses"]
     return answers

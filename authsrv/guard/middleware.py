@@ -223,7 +223,7 @@ class Guard:
         reply = Reply(request, send)
         if request.messages and request.messages[0].get("method") == "tools/list":
             tool_names = request.options.permissions.tool_names
-            is_first_page = not jsonrpc.at(request.messages[0], "params").get("cursor")
+            is_first_page = not jsonrpc.object_at(request.messages[0], "params").get("cursor")
             if is_first_page and tool_names != self._tool_names_compared:
                 reply.on_tool_list = partial(self._warn_of_unknown_tools, tool_names)
         return reply

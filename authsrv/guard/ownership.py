@@ -13,7 +13,7 @@ from authsrv import clock
 from authsrv.guard.context import Caller
 from authsrv.guard.log import log
 from authsrv.protocol import jsonrpc, secret
-from authsrv.protocol.jsonrpc import Message, RpcError, at
+from authsrv.protocol.jsonrpc import Message, RpcError, object_at
 
 MAX_KNOWN_TASKS = 100_000
 TASK_KNOWN_FOR = 7 * 86400
@@ -103,8 +103,8 @@ class Owner:
     def unseal_tasks(self, message: Message) -> bool:
         """Unseal the task ids in a client's message, in place. Return True if it changed."""
         method = message.get("method", "")
-        params = at(message, "params")
-        subscription = at(params, "notifications")
+        params = object_at(message, "params")
+        subscription = object_at(params, "notifications")
         changed = False
         if method.startswith("tasks/") and isinstance(params.get("taskId"), str):
             params["taskId"] = self._unseal_task(message, params["taskId"])
@@ -131,20 +131,20 @@ class Owner:
 
         Return False if it is a notification about another owner's task, which must not be sent.
         """
-        result = at(message, "result")
+        result = object_at(message, "result")
         created = _created_task(result)
         if created:
             self._seals.task_owners.setdefault(created["taskId"], self._key)
         if isinstance(result.get("tasks"), list):
-            result["tasks"] = [task for task in result["tasks"] if self._owns(at(task).get("taskId"))]
+            result["tasks"] = [task for task in result["tasks"] if self._owns(object_at(task).get("taskId"))]
         for holder in _task_id_holders(message):
-            task_id = at(holder).get("taskId")
+            task_id = object_at(holder).get("taskId")
             # Only a known owner gets a seal: a server that echoes or broadcasts an id must not hand the task over.
             if self._owns(task_id) or (created and holder is created):
                 holder["taskId"] = self._seal("task", holder["taskId"])
             elif self._belongs_to_another(task_id) and "id" not in message:
                 return False
-        subscription = at(message, "params", "notifications")
+        subscription = object_at(message, "params", "notifications")
         if isinstance(subscription.get("taskIds"), list):
             owned = [task_id for task_id in subscription["taskIds"] if self._owns(task_id)]
             subscription["taskIds"] = [self._seal("task", task_id) for task_id in owned]
@@ -163,7 +163,7 @@ class Owner:
 
 def _created_task(result: Message) -> Message:
     """The task that this result creates, or else an empty object."""
-    task = at(result, "task")  # MCP 2025-11-25
+    task = object_at(result, "task")  # MCP 2025-11-25
     if not task and result.get("resultType") == "task":  # The tasks extension of MCP 2026-07-28
         task = result
     return task if isinstance(task.get("taskId"), str) else {}
@@ -171,10 +171,10 @@ def _created_task(result: Message) -> Message:
 
 def _task_id_holders(message: Message) -> list[Message]:
     """Each object in the server's message that may have a `taskId`."""
-    result = at(message, "result")
-    holders = [result, at(result, "task")]
+    result = object_at(message, "result")
+    holders = [result, object_at(result, "task")]
     if str(message.get("method")).startswith("notifications/tasks"):
-        holders.append(at(message, "params"))
+        holders.append(object_at(message, "params"))
     holders.append(_related_task(message))
     holders.extend(result.get("tasks") or ())
     return holders
@@ -183,5 +183,5 @@ def _task_id_holders(message: Message) -> list[Message]:
 def _related_task(message: Message) -> Message:
     """The related-task object in the message's `_meta`, or else an empty one."""
     holder = message.get("params") or message.get("result")
-    related = at(holder, "_meta", jsonrpc.RELATED_TASK)
+    related = object_at(holder, "_meta", jsonrpc.RELATED_TASK)
     return related if isinstance(related.get("taskId"), str) else {}

@@ -220,7 +220,7 @@ def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
         else:
             yield "resource", ref["uri"]
     elif method == "subscriptions/listen":
-        for uri in jsonrpc.at(params, "notifications").get("resourceSubscriptions") or ():
+        for uri in jsonrpc.object_at(params, "notifications").get("resourceSubscriptions") or ():
             yield "resource", uri
 
 

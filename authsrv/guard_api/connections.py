@@ -67,7 +67,7 @@ def _respond(
     if clock.ticks() < wait_until:
         _refresh_if_due(instance, service, connection)
     if vault.has_expired(connection):
-        raise oauth.site_of(service).down("its token has expired, and was not refreshed")
+        raise oauth.remote_server(service).unreachable("its token has expired, and was not refreshed")
 
     connection.last_used_at = clock.now()
     # A tool asks at every call, so the audit log has only the first time under each access token.

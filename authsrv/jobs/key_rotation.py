@@ -21,14 +21,14 @@ from authsrv.protocol import jwt
 PUBLISHED_AHEAD = 900
 
 
-def take_turn(db: Session) -> None:
+def lock(db: Session) -> None:
     """Take a lock that is held until commit, so that replicas change keys one at a time."""
     state.advance(db, "key_changes")
 
 
 def rotate(db: Session, actor: str, instance_keys: Keys, algorithm: str, delay: float = PUBLISHED_AHEAD) -> str:
     """Add a key that starts to sign after `delay` seconds, and return its kid. The older keys are set to expire."""
-    take_turn(db)
+    lock(db)
     now = clock.now()
     current = keys.current(db, algorithm)
     current_signs_from = current.signs_from if current else 0
@@ -46,7 +46,7 @@ def rotate_if_due(db: Session, instance: Instance) -> None:
     interval = instance.settings.key_rotation
     if not interval or not _algorithms_due(db, interval):
         return
-    take_turn(db)
+    lock(db)
     # Read the keys again, since another replica may have rotated them while we waited for the lock.
     db.expire_all()
     for algorithm in _algorithms_due(db, interval):

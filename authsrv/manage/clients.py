@@ -173,7 +173,7 @@ def as_input(client: Client) -> StaticClient:
 
 
 def change(op: Operation, wanted: StaticClient, *, revoke: bool = False) -> None:
-    client = lookup.named(op.db, wanted.client_id)
+    client = lookup.require_typed(op.db, wanted.client_id)
     if client.kind != "static" or client.built_in:
         raise InputError("only a client that an admin added can be changed; the others describe themselves")
     columns = _columns(op.db, wanted)
@@ -192,7 +192,7 @@ def change(op: Operation, wanted: StaticClient, *, revoke: bool = False) -> None
 
 
 def _current(db: Session, client_id: str) -> ClientChange:
-    return ClientChange(**vars(as_input(lookup.named(db, client_id))))
+    return ClientChange(**vars(as_input(lookup.require_typed(db, client_id))))
 
 
 @KIND.action("change", "Change the client", current=_current, arguments=("client_id",))
@@ -204,7 +204,7 @@ def _change(op: Operation, given: ClientChange) -> Outcome:
 @KIND.action("rotate-secret", "Replace the client's secret")
 def _rotate_secret(op: Operation, given: Rotation) -> Outcome:
     """Give a client a new secret."""
-    client = lookup.named(op.db, given.client_id)
+    client = lookup.require_typed(op.db, given.client_id)
     if client.secret_digest is None:
         raise InputError("that client has no secret")
     keep_for = text.parse_duration(given.keep_old.strip() or "0")
@@ -225,7 +225,7 @@ def _rotate_secret(op: Operation, given: Rotation) -> Outcome:
 @KIND.action_on(ByClient, "retire-secret", "Stop the old secret", "Stopping the old secret of {}")
 def retire_secret(op: Operation, client_id: str) -> None:
     """Stop a client's old secret now."""
-    client = lookup.named(op.db, client_id)
+    client = lookup.require_typed(op.db, client_id)
     client.old_secret_digest = None
     client.old_secret_until = None
     op.audit("client.retire_secret", client.id)
@@ -234,7 +234,7 @@ def retire_secret(op: Operation, client_id: str) -> None:
 @KIND.action_on(ByClient, "disable", "Disable the client", "Disabling {}")
 def disable(op: Operation, client_id: str) -> None:
     """Refuse a client until it is enabled again, and end its grants."""
-    client = lookup.named(op.db, client_id)
+    client = lookup.require_typed(op.db, client_id)
     client.disabled = True
     client.expires_at = None  # If its row expired, a document client would come back enabled.
     op.audit("client.disable", client.id)
@@ -243,7 +243,7 @@ def disable(op: Operation, client_id: str) -> None:
 @KIND.action_on(ByClient, "enable", "Enable the client", "Enabling {}", previewed=False)
 def enable(op: Operation, client_id: str) -> None:
     """Admit a disabled client again. Its old grants stay ended."""
-    client = lookup.named(op.db, client_id)
+    client = lookup.require_typed(op.db, client_id)
     client.disabled = False
     op.audit("client.enable", client.id)
 
@@ -251,9 +251,8 @@ def enable(op: Operation, client_id: str) -> None:
 @KIND.action_on(ByClient, "remove", "Remove the client", "Removing {}")
 def remove(op: Operation, client_id: str) -> None:
     """Remove a client, and end its grants. A document or registered client can come back, unless a rule denies it."""
-    client = lookup.named(op.db, client_id)
-    op.change.delete(client, "the app was removed")
-    op.audit("client.remove", client.id, name=client.name)
+    client = lookup.require_typed(op.db, client_id)
+    op.change.delete(client, "the app was removed", "client.remove", client.id, name=client.name)
 
 
 @KIND.action("pin", "Pin the document", previewed=False)
@@ -263,7 +262,7 @@ def pin(op: Operation, given: Pin) -> Outcome:
     lookup.check_document_id(op.db, op.instance.settings.issuer, url)
     client = op.db.get(Client, url)
     if not given.document.strip():
-        client = lookup.named(op.db, url)
+        client = lookup.require_typed(op.db, url)
     elif client is None:
         client = Client(id=url, kind="document")
         _parse_document(given.document, url).apply(client)
@@ -280,7 +279,7 @@ def pin(op: Operation, given: Pin) -> Outcome:
 @KIND.action_on(ByClient, "unpin", "Unpin the document", "Fetching {} again from now on")
 def unpin(op: Operation, url: str) -> None:
     """Fetch a pinned client's document again, from its next use on."""
-    client = lookup.named(op.db, url)
+    client = lookup.require_typed(op.db, url)
     if not client.pinned:
         raise InputError("that client is not pinned")
     client.pinned = False
@@ -299,7 +298,7 @@ async def _fetch_document(instance: Instance, given: ByClient) -> None:
 
 @KIND.action("refetch", "Fetch the document now", previewed=False, afterwards=_fetch_document)
 def _mark_stale(op: Operation, given: ByClient) -> Outcome:
-    client = lookup.named(op.db, given.client_id)
+    client = lookup.require_typed(op.db, given.client_id)
     if client.kind != "document" or client.pinned:
         raise InputError("only a document that is not pinned can be fetched")
     op.set_fields(client, {"fresh_until": 0, "keys_fresh_until": 0, "etag": None})
@@ -365,7 +364,7 @@ def _columns(db: Session, wanted: StaticClient) -> dict[str, Any]:
         "grant_types": grants,
         "require_dpop": wanted.require_dpop,
         "only_resources": [_resource_key(db, url, wanted) for url in wanted.resources] or None,
-        "only_scopes": [scopes.check_name(name) for name in scopes.typed(wanted.scopes)] or None,
+        "only_scopes": [scopes.check_name(name) for name in scopes.split_typed(wanted.scopes)] or None,
         "unsafe_without_pkce": wanted.unsafe_without_pkce,
     }
     if not jwks_uri:  # Otherwise the column holds the keys that were fetched from there.
@@ -377,7 +376,7 @@ def _resource_key(db: Session, url: str, wanted: StaticClient) -> str:
     """A client that already has an id may name a resource that has since been removed. Dropping it would widen it."""
     if wanted.client_id:
         return inputs.resource_keys([url])[0]
-    return resources.named(db, url).key
+    return resources.require_typed(db, url).key
 
 
 def _check_keys(wanted: StaticClient) -> tuple[str | None, list[dict[str, str]]]:

@@ -35,9 +35,9 @@ class Which:
         if self.user:
             found.append(Grant.user_id == users.require(db, self.user).id)
         if self.client:
-            found.append(Grant.client_id == lookup.named(db, self.client).id)
+            found.append(Grant.client_id == lookup.require_typed(db, self.client).id)
         if self.resource:
-            found.append(Grant.resource_id == resources.named(db, self.resource).id)
+            found.append(Grant.resource_id == resources.require_typed(db, self.resource).id)
         return found
 
 

@@ -76,7 +76,7 @@ def rotate(op: Operation, given: Nothing) -> Outcome:
 )
 def revoke(op: Operation, kid: str) -> None:
     """Withdraw a leaked key. Guards refuse its tokens within 2 seconds, and clients refresh."""
-    key_rotation.take_turn(op.db)
+    key_rotation.lock(op.db)
     key = op.db.get(SigningKey, kid.strip())
     if key is None:
         raise NotFoundError(f"there is no key {kid!r}; `authsrv key list` shows them")

@@ -82,9 +82,8 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
     if not settings.rate_limits:
         warnings.append("Rate limits are off.")
     if settings.access_token_ttl < 600:
-        warnings.append(
-            f"Access tokens last {text.span(settings.access_token_ttl)}, so some clients refresh constantly."
-        )
+        lifetime = text.describe_duration(settings.access_token_ttl)
+        warnings.append(f"Access tokens last {lifetime}, so some clients refresh constantly.")
     if settings.fetch_allow_networks:
         warnings.append(
             "AUTHSRV_FETCH_ALLOW_NETWORKS lets any signed-in user make this server fetch from a private network."

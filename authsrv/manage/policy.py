@@ -117,7 +117,7 @@ def check(wanted: NewRule) -> Rule:
         pattern=pattern,
         verdict=verdict,
         resources=inputs.resource_keys(wanted.resources),
-        scopes=sorted(scopes.check_name(name) for name in scopes.typed(wanted.scopes)),
+        scopes=sorted(scopes.check_name(name) for name in scopes.split_typed(wanted.scopes)),
         groups=users.check_groups(wanted.groups),
         note=text.clean(wanted.note, 500),
         expires_at=expires_at,
@@ -168,7 +168,7 @@ def add(op: Operation, given: NewRule) -> Outcome:
     """Add a rule. It replaces one with the same pattern, verdict and resources."""
     rule = check(given)
     for url in given.resources:
-        resources.named(op.db, url)
+        resources.require_typed(op.db, url)
     before = op.change.watch_rules()
     op.notes += _notes_on_unknown_names(op.db, rule) + _notes_on_surprises(op.db, rule, before)
     # An approval outranks its pattern's other rules, so it must go for the new one to count. A deny always counts.
@@ -277,7 +277,7 @@ def _set_default(op: Operation, given: NewDefault) -> Outcome:
     if given.resource:
         inherits = given.verdict.strip().lower() == "inherit"
         verdict = None if inherits else policy.parse_verdict(given.verdict)
-        resource = resources.named(op.db, given.resource)
+        resource = resources.require_typed(op.db, given.resource)
         resource.default_verdict = verdict
         op.audit("policy.set", resource.url, default=verdict)
     else:
@@ -320,7 +320,7 @@ def _new_registration_token(op: Operation, given: Nothing) -> Outcome:
 def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) -> tuple[Decision, Resource | None]:
     """Decide on a client without fetching anything. With no resource, it assumes the one that /authorize would."""
     client_id = client_id.strip()
-    resource = resources.named(db, resource_url) if resource_url else resources.lookup(db, None)
+    resource = resources.require_typed(db, resource_url) if resource_url else resources.lookup(db, None)
     if lookup.is_document_id(client_id) and db.get(Client, client_id) is None:
         client_id = re.sub("^https://", "https://", client_id, flags=re.IGNORECASE)
         try:
@@ -329,7 +329,7 @@ def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) 
             raise InputError(refusal.description) from None
         subject = Subject("document", client_id)
     else:
-        subject = rulebook.subject(lookup.named(db, client_id))
+        subject = rulebook.subject(lookup.require_typed(db, client_id))
     return rulebook.load(db).decide(subject, resource), resource
 
 

@@ -156,7 +156,7 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
     def their_groups(names: Sequence[str]) -> list[str]:
         return sorted({profile.group_name(kind, group) for group in names} - {""})
 
-    asked = scopes.typed(wanted.scopes) or list(preset.scopes)
+    asked = scopes.split_typed(wanted.scopes) or list(preset.scopes)
     return {
         "name": name,
         "label": text.clean(wanted.label, 40) or preset.label or name.capitalize(),
@@ -184,7 +184,7 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
 def as_input(provider: Provider) -> NewProvider:
     """The stored settings, without the secret."""
     stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name != "client_secret"}
-    stored["max_age"] = text.duration(provider.max_age)
+    stored["max_age"] = text.format_duration(provider.max_age)
     return NewProvider(**stored)
 
 
@@ -250,7 +250,7 @@ def _limit_earlier_sign_ins(op: Operation, provider: Provider) -> None:
 
 def remove(op: Operation, name: str) -> None:
     """Remove an identity provider, and end what rests on it."""
-    provider = providers.named(op.db, name)
+    provider = providers.require(op.db, name)
     disabled = 0
     for identity in identities.of_provider(op.db, provider):
         if identity.anchors and not identity.user.disabled:  # Otherwise a passkey would keep them in for good.

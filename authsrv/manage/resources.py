@@ -132,9 +132,9 @@ def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
     if not insert_new(
         op.db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **columns
     ):
-        raise InputError(f"that resource is already registered, as {resources.named(op.db, url).url}")
+        raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
     op.audit("resource.add", url, **{name: value for name, value in columns.items() if value})
-    return resources.named(op.db, url), resource_secret
+    return resources.require_typed(op.db, url), resource_secret
 
 
 @KIND.action("add", "Add a resource", previewed=False)
@@ -158,14 +158,14 @@ def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
 
 
 def change(op: Operation, url: str, **settings: Any) -> None:
-    resource = resources.named(op.db, url)
+    resource = resources.require_typed(op.db, url)
     scopes_before = list(resource.scopes)
     _store(op, resource, replace(as_input(resource), **settings))
     if dropped := [name for name in scopes_before if name not in resource.scopes]:
         op.notes.append(f"It no longer has {', '.join(dropped)}: the scopes that you give replace the old ones.")
 
 
-@KIND.action("change", "Change the resource", current=lambda db, url: as_input(resources.named(db, url)))
+@KIND.action("change", "Change the resource", current=lambda db, url: as_input(resources.require_typed(db, url)))
 def _change(op: Operation, given: NewResource) -> Outcome:
     change(op, **vars(given))
     return Outcome(f"Changing {given.url}", id=given.url)
@@ -174,7 +174,7 @@ def _change(op: Operation, given: NewResource) -> Outcome:
 @KIND.action("rotate-secret", "Replace the resource's secret")
 def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     """Give a resource a new secret. The old one stops at once."""
-    resource = resources.named(op.db, given.url)
+    resource = resources.require_typed(op.db, given.url)
     op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(op.secrets["secret"])
     op.audit("resource.secret", resource.url)
@@ -186,9 +186,8 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
 @KIND.action_on(ByUrl, "remove", "Remove the resource", "Removing {}")
 def remove(op: Operation, url: str) -> None:
     """Remove a resource, and end its grants."""
-    resource = resources.named(op.db, url)
-    op.change.delete(resource, "the MCP server was removed")
-    op.audit("resource.remove", resource.url)
+    resource = resources.require_typed(op.db, url)
+    op.change.delete(resource, "the MCP server was removed", "resource.remove", resource.url)
 
 
 def _put(op: Operation, wanted: NewResource, resource: Resource | None) -> Resource:
@@ -230,7 +229,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
     without_groups = [name for name, groups in scope_groups.items() if not groups]
     if without_groups:
         raise InputError(f"name the groups that may have the scope {without_groups[0]}")
-    defaults = scopes.typed(wanted.default_scopes)
+    defaults = scopes.split_typed(wanted.default_scopes)
     if wanted.require_dpop and wanted.personal_tokens:
         raise InputError("a personal access token cannot do DPoP, so a resource cannot have both")
     return {
@@ -245,7 +244,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "require_dpop": wanted.require_dpop,
         "personal_tokens": wanted.personal_tokens,
         "exchanges": {
-            inputs.resource_keys([url])[0]: [scopes.check_name(name) for name in scopes.typed(names)]
+            inputs.resource_keys([url])[0]: [scopes.check_name(name) for name in scopes.split_typed(names)]
             for url, names in wanted.exchanges.items()
         },
     }

@@ -65,7 +65,7 @@ def approve(op: Operation, given: Approval) -> Outcome:
         raise InputError("the client, or what it asks for, has changed since you looked; look at the queue again")
     asked = review.resources
     if given.resource:
-        chosen = resources.named(op.db, given.resource)
+        chosen = resources.require_typed(op.db, given.resource)
         asked = [resource for resource in asked if resource is chosen]
     if not asked:
         raise NotFoundError("nobody has asked to use that resource with this client")

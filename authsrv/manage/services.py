@@ -111,7 +111,7 @@ def _columns(wanted: NewService) -> dict[str, Any]:
         "instructions": text.clean(wanted.instructions, 1000),
         "preset": preset,
         "client_id": wanted.client_id.strip(),
-        "scopes": [scopes.check_syntax(scope) for scope in scopes.typed(wanted.scopes)],
+        "scopes": [scopes.check_syntax(scope) for scope in scopes.split_typed(wanted.scopes)],
         "resources": inputs.resource_keys(wanted.resources),
         "secret_in_body": wanted.secret_in_body,
         "allow_private": wanted.allow_private,

@@ -210,8 +210,7 @@ def remove(op: Operation, name: str) -> None:
     """Delete a user, and end their grants."""
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
-    op.change.delete(user, "the user was removed")
-    op.audit("user.remove", user.name, id=user.id)
+    op.change.delete(user, "the user was removed", "user.remove", user.name, id=user.id)
 
 
 def _require_locked(op: Operation, name: str) -> User:

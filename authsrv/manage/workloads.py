@@ -120,7 +120,7 @@ def put(op: Operation, wanted: NewWorkload) -> Workload:
         raise InputError("name the resources that the workload may use")
     limits: dict[str, Any] = {
         "only_resources": inputs.resource_keys(wanted.resources),
-        "only_scopes": [scopes.check_name(scope) for scope in scopes.typed(wanted.scopes)],
+        "only_scopes": [scopes.check_name(scope) for scope in scopes.split_typed(wanted.scopes)],
     }
     stored = op.db.get(Workload, name)
     workload = stored or _new(name)

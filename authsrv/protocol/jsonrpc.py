@@ -118,7 +118,7 @@ def messages(value: Any, headers: Mapping[bytes, bytes]) -> list[Message]:
     return members
 
 
-def at(value: Any, *path: str) -> Message:
+def object_at(value: Any, *path: str) -> Message:
     """Follow `path` through nested objects. Return the object found there, or an empty one if there is none."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None

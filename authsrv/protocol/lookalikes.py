@@ -22,7 +22,7 @@ def skeleton(name: str) -> str:
     return "".join(filter(str.isalnum, plain)).replace("rn", "m").replace("vv", "w")
 
 
-def site(host: str) -> str:
+def registrable_domain(host: str) -> str:
     """Return the host's registrable domain: `example.co.uk` for `www.example.co.uk`."""
     return patterns.suffixes().privatesuffix(host) or host
 
@@ -36,7 +36,7 @@ def _to_unicode(host: str) -> str:
 
 def brand(host: str) -> str:
     """Return the first label of the registrable domain: `example` for `www.example.co.uk`."""
-    return _to_unicode(site(host)).partition(".")[0]
+    return _to_unicode(registrable_domain(host)).partition(".")[0]
 
 
 def _is_similar(candidate: str, target: str) -> bool:
@@ -62,7 +62,7 @@ def name_imitates(name: str, trusted: str) -> bool:
 
 
 def host_imitates(host: str, trusted: str) -> bool:
-    if site(host) == site(trusted):
+    if registrable_domain(host) == registrable_domain(trusted):
         return False
     without_tld = _to_unicode(host).rpartition(".")[0]
     return name_imitates(without_tld, brand(trusted))

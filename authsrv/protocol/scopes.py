@@ -33,7 +33,7 @@ def split(scope: str | None) -> list[str]:
     return list(dict.fromkeys((scope or "").split()))
 
 
-def typed(names: Iterable[str]) -> list[str]:
+def split_typed(names: Iterable[str]) -> list[str]:
     """Split scopes that an operator typed. Each item may hold several names, separated by spaces or commas."""
     return split(" ".join(names).replace(",", " "))
 

@@ -48,7 +48,7 @@ def parse_duration(typed: str) -> int:
     return seconds
 
 
-def duration(seconds: int) -> str:
+def format_duration(seconds: int) -> str:
     """Format seconds for `parse_duration` to read back, in the largest unit that divides them exactly."""
     unit = next(unit for unit in "dhms" if seconds % _UNIT_SECONDS[unit] == 0)
     return f"{seconds // _UNIT_SECONDS[unit]}{unit}"
@@ -72,7 +72,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def span(seconds: float) -> str:
+def describe_duration(seconds: float) -> str:
     """Describe a length of time in words, rounded to its largest unit, as in `3 hours`."""
     for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
         if seconds >= size:
@@ -80,7 +80,7 @@ def span(seconds: float) -> str:
     return count(math.ceil(seconds), "second")
 
 
-def inert_cell(value: str) -> str:
+def escape_csv_cell(value: str) -> str:
     """Escape a CSV cell, so that a spreadsheet will not run it as a formula.
 
     Some spreadsheets also split cells at semicolons, tabs or line breaks, so the text after those is escaped too.

@@ -38,7 +38,7 @@ def find(db: Session, url: str) -> Resource | None:
     return db.scalar(select(Resource).where(Resource.key == urls.resource_key(url)))
 
 
-def named(db: Session, typed: str) -> Resource:
+def require_typed(db: Session, typed: str) -> Resource:
     """Find a resource by the URL that an operator typed."""
     urls.parse_server(typed.strip(), "a resource")
     resource = find(db, typed.strip())

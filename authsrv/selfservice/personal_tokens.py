@@ -55,7 +55,7 @@ def add(
     """Make a token. Returns its grant and the token itself, which is not stored."""
     user = sign_in_methods.recheck(db, session)
     hold_off_revocations(db)
-    resource = resources.named(db, url)
+    resource = resources.require_typed(db, url)
     now = clock.now()
     sign_in = session.sign_in
     ends_at = text.parse_expiry(expires, now)

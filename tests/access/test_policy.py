@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from authsrv.access import reconcile
 from authsrv.core.db.models import Grant
+from authsrv.jobs import rule_expiry
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.people import PASSWORD, Person
 from tests.support.sdk import static_app
@@ -119,8 +119,8 @@ async def test_when_a_rule_expires_the_grants_that_rested_on_it_end(world, cli, 
     time.advance(301)
 
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
-    assert await world.instance.database.read(reconcile.has_expired_rules)
-    await world.instance.database.write(reconcile.expire_rules)
+    assert await world.instance.database.read(rule_expiry.has_expired_rules)
+    await world.instance.database.write(rule_expiry.expire_rules)
     assert world.rows(Grant)[0].revoked_why == "denied by default"
     assert cli("policy", "list", "--json") == []
 

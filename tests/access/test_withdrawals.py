@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from authsrv.access import grant_kinds
 from authsrv.manage import clients, resources, users
 from authsrv.oauth.grant_types.registry import GRANT_TYPES
 from authsrv.protocol import grant_types
-from authsrv.protocol.grant_types import Kind
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.upstream import stranger
@@ -72,17 +72,22 @@ async def personal(world, alice):
 
 
 ROWS = [
-    SimpleNamespace(grant_type=grant_type, kind=kind, set_up=set_up, has_user=kind not in (Kind.MACHINE, Kind.WORKLOAD))
+    SimpleNamespace(
+        grant_type=grant_type,
+        kind=kind,
+        set_up=set_up,
+        has_user=kind not in (grant_kinds.MACHINE, grant_kinds.WORKLOAD),
+    )
     for grant_type, kind, set_up in [
-        (grant_types.CODE, Kind.CONSENT, code),
-        (grant_types.REFRESH, Kind.CONSENT, refresh),
-        (grant_types.CLIENT_CREDENTIALS, Kind.MACHINE, machine),
-        (grant_types.DEVICE, Kind.DEVICE, device),
-        (grant_types.JWT_BEARER, Kind.ID_JAG, id_jag),
-        (grant_types.JWT_DPOP, Kind.ID_JAG, bound_id_jag),
-        (grant_types.JWT_BEARER, Kind.WORKLOAD, workload),
-        (grant_types.EXCHANGE, Kind.EXCHANGE, exchange),
-        (grant_types.PERSONAL, Kind.PERSONAL, personal),
+        (grant_types.CODE, grant_kinds.CONSENT, code),
+        (grant_types.REFRESH, grant_kinds.CONSENT, refresh),
+        (grant_types.CLIENT_CREDENTIALS, grant_kinds.MACHINE, machine),
+        (grant_types.DEVICE, grant_kinds.DEVICE, device),
+        (grant_types.JWT_BEARER, grant_kinds.ID_JAG, id_jag),
+        (grant_types.JWT_DPOP, grant_kinds.ID_JAG, bound_id_jag),
+        (grant_types.JWT_BEARER, grant_kinds.WORKLOAD, workload),
+        (grant_types.EXCHANGE, grant_kinds.EXCHANGE, exchange),
+        (grant_types.PERSONAL, grant_kinds.PERSONAL_TOKEN, personal),
     ]
 ]
 OF_A_USER = ("user disabled", "group removed")
@@ -97,8 +102,10 @@ WITHDRAWALS = {
 
 
 def test_no_grant_type_is_left_out():
-    assert {row.grant_type for row in ROWS} == set(GRANT_TYPES)
-    assert {row.kind for row in ROWS} == {value for name, value in vars(Kind).items() if name.isupper()}
+    assert {row.grant_type for row in ROWS} == {grant_type.GRANT_TYPE for grant_type in GRANT_TYPES} | {
+        grant_types.JWT_DPOP
+    }
+    assert {row.kind for row in ROWS} == set(grant_kinds.BY_NAME.values())
 
 
 @pytest.mark.parametrize("withdrawal", WITHDRAWALS)

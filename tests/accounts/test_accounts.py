@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from sqlalchemy import delete
 
-from authsrv.accounts import passwords
+from authsrv.accounts import first_admin, passwords
 from authsrv.core.db.models import User
 from authsrv.manage import users
 from tests.support.people import PASSWORD
@@ -137,7 +137,7 @@ async def test_sessions_end_with_time_a_new_password_or_a_disabled_account(world
 
 def setup_link(world):
     with world.instance.database.snapshot() as db:
-        return f"/setup?token={users.setup_token(db, world.instance)}"
+        return f"/setup?token={first_admin.setup_token(db, world.instance)}"
 
 
 async def test_setup_needs_the_link_and_makes_one_admin_once(world, alice):
@@ -152,7 +152,7 @@ async def test_setup_needs_the_link_and_makes_one_admin_once(world, alice):
     assert Counter(answer.status for answer in await asyncio.gather(*tries)) == {303: 1, 403: 4}
 
     assert [user.role for user in world.rows(User)].count("admin") == 1
-    world.manage(lambda db, _: db.execute(delete(User)))
+    world.manage(lambda op: op.db.execute(delete(User)))
     assert (await alice.get(link)).status == 403
 
 

@@ -162,7 +162,7 @@ async def test_no_one_time_link_bypasses_a_second_factor(world, cli):
         await person.submit(await person.get(link), "/invitation", **fields)
         return await person.get((await person.get("/admin")).location)
 
-    reset = world.manage(users.reset, world.issuer, "root")
+    reset = world.manage(users.reset, "root")
     assert "One more step" in (await follow(reset, password=PASSWORD)).text
     recovery = cli("user", "recover", "root", "--json")["link"]
     assert "One more step" in (await follow(recovery, without_password="1")).text
@@ -197,7 +197,7 @@ async def test_with_passwords_off_a_link_leads_to_a_passkey(start):
     assert not page.has_form("/sign-in")
     assert (await alice.http.post("/sign-in", data=sent)).status_code == 403
 
-    await alice.submit(await alice.get(world.manage(users.reset, world.issuer, "alice")), "/invitation")
+    await alice.submit(await alice.get(world.manage(users.reset, "alice")), "/invitation")
     await key.register(alice)
 
     assert (await key.sign_in(stranger(world))).status == 303

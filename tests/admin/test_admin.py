@@ -11,8 +11,8 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from authsrv.core.records import events
-from authsrv.manage import actions, api_keys, groups, providers, services, webhooks, workloads
-from authsrv.manage.listings import LISTINGS
+from authsrv.manage import api_keys, groups, providers, services, webhooks, workloads
+from authsrv.manage.catalog import ACTIONS, LISTINGS
 from tests.support.apps import CALLBACK, refusal
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
@@ -55,7 +55,7 @@ async def test_every_admin_route_admits_only_the_roles_that_it_should(start):
         page = await (person.open if person.name else person.get)("/account")
         csrf[name] = page.forms[-1][1]["csrf"]
     routes = admin_routes(world)
-    assert len(routes) > 3 * len(actions.ACTIONS) + 2 * len(LISTINGS)
+    assert len(routes) > 3 * len(ACTIONS) + 2 * len(LISTINGS)
 
     for method, path in routes:
         is_api = "/api/" in path
@@ -256,7 +256,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         world.add_rule(f"h{number}.test", "review")
         world.manage(groups.put, groups.NewGroup(f"g{number}"))
         world.manage(api_keys.add, api_keys.NewApiKey(f"k{number}"))
-        world.manage(webhooks.add, world.instance.keys, webhooks.NewWebhook(f"https://w{number}.test/x"))
+        world.manage(webhooks.add, webhooks.NewWebhook(f"https://w{number}.test/x"))
         put(world, providers, providers.NewProvider(f"p{number}", "id", issuer=f"https://p{number}.test"))
         put(
             world,
@@ -283,7 +283,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
 async def test_no_cell_of_the_audit_export_can_run_as_a_formula(world, root):
     formulas = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "a;=1+1", '",=1']
     for formula in formulas * 70:
-        world.manage(lambda db, _, formula=formula: events.audit(db, formula, "odd", formula, name=formula))
+        world.manage(lambda op, formula=formula: events.audit(op.db, formula, "odd", formula, name=formula))
     await root.open("/admin")
 
     rows = list(csv.reader(io.StringIO((await root.http.get("/admin/audit.csv?action=odd")).text)))

@@ -99,4 +99,4 @@ async def test_the_real_server_does_not_believe_loopback_about_addresses(live, h
     person = Person(http(headers={"x-forwarded-for": "203.0.113.9"}), "alice", PASSWORD)
     await person.open(f"{live.serve()}/")
 
-    assert live.manage(lambda db, _: db.query(BrowserSession).one().address) == "127.0.0.1"
+    assert live.manage(lambda op: op.db.query(BrowserSession).one().address) == "127.0.0.1"

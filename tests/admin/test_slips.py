@@ -21,7 +21,7 @@ async def test_a_backup_from_the_wrong_folder_spares_the_good_one(cli, tmp_path,
 
 
 async def test_links_use_the_issuer_that_was_last_served(world, cli, monkeypatch):
-    world.manage(lambda db, _: state.put(db, "served_as", "http://localhost:9101"))
+    world.manage(lambda op: state.put(op.db, "served_as", "http://localhost:9101"))
     assert f"{world.issuer}/invitation" in cli("user", "recover", "alice")
     monkeypatch.delenv("AUTHSRV_ISSUER")
     assert "http://localhost:9101/invitation" in cli("user", "recover", "alice")

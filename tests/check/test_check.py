@@ -244,7 +244,7 @@ async def test_authsrv_and_its_guard_score_100(live, http, browser):
     assert process.returncode == 0
     assert (outcome["score"], outcome["tier"]) == (100, 1)
     assert len(outcome["checks"]) == len(BROKEN)
-    assert live.manage(lambda db, _: db.query(Client).count()) == 0
+    assert live.manage(lambda op: op.db.query(Client).count()) == 0
     assert live.run("check", f"{issuer}/nothing").returncode == 1
 
     page = await browser.new_page()

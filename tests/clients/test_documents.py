@@ -9,7 +9,6 @@ from joserfc.jwk import ECKey
 
 from authsrv.clients import lookup
 from authsrv.core.db.models import Client
-from authsrv.manage import clients
 from tests.support.apps import refusal
 from tests.support.world import DAY, DOCUMENT, ISSUER, RESOURCE, document
 
@@ -236,9 +235,10 @@ async def test_a_withdrawn_redirect_stops_working(world, alice, time):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-async def test_a_pinned_document_is_never_fetched(world, alice, time, encoding):
+async def test_a_pinned_document_is_never_fetched(world, alice, time, cli, tmp_path, encoding):
     saved = json.dumps(document(logo_uri=LOGO), indent=2).replace("\n", "\r\n").encode(encoding)
-    world.manage(clients.pin, ISSUER, DOCUMENT, saved)
+    (tmp_path / "client.json").write_bytes(saved)
+    cli("client", "pin", DOCUMENT, "--file", tmp_path / "client.json")
     time.advance(30 * DAY)
     client = world.client(DOCUMENT)
 

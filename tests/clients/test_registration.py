@@ -106,7 +106,7 @@ async def test_management_needs_that_clients_token(world, client):
 
 
 async def test_a_disabled_client_cannot_enable_itself(world, client, alice):
-    world.manage(lambda db, _: db.execute(update(Client).values(disabled=True)))
+    world.manage(lambda op: op.db.execute(update(Client).values(disabled=True)))
 
     await world.http.put(**management(client), json=VALID | {"disabled": False})
 

@@ -50,7 +50,7 @@ async def test_the_python_client_signs_in_calls_a_tool_and_refreshes(live, http,
     assert before["username"] == after["username"] == "alice"
     assert len(approver.tasks) == 1
     assert before["jti"] != after["jti"]
-    assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
+    assert live.manage(lambda op: [client.kind for client in op.db.query(Client)]) == [kind]
     assert "code_challenge" not in live.logs[live.port].read_text()
 
 
@@ -70,7 +70,7 @@ async def test_the_typescript_client_signs_in_calls_a_tool_and_refreshes(live, h
     before, after = map(json.loads, output.splitlines())
     assert before["username"] == after["username"] == "alice"
     assert before["jti"] != after["jti"]
-    assert live.manage(lambda db, _: [client.kind for client in db.query(Client)]) == [kind]
+    assert live.manage(lambda op: [client.kind for client in op.db.query(Client)]) == [kind]
 
 
 @pytest.mark.parametrize("sdk", ["mcp1", "mcp2", "fastmcp"])

@@ -265,7 +265,7 @@ async def test_services_are_exported_without_secrets_and_applied(connected, crm,
     exported = cli("export")
     assert SECRET not in exported
     assert "/corp.test/oauth2/v2.0/token" in exported
-    outcome = world.manage(configuration.apply, world.instance.keys, configuration.parse(exported.encode(), "file"))
+    outcome = world.manage(configuration.apply, configuration.parse(exported.encode(), "file"))
     assert outcome.changes == []
     assert len(world.rows(Connection)) == 1
 

@@ -186,8 +186,7 @@ async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
     _, url, secret = new_resource(live)
     crm = Service(stack)
     live.serve(port=other_port, issuer=issuer)
-    with open_instance(Settings(**live.database)) as instance:
-        live.manage(services.put, instance.keys, services.NewService("crm", [url], **crm.options))
+    live.manage(services.put, services.NewService("crm", [url], **crm.options))
     alice, token = await new_user(live, http, url, "alice")
 
     async def ask(replica):

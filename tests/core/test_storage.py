@@ -54,7 +54,7 @@ async def test_a_wrong_or_missing_secret_key_stops_the_start(world):
 
 
 async def test_a_database_from_a_newer_release_is_refused(world):
-    world.manage(lambda db, _: db.execute(text("UPDATE alembic_version SET version_num = '9999'")))
+    world.manage(lambda op: op.db.execute(text("UPDATE alembic_version SET version_num = '9999'")))
 
     with pytest.raises(InputError, match="newer authsrv"):
         reopen(**world.settings)

@@ -12,7 +12,7 @@ from authsrv.core.db.models import Client, PushedRequest, User
 from authsrv.guard import token_client
 from authsrv.manage import clients, providers, resources
 from authsrv.oauth.authorize import pushed_requests
-from authsrv.oauth.token import grant_rows
+from authsrv.oauth.grant_types import shared_grant
 from authsrv.protocol import grant_types
 from tests.support import agents
 from tests.support.apps import CALLBACK, CHALLENGE, refusal
@@ -97,7 +97,7 @@ async def test_a_shorter_maximum_age_ends_a_personal_token_that_rests_on_it(worl
 
 
 async def test_a_flood_of_pushes_does_not_push_out_a_quiet_networks_request(world, monkeypatch):
-    monkeypatch.setattr(pushed_requests, "MAX_PUSHES", 10)
+    monkeypatch.setattr(pushed_requests, "MAX_STORED", 10)
     device = world.add_client(public=True, grants=["device"])
     started = (await agents.start_device(device)).json()
     form = {"client_id": DOCUMENT, "response_type": "code", "redirect_uri": CALLBACK, "resource": RESOURCE}
@@ -133,7 +133,7 @@ async def test_a_denied_machines_document_is_not_fetched(world):
 
 async def test_a_machine_can_be_disabled_while_it_gets_its_first_token(world, monkeypatch):
     machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
-    under_way, hold_off = threading.Event(), grant_rows.hold_off_revocations
+    under_way, hold_off = threading.Event(), shared_grant.hold_off_revocations
 
     def slowly(db):
         hold_off(db)
@@ -141,7 +141,7 @@ async def test_a_machine_can_be_disabled_while_it_gets_its_first_token(world, mo
             under_way.set()
             threading.Event().wait(0.3)  # Lets the admin take their locks.
 
-    monkeypatch.setattr(grant_rows, "hold_off_revocations", slowly)
+    monkeypatch.setattr(shared_grant, "hold_off_revocations", slowly)
     disabling = asyncio.to_thread(lambda: under_way.wait(30) and world.manage(clients.disable, machine.id))
     answer, _ = await asyncio.gather(
         machine.post("/token", grant_type="client_credentials", resource=RESOURCE), disabling
@@ -163,7 +163,7 @@ async def test_a_replayed_id_jag_from_a_fast_clock_restores_nothing(world, corp,
 
 
 async def test_of_equal_networks_the_oldest_push_goes(world, monkeypatch, time):
-    monkeypatch.setattr(pushed_requests, "MAX_PUSHES", 3)
+    monkeypatch.setattr(pushed_requests, "MAX_STORED", 3)
     device = world.add_client(public=True, grants=["device"])
     for first in (11, 12, 13, 99, 14):
         time.advance(1)

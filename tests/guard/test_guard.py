@@ -30,7 +30,7 @@ async def token(client, alice):
 def signed_again(world, token, typ="at+jwt", **changes):
     """The token with other claims, validly signed. A claim set to None is left out."""
     claims = present(claims_of(token) | changes)
-    return world.manage(lambda db, _: world.instance.keys.signer(db).sign(typ, claims))
+    return world.manage(lambda op: world.instance.keys.signer(op.db).sign(typ, claims))
 
 
 def with_header(token, **header):
@@ -152,7 +152,7 @@ async def test_unknown_key_ids_cause_one_fetch_and_a_new_key_is_learned(world, g
     assert guard.asked.count("/jwks") == 1
 
     time.advance(6)
-    world.manage(lambda db, _: world.instance.keys.add_signing_key(db))
+    world.manage(lambda op: world.instance.keys.add_signing_key(op.db))
     signed_by_new_key = (await client.connect(alice))["access_token"]
     assert (await guard.call(signed_by_new_key)).status_code == 200
     assert (await guard.call(token)).status_code == 200

@@ -9,6 +9,7 @@ from starlette.responses import StreamingResponse
 from authsrv.access import revocation
 from authsrv.core.db import state
 from authsrv.guard import tokens as guard_tokens
+from authsrv.guard_api import revocation_feed
 from authsrv.jobs import sweep
 from authsrv.manage import grants
 from benchmarks import causes
@@ -122,7 +123,7 @@ async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time
 
 
 async def test_the_list_is_paged_names_nobody_and_forgets_expired_entries(world, client, alice, time, monkeypatch):
-    monkeypatch.setattr(revocation, "PAGE", 2)
+    monkeypatch.setattr(revocation_feed, "PAGE", 2)
     ids = {claims_of((await client.connect(alice))["access_token"])["gid"] for _ in range(3)}
     revoke_all(world)
 
@@ -138,7 +139,7 @@ async def test_the_list_is_paged_names_nobody_and_forgets_expired_entries(world,
     assert set(first["revoked"][0]) == {"id", "expires_at"}
     for unknown in ("junk", "other.1", last["cursor"] + "0", last["cursor"] + "9" * 30):
         assert await page(unknown) == first
-    world.manage(lambda db, _: state.put(db, revocation.EPOCH, "restored"))
+    world.manage(lambda op: state.put(op.db, revocation.EPOCH, "restored"))
     assert (await page(last["cursor"]))["revoked"] == first["revoked"]
 
     for wait, left in ((930, 2), (DAY, 0)):

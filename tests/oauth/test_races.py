@@ -55,7 +55,7 @@ def test_commands_that_start_together_on_an_empty_database_make_one_key(live, ne
 
     live.database = {name: live.env[f"AUTHSRV_{name.upper()}"] for name in live.database}
     assert len(live.cli("user", "list", "--json")) == 4
-    assert live.manage(lambda db, _: db.query(SigningKey).count()) == 1
+    assert live.manage(lambda op: op.db.query(SigningKey).count()) == 1
 
 
 async def test_a_flow_can_change_replica_at_every_step(live, http):

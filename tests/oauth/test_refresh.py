@@ -86,7 +86,7 @@ async def test_time_that_the_server_was_down_does_not_count(world, client, alice
 
 async def test_a_token_ahead_of_a_restored_row_moves_it_forward(world, client, alice):
     latest = await rotated(client, await rotated(client, await client.connect(alice)))
-    world.manage(lambda db, _: db.execute(update(Grant).values(generation=0, rotated_at=[])))
+    world.manage(lambda op: op.db.execute(update(Grant).values(generation=0, rotated_at=[])))
 
     await rotated(client, await rotated(client, latest))
 

@@ -102,7 +102,7 @@ async def test_a_replay_that_is_wrong_in_another_way_revokes_nothing(world, clie
 
 def directly_in_database(statement):
     """Make a change that revokes nothing, so that only the check at issuance can refuse the next token."""
-    return lambda world, _: world.manage(lambda db, _: db.execute(statement))
+    return lambda world, _: world.manage(lambda op: op.db.execute(statement))
 
 
 WITHDRAWALS = {

@@ -28,6 +28,12 @@ class Commands:
         assert not status, f"{status} {printed.err}"
         return json.loads(printed.out) if "--json" in arguments else printed.out
 
+    def attempt(self, *arguments):
+        """Run a command with --json. Returns what it printed, or None if it refused its input."""
+        status, printed = self._run([*arguments, "--json"], "")
+        assert not status or str(status).startswith("authsrv: "), printed.err
+        return None if status else json.loads(printed.out)
+
     def fails(self, *arguments, stdin=""):
         status, printed = self._run(arguments, stdin)
         assert status

@@ -20,6 +20,7 @@ import trustme
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
 from authsrv.manage import resources, users
+from tests.support import operations
 from tests.support.people import PASSWORD
 from tests.support.world import SCOPES, password_hash
 
@@ -111,8 +112,8 @@ class Live(ExitStack):
 
     def manage(self, function, *args, **kwargs):
         """Quicker than the command line, for arranging a test."""
-        with open_instance(Settings(**self.database)) as instance, instance.database.transaction() as db:
-            return function(db, "test", *args, **kwargs)
+        with open_instance(Settings(**self.database)) as instance:
+            return operations.manage(instance, function, *args, **kwargs)
 
     def add_user(self, name, **options):
         self.manage(users.add, name, password_hash(PASSWORD), **options)

@@ -28,7 +28,7 @@ def rsa_key(kid):
 
 def put(world, kind, wanted):
     """Add or replace something through the `put` function of the `authsrv.manage` module `kind`."""
-    return world.manage(kind.put, world.instance.keys, wanted)
+    return world.manage(kind.put, wanted)
 
 
 def stranger(world, name="", **options):

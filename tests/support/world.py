@@ -15,6 +15,7 @@ from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
 from authsrv.manage import api_keys, clients, policy, resources, users
 from authsrv.web.app import App as Server
+from tests.support import operations
 from tests.support.apps import CALLBACK, App, present
 from tests.support.people import PASSWORD, Person
 
@@ -111,8 +112,7 @@ class World:
         return Person(self.connection(**options), name, password)
 
     def manage(self, function, *args, **kwargs):
-        with self.instance.database.transaction() as db:
-            return function(db, "test", *args, **kwargs)
+        return operations.manage(self.instance, function, *args, **kwargs)
 
     def add_user(self, name, **options):
         self.manage(users.add, name, password_hash(PASSWORD), **options)
@@ -122,7 +122,7 @@ class World:
         return self.manage(resources.add, resources.NewResource(url, scopes or {}, defaults, **options))[1]
 
     def add_rule(self, pattern, verdict, **options):
-        return self.manage(policy.add, policy.NewRule(pattern, verdict, **options))[1]
+        return self.manage(policy.add, policy.NewRule(pattern, verdict, **options)).effect
 
     def client(self, client_id, secret=None, redirect_uri=CALLBACK):
         return App(self.http, self.issuer, RESOURCE, client_id, secret, redirect_uri)

@@ -255,7 +255,7 @@ class Identity(Base):
     user: Mapped[User] = relationship()
 
 
-class UpstreamSession(Expiring, Base):
+class ProviderSession(Expiring, Base):
     """A provider's own session id, by which its logout message may name a user."""
 
     __tablename__ = "upstream_sessions"
@@ -271,7 +271,7 @@ class RedirectState(Expiring, Base):
     browser_digest: Mapped[str]
     network: Mapped[str] = mapped_column(index=True)
     destination: Mapped[str]
-    errand: Mapped[dict[str, str]]
+    payload: Mapped[dict[str, str]] = mapped_column("errand")
 
 
 class Throttle(Expiring, Base):

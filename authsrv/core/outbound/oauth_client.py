@@ -39,7 +39,7 @@ class RemoteServer:
     private: bool
     """Whether it may be at a private address, or use plain http."""
 
-    def down(self, detail: str) -> Refusal:
+    def unreachable(self, detail: str) -> Refusal:
         """Build the refusal for a failure that is probably temporary."""
         return Refusal(
             "temporarily_unavailable",
@@ -51,7 +51,7 @@ class RemoteServer:
             retry_after=10,
         )
 
-    def wrong(self, detail: str, remedy: str = "", sent: str = "", expected: str = "") -> Refusal:
+    def bad_response(self, detail: str, remedy: str = "", sent: str = "", expected: str = "") -> Refusal:
         """Build the refusal for an answer that cannot be used."""
         return Refusal(
             "server_error",
@@ -104,7 +104,7 @@ class Registration:
 class TokenRefusal(Refusal):
     """A remote token endpoint answered with an error."""
 
-    upstream_error: str = ""
+    remote_error: str = ""
     """The `error` code that it sent."""
 
 
@@ -125,10 +125,10 @@ class OAuthClient:
         except FetchError as error:
             detail = f"{url}: {error.detail}"
             if error.transient:
-                raise server.down(detail) from None
-            raise server.wrong(detail) from None
+                raise server.unreachable(detail) from None
+            raise server.bad_response(detail) from None
         if answer.status in (408, 429) or answer.status >= 500:
-            raise server.down(f"{url} answered with status {answer.status}")
+            raise server.unreachable(f"{url} answered with status {answer.status}")
         return answer
 
     async def json(
@@ -144,7 +144,7 @@ class OAuthClient:
             content = jsontext.dumps(body)
         answer = await self.ask(server, url, headers, content)
         if answer.status != 200:
-            raise server.wrong(f"{url} answered with status {answer.status}")
+            raise server.bad_response(f"{url} answered with status {answer.status}")
         return _parse(server, url, answer, kind)
 
     async def _cached(self, server: RemoteServer, url: str, *, refetch: bool = False) -> dict[str, Any]:
@@ -165,13 +165,13 @@ class OAuthClient:
         document = await self._cached(server, url)
         if document.get("issuer") != issuer:  # RFC 8414 §3.3
             remedy = "Add it again, with its issuer spelt exactly as it spells it."
-            raise server.wrong("its metadata names another issuer", remedy, str(document.get("issuer")), issuer)
+            raise server.bad_response("its metadata names another issuer", remedy, str(document.get("issuer")), issuer)
         for name in endpoints:
             try:
                 if urls.parse(str(document.get(name))).scheme != "https" and not server.private:
                     raise InputError("it does not use https")
             except InputError as error:
-                raise server.wrong(f"the {name} in {url} is missing or cannot be used: {error}") from None
+                raise server.bad_response(f"the {name} in {url} is missing or cannot be used: {error}") from None
         return document
 
     async def keys(self, server: RemoteServer, jwks_uri: str, token: jwt.Unverified) -> list[jwt.Key]:
@@ -180,7 +180,7 @@ class OAuthClient:
             try:
                 usable = jwt.public_keys(await self._cached(server, jwks_uri, refetch=refetch))
             except InputError as error:
-                raise server.wrong(f"{jwks_uri}: {error}") from None
+                raise server.bad_response(f"{jwks_uri}: {error}") from None
             candidates = [key for key in usable if token.kid is None or key.get("kid") in (token.kid, None)]
             if candidates:
                 break
@@ -198,8 +198,8 @@ class OAuthClient:
             for sent_secret in (registration.secret, form.get("refresh_token"), form.get("code")):
                 if sent_secret:
                     message = message.replace(sent_secret, "[a secret]")
-            refusal = server.wrong(f"{url} answered {answer.status} {message}")
-            raise TokenRefusal(**vars(refusal), upstream_error=error)
+            refusal = server.bad_response(f"{url} answered {answer.status} {message}")
+            raise TokenRefusal(**vars(refusal), remote_error=error)
         return reply
 
 
@@ -207,7 +207,7 @@ def access_token(server: RemoteServer, reply: Mapping[str, Any]) -> str:
     """Return the access token from a token response. Refuse one that is not safe to put in an HTTP header."""
     token = reply.get("access_token")
     if not isinstance(token, str) or not token or not token.isascii() or not token.isprintable():
-        raise server.wrong("its token reply has no usable access_token")
+        raise server.bad_response("its token reply has no usable access_token")
     return token
 
 
@@ -217,5 +217,7 @@ def _parse(server: RemoteServer, url: str, answer: Answer, kind: type) -> Any:
     except InputError:
         value = None
     if not isinstance(value, kind):
-        raise server.wrong(f"{url} answered with status {answer.status}, and not with the JSON that was expected")
+        raise server.bad_response(
+            f"{url} answered with status {answer.status}, and not with the JSON that was expected"
+        )
     return value

@@ -15,7 +15,7 @@ from pydantic.dataclasses import dataclass
 from authsrv.protocol import jsontext, jwt, text, urls
 from authsrv.protocol.errors import InputError
 
-STRICT = ConfigDict(extra="forbid", defer_build=True)
+STRICT = ConfigDict(extra="forbid")
 Duration = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 """Such as 7d. A file may also give it as a number of seconds."""
 

@@ -28,7 +28,7 @@ Moment = Annotated[
 class View(BaseModel):
     """What the console, the API and the command line show of a thing. No view holds a secret, or a digest of one."""
 
-    model_config = ConfigDict(from_attributes=True, validate_by_name=True, defer_build=True)
+    model_config = ConfigDict(from_attributes=True, validate_by_name=True)
 
     @classmethod
     def record(cls, row: object) -> dict[str, Any]:
@@ -44,15 +44,11 @@ V = TypeVar("V", bound=View)
 
 
 class Page(BaseModel, Generic[V]):
-    model_config = ConfigDict(defer_build=True)
-
     items: list[V]
     next_cursor: str | None
 
 
 class Search(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
     q: str = Field("", max_length=600, description="What to look for.")
     cursor: str = Field("", max_length=2000, description="The last page's next_cursor.")
     limit: int = Field(50, ge=1, le=500)

@@ -20,7 +20,7 @@ URI_PREFIX = "urn:ietf:params:oauth:request_uri:"
 LIFETIME = 90
 MAX_BYTES = 8192
 MAX_PER_NETWORK = 2000
-MAX_PUSHES = 10_000
+MAX_STORED = 10_000
 _NOT_STORED = ("client_secret", "client_assertion", "client_assertion_type")
 
 
@@ -122,7 +122,7 @@ def store(
     db: Session, request: ClientRequest, handle: str, params: Params, lifetime: int, user_code_mac: str | None = None
 ) -> bool:
     """Store it under its request_uri or device code. False if the user code is taken."""
-    make_room(db, PushedRequest, request.source.network, MAX_PER_NETWORK, MAX_PUSHES)
+    make_room(db, PushedRequest, request.source.network, MAX_PER_NETWORK, MAX_STORED)
     return insert_new(
         db,
         PushedRequest,

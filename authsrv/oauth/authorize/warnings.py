@@ -46,7 +46,7 @@ def about(
         found.append(f"Your approval goes to {redirect.place}, which is not {host}.")
     age = clock.now() - client.created_at
     if not trusted and age < NEW_FOR:
-        when = "just now" if age < 60 else f"{text.span(age)} ago"
+        when = "just now" if age < 60 else f"{text.describe_duration(age)} ago"
         found.append(f"This server first saw the app {when}.")
     return found
 
@@ -59,7 +59,7 @@ def _imitated(
     place = host or (redirect.place if redirect and redirect.kind == "web" else None)
 
     def is_elsewhere(trusted_host: str) -> bool:
-        return place is None or lookalikes.site(place) != lookalikes.site(trusted_host)
+        return place is None or lookalikes.registrable_domain(place) != lookalikes.registrable_domain(trusted_host)
 
     for trusted_host in filter(is_elsewhere, book.trusted_hosts[:MAX_COMPARED]):
         by_host = place and lookalikes.host_imitates(place, trusted_host)

@@ -82,7 +82,7 @@ class IdJag(SharedGrantType):
         attempts.about(client_id=client_id)
         self.provider = provider
         self.claims = claims
-        self.person = oidc.describe(provider, claims)
+        self.person = oidc.profile_from_claims(provider, claims)
 
     def authenticate(self, db: Session) -> KnownClient:
         # Entitlement would refuse this too. Asking first keeps a client that no admin named from being fetched.
@@ -101,7 +101,7 @@ class IdJag(SharedGrantType):
         grant_kinds.require_vouching_for_resource(provider, resource.key)
         identity = self._identity(db)
         attempts.about(user=identity.user.name)
-        methods = identities.sign_in_methods_of(identity.provider, self.person)
+        methods = identities.amr_of(identity.provider, self.person)
         return self.shared_grant(
             db,
             (client.id, resource.key, identity.id, methods),

@@ -11,7 +11,7 @@ NAMES = (grant_types.JWT_BEARER, grant_types.JWT_DPOP)
 
 def parse_assertion(params: Params) -> jwt.Unverified:
     try:
-        return jwt.parse(params.require("assertion").strip(), oidc.MAX_TOKEN)
+        return jwt.parse(params.require("assertion").strip(), oidc.MAX_TOKEN_BYTES)
     except InputError as error:
         raise bad_assertion(error) from None
 

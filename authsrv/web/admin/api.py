@@ -145,12 +145,12 @@ async def show_attempt(request: Request, id: str) -> attempts.AttemptDetail:
 
 @router.get("/clients/show", operation_id="client", response_model=clients.ClientDetail)
 async def show_client(request: Request, client_id: str) -> Any:
-    return await _read(request, lambda db: clients.ClientDetail.model_validate(lookup.named(db, client_id)))
+    return await _read(request, lambda db: clients.ClientDetail.model_validate(lookup.require_typed(db, client_id)))
 
 
 @router.get("/resources/snippets", operation_id="snippets", response_model=list[snippets.Snippet])
 async def show_snippets(request: Request, url: str) -> Any:
-    resource = await _read(request, lambda db: resources.named(db, url))
+    resource = await _read(request, lambda db: resources.require_typed(db, url))
     return snippets.to_guard(requests.instance(request).settings.issuer, resource) + snippets.to_connect(resource)
 
 

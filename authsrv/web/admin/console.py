@@ -29,7 +29,7 @@ from authsrv.protocol import patterns, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
-from authsrv.web.pages.providers import set_out
+from authsrv.web.pages.providers import redirect_to_provider
 from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 
@@ -143,7 +143,7 @@ async def attempt(visitor: Staff) -> Response:
 @router.get("/resources/show")
 async def resource(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        found = resources.named(db, _asked(visitor, "url"))
+        found = resources.require_typed(db, _asked(visitor, "url"))
         return {"resource": found, "snippets": snippets.to_guard(visitor.instance.settings.issuer, found)}
 
     return await _show(visitor, "resource", "resources", gather)
@@ -155,7 +155,7 @@ async def check_resource(visitor: Staff) -> Response:
 
     form = await visitor.form()
     instance = visitor.instance
-    url = (await instance.database.read(resources.named, form.require("url"))).url
+    url = (await instance.database.read(resources.require_typed, form.require("url"))).url
     private = bool(form.get("allow_private"))
     found = await report.run(remote.Remote(instance.fetcher, private), url)
     return page(visitor, "check", "resources", report=found, private_was_barred=found.fails_a_must and not private)
@@ -169,7 +169,7 @@ async def connect(visitor: Staff) -> Response:
         return {
             "resources": every,
             "url": url,
-            "snippets": snippets.to_connect(resources.named(db, url)) if url else [],
+            "snippets": snippets.to_connect(resources.require_typed(db, url)) if url else [],
         }
 
     return await _show(visitor, "connect", "connect", gather)
@@ -178,7 +178,7 @@ async def connect(visitor: Staff) -> Response:
 @router.get("/clients/show")
 async def client(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        found = ClientDetail.model_validate(lookup.named(db, _asked(visitor, "client_id")))
+        found = ClientDetail.model_validate(lookup.require_typed(db, _asked(visitor, "client_id")))
         shown = found.model_dump(
             include={"client_id", "name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "keys"}
         )
@@ -209,7 +209,7 @@ async def test_provider(visitor: Staff) -> Response:
     form = await visitor.form()
     session_id = visitor.session.id if visitor.session else ""
     attempts.about(stage="identity provider", user=visitor.signed_in.name)
-    return await set_out(visitor, form.require("name"), {"to": "test", "then": "", "session": session_id})
+    return await redirect_to_provider(visitor, form.require("name"), {"to": "test", "then": "", "session": session_id})
 
 
 @router.get("/configuration")
@@ -228,7 +228,7 @@ async def audit_csv(visitor: Staff) -> Response:
             out = io.StringIO()
             for entry in found.items:
                 cells = entry.model_dump(mode="json") | {"details": json.dumps(entry.details, ensure_ascii=False)}
-                csv.writer(out, quoting=csv.QUOTE_ALL).writerow(map(text.inert_cell, cells.values()))
+                csv.writer(out, quoting=csv.QUOTE_ALL).writerow(map(text.escape_csv_cell, cells.values()))
             yield out.getvalue()
             if found.next_cursor is None:
                 return

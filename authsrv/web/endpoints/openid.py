@@ -40,7 +40,7 @@ async def log_out(request: Request) -> Response:
     instance = requests.instance(request)
     token = (await requests.form(request)).require("logout_token")
     instance.limits.tokens.take(requests.source(request).network)
-    provider = await instance.database.read(providers.named, request.path_params["name"])
+    provider = await instance.database.read(providers.require, request.path_params["name"])
     try:
         await instance.database.write(identities.log_out, provider, await oidc.verify_logout(instance, provider, token))
     except InputError as error:

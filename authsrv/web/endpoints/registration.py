@@ -66,8 +66,7 @@ async def delete(request: Request) -> Response:
         client = registration.authenticate(db, request.path_params["client_id"], token)
         if client.expires_at is None:
             with changing(db, f"client:{client.id}") as change:
-                change.delete(client, "the app was removed")
-                change.audit("client.remove", client.id, name=client.name)
+                change.delete(client, "the app was removed", "client.remove", client.id, name=client.name)
         else:
             db.delete(client)  # It never had a grant. Strangers must not be able to fill the audit log.
 

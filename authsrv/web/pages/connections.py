@@ -97,12 +97,12 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
 
     def consume_state(db: Session) -> tuple[dict[str, str], Service]:
         service_id = db.scalar(select(Service.id).where(Service.name == name)) or ""
-        stored = redirect_state.end(db, state, visitor.browser, service_id)
+        stored = redirect_state.consume(db, state, visitor.browser, service_id)
         link = links.require(db, stored["link"], visitor.signed_in)
         return stored, link.service
 
     stored, service = await instance.database.write(consume_state)
-    credential = await oauth.redeem(instance, service, redirect_state.Ticket.of(instance.keys, state), params)
+    credential = await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), params)
     return await _complete(visitor, stored["link"], credential, stored["scope"].split())
 
 

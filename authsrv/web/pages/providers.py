@@ -25,7 +25,7 @@ from authsrv.web.pages.visitor import AnyVisitor, Visitor
 router = APIRouter()
 
 
-async def set_out(visitor: Visitor, name: str, intent: dict[str, str], login_hint: str = "") -> Response:
+async def redirect_to_provider(visitor: Visitor, name: str, intent: dict[str, str], login_hint: str = "") -> Response:
     """Redirect to the named provider, and store `intent` with the OAuth `state` for the callback to read.
 
     `intent` has these keys:
@@ -36,10 +36,10 @@ async def set_out(visitor: Visitor, name: str, intent: dict[str, str], login_hin
     """
     instance = visitor.instance
     network = visitor.device.source.network
-    provider = await instance.database.read(providers.named, name)
+    provider = await instance.database.read(providers.require, name)
     intent = intent | {"left_at": str(clock.now())}
     ticket = await instance.database.write(
-        redirect_state.begin, instance.keys, visitor.browser, network, provider.id, intent
+        redirect_state.create, instance.keys, visitor.browser, network, provider.id, intent
     )
     url = await providers.authorization_url(
         instance, provider, ticket, reauthenticate="again" in intent, login_hint=login_hint[:254]
@@ -55,7 +55,7 @@ async def sign_in(visitor: AnyVisitor) -> Response:
         intent["again"] = "yes"
     in_attempt = resume_attempt(intent["then"], "identity provider")
     name = form.require("provider")
-    response = await set_out(visitor, name, intent, form.get("hint") or "")
+    response = await redirect_to_provider(visitor, name, intent, form.get("hint") or "")
     if in_attempt:
         attempts.passed("identity provider", f"sent to {name}")
     return response
@@ -67,7 +67,9 @@ async def link(visitor: AnyVisitor) -> Response:
     then = visitor.unseal(form.get("then"), otherwise="/account?done=linked")
     session = await require_fresh_sign_in(visitor, then)
     attempts.about(stage="identity provider", user=session.user.name)
-    return await set_out(visitor, form.require("provider"), {"to": "link", "then": then, "session": session.id})
+    return await redirect_to_provider(
+        visitor, form.require("provider"), {"to": "link", "then": then, "session": session.id}
+    )
 
 
 @router.get("/providers/{name}/callback")
@@ -75,24 +77,26 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     instance = visitor.instance
     params = requests.query(visitor.request)
     attempts.about(stage="identity provider")
-    provider = await instance.database.read(providers.named, name)
+    provider = await instance.database.read(providers.require, name)
     state = params.get("state") or ""
-    intent = await instance.database.write(redirect_state.end, state, visitor.browser, provider.id)
+    intent = await instance.database.write(redirect_state.consume, state, visitor.browser, provider.id)
     in_attempt = resume_attempt(intent["then"], "identity provider")
     # A link or a test must finish in the session that started it.
     session = visitor.any_session
     if intent["to"] != "sign in" and (session is None or session.id != intent["session"]):
         raise signed_out()
 
-    person = await providers.identify(instance, provider, redirect_state.Ticket.of(instance.keys, state), params)
+    person = await providers.identify(
+        instance, provider, redirect_state.RequestSecrets.of(instance.keys, state), params
+    )
     if intent["to"] == "test":
         return await _show_test(visitor, provider, person)
     if "again" in intent and person.signed_in_at < float(intent["left_at"]) - 2 * jwt.LEEWAY:
-        raise profile.remote_server(provider).wrong("it was asked for a fresh sign-in, and reported an old one")
+        raise profile.remote_server(provider).bad_response("it was asked for a fresh sign-in, and reported an old one")
 
     def start_session(db: Session) -> str:
-        current = providers.named(db, provider.name)  # Its rules may have changed while we were talking to it.
-        how = identities.how(current, person)
+        current = providers.require(db, provider.name)  # Its rules may have changed while we were talking to it.
+        how = identities.sign_in_of(current, person)
         if intent["to"] == "link" and session:
             user = identities.link(db, current, person, sign_in_methods.recheck(db, session)).user
             # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
@@ -129,7 +133,7 @@ async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> R
         may_change=visitor.signed_in.role == "admin",
         provider=provider,
         person=person,
-        standing=profile.judge(provider, person.domains, person.groups),
+        standing=profile.evaluate_access(provider, person.domains, person.groups),
         known_as=await visitor.instance.database.read(linked_user_name),
         claims=json.dumps(person.claims, indent=2, sort_keys=True),
     )

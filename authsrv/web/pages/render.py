@@ -70,9 +70,9 @@ def _when(timestamp: float | None) -> Markup:
     if abs(seconds_ago) < 45:
         relative = "just now"
     elif seconds_ago > 0:
-        relative = f"{text.span(seconds_ago)} ago"
+        relative = f"{text.describe_duration(seconds_ago)} ago"
     else:
-        relative = f"in {text.span(-seconds_ago)}"
+        relative = f"in {text.describe_duration(-seconds_ago)}"
     exact = datetime.fromtimestamp(int(timestamp), UTC)
     template = Markup('<time datetime="{}" title="{}">{}</time>')
     return template.format(exact.isoformat(), f"{exact:%Y-%m-%d %H:%M:%S} UTC", relative)
@@ -99,7 +99,9 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(when=_when, with_code=_with_code, count_of=text.count, span=text.span, query=urlencode)
+    environment.filters.update(
+        when=_when, with_code=_with_code, count_of=text.count, span=text.describe_duration, query=urlencode
+    )
     environment.globals["assets_version"] = secret.digest(repr(_assets(overrides, logo, accent)))[:8]
     return environment
 
