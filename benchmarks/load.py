@@ -34,31 +34,34 @@ def cpu_seconds(pids):
 
 
 def _post(credentials, **form):
-    body, basic = urlencode(form | {"resource": RESOURCE}), base64.b64encode(":".join(credentials).encode()).decode()
+    body = urlencode(form | {"resource": RESOURCE})
+    basic = base64.b64encode(":".join(credentials).encode()).decode()
     head = f"POST /token HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Basic {basic}\r\nContent-Length: {len(body)}"
     return f"{head}\r\nContent-Type: application/x-www-form-urlencoded\r\n\r\n{body}".encode()
 
 
 def _check_token(reply, seen):
     claims = claims_of(reply["access_token"])
-    assert (claims["aud"], claims["scope"], claims["jti"] in seen) == (RESOURCE, "notes:read", False), claims
+    assert claims["aud"] == RESOURCE, claims
+    assert claims["scope"] == "notes:read", claims
+    assert claims["jti"] not in seen, claims
     seen.add(claims["jti"])
 
 
-# A scenario yields each request, and is sent each reply.
+# A scenario yields each request, and is sent each reply. No two requests are alike, so no cache of replies can help.
 
 
 def discovery():
     while True:
-        reply = yield b"GET /.well-known/openid-configuration HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
+        path = f"/.well-known/openid-configuration?{os.urandom(8).hex()}"
+        reply = yield f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode()
         assert reply["token_endpoint"].endswith("/token")
 
 
-def client_credentials(credentials, *, distinct=False):
+def client_credentials(credentials):
     seen = set()
     while True:
-        # Both servers drop an unknown scope, which here keeps authsrv from reusing its last check.
-        scope = f"notes:read {os.urandom(8).hex()}" if distinct else "notes:read"
+        scope = f"notes:read {os.urandom(8).hex()}"  # Every server here drops an unknown scope.
         _check_token((yield _post(credentials, grant_type="client_credentials", scope=scope)), seen)
 
 
@@ -74,7 +77,8 @@ def refreshes(credentials, tokens):
 
 
 async def run(ports, pids, scenarios, seconds):
-    times, deadline = [], time.monotonic() + seconds
+    times = []
+    deadline = time.monotonic() + seconds
 
     async def connection(port, scenario):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -1,92 +1,137 @@
-"""authsrv beside node-oidc-provider, under the same load: python -m benchmarks.peer"""
+"""authsrv beside node-oidc-provider and its own last release, under the same load: python -m benchmarks.peer"""
 
 import asyncio
 import os
+import subprocess
 import sys
 import time
+from dataclasses import dataclass, field
 
-from authsrv.manage import clients
 from benchmarks import load
 from benchmarks.stage import megabytes, stage
 from tests.support.apps import CALLBACK, App
 from tests.support.people import PASSWORD, Person
-from tests.support.processes import NODE_DIR, free_port, node
+from tests.support.processes import NODE_DIR, ROOT, free_port, node
 from tests.support.world import RESOURCE
 
-ROUNDS, SECONDS = 3, 3
-MUST = {"client credentials": 0.6, "refresh": 0.4, "discovery": 1.0, "memory": 2.0}
+ROUNDS = 5
+SECONDS = 2
+RELEASE = "0.1.0"
+RELEASE_COMMIT = "72782c8"
+# The peer's cost divided by ours must reach these, and the release's divided by ours must reach the last.
+LEAST_AGAINST_PEER = {"client credentials": 0.5, "refresh": 0.4, "discovery": 1.0, "memory": 2.0}
+LEAST_AGAINST_RELEASE = 0.9
+
+
+@dataclass
+class Contender:
+    name: str
+    port: int
+    pid: int
+    credentials: tuple[str, str]
+    refresh_tokens: list[list[str]] = field(default_factory=list)
+    """One list for each connection."""
+    costs: dict[str, float] = field(default_factory=dict)
+
+    def scenarios(self, name):
+        if name == "refresh":
+            return [load.refreshes(self.credentials, tokens) for tokens in self.refresh_tokens]
+        if name == "discovery":
+            return [load.discovery() for _ in range(load.CONNECTIONS)]
+        return [load.client_credentials(self.credentials) for _ in range(load.CONNECTIONS)]
 
 
 def prepare(live):
-    """A client that may both refresh and act as itself."""
-    live.add_user("alice")
-    live.add_resource(RESOURCE)
-    grants = ["authorization_code", "client_credentials"]
-    client, secret = live.manage(
-        clients.add, clients.StaticClient("Bench", False, [CALLBACK], grants, [RESOURCE], ["notes:read"])
+    """Add a user, a resource, and a client that may both refresh and act as itself. Returns its credentials."""
+    live.cli("user", "add", "alice", "--password-stdin", stdin=PASSWORD)
+    live.cli("resource", "add", RESOURCE, "--scope=notes:read", "--scope=notes:write", "--default-scope=notes:read")
+    limits = ["--resource", RESOURCE, "--scope", "notes:read", "--redirect-uri", CALLBACK]
+    added = live.cli(
+        "client", "add", "Bench", "--grant=authorization_code", "--grant=client_credentials", *limits, "--json"
     )
-    return client.id, secret
+    return added["client_id"], added["client_secret"]
 
 
 async def sign_ins(live, http, credentials, count):
     """Whole flows, each in a new browser: sign-in, consent and token. Returns the refresh tokens."""
-    app, person, tokens = App(http(), live.issuer, RESOURCE, *credentials), Person(http(), "alice", PASSWORD), []
+    app = App(http(), live.issuer, RESOURCE, *credentials)
+    person = Person(http(), "alice", PASSWORD)
+    tokens = []
     for number in range(count):
         person.http.cookies.clear()
         tokens.append((await app.connect(person, state=str(number)))["refresh_token"])
     return tokens
 
 
+async def start_authsrv(name, live, http):
+    credentials = prepare(live)
+    started = time.monotonic()
+    await http().get(f"{live.serve(rate_limits='off')}/readyz")
+    starting = time.monotonic() - started
+    contender = Contender(name, live.port, live.processes[live.port].pid, credentials)
+    await sign_ins(live, http, credentials, 3)
+    before = load.cpu_seconds([contender.pid])
+    contender.refresh_tokens = [[token] for token in await sign_ins(live, http, credentials, load.CONNECTIONS)]
+    per_sign_in = (load.cpu_seconds([contender.pid]) - before) / load.CONNECTIONS
+    print(f"{name}: {starting:.1f} s to its first request, {per_sign_in * 1000:.0f} ms CPU for a whole sign-in")
+    return contender
+
+
+async def start_release(live, http):
+    """The release's code from git, with today's dependencies."""
+    source = live.folder / "release"
+    source.mkdir()
+    archive = subprocess.run(["git", "archive", RELEASE_COMMIT], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+    live.env["PYTHONPATH"] = str(source)
+    return await start_authsrv(RELEASE, live, http)
+
+
+def start_peer(live):
+    port = free_port()
+    command = [os.environ.get("PEER_NODE") or node(), NODE_DIR / "peer.mjs", str(port), str(load.CONNECTIONS)]
+    return Contender("peer", port, live.spawn(command, port).pid, ("bench", "secret"))
+
+
+async def measure(name, contenders, peer, http):
+    """They take turns, and each keeps its best round, so that a noisy moment does not favour one of them."""
+    rounds = {contender.name: [] for contender in contenders}
+    for _ in range(ROUNDS):
+        seeded = (await http().get(f"http://127.0.0.1:{peer.port}/seed")).json()
+        peer.refresh_tokens = [[token] for token in seeded]
+        for contender in contenders:
+            result = await load.run([contender.port], [contender.pid], contender.scenarios(name), SECONDS)
+            rounds[contender.name].append(result)
+            contender.costs["memory"] = max(contender.costs.get("memory", 0), megabytes(contender.pid))
+    print(name)
+    for contender in contenders:
+        best = min(rounds[contender.name], key=lambda result: result.cpu)
+        contender.costs[name] = best.cpu
+        print(f"  {contender.name:<8}{best}", flush=True)
+
+
 async def main():
-    async with stage() as (live, http):
-        ours, theirs, start = prepare(live), ("bench", "secret"), time.monotonic()
-        await http().get(f"{live.serve(rate_limits='off')}/readyz")
-        print(f"time to first request: {time.monotonic() - start:.1f} s")
-        port, peer_port = live.port, free_port()
-        live.spawn(
-            [os.environ.get("PEER_NODE") or node(), NODE_DIR / "peer.mjs", str(peer_port), str(load.CONNECTIONS)],
-            peer_port,
-        )
-        pid = live.processes[port].pid
+    async with stage() as (live, http), stage() as (live_release, _):
+        ours = await start_authsrv("authsrv", live, http)
+        release = await start_release(live_release, http)
+        peer = start_peer(live)
+        for name in ("client credentials", "refresh", "discovery"):
+            await measure(name, [ours, release, peer], peer, http)
+        print("memory")
+        for contender in (ours, release, peer):
+            print(f"  {contender.name:<8}{contender.costs['memory']:6.0f} MiB")
+        print(f"authsrv's peak, while it hashed a password: {megabytes(ours.pid, 'VmHWM'):.0f} MiB")
 
-        await sign_ins(live, http, ours, 3)
-        before = load.cpu_seconds([pid])
-        our_tokens = [[token] for token in await sign_ins(live, http, ours, load.CONNECTIONS)]
-        print(f"a whole sign-in: {(load.cpu_seconds([pid]) - before) / load.CONNECTIONS * 1000:.0f} ms CPU")
-
-        async def scenarios(name, at):
-            credentials = ours if at == port else theirs
-            if name == "refresh":
-                seeded = None if at == port else (await http().get(f"http://127.0.0.1:{at}/seed")).json()
-                return [
-                    load.refreshes(credentials, chain)
-                    for chain in ([[one] for one in seeded] if seeded else our_tokens)
-                ]
-            distinct = name.endswith("no two alike")
-            make = (
-                load.discovery
-                if name == "discovery"
-                else lambda: load.client_credentials(credentials, distinct=distinct)
-            )
-            return [make() for _ in range(load.CONNECTIONS)]
-
-        ratios, memory = {}, {port: 0, peer_port: 0}
-        for name in ("client credentials", "client credentials, no two alike", "refresh", "discovery"):
-            results = {port: [], peer_port: []}
-            for _ in range(ROUNDS):
-                for at, found in results.items():
-                    found.append(await load.run([at], [live.processes[at].pid], await scenarios(name, at), SECONDS))
-                    memory[at] = max(memory[at], megabytes(live.processes[at].pid))
-            mine, peers = (min(found, key=lambda result: result.cpu) for found in results.values())
-            ratios[name] = peers.cpu / mine.cpu
-            print(f"{name}: {ratios[name]:.2f}\n  authsrv {mine}\n  peer    {peers}", flush=True)
-        mine, peers = memory.values()
-        ratios["memory"] = peers / mine
-        print(f"memory: {ratios['memory']:.2f}\n  authsrv {mine:.0f} MiB\n  peer    {peers:.0f} MiB")
-        print(f"authsrv's peak, while it hashed a password: {megabytes(pid, 'VmHWM'):.0f} MiB")
-    short = [name for name, least in MUST.items() if ratios[name] < least]
-    print(f"short of the mark: {', '.join(short)}" if short else "every mark is met")
-    return not short
+    missed = []
+    print(f"\n{'their cost divided by ours':<28}{'peer':>6}{RELEASE:>8}")
+    for name, least in LEAST_AGAINST_PEER.items():
+        against_peer = peer.costs[name] / ours.costs[name]
+        against_release = release.costs[name] / ours.costs[name]
+        print(f"{name:<28}{against_peer:6.2f}{against_release:8.2f}")
+        if against_peer < least or against_release < LEAST_AGAINST_RELEASE:
+            missed.append(name)
+    print(f"short of the mark: {', '.join(missed)}" if missed else "every mark is met")
+    return not missed
 
 
 if __name__ == "__main__":

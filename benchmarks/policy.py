@@ -9,6 +9,7 @@ from authsrv.clients import rulebook
 from authsrv.core.db.models import RuleRow
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
+from authsrv.protocol import policy
 from authsrv.protocol.policy import VERDICTS, Subject
 
 SHAPES = [
@@ -26,7 +27,7 @@ SUBJECTS = [
 
 
 def microseconds(rules: int) -> float:
-    """As a request pays it: the read of the policy's version, then the decision."""
+    """The read of the policy's version, and then a decision that is not in the cache."""
     with tempfile.TemporaryDirectory() as folder, open_instance(Settings(data_dir=Path(folder))) as instance:
         with instance.database.transaction() as db:
             limits = {"resources": [], "scopes": [], "groups": [], "note": "", "approved": False}
@@ -38,7 +39,7 @@ def microseconds(rules: int) -> float:
             for _ in range(7):
                 start = time.process_time()
                 for subject in SUBJECTS * 250:
-                    rulebook.load(db).decide(subject, None)
+                    policy.decide(rulebook.load(db).rules, "allow", subject, None, time.time())
                 rounds.append((time.process_time() - start) * 1000)
     return min(rounds)
 

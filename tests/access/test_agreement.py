@@ -19,7 +19,7 @@ from sqlalchemy import delete, select, update
 from authsrv.access import grant_kinds
 from authsrv.core.db.models import Grant
 from authsrv.jobs import schedule
-from authsrv.manage import resources, users
+from authsrv.manage import clients, resources, users
 from authsrv.oauth.grant_types import personal_token
 from authsrv.protocol import grant_types
 from tests.support import agents
@@ -27,9 +27,11 @@ from tests.support.apps import claims_of
 from tests.support.upstream import stranger
 from tests.support.world import DOCUMENT, RESOURCE, document
 
-STEPS = 45
+SHARES = 4
+"""Each seed makes one share of the changes, so any this many seeds in a row make them all."""
 BOTH = ["notes:read", "notes:write"]
 ROBOT = "https://robot.test/client.json"
+ELSEWHERE = "https://elsewhere.test/cb"
 GRANTS = Grant.__table__
 
 
@@ -51,16 +53,26 @@ class Holder:
         return claims_of(self.reply["access_token"])
 
 
+async def visit(person, url):
+    """The page, after signing in if that is asked for and allowed."""
+    page = await person.get(url)
+    if page.has_form("/sign-in"):
+        page = await person.sign_in(page)
+        page = await person.get(page.location) if page.location else page
+    return page
+
+
 def refreshing(name, kind, client, first_request, headers=dict):
     async def connect():
-        return await first_request(headers())
+        response = await first_request(headers())
+        return response if response and "refresh_token" in response.json() else None  # Else it has no next token.
 
     return Holder(name, kind, connect, lambda reply: client.refresh(reply, headers=headers()))
 
 
 def by_consent(name, client, person, resource=RESOURCE, headers=dict):
     async def first_request(sent_headers):
-        page = await person.open(client.authorization_url(resource=resource, scope=" ".join(BOTH), prompt="consent"))
+        page = await visit(person, client.authorization_url(resource=resource, scope=" ".join(BOTH), prompt="consent"))
         if page.has_form("/consent") and (answer := await person.decide(page)).location:
             return await client.redeem(answer.returned["code"], headers=sent_headers)
 
@@ -70,7 +82,7 @@ def by_consent(name, client, person, resource=RESOURCE, headers=dict):
 def by_device(name, client, person):
     async def first_request(_):
         started = (await agents.start_device(client, scope=" ".join(BOTH))).json()
-        if "user_code" in started and (await person.open("/device")).has_form("/device"):
+        if "user_code" in started and (await visit(person, "/device")).has_form("/device"):
             page = await agents.type_code(person, started["user_code"])
             if page.has_form("/consent"):
                 await person.decide(page)
@@ -97,7 +109,7 @@ def by_personal_token(world, person):
         return world.http.post("/token", data={"grant_type": grant_types.PERSONAL, "token": held["token"]})
 
     async def connect():
-        await person.open("/account")
+        await visit(person, "/account")
         form = await person.get(f"/account/tokens?resource={RESOURCE}")
         if form.has_form("/tokens"):
             made = await person.submit(form, "/tokens", label="cron", scope=BOTH)
@@ -107,6 +119,11 @@ def by_personal_token(world, person):
     return Holder("personal", grant_kinds.PERSONAL_TOKEN, connect, ask)
 
 
+def pin(world, metadata):
+    world.manage(clients.pin, clients.Pin(metadata["client_id"], json.dumps(metadata)))
+    return world.client(metadata["client_id"], redirect_uri=metadata["redirect_uris"][0])
+
+
 async def arrange(world, tmp_path):
     """Returns the holders, and the changes that an admin might make. Each change comes with the one that undoes it."""
     world.manage(resources.change, RESOURCE, personal_tokens=True, default_scopes=[])
@@ -114,14 +131,14 @@ async def arrange(world, tmp_path):
     world.add_user("bob", groups=["eng"])
     world.manage(users.join, "alice", ["eng", "ops"])
     alice = stranger(world, "alice")
-    bob = world.person("bob")
+    bob = stranger(world, "bob")
     registered = await world.register(grant_types=["authorization_code", grant_types.DEVICE])
-    published = world.publish(redirect_uris=["https://elsewhere.test/cb"])
+    published = pin(world, document(redirect_uris=[ELSEWHERE]))
     static = world.add_client(grants=["authorization_code", "device", "id-jag"])
     machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE, agents.FRONT], scopes=BOTH)
     robot_key = ECKey.generate_key("P-256", {"kid": "k"})
     robot_keys = {"keys": [robot_key.as_dict(private=False)]}
-    robot = world.publish(ROBOT, token_endpoint_auth_method="private_key_jwt", jwks=robot_keys)
+    robot = pin(world, document(ROBOT, token_endpoint_auth_method="private_key_jwt", jwks=robot_keys))
     world.add_rule(ROBOT, "trust", grants=["client_credentials"], resources=[RESOURCE], scopes=BOTH)
     world.add_rule(registered.id, "allow", grants=["device_code"])
     corp = agents.Enterprise(world, static)
@@ -153,7 +170,7 @@ async def arrange(world, tmp_path):
     ]
 
     def pinned(name, **changes):
-        (tmp_path / name).write_text(json.dumps(document(redirect_uris=["https://elsewhere.test/cb"], **changes)))
+        (tmp_path / name).write_text(json.dumps(document(redirect_uris=[ELSEWHERE], **changes)))
         return f"client pin {DOCUMENT} --file {tmp_path / name}"
 
     def setting(command, usual, *others):
@@ -324,7 +341,8 @@ async def check_change(world, cli, time, holders, command):
     return fared
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AGREEMENT_SEEDS", 3))))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AGREEMENT_SEEDS", SHARES))))
 async def test_a_token_is_revoked_exactly_when_the_next_would_be_refused_or_narrowed(world, cli, time, tmp_path, seed):
     chance = random.Random(seed)
     holders, changes = await arrange(world, tmp_path)
@@ -332,14 +350,16 @@ async def test_a_token_is_revoked_exactly_when_the_next_would_be_refused_or_narr
     assert [holder.name for holder in holders if holder.reply is None] == []
     assert {holder.kind for holder in holders} == set(grant_kinds.BY_NAME.values())
 
+    random.Random(seed // SHARES).shuffle(changes)
+    to_make = changes[seed % SHARES :: SHARES]
     to_undo = []
     fared = Counter()
-    for _ in range(STEPS):
+    while to_make:
         # Up to three changes are in force at a time, so that they meet each other and most holders have a token.
         if len(to_undo) > chance.randrange(3):
             commands = to_undo.pop(chance.randrange(len(to_undo)))
         else:
-            commands, undoing = chance.choice(changes)
+            commands, undoing = to_make.pop()
             to_undo.append(undoing)
         for command in commands.split("; "):
             fared.update(await check_change(world, cli, time, holders, command))

@@ -55,7 +55,7 @@ async def test_taking_the_code_flow_from_a_client_revokes_its_tokens(world, alic
     client = world.add_client()
     tokens = await client.connect(alice)
 
-    await change_client(world, client, redirect_uris=[CALLBACK], **MACHINE)
+    await change_client(world, client, redirect_uris=[CALLBACK], grants=["device_code"])  # It keeps its refresh tokens.
 
     assert await is_revoked(world, tokens)
     assert (await client.refresh(tokens)).status_code == 400

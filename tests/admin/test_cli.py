@@ -3,7 +3,9 @@ import shlex
 
 import pytest
 
-from authsrv.core.db.models import BrowserSession
+from authsrv.core.db.models import BrowserSession, Client
+from authsrv.manage import kinds
+from authsrv.manage.catalog import ACTIONS
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.people import PASSWORD, Person
 from tests.support.world import DOCUMENT, RESOURCE, document
@@ -100,3 +102,30 @@ async def test_the_real_server_does_not_believe_loopback_about_addresses(live, h
     await person.open(f"{live.serve()}/")
 
     assert live.manage(lambda op: op.db.query(BrowserSession).one().address) == "127.0.0.1"
+
+
+def test_every_action_of_the_console_has_a_command(cli):
+    reached = {"configuration/apply"}
+    assert "--prune" in cli("apply", "--help")
+
+    for command in kinds.MODULES:
+        for action in kinds.load(command).actions:
+            assert "--dry-run" in cli(command, action.command, "--help")
+            reached.add(action.path)
+
+    assert set(ACTIONS) <= reached
+
+
+async def test_client_set_changes_only_what_it_is_given(world, cli, alice):
+    client = world.add_client(scopes=["notes:read"])
+
+    cli("client", "set", client.id, "--name", "Handbook")
+
+    [stored] = world.rows(Client)
+    assert stored.name == "Handbook"
+    assert stored.only_scopes == ["notes:read"]
+    assert (await client.connect(alice))["scope"] == "notes:read"
+
+
+def test_a_mistyped_command_is_given_the_nearest(cli):
+    assert "'resource'" in cli.fails("resorce", "list")

@@ -25,7 +25,7 @@ def ask(client, **changes):
     return client.post("/token", **{"grant_type": "client_credentials", "resource": RESOURCE} | changes)
 
 
-async def test_a_machine_gets_tokens_as_itself_under_one_standing_grant(world, machine, guarded, time):
+async def test_a_machine_gets_tokens_as_itself_under_one_shared_grant(world, machine, guarded, time):
     client, site = machine(*GIVEN), guarded()
     replies = [await ask(client), await ask(client), await ask(client, resource=None, scope="notes:read notes:write x")]
     replies.append(await ask(client, auth=(client.id, client.secret), client_secret=None))
@@ -79,12 +79,27 @@ async def test_a_machine_with_a_key_must_address_the_issuer(world, machine, tmp_
 )
 async def test_a_withdrawal_ends_its_tokens(world, machine, guarded, time, withdraw, status):
     client, site = machine(*GIVEN), guarded()
-    tokens = [(await ask(client)).json()["access_token"]]
+    token = (await ask(client)).json()["access_token"]
 
     withdraw(world, client)
-    tokens.append((await ask(client)).json().get("access_token"))  # Perhaps still under the last check.
-    time.advance(1)
 
-    assert (await site.call(tokens[0])).status_code == 401
-    assert status == 200 or (await site.call(tokens[1] or "")).status_code == 401
     assert (await ask(client)).status_code == status
+    assert (await site.call(token)).status_code == 401
+
+
+async def test_a_machines_token_writes_nothing_while_its_grant_covers_it(world, machine, time):
+    client = machine(*GIVEN)
+    await ask(client)
+    stored = world.dump()
+
+    time.advance(30)
+    with world.instance.database.transaction() as db:  # On SQLite, a request that wrote would wait for this.
+        db.connection()
+        assert (await ask(client)).status_code == 200
+    assert world.dump() == stored
+
+    time.advance(300)
+    token = (await ask(client)).json()["access_token"]
+    world.manage(clients.disable, client.id)
+    [entry] = (await world.http.get("/revocations")).json()["revoked"]
+    assert entry["expires_at"] > claims_of(token)["exp"]

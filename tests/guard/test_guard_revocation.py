@@ -153,7 +153,7 @@ async def test_no_entry_is_missed_when_transactions_overlap(world):
 
     def publish(name, pause):
         with world.instance.database.transaction() as db:
-            revocation.publish(db, [(name, 2**40)])
+            revocation.publish(db, name, 2**40)
             sleep(pause)
 
     async def later():

@@ -83,10 +83,11 @@ def test_every_link_and_command_in_the_manual_exists(page):
     for line in re.findall(
         r"^authsrv (.*)", "".join(re.findall(r"```sh\n(.*?)```", written, re.S)).replace("\\\n", ""), re.M
     ):
-        command, words = typer.main.get_command(command_line.app), shlex.split(line, comments=True)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        known = {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
+        command = typer.main.get_command(command_line.app)
+        words = shlex.split(line, comments=True)
+        while hasattr(command, "get_command"):
+            command = command.get_command(None, words.pop(0))
+        known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= known, line
 
 
