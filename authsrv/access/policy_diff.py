@@ -17,6 +17,7 @@ from authsrv.access.facts import ClientFacts, ResourceFacts
 from authsrv.clients import rulebook
 from authsrv.clients.rulebook import Rulebook
 from authsrv.core.db.models import Client, Resource, ReviewRequest
+from authsrv.core.db.statements import among
 from authsrv.protocol import patterns, policy
 from authsrv.protocol.policy import Rule, Verdict
 
@@ -65,7 +66,7 @@ def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
     resources = facts.read_all(db, Resource) | diff.after[Resource]
     groupings: dict[tuple[tuple[str, ...], ...], list[_ResourceGroup]] = {}
 
-    for client in _clients(db, diff, None if default_changed else changed_patterns):
+    for client in _clients(db, diff, changed_patterns, every_one=default_changed):
         client_before = diff.before[Client].get(client.id, client)
         its_patterns = policy.patterns_for(client.subject)
         if not default_changed and changed_patterns.isdisjoint(its_patterns) and client_before == client:
@@ -92,15 +93,18 @@ def _changed_patterns(before: Rulebook, after: Rulebook) -> set[str]:
     return {pattern for pattern in every if before.rules.get(pattern) != after.rules.get(pattern)}
 
 
-def _clients(db: Session, diff: Diff, matching: set[str] | None) -> list[ClientFacts]:
-    """The clients that these patterns may match, or all of them, as they are after the change."""
-    # Registrations that no user has ever used have no grants, and strangers decide how many there are.
-    in_use = or_(
-        Client.kind != "registered", Client.expires_at.is_(None), Client.id.in_(select(ReviewRequest.client_id))
+def _clients(db: Session, diff: Diff, changed_patterns: set[str], *, every_one: bool) -> list[ClientFacts]:
+    """The clients that these patterns may match, or else every one, as they are after the change."""
+    # Registrations that nobody has used or named have no grants, and strangers decide how many there are.
+    matters = or_(
+        Client.kind != "registered",
+        Client.expires_at.is_(None),
+        Client.id.in_(select(ReviewRequest.client_id)),
+        among(db, Client.id, changed_patterns),
     )
-    which = [in_use]
-    if matching is not None and len(matching) <= _MAX_SEARCHED_PATTERNS:
-        which.append(or_(false(), *map(_may_match, matching)))
+    which = [matters]
+    if not every_one and len(changed_patterns) <= _MAX_SEARCHED_PATTERNS:
+        which.append(or_(false(), *map(_may_match, changed_patterns)))
     return list((facts.read_all(db, Client, *which) | diff.after[Client]).values())
 
 

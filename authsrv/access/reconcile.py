@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, false, or_, select, true
+from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -22,6 +22,7 @@ from authsrv.access.revocation import Narrowing, Plan
 from authsrv.clients import rulebook
 from authsrv.core.db.models import Client, Grant, Provider, Resource, SignIn, User
 from authsrv.core.db.statements import among
+from authsrv.core.settings import MAX_TOKEN_TTL
 from authsrv.protocol.errors import Refusal
 
 # A token's expiry is rounded, and is at least a second away, so it may pass its deadline by this much.
@@ -76,9 +77,9 @@ def _affected_grants(db: Session, diff: Diff, policy: policy_diff.PolicyDiff) ->
         conditions.append(exchanged_by(db, resource_ids))
 
     found: dict[str, GrantRow] = {}
-    if conditions:
-        rows = db.connection().execute(select(*GRANT_COLUMNS).where(revocation.live(), or_(false(), *conditions)))
-        found = {row[0]: GrantRow._make(row) for row in rows.all()}
+    for condition in conditions:  # One at a time, so that each can use its own index.
+        rows = db.connection().execute(select(*GRANT_COLUMNS).where(revocation.live(), condition))
+        found |= {row[0]: GrantRow._make(row) for row in rows.all()}
     return list((found | diff.updated_grants).values())
 
 
@@ -101,7 +102,7 @@ def _judge_all(db: Session, diff: Diff, grants: list[GrantRow], planned: Plan, n
             planned.end(grant.id, grant.user_id, outcome.end_because)
         elif outcome.narrowing:
             planned.narrowed[grant.id] = outcome.narrowing
-        elif outcome.renew or judge.tokens_outlast_deadline(grant):
+        elif outcome.renew or judge.tokens_may_outlast_deadline(grant):
             planned.renewed.add(grant.id)
 
 
@@ -188,6 +189,11 @@ class _Judge:
             acting_resource=known[Resource].get(acting_resource_id),
         )
 
-    def tokens_outlast_deadline(self, grant: GrantRow) -> bool:
+    def tokens_may_outlast_deadline(self, grant: GrantRow) -> bool:
         deadline = entitlement.deadline(grant.ends_at, self.after[User].get(grant.user_id))
-        return deadline is not None and grant.tokens_expire_at > deadline + _ROUNDING
+        if deadline is None:
+            return False
+        earlier = entitlement.deadline(grant.ends_at, self.before[User].get(grant.user_id))
+        if deadline < min(earlier or math.inf, self.now + MAX_TOKEN_TTL):
+            return True  # A refresh that is under way may still be issuing a token under the earlier deadline.
+        return grant.tokens_expire_at > deadline + _ROUNDING

@@ -84,18 +84,24 @@ class _Field:
             sentences.append(f"One of {', '.join(filter(None, self.choices))}.")
         return self.flag.help or " ".join(filter(None, sentences))
 
-    def parse(self, typed: Any) -> Any:
+    def parse(self, typed: Any, action: Action) -> Any:
         if self.is_secret:
             return _read_secret()
         if self.flag.from_file:
             return _read_file(typed)
         if self.is_repeated:
             items = [item for item in typed if item]
+            # An empty list often means "no limit", so an unset shell variable must not make one by accident.
+            if len(items) < len(typed) and not action.current and self.flag.name in ("--resource", "--grant"):
+                raise InputError(f"{self.flag.name} is empty; give it a value, or leave it out")
             return self.flag.parse(items) if self.flag.parse else items
+        return self._choice(typed) if self.choices else typed
+
+    def _choice(self, typed: str) -> str:
         for choice in self.choices:
             if choice.lower() == typed.strip().lower().replace("_", "-"):
                 return choice
-        return typed
+        raise InputError(f"the {self.name} must be one of {', '.join(filter(None, self.choices))}, not {typed!r}")
 
 
 def _fields(input_type: Any) -> list[_Field]:
@@ -122,7 +128,7 @@ def _action_command(kind: Kind, action: Action) -> Callable[..., None]:
     options = [field for field in every_field.values() if field.name not in positional and not field.flag.omitted]
 
     def command(context: typer.Context, dry_run: bool, json: bool, **typed: Any) -> None:
-        given = {name: every_field[name].parse(value) for name, value in typed.items() if value is not None}
+        given = {name: every_field[name].parse(value, action) for name, value in typed.items() if value is not None}
         _run(context, kind, action, given, dry_run=dry_run, as_json=json)
 
     # Typer reads a command's parameters from its signature.

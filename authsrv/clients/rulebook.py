@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Annotated, Literal, Protocol
 
 from cachetools import LRUCache, cached
-from pydantic import ConfigDict, Field, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -139,6 +139,7 @@ def lock(db: Session) -> None:
 def mark_changed(db: Session, options: Options | None = None) -> None:
     """Start a new version, so that every process reads the rules again. Stores the options, if given."""
     if options:
-        state.put(db, _OPTIONS, json.dumps(asdict(options)))
+        checked = TypeAdapter(Options).validate_python(asdict(options))  # An unknown verdict would let everyone in.
+        state.put(db, _OPTIONS, json.dumps(asdict(checked)))
     db.flush()
     state.put(db, _VERSION, secret.new_id())

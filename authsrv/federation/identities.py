@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy import ColumnElement, Text, cast, delete, func, or_, select, update
 from sqlalchemy.orm import InstrumentedAttribute, Session, selectinload
 
 from authsrv import clock
@@ -137,15 +137,31 @@ def of_provider(db: Session, provider: Provider) -> Sequence[Identity]:
     return db.scalars(theirs.options(selectinload(Identity.user))).all()
 
 
-def apply_rules_to_all(change: Change, provider: Provider) -> None:
-    """After the provider's rules have changed. Narrower ones hold at once, and wider ones from the next sign-in."""
-    identities = of_provider(change.db, provider)
-    by_user: dict[str, list[Identity]] = {}
-    for identity in change.db.scalars(select(Identity).where(_linked_to(provider, Identity.user_id))):
-        by_user.setdefault(identity.user_id, []).append(identity)
-    for identity in identities:
+def apply_changed_rules(change: Change, before: Provider, provider: Provider) -> None:
+    """Bring the provider's users in line with its new rules, touching only those for whom something differs."""
+    db = change.db
+    db.flush()
+    if provider.max_age != before.max_age:
+        _move_confirmation_deadlines(change, provider)
+    claims = select(Identity.id, Identity.domains, Identity.upstream_groups)
+    for identity_id, domains, groups in db.execute(claims.where(Identity.provider_id == provider.id)).all():
+        if profile.evaluate_access(before, domains, groups) == profile.evaluate_access(provider, domains, groups):
+            continue
+        identity = db.get_one(Identity, identity_id)
+        _lock(db, identity.user)
+        db.refresh(identity)
         if identity.confirmed_at:
-            _apply_rules(change, identity, by_user[identity.user_id])
+            _apply_rules(change, identity)
+
+
+def _move_confirmation_deadlines(change: Change, provider: Provider) -> None:
+    """`sessions.confirmation_deadline` as one statement, for all of the provider's users."""
+    its_users = _linked_to(provider, User.id)
+    change.watch(User, its_users)
+    binds = or_(Identity.anchors, Identity.gave_admin, cast(Identity.gave_groups, Text) != "[]")
+    deadline = select(func.min(Identity.confirmed_at + Provider.max_age)).join_from(Identity, Provider)
+    deadline = deadline.where(Identity.user_id == User.id, binds)
+    change.db.execute(update(User).where(its_users).values(confirmed_until=deadline.scalar_subquery()))
 
 
 def _linked_to(provider: Provider, user_id: InstrumentedAttribute[str]) -> ColumnElement[bool]:
@@ -229,31 +245,26 @@ def _record(db: Session, identity: Identity, person: Profile, issued_at: float |
         if person.session_id:
             digest = _session_digest(provider, person.session_id)
             db.merge(ProviderSession(digest=digest, identity_id=identity.id, expires_at=clock.now() + provider.max_age))
-        _apply_rules(change, identity, _all_of_user(db, identity))
+        _apply_rules(change, identity)
 
 
 def _session_digest(provider: Provider, session_id: str) -> str:
     return secret.digest(f"{provider.id} {session_id}")
 
 
-def _all_of_user(db: Session, identity: Identity) -> Sequence[Identity]:
-    return db.scalars(select(Identity).where(Identity.user_id == identity.user_id)).all()
-
-
-def _apply_rules(change: Change, identity: Identity, all_of_user: Sequence[Identity]) -> None:
+def _apply_rules(change: Change, identity: Identity) -> None:
     """Give the user what the provider's latest claims earn under its present rules, and take back the rest."""
     earned = profile.evaluate_access(identity.provider, identity.domains, identity.upstream_groups)
     if identity.joined and not earned.may_join:
         _withdraw(change, identity, "the user may no longer join by their identity provider")
     else:
-        _set_groups_and_role(change, identity, all_of_user, earned.groups, earned.admin)
+        _set_groups_and_role(change, identity, earned.groups, earned.admin)
 
 
-def _set_groups_and_role(
-    change: Change, identity: Identity, all_of_user: Sequence[Identity], groups: Sequence[str], admin: bool
-) -> None:
+def _set_groups_and_role(change: Change, identity: Identity, groups: Sequence[str], admin: bool) -> None:
     """A provider takes back only what providers gave. A group or role that an admin gave here stays."""
     user = identity.user
+    all_of_user = change.db.scalars(select(Identity).where(Identity.user_id == user.id)).all()
     given_before = {name for linked in all_of_user for name in linked.gave_groups}
     given_here = set(user.groups) - given_before
     identity.gave_groups = [name for name in groups if name not in given_here]
@@ -285,4 +296,4 @@ def _withdraw(change: Change, identity: Identity, why: str) -> None:
     for model in (BrowserSession, PendingRequest):
         db.execute(delete(model).where(model.user_id == identity.user_id, model.provider_id == identity.provider_id))
     change.revoke(why, Grant.user_id == identity.user_id, Grant.provider_id == identity.provider_id)
-    _set_groups_and_role(change, identity, _all_of_user(db, identity), groups=[], admin=False)
+    _set_groups_and_role(change, identity, groups=[], admin=False)

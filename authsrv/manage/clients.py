@@ -63,12 +63,18 @@ class ByClient:
 
 
 @dataclass(frozen=True, config=STRICT)
+class Retirement(ByClient):
+    revoke: leaks.Revoke = False
+
+
+@dataclass(frozen=True, config=STRICT)
 class Pin(ByClient):
     document: Annotated[
         str,
         long_text("Document", "Its JSON. Leave it empty to freeze the copy last fetched."),
         Flag("--file", "The document; by default, the copy last fetched.", from_file=True),
     ] = ""
+    revoke: leaks.Revoke = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -222,13 +228,15 @@ def _rotate_secret(op: Operation, given: Rotation) -> Outcome:
     )
 
 
-@KIND.action_on(ByClient, "retire-secret", "Stop the old secret", "Stopping the old secret of {}")
-def retire_secret(op: Operation, client_id: str) -> None:
+@KIND.action("retire-secret", "Stop the old secret")
+def _retire_secret(op: Operation, given: Retirement) -> Outcome:
     """Stop a client's old secret now."""
-    client = lookup.require_typed(op.db, client_id)
+    client = lookup.require_typed(op.db, given.client_id)
     client.old_secret_digest = None
     client.old_secret_until = None
     op.audit("client.retire_secret", client.id)
+    leaks.after_replacing(op, "secret", Grant.client_id == client.id, revoke=given.revoke)
+    return Outcome(f"Stopping the old secret of {given.client_id}", advice="Only the newest secret works now.")
 
 
 @KIND.action_on(ByClient, "disable", "Disable the client", "Disabling {}")
@@ -261,6 +269,7 @@ def pin(op: Operation, given: Pin) -> Outcome:
     url = given.client_id.strip()
     lookup.check_document_id(op.db, op.instance.settings.issuer, url)
     client = op.db.get(Client, url)
+    replaces_keys = False
     if not given.document.strip():
         client = lookup.require_typed(op.db, url)
     elif client is None:
@@ -268,8 +277,12 @@ def pin(op: Operation, given: Pin) -> Outcome:
         _parse_document(given.document, url).apply(client)
         op.db.add(client)
     else:
+        keys_before = (client.jwks_uri, client.keys)
         with changes.watching(op.db, client, op.actor, may_hold=False):
             _parse_document(given.document, url).apply(client)
+        replaces_keys = any(keys_before) and keys_before != (client.jwks_uri, client.keys)
+    if replaces_keys or given.revoke:
+        leaks.after_replacing(op, "key", Grant.client_id == url, revoke=given.revoke)
     op.set_fields(client, {"pinned": True, "expires_at": None, "etag": None, "fresh_until": 0})
     op.audit("client.pin", url, redirect_uris=client.redirect_uris)
     op.db.flush()

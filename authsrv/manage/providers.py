@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.access import grant_kinds
 from authsrv.accounts import users
+from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, User
 from authsrv.federation import identities, profile, providers
 from authsrv.federation.presets import PRESETS
@@ -25,8 +26,6 @@ from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 
 MAX_PROVIDERS = 20
-# A change to these alone is not worth going through every user of the provider.
-_NO_BEARING_ON_USERS = {"label", "api_url", "client_id", "scopes", "allow_private", "vouch_clients", "vouch_resources"}
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -198,6 +197,7 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
             raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
         provider = Provider(id=secret.new_id())
     _check_issuer_change(db, provider, columns)
+    before = Provider(**{name: getattr(provider, name) for name in columns})  # A copy, which is never stored.
     changed = op.set_fields(provider, columns)
     if "issuer" in changed:
         provider.secret_encrypted = None  # Otherwise whoever can change the issuer could have the secret sent to them.
@@ -207,8 +207,8 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
     if changed or client_secret:
         op.audit("provider.add" if is_new else "provider.change", provider.name, **changed)
     db.add(provider)
-    if not is_new and changed.keys() - _NO_BEARING_ON_USERS:
-        identities.apply_rules_to_all(op.change, provider)
+    if changed and not is_new:
+        identities.apply_changed_rules(op.change, before, provider)
         _limit_earlier_sign_ins(op, provider)
     if not (provider.join_domains or provider.join_groups or provider.join_everyone):
         op.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
@@ -227,6 +227,7 @@ def _check_issuer_change(db: Session, provider: Provider, columns: dict[str, Any
 
 def _limit_earlier_sign_ins(op: Operation, provider: Provider) -> None:
     """Hold the sessions and grants that came from this provider to its present maximum age and second-factor trust."""
+    hold_off_new_grants(op.db)  # Consent takes this lock before it locks a pending request.
     op.db.execute(delete(PendingRequest).where(PendingRequest.provider_id == provider.id))
     its_sessions = update(BrowserSession).where(BrowserSession.provider_id == provider.id)
     its_grants = Grant.provider_id == provider.id

@@ -6,6 +6,7 @@ from typing import Any
 
 from authlib.oauth2.rfc6749 import ClientMixin, InvalidClientError
 from authlib.oauth2.rfc6749.authenticate_client import ClientAuthentication
+from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 from sqlalchemy import bindparam, or_, select
 from sqlalchemy.orm import Session
 
@@ -93,6 +94,8 @@ def authenticate(
 
 
 def _check_secret(request: ClientRequest, client: KnownClient) -> None:
+    # Authlib looks for the id beside the secret, but a client may send one by Basic and the other in the body.
+    request.payload = BasicOAuth2Payload({**request.payload.data, "client_id": client.id})
     try:
         ClientAuthentication(lambda _: client).authenticate(request, [request.credentials.method], "")
     except InvalidClientError:

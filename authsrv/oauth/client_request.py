@@ -17,7 +17,7 @@ from authsrv.protocol.params import Params
 
 Reply = dict[str, Any]
 
-_READ_BY_AUTHLIB = ("grant_type", "client_id", "client_secret", "token", "token_type_hint")
+_READ_BY_AUTHLIB = ("grant_type", "client_secret", "token", "token_type_hint")
 
 
 class ClientRequest(OAuth2Request[Any, None]):

@@ -161,7 +161,7 @@ async def arrange(world, tmp_path):
         by_asking("static machine", grant_kinds.MACHINE, lambda: as_itself(machine)),
         by_asking("document machine", grant_kinds.MACHINE, lambda: as_itself(robot, **robot.assertion(robot_key))),
         by_asking("id-jag", grant_kinds.ID_JAG, corp.ask),
-        by_asking("workload", grant_kinds.WORKLOAD, platform.ask),
+        by_asking("workload", grant_kinds.WORKLOAD, lambda: platform.ask(params={"resource": RESOURCE})),
         by_personal_token(world, bob),
         user_at_front,
         machine_at_front,

@@ -138,3 +138,26 @@ async def test_replacing_a_resources_secret_ends_what_it_exchanged_only_if_asked
 
     assert ("keep working" in said) == (not revoke)
     assert await is_revoked(world, exchanged) == revoke
+
+
+@pytest.mark.parametrize("revoke", [False, True])
+async def test_pinning_other_keys_ends_a_clients_grants_only_if_asked_to(world, alice, cli, tmp_path, revoke):
+    old_key = ECKey.generate_key("P-256", {"kid": "old"})
+    client = world.publish(jwks={"keys": [old_key.as_dict(private=False)]})
+    tokens = await client.connect(alice)
+    (tmp_path / "client.json").write_text(json.dumps(document()))
+
+    said = cli("client", "pin", DOCUMENT, "--file", tmp_path / "client.json", *(["--revoke"] if revoke else []))
+
+    assert ("keep working" in said) == (not revoke)
+    assert await is_revoked(world, tokens) == revoke
+
+
+async def test_retiring_an_old_secret_can_end_its_grants(world, cli):
+    machine = world.add_client(**MACHINE)
+    tokens = (await ask(machine)).json()
+    cli("client", "rotate-secret", machine.id, "--keep-old", "1d")
+
+    assert "keep working" in cli("client", "retire-secret", machine.id, "--dry-run")
+    assert "ends 1 grant" in cli("client", "retire-secret", machine.id, "--revoke")
+    assert await is_revoked(world, tokens)

@@ -129,3 +129,16 @@ async def test_client_set_changes_only_what_it_is_given(world, cli, alice):
 
 def test_a_mistyped_command_is_given_the_nearest(cli):
     assert "'resource'" in cli.fails("resorce", "list")
+
+
+@pytest.mark.parametrize("option", [("--default", "denied"), ("--registration", "of")])
+def test_a_mistyped_choice_is_refused(cli, option):
+    before = cli("export")
+
+    assert "must be one of" in cli.fails("policy", "change", *option)
+    assert cli("export") == before
+
+
+@pytest.mark.parametrize("command", [("policy", "add", "app.test", "--verdict", "trust"), ("client", "add", "Wiki")])
+def test_an_empty_resource_does_not_mean_every_resource(cli, command):
+    assert "--resource is empty" in cli.fails(*command, "--resource", "")

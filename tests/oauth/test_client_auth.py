@@ -180,3 +180,10 @@ async def test_a_secret_sent_as_an_id_stays_out_of_the_log(world, caplog):
 
     assert "unknown client" in caplog.text
     assert client.secret not in caplog.text
+
+
+async def test_the_id_may_come_by_basic_and_the_secret_in_the_body(world, alice):
+    client = world.add_client()
+    tokens = await client.connect(alice)
+
+    assert (await client.refresh(tokens, auth=(client.id, ""), client_id=None)).status_code == 200

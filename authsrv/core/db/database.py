@@ -70,6 +70,18 @@ class Database:
             db.commit()
             self._last_write_failed = False
 
+    def write_now(self, work: Callable[[Session], T]) -> T:
+        """Run `work` in a transaction on the calling thread, and again if PostgreSQL ends it to break a deadlock."""
+        tries_left = _TRIES_ON_DEADLOCK
+        while True:
+            tries_left -= 1
+            try:
+                with self.transaction() as db:
+                    return work(db)
+            except OperationalError as error:
+                if not tries_left or getattr(error.orig, "sqlstate", None) != _DEADLOCK_SQLSTATE:
+                    raise
+
     def snapshot(self) -> Session:
         """A reading transaction on the calling thread. It sees one moment, and holds up no writer."""
         return Session(self._reader)
@@ -104,15 +116,7 @@ class Database:
             # While the database is locked, each queued job would wait in full, long after its client has left.
             if self._last_write_failed and clock.ticks() - queued_at > engine.BUSY_SECONDS:
                 raise PoolTimeoutError("the database has been busy for too long")
-            tries_left = _TRIES_ON_DEADLOCK
-            while True:
-                tries_left -= 1
-                try:
-                    with self.transaction() as db:
-                        return work(db)
-                except OperationalError as error:
-                    if not tries_left or getattr(error.orig, "sqlstate", None) != _DEADLOCK_SQLSTATE:
-                        raise
+            return self.write_now(work)
 
         return _in_thread(self._write_threads, run)
 

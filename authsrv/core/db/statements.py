@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, delete, func, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, Text, delete, func, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -29,13 +29,11 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
 
 def among(db: Session, column: SQLColumnExpression[Any], values: Iterable[str]) -> ColumnElement[bool]:
     """`column IN values`, for any number of values. They go as one parameter, since parameters are limited."""
-    as_json = json.dumps(sorted(values))
+    ordered = sorted(values)  # An index is quicker to search in order.
     if _is_sqlite(db):
-        listed = select(func.json_each(as_json).table_valued("value").c.value)
-        return column.in_(listed)
-    # An array, rather than a JSON function, lets the planner see how many values there are.
-    as_array = "{" + as_json[1:-1] + "}"
-    return column == func.any(cast(cast(as_array, Text), postgresql.ARRAY(Text)))
+        return column.in_(select(func.json_each(json.dumps(ordered)).table_valued("value").c.value))
+    # Not `= ANY(array)`, which may go through the whole array for each row.
+    return column.in_(select(func.unnest(literal(ordered, postgresql.ARRAY(Text)))))
 
 
 def new_id(db: Session) -> ColumnElement[str]:

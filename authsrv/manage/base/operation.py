@@ -54,10 +54,9 @@ async def perform(instance: Instance, actor: str, work: Work, *, dry_run: bool) 
 
 def perform_now(instance: Instance, actor: str, work: Work, *, dry_run: bool = False) -> Outcome:
     """For the command line: the same, on the calling thread."""
-    with instance.database.transaction() as db:
-        if not dry_run:
-            return _commit(db, instance, actor, work)
-        op, outcome = _try_out(db, instance, actor, work)
+    if not dry_run:
+        return instance.database.write_now(lambda db: _commit(db, instance, actor, work))
+    op, outcome = instance.database.write_now(lambda db: _try_out(db, instance, actor, work))
     with instance.database.snapshot() as db:
         return _preview(db, op, outcome)
 
