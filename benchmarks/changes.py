@@ -120,7 +120,10 @@ async def run(name, **database):
             "trust every client by a rule", bench.post("/rules", pattern=EVERY_CLIENT, verdict="trust"), 0
         )
         await bench.measure(
-            "revoke every grant", bench.post("/rules", pattern=EVERY_CLIENT, verdict="deny"), GRANTS, may_hold_up=True
+            "revoke every grant by a deny",
+            bench.post("/rules", pattern=EVERY_CLIENT, verdict="deny"),
+            GRANTS,
+            may_hold_up=True,
         )
     return [f"{missed} on {name}" for missed in bench.missed]
 

@@ -68,6 +68,15 @@ def _policy_decision(facts: Facts, kind: GrantKind) -> Decision:
     return decision
 
 
+def check_verdict(decision: Decision) -> None:
+    """The steps of `judge` that refuse every grant of a client at a resource, unless the grant is delegated.
+
+    Reconciliation runs them once for all those grants.
+    """
+    check_policy(decision, None, None)
+    _check_reviewed(decision)
+
+
 def check_enabled(client: ClientFacts) -> None:
     """A step of `judge` that is also run early, so that a disabled client causes no fetch."""
     if client.disabled:

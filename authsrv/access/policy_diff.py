@@ -7,19 +7,22 @@ a client's rules treat alike are decided once.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sqlalchemy import ColumnElement, Text, cast, false, or_, select, true
 from sqlalchemy.orm import Session
 
-from authsrv.access import facts
+from authsrv.access import entitlement, facts
 from authsrv.access.diff import Diff
 from authsrv.access.facts import ClientFacts, ResourceFacts
 from authsrv.clients import rulebook
 from authsrv.clients.rulebook import Rulebook
-from authsrv.core.db.models import Client, Resource, ReviewRequest
+from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.core.db.statements import among
 from authsrv.protocol import patterns, policy
-from authsrv.protocol.policy import Rule, Verdict
+from authsrv.protocol.errors import Refusal
+from authsrv.protocol.policy import Decision, Rule, Verdict
+from authsrv.protocol.reasons import Reason
 
 # With more changed patterns than this, reading every client is quicker than searching for each pattern.
 _MAX_SEARCHED_PATTERNS = 50
@@ -35,20 +38,37 @@ class VerdictChange:
 
 
 @dataclass
+class Pairs:
+    """Each of some clients at each of some resources."""
+
+    client_ids: set[str] = field(default_factory=set)
+    resource_ids: set[str] = field(default_factory=set)
+
+    def grants(self, db: Session) -> ColumnElement[bool]:
+        # The || keeps the database on the index of clients. With both lists indexed, it might look up every pair.
+        return among(db, Grant.client_id, self.client_ids) & among(db, Grant.resource_id.concat(""), self.resource_ids)
+
+
+@dataclass
 class PolicyDiff:
     verdict_changes: list[VerdictChange] = field(default_factory=list)
-    # A grant can lose something only if both its client and its resource are among these.
-    narrowed_clients: set[str] = field(default_factory=set)
-    narrowed_resources: set[str] = field(default_factory=set)
+    narrowed: Pairs = field(default_factory=Pairs)
+    """Only the grants among these can lose something. It may include pairs that are not affected."""
+    refused: dict[tuple[Reason, object], Pairs] = field(default_factory=dict)
+    """Pairs whose new verdict admits nobody, by the reason and the resources. Every pair here is affected."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _ResourceGroup:
     """Resources that some rules treat alike. The first stands for all of them."""
 
     members: list[ResourceFacts]
     first_before: ResourceFacts | None
     first_after: ResourceFacts | None
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(resource.id for resource in self.members)
 
 
 def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
@@ -75,6 +95,7 @@ def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
         named = _named_resources(rules)
         if named not in groupings:
             groupings[named] = _group(resources, diff.before[Resource], named)
+        stricter = {}
         for group in groupings[named]:
             old = before.decide(client_before.subject, group.first_before, now)
             new = after.decide(client.subject, group.first_after, now)
@@ -83,9 +104,27 @@ def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
             if old.verdict != new.verdict:
                 result.verdict_changes.append(VerdictChange(client.id, group.members, old.verdict, new.verdict))
             if not (new.allows_all_of(old) and new.allows_all_of(old_with_expired)):
-                result.narrowed_clients.add(client.id)
-                result.narrowed_resources.update(resource.id for resource in group.members)
+                stricter[group] = new
+        _add_narrowings(result, client.id, stricter)
     return result
+
+
+def _add_narrowings(result: PolicyDiff, client_id: str, decisions: dict[_ResourceGroup, Decision]) -> None:
+    refused_at: dict[Reason, list[_ResourceGroup]] = {}
+    for group, decision in decisions.items():
+        try:
+            entitlement.check_verdict(decision)
+        except Refusal as refusal:
+            refused_at.setdefault(refusal.reason, []).append(group)
+        else:
+            result.narrowed.client_ids.add(client_id)
+            result.narrowed.resource_ids |= group.ids
+    for reason, groups in refused_at.items():
+        # Clients that are refused at the same resources share one entry, and so one statement.
+        key = (reason, tuple(groups))
+        if key not in result.refused:
+            result.refused[key] = Pairs(resource_ids={resource_id for group in groups for resource_id in group.ids})
+        result.refused[key].client_ids.add(client_id)
 
 
 def _changed_patterns(before: Rulebook, after: Rulebook) -> set[str]:

@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.access import entitlement, facts, policy_diff, revocation
+from authsrv.access import entitlement, facts, grant_kinds, policy_diff, revocation
 from authsrv.access.diff import CASE_COLUMNS, GRANT_COLUMNS, Diff, GrantRow, only_widens
 from authsrv.access.entitlement import Entitlement
 from authsrv.access.facts import Facts, GrantFacts, UserFacts
@@ -27,6 +27,7 @@ from authsrv.protocol.errors import Refusal
 
 # A token's expiry is rounded, and is at least a second away, so it may pass its deadline by this much.
 _ROUNDING = 2
+_IS_DELEGATED = Grant.kind.in_([kind.name for kind in grant_kinds.BY_NAME.values() if kind.delegated])
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def plan(db: Session, diff: Diff) -> Result:
     planned = Plan()
     for why, which in diff.revoked:
         planned.end_matching(db, why, *which)
+    for (reason, _), pairs in policy.refused.items():
+        planned.end_matching(db, reason, pairs.grants(db), ~_IS_DELEGATED)
     grants = [grant for grant in _affected_grants(db, diff, policy) if grant.id not in planned.ended]
     if grants:
         _judge_all(db, diff, grants, planned, now)
@@ -65,10 +68,10 @@ def _affected_grants(db: Session, diff: Diff, policy: policy_diff.PolicyDiff) ->
     conditions: list[ColumnElement[bool]] = []
     if diff.rules_before and diff.rules_after and not only_widens(diff.rules_before.options, diff.rules_after.options):
         conditions.append(true())
-    if policy.narrowed_clients:
-        by_client = among(db, Grant.client_id, policy.narrowed_clients)
-        # The || keeps SQLite on the index of clients. With both lists indexed, it would look up every pair.
-        conditions.append(by_client & among(db, Grant.resource_id.concat(""), policy.narrowed_resources))
+    if policy.narrowed.client_ids:
+        conditions.append(policy.narrowed.grants(db))
+    if policy.refused:  # A verdict may not bind a delegated grant. Those are few, and all have a parent.
+        conditions.append(Grant.parent_id.is_not(None))
     owners = {User: Grant.user_id, Client: Grant.client_id, Resource: Grant.resource_id, Provider: Grant.provider_id}
     for model, column in owners.items():
         if ids := diff.narrowed(model):

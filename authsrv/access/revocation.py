@@ -26,7 +26,8 @@ EPOCH = "revocation_epoch"
 """In the state table. A restore changes it, which makes guards read the whole list again."""
 POSITION = "revocation_position"
 """In the state table: the position of the list's newest entry."""
-MAX_AUDITED_SINGLY = 1000
+MANY_GRANTS = 1000
+"""Past this many, one audit entry with the counts stands for all of them."""
 # A guard's clock may be behind ours by its leeway, and it then allows that leeway again.
 _KEPT_PAST_EXPIRY = 2 * jwt.LEEWAY
 
@@ -57,7 +58,8 @@ class Plan:
             self.users_cut_off.add(user_id)
 
     def end_matching(self, db: Session, why: str, *which: ColumnElement[bool]) -> None:
-        for grant_id, user_id in db.connection().execute(select(Grant.id, Grant.user_id).where(live(), *which)):
+        matching = select(Grant.id, Grant.user_id).where(live(), *which)
+        for grant_id, user_id in db.connection().execute(matching).all():
             self.end(grant_id, user_id, why)
 
     def end_exchanged(self, db: Session, parent_ids: Collection[str], *, lock: bool = False) -> None:
@@ -68,11 +70,18 @@ class Plan:
         while parent_ids:
             if lock:
                 _lock(db, parent_ids)
-            children = select(Grant.id, Grant.user_id).where(live(), among(db, Grant.parent_id, parent_ids))
-            parent_ids = []
-            for grant_id, user_id in db.connection().execute(children):
+            children = _children(db, set(parent_ids))
+            for grant_id, user_id in children:
                 self.end(grant_id, user_id, "the token that it was exchanged for ended")
-                parent_ids.append(grant_id)
+            parent_ids = [grant_id for grant_id, _ in children]
+
+
+def _children(db: Session, parent_ids: set[str]) -> list[tuple[str, str | None]]:
+    """The id and user of each live grant that has one of these parents."""
+    # Exchanged grants are short-lived and few, so with many parents it is quicker to read them all.
+    which = among(db, Grant.parent_id, parent_ids) if len(parent_ids) <= MANY_GRANTS else Grant.parent_id.is_not(None)
+    rows = db.connection().execute(select(Grant.id, Grant.user_id, Grant.parent_id).where(live(), which))
+    return [(grant_id, user_id) for grant_id, user_id, parent_id in rows if parent_id in parent_ids]
 
 
 def live() -> ColumnElement[bool]:
@@ -109,9 +118,11 @@ def revoke_token(db: Session, actor: str, grant_id: str, claims: jwt.Claims) -> 
 def carry_out(db: Session, actor: str, plan: Plan) -> None:
     now = clock.now()
     connection = db.connection()
+    # Moving `expires_at` lets the sweeper delete the row sooner. It is indexed, which makes that too slow for many.
+    sweep_soon = {"expires_at": now} if len(plan.ended) <= MANY_GRANTS else {}
     for why, ids in _ids_by_value(plan.ended).items():
         ending = update(Grant).where(among(db, Grant.id, ids), Grant.revoked_at.is_(None))
-        connection.execute(ending.values(revoked_at=now, revoked_why=why, expires_at=now, shared_key=None))
+        connection.execute(ending.values(revoked_at=now, revoked_why=why, **sweep_soon))
     for narrowing, ids in _ids_by_value(plan.narrowed).items():
         changing = update(Grant).where(among(db, Grant.id, ids))
         connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
@@ -140,7 +151,7 @@ def _lock(db: Session, grant_ids: Collection[str]) -> None:
 
 def _audit(db: Session, actor: str, plan: Plan) -> None:
     ids = [*plan.ended, *plan.narrowed]
-    if len(ids) > MAX_AUDITED_SINGLY:
+    if len(ids) > MANY_GRANTS:
         events.audit(
             db,
             actor,

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -49,6 +50,9 @@ def _build(instance: Instance) -> App:
     _release_large_blocks_when_freed()
     logs.configure(instance.settings.log_format)
     app = App(instance)
+    # A preview may keep a thread busy for seconds. A token request needs the interpreter's lock back many times, and
+    # by default would wait 5 ms for it each time.
+    sys.setswitchinterval(0.001)
     gc.collect()
     gc.freeze()  # What is loaded by now stays for good, so collections need not walk it.
     return app

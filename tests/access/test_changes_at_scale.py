@@ -55,8 +55,17 @@ async def test_the_expiry_of_a_rule_that_changed_nothing_judges_no_grant(world, 
 def test_a_rule_for_one_client_judges_only_its_grants(cli, judged):
     client_id = f"{3:024x}"
 
-    assert cli("policy", "add", client_id, "--verdict", "deny", "--json")["grants_ended"] == GRANTS // CLIENTS
+    assert (
+        cli("policy", "add", client_id, "--verdict", "allow", "--group", "x", "--json")["grants_ended"]
+        == GRANTS // CLIENTS
+    )
     assert {facts.client.id for facts in judged} == {client_id}
+
+
+def test_a_deny_ends_its_grants_without_judging_each(world, judged):
+    assert world.add_rule("loopback", "deny").grants_ended == GRANTS
+    assert {grant.revoked_why for grant in world.rows(Grant)} == {"denied by rule"}
+    assert judged == []
 
 
 def test_revoking_many_grants_takes_few_judgements_few_statements_and_one_audit_entry(world, judged):
@@ -67,7 +76,7 @@ def test_revoking_many_grants_takes_few_judgements_few_statements_and_one_audit_
 
     event.listen(Engine, "before_cursor_execute", count)
     try:
-        effect = world.add_rule("loopback", "deny")
+        effect = world.add_rule("loopback", "allow", groups=["nobody"])
     finally:
         event.remove(Engine, "before_cursor_execute", count)
 
@@ -77,7 +86,7 @@ def test_revoking_many_grants_takes_few_judgements_few_statements_and_one_audit_
     assert len(judged) == CLIENTS  # All the users of one client are in the same group.
     assert len(statements) < 50
     [entry] = [entry for entry in world.rows(AuditEntry) if entry.action == "grant.revoke"]
-    assert entry.details == {"ended": GRANTS, "narrowed": 0, "users": 100, "why": {"denied by rule": GRANTS}}
+    assert entry.details == {"ended": GRANTS, "narrowed": 0, "users": 100, "why": {"user outside the group": GRANTS}}
 
 
 async def test_a_refresh_is_served_while_a_preview_judges(world, client, alice, monkeypatch):

@@ -48,9 +48,27 @@ def to(connection: Connection, revision: str) -> None:
     from alembic import command
 
     command.upgrade(config(connection), revision)
+    _leave_room_in_pages(connection)
 
 
 def upgrade(url: URL) -> None:
     with locked(url) as connection:
         if _current(connection) != revisions()[-1]:
             to(connection, "head")
+        else:
+            _leave_room_in_pages(connection)
+
+
+def _leave_room_in_pages(connection: Connection) -> None:
+    """Have PostgreSQL fill the pages of `grants` less than half, unless an operator has set the table's options.
+
+    A revoked row's new version then fits beside the old one, and none of the table's ten indexes has to be written.
+    This is tuning and not part of the schema, so it is not a migration.
+    """
+    if connection.dialect.name != "postgresql":
+        return
+    is_untuned = (
+        "SELECT reloptions IS NULL AND pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'grants'::regclass"
+    )
+    if connection.scalar(text(is_untuned)):
+        connection.execute(text("ALTER TABLE grants SET (fillfactor = 45)"))

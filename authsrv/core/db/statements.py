@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, Text, delete, func, literal, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, delete, func, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -29,11 +29,13 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
 
 def among(db: Session, column: SQLColumnExpression[Any], values: Iterable[str]) -> ColumnElement[bool]:
     """`column IN values`, for any number of values. They go as one parameter, since parameters are limited."""
-    ordered = sorted(values)  # An index is quicker to search in order.
+    as_json = json.dumps(sorted(values), ensure_ascii=False)  # An index is quicker to search in order.
     if _is_sqlite(db):
-        return column.in_(select(func.json_each(json.dumps(ordered)).table_valued("value").c.value))
-    # Not `= ANY(array)`, which may go through the whole array for each row.
-    return column.in_(select(func.unnest(literal(ordered, postgresql.ARRAY(Text)))))
+        return column.in_(select(func.json_each(as_json).table_valued("value").c.value))
+    # PostgreSQL's planner can see how long an array is, and so picks a better join than for a JSON function.
+    # An array of printable strings is written as in JSON, but in braces.
+    as_array = cast(literal("{" + as_json[1:-1] + "}", Text), postgresql.ARRAY(Text))
+    return column.in_(select(func.unnest(as_array)))
 
 
 def new_id(db: Session) -> ColumnElement[str]:

@@ -83,7 +83,9 @@ _GRANTS = RowReader(StoredGrant, Grant)
 _BY_ID = select(*_GRANTS.columns).where(Grant.id == bindparam("id"))
 _BY_ID_LOCKED = _BY_ID.with_for_update()
 _BY_PUBLIC_ID = select(*_GRANTS.columns).where(Grant.public_id == bindparam("public_id"))
-_SHARED = select(*_GRANTS.columns).where(Grant.shared_key == bindparam("key"), Grant.expires_at > bindparam("now"))
+_SHARED = select(*_GRANTS.columns).where(
+    Grant.shared_key == bindparam("key"), Grant.revoked_at.is_(None), Grant.expires_at > bindparam("now")
+)
 _SHARED_LOCKED = _SHARED.with_for_update()
 
 
@@ -98,7 +100,7 @@ def find_by_public_id(db: Session, public_id: str) -> StoredGrant | None:
 
 
 def find_shared(db: Session, key: str, *, lock: bool) -> StoredGrant | None:
-    """The live grant that has this key. An ended grant loses its key."""
+    """The live grant that has this key."""
     rows = prepared.run(db, _SHARED_LOCKED if lock else _SHARED, key=key, now=clock.now())
     return _GRANTS.build_cached(rows[0]) if rows else None
 
