@@ -16,7 +16,7 @@ from authsrv import clock
 from authsrv.core.db import state, statements
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import Grant, Resource, Revocation, User
-from authsrv.core.db.statements import among
+from authsrv.core.db.statements import among, joined_to
 from authsrv.core.records import events
 from authsrv.protocol import jwt
 
@@ -121,17 +121,17 @@ def carry_out(db: Session, actor: str, plan: Plan) -> None:
     # Moving `expires_at` lets the sweeper delete the row sooner. It is indexed, which makes that too slow for many.
     sweep_soon = {"expires_at": now} if len(plan.ended) <= MANY_GRANTS else {}
     for why, ids in _ids_by_value(plan.ended).items():
-        ending = update(Grant).where(among(db, Grant.id, ids), Grant.revoked_at.is_(None))
+        ending = update(Grant).where(joined_to(db, Grant.id, ids), Grant.revoked_at.is_(None))
         connection.execute(ending.values(revoked_at=now, revoked_why=why, **sweep_soon))
     for narrowing, ids in _ids_by_value(plan.narrowed).items():
-        changing = update(Grant).where(among(db, Grant.id, ids))
+        changing = update(Grant).where(joined_to(db, Grant.id, ids))
         connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
     _lock(db, plan.renewed)
     # Every row is now locked, so any refresh under way has finished, and the list's entry outlasts its token too.
     going_on = [*plan.narrowed, *plan.renewed]
     _publish_grants(db, [*plan.ended, *going_on])
     if going_on:
-        renewing = update(Grant).where(among(db, Grant.id, going_on))
+        renewing = update(Grant).where(joined_to(db, Grant.id, going_on))
         connection.execute(renewing.values(public_id=statements.new_id(db), tokens_expire_at=0))
     _audit(db, actor, plan)
 
@@ -180,7 +180,7 @@ def _publish_grants(db: Session, grant_ids: Sequence[str]) -> None:
     last_used_position = state.advance(db, POSITION, len(grant_ids)) - len(grant_ids)
     listed_until = Grant.tokens_expire_at + _KEPT_PAST_EXPIRY
     entries = select(func.row_number().over() + last_used_position, Grant.public_id, listed_until)
-    entries = entries.where(among(db, Grant.id, grant_ids), listed_until > clock.now())
+    entries = entries.where(joined_to(db, Grant.id, grant_ids), listed_until > clock.now())
     db.connection().execute(insert(Revocation).from_select(["position", "revoked_id", "expires_at"], entries))
 
 

@@ -1,7 +1,7 @@
 """Statements that work alike on SQLite and PostgreSQL."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, delete, func, literal, select
@@ -29,13 +29,24 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
 
 def among(db: Session, column: SQLColumnExpression[Any], values: Iterable[str]) -> ColumnElement[bool]:
     """`column IN values`, for any number of values. They go as one parameter, since parameters are limited."""
+    return column.in_(select(_as_table(db, values)))
+
+
+def joined_to(db: Session, column: SQLColumnExpression[Any], values: Collection[str]) -> ColumnElement[bool]:
+    """Like `among`, but quicker for very many values. They must be distinct, and it may not stand under an OR."""
+    if _is_sqlite(db):
+        return among(db, column, values)
+    # PostgreSQL takes any subquery to have 200 distinct values, and would look each of them up singly.
+    return column == _as_table(db, values)
+
+
+def _as_table(db: Session, values: Iterable[str]) -> ColumnElement[str]:
     as_json = json.dumps(sorted(values), ensure_ascii=False)  # An index is quicker to search in order.
     if _is_sqlite(db):
-        return column.in_(select(func.json_each(as_json).table_valued("value").c.value))
-    # PostgreSQL's planner can see how long an array is, and so picks a better join than for a JSON function.
+        return func.json_each(as_json).table_valued("value").c.value
     # An array of printable strings is written as in JSON, but in braces.
     as_array = cast(literal("{" + as_json[1:-1] + "}", Text), postgresql.ARRAY(Text))
-    return column.in_(select(func.unnest(as_array)))
+    return func.unnest(as_array).column_valued()
 
 
 def new_id(db: Session) -> ColumnElement[str]:
