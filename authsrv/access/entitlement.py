@@ -187,7 +187,7 @@ def _check_sign_in(facts: Facts) -> None:
         )
     if facts.user is None or (sign_in and sign_in.is_strong):
         return
-    if facts.resource.second_factor or facts.rules.options.require_second_factor(facts.user):
+    if facts.resource.second_factor or facts.rules.options.requires_second_factor(facts.user):
         raise NeedsSecondFactor(
             "access_denied",
             "This needs a sign-in with a passkey or a second factor. Sign in again.",

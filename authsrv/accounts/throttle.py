@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db.models import Throttle
-from authsrv.core.db.statements import upsert
+from authsrv.core.db.statements import dialect_insert
 from authsrv.core.keys import Keys
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
@@ -91,7 +91,7 @@ def count(db: Session, guessed: Literal["password", "code"], *counters: Counter)
 
 def _lock_row(db: Session, counter: Counter, now: float) -> Throttle:
     """Return the counter's row, locked. Create it if there is none."""
-    insert = upsert(db, Throttle).values(key=counter.key, tries=0, last_try_at=now, expires_at=now)
+    insert = dialect_insert(db, Throttle).values(key=counter.key, tries=0, last_try_at=now, expires_at=now)
     # The update changes nothing. It is there to lock and return a row that already exists.
     insert_or_lock = insert.on_conflict_do_update(index_elements=[Throttle.key], set_={"key": counter.key})
     return db.scalars(insert_or_lock.returning(Throttle)).one()
@@ -126,5 +126,7 @@ def record_right_password(db: Session, counters: PasswordCounters) -> None:
     refund(db, counters.network)
     reset(db, counters.account_and_network, counters.account)
     expires_at = clock.now() + FAMILIAR_FOR
-    insert = upsert(db, Throttle).values(key=counters.familiar_key, tries=0, last_try_at=0, expires_at=expires_at)
+    insert = dialect_insert(db, Throttle).values(
+        key=counters.familiar_key, tries=0, last_try_at=0, expires_at=expires_at
+    )
     db.execute(insert.on_conflict_do_update(index_elements=[Throttle.key], set_={"expires_at": expires_at}))

@@ -1,4 +1,4 @@
-"""authsrv token"""
+"""`authsrv token`: sign in to an MCP server as a client would, and print the access token."""
 
 import asyncio
 import json as json_module
@@ -13,6 +13,8 @@ ClientId = Annotated[
     str, typer.Option(help="A public client with the redirect http://127.0.0.1/callback, in place of registering.")
 ]
 
+_MAX_QR_LINK = 300  # The QR code of a longer link is too large for a terminal.
+
 
 def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
@@ -21,7 +23,7 @@ def say(line: str) -> None:
 def _show_code(code: str, page: str, link: str) -> None:
     import segno
 
-    if sys.stderr.isatty() and len(link) < 300:
+    if sys.stderr.isatty() and len(link) < _MAX_QR_LINK:
         segno.make(link, micro=False).terminal(sys.stderr, compact=True)
     say(f"Open {page} and type the code {code}")
 
@@ -42,8 +44,9 @@ def token(
 
     async def sign_in() -> dict[str, Any]:
         url = survey.parse_target(mcp_url)
-        found = await survey.survey(await Remote.at(url, load(context.obj.flags, context.obj.config)), url)
-        login = Login.at(found, client_id.strip())
+        settings = load(context.obj.flags, context.obj.config)
+        discovered = await survey.survey(await Remote.at(url, settings), url)
+        login = Login.at(discovered, client_id.strip())
         if device:
             tokens = await login.by_device("authsrv token", scope or (), _show_code)
         else:
@@ -51,6 +54,8 @@ def token(
         return tokens | {"client_id": login.client_id}
 
     tokens = asyncio.run(sign_in())
-    if "scope" in tokens and (lacking := set(" ".join(scope or ()).split()) - set(str(tokens["scope"]).split())):
+    asked = {name for option in scope or () for name in option.split()}  # One --scope may hold several.
+    granted = set(str(tokens["scope"]).split()) if "scope" in tokens else asked
+    if lacking := asked - granted:
         say(f"The token lacks {', '.join(sorted(lacking))}: it was not allowed, or the resource has no such scope.")
     print(json_module.dumps(tokens, indent=2) if json else tokens["access_token"])

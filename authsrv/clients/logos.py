@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session, undefer
 
 from authsrv import clock
 from authsrv.core.db.models import Client, Logo
-from authsrv.core.db.statements import upsert
+from authsrv.core.db.statements import dialect_insert
 from authsrv.core.instance import Instance
 from authsrv.core.outbound.fetch import FetchError
 from authsrv.protocol import secret
@@ -71,7 +71,7 @@ def _store(db: Session, client_id: str, source: str, image: bytes) -> None:
         "fresh_until": clock.now() + (LIFETIME if media_type else RETRY_AFTER),
     }
     if db.get(Client, client_id):
-        insert = upsert(db, Logo).values(client_id=client_id, **values)
+        insert = dialect_insert(db, Logo).values(client_id=client_id, **values)
         db.execute(insert.on_conflict_do_update(index_elements=[Logo.client_id], set_=values))
 
 

@@ -55,10 +55,10 @@ class Options:
     second_factor_admins: Annotated[bool, Field(title="Require a passkey or second factor of admins and viewers")] = (
         False
     )
-    second_factor_groups: Annotated[Sequence[str], Field(title="Require one of users in these groups")] = ()
+    second_factor_groups: Annotated[Sequence[str], Field(title="Also require that of users in these groups")] = ()
     pushed_requests: Annotated[bool, Field(title="Accept pushed authorization requests")] = True
 
-    def require_second_factor(self, user: _User) -> bool:
+    def requires_second_factor(self, user: _User) -> bool:
         by_group = bool(self.second_factor_groups) and not set(self.second_factor_groups).isdisjoint(user.groups)
         return by_group or (self.second_factor_admins and user.role != "user")
 
@@ -77,12 +77,13 @@ class Rulebook:
             default = policy.parse_verdict(resource.default_verdict)
         # Resources that no rule names are all decided alike, and so share a place in the cache.
         key = resource.key if resource and resource.key in self._named_resources else None
-        if self.next_expiry is not None and self.next_expiry <= now:
+        if self.earliest_expiry is not None and self.earliest_expiry <= now:
             return policy.decide(self.rules, default, subject, key, now)
         return self._decide_before_any_expiry(default, subject, key)
 
     @cached_property
     def _decide_before_any_expiry(self) -> Callable[[Verdict, Subject, str | None], Decision]:
+        # No rule has expired yet, so any earlier time decides alike, and the time can stay out of the cache's key.
         return lru_cache(2048)(partial(policy.decide, self.rules, now=0))
 
     @cached_property
@@ -93,12 +94,12 @@ class Rulebook:
         return [rule for pattern in sorted(self.rules) for rule in self.rules[pattern]]
 
     @cached_property
-    def next_expiry(self) -> float | None:
+    def earliest_expiry(self) -> float | None:
         return min((rule.expires_at for rule in self.all() if rule.expires_at), default=None)
 
     @cached_property
     def grant_types_given(self) -> set[str]:
-        """The grant types that the rules may give a client."""
+        """The grant types that the rules may give a client. Any trusted client may use the device grant."""
         trusts = self.options.default == "trust" or any(rule.verdict == "trust" for rule in self.all())
         return {name for rule in self.all() for name in rule.grants} | ({DEVICE} if trusts else set())
 
@@ -133,7 +134,7 @@ def was_ever_changed(db: Session) -> bool:
 
 def lock(db: Session) -> None:
     """Wait for any other change to policy to commit, and hold off the next until this transaction ends."""
-    state.advance(db, _LOCK)
+    state.advance(db, _LOCK)  # Updating the row locks it.
 
 
 def mark_changed(db: Session, options: Options | None = None) -> None:

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db.models import RedirectState
-from authsrv.core.db.statements import make_room
+from authsrv.core.db.statements import enforce_quotas
 from authsrv.core.keys import Keys
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
@@ -38,7 +38,7 @@ def create(
     db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]
 ) -> RequestSecrets:
     """Create a `state` that is bound to this browser and destination, and store `payload` with it."""
-    make_room(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
+    enforce_quotas(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
     state = secret.new()
     db.add(
         RedirectState(

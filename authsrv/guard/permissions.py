@@ -57,10 +57,12 @@ class _ScopesByName:
                 raise InputError(f"{option}: {name!r} would match nothing, as names are not patterns; list each one")
             self._folded.setdefault(jsonrpc.fold(name), []).extend(needed)
 
-    def needed(self, name: str, deny_unlisted: bool) -> Needed:
+    def scopes_if_listed(self, name: str, deny_unlisted: bool) -> Needed:
         if name in self.exact:
             return self.exact[name]
-        if deny_unlisted or not self.exact:
+        if not self.exact:
+            return None
+        if deny_unlisted:  # A near spelling counts as unlisted, and so is refused.
             return None
         # A server that is lax about spelling would run the listed one, so a near spelling needs its scopes.
         alias = _FASTMCP_ALIAS.fullmatch(name)
@@ -91,7 +93,8 @@ class _UriPattern:
         slashes = None if spans_segments else _normalize(pattern).count("/")
         return cls(re.compile(fnmatch.translate(glob)), slashes, scopes)
 
-    def lists(self, normalized_uri: str) -> bool:
+    def matches_strictly(self, normalized_uri: str) -> bool:
+        """To count as listed, a URI must match strictly. To need the scopes, it only has to match `regex`."""
         return self.regex.match(normalized_uri) is not None and self.slashes in (None, normalized_uri.count("/"))
 
 
@@ -102,7 +105,7 @@ class _ScopesByUri:
         scopes_by_pattern = config.scope_map("resources", given)
         self._patterns = [_UriPattern.parse(pattern, scopes) for pattern, scopes in scopes_by_pattern.items()]
 
-    def needed(self, uri: str, deny_unlisted: bool) -> Needed:
+    def scopes_if_listed(self, uri: str, deny_unlisted: bool) -> Needed:
         """The scopes of every pattern that matches any likely reading of the URI."""
         if not self._patterns:
             return None
@@ -112,7 +115,7 @@ class _ScopesByUri:
                 jsonrpc.INVALID_PARAMS, "A resource URI may not hold . or .. segments or control characters."
             )
         normalized = _normalize(without_query)
-        if deny_unlisted and not any(pattern.lists(normalized) for pattern in self._patterns):
+        if deny_unlisted and not any(pattern.matches_strictly(normalized) for pattern in self._patterns):
             return None
         readings = _likely_readings(uri)
         matching = [pattern for pattern in self._patterns if any(map(pattern.regex.match, readings))]
@@ -139,8 +142,8 @@ def _without_query(uri: str) -> str:
 
 
 def _normalize(uri: str) -> str:
-    """Decode twice, fold the case, and make each run of slashes or backslashes one slash."""
-    decoded = unquote(unquote(uri.strip()))
+    """Decode, fold the case, and make each run of slashes or backslashes one slash."""
+    decoded = unquote(unquote(uri.strip()))  # Twice, since a framework may decode it and then a handler again.
     return re.sub(r"[/\\]+", "/", decoded.casefold())
 
 
@@ -189,7 +192,7 @@ class Permissions:
         return self._look_up(self._methods, "method", method)
 
     def _look_up(self, table: _ScopesByName | _ScopesByUri, kind: str, name: str) -> list[str]:
-        needed = table.needed(name, self._deny_unlisted)
+        needed = table.scopes_if_listed(name, self._deny_unlisted)
         if needed is None and self._deny_unlisted:
             raise UnlistedError(f"{kind} {name[:100]}")
         return needed or []
@@ -198,8 +201,9 @@ class Permissions:
         """Whether a caller with these scopes could use the tool, prompt or resource."""
         if not isinstance(name, str):
             return False
+        params = {"uri": name} if kind == "resource" else {"name": name}
         try:
-            needed = self.needed({"method": _METHOD_THAT_USES[kind], "params": {"name": name, "uri": name}})
+            needed = self.needed({"method": _METHOD_THAT_USES[kind], "params": params})
         except (UnlistedError, RpcError):
             return False
         return held_scopes >= set(needed)

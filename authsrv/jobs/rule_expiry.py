@@ -11,8 +11,8 @@ from authsrv.core.records import events
 
 
 def has_expired_rules(db: Session) -> bool:
-    next_expiry = rulebook.load(db).next_expiry
-    return next_expiry is not None and next_expiry <= clock.now()
+    earliest_expiry = rulebook.load(db).earliest_expiry
+    return earliest_expiry is not None and earliest_expiry <= clock.now()
 
 
 def expire_rules(db: Session) -> None:

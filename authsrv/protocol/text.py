@@ -15,8 +15,8 @@ _DURATION = re.compile(r"([0-9]{1,9}) ?(|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h
 
 
 def clean(unverified: str, limit: int = 200) -> str:
-    """Reduce text to one line with no control, bidi or invisible characters, for a page, a log or a terminal."""
-    line = " ".join(unverified[: limit * 4].split())
+    """Reduce text to one line with no control or format characters (such as bidi), for a page, log or terminal."""
+    line = " ".join(unverified[: limit * 4].split())  # Bounds the work, with room for what is dropped.
     line = "".join(char for char in line if unicodedata.category(char) not in ("Cc", "Cf", "Cs")).strip()
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
@@ -27,8 +27,9 @@ def decode_file(raw: bytes) -> str:
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise InputError(f"line {line} is not {name}; save the file as UTF-8") from None
 
 
 def did_you_mean(typed: str, known: Iterable[str], cutoff: float = 0.6) -> str:
@@ -55,13 +56,15 @@ def format_duration(seconds: int) -> str:
 
 
 def parse_expiry(typed: str, now: float) -> float:
-    """Parse a duration from now, or an ISO date or time, into a Unix time. A time without a zone is in UTC."""
+    """Parse a duration from now, or an ISO date or time, into a Unix time.
+
+    A time without a zone is in UTC. One that is over 200 years away is brought forward to that.
+    """
+    if _DURATION.fullmatch(typed.strip().lower()):
+        return float(math.ceil(now + parse_duration(typed)))
     try:
-        if "-" in typed:
-            moment = datetime.fromisoformat(typed.strip().upper())
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        else:
-            seconds = now + parse_duration(typed)
+        moment = datetime.fromisoformat(typed.strip().upper())
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         return float(min(math.ceil(seconds), now + 200 * 365 * 86400))
     except (ValueError, OverflowError):
         raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
@@ -85,4 +88,5 @@ def escape_csv_cell(value: str) -> str:
 
     Some spreadsheets also split cells at semicolons, tabs or line breaks, so the text after those is escaped too.
     """
+    # The four escapes are the full-width forms of = + @ and -.
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+@\uff1d\uff0b\uff20\uff0d-])", r"\1'", value)

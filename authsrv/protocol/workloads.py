@@ -1,4 +1,7 @@
-"""Conditions on the claims of a platform's JWT. A platform signs for all its customers, so they must name an owner."""
+"""Conditions on the claims of a platform's JWT.
+
+A platform signs for all its customers, so one of the conditions must name an owner.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,8 +14,9 @@ from authsrv.protocol.errors import InputError
 @dataclass(frozen=True)
 class Preset:
     issuer: str
-    owned: Mapping[str, str]
-    """The claims that can name an owner, each with what a value must start with to do so."""
+    """Empty where the admin supplies it."""
+    owner_patterns: Mapping[str, str]
+    """The claims that can name an owner, each with a regex that the start of its value must match to do so."""
     example: str
 
 
@@ -29,6 +33,7 @@ PRESETS = {
         "sub=system:serviceaccount:NAMESPACE:NAME",
     ),
     "spiffe": Preset("", {"sub": r"spiffe://[^/*]+/"}, "sub=spiffe://example.com/billing/*"),
+    # A whole subject, or a prefix of at least two parts: org:acme:* passes, and org:* does not.
     "oidc": Preset("", {"sub": r"[^*]+$|[^:/*]+[:/]+[^:/*]+[:/]"}, "sub=THE_SUBJECT"),
 }
 
@@ -39,11 +44,11 @@ def check(preset: str, conditions: Mapping[str, Sequence[str]]) -> None:
             # After a separator only: repo:acme* would also admit acme-evil.
             if "*" in value and not re.fullmatch(r"[^*]*[:/]\*", value):
                 raise InputError(f"{name}={value}: a * may stand only at the end, after a colon or a slash")
-    owned = PRESETS[preset].owned
+    patterns = PRESETS[preset].owner_patterns
     names_an_owner = [
         name
         for name, values in conditions.items()
-        if name in owned and values and all(re.match(owned[name], value) for value in values)
+        if name in patterns and values and all(re.match(patterns[name], value) for value in values)
     ]
     if not names_an_owner:
         raise InputError(f"a workload needs a condition on its subject or its owner, such as {PRESETS[preset].example}")
@@ -63,6 +68,7 @@ def admits_all_of(conditions: Mapping[str, Sequence[str]], earlier: Mapping[str,
     for name, values in conditions.items():
         if name not in earlier:
             return False
+        # An earlier value is matched as if it were a claim, which holds for prefixes too: a/* admits all of a/b/*.
         if not all(any(_matches(value, earlier_value) for value in values) for earlier_value in earlier[name]):
             return False
     return True

@@ -36,7 +36,7 @@ def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, 
     left = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
     if not left.count and kind != "authenticator":
         raise InputError("that is your last way to sign in; add another first")
-    if had.has_factor and not left.has_factor and rulebook.load(db).options.require_second_factor(user):
+    if had.has_factor and not left.has_factor and rulebook.load(db).options.requires_second_factor(user):
         raise InputError("your admin requires a passkey or an authenticator app; add another first")
     if kind != "identity":
         events.audit(db, actor, f"{kind}.remove", user.name)

@@ -41,6 +41,12 @@ async def test_each_grant_type_is_advertised_only_once_it_is_on(world, cli, time
     }
 
 
+async def test_a_resource_that_trusts_by_default_has_the_device_grant_advertised(world, cli, time):
+    cli("policy", "default", "trust", "--resource", RESOURCE)
+
+    assert "device_authorization_endpoint" in await offered(world, time)
+
+
 async def test_an_id_jag_is_the_same_user_as_a_sign_in_and_gets_at_most_its_scope(world, corp, client):
     assertion = corp.id_jag(**BOB, scope="notes:read unknown")
     reply = (await corp.ask(assertion, scope="notes:read notes:write")).json()

@@ -16,24 +16,30 @@ def _is_sqlite(db: Session) -> bool:
     return db.get_bind().dialect.name == "sqlite"
 
 
-def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
+def dialect_insert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that takes an ON CONFLICT clause."""
     return sqlite.insert(model) if _is_sqlite(db) else postgresql.insert(model)
 
 
 def insert_new(db: Session, model: type[Base], **values: object) -> bool:
     """Insert unless a unique column is taken. Of any concurrent callers, exactly one gets True."""
-    statement = upsert(db, model).values(values).on_conflict_do_nothing()
+    statement = dialect_insert(db, model).values(values).on_conflict_do_nothing()
     return db.execute(statement.returning(*model.__table__.primary_key)).first() is not None
 
 
 def among(db: Session, column: SQLColumnExpression[Any], values: Iterable[str]) -> ColumnElement[bool]:
-    """`column IN values`, for any number of values. They go as one parameter, since parameters are limited."""
+    """`column IN values`, for any number of values. They go as one parameter, since parameters are limited.
+
+    The values must be printable, as ids and URLs are.
+    """
     return column.in_(select(_as_table(db, values)))
 
 
 def joined_to(db: Session, column: SQLColumnExpression[Any], values: Collection[str]) -> ColumnElement[bool]:
-    """Like `among`, but quicker for very many values. They must be distinct, and it may not stand under an OR."""
+    """Like `among`, but quicker for very many values.
+
+    On PostgreSQL it is a join, so repeated values, or an OR around it, would repeat rows.
+    """
     if _is_sqlite(db):
         return among(db, column, values)
     # PostgreSQL takes any subquery to have 200 distinct values, and would look each of them up singly.
@@ -56,8 +62,8 @@ def new_id(db: Session) -> ColumnElement[str]:
     return func.left(func.encode(func.sha256(func.uuid_send(func.gen_random_uuid())), "hex"), 24)
 
 
-def make_room(db: Session, model: Any, network: str, each: int, in_all: int) -> None:
-    """Enforce quotas before an anonymous request adds a row: `each` for its network, and `in_all` for the table.
+def enforce_quotas(db: Session, model: Any, network: str, max_per_network: int, max_total: int) -> None:
+    """Make room for an anonymous request's row, in a table with the columns `digest`, `network` and `expires_at`.
 
     A full table loses the oldest rows of the network that has the most, so one network cannot push out the others.
     """
@@ -66,14 +72,14 @@ def make_room(db: Session, model: Any, network: str, each: int, in_all: int) -> 
         newest_first = select(model.digest).where(model.network == of_network).order_by(model.expires_at.desc())
         db.execute(delete(model).where(model.digest.in_(newest_first.offset(count))))
 
-    keep_newest(network, each - 1)
-    if (db.scalar(select(func.count()).select_from(model)) or 0) < in_all:
+    keep_newest(network, max_per_network - 1)
+    if (db.scalar(select(func.count()).select_from(model)) or 0) < max_total:
         return
     db.execute(delete(model).where(model.expires_at <= clock.now()))
     # Of networks with equally many rows, the one with the oldest row sorts highest.
     by_network = select(func.count(), -func.min(model.expires_at), model.network).group_by(model.network)
     counts = db.execute(by_network).all()
-    surplus = sum(count for count, _, _ in counts) - in_all + 1
+    surplus = sum(count for count, _, _ in counts) - max_total + 1
     if surplus > 0:
         largest_count, _, largest_network = max(counts)
         keep_newest(largest_network, max(largest_count - surplus, 0))

@@ -10,7 +10,7 @@ from authsrv.core.records import attempts
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        trail = attempts.current.get()
+        trail = attempts.current.get()  # The id and the timeline steps of the request being served, if any.
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -20,6 +20,7 @@ class _JsonFormatter(logging.Formatter):
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
         present = {name: value for name, value in entry.items() if value}
+        # A caller adds fields of its own with extra={"fields": ...}.
         return json.dumps(present | getattr(record, "fields", {}))
 
 

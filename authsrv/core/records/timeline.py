@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db.models import Attempt, Step, Tally
-from authsrv.core.db.statements import insert_new, upsert
+from authsrv.core.db.statements import dialect_insert, insert_new
 from authsrv.core.records.attempts import RecordedStep, Trail
 
 LIFETIME = 30 * 86400
@@ -89,7 +89,7 @@ def _add_to_tallies(db: Session, counts: Counter[str]) -> None:
     today = int(clock.now() // 86400)
     expires_at = (today + TALLY_LIFETIME_DAYS) * 86400
     for kind, count in sorted(counts.items()):
-        insert = upsert(db, Tally).values(
+        insert = dialect_insert(db, Tally).values(
             key=f"{today} {kind}", day=today, kind=kind, count=count, expires_at=expires_at
         )
         db.execute(insert.on_conflict_do_update(index_elements=[Tally.key], set_={"count": Tally.count + count}))

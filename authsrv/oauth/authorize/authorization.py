@@ -168,7 +168,7 @@ def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Nex
     except NeedsReview as refusal:
         resource = _resource(db, params)
         reviews.ask(db, user, client, resource, fingerprint)
-        back = ReturnableRefusal(callback, refusal, automatic=False) if callback else None
+        back = ReturnableRefusal(callback, refusal, redirect_at_once=False) if callback else None
         return Waiting(lookup.label(client), resource.url, refusal, back)
     except NeedsSecondFactor as refusal:
         if callback is None or "none" not in scopes.split(params.get("prompt")):

@@ -48,12 +48,15 @@ class Callback:
 
 @dataclass(eq=False)
 class ReturnableRefusal(Exception):
-    """A refusal that may be sent back to the client, because its redirect is known to be good."""
+    """A refusal that may be sent back to the client, because its redirect is known to be good.
+
+    It wraps a Refusal and is not one, so `except Refusal` lets it pass.
+    """
 
     callback: Callback
     refusal: Refusal
-    automatic: bool
-    """Redirect at once. Anyone can register a redirect, so for an untrusted client the user is shown a link instead."""
+    redirect_at_once: bool
+    """If not, the user is shown a link. Anyone can register a redirect, so it takes trust, or the user's own answer."""
 
     @property
     def url(self) -> str:

@@ -202,7 +202,7 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
             "The user denied the request.", reason="consent denied", remedy="None, unless the user chose by mistake."
         )
         if callback:
-            raise ReturnableRefusal(callback, refusal, automatic=True)
+            raise ReturnableRefusal(callback, refusal, redirect_at_once=True)
         events.report(refusal)
     code = _code(instance, pending)
     issued = db.get(Code, secret.digest(code))

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.clients import documents, lookup, metadata, rulebook
 from authsrv.core.db.models import Client, PushedRequest
-from authsrv.core.db.statements import insert_new, make_room
+from authsrv.core.db.statements import enforce_quotas, insert_new
 from authsrv.oauth import client_auth, dpop_proofs, fetching
 from authsrv.oauth.authorize import authorization
 from authsrv.oauth.client_request import ClientRequest, Reply
@@ -122,7 +122,7 @@ def store(
     db: Session, request: ClientRequest, handle: str, params: Params, lifetime: int, user_code_mac: str | None = None
 ) -> bool:
     """Store it under its request_uri or device code. False if the user code is taken."""
-    make_room(db, PushedRequest, request.source.network, MAX_PER_NETWORK, MAX_STORED)
+    enforce_quotas(db, PushedRequest, request.source.network, MAX_PER_NETWORK, MAX_STORED)
     return insert_new(
         db,
         PushedRequest,

@@ -22,6 +22,7 @@ class AuthorizationCode(GrantType):
     ALWAYS_ADVERTISED = True
 
     async def prepare(self) -> None:
+        # `client_auth` then also accepts a client assertion that is addressed to the token endpoint.
         self.request.brings_code_or_token = True
 
     def find_grant(self, db: Session, client: KnownClient) -> Redemption:
@@ -71,5 +72,5 @@ def _spend(db: Session, code: Code, grant: StoredGrant, facts: Facts) -> Columns
     if db.scalar(unspent.values(used_at=clock.now()).returning(Code.digest)) is None:
         remedy = "The client sent the code twice, or someone else had it too. Connect again."
         raise revoke_after_replay(db, grant, facts, "code", reason="code reuse", remedy=remedy)
-    attempts.passed("token")
-    return {}
+    attempts.passed("token")  # A step of the timeline.
+    return {}  # No column of the grant changes.

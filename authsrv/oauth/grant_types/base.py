@@ -82,7 +82,7 @@ class GrantType(BaseGrant[KnownClient, None], TokenEndpointMixin[KnownClient, No
         return self.request.source.network
 
     async def prepare(self) -> None:
-        """Do whatever needs the network, such as verifying an assertion with its issuer's keys."""
+        """Runs before the transaction. Do here whatever needs the network, such as fetching an issuer's keys."""
 
     def may_need_no_write(self) -> bool:
         """Whether to try the request in a reading transaction first."""

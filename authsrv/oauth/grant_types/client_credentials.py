@@ -17,13 +17,13 @@ class ClientCredentials(SharedGrantType):
 
     @classmethod
     def is_advertised(cls, db: Session) -> bool:
-        return some_client_is_given(db, cls.GRANT_TYPE)
+        return some_client_is_given(db, grant_types.CLIENT_CREDENTIALS)
 
     def is_named_by_an_admin(self, db: Session, client: KnownClient | None) -> bool:
         if client and client.kind == "static":
-            return self.GRANT_TYPE in client.grant_types
+            return grant_types.CLIENT_CREDENTIALS in client.grant_types
         exact_rules = rulebook.load(db).rules.get(self.request.credentials.unverified_client_id, ())
-        return any(self.GRANT_TYPE in rule.grants for rule in exact_rules)
+        return any(grant_types.CLIENT_CREDENTIALS in rule.grants for rule in exact_rules)
 
     def find_grant(self, db: Session, client: KnownClient) -> Redemption:
         # Entitlement would refuse this too. Asking first keeps any other client from learning which resources exist.

@@ -1,12 +1,16 @@
-"""The device grant (RFC 8628 §3.4 and §3.5). `authorize.device` began the flow, and consent made the grant."""
+"""The device grant (RFC 8628 §3.4 and §3.5).
+
+`authorize/device_authorization.py` began the flow, and stored it as a PushedRequest. Consent then made the grant.
+"""
 
 from functools import partial
 from typing import Any
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db.models import PushedRequest
+from authsrv.core.db.models import PushedRequest, Resource
 from authsrv.core.records import attempts
 from authsrv.oauth.client_auth import KnownClient
 from authsrv.oauth.grant_types.base import GrantType, Redemption, invalid_grant, some_client_is_given
@@ -24,7 +28,8 @@ class DeviceCode(GrantType):
 
     @classmethod
     def is_advertised(cls, db: Session) -> bool:
-        return some_client_is_given(db, cls.GRANT_TYPE)
+        trusting_resource = select(Resource.id).where(Resource.default_verdict == "trust").limit(1)
+        return some_client_is_given(db, cls.GRANT_TYPE) or db.scalar(trusting_resource) is not None
 
     @classmethod
     def metadata(cls, issuer: str) -> dict[str, Any]:
@@ -36,8 +41,8 @@ class DeviceCode(GrantType):
         return super().authenticate(db)
 
     def find_grant(self, db: Session, client: KnownClient) -> Redemption:
-        device_request = self._require_approved(db)
-        grant = stored_grants.find(db, device_request.grant_id or "", lock=True)
+        device_request = self._require_approved(db)  # `authenticate` saw it approved, so this only reads it.
+        grant = stored_grants.find(db, device_request.grant_id, lock=True) if device_request.grant_id else None
         if grant is None:
             raise invalid_grant(
                 "The grant has ended. Start again.", reason="grant revoked", remedy="The user must connect again."
@@ -57,6 +62,7 @@ class DeviceCode(GrantType):
                 reason="unknown code",
                 remedy="The client must start again.",
             )
+        # These are usual answers to a poll. With an empty reason, they are not recorded as failures.
         if found.decision == "deny":
             raise Refusal("access_denied", "The user denied the request.", reason="", remedy="")
         if found.expires_at <= clock.now():

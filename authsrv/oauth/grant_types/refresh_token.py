@@ -24,6 +24,7 @@ class RefreshToken(GrantType):
     ALWAYS_ADVERTISED = True
 
     async def prepare(self) -> None:
+        # `client_auth` then also accepts a client assertion that is addressed to the token endpoint.
         self.request.brings_code_or_token = True
 
     def find_grant(self, db: Session, client: KnownClient) -> Redemption:

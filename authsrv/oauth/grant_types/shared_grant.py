@@ -66,7 +66,7 @@ class SharedGrantType(GrantType):
         return True
 
     def is_named_by_an_admin(self, db: Session, client: KnownClient | None) -> bool:
-        """Whether an admin named this client for this grant type, which allows fetching its document and keys."""
+        """Whether an admin named this client for this grant type. Only then may its document and keys be fetched."""
         return False
 
     def note_failed_attempt(self, db: Session, client: KnownClient) -> None:

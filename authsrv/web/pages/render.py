@@ -155,7 +155,7 @@ def go_to(request: Request, path: str) -> Response:
 def error_page(request: Request, refusal: Refusal, back: ReturnableRefusal | None = None) -> Response:
     """Report a refusal and show it. `back` is given if the error may be returned to the client's redirect URI."""
     reference = None if refusal.status == 404 else events.report(refusal)
-    if back and back.automatic:
+    if back and back.redirect_at_once:
         return redirect(back.url)
     if request.scope["path"].endswith(("/authorize", "/consent")):
         title = "The app could not connect"

@@ -154,7 +154,7 @@ def _find_session(db: Session, cookie: str) -> tuple[BrowserSession | None, bool
         return session, False
     if db.get(Authenticator, session.user_id):
         return session, True
-    return session, rulebook.load(db).options.require_second_factor(session.user)
+    return session, rulebook.load(db).options.requires_second_factor(session.user)
 
 
 @dataclass(eq=False)
