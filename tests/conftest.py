@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import AsyncExitStack
@@ -42,6 +43,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "live" in item.fixturenames and not item.get_closest_marker("essential"):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """With its default settings, the garbage collector takes a quarter of a test run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

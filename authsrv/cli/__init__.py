@@ -1,5 +1,7 @@
 """The command line. A command parses, calls one function and prints. Only the command that is run gets imported."""
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -35,6 +37,7 @@ class _LazyGroup(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in kinds.MODULES:
+            gc.set_threshold(50_000)  # These commands are short, and mostly import, which leaves little garbage.
             from authsrv.cli import generated
 
             return typer.main.get_group(generated.group(cmd_name))
@@ -79,6 +82,7 @@ def _data_dir_first(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would spend a quarter of a short command's time collecting as it exits.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

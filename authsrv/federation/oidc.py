@@ -11,7 +11,8 @@ from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import profile
-from authsrv.federation.profile import Profile, remote_server
+from authsrv.federation.profile import Profile
+from authsrv.federation.remote import remote_server
 from authsrv.protocol import jwt, redirects
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params

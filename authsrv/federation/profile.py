@@ -6,7 +6,6 @@ from typing import Any
 
 from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
-from authsrv.core.outbound.oauth_client import RemoteServer
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,6 @@ def domain_of(email: str) -> str:
     """Return the address's domain. It is put in lower case only if it is ASCII, or the Kelvin sign would become k."""
     domain = email.rpartition("@")[2]
     return domain.lower() if domain.isascii() else domain
-
-
-def remote_server(provider: Provider) -> RemoteServer:
-    return RemoteServer(provider.label, "identity provider", provider.allow_private)
 
 
 def redirect_uri(issuer: str, name: str) -> str:

@@ -14,6 +14,7 @@ from authsrv.core.db.models import Provider
 from authsrv.core.records import attempts
 from authsrv.federation import identities, profile, providers
 from authsrv.federation.profile import Profile
+from authsrv.federation.remote import remote_server
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
@@ -92,7 +93,7 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     if intent["to"] == "test":
         return await _show_test(visitor, provider, person)
     if "again" in intent and person.signed_in_at < float(intent["left_at"]) - 2 * jwt.LEEWAY:
-        raise profile.remote_server(provider).bad_response("it was asked for a fresh sign-in, and reported an old one")
+        raise remote_server(provider).bad_response("it was asked for a fresh sign-in, and reported an old one")
 
     def start_session(db: Session) -> str:
         current = providers.require(db, provider.name)  # Its rules may have changed while we were talking to it.
