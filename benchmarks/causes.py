@@ -10,7 +10,8 @@ from tests.support.sdk import static_app
 
 async def arrange(live, http, url, name):
     """A user of their own, connected through a client of its own that only their group may use."""
-    user, app = f"{name} {secrets.token_hex(2)}", static_app(live, http(), url)
+    user = f"{name} {secrets.token_hex(2)}"
+    app = static_app(live, http(), url)
     live.add_user(user, groups=["staff"])
     live.manage(policy.add, policy.NewRule(app.id, "trust", groups=["staff"]))
     return SimpleNamespace(live=live, user=user, app=app, tokens=await app.connect(Person(http(), user, PASSWORD)))

@@ -34,7 +34,8 @@ async def milliseconds(root, path):
 
 async def main():
     async with AsyncExitStack() as stack:
-        sizes, ratios = [await console(stack, 1), await console(stack, 100)], []
+        sizes = [await console(stack, 1), await console(stack, 100)]
+        ratios = []
         for page in ("", *LISTINGS, *SEARCHES):
             paths = {page: [f"/admin/{page}"] * 2}
             following = [(await root.get(f"/admin/{page}")).attribute("more", "href") for root in sizes]

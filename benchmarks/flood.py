@@ -18,10 +18,15 @@ PHASE = 11_000  # Registrations in each of two phases: the first fills the quota
 
 async def main():
     async with stage() as (live, http):
-        credentials, numbers, statuses = peer.prepare(live), itertools.count(), Counter()
+        credentials = peer.prepare(live)
+        numbers = itertools.count()
+        statuses = Counter()
         issuer = live.serve(trusted_proxies="127.0.0.1")
-        [token], app = await peer.sign_ins(live, http, credentials, 1), App(http(), issuer, RESOURCE, *credentials)
-        tokens, refreshes, sizes = {"refresh_token": token}, 0, []
+        [token] = await peer.sign_ins(live, http, credentials, 1)
+        app = App(http(), issuer, RESOURCE, *credentials)
+        tokens = {"refresh_token": token}
+        refreshes = 0
+        sizes = []
 
         async def stranger(until):
             person = Person(http(), "alice", "wrong password")
@@ -42,7 +47,8 @@ async def main():
             while not flood.done():
                 response = await app.refresh(tokens)
                 assert response.status_code == 200, response.text
-                tokens, refreshes = response.json(), refreshes + 1
+                tokens = response.json()
+                refreshes = refreshes + 1
                 await asyncio.sleep(0.2)
             await flood
             with closing(sqlite3.connect(live.database["data_dir"] / "authsrv.db")) as db:

@@ -45,6 +45,7 @@ def microseconds(rules: int) -> float:
 
 
 if __name__ == "__main__":
-    few, many = microseconds(10), microseconds(10_000)
+    few = microseconds(10)
+    many = microseconds(10_000)
     print(f"10 rules: {few:.0f} µs a decision\n10,000 rules: {many:.0f} µs a decision ({many / few:.2f} times)")
     sys.exit(many > 1.5 * few)

@@ -30,23 +30,23 @@ async def measure(name, grants, replicas=1, **database):
     async with stage(**database) as (live, _):
         credentials = peer.prepare(live)
         live.manage(populate, grants // 10, grants, 0, rules=10)
-        chains, ports = spread_tokens(live, credentials[0], grants // 10), [free_port() for _ in range(replicas)]
+        chains = spread_tokens(live, credentials[0], grants // 10)
+        ports = [free_port() for _ in range(replicas)]
         for port in ports:
             live.serve(port=port, issuer="https://auth.test", rate_limits="off")
         pids = [live.processes[port].pid for port in ports]
         rounds = [
             await load.run(ports, pids, [load.refreshes(credentials, one) for one in chains], 3) for _ in range(3)
         ]
-        best, memory = min(rounds, key=lambda result: result.cpu), max(megabytes(pid, "VmHWM") for pid in pids)
+        best = min(rounds, key=lambda result: result.cpu)
+        memory = max(megabytes(pid, "VmHWM") for pid in pids)
         print(f"{name:<28} {best}  {memory:.0f} MiB", flush=True)
         return best.cpu, memory
 
 
 async def main():
-    small, large = (
-        await measure("SQLite, 100,000 grants", 100_000),
-        await measure("SQLite, 1,000,000 grants", 1_000_000),
-    )
+    small = await measure("SQLite, 100,000 grants", 100_000)
+    large = await measure("SQLite, 1,000,000 grants", 1_000_000)
     for replicas in (1, 2):
         with postgres.running(durable=True) as server:
             await measure(f"PostgreSQL, {replicas} replica(s)", 10_000, replicas, database_url=server.url)

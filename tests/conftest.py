@@ -55,7 +55,8 @@ def pytest_collection_finish():
 def pytest_runtest_makereport():
     report = yield
     if report.skipped and os.environ.get("FORBID_SKIPS"):
-        report.outcome, report.longrepr = "failed", f"Skipping is not allowed here: {report.longrepr}"
+        report.outcome = "failed"
+        report.longrepr = f"Skipping is not allowed here: {report.longrepr}"
     return report
 
 

@@ -43,10 +43,10 @@ class Login:
         """
         if not survey.server_metadata or survey.issuer_remote is None:
             last = [survey.initial_reply, *survey.resource_replies, *survey.issuer_replies][-1]
-            raise InputError(f"discovery failed: {last}. `authsrv check` says how to mend it")
+            raise InputError(f"discovery failed: {last}. `authsrv check` says how to fix it")
         same_issuer = survey.endpoint("issuer").rstrip("/") == survey.issuer.rstrip("/")
         if not same_issuer or not covers(str(survey.resource_metadata.get("resource")), survey.url):
-            raise InputError("the metadata names another resource or issuer. `authsrv check` says how to mend it")
+            raise InputError("the metadata names another resource or issuer. `authsrv check` says how to fix it")
         return cls(survey, survey.issuer_remote, client_id, {})
 
     @property

@@ -97,7 +97,7 @@ class LoginContext:
 @CHECKS.add(
     "MUST",
     "OAuth 2.1 §4.1",
-    "Mend what the detail names. With authsrv, `authsrv attempt list` shows the step that was refused, and its remedy.",
+    "Fix what the detail names. With authsrv, `authsrv attempt list` shows the step that was refused, and its remedy.",
 )
 async def sign_in(context: LoginContext) -> None:
     try:

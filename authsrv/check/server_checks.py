@@ -73,7 +73,7 @@ def server_well_known(survey: Survey) -> None:
 @CHECKS.add(
     "MUST",
     "RFC 8414 §3.3",
-    "Spell the issuer alike in the MCP server and in the authorization server. The usual slip is a trailing slash that "
+    "Spell the issuer alike in the MCP server and in the authorization server. The usual cause is a trailing slash that "
     "a URL type adds.",
 )
 def issuer_spelling(survey: Survey) -> None:

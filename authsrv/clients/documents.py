@@ -86,7 +86,7 @@ async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]
 
 
 def _refusal(what: Literal["document", "key set"], url: str, error: FetchError | InputError) -> Refusal:
-    default_remedy = f"The client's makers must mend the {what}. Until then, you can pin a corrected document."
+    default_remedy = f"The client's makers must correct the {what}. Until then, you can pin a corrected document."
     unreachable: Reason = "unreachable document" if what == "document" else "unreachable key set"
     unusable: Reason = "unusable document" if what == "document" else "unusable key set"
     if isinstance(error, FetchError):

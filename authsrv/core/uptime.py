@@ -32,7 +32,8 @@ class Uptime:
         ]
         if gap := self._open_gap(db, now):
             gaps.append(gap)
-        up, reached = 0.0, then
+        up = 0.0
+        reached = then
         for began, ended in sorted(gaps):
             up += max(0, began - reached)
             reached = max(reached, ended)

@@ -36,7 +36,9 @@ def receive(db: Session, instance: Instance, resource: Resource, report: Report)
         trail = Trail(instance.keys.mac, resource=resource.url)
         # A resource speaks only of its own grants, or of a token that was brought to it by mistake.
         if grant and (grant.resource_id == resource.id or event.reason == "wrong audience"):
-            trail.attempt_id, trail.user, trail.client_id = grant.attempt_id, grant.user_name, grant.client_id
+            trail.attempt_id = grant.attempt_id
+            trail.user = grant.user_name
+            trail.client_id = grant.client_id
             trail.resource = grant.resource.url
         elif event.reason is None:
             continue

@@ -26,9 +26,8 @@ _SHARED_FOLDER = re.compile(r"(gh|npm|ipfs|ipns|spaces|datasets)/\*")
 
 
 def parse(typed: str) -> str:
-    raw = typed.strip()
-    if raw[:1] + raw[-1:] in ('""', "''", "``", "<>"):
-        raw = raw[1:-1].strip()
+    """Return the stored spelling of a pattern, or raise InputError with the nearest valid one."""
+    raw = _strip_quotes(typed.strip())
     lower = raw.lower()
     if lower == LOOPBACK or _ISSUED_ID.fullmatch(lower):
         return lower
@@ -36,16 +35,17 @@ def parse(typed: str) -> str:
         return _parse_scheme(raw, lower.removeprefix("scheme:").strip().rstrip(":/"))
     scheme, separator, rest = raw.partition("://")
     if not separator:
-        scheme, rest = "https", raw
-    authority, slash, path = rest.partition("/")
+        scheme = "https"
+        rest = raw
+    authority, _, path = rest.partition("/")
     if scheme.lower() == "http":
-        local = re.fullmatch(r"(localhost|127\.0\.0\.1|\[::1\])(:.*)?", authority.lower())
-        raise _refuse(raw, "no client has a plain http id", LOOPBACK if local else f"https://{rest}")
+        is_loopback = re.fullmatch(r"(localhost|127\.0\.0\.1|\[::1\])(:.*)?", authority.lower())
+        raise _refuse(raw, "no client has a plain http id", LOOPBACK if is_loopback else f"https://{rest}")
     if scheme.lower() != "https":
         raise _refuse(raw, "a rule covers the whole of an app's scheme", f"scheme:{scheme.lower()}")
     try:
         if path or re.search(r":[0-9]+$", authority):
-            return _parse_url(raw, authority, slash + (path or "*") if slash else "/*")
+            return _parse_url(raw, authority, f"/{path or '*'}")
         return _parse_host(raw, authority)
     except _RefusedError:
         raise
@@ -53,8 +53,15 @@ def parse(typed: str) -> str:
         raise _refuse(raw, str(error), None) from None
 
 
+def _strip_quotes(text: str) -> str:
+    """Patterns are often pasted with the quotes or angle brackets that stood around them."""
+    if text[:1] + text[-1:] in ('""', "''", "``", "<>"):
+        return text[1:-1].strip()
+    return text
+
+
 class _RefusedError(InputError):
-    pass
+    """An error that already names the pattern."""
 
 
 def _refuse(raw: str, reason: str, nearest: str | None) -> InputError:
@@ -101,17 +108,18 @@ def _parse_url(raw: str, authority: str, path: str) -> str:
         nearest = f"{url.origin}{url.path.partition('*')[0].rpartition('/')[0]}/*"
         raise _refuse(raw, "a * may stand only at the end, after a slash", nearest)
     # The whole of a host on the usual port is that host.
-    return url.host if url.target == "/*" and url.authority == url.host else _spell(url)
+    return url.host if url.target == "/*" and url.authority == url.host else _normalize(url)
 
 
-def _spell(url: urls.Url) -> str:
-    """Escapes that change nothing are undone, so that none slips past a rule."""
-    target = re.sub("%(?![0-9A-Fa-f]{2})", "%25", url.target)  # Else undoing one escape could make another.
+def _normalize(url: urls.Url) -> str:
+    """Normalize percent-encoding (RFC 3986 §6.2.2), so that a client cannot avoid a rule by escaping a letter."""
+    target = re.sub("%(?![0-9A-Fa-f]{2})", "%25", url.target)  # Or decoding could make a new escape.
     target = _NEEDLESS_ESCAPE.sub(lambda escape: unquote(escape[0]), target)
     return url.origin + re.sub("%..", lambda escape: escape[0].upper(), target)
 
 
 def is_exact(pattern: str) -> bool:
+    """Return True if the pattern is one client's id."""
     return bool(_ISSUED_ID.fullmatch(pattern)) or (pattern.startswith("https://") and not pattern.endswith("/*"))
 
 
@@ -152,15 +160,20 @@ def for_host(host: str) -> list[str]:
 
 @functools.lru_cache(64)
 def for_document(client_id: str) -> list[str]:
+    """The patterns that match a document client, most specific first: its URL, each parent path, then its hosts."""
     url = urls.parse(client_id)
-    exact = _spell(url)
+    exact = _normalize(url)
     path = exact.partition("?")[0]
-    prefixes = [f"{path[: end + 1]}*" for end in range(len(path) - 1, len(url.origin) - 1, -1) if path[end] == "/"]
+    slashes = [position for position in range(len(url.origin), len(path)) if path[position] == "/"]
+    prefixes = [f"{path[:position]}/*" for position in reversed(slashes)]
     return list(dict.fromkeys([exact.replace("*", "%2A"), *prefixes, *for_host(url.host)]))
 
 
 def for_loose_reading(client_id: str) -> list[str]:
-    """What else a server may take the path to mean. A deny must hold for that too."""
+    """The patterns for other paths that a lenient web server would treat as this one. A deny must hold for those too.
+
+    Such a server ignores case, empty segments and `;` parameters, or decodes escaped slashes.
+    """
     url = urls.parse(client_id)
     segments = (segment.partition(";")[0] for segment in re.split("/|%2[fF]|%5[cC]", url.path))
     path = "/" + "/".join(filter(None, segments))
@@ -194,7 +207,11 @@ def require_one_owner(pattern: str) -> None:
     """A rule that lets clients in must not cover names or paths that anyone can get."""
     host = host_of(pattern)
     path = urls.parse(pattern).path if pattern.startswith("https://") else "/*"
-    if host is None or not (path == "/*" or (_USER_CONTENT.fullmatch(host) and _SHARED_FOLDER.fullmatch(path[1:]))):
+    if host is None:
+        return
+    covers_whole_host = path == "/*"
+    covers_shared_folder = _USER_CONTENT.fullmatch(host) and _SHARED_FOLDER.fullmatch(path[1:])
+    if not covers_whole_host and not covers_shared_folder:
         return
     if pattern.startswith("*.") and (suffixes().is_public(host) or _has_suffix_below(host)):
         raise _refuse(pattern, f"anyone can get a name under {host}", f"the owner's own host, as in NAME.{host}")

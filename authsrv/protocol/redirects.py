@@ -60,7 +60,8 @@ def parse_registered(raw: str) -> Redirect:
 def matches(registered: Redirect, sent: Redirect) -> bool:
     # RFC 8252 §7.3: a native app listens on whichever port is free. All else is compared as a string.
     if registered.kind == sent.kind == "loopback" and registered.url and sent.url:
-        ours, theirs = registered.url, sent.url
+        ours = registered.url
+        theirs = sent.url
         return (ours.scheme, ours.host, ours.target) == (theirs.scheme, theirs.host, theirs.target)
     return registered.uri == sent.uri
 

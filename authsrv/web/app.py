@@ -1,15 +1,16 @@
 """The ASGI application."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Awaitable
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Receive, Scope, Send
 
 from authsrv import clock
@@ -129,21 +130,10 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return response
 
 
-def _routes(instance: Instance) -> FastAPI:
-    path = instance.settings.issuer_url.path
-    app = FastAPI(
-        routes=[
-            *tokens.routes(path),
-            *discovery.routes(instance.settings),
-            *registration.routes(path),
-            *openid.routes(path),
-            *operations.routes(path),
-        ],
-        lifespan=lambda _: schedule.running(instance),
-        openapi_url=None,
-        # Starlette would build that redirect from the Host header, which the caller controls.
-        redirect_slashes=False,
-    )
+@functools.cache
+def _page_and_api_routes(path: str) -> list[BaseRoute]:
+    """They are slow to build, and hold nothing of an instance, so all servers in a process share them."""
+    router = APIRouter()
     page_modules = (
         consent,
         device,
@@ -158,10 +148,29 @@ def _routes(instance: Instance) -> FastAPI:
         changes,
     )
     for module in page_modules:
-        app.include_router(module.router, prefix=path)
-    app.include_router(api.router, prefix=path + api.PREFIX)
+        router.include_router(module.router, prefix=path)
+    router.include_router(api.router, prefix=path + api.PREFIX)
     if path:
-        app.add_api_route(path, sign_in.home)
+        router.add_api_route(path, sign_in.home)
+    return router.routes
+
+
+def _routes(instance: Instance) -> FastAPI:
+    path = instance.settings.issuer_url.path
+    app = FastAPI(
+        routes=[
+            *tokens.routes(path),
+            *discovery.routes(instance.settings),
+            *registration.routes(path),
+            *openid.routes(path),
+            *operations.routes(path),
+            *_page_and_api_routes(path),
+        ],
+        lifespan=lambda _: schedule.running(instance),
+        openapi_url=None,
+        # Starlette would build that redirect from the Host header, which the caller controls.
+        redirect_slashes=False,
+    )
     # Starlette raises an error again after the handler for `Exception` has run, so expected errors are listed too.
     expected_errors = (
         Refusal,

@@ -23,7 +23,9 @@ async def test_a_denied_client_costs_no_lookup_and_is_not_redirected_to(world, a
 
     for one in (client, world.client("https://APP.test:8443/other")):
         page = await alice.open(one.authorization_url())
-        assert (page.status, page.location, "does not allow this app" in page.text) == (403, None, True)
+        assert page.status == 403
+        assert page.location is None
+        assert "does not allow this app" in page.text
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
     assert await world.introspect(tokens["access_token"]) == {"active": False}
     assert world.hosts.lookups == []
@@ -65,7 +67,8 @@ async def test_a_registered_clients_name_and_links_gain_it_nothing(world, cli, a
 
 async def test_a_rules_groups_and_scopes_limit_the_client(world, cli, alice):
     cli("policy", "add", "app.test", "--verdict", "trust", "--group", "Eng", "--scope", "notes:read")
-    client, bob = world.publish(), world.add_user("bob", groups=["eng"])
+    client = world.publish()
+    bob = world.add_user("bob", groups=["eng"])
 
     assert "not in a group" in (await alice.open(client.authorization_url())).text
     assert world.hosts.lookups == []
@@ -98,7 +101,8 @@ async def test_a_scope_for_a_group_is_neither_offered_nor_issued_to_others(world
 
     assert await world.introspect(before["access_token"]) == {"active": False}
     after = (await client.refresh(before, scope=BOTH)).json()
-    assert (after["scope"], (await world.introspect(after["access_token"]))["active"]) == ("notes:read", True)
+    assert after["scope"] == "notes:read"
+    assert (await world.introspect(after["access_token"]))["active"] is True
     assert list((await alice.open(client.authorization_url(scope=BOTH))).checkboxes) == ["notes:read"]
     assert (await client.connect(bob, scope=BOTH))["scope"] == BOTH
 
@@ -158,7 +162,8 @@ async def test_registration_can_need_a_token_or_be_off(world, cli, client, alice
     assert "registration-token" in cli("policy", "set", "registration", "token")
     assert await register("") == 401
     old, new = (cli("policy", "registration-token", "--json")["token"] for _ in range(2))
-    assert (await register(old), await register(new)) == (401, 201)
+    assert await register(old) == 401
+    assert await register(new) == 201
 
     cli("policy", "set", "registration", "off")
     assert await register(new) == 403
@@ -177,12 +182,11 @@ async def test_registration_can_need_a_token_or_be_off(world, cli, client, alice
     ],
 )
 async def test_a_dry_run_counts_what_the_change_then_does(world, cli, alice, change, clients, ended, narrowed, users):
-    bob, carol = world.add_user("bob", groups=["eng"]), world.add_user("carol")
-    a, b, registered = (
-        world.publish("https://a.corp.test/c"),
-        world.publish("https://b.corp.test/c"),
-        await world.register(),
-    )
+    bob = world.add_user("bob", groups=["eng"])
+    carol = world.add_user("carol")
+    a = world.publish("https://a.corp.test/c")
+    b = world.publish("https://b.corp.test/c")
+    registered = await world.register()
     world.add_rule("loopback", "allow")
     pairs = [(alice, a), (alice, a), (bob, a), (carol, a), (bob, b), (carol, registered), (alice, world.add_client())]
     held = [(person, client, await client.connect(person, scope=BOTH)) for person, client in pairs]
@@ -208,7 +212,8 @@ async def test_policy_test_shows_the_winner_and_those_that_lost(world, cli):
 
     answer = cli("policy", "test", "https://a.corp.test/client.json", "--json")
 
-    assert (answer["verdict"], answer["rule"]) == ("trust", "a.corp.test")
+    assert answer["verdict"] == "trust"
+    assert answer["rule"] == "a.corp.test"
     assert answer["lost"][0].startswith("review *.corp.test")
     assert cli("policy", "test", DOCUMENT, "--json").items() >= {"verdict": "allow", "rule": None}.items()
     assert world.hosts.lookups == []
@@ -258,7 +263,8 @@ async def test_a_mistaken_change_is_named_and_changes_nothing(world, cli, comman
 
 
 async def test_grants_and_users_are_managed_and_audited(world, cli, client, alice):
-    first, second = await client.connect(alice), await client.connect(alice)
+    first = await client.connect(alice)
+    second = await client.connect(alice)
     listed = cli("grant", "list", "--user", "Alice", "--json")
 
     cli("grant", "revoke", listed[0]["id"])

@@ -179,9 +179,11 @@ def test_the_verdict_does_not_depend_on_rule_order(rules, subject, default, chan
     renamed = [Rule(**vars(rule) | {"id": str(chance.random())}) for rule in chance.sample(rules, len(rules))]
     renamed = [Rule(**vars(rule) | {"id": f"{rule.id}-{number}"}) for number, rule in enumerate(renamed)]
 
-    one, other = decide(rules, subject, default), decide(renamed, subject, default)
+    one = decide(rules, subject, default)
+    other = decide(renamed, subject, default)
 
-    assert (one.verdict, admitted(one)) == (other.verdict, admitted(other))
+    assert one.verdict == other.verdict
+    assert admitted(one) == admitted(other)
 
 
 @given(st.lists(RULE, max_size=8), RULE, SUBJECT, st.sampled_from(VERDICTS))

@@ -11,11 +11,14 @@ WEB = ["https://app.test/cb"]
 
 async def test_requests_merge_per_client_and_a_reload_is_not_counted(world, cli, alice):
     cli("policy", "default", "review")
-    client, bob = world.publish(), world.add_user("bob")
+    client = world.publish()
+    bob = world.add_user("bob")
 
     for person, state in ((alice, "a"), (alice, "b"), (alice, "a"), (bob, "c")):
         page = await person.open(client.authorization_url(state=state))
-        assert (WAITING in page.text, page.location, page.has_form("/consent")) == (True, None, False)
+        assert WAITING in page.text
+        assert page.location is None
+        assert page.has_form("/consent") is False
 
     [review] = cli("review", "list", "--json")
     assert (
@@ -28,14 +31,16 @@ async def test_requests_merge_per_client_and_a_reload_is_not_counted(world, cli,
 async def test_approval_is_as_narrow_as_the_rule_and_the_request(world, cli, alice, pattern):
     world.add_resource("https://b.test")
     world.add_rule(pattern, "review", groups=["eng"], scopes=["notes:read"])
-    client, bob = world.publish(), world.add_user("bob", groups=["eng"])
+    client = world.publish()
+    bob = world.add_user("bob", groups=["eng"])
     assert "not in a group" in (await alice.open(client.authorization_url())).text
     await bob.open(client.authorization_url())
 
     cli("review", "approve", DOCUMENT)
 
     page = await bob.open(client.authorization_url())
-    assert ("Approved after review" in page.text, list(page.checkboxes)) == (True, ["notes:read"])
+    assert "Approved after review" in page.text
+    assert list(page.checkboxes) == ["notes:read"]
     assert cli("review", "list", "--json") == []
     assert (await alice.open(client.authorization_url())).status == 403
     assert WAITING in (await bob.open(client.authorization_url(resource="https://b.test"))).text

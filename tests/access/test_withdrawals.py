@@ -48,7 +48,8 @@ async def id_jag(world, alice):
 
 
 async def bound_id_jag(world, alice):
-    corp, key = agents.Enterprise(world, world.add_client(public=True, grants=["id-jag"])), agents.new_key()
+    corp = agents.Enterprise(world, world.add_client(public=True, grants=["id-jag"]))
+    key = agents.new_key()
     await corp.link(alice, "corp", sub="a1")
     assertion = corp.id_jag(cnf={"jkt": key.thumbprint()})
     return lambda: corp.ask(
@@ -123,4 +124,5 @@ async def test_a_withdrawal_ends_the_token_and_refuses_the_next(world, time, row
 
     applies = withdrawal != "nothing" and (row.has_user or withdrawal not in OF_A_USER)
     listed = [entry["id"] for entry in (await world.http.get("/revocations")).json()["revoked"]]
-    assert (claims["gid"] in listed, (await ask()).status_code) == (applies, 400 if applies else 200)
+    assert (claims["gid"] in listed) == applies
+    assert (await ask()).status_code == (400 if applies else 200)

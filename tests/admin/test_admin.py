@@ -41,11 +41,9 @@ def admin_routes(world):
 @pytest.mark.slow
 async def test_every_admin_route_admits_only_the_roles_that_it_should(start):
     world = await start(rate_limits=False)
-    alice, viewer, root = (
-        world.person("alice"),
-        world.add_user("vera", role="viewer"),
-        world.add_user("root", role="admin"),
-    )
+    alice = world.person("alice")
+    viewer = world.add_user("vera", role="viewer")
+    root = world.add_user("root", role="admin")
     token = (await (await world.register()).connect(alice))["access_token"]
     people = {"anonymous": world.person(""), "user": alice, "viewer": viewer, "admin": root}
     people["MCP token"] = world.person("", headers=bearer(token))
@@ -88,11 +86,9 @@ async def test_markup_from_clients_renders_as_text_on_every_page(world, root, al
     world.add_rule("loopback", "review", note=MARKUP)
     await alice.open(client.authorization_url(state="again"))
 
-    seen, queue, shown = (
-        set(),
-        [path for method, path in admin_routes(world) if method == "GET" and "/api/" not in path],
-        0,
-    )
+    seen = set()
+    queue = [path for method, path in admin_routes(world) if method == "GET" and "/api/" not in path]
+    shown = 0
     while queue:
         if (url := queue.pop()) not in seen and not url.endswith(".csv"):
             seen.add(url)
@@ -139,7 +135,8 @@ async def test_a_form_takes_lines_as_typed_keeps_them_after_a_mistake_and_shows_
     }
 
     mistaken = await do(root, "resources", **typed, default_scopes="z")
-    assert (mistaken.status, "not one of the resource" in mistaken.text) == (400, True)
+    assert mistaken.status == 400
+    assert "not one of the resource" in mistaken.text
     assert shown_once(await root.submit(mistaken, "resources", default_scopes="a")).startswith("authsrv_rs_")
     await do(root, "resources/change", at={"url": typed["url"]}, groups="staff")
 
@@ -183,11 +180,13 @@ async def test_the_last_admin_stays(world, root, api):
 
 async def test_clients_are_managed_and_each_change_is_audited_with_its_actor(world, api, alice):
     added = (await api.post("/clients", json={"name": "Wiki", "redirect_uris": [CALLBACK]})).json()
-    client, named = world.client(added["id"], added["secrets"]["client_secret"]), {"client_id": added["id"]}
+    client = world.client(added["id"], added["secrets"]["client_secret"])
+    named = {"client_id": added["id"]}
     tokens = await client.connect(alice)
 
     preview = (await api.post("/clients/rotate-secret?dry_run=true", json=named)).json()
-    assert (preview["secrets"], (await client.refresh(tokens)).status_code) == ({}, 200)
+    assert preview["secrets"] == {}
+    assert (await client.refresh(tokens)).status_code == 200
     new_secret = (await api.post("/clients/rotate-secret", json=named)).json()["secrets"]["client_secret"]
     assert [(await client.refresh(tokens, client_secret=one)).status_code for one in (client.secret, new_secret)] == [
         401,
@@ -226,7 +225,8 @@ async def test_an_api_key_is_hashed_expires_and_can_be_removed(world, cli, time)
     async def statuses():
         return [(await world.http.get("/admin/api/v1/users", headers=bearer(key))).status_code for key in keys]
 
-    assert (await statuses(), keys[0] in world.dump() + cli("api-key", "list")) == ([200, 200], False)
+    assert await statuses() == [200, 200]
+    assert keys[0] not in world.dump() + cli("api-key", "list")
     cli("api-key", "remove", "a")
     assert await statuses() == [401, 200]
     time.advance(DAY + 2)
@@ -268,11 +268,15 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         await alice.open(world.publish(f"https://h{number}.test/c").authorization_url())
 
     for name in LISTINGS:
-        whole, paged, cursor = (await api.get(f"/{name}?limit=500")).json()["items"], [], ""
+        whole = (await api.get(f"/{name}?limit=500")).json()["items"]
+        paged = []
+        cursor = ""
         while cursor is not None:
             page = (await api.get(f"/{name}", params={"limit": 1, "cursor": cursor})).json()
-            paged, cursor = paged + page["items"], page["next_cursor"]
-        assert (paged, len(whole) > 1) == (whole, True), name
+            paged = paged + page["items"]
+            cursor = page["next_cursor"]
+        assert paged == whole, name
+        assert len(whole) > 1, name
         words = whole[0].get("action") or next(iter(whole[0].values()))
         assert whole[0] in (await api.get(f"/{name}", params={"q": words})).json()["items"], name
         assert "Nothing matches" in (await root.open(f"/admin/{name}?q=zzzz")).text, name
@@ -310,7 +314,8 @@ async def test_commands_to_copy_are_whole_and_quoted(world, api):
 def test_schemathesis_finds_no_server_error_and_no_mismatch(live):
     live.add_user("alice")
     live.add_resource(RESOURCE)
-    key, base = live.manage(api_keys.add, api_keys.NewApiKey("fuzz", "admin")), f"{live.serve()}/admin/api/v1"
+    key = live.manage(api_keys.add, api_keys.NewApiKey("fuzz", "admin"))
+    base = f"{live.serve()}/admin/api/v1"
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [
         sys.executable,

@@ -30,7 +30,8 @@ async def test_what_the_commands_add_works_in_the_running_server(world, cli):
 
     tokens = await client.connect(world.person("bob"), resource=resource["url"])
 
-    assert (tokens["scope"], claims_of(tokens["access_token"])["groups"]) == ("b", ["eng", "ops"])
+    assert tokens["scope"] == "b"
+    assert claims_of(tokens["access_token"])["groups"] == ["eng", "ops"]
     assert (await world.introspect(tokens["access_token"], resource["secret"]))["active"]
     assert cli("resource", "list", "--json")[0]["scopes"] == {"a": "Read = look", "b": ""}
     assert "bob@a.test" in cli("user", "list")

@@ -54,7 +54,8 @@ async def test_export_then_apply_to_an_empty_server_gives_the_same_text(world, c
     assert (await empty.post("/configuration/apply", json={"toml": exported})).status_code == 200
 
     assert (await empty.get("/configuration")).json()["toml"] == exported
-    assert (len(secrets), [secret for secret in secrets.values() if secret in exported]) == (2, [])
+    assert len(secrets) == 2
+    assert [secret for secret in secrets.values() if secret in exported] == []
     schema = (await world.http.get("/configuration.schema.json")).json()
     assert jsonschema.validators.validator_for(schema) is jsonschema.Draft202012Validator
     jsonschema.validate(tomllib.loads(exported), schema)
@@ -64,7 +65,8 @@ async def test_export_then_apply_to_an_empty_server_gives_the_same_text(world, c
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 async def test_a_dry_run_shows_the_difference_and_a_second_apply_finds_none(world, apply, encoding):
-    saved, before = FILE.replace("\n", "\r\n"), world.dump()
+    saved = FILE.replace("\n", "\r\n")
+    before = world.dump()
 
     preview = apply(saved, "--dry-run", encoding=encoding)
     assert world.dump() == before
@@ -78,13 +80,15 @@ async def test_a_dry_run_shows_the_difference_and_a_second_apply_finds_none(worl
 
 
 async def test_only_prune_removes(cli, apply, client, alice):
-    tokens, file = await client.connect(alice), '[[group]]\nname = "eng"'
+    tokens = await client.connect(alice)
+    file = '[[group]]\nname = "eng"'
 
     apply(file)
     assert (await client.refresh(tokens)).status_code == 200
     pruned = apply(file, "--prune")
 
-    assert (f"- resource {RESOURCE}" in pruned, "ends 1 grant of 1 user" in pruned) == (True, True)
+    assert f"- resource {RESOURCE}" in pruned
+    assert "ends 1 grant of 1 user" in pruned
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
 
 

@@ -13,11 +13,15 @@ RESOURCE = "https://notes.example.com/mcp"
 
 async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, http):
     live.env |= {f"AUTHSRV_{name.upper()}": str(value) for name, value in new_database(empty=True).items()}
-    host, callback = live.host_documents(), live.enter_context(web_host())
-    url, redirect = f"{host.url}/client.json", f"{callback.url}/cb"
-    host.answers["/client.json"], callback.answers["/cb"] = document(url, redirect_uris=[redirect]), "<h1>Back</h1>"
+    host = live.host_documents()
+    callback = live.enter_context(web_host())
+    url = f"{host.url}/client.json"
+    redirect = f"{callback.url}/cb"
+    host.answers["/client.json"] = document(url, redirect_uris=[redirect])
+    callback.answers["/cb"] = "<h1>Back</h1>"
     app = App(http(), live.serve(), RESOURCE, url, redirect_uri=redirect)
-    admin, alice = await browser.new_page(), await browser.new_page()
+    admin = await browser.new_page()
+    alice = await browser.new_page()
 
     async def press(name, shot=None):
         await (
@@ -61,7 +65,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     await alice.get_by_label("Password").fill(PASSWORD)
     await alice.get_by_role("button", name="Save and sign in").click()
 
-    # She tries too early, and the reference that she gets leads to the mend.
+    # She tries too early, and the reference that she gets leads to the remedy.
     await alice.goto(app.authorization_url())
     await go_to_attempts("Unknown resource")
     await admin.get_by_label("Search").fill(await alice.locator("#reference").inner_text())

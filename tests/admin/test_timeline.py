@@ -49,7 +49,8 @@ async def test_the_steps_of_one_try_are_joined(world, client, alice, reporting):
         "refresh",
     ]
     assert [step["name"] for step in attempt["steps"]] == names
-    assert (attempt["steps"][2]["reason"], attempt["steps"][-1]["times"]) == ("wrong password", 2)
+    assert attempt["steps"][2]["reason"] == "wrong password"
+    assert attempt["steps"][-1]["times"] == 2
     assert (
         attempt.items()
         >= {"outcome": "connected", "user": "alice", "client_id": client.id, "resource": RESOURCE}.items()
@@ -65,7 +66,10 @@ class Failures:
     """Each makes one thing go wrong. Its docstring is what the timeline must offer as the remedy."""
 
     def __init__(self, world, alice, time, guarded):
-        self.world, self.alice, self.time, self.guarded = world, alice, time, guarded
+        self.world = world
+        self.alice = alice
+        self.time = time
+        self.guarded = guarded
         self.client = world.publish()
 
     async def ask(self, **changes):
@@ -85,7 +89,7 @@ class Failures:
         await self.ask()
 
     async def document_id_differs(self):
-        """must mend the document"""
+        """must correct the document"""
         self.world.publish(client_id="https://other.test/c")
         await self.ask()
 
@@ -155,22 +159,26 @@ COMPARED = {
 
 @pytest.mark.parametrize("failure", [name for name, one in vars(Failures).items() if callable(one) and one.__doc__])
 async def test_the_timeline_names_the_cause_and_the_remedy(world, alice, time, guarded, failure):
-    root, fail = world.add_user("root", role="admin"), getattr(Failures(world, alice, time, guarded), failure)
+    root = world.add_user("root", role="admin")
+    fail = getattr(Failures(world, alice, time, guarded), failure)
     await fail()
 
     attempt = await latest(world.api(), q="alice")
 
     [step] = [step for step in attempt["steps"] if step["reason"]]
-    assert (attempt["outcome"], step["reason"]) == ("refused", failure.replace("_", " "))
+    assert attempt["outcome"] == "refused"
+    assert step["reason"] == failure.replace("_", " ")
     assert fail.__doc__ in step["facts"]["remedy"]
     if failure in COMPARED:
         assert (step["facts"]["sent"], step["facts"]["expected"]) == COMPARED[failure]
     page = await root.open(f"/admin/attempts/show?id={attempt['id']}")
-    assert (step["reason"] in page.text, fail.__doc__ in page.text) == (True, True)
+    assert step["reason"] in page.text
+    assert fail.__doc__ in page.text
 
 
 async def test_an_attempt_that_just_stops_says_where(world, cli, alice):
-    api, summaries = world.api(), []
+    api = world.api()
+    summaries = []
     client = await world.register()
     url = client.authorization_url()
     for step in (lambda: asyncio.sleep(0), lambda: alice.get(url), lambda: alice.open(url), lambda: alice.approve(url)):
@@ -188,7 +196,8 @@ async def test_an_attempt_that_just_stops_says_where(world, cli, alice):
 
 
 async def test_searching(world, cli, client, alice):
-    api, bob = world.api(), world.add_user("Bob")
+    api = world.api()
+    bob = world.add_user("Bob")
     await client.connect(alice)
     page = await bob.open(world.publish().authorization_url(resource="https://other.test/mcp"))
     reference = page.response.headers["authsrv-reference"]
@@ -223,7 +232,8 @@ async def test_noise_is_merged_and_bounded_and_pushes_no_real_attempt_out(world,
     await schedule.store_attempts(world.instance)
 
     users = [attempt.user for attempt in world.rows(Attempt)]
-    assert (users.count("alice"), users.count(None)) == (1, 7)
+    assert users.count("alice") == 1
+    assert users.count(None) == 7
     assert len(world.rows(Step)) < 60
 
 

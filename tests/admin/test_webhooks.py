@@ -37,14 +37,16 @@ async def test_each_event_is_sent_once_and_signed(world, cli, alice, time, recei
     requests = await received()
 
     messages = {(message := json.loads(request.content))["type"]: message for request in requests}
-    assert (len(requests), set(messages)) == (3, {"client.changed", "token.reused", "review.pending"})
+    assert len(requests) == 3
+    assert set(messages) == {"client.changed", "token.reused", "review.pending"}
     assert messages["client.changed"]["data"]["client_id"] == DOCUMENT
     assert "<" not in messages["review.pending"]["text"]
     for request in requests:
         signed = f"{request.headers['webhook-id']}.{request.headers['webhook-timestamp']}.".encode() + request.content
         signature = hmac.digest(base64.b64decode(secret.removeprefix("whsec_")), signed, "sha256")
         assert request.headers["webhook-signature"] == f"v1,{base64.b64encode(signature).decode()}"
-    assert ("secret-path" in world.dump(), secret[6:] in world.dump()) == (False, False)
+    assert "secret-path" not in world.dump()
+    assert secret[6:] not in world.dump()
 
 
 async def test_a_failure_is_retried_and_shown(world, time, received):
@@ -67,7 +69,8 @@ async def test_a_failure_is_retried_and_shown(world, time, received):
     ("address", "private", "sent"), [("10.0.0.1", False, 0), ("10.0.0.1", True, 1), ("169.254.0.9", True, 0)]
 )
 async def test_a_private_address_needs_that_webhooks_own_switch(world, alice, received, address, private, sent):
-    api, world.hosts.addresses["hooks.test"] = world.api(), [address]
+    api = world.api()
+    world.hosts.addresses["hooks.test"] = [address]
     added = (await api.post("/webhooks", json={"url": URL, "allow_private": private})).json()
     await api.post("/webhooks/test", json={"id": added["id"]})
 

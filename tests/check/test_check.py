@@ -140,7 +140,8 @@ async def test_each_fault_fails_its_own_check_and_no_other(stack, check, tmp_pat
 async def test_without_login_nothing_is_registered_and_no_token_is_sent(stack, check, tmp_path):
     deployment = Deployment(stack, tls=(tmp_path, "127.0.0.1"))
     outcome = await check(deployment.url, fetch_ca_file=deployment.host.ca_file)
-    assert (outcome.score, outcome.tier) == (100, 1)
+    assert outcome.score == 100
+    assert outcome.tier == 1
     assert [path for path, sent in deployment.host.requests if "regist" in path or sent["authorization"]] == []
 
 
@@ -242,7 +243,8 @@ async def test_authsrv_and_its_guard_score_100(live, http, browser):
     outcome = json.loads(output)
     assert [result for result in outcome["checks"] if result["status"] != "passed"] == []
     assert process.returncode == 0
-    assert (outcome["score"], outcome["tier"]) == (100, 1)
+    assert outcome["score"] == 100
+    assert outcome["tier"] == 1
     assert len(outcome["checks"]) == len(BROKEN)
     assert live.manage(lambda op: op.db.query(Client).count()) == 0
     assert live.run("check", f"{issuer}/nothing").returncode == 1

@@ -41,12 +41,14 @@ async def test_an_exchange_gives_a_machine_nothing_that_is_kept_for_some_users(w
     token = (await machine.post("/token", grant_type="client_credentials")).json()["access_token"]
 
     answer = await agents.exchange(world, secret, token)
-    assert (answer.status_code, answer.json().get("scope")) == (200 if scope else 400, scope)
+    assert answer.status_code == (200 if scope else 400)
+    assert answer.json().get("scope") == scope
 
 
 async def test_a_token_of_a_client_that_needs_dpop_can_be_exchanged(world, alice):
     secret = world.add_resource(agents.FRONT, exchanges={RESOURCE: ["notes:read"]})
-    client, proof = world.add_client(require_dpop=True), agents.proof(agents.new_key(), f"{world.issuer}/token")
+    client = world.add_client(require_dpop=True)
+    proof = agents.proof(agents.new_key(), f"{world.issuer}/token")
     issued = await client.redeem(await alice.approve(client.authorization_url(resource=agents.FRONT)), headers=proof)
 
     assert (await agents.exchange(world, secret, issued.json()["access_token"])).json()["token_type"] == "Bearer"
@@ -63,7 +65,8 @@ async def test_an_id_jag_changes_nothing_until_its_request_has_proved_itself(wor
 
 
 async def test_an_id_jag_from_before_a_logout_stays_dead(world, corp, time):
-    provider, now = corp(join_domains=["corp.test"]), int(clock.now())
+    provider = corp(join_domains=["corp.test"])
+    now = int(clock.now())
     old, skewed = (provider.id_jag(**BOB, iat=now + ahead, exp=now + 3000) for ahead in (0, 10))
     assert (await provider.ask(old)).status_code == 200
     await world.http.post("/providers/corp/logout", data={"logout_token": provider.sign(LOGOUT | {"sub": "b1"})})
@@ -85,7 +88,8 @@ async def test_the_id_jag_that_was_issued_last_decides(world, corp, time):
 
 
 async def test_a_shorter_maximum_age_ends_a_personal_token_that_rests_on_it(world, corp, time):
-    provider, person = corp(max_age="90d"), stranger(world)
+    provider = corp(max_age="90d")
+    person = stranger(world)
     await provider.link(stranger(world, "alice"), "corp", sub="a1")
     await provider.sign_in(person, "corp", sub="a1")
     form = {"grant_type": grant_types.PERSONAL, "token": await agents.personal_token(world, person)}
@@ -113,7 +117,8 @@ async def test_a_flood_of_pushes_does_not_push_out_a_quiet_networks_request(worl
 
 async def test_a_flood_of_made_up_personal_tokens_spares_a_known_one(world, alice, guarded, time, monkeypatch):
     monkeypatch.setattr(token_client, "MAX_REFUSED_A_MINUTE", 5)
-    guard, token = guarded(), await agents.personal_token(world, alice)
+    guard = guarded()
+    token = await agents.personal_token(world, alice)
     assert (await guard.call(token)).status_code == 200
     time.advance(1000)
 
@@ -128,12 +133,14 @@ async def test_a_denied_machines_document_is_not_fetched(world):
     world.add_rule(DOCUMENT, "deny")
 
     answer = await client.post("/token", grant_type="client_credentials", resource=RESOURCE)
-    assert (refusal(answer), world.hosts.lookups) == ((400, "unauthorized_client"), [])
+    assert refusal(answer) == (400, "unauthorized_client")
+    assert world.hosts.lookups == []
 
 
 async def test_a_machine_can_be_disabled_while_it_gets_its_first_token(world, monkeypatch):
     machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
-    under_way, hold_off = threading.Event(), shared_grant.hold_off_revocations
+    under_way = threading.Event()
+    hold_off = shared_grant.hold_off_revocations
 
     def slowly(db):
         hold_off(db)
@@ -153,7 +160,8 @@ async def test_a_machine_can_be_disabled_while_it_gets_its_first_token(world, mo
 
 
 async def test_a_replayed_id_jag_from_a_fast_clock_restores_nothing(world, corp, time):
-    provider, now = corp(join_domains=["corp.test"], admin_groups=["it"]), int(clock.now())
+    provider = corp(join_domains=["corp.test"], admin_groups=["it"])
+    now = int(clock.now())
     admin, demoted = (
         provider.id_jag(**BOB, groups=groups, iat=now + 20 + n) for n, groups in enumerate((["it"], ["x"]))
     )
@@ -172,7 +180,9 @@ async def test_of_equal_networks_the_oldest_push_goes(world, monkeypatch, time):
 
 
 async def test_a_thief_cannot_hide_behind_a_dpop_key(world, client, alice, time):
-    owned, key, elsewhere = await client.connect(alice), agents.new_key(), world.connection("198.51.100.77")
+    owned = await client.connect(alice)
+    key = agents.new_key()
+    elsewhere = world.connection("198.51.100.77")
 
     def steal(tokens):
         return client.refresh(tokens, headers=agents.proof(key, f"{world.issuer}/token"), via=elsewhere)

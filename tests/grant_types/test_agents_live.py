@@ -45,7 +45,8 @@ async def test_the_official_sdk_calls_a_tool_as_a_machine_and_with_an_id_jag(liv
     wanted = clients.StaticClient(
         "Agent", grants=["client_credentials", "id_jag"], resources=[notes], scopes=["notes:read"]
     )
-    (agent, secret), corp = live.manage(clients.add, wanted), Upstream(live)
+    agent, secret = live.manage(clients.add, wanted)
+    corp = Upstream(live)
     flags = ["--issuer", corp.issuer, "--client-id", CLIENT_ID, "--allow-private", "--join-everyone"]
     live.cli("provider", "add", "corp", *flags, "--vouch-client", agent.id, "--vouch-resource", notes)
     credentials = {"issuer": live.issuer, "client_id": agent.id, "client_secret": secret}
@@ -71,7 +72,8 @@ async def test_the_official_sdk_calls_a_tool_as_a_machine_and_with_an_id_jag(liv
 async def test_openid_client_does_the_device_grant_a_pushed_request_and_dpop(live, notes, browser, http):
     wanted = clients.StaticClient("Terminal", True, [CALLBACK], ["authorization_code", "device_code"])
     live.manage(resources.change, notes, personal_tokens=True)
-    page, alice = await browser.new_page(), Person(http(), "alice", PASSWORD)
+    page = await browser.new_page()
+    alice = Person(http(), "alice", PASSWORD)
 
     async with script("agent.mjs", live.issuer, live.manage(clients.add, wanted)[0].id, notes) as talk:
         await page.goto(f"{live.issuer}/device?user_code={(await talk()).lower()}")
@@ -102,7 +104,8 @@ async def test_openid_client_does_the_device_grant_a_pushed_request_and_dpop(liv
 async def test_one_server_calls_another_and_a_revocation_cuts_off_both(live, http):
     live.add_user("alice")
     live.serve()
-    notes, port = live.serve_app("examples.notes"), free_port()
+    notes = live.serve_app("examples.notes")
+    port = free_port()
     live.add_resource(notes)
     front = f"http://localhost:{port}/mcp"
     secret = live.cli("resource", "add", front, "--exchange", f"{notes}=notes:read", "--json")["secret"]
@@ -110,13 +113,13 @@ async def test_one_server_calls_another_and_a_revocation_cuts_off_both(live, htt
     token = (await static_app(live, http(), front).connect(Person(http(), "alice", PASSWORD)))["access_token"]
 
     assert f"sees alice through {front}" in await (await RawSession(http(), front, token).open()).call("briefing")
-    onward = (await agents.exchange(SimpleNamespace(http=http(base_url=live.issuer)), secret, token, notes)).json()
-    await RawSession(http(), notes, onward["access_token"]).open()
+    exchanged = (await agents.exchange(SimpleNamespace(http=http(base_url=live.issuer)), secret, token, notes)).json()
+    await RawSession(http(), notes, exchanged["access_token"]).open()
 
     live.manage(grants.revoke, grants.Which(resource=front))
     await asyncio.sleep(2)  # A guard never decides on older knowledge, however slow the machine.
 
-    for url, held in ((front, token), (notes, onward["access_token"])):
+    for url, held in ((front, token), (notes, exchanged["access_token"])):
         assert (await http().post(url, json={}, headers=bearer(held))).status_code == 401
 
 

@@ -52,17 +52,16 @@ async def test_an_id_jag_is_the_same_user_as_a_sign_in_and_gets_at_most_its_scop
     reply = (await corp.ask(assertion, scope="notes:read notes:write")).json()
     await corp.sign_in(bob := stranger(world), "corp", **BOB)
 
-    assert (reply["scope"], "refresh_token" in reply) == ("notes:read", False)
+    assert reply["scope"] == "notes:read"
+    assert "refresh_token" not in reply
     assert claims_of(reply["access_token"])["sub"] == claims_of((await client.connect(bob))["access_token"])["sub"]
     assert (await corp.ask(assertion)).status_code == 200
     assert refusal(await corp.ask(assertion, scope="notes:write")) == (400, "invalid_scope")
     assert refusal(await corp.ask(assertion, resource=agents.FRONT)) == (400, "invalid_target")
 
     await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
-    assert (refusal(await corp.ask(assertion)), (await world.introspect(reply["access_token"]))["active"]) == (
-        (400, "invalid_grant"),
-        False,
-    )
+    assert refusal(await corp.ask(assertion)) == (400, "invalid_grant")
+    assert (await world.introspect(reply["access_token"]))["active"] is False
 
 
 @pytest.mark.parametrize(
@@ -114,14 +113,18 @@ async def test_an_id_jag_without_groups_does_not_prolong_a_place_that_rests_on_o
 
 
 async def test_a_workload_is_a_machine_with_a_subject_of_its_own(world, guarded):
-    ci, site = agents.Platform(world), guarded()
+    ci = agents.Platform(world)
+    site = guarded()
 
     for audience in (world.issuer, [f"{world.issuer}/token"]):
         reply = (await ci.ask(aud=audience)).json()
-        assert ((await site.call(reply["access_token"])).status_code, "refresh_token" in reply) == (200, False)
+        assert (await site.call(reply["access_token"])).status_code == 200
+        assert "refresh_token" not in reply
 
     who = site.reached[0].caller
-    assert (who.subject, who.is_machine, len(world.rows(User))) == (f"workload:ci:{agents.JOB}", True, 1)
+    assert who.subject == f"workload:ci:{agents.JOB}"
+    assert who.is_machine is True
+    assert len(world.rows(User)) == 1
     assert refusal(await ci.ask(params={"scope": "notes:write"})) == (400, "invalid_scope")
     world.add_resource(agents.FRONT)
     assert refusal(await ci.ask(params={"resource": agents.FRONT})) == (400, "invalid_target")
@@ -181,7 +184,8 @@ async def test_a_cluster_that_cannot_be_reached_is_trusted_by_its_keys(world, cl
     token = (await cluster.ask(iss="https://cluster.local", **claims)).json()["access_token"]
 
     (tmp_path / "all.toml").write_text(cli("export"))
-    assert ("No differences" in cli("apply", tmp_path / "all.toml", "--prune"), cluster.host.requests) == (True, [])
+    assert "No differences" in cli("apply", tmp_path / "all.toml", "--prune")
+    assert cluster.host.requests == []
     assert (await world.introspect(token))["active"]
     cli("workload", "set", "pods", "--claim", condition.replace("billing", "other"))
     assert not (await world.introspect(token))["active"]
@@ -242,16 +246,16 @@ async def test_a_document_client_acts_as_itself_only_when_an_admin_says_so(world
         )
 
     cli("policy", "add", DOCUMENT, "--verdict", "trust")
-    assert (refusal(await ask()), world.hosts.requests) == ((401, "invalid_client"), [])
+    assert refusal(await ask()) == (401, "invalid_client")
+    assert world.hosts.requests == []
     giving = ["--verdict", "trust", "--grant", "client_credentials", "--resource", RESOURCE, "--scope", "notes:read"]
     assert "exact id" in cli.fails("policy", "add", "app.test", *giving)
     rule = cli("policy", "add", DOCUMENT, *giving, "--json")
     token = (await ask()).json()["access_token"]
-    assert (claims_of(token)["sub"], claims_of(token)["scope"], refusal(await ask(signed=False))) == (
-        DOCUMENT,
-        "notes:read",
-        (401, "invalid_client"),
-    )
+    assert claims_of(token)["sub"] == DOCUMENT
+    assert claims_of(token)["scope"] == "notes:read"
+    assert refusal(await ask(signed=False)) == (401, "invalid_client")
 
     cli("policy", "remove", rule["id"])
-    assert (refusal(await ask()), (await world.introspect(token))["active"]) == ((400, "unauthorized_client"), False)
+    assert refusal(await ask()) == (400, "unauthorized_client")
+    assert (await world.introspect(token))["active"] is False

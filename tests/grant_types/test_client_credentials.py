@@ -26,13 +26,15 @@ def ask(client, **changes):
 
 
 async def test_a_machine_gets_tokens_as_itself_under_one_shared_grant(world, machine, guarded, time):
-    client, site = machine(*GIVEN), guarded()
+    client = machine(*GIVEN)
+    site = guarded()
     replies = [await ask(client), await ask(client), await ask(client, resource=None, scope="notes:read notes:write x")]
     replies.append(await ask(client, auth=(client.id, client.secret), client_secret=None))
 
     claims = [claims_of(reply.json()["access_token"]) for reply in replies]
     assert {(one["sub"], one["aud"], one["scope"]) for one in claims} == {(client.id, RESOURCE, "notes:read")}
-    assert (len({one["jti"] for one in claims}), len(world.rows(Grant))) == (4, 1)
+    assert len({one["jti"] for one in claims}) == 4
+    assert len(world.rows(Grant)) == 1
     assert "refresh_token" not in replies[0].json()
     assert client.id not in [user.id for user in world.rows(User)]
     assert (await site.call(replies[0].json()["access_token"])).status_code == 200
@@ -65,7 +67,8 @@ async def test_a_machine_with_a_key_must_address_the_issuer(world, machine, tmp_
 
     assert [(await ask(client, **assertion)).status_code for _ in range(2)] == [200, 401]
     assert (await ask(client, **client.assertion(key, aud=f"{ISSUER}/token"))).status_code == 401
-    assert (client.secret, len(world.rows(Grant))) == (None, 1)
+    assert client.secret is None
+    assert len(world.rows(Grant)) == 1
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,8 @@ async def test_a_machine_with_a_key_must_address_the_issuer(world, machine, tmp_
     ],
 )
 async def test_a_withdrawal_ends_its_tokens(world, machine, guarded, time, withdraw, status):
-    client, site = machine(*GIVEN), guarded()
+    client = machine(*GIVEN)
+    site = guarded()
     token = (await ask(client)).json()["access_token"]
 
     withdraw(world, client)

@@ -30,10 +30,12 @@ async def test_the_new_token_names_the_chain_and_never_outlives_the_old(world, f
     for secret, target in ((front, RESOURCE), (world.resource_secret, FRONT), (front, RESOURCE)):
         chain.append((await exchange(world, secret, chain[-1]["access_token"], target)).json())
 
-    first, last = claims_of(tokens["access_token"]), claims_of(chain[-1]["access_token"])
+    first = claims_of(tokens["access_token"])
+    last = claims_of(chain[-1]["access_token"])
     assert last["act"] == {"sub": FRONT, "act": {"sub": RESOURCE, "act": {"sub": FRONT}}}
     assert [last[name] for name in ("sub", "client_id", "exp")] == [first[name] for name in ("sub", "client_id", "exp")]
-    assert (chain[1]["issued_token_type"].endswith("access_token"), "refresh_token" in chain[1]) == (True, False)
+    assert chain[1]["issued_token_type"].endswith("access_token")
+    assert "refresh_token" not in chain[1]
     assert refusal(await exchange(world, world.resource_secret, chain[-1]["access_token"], FRONT)) == (
         400,
         "invalid_request",
@@ -41,7 +43,8 @@ async def test_the_new_token_names_the_chain_and_never_outlives_the_old(world, f
 
 
 async def test_only_what_is_listed_is_exchanged_and_only_by_the_tokens_own_server(world, front, tokens, client, alice):
-    token, elsewhere = tokens["access_token"], (await client.connect(alice))["access_token"]
+    token = tokens["access_token"]
+    elsewhere = (await client.connect(alice))["access_token"]
 
     assert refusal(await exchange(world, "authsrv_rs_wrong", token)) == (401, "invalid_client")
     assert refusal(await exchange(world, front, token, scope="notes:write")) == (400, "invalid_scope")
@@ -77,7 +80,8 @@ async def test_the_guard_exchanges_in_one_cached_call(world, front, tokens, guar
 
     site = guarded(tool, resource=FRONT, scopes=[], secret=front)
     got = {(await site.call(tokens["access_token"])).json() for _ in range(3)}
-    assert ([claims_of(one)["aud"] for one in got], site.asked.count("/token")) == ([RESOURCE], 1)
+    assert [claims_of(one)["aud"] for one in got] == [RESOURCE]
+    assert site.asked.count("/token") == 1
 
     world.manage(resources.change, FRONT, exchanges={})
     time.advance(2)
@@ -89,11 +93,13 @@ async def test_a_personal_token_is_off_until_allowed_and_is_shown_once(world, al
     assert (await alice.get(f"/account/tokens?resource={RESOURCE}")).status == 404
     assert "within a year" in await personal_token(world, alice, expires="400d")
 
-    token, site = await personal_token(world, alice, expires="90d"), guarded(tools={"write": ["notes:write"]})
+    token = await personal_token(world, alice, expires="90d")
+    site = guarded(tools={"write": ["notes:write"]})
 
     assert token not in world.dump() + (await alice.get("/account")).text
     assert [(await site.call(token, call(tool))).status_code for tool in ("read", "read", "write")] == [200, 200, 403]
-    assert (site.reached[0].caller.username, site.asked.count("/token")) == ("alice", 1)
+    assert site.reached[0].caller.username == "alice"
+    assert site.asked.count("/token") == 1
     assert (await world.introspect(token))["username"] == "alice"
     world.add_resource(FRONT)
     assert (await guarded(resource=FRONT, scopes=[]).call(token)).status_code == 401
@@ -107,7 +113,8 @@ async def test_a_personal_token_is_off_until_allowed_and_is_shown_once(world, al
 @pytest.mark.parametrize(("how", "status"), [("revoked", 401), ("turned off", 401), ("unrelated group lost", 200)])
 async def test_a_personal_token_is_revoked_like_any_grant(world, alice, guarded, time, how, status):
     world.manage(users.join, "alice", ["chess"])
-    token, site = await personal_token(world, alice), guarded()
+    token = await personal_token(world, alice)
+    site = guarded()
     assert (await site.call(token)).status_code == 200
 
     if how == "revoked":
@@ -118,7 +125,5 @@ async def test_a_personal_token_is_revoked_like_any_grant(world, alice, guarded,
         world.manage(users.leave, "alice", ["chess"])
     time.advance(2)
 
-    assert ((await site.call(token)).status_code, site.reached[-1].caller.groups) == (
-        status,
-        [] if status == 200 else ["chess"],
-    )
+    assert (await site.call(token)).status_code == status
+    assert site.reached[-1].caller.groups == ([] if status == 200 else ["chess"])

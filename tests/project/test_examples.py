@@ -27,7 +27,8 @@ async def test_the_demo_prints_all_that_a_client_needs(live, http):
 
 @pytest.mark.essential
 async def test_the_readmes_server_works_as_written(live, http):
-    readme, port = (ROOT / "README.md").read_text(), free_port()
+    readme = (ROOT / "README.md").read_text()
+    port = free_port()
     live.add_user("alice")
     readme = readme.replace("http://localhost:9000", live.serve()).replace("localhost:8000", f"localhost:{port}")
     live.cli(*shlex.split(re.search(r"^authsrv (resource add .*)", readme, re.M)[1]))

@@ -24,7 +24,8 @@ async def main(folder):
     async with AsyncExitStack() as stack:
         data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         world = await World.start(stack, data_dir=data, secret_key=KEY)
-        alice, client = world.add_user("alice", groups=["eng"], role="admin"), world.publish()
+        alice = world.add_user("alice", groups=["eng"], role="admin")
+        client = world.publish()
         known = {"made_at": clock.now(), "secret_key": KEY, "resource_secret": world.add_resource(RESOURCE, SCOPES)}
         world.add_rule("app.test", "trust", note="Zoë's app")
         machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])

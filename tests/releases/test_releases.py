@@ -27,7 +27,8 @@ async def test_a_releases_data_still_signs_in_and_refreshes(release, source, sta
     else:
         (tmp_path / "authsrv.db").write_bytes(gzip.decompress((release / source).read_bytes()))
     world = await World.start(stack, **settings)
-    world.resource_secret, client = known["resource_secret"], world.publish()
+    world.resource_secret = known["resource_secret"]
+    client = world.publish()
 
     token = (await client.refresh(known["tokens"])).json()["access_token"]
     assert (await world.introspect(token))["groups"] == ["eng"]
@@ -38,7 +39,8 @@ async def test_a_releases_data_still_signs_in_and_refreshes(release, source, sta
     released = await world.http.post("/connections", data=form, headers=bearer(world.resource_secret))
     assert released.json() == {"credential": "alice's key"}
 
-    alice, bob = world.person("alice"), world.person("bob")
+    alice = world.person("alice")
+    bob = world.person("bob")
     assert "Zoë's app" in (await alice.open("/admin/rules")).text
     assert "refresh_token" in await client.connect(alice, prompt="consent")
     asked = await bob.get((await bob.open("/account")).location)

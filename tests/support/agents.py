@@ -48,7 +48,8 @@ def poll(client, started):
 class Enterprise(Upstream):
     def __init__(self, world, client, **options):
         super().__init__(world.stack)
-        self.world, self.client = world, client
+        self.world = world
+        self.client = client
         self.configure(**options)
 
     def configure(self, **options):

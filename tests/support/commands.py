@@ -11,7 +11,8 @@ from authsrv import cli
 
 class Commands:
     def __init__(self, world, monkeypatch, capsys):
-        self.monkeypatch, self.capsys = monkeypatch, capsys
+        self.monkeypatch = monkeypatch
+        self.capsys = capsys
         for name, value in world.settings.items():
             monkeypatch.setenv(f"AUTHSRV_{name.upper()}", str(value))
 

@@ -4,6 +4,8 @@ import os
 import secrets
 import shutil
 from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
 
 from sqlalchemy import NullPool, create_engine, make_url
 
@@ -13,9 +15,25 @@ from authsrv.core.settings import Settings
 POSTGRES = os.environ.get("TEST_POSTGRES_URL")
 
 
+class SharedStatementCache(dict):
+    """Compiled SQL for all engines. Each test has new ones, and compiling for each takes a fifth of the run.
+
+    SQLAlchemy's key begins with the engine's own dialect object, which is replaced here by the dialect's name.
+    """
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
 @contextmanager
 def factory(tmp_path_factory):
-    with (_postgres if POSTGRES else _sqlite)(tmp_path_factory) as make:
+    """Yield a function that makes a database, and returns the settings that name it."""
+    sharing_engine = partial(create_engine, execution_options={"compiled_cache": SharedStatementCache()})
+    databases = _postgres if POSTGRES else _sqlite
+    with patch.object(engine, "create_engine", sharing_engine), databases(tmp_path_factory) as make:
         yield make
 
 

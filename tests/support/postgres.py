@@ -17,7 +17,9 @@ from tests.support.processes import free_port
 class Postgres:
     def __init__(self, folder, durable):
         found = shutil.which("pg_ctl") or max(glob.glob("/usr/lib/postgresql/*/bin/pg_ctl"), default=None)
-        self.pg_ctl, self.folder, port = found or pytest.skip("needs PostgreSQL's pg_ctl"), folder, free_port()
+        self.pg_ctl = found or pytest.skip("needs PostgreSQL's pg_ctl")
+        self.folder = folder
+        port = free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
         self.user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
         self.options = f"-p {port} -h 127.0.0.1 -k {folder} -N 300 {'' if durable else '-F'}"

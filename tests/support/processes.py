@@ -67,7 +67,9 @@ def listens(port):
 class Live(ExitStack):
     def __init__(self, folder, database):
         super().__init__()
-        self.folder, self.database, self.logs = folder, database, {}
+        self.folder = folder
+        self.database = database
+        self.logs = {}
         self.env = os.environ | {f"AUTHSRV_{name.upper()}": str(value) for name, value in database.items()}
         self.env |= {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}  # Else every start compiles anew.
         self.authsrv = [sys.executable, "-m", "authsrv"]
@@ -89,7 +91,8 @@ class Live(ExitStack):
         port = port or free_port()
         env = {f"AUTHSRV_{name.upper()}": str(value) for name, value in settings.items()}
         self.spawn([*self.authsrv, "serve", "--port", str(port), *flags], port, **env)
-        self.port, self.issuer = port, settings.get("issuer", f"http://localhost:{port}")
+        self.port = port
+        self.issuer = settings.get("issuer", f"http://localhost:{port}")
         return self.issuer
 
     def serve_app(self, module, python=sys.executable, port=None, workers=1, **env):
@@ -172,11 +175,14 @@ class _Handler(BaseHTTPRequestHandler):
 def web_host(folder=None, *names):
     """A web server that records requests; with names, it serves TLS for them under a CA of its own."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.answers, server.requests, server.port = {}, [], server.server_address[1]
+        server.answers = {}
+        server.requests = []
+        server.port = server.server_address[1]
         server.url = f"{'https' if names else 'http'}://127.0.0.1:{server.port}"
         server.handle_error = lambda *_: None  # Several tests hang up on purpose.
         if names:
-            authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority = trustme.CA()
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert(*names).configure_cert(context)
             server.ca_file = folder / f"ca-{server.port}.pem"
             authority.cert_pem.write_to_path(server.ca_file)

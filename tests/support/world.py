@@ -30,7 +30,8 @@ password_hash = functools.cache(passwords.make_hash)
 
 
 class Time:
-    offset, frozen = 0, None
+    offset = 0
+    frozen = None
 
     def advance(self, seconds):
         self.offset += seconds
@@ -49,7 +50,10 @@ class Hosts(httpx.AsyncBaseTransport):
     """The internet as the fetcher sees it: a resolver and a dialer that record, and open no socket."""
 
     def __init__(self):
-        self.answers, self.addresses, self.lookups, self.requests = {}, {}, [], []
+        self.answers = {}
+        self.addresses = {}
+        self.lookups = []
+        self.requests = []
 
     async def resolve(self, host):
         self.lookups.append(host)
@@ -90,9 +94,11 @@ class World:
     @classmethod
     async def start(cls, stack, **settings):
         world = cls()
-        world.stack, world.settings = stack, {"issuer": ISSUER} | settings
+        world.stack = stack
+        world.settings = {"issuer": ISSUER} | settings
         world.instance = stack.enter_context(open_instance(Settings(**world.settings)))
-        world.issuer, world.app = world.instance.settings.issuer, Server(world.instance)
+        world.issuer = world.instance.settings.issuer
+        world.app = Server(world.instance)
         world.http = world.connection()
         await world.instance.database.write(world.instance.uptime.beat)
         return world
@@ -100,7 +106,8 @@ class World:
     @functools.cached_property
     def hosts(self):
         hosts = Hosts()
-        self.instance.fetcher.resolver, self.instance.fetcher.transport = hosts.resolve, hosts
+        self.instance.fetcher.resolver = hosts.resolve
+        self.instance.fetcher.transport = hosts
         return hosts
 
     def connection(self, address="198.51.100.1", **options):

@@ -136,9 +136,12 @@ class User(Base):
 
     @property
     def is_invited(self) -> bool:
+        """True if the user has no way to sign in yet."""
         db = object_session(self)
+        if self.has_password or db is None:
+            return False
         owned = (select(model.user_id).where(model.user_id == self.id).limit(1) for model in (Identity, Passkey))
-        return not self.has_password and db is not None and not any(map(db.scalar, owned))
+        return not any(db.scalar(query) for query in owned)
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -244,8 +247,10 @@ class Identity(Base):
     domains: Mapped[list[str]]
     upstream_groups: Mapped[list[str]]
     gave_groups: Mapped[list[str]] = mapped_column(default=list)
+    """The groups that the user has because of this identity, and loses with it."""
     gave_admin: Mapped[bool] = mapped_column(default=False)
     strong: Mapped[bool] = mapped_column(default=False)
+    """The provider has reported a sign-in with a second factor."""
     confirmed_at: Mapped[float]
     """When the provider last vouched for the user; 0 once it has withdrawn that."""
     heard_at: Mapped[float] = mapped_column(default=0)
@@ -275,6 +280,8 @@ class RedirectState(Expiring, Base):
 
 
 class Throttle(Expiring, Base):
+    """Recent failed tries at a password or code, for one account or address."""
+
     __tablename__ = "throttles"
     key: Mapped[str] = mapped_column(primary_key=True)
     tries: Mapped[float]
@@ -485,6 +492,8 @@ class RuleRow(Base):
 
 
 class ReviewRequest(Expiring, Base):
+    """A user's request to use a client that an admin must approve first."""
+
     __tablename__ = "review_requests"
     __table_args__ = (UniqueConstraint("client_id", "user_id", "resource_id"),)
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
@@ -516,6 +525,7 @@ class PendingRequest(AfterSignIn, Expiring, Base):
     nonce: Mapped[str | None]
     challenge: Mapped[str | None]
     jkt: Mapped[str | None]
+    """The thumbprint of the client's DPoP key (RFC 9449 §10)."""
     push_digest: Mapped[str | None]
     asked_scopes: Mapped[list[str]]
     offered_scopes: Mapped[list[str]]
@@ -557,12 +567,15 @@ class Grant(AfterSignIn, Expiring, Base):
     remembered: Mapped[bool] = mapped_column(default=False)
     """While it lives, the same request from its trusted client needs no consent page."""
     used_key: Mapped[bool] = mapped_column(default=False)
+    """The client has authenticated with `private_key_jwt`, and may not step down to `none`."""
     salt: Mapped[str] = mapped_column(default=secret.new_id)
     generation: Mapped[int] = mapped_column(default=0)
     rotated_at: Mapped[list[float]] = mapped_column(default=list)
     """When the last few generations were replaced, newest first."""
     refreshed_from: Mapped[str | None]
+    """The network address of the last refresh."""
     tokens_expire_at: Mapped[float] = mapped_column(default=0)
+    """No access token of this grant outlives this time."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     last_used_at: Mapped[float | None]
     revoked_at: Mapped[float | None]
@@ -601,6 +614,8 @@ class Revocation(Expiring, Base):
 
 
 class Outage(Expiring, Base):
+    """A time when the server was down. It does not count toward a refresh token's grace."""
+
     __tablename__ = "outages"
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     began_at: Mapped[float]
@@ -637,6 +652,8 @@ class Attempt(Expiring, Base):
 
 
 class Step(Base):
+    """One line of an attempt's timeline."""
+
     __tablename__ = "steps"
     id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     attempt_id: Mapped[str] = _owner("attempts.id")
@@ -681,6 +698,8 @@ class Webhook(Base):
 
 
 class Delivery(Expiring, Base):
+    """An event that waits to be sent to a webhook."""
+
     __tablename__ = "deliveries"
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     webhook_id: Mapped[str] = _owner("webhooks.id")

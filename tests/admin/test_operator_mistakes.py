@@ -1,4 +1,4 @@
-"""Slips that operators really make, and what they are told."""
+"""Mistakes that operators really make, and what they are told."""
 
 from urllib.parse import parse_qs, urlsplit
 
@@ -16,7 +16,8 @@ async def test_a_backup_from_the_wrong_folder_spares_the_good_one(cli, tmp_path,
     monkeypatch.delenv("AUTHSRV_DATABASE_URL", raising=False)
 
     said = cli.fails("backup", file, "--data-dir", tmp_path / "typo")
-    assert ("another database" in said, f"Created a new database in {tmp_path}/typo" in said) == (True, True)
+    assert "another database" in said
+    assert f"Created a new database in {tmp_path}/typo" in said
     assert file.read_bytes() == good
 
 
@@ -29,12 +30,14 @@ async def test_links_use_the_issuer_that_was_last_served(world, cli, monkeypatch
 
 async def test_scopes_may_be_listed_with_commas(cli):
     added = cli("resource", "add", "https://b.test", "--scope", "a,b", "--default-scope", "a, b", "--json")
-    assert (list(added["scopes"]), added["default_scopes"]) == (["a", "b"], ["a", "b"])
+    assert list(added["scopes"]) == ["a", "b"]
+    assert added["default_scopes"] == ["a", "b"]
 
 
 async def test_a_command_says_what_may_not_be_meant(cli, tmp_path):
     said = cli("policy", "add", "app.test", "--verdict", "allow", "--group", "enginering", "--scope", "notes:raed")
-    assert ("no group enginering" in said, "Did you mean notes:read?" in said) == (True, True)
+    assert "no group enginering" in said
+    assert "Did you mean notes:read?" in said
     assert "no longer has notes:write" in cli("resource", "set", RESOURCE, "--scope", "notes:read")
     assert "Did you mean http://localhost:8000/mcp?" in cli.fails("resource", "add", "localhost:8000/mcp")
 
