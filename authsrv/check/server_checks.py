@@ -73,8 +73,8 @@ def server_well_known(survey: Survey) -> None:
 @CHECKS.add(
     "MUST",
     "RFC 8414 §3.3",
-    "Spell the issuer alike in the MCP server and in the authorization server. The usual cause is a trailing slash that "
-    "a URL type adds.",
+    "Spell the issuer alike in the MCP server and in the authorization server. The usual cause is a trailing slash "
+    "that a URL type adds.",
 )
 def issuer_spelling(survey: Survey) -> None:
     _skip_without_metadata(survey)
