@@ -263,6 +263,11 @@ async def arrange(world, tmp_path):
                 f"--verdict deny --resource {agents.FRONT}",
             )
         ),
+        # Losing a group takes something away only while a limit names it.
+        *(
+            (f"{notes} {limit}; user leave alice ops", f"user join alice ops; {notes} {no_limit}")
+            for limit, no_limit in (("--group ops", "--group="), ("--scope-group notes:write=ops", "--scope-group="))
+        ),
         # Once a rule that admits a client has expired, the default is back in force.
         ("policy add app.test --verdict allow --expires 5s; policy default deny; wait", "policy default allow"),
     ]
@@ -331,10 +336,13 @@ async def check_change(world, cli, time, holders, command):
         would_be_less = following.status_code == 400 or not scopes_of(holder.reply) <= scopes_of(following.json())
         if would_be_less or (holder.parent and holder.parent.claims["gid"] in listed):
             assert is_revoked, f"{where}: the token lives on, though the next one gets {following.text}"
-        elif is_revoked:
+        else:
             groups_now = claims_of(following.json()["access_token"]).get("groups", [])
-            is_out_of_date = not set(holder.claims.get("groups", [])) <= set(groups_now) or "--claim" in command
-            assert is_out_of_date, f"{where}: the token is revoked, though the next one is as good"
+            claims_a_lost_group = not set(holder.claims.get("groups", [])) <= set(groups_now)
+            if claims_a_lost_group:
+                assert is_revoked, f"{where}: the token lives on, though it claims a group that was lost"
+            elif "--claim" not in command:  # A workload's JWT is not kept, so new conditions renew its tokens.
+                assert not is_revoked, f"{where}: the token is revoked, though the next one is as good"
             assert after[grant_by_public_id[holder.claims["gid"]]]["revoked_at"] is None, where
         fared.append((holder.kind.name, is_revoked))
     restore_grants(world, after)
