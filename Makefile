@@ -58,7 +58,7 @@ conformance: .venv/.dev node
 check-install: .venv/.dev
 	$(PYTEST) -n 2 tests/check_install.py
 
-mutations: .venv/.dev
+mutations: .venv/.dev .venv-mcp1/.ready node
 	$(BIN)/python -m tests.mutations $(ARGS)
 
 $(BIN)/python:

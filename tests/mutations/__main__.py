@@ -21,6 +21,8 @@ def is_caught(name):
         for part in ("authsrv", "migrations", "templates", "tests", "benchmarks", "examples"):
             shutil.copytree(ROOT / part, Path(folder, part), ignore=shutil.ignore_patterns("node_modules"))
         shutil.copy(ROOT / "pyproject.toml", folder)
+        for installed in ("tests/node/node_modules", ".venv-mcp1"):  # Without these, some tests would skip.
+            Path(folder, installed).symlink_to(ROOT / installed)
         source = Path(folder, "authsrv", path)
         source.write_text(source.read_text().replace(check, without))
         compile(source.read_text(), path, "exec")

@@ -56,11 +56,14 @@ async def test_pages_cannot_be_read_across_origins(world, client):
     assert "access-control-allow-origin" not in response.headers
 
 
-async def test_a_forged_host_changes_no_link(world, client):
+async def test_a_forged_host_changes_no_link(world, client, alice):
     forged = {"host": "evil.test", "x-forwarded-host": "evil.test"}
     for url in ("/.well-known/oauth-authorization-server", "/sign-in", "/token/", client.authorization_url()):
         response = await world.http.get(url, headers=forged)
         assert "evil.test" not in response.text + str(response.headers)
+
+    await alice.open("/account")
+    assert (await alice.get("/sign-in", headers=forged)).location == f"{world.issuer}/account"
 
 
 async def test_plain_http_behind_a_proxy_is_served(world, client, alice):
