@@ -43,6 +43,8 @@ class _Outcome:
     end_because: str | None = None
     narrowing: Narrowing | None = None
     renew: bool = False
+    is_outdated: bool = False
+    """The tokens are renewed too, but calls that are under way may finish."""
 
 
 def plan(db: Session, diff: Diff) -> Result:
@@ -57,9 +59,11 @@ def plan(db: Session, diff: Diff) -> Result:
     if grants:
         _judge_all(db, diff, grants, planned, now)
     for which in diff.renewed:
-        ids = db.scalars(select(Grant.id).where(revocation.live(), *which))
-        planned.renewed |= set(ids) - planned.ended.keys() - planned.narrowed.keys()
-    planned.end_exchanged(db, [*planned.ended, *planned.narrowed, *planned.renewed])
+        ids = set(db.scalars(select(Grant.id).where(revocation.live(), *which)))
+        planned.renewed |= ids - planned.ended.keys() - planned.narrowed.keys()
+        planned.outdated -= ids
+    planned.end_exchanged(db, [*planned.ended, *planned.narrowed, *(planned.renewed - planned.outdated)])
+    planned.renew_exchanged(db)
     return Result(planned, policy.verdict_changes)
 
 
@@ -105,8 +109,11 @@ def _judge_all(db: Session, diff: Diff, grants: list[GrantRow], planned: Plan, n
             planned.end(grant.id, grant.user_id, outcome.end_because)
         elif outcome.narrowing:
             planned.narrowed[grant.id] = outcome.narrowing
-        elif outcome.renew or judge.tokens_may_outlast_deadline(grant):
+        elif outcome.renew:
             planned.renewed.add(grant.id)
+        elif outcome.is_outdated or judge.tokens_may_outlast_deadline(grant):
+            planned.renewed.add(grant.id)
+            planned.outdated.add(grant.id)
 
 
 class _Judge:
@@ -169,7 +176,7 @@ class _Judge:
         # Tools read a token's groups, so no token may go on claiming one that was lost.
         lost_a_group = not set(before.groups) <= set(after.groups)
         may_have_bearer_tokens = not before.needs_dpop and grant.jkt is None
-        return _Outcome(renew=lost_a_group or (after.needs_dpop and may_have_bearer_tokens))
+        return _Outcome(renew=after.needs_dpop and may_have_bearer_tokens, is_outdated=lost_a_group)
 
     def _entitlement_before(self, grant: GrantRow, facts_after: Facts) -> Entitlement | None:
         """None if the grant was already being refused, in which case nothing is known of its current tokens."""

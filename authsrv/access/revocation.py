@@ -5,11 +5,11 @@ by the grant's `public_id`, and listing that id revokes all of the grant's curre
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, and_, func, insert, select, update
+from sqlalchemy import ColumnElement, and_, case, func, insert, null, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -28,8 +28,9 @@ POSITION = "revocation_position"
 """In the state table: the position of the list's newest entry."""
 MANY_GRANTS = 1000
 """Past this many, one audit entry with the counts stands for all of them."""
-# A guard's clock may be behind ours by its leeway, and it then allows that leeway again.
-_KEPT_PAST_EXPIRY = 2 * jwt.LEEWAY
+REVOCABLE_PAST_EXPIRY = 2 * jwt.LEEWAY + jwt.OVERTIME
+"""How long after its expiry a token may still be in use. A guard's clock may be behind ours by its leeway, it allows
+that leeway again, and then it lets a call that is under way go on."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,15 @@ class Plan:
     narrowed: dict[str, Narrowing] = field(default_factory=dict)
     renewed: set[str] = field(default_factory=set)
     """These go on unchanged, but their current tokens are revoked. Their clients simply ask for new ones."""
+    outdated: set[str] = field(default_factory=set)
+    """Those of `renewed` whose tokens only have claims that are out of date. A call that is under way may finish."""
     users_cut_off: set[str] = field(default_factory=set)
 
     def end(self, grant_id: str, user_id: str | None, why: str) -> None:
         self.ended.setdefault(grant_id, why)
         self.narrowed.pop(grant_id, None)
         self.renewed.discard(grant_id)
+        self.outdated.discard(grant_id)
         if user_id:
             self.users_cut_off.add(user_id)
 
@@ -74,6 +78,15 @@ class Plan:
             for grant_id, user_id in children:
                 self.end(grant_id, user_id, "the token that it was exchanged for ended")
             parent_ids = [grant_id for grant_id, _ in children]
+
+    def renew_exchanged(self, db: Session) -> None:
+        """A token that was got in exchange for an outdated one is outdated too, at any depth."""
+        parent_ids = set(self.outdated)
+        while parent_ids:
+            parent_ids = {grant_id for grant_id, _ in _children(db, parent_ids)}
+            parent_ids -= self.ended.keys() | self.narrowed.keys() | self.renewed
+            self.renewed |= parent_ids
+            self.outdated |= parent_ids
 
 
 def _children(db: Session, parent_ids: set[str]) -> list[tuple[str, str | None]]:
@@ -106,12 +119,12 @@ def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:
     carry_out(db, actor, plan)
 
 
-def revoke_token(db: Session, actor: str, grant_id: str, claims: jwt.Claims) -> None:
+def revoke_token(db: Session, actor: str, grant_id: str, resource_key: str, claims: jwt.Claims) -> None:
     """Revoke one access token, and end whatever was got in exchange for any token of its grant."""
     plan = Plan()
     plan.end_exchanged(db, [grant_id], lock=True)
     carry_out(db, actor, plan)
-    publish(db, claims["jti"], claims["exp"])
+    publish(db, claims["jti"], claims["exp"], resource_key)
     events.audit(db, actor, "token.revoke", grant_id)
 
 
@@ -128,12 +141,31 @@ def carry_out(db: Session, actor: str, plan: Plan) -> None:
         connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
     _lock(db, plan.renewed)
     # Every row is now locked, so any refresh under way has finished, and the list's entry outlasts its token too.
-    going_on = [*plan.narrowed, *plan.renewed]
-    _publish_grants(db, [*plan.ended, *going_on])
+    going_on = [*plan.narrowed, *(plan.renewed - plan.outdated)]
+    _publish_grants(db, [*plan.ended, *going_on], renewed_as=null())
     if going_on:
         renewing = update(Grant).where(joined_to(db, Grant.id, going_on))
         connection.execute(renewing.values(public_id=statements.new_id(db), tokens_expire_at=0))
+    _renew_outdated(db, plan.outdated, now)
     _audit(db, actor, plan)
+
+
+def _renew_outdated(db: Session, grant_ids: Collection[str], now: float) -> None:
+    """List each grant's old id with its new one. A guard follows that link for a call that it lets finish.
+
+    The grant is left as if a token had just expired under its new id, so that a later revocation lists that id too.
+    """
+    if not grant_ids:
+        return
+    _publish_grants(db, grant_ids, renewed_as=statements.new_id(db))
+    listed_id = select(Revocation.renewed_as).where(Revocation.revoked_id == Grant.public_id).limit(1)
+    renewing = update(Grant).where(joined_to(db, Grant.id, grant_ids))
+    db.connection().execute(
+        renewing.values(
+            public_id=func.coalesce(listed_id.scalar_subquery(), statements.new_id(db)),
+            tokens_expire_at=case((Grant.tokens_expire_at > now, now), else_=Grant.tokens_expire_at),
+        )
+    )
 
 
 def _ids_by_value(values: dict[str, T]) -> dict[T, list[str]]:
@@ -173,23 +205,35 @@ def _audit(db: Session, actor: str, plan: Plan) -> None:
             events.audit(db, actor, "grant.narrow", grant_id, user=user, scopes=plan.narrowed[grant_id].scopes)
 
 
-def _publish_grants(db: Session, grant_ids: Sequence[str]) -> None:
-    """List the grants' public ids. Those with no unexpired token are left out, and their positions stay unused."""
+def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnElement[Any]) -> None:
+    """List the grants' public ids. Those with no token in use are left out, and their positions stay unused."""
     if not grant_ids:
         return
     last_used_position = state.advance(db, POSITION, len(grant_ids)) - len(grant_ids)
-    listed_until = Grant.tokens_expire_at + _KEPT_PAST_EXPIRY
-    entries = select(func.row_number().over() + last_used_position, Grant.public_id, listed_until)
-    entries = entries.where(joined_to(db, Grant.id, grant_ids), listed_until > clock.now())
-    db.connection().execute(insert(Revocation).from_select(["position", "revoked_id", "expires_at"], entries))
+    listed_until = Grant.tokens_expire_at + REVOCABLE_PAST_EXPIRY
+    columns = {
+        "position": func.row_number().over() + last_used_position,
+        "revoked_id": Grant.public_id,
+        "expires_at": listed_until,
+        "resource_key": Resource.key,
+        "renewed_as": renewed_as,
+    }
+    entries = select(*columns.values()).where(
+        joined_to(db, Grant.id, grant_ids), Resource.id == Grant.resource_id, listed_until > clock.now()
+    )
+    db.connection().execute(insert(Revocation).from_select(list(columns), entries))
 
 
-def publish(db: Session, revoked_id: str, last_token_expires_at: float) -> None:
+def publish(db: Session, revoked_id: str, last_token_expires_at: float, resource_key: str | None = None) -> None:
     """List the id of one token or signing key. This locks the list until commit, so take other locks first."""
-    listed_until = last_token_expires_at + _KEPT_PAST_EXPIRY
+    listed_until = last_token_expires_at + REVOCABLE_PAST_EXPIRY
     if listed_until > clock.now():
         position = state.advance(db, POSITION)
-        db.execute(insert(Revocation).values(position=position, revoked_id=revoked_id, expires_at=listed_until))
+        db.execute(
+            insert(Revocation).values(
+                position=position, revoked_id=revoked_id, expires_at=listed_until, resource_key=resource_key
+            )
+        )
 
 
 def is_listed(db: Session, revoked_id: str) -> bool:

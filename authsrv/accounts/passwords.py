@@ -12,8 +12,9 @@ from typing import TypeVar
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 
+from authsrv.core.limits import too_many_sign_ins
 from authsrv.protocol import secret
-from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.errors import InputError
 
 MIN_LENGTH = 8
 MAX_LENGTH = 1024
@@ -70,14 +71,7 @@ def matches(password_hash: str | None, password: str) -> bool:
 async def in_thread(work: Callable[..., T], *args: str | None) -> T:
     """Run `make_hash` or `matches` on a hashing thread. Refuse with 503 if too many calls are waiting."""
     if not _QUEUE_SLOTS.acquire(blocking=False):
-        raise Refusal(
-            "temporarily_unavailable",
-            "Too many people are signing in at once. Try again in a moment.",
-            reason="password queue full",
-            remedy="Look in the log for a flood of wrong passwords, or add workers.",
-            status=503,
-            retry_after=2,
-        )
+        raise too_many_sign_ins()
     try:
         return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
     finally:

@@ -165,10 +165,12 @@ async def with_password(
         throttle.record_right_password(db, counters)
         return then(db, user)
 
-    password_hash = await instance.database.write(count_try_and_read_hash)
-    if not await passwords.in_thread(passwords.matches, password_hash, password):
-        raise _wrong_password()
-    return await instance.database.write(accept, password_hash)
+    # A try counts as wrong until it proves right. So a crowd waits before it is counted, or it would use up the limit.
+    async with instance.password_queue.turn(counters.account_and_network.key):
+        password_hash = await instance.database.write(count_try_and_read_hash)
+        if not await passwords.in_thread(passwords.matches, password_hash, password):
+            raise _wrong_password()
+        return await instance.database.write(accept, password_hash)
 
 
 def require_passwords_on(instance: Instance) -> None:

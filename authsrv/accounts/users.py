@@ -19,8 +19,9 @@ _EMAIL = re.compile(r"[^@\s]+@[^@\s]+")
 
 
 def name_key(typed: str) -> str:
-    """Return the key by which a user is looked up. It ignores differences of case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text.clean(typed)).casefold().split())
+    """Return the key by which a user is looked up. It ignores case, spacing, joiners and Unicode form."""
+    visible = "".join(char for char in text.clean(typed) if not text.is_invisible(char))
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
 
 
 def check_name(typed: str) -> str:

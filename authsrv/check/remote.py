@@ -26,6 +26,7 @@ class Reply:
     headers: Mapping[str, str]
     body: bytes = b""
     failure: str = ""
+    remedy: str = ""
     at: float = field(default_factory=clock.now)
 
     @property
@@ -124,4 +125,4 @@ class Remote:
                     return reply
                 return replace(reply, body=await fetch.read(response, MAX_BODY))
         except FetchError as error:
-            return Reply(url, 0, {}, failure=error.detail)
+            return Reply(url, 0, {}, failure=error.detail, remedy=error.remedy)

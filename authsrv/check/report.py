@@ -12,6 +12,10 @@ from authsrv.protocol import text
 
 READING = [*resource_checks.CHECKS, *server_checks.CHECKS]
 EVERY = [*READING, *login_checks.CHECKS]
+NO_CALL_TRIED = (
+    "No call was tried, since that needs a token. Only --login can tell whether the MCP server answers one, and "
+    "whether the authorization server knows this resource and its scopes."
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ async def run(
         finally:
             notes += [text.clean(note, 400) for note in await context.clean_up()]
     else:
-        notes.append("Only --login can tell whether the authorization server knows this resource and its scopes.")
+        notes.append(NO_CALL_TRIED)
     notes.append(clients.INFERRED)
     private = (await remote.for_urls_from(url)).private
     expectations = [clients.expect(client, results, private=private) for client in clients.CLIENTS]

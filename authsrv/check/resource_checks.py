@@ -1,8 +1,10 @@
 """Checks of the MCP server that need no sign-in and change nothing."""
 
+from urllib.parse import urlencode
+
 from authsrv.check.login import covers
 from authsrv.check.remote import Reply
-from authsrv.check.results import Checks, require, skip_unless
+from authsrv.check.results import Checks, DoesNotApplyError, require, skip_unless
 from authsrv.check.survey import (
     ACCEPT,
     INITIALIZE,
@@ -12,7 +14,7 @@ from authsrv.check.survey import (
     resource_metadata_urls,
     strings,
 )
-from authsrv.protocol import urls
+from authsrv.protocol import jsontext, jwt, secret, urls
 from authsrv.protocol.errors import InputError
 
 CHECKS = Checks()
@@ -59,7 +61,7 @@ def reachable(survey: Survey) -> None:
 )
 def tls(survey: Survey) -> None:
     for reply in (survey.initial_reply, *survey.resource_replies, *survey.issuer_replies):
-        require(not is_tls_failure(reply), reply)
+        require(not is_tls_failure(reply), reply, reply.remedy)
     require(is_secure(survey.url, allow_loopback=True), f"{survey.url} is plain http, off loopback")
     skip_unless(survey.initial_reply.status, "an answer")
 
@@ -132,6 +134,36 @@ async def challenge_on_every_method(survey: Survey) -> None:
     for method in ("GET", "HEAD"):
         reply = await survey.remote.request(method, survey.url, ACCEPT)
         require(reply.status == 401, f"{method} {reply}")
+
+
+@CHECKS.add(
+    "MUST",
+    "RFC 6750 §3.1",
+    "Answer 401 to a token that is not valid. From authsrv's guard or proxy, a 503 means that it cannot load the "
+    "issuer's keys: its log says why. It may need connect_to or ca_file.",
+)
+async def made_up_token(survey: Survey) -> None:
+    """The token looks real, so the server needs its issuer's keys to refuse it."""
+    skip_unless(survey.initial_reply.status == 401, "a 401")
+    header = {"typ": jwt.ACCESS_TOKEN_TYPE, "alg": "ES256", "kid": "made-up"}
+    claims = {"iss": survey.issuer, "aud": survey.url, "sub": "authsrv check", "exp": int(survey.initial_reply.at) + 60}
+    token = ".".join(secret.encode(part) for part in (jsontext.dumps(header), jsontext.dumps(claims), bytes(64)))
+    headers = ACCEPT | {"authorization": f"Bearer {token}"}
+    reply = await survey.remote.request("POST", survey.url, headers, json=INITIALIZE)
+    require(400 <= reply.status < 500, reply)
+
+
+@CHECKS.add(
+    "MUST", "authsrv's proxy", "Start the MCP server behind the proxy, or correct its URL. See the proxy's log."
+)
+async def upstream_listens(survey: Survey) -> None:
+    if survey.initial_reply.status == 401:
+        query = urlencode({"resource": survey.resource_metadata.get("resource", survey.url)})
+        reply = await survey.remote.request("GET", f"{urls.parse(survey.url).origin}/readyz?{query}")
+        if "upstream_listens" in reply.json:
+            require(reply.json["upstream_listens"], "the proxy cannot connect to its upstream")
+            return
+    raise DoesNotApplyError("only authsrv's proxy tells this without a token")
 
 
 @CHECKS.add(

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 _MARKS = {"passed": "pass", "failed": "FAIL", "skipped": "skip"}
 
 
-def _print(report: "Report") -> None:
+def _print(report: "Report", signed_in: bool) -> None:
     width = max(len(result.name) for result in report.checks)
     for result in report.checks:
         print(f"{_MARKS[result.status]}  {result.level:<6}  {result.name:<{width}}  {result.detail}".rstrip())
         if result.status == "failed":
             print(textwrap.indent(textwrap.fill(f"{result.remedy} ({result.source})", 100), " " * 14))
-    print(f"\nScore {report.score}, tier {report.tier}.\n")
+    caveat = "" if signed_in else " That is for discovery alone: no call was tried."
+    print(f"\nScore {report.score}, tier {report.tier}.{caveat}\n")
     shared.show_list([asdict(client) for client in report.clients], False, "")
     print("", *report.notes, sep="\n")
 
@@ -51,5 +52,5 @@ def check(
     if json:
         shared.show(asdict(found), as_json=True)
     else:
-        _print(found)
+        _print(found, login)
     raise typer.Exit(int(found.fails_a_must))

@@ -48,8 +48,8 @@ def group(name: str) -> typer.Typer:
 
 
 def _list_command(kind: Kind) -> Callable[..., None]:
-    def command(context: typer.Context, json: shared.Json = False) -> None:
-        shared.show_listing(context, kind.listing, json)
+    def command(context: typer.Context, limit: shared.Limit = None, json: shared.Json = False) -> None:
+        shared.show_listing(context, kind.listing, json, limit)
 
     command.__doc__ = f"List the {kind.path.replace('-', ' ').replace('api', 'API')}."
     return command
@@ -98,9 +98,9 @@ class _Field:
         return self._choice(typed) if self.choices else typed
 
     def _choice(self, typed: str) -> str:
-        for choice in self.choices:
-            if choice.lower() == typed.strip().lower().replace("_", "-"):
-                return choice
+        choice = inputs.find_choice(typed, self.choices)
+        if choice is not None:
+            return choice
         raise InputError(f"the {self.name} must be one of {', '.join(filter(None, self.choices))}, not {typed!r}")
 
 

@@ -11,13 +11,13 @@ from authsrv.clients import rulebook
 OneResource = Annotated[str | None, typer.Option("--resource", help="For this resource only.")]
 
 
-def list_rules(context: typer.Context, json: shared.Json = False) -> None:
+def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.Json = False) -> None:
     """List the rules, the default and the switches."""
     from authsrv.manage import policy
 
     with shared.snapshot(context) as db:
         book = rulebook.load(db)
-    shared.show_list([policy.RuleView.record(rule) for rule in book.all()], json, policy.KIND.listing.when_empty)
+    shared.show_list(map(policy.RuleView.record, book.all()[:limit]), json, policy.KIND.listing.when_empty)
     if not json:
         print()
         shared.show({name.replace("_", "-"): value for name, value in asdict(book.options).items()}, as_json=False)

@@ -20,6 +20,10 @@ def _tools(items: list[str]) -> dict[str, list[str]]:
     return tools
 
 
+def _without_absent(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 def proxy(
     upstream_url: Annotated[str | None, typer.Argument(help="The MCP server's own URL.")] = None,
     issuer: Annotated[str | None, typer.Option(help="authsrv's URL.")] = None,
@@ -34,10 +38,22 @@ def proxy(
     ] = None,
     timeout: Annotated[str | None, typer.Option(help="How long the upstream may take to answer; 120s.")] = None,
     require_dpop: Annotated[bool | None, typer.Option(help="Refuse bearer tokens.")] = None,
+    connect_to: Annotated[str | None, typer.Option(help="An internal URL at which to reach authsrv.")] = None,
+    identity_headers: Annotated[
+        bool | None, typer.Option(help="Tell the upstream who is calling, in X-Authsrv-* headers; on by default.")
+    ] = None,
+    nested_metadata: Annotated[
+        bool | None, typer.Option(help="Name metadata beneath the resource, for a front that routes only its prefix.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, max=256, help="The number of processes.")] = None,
+    keep_alive: Annotated[str | None, typer.Option(help="How long an idle connection stays open; 130s.")] = None,
+    max_requests: Annotated[
+        int | None, typer.Option(min=1, help="The most calls and streams open in each process; 10,000.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file, for several upstreams and more options.")] = None,
 ) -> None:
     """Put the guard in front of any streamable-HTTP MCP server."""
-    from authsrv.proxy import app
+    from authsrv.proxy import app, plan, server
 
     described = [name.partition("=")[0] for name in scope or () if "=" in name]
     if described:
@@ -49,22 +65,31 @@ def proxy(
         "credential_env": credential_env,
         "timeout": timeout,
         "require_dpop": require_dpop,
+        "connect_to": connect_to,
+        "identity_headers": identity_headers,
+        "nested_metadata": nested_metadata,
     }
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = _without_absent(flags)
     if config and given:
-        raise InputError("with --config, only --host and --port may be given; the rest goes in the file")
+        raise InputError(
+            "with --config, only --host, --port, --workers, --keep-alive and --max-requests may be given; "
+            "the rest goes in the file"
+        )
     if not config and not (upstream_url and issuer and resource):
         raise InputError("give the upstream's URL, --issuer and --resource; or a file with --config")
     if os.environ.get("AUTHSRV_RESOURCE_SECRET"):
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
-    plan = app.load(config) if config else app.Plan("127.0.0.1", 0, [given])
-    built = app.Proxy(plan.upstreams)
-    host = host or plan.host
-    port = port or plan.port
-    if not port:
+    own = {"host": host, "port": port, "workers": workers, "keep_alive": keep_alive, "max_requests": max_requests}
+    source = plan.Source(config, given, _without_absent(own))
+    planned = source.read()
+    settings = planned.settings
+    app.Proxy(planned.upstreams)  # A mistake is reported here, and not by each worker.
+    if not settings.port:
         raise InputError("give a port to listen on, with --port")
-    shared.require_free(host, port)
-    for upstream in plan.upstreams:
+    shared.require_free(settings.host, settings.port)
+    for upstream in planned.upstreams:
         behind = str(upstream["url"]).partition("?")[0]
-        print(f"Guarding {behind} as {upstream['resource']}  (listening on {host}:{port})", flush=True)
-    built.run(host, port)
+        print(
+            f"Guarding {behind} as {upstream['resource']}  (listening on {settings.host}:{settings.port})", flush=True
+        )
+    server.run(source, settings)

@@ -1,5 +1,6 @@
 """The `grant`, `audit` and `attempt` lists, which have filters of their own."""
 
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ def list_grants(
     user: str | None = None,
     client: str | None = None,
     resource: str | None = None,
+    limit: shared.Limit = None,
     json: shared.Json = False,
 ) -> None:
     """List live grants."""
@@ -19,8 +21,8 @@ def list_grants(
 
     with shared.snapshot(context) as db:
         found = grants.every(db, grants.Which(None, user, client, resource))
-        records = [grants.GrantView.record(grant) for grant in found]
-    shared.show_list(records, json, grants.KIND.listing.when_empty)
+        records = map(grants.GrantView.record, islice(found, limit))
+        shared.show_list(records, json, grants.KIND.listing.when_empty)
 
 
 def list_audit(
@@ -28,7 +30,7 @@ def list_audit(
     actor: Annotated[str | None, typer.Option(help="Such as cli or user:alice.")] = None,
     action: Annotated[str | None, typer.Option(help="Such as rule.add.")] = None,
     target: str | None = None,
-    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 50,
+    limit: shared.Limit = 50,
     json: shared.Json = False,
 ) -> None:
     """List the newest entries."""
@@ -43,17 +45,19 @@ def list_attempts(
     context: typer.Context,
     search: Annotated[str, typer.Argument(help="A reference, user, client, resource or cause.")] = "",
     outcome: Annotated[str, typer.Option(help="connected, refused or unfinished.")] = "",
-    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 50,
+    limit: shared.Limit = 50,
     json: shared.Json = False,
 ) -> None:
     """List the latest attempts. With --json, each has its steps."""
     from authsrv.manage import attempts
 
     with shared.snapshot(context) as db:
-        found = attempts.KIND.listing.read_all(db, limit, q=search, outcome=outcome)
-        shown = [attempts.detail(db, attempt.id) for attempt in found] if json else found
-    records = [attempt.model_dump(mode="json", exclude=None if json else {"step", "reason"}) for attempt in shown]
-    shared.show_list(records, json, attempts.KIND.listing.when_empty)
+        found = islice(attempts.KIND.listing.read_all(db, q=search, outcome=outcome), limit)
+        if json:
+            records = (attempts.detail(db, attempt.id).model_dump(mode="json") for attempt in found)
+        else:
+            records = (attempt.model_dump(mode="json", exclude={"step", "reason"}) for attempt in found)
+        shared.show_list(records, json, attempts.KIND.listing.when_empty)
 
 
 def show_attempt(context: typer.Context, reference: str, json: shared.Json = False) -> None:

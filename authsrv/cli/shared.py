@@ -3,9 +3,11 @@
 import json
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 
 ACTOR = "cli"
 SERVED_AS = "served_as"
+_ROWS_THAT_SET_WIDTHS = 500
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="List at most this many.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
@@ -105,21 +109,34 @@ def show(record: Mapping[str, object], as_json: bool, note: str = "") -> None:
         print(f"\n{note}")
 
 
-def show_list(records: Sequence[Mapping[str, object]], as_json: bool, when_empty: str) -> None:
-    if as_json:
-        print(json.dumps(records, indent=2))
-    elif not records:
-        print(when_empty)
+def show_list(records: Iterable[Mapping[str, object]], as_json: bool, when_empty: str) -> None:
+    """Print the records as they come, so that a list of any length takes little memory."""
+    remaining = iter(records)
+    first = list(islice(remaining, _ROWS_THAT_SET_WIDTHS))
+    if not first:
+        print("[]" if as_json else when_empty)
+    elif as_json:
+        separator = "[\n"
+        for record in chain(first, remaining):
+            print(separator + textwrap.indent(json.dumps(record, indent=2), "  "), end="")
+            separator = ",\n"
+        print("\n]")
     else:
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
+        _show_table(first, remaining)
 
-        table = Table(*records[0], box=None, pad_edge=False)
-        for record in records:
-            table.add_row(*(Text(_cell(value)) for value in record.values()))
-        # Never wrapped or cut, so that an id can be copied and a row can be found with grep.
-        Console(width=10_000).print(table)
+
+def _show_table(first: Sequence[Mapping[str, object]], remaining: Iterable[Mapping[str, object]]) -> None:
+    """A row is never wrapped or cut, so that an id can be copied and a row can be found with grep."""
+    from rich.cells import cell_len
+
+    def cells(record: Mapping[str, object]) -> list[str]:
+        return [_cell(value) for value in record.values()]
+
+    first_rows = [list(first[0]), *map(cells, first)]
+    widths = [max(map(cell_len, column)) for column in zip(*first_rows, strict=True)]
+    for row in chain(first_rows, map(cells, remaining)):
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        print("  ".join(padded).rstrip())
 
 
 def show_outcome(outcome: "Outcome", as_json: bool) -> None:
@@ -161,5 +178,5 @@ def show_listing(
     context: typer.Context, listing: "Listing", as_json: bool, limit: int | None = None, **filters: Any
 ) -> None:
     with snapshot(context) as db:
-        items = listing.read_all(db, limit, **filters)
-    show_list([item.model_dump(mode="json") for item in items], as_json, listing.when_empty)
+        items = islice(listing.read_all(db, **filters), limit)
+        show_list((item.model_dump(mode="json") for item in items), as_json, listing.when_empty)

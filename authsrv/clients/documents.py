@@ -95,7 +95,7 @@ def _refusal(what: Literal["document", "key set"], url: str, error: FetchError |
             "invalid_client",
             f"The app's {what} could not be loaded: {error.public}.",
             reason="barred address" if error.reason == "barred address" else unreachable,
-            remedy=_REMEDIES.get(error.reason, default_remedy),
+            remedy=error.remedy or _REMEDIES.get(error.reason, default_remedy),
             detail=f"{url}: {error.detail}",
         )
     description = f"The app's {what} cannot be used: {error}."

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from authsrv.core.db import engine, migrate
+from authsrv.core import root_key
+from authsrv.core.db import engine, migrate, state
 from authsrv.core.db.database import Database
 from authsrv.core.keys import Keys
-from authsrv.core.limits import Limit
+from authsrv.core.limits import Limit, PasswordQueue
 from authsrv.core.records.timeline import Buffer
 from authsrv.core.settings import Settings
 from authsrv.core.uptime import Uptime
@@ -37,6 +38,7 @@ class Instance:
     keys: Keys
     uptime: Uptime = field(default_factory=Uptime)
     timeline: Buffer = field(default_factory=Buffer)
+    password_queue: PasswordQueue = field(default_factory=PasswordQueue)
 
     @cached_property
     def fetcher(self) -> "Fetcher":
@@ -68,6 +70,8 @@ def open_instance(settings: Settings) -> Iterator[Instance]:
     url = engine.locate(settings)
     migrate.upgrade(url)
     with closing(Database(url)) as database:
-        with database.transaction() as session:
+        with database.snapshot() as session:
+            is_new = state.get(session, root_key.STATE) is None
+        with database.transaction() if is_new else database.snapshot() as session:
             keys = Keys(session, settings)
         yield Instance(settings, database, keys)

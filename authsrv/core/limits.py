@@ -1,6 +1,10 @@
-"""Rate limits, counted in each process's memory."""
+"""Rate limits and a queue, kept in each process's memory."""
 
+import asyncio
 import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -36,3 +40,38 @@ class Limit:
                 retry_after=math.ceil((1 - left) / per_second),
             )
         self._buckets[key] = (left - 1, now)
+
+
+class PasswordQueue:
+    """Lets a few password checks run at a time, and only one with the same key. The rest wait in order."""
+
+    AT_A_TIME = 4
+    MAX_WAITING = 1000
+
+    def __init__(self) -> None:
+        self._slots = asyncio.Semaphore(self.AT_A_TIME)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._length = 0
+
+    @asynccontextmanager
+    async def turn(self, key: str) -> AsyncIterator[None]:
+        if self._length >= self.AT_A_TIME + self.MAX_WAITING:
+            raise too_many_sign_ins()
+        self._length += 1
+        lock = self._locks.setdefault(key, asyncio.Lock())
+        try:
+            async with lock, self._slots:
+                yield
+        finally:
+            self._length -= 1
+
+
+def too_many_sign_ins() -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        "Too many people are signing in at once. Try again in a moment.",
+        reason="password queue full",
+        remedy="Look in the log for a flood of wrong passwords, or add workers.",
+        status=503,
+        retry_after=2,
+    )

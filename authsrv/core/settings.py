@@ -16,6 +16,7 @@ from authsrv import files
 from authsrv.protocol import text, tomlfile, urls
 from authsrv.protocol.addresses import Network
 from authsrv.protocol.errors import InputError
+from authsrv.serving import KEEP_ALIVE
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ PREFIX = "AUTHSRV_"
 MAX_TOKEN_TTL = 86400
 DEFAULT_ISSUER = "http://localhost:9000"
 # These AUTHSRV_* variables are read elsewhere, or are set by Kubernetes for a service that is named authsrv.
-_NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|RESOURCE_SECRET|UPSTREAM_\w+|SERVICE_\w+|PORT_[0-9]+_\w+")
+_NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|METRICS_TOKEN|RESOURCE_SECRET|UPSTREAM_\w+|SERVICE_\w+|PORT_[0-9]+_\w+")
 
 
 def _duration(value: object) -> object:
@@ -78,6 +79,10 @@ class Settings(BaseSettings):
     fetch_proxy: SecretStr | None = Field(None, description="An HTTP proxy for the fetcher.")
     trusted_proxies: Networks = Field((), description="Reverse proxies whose `X-Forwarded-For` is believed.")
     key_rotation: Duration = Field(90 * 86400, ge=0, description="How often signing keys are replaced; 0 for never.")
+    audit_retention: Duration = Field(0, ge=0, description="How long audit entries are kept; 0 for ever.")
+    keep_alive: Duration = Field(
+        KEEP_ALIVE, ge=1, description="How long an idle connection stays open. It must outlast a reverse proxy's pool."
+    )
     log_format: Literal["auto", "text", "json"] = Field(
         "auto", description="`text`, `json`, or JSON unless on a terminal."
     )

@@ -84,10 +84,10 @@ async def _verify_token(state: GuardState, unverified_token: str, jkt: str | Non
 
 
 def watch_token(request: Request, state: GuardState) -> None:
-    """From here on, the request is cancelled as soon as its token expires or is revoked."""
-    request.watched_task = asyncio.current_task()
-    if request.watched_task:
-        state.tokens.watch(request.watched_task, request.token)
+    """From here on, the request is cancelled if its token ends. A call that reaches the app is given more time."""
+    task = asyncio.current_task()
+    if task:
+        request.watched = state.tokens.watch(task, request.token)
 
 
 async def read_body(request: Request, state: GuardState) -> None:
@@ -111,6 +111,8 @@ async def read_body(request: Request, state: GuardState) -> None:
         if not message.get("more_body"):
             break
     request.body = b"".join(parts)
+    if not request.body and inbound.lost_body_to_upgrade(request.headers):
+        raise refusals.body_lost_to_upgrade()
 
 
 def parse_body(request: Request, state: GuardState) -> None:
@@ -120,6 +122,21 @@ def parse_body(request: Request, state: GuardState) -> None:
     request.json, request.messages = inbound.parse(request.body, request.headers, must_be_rpc)
     if request.messages and request.body[:3] == codecs.BOM_UTF8:  # pydantic's parser refuses a byte-order mark.
         request.encode_body_again()
+
+
+def check_routing_name(request: Request, state: GuardState) -> None:
+    """A custom method's Mcp-Name may mirror any parameter, but must not hide or feign a name that has scopes."""
+    if b"mcp-name" not in request.headers:
+        return
+    for message in request.messages:
+        if message["method"] in jsonrpc.METHODS:
+            continue
+        routed = jsonrpc.decode_header(request.headers[b"mcp-name"])
+        params = jsonrpc.object_at(message, "params")
+        named = [params[key] for key in ("name", "uri") if key in params]
+        if named[:1] != [routed] and any(map(request.options.permissions.lists, [routed, *named])):
+            description = "The mcp-name header does not match the body."
+            raise jsonrpc.RpcError(jsonrpc.HEADER_MISMATCH, description, request_id=jsonrpc.request_id(message))
 
 
 def check_scopes(request: Request, state: GuardState) -> None:
@@ -160,12 +177,15 @@ def unseal_ids(request: Request, state: GuardState) -> None:
 
 
 def _unseal_task_ids(request: Request) -> None:
+    sealed_id = jsonrpc.object_at(request.messages[0], "params").get("taskId") if request.messages else None
+    routed = jsonrpc.decode_header(request.headers.get(b"mcp-name", b""))
+    names_the_task = bool(routed) and routed == sealed_id
     changed = [message for message in request.messages if request.token_state.owner.unseal_tasks(message)]
     if not changed:
         return
     request.encode_body_again()
-    if b"mcp-name" in request.headers and changed[0].get("method") in jsonrpc.TASK_METHODS:
-        request.changed_headers[b"mcp-name"] = jsonrpc.encode_header(changed[0]["params"]["taskId"])
+    if names_the_task:
+        request.changed_headers[b"mcp-name"] = jsonrpc.encode_header(request.messages[0]["params"]["taskId"])
 
 
 CHECKS: list[Check] = [
@@ -175,6 +195,7 @@ CHECKS: list[Check] = [
     watch_token,
     read_body,
     parse_body,
+    check_routing_name,
     check_scopes,
     take_elicitation_answers,
     unseal_ids,

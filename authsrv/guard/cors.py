@@ -7,15 +7,14 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from authsrv.guard import config
-from authsrv.protocol import urls
+from authsrv.protocol import redirects, urls
 from authsrv.protocol.errors import InputError
 
 ALLOWED_HEADERS = (
     "Authorization, Content-Type, DPoP, Last-Event-ID, MCP-Protocol-Version, Mcp-Session-Id, Mcp-Method, Mcp-Name"
 )
 _EXPOSED_HEADERS = b"WWW-Authenticate, Mcp-Session-Id, MCP-Protocol-Version, DPoP-Nonce, Retry-After"
-_BROWSER_EXTENSION = re.compile(r"(chrome|moz|safari-web)-extension://[\w.-]+", re.ASCII)
-_NON_HTTP_ORIGIN = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://[\w.-]+")
+_NON_HTTP_ORIGIN = re.compile(r"(?!https?:)[a-z][a-z0-9+.-]*://[\w.-]+", re.ASCII)
 _HEADER_NAMES = re.compile(r"[\w\s,.-]*", re.ASCII)
 
 
@@ -44,8 +43,8 @@ def is_allowed(origin: str, listed: Set[str] | None, resource: urls.Url) -> bool
         return origin.lower() in listed or origin == resource.origin
     # The guard honours no cookie, so a foreign page gains nothing by calling a public server. A server on loopback
     # is different: the page would reach what its author cannot.
-    if _BROWSER_EXTENSION.fullmatch(origin):
-        return not resource.is_loopback
+    if _NON_HTTP_ORIGIN.fullmatch(origin):  # An app's own scheme, or a browser extension's.
+        return redirects.is_app_scheme(origin.partition(":")[0]) and not resource.is_loopback
     try:
         page = urls.parse(origin)
     except InputError:

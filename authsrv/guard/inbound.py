@@ -28,6 +28,12 @@ def refuse_repeated_headers(sent: list[tuple[bytes, bytes]]) -> None:
             raise malformed(description)
 
 
+def lost_body_to_upgrade(headers: Headers) -> bool:
+    """For a request that came with no body: whether it had one, and the HTTP server dropped it at an offer of h2c."""
+    declares_a_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
+    return declares_a_body and b"h2c" in headers.get(b"upgrade", b"").lower()
+
+
 def parse(body: bytes, headers: Headers, must_be_rpc: bool) -> tuple[Any, list[Message]]:
     """Return the body's JSON value and the JSON-RPC messages in it, or (None, []) if the body is something else.
 

@@ -1,15 +1,22 @@
 """The guard's HTTP client for authsrv."""
 
 import asyncio
+import math
 import ssl
+from contextlib import aclosing
 from typing import Any, ClassVar
 
 import httpx
 
-from authsrv.protocol import jsontext, text
+from authsrv import clock
+from authsrv.protocol import certificates, jsontext, text
 from authsrv.protocol.errors import InputError
 
 TIMEOUT = 3.0
+_HANGING_FOR = 5
+"""How long one timeout counts as an outage. While there is traffic, the next poll confirms or ends it sooner."""
+# Below the 5 seconds of uvicorn, Node and authsrv 0.1.0, so that no connection is reused just as it is closed.
+_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
 
 
 class UnreachableError(Exception):
@@ -38,6 +45,7 @@ class Issuer:
         self.secret = secret
         self.transport: httpx.AsyncBaseTransport | None = None
         self._transport_loop: asyncio.AbstractEventLoop | None = None
+        self._timed_out_at = -math.inf
         try:
             self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
@@ -50,27 +58,62 @@ class Issuer:
         loop = asyncio.get_running_loop()
         if self.transport is None or self._transport_loop not in (None, loop):
             # Unlike a client, a bare transport keeps no cookies, follows no redirect and does not log every poll.
-            self.transport = httpx.AsyncHTTPTransport(verify=self._tls or True)
+            self.transport = httpx.AsyncHTTPTransport(verify=self._tls or True, limits=_LIMITS)
             self._transport_loop = loop
         return self.transport
 
+    @property
+    def is_hanging(self) -> bool:
+        """Whether a request has just timed out, and none has been answered since."""
+        return clock.ticks() - self._timed_out_at < _HANGING_FOR
+
     async def request(self, method: str, path: str, seconds: float = TIMEOUT, **options: Any) -> dict[str, Any]:
-        """Return the JSON object of a 200 response, or raise UnreachableError. `options` are httpx.Request's."""
+        """Return the JSON object of a 200 response, or raise UnreachableError. `options` are httpx.Request's.
+
+        A caller is waiting, so this fails at once while authsrv hangs.
+        """
+        url = self.url + path
+        if self.is_hanging:
+            raise UnreachableError(f"{url}: authsrv does not answer")
         if method == "POST" and self.secret:
             options["headers"] = {"authorization": f"Bearer {self.secret}"}
-        url = self.url + path
+        body = await self._send(httpx.Request(method, url, **options), seconds)
         try:
-            async with asyncio.timeout(seconds):
-                response = await self._current_transport().handle_async_request(httpx.Request(method, url, **options))
-                try:
-                    body = await response.aread()
-                finally:
-                    await response.aclose()
-            if response.status_code == 200:
-                return jsontext.load_object(body)
-        except (httpx.HTTPError, OSError, InputError) as error:
-            raise UnreachableError(f"{url}: {str(error) or type(error).__name__}") from None
-        raise _error_for(url, response.status_code, body)
+            return jsontext.load_object(body)
+        except InputError as error:
+            raise UnreachableError(f"{url}: {error}") from None
+
+    async def download(self, path: str, query: dict[str, str] | None = None) -> bytes:
+        """GET for a background job. It is tried even while authsrv hangs, and so finds out when that has ended."""
+        request = httpx.Request("GET", self.url + path, params=query, headers={"accept-encoding": "gzip"})
+        return await self._send(request, TIMEOUT)
+
+    async def _send(self, request: httpx.Request, seconds: float) -> bytes:
+        """Give up after `seconds` of silence. A long body that keeps arriving is no outage."""
+        url = str(request.url).partition("?")[0]
+        loop = asyncio.get_running_loop()
+        parts = []
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                response = await self._current_transport().handle_async_request(request)
+                async with aclosing(response):
+                    async for part in response.aiter_bytes():
+                        parts.append(part)
+                        if not limit.expired():
+                            limit.reschedule(loop.time() + seconds)
+        except TimeoutError:
+            if seconds == TIMEOUT:  # A request with a longer limit may have been waiting for a third party.
+                self._timed_out_at = clock.ticks()
+            raise UnreachableError(f"{url}: no answer for {seconds:g} seconds") from None
+        except (httpx.HTTPError, OSError) as error:
+            self._timed_out_at = -math.inf
+            cause = certificates.remedy(error, "ca_file") or str(error) or type(error).__name__
+            raise UnreachableError(f"{url}: {cause}") from None
+        self._timed_out_at = -math.inf
+        body = b"".join(parts)
+        if response.status_code != 200:
+            raise _error_for(url, response.status_code, body)
+        return body
 
     async def close(self) -> None:
         if self.transport and self._transport_loop is asyncio.get_running_loop():

@@ -6,7 +6,7 @@ from authsrv import clock
 from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
-from authsrv.protocol import jwt
+from authsrv.protocol import jsontext, jwt
 from authsrv.protocol.errors import InputError
 
 FRESH_FOR = 300
@@ -37,7 +37,10 @@ class Keys:
         if kid not in self.by_id:
             interval = RETRY_EVERY if self._failed else REFETCH_EVERY
             due = clock.ticks() - self._tried_at > interval
-            if due or self.fetch.running:
+            if due:
+                self.fetch.start()
+            known_to_hang = self._failed and self._issuer.is_hanging
+            if self.fetch.running and not known_to_hang:
                 await self.fetch.wait()
         if kid in self.by_id:
             return self.by_id[kid]
@@ -49,7 +52,7 @@ class Keys:
     async def _fetch(self) -> None:
         self._tried_at = clock.ticks()
         try:
-            usable = jwt.public_keys(await self._issuer.request("GET", "/jwks"))
+            usable = jwt.public_keys(jsontext.loads(await self._issuer.download("/jwks")))
         except (UnreachableError, InputError) as error:
             if not self._failed:
                 log.error("Cannot load the issuer's keys. Is authsrv running, and is issuer= its URL? %s", error)

@@ -2,13 +2,14 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.guard import context, elicitation, refusals, responses
+from authsrv.guard import context, elicitation, paths, refusals, resource_metadata, responses
 from authsrv.guard.checks import CHECKS, ClientDisconnectedError
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.dpop import ProofChecker
@@ -59,6 +60,8 @@ class Guard:
         dpop_nonces: bool = False,
         connect_to: str | None = None,
         ca_file: str | None = None,
+        other_paths: Literal["guard", "pass"] = "guard",
+        nested_metadata: bool = False,
     ) -> None:
         self.app = app
         self._startup_error: InputError | None = None
@@ -86,6 +89,8 @@ class Guard:
                 dpop_nonces=dpop_nonces,
                 connect_to=connect_to,
                 ca_file=ca_file,
+                other_paths=other_paths,
+                nested_metadata=nested_metadata,
             )
             self._set_up(options)
         except InputError as error:
@@ -109,6 +114,8 @@ class Guard:
             seals=seals,
             elicitations=elicitation.Tracker() if options.tokens.secret else None,
         )
+        self.on_refusal: Callable[[Refusal], None] | None = None
+        """For the proxy, which counts and logs them."""
         self._tool_names_compared: tuple[str, ...] = ()
         self._warned_of_421 = False
 
@@ -139,13 +146,26 @@ class Guard:
             await self._lifespan(scope, receive, send)
         elif options.public_paths and _path_as_sent(scope) in options.public_paths:
             await self.app(scope, receive, send)
-        elif scope["type"] != "http":
-            await send({"type": "websocket.close", "code": 1008})
-        elif self.metadata.serves(scope["path"], options):
+        elif scope["type"] == "http" and self.metadata.serves(scope["path"], options):
             response = await self.metadata.respond(scope, options)
             await response(scope, receive, send)
+        elif options.passes_other_paths and not self._may_lead_to_resource(scope):
+            await self.app(scope, receive, send)
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close", "code": 1008})
+        elif resource_metadata.is_probe(scope):
+            await resource_metadata.answer_probe(scope)(scope, receive, send)
         else:
             await self._serve(Request(scope, receive, send, options))
+
+    def _may_lead_to_resource(self, scope: Scope) -> bool:
+        resource_path = self.tokens.options.resource_path
+        if scope["path"] == resource_path:
+            return True
+        # FastAPI puts its own root_path into the scope only once it is called.
+        root_paths = (scope.get("root_path", ""), getattr(self.app, "root_path", ""))
+        guarded_paths = (checker.options.resource_path for checker in TokenChecker.instances)
+        return paths.may_lead_to(resource_path, scope["path"], root_paths, guarded_paths)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -168,16 +188,23 @@ class Guard:
         except ClientDisconnectedError:
             return
         except asyncio.CancelledError:
-            if not self.tokens.absorb_own_cancellation(request.watched_task):
+            watched = request.watched
+            # The request goes on to answer only if nobody but the guard has cancelled it.
+            if watched is None or watched.ended_because is None or watched.task.uncancel() > 0:
                 raise
+            if reply:
+                await reply.end_with_error(refusals.ended_early(watched.ended_because))
+                return
             response = self._refuse(request, self._why_cancelled(request))
         except Exception:
             # A reply that cannot be passed on raises inside the app, whose task group may wrap the error.
             if reply is None or not reply.failed:
                 raise
         finally:
-            if request.watched_task:
-                self.tokens.unwatch(request.watched_task)
+            if request.watched:
+                self.tokens.unwatch(request.watched)
+            if reply:
+                reply.release()
 
         if response is None and reply and reply.failed:
             response = self._refuse(request, refusals.unreadable_reply())
@@ -208,7 +235,11 @@ class Guard:
 
     def _refuse(self, request: Request, refusal: Refusal) -> Response:
         self.reporter.report_refusal(refusal)
-        return responses.refusal_response(refusal, request.scope, request.options, self.metadata.url(request.scope))
+        if self.on_refusal:
+            self.on_refusal(refusal)
+        return responses.refusal_response(
+            refusal, request.scope, request.options, self.metadata.url(request.scope, request.options)
+        )
 
     def _why_cancelled(self, request: Request) -> Refusal:
         problem = self.tokens.why_invalid(request.token)
@@ -250,6 +281,8 @@ class Guard:
         token_state = request.token_state
         if not token_state.tool_call_reported:
             self._report_first_tool_call(request)
+        if request.watched:
+            request.watched.may_finish = not request.only_listens
 
         previous_caller = context.current.set(request.token.caller)
         previous_elicitation_state = None

@@ -2,11 +2,12 @@
 
 import dataclasses
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from authsrv.guard import config, cors
 from authsrv.guard.config import Names, ScopeMap
@@ -83,6 +84,8 @@ class Options:
     filter_lists: bool
     origins: frozenset[str] | None
     public_paths: frozenset[bytes]
+    passes_other_paths: bool
+    nested_metadata: bool
     max_body: int
     mirror_metadata: bool
     require_dpop: bool
@@ -114,6 +117,8 @@ class Options:
         dpop_nonces: bool = False,
         connect_to: str | None = None,
         ca_file: str | None = None,
+        other_paths: str = "guard",
+        nested_metadata: bool = False,
     ) -> Self:
         """Takes the same keywords as Guard, with the same defaults. Raises InputError for a mistake."""
         tokens = TokenOptions.parse(
@@ -133,6 +138,8 @@ class Options:
             filter_lists=config.flag("filter_lists", filter_lists),
             origins=cors.parse_origins(origins),
             public_paths=_parse_public_paths(public, tokens.resource_path),
+            passes_other_paths=_parse_other_paths(other_paths, tokens.resource_path),
+            nested_metadata=config.flag("nested_metadata", nested_metadata),
             max_body=_parse_max_body(max_body),
             mirror_metadata=config.flag("mirror_metadata", mirror_metadata),
             require_dpop=config.flag("require_dpop", require_dpop),
@@ -176,11 +183,23 @@ def _parse_seal_key(given: object) -> str | bytes | None:
 def _parse_public_paths(given: object, resource_path: str) -> frozenset[bytes]:
     paths = config.strings("public", given)
     for path in paths:
-        if not path.startswith("/") or "*" in path:
-            raise InputError(f"public: {path!r} must be one exact path, such as /health")
-        if resource_path and path.rstrip("/") == resource_path:
+        if not path.startswith("/") or re.search(r"[*{}<>?#]", path):
+            raise InputError(
+                f"public: {path!r} must be one exact path, such as /health. For many, use other_paths='pass'"
+            )
+        if resource_path and unquote(path).rstrip("/") == resource_path:
             raise InputError(f"public: {path!r} is the MCP endpoint itself, which would leave it open to all")
-    return frozenset(path.encode() for path in paths)
+    # A path is compared as it was sent, and clients escape spaces and letters outside ASCII.
+    return frozenset(quote(path, safe=string.punctuation).encode() for path in paths)
+
+
+def _parse_other_paths(given: object, resource_path: str) -> bool:
+    passes = config.choice("other_paths", given, ("guard", "pass")) == "pass"
+    if passes and not resource_path:
+        raise InputError(
+            "other_paths='pass' needs a resource with a path, such as /mcp: every path is beneath this one"
+        )
+    return passes
 
 
 def _parse_max_body(given: object) -> int:

@@ -6,14 +6,19 @@ from typing import Any
 
 from starlette.types import Message, Send
 
+from authsrv.guard import large_replies, responses
+from authsrv.guard.large_replies import LARGE, MAX_MESSAGE
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
-from authsrv.protocol import jsontext, sse
+from authsrv.protocol import jsonrpc, jsontext, sse
 from authsrv.protocol.errors import InputError
 
-MAX_MESSAGE = 64 * 2**20
 _KIND_OF_LIST = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
 _LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource')
+# The objects and lists that editing looks into, other than those that `filter_lists` filters.
+_READ_KEYS = frozenset(
+    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", "tools", "skills", jsonrpc.RELATED_TASK)
+)
 
 
 class Reply:
@@ -33,13 +38,16 @@ class Reply:
         self._followed_redirect = False
         self._event_stream: sse.Rewriter | None = None
         self._stream_ended = False
+        self._is_amid_message = False
         self._json_start: Message | None = None
         self._json_parts: bytearray | None = None
         self._error_replaced = False
+        self._reservation: large_replies.Reservation | None = None
 
     @property
     def is_open_stream(self) -> bool:
-        return self._event_stream is not None and not self._stream_ended
+        """Whether the client is reading an event stream to which an event can be added."""
+        return self._event_stream is not None and not self._stream_ended and not self._is_amid_message
 
     def follow_redirect(self) -> str:
         """Get ready for the app's second reply, and return the path to call it with."""
@@ -58,12 +66,46 @@ class Reply:
                 outgoing = self._on_json_body(self._json_start, message)
             else:
                 outgoing = self._on_other_body(message)
+            for message in outgoing:
+                if len(message.get("body", b"")) > LARGE:
+                    await self._send_large(message)
+                else:
+                    await self._send_to_client(message)
         except InputError as error:
             log.error("The MCP app's reply cannot be passed on: %s.", error)
             self.failed = True
             raise
-        for message in outgoing:
-            await self._send_to_client(message)
+
+    async def _send_large(self, message: Message) -> None:
+        stream = self._event_stream
+        if stream:
+            self._reserve().resize(stream.buffered_bytes + len(message["body"]))
+        self._is_amid_message = True
+        await large_replies.send_in_pieces(self._send_to_client, message)
+        self._is_amid_message = False
+        if stream:
+            self._reserve().resize(stream.buffered_bytes)
+
+    def _reserve(self) -> large_replies.Reservation:
+        if self._reservation is None:
+            self._reservation = large_replies.Reservation()
+        return self._reservation
+
+    def release(self) -> None:
+        """Call this when the request has ended."""
+        if self._reservation:
+            self._reservation.resize(0)
+
+    async def end_with_error(self, description: str) -> None:
+        """The app was stopped. Answer each JSON-RPC request with an error, in whichever way is still open."""
+        request = self._request
+        if self.status is None:
+            response = responses.rpc_error_response(request.messages, description)
+            await response(request.scope, request.receive, request.send)
+        elif self.is_open_stream:
+            errors = [] if request.only_listens else responses.rpc_errors(request.messages, description)
+            events = b"".join(b"event: message\ndata: %s\n\n" % jsontext.dumps(error) for error in errors)
+            await request.send({"type": "http.response.body", "body": events})
 
     # Each _on_* method takes one ASGI message from the app, and returns those to send to the client now.
 
@@ -106,7 +148,7 @@ class Reply:
             parts = self._collect(message.get("body", b""))
             if message.get("more_body"):
                 return []
-            message = {"type": "http.response.body", "body": bytes(parts)}
+            message = {"type": "http.response.body", "body": parts if len(parts) > LARGE else bytes(parts)}
         body = message.get("body", b"")
         rewritten = self._rewrite(body) if self._may_need_editing(body) else body
         if rewritten is not body:
@@ -120,14 +162,13 @@ class Reply:
     def _collect(self, part: bytes) -> bytearray:
         if self._json_parts is None:
             self._json_parts = bytearray()
-        self._json_parts += part
-        if len(self._json_parts) > MAX_MESSAGE:
-            raise InputError(f"it is larger than {MAX_MESSAGE // 2**20} MiB")
+        large_replies.append(self._json_parts, part, self._reserve())
         return self._json_parts
 
     def _on_other_body(self, message: Message) -> list[Message]:
         if self._event_stream and "body" in message:
             message = {**message, "body": self._event_stream.feed(message["body"])}
+            self._reserve().resize(self._event_stream.buffered_bytes)
         self._stream_ended = not message.get("more_body")
         return [message]
 
@@ -140,8 +181,10 @@ class Reply:
         A message is recognised by its shape and not by its request id, since it may arrive on a resumed stream.
         """
         try:
-            original = json.loads(payload)
-            value = json.loads(payload)  # A second copy, to edit.
+            original = self._load(payload)
+            value = self._load(payload)  # A second copy, to edit.
+        except InputError:
+            raise
         except (ValueError, RecursionError):
             return payload
         is_batch = isinstance(value, list)
@@ -150,7 +193,15 @@ class Reply:
         if not kept:
             return None
         edited = kept if is_batch else kept[0]
-        return payload if edited == original else jsontext.dumps(edited)
+        if edited == original:
+            return payload
+        return large_replies.dump_outline(edited) if len(payload) > LARGE else jsontext.dumps(edited)
+
+    def _load(self, payload: bytes) -> Any:
+        if len(payload) <= LARGE:
+            return json.loads(payload)
+        filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()
+        return large_replies.load_outline(payload, _READ_KEYS.union(filtered_keys))
 
     def _may_need_editing(self, payload: bytes) -> bool:
         """A quick look, which spares most replies from being parsed."""
@@ -158,6 +209,8 @@ class Reply:
         if self.on_tool_list or (elicitation_state and elicitation_state.failure):
             return True
         if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
+            return True
+        if self._request.options.permissions.limits_resources and b'"skills"' in payload:
             return True
         return payload.find(b'"taskId') >= 0
 
@@ -173,13 +226,16 @@ class Reply:
             if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
                 self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
             if self._request.options.filter_lists:
-                self._filter_lists(result)
+                self._filter_lists(result, _KIND_OF_LIST)
+            if self._request.options.permissions.limits_resources:
+                # An entry of skills/list holds all that skills/get would give, so this list is always filtered.
+                self._filter_lists(result, {"skills": "resource"})
         return self._request.token_state.owner.seal_tasks(message)
 
-    def _filter_lists(self, result: dict[str, Any]) -> None:
+    def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, str]) -> None:
         permissions = self._request.options.permissions
         scopes = self._request.token.scopes
-        for key, kind in _KIND_OF_LIST.items():
+        for key, kind in kind_of_list.items():
             if isinstance(result.get(key), list):
                 result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
                 result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.

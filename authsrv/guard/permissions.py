@@ -7,32 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from pydantic import AnyUrl
+from pydantic_core import Url
 
 from authsrv.guard import config
 from authsrv.protocol import jsonrpc, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message, RpcError
 
-_KNOWN_METHODS = jsonrpc.TASK_METHODS | {
-    "completion/complete",
-    "initialize",
-    "logging/setLevel",
-    "ping",
-    "prompts/get",
-    "prompts/list",
-    "resources/list",
-    "resources/read",
-    "resources/subscribe",
-    "resources/templates/list",
-    "resources/unsubscribe",
-    "server/discover",
-    "subscriptions/listen",
-    "tasks/list",
-    "tools/call",
-    "tools/list",
-}
-_FOLDED_METHODS = frozenset(map(jsonrpc.fold, _KNOWN_METHODS))
+_FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
 _METHOD_THAT_USES = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 # FastMCP also answers to some tools under a hash followed by the tool's name without its namespace.
@@ -128,7 +110,7 @@ def _likely_readings(uri: str) -> set[str]:
     """What a server might take the URI for: with and without its query, and with and without a trailing slash."""
     spellings = {uri}
     with suppress(ValueError):  # As mcp 1.x reads it: without a default port, an empty user or file://localhost.
-        spellings.add(str(AnyUrl(uri)))
+        spellings.add(str(Url(uri)))
     readings = set()
     for spelling in spellings:
         for reading in (_normalize(spelling), _normalize(_without_query(spelling))):
@@ -162,10 +144,11 @@ class Permissions:
             "prompt": _ScopesByName("prompts", prompts),
             "resource": _ScopesByUri(resources),
         }
+        self.limits_resources = self._deny_unlisted or bool(resources)
         self.tool_names = tuple(self._tools.exact)
         self._scopes_for_any_tool = self._methods.exact.get("tools/call", [])
-        for method in self._methods.exact.keys() - _KNOWN_METHODS:
-            if hint := text.did_you_mean(method.lower(), _KNOWN_METHODS, cutoff=0.88):
+        for method in self._methods.exact.keys() - jsonrpc.METHODS:
+            if hint := text.did_you_mean(method.lower(), jsonrpc.METHODS, cutoff=0.88):
                 raise InputError(f"methods: {method!r} is not an MCP method.{hint}")
 
     def needed(self, message: Message) -> list[str]:
@@ -185,7 +168,7 @@ class Permissions:
         return needed
 
     def _needed_for_method(self, method: str) -> list[str]:
-        if method in _KNOWN_METHODS:
+        if method in jsonrpc.METHODS:
             return self._methods.exact.get(method, [])
         if jsonrpc.fold(method) in _FOLDED_METHODS:
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The method {method[:60]!r} could be mistaken for another.")
@@ -196,6 +179,13 @@ class Permissions:
         if needed is None and self._deny_unlisted:
             raise UnlistedError(f"{kind} {name[:100]}")
         return needed or []
+
+    def lists(self, name: object) -> bool:
+        """Whether `tools`, `prompts` or `resources` has an entry for this name, or for a near spelling of it."""
+        if not isinstance(name, str):
+            return False
+        kinds = ("tool", "prompt", "resource") if ":" in name else ("tool", "prompt")
+        return any(self._tables[kind].scopes_if_listed(name, deny_unlisted=False) is not None for kind in kinds)
 
     def may_use(self, kind: str, name: object, held_scopes: Set[str]) -> bool:
         """Whether a caller with these scopes could use the tool, prompt or resource."""
@@ -217,6 +207,8 @@ def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
         yield "prompt", params["name"]
     elif method in ("resources/read", "resources/subscribe"):
         yield "resource", params["uri"]
+    elif method in jsonrpc.SKILL_READS:
+        yield "resource", params.get("uri", "")
     elif method == "completion/complete":
         ref = params["ref"]
         if ref.get("type") == "ref/prompt":

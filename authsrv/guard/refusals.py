@@ -85,6 +85,19 @@ def body_too_large(limit: int) -> RpcError:
     return RpcError(INVALID_REQUEST, f"The body is larger than this server's limit of {limit:,} bytes.", 413)
 
 
+def body_lost_to_upgrade() -> RpcError:
+    return RpcError(
+        INVALID_REQUEST,
+        "The client offered to upgrade to h2c, and uvicorn's httptools parser then dropped the body. Run uvicorn with "
+        "--http h11, or use https, or set the client to HTTP/1.1 (in Java, HttpClient.Version.HTTP_1_1).",
+    )
+
+
+def ended_early(cause: str) -> str:
+    """For a request that had reached the app. It never gets 401 or 503, since clients then send it again."""
+    return f"The request was ended because {cause}. It may have run, in whole or in part: check before you repeat it."
+
+
 def unreachable() -> Refusal:
     # Never 401: the token may be good, and the client would throw it away.
     return Refusal(

@@ -1,6 +1,5 @@
 """What the checks work on: one request, and the state that the guard keeps between requests."""
 
-import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.inbound import Headers
 from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
-from authsrv.guard.tokens import TokenChecker, VerifiedToken
+from authsrv.guard.tokens import OpenRequest, TokenChecker, VerifiedToken
 from authsrv.protocol import jsontext
 from authsrv.protocol.jsonrpc import Message
 
@@ -63,7 +62,7 @@ class Request:
     token: VerifiedToken = field(init=False)
     token_state: TokenState = field(init=False)
     # Set by watch_token.
-    watched_task: asyncio.Task[Any] | None = None
+    watched: OpenRequest | None = None
     # Set by read_body.
     body: bytes = field(init=False)
     # Set by parse_body.
@@ -72,6 +71,14 @@ class Request:
     messages: list[Message] = field(init=False)
     # Set by take_elicitation_answers.
     elicitation_state: elicitation.RequestState | None = None
+
+    @property
+    def only_listens(self) -> bool:
+        """Such a request has no end of its own, and a client simply opens it again with its next token."""
+        for message in self.messages:
+            if message.get("method") == "subscriptions/listen":
+                return True
+        return bool(self.scope["method"] == "GET")
 
     def encode_body_again(self) -> None:
         """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""

@@ -1,5 +1,6 @@
 """Protected resource metadata (RFC 9728), from which a client learns where to sign in."""
 
+import re
 from urllib.parse import unquote
 
 from cachetools import TTLCache
@@ -14,6 +15,9 @@ from authsrv.protocol import jwt, urls
 
 _NAME = "oauth-protected-resource"
 _ISSUER_METADATA_PATH = "/.well-known/oauth-authorization-server"
+_DISCOVERY_PATH = re.compile(
+    r"/\.well-known/(oauth-authorization-server|openid-configuration|oauth-protected-resource)"
+)
 _OPEN_TO_ANY_ORIGIN = {
     "access-control-allow-origin": "*",
     "access-control-allow-headers": f"{cors.ALLOWED_HEADERS}, *",
@@ -34,9 +38,10 @@ class ResourceMetadata:
         # Clients of MCP 2025-03-26 look for the authorization server's metadata on the MCP server's own origin.
         return path in self._paths or (options.mirror_metadata and path == _ISSUER_METADATA_PATH)
 
-    def url(self, scope: Scope) -> str:
+    def url(self, scope: Scope, options: Options) -> str:
         """The URL to name in a challenge."""
-        if scope.get("root_path"):  # An app that is mounted under a prefix never sees the standard path.
+        # An app that is mounted under a prefix never sees the standard path.
+        if options.nested_metadata or scope.get("root_path"):
             return self._origin + self._nested_path
         return self._origin + self._standard_path
 
@@ -49,7 +54,7 @@ class ResourceMetadata:
         try:
             return _document_response(await self._issuer_document())
         except UnreachableError:
-            return responses.refusal_response(refusals.unreachable(), scope, options, self.url(scope))
+            return responses.refusal_response(refusals.unreachable(), scope, options, self.url(scope, options))
 
     async def _issuer_document(self) -> object:
         document = self._issuer_metadata.get(_ISSUER_METADATA_PATH)
@@ -57,6 +62,21 @@ class ResourceMetadata:
             document = await self._issuer.request("GET", _ISSUER_METADATA_PATH)
             self._issuer_metadata[_ISSUER_METADATA_PATH] = document
         return document
+
+
+def is_probe(scope: Scope) -> bool:
+    """Whether a client with no token is trying one of the places where metadata might be."""
+    if "/.well-known/" not in scope["path"] or not _DISCOVERY_PATH.search(scope["path"]):
+        return False
+    return all(name != b"authorization" for name, _ in scope["headers"])
+
+
+def answer_probe(scope: Scope) -> Response:
+    """Not 401, at which clients give up instead of trying the next place."""
+    if scope["method"] == "OPTIONS":
+        return Response(None, 204, _OPEN_TO_ANY_ORIGIN)
+    body = {"error": "not_found", "error_description": "There is no metadata at this address."}
+    return responses.json_response(body, 404, _OPEN_TO_ANY_ORIGIN)
 
 
 def _resource_document(options: Options) -> dict[str, object]:

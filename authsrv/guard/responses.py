@@ -7,13 +7,27 @@ from starlette.types import Scope
 
 from authsrv.guard import refusals
 from authsrv.guard.options import Options
-from authsrv.protocol import jsontext, jwt
+from authsrv.protocol import jsonrpc, jsontext, jwt
 from authsrv.protocol.errors import Refusal
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     all_headers = {"cache-control": "no-store"} | (headers or {})
     return Response(jsontext.dumps(body), status, all_headers, "application/json")
+
+
+def rpc_errors(messages: list[jsonrpc.Message], description: str) -> list[jsonrpc.Message]:
+    """A JSON-RPC error for each request among the messages."""
+    ids = [jsonrpc.request_id(message) for message in messages if "method" in message and "id" in message]
+    return [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description, request_id=id_).reply() for id_ in ids]
+
+
+def rpc_error_response(messages: list[jsonrpc.Message], description: str) -> Response:
+    """A JSON-RPC error for each request among the messages. If there is none, one error without an id, and a 403."""
+    errors = rpc_errors(messages, description)
+    if not errors:
+        return json_response(jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description).reply(), 403)
+    return json_response(errors if len(messages) > 1 else errors[0])
 
 
 def refusal_response(refusal: Refusal, scope: Scope, options: Options, metadata_url: str) -> Response:

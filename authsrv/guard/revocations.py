@@ -1,7 +1,10 @@
 """Following the issuer's list of revoked ids: those of tokens, grants and signing keys."""
 
+import asyncio
 import math
 from collections.abc import Callable
+
+import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
@@ -11,78 +14,120 @@ from authsrv.protocol import jwt
 
 # No request is decided on a list older than this, so a revocation takes effect within 2 seconds.
 MAX_AGE = 1.9
+LONGEST_WAIT = 10
+"""A request that has waited this long for the end of the list is refused with 503."""
 _PRUNE_EVERY = 60
-_POLL_ERRORS = (UnreachableError, KeyError, TypeError, ValueError)  # No answer, or one of the wrong shape.
+_POLL_ERRORS = (UnreachableError, msgspec.DecodeError)  # No answer, or one of the wrong shape.
+
+
+class _Entry(msgspec.Struct, gc=False):
+    id: str
+    expires_at: float
+    renewed_as: str | None = None
+
+
+class _Page(msgspec.Struct):
+    revoked: list[_Entry]
+    cursor: str
+    more: bool
 
 
 class Revocations:
-    def __init__(self, issuer: Issuer, on_revoked: Callable[[str], None]) -> None:
+    def __init__(self, issuer: Issuer, resource: str, on_revoked: Callable[[str], None]) -> None:
         self.revoked: dict[str, float] = {}
-        """Each revoked id, and when the last token under it expires."""
+        """Each revoked id, and when the last use of a token under it must have ended."""
         self.poll = SharedTask(self._poll)
         self.failing = False
         self.known_as_of = -math.inf
+        self._renewed_as: dict[str, str] = {}
+        """The new id of each grant whose tokens were revoked only because their claims were out of date."""
         self._issuer = issuer
+        self._resource = resource
         self._on_revoked = on_revoked
         self._cursor = ""
         self._failed_at = -math.inf
         self._pruned_at = clock.ticks()
+        self._steady_clock = clock.SteadyClock()
 
     def is_current(self) -> bool:
         return clock.ticks() - self.known_as_of <= MAX_AGE
 
+    def is_withdrawn(self, listed_id: str) -> bool:
+        """Whether this id is revoked for a graver cause than renewal, itself or under an id that it was renewed as."""
+        followed = set()
+        while listed_id in self._renewed_as and listed_id not in followed:
+            followed.add(listed_id)
+            listed_id = self._renewed_as[listed_id]
+        return listed_id in self.revoked
+
     async def catch_up(self) -> bool:
-        """Wait until the list is current. Return False during an outage."""
+        """Wait until the list is current. Return False during an outage.
+
+        A list that is still arriving is no outage, and nothing may be decided on it: that raises UnreachableError.
+        """
         arrived_at = clock.ticks()
         just_failed = arrived_at - self._failed_at <= MAX_AGE
         retrying = self.failing and self.poll.running
         if just_failed or retrying:  # Requests do not queue behind an issuer that is down.
             return not self.failing
-        await self.poll.wait()
-        if not self.failing and arrived_at - self.known_as_of > MAX_AGE:  # That poll had begun long before.
-            await self.poll.wait()
+        try:
+            async with asyncio.timeout(LONGEST_WAIT):
+                await self.poll.wait()
+                if not self.failing and arrived_at - self.known_as_of > MAX_AGE:  # That poll had begun long before.
+                    await self.poll.wait()
+        except TimeoutError:
+            raise UnreachableError("the list of revocations is still arriving") from None
         return not self.failing
 
     async def _poll(self) -> None:
         try:
-            known_as_of = await self._fetch_with_one_retry()
+            has_more = True
+            while has_more:
+                asked_at = clock.ticks()
+                page = await self._fetch_with_one_retry()
+                self._take(page)
+                has_more = page.more
         except _POLL_ERRORS as error:
             if not self.failing:
                 log.error("Cannot follow revocations, so new ones go unseen until authsrv is back: %s", error)
             self.failing = True
             self._failed_at = clock.ticks()
             return
+        self.known_as_of = asked_at  # The list is at least as new as the request for its last page.
+        if asked_at - self._pruned_at > _PRUNE_EVERY:
+            self._drop_expired_entries()
+            self._pruned_at = asked_at
+
+    async def _fetch_with_one_retry(self) -> _Page:
+        """One failure is no outage: the connection may have gone stale, or this process been too busy to read it."""
+        try:
+            return await self._fetch_page()
+        except _POLL_ERRORS:
+            if self.failing:
+                raise
+        return await self._fetch_page()
+
+    async def _fetch_page(self) -> _Page:
+        # Release 0.1.0 of the server ignores `resource`, and sends the entries of every resource.
+        body = await self._issuer.download("/revocations", {"cursor": self._cursor, "resource": self._resource})
+        return msgspec.json.decode(body, type=_Page)
+
+    def _take(self, page: _Page) -> None:
+        # An outage ends with the first page, so that requests wait for the rest of a long list.
         if self.failing:
             log.warning("Following revocations again.")
         self.failing = False
         self._failed_at = -math.inf
-        self.known_as_of = known_as_of
-        if known_as_of - self._pruned_at > _PRUNE_EVERY:
-            self._drop_expired_entries()
-            self._pruned_at = known_as_of
-
-    async def _fetch_with_one_retry(self) -> float:
-        """One failure is no outage: the connection may have gone stale, or this process been too busy to read it."""
-        try:
-            return await self._fetch_new_entries()
-        except _POLL_ERRORS:
-            if self.failing:
-                raise
-        return await self._fetch_new_entries()
-
-    async def _fetch_new_entries(self) -> float:
-        """Read to the end of the list. Return when the last page was asked for: the list is at least that new."""
-        while True:
-            asked_at = clock.ticks()
-            page = await self._issuer.request("GET", "/revocations", params={"cursor": self._cursor})
-            for entry in page["revoked"]:
-                self.revoked[entry["id"]] = float(entry["expires_at"])
-                self._on_revoked(entry["id"])
-            has_more = page["more"]
-            self._cursor = str(page["cursor"])
-            if not has_more:
-                return asked_at
+        for entry in page.revoked:
+            self.revoked[entry.id] = entry.expires_at
+            if entry.renewed_as:
+                self._renewed_as[entry.id] = entry.renewed_as
+            else:
+                self._renewed_as.pop(entry.id, None)
+                self._on_revoked(entry.id)
+        self._cursor = page.cursor
 
     def _drop_expired_entries(self) -> None:
-        cutoff = clock.now() - jwt.LEEWAY
+        cutoff = self._steady_clock.read() - jwt.LEEWAY
         self.revoked = {id_: expiry for id_, expiry in self.revoked.items() if expiry > cutoff}
+        self._renewed_as = {old: new for old, new in self._renewed_as.items() if old in self.revoked}

@@ -7,7 +7,7 @@ with FakeIssuer(app) as issuer, TestClient(app) as client:
 import math
 from collections.abc import Sequence
 from typing import Any, Self
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, parse_qsl
 
 import httpx
 from joserfc import jwt as jose
@@ -17,7 +17,7 @@ from authsrv import clock
 from authsrv.guard import Guard, Verifier
 from authsrv.guard.issuer import Issuer
 from authsrv.guard.tokens import TokenChecker
-from authsrv.protocol import jwt, secret, urls
+from authsrv.protocol import grant_types, jwt, secret, urls
 
 __all__ = ["FakeIssuer"]
 
@@ -93,6 +93,18 @@ class FakeIssuer:
         link = {"id": service, "url": f"{self.issuer}/connect/{service}", "message": f"Connect {service}."}
         return {**link, "label": service, "is_new": True}
 
+    def _exchange(self, form: dict[str, str]) -> httpx.Response:
+        """Every exchange is allowed. The new token is the caller's own, but for the resource and scopes asked for."""
+        if form["grant_type"] != grant_types.EXCHANGE:
+            refusal = {"error": "invalid_grant", "error_description": "FakeIssuer has no personal access tokens."}
+            return httpx.Response(400, json=refusal)
+        subject = jwt.parse(form["subject_token"]).unverified_claims
+        actor = {"sub": subject["aud"]}
+        if "act" in subject:
+            actor["act"] = subject["act"]
+        claims = dict(subject, aud=form["resource"], scope=form.get("scope", ""), jti=secret.new_id(), act=actor)
+        return httpx.Response(200, json={"access_token": self.token(**claims), "token_type": "Bearer"})
+
     def _respond(self, request: httpx.Request) -> httpx.Response:
         endpoint = request.url.path.rpartition("/")[2]
         if endpoint == "jwks":
@@ -100,6 +112,8 @@ class FakeIssuer:
         if endpoint == "connections":
             form = parse_qs(request.content.decode())
             return httpx.Response(200, json=self._connection(form["token"][0], form["service"][0]))
+        if endpoint == "token":
+            return self._exchange(dict(parse_qsl(request.content.decode())))
         if endpoint == "introspect":
             [token] = parse_qs(request.content.decode())["token"]
             jti = jwt.parse(token).unverified_claims["jti"]

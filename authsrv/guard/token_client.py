@@ -1,6 +1,9 @@
 """The guard as a client of authsrv's token endpoint: for personal tokens, and for token exchange (RFC 8693)."""
 
+import asyncio
+import contextvars
 from dataclasses import dataclass
+from functools import partial
 
 from cachetools import LRUCache, TTLCache
 
@@ -34,19 +37,26 @@ class TokenClient:
         self._why_refused: TTLCache[str, str] = TTLCache(maxsize=2000, ttl=2, timer=clock.ticks)
         # One entry for each refusal in the last minute. Only its length is read.
         self._recent_refusals: TTLCache[str, bool] = TTLCache(maxsize=MAX_REFUSED_A_MINUTE, ttl=60, timer=clock.ticks)
-        self._in_flight = 0
+        self._in_flight: dict[str, asyncio.Task[str]] = {}
 
     async def exchange_personal_token(self, unverified: str) -> str:
-        """Return a short-lived access token for this resource."""
+        """Return a short-lived access token for this resource. Calls that come together share one exchange."""
         digest = secret.digest(unverified)
         why_refused = self._why_refused.get(digest)
         if why_refused is not None:
             raise InputError(why_refused)
         if len(unverified) > _MAX_PERSONAL_TOKEN_LENGTH:
             raise InputError("it is too long")
-        if not self._has_room_for(digest):
-            raise UnreachableError
-        self._in_flight += 1
+        if digest not in self._in_flight:
+            if not self._has_room_for(digest):
+                raise UnreachableError
+            # In a task of its own, so that a caller who leaves does not cancel it for the others.
+            exchanging = asyncio.create_task(self._exchange_personal(digest, unverified), context=contextvars.Context())
+            exchanging.add_done_callback(partial(self._finished, digest))
+            self._in_flight[digest] = exchanging
+        return await asyncio.shield(self._in_flight[digest])
+
+    async def _exchange_personal(self, digest: str, unverified: str) -> str:
         try:
             token = await self._post(grant_type=grant_types.PERSONAL, token=unverified, resource=self._resource)
         except InputError as error:
@@ -54,16 +64,19 @@ class TokenClient:
             self._recent_refusals[secret.new_id()] = True
             self._accepted.pop(digest, None)
             raise
-        finally:
-            self._in_flight -= 1
         self._accepted[digest] = True
         return token
+
+    def _finished(self, digest: str, exchanging: asyncio.Task[str]) -> None:
+        del self._in_flight[digest]
+        if not exchanging.cancelled():
+            exchanging.exception()  # Marks it as seen, in case every caller has left.
 
     def _has_room_for(self, digest: str) -> bool:
         """Anyone can make up personal tokens. A flood of them must swamp neither authsrv nor those accepted before."""
         if digest in self._accepted:
-            return self._in_flight < 2 * _MAX_IN_FLIGHT
-        return self._in_flight < _MAX_IN_FLIGHT and len(self._recent_refusals) < MAX_REFUSED_A_MINUTE
+            return len(self._in_flight) < 2 * _MAX_IN_FLIGHT
+        return len(self._in_flight) < _MAX_IN_FLIGHT and len(self._recent_refusals) < MAX_REFUSED_A_MINUTE
 
     async def exchange(self, subject_token: str, resource: str, scope: str, subject_expires_at: float) -> str:
         """Return an access token for another resource."""
@@ -84,7 +97,7 @@ class TokenClient:
     def _is_reusable(self, claims: jwt.Claims, subject_expires_at: float) -> bool:
         # A token that is about to expire is replaced, unless its subject token ends as soon: a new one would too.
         needed_until = min(subject_expires_at, clock.now() + jwt.LEEWAY)
-        if claims["exp"] < needed_until:
+        if claims["exp"] < needed_until or claims["exp"] <= clock.now():
             return False
         return claims["gid"] not in self._revocations.revoked and claims["jti"] not in self._revocations.revoked
 

@@ -18,7 +18,7 @@ from authsrv.guard.options import TokenOptions
 from authsrv.guard.permissions import with_implied
 from authsrv.guard.revocations import MAX_AGE, Revocations
 from authsrv.guard.token_client import TokenClient
-from authsrv.protocol import grant_types, jwt
+from authsrv.protocol import grant_types, jwt, text
 from authsrv.protocol.errors import InputError
 
 MAX_CACHED_TOKENS = 5000
@@ -42,6 +42,19 @@ class VerifiedToken:
     """The guard's `TokenState`, kept here so that it leaves the cache with the token."""
 
 
+@dataclass(slots=True, eq=False)
+class OpenRequest:
+    """A request whose task is cancelled when it may no longer go on."""
+
+    task: asyncio.Task[Any]
+    token: VerifiedToken
+    may_finish: bool = False
+    """It is a call that has reached the app, so it outlasts a token that merely expires or is renewed."""
+    token_ended_at: float | None = None
+    ended_because: str | None = None
+    """Set just before the task is cancelled."""
+
+
 class WrongAudienceError(InputError):
     def __init__(self, claims: jwt.Claims, resource: str) -> None:
         super().__init__(f"it is for {claims.get('aud')} and this server is {resource}")
@@ -57,8 +70,7 @@ class TokenChecker:
     def __init__(self, options: TokenOptions) -> None:
         self.options = options
         self.issuer = Issuer(options.connect_to, options.ca_file, options.secret)
-        self._open_requests: dict[asyncio.Task[Any], VerifiedToken] = {}
-        """The tasks to cancel when their tokens end. A task is taken out just before it is cancelled."""
+        self.open_requests: set[OpenRequest] = set()
         self._refuse_in_outage = options.on_outage == "refuse"
         self._watcher = SharedTask(self._poll_and_cancel)
         self._last_used_at = -math.inf
@@ -79,7 +91,7 @@ class TokenChecker:
     def reset(self) -> None:
         """Forget everything that was learned from the issuer."""
         self.keys = Keys(self.issuer)
-        self.revocations = Revocations(self.issuer, on_revoked=self.keys.withdraw)
+        self.revocations = Revocations(self.issuer, self.options.resource, on_revoked=self.keys.withdraw)
         self.token_client = TokenClient(self.issuer, self.options.resource, self.revocations)
         self._cache: FIFOCache[bytes | tuple[str, str], VerifiedToken] = FIFOCache(MAX_CACHED_TOKENS)
 
@@ -167,10 +179,11 @@ class TokenChecker:
         )
 
     async def _introspect(self, token: VerifiedToken) -> None:
+        outage_is_known = self.revocations.failing or self.issuer.is_hanging
         try:
             answer = await self.issuer.request("POST", "/introspect", data={"token": token.encoded})
         except UnreachableError as error:
-            if not self.revocations.failing:  # Else the outage has been logged already.
+            if not outage_is_known:
                 log.error("Introspection failed: %s", error)
             if self._refuse_in_outage or error.refused:
                 raise
@@ -178,40 +191,52 @@ class TokenChecker:
         if answer.get("active") is not True:
             raise InputError("it is no longer active")
 
-    def watch(self, task: asyncio.Task[Any], token: VerifiedToken) -> None:
-        """Cancel the task if its token ends before `unwatch` is called."""
-        self._open_requests[task] = token
+    def watch(self, task: asyncio.Task[Any], token: VerifiedToken) -> OpenRequest:
+        """Cancel the task when it may no longer go on, unless `unwatch` is called first."""
+        request = OpenRequest(task, token)
+        self.open_requests.add(request)
         if not self._watcher.is_running_on(task.get_loop()):
             self._watcher.start()
+        return request
 
-    def unwatch(self, task: asyncio.Task[Any]) -> None:
-        self._open_requests.pop(task, None)
+    def unwatch(self, request: OpenRequest) -> None:
+        self.open_requests.discard(request)
 
     async def _poll_and_cancel(self) -> None:
         """Runs while there is traffic, so that no request waits on a poll and no stream outlives its token."""
         loop = asyncio.get_running_loop()
-        while self._open_requests or clock.ticks() - self._last_used_at < IDLE_AFTER:
+        while self.open_requests or clock.ticks() - self._last_used_at < IDLE_AFTER:
             polling = self.revocations.poll.start()
             self.keys.keep_fresh()
             next_poll_at = loop.time() + POLL_EVERY
             await asyncio.wait([polling], timeout=POLL_EVERY)
-            self._cancel_requests_with_ended_tokens()
+            self._cancel_ended_requests()
             await asyncio.sleep(next_poll_at - loop.time())
 
-    def _cancel_requests_with_ended_tokens(self) -> None:
+    def _cancel_ended_requests(self) -> None:
         in_outage = self.revocations.failing and not self.revocations.is_current()
         cancel_all = in_outage and self._refuse_in_outage
-        for task, token in list(self._open_requests.items()):
-            if cancel_all or self.why_invalid(token):
-                del self._open_requests[task]
-                task.cancel()
+        for request in list(self.open_requests):
+            if cancel_all:
+                request.ended_because = "the authorization server cannot be reached"
+            elif self.why_invalid(request.token):
+                request.ended_because = self._why_to_end(request)
+            if request.ended_because:
+                self.unwatch(request)
+                request.task.cancel()
 
-    def absorb_own_cancellation(self, task: asyncio.Task[Any] | None) -> bool:
-        """Call on CancelledError. True if only this checker cancelled the task, which may then go on to answer."""
-        if task is None or task in self._open_requests:
-            return False
-        other_cancellations = task.uncancel()
-        return other_cancellations == 0
+    def _why_to_end(self, request: OpenRequest) -> str | None:
+        """For a request whose token is no longer valid. None if it may go on all the same."""
+        token = request.token
+        if token.kid not in self.keys.by_id or any(map(self.revocations.is_withdrawn, token.revocation_ids)):
+            return "your access was revoked or narrowed"
+        if not request.may_finish:
+            return "your token has ended"
+        if request.token_ended_at is None:
+            request.token_ended_at = min(clock.now(), token.valid_until)
+        if clock.now() >= request.token_ended_at + jwt.OVERTIME:
+            return f"it outlasted its token by {text.describe_duration(jwt.OVERTIME)}"
+        return None
 
     async def close(self) -> None:
         for job in (self._watcher, self.revocations.poll, self.keys.fetch):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, OnErrorOmit
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -25,7 +25,8 @@ class Event(BaseModel):
 
 
 class Report(BaseModel):
-    events: Annotated[list[Event], Field(max_length=50)]
+    events: Annotated[list[OnErrorOmit[Event]], Field(max_length=50)]
+    """An event that this release cannot read is left out, since the guard may be of a later one."""
 
 
 def receive(db: Session, instance: Instance, resource: Resource, report: Report) -> list[Trail]:

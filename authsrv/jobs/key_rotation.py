@@ -42,18 +42,18 @@ def rotate(db: Session, actor: str, instance_keys: Keys, algorithm: str, delay: 
     return kid
 
 
-def rotate_if_due(db: Session, instance: Instance) -> None:
+def rotate_if_due(db: Session, instance: Instance, now: float) -> None:
     interval = instance.settings.key_rotation
-    if not interval or not _algorithms_due(db, interval):
+    if not interval or not _algorithms_due(db, now - interval):
         return
     lock(db)
     # Read the keys again, since another replica may have rotated them while we waited for the lock.
     db.expire_all()
-    for algorithm in _algorithms_due(db, interval):
+    for algorithm in _algorithms_due(db, now - interval):
         rotate(db, events.SERVER, instance.keys, algorithm)
 
 
-def _algorithms_due(db: Session, interval: int) -> set[str]:
-    """Return the algorithms whose newest key has been signing for at least `interval` seconds."""
+def _algorithms_due(db: Session, cutoff: float) -> set[str]:
+    """Return the algorithms whose newest key has been signing since `cutoff` or earlier."""
     newest_keys = [key for key in keys.every(db) if key.expires_at is None]
-    return {key.algorithm for key in newest_keys if key.signs_from + interval <= clock.now()}
+    return {key.algorithm for key in newest_keys if key.signs_from <= cutoff}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -11,6 +12,7 @@ from authsrv.core.db.models import Attempt
 from authsrv.core.instance import Instance
 from authsrv.core.records import timeline
 from authsrv.jobs import key_rotation, rule_expiry, sweep, webhooks
+from authsrv.jobs.job_clock import JobClock
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +27,24 @@ async def store_attempts(instance: Instance) -> None:
         await instance.database.write(timeline.store, trails)
 
 
-async def expire_rules(instance: Instance) -> None:
-    if await instance.database.read(rule_expiry.has_expired_rules):
+async def expire_rules(instance: Instance, job_clock: JobClock) -> None:
+    if not job_clock.has_jumped() and await instance.database.read(rule_expiry.has_expired_rules):
         await instance.database.write(rule_expiry.expire_rules)
 
 
-async def clean_up(instance: Instance) -> None:
-    await instance.database.write(key_rotation.rotate_if_due, instance)
+async def clean_up(instance: Instance, job_clock: JobClock) -> None:
+    now = job_clock.now()
+    await instance.database.write(key_rotation.rotate_if_due, instance, now)
     await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
-    while await instance.database.write(sweep.sweep):
+    while await instance.database.write(sweep.sweep, now, instance.settings.audit_retention):
         pass
 
 
-_EVERY_SECONDS = {beat: 5, store_attempts: 0.5, expire_rules: 0.5, webhooks.deliver_due: 1, clean_up: 60}
-
-
-async def _repeat(instance: Instance, job: Callable[[Instance], Awaitable[None]], seconds: float) -> None:
+async def _repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
-            await job(instance)
+            await job()
         except SQLAlchemyError as error:
             if not instance.uptime.interrupted:
                 log.error("The database is unavailable: %s", error)
@@ -56,10 +56,21 @@ async def _repeat(instance: Instance, job: Callable[[Instance], Awaitable[None]]
 @asynccontextmanager
 async def running(instance: Instance) -> AsyncIterator[None]:
     await beat(instance)
-    tasks = [asyncio.create_task(_repeat(instance, job, seconds)) for job, seconds in _EVERY_SECONDS.items()]
+    job_clock = await instance.database.read(JobClock)
+    every_seconds: dict[Callable[[], Awaitable[None]], float] = {
+        partial(beat, instance): 5,
+        partial(store_attempts, instance): 0.5,
+        partial(expire_rules, instance, job_clock): 0.5,
+        partial(webhooks.deliver_due, instance): 1,
+        partial(clean_up, instance, job_clock): 60,
+    }
+    if instance.database.watchdog:
+        every_seconds[instance.database.watchdog.check] = 1
+    tasks = [asyncio.create_task(_repeat(instance, job, seconds)) for job, seconds in every_seconds.items()]
     yield
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
-    with suppress(SQLAlchemyError):
-        await store_attempts(instance)
+    with suppress(SQLAlchemyError, TimeoutError):
+        async with asyncio.timeout(5):
+            await store_attempts(instance)

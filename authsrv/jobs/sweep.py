@@ -5,8 +5,7 @@ from typing import Any
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv import clock
-from authsrv.core.db import models
+from authsrv.core.db import models, state
 from authsrv.core.db.locks import try_to_sweep
 
 BATCH = 500
@@ -14,17 +13,20 @@ BATCH = 500
 _KEEP_AFTER_EXPIRY: dict[Any, int] = {models.Code: 86400, models.Grant: 7 * 86400}
 
 
-def sweep(db: Session) -> bool:
+def sweep(db: Session, now: float, audit_retention: int = 0) -> bool:
     """Delete one batch of expired rows from each table. Return True if more may remain."""
     if not try_to_sweep(db):
         return False  # Another replica is sweeping.
-    more = False
-    for model in (*models.Expiring.__subclasses__(), models.Client, models.SigningKey):
-        table: Any = model
-        [key] = table.__table__.primary_key
-        cutoff = clock.now() - _KEEP_AFTER_EXPIRY.get(model, 0)
-        expired = select(key).where(table.expires_at < cutoff).limit(BATCH)
-        deleted = db.execute(delete(table.__table__).where(key.in_(expired)).returning(key)).all()
-        if len(deleted) == BATCH:
-            more = True
-    return more
+    state.put(db, state.SWEPT_TO, repr(now))
+    expiring: list[Any] = [*models.Expiring.__subclasses__(), models.Client, models.SigningKey]
+    deleted = [_delete_batch(db, model.expires_at, now - _KEEP_AFTER_EXPIRY.get(model, 0)) for model in expiring]
+    if audit_retention:
+        deleted.append(_delete_batch(db, models.AuditEntry.at, now - audit_retention))
+    return BATCH in deleted
+
+
+def _delete_batch(db: Session, time_column: Any, cutoff: float) -> int:
+    table = time_column.class_.__table__
+    [key] = table.primary_key
+    expired = select(key).where(time_column < cutoff).limit(BATCH)
+    return len(db.execute(delete(table).where(key.in_(expired)).returning(key)).all())

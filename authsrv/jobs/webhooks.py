@@ -57,7 +57,7 @@ async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> 
     try:
         await instance.fetcher.post(url, delivery.body.encode(), headers, private=webhook.allow_private)
     except FetchError as error:
-        failure = error.detail
+        failure = error.remedy or error.detail
     await instance.database.write(_record_result, delivery, failure)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import tomli_w
 from pydantic import TypeAdapter, ValidationError
@@ -70,12 +70,27 @@ def parse(raw: bytes, name: str) -> Any:
     table = _as_json_values(tomlfile.loads(raw, name))
     if not table:
         raise InputError(f"{name} is empty")  # A failed export leaves it so, and pruning by it would remove everything.
+    _spell_choices(table.get("policy"), rulebook.Options)
+    for section in SECTIONS:
+        entries = table.get(section.table)
+        for entry in entries if isinstance(entries, list) else ():
+            _spell_choices(entry, section.input)
     try:
         return _adapter(Configuration).validate_python(table)
     except ValidationError as error:
         input_types = [Configuration, rulebook.Options, *(section.input for section in SECTIONS)]
         known_keys = [field.name for input_type in input_types for field in dataclasses.fields(input_type)]
         raise InputError(f"{name}: {inputs.explain(error, known_keys)}") from None
+
+
+def _spell_choices(entry: object, input_type: Any) -> None:
+    """In place, give each field that takes one of a few words the word's own spelling, as the command line does."""
+    if not isinstance(entry, dict):
+        return
+    for name, annotation in get_type_hints(input_type).items():
+        typed = entry.get(name)
+        if get_origin(annotation) is Literal and isinstance(typed, str):
+            entry[name] = inputs.find_choice(typed, get_args(annotation)) or typed
 
 
 def _as_json_values(value: Any) -> Any:

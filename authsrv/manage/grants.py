@@ -1,6 +1,6 @@
 """Grants: listing them, and revoking them on request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic.dataclasses import dataclass
@@ -54,6 +54,9 @@ class GrantView(View):
     last_used_at: Moment | None
 
 
+_WITH_PARTIES = (joinedload(Grant.user).lazyload("*"), joinedload(Grant.client), joinedload(Grant.resource))
+
+
 def _search(db: Session, search: Search) -> Page[GrantView]:
     words = search.words
     user = users.find(db, words)
@@ -68,7 +71,7 @@ def _search(db: Session, search: Search) -> Page[GrantView]:
     )
     # The + 0 keeps SQLite off the index of expiry times, which would have it sort every live grant.
     query = select(Grant).where(Grant.revoked_at.is_(None), Grant.expires_at + 0 > clock.now(), *matching)
-    query = query.options(joinedload(Grant.user).lazyload("*"), joinedload(Grant.client), joinedload(Grant.resource))
+    query = query.options(*_WITH_PARTIES)
     return listing.page(db, GrantView, query, search, Grant.created_at, Grant.id, newest=True)
 
 
@@ -79,10 +82,10 @@ KIND = Kind(
 )
 
 
-def every(db: Session, which: Which) -> Sequence[Grant]:
-    related = [joinedload(relation) for relation in (Grant.user, Grant.client, Grant.resource)]
+def every(db: Session, which: Which) -> Iterable[Grant]:
+    """The live grants, oldest first. They are read in batches, as they are needed."""
     query = select(Grant).where(revocation.live(), *which.conditions(db)).order_by(Grant.created_at)
-    return db.scalars(query.options(*related)).all()
+    return db.scalars(query.options(*_WITH_PARTIES).execution_options(yield_per=500))
 
 
 @KIND.action("revoke", "Revoke grants")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, undefer
 
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
 from authsrv.core.db.models import Authenticator, Membership, Passkey, User
@@ -62,6 +62,7 @@ class UserSearch(Search):
 def _search(db: Session, search: UserSearch) -> Page[UserView]:
     folded = search.model_copy(update={"q": users.name_key(search.q)})
     query = select(User).where(*listing.containing(folded, User.name_key, User.email))
+    query = query.options(undefer(User.has_identity_or_passkey))
     if search.group:
         query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
     return listing.page(db, UserView, query, search, User.name_key)

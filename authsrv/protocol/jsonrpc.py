@@ -25,6 +25,28 @@ MAX_NAME = 8192
 STATELESS_SINCE = "2026-07-28"
 RELATED_TASK = "io.modelcontextprotocol/related-task"
 TASK_METHODS = frozenset(("tasks/get", "tasks/result", "tasks/cancel", "tasks/update"))
+SKILL_READS = frozenset(("skills/get", "resources/directory/read"))  # SEP-2640: a skill is a folder of resources.
+METHODS = {
+    *TASK_METHODS,
+    *SKILL_READS,
+    "completion/complete",
+    "initialize",
+    "logging/setLevel",
+    "ping",
+    "prompts/get",
+    "prompts/list",
+    "resources/list",
+    "resources/read",
+    "resources/subscribe",
+    "resources/templates/list",
+    "resources/unsubscribe",
+    "server/discover",
+    "skills/list",
+    "subscriptions/listen",
+    "tasks/list",
+    "tools/call",
+    "tools/list",
+}
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 # The parameter that says what each method acts on.
 _TARGET_PARAMS = {
@@ -145,7 +167,7 @@ def _check_request(message: Message, headers: Mapping[bytes, bytes]) -> None:
     else:
         _check_other_params(_require_string(message, "method"), params)
         if b"mcp-name" in headers:
-            _require_header_matches(message, headers, b"mcp-name", params.get("name") or params.get("uri") or "")
+            _require_header_matches(message, headers, b"mcp-name", _mirrored_param(method, params, headers))
     if not method.isascii() or headers.get(b"mcp-method") != method.encode():
         _require_header_matches(message, headers, b"mcp-method", method)
     meta = params.get("_meta")
@@ -153,8 +175,16 @@ def _check_request(message: Message, headers: Mapping[bytes, bytes]) -> None:
         _require_header_matches(message, headers, b"mcp-protocol-version", meta[_VERSION_KEY], always_required=True)
 
 
+def _mirrored_param(method: str, params: Message, headers: Mapping[bytes, bytes]) -> object:
+    """The value that Mcp-Name should have. Only the server knows which parameter a custom method mirrors there."""
+    routed = decode_header(headers[b"mcp-name"])
+    if method not in METHODS and routed is not None and routed in params.values():
+        return routed
+    return params.get("name") or params.get("uri") or ""
+
+
 def _check_other_params(method: str, params: Message) -> None:
-    if method in ("resources/subscribe", "resources/unsubscribe"):
+    if method in ("resources/subscribe", "resources/unsubscribe") or (method in SKILL_READS and "uri" in params):
         _require_string(params, "uri")
     elif method == "completion/complete":
         ref = _require_object(params.get("ref"), _REF_KEYS, "params.ref")

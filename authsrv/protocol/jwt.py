@@ -14,6 +14,8 @@ from authsrv.protocol.errors import InputError
 
 ALGORITHMS = ("ES256", "ES384", "ES512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "Ed25519")
 LEEWAY = 30
+OVERTIME = 3600
+"""For this many seconds after its token has expired or been renewed, a call that a guard admitted may go on."""
 MAX_LENGTH = 8192
 MAX_KEYS = 32
 MAX_KEYS_TRIED = 3

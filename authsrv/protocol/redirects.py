@@ -50,6 +50,12 @@ def parse(raw: str) -> Redirect:
     return Redirect(raw, "app", scheme, None)
 
 
+def is_app_scheme(scheme: str) -> bool:
+    return (
+        scheme not in ("http", "https") and bool(SCHEME.fullmatch(scheme)) and not _FORBIDDEN_SCHEMES.fullmatch(scheme)
+    )
+
+
 def parse_registered(raw: str) -> Redirect:
     """Parse a URI that a client registers. A loopback URI may have `*` as its port, which is the same as no port."""
     if any_port := _ANY_PORT.match(raw):

@@ -17,7 +17,7 @@ class Rewriter:
         self._limit = limit
         self._partial_line: list[bytes] = []
         self._data_lines: list[bytes] = []
-        self._buffered_bytes = 0
+        self.buffered_bytes = 0
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> bytes:
@@ -30,8 +30,8 @@ class Rewriter:
             chunk = chunk[1:]  # This LF completes a CRLF that was split between chunks and is already handled.
             self._after_cr = False
         for piece in chunk.splitlines(keepends=True):
-            self._buffered_bytes += len(piece)
-            if self._buffered_bytes > self._limit:
+            self.buffered_bytes += len(piece)
+            if self.buffered_bytes > self._limit:
                 raise InputError(f"an event is larger than {self._limit // 2**20} MiB")
             self._after_cr = piece.endswith(b"\r")
             if not piece.endswith((b"\n", b"\r")):
@@ -44,14 +44,17 @@ class Rewriter:
         return b"".join(output)
 
     def _rewrite_line(self, line: bytes) -> bytes:
+        if line.startswith(b"data:"):  # It may be very long, so it is not copied to be taken apart.
+            self._data_lines.append(line)
+            return b""
         content = line.rstrip(b"\r\n")
         if not content:
             return self._end_event(line)
         name, _, value = content.partition(b":")
-        if name == b"data":
+        if name == b"data":  # With no colon.
             self._data_lines.append(line)
             return b""
-        self._buffered_bytes -= len(line)
+        self.buffered_bytes -= len(line)
         value = value.removeprefix(b" ")
         if name == b"id" and value:
             line_ending = line[len(content) :]
@@ -62,7 +65,7 @@ class Rewriter:
         """Return the event's rewritten data, followed by the blank line that ends the event."""
         data_lines = self._data_lines
         self._data_lines = []
-        self._buffered_bytes = 0
+        self.buffered_bytes = 0
         data = b"\n".join(line.rstrip(b"\r\n")[len(b"data:") :].removeprefix(b" ") for line in data_lines)
         rewritten = self._on_data(data)
         if rewritten is data:

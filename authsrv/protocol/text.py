@@ -12,13 +12,28 @@ from authsrv.protocol.errors import InputError
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"([0-9]{1,9}) ?(|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?|w(?:eeks?)?)")
+# A zero-width joiner or non-joiner after a character of the scripts that use them (Arabic to Sinhala, Myanmar, Khmer,
+# Mongolian, emoji), and the tags in the flags of England, Scotland and Wales. In Latin text a joiner only hides.
+_SPELLING = re.compile(
+    r"(?<=[\u0620-\u0dff\u1000-\u109f\u1780-\u18af\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200c\u200d]"
+    r"|(?<=\U0001f3f4)\U000e0067\U000e0062[\U000e0061-\U000e007a]{3}\U000e007f"
+)
 
 
 def clean(unverified: str, limit: int = 200) -> str:
-    """Reduce text to one line with no control or format characters (such as bidi), for a page, log or terminal."""
+    """Reduce text to one line with no control or format characters (such as bidi), for a page, log or terminal.
+
+    The format characters that spell a word or an emoji are kept.
+    """
     line = " ".join(unverified[: limit * 4].split())  # Bounds the work, with room for what is dropped.
-    line = "".join(char for char in line if unicodedata.category(char) not in ("Cc", "Cf", "Cs")).strip()
+    spelling = {position for match in _SPELLING.finditer(line) for position in range(*match.span())}
+    kept = (char for position, char in enumerate(line) if position in spelling or not is_invisible(char))
+    line = "".join(kept).strip()
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def is_invisible(char: str) -> bool:
+    return unicodedata.category(char) in ("Cc", "Cf", "Cs")
 
 
 def decode_file(raw: bytes) -> str:

@@ -1,148 +1,185 @@
-"""The proxy: its configuration, and the choice among its upstreams."""
+"""The proxy's ASGI app: the choice among its upstreams, its own endpoints, and taking a new list of upstreams."""
 
-import inspect
+import asyncio
+import itertools
 import logging
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-import uvicorn
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
-from authsrv import files
-from authsrv.guard import Guard, config
-from authsrv.protocol import text, tomlfile, urls
+from authsrv import clock
+from authsrv.guard import Guard, resource_metadata
+from authsrv.guard.responses import json_response
+from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
-from authsrv.proxy import credentials
-from authsrv.proxy.forward import Forwarder
+from authsrv.proxy import records
+from authsrv.proxy.forward import OLD_TRANSPORT, error_response
+from authsrv.proxy.plan import Settings
+from authsrv.proxy.pool import Pool
+from authsrv.proxy.upstream import Upstream
+from authsrv.serving import metrics
 
-# Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
-_GUARD_OPTIONS = inspect.signature(Guard).parameters.keys() - {"app", "secret", "seal_key", "public"}
-_OPTIONS = _GUARD_OPTIONS | {"url", "timeout", "secret_env"} | credentials.OPTIONS
-DEFAULT_TIMEOUT = 120
+access_log = logging.getLogger("authsrv.access")
 
-
-@dataclass(frozen=True)
-class Plan:
-    """Where the proxy listens, and the options of each upstream, not yet validated."""
-
-    host: str
-    port: int
-    upstreams: Sequence[Mapping[str, Any]]
-
-
-def load(path: Path) -> Plan:
-    """Read the TOML file. Options at its top hold for every upstream that does not set its own."""
-    shared = _normalize_keys(tomlfile.loads(files.read(path), str(path)))
-    host = shared.pop("host", "127.0.0.1")
-    port = shared.pop("port", 0)
-    tables = shared.pop("upstream", None)
-    if isinstance(tables, dict):  # Written as [upstream], with single brackets.
-        tables = [tables]
-    if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise InputError(f"{path} needs at least one [[upstream]] table")
-    if not str(port).isdecimal() or int(port) > 65535:
-        raise InputError(f"{path}: port must be a number from 1 to 65535")
-    return Plan(str(host).strip(), int(port), [shared | _normalize_keys(table) for table in tables])
-
-
-def _normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {name.strip().lower().replace("-", "_"): value for name, value in table.items()}
-
-
-def _build_forwarder(options: Mapping[str, Any]) -> Forwarder:
-    url = config.url("url", options.get("url"))
-    resource = config.url("resource", options.get("resource"))
-    urls.parse_server(resource, "a resource")
-    try:
-        urls.parse(url)
-    except InputError as error:
-        problem = str(error).replace("https://", "http:// or https://")  # An upstream may use either.
-        raise InputError(f"the upstream's URL cannot be used: {problem}") from None
-    timeout = text.parse_duration(str(options.get("timeout", DEFAULT_TIMEOUT)))
-    return Forwarder(url, resource, credentials.Credentials(options), timeout)
-
-
-def _guard_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = {name: value for name, value in options.items() if name in _GUARD_OPTIONS}
-    arguments["issuer"] = config.url("issuer", options.get("issuer"))
-    arguments["seal_key"] = os.environ.get("AUTHSRV_SEAL_KEY") or None
-    if "secret_env" in options:
-        arguments["secret"] = credentials.from_environment("secret_env", options["secret_env"])
-    return arguments
+# Where the SDKs' servers for the old transport tell their clients to post.
+_OLD_TRANSPORT_TARGET = re.compile(r"/messages?/?\?|[?&]session_?id=", re.IGNORECASE)
 
 
 class Proxy:
     """An ASGI app with one guard and one forwarder for each upstream."""
 
-    def __init__(self, upstreams: Sequence[Mapping[str, Any]]) -> None:
-        self.guards: list[Guard] = []
-        self._forwarders: list[Forwarder] = []
-        self._by_resource_path: dict[str, Guard] = {}
+    def __init__(
+        self, upstreams: Sequence[Mapping[str, Any]], settings: Settings | None = None, spare_seal_key: str = ""
+    ) -> None:
+        self.settings = settings or Settings()
+        self._spare_seal_key = spare_seal_key or secret.new()
+        self._pool = Pool(self.settings.max_requests)
+        self._by_path = self._build(upstreams)
+        self._retiring: dict[Guard, asyncio.Task[None]] = {}
+        process_prefix = secret.new_id()[:8]
+        self._request_ids = (f"{process_prefix}-{number}" for number in itertools.count())
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [upstream.guard for upstream in self._by_path.values()]
+
+    def _build(self, upstreams: Sequence[Mapping[str, Any]]) -> dict[str, Upstream]:
+        by_path: dict[str, Upstream] = {}
         for number, options in enumerate(upstreams, 1):
             try:
-                self._add_upstream(options)
+                upstream = Upstream(options, self._pool, self._spare_seal_key)
+                if upstream.path in by_path:
+                    raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:
                 prefix = f"upstream {number}: " if len(upstreams) > 1 else ""
                 raise InputError(f"{prefix}{error}") from None
+            by_path[upstream.path] = upstream
+        return by_path
 
-    def _add_upstream(self, options: Mapping[str, Any]) -> None:
-        unknown = [name for name in options if name not in _OPTIONS]
-        if unknown:
-            raise InputError(f"{unknown[0]} is not an option.{text.did_you_mean(unknown[0], _OPTIONS)}")
-        forwarder = _build_forwarder(options)
-        guard = Guard(forwarder, **_guard_arguments(options))
-        path = guard.options.tokens.resource_path
-        if path in self._by_resource_path:
-            raise InputError("its resource has the same path as an earlier one; give each its own, or its own proxy")
-        self.guards.append(guard)
-        self._forwarders.append(forwarder)
-        self._by_resource_path[path] = guard
+    def replace_upstreams(self, upstreams: Sequence[Mapping[str, Any]]) -> None:
+        """Serve new requests by these options. Open ones go on as they began. A mistake raises, and changes nothing."""
+        earlier = self._by_path
+        self._by_path = self._build(upstreams)
+        for path, old in earlier.items():
+            if path in self._by_path:
+                self._by_path[path].take_over(old)
+            if old.guard not in self.guards:
+                self._retiring[old.guard] = asyncio.create_task(self._retire(old.guard))
+
+    async def _retire(self, guard: Guard) -> None:
+        """The guard follows revocations until its last request has ended."""
+        await asyncio.sleep(30)  # A request that has just arrived is not among the open ones yet.
+        while guard.tokens.open_requests:  # noqa: ASYNC110
+            await asyncio.sleep(5)
+        await guard.aclose()
+        del self._retiring[guard]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._lifespan(receive, send)
-        else:
-            guard = self._guard_for(scope["path"].rstrip("/"))
-            await guard(scope, receive, send)
+            return await self._lifespan(receive, send)
+        request_id = next(self._request_ids)
+        status = 499  # As in nginx: the client left before there was a response.
+        started_at = clock.ticks()
 
-    def _guard_for(self, path: str) -> Guard:
+        def send_with_request_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if "status" in message:
+                status = message["status"]
+                message = {**message, "headers": [*message["headers"], (b"x-request-id", request_id.encode())]}
+            return send(message)
+
+        upstream = self._upstream_for(scope["path"].rstrip("/"))
+        context_token = records.request_id.set(request_id)
+        try:
+            if upstream:
+                await upstream.guard(scope, receive, send_with_request_id)
+            else:
+                response = await self._own_response(Request(scope))
+                await response(scope, receive, send_with_request_id)
+        finally:
+            self._record(scope["method"], upstream.resource if upstream else "", status, clock.ticks() - started_at)
+            records.request_id.reset(context_token)
+
+    def _record(self, method: str, resource: str, status: int, seconds: float) -> None:
+        records.request_seconds(resource, status).observe(seconds)
+        if self.settings.access_log:
+            fields = {"method": method, "resource": resource, "status": status, "ms": round(seconds * 1000, 1)}
+            access_log.info("%s %s %s", method, resource or "other", status, extra={"fields": fields})
+
+    def _upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
-        if path in self._by_resource_path:
-            return self._by_resource_path[path]
+        if path in self._by_path:
+            return self._by_path[path]
         # Every guard serves metadata at the root. That goes to the resource which is the origin itself, if one is.
-        at_origin = self._by_resource_path.get("")
-        candidates = [at_origin, *self.guards] if at_origin else self.guards
-        for guard in candidates:
-            if guard.metadata.serves(path, guard.options):
-                return guard
-        return self.guards[0]
+        for upstream in (self._by_path.get(""), *self._by_path.values()):
+            if upstream and upstream.guard.metadata.serves(path, upstream.guard.options):
+                return upstream
+        return None
+
+    async def _own_response(self, request: Request) -> Response:
+        path = request.scope["path"]
+        if path == "/healthz":
+            return json_response({"status": "ok"})
+        if path == "/readyz":
+            return await self._readiness(request.query_params.get("resource"))
+        if path == "/metrics":
+            return self._metrics(request.headers.get("authorization", ""))
+        if resource_metadata.is_probe(request.scope):
+            return resource_metadata.answer_probe(request.scope)
+        return self._not_found(path, request.scope["query_string"].decode("latin-1"))
+
+    async def _readiness(self, resource: str | None) -> Response:
+        """Ready if any upstream can be served, since one that is down must not take the others out of service."""
+        upstreams = [upstream for upstream in self._by_path.values() if resource in (None, upstream.resource)]
+        if not upstreams:
+            return error_response(404, "not_found", "The proxy has no such resource.")
+        await asyncio.gather(*(upstream.probe() for upstream in upstreams))
+        is_ready = any(upstream.has_keys and upstream.listens for upstream in upstreams)
+        body = {
+            "status": "ok" if is_ready else "not ready",
+            "has_keys": all(upstream.has_keys for upstream in upstreams),
+            "upstream_listens": all(upstream.listens for upstream in upstreams),
+        }
+        return json_response(body, 200 if is_ready else 503)
+
+    def _metrics(self, authorization: str) -> Response:
+        token = self.settings.metrics_token
+        scheme, _, unverified = authorization.partition(" ")
+        has_token = token and scheme.lower() == "bearer" and secret.same(unverified.strip(), token.get_secret_value())
+        if has_token or self.settings.metrics_public:
+            return Response(metrics.render(records.REGISTRY), media_type=metrics.CONTENT_TYPE)
+        description = "Send the proxy's AUTHSRV_METRICS_TOKEN as a bearer token, or set AUTHSRV_METRICS_PUBLIC."
+        response = error_response(401, "invalid_token", description)
+        response.headers["www-authenticate"] = "Bearer"
+        return response
+
+    def _not_found(self, path: str, query: str) -> Response:
+        description = "No MCP server is at this path."
+        if len(self._by_path) == 1:
+            description += f" It is at {self.guards[0].options.tokens.resource}."
+        if _OLD_TRANSPORT_TARGET.search(f"{path}?{query}"):
+            description += f" {OLD_TRANSPORT}"
+            records.log_now_and_then("A client posted as in HTTP+SSE", f"{path}: {description}")
+        else:
+            records.log_now_and_then("A request matched no upstream", f"{path}: {description}")
+        return error_response(404, "not_found", description)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()  # lifespan.startup
+        for guard in self.guards:
+            guard.reporter.report_startup()
         await send({"type": "lifespan.startup.complete"})
         await receive()  # lifespan.shutdown
         await self.aclose()
         await send({"type": "lifespan.shutdown.complete"})
 
     async def aclose(self) -> None:
-        for guard, forwarder in zip(self.guards, self._forwarders, strict=True):
+        for waiting in self._retiring.values():
+            waiting.cancel()
+        for guard in [*self.guards, *self._retiring]:
             await guard.aclose()
-            await forwarder.aclose()
-
-    def run(self, host: str, port: int) -> None:
-        logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-        uvicorn.run(
-            self,
-            host=host,
-            port=port,
-            workers=1,
-            ws="none",
-            timeout_graceful_shutdown=5,
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-        )
+        await self._pool.close()

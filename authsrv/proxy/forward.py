@@ -1,30 +1,37 @@
 """Passing a request that the guard has admitted on to one upstream, and its reply back."""
 
 import asyncio
-import logging
+import errno
 import re
+import ssl
 from collections.abc import Mapping
 from urllib.parse import quote
 
+import aiohttp
 import httpx
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+from yarl import URL
 
-from authsrv.guard import NoConnectionError, context, elicitation
-from authsrv.guard.outbound import MAX_MESSAGE
-from authsrv.guard.responses import json_response
-from authsrv.protocol import jsonrpc, urls
+from authsrv.guard import NoConnectionError, context, elicitation, large_replies
+from authsrv.guard.responses import json_response, rpc_error_response
+from authsrv.protocol import certificates, urls
+from authsrv.protocol.errors import InputError
+from authsrv.proxy import records
 from authsrv.proxy.credentials import Credentials
+from authsrv.proxy.pool import Pool
+from authsrv.proxy.records import log
 
-log = logging.getLogger(__name__)
-
-CONNECT_TIMEOUT = 5
+OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
+_MAY_HAVE_RUN = "The request may have run."
+_WATCH_CLIENT_AFTER = 0.1
 # Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
 _PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the name, so it may have any character.
 _TO_CLIENT = re.compile(
     rb"allow|cache-control|content-type|content-encoding|retry-after|x-accel-buffering|mcp-[a-z0-9-]+"
 )
+_ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
 
 
 class UpstreamError(Exception):
@@ -40,6 +47,146 @@ class CredentialRefusedError(UpstreamError):
     pass
 
 
+class _ClientWatch:
+    """Ends a timeout at once if the client disconnects. That takes a task, which a quick call does without."""
+
+    def __init__(self, receive: Receive, timeout: asyncio.Timeout) -> None:
+        self.has_left = False
+        self._receive = receive
+        self._timeout = timeout
+        self._pending: asyncio.TimerHandle | asyncio.Task[None]
+        self._pending = asyncio.get_running_loop().call_later(_WATCH_CLIENT_AFTER, self._start)
+
+    def _start(self) -> None:
+        self._pending = asyncio.create_task(self._wait())
+
+    async def _wait(self) -> None:
+        await self._receive()  # The guard hands over the whole body at once, so what comes next is the disconnect.
+        self.has_left = True
+        if not self._timeout.expired():
+            self._timeout.reschedule(0)
+
+    def lift_deadline(self) -> None:
+        if not self.has_left and not self._timeout.expired():
+            self._timeout.reschedule(None)
+
+    def stop(self) -> None:
+        self._pending.cancel()
+
+
+class Forwarder:
+    """The ASGI app behind each of the proxy's guards."""
+
+    def __init__(self, url: str, pool: Pool, credentials: Credentials, *, timeout: float, sends_identity: bool) -> None:
+        parsed = urls.parse(url)
+        self._url = URL(parsed.origin + parsed.target, encoded=True)
+        self._url_for_log = parsed.origin + parsed.path
+        # The certificate authorities are those that httpx trusts elsewhere: certifi's, or those in SSL_CERT_FILE.
+        self._tls: ssl.SSLContext | bool = httpx.create_ssl_context() if parsed.scheme == "https" else True
+        self._pool = pool
+        self._credentials = credentials
+        self._timeout = timeout
+        self._sends_identity = sends_identity
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pool = self._pool
+        if pool.open_requests >= pool.max_requests:
+            description = f"The proxy is at its limit of {pool.max_requests:,} open calls and streams (max_requests)."
+            records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
+            await error_response(503, "temporarily_unavailable", description)(scope, receive, send)
+            return
+        pool.open_requests += 1
+        records.OPEN_REQUESTS.inc()
+        try:
+            await self._forward(scope, receive, send)
+        except UpstreamError as error:
+            log.error("%s %s: %s", error.description, self._url_for_log, error.detail)
+            await error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
+        finally:
+            pool.open_requests -= 1
+            records.OPEN_REQUESTS.dec()
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            credentials = await self._credentials.for_request(
+                scope[context.SCOPE_KEY], scope.get(elicitation.SCOPE_KEY)
+            )
+            await self._relay(scope, self._headers_for_upstream(scope, credentials.headers), receive, send)
+            return
+        except CredentialRefusedError:
+            if not credentials.advice_if_refused:
+                raise
+            failure = credentials.advice_if_refused
+        except NoConnectionError as error:
+            failure = str(error)
+        # As when a tool fails for want of a connection, the guard may put an elicitation in this error's place.
+        state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
+        state.failure = failure
+        await rpc_error_response(state.messages, failure)(scope, receive, send)
+
+    def _headers_for_upstream(self, scope: Scope, credentials: Mapping[str, str]) -> dict[str, str]:
+        """Host comes from the upstream's URL. The identity is set last, so that nothing can replace it."""
+        headers: dict[str, str] = {}
+        for name, value in scope["headers"]:
+            if _TO_UPSTREAM.fullmatch(name) or name.startswith(_PARAM_HEADER_PREFIX):
+                key = name.decode()
+                decoded = value.decode(errors="replace")
+                headers[key] = f"{headers[key]}, {decoded}" if key in headers else decoded
+        headers["accept-encoding"] = "identity"
+        headers.update(credentials)
+        if self._sends_identity:
+            headers.update(_identity_headers(scope[context.SCOPE_KEY]))
+        return headers
+
+    async def _relay(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
+        """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
+        body = (await receive())["body"]
+        reservation = large_replies.Reservation()
+        try:
+            async with asyncio.timeout(self._timeout) as timeout:
+                client = _ClientWatch(receive, timeout)
+                try:
+                    # aiohttp repeats only idempotent methods when a kept connection turns out to be closed.
+                    async with self._pool.session.request(
+                        scope["method"],
+                        self._url,
+                        headers=headers,
+                        data=body or None,
+                        allow_redirects=False,
+                        ssl=self._tls,
+                    ) as response:
+                        _require_usable(response, scope["method"], headers)
+                        if response.content_type == "text/event-stream":
+                            client.lift_deadline()
+                            await self._relay_stream(response, send)
+                            return
+                        content = await _read_body(response, reservation)
+                finally:
+                    client.stop()
+            await send(_start_of(response))
+            await send({"type": "http.response.body", "body": content})
+        except TimeoutError as error:
+            if not client.has_left:
+                raise _timed_out(error, self._timeout) from None
+        except aiohttp.ClientError as error:
+            raise _failed(error) from None
+        finally:
+            reservation.resize(0)
+
+    async def _relay_stream(self, response: aiohttp.ClientResponse, send: Send) -> None:
+        await send(_start_of(response))
+        is_first = True
+        try:
+            async for chunk in response.content.iter_any():  # Sending waits for a slow client, so nothing piles up.
+                if is_first and _ENDPOINT_EVENT.search(chunk, 0, 1000):
+                    records.log_now_and_then(f"{self._url_for_log} sent an endpoint event", OLD_TRANSPORT)
+                is_first = False
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except aiohttp.ClientError as error:  # A stream that breaks just ends, and the client resumes it.
+            records.log_now_and_then(f"A stream from {self._url_for_log} broke off", str(error))
+        await send({"type": "http.response.body", "body": b""})
+
+
 def _identity_headers(caller: context.Caller) -> dict[str, str]:
     return {
         "x-authsrv-subject": quote(caller.subject),
@@ -51,133 +198,61 @@ def _identity_headers(caller: context.Caller) -> dict[str, str]:
     }
 
 
-class Forwarder:
-    """The ASGI app behind each of the proxy's guards."""
-
-    def __init__(self, upstream_url: str, resource: str, credentials: Credentials, timeout: float) -> None:
-        self._upstream_url = upstream_url
-        self._credentials = credentials
-        self._timeout = timeout
-        self._resource_path = urls.parse(resource).path.rstrip("/")
-        # A bare transport has no cookie jar, which would replay one user's cookie for the next.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
-        self._transport = httpx.AsyncHTTPTransport(limits=limits)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].rstrip("/")
-        if self._resource_path not in (path, quote(path)):
-            description = f"The MCP server is at {self._resource_path or '/'}."
-            await _error_response(404, "not_found", description)(scope, receive, send)
-            return
-        body = (await receive())["body"]
-        forwarding = asyncio.ensure_future(self._forward(scope, body, receive, send))
-        # The guard hands over the whole body at once, so the next thing received is the client's disconnect.
-        disconnect = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([forwarding, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if forwarding.done():
-                forwarding.result()  # Raises what the task raised.
-        except UpstreamError as error:
-            log.error("%s %s: %s", error.description, self._upstream_url.partition("?")[0], error.detail)
-            await _error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
-        finally:
-            forwarding.cancel()
-            disconnect.cancel()
-            await asyncio.wait([forwarding, disconnect])
-
-    async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        try:
-            credentials = await self._credentials.for_request(
-                scope[context.SCOPE_KEY], scope.get(elicitation.SCOPE_KEY)
-            )
-            await self._relay(self._upstream_request(scope, body, credentials.headers), send)
-            return
-        except CredentialRefusedError:
-            if not credentials.advice_if_refused:
-                raise
-            failure = credentials.advice_if_refused
-        except NoConnectionError as error:
-            failure = str(error)
-        # As when a tool fails for want of a connection, the guard may put an elicitation in this error's place.
-        state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
-        state.failure = failure
-        await _rpc_error_response(state.messages, failure)(scope, receive, send)
-
-    def _upstream_request(self, scope: Scope, body: bytes, credentials: Mapping[str, str]) -> httpx.Request:
-        """The URL and Host come from the configuration. The identity is set last, so that nothing can replace it."""
-        headers = httpx.Headers([(name, value) for name, value in scope["headers"] if _goes_to_upstream(name)])
-        headers["accept-encoding"] = "identity"
-        headers.update(credentials)
-        headers.update(_identity_headers(scope[context.SCOPE_KEY]))
-        extensions = {"timeout": {"connect": CONNECT_TIMEOUT}}
-        return httpx.Request(scope["method"], self._upstream_url, headers=headers, content=body, extensions=extensions)
-
-    async def _relay(self, request: httpx.Request, send: Send) -> None:
-        """Send the request, and pass the response on. The timeout does not apply to the body of an event stream."""
-        response = None
-        started = False
-        try:
-            async with asyncio.timeout(self._timeout):
-                response = await self._transport.handle_async_request(request)
-                _require_usable(response)
-                is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
-                body = b"" if is_stream else await _read_body(response)
-            headers = _headers_for_client(response)
-            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-            started = True
-            if is_stream:
-                async for chunk in response.aiter_raw():  # Sending waits for a slow client, so nothing piles up.
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except (TimeoutError, httpx.TimeoutException) as error:
-            raise UpstreamError(504, "The MCP server did not answer in time.", repr(error)) from None
-        except httpx.HTTPError as error:
-            if not started:  # A stream that breaks just ends, and the client resumes it.
-                raise UpstreamError(502, "The MCP server cannot be reached.", repr(error)) from None
-        finally:
-            if response is not None:
-                await response.aclose()
-        await send({"type": "http.response.body", "body": body})
-
-    async def aclose(self) -> None:
-        await self._transport.aclose()
+def _start_of(response: aiohttp.ClientResponse) -> dict[str, object]:
+    headers = [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
+    return {"type": "http.response.start", "status": response.status, "headers": headers}
 
 
-def _goes_to_upstream(name: bytes) -> bool:
-    return _TO_UPSTREAM.fullmatch(name) is not None or name.startswith(_PARAM_HEADER_PREFIX)
+def error_response(status: int, error: str, description: str) -> Response:
+    headers = {"retry-after": "5"} if status == 503 else None
+    return json_response({"error": error, "error_description": description}, status, headers)
 
 
-def _headers_for_client(response: httpx.Response) -> list[tuple[bytes, bytes]]:
-    return [(name.lower(), value) for name, value in response.headers.raw if _TO_CLIENT.fullmatch(name.lower())]
-
-
-def _error_response(status: int, error: str, description: str) -> Response:
-    return json_response({"error": error, "error_description": description}, status)
-
-
-def _rpc_error_response(messages: list[jsonrpc.Message], description: str) -> Response:
-    """A JSON-RPC error for each request among the messages. If there is none, one error without an id, and a 403."""
-    ids = [jsonrpc.request_id(message) for message in messages if "method" in message and "id" in message]
-    status = 200 if ids else 403
-    errors = [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description, request_id=id_).reply() for id_ in ids or [None]]
-    is_batch = len(messages) > 1
-    return json_response(errors if is_batch else errors[0], status)
-
-
-def _require_usable(response: httpx.Response) -> None:
+def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers: Mapping[str, str]) -> None:
+    status = response.status
     # Passed on, a 401 would make the client sign in again, which cannot help.
-    if response.status_code == 401:
+    if status == 401:
         raise CredentialRefusedError(
             502, "The MCP server refused the proxy's credential.", "set or correct its credential"
         )
-    if response.is_redirect:
+    if 300 <= status < 400:
         detail = f"make {response.headers.get('location')} the upstream URL"
         raise UpstreamError(502, "The MCP server answered with a redirect, which is not followed.", detail)
+    if method == "POST" and (status == 405 or (status == 404 and _is_no_mcp_404(response, sent_headers))):
+        description = f"The MCP server answered a POST with {status}, so its URL is wrong or it is too old. "
+        raise UpstreamError(502, description + OLD_TRANSPORT, "check the upstream URL's path, which is often /mcp")
 
 
-async def _read_body(response: httpx.Response) -> bytes:
+def _is_no_mcp_404(response: aiohttp.ClientResponse, sent_headers: Mapping[str, str]) -> bool:
+    """MCP itself answers 404 for an unknown session, and from 2026-07-28 on, in JSON, for an unknown method."""
+    may_be_unknown_method = "mcp-method" in sent_headers and response.content_type == "application/json"
+    return "mcp-session-id" not in sent_headers and not may_be_unknown_method
+
+
+async def _read_body(response: aiohttp.ClientResponse, reservation: large_replies.Reservation) -> bytes | bytearray:
     body = bytearray()
-    async for chunk in response.aiter_raw():
-        body += chunk
-        if len(body) > MAX_MESSAGE:
-            raise UpstreamError(502, "The MCP server's reply is too large.", f"over {MAX_MESSAGE // 2**20} MiB")
-    return bytes(body)
+    try:
+        while part := await response.content.readany():
+            large_replies.append(body, part, reservation)
+    except InputError as error:
+        raise UpstreamError(
+            502, f"The MCP server's reply cannot be passed on: {error}. {_MAY_HAVE_RUN}", error
+        ) from None
+    return body if len(body) > large_replies.LARGE else bytes(body)
+
+
+def _timed_out(error: TimeoutError, seconds: float) -> UpstreamError:
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return UpstreamError(504, "The MCP server did not accept a connection in time.", "check its address")
+    description = f"The MCP server did not answer within the proxy's timeout of {seconds:g} seconds. {_MAY_HAVE_RUN}"
+    return UpstreamError(504, description, "raise the timeout if its tools are that slow")
+
+
+def _failed(error: aiohttp.ClientError) -> UpstreamError:
+    """The detail never quotes the error's own text where that may hold the URL's query, and so a credential."""
+    if not isinstance(error, aiohttp.ClientConnectorError):
+        return UpstreamError(502, f"The MCP server broke off its answer. {_MAY_HAVE_RUN}", type(error).__name__)
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return UpstreamError(503, "The proxy has reached its limit of open files.", "raise `ulimit -Hn`")
+    detail = certificates.remedy(error, "SSL_CERT_FILE") or str(error)
+    return UpstreamError(502, "The MCP server cannot be reached.", detail)

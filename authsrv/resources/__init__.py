@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.models import Resource
+from authsrv.core.db.models import Client, Resource
 from authsrv.core.db.statements import insert_new
 from authsrv.core.records import attempts
 from authsrv.protocol import scopes, secret, text, urls
@@ -67,6 +67,14 @@ def requested_key(sent: Sequence[str]) -> str | None:
             sent=attempts.redact_url(" ".join(sent)),
         ) from None
     return keys.pop() if keys else None
+
+
+def sent_or_implied(db: Session, sent: Sequence[str], client_id: str) -> Sequence[str]:
+    """The `resource` parameters of a request. With none, a client that may use only one resource means that one."""
+    if sent:
+        return sent
+    allowed = db.scalar(select(Client.only_resources).where(Client.id == client_id)) or []
+    return allowed if len(allowed) == 1 else []
 
 
 def lookup(db: Session, key: str | None) -> Resource | None:

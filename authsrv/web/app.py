@@ -160,7 +160,7 @@ def _routes(instance: Instance) -> FastAPI:
     app = FastAPI(
         routes=[
             *tokens.routes(path),
-            *discovery.routes(instance.settings),
+            *discovery.routes(instance),
             *registration.routes(path),
             *openid.routes(path),
             *operations.routes(path),

@@ -1,11 +1,7 @@
 """Running the application under uvicorn."""
 
-import ctypes
-import gc
 import os
-import platform
 import sys
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,8 +11,8 @@ import uvicorn
 
 from authsrv.core import settings as configuration
 from authsrv.core.instance import Instance, open_instance
-from authsrv.core.records import logs
-from authsrv.web import metrics
+from authsrv.core.records import attempts
+from authsrv.serving import logs, metrics, process
 from authsrv.web.app import App
 
 # Keeps a worker's instance open for as long as its process lives.
@@ -24,37 +20,26 @@ _worker_resources = ExitStack()
 
 
 def _uvicorn_options(instance: Instance) -> dict[str, Any]:
-    return {
-        "host": instance.settings.host,
-        "port": instance.settings.port,
-        "log_config": None,
-        "access_log": False,  # It would record query strings.
-        "proxy_headers": False,  # uvicorn trusts loopback by default. AUTHSRV_TRUSTED_PROXIES decides instead.
-        "server_header": False,
-        "ws": "none",
-        "timeout_graceful_shutdown": 10,
+    settings = instance.settings
+    return process.uvicorn_options(settings.host, settings.port, settings.keep_alive) | {
+        "timeout_graceful_shutdown": 10
     }
 
 
-def _release_large_blocks_when_freed() -> None:
-    """Make glibc give blocks of 1 MiB or more back to the system when they are freed.
-
-    Otherwise it keeps the 19 MiB that Argon2 uses, once for each thread that has ever hashed a password.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        m_mmap_threshold = -3  # M_MMAP_THRESHOLD in malloc.h
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
+def _request_id() -> str | None:
+    trail = attempts.current.get()
+    return trail.request_id if trail else None
 
 
 def _build(instance: Instance) -> App:
-    _release_large_blocks_when_freed()
-    logs.configure(instance.settings.log_format)
+    process.raise_file_limit()
+    process.release_large_blocks_when_freed()
+    logs.configure(instance.settings.log_format, _request_id)
     app = App(instance)
     # A preview may keep a thread busy for seconds. A token request needs the interpreter's lock back many times, and
     # by default would wait 5 ms for it each time.
     sys.setswitchinterval(0.001)
-    gc.collect()
-    gc.freeze()  # What is loaded by now stays for good, so collections need not walk it.
+    process.freeze_loaded_objects()
     return app
 
 
@@ -68,11 +53,10 @@ def run(instance: Instance, flags: Mapping[str, object], config: Path | None) ->
     if instance.settings.workers == 1:
         uvicorn.run(_build(instance), workers=1, **_uvicorn_options(instance))
         return
-    logs.configure(instance.settings.log_format)
+    logs.configure(instance.settings.log_format, _request_id)
     # Workers are new processes, so the command line's settings reach them through the environment.
     for name, value in {**flags, "config": config}.items():
         if value is not None:
             os.environ[f"{configuration.PREFIX}{name.upper()}"] = str(value)
-    with tempfile.TemporaryDirectory() as metrics_folder:
-        os.environ[metrics.SHARED_FOLDER_VARIABLE] = metrics_folder
+    with metrics.shared_by_workers():
         uvicorn.run(f"{__name__}:worker", factory=True, workers=instance.settings.workers, **_uvicorn_options(instance))

@@ -304,7 +304,7 @@ async def get_tokens(holders):
 async def make_change(world, cli, time, command):
     if command == "wait":
         time.advance(6)
-        await schedule.expire_rules(world.instance)
+        await schedule.expire_rules(world.instance, world.job_clock)
         return
     before = read_grants(world)
     preview = cli.attempt(*command.split(), "--dry-run")

@@ -46,7 +46,7 @@ async def test_the_expiry_of_a_rule_that_changed_nothing_judges_no_grant(world, 
     world.add_rule("loopback", "allow", expires="5s")
     time.advance(6)
 
-    await schedule.expire_rules(world.instance)
+    await schedule.expire_rules(world.instance, world.job_clock)
 
     assert "rule.expire" in [entry.action for entry in world.rows(AuditEntry)]
     assert judged == []

@@ -3,6 +3,7 @@ import json
 import pytest
 from sqlalchemy import update
 
+from authsrv import clock
 from authsrv.clients import lookup
 from authsrv.core.db.models import Client
 from authsrv.jobs import sweep
@@ -119,7 +120,7 @@ async def test_only_registrations_that_never_had_a_grant_expire(world, client, a
     time.advance(400 * DAY)
 
     assert refusal(await unused.redeem("code")) == (401, "invalid_client")
-    await world.instance.database.write(sweep.sweep)
+    await world.instance.database.write(sweep.sweep, clock.now())
     assert [row.id for row in world.rows(Client)] == [client.id]
 
 

@@ -24,7 +24,7 @@ async def test_keys_rotate_on_schedule(world, cli, time):
     counts = []
     for days in (89, 2, 0):
         time.advance(days * DAY)
-        await schedule.clean_up(world.instance)
+        await schedule.clean_up(world.instance, world.job_clock)
         counts.append(len(cli("key", "list", "--json")))
 
     assert counts == [1, 2, 2]

@@ -6,6 +6,7 @@ from time import sleep
 import pytest
 from starlette.responses import StreamingResponse
 
+from authsrv import clock
 from authsrv.access import revocation
 from authsrv.core.db import state
 from authsrv.guard import tokens as guard_tokens
@@ -144,7 +145,7 @@ async def test_the_list_is_paged_names_nobody_and_forgets_expired_entries(world,
 
     for wait, left in ((930, 2), (DAY, 0)):
         time.advance(wait)
-        await world.instance.database.write(sweep.sweep)
+        await world.instance.database.write(sweep.sweep, clock.now())
         assert len((await page())["revoked"]) == left
 
 
@@ -194,7 +195,7 @@ async def test_a_rotated_key_is_published_before_it_signs_and_after_it_stops(wor
     assert (await guard.call(before["access_token"])).status_code == 200
     assert (await guard.call(after["access_token"])).status_code == 200
     time.advance(2 * DAY)
-    await world.instance.database.write(sweep.sweep)
+    await world.instance.database.write(sweep.sweep, clock.now())
     assert await states() == ["signing"]
 
 

@@ -12,6 +12,7 @@ import pytest
 from authsrv.guard.testing import FakeIssuer
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import app as proxy_app
+from authsrv.proxy import plan
 from tests.support.guarded import PING, bearer, call
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, free_port, node, web_host
@@ -200,6 +201,6 @@ def test_a_mistake_in_the_file_is_named(tmp_path, toml, message):
     (tmp_path / "proxy.toml").write_text(toml)
 
     with pytest.raises(InputError) as raised:
-        proxy_app.Proxy(proxy_app.load(tmp_path / "proxy.toml").upstreams)
+        proxy_app.Proxy(plan.load(tmp_path / "proxy.toml").upstreams)
 
     assert message in str(raised.value)

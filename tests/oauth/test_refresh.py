@@ -1,6 +1,7 @@
 import pytest
 from sqlalchemy import update
 
+from authsrv import clock
 from authsrv.core.db.models import Client, Code, Grant, PendingRequest
 from authsrv.jobs import sweep
 from tests.support.apps import claims_of, refusal
@@ -143,13 +144,13 @@ async def test_a_grant_ends_after_30_idle_days_and_is_swept(world, client, alice
     tokens = await client.connect(alice)
     for _ in range(2):
         time.advance(29 * DAY)
-        await world.instance.database.write(sweep.sweep)
+        await world.instance.database.write(sweep.sweep, clock.now())
         tokens = await rotated(client, tokens)
 
     time.advance(31 * DAY)
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
     time.advance(7 * DAY)
-    await world.instance.database.write(sweep.sweep)
+    await world.instance.database.write(sweep.sweep, clock.now())
     assert [len(world.rows(model)) for model in (Grant, Code, PendingRequest, Client)] == [0, 0, 0, 1]
 
 

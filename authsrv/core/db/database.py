@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import URL, text
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db import engine, prepared
 from authsrv.core.db.batching import Batcher, Job, JobFailedError
+from authsrv.core.db.watchdog import Watchdog
 from authsrv.protocol.errors import Refusal
 
 P = ParamSpec("P")
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _THREADS = 4
 _DEADLOCK_SQLSTATE = "40P01"
+_READ_ONLY_SQLSTATE = "25006"
 _TRIES_ON_DEADLOCK = 3
 _SAVEPOINT = text("SAVEPOINT job")
 _ROLL_BACK_TO_SAVEPOINT = text("ROLLBACK TO job")
@@ -52,7 +54,8 @@ class Database:
         self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
         self._write_batches = Batcher(lambda jobs: self._write_once(partial(_write_each, jobs=jobs)))
         self._read_batches = Batcher(lambda jobs: self._read_once(partial(_read_each, jobs=jobs)))
-        self._last_write_failed = False
+        self.last_write_failed = False
+        self.watchdog = None if self._is_sqlite else Watchdog(url, [self._writer, self._reader])
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
@@ -60,15 +63,24 @@ class Database:
         with Session(self._writer, expire_on_commit=False) as db:
             try:
                 yield db
+                db.commit()
             except OperationalError:
-                self._last_write_failed = True
+                self.last_write_failed = True
                 raise
+            except DBAPIError as error:
+                if getattr(error.orig, "sqlstate", None) != _READ_ONLY_SQLSTATE:
+                    raise
+                self.last_write_failed = True
+                # After a failover, these connections lead to a standby. New ones find the primary.
+                db.invalidate()
+                self._writer.dispose()
+                self._reader.dispose()
+                raise OperationalError(None, None, error.orig or error) from None
             except (Refusal, FetchFirst) as interruption:
                 if interruption.commit:
                     db.commit()
                 raise
-            db.commit()
-            self._last_write_failed = False
+            self.last_write_failed = False
 
     def write_now(self, work: Callable[[Session], T]) -> T:
         """Run `work` in a transaction on the calling thread, and again if PostgreSQL ends it to break a deadlock."""
@@ -104,6 +116,8 @@ class Database:
         return await _with_fetches(run, lambda db: work(db, *args, **kwargs))
 
     def close(self) -> None:
+        if self.watchdog:
+            self.watchdog.close()
         self._write_threads.shutdown()
         self._read_threads.shutdown()
         self._reader.dispose()
@@ -114,18 +128,30 @@ class Database:
 
         def run() -> T:
             # While the database is locked, each queued job would wait in full, long after its client has left.
-            if self._last_write_failed and clock.ticks() - queued_at > engine.BUSY_SECONDS:
+            if self.last_write_failed and clock.ticks() - queued_at > engine.BUSY_SECONDS:
                 raise PoolTimeoutError("the database has been busy for too long")
             return self.write_now(work)
 
-        return _in_thread(self._write_threads, run)
+        return self._in_thread(self._write_threads, run)
 
     def _read_once(self, work: Callable[[Session], T]) -> Awaitable[T]:
         def run() -> T:
             with self.snapshot() as db:
                 return work(db)
 
-        return _in_thread(self._read_threads, run)
+        return self._in_thread(self._read_threads, run)
+
+    def _in_thread(self, threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:
+        def run_unless_frozen() -> T:
+            self._refuse_if_frozen()
+            return run()
+
+        self._refuse_if_frozen()  # Both now and after the queue: every thread may be waiting to connect.
+        return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run_unless_frozen)
+
+    def _refuse_if_frozen(self) -> None:
+        if self.watchdog and self.watchdog.is_frozen:
+            raise PoolTimeoutError("the database does not answer")
 
 
 async def _with_fetches(run: Callable[[Job], Awaitable[Any]], work: Callable[[Session], T]) -> T:
@@ -175,7 +201,3 @@ def _read_each(db: Session, jobs: list[Job]) -> list[Any]:
         except Exception as error:
             results.append(error)
     return results
-
-
-def _in_thread(threads: ThreadPoolExecutor, run: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)

@@ -1,11 +1,13 @@
 """Finding the database and connecting to it."""
 
 import os
+import re
 import sqlite3
 import time
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import URL, Engine, NullPool, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 
 from authsrv.core.settings import Settings
@@ -13,16 +15,14 @@ from authsrv.protocol.errors import InputError
 
 BUSY_SECONDS = 10
 """How long a statement waits for a lock."""
+_SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[^:]*://(?:[^@]*@)?)(?P<hosts>[^/?@]*,[^/?@]*)(?P<after>(?:[/?].*)?)")
 
 
 def locate(settings: Settings) -> URL:
     if settings.database_url is None:
         url = URL.create("sqlite", database=str(settings.data_dir / "authsrv.db"))
     else:
-        try:
-            url = make_url(settings.database_url.get_secret_value().strip())
-        except (ArgumentError, ValueError):
-            raise InputError("the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME") from None
+        url = _parse_url(settings.database_url.get_secret_value().strip())
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
@@ -36,24 +36,53 @@ def locate(settings: Settings) -> URL:
     return url
 
 
+def _parse_url(raw: str) -> URL:
+    """SQLAlchemy takes libpq's `host1:5432,host2:5432` only as the parameters `host` and `port`, so it is moved."""
+    several = _SEVERAL_HOSTS.fullmatch(raw)
+    try:
+        if several is None:
+            return make_url(raw)
+        addresses = [urlsplit(f"//{address.strip()}") for address in several["hosts"].split(",")]
+        hosts = ",".join(unquote(address.hostname or "") for address in addresses)
+        ports = ",".join(str(address.port or 5432) for address in addresses)
+        return make_url(several["before"] + several["after"]).update_query_dict({"host": hosts, "port": ports})
+    except (ArgumentError, ValueError):
+        raise InputError("the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME") from None
+
+
 def connect(url: URL, *, writes: bool, migrating: bool = False) -> Engine:
     # Statements' parameters stay out of exception messages, and so out of the log.
-    options: dict[str, Any] = {"hide_parameters": True} | ({"poolclass": NullPool} if migrating else {})
-    if url.get_backend_name() != "sqlite":
-        try:
-            timeouts = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
-            if not writes:
-                options["isolation_level"] = "REPEATABLE READ"  # A reader sees one moment, as on SQLite.
-            engine = create_engine(url, pool_pre_ping=True, connect_args=timeouts, **options)
-        except ImportError:
-            raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
+    options: dict[str, Any] = {"hide_parameters": True}
+    if migrating:
+        options["poolclass"] = NullPool
+    if url.get_backend_name() == "sqlite":
+        return _connect_sqlite(url, options, writes=writes, migrating=migrating)
+    return _connect_postgresql(url, options, writes=writes, migrating=migrating)
 
-        @event.listens_for(engine, "connect")
-        def limit_waits(connection: Any, _: object) -> None:
-            connection.execute(f"SET lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
-            connection.commit()
 
-        return engine
+def _connect_postgresql(url: URL, options: dict[str, Any], *, writes: bool, migrating: bool) -> Engine:
+    """Nothing is kept in a session, since under PgBouncer's transaction mode each transaction may get another."""
+    defaults: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": BUSY_SECONDS * 1000}
+    if "," in ",".join(url.normalized_query.get("host", ())):
+        defaults["target_session_attrs"] = "read-write"  # Of several hosts, the primary.
+    arguments = {name: value for name, value in defaults.items() if name not in url.query}
+    arguments["prepare_threshold"] = None
+    if not writes:
+        options["isolation_level"] = "REPEATABLE READ"  # A reader sees one moment, as on SQLite.
+    try:
+        engine = create_engine(url, pool_pre_ping=True, connect_args=arguments, **options)
+    except ImportError:
+        raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
+
+    def limit_waits(connection: Connection) -> None:
+        connection.exec_driver_sql(f"SET LOCAL lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
+
+    if writes:
+        event.listen(engine, "begin", limit_waits)
+    return engine
+
+
+def _connect_sqlite(url: URL, options: dict[str, Any], *, writes: bool, migrating: bool) -> Engine:
     engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS, "isolation_level": None}, **options)
 
     @event.listens_for(engine, "connect")

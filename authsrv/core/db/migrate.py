@@ -52,11 +52,13 @@ def to(connection: Connection, revision: str) -> None:
 
 
 def upgrade(url: URL) -> None:
+    """A database that is current is only read, so that a command need not wait for a writer."""
+    with engine.connect(url, writes=False, migrating=True).connect() as connection:
+        if _current(connection) == revisions()[-1]:
+            return
     with locked(url) as connection:
         if _current(connection) != revisions()[-1]:
             to(connection, "head")
-        else:
-            _leave_room_in_pages(connection)
 
 
 def _leave_room_in_pages(connection: Connection) -> None:

@@ -1,7 +1,7 @@
 """The tables. Times are seconds since the epoch. Secrets are stored only as digests or encrypted."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from sqlalchemy import (
     JSON,
@@ -14,9 +14,9 @@ from sqlalchemy import (
     MetaData,
     Text,
     UniqueConstraint,
-    select,
+    exists,
 )
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, object_session, relationship
+from sqlalchemy.orm import DeclarativeBase, Mapped, column_property, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
@@ -129,6 +129,8 @@ class User(Base):
     """For a user whose place or groups come from an identity provider: when they must sign in there again."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     memberships: Mapped[list["Membership"]] = relationship(cascade="all, delete-orphan", lazy="selectin")
+    if TYPE_CHECKING:  # It is mapped below, after the tables that it reads.
+        has_identity_or_passkey: Mapped[bool]
 
     @property
     def has_password(self) -> bool:
@@ -137,11 +139,7 @@ class User(Base):
     @property
     def is_invited(self) -> bool:
         """True if the user has no way to sign in yet."""
-        db = object_session(self)
-        if self.has_password or db is None:
-            return False
-        owned = (select(model.user_id).where(model.user_id == self.id).limit(1) for model in (Identity, Passkey))
-        return not any(db.scalar(query) for query in owned)
+        return not self.has_password and not self.has_identity_or_passkey
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -258,6 +256,13 @@ class Identity(Base):
     withdrawn_at: Mapped[float] = mapped_column(default=0)
     provider: Mapped[Provider] = relationship(lazy="joined", innerjoin=True)
     user: Mapped[User] = relationship()
+
+
+User.has_identity_or_passkey = column_property(
+    exists().where(Identity.user_id == User.id).correlate_except(Identity)
+    | exists().where(Passkey.user_id == User.id).correlate_except(Passkey),
+    deferred=True,
+)
 
 
 class ProviderSession(Expiring, Base):
@@ -611,6 +616,10 @@ class Revocation(Expiring, Base):
     __tablename__ = "revocations"
     position: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     revoked_id: Mapped[str] = mapped_column(index=True)
+    resource_key: Mapped[str | None]
+    """Of the resource whose guards need the entry. Absent if all do. It is no reference, as it outlasts a removal."""
+    renewed_as: Mapped[str | None]
+    """The grant's new public id, if only its tokens' claims were out of date. A call under way may then finish."""
 
 
 class Outage(Expiring, Base):

@@ -6,6 +6,9 @@ from sqlalchemy.orm import Session
 from authsrv.core.db.models import State
 from authsrv.core.db.statements import dialect_insert
 
+SWEPT_TO = "swept_to"
+"""The time by which expired rows were last deleted."""
+
 
 def get(db: Session, name: str) -> str | None:
     return db.scalar(select(State.value).where(State.name == name))

@@ -20,7 +20,7 @@ from cachetools import TTLCache
 
 from authsrv import clock
 from authsrv.core.settings import Settings
-from authsrv.protocol import addresses, urls
+from authsrv.protocol import addresses, certificates, urls
 from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -40,6 +40,8 @@ class FetchError(Exception):
     transient: bool
     public: str = "it could not be reached"
     """This may be shown to whoever caused the request."""
+    remedy: str = ""
+    """For the operator, if the cause is known better than `reason` tells."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,8 @@ class Fetcher:
         except TimeoutError:
             raise FetchError("unreachable", f"no whole answer within {DEADLINE:g} s", transient=True) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ssl.SSLError, UnicodeError) as error:
-            raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True) from None
+            remedy = certificates.remedy(error, "AUTHSRV_FETCH_CA_FILE")
+            raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True, remedy=remedy) from None
 
     async def _permitted_addresses(self, url: urls.Url, private: bool) -> list[Address]:
         """Resolve the URL's host and return its addresses. Refuse if any one of them is barred."""

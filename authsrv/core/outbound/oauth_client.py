@@ -39,13 +39,13 @@ class RemoteServer:
     private: bool
     """Whether it may be at a private address, or use plain http."""
 
-    def unreachable(self, detail: str) -> Refusal:
+    def unreachable(self, detail: str, remedy: str = "") -> Refusal:
         """Build the refusal for a failure that is probably temporary."""
         return Refusal(
             "temporarily_unavailable",
             f"{self.label} cannot be reached just now. Try again shortly.",
             reason=_UNREACHABLE[self.kind],
-            remedy="Check that it is up. If it is on a private network, allow that in its settings.",
+            remedy=remedy or "Check that it is up. If it is on a private network, allow that in its settings.",
             detail=detail,
             status=503,
             retry_after=10,
@@ -125,7 +125,7 @@ class OAuthClient:
         except FetchError as error:
             detail = f"{url}: {error.detail}"
             if error.transient:
-                raise server.unreachable(detail) from None
+                raise server.unreachable(detail, error.remedy) from None
             raise server.bad_response(detail) from None
         if answer.status in (408, 429) or answer.status >= 500:
             raise server.unreachable(f"{url} answered with status {answer.status}")

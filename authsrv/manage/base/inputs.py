@@ -82,6 +82,12 @@ class ById:
 AllowPrivate = Annotated[bool, ask("It is on a private network", "Also allows plain http.")]
 
 
+def find_choice(typed: str, choices: Iterable[str]) -> str | None:
+    """The choice that was meant, whatever the case, the spaces around it, and _ for -."""
+    wanted = typed.strip().lower().replace("_", "-")
+    return next((choice for choice in choices if choice.lower() == wanted), None)
+
+
 def check_name(what: str, typed: str) -> str:
     """Check a name that goes into URLs and code."""
     name = typed.strip().lower()

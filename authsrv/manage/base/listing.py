@@ -1,6 +1,6 @@
 """Lists, searched and paged by cursor. None counts or skips rows, so a page costs the same however long the list is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar
@@ -66,17 +66,17 @@ class Listing:
     """What the command line prints."""
     search: type[Search] = Search
 
-    def read_all(self, db: Session, limit: int | None = None, **filters: Any) -> list[Any]:
+    def read_all(self, db: Session, **filters: Any) -> Iterator[Any]:
+        """Every item. They are read a page at a time, as they are needed."""
         try:
             search = self.search(limit=500, **filters)
         except ValidationError as error:
             raise inputs.explain(error, []) from None
-        items: list[Any] = []
         while True:
             found = self.read(db, search)
-            items += found.items
-            if found.next_cursor is None or (limit and len(items) >= limit):
-                return items[:limit]
+            yield from found.items
+            if found.next_cursor is None:
+                return
             search.cursor = found.next_cursor
 
 

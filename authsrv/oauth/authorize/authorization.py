@@ -123,9 +123,7 @@ def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool
     resource = resource_if_known(db, params)
     decision = rulebook.load(db).decide(Subject("document", client_id), resource)
     if resource is None and decision.verdict == "deny" and decision.rule is None and not _is_sign_in_only(db, params):
-        resources.require(
-            db, params.all("resource")
-        )  # Refuse for this instead: a rule may admit the client at the right resource.
+        resource_or_none(db, params)  # Refuse for this instead: a rule may admit the client at the right resource.
     attempts.about(stage="policy")
     user_facts = facts.read_all(db, User, User.id == asker.user_id).get(asker.user_id)
     resource_facts = facts.read_resource(db, resource.key) if resource else None
@@ -138,12 +136,14 @@ def _is_sign_in_only(db: Session, params: Params) -> bool:
 
 
 def _resource(db: Session, params: Params) -> Resource:
-    return resources.openid(db) if _is_sign_in_only(db, params) else resources.require(db, params.all("resource"))
+    return resource_or_none(db, params) or resources.openid(db)
 
 
 def resource_or_none(db: Session, params: Params) -> Resource | None:
     """Like `_resource`, but it writes nothing: a request that is only for sign-in gives None."""
-    return None if _is_sign_in_only(db, params) else resources.require(db, params.all("resource"))
+    if _is_sign_in_only(db, params):
+        return None
+    return resources.require(db, resources.sent_or_implied(db, params.all("resource"), params.get("client_id") or ""))
 
 
 def resource_if_known(db: Session, params: Params) -> Resource | None:

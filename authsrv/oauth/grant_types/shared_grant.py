@@ -74,11 +74,7 @@ class SharedGrantType(GrantType):
 
     def requested_resource(self, db: Session, client: KnownClient) -> ResourceFacts:
         """The resource that the request names, else the only one that the client may use, else the default one."""
-        sent = self.request.params.all("resource")
-        if not sent:
-            allowed = db.get_one(Client, client.id).only_resources or []
-            sent = allowed if len(allowed) == 1 else []
-        return require_resource(db, sent)
+        return require_resource(db, resources.sent_or_implied(db, self.request.params.all("resource"), client.id))
 
     def requested_scopes(self, resource: ResourceFacts) -> list[str]:
         """Those of the resource's scopes that the request names. If it names none, it wants all that it may have."""

@@ -6,7 +6,7 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.access import entitlement, grant_kinds
+from authsrv.access import entitlement, grant_kinds, revocation
 from authsrv.access.entitlement import Entitlement
 from authsrv.clients import metadata
 from authsrv.core.db.models import Client
@@ -102,8 +102,8 @@ def _covering(redemption: Redemption, entitled: Entitlement, now: int, expires_a
         usable_until = min(now + GRANT_IDLE_LIFETIME, grant.ends_at or math.inf)
     elif grant_kinds.BY_NAME[grant.kind].lasts_until_its_end:
         usable_until = grant.ends_at or 0
-    # A grant outlives its tokens and their leeway, so that there is always something to revoke.
-    columns["expires_at"] = max(usable_until, columns["tokens_expire_at"] + 2 * jwt.LEEWAY)
+    # A grant outlives every use of its tokens, so that there is always something to revoke.
+    columns["expires_at"] = max(usable_until, columns["tokens_expire_at"] + revocation.REVOCABLE_PAST_EXPIRY)
     return columns
 
 

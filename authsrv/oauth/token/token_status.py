@@ -47,7 +47,7 @@ class _Revocation(RevocationEndpoint[KnownClient, None, Token]):
         if "jti" not in token.claims:  # A refresh token or a personal access token stands for its whole grant.
             revocation.revoke_grant(request.db, actor, "the app signed out", grant.id)
         elif token.active:
-            revocation.revoke_token(request.db, actor, grant.id, token.claims)
+            revocation.revoke_token(request.db, actor, grant.id, token.facts.resource.key, token.claims)
 
 
 class _Introspection(IntrospectionEndpoint[KnownClient, None, Token]):

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.requests import Request
@@ -10,10 +11,12 @@ from starlette.routing import Route
 
 from authsrv import clock
 from authsrv.core import keys
+from authsrv.core.instance import Instance
 from authsrv.core.settings import Settings
 from authsrv.guard_api import revocation_feed
 from authsrv.manage import configuration
 from authsrv.oauth import discovery
+from authsrv.protocol import urls
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 
@@ -44,13 +47,14 @@ class _Metadata:
         return self._response
 
 
-def routes(settings: Settings) -> list[Route]:
+def routes(instance: Instance) -> list[Route]:
+    settings = instance.settings
     metadata = _Metadata(settings)
     base = settings.issuer_url.path
     return [
         *(endpoint(path, GET=metadata.serve) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
-        endpoint(f"{base}/revocations", GET=revocations),
+        endpoint(f"{base}/revocations", GET=partial(revocations, revocation_feed.Feed(instance))),
         endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
     ]
 
@@ -60,10 +64,13 @@ async def jwks(request: Request) -> Response:
     return reply({"keys": published}, headers={"cache-control": "no-cache"})
 
 
-async def revocations(request: Request) -> Response:
-    instance = requests.instance(request)
-    cursor = requests.query(request).get("cursor") or ""
-    return reply(await instance.database.read(revocation_feed.page, instance, cursor))
+async def revocations(feed: revocation_feed.Feed, request: Request) -> Response:
+    query = requests.query(request)
+    resource = query.get("resource")
+    resource_key = urls.resource_key(resource) if resource else None
+    accepts_gzip = "gzip" in request.headers.get("accept-encoding", "")
+    page = await feed.page(query.get("cursor") or "", resource_key, accepts_gzip)
+    return reply(page.body, headers={"content-encoding": "gzip"} if page.is_gzipped else None)
 
 
 async def configuration_schema(request: Request) -> Response:

@@ -8,8 +8,10 @@ from authsrv.core import root_key
 from authsrv.core.db import state
 from authsrv.manage import api_keys
 from authsrv.protocol.errors import Refusal
-from authsrv.web import metrics, requests
+from authsrv.serving import metrics
+from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
+from authsrv.web.metrics import REGISTRY
 
 
 def routes(base: str) -> list[Route]:
@@ -25,7 +27,7 @@ async def healthz(request: Request) -> Response:
 async def readyz(request: Request) -> Response:
     instance = requests.instance(request)
     await instance.database.read(state.get, root_key.STATE)
-    if instance.uptime.interrupted:  # Reads work, but the last write failed, so try one again.
+    if instance.uptime.interrupted or instance.database.last_write_failed:  # Reads work, so try a write again.
         await instance.database.write(instance.uptime.beat)
     return reply({"status": "ok"})
 
@@ -42,4 +44,4 @@ async def show_metrics(request: Request) -> Response:
                 remedy="Give the scraper a viewer's API key, or set AUTHSRV_METRICS_PUBLIC on a private network.",
                 status=401,
             )
-    return Response(metrics.render(), media_type=metrics.CONTENT_TYPE)
+    return Response(metrics.render(REGISTRY), media_type=metrics.CONTENT_TYPE)

@@ -1,0 +1,87 @@
+"""Keeping the memory for large replies near their size, and under a cap."""
+
+import asyncio
+import json
+from collections.abc import Set
+from typing import Any, ClassVar
+
+import msgspec
+from starlette.types import Message, Send
+
+from authsrv.protocol.errors import InputError
+
+LARGE = 2**20
+MAX_MESSAGE = 64 * 2**20
+MAX_HELD = 512 * 2**20
+"""For all the large replies in one process together. Smaller ones do not count, so they always pass."""
+READ_WITHIN = 60
+"""A client loses a large reply if it takes nothing of it for this many seconds."""
+_PIECE = 256 * 1024
+_SMALL_MEMBER = 16 * 1024
+_ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])
+
+
+class Reservation:
+    """One reply's share of MAX_HELD. Give it back with `resize(0)`."""
+
+    total: ClassVar[int] = 0
+    _size = 0
+
+    def resize(self, size: int) -> None:
+        counted = size if size > LARGE else 0
+        if counted > self._size and Reservation.total + counted - self._size > MAX_HELD:
+            raise InputError(f"this process already holds its limit of {MAX_HELD // 2**20} MiB of large replies")
+        Reservation.total += counted - self._size
+        self._size = counted
+
+
+def append(body: bytearray, part: bytes, reservation: Reservation) -> None:
+    """Add the next part of a reply that is held until it is whole. Raises InputError past a limit."""
+    if len(body) + len(part) > MAX_MESSAGE:
+        raise InputError(f"it is larger than {MAX_MESSAGE // 2**20} MiB")
+    reservation.resize(len(body) + len(part))
+    body += part
+
+
+async def send_in_pieces(send: Send, message: Message) -> None:
+    """Sending waits for a slow client, so the server never has more than one piece in a buffer of its own."""
+    body = memoryview(message["body"])
+    for start in range(0, len(body), _PIECE):
+        has_more = start + _PIECE < len(body) or message.get("more_body", False)
+        try:
+            async with asyncio.timeout(READ_WITHIN):
+                await send({**message, "body": bytes(body[start : start + _PIECE]), "more_body": has_more})
+        except TimeoutError:
+            raise InputError(f"the client has read none of it for {READ_WITHIN} seconds") from None
+
+
+def load_outline(payload: bytes, read_keys: Set[str]) -> Any:
+    """Parse JSON, but leave each large value as bytes unless its key is one of `read_keys`.
+
+    Parsed whole, JSON can take twenty times its size. `dump_outline` writes those bytes back as they were.
+    """
+    try:
+        return _outline(msgspec.Raw(payload), read_keys)
+    except (ValueError, RecursionError):
+        raise InputError("it is large, and not valid JSON") from None
+
+
+def _outline(raw: msgspec.Raw, read_keys: Set[str], is_read: bool = True) -> Any:
+    if len(raw) <= _SMALL_MEMBER:
+        return json.loads(bytes(raw))
+    if not is_read:
+        return raw
+    try:
+        members = _ONE_LEVEL.decode(raw)
+    except msgspec.ValidationError:  # A long string.
+        return raw
+    if isinstance(members, list):
+        return [_outline(member, read_keys) for member in members]
+    return {key: _outline(member, read_keys, key in read_keys) for key, member in members.items()}
+
+
+def dump_outline(outline: Any) -> bytes:
+    try:
+        return msgspec.json.encode(outline)
+    except UnicodeEncodeError:
+        raise InputError("it is large, and not valid Unicode") from None

@@ -1,0 +1,60 @@
+"""Setting a process up to serve, and uvicorn's options."""
+
+import ctypes
+import gc
+import platform
+import sys
+from typing import Any
+
+from authsrv.serving.connection import Connection
+
+_ENOUGH_FILES = 2**17
+
+
+def uvicorn_options(host: str, port: int, keep_alive: int) -> dict[str, Any]:
+    return {
+        "host": host,
+        "port": port,
+        "http": Connection,
+        "ws": "none",
+        "timeout_keep_alive": keep_alive,
+        "log_config": None,
+        "access_log": False,  # It would record query strings.
+        "proxy_headers": False,  # uvicorn trusts loopback by default. AUTHSRV_TRUSTED_PROXIES decides instead.
+        "server_header": False,
+    }
+
+
+def raise_file_limit() -> int:
+    """Raise the soft limit on open files, which is often 1,024, as far as is allowed and of use. Return the limit."""
+    if sys.platform == "win32":
+        return _ENOUGH_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return _ENOUGH_FILES
+    wanted = _ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_FILES)
+    while wanted > soft:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+        except (ValueError, OSError):  # macOS reports no hard limit, but has one.
+            wanted //= 2
+    return soft
+
+
+def release_large_blocks_when_freed() -> None:
+    """Make glibc give blocks of 1 MiB or more back to the system when they are freed.
+
+    Otherwise it keeps the memory of large replies, and the 19 MiB of Argon2 for each thread that has ever hashed.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_mmap_threshold = -3  # M_MMAP_THRESHOLD in malloc.h
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
+
+
+def freeze_loaded_objects() -> None:
+    """What is loaded by now stays for good, so garbage collections need not walk it."""
+    gc.collect()
+    gc.freeze()
