@@ -17,16 +17,16 @@ demo: .venv/.examples
 test: .venv/.dev node
 	$(PYTEST) -n 2 -m 'not slow' $(ARGS)
 
-test-slow: .venv/.dev .venv-mcp1/.ready node
+test-slow: .venv/.dev .venv-mcp1/.ready .venv-0.1.0/.ready node
 	$(PYTEST) -n 3 -m slow $(ARGS)
 
-test-postgres: .venv/.dev .venv-mcp1/.ready node
+test-postgres: .venv/.dev .venv-mcp1/.ready .venv-0.1.0/.ready node
 	$(BIN)/python -m tests.support.postgres $(PYTEST) -n 3 $(ARGS)
 
-test-lowest: .venv-lowest/.ready .venv-mcp1/.ready node
+test-lowest: .venv-lowest/.ready .venv-mcp1/.ready .venv-0.1.0/.ready node
 	.venv-lowest/bin/python -m tests.support.postgres .venv-lowest/bin/pytest -q -n 3 $(ARGS)
 
-test-newest: .venv-mcp1/.ready node
+test-newest: .venv-mcp1/.ready .venv-0.1.0/.ready node
 	$(NEWEST) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet --editable '.[dev]'
 	.venv-newest/bin/python --version
@@ -84,6 +84,12 @@ $(BIN)/python:
 .venv-mcp1/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-mcp1
 	.venv-mcp1/bin/pip install --quiet --editable . 'mcp>=1.30,<2'
+	@touch $@
+
+# The last release, whose guards and servers must work with this one's.
+.venv-0.1.0/.ready:
+	$(PYTHON) -m venv --clear .venv-0.1.0
+	.venv-0.1.0/bin/pip install --quiet 'git+file://$(CURDIR)@72782c8' 'mcp>=2.2'
 	@touch $@
 
 # npm brings its own Node 24. Without npm, the tests that need Node skip and say so.

@@ -124,7 +124,8 @@ def revoke_token(db: Session, actor: str, grant_id: str, resource_key: str, clai
     plan = Plan()
     plan.end_exchanged(db, [grant_id], lock=True)
     carry_out(db, actor, plan)
-    publish(db, claims["jti"], claims["exp"], resource_key)
+    was_exchanged = "act" in claims
+    publish(db, claims["jti"], claims["exp"], None if was_exchanged else resource_key)
     events.audit(db, actor, "token.revoke", grant_id)
 
 
@@ -215,7 +216,8 @@ def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnE
         "position": func.row_number().over() + last_used_position,
         "revoked_id": Grant.public_id,
         "expires_at": listed_until,
-        "resource_key": Resource.key,
+        # The guard that made an exchange keeps the new token, so it must hear of that token's end too.
+        "resource_key": case((Grant.parent_id.is_(None), Resource.key)),
         "renewed_as": renewed_as,
     }
     entries = select(*columns.values()).where(

@@ -67,7 +67,7 @@ class Issuer:
         """Whether a request has just timed out, and none has been answered since."""
         return clock.ticks() - self._timed_out_at < _HANGING_FOR
 
-    async def request(self, method: str, path: str, seconds: float = TIMEOUT, **options: Any) -> dict[str, Any]:
+    async def request(self, method: str, path: str, seconds: float | None = None, **options: Any) -> dict[str, Any]:
         """Return the JSON object of a 200 response, or raise UnreachableError. `options` are httpx.Request's.
 
         A caller is waiting, so this fails at once while authsrv hangs.
@@ -77,7 +77,7 @@ class Issuer:
             raise UnreachableError(f"{url}: authsrv does not answer")
         if method == "POST" and self.secret:
             options["headers"] = {"authorization": f"Bearer {self.secret}"}
-        body = await self._send(httpx.Request(method, url, **options), seconds)
+        body = await self._send(httpx.Request(method, url, **options), seconds or TIMEOUT)
         try:
             return jsontext.load_object(body)
         except InputError as error:

@@ -162,10 +162,14 @@ class Guard:
         resource_path = self.tokens.options.resource_path
         if scope["path"] == resource_path:
             return True
+        inner_apps = _wrapped_apps(self.app)
         # FastAPI puts its own root_path into the scope only once it is called.
-        root_paths = (scope.get("root_path", ""), getattr(self.app, "root_path", ""))
-        guarded_paths = (checker.options.resource_path for checker in TokenChecker.instances)
-        return paths.may_lead_to(resource_path, scope["path"], root_paths, guarded_paths)
+        root_paths = [scope.get("root_path", ""), *(getattr(app, "root_path", "") for app in inner_apps)]
+        other_checkers = [app.tokens for app in inner_apps if isinstance(app, Guard) and not app._startup_error]
+        if context.SCOPE_KEY in scope:  # A guard further out has admitted the request.
+            other_checkers.append(scope[context.SCOPE_KEY]._checked_by)
+        other_resources = [checker.options.resource_path for checker in other_checkers]
+        return paths.may_lead_to(resource_path, scope["path"], root_paths, other_resources)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -308,6 +312,15 @@ class Guard:
         if reply.status == 421 and not self._warned_of_421:
             self._warned_of_421 = True
             log.error(_ADVICE_FOR_421)
+
+
+def _wrapped_apps(app: object) -> list[object]:
+    """`app`, and all that it wraps. By convention, ASGI middleware keeps what it wraps as `.app`."""
+    found: list[object] = []
+    while app is not None and app not in found:
+        found.append(app)
+        app = getattr(app, "app", None)
+    return found
 
 
 def _path_as_sent(scope: Scope) -> bytes:

@@ -207,8 +207,10 @@ def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
         yield "prompt", params["name"]
     elif method in ("resources/read", "resources/subscribe"):
         yield "resource", params["uri"]
-    elif method in jsonrpc.SKILL_READS:
+    elif method == "skills/get":
         yield "resource", params.get("uri", "")
+    elif method == "resources/directory/read":
+        yield "resource", params.get("uri", "") + "/"  # So that skill://name/* lists the folder itself.
     elif method == "completion/complete":
         ref = params["ref"]
         if ref.get("type") == "ref/prompt":

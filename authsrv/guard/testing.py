@@ -102,7 +102,9 @@ class FakeIssuer:
         actor = {"sub": subject["aud"]}
         if "act" in subject:
             actor["act"] = subject["act"]
-        claims = dict(subject, aud=form["resource"], scope=form.get("scope", ""), jti=secret.new_id(), act=actor)
+        changed: jwt.Claims = {"aud": form["resource"], "scope": form.get("scope", ""), "act": actor}
+        claims = subject | changed
+        del claims["jti"]
         return httpx.Response(200, json={"access_token": self.token(**claims), "token_type": "Bearer"})
 
     def _respond(self, request: httpx.Request) -> httpx.Response:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 from sqlalchemy import bindparam, or_, select
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -94,9 +95,11 @@ class Feed:
         self._by_resource: dict[str | None, list[_Entry]] = defaultdict(list)
         """Under None are the entries that every resource gets, such as signing keys."""
         self._pages: LRUCache[tuple[object, ...], Page] = LRUCache(_MAX_CACHED_BYTES, lambda page: len(page.body) + 500)
-        self._next_read: asyncio.Task[None] | None = None
         self._one_read_at_a_time = asyncio.Lock()
         self._read_at = -math.inf
+        self._reads_begun = 0
+        self._last_read_ended = 0
+        self._last_failure: SQLAlchemyError | None = None
 
     async def page(self, cursor: str, resource_key: str | None, accepts_gzip: bool) -> Page:
         """The entries after the cursor: those of one resource, or with None all of them."""
@@ -144,17 +147,24 @@ class Feed:
         return Page(body, is_gzipped=False)
 
     async def _catch_up(self) -> None:
-        """Wait for a read of the database that has not begun yet."""
-        if self._next_read is None:
-            self._next_read = asyncio.create_task(self._read_in_turn())
-        await asyncio.shield(self._next_read)
-
-    async def _read_in_turn(self) -> None:
+        """Wait for a read of the database that has not begun yet. All who are waiting share its outcome."""
+        wanted = self._reads_begun + 1
         async with self._one_read_at_a_time:
-            await asyncio.sleep(self._read_at + MIN_READ_INTERVAL - clock.ticks())
-            self._next_read = None  # A poll that arrives from now on needs a later read.
-            self._read_at = clock.ticks()
+            if self._last_read_ended < wanted:
+                await self._read()
+            if self._last_failure:
+                raise self._last_failure.with_traceback(None)
+
+    async def _read(self) -> None:
+        await asyncio.sleep(self._read_at + MIN_READ_INTERVAL - clock.ticks())
+        self._reads_begun += 1
+        self._read_at = clock.ticks()
+        try:
             self._apply(await self._instance.database.read(self._read_news))
+            self._last_failure = None
+        except SQLAlchemyError as error:
+            self._last_failure = error
+        self._last_read_ended = self._reads_begun
 
     def _read_news(self, db: Session) -> _News:
         """Positions are taken under a lock, so no entry ever appears behind one that was read."""

@@ -6,6 +6,7 @@ from sqlalchemy import delete
 
 from authsrv.accounts import first_admin, passwords
 from authsrv.core.db.models import User
+from authsrv.core.limits import PasswordQueue
 from authsrv.manage import users
 from tests.support.people import PASSWORD
 from tests.support.world import DAY, ISSUER, password_hash
@@ -180,3 +181,27 @@ async def test_an_offices_typos_do_not_add_up(world, time, monkeypatch):
         await guess(person, f"user{number}")
 
     assert [(await guess(person, name)).status for name in "ab"] == [400, 400]
+
+
+async def test_a_crowd_with_the_right_password_waits_its_turn(world, monkeypatch):
+    monkeypatch.setattr(passwords, "matches", lambda password_hash, password: password == PASSWORD)
+    names = [f"user{number}" for number in range(110)]
+    for name in names:
+        world.add_user(name)
+    crowd = [world.person(name) for name in [*names, *["alice"] * 40]]
+    pages = [await person.get("/account") for person in crowd]
+
+    answers = await asyncio.gather(*(person.sign_in(page) for person, page in zip(crowd, pages, strict=True)))
+
+    assert {answer.status for answer in answers} == {303}
+
+
+async def test_a_full_queue_says_that_it_is_load(world, monkeypatch):
+    monkeypatch.setattr(PasswordQueue, "MAX_WAITING", 1)
+    crowd = [world.person("alice") for _ in range(12)]
+    pages = [await person.get("/account") for person in crowd]
+
+    answers = await asyncio.gather(*(person.sign_in(page) for person, page in zip(crowd, pages, strict=True)))
+
+    assert {answer.status for answer in answers} == {303, 503}
+    assert all("signing in at once" in answer.text for answer in answers if answer.status == 503)

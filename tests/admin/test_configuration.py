@@ -7,6 +7,7 @@ from authsrv.core.db.models import AuditEntry
 from tests.support.apps import CALLBACK, refusal
 from tests.support.world import RESOURCE, World
 
+PERSIAN = "نیک\u200cبخت"
 FILE = f"""
 [policy]
 default = "review"
@@ -104,6 +105,9 @@ async def test_only_prune_removes(cli, apply, client, alice):
         ('["https://b.test/mcp"]', '["https://c.test"]', "client 1: there is no resource"),
         ("[[client]]", '[[resource]]\nurl = "https://B.test/mcp"\n[[client]]', "resource 2: it repeats"),
         ("refresh = false", "refresh = no", "line 21"),
+        ("refresh = false", "a" + ".a" * 20_000 + " = 1", "line 21 has a key of more than 20 dotted parts"),
+        ("refresh = false", "x = {" + '"a" . ' * 2000 + "a = 1}", "more than 20 dotted parts"),
+        ("refresh = false", "refresh = " + "1" * 5000, "is not valid TOML"),
         (FILE, "", "is empty"),
     ],
     ids=lambda value: value[:12],
@@ -121,3 +125,35 @@ async def test_a_past_expiry_ends_the_rule_and_an_export_outlives_a_resource(cli
 
     cli("resource", "remove", "https://b.test/mcp")
     assert "No differences" in apply(cli("export"))
+
+
+async def test_a_choice_is_read_in_any_case(cli, apply):
+    apply(
+        FILE.replace('"review"', '" Review"\nregistration = "OFF"').replace("is_default = true", 'algorithm = "rs256"')
+    )
+
+    exported = tomllib.loads(cli("export"))
+    assert exported["policy"].items() >= {"default": "review", "registration": "off"}.items()
+    assert exported["resource"][0]["algorithm"] == "RS256"
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [
+        (PERSIAN, PERSIAN),
+        ("👩\u200d💻 and ❤\ufe0f\u200d🔥", "👩\u200d💻 and ❤\ufe0f\u200d🔥"),
+        ("Cl\u200daude \u202egnp.exe\u2066", "Claude gnp.exe"),
+        ("👩" + "\u200d" * 5, "👩\u200d"),
+    ],
+)
+async def test_joiners_that_spell_something_are_kept(cli, apply, typed, stored):
+    apply(FILE.replace("Wiki", typed).replace('Café \\"staff\\"', typed))
+
+    exported = tomllib.loads(cli("export"))
+    assert exported["client"][0]["name"] == stored
+    assert exported["group"][0]["description"] == stored
+
+
+def test_a_joiner_does_not_make_another_user(cli):
+    assert cli("user", "add", PERSIAN, "--json")["name"] == PERSIAN
+    assert "already a user" in cli.fails("user", "add", PERSIAN.replace("\u200c", ""))

@@ -81,6 +81,8 @@ BROKEN = {
     "challenge": (None, "rename it"),
     "challenge-names-metadata": (omit_metadata_url_from_challenge, "resource_metadata="),
     "challenge-on-every-method": (None, "GET or HEAD"),
+    "made-up-token": (None, "cannot load the issuer's keys"),
+    "upstream-listens": (answer("/readyz", 503, {"upstream_listens": False}), "behind the proxy"),
     "resource-metadata": (answer(PRM, 200, b"<html>"), "route that path"),
     "resource-well-known": (move_resource_metadata, "straight there"),
     "resource-spelling": (change_resource_metadata(resource="http://localhost:1/mcp"), "behind the reverse proxy"),
@@ -137,12 +139,14 @@ async def test_each_fault_fails_its_own_check_and_no_other(stack, check, tmp_pat
     assert deployment.registered == 0
 
 
-async def test_without_login_nothing_is_registered_and_no_token_is_sent(stack, check, tmp_path):
+async def test_without_login_nothing_is_registered_and_no_token_is_asked_for(stack, check, tmp_path):
     deployment = Deployment(stack, tls=(tmp_path, "127.0.0.1"))
     outcome = await check(deployment.url, fetch_ca_file=deployment.host.ca_file)
     assert outcome.score == 100
     assert outcome.tier == 1
-    assert [path for path, sent in deployment.host.requests if "regist" in path or sent["authorization"]] == []
+    assert [path for path, _ in deployment.host.requests if "regist" in path] == []
+    assert deployment.valid_tokens == set()
+    assert report.NO_CALL_TRIED in outcome.notes
 
 
 async def test_a_check_that_cannot_run_is_skipped_and_lowers_the_score(stack, check):

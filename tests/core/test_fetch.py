@@ -2,16 +2,21 @@
 
 import asyncio
 import gzip
+import ssl
 import time
 import tracemalloc
 from ipaddress import ip_address
 
 import httpx
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from authsrv.core.outbound import fetch
 from authsrv.core.outbound.fetch import Fetcher, FetchError
+from authsrv.core.outbound.oauth_client import OAuthClient, RemoteServer
 from authsrv.core.settings import Settings
+from authsrv.protocol.errors import Refusal
 from tests.support.processes import web_host
 from tests.support.world import PUBLIC_ADDRESS, Hosts
 
@@ -134,6 +139,39 @@ async def test_tls_is_verified_for_each_name_on_one_server(host):
         await get(fetcher, host.at("/doc", "other.test"))
     with pytest.raises(FetchError, match="CERTIFICATE_VERIFY_FAILED"):
         await get(on_loopback(host, fetch_ca_file=None), host.at("/doc"))
+
+
+async def test_the_remedy_names_what_is_wrong_with_a_certificate(host, tmp_path):
+    async def remedy(fetcher, url):
+        with pytest.raises(Refusal) as raised:
+            await OAuthClient(fetcher).json(RemoteServer("Corp", "identity provider", private=True), url)
+        assert "certificate" not in raised.value.description
+        return raised.value.remedy
+
+    assert "AUTHSRV_FETCH_CA_FILE" in await remedy(on_loopback(host, fetch_ca_file=None), host.at("/doc"))
+    assert "Hostname mismatch" in await remedy(on_loopback(host), host.at("/doc", "other.test"))
+
+    strict = ssl.create_default_context(cadata=without_key_usage(host.authority))
+    strict.verify_flags |= ssl.VERIFY_X509_STRICT  # The default from Python 3.13 on.
+    fetcher = on_loopback(host)
+    fetcher.transport = httpx.AsyncHTTPTransport(strict)
+    assert "keyUsage=keyCertSign" in await remedy(fetcher, host.at("/doc"))
+
+
+def without_key_usage(authority):
+    """The authority's certificate as `openssl req -x509` makes one by default."""
+    original = x509.load_pem_x509_certificate(authority.cert_pem.bytes())
+    copy = x509.CertificateBuilder(
+        original.issuer,
+        original.subject,
+        original.public_key(),
+        original.serial_number,
+        original.not_valid_before_utc.replace(tzinfo=None),
+        original.not_valid_after_utc.replace(tzinfo=None),
+        [extension for extension in original.extensions if not isinstance(extension.value, x509.KeyUsage)],
+    )
+    key = serialization.load_pem_private_key(authority.private_key_pem.bytes(), None)
+    return copy.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
 
 
 async def test_redirects_cookies_and_ambient_proxies_are_ignored(host, monkeypatch):

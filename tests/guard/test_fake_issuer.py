@@ -4,9 +4,10 @@ from fastapi import FastAPI
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from authsrv.guard import Guard, Verifier, caller
+from authsrv.guard import Guard, Verifier, caller, exchange_token
 from authsrv.guard.testing import FakeIssuer
 from examples import with_fastapi
+from tests.support.apps import claims_of
 from tests.support.guarded import bearer
 from tests.support.world import ISSUER, RESOURCE
 
@@ -45,3 +46,18 @@ async def test_it_answers_every_guard_and_verifier_in_the_process(stack):
         assert (await verifier.verify_token(token)).subject == "alice"
         issuer.revoke(token)
         assert await verifier.verify_token(token) is None
+
+
+def test_it_allows_every_exchange():
+    app = FastAPI()
+    app.add_middleware(Guard, issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_test")
+
+    @app.get("/exchanged")
+    async def exchanged():
+        return claims_of(await exchange_token("https://wiki.test/mcp", ["wiki:read"]))
+
+    with FakeIssuer(app) as issuer, TestClient(app) as http:
+        claims = http.get("/exchanged", headers=issuer.headers("carol", groups=["eng"])).json()
+
+    expected = {"aud": "https://wiki.test/mcp", "scope": "wiki:read", "username": "carol", "act": {"sub": RESOURCE}}
+    assert claims.items() >= (expected | {"groups": ["eng"]}).items()

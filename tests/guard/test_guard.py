@@ -254,3 +254,47 @@ def test_importing_the_guard_loads_nothing_of_the_server():
 
     assert "joserfc" in loaded
     assert {"sqlalchemy", "sqlite3", "alembic", "fastapi", "jinja2", "authlib", "mcp"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/.well-known/oauth-authorization-server/mcp",
+        "/.well-known/openid-configuration",
+        "/mcp/.well-known/openid-configuration",
+        "/.well-known/oauth-protected-resource/other",
+    ],
+)
+async def test_a_client_that_probes_for_metadata_gets_404_and_reaches_no_app(guarded, path):
+    guard = guarded()
+
+    assert (await guard.http.get(path)).status_code == 404
+    assert guard.reached == []
+
+
+async def test_nested_metadata_keeps_the_challenge_beneath_the_resource(guarded):
+    guard = guarded(resource="https://notes.test/team/mcp", nested_metadata=True)
+
+    url = challenge(await guard.http.post("/team/mcp"))["resource_metadata"]
+
+    assert url.startswith("https://notes.test/team/mcp/")
+    assert (await guard.http.get(url)).json()["resource"] == "https://notes.test/team/mcp"
+
+
+@pytest.mark.parametrize(
+    ("resource", "origin", "status"),
+    [
+        (RESOURCE, "tauri://localhost", 401),
+        (RESOURCE, "vscode-file://vscode-app", 401),
+        (RESOURCE, "null", 403),
+        (RESOURCE, "file://host", 403),
+        (RESOURCE, "http://plain.test", 403),
+        ("http://localhost:8000/mcp", "tauri://localhost", 403),
+    ],
+)
+async def test_an_apps_own_origin_may_call_a_public_resource(guarded, resource, origin, status):
+    assert (await guarded(resource=resource).http.post("/mcp", headers={"origin": origin})).status_code == status
+
+
+async def test_a_public_path_may_be_written_as_it_is_read(guarded):
+    assert (await guarded(public=["/café"]).http.get("/café")).status_code == 200

@@ -258,5 +258,5 @@ async def test_lists_are_filtered_only_on_request(guarded, token):
 async def test_the_issuers_metadata_is_mirrored_only_on_request(guarded):
     path = "/.well-known/oauth-authorization-server"
 
-    assert (await guarded().http.get(path)).status_code == 401
+    assert (await guarded().http.get(path)).status_code == 404
     assert (await guarded(mirror_metadata=True).http.get(path)).json()["token_endpoint"] == f"{ISSUER}/token"

@@ -44,6 +44,8 @@ def options(**changes):
         ({"methods": {"tool/call": WRITE}}, "Did you mean tools/call?"),
         ({"unlisted": "denny"}, "Did you mean deny?"),
         ({"public": ["/mcp/"]}, "open to all"),
+        ({"public": ["/p/{id}"]}, "one exact path"),
+        ({"public": ["/%6dcp"]}, "the MCP endpoint itself"),
         ({"origins": ["*"]}, "not an origin"),
         ({"introspect": True}, "needs secret="),
         ({"secret": "password"}, "authsrv resource add"),
@@ -167,7 +169,7 @@ async def test_an_open_stream_survives_a_swap_and_is_still_watched(world, guarde
         assert (await asyncio.wait_for(stream, 10)).text == "data: first\n\ndata: second\n\n"
     else:
         world.manage(grants.revoke, grants.Which(user="alice"))
-        assert (await asyncio.wait_for(stream, 10)).text == "data: first\n\n"
+        assert "may have run" in (await asyncio.wait_for(stream, 10)).text
 
 
 async def test_sessions_and_caches_survive_a_swap(guarded, token):

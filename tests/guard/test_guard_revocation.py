@@ -15,6 +15,7 @@ from authsrv.jobs import sweep
 from authsrv.manage import grants
 from benchmarks import causes
 from tests.support.apps import claims_of
+from tests.support.guarded import bearer
 from tests.support.sdk import RawSession
 from tests.support.world import DAY
 
@@ -107,7 +108,8 @@ async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time
         finally:
             closed.set()
 
-    request = asyncio.create_task(guarded(StreamingResponse(events(), media_type="text/event-stream")).call(token))
+    site = guarded(StreamingResponse(events(), media_type="text/event-stream"))
+    request = asyncio.create_task(site.http.get("/mcp", headers=bearer(token)))
     await opened.wait()
     await asyncio.sleep(0.05)
     assert not request.done()

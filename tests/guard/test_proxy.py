@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import json
 import shutil
 import threading
@@ -12,7 +13,7 @@ import pytest
 from authsrv.guard.testing import FakeIssuer
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import app as proxy_app
-from authsrv.proxy import plan
+from authsrv.proxy import plan, records
 from tests.support.guarded import PING, bearer, call
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, free_port, node, web_host
@@ -129,6 +130,78 @@ async def test_a_failing_upstream_gives_502_or_504(proxied, upstream, caplog):
     assert "make /moved/ the upstream URL" in caplog.text
 
 
+async def test_an_upstream_can_be_told_nothing_of_who_calls(proxied, upstream):
+    http, issuer = proxied(identity_headers=False)
+
+    await http.post("/mcp", json=PING, headers=issuer.headers() | {"x-authsrv-username": "root"})
+
+    assert [name for name in upstream.requests[0][1] if "authsrv" in name.lower()] == []
+
+
+async def test_nothing_is_decompressed_and_no_proxy_is_taken_from_the_environment(proxied, upstream, monkeypatch):
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    packed = gzip.compress(b"0" * 10**6)
+    upstream.answers["/rpc"] = lambda request: request.reply(200, packed, "text/plain", content_encoding="gzip")
+    http, issuer = proxied()
+
+    reply = await http.get("/mcp", headers=issuer.headers())
+
+    assert reply.num_bytes_downloaded == len(packed)
+
+
+async def test_a_post_is_never_sent_again_when_its_kept_connection_breaks(proxied, upstream):
+    def answer_once(request):
+        request.rfile.read(int(request.headers["content-length"]))
+        if len(upstream.requests) == 1:
+            request.reply(200, b"{}")
+        else:
+            request.close_connection = True
+
+    upstream.answers["/rpc"] = answer_once
+    http, issuer = proxied()
+
+    _, broken = [await http.post("/mcp", json=call("pay"), headers=issuer.headers()) for _ in range(2)]
+
+    assert broken.status_code == 502
+    assert "may have run" in broken.text
+    assert len(upstream.requests) == 2
+
+
+async def test_a_resource_may_have_an_escaped_slash_in_its_path(proxied):
+    http, issuer = proxied(resource="https://notes.test/a%2Fb")
+
+    assert (await http.post("/a%2Fb", json=PING, headers=issuer.headers())).status_code == 200
+    assert (await http.get("/.well-known/oauth-protected-resource/a%2Fb")).status_code == 200
+
+
+@pytest.mark.parametrize("status", [404, 405])
+async def test_the_old_transport_is_named_in_the_reply_and_the_log(proxied, upstream, caplog, status):
+    upstream.answers["/sse"] = lambda request: request.reply(
+        status, b"Cannot POST /sse", "text/html", connection="close"
+    )
+    http, issuer = proxied({"resource": "https://notes.test/wiki"}, url=f"{upstream.url}/sse")
+
+    for path, expected in (("/mcp", 502), ("/messages/?session_id=1", 404)):
+        records._lately_logged.clear()
+        caplog.clear()
+        reply = await http.post(path, json=PING, headers=issuer.headers())
+        assert reply.status_code == expected
+        assert "HTTP+SSE" in reply.text
+        assert "HTTP+SSE" in caplog.text
+
+
+async def test_mcps_own_404s_pass(proxied, upstream):
+    http, issuer = proxied()
+    session = (await http.post("/mcp", json=PING, headers=issuer.headers())).headers["mcp-session-id"]
+    upstream.answers["/rpc"] = lambda request: request.reply(404, b"{}", connection="close")
+
+    for headers in ({"mcp-session-id": session}, {"mcp-method": "ping"}):
+        assert (await http.post("/mcp", json=PING, headers=issuer.headers() | headers)).status_code == 404
+
+
 async def test_a_client_that_leaves_ends_the_upstream_request(live, http, upstream):
     closed = threading.Event()
 
@@ -191,6 +264,8 @@ VALID = f'issuer = "{ISSUER}"\n[[upstream]]\nurl = "http://127.0.0.1:1/"\nresour
         (VALID + 'secret = "x"', "Did you mean secret_env?"),
         (VALID + 'credential_env = "ABSENT"', "ABSENT is empty"),
         (VALID + 'filter_lists = "no"', "true or false"),
+        (VALID + "workers = 2", "above the first [[upstream]]"),
+        ("workers = 0\n" + VALID, "workers: "),
         (VALID + "connect_to = 1", "connect_to must be a URL"),
         (VALID.replace("http://127", "127"), "http:// or https://"),
         (VALID + VALID.partition("\n")[2], "upstream 2: its resource has the same path"),

@@ -2,6 +2,7 @@ import pytest
 
 from authsrv.core.db.models import Grant, PendingRequest
 from authsrv.manage import resources
+from tests.support import agents
 from tests.support.apps import CALLBACK, CHALLENGE, claims_of, refusal
 from tests.support.world import ISSUER, RESOURCE
 
@@ -228,3 +229,12 @@ async def test_a_resource_removed_while_consent_is_open_gives_no_code(world, cli
     world.manage(resources.remove, RESOURCE)
 
     assert (await alice.decide(page)).status == 400
+
+
+async def test_a_client_that_may_use_one_resource_need_not_name_it(world, alice):
+    world.add_resource("https://wiki.test/mcp", is_default=True)
+    client = world.add_client(resources=[RESOURCE], grants=["authorization_code", "device_code"])
+
+    assert claims_of((await client.connect(alice, resource=None))["access_token"])["aud"] == RESOURCE
+    started = (await agents.start_device(client, resource=None)).json()
+    assert RESOURCE in (await agents.type_code(alice, started["user_code"])).text

@@ -82,6 +82,8 @@ class Deployment:
             if request.command == "GET" and "streams" in self.faults:
                 request.rfile.read(1)  # Until the client gives up.
             return 200, b"", {"content_type": "text/event-stream"}
+        if token and "made-up-token" in self.faults:
+            return 503, {}
         if request.command == "HEAD" and "challenge-on-every-method" in self.faults:
             return 405, b""
         header = "x-amzn-remapped-www-authenticate" if "challenge" in self.faults else "www-authenticate"

@@ -50,6 +50,11 @@ def mcp1_python():
     return str(found) if found.exists() else pytest.skip("needs mcp 1.x: run `make test`")
 
 
+def released_python():
+    found = ROOT / ".venv-0.1.0" / "bin" / "python"
+    return str(found) if found.exists() else pytest.skip("needs release 0.1.0: run `make test-slow`")
+
+
 def wait_until(condition, what, seconds=60):
     """The limit only ends a test that has hung; it measures nothing."""
     deadline = time.monotonic() + seconds
@@ -102,6 +107,11 @@ class Live(ExitStack):
         flags = ["--port", str(port), "--workers", str(workers), "--timeout-graceful-shutdown", "1"]
         self.spawn([python, "-m", "uvicorn", f"{module}:app", *flags], port, **env)
         return env["RESOURCE"]
+
+    def serve_copy(self, path, python, **options):
+        """Like `serve_app`, for a Python that must import its own authsrv and not this checkout's."""
+        shutil.copy(ROOT / path, self.folder)
+        return self.serve_app(Path(path).stem, python, PYTHONPATH="", **options)
 
     def run(self, *arguments, stdin="", **env):
         command = [*self.authsrv, *arguments]
@@ -184,6 +194,7 @@ def web_host(folder=None, *names):
             authority = trustme.CA()
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert(*names).configure_cert(context)
+            server.authority = authority
             server.ca_file = folder / f"ca-{server.port}.pem"
             authority.cert_pem.write_to_path(server.ca_file)
             server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

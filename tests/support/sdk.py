@@ -82,11 +82,11 @@ class Approver:
 
 
 @asynccontextmanager
-async def official_client(url, approver, auth_options=None, **options):
+async def official_client(url, approver, auth_options=None, seconds=60, **options):
     auth = BrowserAuth("Test client", open_url=approver, **(auth_options or {}))
     async with (
-        asyncio.timeout(60),
-        httpx2.AsyncClient(auth=auth, trust_env=False, timeout=60) as http,
+        asyncio.timeout(seconds),
+        httpx2.AsyncClient(auth=auth, trust_env=False, timeout=seconds) as http,
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield client

@@ -13,6 +13,7 @@ from authsrv.accounts import passwords
 from authsrv.core.db.models import ApiKey, Base
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
+from authsrv.jobs.job_clock import JobClock
 from authsrv.manage import api_keys, clients, policy, resources, users
 from authsrv.web.app import App as Server
 from tests.support import operations
@@ -31,6 +32,7 @@ password_hash = functools.cache(passwords.make_hash)
 
 class Time:
     offset = 0
+    error = 0  # How far the wall clock is ahead of the time that has really passed.
     frozen = None
 
     def advance(self, seconds):
@@ -40,7 +42,7 @@ class Time:
         self.frozen = time.time()
 
     def time(self):
-        return (self.frozen or time.time()) + self.offset
+        return (self.frozen or time.time()) + self.offset + self.error
 
     def monotonic(self):
         return time.monotonic() + self.offset
@@ -101,6 +103,7 @@ class World:
         world.app = Server(world.instance)
         world.http = world.connection()
         await world.instance.database.write(world.instance.uptime.beat)
+        world.job_clock = await world.instance.database.read(JobClock)
         return world
 
     @functools.cached_property

@@ -1,0 +1,111 @@
+"""A real PostgreSQL that turns read-only, freezes or fails over, and a real PgBouncer."""
+
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+
+from authsrv.core.db import engine
+from authsrv.core.settings import Settings
+from tests.support import postgres
+from tests.support.apps import refusal
+from tests.support.people import PASSWORD, Person
+from tests.support.processes import Live, free_port
+from tests.support.sdk import static_app
+from tests.support.world import RESOURCE
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def database():
+    with postgres.running() as server:
+        yield server
+
+
+@pytest.fixture
+def connected(database, tmp_path, http):
+    """Serve on a database URL, and return a client with its tokens. The server stops before the database does."""
+    with ExitStack() as stack:
+
+        async def start(url):
+            live = stack.enter_context(Live(tmp_path, {"data_dir": tmp_path, "database_url": url}))
+            live.add_user("alice")
+            live.add_resource(RESOURCE)
+            live.serve()
+            app = static_app(live, http(), RESOURCE)
+            return app, await app.connect(Person(http(), "alice", PASSWORD))
+
+        yield start
+
+
+async def readiness(app):
+    return (await app.http.get(f"{app.issuer}/readyz")).status_code
+
+
+async def refresh_once_recovered(app, tokens):
+    async with asyncio.timeout(60):
+        while (response := await app.refresh(tokens)).status_code == 503:
+            await asyncio.sleep(0.2)
+    assert response.status_code == 200, response.text
+    assert await readiness(app) == 200
+
+
+async def test_a_read_only_database_gives_503_and_then_recovers(database, connected):
+    app, tokens = await connected(database.url)
+
+    # Only new sessions take this setting, and they keep it, as connections to a standby stay with the standby.
+    database.execute("ALTER DATABASE postgres SET default_transaction_read_only = on")
+    database.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'postgres'")
+    for _ in range(10):
+        assert refusal(await app.refresh(tokens)) == (503, "temporarily_unavailable")
+    assert await readiness(app) == 503
+
+    database.execute("ALTER DATABASE postgres RESET default_transaction_read_only")
+    await refresh_once_recovered(app, tokens)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_a_frozen_database_gives_503_and_then_recovers(database, connected, pooled):
+    app, tokens = await connected(database.behind_pgbouncer() if pooled else database.url)
+
+    with database.frozen():
+        answers = await asyncio.gather(*(app.refresh(tokens) for _ in range(20)))
+        assert {answer.status_code for answer in answers} == {503}
+        assert await readiness(app) == 503
+        assert (await app.http.get(f"{app.issuer}/healthz")).status_code == 200
+
+    await refresh_once_recovered(app, tokens)
+
+
+async def test_pgbouncer_in_transaction_mode_serves_every_request(database, connected):
+    url = database.behind_pgbouncer()
+    app, tokens = await connected(url)
+
+    for _ in range(40):
+        refreshed, *others = await asyncio.gather(app.refresh(tokens), *(readiness(app) for _ in range(3)))
+        assert refreshed.status_code == 200, refreshed.text
+        assert others == [200] * 3
+        tokens = refreshed.json()
+
+    writer = engine.connect(engine.locate(Settings(database_url=url)), writes=True)
+    with writer.begin() as first, writer.begin() as second:
+        assert [one.exec_driver_sql("SHOW lock_timeout").scalar() for one in (first, second)] == ["10s", "10s"]
+    writer.dispose()
+
+
+async def test_of_several_hosts_the_one_that_takes_writes_is_used(database, connected):
+    with postgres.running() as standby:
+        standby.execute("ALTER DATABASE postgres SET default_transaction_read_only = on")
+        hosts = ",".join(f"127.0.0.1:{port}" for port in (free_port(), standby.port, database.port))
+        app, tokens = await connected(f"postgres://postgres:p%40ss,word@{hosts}/postgres")
+
+        assert (await app.refresh(tokens)).status_code == 200
+
+
+def test_a_urls_own_connect_timeout_counts(database):
+    for query, seconds in (("", "5"), ("?connect_timeout=17", "17")):
+        reader = engine.connect(engine.locate(Settings(database_url=database.url + query)), writes=False)
+        with reader.connect() as connection:
+            assert connection.connection.driver_connection.info.get_parameters()["connect_timeout"] == seconds
+        reader.dispose()

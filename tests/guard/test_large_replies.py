@@ -1,0 +1,105 @@
+"""Large replies are edited without being parsed whole, sent in pieces, and held only up to a cap."""
+
+import asyncio
+import json
+import tracemalloc
+
+import pytest
+from starlette.responses import Response, StreamingResponse
+
+from authsrv.guard import large_replies
+from authsrv.protocol import jsonrpc
+from tests.support.guarded import bearer, call, rpc
+from tests.support.sdk import messages
+
+MANY_VALUES = {"rows": [[] for _ in range(500_000)]}
+
+
+@pytest.fixture
+async def token(client, alice):
+    return (await client.connect(alice))["access_token"]
+
+
+def result(**members):
+    return json.dumps({"jsonrpc": "2.0", "id": 1, "result": members}).encode()
+
+
+def in_parts(body, media_type="application/json"):
+    parts = [body[start : start + 100_000] for start in range(0, len(body), 100_000)]
+
+    async def app(scope, receive, send):
+        await StreamingResponse(iter(parts), media_type=media_type)(scope, receive, send)
+
+    return app
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_task_ids_in_a_large_reply_are_sealed_and_the_rest_is_unchanged(guarded, token, streams):
+    related = {jsonrpc.RELATED_TASK: {"taskId": "t1"}}
+    body = result(task={"taskId": "t1"}, structuredContent=MANY_VALUES, _meta=related, text="é" * 20_000)
+    app = in_parts(b"data: %s\n\n" % body, "text/event-stream") if streams else in_parts(body)
+
+    [reply] = messages(await guarded(app).call(token, call("export")))
+
+    sealed = reply["result"]["task"]["taskId"]
+    assert sealed.startswith("t1.")
+    assert reply["result"]["_meta"][jsonrpc.RELATED_TASK]["taskId"] == sealed
+    assert reply["result"]["structuredContent"] == MANY_VALUES
+    assert reply["result"]["text"] == "é" * 20_000
+    assert large_replies.Reservation.total == 0
+
+
+def test_an_outline_makes_no_object_for_what_is_not_read():
+    body = result(structuredContent=MANY_VALUES)
+
+    tracemalloc.start()
+    large_replies.load_outline(body, {"result"})
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert peak < len(body)
+
+
+async def test_a_large_list_is_still_filtered(guarded, token):
+    tools = [{"name": name, "description": "x" * 600_000} for name in ("read", "write")]
+    site = guarded(in_parts(result(tools=tools)), tools={"write": "notes:write"}, filter_lists=True)
+
+    assert (await site.call(token, rpc("tools/list"))).json()["result"]["tools"] == tools[:1]
+
+
+async def test_a_large_reply_that_cannot_be_edited_is_not_passed_on(guarded, token):
+    body = result(tasks=[{"taskId": "someone else's"}], value=float("nan"), text="x" * 2**20)
+
+    assert (await guarded(in_parts(body)).call(token, rpc("tasks/list"))).status_code == 502
+
+
+async def test_clients_that_stop_reading_hold_no_more_than_the_cap_and_not_for_ever(
+    guarded, token, monkeypatch, caplog
+):
+    body = result(text="x" * 3 * 2**20)
+    site = guarded(in_parts(body))
+    monkeypatch.setattr(large_replies, "MAX_HELD", 4 * 2**20)
+    monkeypatch.setattr(large_replies, "READ_WITHIN", 2)
+    stalled = asyncio.Event()
+    unread = [{"type": "http.request", "body": json.dumps(call("export")).encode()}]
+
+    async def receive():
+        return unread.pop() if unread else await asyncio.Event().wait()
+
+    async def never_read(message):
+        if message.get("body"):
+            assert len(message["body"]) < len(body) / 4
+            stalled.set()
+            await asyncio.Event().wait()
+
+    headers = bearer(token) | {"content-type": "application/json"}
+    scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b""}
+    scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
+    first = asyncio.create_task(site.guard(scope, receive, never_read))
+    await stalled.wait()
+
+    assert (await site.call(token, call("export"))).status_code == 502
+    assert "limit of 4 MiB of large replies" in caplog.text
+    assert (await guarded(Response(result(), media_type="application/json")).call(token)).status_code == 200
+    await first
+    assert (await site.call(token, call("export"))).content == body
