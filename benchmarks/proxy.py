@@ -1,68 +1,147 @@
-"""The latency that the proxy adds, and its memory on an endless stream: python -m benchmarks.proxy"""
+"""The proxy's CPU for a call beside nginx's, also among idle streams, and its memory: python -m benchmarks.proxy"""
 
 import asyncio
-import statistics
+import json
+import os
 import sys
 import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
-from benchmarks import guard
+from authsrv.serving.process import raise_file_limit
+from benchmarks import load
 from benchmarks.stage import megabytes, stage
-from tests.support.guarded import bearer
+from tests.support import nginx
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
 from tests.support.sdk import static_app
 
-GIB = 2**30
+ROUNDS = 5
+SECONDS = 2
+IDLE_STREAMS = 2000
+MOST_TIMES_NGINX = 20
+MOST_AMONG_STREAMS = 1.3
+MIB = 2**20
+REPLY = b'{"jsonrpc":"2.0","id":7,"result":{"content":[{"type":"text","text":"Added."}]}}'
+NGINX = """
+upstream mcp {{ server 127.0.0.1:{upstream}; keepalive 32; }}
+server {{
+    listen 127.0.0.1:{port};
+    keepalive_requests 1000000;
+    location / {{ proxy_pass http://mcp; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+}}
+"""
+
+
+def large_reply(size):
+    """Many small values, which cost the most to parse, and a task id, which the guard must seal."""
+    rows = b"[1]," * (size // 4)
+    return b'{"jsonrpc":"2.0","id":7,"result":{"task":{"taskId":"t"},"rows":[%s[1]]}}' % rows
 
 
 async def app(scope, receive, send):
-    """The upstream: a fixed reply to POST, and to GET more events than will be read."""
-    if scope.get("method") == "POST":
-        await guard.bare(scope, receive, send)
-    elif scope.get("method") == "GET":
+    """The upstream. A call's tool names the size of its reply in MiB, or is `add`. A GET is a stream that idles."""
+    if scope["type"] != "http":
+        return
+    request = (await receive())["body"]
+    if scope["method"] == "GET":
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        for number in range(2 * GIB // 16_000):
-            event = b"id: %d\ndata: %s\n\n" % (number, b"x" * 16_000)
-            await send({"type": "http.response.body", "body": event, "more_body": True})
+        await receive()
+        return
+    body = REPLY if b'"add"' in request else large_reply(int(json.loads(request)["params"]["name"]) * MIB)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
-async def median_milliseconds(client, url):
-    times = []
-    for _ in range(2000):
-        start = time.perf_counter()
-        assert (await client.post(url, json=guard.CALL)).content == guard.REPLY
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1000
+@dataclass
+class Front:
+    port: int
+    pid: int
+    token: str
+
+    def request(self, tool="add", number=0):
+        params = {"name": tool, "arguments": {"text": f"Note {number}"}}
+        body = json.dumps({"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params})
+        head = f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.token}\r\n"
+        head += "Accept: application/json, text/event-stream\r\nContent-Type: application/json\r\n"
+        head += f"MCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\nMcp-Name: {tool}\r\n"
+        return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+
+    def calls(self):
+        for number in range(10**9):
+            reply = yield self.request(number=number)
+            assert reply["result"]["content"][0]["text"] == "Added."
+
+    async def measure(self):
+        return await load.run([self.port], [self.pid], [self.calls() for _ in range(load.CONNECTIONS)], SECONDS)
+
+    async def begin(self, stack, request):
+        """Send the request, and read no more than the head of its response."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        stack.callback(lambda: writer.transport.abort())  # This keeps the writer, which closes when it is collected.
+        writer.write(request)
+        head = await reader.readuntil(b"\r\n\r\n")
+        assert head.startswith(b"HTTP/1.1 200"), head
+
+
+async def compare_cpu(plain, ours):
+    """The three take turns, so that a change in the machine's speed touches them alike."""
+    listen = f"GET /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {ours.token}\r\n\r\n".encode()
+    rounds = {"nginx": [], "authsrv proxy": [], f"among {IDLE_STREAMS:,} idle streams": []}
+    for _ in range(ROUNDS):
+        results = [await plain.measure(), await ours.measure()]
+        async with AsyncExitStack() as streams:
+            for _ in range(IDLE_STREAMS):
+                await ours.begin(streams, listen)
+            results.append(await ours.measure())
+            memory = megabytes(ours.pid)
+            assert len(os.listdir(f"/proc/{ours.pid}/fd")) > 2 * IDLE_STREAMS
+        await asyncio.sleep(2)
+        for kept, result in zip(rounds.values(), results, strict=True):
+            kept.append(result)
+    best = {name: min(results, key=lambda result: result.cpu) for name, results in rounds.items()}
+    for name, result in best.items():
+        print(f"{name:<28}{result}")
+    of_nginx, alone, among_streams = (result.cpu for result in best.values())
+    print(
+        f"{alone / of_nginx:.1f} times nginx; {among_streams / alone:.2f} times that among streams, in {memory:.0f} MiB"
+    )
+    return alone <= MOST_TIMES_NGINX * of_nginx and among_streams <= MOST_AMONG_STREAMS * alone
+
+
+async def measure_memory(ours):
+    before = megabytes(ours.pid)
+    for what, clients, size in (("one reply of 50 MiB", 1, 50), ("ten unread replies of 30 MiB", 10, 30)):
+        started = time.monotonic()
+        async with AsyncExitStack() as stack:
+            for _ in range(clients):
+                await ours.begin(stack, ours.request(str(size)))
+            peak = megabytes(ours.pid, "VmHWM")
+        print(f"{what}: peak memory rose by {peak - before:.0f} MiB, in {time.monotonic() - started:.1f} s")
+        await asyncio.sleep(2)
 
 
 async def main():
+    raise_file_limit()
     async with stage() as (live, http):
         port = free_port()
-        issuer = live.serve()
         url = f"http://127.0.0.1:{port}/mcp"
-        upstream = live.serve_app("benchmarks.proxy").replace("localhost", "127.0.0.1")
         live.add_user("alice")
         live.add_resource(url)
-        proxy = live.spawn(
-            [*live.authsrv, "proxy", upstream, "--issuer", issuer, "--resource", url, "--port", str(port)], port
-        )
-        tokens = await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD))
-        client = http(headers=bearer(tokens["access_token"]))
+        issuer = live.serve()
+        token = (await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD)))["access_token"]
+        upstream = free_port()
+        flags = ["--port", str(upstream), "--no-access-log", "--timeout-graceful-shutdown", "1"]
+        live.spawn([sys.executable, "-m", "uvicorn", "benchmarks.proxy:app", *flags], upstream)
+        flags = ["--issuer", issuer, "--resource", url, "--port", str(port), "--scope", "notes:read"]
+        command = [*live.authsrv, "proxy", f"http://127.0.0.1:{upstream}/mcp", *flags]
+        nginx_port = free_port()
+        plain = nginx.start(live, nginx_port, NGINX.format(upstream=upstream, port=nginx_port))
 
-        direct = await median_milliseconds(client, upstream)
-        proxied = await median_milliseconds(client, url)
-        print(f"median latency: {direct:.2f} ms direct, {proxied:.2f} ms proxied, {proxied - direct:.2f} ms added")
-
-        before = megabytes(proxy.pid, "VmHWM")
-        async with client.stream("GET", url) as stream:
-            await asyncio.sleep(5)  # A client that does not read.
-            async for _ in stream.aiter_raw():
-                if stream.num_bytes_downloaded > GIB:
-                    break
-        after = megabytes(proxy.pid, "VmHWM")
-        streamed = stream.num_bytes_downloaded / GIB
-        print(f"peak memory: {before:.0f} MiB before, {after:.0f} MiB after {streamed:.1f} GiB of events")
-    return after < before + 10
+        ours = Front(port, live.spawn(command, port).pid, token)
+        await measure_memory(ours)
+        return await compare_cpu(Front(nginx_port, plain.pid, token), ours)
 
 
 if __name__ == "__main__":

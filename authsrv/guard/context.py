@@ -43,7 +43,7 @@ class Caller:
         return actors
 
     @classmethod
-    def from_claims(cls, claims: jwt.Claims) -> "Caller":
+    def from_claims(cls, claims: jwt.Claims, _token: str = "", _checked_by: Any = None) -> "Caller":
         scope = claims.get("scope")
         groups = claims.get("groups")
         return cls(
@@ -53,6 +53,8 @@ class Caller:
             scopes=scopes.split(scope if isinstance(scope, str) else ""),
             groups=list(groups) if isinstance(groups, list) else [],
             claims=MappingProxyType(claims),
+            _token=_token,
+            _checked_by=_checked_by,
         )
 
     # What Starlette expects of `request.user`.

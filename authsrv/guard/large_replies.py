@@ -35,12 +35,19 @@ class Reservation:
         self._size = counted
 
 
-def append(body: bytearray, part: bytes, reservation: Reservation) -> None:
-    """Add the next part of a reply that is held until it is whole. Raises InputError past a limit."""
-    if len(body) + len(part) > MAX_MESSAGE:
-        raise InputError(f"it is larger than {MAX_MESSAGE // 2**20} MiB")
-    reservation.resize(len(body) + len(part))
-    body += part
+class HeldBody(bytearray):
+    """A reply that is held until it is whole. It belongs to one request, so the guard may edit it in place."""
+
+    def add(self, part: bytes, reservation: Reservation) -> None:
+        """Raises InputError past a limit."""
+        if len(self) + len(part) > MAX_MESSAGE:
+            raise InputError(f"it is larger than {MAX_MESSAGE // 2**20} MiB")
+        reservation.resize(len(self) + len(part))
+        self.extend(part)
+
+    def for_sending(self) -> "bytes | HeldBody":
+        """A large body is not copied. `send_in_pieces` makes bytes of it, as ASGI requires."""
+        return self if len(self) > LARGE else bytes(self)
 
 
 async def send_in_pieces(send: Send, message: Message) -> None:

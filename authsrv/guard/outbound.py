@@ -7,7 +7,7 @@ from typing import Any
 from starlette.types import Message, Send
 
 from authsrv.guard import large_replies, responses
-from authsrv.guard.large_replies import LARGE, MAX_MESSAGE
+from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
 from authsrv.protocol import jsonrpc, jsontext, sse
@@ -40,7 +40,7 @@ class Reply:
         self._stream_ended = False
         self._is_amid_message = False
         self._json_start: Message | None = None
-        self._json_parts: bytearray | None = None
+        self._json_parts: HeldBody | None = None
         self._error_replaced = False
         self._reservation: large_replies.Reservation | None = None
 
@@ -148,21 +148,21 @@ class Reply:
             parts = self._collect(message.get("body", b""))
             if message.get("more_body"):
                 return []
-            message = {"type": "http.response.body", "body": parts if len(parts) > LARGE else bytes(parts)}
+            message = {"type": "http.response.body", "body": parts.for_sending()}
         body = message.get("body", b"")
         rewritten = self._rewrite(body) if self._may_need_editing(body) else body
         if rewritten is not body:
-            message = {"type": "http.response.body", "body": rewritten or b""}
+            message = {"type": "http.response.body", "body": _in_place_of(body, rewritten or b"")}
             start = _with_header(start, b"content-length", b"%d" % len(message["body"]))
             if self._error_replaced:
                 start["status"] = 200
         self.status = start["status"]
         return [start, message]
 
-    def _collect(self, part: bytes) -> bytearray:
+    def _collect(self, part: bytes) -> HeldBody:
         if self._json_parts is None:
-            self._json_parts = bytearray()
-        large_replies.append(self._json_parts, part, self._reserve())
+            self._json_parts = HeldBody()
+        self._json_parts.add(part, self._reserve())
         return self._json_parts
 
     def _on_other_body(self, message: Message) -> list[Message]:
@@ -239,6 +239,15 @@ class Reply:
             if isinstance(result.get(key), list):
                 result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
                 result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
+
+
+def _in_place_of(body: bytes | HeldBody, rewritten: bytes) -> bytes | HeldBody:
+    """Reuse a held body's memory, so that a slow client does not keep both versions alive."""
+    if not isinstance(body, HeldBody):
+        return rewritten
+    body.clear()
+    body.extend(rewritten)
+    return body.for_sending()
 
 
 def _name_of(kind: str, item: Any) -> object:

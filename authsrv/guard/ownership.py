@@ -6,6 +6,7 @@ holds all that is needed, so any worker with the same key can check it. A sealed
 
 import math
 import secrets
+from functools import cached_property
 
 from cachetools import TTLCache
 
@@ -46,14 +47,16 @@ class Seals:
 class Owner:
     """One user with one client. Both count: all users of a document client share its id, and a user has many."""
 
-    __slots__ = ("_key", "_last_plain_session", "_last_sealed_session", "_seals")
-
     def __init__(self, seals: Seals, caller: Caller) -> None:
         self._seals = seals
-        self._key = secret.mac(seals.key, caller.claims["iss"], caller.subject, caller.client_id).encode()
+        self._identity = (caller.claims["iss"], caller.subject, caller.client_id)
         # The session id that last passed, which saves a MAC on each of its further requests.
         self._last_plain_session = b""
         self._last_sealed_session = b""
+
+    @cached_property
+    def _key(self) -> bytes:
+        return secret.mac(self._seals.key, *self._identity).encode()
 
     def _seal(self, kind: str, plain: str) -> str:
         tag = secret.mac(self._key, kind, plain)[:_TAG_LENGTH]

@@ -35,7 +35,8 @@ class Reporter:
             self.sending.start()
 
     def report_tool_call(self, grant_id: object, tool: str) -> None:
-        self._enqueue({"gid": grant_id, "detail": text.clean(tool)}, duplicate_key=(grant_id,))
+        if self._issuer.secret:
+            self._enqueue({"gid": grant_id, "detail": text.clean(tool)}, duplicate_key=(grant_id,))
 
     def report_refusal(self, refusal: Refusal) -> None:
         if refusal.reason not in _REPORTED_REASONS:

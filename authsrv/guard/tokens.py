@@ -166,7 +166,7 @@ class TokenChecker:
             if jkt:
                 raise InputError("it is not bound to the proof's key")
             raise InputError("it is bound to a key, and needs its DPoP proof")
-        caller = replace(Caller.from_claims(claims), _token=unverified, _checked_by=self)
+        caller = Caller.from_claims(claims, _token=unverified, _checked_by=self)
         if self.options.implies:
             caller = replace(caller, scopes=with_implied(caller.scopes, self.options.implies))
         return VerifiedToken(

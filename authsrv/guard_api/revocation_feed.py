@@ -31,7 +31,7 @@ from authsrv.protocol import jsontext
 
 PAGE = 10_000
 ROWS_PER_READ = 100_000
-MIN_READ_INTERVAL = 0.05
+MIN_READ_INTERVAL = 0.1
 """However many guards poll, the database is asked at most this often."""
 _COMPRESS_OVER = 4096
 _MAX_CACHED_BYTES = 32 * 2**20

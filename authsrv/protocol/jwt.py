@@ -8,6 +8,7 @@ from typing import Any
 
 from joserfc import jwk, jws
 from joserfc.errors import JoseError
+from joserfc.util import urlsafe_b64decode
 
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
@@ -23,9 +24,7 @@ ACCESS_TOKEN_TYPE = "at+jwt"
 _COMPACT = re.compile(r"([\w-]+)\.([\w-]+)\.[\w-]+", re.ASCII)
 _PUBLIC_MEMBERS = ("kty", "kid", "alg", "use", "crv", "x", "y", "n", "e")
 _PRIVATE_MEMBERS = frozenset(("d", "p", "q", "dp", "dq", "qi", "k"))
-_REGISTRY = jws.JWSRegistry(algorithms=ALGORITHMS, strict_check_header=False)
-_REGISTRY.max_header_length = MAX_LENGTH
-_REGISTRY.max_signature_length = MAX_LENGTH
+_REGISTRY = jws.JWSRegistry(algorithms=ALGORITHMS)
 
 Claims = dict[str, Any]
 Key = jwk.Key
@@ -72,10 +71,14 @@ def verify(jwt: Unverified, keys: Sequence[Key]) -> Claims:
     The `jwk`, `jku` and `x5u` headers are never read, because the sender controls them.
     """
     candidates = [key for key in keys if jwt.kid is None or key.kid in (jwt.kid, None)]
+    signed, _, signature = jwt.token.encode().rpartition(b".")
     for key in candidates[:MAX_KEYS_TRIED]:
         with suppress(JoseError, ValueError, TypeError):
-            jws.deserialize_compact(jwt.token, key, registry=_REGISTRY)
-            return jwt.unverified_claims
+            # `parse` has read and checked the header, so joserfc's algorithm is called without its JWS layer.
+            algorithm = _REGISTRY.get_alg(jwt.header["alg"])
+            algorithm.check_key(key)
+            if algorithm.verify(signed, urlsafe_b64decode(signature), key):
+                return jwt.unverified_claims
     raise InputError("no known key matches its signature")
 
 

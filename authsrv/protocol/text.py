@@ -26,9 +26,10 @@ def clean(unverified: str, limit: int = 200) -> str:
     The format characters that spell a word or an emoji are kept.
     """
     line = " ".join(unverified[: limit * 4].split())  # Bounds the work, with room for what is dropped.
-    spelling = {position for match in _SPELLING.finditer(line) for position in range(*match.span())}
-    kept = (char for position, char in enumerate(line) if position in spelling or not is_invisible(char))
-    line = "".join(kept).strip()
+    if not line.isprintable():
+        spelling = {position for match in _SPELLING.finditer(line) for position in range(*match.span())}
+        kept = (char for position, char in enumerate(line) if position in spelling or not is_invisible(char))
+        line = "".join(kept).strip()
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 

@@ -163,7 +163,7 @@ class Forwarder:
                         content = await _read_body(response, reservation)
                 finally:
                     client.stop()
-            await send(_start_of(response))
+            await send(_start_of(response, scope["method"], len(content)))
             await send({"type": "http.response.body", "body": content})
         except TimeoutError as error:
             if not client.has_left:
@@ -174,7 +174,7 @@ class Forwarder:
             reservation.resize(0)
 
     async def _relay_stream(self, response: aiohttp.ClientResponse, send: Send) -> None:
-        await send(_start_of(response))
+        await send({"type": "http.response.start", "status": response.status, "headers": _headers_for_client(response)})
         is_first = True
         try:
             async for chunk in response.content.iter_any():  # Sending waits for a slow client, so nothing piles up.
@@ -198,8 +198,14 @@ def _identity_headers(caller: context.Caller) -> dict[str, str]:
     }
 
 
-def _start_of(response: aiohttp.ClientResponse) -> dict[str, object]:
-    headers = [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
+def _headers_for_client(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    return [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
+
+
+def _start_of(response: aiohttp.ClientResponse, method: str, length: int) -> dict[str, object]:
+    headers = _headers_for_client(response)
+    if method != "HEAD" and response.status != 204:
+        headers.append((b"content-length", b"%d" % length))
     return {"type": "http.response.start", "status": response.status, "headers": headers}
 
 
@@ -230,15 +236,15 @@ def _is_no_mcp_404(response: aiohttp.ClientResponse, sent_headers: Mapping[str, 
 
 
 async def _read_body(response: aiohttp.ClientResponse, reservation: large_replies.Reservation) -> bytes | bytearray:
-    body = bytearray()
+    body = large_replies.HeldBody()
     try:
         while part := await response.content.readany():
-            large_replies.append(body, part, reservation)
+            body.add(part, reservation)
     except InputError as error:
         raise UpstreamError(
             502, f"The MCP server's reply cannot be passed on: {error}. {_MAY_HAVE_RUN}", error
         ) from None
-    return body if len(body) > large_replies.LARGE else bytes(body)
+    return body.for_sending()
 
 
 def _timed_out(error: TimeoutError, seconds: float) -> UpstreamError:

@@ -49,9 +49,7 @@ async def read_response(reader):
     async with asyncio.timeout(30):
         lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines[1:] if line)
-        # Without a length, the proxy sends a whole reply as one chunk.
-        length = int(headers.get("content-length") or int(await reader.readline(), 16))
-        return int(lines[0].split()[1]), await reader.readexactly(length)
+        return int(lines[0].split()[1]), await reader.readexactly(int(headers["content-length"]))
 
 
 async def echo(scope, receive, send):
