@@ -1,6 +1,7 @@
 """The only clock. Tests move time by replacing this module's `time`."""
 
 import time
+from dataclasses import dataclass
 
 
 def now() -> float:
@@ -13,30 +14,40 @@ def ticks() -> float:
     return time.monotonic()
 
 
+@dataclass(frozen=True)
+class Jump:
+    seen_at: float
+    """By the steady clock."""
+    size: float
+
+
 class SteadyClock:
     """The time by which to delete things. It follows `now`, but not through a jump ahead, which may be a mistake.
 
-    After a jump it goes on at the usual pace from where it was, and accepts the new time only once that has held.
+    After a jump it goes on at the usual pace from where it was, and adds the jump only once that has held.
     """
 
     SMALLEST_JUMP = 60
     ACCEPTED_AFTER = 6 * 3600
 
-    def __init__(self, start: float | None = None) -> None:
-        self.behind_by = 0.0
-        """The size of the jump that has not been accepted yet, or 0."""
+    def __init__(self, start: float | None = None, doubted: Jump | None = None) -> None:
+        self.doubted = doubted
+        """The jump that is to be accepted next. A later one waits for its turn."""
         self._offset = (now() if start is None else start) - ticks()
-        self._jumped_at = 0.0
 
     def read(self) -> float:
-        elapsed = ticks()
-        gap = now() - (elapsed + self._offset)
-        is_new_jump = gap > self.behind_by + self.SMALLEST_JUMP
-        if is_new_jump:
-            self._jumped_at = elapsed
-        if gap <= self.SMALLEST_JUMP or elapsed - self._jumped_at > self.ACCEPTED_AFTER:
-            self._offset += gap
-            self.behind_by = 0
-        else:
-            self.behind_by = gap
-        return elapsed + self._offset
+        steady = ticks() + self._offset
+        gap = now() - steady
+        accepted = 0.0
+        if gap <= self.SMALLEST_JUMP:
+            accepted = gap
+            self.doubted = None
+        elif self.doubted is None:
+            self.doubted = Jump(steady, gap)
+        elif steady - self.doubted.seen_at > self.ACCEPTED_AFTER:
+            accepted = min(gap, self.doubted.size)
+            self.doubted = None
+        elif gap < self.doubted.size:  # The clock was set back part of the way.
+            self.doubted = Jump(self.doubted.seen_at, gap)
+        self._offset += accepted
+        return steady + accepted

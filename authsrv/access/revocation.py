@@ -4,6 +4,7 @@ Guards check access tokens offline, so whatever is revoked also goes on a list t
 by the grant's `public_id`, and listing that id revokes all of the grant's current tokens.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -142,10 +143,11 @@ def carry_out(db: Session, actor: str, plan: Plan) -> None:
         connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
     _lock(db, plan.renewed)
     # Every row is now locked, so any refresh under way has finished, and the list's entry outlasts its token too.
-    going_on = [*plan.narrowed, *(plan.renewed - plan.outdated)]
-    _publish_grants(db, [*plan.ended, *going_on], renewed_as=null())
-    if going_on:
-        renewing = update(Grant).where(joined_to(db, Grant.id, going_on))
+    # These grants go on under a new id, but their tokens end outright, and so do their calls.
+    without_tokens = [*plan.narrowed, *(plan.renewed - plan.outdated)]
+    _publish_grants(db, [*plan.ended, *without_tokens], renewed_as=null())
+    if without_tokens:
+        renewing = update(Grant).where(joined_to(db, Grant.id, without_tokens))
         connection.execute(renewing.values(public_id=statements.new_id(db), tokens_expire_at=0))
     _renew_outdated(db, plan.outdated, now)
     _audit(db, actor, plan)
@@ -221,7 +223,7 @@ def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnE
         "renewed_as": renewed_as,
     }
     entries = select(*columns.values()).where(
-        joined_to(db, Grant.id, grant_ids), Resource.id == Grant.resource_id, listed_until > clock.now()
+        joined_to(db, Grant.id, grant_ids), Resource.id == Grant.resource_id, listed_until > _surely_past(db)
     )
     db.connection().execute(insert(Revocation).from_select(list(columns), entries))
 
@@ -229,13 +231,18 @@ def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnE
 def publish(db: Session, revoked_id: str, last_token_expires_at: float, resource_key: str | None = None) -> None:
     """List the id of one token or signing key. This locks the list until commit, so take other locks first."""
     listed_until = last_token_expires_at + REVOCABLE_PAST_EXPIRY
-    if listed_until > clock.now():
+    if listed_until > _surely_past(db):
         position = state.advance(db, POSITION)
         db.execute(
             insert(Revocation).values(
                 position=position, revoked_id=revoked_id, expires_at=listed_until, resource_key=resource_key
             )
         )
+
+
+def _surely_past(db: Session) -> float:
+    """A time that has really passed, even if the clock has just jumped ahead."""
+    return min(clock.now(), float(state.get(db, state.SWEPT_TO) or math.inf))
 
 
 def is_listed(db: Session, revoked_id: str) -> bool:

@@ -27,7 +27,8 @@ class ClientDisconnectedError(Exception):
 
 def read_headers(request: Request, state: GuardState) -> None:
     """Refuse a repeat of any header that a decision rests on: the app might read the other copy."""
-    sent = request.scope["headers"]
+    # A copy, because uvicorn appends a chunked body's trailers to its own list, after these checks have run.
+    sent = request.scope["headers"] = list(request.scope["headers"])
     request.headers = dict(sent)
     if len(request.headers) != len(sent):
         inbound.refuse_repeated_headers(sent)

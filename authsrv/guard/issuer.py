@@ -4,7 +4,7 @@ import asyncio
 import math
 import ssl
 from contextlib import aclosing
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import httpx
 
@@ -17,6 +17,7 @@ _HANGING_FOR = 5
 """How long one timeout counts as an outage. While there is traffic, the next poll confirms or ends it sooner."""
 # Below the 5 seconds of uvicorn, Node and authsrv 0.1.0, so that no connection is reused just as it is closed.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
+_Purpose = Literal["call", "background"]
 
 
 class UnreachableError(Exception):
@@ -44,23 +45,29 @@ class Issuer:
         self.url = url
         self.secret = secret
         self.transport: httpx.AsyncBaseTransport | None = None
-        self._transport_loop: asyncio.AbstractEventLoop | None = None
+        """If set, it is used in place of the network."""
+        self._pools: dict[_Purpose, httpx.AsyncBaseTransport] = {}
+        self._pools_loop: asyncio.AbstractEventLoop | None = None
         self._timed_out_at = -math.inf
         try:
             self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
             raise InputError(f"ca_file: cannot load {ca_file}: {error}") from None
 
-    def _current_transport(self) -> httpx.AsyncBaseTransport:
-        if self.stand_in:
-            return self.stand_in
+    def _transport_for(self, purpose: _Purpose) -> httpx.AsyncBaseTransport:
+        """Background jobs have connections of their own, so that calls cannot keep the guard from polling."""
+        if given := self.stand_in or self.transport:
+            return given
         # Connections belong to one event loop, and Starlette's TestClient may start a new one for each request.
         loop = asyncio.get_running_loop()
-        if self.transport is None or self._transport_loop not in (None, loop):
+        if self._pools_loop is not loop:
+            self._pools = {}
+            self._pools_loop = loop
+        if purpose not in self._pools:
             # Unlike a client, a bare transport keeps no cookies, follows no redirect and does not log every poll.
-            self.transport = httpx.AsyncHTTPTransport(verify=self._tls or True, limits=_LIMITS)
-            self._transport_loop = loop
-        return self.transport
+            self._tls = self._tls or httpx.create_ssl_context()
+            self._pools[purpose] = httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS)
+        return self._pools[purpose]
 
     @property
     def is_hanging(self) -> bool:
@@ -70,14 +77,15 @@ class Issuer:
     async def request(self, method: str, path: str, seconds: float | None = None, **options: Any) -> dict[str, Any]:
         """Return the JSON object of a 200 response, or raise UnreachableError. `options` are httpx.Request's.
 
-        A caller is waiting, so this fails at once while authsrv hangs.
+        A caller is waiting, so this fails at once while authsrv hangs. Give `seconds` for a request on which authsrv
+        may itself wait for a third party. Its timeout is then no sign that authsrv hangs.
         """
         url = self.url + path
         if self.is_hanging:
             raise UnreachableError(f"{url}: authsrv does not answer")
         if method == "POST" and self.secret:
             options["headers"] = {"authorization": f"Bearer {self.secret}"}
-        body = await self._send(httpx.Request(method, url, **options), seconds or TIMEOUT)
+        body = await self._send(httpx.Request(method, url, **options), "call", seconds)
         try:
             return jsontext.load_object(body)
         except InputError as error:
@@ -86,23 +94,24 @@ class Issuer:
     async def download(self, path: str, query: dict[str, str] | None = None) -> bytes:
         """GET for a background job. It is tried even while authsrv hangs, and so finds out when that has ended."""
         request = httpx.Request("GET", self.url + path, params=query, headers={"accept-encoding": "gzip"})
-        return await self._send(request, TIMEOUT)
+        return await self._send(request, "background")
 
-    async def _send(self, request: httpx.Request, seconds: float) -> bytes:
-        """Give up after `seconds` of silence. A long body that keeps arriving is no outage."""
+    async def _send(self, request: httpx.Request, purpose: _Purpose, own_timeout: float | None = None) -> bytes:
+        """The timeout is for silence. A long body that keeps arriving is no outage."""
+        seconds = own_timeout or TIMEOUT
         url = str(request.url).partition("?")[0]
         loop = asyncio.get_running_loop()
         parts = []
         try:
             async with asyncio.timeout(seconds) as limit:
-                response = await self._current_transport().handle_async_request(request)
+                response = await self._transport_for(purpose).handle_async_request(request)
                 async with aclosing(response):
                     async for part in response.aiter_bytes():
                         parts.append(part)
                         if not limit.expired():
                             limit.reschedule(loop.time() + seconds)
         except TimeoutError:
-            if seconds == TIMEOUT:  # A request with a longer limit may have been waiting for a third party.
+            if own_timeout is None:
                 self._timed_out_at = clock.ticks()
             raise UnreachableError(f"{url}: no answer for {seconds:g} seconds") from None
         except (httpx.HTTPError, OSError) as error:
@@ -116,9 +125,10 @@ class Issuer:
         return body
 
     async def close(self) -> None:
-        if self.transport and self._transport_loop is asyncio.get_running_loop():
-            await self.transport.aclose()
-            self.transport = None
+        if self._pools_loop is asyncio.get_running_loop():
+            while self._pools:
+                _, pool = self._pools.popitem()
+                await pool.aclose()
 
 
 def _error_for(url: str, status: int, body: bytes) -> UnreachableError:

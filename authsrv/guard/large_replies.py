@@ -13,9 +13,10 @@ from authsrv.protocol.errors import InputError
 LARGE = 2**20
 MAX_MESSAGE = 64 * 2**20
 MAX_HELD = 512 * 2**20
-"""For all the large replies in one process together. Smaller ones do not count, so they always pass."""
+"""For the large replies that guards and proxies in one process have collected. Smaller ones always pass."""
 READ_WITHIN = 60
 """A client loses a large reply if it takes nothing of it for this many seconds."""
+_MAX_PARSED_WHOLE = 8 * 2**20
 _PIECE = 256 * 1024
 _SMALL_MEMBER = 16 * 1024
 _ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])
@@ -60,6 +61,20 @@ async def send_in_pieces(send: Send, message: Message) -> None:
                 await send({**message, "body": bytes(body[start : start + _PIECE]), "more_body": has_more})
         except TimeoutError:
             raise InputError(f"the client has read none of it for {READ_WITHIN} seconds") from None
+
+
+def needs_outline(payload: bytes) -> bool:
+    """Whether this JSON is to be read by `load_outline`. Raises InputError if it can be read in no way."""
+    if len(payload) <= LARGE:
+        return False
+    try:
+        msgspec.json.decode(payload, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        # Python writes NaN, and JavaScript half of a surrogate pair. Only the standard parser takes those.
+        if len(payload) > _MAX_PARSED_WHOLE:
+            raise InputError(f"it is larger than {_MAX_PARSED_WHOLE // 2**20} MiB, and not strict JSON") from None
+        return False
+    return True
 
 
 def load_outline(payload: bytes, read_keys: Set[str]) -> Any:

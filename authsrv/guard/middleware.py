@@ -9,12 +9,13 @@ from typing import Literal
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.guard import context, elicitation, paths, refusals, resource_metadata, responses
+from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
 from authsrv.guard.checks import CHECKS, ClientDisconnectedError
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.log import log
 from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
+from authsrv.guard.other_paths import OtherPaths
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Seals
 from authsrv.guard.reporter import Reporter
@@ -25,6 +26,7 @@ from authsrv.protocol import jsonrpc, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.jsonrpc import RpcError
 
+_CANCEL_WITHIN = 5
 _ADVICE_FOR_421 = (
     "The MCP app answered 421: the SDK accepts only localhost as Host until told otherwise. The guard checks Origin "
     "and tokens, so pass transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False)."
@@ -114,6 +116,7 @@ class Guard:
             seals=seals,
             elicitations=elicitation.Tracker() if options.tokens.secret else None,
         )
+        self._other_paths = OtherPaths(options.tokens.resource_path)
         self.on_refusal: Callable[[Refusal], None] | None = None
         """For the proxy, which counts and logs them."""
         self._tool_names_compared: tuple[str, ...] = ()
@@ -149,27 +152,14 @@ class Guard:
         elif scope["type"] == "http" and self.metadata.serves(scope["path"], options):
             response = await self.metadata.respond(scope, options)
             await response(scope, receive, send)
-        elif options.passes_other_paths and not self._may_lead_to_resource(scope):
-            await self.app(scope, receive, send)
+        elif options.passes_other_paths and not self._other_paths.may_lead_to_resource(scope, self.app):
+            await self.app(scope, receive, self._other_paths.watch_for_mcp(scope, self.app, send))
         elif scope["type"] != "http":
             await send({"type": "websocket.close", "code": 1008})
         elif resource_metadata.is_probe(scope):
             await resource_metadata.answer_probe(scope)(scope, receive, send)
         else:
             await self._serve(Request(scope, receive, send, options))
-
-    def _may_lead_to_resource(self, scope: Scope) -> bool:
-        resource_path = self.tokens.options.resource_path
-        if scope["path"] == resource_path:
-            return True
-        inner_apps = _wrapped_apps(self.app)
-        # FastAPI puts its own root_path into the scope only once it is called.
-        root_paths = [scope.get("root_path", ""), *(getattr(app, "root_path", "") for app in inner_apps)]
-        other_checkers = [app.tokens for app in inner_apps if isinstance(app, Guard) and not app._startup_error]
-        if context.SCOPE_KEY in scope:  # A guard further out has admitted the request.
-            other_checkers.append(scope[context.SCOPE_KEY]._checked_by)
-        other_resources = [checker.options.resource_path for checker in other_checkers]
-        return paths.may_lead_to(resource_path, scope["path"], root_paths, other_resources)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -198,6 +188,7 @@ class Guard:
                 raise
             if reply:
                 await reply.end_with_error(refusals.ended_early(watched.ended_because))
+                await self._cancel_in_session(request)
                 return
             response = self._refuse(request, self._why_cancelled(request))
         except Exception:
@@ -218,6 +209,25 @@ class Guard:
             await response(request.scope, request.receive, request.send)
         elif reply.is_open_stream:  # The status has gone out, so all that is left is to end the stream.
             await request.send({"type": "http.response.body"})
+
+    async def _cancel_in_session(self, request: Request) -> None:
+        """A server with sessions goes on with a call whose connection has closed, until it is told to stop."""
+        if b"mcp-session-id" not in request.headers:
+            return
+
+        async def discard(message: Message) -> None:
+            pass
+
+        request.changed_headers[b"mcp-method"] = b"notifications/cancelled"
+        for request_id in jsonrpc.request_ids(request.messages):
+            params = {"requestId": request_id, "reason": "The guard ended the request."}
+            request.json = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}
+            request.encode_body_again()
+            try:
+                async with asyncio.timeout(_CANCEL_WITHIN):
+                    await self.app(_scope_for_app(request), _receive_for_app(request, has_client=False), discard)
+            except Exception as error:
+                log.warning("The MCP app was not told to stop a call that the guard ended: %r", error)
 
     async def _run_checks(self, request: Request) -> Response | None:
         """Return None if the request passed every check, or else the response that it gets."""
@@ -314,15 +324,6 @@ class Guard:
             log.error(_ADVICE_FOR_421)
 
 
-def _wrapped_apps(app: object) -> list[object]:
-    """`app`, and all that it wraps. By convention, ASGI middleware keeps what it wraps as `.app`."""
-    found: list[object] = []
-    while app is not None and app not in found:
-        found.append(app)
-        app = getattr(app, "app", None)
-    return found
-
-
 def _path_as_sent(scope: Scope) -> bytes:
     """Not decoded: a path that merely decodes to a public one is not public."""
     path: bytes = scope.get("raw_path") or scope["path"].encode()
@@ -344,13 +345,15 @@ def _scope_for_app(request: Request) -> Scope:
     return scope
 
 
-def _receive_for_app(request: Request) -> Receive:
+def _receive_for_app(request: Request, *, has_client: bool = True) -> Receive:
     """Give the app the body that was checked, and after that whatever the server sends, such as a disconnect."""
     unread = [{"type": "http.request", "body": request.body, "more_body": False}]
 
     async def receive() -> Message:
         if unread:
             return unread.pop()
+        if not has_client:
+            await asyncio.Event().wait()
         return await request.receive()
 
     return receive

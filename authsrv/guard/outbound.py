@@ -180,9 +180,11 @@ class Reply:
 
         A message is recognised by its shape and not by its request id, since it may arrive on a resumed stream.
         """
+        in_outline = large_replies.needs_outline(payload)
+        load = self._load_outline if in_outline else json.loads
         try:
-            original = self._load(payload)
-            value = self._load(payload)  # A second copy, to edit.
+            original = load(payload)
+            value = load(payload)  # A second copy, to edit.
         except InputError:
             raise
         except (ValueError, RecursionError):
@@ -195,11 +197,9 @@ class Reply:
         edited = kept if is_batch else kept[0]
         if edited == original:
             return payload
-        return large_replies.dump_outline(edited) if len(payload) > LARGE else jsontext.dumps(edited)
+        return large_replies.dump_outline(edited) if in_outline else jsontext.dumps(edited)
 
-    def _load(self, payload: bytes) -> Any:
-        if len(payload) <= LARGE:
-            return json.loads(payload)
+    def _load_outline(self, payload: bytes) -> Any:
         filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()
         return large_replies.load_outline(payload, _READ_KEYS.union(filtered_keys))
 

@@ -111,5 +111,5 @@ def unreachable() -> Refusal:
 
 
 def unreadable_reply() -> Refusal:
-    description = "The MCP server's reply could not be passed on; its log says why."
+    description = "The MCP server's reply could not be passed on; its log says why. The request may have run."
     return Refusal("server_error", description, reason="unreadable reply", remedy="See the log.", status=502)

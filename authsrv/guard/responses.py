@@ -18,7 +18,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 def rpc_errors(messages: list[jsonrpc.Message], description: str) -> list[jsonrpc.Message]:
     """A JSON-RPC error for each request among the messages."""
-    ids = [jsonrpc.request_id(message) for message in messages if "method" in message and "id" in message]
+    ids = jsonrpc.request_ids(messages)
     return [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description, request_id=id_).reply() for id_ in ids]
 
 

@@ -12,7 +12,7 @@ from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.protocol import jwt
 
-# No request is decided on a list older than this, so a revocation takes effect within 2 seconds.
+# Unless authsrv is down, no request is decided on a list older than this: a revocation has 2 seconds.
 MAX_AGE = 1.9
 LONGEST_WAIT = 10
 """A request that has waited this long for the end of the list is refused with 503."""

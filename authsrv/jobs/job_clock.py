@@ -1,44 +1,56 @@
 """The time by which background jobs delete rows and rotate keys. A clock that jumps ahead must destroy nothing."""
 
+import json
 import logging
+from dataclasses import astuple
 
 from sqlalchemy.orm import Session
 
-from authsrv.clock import SteadyClock
+from authsrv import clock
+from authsrv.clock import Jump, SteadyClock
 from authsrv.core.db import state
 from authsrv.protocol import text
 
 log = logging.getLogger(__name__)
 
+_DOUBTED = "doubted_clock_jump"
+_WORTH_LOGGING_AT_START = 3000
+
 
 class JobClock:
+    """A steady clock that goes on across restarts.
+
+    A wrong clock at start-up cannot be told from time spent stopped, so both count as a jump.
+    """
+
     def __init__(self, db: Session) -> None:
         swept_to = state.get(db, state.SWEPT_TO)
-        # A wrong clock at start-up cannot be told from time spent stopped, so both count as a jump.
-        self._since_last_sweep = SteadyClock(float(swept_to) if swept_to else None)
-        self._since_start = SteadyClock()
-        self.now()
-        if self._since_last_sweep.behind_by > 3600:
-            log.warning(
-                "The clock is %s past this database's last sweep. In case it is wrong, sweeps and key rotation "
-                "keep the earlier time for %s.",
-                text.describe_duration(self._since_last_sweep.behind_by),
-                text.describe_duration(SteadyClock.ACCEPTED_AFTER),
-            )
+        doubted = state.get(db, _DOUBTED)
+        self._steady = SteadyClock(
+            float(swept_to) if swept_to else None, Jump(*json.loads(doubted)) if doubted else None
+        )
+        self._behind_by = clock.now() - self._steady.read()
+        if self._behind_by > _WORTH_LOGGING_AT_START:
+            _warn(f"The clock is {text.describe_duration(self._behind_by)} past this database's last sweep.")
 
     def now(self) -> float:
-        return self._since_last_sweep.read()
+        steady = self._steady.read()
+        behind_by = clock.now() - steady
+        jump = behind_by - self._behind_by
+        if jump > SteadyClock.SMALLEST_JUMP:
+            _warn(f"The clock jumped {text.describe_duration(jump)} ahead.")
+        self._behind_by = behind_by
+        return steady
 
-    def has_jumped(self) -> bool:
-        """Whether the clock jumped ahead while this process ran, and is still in doubt. A new jump is logged."""
-        before = self._since_start.behind_by
-        self._since_start.read()
-        jump = self._since_start.behind_by
-        if jump > before + SteadyClock.SMALLEST_JUMP:
-            log.warning(
-                "The clock jumped %s ahead. Sweeps, key rotation and the removal of expired rules wait until it is "
-                "set back, or has held for %s.",
-                text.describe_duration(jump),
-                text.describe_duration(SteadyClock.ACCEPTED_AFTER),
-            )
-        return jump > 0
+    def save(self, db: Session) -> None:
+        """A server that is restarted often can then still accept a jump. The sweeper saves the time itself."""
+        doubted = self._steady.doubted
+        state.put(db, _DOUBTED, json.dumps(astuple(doubted)) if doubted else "")
+
+
+def _warn(finding: str) -> None:
+    log.warning(
+        "%s In case it is wrong, sweeps and key rotation keep the earlier time until it has held for %s.",
+        finding,
+        text.describe_duration(SteadyClock.ACCEPTED_AFTER),
+    )

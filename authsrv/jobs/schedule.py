@@ -28,12 +28,14 @@ async def store_attempts(instance: Instance) -> None:
 
 
 async def expire_rules(instance: Instance, job_clock: JobClock) -> None:
-    if not job_clock.has_jumped() and await instance.database.read(rule_expiry.has_expired_rules):
-        await instance.database.write(rule_expiry.expire_rules)
+    steady_now = job_clock.now()
+    if await instance.database.read(rule_expiry.has_expired_rules, steady_now):
+        await instance.database.write(rule_expiry.expire_rules, steady_now)
 
 
 async def clean_up(instance: Instance, job_clock: JobClock) -> None:
     now = job_clock.now()
+    await instance.database.write(job_clock.save)
     await instance.database.write(key_rotation.rotate_if_due, instance, now)
     await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
     while await instance.database.write(sweep.sweep, now, instance.settings.audit_retention):

@@ -152,6 +152,11 @@ def request_id(message: Message) -> object:
     return value if isinstance(value, str | int) else None
 
 
+def request_ids(messages: list[Message]) -> list[object]:
+    """The ids of the requests among the messages. Notifications and responses get no answer."""
+    return [request_id(message) for message in messages if "method" in message and "id" in message]
+
+
 def _check_request(message: Message, headers: Mapping[bytes, bytes]) -> None:
     """Check a request or notification, and that the MCP headers agree with it."""
     method = message["method"]

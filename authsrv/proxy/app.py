@@ -92,7 +92,7 @@ class Proxy:
                 message = {**message, "headers": [*message["headers"], (b"x-request-id", request_id.encode())]}
             return send(message)
 
-        upstream = self._upstream_for(scope["path"].rstrip("/"))
+        upstream = self._upstream_for(scope["path"])
         context_token = records.request_id.set(request_id)
         try:
             if upstream:
@@ -100,6 +100,9 @@ class Proxy:
             else:
                 response = await self._own_response(Request(scope))
                 await response(scope, receive, send_with_request_id)
+        except Exception:
+            status = 500
+            raise
         finally:
             self._record(scope["method"], upstream.resource if upstream else "", status, clock.ticks() - started_at)
             records.request_id.reset(context_token)
@@ -112,8 +115,8 @@ class Proxy:
 
     def _upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
-        if path in self._by_path:
-            return self._by_path[path]
+        if upstream := self._by_path.get(path.rstrip("/")):
+            return upstream
         # Every guard serves metadata at the root. That goes to the resource which is the origin itself, if one is.
         for upstream in (self._by_path.get(""), *self._by_path.values()):
             if upstream and upstream.guard.metadata.serves(path, upstream.guard.options):

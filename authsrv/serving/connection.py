@@ -12,6 +12,7 @@ MAX_HEAD = 64 * 1024
 # In each period, a request that has begun must arrive whole or grow by this many bytes.
 PERIOD = 20
 MIN_BYTES_A_PERIOD = 64 * 1024
+MAX_PIPELINED = 32
 _LINGER = 2
 
 
@@ -80,8 +81,11 @@ class Connection(HttpToolsProtocol):
             self._refuse_large_head()
             raise httptools.HttpParserError("the head is too large")
         self._unparsed_bytes = 0
+        if len(self.pipeline) >= MAX_PIPELINED:  # uvicorn would queue any number.
+            raise httptools.HttpParserError("too many requests are waiting")
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self.headers = []  # uvicorn would add trailers to the list that the app reads as headers.
 
     def _head_size(self) -> int:
         return len(self.url) + sum(len(name) + len(value) + len(b": \r\n") for name, value in self.headers)
@@ -127,6 +131,10 @@ class Connection(HttpToolsProtocol):
         self._stop_period()
         if self.transport.is_closing():
             return
+        if self.pipeline:  # An earlier request is still being answered, and a response now would be taken for its.
+            self.pipeline.clear()
+            self.transport.abort()
+            return
         if self._may_respond():
             body = jsontext.dumps({"error": "invalid_request", "error_description": description})
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
@@ -144,5 +152,5 @@ class Connection(HttpToolsProtocol):
         if self.cycle is None:
             return True
         if self._is_receiving and self.cycle.scope is self.scope:
-            return not self.cycle.response_started and not self.pipeline
+            return not self.cycle.response_started
         return self.cycle.response_complete

@@ -2,9 +2,11 @@
 
 import pytest
 
+from authsrv import clock
 from authsrv.clock import SteadyClock
 from authsrv.core.db.models import AuditEntry, Grant, RuleRow, SigningKey
 from authsrv.jobs import schedule
+from authsrv.jobs.job_clock import JobClock
 from authsrv.manage import grants
 from tests.support.world import DAY, World
 
@@ -37,6 +39,7 @@ async def test_a_jump_that_is_set_back_has_cost_nothing(world, client, alice, gu
 
 async def test_a_server_that_starts_under_a_wrong_clock_sweeps_nothing(world, client, alice, stack, time, caplog):
     await client.connect(alice)
+    world.add_rule("bad.test", "deny", expires="10d")
     await run_jobs(world)
     time.error = 100 * DAY
 
@@ -44,6 +47,7 @@ async def test_a_server_that_starts_under_a_wrong_clock_sweeps_nothing(world, cl
     await run_jobs(restarted)
 
     assert len(world.rows(Grant)) == 1
+    assert len(world.rows(RuleRow)) == 1
     assert "100 days past this database's last sweep" in caplog.text
 
 
@@ -57,6 +61,37 @@ async def test_a_jump_that_holds_is_accepted(world, client, alice, time):
 
     assert world.rows(Grant) == []
     assert len(world.rows(SigningKey)) == 2
+
+
+async def test_a_revocation_during_a_jump_is_listed(world, client, alice, guarded, time):
+    tokens = await client.connect(alice)
+    await run_jobs(world)
+
+    time.error = 3 * 3600
+    world.manage(grants.revoke, grants.Which(user="alice"))
+    time.error = 0
+
+    assert (await guarded().call(tokens["access_token"])).status_code == 401
+
+
+async def test_a_rule_still_expires_on_time_after_a_jump(world, time):
+    time.error = DAY
+    world.add_rule("app.test", "trust", expires="10s")
+
+    time.advance(11)
+    await run_jobs(world)
+
+    assert world.rows(RuleRow) == []
+
+
+async def test_a_server_that_runs_only_in_short_spells_keeps_up(world, time):
+    for _ in range(10):
+        time.advance(21 * 3600)
+        world.job_clock = await world.instance.database.read(JobClock)
+        time.advance(3 * 3600)
+        await run_jobs(world)
+
+    assert clock.now() - world.job_clock.now() < 4 * DAY
 
 
 @pytest.mark.parametrize(("retention", "targets"), [(0, ["old", "new"]), ("365d", ["new"])])

@@ -1,11 +1,14 @@
 """A real PostgreSQL that turns read-only, freezes or fails over, and a real PgBouncer."""
 
 import asyncio
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, closing
 
 import pytest
+from sqlalchemy import text
 
-from authsrv.core.db import engine
+from authsrv.core.db import engine, watchdog
+from authsrv.core.db.database import Database
 from authsrv.core.settings import Settings
 from tests.support import postgres
 from tests.support.apps import refusal
@@ -88,10 +91,32 @@ async def test_pgbouncer_in_transaction_mode_serves_every_request(database, conn
         assert others == [200] * 3
         tokens = refreshed.json()
 
-    writer = engine.connect(engine.locate(Settings(database_url=url)), writes=True)
-    with writer.begin() as first, writer.begin() as second:
-        assert [one.exec_driver_sql("SHOW lock_timeout").scalar() for one in (first, second)] == ["10s", "10s"]
-    writer.dispose()
+    for writes in (True, False):
+        pool = engine.connect(engine.locate(Settings(database_url=url)), writes=writes)
+        with pool.begin() as first, pool.begin() as second:
+            assert [one.exec_driver_sql("SHOW lock_timeout").scalar() for one in (first, second)] == ["10s", "10s"]
+        pool.dispose()
+
+
+async def test_a_busy_pgbouncer_costs_no_transaction_that_is_under_way(database, monkeypatch):
+    monkeypatch.setattr(watchdog, "ANSWER_WITHIN", 0.3)
+    url = engine.locate(Settings(database_url=database.behind_pgbouncer("default_pool_size = 1")))
+    with closing(Database(url)) as db:
+        await db.watchdog.check()
+        begun = threading.Event()
+
+        def long_write(session):
+            session.execute(text("SELECT 1"))
+            begun.set()
+            session.execute(text("SELECT pg_sleep(3)"))
+            return "done"
+
+        writing = asyncio.create_task(db.write(long_write))
+        await asyncio.to_thread(begun.wait, 30)
+        await db.watchdog.check()
+
+        assert db.watchdog.is_frozen
+        assert await writing == "done"
 
 
 async def test_of_several_hosts_the_one_that_takes_writes_is_used(database, connected):
@@ -109,3 +134,7 @@ def test_a_urls_own_connect_timeout_counts(database):
         with reader.connect() as connection:
             assert connection.connection.driver_connection.info.get_parameters()["connect_timeout"] == seconds
         reader.dispose()
+
+
+def test_a_comma_in_a_password_is_no_list_of_hosts():
+    assert engine.locate(Settings(database_url="postgresql://user:a,b/c@host/db")).password == "a,b/c"

@@ -16,6 +16,7 @@ from authsrv.jobs import schedule
 from authsrv.manage import clients, grants, resources, users
 from authsrv.protocol import jwt
 from tests.support import agents
+from tests.support.apps import claims_of
 from tests.support.guarded import bearer, call, rpc
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
@@ -150,6 +151,21 @@ async def test_a_revocation_reaches_a_machines_call_long_after_its_token_expired
     assert is_ended(await slow.reply(), "revoked")
 
 
+@pytest.mark.parametrize("cause", ["expiry", "renewal"])
+async def test_a_client_can_revoke_a_token_that_only_a_call_still_uses(world, client, token, time, under_way, cause):
+    slow = await under_way(token)
+    if cause == "expiry":
+        time.advance(PAST_EXPIRY + 60)
+    else:
+        world.manage(users.leave, "alice", ["chess"])
+
+    await (await world.register()).post("/revoke", token=token)
+    assert claims_of(token)["jti"] not in (await world.http.get("/revocations")).text
+    await client.post("/revoke", token=token)
+
+    assert is_ended(await slow.reply(), "revoked")
+
+
 async def test_a_call_ends_an_hour_after_its_token(token, time, under_way):
     slow = await under_way(token)
 
@@ -268,8 +284,10 @@ async def test_the_official_client_runs_a_slow_tool_exactly_once(live, http):
             try:
                 return (await client.call_tool("pay", {"case": case})).content[0].text
             except MCPError as error:
+                await finished.wait()  # Closing the session would stop the tool, which is the guard's job here.
                 return str(error)
 
+    finished = asyncio.Event()
     calls = {}
     for server, mode, cause in itertools.product(urls, ("legacy", "2026-07-28"), causes):
         case = f"{server}-{mode}-{cause}"
@@ -280,8 +298,11 @@ async def test_the_official_client_runs_a_slow_tool_exactly_once(live, http):
         causes[cause](case)
     await asyncio.sleep(lifetime + jwt.LEEWAY + 3)
     (live.folder / "finish").touch()
+    await asyncio.sleep(1)
+    finished.set()
 
     for case, outcome in calls.items():
-        expected = "paid" if case.endswith(("expired", "renewed")) else "may have run"
-        assert expected in await outcome, case
+        may_finish = case.endswith(("expired", "renewed"))
+        assert ("paid" if may_finish else "may have run") in await outcome, case
+        assert Path(live.folder, f"{case}.paid").exists() == may_finish, case
         assert Path(live.folder, f"{case}.runs").read_text() == "ran\n", case

@@ -67,10 +67,15 @@ async def test_a_large_list_is_still_filtered(guarded, token):
     assert (await site.call(token, rpc("tools/list"))).json()["result"]["tools"] == tools[:1]
 
 
-async def test_a_large_reply_that_cannot_be_edited_is_not_passed_on(guarded, token):
-    body = result(tasks=[{"taskId": "someone else's"}], value=float("nan"), text="x" * 2**20)
+@pytest.mark.parametrize("odd", [float("nan"), "\ud83d"], ids=["NaN", "half an emoji"])
+async def test_json_that_is_not_strict_is_edited_up_to_a_size_and_never_passed_on_unedited(guarded, token, odd):
+    answers = []
+    for size in (2**20, 9 * 2**20):
+        body = result(tasks=[{"taskId": "someone else's"}], value=odd, text="x" * size)
+        answers.append(await guarded(in_parts(body)).call(token, rpc("tasks/list")))
 
-    assert (await guarded(in_parts(body)).call(token, rpc("tasks/list"))).status_code == 502
+    assert answers[0].json()["result"]["tasks"] == []
+    assert answers[1].status_code == 502
 
 
 async def test_clients_that_stop_reading_hold_no_more_than_the_cap_and_not_for_ever(

@@ -66,7 +66,7 @@ async def test_the_resources_path_is_guarded_however_it_is_spelt(guarded):
 
 @pytest.mark.parametrize("resource", ["https://notes.test/mcp", "https://notes.test/api/mcp"])
 @pytest.mark.parametrize("prefix_is_known_to", ["the server", "the app", "nobody"])
-async def test_a_prefix_that_a_reverse_proxy_adds_or_removes_opens_nothing(resource, prefix_is_known_to):
+async def test_a_prefix_that_a_reverse_proxy_removes_or_the_app_knows_opens_nothing(resource, prefix_is_known_to):
     app = existing_app()
     if prefix_is_known_to == "the app":
         app.root_path = "/api"
@@ -95,3 +95,23 @@ def test_two_guards_share_one_app(resources):
 def test_a_resource_with_no_path_leaves_no_other_paths():
     with pytest.raises(InputError, match="needs a resource with a path"):
         Guard(existing_app(), issuer=ISSUER, resource="https://notes.test", other_paths="pass")
+
+
+async def test_only_the_path_itself_is_guarded_without_its_prefix(guarded):
+    site = guarded(resource="https://notes.test/mcp/v1", other_paths="pass")
+
+    assert (await site.http.get("/v1/")).status_code == 401
+    assert (await site.http.get("/v1/login")).status_code == 200
+
+
+async def test_an_mcp_server_that_is_left_open_at_another_path_is_logged_once(guarded, caplog):
+    site = guarded(other_paths="pass")
+
+    await site.http.post("/login", json={})
+    assert caplog.messages == []
+    for _ in range(2):
+        await site.http.post("/api/rpc", json=PING, headers={"mcp-protocol-version": "2025-11-25"})
+
+    [message] = caplog.messages
+    assert "/api/rpc" in message
+    assert "open to all" in message

@@ -80,7 +80,7 @@ async def test_nothing_but_the_resources_path_is_forwarded(proxied, upstream):
 
     assert (await http.post("/mcp", json=PING)).status_code == 401
     assert (await http.post("/mcp/", json=call("write"), headers=issuer.headers())).status_code == 403
-    for path in ("/other", "/mcp/%2e%2e/other", "/mcpx"):
+    for path in ("/other", "/mcp/%2e%2e/other", "/mcpx", "/.well-known/oauth-protected-resource/"):
         assert (await http.get(path, headers=issuer.headers())).status_code == 404
     assert upstream.requests == []
 

@@ -1,6 +1,7 @@
 """The list at /revocations under many guards, long lists and an issuer that hangs."""
 
 import asyncio
+import threading
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from authsrv.guard_api import revocation_feed
 from authsrv.manage import grants, resources
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer
+from tests.support.processes import web_host
 from tests.support.world import RESOURCE
 
 WIKI = "https://wiki.test/mcp"
@@ -160,6 +162,24 @@ async def test_only_the_first_requests_wait_for_an_issuer_that_hangs(
     introspected = site.asked.count("/introspect")
     assert (await site.call(token)).status_code == 200
     assert site.asked.count("/introspect") == introspected + 1
+
+
+async def test_slow_requests_to_the_issuer_do_not_hold_up_the_poll(stack, monkeypatch):
+    monkeypatch.setattr(issuer, "_LIMITS", httpx.Limits(max_connections=2))
+    host = stack.enter_context(web_host())
+    release = threading.Event()
+    stack.callback(release.set)
+    host.answers["/connections"] = lambda request: release.wait(60) and request.reply(200, b"{}")
+    client = issuer.Issuer(host.url, None, None)
+    stack.push_async_callback(client.close)
+
+    waiting = [asyncio.create_task(client.request("GET", "/connections", seconds=60)) for _ in range(3)]
+    while len(host.requests) < 2:
+        await asyncio.sleep(0.01)
+
+    assert await client.download("/revocations") == b"{}"
+    release.set()
+    await asyncio.gather(*waiting)
 
 
 async def test_a_guards_own_clock_jumping_ahead_makes_it_forget_nothing(world, guarded, token, time):

@@ -17,10 +17,11 @@ async def pay(case: str) -> str:
         runs.write("ran\n")
     while not Path("finish").exists():
         await asyncio.sleep(0.2)
+    Path(f"{case}.paid").touch()
     return "paid"
 
 
-app = server.streamable_http_app(json_response=bool(os.environ["JSON"]))
+app = server.streamable_http_app(json_response=bool(os.environ["JSON"]), json_cancel_on_disconnect=True)
 if "BARE" not in os.environ:
     scopes = ["notes:read", "notes:write"]
     app = Guard(app, issuer=os.environ["ISSUER"], resource=os.environ["RESOURCE"], scopes=scopes)

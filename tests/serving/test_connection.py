@@ -1,6 +1,7 @@
 """The HTTP connection of the server and the proxy, on raw sockets."""
 
 import asyncio
+import contextlib
 import json
 import socket
 from urllib.parse import urlencode
@@ -134,6 +135,35 @@ async def test_under_an_authors_own_uvicorn_the_guard_names_h2c_and_the_remedy(s
 )
 async def test_a_large_head_gets_431(serve, packets):
     assert (await exchange(await serve(), *packets))[0] == 431
+
+
+@pytest.mark.parametrize("parser", ["httptools", connection.Connection], ids=["uvicorn's", "ours"])
+async def test_a_trailer_never_reaches_the_app_as_a_header(serve, stack, parser):
+    async def tell_session(scope, receive, send):
+        await Response(dict(scope["headers"]).get(b"mcp-session-id"))(scope, receive, send)
+
+    guard = Guard(tell_session, issuer=ISSUER, resource=RESOURCE)
+    stack.push_async_callback(guard.aclose)
+    token = stack.enter_context(FakeIssuer(guard)).token()
+    head = f"POST /mcp HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Type: application/json\r\n"
+    head += "Transfer-Encoding: chunked\r\n\r\n"
+    body = json.dumps(call("add"))
+    rest = f"{len(body):x}\r\n{body}\r\n0\r\nMcp-Session-Id: someone-elses\r\n\r\n"
+
+    status, reply = await exchange(await serve(guard, http=parser), head.encode(), *[b""] * 10, rest.encode())
+
+    assert status in (200, 404)  # On a slow machine the trailer may arrive in time to be checked.
+    assert b"someone-elses" not in reply
+
+
+async def test_a_flood_of_pipelined_requests_ends_the_connection(serve):
+    reader, writer = await asyncio.open_connection("127.0.0.1", await serve())
+
+    writer.write(b"GET / HTTP/1.1\r\n\r\n" * 1000)
+
+    with contextlib.suppress(ConnectionError):
+        assert (await asyncio.wait_for(reader.read(), 30)).count(b"200 OK") <= connection.MAX_PIPELINED
+    writer.close()
 
 
 async def test_a_large_body_is_no_large_head(serve):

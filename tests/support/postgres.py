@@ -58,7 +58,7 @@ class Postgres:
             for pid in (*map(int, children), postmaster):
                 os.kill(pid, signal.SIGCONT)
 
-    def behind_pgbouncer(self):
+    def behind_pgbouncer(self, setting=""):
         """Start a PgBouncer in transaction mode, which takes its server connections in turn. Return its URL."""
         found = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
         port = free_port()
@@ -66,7 +66,7 @@ class Postgres:
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\npostgres = host=127.0.0.1 port={self.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = trust\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
+            f"auth_type = trust\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n{setting}\n"
         )
         command = [found or pytest.skip("needs PgBouncer"), "--quiet", "pgbouncer.ini"]
         self.helpers.callback(stop, subprocess.Popen(command, user=self.user, cwd=self.folder))

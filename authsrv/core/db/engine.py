@@ -15,7 +15,7 @@ from authsrv.protocol.errors import InputError
 
 BUSY_SECONDS = 10
 """How long a statement waits for a lock."""
-_SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[^:]*://(?:[^@]*@)?)(?P<hosts>[^/?@]*,[^/?@]*)(?P<after>(?:[/?].*)?)")
+_SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[^:]*://(?:[^@]*@)?+)(?P<hosts>[^/?@]*,[^/?@]*)(?P<after>(?:[/?].*)?)")
 
 
 def locate(settings: Settings) -> URL:
@@ -74,11 +74,10 @@ def _connect_postgresql(url: URL, options: dict[str, Any], *, writes: bool, migr
     except ImportError:
         raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
 
+    @event.listens_for(engine, "begin")
     def limit_waits(connection: Connection) -> None:
         connection.exec_driver_sql(f"SET LOCAL lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
 
-    if writes:
-        event.listen(engine, "begin", limit_waits)
     return engine
 
 

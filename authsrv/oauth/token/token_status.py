@@ -14,7 +14,7 @@ from authsrv.oauth import client_auth, fetching
 from authsrv.oauth.adapter import Server
 from authsrv.oauth.client_auth import KnownClient
 from authsrv.oauth.client_request import ClientRequest, Reply
-from authsrv.oauth.token import stored_grants, token_lookup
+from authsrv.oauth.token import stored_grants, token_lookup, tokens
 from authsrv.oauth.token.token_lookup import Token
 from authsrv.protocol.errors import Refusal
 
@@ -22,6 +22,14 @@ from authsrv.protocol.errors import Refusal
 def _find_token(request: ClientRequest) -> Token | None:
     """A token's form says what kind it is, so token_type_hint is not needed."""
     return token_lookup.find(request.db, request.instance, request.params.require("token"))
+
+
+def _end_calls_in_overtime(request: Any) -> None:
+    """An access token that has expired or been renewed opens nothing more, but a call may still be under way."""
+    unverified = request.params.require("token")
+    claims = tokens.read_access_token(request.db, request.instance, unverified, leeway=revocation.REVOCABLE_PAST_EXPIRY)
+    if claims and claims["client_id"] == request.client.id and not revocation.is_listed(request.db, claims["jti"]):
+        revocation.publish(request.db, claims["jti"], claims["exp"])
 
 
 class _Revocation(RevocationEndpoint[KnownClient, None, Token]):
@@ -36,6 +44,8 @@ class _Revocation(RevocationEndpoint[KnownClient, None, Token]):
                 reason="foreign token",
                 remedy="A client may revoke only its own tokens.",
             )
+        if token is None:
+            _end_calls_in_overtime(request)
         return token
 
     def revoke_token(self, token: Token, request: Any) -> None:

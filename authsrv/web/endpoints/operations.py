@@ -1,5 +1,8 @@
 """Health, readiness and metrics."""
 
+import asyncio
+
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -12,6 +15,8 @@ from authsrv.serving import metrics
 from authsrv.web import requests
 from authsrv.web.endpoints.base import endpoint, reply
 from authsrv.web.metrics import REGISTRY
+
+READY_WITHIN = 4
 
 
 def routes(base: str) -> list[Route]:
@@ -26,9 +31,13 @@ async def healthz(request: Request) -> Response:
 
 async def readyz(request: Request) -> Response:
     instance = requests.instance(request)
-    await instance.database.read(state.get, root_key.STATE)
-    if instance.uptime.interrupted or instance.database.last_write_failed:  # Reads work, so try a write again.
-        await instance.database.write(instance.uptime.beat)
+    try:
+        async with asyncio.timeout(READY_WITHIN):
+            await instance.database.read(state.get, root_key.STATE)
+            if instance.uptime.interrupted or instance.database.last_write_failed:  # Reads work, so try a write again.
+                await instance.database.write(instance.uptime.beat)
+    except TimeoutError:
+        raise PoolTimeoutError(f"the database did not answer within {READY_WITHIN} seconds") from None
     return reply({"status": "ok"})
 
 
