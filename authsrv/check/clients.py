@@ -24,6 +24,7 @@ _REQUIRED_BY_ALL = (
     "pkce",
     "sign-in",
     "token-accepted",
+    "upstream-listens",
 )
 _LOCAL = ("loopback-redirects",)
 _CHECKS_ISS = (*_LOCAL, "iss-returned")
@@ -95,6 +96,6 @@ def expect(client: KnownClient, results: Sequence[Result], *, private: bool) -> 
     if not uses_own_document and "registration" not in passed:
         needed = "a document of its own" if can_use_document else "a client id from your admin"
         return Expectation(client.name, "maybe", f"it cannot register, so it needs {needed}")
-    if hindered := [name for name in (*client.hindered_by, "issuer-spelling") if name in failed]:
+    if hindered := [name for name in (*client.hindered_by, "issuer-spelling", "made-up-token") if name in failed]:
         return Expectation(client.name, "maybe", f"{', '.join(hindered)} may stop it")
     return Expectation(client.name, "yes", "by its document" if uses_own_document else "by registering")

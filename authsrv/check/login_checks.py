@@ -151,6 +151,7 @@ _REMEDIES_BY_STATUS = {
     403: "Give the resource, at the authorization server, every scope that the MCP server demands.",
     404: "The token passed, but nothing is behind it. Check the app's path, or that of the proxy's upstream URL.",
     421: REMEDY_FOR_421,
+    502: "Check that the proxy's upstream runs, that its URL is right, and that it speaks Streamable HTTP.",
 }
 
 

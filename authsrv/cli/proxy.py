@@ -76,7 +76,7 @@ def proxy(
             "the rest goes in the file"
         )
     if not config and not (upstream_url and issuer and resource):
-        raise InputError("give the upstream's URL, --issuer and --resource; or a file with --config")
+        raise InputError("give the upstream's URL, --issuer and --resource; or a file, as in `proxy --config FILE`")
     if os.environ.get("AUTHSRV_RESOURCE_SECRET"):
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
     own = {"host": host, "port": port, "workers": workers, "keep_alive": keep_alive, "max_requests": max_requests}
@@ -85,7 +85,7 @@ def proxy(
     settings = planned.settings
     app.Proxy(planned.upstreams)  # A mistake is reported here, and not by each worker.
     if not settings.port:
-        raise InputError("give a port to listen on, with --port")
+        raise InputError("give a port to listen on: --port, or `port =` at the top of the file")
     shared.require_free(settings.host, settings.port)
     for upstream in planned.upstreams:
         behind = str(upstream["url"]).partition("?")[0]

@@ -50,6 +50,7 @@ def _colour(value: object) -> str:
 
 
 Duration = Annotated[int, BeforeValidator(_duration)]
+LogFormat = Annotated[Literal["auto", "text", "json"], BeforeValidator(lambda value: str(value).strip().lower())]
 Networks = Annotated[tuple[Network, ...], NoDecode, BeforeValidator(_networks)]
 
 
@@ -83,9 +84,7 @@ class Settings(BaseSettings):
     keep_alive: Duration = Field(
         KEEP_ALIVE, ge=1, description="How long an idle connection stays open. It must outlast a reverse proxy's pool."
     )
-    log_format: Literal["auto", "text", "json"] = Field(
-        "auto", description="`text`, `json`, or JSON unless on a terminal."
-    )
+    log_format: LogFormat = Field("auto", description="`text`, `json`, or JSON unless on a terminal.")
     access_log: bool = Field(False, description="Log every request, without its query.")
     metrics_public: bool = Field(False, description="Serve `/metrics` without an API key.")
     passwords: bool = Field(True, description="Let users sign in with a password.")

@@ -56,6 +56,8 @@ def flag(option: str, given: object) -> bool:
 
 
 def url(option: str, given: object) -> str:
+    if given is None:
+        raise InputError(f"{option} is missing; it must be a URL")
     if not isinstance(given, str) or not given.strip():
         raise InputError(f"{option} must be a URL, as a plain string")
     return given.strip()

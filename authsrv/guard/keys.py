@@ -55,7 +55,7 @@ class Keys:
             usable = jwt.public_keys(jsontext.loads(await self._issuer.download("/jwks")))
         except (UnreachableError, InputError) as error:
             if not self._failed:
-                log.error("Cannot load the issuer's keys. Is authsrv running, and is issuer= its URL? %s", error)
+                log.error("Cannot load the issuer's keys. Is authsrv running at issuer=, or at connect_to=? %s", error)
             self._failed = True
         else:
             self.by_id = {key["kid"]: jwt.import_key(key) for key in usable if "kid" in key}

@@ -187,8 +187,8 @@ class Guard:
             if watched is None or watched.ended_because is None or watched.task.uncancel() > 0:
                 raise
             if reply:
+                await self._cancel_in_session(request)  # First, since a client that does not read can delay the error.
                 await reply.end_with_error(refusals.ended_early(watched.ended_because))
-                await self._cancel_in_session(request)
                 return
             response = self._refuse(request, self._why_cancelled(request))
         except Exception:
@@ -207,8 +207,8 @@ class Guard:
             return
         if reply is None or reply.status is None:
             await response(request.scope, request.receive, request.send)
-        elif reply.is_open_stream:  # The status has gone out, so all that is left is to end the stream.
-            await request.send({"type": "http.response.body"})
+        else:  # The status has gone out.
+            await reply.end_with_error(refusals.unreadable_reply().description)
 
     async def _cancel_in_session(self, request: Request) -> None:
         """A server with sessions goes on with a call whose connection has closed, until it is told to stop."""
@@ -270,7 +270,7 @@ class Guard:
             tool_names = request.options.permissions.tool_names
             is_first_page = not jsonrpc.object_at(request.messages[0], "params").get("cursor")
             if is_first_page and tool_names != self._tool_names_compared:
-                reply.on_tool_list = partial(self._warn_of_unknown_tools, tool_names)
+                reply.editor.on_tool_list = partial(self._warn_of_unknown_tools, tool_names)
         return reply
 
     def _warn_of_unknown_tools(self, configured: tuple[str, ...], listed: list[object]) -> None:

@@ -169,7 +169,8 @@ def _parse_connect_to(given: str) -> str:
     try:
         return urls.parse(url).href.rstrip("/")
     except InputError as error:
-        raise InputError(f"connect_to: {url!r} cannot be used: {error}") from None
+        problem = str(error).replace("https://", "http:// or https://")  # An internal URL may use either.
+        raise InputError(f"connect_to: {url!r} cannot be used: {problem}") from None
 
 
 def _parse_seal_key(given: object) -> str | bytes | None:

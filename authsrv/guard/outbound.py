@@ -1,24 +1,14 @@
-"""The app's reply on its way out: ids are sealed, lists filtered and elicitations put in. All else passes unchanged."""
-
-import json
-from collections.abc import Callable
-from typing import Any
+"""The app's reply on its way out: session and event ids are sealed, and each JSON-RPC message goes to the editor."""
 
 from starlette.types import Message, Send
 
 from authsrv.guard import large_replies, responses
+from authsrv.guard.editing import Editor
 from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
-from authsrv.protocol import jsonrpc, jsontext, sse
+from authsrv.protocol import jsontext, sse
 from authsrv.protocol.errors import InputError
-
-_KIND_OF_LIST = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
-_LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource')
-# The objects and lists that editing looks into, other than those that `filter_lists` filters.
-_READ_KEYS = frozenset(
-    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", "tools", "skills", jsonrpc.RELATED_TASK)
-)
 
 
 class Reply:
@@ -31,8 +21,7 @@ class Reply:
         """The app sent something that cannot be passed on."""
         self.redirected_to: str | None = None
         """The app redirected to the same path, with or without a trailing slash. The client was sent nothing."""
-        self.on_tool_list: Callable[[list[object]], None] | None = None
-        """Called with the names in a tools/list result that has no further page."""
+        self.editor = Editor(request)
         self._request = request
         self._send_to_client = send
         self._followed_redirect = False
@@ -41,7 +30,6 @@ class Reply:
         self._is_amid_message = False
         self._json_start: Message | None = None
         self._json_parts: HeldBody | None = None
-        self._error_replaced = False
         self._reservation: large_replies.Reservation | None = None
 
     @property
@@ -126,7 +114,7 @@ class Reply:
             self._json_start = start  # Held back until the body is whole, since its length may change.
         elif is_event_stream:
             owner = self._request.token_state.owner
-            self._event_stream = sse.Rewriter(owner.seal_event_id, self._rewrite_event, MAX_MESSAGE)
+            self._event_stream = sse.Rewriter(owner.seal_event_id, self.editor.rewrite, MAX_MESSAGE)
             start = _without_header(start, b"content-length")
         if self._json_start or self.redirected_to:
             return []
@@ -150,11 +138,11 @@ class Reply:
                 return []
             message = {"type": "http.response.body", "body": parts.for_sending()}
         body = message.get("body", b"")
-        rewritten = self._rewrite(body) if self._may_need_editing(body) else body
+        rewritten = self.editor.rewrite(body)
         if rewritten is not body:
             message = {"type": "http.response.body", "body": _in_place_of(body, rewritten or b"")}
             start = _with_header(start, b"content-length", b"%d" % len(message["body"]))
-            if self._error_replaced:
+            if self.editor.error_replaced:
                 start["status"] = 200
         self.status = start["status"]
         return [start, message]
@@ -172,74 +160,6 @@ class Reply:
         self._stream_ended = not message.get("more_body")
         return [message]
 
-    def _rewrite_event(self, data: bytes) -> bytes | None:
-        return self._rewrite(data) if self._may_need_editing(data) else data
-
-    def _rewrite(self, payload: bytes) -> bytes | None:
-        """Edit a JSON body or one event's data. Return `payload` itself if nothing changes, and None to drop it.
-
-        A message is recognised by its shape and not by its request id, since it may arrive on a resumed stream.
-        """
-        in_outline = large_replies.needs_outline(payload)
-        load = self._load_outline if in_outline else json.loads
-        try:
-            original = load(payload)
-            value = load(payload)  # A second copy, to edit.
-        except InputError:
-            raise
-        except (ValueError, RecursionError):
-            return payload
-        is_batch = isinstance(value, list)
-        messages = value if is_batch else [value]
-        kept = [message for message in messages if self._edit(message)]
-        if not kept:
-            return None
-        edited = kept if is_batch else kept[0]
-        if edited == original:
-            return payload
-        return large_replies.dump_outline(edited) if in_outline else jsontext.dumps(edited)
-
-    def _load_outline(self, payload: bytes) -> Any:
-        filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()
-        return large_replies.load_outline(payload, _READ_KEYS.union(filtered_keys))
-
-    def _may_need_editing(self, payload: bytes) -> bool:
-        """A quick look, which spares most replies from being parsed."""
-        elicitation_state = self._request.elicitation_state
-        if self.on_tool_list or (elicitation_state and elicitation_state.failure):
-            return True
-        if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
-            return True
-        if self._request.options.permissions.limits_resources and b'"skills"' in payload:
-            return True
-        return payload.find(b'"taskId') >= 0
-
-    def _edit(self, message: Any) -> bool:
-        """Edit one JSON-RPC message in place. Return False if this caller must not see it."""
-        if not isinstance(message, dict):
-            return True
-        elicitation_state = self._request.elicitation_state
-        if elicitation_state and elicitation_state.replace_error(message):
-            self._error_replaced = True
-        result = message.get("result")
-        if isinstance(result, dict):
-            if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
-                self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
-            if self._request.options.filter_lists:
-                self._filter_lists(result, _KIND_OF_LIST)
-            if self._request.options.permissions.limits_resources:
-                # An entry of skills/list holds all that skills/get would give, so this list is always filtered.
-                self._filter_lists(result, {"skills": "resource"})
-        return self._request.token_state.owner.seal_tasks(message)
-
-    def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, str]) -> None:
-        permissions = self._request.options.permissions
-        scopes = self._request.token.scopes
-        for key, kind in kind_of_list.items():
-            if isinstance(result.get(key), list):
-                result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
-                result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
-
 
 def _in_place_of(body: bytes | HeldBody, rewritten: bytes) -> bytes | HeldBody:
     """Reuse a held body's memory, so that a slow client does not keep both versions alive."""
@@ -248,14 +168,6 @@ def _in_place_of(body: bytes | HeldBody, rewritten: bytes) -> bytes | HeldBody:
     body.clear()
     body.extend(rewritten)
     return body.for_sending()
-
-
-def _name_of(kind: str, item: Any) -> object:
-    if not isinstance(item, dict):
-        return None
-    if kind == "resource":
-        return item.get("uri") or item.get("uriTemplate")
-    return item.get("name")
 
 
 def _without_header(start: Message, name: bytes) -> Message:

@@ -38,7 +38,8 @@ def bad_token(error: InputError) -> Refusal:
             status=401,
             claims=error.claims,
         )
-    return Refusal("invalid_token", description, reason="bad token", remedy="The client must refresh.", status=401)
+    remedy = "The client must refresh. If every token is refused, spell the guard's issuer= as authsrv prints it."
+    return Refusal("invalid_token", description, reason="bad token", remedy=remedy, status=401)
 
 
 def missing_scope(who: Caller, needed: Sequence[str], keep: Sequence[str]) -> Refusal:
@@ -104,7 +105,7 @@ def unreachable() -> Refusal:
         "temporarily_unavailable",
         "The token cannot be checked, because the authorization server is unreachable.",
         reason="issuer unreachable",
-        remedy="Check that authsrv is running, and the guard's issuer= and secret=.",
+        remedy="Check that authsrv is running, and the guard's issuer=, connect_to= and secret=.",
         status=503,
         retry_after=2,
     )

@@ -218,20 +218,24 @@ class TokenChecker:
         cancel_all = in_outage and self._refuse_in_outage
         for request in list(self.open_requests):
             if cancel_all:
-                request.ended_because = "the authorization server cannot be reached"
-            elif self.why_invalid(request.token):
-                request.ended_because = self._why_to_end(request)
-            if request.ended_because:
-                self.unwatch(request)
-                request.task.cancel()
+                self.end(request, "the authorization server cannot be reached")
+            elif self.why_invalid(request.token) and (cause := self._why_to_end(request)):
+                self.end(request, cause)
+
+    def end(self, request: OpenRequest, because: str) -> None:
+        if request.may_finish:
+            log.warning("A call by %s was ended because %s.", text.clean(request.token.caller.display_name), because)
+        request.ended_because = because
+        self.unwatch(request)
+        request.task.cancel()
 
     def _why_to_end(self, request: OpenRequest) -> str | None:
         """For a request whose token is no longer valid. None if it may go on all the same."""
         token = request.token
         if token.kid not in self.keys.by_id or any(map(self.revocations.is_withdrawn, token.revocation_ids)):
-            return "your access was revoked or narrowed"
+            return "its access was revoked or narrowed"
         if not request.may_finish:
-            return "your token has ended"
+            return "its token has ended"
         if request.token_ended_at is None:
             request.token_ended_at = min(clock.now(), token.valid_until)
         if clock.now() >= request.token_ended_at + jwt.OVERTIME:

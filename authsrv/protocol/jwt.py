@@ -138,7 +138,7 @@ def verify_access_token(jwt: Unverified, keys: Sequence[Key], issuer: str, now: 
     if jwt.type != ACCESS_TOKEN_TYPE:
         raise InputError("it is not an access token")
     if claims.get("iss") != issuer:
-        raise InputError("it comes from another issuer")
+        raise InputError(f"it comes from another issuer, {str(claims.get('iss'))[:200]}, and not from {issuer}")
     require_strings(claims, "sub", "client_id", "jti")
     check_times(claims, now, leeway)
     return claims

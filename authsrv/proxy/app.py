@@ -5,6 +5,7 @@ import itertools
 import logging
 import re
 from collections.abc import Awaitable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -25,6 +26,7 @@ from authsrv.serving import metrics
 
 access_log = logging.getLogger("authsrv.access")
 
+STOP_WITHIN = 5
 # Where the SDKs' servers for the old transport tell their clients to post.
 _OLD_TRANSPORT_TARGET = re.compile(r"/messages?/?\?|[?&]session_?id=", re.IGNORECASE)
 
@@ -69,6 +71,17 @@ class Proxy:
                 self._by_path[path].take_over(old)
             if old.guard not in self.guards:
                 self._retiring[old.guard] = asyncio.create_task(self._retire(old.guard))
+
+    def begin_stopping(self) -> None:
+        """End the streams now, and the calls that are still open after STOP_WITHIN, each with an answer."""
+        self._end_requests(calls_too=False)
+        asyncio.get_running_loop().call_later(STOP_WITHIN, partial(self._end_requests, calls_too=True))
+
+    def _end_requests(self, *, calls_too: bool) -> None:
+        for guard in [*self.guards, *self._retiring]:
+            for request in list(guard.tokens.open_requests):
+                if calls_too or not request.may_finish:
+                    guard.tokens.end(request, "the proxy is stopping")
 
     async def _retire(self, guard: Guard) -> None:
         """The guard follows revocations until its last request has ended."""

@@ -219,7 +219,7 @@ def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers:
     # Passed on, a 401 would make the client sign in again, which cannot help.
     if status == 401:
         raise CredentialRefusedError(
-            502, "The MCP server refused the proxy's credential.", "set or correct its credential"
+            502, "The MCP server refused the proxy's credential.", "set or correct its credential, or its URL"
         )
     if 300 <= status < 400:
         detail = f"make {response.headers.get('location')} the upstream URL"

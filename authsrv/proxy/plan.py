@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from authsrv import files
-from authsrv.core.settings import PREFIX, Duration
+from authsrv.core.settings import PREFIX, Duration, LogFormat
 from authsrv.protocol import tomlfile
 from authsrv.protocol.errors import InputError
 from authsrv.serving import KEEP_ALIVE
@@ -26,7 +26,7 @@ class Settings(BaseModel, frozen=True, str_strip_whitespace=True):
     workers: int = Field(1, ge=1, le=256)
     keep_alive: Duration = Field(KEEP_ALIVE, ge=1)
     max_requests: int = Field(10_000, ge=1)
-    log_format: Literal["auto", "text", "json"] = "auto"
+    log_format: LogFormat = "auto"
     access_log: bool = False
     metrics_public: bool = False
     metrics_token: SecretStr | None = None
@@ -76,8 +76,6 @@ def _normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:
 def _settings(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     variables = {name: os.environ.get(PREFIX + name.upper(), "").strip() for name in _FROM_ENVIRONMENT}
     given = {**from_file, **{name: value for name, value in variables.items() if value}, **flags}
-    if isinstance(given.get("log_format"), str):
-        given["log_format"] = given["log_format"].strip().lower()
     try:
         return Settings.model_validate(given)
     except ValidationError as error:

@@ -4,8 +4,10 @@ import asyncio
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import uvicorn
 from uvicorn.supervisors import Multiprocess
@@ -13,7 +15,7 @@ from uvicorn.supervisors import Multiprocess
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
-from authsrv.proxy.app import Proxy
+from authsrv.proxy.app import STOP_WITHIN, Proxy
 from authsrv.proxy.plan import Settings, Source
 from authsrv.proxy.records import log
 from authsrv.serving import logs, metrics, process
@@ -38,7 +40,7 @@ def run(source: Source, settings: Settings) -> None:
         partial(_build, source, secret.new()),
         factory=True,
         workers=settings.workers,
-        timeout_graceful_shutdown=5,
+        timeout_graceful_shutdown=STOP_WITHIN + 2,
         **process.uvicorn_options(settings.host, settings.port, settings.keep_alive),
     )
     if settings.workers > 1:
@@ -60,8 +62,23 @@ def _build(source: Source, spare_seal_key: str) -> Proxy:
     proxy = Proxy(plan.upstreams, _within_file_limit(plan.settings), spare_seal_key)
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, proxy, source, plan.settings)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        _also_on_signal(stop_signal, proxy.begin_stopping)
     process.freeze_loaded_objects()
     return proxy
+
+
+def _also_on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
+    """uvicorn tells an app of a shutdown only after it has cancelled the open requests, which is too late to answer."""
+    loop = asyncio.get_running_loop()
+    uvicorns_handler = signal.getsignal(number)
+
+    def handle(*arguments: Any) -> None:
+        loop.call_soon_threadsafe(action)
+        if callable(uvicorns_handler):
+            uvicorns_handler(*arguments)
+
+    signal.signal(number, handle)
 
 
 def _within_file_limit(settings: Settings) -> Settings:

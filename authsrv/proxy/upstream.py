@@ -35,7 +35,7 @@ class Upstream:
             self.url,
             pool,
             credentials.Credentials(options),
-            timeout=text.parse_duration(str(options.get("timeout", DEFAULT_TIMEOUT))),
+            timeout=_parse_timeout(options.get("timeout", DEFAULT_TIMEOUT)),
             sends_identity=config.flag("identity_headers", options.get("identity_headers", True)),
         )
         self.guard = Guard(forwarder, **_guard_arguments(options, spare_seal_key))
@@ -86,6 +86,13 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is for the whole proxy, so it must stand above the first [[upstream]]")
         if name not in _OPTIONS:
             raise InputError(f"{name} is not an option.{text.did_you_mean(name, _OPTIONS | plan.IN_FILE)}")
+
+
+def _parse_timeout(given: object) -> int:
+    seconds = text.parse_duration(str(given))
+    if seconds == 0:
+        raise InputError("timeout must be a second or more; for slow tools, give a long one such as 1h")
+    return seconds
 
 
 def _parse_url(given: object) -> str:

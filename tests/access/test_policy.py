@@ -123,7 +123,7 @@ async def test_when_a_rule_expires_the_grants_that_rested_on_it_end(world, cli, 
     time.advance(301)
 
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
-    assert await world.instance.database.read(rule_expiry.has_expired_rules)
+    assert await world.instance.database.read(rule_expiry.has_expired_rules, world.job_clock.now())
     await world.instance.database.write(rule_expiry.expire_rules, world.job_clock.now())
     assert world.rows(Grant)[0].revoked_why == "denied by default"
     assert cli("policy", "list", "--json") == []

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from authsrv.guard import large_replies
+from authsrv.guard import large_replies, outbound
 from authsrv.protocol import jsonrpc
 from tests.support.guarded import bearer, call, rpc
 from tests.support.sdk import messages
@@ -108,3 +108,12 @@ async def test_clients_that_stop_reading_hold_no_more_than_the_cap_and_not_for_e
     assert (await guarded(Response(result(), media_type="application/json")).call(token)).status_code == 200
     await first
     assert (await site.call(token, call("export"))).content == body
+
+
+async def test_a_stream_with_an_event_that_is_too_large_ends_with_an_error(guarded, token, monkeypatch):
+    monkeypatch.setattr(outbound, "MAX_MESSAGE", 2**20)
+    app = in_parts(b"data: %s\n\n" % result(text="x" * 2**21), "text/event-stream")
+
+    [reply] = messages(await guarded(app).call(token, call("export")))
+
+    assert "may have run" in reply["error"]["message"]

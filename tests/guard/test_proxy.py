@@ -264,6 +264,8 @@ VALID = f'issuer = "{ISSUER}"\n[[upstream]]\nurl = "http://127.0.0.1:1/"\nresour
         (VALID + 'secret = "x"', "Did you mean secret_env?"),
         (VALID + 'credential_env = "ABSENT"', "ABSENT is empty"),
         (VALID + 'filter_lists = "no"', "true or false"),
+        (VALID + "timeout = 0", "a second or more"),
+        (VALID.partition("\n")[2], "issuer is missing"),
         (VALID + "workers = 2", "above the first [[upstream]]"),
         ("workers = 0\n" + VALID, "workers: "),
         (VALID + "connect_to = 1", "connect_to must be a URL"),

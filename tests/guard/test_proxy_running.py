@@ -122,6 +122,7 @@ async def test_check_without_login_sees_what_it_can_and_says_that_no_call_was_tr
     assert re.findall(r"^FAIL +MUST +(\S+)", printed, re.MULTILINE) == failed
     assert ("Score 100, tier 1." in printed) == (not failed)
     assert "no call was tried" in printed
+    assert (" yes " in printed) == (not failed)
     assert (await site.http.get("/readyz")).status_code == (503 if fault else 200)
 
 
@@ -148,3 +149,19 @@ async def test_the_limit_on_open_files_is_raised_and_past_the_cap_the_refusal_na
     async with asyncio.timeout(30):
         while (await site.http.post("/mcp", json=PING)).status_code != 200:
             await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_when_it_is_stopped_every_open_request_gets_an_answer(site, upstream, workers):
+    proxy = site.start("--workers", str(workers))
+
+    async with site.http.stream("GET", "/mcp") as stream:
+        upstream.answers["/rpc"] = lambda request: upstream.go_on.wait(120)
+        slow = asyncio.create_task(site.http.post("/mcp", json=call("pay")))
+        await asyncio.to_thread(wait_until, lambda: len(upstream.requests) == 2, "the call")
+        proxy.terminate()
+
+        assert await stream.aread() == b"data: 1\n\n"
+        assert "stopping. It may have run" in (await slow).json()["error"]["message"]
+    await asyncio.to_thread(proxy.wait, 30)
+    assert "Traceback" not in site.log()

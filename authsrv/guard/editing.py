@@ -1,0 +1,104 @@
+"""Editing the app's JSON-RPC messages: task ids are sealed, lists filtered and elicitations put in."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from authsrv.guard import large_replies
+from authsrv.guard.request import Request
+from authsrv.protocol import jsonrpc, jsontext
+from authsrv.protocol.errors import InputError
+
+_KIND_OF_LIST = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
+_LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource')
+# The objects and lists that editing looks into, other than those that `filter_lists` filters.
+_READ_KEYS = frozenset(
+    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", "tools", "skills", jsonrpc.RELATED_TASK)
+)
+
+
+class Editor:
+    """Edits the messages in the reply to one request."""
+
+    on_tool_list: Callable[[list[object]], None] | None = None
+    """Called with the names in a tools/list result that has no further page."""
+    error_replaced = False
+    """The app's error gave way to an answer of the guard's."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def rewrite(self, payload: bytes) -> bytes | None:
+        """Edit a JSON body or one event's data. Return `payload` itself if nothing changes, and None to drop it.
+
+        A message is recognised by its shape and not by its request id, since it may arrive on a resumed stream.
+        """
+        if not self._may_need_editing(payload):
+            return payload
+        in_outline = large_replies.needs_outline(payload)
+        load = self._load_outline if in_outline else json.loads
+        try:
+            original = load(payload)
+            value = load(payload)  # A second copy, to edit.
+        except InputError:
+            raise
+        except (ValueError, RecursionError):
+            return payload
+        is_batch = isinstance(value, list)
+        messages = value if is_batch else [value]
+        kept = [message for message in messages if self._edit(message)]
+        if not kept:
+            return None
+        edited = kept if is_batch else kept[0]
+        if edited == original:
+            return payload
+        return large_replies.dump_outline(edited) if in_outline else jsontext.dumps(edited)
+
+    def _load_outline(self, payload: bytes) -> Any:
+        filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()
+        return large_replies.load_outline(payload, _READ_KEYS.union(filtered_keys))
+
+    def _may_need_editing(self, payload: bytes) -> bool:
+        """A quick look, which spares most replies from being parsed."""
+        elicitation_state = self._request.elicitation_state
+        if self.on_tool_list or (elicitation_state and elicitation_state.failure):
+            return True
+        if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
+            return True
+        if self._request.options.permissions.limits_resources and b'"skills"' in payload:
+            return True
+        return payload.find(b'"taskId') >= 0
+
+    def _edit(self, message: Any) -> bool:
+        """Edit one JSON-RPC message in place. Return False if this caller must not see it."""
+        if not isinstance(message, dict):
+            return True
+        elicitation_state = self._request.elicitation_state
+        if elicitation_state and elicitation_state.replace_error(message):
+            self.error_replaced = True
+        result = message.get("result")
+        if isinstance(result, dict):
+            if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
+                self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
+            if self._request.options.filter_lists:
+                self._filter_lists(result, _KIND_OF_LIST)
+            if self._request.options.permissions.limits_resources:
+                # An entry of skills/list holds all that skills/get would give, so this list is always filtered.
+                self._filter_lists(result, {"skills": "resource"})
+        return self._request.token_state.owner.seal_tasks(message)
+
+    def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, str]) -> None:
+        permissions = self._request.options.permissions
+        scopes = self._request.token.scopes
+        for key, kind in kind_of_list.items():
+            if isinstance(result.get(key), list):
+                result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
+                result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
+
+
+def _name_of(kind: str, item: Any) -> object:
+    if not isinstance(item, dict):
+        return None
+    if kind == "resource":
+        return item.get("uri") or item.get("uriTemplate")
+    return item.get("name")
