@@ -24,7 +24,6 @@ _REQUIRED_BY_ALL = (
     "pkce",
     "sign-in",
     "token-accepted",
-    "upstream-listens",
 )
 _LOCAL = ("loopback-redirects",)
 _CHECKS_ISS = (*_LOCAL, "iss-returned")

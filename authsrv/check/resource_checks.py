@@ -4,7 +4,7 @@ from urllib.parse import urlencode
 
 from authsrv.check.login import covers
 from authsrv.check.remote import Reply
-from authsrv.check.results import Checks, DoesNotApplyError, require, skip_unless
+from authsrv.check.results import Checks, require, skip_unless
 from authsrv.check.survey import (
     ACCEPT,
     INITIALIZE,
@@ -48,9 +48,18 @@ def _endpoint_answers(survey: Survey) -> bool:
     _TRANSPORT,
     "Check the URL and its path, often /mcp; that the server runs; and that the reverse proxy routes POST to it.",
 )
-def reachable(survey: Survey) -> None:
+async def reachable(survey: Survey) -> None:
     skip_unless(not is_tls_failure(survey.initial_reply), "a TLS connection")
     require(_endpoint_answers(survey), survey.initial_reply)
+    if survey.initial_reply.status == 401:
+        # Without a token, only authsrv's proxy tells of the server behind it.
+        query = urlencode({"resource": survey.resource_metadata.get("resource", survey.url)})
+        readiness = await survey.remote.request("GET", f"{urls.parse(survey.url).origin}/readyz?{query}")
+        require(
+            readiness.json.get("upstream_listens") is not False,
+            "the proxy answers, but cannot connect to its upstream",
+            "Start the MCP server behind the proxy, or correct its URL. The proxy's log has the error.",
+        )
 
 
 @CHECKS.add(
@@ -151,19 +160,6 @@ async def made_up_token(survey: Survey) -> None:
     headers = ACCEPT | {"authorization": f"Bearer {token}"}
     reply = await survey.remote.request("POST", survey.url, headers, json=INITIALIZE)
     require(400 <= reply.status < 500, reply)
-
-
-@CHECKS.add(
-    "MUST", "authsrv's proxy", "Start the MCP server behind the proxy, or correct its URL. See the proxy's log."
-)
-async def upstream_listens(survey: Survey) -> None:
-    if survey.initial_reply.status == 401:
-        query = urlencode({"resource": survey.resource_metadata.get("resource", survey.url)})
-        reply = await survey.remote.request("GET", f"{urls.parse(survey.url).origin}/readyz?{query}")
-        if "upstream_listens" in reply.json:
-            require(reply.json["upstream_listens"], "the proxy cannot connect to its upstream")
-            return
-    raise DoesNotApplyError("only authsrv's proxy tells this without a token")
 
 
 @CHECKS.add(

@@ -82,7 +82,6 @@ BROKEN = {
     "challenge-names-metadata": (omit_metadata_url_from_challenge, "resource_metadata="),
     "challenge-on-every-method": (None, "GET or HEAD"),
     "made-up-token": (None, "cannot load the issuer's keys"),
-    "upstream-listens": (answer("/readyz", 503, {"upstream_listens": False}), "behind the proxy"),
     "resource-metadata": (answer(PRM, 200, b"<html>"), "route that path"),
     "resource-well-known": (move_resource_metadata, "straight there"),
     "resource-spelling": (change_resource_metadata(resource="http://localhost:1/mcp"), "behind the reverse proxy"),

@@ -104,9 +104,7 @@ async def test_it_has_health_metrics_and_json_logs(site, upstream, live):
     assert "hush" not in site.log()
 
 
-@pytest.mark.parametrize(
-    ("fault", "failed"), [("", []), ("keys", ["made-up-token"]), ("upstream", ["upstream-listens"])]
-)
+@pytest.mark.parametrize(("fault", "failed"), [("", []), ("keys", ["made-up-token"]), ("upstream", ["reachable"])])
 async def test_check_without_login_sees_what_it_can_and_says_that_no_call_was_tried(
     site, upstream, live, fault, failed
 ):
