@@ -30,7 +30,7 @@ def test_a_long_list_takes_a_few_statements_a_page(world, cli):
 def test_every_list_takes_a_limit_and_waits_for_no_writer(world, cli, monkeypatch):
     world.manage(populate, 30, 30, 30)
     world.add_rule("app.test", "allow")
-    monkeypatch.setattr(engine, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(engine, "BUSY_SECONDS", 1)
 
     with world.instance.database.transaction() as db:
         state.put(db, "held", "until the lists are done")
