@@ -19,8 +19,8 @@ def list_grants(
     """List live grants."""
     from authsrv.manage import grants
 
-    with shared.snapshot(context) as db:
-        found = grants.every(db, grants.Which(None, user, client, resource))
+    which = grants.Which(None, user, client, resource)
+    with shared.snapshot(context) as db, grants.every(db, which) as found:
         records = map(grants.GrantView.record, islice(found, limit))
         shared.show_list(records, json, grants.KIND.listing.when_empty)
 

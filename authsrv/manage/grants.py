@@ -1,10 +1,9 @@
 """Grants: listing them, and revoking them on request."""
 
-from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic.dataclasses import dataclass
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import ColumnElement, ScalarResult, or_, select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import clock, resources
@@ -82,8 +81,8 @@ KIND = Kind(
 )
 
 
-def every(db: Session, which: Which) -> Iterable[Grant]:
-    """The live grants, oldest first. They are read in batches, as they are needed."""
+def every(db: Session, which: Which) -> ScalarResult[Grant]:
+    """The live grants, oldest first. They are read in batches, as they are needed, so close the result."""
     query = select(Grant).where(revocation.live(), *which.conditions(db)).order_by(Grant.created_at)
     return db.scalars(query.options(*_WITH_PARTIES).execution_options(yield_per=500))
 

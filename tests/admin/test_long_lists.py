@@ -1,5 +1,7 @@
 """The command line's lists, with many rows behind them and a writer beside them."""
 
+import gc
+
 from sqlalchemy import Engine, event
 
 from authsrv.core.db import engine, state
@@ -36,5 +38,6 @@ def test_every_list_takes_a_limit_and_waits_for_no_writer(world, cli, monkeypatc
         state.put(db, "held", "until the lists are done")
         lengths = {command: len(cli(command, "list", "--limit", 2, "--json")) for command in kinds.MODULES}
 
+    gc.collect()  # On PostgreSQL, a cursor that a limit left open warns when it is collected.
     assert max(lengths.values()) == 2
     assert {lengths[command] for command in ("user", "grant", "policy", "client", "audit", "group")} == {2}
