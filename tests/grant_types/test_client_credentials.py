@@ -5,6 +5,7 @@ from joserfc.jwk import ECKey
 
 from authsrv.core.db.models import Grant, User
 from authsrv.manage import clients, grants, resources
+from authsrv.protocol.jwt import OVERTIME
 from tests.support.apps import claims_of, refusal
 from tests.support.world import ISSUER, RESOURCE
 
@@ -106,4 +107,4 @@ async def test_a_machines_token_writes_nothing_while_its_grant_covers_it(world, 
     token = (await ask(client)).json()["access_token"]
     world.manage(clients.disable, client.id)
     [entry] = (await world.http.get("/revocations")).json()["revoked"]
-    assert entry["expires_at"] > claims_of(token)["exp"]
+    assert entry["expires_at"] > claims_of(token)["exp"] + OVERTIME
