@@ -4,7 +4,7 @@
 disagree. It is pure: it reads no database and no clock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from authsrv import resources
@@ -172,8 +172,13 @@ def _allowed_scopes(facts: Facts, kind: GrantKind, decision: Decision, ceiling: 
 def _user_may_have(facts: Facts, scope: str) -> bool:
     if scope not in facts.resource.scopes:
         return facts.user is not None and scope in scopes.IDENTITY
-    groups = facts.resource.scope_groups.get(scope)
-    return facts.user is None or not groups or not set(groups).isdisjoint(facts.user.groups)
+    return facts.user is None or not groups_lacking(facts.resource.scope_groups, scope, facts.user.groups)
+
+
+def groups_lacking(scope_groups: Mapping[str, Sequence[str]], scope: str, held: Sequence[str]) -> Sequence[str]:
+    """The groups of which this scope needs one, if none of them is held. Otherwise nothing."""
+    groups = scope_groups.get(scope, ())
+    return groups if set(groups).isdisjoint(held) else ()
 
 
 def _check_sign_in(facts: Facts) -> None:

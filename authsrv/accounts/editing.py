@@ -7,10 +7,19 @@ from sqlalchemy.orm import Session
 from authsrv.accounts import invitations, sessions, users
 from authsrv.core.db import state
 from authsrv.core.db.models import User
-from authsrv.core.records import events
+from authsrv.core.records import differences, events
+from authsrv.core.records.differences import Difference
 
 SETUP_CLOSED = "setup_closed"
 """In the state table, once there has been an admin."""
+
+
+def settings(user: User) -> dict[str, object]:
+    return {"email": user.email or "", "role": user.role, "groups": user.groups}
+
+
+def difference(user: User, settings_before: dict[str, object] | None) -> Difference:
+    return differences.between("user", user.name, settings_before, settings(user))
 
 
 def add(
@@ -26,30 +35,38 @@ def add(
     user = users.create(db, name, password_hash, role=role, email=email)
     users.set_groups(db, user, groups)
     _close_setup_if_admin(db, user)
-    events.audit(db, actor, "user.add", user.name, role=role, groups=user.groups)
+    events.audit_change(db, actor, "user.add", user.name, difference(user, None), role=role, groups=user.groups)
     return user
 
 
 def set_role(db: Session, actor: str, user: User, role: str) -> None:
     """Call it within `access.change.changing`, since a role may require a second factor."""
+    set_role_and_email(db, actor, user, role, user.email)
+
+
+def set_role_and_email(db: Session, actor: str, user: User, role: str, email: str | None) -> None:
+    before = settings(user)
     user.role = role
+    user.email = email
     _close_setup_if_admin(db, user)
-    events.audit(db, actor, "user.change", user.name, role=role, email=user.email)
+    events.audit_change(db, actor, "user.change", user.name, difference(user, before), role=role, email=email)
 
 
 def set_groups(db: Session, actor: str, user: User, groups: Sequence[str]) -> None:
     """Call it within `access.change.changing`, since grants depend on groups."""
-    before = user.groups
+    before = settings(user)
     users.set_groups(db, user, groups)
-    events.audit(db, actor, "user.groups", user.name, before=before, after=user.groups)
+    changed = difference(user, before)
+    events.audit_change(db, actor, "user.groups", user.name, changed, before=before["groups"], after=user.groups)
 
 
 def set_password(db: Session, actor: str, user: User, password_hash: str) -> None:
     """It also ends the user's browser sessions and one-time links."""
+    replaced = differences.of_secret("user", user.name, "password", "replaced" if user.has_password else "set")
     user.password_hash = password_hash
     invitations.withdraw(db, user)
     sessions.end_all(db, user)
-    events.audit(db, actor, "user.password", user.name)
+    events.audit_change(db, actor, "user.password", user.name, replaced)
 
 
 def _close_setup_if_admin(db: Session, user: User) -> None:

@@ -2,7 +2,7 @@
 
 from sqlalchemy.orm import Session
 
-from authsrv.accounts import editing
+from authsrv.accounts import editing, invitations
 from authsrv.core.db import state
 from authsrv.core.db.models import State, User
 from authsrv.core.db.statements import insert_new
@@ -26,7 +26,11 @@ def set_up(db: Session, instance: Instance, unverified_token: str, name: str, pa
     require_setup_token(db, instance, unverified_token)
     if not insert_new(db, State, name=editing.SETUP_CLOSED, value="yes"):  # Another request was quicker.
         raise _setup_closed()
-    return editing.add(db, "setup", name, password_hash, role="admin")
+    admin = editing.add(db, "setup", name, password_hash, role="admin")
+    if password_hash is None:
+        # They have no way in yet, so their link becomes an invitation, which lasts until they add one.
+        invitations.store(db, admin, unverified_token)
+    return admin
 
 
 def _setup_closed() -> Refusal:

@@ -13,10 +13,18 @@ LIFETIME = 3 * 86400
 
 def create(db: Session, issuer: str, user: User) -> str:
     """Return the URL of a new invitation. The user's earlier invitation stops working."""
-    withdraw(db, user)
     token = secret.new()
-    db.add(Invitation(digest=secret.digest(token), user_id=user.id, expires_at=clock.now() + LIFETIME))
+    store(db, user, token)
     return f"{issuer}/invitation?token={token}"
+
+
+def store(db: Session, user: User, token: str) -> None:
+    withdraw(db, user)
+    db.add(Invitation(digest=secret.digest(token), user_id=user.id, expires_at=clock.now() + LIFETIME))
+
+
+def exists(db: Session, unverified_token: str) -> bool:
+    return db.scalar(select(Invitation.user_id).where(_is_valid(unverified_token))) is not None
 
 
 def withdraw(db: Session, user: User) -> None:
@@ -29,10 +37,11 @@ def require(db: Session, unverified_token: str) -> User:
     return _require_enabled_user(db, user_id)
 
 
-def consume(db: Session, unverified_token: str) -> User:
-    """Delete the invitation and return its user. Of any concurrent callers, all but one are refused."""
-    user_id = db.scalar(delete(Invitation).where(_is_valid(unverified_token)).returning(Invitation.user_id))
-    return _require_enabled_user(db, user_id)
+def require_locked(db: Session, unverified_token: str) -> User:
+    """Like `require`, but lock the user first. Of concurrent callers, the later sees what the earlier has withdrawn."""
+    user = require(db, unverified_token)
+    db.refresh(user, with_for_update={"key_share": True})
+    return require(db, unverified_token)
 
 
 def _is_valid(unverified_token: str) -> ColumnElement[bool]:

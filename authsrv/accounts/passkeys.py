@@ -8,6 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.accounts import invitations
 from authsrv.core import single_use
 from authsrv.core.db.models import Passkey, SignIn, User
 from authsrv.core.db.statements import insert_new
@@ -127,6 +128,7 @@ def register(db: Session, instance: Instance, browser: str, user: User, name: st
         )
         if not inserted:
             raise InputError("it is already registered")
+    invitations.withdraw(db, user)
     events.audit(db, events.actor(user), "passkey.add", user.name, name=name)
     return _amr(verified.credential_backed_up)
 

@@ -189,5 +189,5 @@ def _wrong_password() -> Refusal:
         "access_denied",
         "That user name and password do not match.",
         reason="wrong password",
-        remedy="If the user forgot it, set a new one with `authsrv user passwd`.",
+        remedy="If the user forgot it, reset it: `authsrv user reset NAME`.",
     )

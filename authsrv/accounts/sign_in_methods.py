@@ -79,7 +79,7 @@ def recheck(db: Session, session: BrowserSession, *, verifying_second_factor: bo
 def signed_out() -> Refusal:
     return Refusal(
         "access_denied",
-        "You are signed out. Sign in and try again.",
+        "You are signed out, so nothing was done. Sign in and try again.",
         reason="signed out",
         remedy="The user must sign in.",
         status=403,

@@ -110,7 +110,7 @@ class Remote:
         form: Mapping[str, str] | None = None,
     ) -> Reply:
         """Send a request and return the reply. If it is an event stream, only its headers are read."""
-        request_headers = {"accept": "application/json", **(headers or {})}
+        request_headers = {"accept": "application/json", "user-agent": fetch.CHECK_USER_AGENT, **(headers or {})}
         body = None
         if json is not None:
             request_headers["content-type"] = "application/json"

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from authsrv.cli import shared
-from authsrv.protocol import text
 
 
 def export(
@@ -42,8 +41,8 @@ def apply(
     secrets = outcome.secrets
     outcome.secrets = {}
     outcome.record = {"changes": outcome.changes, "secrets": secrets}
-    if not json:
-        print("\n".join(text.clean(change, 2000) for change in outcome.changes) or "No differences.")
+    if not json and not outcome.diff:
+        print("No differences.")
     shared.show_outcome(outcome, json)
     if secrets and not json:
         print("\nNew secrets, shown once:")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from authsrv import files
@@ -40,7 +39,7 @@ def group(name: str) -> typer.Typer:
     kind = kinds.load(name)
     app = typer.Typer(name=name, help=kind.help, no_args_is_help=True, add_completion=False)
     commands = {"list": _list_command(kind)}
-    commands |= {action.command: _action_command(kind, action) for action in kind.actions}
+    commands |= {action.command: _action_command(action) for action in kind.actions}
     commands |= _WRITTEN_BY_HAND.get(name, {})
     for command, function in sorted(commands.items()):
         app.command(command)(function)
@@ -67,7 +66,9 @@ class _Field:
 
     @property
     def is_secret(self) -> bool:
-        return isinstance(self.info.json_schema_extra, dict) and self.info.json_schema_extra.get("x-form") == "password"
+        """It is read from standard input. A field with an option of its own is not."""
+        extra = self.info.json_schema_extra
+        return isinstance(extra, dict) and extra.get("x-form") == "password" and not self.flag.name
 
     @property
     def is_repeated(self) -> bool:
@@ -121,7 +122,7 @@ def _fields(input_type: Any) -> list[_Field]:
     return found
 
 
-def _action_command(kind: Kind, action: Action) -> Callable[..., None]:
+def _action_command(action: Action) -> Callable[..., None]:
     every_field = {field.name: field for field in _fields(action.input)}
     positional = list(every_field)[:1] if action.arguments is None else action.arguments
     arguments = [every_field[name] for name in positional]
@@ -129,7 +130,7 @@ def _action_command(kind: Kind, action: Action) -> Callable[..., None]:
 
     def command(context: typer.Context, dry_run: bool, json: bool, **typed: Any) -> None:
         given = {name: every_field[name].parse(value, action) for name, value in typed.items() if value is not None}
-        _run(context, kind, action, given, dry_run=dry_run, as_json=json)
+        _run(context, action, given, dry_run=dry_run, as_json=json)
 
     # Typer reads a command's parameters from its signature.
     parameters = [
@@ -164,7 +165,7 @@ def _option(field: _Field, action: Action) -> inspect.Parameter:
         return _parameter(field.name, Annotated[bool | None, from_stdin], default=None)
     spelling = field.flag.name or f"--{field.name.replace('_', '-')}"
     value_type: Any = str
-    if field.type is bool:
+    if field.type in (bool, bool | None):
         value_type = bool
         if action.current or action.command == "add":
             spelling += f"/--no-{spelling.removeprefix('--')}"
@@ -194,18 +195,9 @@ def _read_file(path: Path) -> str:
     return content
 
 
-def _run(
-    context: typer.Context, kind: Kind, action: Action, given: dict[str, Any], *, dry_run: bool, as_json: bool
-) -> None:
+def _run(context: typer.Context, action: Action, given: dict[str, Any], *, dry_run: bool, as_json: bool) -> None:
     def work(op: Operation) -> Outcome:
-        try:
-            if action.current:
-                whole = dataclasses.replace(action.current(op.db, given.get(kind.key, "")), **given)
-            else:
-                whole = action.input(**given)
-        except ValidationError as error:
-            raise inputs.explain(error, []) from None
-        return action.run(op, whole)
+        return action.run(op, action.input_from(op.db, given))
 
     with shared.instance(context) as instance:
         outcome = operation.perform_now(instance, shared.ACTOR, work, dry_run=dry_run)

@@ -30,21 +30,30 @@ def list_audit(
     actor: Annotated[str | None, typer.Option(help="Such as cli or user:alice.")] = None,
     action: Annotated[str | None, typer.Option(help="Such as rule.add.")] = None,
     target: str | None = None,
+    since: shared.Since = "",
+    until: shared.Until = "",
     limit: shared.Limit = 50,
     json: shared.Json = False,
 ) -> None:
     """List the newest entries."""
     from authsrv.manage import audit
 
-    shared.show_listing(
-        context, audit.KIND.listing, json, limit, actor=actor or "", action=action or "", target=target or ""
-    )
+    filters = {"actor": actor or "", "action": action or "", "target": target or "", "since": since, "until": until}
+    with shared.snapshot(context) as db:
+        found = islice(audit.KIND.listing.read_all(db, **filters), limit)
+        if json:
+            records = (entry.model_dump(mode="json") for entry in found)
+        else:
+            records = (entry.model_dump(mode="json") | {"details": audit.in_one_line(entry)} for entry in found)
+        shared.show_list(records, json, audit.KIND.listing.when_empty)
 
 
 def list_attempts(
     context: typer.Context,
     search: Annotated[str, typer.Argument(help="A reference, user, client, resource or cause.")] = "",
     outcome: Annotated[str, typer.Option(help="connected, refused or unfinished.")] = "",
+    since: shared.Since = "",
+    until: shared.Until = "",
     limit: shared.Limit = 50,
     json: shared.Json = False,
 ) -> None:
@@ -52,7 +61,7 @@ def list_attempts(
     from authsrv.manage import attempts
 
     with shared.snapshot(context) as db:
-        found = islice(attempts.KIND.listing.read_all(db, q=search, outcome=outcome), limit)
+        found = islice(attempts.KIND.listing.read_all(db, q=search, outcome=outcome, since=since, until=until), limit)
         if json:
             records = (attempts.detail(db, attempt.id).model_dump(mode="json") for attempt in found)
         else:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from authsrv.core.instance import Instance
+    from authsrv.core.records.differences import Difference
     from authsrv.core.settings import Settings
     from authsrv.manage.base.effects import Outcome
     from authsrv.manage.base.listing import Listing
@@ -30,6 +31,8 @@ SERVED_AS = "served_as"
 _ROWS_THAT_SET_WIDTHS = 500
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="List at most this many.")]
+Since = Annotated[str, typer.Option(metavar="TIME", help="From this date, ISO time, or age such as 1h.")]
+Until = Annotated[str, typer.Option(metavar="TIME", help="Up to this time. A date includes that day.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
@@ -92,7 +95,7 @@ def _cell(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, Mapping):
         return ", ".join(f"{name}={_cell(item)}" if item else name for name, item in value.items())
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     return "" if value is None else text.clean(str(value), 2000)
 
@@ -143,11 +146,14 @@ def show_outcome(outcome: "Outcome", as_json: bool) -> None:
     """Print what an action did to those who are connected."""
     effect = outcome.effect
     if as_json:
-        show(outcome.record | outcome.secrets | asdict(effect) | {"dry_run": outcome.dry_run}, as_json)
+        diff = [asdict(difference) for difference in outcome.diff]
+        show(outcome.record | outcome.secrets | asdict(effect) | {"diff": diff, "dry_run": outcome.dry_run}, as_json)
         return
     if outcome.secrets:
         show(outcome.record | outcome.secrets, as_json)
         print()
+    for difference in outcome.diff:
+        _show_difference(difference)
     print(text.clean(outcome.summary, 2000))
     if effect.clients:
         print("\nThese clients change verdict:")
@@ -159,12 +165,22 @@ def show_outcome(outcome: "Outcome", as_json: bool) -> None:
     print("\nThis was a dry run: nothing changed." if outcome.dry_run else f"Done. {outcome.advice}".strip())
 
 
+def _show_difference(difference: "Difference") -> None:
+    print(text.clean(str(difference), 4000))
+    if difference.change != "changed":  # Otherwise that line has the fields.
+        for field in difference.fields:
+            print(f"    {field.field}: {_cell(field.before or field.after or False)}")
+
+
 def show_added(outcome: "Outcome", as_json: bool) -> None:
     """Print the thing that an action made."""
     effect = outcome.effect
     touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
     remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice]
     show(outcome.record | outcome.secrets, as_json, " ".join(filter(None, remarks)))
+    if as_json:
+        for note in effect.notes:
+            print(f"Note: {note}", file=sys.stderr)
 
 
 def require_free(host: str, port: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import delete, select, union_all
+from sqlalchemy import Select, delete, select, union_all
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -83,6 +83,12 @@ def make_room(db: Session, kind: str) -> float:
 def label(client: Client) -> str:
     """What is known to be true of the client, if anything is, else what it calls itself."""
     return urls.parse(client.id).host if client.kind == "document" else client.name or "An unnamed app"
+
+
+def with_name_like(typed: str) -> Select[str]:
+    """The ids of the clients whose name, or document's URL, contains this."""
+    in_url = (Client.kind == "document") & Client.id.icontains(typed, autoescape=True)
+    return select(Client.id).where(Client.name.icontains(typed, autoescape=True) | in_url)
 
 
 def names(db: Session, client_ids: Iterable[str | None]) -> dict[str, str]:

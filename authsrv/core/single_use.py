@@ -9,4 +9,12 @@ from authsrv.protocol import secret
 
 def use(db: Session, *name: str, until: float) -> bool:
     """Record `name` as used until the given time. Of all callers with the same name, only the first gets True."""
-    return insert_new(db, SingleUse, digest=secret.digest(repr(name)), expires_at=until)
+    return insert_new(db, SingleUse, digest=_digest(name), expires_at=until)
+
+
+def was_used(db: Session, *name: str) -> bool:
+    return db.get(SingleUse, _digest(name)) is not None
+
+
+def _digest(name: tuple[str, ...]) -> str:
+    return secret.digest(repr(name))

@@ -8,7 +8,7 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, selectinload
 
 from authsrv import clock
 from authsrv.access.change import Change, changing
-from authsrv.accounts import editing, sessions, sign_in_methods, users
+from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
 from authsrv.core import single_use
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import (
@@ -215,6 +215,7 @@ def _add_identity(db: Session, provider: Provider, user: User, person: Profile, 
     )
     db.add(identity)
     db.flush()
+    invitations.withdraw(db, user)
     account = text.clean(person.label)
     events.audit(db, events.actor(user), "identity.link", user.name, provider=provider.name, account=account)
     return identity

@@ -47,7 +47,8 @@ def missing_scope(who: Caller, needed: Sequence[str], keep: Sequence[str]) -> Re
     missing = " ".join(dict.fromkeys(name for name in needed if name not in who.scopes))
     return SignedTokenRefusal(
         "insufficient_scope",
-        f"This needs a permission that you have not given the app: {missing}. Connect again and allow it.",
+        f"This needs a permission that you have not given the app: {missing}. Connect again and allow it. "
+        "If you cannot tick it, that page says why, and only your admin can help.",
         reason="missing scope",
         remedy="The user must connect again and tick the scope. If it is not offered, add it to the resource.",
         sent=" ".join(who.scopes),

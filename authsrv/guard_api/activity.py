@@ -7,6 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.access import entitlement
 from authsrv.core.db.models import Grant, Resource
 from authsrv.core.instance import Instance
 from authsrv.core.records.attempts import Trail
@@ -41,8 +42,22 @@ def receive(db: Session, instance: Instance, resource: Resource, report: Report)
             trail.user = grant.user_name
             trail.client_id = grant.client_id
             trail.resource = grant.resource.url
+            if event.reason == "missing scope":
+                event.remedy = _remedy_by_group(grant, event.expected.split()) or event.remedy
         elif event.reason is None:
             continue
         trail.note("guard" if event.reason else "tool call", event.model_dump(exclude={"gid", "reason"}), event.reason)
         trails.append(trail)
     return trails
+
+
+def _remedy_by_group(grant: Grant, needed: list[str]) -> str | None:
+    """A guard does not know that a scope needs a group, so it advises connecting again, which cannot help."""
+    if grant.user is None:
+        return None
+    for scope in needed:
+        if groups := entitlement.groups_lacking(grant.resource.scope_groups, scope, grant.user.groups):
+            return (
+                f"{scope} is only for the group {' or '.join(groups)}. Add the user to it, and have them connect again."
+            )
+    return None

@@ -11,6 +11,7 @@ from authsrv import clock
 from authsrv.core.db.models import Delivery, Webhook
 from authsrv.core.instance import Instance
 from authsrv.core.outbound.fetch import FetchError
+from authsrv.jobs import chat_formats
 
 RETRY_DELAYS = (10, 60, 300, 1800, 3 * 3600, 12 * 3600)
 _BATCH_SIZE = 10
@@ -43,9 +44,10 @@ def _claim(db: Session, delivery: Delivery) -> bool:
 async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> None:
     if not await instance.database.write(_claim, delivery):
         return
+    body = chat_formats.body_for(webhook, delivery.body)
     sent_at = str(int(clock.now()))
     key = instance.keys.decrypt(webhook.secret_encrypted, f"webhook {webhook.id}")
-    signature = hmac.digest(key, f"{delivery.id}.{sent_at}.{delivery.body}".encode(), "sha256")
+    signature = hmac.digest(key, f"{delivery.id}.{sent_at}.{body}".encode(), "sha256")
     headers = {
         "content-type": "application/json",
         "webhook-id": delivery.id,
@@ -55,7 +57,7 @@ async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> 
     url = instance.keys.decrypt(webhook.url_encrypted, f"webhook url {webhook.id}").decode()
     failure = None
     try:
-        await instance.fetcher.post(url, delivery.body.encode(), headers, private=webhook.allow_private)
+        await instance.fetcher.post(url, body.encode(), headers, private=webhook.allow_private)
     except FetchError as error:
         failure = error.remedy or error.detail
     await instance.database.write(_record_result, delivery, failure)

@@ -1,15 +1,17 @@
 """Keys for the admin API."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import computed_field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import delete, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db.models import ApiKey
 from authsrv.core.db.statements import insert_new
-from authsrv.manage.base import listing
+from authsrv.core.records import differences
+from authsrv.manage.base import inputs, listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import STRICT, ByName, ask
 from authsrv.manage.base.kind import Kind
@@ -17,6 +19,8 @@ from authsrv.manage.base.listing import Moment, View
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, NotFoundError
+
+_PREFIX = "authsrv_key_"
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -32,26 +36,43 @@ class ApiKeyView(View):
     created_at: Moment
     expires_at: Moment | None
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= clock.now()
+
 
 KIND = Kind(
     "api-keys",
     "Keys for the admin API.",
     listing.of_table(ApiKeyView, ApiKey.name, when_empty="No API keys. Make one with `authsrv api-key add`."),
+    key="name",
 )
+
+
+def _as_input(key: ApiKey) -> NewApiKey:
+    role: Any = key.role
+    return NewApiKey(key.name, role, listing.format_time(key.expires_at) if key.expires_at else "")
+
+
+def _require(db: Session, name: str) -> ApiKey:
+    key = db.get(ApiKey, name.strip())
+    if key is None:
+        raise NotFoundError(f"there is no API key {name!r}")
+    return key
 
 
 def add(op: Operation, wanted: NewApiKey) -> str:
     """Returns the key, which is not stored."""
     name = text.clean(wanted.name, 80)
-    key = secret.new("authsrv_key_")
-    expires_at = text.parse_expiry(wanted.expires, clock.now()) if wanted.expires.strip() else None
+    key = secret.new(_PREFIX)
+    expires_at = inputs.parse_future_expiry(wanted.expires, "key")
     if not name:
         raise InputError("an API key needs a name")
-    if expires_at is not None and expires_at <= clock.now():
-        raise InputError("the key's expiry is in the past")
     if not insert_new(op.db, ApiKey, name=name, digest=secret.digest(key), role=wanted.role, expires_at=expires_at):
         raise InputError(f"there is already an API key {name!r}")
-    op.audit("api_key.add", name, role=wanted.role)
+    added = differences.between("API key", name, None, _as_input(_require(op.db, name)))
+    op.changed("api_key.add", name, added, role=wanted.role)
     return key
 
 
@@ -63,11 +84,34 @@ def _add(op: Operation, given: NewApiKey) -> Outcome:
     )
 
 
+@KIND.action("change", "Change the API key", current=lambda db, name: _as_input(_require(db, name)))
+def _change(op: Operation, given: NewApiKey) -> Outcome:
+    key = _require(op.db, given.name)
+    before = _as_input(key)
+    key.role = given.role
+    if given.expires != before.expires:
+        key.expires_at = inputs.parse_future_expiry(given.expires, "key")
+    op.changed("api_key.change", key.name, differences.between("API key", key.name, before, _as_input(key)))
+    return Outcome(f"Changing {key.name}")
+
+
+@KIND.action("rotate", "Replace the API key")
+def _rotate(op: Operation, given: ByName) -> Outcome:
+    """Make a new key with the same name, role and expiry. The old one stops at once."""
+    key = _require(op.db, given.name)
+    op.secrets["key"] = secret.new(_PREFIX)
+    key.digest = secret.digest(op.secrets["key"])
+    op.changed("api_key.rotate", key.name, differences.of_secret("API key", key.name, "key"))
+    if ApiKeyView.model_validate(key).expired:
+        op.notes.append("The key has expired, so the new one works only once you change its expiry.")
+    return Outcome("Replacing the key stops the old one at once, and", advice="The key is shown once.")
+
+
 @KIND.action_on(ByName, "remove", "Remove the API key", "Removing {} stops whatever uses it, and")
 def remove(op: Operation, name: str) -> None:
-    if op.db.scalar(delete(ApiKey).where(ApiKey.name == name.strip()).returning(ApiKey.name)) is None:
-        raise NotFoundError(f"there is no API key {name!r}")
-    op.audit("api_key.remove", name.strip())
+    key = _require(op.db, name)
+    op.changed("api_key.remove", key.name, differences.between("API key", key.name, _as_input(key), None))
+    op.db.delete(key)
 
 
 def find(db: Session, unverified_key: str) -> ApiKey | None:

@@ -6,14 +6,15 @@ from pydantic import Field, computed_field
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
-from authsrv import clock
+from authsrv import clock, resources
 from authsrv.accounts import users
-from authsrv.core.db.models import Attempt, Client, Grant, Step
+from authsrv.core.db.models import Attempt, Client, Grant, Resource, Step
 from authsrv.manage.base import listing
 from authsrv.manage.base.kind import Kind
-from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
 from authsrv.protocol.errors import NotFoundError
 
+_UNANSWERED = ("Consent shown, never answered", "The user closed the page, or has it open still.")
 # Where an attempt that simply stopped got to, and what that usually means.
 _STOPPED = {
     "registration": (
@@ -26,7 +27,8 @@ _STOPPED = {
         "The user gave up there, or it showed an error, most often about the redirect URI.",
     ),
     "sign-in": ("Signed in, went no further", "The user was asked for a second factor, and gave none."),
-    "policy": ("Consent shown, never answered", "The user closed the page, or has it open still."),
+    "policy": _UNANSWERED,
+    "withheld scopes": _UNANSWERED,
     "code": (
         "Code issued, never redeemed",
         "The browser could not reach the client's redirect (it had stopped listening, or runs on another machine), "
@@ -75,7 +77,7 @@ class AttemptDetail(AttemptView):
         return _STOPPED[self.step][1] if self.outcome == "unfinished" and self.step in _STOPPED else None
 
 
-class AttemptSearch(Search):
+class AttemptSearch(EventSearch):
     outcome: Literal["", "connected", "refused", "unfinished"] = ""
 
 
@@ -95,9 +97,10 @@ def _search(db: Session, search: AttemptSearch) -> Page[AttemptView]:
         Attempt.user == (user.name if user else words),
         Attempt.client_id == words,
         Attempt.resource == words,
+        Attempt.resource.in_(select(Resource.url).where(resources.named(words))),
         or_(Attempt.client_id.in_(clients_with_that_name), *anywhere),
     )
-    query = select(Attempt).where(*matching)
+    query = select(Attempt).where(*matching, *search.within(Attempt.updated_at))
     if search.outcome:
         query = query.where(Attempt.outcome == search.outcome)
     return listing.page(db, AttemptView, query, search, Attempt.updated_at, Attempt.id, newest=True)

@@ -6,9 +6,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.models import AuditEntry
+from authsrv.core.records.differences import describe_value
 from authsrv.manage.base import listing
 from authsrv.manage.base.kind import Kind
-from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
 
 
 class AuditView(View):
@@ -19,7 +20,27 @@ class AuditView(View):
     details: dict[str, Any]
 
 
-class AuditSearch(Search):
+def readable_details(entry: AuditView) -> list[tuple[str, str | None, str]]:
+    """Each detail's name, its earlier value if it was changed, and its value, all in words."""
+    if "changes" not in entry.details:
+        return [(name, None, _in_words(name, value)) for name, value in entry.details.items()]
+    lines: list[tuple[str, str | None, str]] = []
+    for change in entry.details["changes"]:
+        before = None if change["before"] is None else describe_value(change["before"])
+        lines.append((change["field"], before, describe_value(change["after"])))
+    return lines
+
+
+def _in_words(name: str, value: object) -> str:
+    return listing.format_time(value) if name.endswith("_at") and isinstance(value, float) else describe_value(value)
+
+
+def in_one_line(entry: AuditView) -> str:
+    details = readable_details(entry)
+    return "; ".join(f"{name}: {before} → {after}" if before else f"{name}: {after}" for name, before, after in details)
+
+
+class AuditSearch(EventSearch):
     actor: str = ""
     action: str = ""
     target: str = ""
@@ -36,8 +57,11 @@ def search_entries(db: Session, search: AuditSearch) -> Page[AuditView]:
         AuditEntry.target == words,
         AuditEntry.actor == f"user:{words}",
     )
-    query = select(AuditEntry).filter_by(**filters).where(*matching)
-    return listing.page(db, AuditView, query, search, AuditEntry.id, newest=True)
+    within = search.within(AuditEntry.at)
+    query = select(AuditEntry).filter_by(**filters).where(*matching, *within)
+    # In the order of ids, a range long ago would be reached only by reading every later entry.
+    order = (AuditEntry.at, AuditEntry.id) if within else (AuditEntry.id,)
+    return listing.page(db, AuditView, query, search, *order, newest=True)
 
 
 KIND = Kind(

@@ -44,6 +44,7 @@ _MADE_AT_FIRST_START = {
     "steps",
     "tallies",
     "throttles",
+    "submissions",
 }
 
 

@@ -13,9 +13,11 @@ from authsrv import clock, resources
 from authsrv.clients import changes, documents, lookup, metadata
 from authsrv.core.db.models import Client, Grant, User
 from authsrv.core.instance import Instance
+from authsrv.core.records import differences
+from authsrv.core.records.differences import Difference
 from authsrv.manage.base import inputs, leaks, listing
 from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import STRICT, Flag, ask, long_text, target
+from authsrv.manage.base.inputs import RARE, RESOURCES, SCOPES, STRICT, Flag, ask, long_text, target
 from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, read_from
 from authsrv.manage.base.operation import Operation
@@ -34,27 +36,33 @@ class StaticClient:
         Sequence[str],
         ask("Grant types", "authorization_code if empty; or client_credentials, device_code, id_jag."),
         Flag("--grant"),
+        RARE,
     ] = ()
-    resources: Annotated[Sequence[str], ask("Only these resources"), Flag("--resource")] = ()
-    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope")] = ()
-    refresh: Annotated[bool, ask("Give it refresh tokens")] = True
-    unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection.")] = False
-    jwks_uri: Annotated[str, ask("URL of its public keys", "To authenticate by private_key_jwt, not by a secret.")] = ""
+    resources: Annotated[Sequence[str], ask("Only these resources"), Flag("--resource"), RESOURCES] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES] = ()
+    refresh: Annotated[bool, ask("Give it refresh tokens"), RARE] = True
+    unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection."), RARE] = (
+        False
+    )
+    jwks_uri: Annotated[
+        str, ask("URL of its public keys", "To authenticate by private_key_jwt, not by a secret."), RARE
+    ] = ""
     jwks: Annotated[
         str,
         ask("Or its public keys", "A JSON key set."),
         Flag(help="A file of its public keys, in place of a secret.", from_file=True),
+        RARE,
     ] = ""
     client_id: Annotated[str, target("Client id"), Flag(omitted=True)] = ""
     logout_uris: Annotated[
-        Sequence[str], ask("Logout URIs", "Where users may go after it signs them out."), Flag("--logout-uri")
+        Sequence[str], ask("Logout URIs", "Where users may go after it signs them out."), Flag("--logout-uri"), RARE
     ] = ()
-    require_dpop: Annotated[bool, ask("Require DPoP")] = False
+    require_dpop: Annotated[bool, ask("Require DPoP"), RARE] = False
 
 
 @dataclass(frozen=True, config=STRICT)
 class ClientChange(StaticClient):
-    revoke: leaks.Revoke = False
+    revoke: Annotated[leaks.Revoke, RARE] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -117,7 +125,7 @@ class ClientSearch(Search):
     kind: Literal["", "document", "registered", "static"] = ""
 
 
-def _search(db: Session, search: ClientSearch) -> Page[ClientView]:
+def search_clients(db: Session, search: ClientSearch) -> Page[ClientView]:
     query = select(Client).where(*listing.containing(search, Client.id, Client.name))
     if search.kind:
         query = query.where(Client.kind == search.kind)
@@ -127,7 +135,7 @@ def _search(db: Session, search: ClientSearch) -> Page[ClientView]:
 KIND = Kind(
     "clients",
     "MCP apps. Most need no entry: they publish a document or register themselves.",
-    Listing(ClientView, _search, "No clients yet. They appear here when they first connect.", ClientSearch),
+    Listing(ClientView, search_clients, "No clients yet. They appear here when they first connect.", ClientSearch),
     key="client_id",
     has_page=True,
 )
@@ -146,8 +154,22 @@ def add(op: Operation, wanted: StaticClient) -> tuple[Client, str | None]:
         client.secret_digest = secret.digest(client_secret)
     op.db.add(client)
     op.db.flush()
-    op.audit("client.add", client.id, name=client.name, redirect_uris=client.redirect_uris)
+    added = _difference(client, None, as_input(client))
+    op.changed("client.add", client.id, added, name=client.name, redirect_uris=client.redirect_uris)
     return client, client_secret
+
+
+def _label(client: Client) -> str:
+    return client.id if client.kind == "document" else f"{lookup.label(client)} ({client.id})"
+
+
+def _difference(client: Client, before: object, after: object) -> Difference:
+    return differences.between("client", _label(client), before, after)
+
+
+def _set_disabled(op: Operation, action: str, client: Client, disabled: bool) -> None:
+    op.changed(action, client.id, _difference(client, {"disabled": client.disabled}, {"disabled": disabled}))
+    client.disabled = disabled
 
 
 @KIND.action("add", "Add a static client", previewed=False)
@@ -185,14 +207,14 @@ def change(op: Operation, wanted: StaticClient, *, revoke: bool = False) -> None
     columns = _columns(op.db, wanted)
     if columns["auth_methods"] != client.auth_methods:
         raise InputError("how a client authenticates cannot change; add a new client")
+    before = as_input(client)
     with changes.watching(op.db, client, op.actor, may_hold=False):
         changed = op.set_fields(client, columns)
         if "jwks_uri" in changed:
             client.keys = columns.get("keys", [])
             client.keys_fetched_at = 0
             client.keys_fresh_until = 0
-    if changed:
-        op.audit("client.edit", client.id, **changed)
+    op.changed("client.edit", client.id, _difference(client, before, as_input(client)), **changed)
     if "keys" in changed or "jwks_uri" in changed or revoke:
         leaks.after_replacing(op, "key", Grant.client_id == client.id, revoke=revoke)
 
@@ -220,7 +242,9 @@ def _rotate_secret(op: Operation, given: Rotation) -> Outcome:
     client.old_secret_until = clock.now() + keep_for if keep_for else None
     op.secrets["client_secret"] = secret.new("authsrv_cs_")
     client.secret_digest = secret.digest(op.secrets["client_secret"])
-    op.audit("client.secret", client.id, old_one_lasts=keep_for)
+    old_one_lasts = {"old_secret_works_for": text.describe_duration(keep_for)} if keep_for else {}
+    replaced = differences.between("client", _label(client), {}, old_one_lasts, {"client_secret": "replaced"})
+    op.changed("client.secret", client.id, replaced, old_one_lasts=keep_for)
     leaks.after_replacing(op, "secret", Grant.client_id == client.id, revoke=given.revoke)
     when = f"after {given.keep_old}" if keep_for else "at once"
     return Outcome(
@@ -234,33 +258,43 @@ def _retire_secret(op: Operation, given: Retirement) -> Outcome:
     client = lookup.require_typed(op.db, given.client_id)
     client.old_secret_digest = None
     client.old_secret_until = None
-    op.audit("client.retire_secret", client.id)
+    op.changed(
+        "client.retire_secret", client.id, differences.of_secret("client", _label(client), "old_secret", "removed")
+    )
     leaks.after_replacing(op, "secret", Grant.client_id == client.id, revoke=given.revoke)
-    return Outcome(f"Stopping the old secret of {given.client_id}", advice="Only the newest secret works now.")
+    return Outcome(f"Stopping the old secret of {_label(client)}", advice="Only the newest secret works now.")
 
 
 @KIND.action_on(ByClient, "disable", "Disable the client", "Disabling {}")
-def disable(op: Operation, client_id: str) -> None:
+def disable(op: Operation, client_id: str) -> str:
     """Refuse a client until it is enabled again, and end its grants."""
     client = lookup.require_typed(op.db, client_id)
-    client.disabled = True
+    _set_disabled(op, "client.disable", client, True)
     client.expires_at = None  # If its row expired, a document client would come back enabled.
-    op.audit("client.disable", client.id)
+    return _label(client)
 
 
 @KIND.action_on(ByClient, "enable", "Enable the client", "Enabling {}", previewed=False)
-def enable(op: Operation, client_id: str) -> None:
+def enable(op: Operation, client_id: str) -> str:
     """Admit a disabled client again. Its old grants stay ended."""
     client = lookup.require_typed(op.db, client_id)
-    client.disabled = False
-    op.audit("client.enable", client.id)
+    _set_disabled(op, "client.enable", client, False)
+    return _label(client)
 
 
 @KIND.action_on(ByClient, "remove", "Remove the client", "Removing {}")
-def remove(op: Operation, client_id: str) -> None:
+def remove(op: Operation, client_id: str) -> str:
     """Remove a client, and end its grants. A document or registered client can come back, unless a rule denies it."""
     client = lookup.require_typed(op.db, client_id)
-    op.change.delete(client, "the app was removed", "client.remove", client.id, name=client.name)
+    removal = _difference(client, as_input(client) if client.kind == "static" else _described(client), None)
+    op.delete(client, "the app was removed", client.id, removal, name=client.name)
+    return _label(client)
+
+
+def _described(client: Client) -> dict[str, object]:
+    """What a client's own metadata has set."""
+    settings = ("name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "pinned")
+    return {name: getattr(client, name) for name in settings} | {"jwks": inputs.format_jwks(client.keys)}
 
 
 @KIND.action("pin", "Pin the document", previewed=False)
@@ -269,6 +303,7 @@ def pin(op: Operation, given: Pin) -> Outcome:
     url = given.client_id.strip()
     lookup.check_document_id(op.db, op.instance.settings.issuer, url)
     client = op.db.get(Client, url)
+    before = _described(client) if client else None
     replaces_keys = False
     if not given.document.strip():
         client = lookup.require_typed(op.db, url)
@@ -284,8 +319,8 @@ def pin(op: Operation, given: Pin) -> Outcome:
     if replaces_keys or given.revoke:
         leaks.after_replacing(op, "key", Grant.client_id == url, revoke=given.revoke)
     op.set_fields(client, {"pinned": True, "expires_at": None, "etag": None, "fresh_until": 0})
-    op.audit("client.pin", url, redirect_uris=client.redirect_uris)
     op.db.flush()
+    op.changed("client.pin", url, _difference(client, before, _described(client)), redirect_uris=client.redirect_uris)
     return Outcome(f"Pinning {url}", id=url, record=ClientView.record(client))
 
 
@@ -297,7 +332,7 @@ def unpin(op: Operation, url: str) -> None:
         raise InputError("that client is not pinned")
     client.pinned = False
     client.fetched_at = clock.now()  # The pinned copy counts as the last good one, should the first fetch fail.
-    op.audit("client.unpin", client.id)
+    op.changed("client.unpin", client.id, _difference(client, {"pinned": True}, {"pinned": False}))
 
 
 async def _fetch_document(instance: Instance, given: ByClient) -> None:
@@ -346,7 +381,7 @@ KIND.section = Section(
     stored=_stored,
     key=_key_in_file,
     as_input=as_input,
-    label=lambda client: f"{client.name} ({client.id})",
+    label=_label,
     put=_put,
     remove=lambda op, client: remove(op, client.id),
 )
@@ -418,7 +453,9 @@ def _check_grants(wanted: StaticClient) -> list[str]:
     grants = {grant_types.parse(name, *grant_types.SHORT) for name in wanted.grants} or {grant_types.CODE}
     has_user = not grants.isdisjoint(_REFRESHABLE)
     if grant_types.REFRESH in grants and not (has_user and wanted.refresh):
-        raise InputError("refresh_token goes only with authorization_code or device_code, and not with --no-refresh")
+        raise InputError(
+            "refresh_token goes only with authorization_code or device_code, and not if refresh tokens are off"
+        )
     if has_user and wanted.refresh:
         grants.add(grant_types.REFRESH)
     return sorted(grants)

@@ -12,6 +12,7 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
+from authsrv.core.records import differences
 from authsrv.manage import kinds, policy
 from authsrv.manage.base import inputs
 from authsrv.manage.base.effects import Outcome
@@ -60,7 +61,7 @@ def _without_defaults(settings: Any) -> dict[str, Any]:
     kept = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        is_empty = not value and value is not False
+        is_empty = not value and field.default is not True
         if value != field.default and not is_empty:
             kept[field.name] = value
     return kept
@@ -108,21 +109,19 @@ def apply(op: Operation, wanted: Any, *, prune: bool = False) -> Outcome:
     """Make the server match a parsed file. It is one transaction, so a fault anywhere leaves nothing changed."""
     if sum(resource.is_default for resource in wanted.resource) > 1:
         raise InputError("only one resource may have is_default")
-    outcome = Outcome("Applying the file")
     options = op.change.watch_rules().options
-    if wanted.policy and (difference := _describe("policy", options, wanted.policy)):
+    if wanted.policy and differences.between("policy", "", options, wanted.policy).fields:
         policy.store_options(op, **dataclasses.asdict(wanted.policy))
-        outcome.changes.append(difference)
     # What exists is read before anything changes, since applying one section may add to another.
     applying = [_Applying(section, dict(section.stored(op.db))) for section in SECTIONS]
     for part in applying:
-        outcome.changes += part.put_all(op, getattr(wanted, part.section.table))
+        part.put_all(op, getattr(wanted, part.section.table))
     if prune:
         for part in reversed(applying):
-            outcome.changes += part.remove_unlisted(op)
+            part.remove_unlisted(op)
     else:
         op.notes += _notes_on_unlisted(applying)
-    return outcome
+    return Outcome("Applying the file")
 
 
 @dataclasses.dataclass
@@ -137,42 +136,22 @@ class _Applying:
     def name(self, stored: Any) -> str:
         return f"{self.section.table} {self.section.label(stored)}"
 
-    def put_all(self, op: Operation, entries: Sequence[Any]) -> list[str]:
-        differences = []
+    def put_all(self, op: Operation, entries: Sequence[Any]) -> None:
         for number, entry in enumerate(entries, 1):
             try:
-                differences.append(self._put(op, entry))
+                self._put(op, entry)
             except InputError as error:
                 raise InputError(f"{self.section.table} {number}: {error}") from None
-        return [difference for difference in differences if difference]
 
-    def _put(self, op: Operation, entry: Any) -> str | None:
-        section = self.section
-        key = section.key(op.db, entry, self.unlisted)
+    def _put(self, op: Operation, entry: Any) -> None:
+        key = self.section.key(op.db, entry, self.unlisted)
         if key in self.listed:
-            raise InputError(f"it repeats an earlier {section.table}")
-        earlier = self.unlisted.pop(key, None)
-        before = section.as_input(earlier) if earlier else None
-        stored = self.listed[key] = section.put(op, entry, earlier)
-        if stored is None:
-            return f"- {self.name(earlier)}" if earlier else None
-        return _describe(self.name(stored), before, section.as_input(stored))
+            raise InputError(f"it repeats an earlier {self.section.table}")
+        self.listed[key] = self.section.put(op, entry, self.unlisted.pop(key, None))
 
-    def remove_unlisted(self, op: Operation) -> list[str]:
+    def remove_unlisted(self, op: Operation) -> None:
         for stored in self.unlisted.values():
             self.section.remove(op, stored)
-        return [f"- {self.name(stored)}" for stored in self.unlisted.values()]
-
-
-def _describe(name: str, before: Any, after: Any) -> str | None:
-    """One line that says how a thing's settings changed, or None if they did not."""
-    if before is None:
-        return f"+ {name}"
-    input_type: Any = type(after)
-    old = _adapter(input_type).dump_python(before, mode="json")
-    new = _adapter(input_type).dump_python(after, mode="json")
-    differences = [f"{key}: {old[key]!r} → {new[key]!r}" for key in old if old[key] != new[key]]
-    return f"~ {name}: {'; '.join(differences)}" if differences else None
 
 
 def _notes_on_unlisted(applying: list[_Applying]) -> list[str]:

@@ -13,7 +13,7 @@ from authsrv.clients import lookup
 from authsrv.core.db.models import Grant, Resource
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import STRICT, ask, target
+from authsrv.manage.base.inputs import RESOURCES, STRICT, ask, target
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, read_from
 from authsrv.manage.base.operation import Operation
@@ -27,7 +27,7 @@ class Which:
     id: Annotated[str | None, target("Grant")] = None
     user: Annotated[str | None, ask("Of this user")] = None
     client: Annotated[str | None, ask("To this client id")] = None
-    resource: Annotated[str | None, ask("For this resource")] = None
+    resource: Annotated[str | None, ask("For this resource"), RESOURCES] = None
 
     def conditions(self, db: Session) -> list[ColumnElement[bool]]:
         found = [Grant.id == self.id.strip()] if self.id else []
@@ -56,10 +56,11 @@ class GrantView(View):
 _WITH_PARTIES = (joinedload(Grant.user).lazyload("*"), joinedload(Grant.client), joinedload(Grant.resource))
 
 
-def _search(db: Session, search: Search) -> Page[GrantView]:
+def search_grants(db: Session, search: Search) -> Page[GrantView]:
     words = search.words
     user = users.find(db, words)
-    resource_id = db.scalar(select(Resource.id).where(or_(Resource.url == words, Resource.key == words.rstrip("/"))))
+    is_that_resource = or_(Resource.url == words, Resource.key == words.rstrip("/"), resources.named(words))
+    resource_id = db.scalar(select(Resource.id).where(is_that_resource))
     matching = listing.first_that_matches(
         db,
         search,
@@ -67,6 +68,7 @@ def _search(db: Session, search: Search) -> Page[GrantView]:
         Grant.client_id == words,
         Grant.resource_id == (resource_id or ""),
         Grant.id == words,
+        Grant.client_id.in_(lookup.with_name_like(words)),
     )
     # The + 0 keeps SQLite off the index of expiry times, which would have it sort every live grant.
     query = select(Grant).where(Grant.revoked_at.is_(None), Grant.expires_at + 0 > clock.now(), *matching)
@@ -77,7 +79,7 @@ def _search(db: Session, search: Search) -> Page[GrantView]:
 KIND = Kind(
     "grants",
     "Users' approvals of clients.",
-    Listing(GrantView, _search, "No grants. One is made each time that a user allows an app."),
+    Listing(GrantView, search_grants, "No grants. One is made each time that a user allows an app."),
 )
 
 

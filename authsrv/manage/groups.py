@@ -1,12 +1,16 @@
 """Groups. One also comes into being when a user joins it."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
 
 from authsrv.accounts import users
-from authsrv.core.db.models import Group, Membership, User
+from authsrv.clients import rulebook
+from authsrv.core.db.models import Group, Membership, Provider, Resource, User
+from authsrv.core.records import differences
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import STRICT, ByName, ask
@@ -15,6 +19,8 @@ from authsrv.manage.base.listing import View
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
+
+_MAX_COMPARED = 2000
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -34,6 +40,7 @@ KIND = Kind(
     listing.of_table(
         GroupView, Group.name, Group.description, when_empty="No groups yet. Add one with `authsrv group add NAME`."
     ),
+    key="name",
 )
 
 
@@ -44,32 +51,83 @@ def _check_name(typed: str) -> str:
     return names[0]
 
 
+def note_unknown(op: Operation, named: Iterable[str], *, outcome: str = "") -> None:
+    """Warn of groups that do not exist. One may be added later, but more often it is a typing mistake."""
+    wanted = set(named)
+    unknown = wanted - set(op.db.scalars(select(Group.name).where(Group.name.in_(wanted))))
+    if unknown:
+        known = op.db.scalars(select(Group.name).limit(_MAX_COMPARED)).all()
+        op.notes += [f"There is no group {name}{outcome}.{text.did_you_mean(name, known)}" for name in sorted(unknown)]
+
+
+def _as_input(group: Group) -> NewGroup:
+    return NewGroup(group.name, group.description)
+
+
+def _require(db: Session, typed: str, *, locked: bool = False) -> Group:
+    name = _check_name(typed)
+    group = db.get(Group, name, with_for_update=locked)
+    if group is None:
+        known = db.scalars(select(Group.name).limit(_MAX_COMPARED))
+        raise NotFoundError(f"there is no group {name!r}.{text.did_you_mean(name, known)}")
+    return group
+
+
 def put(op: Operation, wanted: NewGroup) -> Group:
-    group = op.db.merge(Group(name=_check_name(wanted.name), description=text.clean(wanted.description)))
-    op.audit("group.put", group.name)
+    name = _check_name(wanted.name)
+    stored = op.db.get(Group, name)
+    before = _as_input(stored) if stored else None
+    group = op.db.merge(Group(name=name, description=text.clean(wanted.description)))
+    op.changed("group.put", name, differences.between("group", name, before, _as_input(group)))
     return group
 
 
 @KIND.action("add", "Add a group", previewed=False)
 def _add(op: Operation, given: NewGroup) -> Outcome:
-    """Add a group, or replace its description."""
+    """Add a group. One that exists keeps its description, unless you give another."""
+    stored = op.db.get(Group, _check_name(given.name))
+    if stored and given.description.strip():
+        op.notes.append(f"The group {stored.name} existed already. Its description was “{stored.description}”.")
+    elif stored:
+        op.notes.append(f"The group {stored.name} existed already, and is unchanged.")
+        given = _as_input(stored)
     return Outcome(f"Adding {given.name}", record=GroupView.record(put(op, given)))
+
+
+@KIND.action("change", "Change the group", current=lambda db, name: _as_input(_require(db, name)))
+def _change(op: Operation, given: NewGroup) -> Outcome:
+    _require(op.db, given.name)
+    return Outcome(f"Changing {put(op, given).name}")
 
 
 @KIND.action_on(ByName, "remove", "Remove the group", "Removing {} takes every member out of it, and")
 def remove(op: Operation, typed: str) -> None:
     """Remove a group. Rules and resources that name it keep doing so, and so admit nobody by it."""
-    name = _check_name(typed)
-    # Locked first, so that nobody joins between the two statements that follow.
-    if op.db.get(Group, name, with_for_update=True) is None:
-        raise NotFoundError(f"there is no group {name!r}")
+    group = _require(op.db, typed, locked=True)  # So that nobody joins while its members are being read.
+    name = group.name
+    if uses := _uses(op.db, name):
+        op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
+    op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
     op.change.watch(User, User.id.in_(select(Membership.user_id).where(Membership.group_name == name).correlate(None)))
     op.db.execute(delete(Group).where(Group.name == name))
-    op.audit("group.remove", name)
 
 
-def _put_if_different(op: Operation, wanted: NewGroup, stored: Group | None) -> Group:
-    return stored if stored and stored.description == text.clean(wanted.description) else put(op, wanted)
+def _uses(db: Session, name: str) -> list[str]:
+    """The settings that name this group."""
+    uses = []
+    for resource in db.scalars(select(Resource).order_by(Resource.key)):
+        if name in resource.groups:
+            uses.append(f"the resource {resource.label}")
+        needing = [scope for scope, groups in resource.scope_groups.items() if name in groups]
+        uses += [f"the scope {scope} of {resource.label}" for scope in needing]
+    book = rulebook.load(db)
+    uses += [f"the rule {rule}" for rule in book.all() if name in rule.groups]
+    if name in book.options.second_factor_groups:
+        uses.append("the requirement of a second factor")
+    for provider in db.scalars(select(Provider).order_by(Provider.name)):
+        if any(name in groups for groups in provider.group_map.values()):
+            uses.append(f"the identity provider {provider.label}, which makes it anew when a member signs in")
+    return uses
 
 
 KIND.section = Section(
@@ -77,8 +135,8 @@ KIND.section = Section(
     input=NewGroup,
     stored=lambda db: {group.name: group for group in db.scalars(select(Group).order_by(Group.name))},
     key=lambda db, wanted, unmatched: _check_name(wanted.name),
-    as_input=lambda group: NewGroup(group.name, group.description),
+    as_input=_as_input,
     label=lambda group: group.name,
-    put=_put_if_different,
+    put=lambda op, wanted, stored: put(op, wanted),
     remove=lambda op, group: remove(op, group.name),
 )

@@ -42,7 +42,6 @@ def overview(db: Session, settings: Settings) -> Overview:
         per_day[tally.day, tally.kind == timeline.CONNECTED] += tally.count
         causes[tally.kind] += tally.count
     del causes[timeline.CONNECTED]
-    waiting = select(func.count(ReviewRequest.client_id.distinct())).where(ReviewRequest.expires_at > clock.now())
     return Overview(
         checklist={
             "resource": _any(db, select(Resource.id).where(REGISTERED)),
@@ -59,9 +58,17 @@ def overview(db: Session, settings: Settings) -> Overview:
             for day in range(today - DAYS + 1, today + 1)
         ],
         causes=dict(causes.most_common(6)),
-        pending_reviews=db.scalar(waiting) or 0,
+        pending_reviews=waiting(db)["reviews"],
         warnings=_warnings(db, settings),
     )
+
+
+def waiting(db: Session) -> dict[str, int]:
+    """How many things wait for an admin, by the path of their list."""
+    clients = select(func.count(ReviewRequest.client_id.distinct())).where(ReviewRequest.expires_at > clock.now())
+    failing = select(func.count()).select_from(Webhook).where(Webhook.failure.is_not(None))
+    reviews, webhooks = db.execute(select(clients.scalar_subquery(), failing.scalar_subquery())).one()
+    return {"reviews": reviews, "webhooks": webhooks}
 
 
 def _any(db: Session, query: Any) -> bool:

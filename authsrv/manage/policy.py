@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, or_, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
 from authsrv.accounts import users
 from authsrv.clients import lookup, registration, rulebook
 from authsrv.core.db import state
-from authsrv.core.db.models import Client, Group, Resource, RuleRow
+from authsrv.core.db.models import Client, Resource, RuleRow
+from authsrv.core.records import differences
+from authsrv.core.records.differences import Difference
+from authsrv.manage import groups
 from authsrv.manage.base import inputs, listing
 from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import STRICT, Flag, Nothing, ask, target
+from authsrv.manage.base.inputs import GROUPS, RARE, RESOURCES, SCOPES, STRICT, Flag, Nothing, ask, target
 from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.manage.base.operation import Operation
@@ -42,20 +45,25 @@ class NewRule:
     verdict: Annotated[
         str, Field(title="Verdict", examples=list(policy.VERDICTS)), Flag(help="trust, allow, review or deny.")
     ]
-    resources: Annotated[Sequence[str], ask("Only for these resources"), Flag("--resource")] = ()
-    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope")] = ()
-    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group")] = ()
+    resources: Annotated[Sequence[str], ask("Only for these resources"), Flag("--resource"), RESOURCES] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS] = ()
     note: Annotated[str, ask("Note")] = ""
     expires: Annotated[str, ask("Expires", "A duration such as 30d, or a date. Empty for never.")] = ""
     approved: Annotated[bool, target("Made by approving a review"), Flag(omitted=True)] = False
     grants: Annotated[
-        Sequence[str], ask("Also give these grant types", "device_code, or client_credentials."), Flag("--grant")
+        Sequence[str], ask("Also give these grant types", "device_code, or client_credentials."), Flag("--grant"), RARE
     ] = ()
 
 
 @dataclass(frozen=True, config=STRICT)
 class ByRule:
     id: Annotated[str, target("Id"), Flag(help="Its id or its pattern.", metavar="RULE")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class RuleChange(NewRule):
+    id: Annotated[str, target("Id"), Flag(help="Its id or its pattern.", metavar="RULE")] = field(kw_only=True)
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -91,14 +99,18 @@ class DecisionView(View):
 
 
 def _search(db: Session, search: Search) -> Page[RuleView]:
-    query = select(RuleRow).where(
-        *listing.containing(search, RuleRow.id, RuleRow.pattern, RuleRow.verdict, RuleRow.note)
-    )
+    query = select(RuleRow)
+    if search.words:
+        in_the_rule = listing.containing(search, RuleRow.id, RuleRow.pattern, RuleRow.verdict, RuleRow.note)
+        query = query.where(or_(*in_the_rule, RuleRow.pattern.in_(lookup.with_name_like(search.words))))
     return listing.page(db, RuleView, query, search, RuleRow.pattern, RuleRow.id)
 
 
 KIND = Kind(
-    "rules", "Which clients get in.", Listing(RuleView, _search, "No rules yet. Add one with `authsrv policy add`.")
+    "rules",
+    "Which clients get in.",
+    Listing(RuleView, _search, "No rules yet. Add one with `authsrv policy add`."),
+    key="id",
 )
 
 
@@ -109,9 +121,6 @@ def check(wanted: NewRule) -> Rule:
         patterns.require_one_owner(pattern)
     if verdict == "deny" and (wanted.scopes or wanted.groups):
         raise InputError("a deny holds for every user and scope; to limit a client, put the limits on an allow rule")
-    expires_at = text.parse_expiry(wanted.expires, clock.now()) if wanted.expires.strip() else None
-    if expires_at is not None and expires_at <= clock.now():
-        raise InputError("the rule's expiry is in the past")
     return Rule(
         id=secret.new_id()[:10],
         pattern=pattern,
@@ -120,7 +129,7 @@ def check(wanted: NewRule) -> Rule:
         scopes=sorted(scopes.check_name(name) for name in scopes.split_typed(wanted.scopes)),
         groups=users.check_groups(wanted.groups),
         note=text.clean(wanted.note, 500),
-        expires_at=expires_at,
+        expires_at=inputs.parse_future_expiry(wanted.expires, "rule"),
         approved=wanted.approved and patterns.is_exact(pattern),
         grants=_check_grants(wanted, pattern, verdict),
     )
@@ -143,20 +152,38 @@ def _identity(rule: Rule) -> tuple[str, str, tuple[str, ...]]:
     return rule.pattern, rule.verdict, tuple(rule.resources)
 
 
+def _twin(book: rulebook.Rulebook, rule: Rule) -> Rule | None:
+    return next((stored for stored in book.rules.get(rule.pattern, ()) if _identity(stored) == _identity(rule)), None)
+
+
+def _label(db: Session, rule: Rule) -> str:
+    """The rule in words. If its pattern is a bare id, the client's name is added."""
+    client = db.get(Client, rule.pattern) if rule.pattern.isalnum() else None
+    return f"{rule} ({lookup.label(client)})" if client else str(rule)
+
+
+def _difference(db: Session, rule: Rule, before: Rule | None, after: Rule | None) -> Difference:
+    return differences.between("rule", _label(db, rule), before and _as_input(before), after and _as_input(after))
+
+
 def store(op: Operation, rule: Rule) -> None:
-    same_pattern = op.change.watch_rules().rules.get(rule.pattern, ())
-    replaced = [stored.id for stored in same_pattern if _identity(stored) == _identity(rule)]
-    op.db.execute(delete(RuleRow).where(RuleRow.id.in_(replaced)))
+    _replace(op, "rule.add", _twin(op.change.watch_rules(), rule), rule)
+
+
+def _replace(op: Operation, action: str, stored: Rule | None, rule: Rule) -> None:
+    _note_unknown_names(op, rule)
+    if stored:
+        op.db.execute(delete(RuleRow).where(RuleRow.id == stored.id))
     op.db.add(RuleRow(**asdict(rule)))
     # A registration that a rule names must not expire and come back under another id.
     op.db.execute(update(Client).where(Client.id == rule.pattern).values(expires_at=None))
-    op.audit("rule.add", rule.pattern, **_audited_fields(rule))
+    op.changed(action, rule.pattern, _difference(op.db, rule, stored, rule), **_audited_fields(rule))
 
 
 def discard(op: Operation, rule: Rule) -> None:
     op.change.watch_rules()
     op.db.execute(delete(RuleRow).where(RuleRow.id == rule.id))
-    op.audit("rule.remove", rule.pattern, **_audited_fields(rule))
+    op.changed("rule.remove", rule.pattern, _difference(op.db, rule, rule, None), **_audited_fields(rule))
 
 
 def _audited_fields(rule: Rule) -> dict[str, Any]:
@@ -170,7 +197,9 @@ def add(op: Operation, given: NewRule) -> Outcome:
     for url in given.resources:
         resources.require_typed(op.db, url)
     before = op.change.watch_rules()
-    op.notes += _notes_on_unknown_names(op.db, rule) + _notes_on_surprises(op.db, rule, before)
+    op.notes += _notes_on_surprises(op.db, rule, before)
+    if _twin(before, rule):
+        op.notes.append(f"There is a rule {rule} for the same resources already. This one replaces it, limits and all.")
     # An approval outranks its pattern's other rules, so it must go for the new one to count. A deny always counts.
     approvals = [stored for stored in before.rules.get(rule.pattern, ()) if stored.approved and _overlap(stored, rule)]
     if approvals and rule.verdict != "deny":
@@ -178,7 +207,29 @@ def add(op: Operation, given: NewRule) -> Outcome:
             discard(op, approval)
         op.notes.append("It replaces the client's approval from review.")
     store(op, rule)
-    return Outcome(f"Adding the rule {rule}", id=rule.id, record=RuleView.record(rule))
+    return Outcome(f"Adding the rule {_label(op.db, rule)}", id=rule.id, record=RuleView.record(rule))
+
+
+def _current(db: Session, typed: str) -> RuleChange:
+    rule = _require(rulebook.load(db), typed)
+    return RuleChange(**vars(_as_input(rule)), id=rule.id)
+
+
+@KIND.action("change", "Change the rule", command="edit", current=_current, arguments=("id",))
+def _change(op: Operation, given: RuleChange) -> Outcome:
+    before = op.change.watch_rules()
+    stored = _require(before, given.id)
+    # An approval outranks other rules. That was given to one client, and to let it in.
+    rule = replace(check(given), id=stored.id)
+    if rule.pattern != stored.pattern or rule.verdict not in ("trust", "allow"):
+        rule = replace(rule, approved=False)
+    twin = _twin(before, rule)
+    if twin and twin.id != stored.id:
+        raise InputError(f"there is a rule {rule} for the same resources already; change or remove that one")
+    others = policy.index(other for other in before.all() if other.id != stored.id)
+    op.notes += _notes_on_surprises(op.db, rule, rulebook.Rulebook(before.options, others))
+    _replace(op, "rule.change", stored, rule)
+    return Outcome(f"Changing the rule {_label(op.db, stored)}", id=rule.id, record=RuleView.record(rule))
 
 
 def _overlap(first: Rule, second: Rule) -> bool:
@@ -186,18 +237,15 @@ def _overlap(first: Rule, second: Rule) -> bool:
     return not first.resources or not second.resources or not set(first.resources).isdisjoint(second.resources)
 
 
-def _notes_on_unknown_names(db: Session, rule: Rule) -> list[str]:
-    """An unknown group or scope may be added later, but is more often a typing mistake."""
-    known_groups = set(db.scalars(select(Group.name)))
-    known_scopes = {name for defined in db.scalars(select(Resource.scopes)) for name in defined} | set(scopes.IDENTITY)
-    notes = []
-    for name in rule.groups:
-        if name not in known_groups:
-            notes.append(f"There is no group {name}.{text.did_you_mean(name, known_groups)}")
+def _note_unknown_names(op: Operation, rule: Rule) -> None:
+    if rule.groups:
+        groups.note_unknown(op, rule.groups)
+    if not rule.scopes:
+        return
+    known = {name for defined in op.db.scalars(select(Resource.scopes)) for name in defined} | set(scopes.IDENTITY)
     for name in rule.scopes:
-        if name not in known_scopes:
-            notes.append(f"No resource has the scope {name}.{text.did_you_mean(name, known_scopes)}")
-    return notes
+        if name not in known:
+            op.notes.append(f"No resource has the scope {name}.{text.did_you_mean(name, known)}")
 
 
 def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:
@@ -242,17 +290,21 @@ def _require(book: rulebook.Rulebook, typed: str) -> Rule:
     return found[0]
 
 
-@KIND.action_on(ByRule, "remove", "Remove the rule", "Removing the rule")
-def remove(op: Operation, typed: str) -> None:
-    discard(op, _require(op.change.watch_rules(), typed))
+@KIND.action_on(ByRule, "remove", "Remove the rule", "Removing the rule {}")
+def remove(op: Operation, typed: str) -> str:
+    rule = _require(op.change.watch_rules(), typed)
+    discard(op, rule)
+    return _label(op.db, rule)
 
 
 def store_options(op: Operation, **changes: Any) -> None:
     if "second_factor_groups" in changes:
         changes["second_factor_groups"] = users.check_groups(changes["second_factor_groups"])
-    options = replace(op.change.watch_rules().options, **changes)
+    before = op.change.watch_rules().options
+    options = replace(before, **changes)
     rulebook.mark_changed(op.db, options)
-    op.audit("policy.set", "policy", **changes)
+    op.changed("policy.set", "policy", differences.between("policy", "", before, options), **changes)
+    groups.note_unknown(op, set(options.second_factor_groups) - set(before.second_factor_groups))
     if options.default == "trust":
         op.notes.append("Every document client on the web is shown to users as trusted by you.")
     if options.registration == "token" and state.get(op.db, registration.INITIAL_TOKEN) is None:
@@ -278,8 +330,10 @@ def _set_default(op: Operation, given: NewDefault) -> Outcome:
         inherits = given.verdict.strip().lower() == "inherit"
         verdict = None if inherits else policy.parse_verdict(given.verdict)
         resource = resources.require_typed(op.db, given.resource)
+        before = {"default_verdict": resource.default_verdict}
         resource.default_verdict = verdict
-        op.audit("policy.set", resource.url, default=verdict)
+        changed = differences.between("resource", resource.url, before, {"default_verdict": verdict})
+        op.changed("policy.set", resource.url, changed, default=verdict)
     else:
         store_options(op, default=policy.parse_verdict(given.verdict))
     return Outcome(f"Making {given.verdict} the default")
@@ -312,7 +366,7 @@ def _new_registration_token(op: Operation, given: Nothing) -> Outcome:
     """Make the initial access token that `policy set registration token` demands. It replaces the last one."""
     op.secrets["token"] = secret.new("authsrv_init_")
     state.put(op.db, registration.INITIAL_TOKEN, secret.digest(op.secrets["token"]))
-    op.audit("policy.registration_token", "policy")
+    op.changed("policy.registration_token", "policy", differences.of_secret("policy", "", "registration_token"))
     advice = "It is shown once. Clients send it to /register as a bearer token."
     return Outcome("Making a token stops any earlier one, and", advice=advice)
 

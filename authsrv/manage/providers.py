@@ -14,10 +14,12 @@ from authsrv.access import grant_kinds
 from authsrv.accounts import users
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, User
+from authsrv.core.records import differences
 from authsrv.federation import identities, profile, providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage.base import inputs, listing, standard_actions
-from authsrv.manage.base.inputs import STRICT, AllowPrivate, Flag, ask, hidden_text
+from authsrv.manage import groups
+from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
+from authsrv.manage.base.inputs import RARE, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View
 from authsrv.manage.base.operation import Operation
@@ -26,18 +28,24 @@ from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 
 MAX_PROVIDERS = 20
+_NEEDS_GROUPS = Form(not_for=("google",))
+_RARE_OIDC = Form(rare=True, not_for=("github",))
 
 
 @dataclass(frozen=True, config=STRICT)
 class NewProvider:
     name: Annotated[str, ask("Name", "Short, such as google. It is part of the redirect URI.")]
     client_id: Annotated[str, ask("Client id", "Of the app that you registered there.")]
-    client_secret: Annotated[str, hidden_text("Client secret", "Leave it empty to keep the present one.")] = ""
+    client_secret: Annotated[
+        str, hidden_text("Client secret", "Empty keeps the present one, unless the issuer changes.")
+    ] = ""
     preset: Annotated[
         Literal["", "oidc", "google", "entra", "okta", "keycloak", "github"], ask("Preset", "By the name, if empty.")
     ] = ""
     issuer: Annotated[
-        str, ask("Issuer", "Its URL, an Entra tenant id or an Okta host. Empty for Google and GitHub.")
+        str,
+        ask("Issuer", "Its URL, an Entra tenant id or an Okta host. Empty for Google and GitHub."),
+        Form(not_for=("google",)),
     ] = ""
     label: Annotated[str, ask("Label", "For the button on the sign-in page.")] = ""
     join_domains: Annotated[
@@ -47,34 +55,48 @@ class NewProvider:
         Sequence[str],
         ask("Or members of these groups there", "For GitHub, ORG or ORG/TEAM. With neither, only invited users."),
         Flag("--join-group"),
+        _NEEDS_GROUPS,
     ] = ()
-    join_everyone: Annotated[bool, ask("Or everyone who can sign in there")] = False
+    join_everyone: Annotated[bool, ask("Or everyone who can sign in there"), Form(not_for=("google", "github"))] = False
     group_map: Annotated[
         Mapping[str, Sequence[str]],
         ask("Groups", "Theirs, then ours: Engineering = eng, staff"),
         Flag("--map", "Map a group.", "THEIRS=OURS", partial(inputs.parse_pairs, "--map", at_last_sign=True)),
+        _NEEDS_GROUPS,
     ] = field(default_factory=dict)
     admin_groups: Annotated[
-        Sequence[str], ask("Groups there whose members are admins here"), Flag("--admin-group")
+        Sequence[str], ask("Groups there whose members are admins here"), Flag("--admin-group"), _NEEDS_GROUPS
     ] = ()
     max_age: Annotated[
-        inputs.Duration, ask("Maximum age of a sign-in", "Someone removed there keeps access no longer than this.")
+        inputs.Duration,
+        ask("Maximum age of a sign-in", "Someone removed there keeps access no longer than this."),
+        RARE,
     ] = "7d"
-    trust_mfa: Annotated[bool, ask("Accept its second factor as ours", "When its ID token's amr claim has mfa.")] = (
-        False
-    )
+    trust_mfa: Annotated[
+        bool, ask("Accept its second factor as ours", "When its ID token's amr claim has mfa."), _RARE_OIDC
+    ] = False
     vouch_clients: Annotated[
         Sequence[str],
         ask("Accept its ID-JAGs for these client ids", "For enterprise-managed authorization."),
         Flag("--vouch-client"),
+        _RARE_OIDC,
     ] = ()
     vouch_resources: Annotated[
-        Sequence[str], ask("And for these resources"), Flag("--vouch-resource", "Accept its ID-JAGs for this resource.")
+        Sequence[str],
+        ask("And for these resources"),
+        Flag("--vouch-resource", "Accept its ID-JAGs for this resource."),
+        Form(picks="resources", rare=True, not_for=("github",)),
     ] = ()
-    groups_claim: Annotated[str, ask("The claim that lists groups")] = "groups"
-    scopes: Annotated[Sequence[str], ask("Scopes", "The preset's if empty."), Flag("--scope")] = ()
-    api_url: Annotated[str, ask("API URL", "Only for GitHub Enterprise or a national Microsoft cloud.")] = ""
-    allow_private: AllowPrivate = False
+    groups_claim: Annotated[str, ask("The claim that lists groups"), Form(rare=True, not_for=("google", "github"))] = (
+        "groups"
+    )
+    scopes: Annotated[Sequence[str], ask("Scopes", "The preset's if empty."), Flag("--scope"), RARE] = ()
+    api_url: Annotated[
+        str,
+        ask("API URL", "Only for GitHub Enterprise or a national Microsoft cloud."),
+        Form(rare=True, not_for=("oidc", "google", "okta", "keycloak")),
+    ] = ""
+    allow_private: Annotated[AllowPrivate, Form(not_for=("google", "entra"))] = False
 
 
 class ProviderView(View):
@@ -197,15 +219,16 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
             raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
         provider = Provider(id=secret.new_id())
     _check_issuer_change(db, provider, columns)
+    settings_before = None if is_new else as_input(provider)
     before = Provider(**{name: getattr(provider, name) for name in columns})  # A copy, which is never stored.
     changed = op.set_fields(provider, columns)
-    if "issuer" in changed:
-        provider.secret_encrypted = None  # Otherwise whoever can change the issuer could have the secret sent to them.
-    client_secret = wanted.client_secret.strip()
-    if client_secret:
-        provider.secret_encrypted = op.instance.keys.encrypt(client_secret.encode(), f"provider {provider.id}")
-    if changed or client_secret:
-        op.audit("provider.add" if is_new else "provider.change", provider.name, **changed)
+    place = f"provider {provider.id}"
+    hidden = client_secrets.store(op, provider, wanted.client_secret, place, redirected="issuer" in changed)
+    difference = differences.between("provider", provider.name, settings_before, as_input(provider), hidden)
+    op.changed("provider.add" if is_new else "provider.change", provider.name, difference, **changed)
+    if "group_map" in changed:
+        mapped = [name for names in provider.group_map.values() for name in names]
+        groups.note_unknown(op, mapped, outcome=" yet, so it is made when its first member signs in")
     db.add(provider)
     if changed and not is_new:
         identities.apply_changed_rules(op.change, before, provider)
@@ -262,7 +285,9 @@ def remove(op: Operation, name: str) -> None:
         op.notes.append(
             f"That disables the {text.count(disabled, 'user')} who came in by it. You can enable and recover them."
         )
-    op.audit("provider.remove", provider.name)
+    op.changed(
+        "provider.remove", provider.name, differences.between("provider", provider.name, as_input(provider), None)
+    )
     op.db.delete(provider)
 
 

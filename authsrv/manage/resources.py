@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import select, update
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import resources
@@ -15,9 +15,12 @@ from authsrv.access import reconcile
 from authsrv.accounts import users
 from authsrv.core.db.models import Resource
 from authsrv.core.db.statements import insert_new
+from authsrv.core.records import differences
+from authsrv.core.records.differences import Difference
+from authsrv.manage import groups
 from authsrv.manage.base import inputs, leaks, listing
 from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import STRICT, Flag, ask, target
+from authsrv.manage.base.inputs import GROUPS, RARE, STRICT, Flag, Form, ask, target
 from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.manage.base.operation import Operation
@@ -45,15 +48,28 @@ def _parse_exchange_flags(items: list[str]) -> dict[str, list[str]]:
 @dataclass(frozen=True, config=STRICT)
 class NewResource:
     url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
+    # For these two and tick_all, None keeps the stored value, so that a script which does not know them leaves them be.
+    name: Annotated[str | None, ask("Name", "Users see it at consent, and in their list of servers.")] = field(
+        default=None, kw_only=True
+    )
+    description: Annotated[str | None, ask("Description", "One line on what it is for.")] = field(
+        default=None, kw_only=True
+    )
     scopes: Annotated[
         Mapping[str, str],
         ask("Scopes", "Such as: notes:read = Read your notes"),
         Flag("--scope", "A scope, and its words at consent.", "NAME[=TEXT]", _parse_scope_flags),
     ] = field(default_factory=dict)
     default_scopes: Annotated[
-        Sequence[str], ask("Default scopes", "Ticked when a client names none; all if empty."), Flag("--default-scope")
+        Sequence[str],
+        ask("Default scopes", "Ticked when a client names none; all if empty."),
+        Flag("--default-scope"),
+        Form(picks="own scopes"),
     ] = ()
-    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group")] = ()
+    tick_all: Annotated[
+        bool | None, ask("Tick every scope at consent", "For clients that cannot ask for more scopes later.")
+    ] = field(default=None, kw_only=True)
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS] = ()
     scope_groups: Annotated[
         Mapping[str, Sequence[str]],
         ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
@@ -63,22 +79,25 @@ class NewResource:
             "SCOPE=GROUP",
             partial(inputs.parse_pairs, "--scope-group"),
         ),
+        Form(picks="scope groups"),
     ] = field(default_factory=dict)
     default_verdict: Annotated[
         str | None,
         Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
+        RARE,
     ] = None
-    is_default: Annotated[bool, ask("Assume this resource when a client names none"), Flag("--default")] = False
+    is_default: Annotated[bool, ask("Assume this resource when a client names none"), Flag("--default"), RARE] = False
     algorithm: Annotated[
-        Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256.")
+        Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256."), RARE
     ] = "ES256"
     second_factor: Annotated[bool, ask("Require a passkey or second factor")] = False
-    require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet.")] = False
-    personal_tokens: Annotated[bool, ask("Let users make personal access tokens for it")] = False
+    require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet."), RARE] = False
+    personal_tokens: Annotated[bool, ask("Let users make personal access tokens for it"), RARE] = False
     exchanges: Annotated[
         Mapping[str, Sequence[str]],
         ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
         Flag("--exchange", "It may call that resource for its users.", "URL[=SCOPE]", _parse_exchange_flags),
+        Form(picks="resource scopes", rare=True),
     ] = field(default_factory=dict)
 
 
@@ -94,8 +113,11 @@ class ResourceRotation(ByUrl):
 
 class ResourceView(View):
     url: str
+    name: str
+    description: str
     scopes: dict[str, str]
     default_scopes: list[str]
+    tick_all: bool
     groups: list[str]
     scope_groups: dict[str, list[str]]
     default_verdict: Verdict | None
@@ -107,9 +129,13 @@ class ResourceView(View):
     exchanges: dict[str, list[str]]
     heard_at: Moment | None
 
+    @property
+    def label(self) -> str:
+        return self.name or self.url
+
 
 def search_resources(db: Session, search: Search) -> Page[ResourceView]:
-    query = select(Resource).where(resources.REGISTERED, *listing.containing(search, Resource.url))
+    query = select(Resource).where(resources.REGISTERED, *listing.containing(search, Resource.url, Resource.name))
     return listing.page(db, ResourceView, query, search, Resource.key)
 
 
@@ -127,14 +153,32 @@ def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
     url = _check_url(wanted.url)
     columns = _columns(wanted)
     resource_secret = secret.new(resources.SECRET_PREFIX)
+    _note_unknown_groups(op, columns)
     if wanted.is_default:
-        op.db.execute(update(Resource).values(is_default=False))
+        _clear_default(op)
     if not insert_new(
         op.db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **columns
     ):
         raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
-    op.audit("resource.add", url, **{name: value for name, value in columns.items() if value})
-    return resources.require_typed(op.db, url), resource_secret
+    resource = resources.require_typed(op.db, url)
+    op.changed(
+        "resource.add", url, _difference(resource, None), **{name: value for name, value in columns.items() if value}
+    )
+    return resource, resource_secret
+
+
+def _difference(resource: Resource, before: NewResource | None) -> Difference:
+    return differences.between("resource", resource.url, before, as_input(resource))
+
+
+def _clear_default(op: Operation) -> None:
+    for resource in op.db.scalars(select(Resource).where(Resource.is_default)).all():
+        _store(op, resource, replace(as_input(resource), is_default=False))
+
+
+def _note_unknown_groups(op: Operation, columns: dict[str, Any]) -> None:
+    for_scopes = [name for names in columns.get("scope_groups", {}).values() for name in names]
+    groups.note_unknown(op, [*columns.get("groups", ()), *for_scopes])
 
 
 @KIND.action("add", "Add a resource", previewed=False)
@@ -142,7 +186,7 @@ def _add(op: Operation, given: NewResource) -> Outcome:
     """Register an MCP server by the URL that clients connect to."""
     resource, op.secrets["secret"] = add(op, given)
     advice = "The secret is shown once. The guard needs it only for connections, token exchange and the timeline."
-    return Outcome(f"Adding {resource.url}", id=resource.url, record=ResourceView.record(resource), advice=advice)
+    return Outcome(f"Adding {resource.label}", id=resource.url, record=ResourceView.record(resource), advice=advice)
 
 
 def as_input(resource: Resource) -> NewResource:
@@ -152,9 +196,11 @@ def as_input(resource: Resource) -> NewResource:
 def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
     """The URL stays as it was first spelt, since it is every token's audience."""
     if wanted.is_default and not resource.is_default:
-        op.db.execute(update(Resource).values(is_default=False))
-    if changed := op.set_fields(resource, _columns(wanted)):
-        op.audit("resource.change", resource.url, **changed)
+        _clear_default(op)
+    before = as_input(resource)
+    changed = op.set_fields(resource, _columns(wanted))
+    _note_unknown_groups(op, changed)
+    op.changed("resource.change", resource.url, _difference(resource, before), **changed)
 
 
 def change(op: Operation, url: str, **settings: Any) -> None:
@@ -168,7 +214,7 @@ def change(op: Operation, url: str, **settings: Any) -> None:
 @KIND.action("change", "Change the resource", current=lambda db, url: as_input(resources.require_typed(db, url)))
 def _change(op: Operation, given: NewResource) -> Outcome:
     change(op, **vars(given))
-    return Outcome(f"Changing {given.url}", id=given.url)
+    return Outcome(f"Changing {resources.require_typed(op.db, given.url).label}", id=given.url)
 
 
 @KIND.action("rotate-secret", "Replace the resource's secret")
@@ -177,17 +223,19 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     resource = resources.require_typed(op.db, given.url)
     op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(op.secrets["secret"])
-    op.audit("resource.secret", resource.url)
+    op.changed("resource.secret", resource.url, differences.of_secret("resource", resource.url, "secret"))
     leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
     doing = "Replacing the secret stops the old one at once, and"
     return Outcome(doing, id=given.url, record={"url": given.url}, advice="The secret is shown once.")
 
 
 @KIND.action_on(ByUrl, "remove", "Remove the resource", "Removing {}")
-def remove(op: Operation, url: str) -> None:
+def remove(op: Operation, url: str) -> str:
     """Remove a resource, and end its grants."""
     resource = resources.require_typed(op.db, url)
-    op.change.delete(resource, "the MCP server was removed", "resource.remove", resource.url)
+    removal = differences.between("resource", resource.url, as_input(resource), None)
+    op.delete(resource, "the MCP server was removed", resource.url, removal)
+    return resource.label
 
 
 def _put(op: Operation, wanted: NewResource, resource: Resource | None) -> Resource:
@@ -225,14 +273,19 @@ def _check_url(typed: str) -> str:
 
 def _columns(wanted: NewResource) -> dict[str, Any]:
     """Check the settings, and return the columns that they set."""
-    scope_groups = {name.strip(): users.check_groups(groups) for name, groups in wanted.scope_groups.items()}
-    without_groups = [name for name, groups in scope_groups.items() if not groups]
+    scope_groups = {name.strip(): users.check_groups(names) for name, names in wanted.scope_groups.items()}
+    without_groups = [name for name, names in scope_groups.items() if not names]
     if without_groups:
         raise InputError(f"name the groups that may have the scope {without_groups[0]}")
     defaults = scopes.split_typed(wanted.default_scopes)
     if wanted.require_dpop and wanted.personal_tokens:
         raise InputError("a personal access token cannot do DPoP, so a resource cannot have both")
-    return {
+    unless_left_out = {
+        "name": wanted.name and text.clean(wanted.name, 80),
+        "description": wanted.description and text.clean(wanted.description, 300),
+        "tick_all": wanted.tick_all,
+    }
+    return {name: value for name, value in unless_left_out.items() if value is not None} | {
         "scopes": _check_scopes(wanted.scopes, [*defaults, *scope_groups]),
         "default_scopes": defaults,
         "groups": users.check_groups(wanted.groups),

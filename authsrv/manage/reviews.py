@@ -7,7 +7,7 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from authsrv import resources
-from authsrv.clients import reviews, rulebook
+from authsrv.clients import lookup, reviews, rulebook
 from authsrv.manage import policy
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
@@ -86,7 +86,7 @@ def approve(op: Operation, given: Approval) -> Outcome:
             policy.store(op, _approving_rule(pattern, resource.url, decision.binding, given.trust))
     reviews.close(op.db, client.id, asked)
     op.audit("review.approve", client.id, resources=[resource.url for resource in asked])
-    return Outcome(f"Approving {given.client_id}")
+    return Outcome(f"Approving {lookup.label(client)}")
 
 
 @KIND.action("reject", "Reject the client")
@@ -96,7 +96,7 @@ def reject(op: Operation, given: Rejection) -> Outcome:
     reviews.close(op.db, review.client.id, review.resources)
     op.audit("review.reject", review.client.id)
     policy.add(op, policy.NewRule(patterns.exactly(review.client.id), "deny", note=given.note or "Rejected in review"))
-    return Outcome(f"Denying {given.client_id} for every resource")
+    return Outcome(f"Denying {lookup.label(review.client)} for every resource")
 
 
 def _require(db: Session, client_id: str) -> reviews.Review:

@@ -11,8 +11,9 @@ from sqlalchemy.orm import Session
 from authsrv.connections import oauth
 from authsrv.connections.presets import PRESETS
 from authsrv.core.db.models import Connection, ConnectionLink, Service
-from authsrv.manage.base import inputs, listing, standard_actions
-from authsrv.manage.base.inputs import STRICT, AllowPrivate, Flag, ask, hidden_text
+from authsrv.core.records import differences
+from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
+from authsrv.manage.base.inputs import RESOURCES, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View
 from authsrv.manage.base.operation import Operation
@@ -21,29 +22,45 @@ from authsrv.protocol.errors import InputError, NotFoundError
 
 _URLS = ("issuer", "authorize_url", "token_url", "revoke_url")
 _WHO_GETS_SECRETS = {"api_key", "issuer", "token_url", "revoke_url", "client_id"}
+_OAUTH = Form(not_for=("api-key",))
+_RARE_OAUTH = Form(rare=True, not_for=("api-key",))
+_NO_PRESET = Form(not_for=("api-key", "github", "google", "microsoft", "slack", "atlassian"))
 
 
 @dataclass(frozen=True, config=STRICT)
 class NewService:
     name: Annotated[str, ask("Name", "Short, such as github. Tools ask for it by this.")]
-    resources: Annotated[Sequence[str], ask("The resources that may use it"), Flag("--resource")] = ()
+    resources: Annotated[Sequence[str], ask("The resources that may use it"), Flag("--resource"), RESOURCES] = ()
     label: Annotated[str, ask("Label", "What users see.")] = ""
     api_key: Annotated[bool, ask("Users paste an API key", "In place of OAuth.")] = False
-    instructions: Annotated[str, ask("Instructions", "Where users find their key.")] = ""
+    instructions: Annotated[str, ask("Instructions", "Where users find their key."), Form(not_for=("no-api-key",))] = ""
     preset: Annotated[
         Literal["", "oauth", "github", "google", "microsoft", "slack", "atlassian"],
         ask("OAuth preset", "By the name, if empty."),
+        _OAUTH,
     ] = ""
-    client_id: Annotated[str, ask("Client id", "Of the app that you registered there.")] = ""
-    client_secret: Annotated[str, hidden_text("Client secret", "Leave it empty to keep the present one.")] = ""
-    scopes: Annotated[Sequence[str], ask("Scopes", "Always asked for. A tool can ask for more."), Flag("--scope")] = ()
-    tenant: Annotated[str, ask("Microsoft tenant", "Its id, for an app of one tenant.")] = ""
-    issuer: Annotated[str, ask("Issuer", "With no preset, to discover its endpoints.")] = ""
-    authorize_url: Annotated[str, ask("Or its authorization endpoint")] = ""
-    token_url: Annotated[str, ask("And its token endpoint")] = ""
-    revoke_url: Annotated[str, ask("Its revocation endpoint")] = ""
-    secret_in_body: Annotated[bool, ask("Send the secret in the body", "If it does not take HTTP Basic.")] = False
-    allow_private: AllowPrivate = False
+    client_id: Annotated[str, ask("Client id", "Of the app that you registered there."), _OAUTH] = ""
+    client_secret: Annotated[
+        str,
+        hidden_text("Client secret", "Empty keeps the present one, unless an endpoint or the client id changes."),
+        _OAUTH,
+    ] = ""
+    scopes: Annotated[
+        Sequence[str], ask("Scopes", "Always asked for. A tool can ask for more."), Flag("--scope"), _OAUTH
+    ] = ()
+    tenant: Annotated[
+        str,
+        ask("Microsoft tenant", "Its id, for an app of one tenant."),
+        Form(not_for=("api-key", "oauth", "github", "google", "slack", "atlassian")),
+    ] = ""
+    issuer: Annotated[str, ask("Issuer", "With no preset, to discover its endpoints."), _NO_PRESET] = ""
+    authorize_url: Annotated[str, ask("Or its authorization endpoint"), _NO_PRESET] = ""
+    token_url: Annotated[str, ask("And its token endpoint"), _NO_PRESET] = ""
+    revoke_url: Annotated[str, ask("Its revocation endpoint"), _NO_PRESET] = ""
+    secret_in_body: Annotated[
+        bool, ask("Send the secret in the body", "If it does not take HTTP Basic."), _RARE_OAUTH
+    ] = False
+    allow_private: Annotated[AllowPrivate, _RARE_OAUTH] = False
 
 
 class ServiceView(View):
@@ -141,18 +158,17 @@ def put(op: Operation, wanted: NewService) -> Service:
     columns = _columns(wanted)
     stored = _find(op.db, wanted.name)
     service = stored or Service(id=secret.new_id())
+    before = as_input(stored) if stored else None
     changed = op.set_fields(service, columns)
-    if stored and _WHO_GETS_SECRETS & changed.keys():
-        # Otherwise whoever can change the service could have its secret and its users' tokens sent elsewhere.
+    redirected = stored is not None and not _WHO_GETS_SECRETS.isdisjoint(changed)
+    if redirected:
+        # Otherwise whoever can change the service could have users' tokens sent elsewhere.
         _disconnect_all(op, service)
-        service.secret_encrypted = None
-    client_secret = wanted.client_secret.strip()
-    if client_secret:
-        service.secret_encrypted = op.instance.keys.encrypt(client_secret.encode(), oauth.secret_place(service))
-    if changed or client_secret:
-        op.audit("service.change" if stored else "service.add", service.name, **changed)
+    hidden = client_secrets.store(op, service, wanted.client_secret, oauth.secret_place(service), redirected=redirected)
+    difference = differences.between("service", service.name, before, as_input(service), hidden)
+    op.changed("service.change" if stored else "service.add", service.name, difference, **changed)
     op.db.add(service)
-    if not service.api_key and service.secret_encrypted is None:
+    if not service.api_key and service.secret_encrypted is None and not hidden:
         op.notes.append(f"{service.label} has no client secret. Most services need one.")
     return service
 
@@ -163,7 +179,7 @@ def remove(op: Operation, name: str) -> None:
     if service is None:
         raise NotFoundError(f"there is no service {text.clean(name, 60)!r}")
     _disconnect_all(op, service)
-    op.audit("service.remove", service.name)
+    op.changed("service.remove", service.name, differences.between("service", service.name, as_input(service), None))
     op.db.delete(service)
 
 

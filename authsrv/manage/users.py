@@ -8,16 +8,20 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, undefer
 
+from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
-from authsrv.core.db.models import Authenticator, Membership, Passkey, User
-from authsrv.core.records import events
-from authsrv.federation import identities
+from authsrv.core.db.models import Authenticator, Grant, Membership, Passkey, User
+from authsrv.core.records import differences, events
+from authsrv.core.records.differences import SecretChange
+from authsrv.federation import identities, profile
+from authsrv.federation.profile import Access
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import STRICT, ByName, Flag, ask
+from authsrv.manage.base.inputs import GROUPS, STRICT, ByName, Flag, ask
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.manage.base.operation import Operation
+from authsrv.manage.groups import note_unknown
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 
@@ -27,7 +31,7 @@ class Person:
     name: Annotated[str, ask("User name")]
     email: Annotated[str, ask("Email")] = ""
     role: Annotated[Literal["user", "viewer", "admin"], ask("Role", "A viewer can read the console.")] = "user"
-    groups: Annotated[Sequence[str], ask("Groups"), Flag("--group")] = ()
+    groups: Annotated[Sequence[str], ask("Groups"), Flag("--group"), GROUPS] = ()
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -36,6 +40,9 @@ class Recovery(ByName):
         False
     )
     unlink: Annotated[bool, ask("Unlink their identity providers", "That ends the grants made through those.")] = False
+    revoke: Annotated[
+        bool, ask("Revoke their apps and personal access tokens", "Do this if the account was stolen.")
+    ] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -59,7 +66,7 @@ class UserSearch(Search):
     group: str = ""
 
 
-def _search(db: Session, search: UserSearch) -> Page[UserView]:
+def search_users(db: Session, search: UserSearch) -> Page[UserView]:
     folded = search.model_copy(update={"q": users.name_key(search.q)})
     query = select(User).where(*listing.containing(folded, User.name_key, User.email))
     query = query.options(undefer(User.has_identity_or_passkey))
@@ -71,11 +78,12 @@ def _search(db: Session, search: UserSearch) -> Page[UserView]:
 KIND = Kind(
     "users",
     "People who can sign in.",
-    Listing(UserView, _search, "No users yet. Add one with `authsrv user add NAME`.", UserSearch),
+    Listing(UserView, search_users, "No users yet. Add one with `authsrv user add NAME`.", UserSearch),
     key="name",
     has_page=True,
 )
 _LINK_ADVICE = "It works once, within 3 days."
+_COMES_BACK = "{} sets {}, which comes back at their next sign-in there. Change it at the identity provider."
 
 
 def add(
@@ -87,7 +95,14 @@ def add(
     email: str | None = None,
     groups: Sequence[str] = (),
 ) -> User:
-    return editing.add(op.db, op.actor, name, password_hash, role=role, email=email, groups=groups)
+    _note_new_groups(op, groups)
+    user = editing.add(op.db, op.actor, name, password_hash, role=role, email=email, groups=groups)
+    op.show(editing.difference(user, None))
+    return user
+
+
+def _note_new_groups(op: Operation, typed: Sequence[str]) -> None:
+    note_unknown(op, users.check_groups(typed), outcome=" yet, so this makes it")
 
 
 def set_password(op: Operation, name: str, password_hash: str) -> User:
@@ -100,7 +115,8 @@ def set_password(op: Operation, name: str, password_hash: str) -> User:
 def _invite(op: Operation, given: Person) -> Outcome:
     """Add a user with no password, and print a one-time link that signs them in."""
     user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups)
-    op.secrets["link"] = reset(op, user.name)
+    op.audit("user.invite", user.name)
+    op.secrets["link"] = invitations.create(op.db, op.instance.settings.issuer, user)
     return Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=_LINK_ADVICE)
 
 
@@ -114,15 +130,43 @@ def _change(op: Operation, given: Person) -> Outcome:
     user = users.require(op.db, given.name)
     if given.role != "admin":
         _keep_an_admin(op.db, user)
-    user.email = users.check_email(given.email)
-    editing.set_role(op.db, op.actor, user, given.role)
-    editing.set_groups(op.db, op.actor, user, given.groups)
+    before = editing.settings(user)
+    if user.role == "admin" and given.role != "admin":
+        making_admin = [label for label, access in access_from_providers(op.db, user).items() if access.admin]
+        op.notes += [_COMES_BACK.format(label, "the admin role") for label in making_admin]
+    editing.set_role_and_email(op.db, op.actor, user, given.role, users.check_email(given.email))
+    _set_groups(op, user, given.groups)
+    op.show(editing.difference(user, before))
     return Outcome(f"Changing {given.name}", id=given.name)
+
+
+def _set_groups(op: Operation, user: User, groups: Sequence[str]) -> None:
+    _note_new_groups(op, groups)
+    had = user.groups
+    editing.set_groups(op.db, op.actor, user, groups)
+    for group, label in groups_from_providers(op.db, user).items():
+        if group in had and group not in user.groups:
+            op.notes.append(_COMES_BACK.format(label, f"the group {group}"))
+
+
+def access_from_providers(db: Session, user: User) -> dict[str, Access]:
+    """What each of the user's identity providers gave at their last sign-in there, by its label."""
+    return {
+        identity.provider.label: profile.evaluate_access(identity.provider, identity.domains, identity.upstream_groups)
+        for identity in sign_in_methods.of(db, user).identities
+    }
+
+
+def groups_from_providers(db: Session, user: User) -> dict[str, str]:
+    """Each group that an identity provider gives the user, with that provider's label."""
+    return {group: label for label, access in access_from_providers(db, user).items() for group in access.groups}
 
 
 def join(op: Operation, name: str, groups: Sequence[str]) -> None:
     user = _require_locked(op, name)
-    editing.set_groups(op.db, op.actor, user, [*user.groups, *groups])
+    before = editing.settings(user)
+    _set_groups(op, user, [*user.groups, *groups])
+    op.show(editing.difference(user, before))
 
 
 def leave(op: Operation, name: str, groups: Sequence[str]) -> None:
@@ -131,7 +175,9 @@ def leave(op: Operation, name: str, groups: Sequence[str]) -> None:
     not_held = [group for group in leaving if group not in user.groups]
     if not_held:
         raise InputError(f"{name} is not in the group {not_held[0]!r}.{text.did_you_mean(not_held[0], user.groups)}")
-    editing.set_groups(op.db, op.actor, user, [group for group in user.groups if group not in leaving])
+    before = editing.settings(user)
+    _set_groups(op, user, [group for group in user.groups if group not in leaving])
+    op.show(editing.difference(user, before))
 
 
 @KIND.action("join", "Put a user in groups", arguments=("name", "groups"), command_line_only=True)
@@ -150,9 +196,11 @@ def _leave(op: Operation, given: Memberships) -> Outcome:
 def reset(op: Operation, name: str) -> str:
     """Void the password, and return a one-time link that signs in. A second factor is still asked for after it."""
     user = _require_locked(op, name)
+    _require_enabled(user)
+    voided: dict[str, SecretChange] = {"password": "removed"} if user.has_password else {}
     user.password_hash = None
     sessions.end_all(op.db, user)
-    op.audit("user.invite", user.name)
+    op.changed("user.reset", user.name, differences.between("user", user.name, {}, {}, voided | {"link": "set"}))
     return invitations.create(op.db, op.instance.settings.issuer, user)
 
 
@@ -160,6 +208,7 @@ def reset(op: Operation, name: str) -> str:
 def _reset(op: Operation, given: ByName) -> Outcome:
     """Void a user's password, and print a one-time link that signs them in."""
     op.secrets["link"] = reset(op, given.name)
+    _note_live_grants(op, users.require(op.db, given.name))
     doing = f"Resetting voids the password of {given.name}, signs them out, makes a one-time link, and"
     return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
 
@@ -168,8 +217,8 @@ def _reset(op: Operation, given: ByName) -> Outcome:
 def _recover(op: Operation, given: Recovery) -> Outcome:
     """Like reset, and it can also remove their other sign-in methods."""
     user = _require_locked(op, given.name)
-    if user.disabled:
-        raise InputError(f"{user.name} is disabled; enable them first")
+    _require_enabled(user)
+    methods_before = _other_methods(op.db, user)
     if given.remove_factors:
         for model in (Passkey, Authenticator):
             op.db.execute(delete(model).where(model.user_id == user.id))
@@ -181,9 +230,48 @@ def _recover(op: Operation, given: Recovery) -> Outcome:
             identity.strong = False
     if user.is_unconfirmed:
         raise InputError(f"{user.name} must sign in at their identity provider; to do without it, unlink it too")
+    op.changed(
+        "user.recover", user.name, differences.between("user", user.name, methods_before, _other_methods(op.db, user))
+    )
     op.secrets["link"] = reset(op, user.name)
+    if given.revoke:
+        op.change.revoke("the account was recovered", Grant.user_id == user.id)
+    else:
+        _note_live_grants(op, user)
     doing = f"Recovering voids the password of {given.name} and what you chose, makes a one-time link, and"
     return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
+
+
+def _require_enabled(user: User) -> None:
+    if user.disabled:
+        raise InputError(f"{user.name} is disabled, so no link would let them in; enable them first")
+
+
+def _other_methods(db: Session, user: User) -> dict[str, object]:
+    methods = sign_in_methods.of(db, user)
+    return {
+        "passkeys": [passkey.name for passkey in methods.passkeys],
+        "authenticator_app": methods.authenticator is not None,
+        "identity_providers": [identity.provider.label for identity in methods.identities],
+    }
+
+
+def _note_live_grants(op: Operation, user: User) -> None:
+    kinds = op.db.scalars(select(Grant.kind).where(revocation.live(), Grant.user_id == user.id)).all()
+    tokens = kinds.count(grant_kinds.PERSONAL_TOKEN.name)
+    if kinds:
+        op.notes.append(
+            f"Their apps and tokens keep working: {text.count(len(kinds) - tokens, 'grant')} to apps, and "
+            f"{text.count(tokens, 'personal access token')}. If the account was stolen, recover it and revoke them: "
+            "choose that in the form, or give `--revoke`."
+        )
+
+
+def _set_disabled(op: Operation, action: str, user: User, disabled: bool) -> None:
+    op.changed(
+        action, user.name, differences.between("user", user.name, {"disabled": user.disabled}, {"disabled": disabled})
+    )
+    user.disabled = disabled
 
 
 @KIND.action_on(ByName, "disable", "Disable the user", "Disabling {} signs them out, and")
@@ -192,18 +280,16 @@ def disable(op: Operation, name: str) -> None:
     user = users.require(op.db, name)
     if op.actor != events.CLI:  # Whoever has the command line can always undo this.
         _keep_an_admin(op.db, user)
-    user.disabled = True
+    _set_disabled(op, "user.disable", user, True)
     invitations.withdraw(op.db, user)
     sessions.end_all(op.db, user)
-    op.audit("user.disable", user.name)
 
 
 @KIND.action_on(ByName, "enable", "Enable the user", "Enabling {}", previewed=False)
 def enable(op: Operation, name: str) -> None:
     """Let a disabled user sign in again. Their old grants stay ended."""
     user = users.require(op.db, name)
-    user.disabled = False
-    op.audit("user.enable", user.name)
+    _set_disabled(op, "user.enable", user, False)
 
 
 @KIND.action_on(ByName, "remove", "Remove the user", "Removing {} for good")
@@ -211,7 +297,8 @@ def remove(op: Operation, name: str) -> None:
     """Delete a user, and end their grants."""
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
-    op.change.delete(user, "the user was removed", "user.remove", user.name, id=user.id)
+    removal = differences.between("user", user.name, editing.settings(user), None)
+    op.delete(user, "the user was removed", user.name, removal, id=user.id)
 
 
 def _require_locked(op: Operation, name: str) -> User:

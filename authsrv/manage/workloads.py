@@ -9,21 +9,25 @@ from pydantic.dataclasses import dataclass
 
 from authsrv.clients import metadata
 from authsrv.core.db.models import Client, Grant, Workload
-from authsrv.manage import clients
+from authsrv.core.records import differences
 from authsrv.manage.base import inputs, listing, standard_actions
-from authsrv.manage.base.inputs import STRICT, Flag, ask
+from authsrv.manage.base.inputs import RESOURCES, SCOPES, STRICT, Flag, Form, ask
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View, read_from
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import grant_types, scopes, secret, workloads
 from authsrv.protocol.errors import InputError, NotFoundError
 
+_RARE = Form(rare=True, not_for=("github-actions",))
+
 
 @dataclass(frozen=True, config=STRICT)
 class NewWorkload:
     name: Annotated[str, ask("Name")]
     preset: Annotated[Literal["oidc", "github-actions", "kubernetes", "spiffe"], ask("Platform")] = "oidc"
-    issuer: Annotated[str, ask("Issuer", "The iss claim of its tokens. Empty for GitHub Actions.")] = ""
+    issuer: Annotated[
+        str, ask("Issuer", "The iss claim of its tokens. Empty for GitHub Actions."), Form(not_for=("github-actions",))
+    ] = ""
     claims: Annotated[
         Mapping[str, Sequence[str]],
         ask("Conditions", "All must hold, and one must name the subject or its owner: sub = repo:acme/*"),
@@ -31,15 +35,16 @@ class NewWorkload:
             "--claim", "A condition. A value may end in :* or /*.", "NAME=VALUE", partial(inputs.parse_pairs, "--claim")
         ),
     ] = field(default_factory=dict)
-    resources: Annotated[Sequence[str], ask("It may use these resources"), Flag("--resource")] = ()
-    scopes: Annotated[Sequence[str], ask("With these scopes"), Flag("--scope")] = ()
-    jwks_uri: Annotated[str, ask("URL of its keys", "Only if the issuer has no discovery document.")] = ""
+    resources: Annotated[Sequence[str], ask("It may use these resources"), Flag("--resource"), RESOURCES] = ()
+    scopes: Annotated[Sequence[str], ask("With these scopes"), Flag("--scope"), SCOPES] = ()
+    jwks_uri: Annotated[str, ask("URL of its keys", "Only if the issuer has no discovery document."), _RARE] = ""
     jwks: Annotated[
         str,
         ask("Or its keys", "A JSON key set, if this server cannot reach the issuer."),
         Flag(help="A file of its keys, if this server cannot reach it.", from_file=True),
+        _RARE,
     ] = ""
-    allow_private: Annotated[bool, ask("The issuer is on a private network", "Also allows plain http.")] = False
+    allow_private: Annotated[bool, ask("The issuer is on a private network", "Also allows plain http."), _RARE] = False
 
 
 class WorkloadView(View):
@@ -124,15 +129,17 @@ def put(op: Operation, wanted: NewWorkload) -> Workload:
     }
     stored = op.db.get(Workload, name)
     workload = stored or _new(name)
+    before = as_input(stored) if stored else None
     signer_before = workload.signer
     conditions_before = workload.claims
     changed = op.set_fields(workload, columns) | op.set_fields(workload.client, limits)
     if not changed:
         return workload
     op.db.add(workload)
-    op.audit(
+    op.changed(
         "workload.change" if stored else "workload.add",
         name,
+        differences.between("workload", name, before, as_input(workload)),
         issuer=workload.issuer,
         claims=workload.claims,
         resources=workload.client.only_resources,
@@ -149,8 +156,11 @@ def remove(op: Operation, name: str) -> None:
     workload = op.db.get(Workload, name.strip().lower())
     if workload is None:
         raise NotFoundError(f"there is no workload {name!r}")
-    op.audit("workload.remove", workload.name)
-    clients.remove(op, workload.client_id)  # The workload's row goes with its client's.
+    op.changed(
+        "workload.remove", workload.name, differences.between("workload", workload.name, as_input(workload), None)
+    )
+    client = workload.client  # The workload's row goes with its client's.
+    op.change.delete(client, "the app was removed", "client.remove", client.id, name=client.name)
 
 
 standard_actions.declare(

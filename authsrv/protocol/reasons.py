@@ -14,6 +14,7 @@ Reason = Literal[
     "malformed client id",
     "malformed resource",
     "stale form",
+    "sent twice",
     "unknown state",
     "silent request",
     "rate limit",

@@ -86,16 +86,37 @@ def parse_expiry(typed: str, now: float) -> float:
         raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
 
 
+def parse_past_time(typed: str, now: float, *, end_of_day: bool = False) -> float:
+    """Parse an age such as `1h`, or an ISO date or time, into a Unix time. A time without a zone is in UTC.
+
+    A date stands for the start of that day, or with `end_of_day` for its end.
+    """
+    spelling = typed.strip().lower()
+    is_age = _DURATION.fullmatch(spelling) and not spelling.isdecimal()  # A bare number is more likely a year or date.
+    if is_age:
+        return now - parse_duration(spelling)
+    try:
+        moment = datetime.fromisoformat(spelling.upper())
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{typed!r} is not a time; write an age such as 1h, a date as YYYY-MM-DD, or an ISO time"
+        ) from None
+    is_date = len(spelling) <= len("YYYY-MM-DD")
+    return seconds + 86400 if is_date and end_of_day else seconds
+
+
 def count(number: int, noun: str) -> str:
     """Format a number with its noun, as in `1 user` or `1,200 users`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def describe_duration(seconds: float) -> str:
-    """Describe a length of time in words, rounded to its largest unit, as in `3 hours`."""
+    """Describe a length of time in words, as in `3 hours`. One and a half of a unit is given in the next smaller."""
     for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds >= size:
-            return count(round(seconds / size), unit)
+        amount = seconds / size
+        if amount >= 1.95 or 1 <= amount < 1.05:
+            return count(round(amount), unit)
     return count(math.ceil(seconds), "second")
 
 

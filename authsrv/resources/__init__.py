@@ -1,8 +1,8 @@
 """MCP servers, each named by its URL, and their scopes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.models import Client, Resource
@@ -43,7 +43,7 @@ def require_typed(db: Session, typed: str) -> Resource:
     urls.parse_server(typed.strip(), "a resource")
     resource = find(db, typed.strip())
     if resource is None:
-        hint = text.did_you_mean(typed.strip(), _some_urls(db)) or " `authsrv resource list` shows them."
+        hint = text.did_you_mean(typed.strip(), _some_urls(db)) or " See `authsrv resource list`."
         raise NotFoundError(f"there is no resource {typed.strip()}.{hint}")
     return resource
 
@@ -117,3 +117,17 @@ def known_or_default_scopes(asked: Sequence[str], known: Collection[str], defaul
 
 def _some_urls(db: Session) -> list[str]:
     return list(db.scalars(select(Resource.url).where(REGISTERED).order_by(Resource.key).limit(500)))
+
+
+def named(typed: str) -> ColumnElement[bool]:
+    """The condition that a resource has this name, in any case."""
+    return func.lower(Resource.name) == func.lower(typed)
+
+
+def by_url(db: Session, urls_or_keys: Iterable[str]) -> dict[str, Resource]:
+    """Those of the resources that exist, each under both its URL and its key."""
+    wanted = set(urls_or_keys)
+    if not wanted:
+        return {}
+    found = db.scalars(select(Resource).where(REGISTERED, Resource.url.in_(wanted) | Resource.key.in_(wanted)))
+    return {spelling: resource for resource in found for spelling in (resource.url, resource.key)}

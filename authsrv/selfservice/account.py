@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv import clock
+from authsrv import clock, resources
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, passwords, sessions, sign_in_methods
 from authsrv.clients import lookup
@@ -29,6 +29,7 @@ class ConnectedApp:
     name: str
     place: str
     resource: str
+    resource_name: str
     scopes: list[str]
     grants: int
     first_used_at: float
@@ -49,6 +50,9 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
     resource = same[0].resource
     described = resource.scopes | {OPENID: "Know who you are"} | PERSONAL
     held = {name for grant in same for name in grant.scopes}
+    permissions = [words or name for name, words in described.items() if name in held]
+    if not resource.scopes and resource.id != resources.OPENID:
+        permissions.insert(0, "Whatever the server lets you do")
     return ConnectedApp(
         client_id=client.id,
         resource_id=resource.id,
@@ -57,7 +61,8 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
         name=client.name,
         place=redirects.parse(same[-1].redirect_uri).place if same[-1].redirect_uri else "a device",
         resource=resource.url,
-        scopes=[words or name for name, words in described.items() if name in held],
+        resource_name=resource.name,
+        scopes=permissions,
         grants=len(same),
         first_used_at=same[0].created_at,
         last_used_at=max(grant.last_used_at or 0 for grant in same) or None,

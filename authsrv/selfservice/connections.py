@@ -21,11 +21,11 @@ class Offer:
     """Set if a tool is waiting for it."""
 
 
-def users_of(db: Session, connection: Connection) -> list[str]:
-    """The URLs of the resources that can get this connection's credential now."""
+def users_of(db: Session, connection: Connection) -> list[Resource]:
+    """The resources that can get this connection's credential now."""
     approved_by_user = Resource.id.in_(connection.resource_ids)
     allowed_by_admin = Resource.key.in_(connection.service.resources)
-    return list(db.scalars(select(Resource.url).where(approved_by_user, allowed_by_admin).order_by(Resource.key)))
+    return list(db.scalars(select(Resource).where(approved_by_user, allowed_by_admin).order_by(Resource.key)))
 
 
 def offers(db: Session, user: User) -> list[Offer]:

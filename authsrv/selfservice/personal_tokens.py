@@ -14,7 +14,7 @@ from authsrv.access.grant_kinds import PERSONAL_TOKEN
 from authsrv.accounts import sign_in_methods
 from authsrv.clients import rulebook
 from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import BrowserSession, Client, Grant, Resource, User
+from authsrv.core.db.models import BrowserSession, Client, Grant, Resource, SignIn, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.oauth.grant_types import personal_token
@@ -25,6 +25,7 @@ from authsrv.selfservice import own_grants
 
 MAX_LIFETIME = 365 * 86400
 MAX_PER_USER = 50
+_USUAL_DAYS = (7, 30, 90, 365)
 
 
 def of(db: Session, user: User) -> list[Grant]:
@@ -49,6 +50,26 @@ def offers(db: Session, session: BrowserSession) -> list[tuple[Resource, list[st
     return found
 
 
+def latest_end(session: BrowserSession) -> float | None:
+    """The time that no token from this session may outlast, if its sign-in at an identity provider sets one."""
+    return _latest_end(session.user, session.sign_in)
+
+
+def _latest_end(user: User, sign_in: SignIn) -> float | None:
+    # A token may outlast a sign-in at a provider only if that provider has to keep confirming the user anyway.
+    return sign_in.ends_at if user.confirmed_until is None else None
+
+
+def lifetimes(session: BrowserSession) -> dict[str, str]:
+    """The lifetimes that a token from this session can have: each as `add` takes it, and in words."""
+    end = latest_end(session)
+    seconds_left = end - clock.now() if end else MAX_LIFETIME
+    possible = {f"{days}d": f"{days} days" for days in _USUAL_DAYS if days * 86400 <= seconds_left}
+    if end:
+        possible[f"{int(seconds_left)}s"] = f"{text.describe_duration(seconds_left)}, the longest possible"
+    return possible
+
+
 def add(
     db: Session, instance: Instance, session: BrowserSession, label: str, url: str, scopes: Sequence[str], expires: str
 ) -> tuple[Grant, str]:
@@ -65,9 +86,7 @@ def add(
         raise InputError(f"you may have at most {MAX_PER_USER} tokens; revoke one first")
     if resource.scopes and not set(scopes) & set(resource.scopes):
         raise InputError("tick at least one permission")
-    # A token may outlast a sign-in at a provider only if that provider has to keep confirming the user anyway.
-    if sign_in.ends_at and user.confirmed_until is None:
-        ends_at = min(ends_at, sign_in.ends_at)
+    ends_at = min(ends_at, _latest_end(user, sign_in) or ends_at)
     personal_token.ensure_client(db)
     proposed = GrantFacts(PERSONAL_TOKEN.name, [name for name in resource.scopes if name in scopes], sign_in=sign_in)
     entitled = entitlement.judge(facts.read(db, proposed, user.id, personal_token.CLIENT_ID, resource.id))

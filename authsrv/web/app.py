@@ -15,13 +15,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from authsrv import clock
 from authsrv.core.instance import Instance
+from authsrv.core.outbound.fetch import CHECK_USER_AGENT
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
 from authsrv.oauth.authorize.callback import ReturnableRefusal
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
-from authsrv.web import failures, metrics, requests
-from authsrv.web.admin import api, changes
+from authsrv.web import failures, metrics, requests, submissions
+from authsrv.web.admin import api, changes, console, details
 from authsrv.web.endpoints import base, discovery, openid, operations, registration, tokens
 from authsrv.web.pages import (
     account,
@@ -34,6 +35,7 @@ from authsrv.web.pages import (
     personal_tokens,
     providers,
     render,
+    servers,
     sign_in,
 )
 from authsrv.web.pages.visitor import SignInFirstError
@@ -80,8 +82,10 @@ class App:
                 response = await endpoint.endpoint(Request(scope, receive))
                 await response(scope, receive, send_with_request_id)
             else:
-                await self.routes(scope, receive, send_with_request_id)
+                await self.routes(scope, receive, submissions.keeping_answers(scope, send_with_request_id))
         finally:
+            if trail.steps:
+                trail.is_check = (b"user-agent", CHECK_USER_AGENT.encode()) in scope["headers"]
             route = getattr(endpoint or scope.get("route"), "path", "other")
             self._record(trail, scope["method"], route, status, clock.ticks() - started_at)
             attempts.current.reset(context_token)
@@ -108,6 +112,7 @@ def _url_refusal(scope: Scope) -> Refusal | None:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     """Turn an exception from a page or the admin API into a response."""
+    submissions.changed_nothing(request)
     if isinstance(error, ReturnableRefusal):
         return render.error_page(request, error.refusal, error)
     if isinstance(error, SignInFirstError):
@@ -115,7 +120,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         if response.status_code == 200:  # It is the sign-in form, and not a redirect to the second factor.
             response.status_code = 401
         return response
-    if isinstance(error, factors.StepUpError):
+    if isinstance(error, factors.StepUpError | submissions.ResentError):
         return error.response
     if api.PREFIX in request.scope["path"]:
         response = api.refuse(error)
@@ -142,9 +147,12 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
         factors,
         providers,
         account,
+        servers,
         personal_tokens,
         connections,
         assets,
+        console,
+        details,
         changes,
     )
     for module in page_modules:
@@ -177,6 +185,7 @@ def _routes(instance: Instance) -> FastAPI:
         ReturnableRefusal,
         SignInFirstError,
         factors.StepUpError,
+        submissions.ResentError,
         InputError,
         HTTPException,
         SQLAlchemyError,

@@ -111,11 +111,12 @@ async def test_cookies_are_as_strict_as_the_issuer_allows(start, issuer):
 
 
 async def test_sign_in_replaces_the_session_and_sign_out_ends_it_on_the_server(world, alice):
-    form = await alice.get("/account")
-    await alice.sign_in(form)
+    first_tab = await alice.get("/account")
+    second_tab = await alice.get("/account")
+    await alice.sign_in(first_tab)
     planted = world.person("", cookies=dict(alice.http.cookies))
 
-    await alice.sign_in(form)
+    await alice.sign_in(second_tab)
     assert not await is_signed_in(planted)
 
     copied = world.person("", cookies=dict(alice.http.cookies))

@@ -5,7 +5,6 @@ import io
 import re
 import subprocess
 import sys
-from urllib.parse import urlencode
 
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -14,22 +13,13 @@ from authsrv.core.records import events
 from authsrv.manage import api_keys, groups, providers, services, webhooks, workloads
 from authsrv.manage.catalog import ACTIONS, LISTINGS
 from tests.support.apps import CALLBACK, refusal
+from tests.support.console import do, shown_once
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
 from tests.support.upstream import put
 from tests.support.world import DAY, DOCUMENT, RESOURCE
 
 MARKUP = "<script>alert(1)</script><img src=x>"
-
-
-@pytest.fixture
-def root(world):
-    return world.add_user("root", role="admin")
-
-
-@pytest.fixture
-def api(world):
-    return world.api()
 
 
 def admin_routes(world):
@@ -94,7 +84,9 @@ async def test_markup_from_clients_renders_as_text_on_every_page(world, root, al
             seen.add(url)
             page = await root.open(url)
             assert page.status < 500, url
-            assert not [tag for tag, found in page.tags if tag == "script" or found.get("src") == "x"], url
+            scripts = {found.get("src", "").partition("?")[0] for tag, found in page.tags if tag == "script"}
+            assert scripts <= {"/static/copy.js"}, url
+            assert not [tag for tag, found in page.tags if found.get("src") == "x"], url
             queue += [
                 found["href"]
                 for tag, found in page.tags
@@ -102,17 +94,6 @@ async def test_markup_from_clients_renders_as_text_on_every_page(world, root, al
             ]
             shown += MARKUP in page.text
     assert shown >= 8
-
-
-async def do(person, path, confirm=True, at=None, **fields):
-    page = await person.submit(await person.open(f"/admin/do/{path}?{urlencode(at or {})}"), path, **fields)
-    if confirm and "Confirm" in page.text:
-        page = await person.submit(page, path, step="confirm")
-    return await person.get(page.location) if page.location else page
-
-
-def shown_once(page):
-    return re.search(r'class="copy secret">(.*?)<', page.response.text)[1]
 
 
 async def test_the_effect_is_stated_before_anything_changes(world, root, client, alice):

@@ -58,7 +58,8 @@ async def test_allowing_nothing_asks_again(client, alice):
     again = await alice.decide(await alice.open(client.authorization_url()), scope=[])
 
     assert "Tick at least one" in again.text
-    assert "code" in (await alice.decide(again)).returned
+    assert not any(again.checkboxes.values())
+    assert "code" in (await alice.decide(again, scope="notes:read")).returned
 
 
 async def test_loading_twice_and_clicking_twice_gives_one_grant(world, client, alice):

@@ -63,7 +63,7 @@ async def test_a_forged_host_changes_no_link(world, client, alice):
         assert "evil.test" not in response.text + str(response.headers)
 
     await alice.open("/account")
-    assert (await alice.get("/sign-in", headers=forged)).location == f"{world.issuer}/account"
+    assert (await alice.get("/sign-in", headers=forged)).location == f"{world.issuer}/servers"
 
 
 async def test_plain_http_behind_a_proxy_is_served(world, client, alice):

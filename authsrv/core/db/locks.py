@@ -12,6 +12,7 @@ from authsrv.protocol import secret
 _MIGRATION_LOCK = 0x61757468
 _GRANT_LOCK = _MIGRATION_LOCK + 1
 _SWEEP_LOCK = _MIGRATION_LOCK + 2
+_ADMIN_LOCK = _MIGRATION_LOCK + 3
 
 
 def wait_to_migrate(connection: Connection) -> None:
@@ -21,6 +22,11 @@ def wait_to_migrate(connection: Connection) -> None:
 def try_to_sweep(db: Session) -> bool:
     """False if another process is sweeping."""
     return _lock(db, "pg_try_advisory_xact_lock", _SWEEP_LOCK)
+
+
+def hold_off_other_admins(db: Session) -> None:
+    """Take this before reading settings in order to change them, so that no other admin's change comes in between."""
+    _lock(db, "pg_advisory_xact_lock", _ADMIN_LOCK)
 
 
 def lock_name(db: Session, *name: str) -> None:

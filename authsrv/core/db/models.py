@@ -15,6 +15,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     exists,
+    false,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, column_property, mapped_column, relationship
 
@@ -298,9 +299,13 @@ class Resource(Base):
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     url: Mapped[str]
     key: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str] = mapped_column(default="", server_default="")
+    description: Mapped[str] = mapped_column(default="", server_default="")
     scopes: Mapped[dict[str, str]]
     """Each scope's name and the words that consent shows for it."""
     default_scopes: Mapped[list[str]]
+    tick_all: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Consent starts with every scope ticked that the user may have."""
     groups: Mapped[list[str]] = mapped_column(default=list)
     scope_groups: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
     default_verdict: Mapped[str | None]
@@ -315,6 +320,10 @@ class Resource(Base):
     heard_at: Mapped[float | None]
     """When its guard last reported."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
+
+    @property
+    def label(self) -> str:
+        return self.name or self.url
 
 
 class Client(Base):
@@ -610,6 +619,14 @@ class SingleUse(Expiring, Base):
     digest: Mapped[str] = mapped_column(primary_key=True)
 
 
+class Submission(Expiring, Base):
+    """A form or API request that acts only once. It has no answer while it is being carried out."""
+
+    __tablename__ = "submissions"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    answer_encrypted: Mapped[str | None]
+
+
 class Revocation(Expiring, Base):
     """The opaque id of a grant, token or key whose access tokens no longer count."""
 
@@ -698,6 +715,9 @@ class ApiKey(Base):
 class Webhook(Base):
     __tablename__ = "webhooks"
     id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(default="", server_default="")
+    format: Mapped[str] = mapped_column(default="", server_default="")
+    """Empty if it follows from the host."""
     origin: Mapped[str]
     url_encrypted: Mapped[str]
     secret_encrypted: Mapped[str]

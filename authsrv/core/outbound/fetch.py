@@ -25,6 +25,8 @@ from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError, Refusal
 
 DEADLINE = 5.0
+CHECK_USER_AGENT = "authsrv-check"
+"""`authsrv check` sends this, and the server leaves the refusals that it provokes out of its charts."""
 MAX_CONCURRENT = 32
 FAILURES_BEFORE_PAUSE = 3
 PAUSE = 30
@@ -141,7 +143,7 @@ class Fetcher:
                 raise InputError("it does not use https")
         except InputError as error:
             raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
-        headers = headers | {"host": url.authority, "accept-encoding": "identity", "user-agent": "authsrv"}
+        headers = {"user-agent": "authsrv"} | headers | {"host": url.authority, "accept-encoding": "identity"}
         try:
             # One deadline covers the whole exchange, because httpx's timeouts restart at each byte received.
             async with asyncio.timeout(DEADLINE), self._slots:

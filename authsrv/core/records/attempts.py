@@ -24,7 +24,7 @@ def redact(unverified: str) -> str:
 
 def redact_url(unverified: str) -> str:
     """Also remove a URL's user information and query, where people put API keys."""
-    return redact(re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", unverified[:4000]))
+    return redact(re.sub(r"(?<=://)[^/\s]*@|\?\S*", "", unverified[:4000]))
 
 
 @dataclass
@@ -51,6 +51,8 @@ class Trail:
     user: str | None = None
     client_id: str | None = None
     resource: str | None = None
+    is_check: bool = False
+    """The request says that it comes from `authsrv check`, which provokes refusals on purpose."""
     steps: list[RecordedStep] = field(default_factory=list)
 
     def id_for(self, *parts: str) -> str:

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core.db.models import AuditEntry, Delivery, User, Webhook
 from authsrv.core.records import attempts
+from authsrv.core.records.differences import Difference
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import Refusal
 
@@ -31,6 +32,14 @@ def actor(user: User) -> str:
 def audit(db: Session, actor: str, action: str, target: str, **details: object) -> None:
     """Add an audit entry in the same transaction as the change that it describes. Never pass a secret."""
     db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
+
+
+def audit_change(
+    db: Session, actor: str, action: str, target: str, difference: Difference, /, **details: object
+) -> None:
+    """Like `audit`, with each changed field under `changes`. If nothing changed, no entry is written."""
+    if not difference.is_empty:
+        audit(db, actor, action, target, **details, changes=difference.for_audit())
 
 
 def notify(db: Session, kind: str, summary: str, only: str | None = None, **data: object) -> None:

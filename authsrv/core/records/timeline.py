@@ -108,7 +108,8 @@ def _store_attempt(db: Session, attempt_id: str, trails: list[Trail], counts: Co
     if is_new:
         _adopt_registration(db, attempt, trails[0])
     recorded_steps = [step for trail in trails for step in trail.steps]
-    steps = _merge_steps(db, attempt_id, recorded_steps, counts)
+    is_check = all(trail.is_check for trail in trails)
+    steps = _merge_steps(db, attempt_id, recorded_steps, Counter() if is_check else counts)
     refused_steps = [step for step in steps if step.reason]
     for surplus in refused_steps[:-MAX_REFUSED_STEPS]:
         db.delete(surplus)

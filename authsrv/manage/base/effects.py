@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.access import policy_diff, reconcile
 from authsrv.clients import lookup
+from authsrv.core.records.differences import Difference
 from authsrv.protocol import text
 from authsrv.protocol.policy import Verdict
 
@@ -40,7 +41,9 @@ class Effect:
     def __str__(self) -> str:
         said = "ends no grant"
         if self.grants_ended:
-            said = f"ends {text.count(self.grants_ended, 'grant')} of {text.count(self.users_cut_off, 'user')}"
+            said = f"ends {text.count(self.grants_ended, 'grant')}"
+        if self.grants_ended and self.users_cut_off:  # A machine's grant has no user.
+            said += f" of {text.count(self.users_cut_off, 'user')}"
         if self.grants_narrowed:
             said += f", and takes scopes from {text.count(self.grants_narrowed, 'grant')}"
         if self.grants_renewed:
@@ -57,12 +60,20 @@ class Outcome:
     id: str | None = None
     secrets: dict[str, str] = field(default_factory=dict)
     """Shown this once."""
-    changes: list[str] = field(default_factory=list)
+    diff: Annotated[list[Difference], Field(description="Each thing that changes, with its fields.")] = field(
+        default_factory=list
+    )
     dry_run: bool = False
     record: Annotated[dict[str, Any], Field(exclude=True)] = field(default_factory=dict)
     """What the command line prints of the thing."""
     advice: Annotated[str, Field(exclude=True)] = ""
     """What the command line prints after that."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def changes(self) -> list[str]:
+        """`diff` as a line for each thing."""
+        return [str(difference) for difference in self.diff]
 
     @computed_field  # type: ignore[prop-decorator]
     @property

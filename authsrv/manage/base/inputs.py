@@ -1,17 +1,18 @@
 """Declaring an input once, for the console's forms, the API's schema, the command line and the configuration file.
 
 An input is a pydantic dataclass. Each field is annotated with `ask` or one of its relatives, and with a `Flag` if its
-command-line option is not simply its name.
+command-line option is not simply its name, and with a `Form` if the console needs to know more.
 """
 
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass as plain_dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
+from authsrv import clock
 from authsrv.protocol import jsontext, jwt, text, urls
 from authsrv.protocol.errors import InputError
 
@@ -51,6 +52,24 @@ class Flag:
     from_file: bool = False
     """The option names a file that holds the value."""
     omitted: bool = False
+
+
+@plain_dataclass(frozen=True)
+class Form:
+    """How a field is shown in the console."""
+
+    picks: Literal["", "groups", "resources", "scopes", "own scopes", "scope groups", "resource scopes"] = ""
+    """Its values are picked from those that exist."""
+    rare: bool = False
+    """It is folded away until it has a value."""
+    not_for: tuple[str, ...] = ()
+    """It is hidden while one of these presets is chosen. The stylesheet has a rule for each."""
+
+
+RARE = Form(rare=True)
+GROUPS = Form(picks="groups")
+RESOURCES = Form(picks="resources")
+SCOPES = Form(picks="scopes")
 
 
 def parse_pairs(flag: str, items: list[str], *, at_last_sign: bool = False) -> dict[str, list[str]]:
@@ -94,6 +113,16 @@ def check_name(what: str, typed: str) -> str:
     if not re.fullmatch("[a-z0-9][a-z0-9_-]{0,29}", name):
         raise InputError(f"{typed!r} cannot name {what}: use up to 30 ASCII letters, digits, - and _")
     return name
+
+
+def parse_future_expiry(typed: str, what: str) -> float | None:
+    """Read a duration or a date that has not passed. Empty means never."""
+    if not typed.strip():
+        return None
+    expires_at = text.parse_expiry(typed, clock.now())
+    if expires_at <= clock.now():
+        raise InputError(f"the {what}'s expiry is in the past")
+    return expires_at
 
 
 def check_url(what: str, typed: str, allow_private: bool) -> str:

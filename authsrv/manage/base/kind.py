@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from sqlalchemy.orm import Session
 
 from authsrv.core.instance import Instance
-from authsrv.manage.base import operation
+from authsrv.manage.base import inputs, operation
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.listing import Listing
-from authsrv.manage.base.operation import Operation
+from authsrv.manage.base.operation import Operation, Work
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,11 +38,26 @@ class Action:
     """Whatever needs the network. It runs after the commit, and not in a dry run."""
     command_line_only: bool = False
 
-    async def perform(self, instance: Instance, actor: str, given: Any, *, dry_run: bool) -> Outcome:
-        outcome = await operation.perform(instance, actor, lambda op: self.run(op, given), dry_run=dry_run)
+    key: str = ""
+    """The input field that names the thing acted on."""
+
+    async def perform(
+        self, instance: Instance, actor: str, given: Any, *, dry_run: bool, work: Work | None = None
+    ) -> Outcome:
+        """`work` replaces the plain run, for a caller that adds checks to the same transaction."""
+        outcome = await operation.perform(instance, actor, work or (lambda op: self.run(op, given)), dry_run=dry_run)
         if self.afterwards and not dry_run:
             await self.afterwards(instance, given)
         return outcome
+
+    def input_from(self, db: Session, given: Mapping[str, Any]) -> Any:
+        """Make the input from some of its fields. The others keep their present values, or else their defaults."""
+        try:
+            if self.current:
+                return replace(self.current(db, given.get(self.key, "")), **given)
+            return self.input(**given)
+        except ValidationError as error:
+            raise inputs.explain(error, []) from None
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,7 @@ class Kind:
                     help=inspect.getdoc(run) or f"{title}.",
                     input=run.__annotations__["given"],
                     run=run,
+                    key=self.key,
                     **options,
                 )
             )
@@ -103,14 +120,13 @@ class Kind:
     def action_on(self, target: Any, verb: str, title: str, doing: str, **options: Any) -> Callable[[F], F]:
         """Declare a function `(op, name)` that needs only the name of one thing, which is `target`'s only field.
 
-        `doing` starts the sentence that tells its effect, with {} for the name.
+        `doing` starts the sentence that tells its effect. {} stands for what the function returns, or else the name.
         """
 
         def declare(function: F) -> F:
             def run(op: Operation, given: Any) -> Outcome:
                 name = getattr(given, fields(given)[0].name)
-                function(op, name)
-                return Outcome(doing.format(name))
+                return Outcome(doing.format(function(op, name) or name))
 
             run.__annotations__["given"] = target
             run.__doc__ = function.__doc__

@@ -9,8 +9,9 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, PlainSerializer, V
 from sqlalchemy import ColumnElement, Select, false, or_, select, tuple_
 from sqlalchemy.orm import Session
 
+from authsrv import clock
 from authsrv.manage.base import inputs
-from authsrv.protocol import jsontext, secret
+from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError
 
 
@@ -56,6 +57,20 @@ class Search(BaseModel):
     @property
     def words(self) -> str:
         return self.q.strip()
+
+
+class EventSearch(Search):
+    since: str = Field("", max_length=60, description="A date, an ISO time, or an age such as 1h.")
+    until: str = Field("", max_length=60, description="Likewise. A date includes that day.")
+
+    def within(self, column: Any) -> list[ColumnElement[bool]]:
+        """The conditions that the time in this column is in the range."""
+        conditions = []
+        if self.since.strip():
+            conditions.append(column >= text.parse_past_time(self.since, clock.now()))
+        if self.until.strip():
+            conditions.append(column < text.parse_past_time(self.until, clock.now(), end_of_day=True))
+        return conditions
 
 
 @dataclass(frozen=True)

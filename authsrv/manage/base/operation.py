@@ -7,7 +7,11 @@ from sqlalchemy.orm import Session
 
 from authsrv.access import reconcile
 from authsrv.access.change import Change, recording
+from authsrv.core.db.locks import hold_off_other_admins
+from authsrv.core.db.models import Client, Resource, User
 from authsrv.core.instance import Instance
+from authsrv.core.records import events
+from authsrv.core.records.differences import Difference
 from authsrv.manage.base.effects import Outcome, effect_of
 
 
@@ -21,6 +25,9 @@ class Operation:
     """What the operator should know, such as a likely mistake."""
     secrets: dict[str, str] = field(default_factory=dict)
     """New secrets, which are shown this once."""
+    diff: list[Difference] = field(default_factory=list)
+    lost_secret: str = ""
+    """Why a stored secret has been erased with no new one given. The console asks for it; elsewhere this is a note."""
 
     @property
     def db(self) -> Session:
@@ -32,6 +39,23 @@ class Operation:
 
     def audit(self, action: str, target: str, **details: object) -> None:
         self.change.audit(action, target, **details)
+
+    def changed(self, action: str, target: str, difference: Difference, /, **details: object) -> None:
+        """Put a difference into the outcome and the audit log, unless it is empty."""
+        self.show(difference)
+        events.audit_change(self.db, self.actor, action, target, difference, **details)
+
+    def show(self, difference: Difference) -> None:
+        """Put a difference that is audited elsewhere into the outcome."""
+        if not difference.is_empty:
+            self.diff.append(difference)
+
+    def delete(
+        self, row: User | Client | Resource, why: str, target: str, removal: Difference, **details: object
+    ) -> None:
+        """Delete a row that has grants, once they are revoked."""
+        self.show(removal)
+        self.change.delete(row, why, f"{removal.kind}.remove", target, **details, changes=removal.for_audit())
 
     def set_fields(self, row: object, values: dict[str, object]) -> dict[str, object]:
         """Assign the values to the row, and return those that differ from what it had."""
@@ -62,9 +86,14 @@ def perform_now(instance: Instance, actor: str, work: Work, *, dry_run: bool = F
 
 
 def _record(db: Session, instance: Instance, actor: str, work: Work) -> tuple[Operation, Outcome]:
+    hold_off_other_admins(db)
     with recording(db, actor) as change:
         op = Operation(instance, change)
-        return op, work(op)
+        outcome = work(op)
+        outcome.diff = op.diff
+        if op.lost_secret:
+            op.notes.append(f"{op.lost_secret} It has none now.")
+        return op, outcome
 
 
 def _commit(db: Session, instance: Instance, actor: str, work: Work) -> Outcome:

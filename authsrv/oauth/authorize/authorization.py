@@ -56,6 +56,7 @@ class Waiting:
 
     label: str
     resource: str
+    resource_name: str
     refusal: Refusal
     back: ReturnableRefusal | None
 
@@ -169,7 +170,7 @@ def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Nex
         resource = _resource(db, params)
         reviews.ask(db, user, client, resource, fingerprint)
         back = ReturnableRefusal(callback, refusal, redirect_at_once=False) if callback else None
-        return Waiting(lookup.label(client), resource.url, refusal, back)
+        return Waiting(lookup.label(client), resource.url, resource.name, refusal, back)
     except NeedsSecondFactor as refusal:
         if callback is None or "none" not in scopes.split(params.get("prompt")):
             raise  # The page asks for the second factor, and then comes here again.
@@ -189,10 +190,15 @@ def _approve_or_ask(
     db: Session, instance: Instance, pending: PendingRequest, callback: Callback | None, params: Params
 ) -> Next:
     prompt = scopes.split(params.get("prompt"))
+    withheld = consent.withheld(pending)
+    if withheld:
+        attempts.passed("withheld scopes", "; ".join(f"{scope.name}: {scope.why}" for scope in withheld))
     if callback is None:
         return consent.question(db, pending)
     client_wants_a_page = "consent" in prompt or "select_account" in prompt
-    if not client_wants_a_page and (code := consent.approve_if_remembered(db, instance, pending)):
+    # Without the page, the client would get too few scopes and ask again for ever, and the user would not learn why.
+    must_explain = "none" not in prompt and any(scope.name in pending.asked_scopes for scope in withheld)
+    if not client_wants_a_page and not must_explain and (code := consent.approve_if_remembered(db, instance, pending)):
         return Approved(callback.url(code=code))
     if "none" in prompt:
         raise Refusal(

@@ -39,6 +39,15 @@ class Offer:
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """A scope of the resource that this user cannot give this client."""
+
+    name: str
+    text: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Question:
     """All that the consent page shows."""
 
@@ -53,7 +62,10 @@ class Question:
     """Absent for a device."""
     resource: str | None
     """Absent when the client only wants to know who the user is."""
+    resource_name: str
+    resource_description: str
     offers: list[Offer]
+    withheld: list[Withheld]
     identifies: bool
     """The client will learn who the user is."""
     exchange_targets: list[str]
@@ -97,11 +109,19 @@ def question(db: Session, pending: PendingRequest) -> Question:
         warnings=warnings.about(db, client, resource, redirect, trusted=trust_label != "unknown"),
         redirect=redirect,
         resource=None if resource.id == resources.OPENID else resource.url,
+        resource_name=resource.name,
+        resource_description=resource.description,
         offers=_offers(db, pending),
+        withheld=withheld(pending),
         identifies=OPENID in pending.offered_scopes,
-        exchange_targets=list(resource.exchanges),
+        exchange_targets=_labels(db, list(resource.exchanges)),
         limited=bool(resource.scopes),
     )
+
+
+def _labels(db: Session, resource_keys: list[str]) -> list[str]:
+    known = resources.by_url(db, resource_keys)
+    return [known[key].label if key in known else key for key in resource_keys]
 
 
 def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
@@ -109,12 +129,26 @@ def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
     new = set(pending.asked_scopes) - held if held else set()
     # A client may step up by asking for the new scope alone, so what it already holds is ticked for it.
     ticked = set(pending.asked_scopes) | (held if new else set())
+    if pending.resource.tick_all:
+        ticked.update(pending.resource.scopes)
     described = pending.resource.scopes | PERSONAL
     return [
         Offer(name, described[name], name in ticked, name in new)
         for name in pending.offered_scopes
         if name in described
     ]
+
+
+def withheld(pending: PendingRequest) -> list[Withheld]:
+    """Those that were not asked for are listed too, since a client that cannot step up never asks."""
+    found = []
+    for name, words in pending.resource.scopes.items():
+        if name in pending.offered_scopes:
+            continue
+        groups = entitlement.groups_lacking(pending.resource.scope_groups, name, pending.user.groups)
+        why = f"Only for the group {' or '.join(groups)}" if groups else "Your admin does not allow it for this app"
+        found.append(Withheld(name, words, why))
+    return found
 
 
 def _may_remember(db: Session, pending: PendingRequest) -> bool:
@@ -134,9 +168,11 @@ def approve_if_remembered(db: Session, instance: Instance, pending: PendingReque
     same = select(Grant.scopes).where(
         *_earlier_grants(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri
     )
-    covered = any(set(asked) <= set(scopes) for scopes in db.scalars(same))
-    if not covered or _lacks_access(pending, asked) or not _may_remember(db, pending):
+    covering = [scopes for scopes in db.scalars(same) if set(asked) <= set(scopes)]
+    if not covering or _lacks_access(pending, asked) or not _may_remember(db, pending):
         return None
+    if pending.resource.tick_all:  # The client may never ask for the other scopes that the user left ticked.
+        asked = [name for name in pending.offered_scopes if name in asked or name in of_resource(covering[0])]
     pending.decision = "allow"
     _close_pushed_request(db, pending)
     _make_grant(db, instance, pending, asked, was_asked=False)

@@ -2,31 +2,39 @@
 
 from collections.abc import Callable, Coroutine
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Header, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 from sqlalchemy.orm import Session
 from starlette.responses import JSONResponse, Response
 
 from authsrv import resources
 from authsrv.clients import lookup, rulebook
+from authsrv.core.db.models import ApiKey
 from authsrv.jobs import schedule
 from authsrv.manage import api_keys, attempts, clients, configuration, overview, policy, snippets
 from authsrv.manage.base import inputs
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action
 from authsrv.manage.base.listing import Listing, Page
+from authsrv.manage.base.operation import Operation, Work
 from authsrv.manage.catalog import ACTIONS, LISTINGS
-from authsrv.protocol import jsontext
-from authsrv.protocol.errors import InputError, Refusal
-from authsrv.web import failures, requests
+from authsrv.protocol import jsontext, secret
+from authsrv.protocol.errors import InputError, Refusal, malformed
+from authsrv.web import failures, requests, submissions
 
 PREFIX = "/admin/api/v1"
-_INPUT_FIELDS = [field.name for action in ACTIONS.values() for field in fields(action.input)]
+
+
+def _field_names(action: Action) -> list[str]:
+    return [field.name for field in fields(action.input)]
+
+
+_INPUT_FIELDS = [name for action in ACTIONS.values() for name in _field_names(action)]
 
 
 class Error(BaseModel):
@@ -65,6 +73,24 @@ async def _admit(request: Request) -> None:
     if request.method != "GET":
         _require_storable(jsontext.loads(body))
     await schedule.store_attempts(instance)
+    if request.method != "GET" and "idempotency-key" in request.headers:
+        await _act_once(request, key, body)
+
+
+async def _act_once(request: Request, key: ApiKey, body: bytes) -> None:
+    """If this API key has sent this Idempotency-Key before, raise ResentError with the answer that it got."""
+    keys = requests.instance(request).keys
+    idempotency_key = request.headers["idempotency-key"].strip()
+    if not 0 < len(idempotency_key) <= 255:
+        raise InputError("an Idempotency-Key has 1 to 255 characters")
+    submission_id = keys.mac("idempotency key", key.digest, idempotency_key)
+    sent = keys.mac("API request", request.scope["path"], requests.query(request).encode(), secret.encode(body))
+    answer = await submissions.begin(request, submission_id, {"request": sent})
+    if answer is None:
+        return
+    if answer.context["request"] != sent:
+        raise malformed("This Idempotency-Key was used for a different request. Send a new one.", status=422)
+    raise submissions.ResentError(answer.response())
 
 
 def _require_storable(value: object) -> None:
@@ -88,6 +114,8 @@ class _KeyedRoute(APIRoute):
             try:
                 await _admit(request)
                 response = await handler(request)
+            except submissions.ResentError as resent:
+                return resent.response
             except Exception as error:
                 return refuse(error)
             response.headers["cache-control"] = "no-store"
@@ -109,9 +137,24 @@ def _add_listing(name: str, listing: Listing) -> None:
     router.add_api_route(f"/{name}", read, response_model=page, summary=f"List {name}", operation_id=f"list-{name}")
 
 
+_IdempotencyKey = Annotated[
+    str | None,
+    Header(description="A request that is sent again with the same one acts once, and gets the same answer."),
+]
+"""This only describes the header. `_admit` acts on it."""
+
+
+async def _perform(request: Request, action: Action, given: Any, dry_run: bool, work: Work | None = None) -> Outcome:
+    if dry_run:
+        submissions.changed_nothing(request)
+    return await action.perform(requests.instance(request), request.scope["actor"], given, dry_run=dry_run, work=work)
+
+
 def _add_action(path: str, action: Action) -> None:
-    async def perform(request: Request, given: Any, dry_run: bool = False) -> Outcome:
-        return await action.perform(requests.instance(request), request.scope["actor"], given, dry_run=dry_run)
+    async def perform(
+        request: Request, given: Any, dry_run: bool = False, idempotency_key: _IdempotencyKey = None
+    ) -> Outcome:
+        return await _perform(request, action, given, dry_run)
 
     perform.__annotations__["given"] = action.input
     replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None
@@ -121,10 +164,37 @@ def _add_action(path: str, action: Action) -> None:
     )
 
 
+def _add_setter(path: str, action: Action) -> None:
+    """Add the form of a `change` action in which every field is optional but the one that names the thing."""
+
+    async def set_fields(
+        request: Request, given: Any, dry_run: bool = False, idempotency_key: _IdempotencyKey = None
+    ) -> Outcome:
+        def work(op: Operation) -> Outcome:
+            return action.run(op, action.input_from(op.db, given.model_dump(exclude_unset=True)))
+
+        return await _perform(request, action, given, dry_run, work)
+
+    types = get_type_hints(action.input, include_extras=True)
+    declared: Any = {name: (types[name], ... if name == action.key else None) for name in _field_names(action)}
+    model = create_model(f"Some{action.input.__name__}", __config__=inputs.STRICT, **declared)
+    set_fields.__annotations__["given"] = model
+    router.add_api_route(
+        f"/{path}",
+        set_fields,
+        methods=["POST"],
+        summary=f"{action.title}, in single fields",
+        description="A setting that is left out keeps its value.",
+        operation_id=path.replace("/", "-"),
+    )
+
+
 for _name, _listing in LISTINGS.items():
     _add_listing(_name, _listing)
 for _path, _action in ACTIONS.items():
     _add_action(_path, _action)
+    if _action.current:
+        _add_setter(_path.replace("/change", "/set"), _action)
 
 
 async def _read(request: Request, work: Callable[[Session], Any]) -> Any:

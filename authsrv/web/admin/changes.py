@@ -1,60 +1,124 @@
 """Making a change from the console: a form, then a preview of its effect, then the change itself."""
 
-from dataclasses import asdict, replace
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 from urllib.parse import urlencode
 
+from cryptography.exceptions import InvalidTag
 from starlette.responses import Response
 
-from authsrv.core.records import events
+from authsrv.core.records import differences, events
+from authsrv.core.records.differences import Difference
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action, Kind
+from authsrv.manage.base.operation import Operation
 from authsrv.manage.catalog import ACTIONS, KINDS
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.web import failures, requests
-from authsrv.web.admin import forms
-from authsrv.web.admin.console import Staff, page, router
+from authsrv.protocol.params import Params
+from authsrv.web import failures, requests, submissions
+from authsrv.web.admin import forms, pickers
+from authsrv.web.admin.console import Staff, page, staff_router
 from authsrv.web.pages import render
 from authsrv.web.pages.visitor import Visitor
 
-__all__ = ["router"]
+router = staff_router()
+
+
+@dataclass(eq=False)
+class _StaleFormError(Exception):
+    """The record is no longer as it was when its form was opened."""
+
+    seen: dict[str, Any]
+    current: dict[str, Any]
+    meanwhile: Difference
 
 
 class _ActionPages:
-    """The pages of one action. `kind` is None for an action that belongs to none, such as applying a file."""
+    """The pages of one action. `kind` is None for an action that belongs to none, such as applying a file.
+
+    The form of a `change` action carries the record as it was when the form was opened, in the field `seen`.
+    """
 
     def __init__(self, action: Action, kind: Kind | None) -> None:
         self.action = action
         self.section = kind.path if kind else action.path.partition("/")[0]
-        self.key = kind.key if kind else ""
         self.has_page = kind is not None and kind.has_page
 
     async def show(self, visitor: Staff) -> Response:
-        values = {name: sent[0] for name, sent in requests.query(visitor.request).values.items()}
-        if self.action.current:
-            values = asdict(await visitor.instance.database.read(self.action.current, values.get(self.key, "")))
-        return self._form(visitor, forms.filled(self.action.input, values))
+        action = self.action
+        query = requests.query(visitor.request)
+        values: dict[str, Any] = {name: sent[0] for name, sent in query.values.items()}
+        if not action.current:
+            return await self._form(visitor, forms.filled(action.input, values))
+        current = asdict(await visitor.instance.database.read(action.current, values.get(action.key, "")))
+        # A link may suggest one more value for a list, as in add_redirect_uris=URI.
+        suggested = {
+            field.name: [*current[field.name], *query.all(f"add_{field.name}")]
+            for field in forms.blank(action.input)
+            if field.widget == "lines"
+        }
+        return await self._form(visitor, forms.filled(action.input, current | suggested), seen=current)
 
     async def submit(self, visitor: Staff) -> Response:
         action = self.action
         form = await visitor.form(limit=requests.MAX_ADMIN_BODY)
-        # An unticked checkbox is not sent, so here a missing field is empty rather than at its default.
-        fields = forms.filled(action.input, {field.name: form.get(field.name) for field in forms.blank(action.input)})
-        if form.get("step") == "edit":
-            return self._form(visitor, fields)
+        fields = [_with_secret(visitor, field, form) for field in forms.posted(action.input, form)]
+        seen = jsontext.load_object(form.require("seen").encode()) if form.get("seen") else None
         dry_run = action.previewed and form.get("step") != "confirm"
+        if dry_run or form.get("step") == "edit":
+            submissions.changed_nothing(visitor.request)
+        if form.get("step") == "edit":
+            return await self._form(visitor, fields, seen=seen)
         try:
             given = forms.parse(action.input, fields)
-            outcome = await action.perform(visitor.instance, events.actor(visitor.signed_in), given, dry_run=dry_run)
+            actor = events.actor(visitor.signed_in)
+            outcome = await action.perform(
+                visitor.instance, actor, given, dry_run=dry_run, work=lambda op: self._run(op, given, seen)
+            )
+        except _StaleFormError as stale:
+            return await self._refuse_stale(visitor, stale, fields)
         except (InputError, Refusal) as error:
-            return self._form(visitor, fields, problem=failures.sentence(error))
-        return self._form(visitor, fields, preview=outcome) if dry_run else self._finish(visitor, outcome)
+            return await self._form(visitor, fields, 400, seen=seen, problem=failures.sentence(error))
+        if dry_run:
+            return await self._form(visitor, fields, seen=seen, preview=outcome)
+        return self._finish(visitor, outcome)
 
-    def _form(
-        self, visitor: Visitor, fields: list[forms.Field], preview: Outcome | None = None, problem: str | None = None
+    def _run(self, op: Operation, given: Any, seen: dict[str, Any] | None) -> Outcome:
+        action = self.action
+        if action.current and seen is not None:
+            current = action.current(op.db, getattr(given, action.key, ""))
+            meanwhile = differences.between(self.section, "", seen, current)
+            if meanwhile.fields:
+                raise _StaleFormError(seen, asdict(current), meanwhile)
+        outcome = action.run(op, given)
+        if op.lost_secret:
+            raise InputError(f"{op.lost_secret} Enter it again")
+        return outcome
+
+    async def _refuse_stale(self, visitor: Visitor, stale: _StaleFormError, sent: list[forms.Field]) -> Response:
+        """Show the record as it is now, with this user's own edits on top, so that none of them is lost."""
+        fields = forms.merged(self.action.input, original=stale.seen, current=stale.current, sent=sent)
+        problem = "Nothing was saved, because this changed after you opened the form. The form now has both changes."
+        return await self._form(visitor, fields, 409, seen=stale.current, problem=problem, meanwhile=stale.meanwhile)
+
+    async def _form(
+        self,
+        visitor: Visitor,
+        fields: list[forms.Field],
+        status: int = 200,
+        *,
+        seen: dict[str, Any] | None = None,
+        preview: Outcome | None = None,
+        problem: str | None = None,
+        meanwhile: Difference | None = None,
     ) -> Response:
         if self.action.current:  # The field that names the thing cannot be changed.
-            fields = [replace(field, widget="target") if field.name == self.key else field for field in fields]
-        status = 400 if problem else 200
+            fields = [replace(field, widget="target") if field.name == self.action.key else field for field in fields]
+        fields = [_without_secret(visitor, field) for field in fields]
+        if preview is None:
+            fields = await visitor.instance.database.read(pickers.with_options, fields)
         return page(
             visitor,
             "change",
@@ -63,8 +127,11 @@ class _ActionPages:
             path=self.action.path,
             action=self.action,
             fields=fields,
+            titles={field.name: field.title for field in fields},
+            seen=json.dumps(seen) if seen else None,
             preview=preview,
             problem=problem,
+            meanwhile=meanwhile,
         )
 
     def _finish(self, visitor: Visitor, outcome: Outcome) -> Response:
@@ -72,17 +139,39 @@ class _ActionPages:
         query = {}
         if outcome.id and self.has_page:
             back += "/show"
-            query[self.key] = outcome.id
-        if outcome.secrets:
-            return page(visitor, "secrets", self.section, outcome=outcome, back=f"{back}?{urlencode(query)}")
+            query[self.action.key] = outcome.id
         effect = outcome.effect
-        said = ["Done."]
-        if effect.grants_ended or effect.grants_narrowed or effect.grants_renewed:
-            said.append(outcome.summary)
-        if not self.action.previewed:  # Otherwise the preview has shown the notes.
-            said += effect.notes
-        query["done"] = visitor.seal(" ".join(said), purpose="done")
+        notes = [] if self.action.previewed else effect.notes  # Otherwise the preview has shown them.
+        if outcome.secrets:
+            back += f"?{urlencode(query)}"
+            return page(visitor, "secrets", self.section, outcome=outcome, notes=notes, back=back)
+        touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
+        query["done"] = visitor.seal(f"Done. {outcome.summary}" if touches_grants else "Done.", purpose="done")
+        if notes:
+            query["note"] = visitor.seal(" ".join(notes)[:1500], purpose="done")
         return render.go_to(visitor.request, f"{back}?{urlencode(query)}")
+
+
+def _secret_place(visitor: Visitor, field: forms.Field) -> str:
+    return f"form {visitor.signed_in.id} {visitor.request.scope['path']} {field.name}"
+
+
+def _without_secret(visitor: Visitor, field: forms.Field) -> forms.Field:
+    """A typed secret goes on to the next page only encrypted."""
+    if field.widget != "password" or not field.value:
+        return field
+    encrypted = visitor.instance.keys.encrypt(field.value.encode(), _secret_place(visitor, field))
+    return replace(field, value="", encrypted=encrypted)
+
+
+def _with_secret(visitor: Visitor, field: forms.Field, form: Params) -> forms.Field:
+    encrypted = form.get(f"{field.name}_encrypted")
+    if field.widget != "password" or field.value or not encrypted:
+        return field
+    try:
+        return replace(field, value=visitor.instance.keys.decrypt(encrypted, _secret_place(visitor, field)).decode())
+    except (InvalidTag, ValueError):
+        raise InputError("this form is damaged, and nothing was saved; open it again") from None
 
 
 _KIND_OF = {action.path: kind for kind in KINDS.values() for action in kind.actions}

@@ -1,9 +1,10 @@
-"""The console's pages. Changes are in `changes`; who may see either is decided here."""
+"""The console's lists and tools, and who may see the console. Single things are in `details`, changes in `changes`."""
 
 import csv
 import io
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -13,24 +14,24 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response, StreamingResponse
 
 from authsrv import resources
-from authsrv.accounts import sign_in_methods, users
-from authsrv.clients import lookup, reviews, rulebook
+from authsrv.clients import lookup, rulebook
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
-from authsrv.manage import audit, configuration, overview, policy, snippets
+from authsrv.manage import configuration, overview, policy, snippets
 from authsrv.manage.attempts import detail as attempt_detail
 from authsrv.manage.base import inputs
 from authsrv.manage.base.listing import Search
 from authsrv.manage.catalog import LISTINGS
-from authsrv.manage.clients import ClientDetail
 from authsrv.manage.resources import search_resources
-from authsrv.manage.users import UserView
-from authsrv.protocol import patterns, text
-from authsrv.protocol.errors import InputError, Refusal
-from authsrv.web import failures, requests
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+from authsrv.web import failures, requests, submissions
 from authsrv.web.pages import render
 from authsrv.web.pages.providers import redirect_to_provider
 from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
+
+_COUNTS = "authsrv.counts"
+_MAX_FOUND = 8
 
 
 async def _staff(visitor: AnyVisitor) -> Visitor:
@@ -39,37 +40,67 @@ async def _staff(visitor: AnyVisitor) -> Visitor:
     if visitor.user is None and request.method == "GET":
         path = request.scope["path"].removeprefix(visitor.instance.settings.issuer_url.path)
         raise SignInFirstError(visitor, f"{path}?{requests.query(request).encode()}".rstrip("?"))
+    if visitor.user and visitor.user.role != "user":
+        render.offer_on_error(request, "Back to the console", "/admin")
     if visitor.signed_in.role not in (("admin", "viewer") if request.method == "GET" else ("admin",)):
         description = (
             "Your account may only read the console." if visitor.signed_in.role == "viewer" else "This is for admins."
         )
         raise Refusal("access_denied", description, reason="not an admin", remedy="Change the user's role.", status=403)
     await schedule.store_attempts(visitor.instance)
+    request.scope[_COUNTS] = await visitor.instance.database.read(overview.waiting)
     return visitor
 
 
 Staff = Annotated[Visitor, Depends(_staff)]
-router = APIRouter(prefix="/admin", dependencies=[Depends(_staff)])
+
+
+def staff_router() -> APIRouter:
+    """Every route of the console is on one of these, so none can be left open."""
+    return APIRouter(prefix="/admin", dependencies=[Depends(_staff)])
+
+
+router = staff_router()
 
 
 def page(visitor: Visitor, template: str, section: str, status: int = 200, **values: object) -> Response:
-    done = visitor.unseal(visitor.request.query_params.get("done"), purpose="done", otherwise="")
-    may_change = visitor.signed_in.role == "admin"
-    return visitor.page(f"admin/{template}.html", status, section=section, done=done, may_change=may_change, **values)
+    query = visitor.request.query_params
+    return visitor.page(
+        f"admin/{template}.html",
+        status,
+        section=section,
+        done=visitor.unseal(query.get("done"), purpose="done", otherwise=""),
+        note=visitor.unseal(query.get("note"), purpose="done", otherwise=""),
+        may_change=visitor.signed_in.role == "admin",
+        counts=visitor.request.scope[_COUNTS],
+        **values,
+    )
 
 
-async def _show(visitor: Visitor, template: str, section: str, gather: Callable[[Session], dict[str, Any]]) -> Response:
+def names_of(db: Session, things: Iterable[object]) -> dict[str, Any]:
+    """Look up the clients and resources that these views mention, so that a template can show them by name."""
+    mentioned: set[str] = set()
+    for thing in things:
+        for field in ("client_id", "pattern", "target", "resource", "resources", "only_resources", "exchanges"):
+            value = getattr(thing, field, None) or ()
+            mentioned.update([value] if isinstance(value, str) else value)
+    return {"names": lookup.names(db, mentioned), "servers": resources.by_url(db, mentioned)}
+
+
+async def show_page(
+    visitor: Visitor, template: str, section: str, gather: Callable[[Session], dict[str, Any]]
+) -> Response:
     return page(visitor, template, section, **await visitor.instance.database.read(gather))
 
 
-def _asked(visitor: Visitor, name: str) -> str:
+def asked(visitor: Visitor, name: str) -> str:
     return requests.query(visitor.request).get(name) or ""
 
 
 def _search(visitor: Visitor, name: str) -> Search:
     kind = LISTINGS[name].search
     try:
-        return kind(**{field: value for field in kind.model_fields if (value := _asked(visitor, field))})
+        return kind(**{field: value for field in kind.model_fields if (value := asked(visitor, field))})
     except ValidationError as error:
         raise inputs.explain(error, []) from None
 
@@ -78,13 +109,12 @@ def _list(db: Session, name: str, search: Search) -> dict[str, Any]:
     found = LISTINGS[name].read(db, search)
     filters = search.model_dump(exclude_defaults=True, exclude={"cursor"})
     more = urlencode(filters | {"cursor": found.next_cursor}) if found.next_cursor else None
-    names = lookup.names(db, [getattr(item, "client_id", None) for item in found.items])
-    return {"items": found.items, "search": search, "filters": filters, "more": more, "names": names}
+    return {"items": found.items, "search": search, "filters": filters, "more": more} | names_of(db, found.items)
 
 
 def _add_list(name: str) -> None:
     async def show(visitor: Staff) -> Response:
-        return await _show(visitor, name, name, lambda db: _list(db, name, _search(visitor, name)))
+        return await show_page(visitor, name, name, lambda db: _list(db, name, _search(visitor, name)))
 
     router.add_api_route(f"/{name}", show)
 
@@ -96,7 +126,7 @@ for _name in LISTINGS.keys() - {"rules"}:
 @router.get("")
 @router.get("/")
 async def home(visitor: Staff) -> Response:
-    return await _show(
+    return await show_page(
         visitor, "overview", "", lambda db: {"overview": overview.overview(db, visitor.instance.settings)}
     )
 
@@ -105,8 +135,8 @@ async def home(visitor: Staff) -> Response:
 @router.get("/policy")
 async def rules(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        tested = _asked(visitor, "test")
-        resource = _asked(visitor, "resource")
+        tested = asked(visitor, "test")
+        resource = asked(visitor, "resource")
         decision = None
         problem = None
         try:
@@ -122,31 +152,7 @@ async def rules(visitor: Staff) -> Response:
         }
         return _list(db, "rules", _search(visitor, "rules")) | test | known
 
-    return await _show(visitor, "rules", "rules", gather)
-
-
-@router.get("/attempts/show")
-async def attempt(visitor: Staff) -> Response:
-    def gather(db: Session) -> dict[str, Any]:
-        found = attempt_detail(db, _asked(visitor, "id"))
-        waiting = next(iter(reviews.pending(db, found.client_id)), None) if found.client_id else None
-        return {
-            "attempt": found,
-            "names": lookup.names(db, [found.client_id]),
-            "waiting": waiting,
-            "exactly": patterns.exactly,
-        }
-
-    return await _show(visitor, "attempt", "attempts", gather)
-
-
-@router.get("/resources/show")
-async def resource(visitor: Staff) -> Response:
-    def gather(db: Session) -> dict[str, Any]:
-        found = resources.require_typed(db, _asked(visitor, "url"))
-        return {"resource": found, "snippets": snippets.to_guard(visitor.instance.settings.issuer, found)}
-
-    return await _show(visitor, "resource", "resources", gather)
+    return await show_page(visitor, "rules", "rules", gather)
 
 
 @router.post("/resources/check")
@@ -155,53 +161,52 @@ async def check_resource(visitor: Staff) -> Response:
 
     form = await visitor.form()
     instance = visitor.instance
-    url = (await instance.database.read(resources.require_typed, form.require("url"))).url
+    resource = await instance.database.read(resources.require_typed, form.require("url"))
+    submissions.changed_nothing(visitor.request)
     private = bool(form.get("allow_private"))
-    found = await report.run(remote.Remote(instance.fetcher, private), url)
-    return page(visitor, "check", "resources", report=found, private_was_barred=found.fails_a_must and not private)
+    found = await report.run(remote.Remote(instance.fetcher, private), resource.url)
+    return page(
+        visitor,
+        "check",
+        "resources",
+        report=found,
+        resource=resource,
+        private_was_barred=found.fails_a_must and not private,
+    )
 
 
 @router.get("/connect")
 async def connect(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         every = search_resources(db, Search(limit=500)).items
-        url = _asked(visitor, "url") or (every[0].url if every else None)
+        url = asked(visitor, "url") or (every[0].url if every else None)
         return {
             "resources": every,
             "url": url,
             "snippets": snippets.to_connect(resources.require_typed(db, url)) if url else [],
         }
 
-    return await _show(visitor, "connect", "connect", gather)
+    return await show_page(visitor, "connect", "connect", gather)
 
 
-@router.get("/clients/show")
-async def client(visitor: Staff) -> Response:
+@router.get("/search")
+async def search_everything(visitor: Staff) -> Response:
+    search = _search(visitor, "resources").model_copy(update={"limit": _MAX_FOUND, "cursor": ""})
+
     def gather(db: Session) -> dict[str, Any]:
-        found = ClientDetail.model_validate(lookup.require_typed(db, _asked(visitor, "client_id")))
-        shown = found.model_dump(
-            include={"client_id", "name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "keys"}
-        )
-        return {
-            "client": found,
-            "metadata": json.dumps({name: value for name, value in shown.items() if value} | found.details, indent=2),
-            "decision": policy.explain(db, visitor.instance.settings.issuer, found.client_id, None)[0],
-            "history": audit.search_entries(
-                db, audit.AuditSearch(target=found.client_id, action="client.change", limit=20)
-            ).items,
-        }
+        found = {}
+        if search.words:
+            for name in ("users", "clients", "resources", "groups"):
+                found[name] = LISTINGS[name].read(db, LISTINGS[name].search(**search.model_dump()))
+        attempt = None
+        with suppress(NotFoundError):
+            attempt = attempt_detail(db, search.words)
+        return {"asked": search.words, "found": found, "attempt": attempt}
 
-    return await _show(visitor, "client", "clients", gather)
-
-
-@router.get("/users/show")
-async def user(visitor: Staff) -> Response:
-    def gather(db: Session) -> dict[str, Any]:
-        found = users.require(db, _asked(visitor, "name"))
-        had = sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords)
-        return {"person": UserView.model_validate(found), "ways": had, "confirmed_until": found.confirmed_until}
-
-    return await _show(visitor, "user", "users", gather)
+    values = await visitor.instance.database.read(gather)
+    if values["attempt"]:  # A reference means one thing only.
+        return render.go_to(visitor.request, f"/admin/attempts/show?id={values['attempt'].id}")
+    return page(visitor, "search", "search", **values)
 
 
 @router.post("/providers/test")
@@ -214,7 +219,7 @@ async def test_provider(visitor: Staff) -> Response:
 
 @router.get("/configuration")
 async def export(visitor: Staff) -> Response:
-    return await _show(visitor, "configuration", "configuration", lambda db: {"toml": configuration.export(db)})
+    return await show_page(visitor, "configuration", "configuration", lambda db: {"toml": configuration.export(db)})
 
 
 @router.get("/audit.csv")

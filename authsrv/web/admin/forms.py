@@ -1,14 +1,25 @@
 """The console's forms, made from the same declarations as the API's schema."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from authsrv.manage.base import inputs
+from authsrv.manage.base.inputs import Form
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.params import Params
+
+
+@dataclass(frozen=True)
+class Option:
+    value: str
+    label: str
+    detail: str = ""
+    heading: str = ""
+    ticked: bool = False
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,37 @@ class Field:
     """text, password, document, lines, pairs, lists, checkbox, select or target."""
     choices: list[str]
     required: bool
+    nullable: bool
+    layout: Form
+    default: str
     value: str
+    options: Sequence[Option] = ()
+    """What a picker offers."""
+    encrypted: str = ""
+    """A secret that was typed on an earlier page."""
+
+    @property
+    def takes_lines(self) -> bool:
+        return self.widget in ("lines", "pairs", "lists")
+
+    @property
+    def lines(self) -> list[str]:
+        return [line.strip() for line in self.value.splitlines() if line.strip()]
+
+    @property
+    def items(self) -> list[str]:
+        """Its single values. In a field of lists, each is a name with one member, as in `notes:write = editors`."""
+        if self.widget != "lists":
+            return list(dict.fromkeys(self.lines))
+        items = []
+        for name, members in map(parse_pair, self.lines):
+            items += [f"{name} = {member.strip()}".strip() for member in members.split(",")]
+        return list(dict.fromkeys(items))
+
+    @property
+    def is_set(self) -> bool:
+        """Such a field is never folded away or hidden."""
+        return self.value not in ("", self.default) or (self.widget == "checkbox" and self.value != self.default)
 
 
 @functools.cache
@@ -43,18 +84,23 @@ def blank(kind: Any) -> list[Field]:
     """The fields of an input, each with its default."""
     schema = _adapter(kind).json_schema()
     fields = []
-    for name, declared in schema.get("properties", {}).items():
-        is_optional = "anyOf" in declared  # The first alternative is the type, and the second is null.
-        described = declared["anyOf"][0] | declared if is_optional else declared
+    for name, annotation in get_type_hints(kind, include_extras=True).items():
+        declared = schema["properties"][name]
+        is_nullable = "anyOf" in declared  # The first alternative is the type, and the second is null.
+        described = declared["anyOf"][0] | declared if is_nullable else declared
         choices = described.get("enum", described.get("examples", []))
+        is_required = name in schema.get("required", ())
         fields.append(
             Field(
                 name=name,
                 title=described["title"],
                 hint=described.get("description", ""),
                 widget=_widget(described),
-                choices=["", *choices] if is_optional else choices,
-                required=name in schema.get("required", ()),
+                choices=["", *choices] if is_nullable or is_required else choices,
+                required=is_required,
+                nullable=is_nullable,
+                layout=next((item for item in get_args(annotation) if isinstance(item, Form)), Form()),
+                default=_as_text(described.get("default")),
                 value=_as_text(described.get("default")),
             )
         )
@@ -65,6 +111,24 @@ def filled(kind: Any, values: Mapping[str, object]) -> list[Field]:
     return [
         replace(field, value=_as_text(values[field.name])) if field.name in values else field for field in blank(kind)
     ]
+
+
+def posted(kind: Any, form: Params) -> list[Field]:
+    """An unticked checkbox is not sent, so here a missing field is empty rather than at its default."""
+    values = {}
+    for field in blank(kind):
+        # A picker sends a value for each tick, and one for whatever was typed beside them.
+        values[field.name] = form.all(field.name) if field.takes_lines else form.get(field.name)
+    return filled(kind, values)
+
+
+def merged(
+    kind: Any, *, original: Mapping[str, object], current: Mapping[str, object], sent: list[Field]
+) -> list[Field]:
+    """The current values, but for the fields that were edited in a form which began with the original values."""
+    originals = {field.name: set(field.items) for field in filled(kind, original)}
+    edits = {field.name: field.value for field in sent if set(field.items) != originals[field.name]}
+    return filled(kind, {**current, **edits})
 
 
 def _as_text(value: object) -> str:
@@ -84,26 +148,37 @@ def _pair_as_text(name: str, value: str | list[str]) -> str:
 def parse(kind: Any, fields: list[Field]) -> Any:
     values: dict[str, object] = {}
     for field in fields:
-        lines = [line.strip() for line in field.value.splitlines() if line.strip()]
+        lines = field.lines
         if field.widget == "checkbox":
             values[field.name] = bool(lines)
         elif field.widget == "lines":
-            values[field.name] = lines
+            values[field.name] = list(dict.fromkeys(lines))
         elif field.widget == "pairs":
-            values[field.name] = dict(map(_parse_pair, lines))
+            values[field.name] = dict(map(parse_pair, lines))
         elif field.widget == "lists":
-            if not all("=" in line for line in lines):
-                raise InputError(f"write each line of “{field.title}” as NAME = VALUE")
-            values[field.name] = {name: [value] for name, value in map(_parse_pair, lines)}
-        elif lines:  # An empty text field is left at its default.
+            values[field.name] = _parse_lists(field)
+        elif lines:
             values[field.name] = field.value
+        elif field.nullable:
+            values[field.name] = ""  # None could mean "keep it", and this form has shown the present value.
+        elif field.required and field.widget != "target":
+            raise InputError(f"“{field.title}” is needed")
     try:
         return _adapter(kind).validate_python(values)
     except ValidationError as error:
         raise inputs.explain(error, []) from None
 
 
-def _parse_pair(line: str) -> tuple[str, str]:
+def _parse_lists(field: Field) -> dict[str, list[str]]:
+    if not all("=" in line for line in field.lines):
+        raise InputError(f"write each line of “{field.title}” as NAME = VALUE")
+    lists: dict[str, list[str]] = {}
+    for name, value in map(parse_pair, field.lines):
+        lists.setdefault(name, []).append(value)
+    return lists
+
+
+def parse_pair(line: str) -> tuple[str, str]:
     """Split at an equals sign with spaces around it if there is one, since a name may itself hold an equals sign."""
     padded = f"{line} "
     name, _, value = padded.partition(" = " if " = " in padded else "=")

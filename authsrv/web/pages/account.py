@@ -62,7 +62,10 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
     return {
         "tokens": personal_tokens.of(db, user),
         "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
-        "connections": [(connection, connections.users_of(db, connection)) for connection in vault.of(db, user)],
+        "connections": [
+            (connection, [resource.label for resource in connections.users_of(db, connection)])
+            for connection in vault.of(db, user)
+        ],
         "connection_offers": connections.offers(db, user),
         "ways": methods,
         "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),

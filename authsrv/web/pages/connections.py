@@ -37,7 +37,7 @@ def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
         "app": link.client and lookup.label(link.client),
         "has_it": already_connected,
         "scopes": existing.scopes if existing and already_connected else links.scopes_to_request(link, existing),
-        "shared_with": [url for url in approved_resources if url != link.resource.url],
+        "shared_with": [resource.label for resource in approved_resources if resource.id != link.resource_id],
     }
 
 
@@ -102,6 +102,7 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
         return stored, link.service
 
     stored, service = await instance.database.write(consume_state)
+    render.offer_on_error(visitor.request, "Try connecting again", f"/connect/{stored['link']}")
     credential = await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), params)
     return await _complete(visitor, stored["link"], credential, stored["scope"].split())
 

@@ -108,7 +108,8 @@ async def authorize_by_post(visitor: AnyVisitor) -> Response:
 @router.post("/consent")
 async def submit_consent(visitor: AnyVisitor) -> Response:
     attempts.about(stage="consent")
-    form = await visitor.form()
+    # `consent.decide` keeps the first answer itself, and knows not to hand out a code that has been redeemed.
+    form = await visitor.form(once=False)
     decision = form.get("decision")
     user_id = visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):
@@ -125,7 +126,9 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
         url, is_device, allowed = await visitor.instance.database.write(decide)
     except consent.NothingTickedError as error:
         problem = "Tick at least one permission, or choose Deny."
-        return visitor.page("consent.html", 400, question=error.question, then=form.get("then"), problem=problem)
+        return visitor.page(
+            "consent.html", 400, question=error.question, then=form.get("then"), problem=problem, kept=form.all("scope")
+        )
     if url:
         return render.redirect(url)
     return visitor.page("connected.html", device=is_device, allowed=allowed)

@@ -1,6 +1,7 @@
 """The pages where a user gives a second factor, or sets one up."""
 
 from dataclasses import dataclass, replace
+from urllib.parse import urlencode
 
 import segno
 from fastapi import APIRouter
@@ -38,16 +39,31 @@ async def require_fresh_sign_in(visitor: Visitor, then: str, *, any_age: bool = 
 
     Otherwise raise StepUpError, which brings the user back to `then`. Every change of a credential calls this first.
     It accepts a partial session, so that a user who must have a second factor can set one up.
+    A form that is interrupted so is not carried out, and the page at `then` says that.
     """
     session = visitor.any_session
     if session is None:
         raise signed_out()
     methods = await _load_methods(visitor, session.user)
+    if visitor.request.method == "POST":
+        then = with_interruption(then)
     if not any_age and methods.is_too_old(session.sign_in):
         raise StepUpError(await ask_to_sign_in(visitor, then, reauthenticate=True, username=session.user.name))
     if methods.needs_second_factor(session.sign_in):
         raise StepUpError(visitor.go_to_second_factor(then))
     return session
+
+
+def with_interruption(path: str) -> str:
+    """Return the path, marked so that its page tells the user that their form was not carried out."""
+    separator = "&" if "?" in path else "?"
+    return f"{path}{separator}{render.INTERRUPTED}=yes"
+
+
+def retry_path(visitor: Visitor, sealed_then: str | None) -> str:
+    """Return the page that has the form for adding a sign-in method: the enrolment page if it has a `then`."""
+    then = visitor.unseal(sealed_then, otherwise="")
+    return f"/second-factor?{urlencode({'then': visitor.seal(then)})}" if then else "/account"
 
 
 def _qr_code(content: str) -> Markup:
@@ -163,7 +179,8 @@ async def authenticator_form(visitor: AnyVisitor) -> Response:
 async def add_authenticator(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account")
-    session = await require_fresh_sign_in(visitor, then)
+    form_path = f"/account/authenticator?{urlencode({'then': visitor.seal(then)})}"
+    session = await require_fresh_sign_in(visitor, form_path)
 
     def enrol(db: Session) -> tuple[list[str], str]:
         user = sign_in_methods.recheck(db, session)
@@ -196,7 +213,7 @@ async def renew_recovery_codes(visitor: AnyVisitor) -> Response:
 async def add_passkey(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account?done=passkey")
-    session = await require_fresh_sign_in(visitor, then)
+    session = await require_fresh_sign_in(visitor, retry_path(visitor, form.get("then")))
 
     def register(db: Session) -> str:
         name = form.get("name") or ""

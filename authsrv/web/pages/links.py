@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.accounts import editing, first_admin, invitations, passwords, sessions
+from authsrv.accounts import editing, first_admin, invitations, passwords, sessions, sign_in_methods
 from authsrv.core.records import events
 from authsrv.federation import providers
 from authsrv.protocol.errors import InputError
@@ -25,6 +25,8 @@ async def _hash_new_password(visitor: Visitor, form: Params) -> str | None:
 @router.get("/setup")
 async def setup_form(visitor: AnyVisitor) -> Response:
     token = requests.query(visitor.request).get("token") or ""
+    if await visitor.instance.database.read(invitations.exists, token):
+        return await _invitation_page(visitor, token)
     await visitor.instance.database.read(first_admin.require_setup_token, visitor.instance, token)
     return visitor.page("setup.html", token=token, username="", problem=None)
 
@@ -72,9 +74,14 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
     await database.read(invitations.require, token)
 
     def accept(db: Session, password_hash: str | None) -> str:
-        user = invitations.consume(db, token)
+        user = invitations.require_locked(db, token)
         if password_hash:
             editing.set_password(db, events.actor(user), user, password_hash)
+        if sign_in_methods.of(db, user, passwords=visitor.instance.settings.passwords).count:
+            invitations.withdraw(db, user)
+        else:
+            # The link is still their only way in, so it lasts until they add one. Only its latest use has a session.
+            sessions.end_all(db, user)
         return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:
@@ -82,4 +89,4 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
         cookie = await database.write(accept, password_hash)
     except InputError as error:
         return await _invitation_page(visitor, token, failures.sentence(error))
-    return visitor.redirect_with_session(cookie, "/account")
+    return visitor.redirect_with_session(cookie, "/" if password_hash else "/account")

@@ -9,7 +9,7 @@ from authsrv.protocol.params import Params
 from authsrv.selfservice import personal_tokens
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
-from authsrv.web.pages.factors import require_fresh_sign_in
+from authsrv.web.pages.factors import StepUpError, require_fresh_sign_in, with_interruption
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -31,6 +31,8 @@ async def _form_page(visitor: Visitor, resource_url: str, form: Params, problem:
                 400 if problem else 200,
                 resource=resource,
                 scopes=scopes,
+                lifetimes=personal_tokens.lifetimes(session),
+                latest_end=personal_tokens.latest_end(session),
                 typed=form,
                 problem=problem,
                 token=None,
@@ -60,10 +62,11 @@ async def add(visitor: AnyVisitor) -> Response:
             personal_tokens.add, instance, session, label, resource_url, form.all("scope"), expires
         )
     except NeedsSecondFactor:
-        return visitor.go_to_second_factor(_form_path(resource_url))
+        raise StepUpError(visitor.go_to_second_factor(with_interruption(_form_path(resource_url)))) from None
     except InputError as error:
         return await _form_page(visitor, resource_url, form, failures.sentence(error))
-    return visitor.page("personal_token.html", resource=grant.resource, grant=grant, token=token)
+    latest_end = personal_tokens.latest_end(session)
+    return visitor.page("personal_token.html", resource=grant.resource, grant=grant, token=token, latest_end=latest_end)
 
 
 @router.post("/revoke")

@@ -19,7 +19,7 @@ from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
 from authsrv.web.pages import render
-from authsrv.web.pages.factors import require_fresh_sign_in
+from authsrv.web.pages.factors import require_fresh_sign_in, retry_path
 from authsrv.web.pages.sign_in import resume_attempt
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -66,7 +66,7 @@ async def sign_in(visitor: AnyVisitor) -> Response:
 async def link(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     then = visitor.unseal(form.get("then"), otherwise="/account?done=linked")
-    session = await require_fresh_sign_in(visitor, then)
+    session = await require_fresh_sign_in(visitor, retry_path(visitor, form.get("then")))
     attempts.about(stage="identity provider", user=session.user.name)
     return await redirect_to_provider(
         visitor, form.require("provider"), {"to": "link", "then": then, "session": session.id}
@@ -82,6 +82,12 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     state = params.get("state") or ""
     intent = await instance.database.write(redirect_state.consume, state, visitor.browser, provider.id)
     in_attempt = resume_attempt(intent["then"], "identity provider")
+    if intent["to"] == "sign in":
+        render.offer_on_error(visitor.request, "Back to signing in", intent["then"])
+    elif intent["to"] == "link":
+        render.offer_on_error(visitor.request, "Back to your account", "/account")
+    else:
+        render.offer_on_error(visitor.request, "Back to the identity providers", "/admin/providers")
     # A link or a test must finish in the session that started it.
     session = visitor.any_session
     if intent["to"] != "sign in" and (session is None or session.id != intent["session"]):

@@ -1,6 +1,7 @@
 """Rendering pages, and the headers that protect them."""
 
 import functools
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,12 +13,14 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from authsrv import clock, files
-from authsrv.core.records import events
+from authsrv.core.records import differences, events
 from authsrv.core.settings import Settings
+from authsrv.manage import audit
 from authsrv.oauth.authorize.callback import ReturnableRefusal
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
+from authsrv.web.admin import navigation
 from authsrv.web.pages import brand
 
 _CSP = "content-security-policy"
@@ -30,7 +33,24 @@ HEADERS = {
     # no-referrer would make Chrome post `Origin: null`.
     "referrer-policy": "same-origin",
 }
-_ERROR_TITLES = {403: "That is not allowed", 404: "Page not found", 429: "Too many requests", 503: "Try again shortly"}
+INTERRUPTED = "interrupted"
+"""The query parameter that makes a page say that a form was dropped for a fresh sign-in."""
+_NEXT_STEP = "authsrv.next_step"
+_TITLES_BY_STATUS = {
+    403: "That is not allowed",
+    404: "Page not found",
+    429: "Too many requests",
+    503: "Try again shortly",
+}
+_TITLES_BY_REASON = {
+    "identity provider refused": "The sign-in was not completed",
+    "service refused": "Nothing was connected",
+    "signed out": "You are signed out",
+    "stale form": "This page is out of date",
+    "sent twice": "That was already sent",
+    "invitation not valid": "This link no longer works",
+    "another user's connection link": "This link is for another account",
+}
 
 
 def assets(settings: Settings) -> dict[str, tuple[bytes, str]]:
@@ -46,6 +66,7 @@ def _assets(overrides: Path | None, logo: Path | None, accent: str) -> dict[str,
     return {
         "style.css": (stylesheet, "text/css"),
         "passkeys.js": (_read_static(overrides, "passkeys.js"), "text/javascript"),
+        "copy.js": (_read_static(overrides, "copy.js"), "text/javascript"),
         "icon": brand.logo(logo) if logo else (_read_static(overrides, "icon.svg"), "image/svg+xml"),
     }
 
@@ -87,6 +108,24 @@ def _with_code(message: str) -> Markup:
     return html
 
 
+def _with_links(message: str, base: str) -> Markup:
+    """Like `_with_code`, for the console. Where a message names a command, add a link to the page that does the same.
+
+    A command that only lists things is replaced by that link.
+    """
+    html = Markup()
+    closing_link = None
+    for part in re.split("(`[^`]*`)", message):
+        entry = navigation.for_command(part.strip("`")) if part.startswith("`") else None
+        link = entry and Markup('<a href="{}/admin/{}">the {} page</a>').format(base, entry.path, entry.label)
+        if link and part.endswith(" list`"):
+            html += link
+        else:
+            html += _with_code(part)
+            closing_link = closing_link or link
+    return html + Markup(" You can also do that on {}.").format(closing_link) if closing_link else html
+
+
 @functools.cache
 def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Environment:
     # An override can extend the template that it replaces, as authsrv/NAME.
@@ -100,8 +139,15 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
         auto_reload=False,
     )
     environment.filters.update(
-        when=_when, with_code=_with_code, count_of=text.count, span=text.describe_duration, query=urlencode
+        when=_when,
+        with_code=_with_code,
+        with_links=_with_links,
+        count_of=text.count,
+        span=text.describe_duration,
+        query=urlencode,
+        as_words=differences.describe_value,
     )
+    environment.globals.update(console_sections=navigation.SECTIONS, audit_details=audit.readable_details)
     environment.globals["assets_version"] = secret.digest(repr(_assets(overrides, logo, accent)))[:8]
     return environment
 
@@ -133,10 +179,11 @@ def page(
         issuer=settings.issuer,
         site=settings.brand_name or settings.issuer_url.authority,
         passwords=settings.passwords,
+        interrupted=INTERRUPTED in request.query_params,
         **values,
     )
     response_headers = dict(HEADERS)
-    if values.get("passkey"):  # Only pages that offer a passkey need a script.
+    if "<script src=" in html:  # Only pages with a passkey or a Copy button have one. Users' text is escaped.
         response_headers[_CSP] += "; script-src 'self'"
     response_headers.update(headers or {})
     return HTMLResponse(html, status, response_headers)
@@ -160,8 +207,31 @@ def error_page(request: Request, refusal: Refusal, back: ReturnableRefusal | Non
     if request.scope["path"].endswith(("/authorize", "/consent")):
         title = "The app could not connect"
     else:
-        title = _ERROR_TITLES.get(refusal.status, "That did not work")
+        title = _TITLES_BY_REASON.get(refusal.reason) or _TITLES_BY_STATUS.get(refusal.status, "That did not work")
     headers = failures.headers(refusal, reference) if reference else None
     return page(
-        request, "error.html", refusal.status, headers, title=title, refusal=refusal, reference=reference, back=back
+        request,
+        "error.html",
+        refusal.status,
+        headers,
+        title=title,
+        refusal=refusal,
+        reference=reference,
+        back=back,
+        next_step=_next_step(request, refusal),
     )
+
+
+def offer_on_error(request: Request, label: str, path: str) -> None:
+    """Choose the link that the error page shows, should the rest of this request fail."""
+    request.scope[_NEXT_STEP] = (label, path)
+
+
+def _next_step(request: Request, refusal: Refusal) -> tuple[str, str]:
+    """Return the label and path of the link that leads on from an error."""
+    if refusal.reason == "another user's connection link":
+        return "Switch account", "/logout"
+    if refusal.reason == "signed out":
+        return "Sign in", "/sign-in"
+    offered: tuple[str, str] = request.scope.get(_NEXT_STEP, ("Go to the start page", "/"))
+    return offered

@@ -91,8 +91,8 @@ async def _finish_sign_in(
 @router.get("/sign-in")
 async def home(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, "/account")
-    return render.go_to(visitor.request, "/account")
+        return await ask_to_sign_in(visitor, "/")
+    return render.go_to(visitor.request, "/admin" if visitor.user.role == "admin" else "/servers")
 
 
 @router.post("/sign-in")

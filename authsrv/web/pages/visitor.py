@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from http.cookies import SimpleCookie
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -18,7 +19,7 @@ from authsrv.core.instance import Instance
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
-from authsrv.web import requests
+from authsrv.web import requests, submissions
 from authsrv.web.pages import render
 
 BROWSER_COOKIE = "authsrv_browser"
@@ -73,14 +74,16 @@ class Visitor:
         self, template: str, status: int = 200, headers: Mapping[str, str] | None = None, /, **values: object
     ) -> Response:
         """Render a template with the user and the CSRF tokens, and set the browser cookie."""
+        # This makes each rendering's forms differ, which tells a form that is sent again from one that is used again.
+        page_id = secret.new_id()
         response = render.page(
             self.request,
             template,
             status,
             headers,
             user=self.user,
-            csrf=self.csrf_token(signed_in=True),
-            anonymous_csrf=self.csrf_token(signed_in=False),
+            csrf=self.csrf_token(signed_in=True) + page_id,
+            anonymous_csrf=self.csrf_token(signed_in=False) + page_id,
             **values,
         )
         return self.with_cookie(response, BROWSER_COOKIE, self.browser)
@@ -92,18 +95,59 @@ class Visitor:
         response.set_cookie(name, value, lifetime, secure=name.startswith("__Host-"), httponly=True, samesite="lax")
         return response
 
-    async def form(self, *, signed_in: bool = True, limit: int = requests.MAX_BODY) -> Params:
+    async def form(self, *, signed_in: bool = True, limit: int = requests.MAX_BODY, once: bool = True) -> Params:
         """Read a posted form, and refuse it unless its origin and CSRF token show that it came from our page.
 
         `signed_in` selects which CSRF token to expect. It does not require that anyone is signed in.
+        If the same form has been carried out already, raise ResentError with its answer, unless `once` is false.
         """
         form = await requests.form(self.request, limit)
+        self._require_our_origin()
+        if not once:
+            self._require_csrf_token(form, signed_in=signed_in)
+            return form
+        submission_id = self.instance.keys.mac("form", self.browser, self.request.scope["path"], form.encode())
+        # This comes before the CSRF check, since the first try may have replaced the session that the token is for.
+        answer = await submissions.earlier_answer(self.instance, submission_id)
+        if answer is None:
+            self._require_csrf_token(form, signed_in=signed_in)
+            role = self.any_session.user.role if self.any_session else ""
+            context = {"session": self.device.session_cookie or "", "role": role}
+            answer = await submissions.begin(self.request, submission_id, context)
+        if answer is None:
+            return form
+        if not await self._may_see(answer):
+            raise submissions.already_done()
+        raise submissions.ResentError(answer.response())
+
+    async def _may_see(self, answer: submissions.Answer) -> bool:
+        """An answer is for the session that sent the form, or that the form began, while that lives with its role."""
+        cookie_before = answer.context["session"]
+        cookie_after = self._session_cookie_set_by(answer, otherwise=cookie_before)
+        sent = self.device.session_cookie or ""
+        if not secret.same(sent, cookie_before) and not secret.same(sent, cookie_after):
+            return False
+        if not cookie_after:
+            return True  # The form left nobody signed in, so its answer is nobody's secret.
+        session = await self.instance.database.read(sessions.find, cookie_after)
+        if session is None:
+            return cookie_after == cookie_before and not answer.context["role"]  # The cookie was dead all along.
+        began_session = cookie_after != cookie_before
+        return began_session or session.user.role == answer.context["role"]
+
+    def _session_cookie_set_by(self, answer: submissions.Answer, otherwise: str) -> str:
+        cookies = SimpleCookie()
+        for name, value in answer.headers:
+            if name == "set-cookie":
+                cookies.load(value)
+        cookie = cookies.get(_cookie_name(self.instance, SESSION_COOKIE))
+        return otherwise if cookie is None else cookie.value
+
+    def _require_our_origin(self) -> None:
         headers = self.request.headers
         our_origin = self.instance.settings.issuer_url.origin
-        if headers.get("origin", our_origin) != our_origin or headers.get("sec-fetch-site") in (
-            "cross-site",
-            "same-site",
-        ):
+        is_from_another_site = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if headers.get("origin", our_origin) != our_origin or is_from_another_site:
             raise Refusal(
                 "access_denied",
                 f"This form was sent from another site. Open {self.instance.settings.issuer} and try again.",
@@ -113,15 +157,18 @@ class Visitor:
                 expected=our_origin,
                 status=403,
             )
-        if not secret.same(form.get("csrf") or "", self.csrf_token(signed_in=signed_in)):
+
+    def _require_csrf_token(self, form: Params, *, signed_in: bool) -> None:
+        token = (form.get("csrf") or "")[:_MAC_LENGTH]
+        if not secret.same(token, self.csrf_token(signed_in=signed_in)):
             raise Refusal(
                 "access_denied",
-                "This page is out of date, or your browser blocks cookies. Go back, reload it and try again.",
+                "This page is out of date, or your browser blocks cookies, so nothing was done. "
+                "Go back, reload it and try again.",
                 reason="stale form",
                 remedy="The user must allow cookies for this server, and stay in one browser and account.",
                 status=403,
             )
-        return form
 
     def redirect_with_session(self, cookie: str, then: str) -> Response:
         """Set the session cookie, or delete it if `cookie` is empty, and redirect to the path `then`."""

@@ -1,0 +1,90 @@
+"""The console's pages about one thing: an attempt, a resource, a client or a user."""
+
+import json
+from typing import Any
+
+from sqlalchemy.orm import Session
+from starlette.responses import Response
+
+from authsrv import resources
+from authsrv.access import reach
+from authsrv.accounts import sign_in_methods, users
+from authsrv.clients import lookup, reviews, rulebook
+from authsrv.manage import attempts, audit, grants, policy, snippets
+from authsrv.manage.base.listing import Search
+from authsrv.manage.clients import ClientDetail
+from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
+from authsrv.protocol import patterns
+from authsrv.web.admin.console import Staff, asked, names_of, show_page, staff_router
+
+router = staff_router()
+_MAX_LISTED = 8
+
+
+@router.get("/attempts/show")
+async def attempt(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        found = attempts.detail(db, asked(visitor, "id"))
+        waiting = next(iter(reviews.pending(db, found.client_id)), None) if found.client_id else None
+        client = lookup.find(db, found.client_id) if found.client_id else None
+        values = {"attempt": found, "waiting": waiting, "client": client, "exactly": patterns.exactly}
+        return values | names_of(db, [found])
+
+    return await show_page(visitor, "attempt", "attempts", gather)
+
+
+@router.get("/resources/show")
+async def resource(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        found = resources.require_typed(db, asked(visitor, "url"))
+        book = rulebook.load(db)
+        rules = [rule for rule in book.all() if found.key in rule.resources]
+        in_use = grants.search_grants(db, Search(q=found.url, limit=_MAX_LISTED))
+        return {
+            "resource": found,
+            "default_verdict": found.default_verdict or book.options.default,
+            "rules": rules[:_MAX_LISTED],
+            "more_rules": len(rules[_MAX_LISTED:]),
+            "in_use": in_use,
+            "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
+            "steps": snippets.to_connect(found),
+        } | names_of(db, [found, *rules[:_MAX_LISTED], *in_use.items])
+
+    return await show_page(visitor, "resource", "resources", gather)
+
+
+@router.get("/clients/show")
+async def client(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        found = ClientDetail.model_validate(lookup.require_typed(db, asked(visitor, "client_id")))
+        shown = found.model_dump(
+            include={"client_id", "name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "keys"}
+        )
+        own_changes = audit.AuditSearch(target=found.client_id, action="client.change", limit=20)
+        return {
+            "client": found,
+            "metadata": json.dumps({name: value for name, value in shown.items() if value} | found.details, indent=2),
+            "decision": policy.explain(db, visitor.instance.settings.issuer, found.client_id, None)[0],
+            "history": audit.search_entries(db, own_changes).items,
+        } | names_of(db, [found])
+
+    return await show_page(visitor, "client", "clients", gather)
+
+
+@router.get("/users/show")
+async def user(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        found = users.require(db, asked(visitor, "name"))
+        group_rules = [rule for rule in rulebook.load(db).all() if rule.groups]
+        return {
+            "person": UserView.model_validate(found),
+            "ways": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
+            "confirmed_until": found.confirmed_until,
+            "set_by": groups_from_providers(db, found),
+            "admin_by": [label for label, access in access_from_providers(db, found).items() if access.admin],
+            "reach": reach.of(db, found),
+            "group_rules": group_rules[:_MAX_LISTED],
+            "more_rules": len(group_rules[_MAX_LISTED:]),
+        } | names_of(db, group_rules[:_MAX_LISTED])
+
+    return await show_page(visitor, "user", "users", gather)

@@ -1,0 +1,50 @@
+"""The console's sections."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    label: str
+    command: str = ""
+    """The command that does what this page does."""
+
+
+SECTIONS = {
+    "": [Entry("", "Overview")],
+    "MCP servers": [
+        Entry("resources", "Resources", "resource"),
+        Entry("connect", "Connect a client"),
+        Entry("services", "Services", "service"),
+    ],
+    "People": [
+        Entry("users", "Users", "user"),
+        Entry("groups", "Groups", "group"),
+        Entry("providers", "Identity providers", "provider"),
+    ],
+    "Apps": [
+        Entry("clients", "Clients", "client"),
+        Entry("reviews", "Reviews", "review"),
+        Entry("rules", "Policy", "policy"),
+        Entry("workloads", "Workloads", "workload"),
+    ],
+    "Activity": [
+        Entry("attempts", "Attempts", "attempt"),
+        Entry("grants", "Grants", "grant"),
+        Entry("audit", "Audit log", "audit"),
+    ],
+    "Settings": [
+        Entry("api-keys", "API keys", "api-key"),
+        Entry("webhooks", "Webhooks", "webhook"),
+        Entry("signing-keys", "Signing keys", "key"),
+        Entry("configuration", "Configuration", "apply"),
+    ],
+}
+
+
+def for_command(command_line: str) -> Entry | None:
+    """Return the page that stands in for a command such as `authsrv user list`."""
+    words = command_line.split()[:2]
+    entries = (entry for section in SECTIONS.values() for entry in section)
+    return next((entry for entry in entries if words == ["authsrv", entry.command]), None)

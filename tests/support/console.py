@@ -1,0 +1,21 @@
+"""An admin at the console."""
+
+import html
+import re
+from urllib.parse import urlencode
+
+
+async def open_form(person, path, **query):
+    return await person.open(f"/admin/do/{path}?{urlencode(query)}")
+
+
+async def do(person, path, confirm=True, at=None, **fields):
+    """Open an action's form for the thing that `at` names, send it with these fields, and return the last page."""
+    page = await person.submit(await open_form(person, path, **at or {}), path, **fields)
+    if confirm and "Confirm" in page.text:
+        page = await person.submit(page, path, step="confirm")
+    return await person.get(page.location) if page.location else page
+
+
+def shown_once(page):
+    return html.unescape(re.search(r'class="copy secret">(.*?)<', page.response.text)[1])
