@@ -30,6 +30,7 @@ def set_up(db: Session, instance: Instance, unverified_token: str, name: str, pa
     if password_hash is None:
         # They have no way in yet, so their link becomes an invitation, which lasts until they add one.
         invitations.store(db, admin, unverified_token)
+        invitations.note_use(db, unverified_token)
     return admin
 
 

@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement, and_, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.core import single_use
 from authsrv.core.db.models import Invitation, User
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
@@ -42,6 +43,15 @@ def require_locked(db: Session, unverified_token: str) -> User:
     user = require(db, unverified_token)
     db.refresh(user, with_for_update={"key_share": True})
     return require(db, unverified_token)
+
+
+def note_use(db: Session, token: str) -> None:
+    single_use.use(db, "invitation", token, until=clock.now() + LIFETIME)
+
+
+def was_used(db: Session, token: str) -> bool:
+    """Whoever opens the link is told this, since it may be the only sign that someone else has had it."""
+    return single_use.was_used(db, "invitation", token)
 
 
 def _is_valid(unverified_token: str) -> ColumnElement[bool]:

@@ -1,6 +1,7 @@
 """The OAuth `state` of a browser that we redirect to an identity provider or a service."""
 
 from dataclasses import dataclass
+from urllib.parse import parse_qs, urlsplit
 
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
@@ -51,6 +52,12 @@ def create(
         )
     )
     return RequestSecrets.of(keys, state)
+
+
+def is_spent(db: Session, url: str) -> bool:
+    """Return True if the URL has a `state` that can no longer be consumed."""
+    states = parse_qs(urlsplit(url).query).get("state", [])
+    return any(db.get(RedirectState, secret.digest(state)) is None for state in states)
 
 
 def consume(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str]:

@@ -3,24 +3,23 @@
 import html
 import json
 
-from authsrv.core.db.models import Webhook
 from authsrv.protocol import jsontext, text, urls
 
 _FORMATS_BY_DOMAIN = {
     "discord.com": "discord",
     "discordapp.com": "discord",
     "chat.googleapis.com": "google-chat",
-    "logic.azure.com": "teams",
-    "api.powerplatform.com": "teams",
+    "logic.azure.com": "workflow",
+    "api.powerplatform.com": "workflow",
     "webhook.office.com": "teams",
 }
 _MAX_LENGTH = 1900  # Discord refuses more than 2,000 characters.
 
 
-def body_for(webhook: Webhook, own_body: str) -> str:
+def body_for(chosen_format: str, url: str, own_body: str) -> str:
     """Convert our own JSON body. Slack takes that as it is."""
     summary = text.clean(html.unescape(json.loads(own_body)["text"]), _MAX_LENGTH)
-    match webhook.format or _format_by_host(urls.parse(webhook.origin).host):
+    match chosen_format or _format_by_url(urls.parse(url)):
         case "discord":
             message: object = {"content": _as_code(summary), "allowed_mentions": {"parse": []}}
         case "google-chat" | "mattermost":
@@ -28,13 +27,20 @@ def body_for(webhook: Webhook, own_body: str) -> str:
             message = {"text": _as_code(summary)}
         case "teams":
             message = _adaptive_card(summary)
+        case "workflow":  # It may post the card to Teams, or be a flow that reads our own members.
+            message = _adaptive_card(summary) | json.loads(own_body)
         case _:
             return own_body
     return jsontext.dumps(message).decode()
 
 
-def _format_by_host(host: str) -> str:
-    return next((name for domain, name in _FORMATS_BY_DOMAIN.items() if f".{host}".endswith(f".{domain}")), "json")
+def _format_by_url(url: urls.Url) -> str:
+    if url.path.endswith("/slack"):  # Discord takes Slack's format there.
+        return "slack"
+    for domain, name in _FORMATS_BY_DOMAIN.items():
+        if url.host == domain or url.host.endswith(f".{domain}"):
+            return name
+    return "json"
 
 
 def _as_code(summary: str) -> str:

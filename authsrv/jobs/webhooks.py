@@ -44,7 +44,8 @@ def _claim(db: Session, delivery: Delivery) -> bool:
 async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> None:
     if not await instance.database.write(_claim, delivery):
         return
-    body = chat_formats.body_for(webhook, delivery.body)
+    url = instance.keys.decrypt(webhook.url_encrypted, f"webhook url {webhook.id}").decode()
+    body = chat_formats.body_for(webhook.format, url, delivery.body)
     sent_at = str(int(clock.now()))
     key = instance.keys.decrypt(webhook.secret_encrypted, f"webhook {webhook.id}")
     signature = hmac.digest(key, f"{delivery.id}.{sent_at}.{body}".encode(), "sha256")
@@ -54,7 +55,6 @@ async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> 
         "webhook-timestamp": sent_at,
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
-    url = instance.keys.decrypt(webhook.url_encrypted, f"webhook url {webhook.id}").decode()
     failure = None
     try:
         await instance.fetcher.post(url, body.encode(), headers, private=webhook.allow_private)

@@ -61,7 +61,8 @@ def _without_defaults(settings: Any) -> dict[str, Any]:
     kept = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        is_empty = not value and field.default is not True
+        # If the default is True or None, an empty value means something else than leaving the field out.
+        is_empty = not value and field.default is not True and field.default is not None
         if value != field.default and not is_empty:
             kept[field.name] = value
     return kept

@@ -200,14 +200,19 @@ def add(op: Operation, given: NewRule) -> Outcome:
     op.notes += _notes_on_surprises(op.db, rule, before)
     if _twin(before, rule):
         op.notes.append(f"There is a rule {rule} for the same resources already. This one replaces it, limits and all.")
-    # An approval outranks its pattern's other rules, so it must go for the new one to count. A deny always counts.
-    approvals = [stored for stored in before.rules.get(rule.pattern, ()) if stored.approved and _overlap(stored, rule)]
+    _discard_approvals(op, rule)
+    store(op, rule)
+    return Outcome(f"Adding the rule {_label(op.db, rule)}", id=rule.id, record=RuleView.record(rule))
+
+
+def _discard_approvals(op: Operation, rule: Rule) -> None:
+    """An approval outranks its pattern's other rules, so it must go for this one to count. A deny always counts."""
+    others = [stored for stored in op.change.watch_rules().rules.get(rule.pattern, ()) if stored.id != rule.id]
+    approvals = [stored for stored in others if stored.approved and _overlap(stored, rule)]
     if approvals and rule.verdict != "deny":
         for approval in approvals:
             discard(op, approval)
         op.notes.append("It replaces the client's approval from review.")
-    store(op, rule)
-    return Outcome(f"Adding the rule {_label(op.db, rule)}", id=rule.id, record=RuleView.record(rule))
 
 
 def _current(db: Session, typed: str) -> RuleChange:
@@ -219,8 +224,10 @@ def _current(db: Session, typed: str) -> RuleChange:
 def _change(op: Operation, given: RuleChange) -> Outcome:
     before = op.change.watch_rules()
     stored = _require(before, given.id)
-    # An approval outranks other rules. That was given to one client, and to let it in.
     rule = replace(check(given), id=stored.id)
+    for key in set(rule.resources) - set(stored.resources):
+        resources.require_typed(op.db, key)
+    # An approval outranks other rules. That was given to one client, and to let it in.
     if rule.pattern != stored.pattern or rule.verdict not in ("trust", "allow"):
         rule = replace(rule, approved=False)
     twin = _twin(before, rule)
@@ -228,6 +235,8 @@ def _change(op: Operation, given: RuleChange) -> Outcome:
         raise InputError(f"there is a rule {rule} for the same resources already; change or remove that one")
     others = policy.index(other for other in before.all() if other.id != stored.id)
     op.notes += _notes_on_surprises(op.db, rule, rulebook.Rulebook(before.options, others))
+    if _as_input(replace(rule, note=stored.note)) != _as_input(stored):
+        _discard_approvals(op, rule)
     _replace(op, "rule.change", stored, rule)
     return Outcome(f"Changing the rule {_label(op.db, stored)}", id=rule.id, record=RuleView.record(rule))
 

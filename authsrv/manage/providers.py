@@ -223,7 +223,9 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
     before = Provider(**{name: getattr(provider, name) for name in columns})  # A copy, which is never stored.
     changed = op.set_fields(provider, columns)
     place = f"provider {provider.id}"
-    hidden = client_secrets.store(op, provider, wanted.client_secret, place, redirected="issuer" in changed)
+    # GitHub's endpoints are fixed, while those of every other preset come from the issuer's discovery document.
+    redirected = "issuer" in changed or ("preset" in changed and "github" in (before.preset, provider.preset))
+    hidden = client_secrets.store(op, provider, wanted.client_secret, place, redirected=redirected)
     difference = differences.between("provider", provider.name, settings_before, as_input(provider), hidden)
     op.changed("provider.add" if is_new else "provider.change", provider.name, difference, **changed)
     if "group_map" in changed:

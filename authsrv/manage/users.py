@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, undefer
 
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
-from authsrv.core.db.models import Authenticator, Grant, Membership, Passkey, User
+from authsrv.core.db.models import Authenticator, Grant, Membership, Passkey, PendingRequest, User
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import SecretChange
 from authsrv.federation import identities, profile
@@ -82,7 +82,7 @@ KIND = Kind(
     key="name",
     has_page=True,
 )
-_LINK_ADVICE = "It works once, within 3 days."
+_LINK_ADVICE = "It works for 3 days, or until they have another way to sign in."
 _COMES_BACK = "{} sets {}, which comes back at their next sign-in there. Change it at the identity provider."
 
 
@@ -200,6 +200,8 @@ def reset(op: Operation, name: str) -> str:
     voided: dict[str, SecretChange] = {"password": "removed"} if user.has_password else {}
     user.password_hash = None
     sessions.end_all(op.db, user)
+    # An answer to a consent page may be on its way, from a session that was read before this.
+    op.db.execute(delete(PendingRequest).where(PendingRequest.user_id == user.id, PendingRequest.decision.is_(None)))
     op.changed("user.reset", user.name, differences.between("user", user.name, {}, {}, voided | {"link": "set"}))
     return invitations.create(op.db, op.instance.settings.issuer, user)
 

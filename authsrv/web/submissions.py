@@ -85,6 +85,12 @@ async def begin(request: Request, submission_id: str, context: dict[str, str]) -
     return None
 
 
+async def forget(instance: Instance, submission_id: str) -> None:
+    """Drop a stored answer, so that the submission can be carried out again."""
+    answered = delete(Submission).where(Submission.id == submission_id, Submission.answer_encrypted.is_not(None))
+    await instance.database.write(lambda db: db.execute(answered).close())
+
+
 def changed_nothing(request: Request) -> None:
     """Do not keep this request's answer, so that it runs again if it is sent again. A refusal never is kept."""
     if claim := request.scope.get(_CLAIM):

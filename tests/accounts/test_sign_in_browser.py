@@ -72,6 +72,7 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
     await press("Add a passkey")
     await press("Sign out")
     await press("Use a passkey")
+    await press("alice", "link")
     await expect(page.get_by_label("Name of this passkey")).to_have_value("Laptop")
     await press("Add a passkey")
     await expect(page.get_by_role("alert")).to_contain_text("already has a passkey")
@@ -89,6 +90,7 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
     await page.get_by_label("recovery code").fill(code)
     await look(page, "second-factor")
     await press("Continue")
+    await press("alice", "link")
     await expect(page.get_by_text("9 recovery codes left")).to_be_visible()
     await look(page, "account-factors")
 

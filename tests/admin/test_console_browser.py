@@ -34,7 +34,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
             await look(admin, shot)
 
     async def go(section):
-        await admin.get_by_role("navigation").get_by_role("link", name=section, exact=True).click()
+        await admin.get_by_role("navigation").get_by_role("link", name=re.compile(f"^{section}")).click()
 
     async def go_to_attempts(once_listing):
         """Attempts are written in batches, a moment after they happen."""
@@ -58,7 +58,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     await go("Users")
     await press("Invite a user", "form-user")
     await admin.get_by_label("User name").fill("alice")
-    await admin.get_by_label("Groups").fill("engineering")
+    await admin.locator("#groups").fill("engineering")
     await press("Invite a user", "secrets")
     await alice.goto(await admin.locator(".secret").inner_text())
     await look(alice, "invitation")
@@ -68,10 +68,12 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     # She tries too early, and the reference that she gets leads to the remedy.
     await alice.goto(app.authorization_url())
     await go_to_attempts("Unknown resource")
-    await admin.get_by_label("Search").fill(await alice.locator("#reference").inner_text())
-    await press("Search")
-    await press("Unknown resource", "attempt-refused")
+    await admin.get_by_label("Find a user").fill(await alice.locator("#reference").inner_text())
+    await admin.keyboard.press("Enter")
+    await expect(admin.get_by_role("heading", name="Unknown resource")).to_be_visible()
+    await look(admin, "attempt-refused")
     await press("Register this resource", "form-resource")
+    await admin.locator("#name").fill("Notes")
     await admin.locator("#scopes").fill("notes:read = Read your notes\nnotes:write = Change your notes")
     await press("Add a resource")
     await press("Continue", "resource")

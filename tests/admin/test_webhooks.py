@@ -1,6 +1,7 @@
 import base64
 import hmac
 import json
+import re
 
 import pytest
 
@@ -76,3 +77,46 @@ async def test_a_private_address_needs_that_webhooks_own_switch(world, alice, re
 
     assert len(await received()) == sent
     assert (await alice.open(world.publish("https://hooks.test/c").authorization_url())).status == 400
+
+
+@pytest.mark.parametrize(
+    ("url", "flags", "members"),
+    [
+        ("https://discord.com/api/webhooks/1/a", [], {"content", "allowed_mentions"}),
+        ("https://discord.com/api/webhooks/1/a/slack", [], {"type", "timestamp", "text", "data"}),
+        ("https://chat.googleapis.com/v1/spaces/a/messages?key=k", [], {"text"}),
+        ("https://chat.corp.test/hooks/a", ["--format", "mattermost"], {"text"}),
+        ("https://flows.test/a", ["--format", "teams"], {"type", "attachments"}),
+        ("https://a.westus.logic.azure.com/workflows/a", [], {"type", "timestamp", "text", "data", "attachments"}),
+        ("https://notdiscord.com/a", [], {"type", "timestamp", "text", "data"}),
+    ],
+)
+async def test_each_chat_service_gets_its_format_with_a_strangers_words_inert(world, cli, alice, url, flags, members):
+    world.hosts.serve(url, b"", 204)
+    cli("webhook", "add", url, *flags)
+    cli("policy", "default", "review")
+    await alice.open((await world.register(client_name="`<users/all> @everyone")).authorization_url())
+
+    await webhooks.deliver_due(world.instance)
+
+    [request] = world.hosts.requests
+    message = json.loads(request.content)
+    assert set(message) == members
+    assert "@everyone" in request.content.decode()
+    if "type" not in message:
+        assert re.fullmatch("`[^`<>]+`", message.get("content") or message["text"])
+
+
+async def test_a_webhook_keeps_its_url_when_renamed_and_signs_with_a_replaced_secret(world, cli, received):
+    added = cli("webhook", "add", URL, "--name", "Ops", "--json")
+    cli("webhook", "set", added["id"], "--name", "Security")
+    secret = cli("webhook", "rotate-secret", added["id"], "--json")["secret"]
+    cli("webhook", "test", added["id"])
+
+    [request] = await received()
+
+    assert cli("webhook", "list", "--json")[0]["name"] == "Security"
+    assert secret != added["secret"]
+    signed = f"{request.headers['webhook-id']}.{request.headers['webhook-timestamp']}.".encode() + request.content
+    signature = hmac.digest(base64.b64decode(secret.removeprefix("whsec_")), signed, "sha256")
+    assert request.headers["webhook-signature"] == f"v1,{base64.b64encode(signature).decode()}"

@@ -19,3 +19,10 @@ async def do(person, path, confirm=True, at=None, **fields):
 
 def shown_once(page):
     return html.unescape(re.search(r'class="copy secret">(.*?)<', page.response.text)[1])
+
+
+async def post(api, path, **fields):
+    """Call an action of the admin API that must succeed, and return its outcome."""
+    response = await api.post(f"/{path}", json=fields)
+    assert response.status_code == 200, response.text
+    return response.json()

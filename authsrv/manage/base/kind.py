@@ -37,15 +37,12 @@ class Action:
     afterwards: Callable[[Instance, Any], Coroutine[Any, Any, None]] | None = None
     """Whatever needs the network. It runs after the commit, and not in a dry run."""
     command_line_only: bool = False
-
     key: str = ""
     """The input field that names the thing acted on."""
 
-    async def perform(
-        self, instance: Instance, actor: str, given: Any, *, dry_run: bool, work: Work | None = None
-    ) -> Outcome:
-        """`work` replaces the plain run, for a caller that adds checks to the same transaction."""
-        outcome = await operation.perform(instance, actor, work or (lambda op: self.run(op, given)), dry_run=dry_run)
+    async def perform(self, instance: Instance, actor: str, given: Any, work: Work, *, dry_run: bool) -> Outcome:
+        """`work` calls `run`, after whichever checks the caller needs in the same transaction."""
+        outcome = await operation.perform(instance, actor, work, dry_run=dry_run)
         if self.afterwards and not dry_run:
             await self.afterwards(instance, given)
         return outcome

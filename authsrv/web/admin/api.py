@@ -55,16 +55,22 @@ def refuse(error: Exception) -> Response:
     return Response(jsontext.dumps(body), refusal.status, headers, "application/json")
 
 
-async def _admit(request: Request) -> None:
-    """Check the API key and its role, and then the query and the body."""
-    instance = requests.instance(request)
-    key = await instance.database.read(api_keys.find, requests.bearer(request))
+def _require_key(request: Request, key: ApiKey | None) -> ApiKey:
     if key is None:
-        instance.limits.pages.take(requests.source(request).network)
         description = "Send a live API key as a bearer token. Make one in the console, or with `authsrv api-key add`."
         raise Refusal("invalid_token", description, reason="no API key", remedy="", status=401)
     if request.method != "GET" and key.role != "admin":
         raise Refusal("access_denied", "This key may only read.", reason="viewer's key", remedy="", status=403)
+    return key
+
+
+async def _admit(request: Request) -> None:
+    """Check the API key and its role, and then the query and the body."""
+    instance = requests.instance(request)
+    found = await instance.database.read(api_keys.find, requests.bearer(request))
+    if found is None:
+        instance.limits.pages.take(requests.source(request).network)
+    key = _require_key(request, found)
     request.scope["actor"] = f"api-key:{key.name}"
     requests.query(request)
     # Read here, so that FastAPI never reads a stranger's body or one without end.
@@ -144,17 +150,22 @@ _IdempotencyKey = Annotated[
 """This only describes the header. `_admit` acts on it."""
 
 
-async def _perform(request: Request, action: Action, given: Any, dry_run: bool, work: Work | None = None) -> Outcome:
+async def _perform(request: Request, action: Action, given: Any, dry_run: bool, work: Work) -> Outcome:
+    def checked(op: Operation) -> Outcome:
+        # Checked again, since the key may have been removed while the request's body was arriving.
+        _require_key(request, api_keys.find(op.db, requests.bearer(request)))
+        return work(op)
+
     if dry_run:
         submissions.changed_nothing(request)
-    return await action.perform(requests.instance(request), request.scope["actor"], given, dry_run=dry_run, work=work)
+    return await action.perform(requests.instance(request), request.scope["actor"], given, checked, dry_run=dry_run)
 
 
 def _add_action(path: str, action: Action) -> None:
     async def perform(
         request: Request, given: Any, dry_run: bool = False, idempotency_key: _IdempotencyKey = None
     ) -> Outcome:
-        return await _perform(request, action, given, dry_run)
+        return await _perform(request, action, given, dry_run, lambda op: action.run(op, given))
 
     perform.__annotations__["given"] = action.input
     replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None

@@ -8,13 +8,14 @@ from urllib.parse import urlencode
 from cryptography.exceptions import InvalidTag
 from starlette.responses import Response
 
+from authsrv.accounts import sessions
+from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import Difference
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action, Kind
 from authsrv.manage.base.operation import Operation
 from authsrv.manage.catalog import ACTIONS, KINDS
-from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.params import Params
 from authsrv.web import failures, requests, submissions
@@ -24,6 +25,7 @@ from authsrv.web.pages import render
 from authsrv.web.pages.visitor import Visitor
 
 router = staff_router()
+_DAMAGED = "this form is damaged, and nothing was saved; open it again"
 
 
 @dataclass(eq=False)
@@ -65,7 +67,7 @@ class _ActionPages:
         action = self.action
         form = await visitor.form(limit=requests.MAX_ADMIN_BODY)
         fields = [_with_secret(visitor, field, form) for field in forms.posted(action.input, form)]
-        seen = jsontext.load_object(form.require("seen").encode()) if form.get("seen") else None
+        seen = self._seen(visitor, form)
         dry_run = action.previewed and form.get("step") != "confirm"
         if dry_run or form.get("step") == "edit":
             submissions.changed_nothing(visitor.request)
@@ -75,18 +77,33 @@ class _ActionPages:
             given = forms.parse(action.input, fields)
             actor = events.actor(visitor.signed_in)
             outcome = await action.perform(
-                visitor.instance, actor, given, dry_run=dry_run, work=lambda op: self._run(op, given, seen)
+                visitor.instance, actor, given, lambda op: self._run(op, visitor, given, seen), dry_run=dry_run
             )
         except _StaleFormError as stale:
             return await self._refuse_stale(visitor, stale, fields)
         except (InputError, Refusal) as error:
+            if isinstance(error, Refusal) and error.reason == "signed out":
+                raise
             return await self._form(visitor, fields, 400, seen=seen, problem=failures.sentence(error))
         if dry_run:
             return await self._form(visitor, fields, seen=seen, preview=outcome)
         return self._finish(visitor, outcome)
 
-    def _run(self, op: Operation, given: Any, seen: dict[str, Any] | None) -> Outcome:
+    def _seen(self, visitor: Visitor, form: Params) -> dict[str, Any] | None:
+        if not form.get("seen"):
+            return None
+        unsealed = visitor.unseal(form.get("seen"), self.action.path, otherwise="")
+        if not unsealed:
+            raise InputError(_DAMAGED)
+        seen: dict[str, Any] = json.loads(unsealed)
+        return seen
+
+    def _run(self, op: Operation, visitor: Visitor, given: Any, seen: dict[str, Any] | None) -> Outcome:
         action = self.action
+        # Checked again, since the admin may have been signed out or demoted while the request's body was arriving.
+        session = sessions.find(op.db, visitor.device.session_cookie or "")
+        if session is None or session.user.role != "admin":
+            raise signed_out()
         if action.current and seen is not None:
             current = action.current(op.db, getattr(given, action.key, ""))
             meanwhile = differences.between(self.section, "", seen, current)
@@ -128,7 +145,7 @@ class _ActionPages:
             action=self.action,
             fields=fields,
             titles={field.name: field.title for field in fields},
-            seen=json.dumps(seen) if seen else None,
+            seen=visitor.seal(json.dumps(seen), self.action.path) if seen else None,
             preview=preview,
             problem=problem,
             meanwhile=meanwhile,
@@ -171,7 +188,7 @@ def _with_secret(visitor: Visitor, field: forms.Field, form: Params) -> forms.Fi
     try:
         return replace(field, value=visitor.instance.keys.decrypt(encrypted, _secret_place(visitor, field)).decode())
     except (InvalidTag, ValueError):
-        raise InputError("this form is damaged, and nothing was saved; open it again") from None
+        raise InputError(_DAMAGED) from None
 
 
 _KIND_OF = {action.path: kind for kind in KINDS.values() for action in kind.actions}

@@ -125,10 +125,17 @@ def posted(kind: Any, form: Params) -> list[Field]:
 def merged(
     kind: Any, *, original: Mapping[str, object], current: Mapping[str, object], sent: list[Field]
 ) -> list[Field]:
-    """The current values, but for the fields that were edited in a form which began with the original values."""
-    originals = {field.name: set(field.items) for field in filled(kind, original)}
-    edits = {field.name: field.value for field in sent if set(field.items) != originals[field.name]}
-    return filled(kind, {**current, **edits})
+    """Apply to the current values the edits that were made in a form which began with the original values."""
+    fields = []
+    for before, now, edited in zip(filled(kind, original), filled(kind, current), sent, strict=True):
+        removed = set(before.items) - set(edited.items)
+        added = [item for item in edited.items if item not in before.items]
+        if now.takes_lines:
+            kept = [item for item in now.items if item not in removed]
+            fields.append(replace(now, value=_as_text(kept + added)))
+        else:
+            fields.append(edited if removed or added else now)
+    return fields
 
 
 def _as_text(value: object) -> str:

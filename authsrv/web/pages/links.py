@@ -56,7 +56,10 @@ async def _invitation_page(visitor: Visitor, token: str, problem: str | None = N
     invited = await visitor.instance.database.read(invitations.require, token)
     labels = [provider.label for provider in await visitor.instance.database.read(providers.list_all)]
     status = 400 if problem else 200
-    return visitor.page("invitation.html", status, token=token, username=invited.name, problem=problem, labels=labels)
+    used = await visitor.instance.database.read(invitations.was_used, token)
+    return visitor.page(
+        "invitation.html", status, token=token, username=invited.name, problem=problem, labels=labels, used=used
+    )
 
 
 @router.get("/invitation")
@@ -82,6 +85,7 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
         else:
             # The link is still their only way in, so it lasts until they add one. Only its latest use has a session.
             sessions.end_all(db, user)
+            invitations.note_use(db, token)
         return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:

@@ -124,7 +124,7 @@ async def _end_session(visitor: Visitor) -> None:
 
 @router.post("/sign-out")
 async def sign_out(visitor: AnyVisitor) -> Response:
-    form = await visitor.form(signed_in=False)
+    form = await visitor.form(signed_in=False, once=False)  # Even from an old page, it must end the present session.
     await _end_session(visitor)
     return visitor.redirect_with_session("", visitor.unseal(form.get("then")))
 

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from authsrv.accounts import sessions
 from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.clients import rulebook
+from authsrv.core import redirect_state
 from authsrv.core.db.models import Authenticator, BrowserSession, User
 from authsrv.core.instance import Instance
 from authsrv.protocol import secret
@@ -109,6 +110,9 @@ class Visitor:
         submission_id = self.instance.keys.mac("form", self.browser, self.request.scope["path"], form.encode())
         # This comes before the CSRF check, since the first try may have replaced the session that the token is for.
         answer = await submissions.earlier_answer(self.instance, submission_id)
+        if answer and await self._is_of_no_use(answer, signed_in=signed_in):
+            await submissions.forget(self.instance, submission_id)
+            answer = None
         if answer is None:
             self._require_csrf_token(form, signed_in=signed_in)
             role = self.any_session.user.role if self.any_session else ""
@@ -119,6 +123,15 @@ class Visitor:
         if not await self._may_see(answer):
             raise submissions.already_done()
         raise submissions.ResentError(answer.response())
+
+    async def _is_of_no_use(self, answer: submissions.Answer, *, signed_in: bool) -> bool:
+        """Return True if the user is starting over from a page that their browser has kept."""
+        location = dict(answer.headers).get("location", "")
+        leads_to_another_site = location and not location.startswith(f"{self.instance.settings.issuer}/")
+        if leads_to_another_site and await self.instance.database.read(redirect_state.is_spent, location):
+            return True
+        # A form that needs no session has its own proof in it, such as a password, which is checked anew.
+        return not signed_in and not await self._may_see(answer)
 
     async def _may_see(self, answer: submissions.Answer) -> bool:
         """An answer is for the session that sent the form, or that the form began, while that lives with its role."""

@@ -1,0 +1,95 @@
+"""Every page that links lead to, in Chromium, with long names and hundreds of rows behind it."""
+
+import pytest
+from playwright.async_api import expect
+
+from authsrv.manage import groups, resources, users
+from tests.support.browser import look
+from tests.support.console import post
+from tests.support.site import Site
+from tests.support.world import RESOURCE, SCOPES
+
+pytestmark = pytest.mark.slow
+LONG = "Donaudampfschifffahrtsgesellschaftskapitaenswitwenrentenkasse"
+
+
+async def tab_of(browser, person):
+    """A tab whose requests are answered in this process, with the person's cookies."""
+
+    async def answer(route):
+        response = await person.http.get(route.request.url, headers={"accept": "text/html"})
+        await route.fulfill(status=response.status_code, headers=dict(response.headers), body=response.content)
+
+    page = await browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+    await page.route("**/*", answer)
+    return page
+
+
+def add_hundreds(op):
+    for number in range(200):
+        groups.put(op, groups.NewGroup(f"team-{number:03}", f"The people of team {number}"))
+        users.add(op, f"user{number:03}", None, email=f"user{number}@corp.test", groups=[f"team-{number:03}"])
+        wanted = resources.NewResource(
+            f"https://t{number}.test/mcp", name=f"Tool {number}", groups=[f"team-{number:03}"]
+        )
+        resources.add(op, wanted)
+
+
+async def add_long_names(site):
+    group = LONG.lower()
+    url = f"https://{group}.test/{LONG}/mcp"
+    await post(site.api, "groups", name=group, description=f"{LONG} {LONG}")
+    await post(site.api, "users", name=LONG, email=f"{LONG}@{group}.test", groups=[group])
+    await post(site.api, "resources", url=url, name=LONG, description=f"{LONG} " * 4, scopes={f"{group}:read": LONG})
+    await post(site.api, "clients", name=LONG, redirect_uris=[url], resources=[url])
+    await post(site.api, "rules", pattern=f"{group}.test", verdict="allow", groups=[group], resources=[url], note=LONG)
+    await post(site.api, "api-keys", name=LONG)
+    await post(site.api, "webhooks", url=url, name=LONG)
+    scopes = {"scopes": SCOPES | {"notes:admin": "Manage notebooks"}, "scope_groups": {"notes:admin": [group]}}
+    await post(site.api, "resources/set", url=RESOURCE, description="The team's shared notes", **scopes)
+
+
+async def test_every_page_is_accessible_and_fits_a_phone(start, browser):
+    world = await start(rate_limits=False)
+    site = await Site.furnish(world)
+    await add_long_names(site)
+    # One page for each path, and one with long names if there is one.
+    chosen = {}
+    for person, page in await site.pages():
+        url = page.response.url
+        name = "-".join(part for part in url.path.split("/") if part.replace("-", "").isalpha())
+        if name not in chosen or LONG.lower() in str(url).lower():
+            chosen[name] = person, str(url)
+    admin, _ = site.visits[0]
+    chosen["admin-search"] = admin, f"{world.issuer}/admin/search?q=d"
+    chosen["error"] = admin, f"{world.issuer}/admin/users/show?name=nobody"
+    world.manage(add_hundreds)
+    tabs = {person: await tab_of(browser, person) for person, _ in site.visits}
+
+    for name, (person, url) in chosen.items():
+        await tabs[person].goto(url)
+        await look(tabs[person], name)
+    assert len(chosen) > 55
+
+
+async def test_the_menu_folds_a_preset_hides_fields_and_a_button_copies(world, root, browser):
+    await root.open("/admin")
+    page = await tab_of(browser, root)
+    await page.set_viewport_size({"width": 360, "height": 720})
+    await page.goto(f"{world.issuer}/admin/do/providers")
+    users_link = page.get_by_role("link", name="Users")
+
+    await expect(users_link).to_be_hidden()
+    await page.get_by_text("Menu").click()
+    await expect(users_link).to_be_visible()
+    await look(page, "menu-open")
+
+    await expect(page.locator("#issuer")).to_be_visible()
+    await expect(page.locator("#max_age")).to_be_hidden()
+    await page.locator("#preset").select_option("google")
+    await expect(page.locator("#issuer")).to_be_hidden()
+
+    await page.goto(f"{world.issuer}/servers")
+    await page.get_by_role("button", name="Copy").first.click()
+    await expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert await page.evaluate("navigator.clipboard.readText()") == RESOURCE

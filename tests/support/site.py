@@ -1,0 +1,167 @@
+"""A server with one of everything, so that each of its forms is on some page, and a crawler that finds those forms."""
+
+import json
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from sqlalchemy import delete, insert, select
+
+from authsrv.accounts import editing, first_admin
+from authsrv.core.db.models import Base, State
+from tests.support import agents
+from tests.support.apps import CALLBACK
+from tests.support.console import post
+from tests.support.factors import Phone, SoftwarePasskey
+from tests.support.guarded import bearer
+from tests.support.people import Page, Person
+from tests.support.services import submit_link
+from tests.support.world import RESOURCE, document
+
+PROVIDER = "https://idp.test"
+PINNED = "https://pinned.test/client.json"
+
+
+@dataclass
+class Form:
+    person: Person
+    page: Page
+    action: str
+    fields: dict
+
+    @property
+    def path(self):
+        return urlsplit(self.action).path
+
+
+class Site:
+    """`visits` lists each person with the URLs at which they begin."""
+
+    @classmethod
+    async def furnish(cls, world):
+        site = cls()
+        site.world = world
+        site.api = world.api()
+        await site._add_settings()
+        await site._add_clients()
+        site.visits = [
+            await site._admin(),
+            await site._busy_user(),
+            await site._new_user(),
+            await site._user_at_second_factor(),
+            await site._stranger(),
+        ]
+        return site
+
+    async def _add_settings(self):
+        api = self.api
+        endpoints = {name: f"{PROVIDER}/{name}" for name in ("authorization_endpoint", "token_endpoint", "jwks_uri")}
+        self.world.hosts.serve(f"{PROVIDER}/.well-known/openid-configuration", {"issuer": PROVIDER} | endpoints)
+        await post(api, "groups", name="eng")
+        await post(api, "resources/set", url=RESOURCE, name="Notes", personal_tokens=True)
+        await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer=PROVIDER)
+        for name in ("mail", "maps", "weather"):
+            await post(api, "services", name=name, resources=[RESOURCE], api_key=True)
+        await post(api, "workloads", name="ci", issuer="https://ci.test", claims={"sub": ["job"]}, resources=[RESOURCE])
+        await post(api, "webhooks", url="https://hooks.test/x", name="Chat")
+        await post(api, "api-keys", name="deploy", role="viewer")
+        await post(api, "rules", pattern="waiting.test", verdict="review")
+        await post(api, "policy/set", registration="token")
+        await post(api, "users", name="dora")
+        await post(api, "users/disable", name="dora")
+
+    async def _add_clients(self):
+        api = self.api
+        wiki = await post(api, "clients", name="Wiki", redirect_uris=[CALLBACK])
+        await post(api, "clients/rotate-secret", client_id=wiki["id"], keep_old="1d")
+        retired = await post(api, "clients", name="Retired", redirect_uris=[CALLBACK])
+        await post(api, "clients/disable", client_id=retired["id"])
+        await post(api, "clients/pin", client_id=PINNED, document=json.dumps(document(PINNED)))
+
+    async def _admin(self):
+        root = self.world.add_user("root", role="admin")
+        await root.open("/admin")
+        return root, ["/admin"]
+
+    async def _busy_user(self):
+        world = self.world
+        alice = world.person("alice")
+        await world.person("alice").open("/account")
+        app = world.publish()
+        token = (await app.connect(alice))["access_token"]
+        await alice.open(world.publish("https://waiting.test/client.json").authorization_url())
+        await agents.personal_token(world, alice)
+        links = {}
+        for service in ("maps", "weather"):
+            form = {"service": service, "token": token}
+            asked = await world.http.post("/connections", data=form, headers=bearer(world.resource_secret))
+            links[service] = asked.json()["url"]
+        await submit_link(alice, links["maps"], api_key="k3y")
+        self.passkey = SoftwarePasskey()
+        await self.passkey.register(alice)
+        self.phone = await Phone.enrol(alice)
+        terminal = world.add_client(public=True, grants=["device_code"])
+        self.user_code = (await agents.start_device(terminal)).json()["user_code"]
+        return alice, ["/account", "/device", links["weather"], app.authorization_url(state="again")]
+
+    async def _new_user(self):
+        bob = self.world.add_user("bob")
+        await bob.open("/account")
+        return bob, ["/account"]
+
+    async def _user_at_second_factor(self):
+        alice = self.world.person("alice")
+        await alice.open("/account")
+        return alice, ["/second-factor"]
+
+    async def _stranger(self):
+        world = self.world
+        invitation = (await post(self.api, "users", name="carol"))["secrets"]["link"]
+        world.manage(lambda op: op.db.execute(delete(State).where(State.name == editing.SETUP_CLOSED)))
+        setup_token = await world.instance.database.read(first_admin.setup_token, world.instance)
+        return world.person("bob"), ["/sign-in", invitation, f"/setup?token={setup_token}"]
+
+    async def pages(self):
+        """Follow every link, and return each page with the person who sees it."""
+        found = []
+        for person, starts in self.visits:
+            queue = list(starts)
+            seen = set(queue)
+            while queue:
+                page = await person.get(queue.pop(0))
+                assert page.status < 400, (page.response.url, page.text)
+                found.append((person, page))
+                links = {attributes.get("href", "") for tag, attributes in page.tags if tag == "a"}
+                unseen = sorted(link for link in links - seen if _leads_somewhere_new(link))
+                seen.update(unseen)
+                queue += unseen
+        return found
+
+    async def forms(self):
+        return [
+            Form(person, page, action, fields)
+            for person, page in await self.pages()
+            for action, fields in page.forms
+            if "csrf" in fields
+        ]
+
+    def rows(self):
+        with self.world.instance.database.snapshot() as db:
+            return {
+                table: [dict(row) for row in db.execute(select(table)).mappings()]
+                for table in Base.metadata.sorted_tables
+            }
+
+    async def restore(self, rows):
+        def replace_all(db):
+            for table in reversed(rows):
+                db.execute(delete(table))
+            for table, values in rows.items():
+                if values:
+                    db.execute(insert(table), values)
+
+        await self.world.instance.database.write(replace_all)
+
+
+def _leads_somewhere_new(link):
+    is_filtered_list = "?" in link and "/show" not in link and "/do/" not in link and "/account/" not in link
+    return link.startswith("/") and not link.startswith("/logout") and not is_filtered_list
