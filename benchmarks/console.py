@@ -13,6 +13,9 @@ from tests.support.world import RESOURCE, SCOPES, World
 
 SEARCHES = ["users?q=user", "users?group=group1", f"grants?q={RESOURCE}", "grants?q=user7", "clients?q=App"]
 SEARCHES += ["audit?q=action3", "audit?q=user7", "audit?target=t5", "attempts?q=user7", "attempts?outcome=connected"]
+SEARCHES += ["audit?since=1h", "audit?since=2h&until=1h", "audit?action=action3&until=1h", "attempts?until=2m"]
+SEARCHES += ["grants?q=App 7", "rules?q=h1", "search?q=user", "search?q=nothing"]
+DETAILS = [f"resources/show?url={RESOURCE}", "users/show?name=user7"]
 
 
 async def console(stack, scale):
@@ -36,7 +39,7 @@ async def main():
     async with AsyncExitStack() as stack:
         sizes = [await console(stack, 1), await console(stack, 100)]
         ratios = []
-        for page in ("", *LISTINGS, *SEARCHES):
+        for page in ("", *LISTINGS, *SEARCHES, *DETAILS):
             paths = {page: [f"/admin/{page}"] * 2}
             following = [(await root.get(f"/admin/{page}")).attribute("more", "href") for root in sizes]
             if all(following) and page in LISTINGS:

@@ -62,7 +62,8 @@ def populate(op, users, grants, audit, rules=None):
         db, Attempt, attempts, outcome="connected", step="token", resource=resource.url, expires_at=now + 30 * 86400
     )
     entries = (
-        {"actor": f"user:user{n % users}", "action": f"action{n % 9}", "target": f"t{n % 97}"} for n in range(audit)
+        {"actor": f"user:user{n % users}", "action": f"action{n % 9}", "target": f"t{n % 97}", "at": now - audit + n}
+        for n in range(audit)
     )
     _insert(db, AuditEntry, entries, details={"why": "a benchmark"})
 

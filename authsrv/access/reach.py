@@ -27,6 +27,8 @@ class Reach:
     """Those that the user may give an app."""
     apps: list[Client]
     """Those that hold a live grant."""
+    denies_other_apps: bool = False
+    """Only an app that a rule or an admin allows can connect."""
 
 
 def of(db: Session, user: User) -> list[Reach]:
@@ -46,11 +48,13 @@ def of(db: Session, user: User) -> list[Reach]:
         except Refusal as refusal:
             found.append(Reach(resource, False, _why_not(refusal), [], []))
             continue
-        denies_apps = (resource.default_verdict or book.options.default) == "deny" and not resource.personal_tokens
-        if denies_apps and with_an_app is not None and resource.key not in with_an_app:
+        denies_apps = (resource.default_verdict or book.options.default) == "deny"
+        has_no_app = with_an_app is not None and resource.key not in with_an_app
+        if denies_apps and has_no_app and not resource.personal_tokens:
             found.append(Reach(resource, False, "Apps are denied by default, and none is allowed for them.", [], []))
         else:
-            found.append(Reach(resource, True, _why(resource, user_facts), given.scopes, apps.get(resource.id, [])))
+            why = _why(resource, user_facts)
+            found.append(Reach(resource, True, why, given.scopes, apps.get(resource.id, []), denies_apps))
     return sorted(found, key=lambda reach: reach.resource.label.casefold())
 
 

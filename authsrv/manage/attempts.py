@@ -1,5 +1,6 @@
 """Attempts at connecting, each with the timeline of its steps. They can only be read."""
 
+import re
 from typing import Literal
 
 from pydantic import Field, computed_field
@@ -113,9 +114,15 @@ KIND = Kind(
 )
 
 
+def _reference_in(typed: str) -> str:
+    """A reference is often pasted with the words that stood around it."""
+    found = re.search(r"(?:^|\s)([0-9a-f]{10})\b", typed.lower())
+    return found[1] if found else typed.strip().lower()
+
+
 def detail(db: Session, typed: str) -> AttemptDetail:
     """Find an attempt by its id, or by the reference on an error page."""
-    wanted = typed.strip().lower()
+    wanted = _reference_in(typed)
     referred = select(Step.attempt_id).where(Step.reference == wanted)
     attempt = db.scalar(select(Attempt).where(or_(Attempt.id == wanted, Attempt.id.in_(referred))).limit(1))
     if attempt is None:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.models import AuditEntry
+from authsrv.accounts import users
+from authsrv.core.db.models import AuditEntry, Resource
 from authsrv.core.records.differences import describe_value
 from authsrv.manage.base import listing
 from authsrv.manage.base.kind import Kind
@@ -46,16 +47,28 @@ class AuditSearch(EventSearch):
     target: str = ""
 
 
+def _as_logged(db: Session, typed: str) -> str:
+    """The log has a user's name in one spelling, and a resource by its URL. Return that for what was typed."""
+    if not typed:
+        return typed
+    if user := users.find(db, typed):
+        return user.name
+    return db.scalar(select(Resource.url).where(func.lower(Resource.name) == func.lower(typed)).limit(1)) or typed
+
+
 def search_entries(db: Session, search: AuditSearch) -> Page[AuditView]:
     words = search.words
+    as_logged = _as_logged(db, words)
     filters = {name: value.strip() for name in ("actor", "action", "target") if (value := getattr(search, name))}
     matching = listing.first_that_matches(
         db,
         search,
-        AuditEntry.action == words,
+        AuditEntry.action == words.lower(),
         AuditEntry.actor == words,
         AuditEntry.target == words,
         AuditEntry.actor == f"user:{words}",
+        AuditEntry.target == as_logged,
+        AuditEntry.actor == f"user:{as_logged}",
     )
     within = search.within(AuditEntry.at)
     query = select(AuditEntry).filter_by(**filters).where(*matching, *within)

@@ -277,6 +277,9 @@ def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.Rulebook) -> l
         notes.append("Any program can use such a redirect, so this gives no more than allow.")
     if host is None and patterns.is_exact(rule.pattern) and db.get(Client, rule.pattern) is None:
         notes.append("No client has this id.")
+    names_unseen_document = host and patterns.is_exact(rule.pattern) and db.get(Client, rule.pattern) is None
+    if names_unseen_document and rule.verdict in ("deny", "review"):
+        notes.append(f"It covers only a client with exactly this id. The pattern `{host}` covers all of that host's.")
     wider = (
         patterns.for_document(rule.pattern) if rule.pattern.startswith("https://") else patterns.for_host(host or "")
     )

@@ -19,7 +19,7 @@ from authsrv.federation import identities, profile, providers
 from authsrv.federation.presets import PRESETS
 from authsrv.manage import groups
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
-from authsrv.manage.base.inputs import RARE, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
+from authsrv.manage.base.inputs import FIRST, RARE, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View
 from authsrv.manage.base.operation import Operation
@@ -40,7 +40,9 @@ class NewProvider:
         str, hidden_text("Client secret", "Empty keeps the present one, unless the issuer changes.")
     ] = ""
     preset: Annotated[
-        Literal["", "oidc", "google", "entra", "okta", "keycloak", "github"], ask("Preset", "By the name, if empty.")
+        Literal["", "oidc", "google", "entra", "okta", "keycloak", "github"],
+        ask("Preset", "By the name, if empty."),
+        FIRST,
     ] = ""
     issuer: Annotated[
         str,

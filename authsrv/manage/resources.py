@@ -135,7 +135,9 @@ class ResourceView(View):
 
 
 def search_resources(db: Session, search: Search) -> Page[ResourceView]:
-    query = select(Resource).where(resources.REGISTERED, *listing.containing(search, Resource.url, Resource.name))
+    without_slash = Search(q=search.words.rstrip("/"))  # A URL is often pasted with one at its end.
+    matching = listing.containing(without_slash, Resource.url, Resource.name, Resource.description)
+    query = select(Resource).where(resources.REGISTERED, *matching)
     return listing.page(db, ResourceView, query, search, Resource.key)
 
 
@@ -286,7 +288,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "tick_all": wanted.tick_all,
     }
     return {name: value for name, value in unless_left_out.items() if value is not None} | {
-        "scopes": _check_scopes(wanted.scopes, [*defaults, *scope_groups]),
+        "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),
         "default_scopes": defaults,
         "groups": users.check_groups(wanted.groups),
         "scope_groups": scope_groups,
@@ -303,7 +305,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
     }
 
 
-def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dict[str, str]:
+def _check_scopes(described: Mapping[str, str], defaults: Sequence[str], for_groups: Sequence[str]) -> dict[str, str]:
     known = {
         scopes.check_name(name.strip()): text.clean(words)
         for names, words in described.items()
@@ -314,7 +316,10 @@ def _check_scopes(described: Mapping[str, str], mentioned: Sequence[str]) -> dic
         raise InputError(f"{reserved[0]} is a scope of OpenID Connect; give yours a prefix, as in notes:{reserved[0]}")
     if len(" ".join(known)) > MAX_SCOPE_CHARACTERS:
         raise InputError(f"a resource's scope names may come to at most {MAX_SCOPE_CHARACTERS:,} characters")
-    for name in mentioned:
+    for name in [*defaults, *for_groups]:
         if name not in known:
-            raise InputError(f"{name!r} is not one of the resource's scopes.{text.did_you_mean(name, known)}")
+            use = "is a default scope" if name in defaults else "needs a group"
+            raise InputError(
+                f"{name!r} {use}, but is not one of the resource's scopes.{text.did_you_mean(name, known)}"
+            )
     return known

@@ -13,7 +13,7 @@ from authsrv.connections.presets import PRESETS
 from authsrv.core.db.models import Connection, ConnectionLink, Service
 from authsrv.core.records import differences
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
-from authsrv.manage.base.inputs import RESOURCES, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
+from authsrv.manage.base.inputs import FIRST, RESOURCES, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View
 from authsrv.manage.base.operation import Operation
@@ -32,12 +32,12 @@ class NewService:
     name: Annotated[str, ask("Name", "Short, such as github. Tools ask for it by this.")]
     resources: Annotated[Sequence[str], ask("The resources that may use it"), Flag("--resource"), RESOURCES] = ()
     label: Annotated[str, ask("Label", "What users see.")] = ""
-    api_key: Annotated[bool, ask("Users paste an API key", "In place of OAuth.")] = False
+    api_key: Annotated[bool, ask("Users paste an API key", "In place of OAuth."), FIRST] = False
     instructions: Annotated[str, ask("Instructions", "Where users find their key."), Form(not_for=("no-api-key",))] = ""
     preset: Annotated[
         Literal["", "oauth", "github", "google", "microsoft", "slack", "atlassian"],
         ask("OAuth preset", "By the name, if empty."),
-        _OAUTH,
+        Form(first=True, not_for=("api-key",)),
     ] = ""
     client_id: Annotated[str, ask("Client id", "Of the app that you registered there."), _OAUTH] = ""
     client_secret: Annotated[

@@ -22,10 +22,9 @@ class Snippet(BaseModel):
 
 def to_guard(issuer: str, resource: Resource) -> list[Snippet]:
     # A scope that needs a group is not demanded of every request, which would shut everyone else out.
-    for_everyone = [name for name in resource.scopes if name not in resource.scope_groups]
-    base = [name for name in resource.default_scopes if name in for_everyone] or for_everyone[:1]
+    base = _without(resource.default_scopes or list(resource.scopes)[:1], resource.scope_groups)
     tools = {f"NAME_OF_TOOL_{number}": name for number, name in enumerate(_without(resource.scopes, base), 1)}
-    tool_lines = "".join(f"        {json.dumps(tool)}: {json.dumps([name])},\n" for tool, name in tools.items())
+    needs_by_tool = json.dumps({tool: [name] for tool, name in tools.items()})
     url = urls.parse(resource.url)
     code = f"""import os
 
@@ -36,8 +35,7 @@ app = Guard(
     issuer={json.dumps(issuer)},
     resource={json.dumps(resource.url)},
     scopes={json.dumps(base)},  # Every request needs these.
-    tools={{  # These tools need more.
-{tool_lines}    }},
+    tools={needs_by_tool},  # The tools that need more.
     secret=os.environ.get("AUTHSRV_RESOURCE_SECRET"),
 )"""
     command = ["authsrv", "proxy", "http://127.0.0.1:3000/mcp", "--issuer", issuer, "--resource", resource.url]

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, undefer
 
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
+from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import Authenticator, Grant, Membership, Passkey, PendingRequest, User
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import SecretChange
@@ -113,7 +114,7 @@ def set_password(op: Operation, name: str, password_hash: str) -> User:
 
 @KIND.action("add", "Invite a user", command="invite", previewed=False)
 def _invite(op: Operation, given: Person) -> Outcome:
-    """Add a user with no password, and print a one-time link that signs them in."""
+    """Add a user with no password, and make a link that signs them in."""
     user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups)
     op.audit("user.invite", user.name)
     op.secrets["link"] = invitations.create(op.db, op.instance.settings.issuer, user)
@@ -201,6 +202,7 @@ def reset(op: Operation, name: str) -> str:
     user.password_hash = None
     sessions.end_all(op.db, user)
     # An answer to a consent page may be on its way, from a session that was read before this.
+    hold_off_new_grants(op.db)
     op.db.execute(delete(PendingRequest).where(PendingRequest.user_id == user.id, PendingRequest.decision.is_(None)))
     op.changed("user.reset", user.name, differences.between("user", user.name, {}, {}, voided | {"link": "set"}))
     return invitations.create(op.db, op.instance.settings.issuer, user)
@@ -208,7 +210,7 @@ def reset(op: Operation, name: str) -> str:
 
 @KIND.action("reset", "Reset the password")
 def _reset(op: Operation, given: ByName) -> Outcome:
-    """Void a user's password, and print a one-time link that signs them in."""
+    """Void a user's password, and make a link that signs them in."""
     op.secrets["link"] = reset(op, given.name)
     _note_live_grants(op, users.require(op.db, given.name))
     doing = f"Resetting voids the password of {given.name}, signs them out, makes a one-time link, and"
@@ -217,7 +219,7 @@ def _reset(op: Operation, given: ByName) -> Outcome:
 
 @KIND.action("recover", "Recover the account")
 def _recover(op: Operation, given: Recovery) -> Outcome:
-    """Like reset, and it can also remove their other sign-in methods."""
+    """For a user who is locked out, or whose account was stolen: void the password, and make a link that signs in."""
     user = _require_locked(op, given.name)
     _require_enabled(user)
     methods_before = _other_methods(op.db, user)

@@ -145,6 +145,7 @@ def send_test(op: Operation, webhook_id: str) -> None:
     webhook = _require(op.db, webhook_id)
     events.notify(op.db, "test", "A test from authsrv.", webhook.id)
     op.audit("webhook.test", webhook.id)
+    op.notes.append("The test is sent within a few seconds. `authsrv webhook list` shows if it fails.")
 
 
 def _require(db: Session, webhook_id: str) -> Webhook:

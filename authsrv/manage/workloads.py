@@ -11,7 +11,7 @@ from authsrv.clients import metadata
 from authsrv.core.db.models import Client, Grant, Workload
 from authsrv.core.records import differences
 from authsrv.manage.base import inputs, listing, standard_actions
-from authsrv.manage.base.inputs import RESOURCES, SCOPES, STRICT, Flag, Form, ask
+from authsrv.manage.base.inputs import FIRST, RESOURCES, SCOPES, STRICT, Flag, Form, ask
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import View, read_from
 from authsrv.manage.base.operation import Operation
@@ -24,7 +24,7 @@ _RARE = Form(rare=True, not_for=("github-actions",))
 @dataclass(frozen=True, config=STRICT)
 class NewWorkload:
     name: Annotated[str, ask("Name")]
-    preset: Annotated[Literal["oidc", "github-actions", "kubernetes", "spiffe"], ask("Platform")] = "oidc"
+    preset: Annotated[Literal["oidc", "github-actions", "kubernetes", "spiffe"], ask("Platform"), FIRST] = "oidc"
     issuer: Annotated[
         str, ask("Issuer", "The iss claim of its tokens. Empty for GitHub Actions."), Form(not_for=("github-actions",))
     ] = ""

@@ -34,6 +34,8 @@ def parse(typed: str) -> str:
     if lower.startswith("scheme:"):
         return _parse_scheme(raw, lower.removeprefix("scheme:").strip().rstrip(":/"))
     scheme, separator, rest = raw.partition("://")
+    if "," in raw.partition("/")[0]:
+        raise _refuse(raw, "a rule has one pattern", "one rule for each")
     if not separator:
         scheme = "https"
         rest = raw

@@ -1,4 +1,4 @@
-"""Keep the answers to forms, and name resources and webhooks"""
+"""Keep the answers to forms, name resources and webhooks, and index the audit log by time"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,3 +21,5 @@ def upgrade() -> None:
     op.add_column("resources", sa.Column("tick_all", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("webhooks", sa.Column("name", sa.Text(), nullable=False, server_default=""))
     op.add_column("webhooks", sa.Column("format", sa.Text(), nullable=False, server_default=""))
+    for column in ("actor", "action", "target"):
+        op.create_index(op.f(f"ix_audit_{column}_at_id"), "audit", [column, "at", "id"])

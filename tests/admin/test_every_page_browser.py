@@ -1,5 +1,7 @@
 """Every page that links lead to, in Chromium, with long names and hundreds of rows behind it."""
 
+import re
+
 import pytest
 from playwright.async_api import expect
 
@@ -57,7 +59,7 @@ async def test_every_page_is_accessible_and_fits_a_phone(start, browser):
     chosen = {}
     for person, page in await site.pages():
         url = page.response.url
-        name = "-".join(part for part in url.path.split("/") if part.replace("-", "").isalpha())
+        name = re.sub("^/connect/.*", "/connect", url.path).strip("/").replace("/", "-") or "start"
         if name not in chosen or LONG.lower() in str(url).lower():
             chosen[name] = person, str(url)
     admin, _ = site.visits[0]

@@ -22,12 +22,14 @@ async def test_one_search_finds_a_user_a_client_a_resource_and_a_reference(world
     refused = await alice.open(client.authorization_url(redirect_uri="https://wrong.test/cb"))
 
     found = await root.open("/admin/search?q=+ALICE")
-    by_reference = await root.get(f"/admin/search?q={refused.response.headers['authsrv-reference']}")
+    reference = refused.response.headers["authsrv-reference"]
+    by_reference = await root.get("/admin/search", params={"q": f"Reference: {reference} invalid_request"})
 
     assert {link.partition("?")[0] for link in links(found) if "/show" in link} == {
         f"/admin/{kind}/show" for kind in ("users", "clients", "resources")
     }
     assert "redirect mismatch" in (await root.get(by_reference.location)).text
+    assert "Alice's notes" in (await root.get(f"/admin/search?q={RESOURCE}/")).text
     assert "No user, client" in (await root.get("/admin/search?q=%25")).text
 
 
@@ -73,9 +75,9 @@ async def test_a_users_page_says_what_they_can_reach_and_why(world, root, api):
 
     text = (await root.open("/admin/users/show?name=bob")).text
 
-    assert "Code yes They are in eng." in text
-    assert re.search("Ledger no It is only for .*finance", text)
-    assert "Notes yes It is open to every user." in text
+    assert "Code They are in eng." in text
+    assert re.search("cannot reach 1 resource Ledger It is only for .*finance", text)
+    assert "Notes It is open to every user." in text
     assert "not notes:write, which needs editors" in text
 
 
@@ -123,21 +125,30 @@ async def test_events_are_filtered_by_time_everywhere(world, root, api, cli, tim
         for text in shown:
             assert set(re.findall("user-(old|middle|new)", text)) == expected, limits
     assert "is not a time" in (await api.get(f"/{kind}?since=yesterday")).text
-    assert "is not a time" in (await root.get(f"/admin/{kind}?until=2026")).text
+    assert "swap them" in (await api.get(f"/{kind}?since=1h&until=2d")).text
+    mistyped = await root.get(f"/admin/{kind}?until=2026")
+    assert "is not a time" in mistyped.text
+    assert 'name="until" value="2026"' in mistyped.response.text
 
 
-async def test_the_guard_snippet_covers_every_scope_and_says_what_is_not_enforced(api):
-    await post(api, "resources/set", url=RESOURCE, default_scopes=[], scope_groups={"notes:read": ["readers"]})
+@pytest.mark.parametrize(
+    ("scope_groups", "everywhere", "by_tool"),
+    [({}, ["notes:read"], ["notes:write"]), ({"notes:read": ["readers"]}, [], ["notes:read", "notes:write"])],
+)
+async def test_the_guard_snippet_covers_every_scope_and_says_what_is_not_enforced(
+    api, scope_groups, everywhere, by_tool
+):
+    await post(api, "resources/set", url=RESOURCE, default_scopes=[], scope_groups=scope_groups)
 
     python, proxy, *_ = (await api.get("/resources/snippets", params={"url": RESOURCE})).json()
 
     guard = ast.parse(python["text"]).body[-1].value
     options = {keyword.arg: ast.unparse(keyword.value) for keyword in guard.keywords}
-    assert options["scopes"] == "['notes:write']"
-    assert "['notes:read']" in options["tools"]
+    assert options["scopes"] == str(everywhere)
+    assert list(ast.literal_eval(options["tools"]).values()) == [[name] for name in by_tool]
     assert "AUTHSRV_RESOURCE_SECRET" in options["secret"]
-    assert "=notes:read" in proxy["text"]
-    assert "Not enforced until you put your tools' names in: notes:read" in python["where"]
+    assert "=notes:write" in proxy["text"]
+    assert f"Not enforced until you put your tools' names in: {', '.join(by_tool)}." in python["where"]
 
 
 @pytest.mark.parametrize(
@@ -234,3 +245,50 @@ async def test_ending_a_machines_grant_counts_no_users(world, api):
     await machine.post("/token", grant_type="client_credentials")
 
     assert (await post(api, "clients/disable", client_id=machine.id))["summary"].endswith("ends 1 grant.")
+
+
+@pytest.mark.parametrize(("typed", "target"), [("BOB", "bob"), ("team NOTES", RESOURCE), ("Resource.Change", RESOURCE)])
+async def test_the_audit_log_is_searched_by_names_as_people_type_them(api, typed, target):
+    await post(api, "users", name="bob")
+    await post(api, "resources/set", url=RESOURCE, name="Team notes")
+
+    found = (await api.get("/audit", params={"q": typed})).json()["items"]
+
+    assert {entry["target"] for entry in found} == {target}
+
+
+@pytest.mark.parametrize("spelling", ["dryrun", "dry-run", "dryRun", "DRY_RUN"])
+async def test_a_misspelt_dry_run_changes_nothing(api, spelling):
+    refused = await api.post(f"/groups?{spelling}=true", json={"name": "eng"})
+
+    assert refused.status_code == 400
+    assert "write dry_run" in refused.text
+    assert (await api.get("/groups")).json()["items"] == []
+
+
+async def test_a_pasted_page_address_as_a_deny_gets_a_warning_and_a_list_of_hosts_is_refused(api):
+    pasted = await post(api, "rules", pattern="https://evil.test/login?x=1", verdict="deny")
+    listed = await api.post("/rules", json={"pattern": "a.test, b.test", "verdict": "deny"})
+
+    assert "The pattern `evil.test` covers all" in " ".join(pasted["effect"]["notes"])
+    assert "one rule for each" in listed.text
+
+
+async def test_dropping_a_scope_that_is_still_in_use_names_the_use(api):
+    await post(api, "resources/set", url=RESOURCE, scope_groups={"notes:write": ["editors"]})
+
+    refused = await api.post("/resources/set", json={"url": RESOURCE, "scopes": {"notes:read": ""}})
+
+    assert "'notes:write' needs a group, but is not one of" in refused.json()["error_description"]
+
+
+async def test_a_refusal_at_the_consoles_door_names_the_user(api, alice):
+    assert (await alice.open("/admin")).status == 403
+
+    refused = (await api.get("/attempts", params={"q": "not an admin"})).json()["items"]
+
+    assert [attempt["user"] for attempt in refused] == ["alice"]
+
+
+async def test_a_new_secret_says_what_it_is_for(root):
+    assert "For the API key deploy" in (await do(root, "api-keys", name="deploy")).text

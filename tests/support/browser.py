@@ -43,7 +43,7 @@ async def look(page, name):
             for violation in results["violations"]
             if violation["impact"] in ("serious", "critical")
         ]
-        assert serious == [], name
+        assert serious == [], (name, serious)
     folder = os.environ.get("SCREENSHOTS")
     for width in (360, 1200):
         await page.set_viewport_size({"width": width, "height": 720})

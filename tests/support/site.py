@@ -129,7 +129,8 @@ class Site:
             while queue:
                 page = await person.get(queue.pop(0))
                 assert page.status < 400, (page.response.url, page.text)
-                found.append((person, page))
+                if "text/html" in page.response.headers.get("content-type", ""):
+                    found.append((person, page))
                 links = {attributes.get("href", "") for tag, attributes in page.tags if tag == "a"}
                 unseen = sorted(link for link in links - seen if _leads_somewhere_new(link))
                 seen.update(unseen)

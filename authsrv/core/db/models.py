@@ -650,7 +650,10 @@ class Outage(Expiring, Base):
 
 class AuditEntry(Base):
     __tablename__ = "audit"
-    __table_args__ = (Index(None, "actor", "id"), Index(None, "action", "id"), Index(None, "target", "id"))
+    # A list is in the order of ids, or of times if it is limited to a range of those.
+    __table_args__ = tuple(
+        Index(None, column, *order) for column in ("actor", "action", "target") for order in (["id"], ["at", "id"])
+    )
     id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     at: Mapped[float] = mapped_column(default=clock.now, index=True)
     actor: Mapped[str]

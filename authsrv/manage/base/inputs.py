@@ -60,12 +60,15 @@ class Form:
 
     picks: Literal["", "groups", "resources", "scopes", "own scopes", "scope groups", "resource scopes"] = ""
     """Its values are picked from those that exist."""
+    first: bool = False
+    """It goes at the top, since it decides which other fields are shown."""
     rare: bool = False
     """It is folded away until it has a value."""
     not_for: tuple[str, ...] = ()
     """It is hidden while one of these presets is chosen. The stylesheet has a rule for each."""
 
 
+FIRST = Form(first=True)
 RARE = Form(rare=True)
 GROUPS = Form(picks="groups")
 RESOURCES = Form(picks="resources")

@@ -65,11 +65,16 @@ class EventSearch(Search):
 
     def within(self, column: Any) -> list[ColumnElement[bool]]:
         """The conditions that the time in this column is in the range."""
+        now = clock.now()
+        start = text.parse_past_time(self.since, now) if self.since.strip() else None
+        end = text.parse_past_time(self.until, now, end_of_day=True) if self.until.strip() else None
+        if start is not None and end is not None and start > end:
+            raise InputError("since is later than until; swap them")
         conditions = []
-        if self.since.strip():
-            conditions.append(column >= text.parse_past_time(self.since, clock.now()))
-        if self.until.strip():
-            conditions.append(column < text.parse_past_time(self.until, clock.now(), end_of_day=True))
+        if start is not None:
+            conditions.append(column >= start)
+        if end is not None:
+            conditions.append(column < end)
         return conditions
 
 

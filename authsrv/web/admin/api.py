@@ -1,6 +1,7 @@
 """The admin API. Only an API key opens it: no cookie, and no MCP token."""
 
-from collections.abc import Callable, Coroutine
+import re
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import fields
 from typing import Annotated, Any, get_type_hints
 
@@ -72,7 +73,7 @@ async def _admit(request: Request) -> None:
         instance.limits.pages.take(requests.source(request).network)
     key = _require_key(request, found)
     request.scope["actor"] = f"api-key:{key.name}"
-    requests.query(request)
+    _refuse_misspelt_dry_run(requests.query(request).values)
     # Read here, so that FastAPI never reads a stranger's body or one without end.
     body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
     request._body = body
@@ -81,6 +82,13 @@ async def _admit(request: Request) -> None:
     await schedule.store_attempts(instance)
     if request.method != "GET" and "idempotency-key" in request.headers:
         await _act_once(request, key, body)
+
+
+def _refuse_misspelt_dry_run(parameters: Iterable[str]) -> None:
+    """Other unknown parameters are ignored. Ignoring this one would make a change that was only meant to be tried."""
+    for name in parameters:
+        if name != "dry_run" and re.fullmatch("dry.?run", name, re.IGNORECASE):
+            raise InputError(f"there is no parameter {name}, and nothing was done; write dry_run")
 
 
 async def _act_once(request: Request, key: ApiKey, body: bytes) -> None:

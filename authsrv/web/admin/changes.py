@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from cryptography.exceptions import InvalidTag
 from starlette.responses import Response
 
+from authsrv import resources
 from authsrv.accounts import sessions
 from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.core.records import differences, events
@@ -25,6 +26,7 @@ from authsrv.web.pages import render
 from authsrv.web.pages.visitor import Visitor
 
 router = staff_router()
+_MAX_SHOWN = 200
 _DAMAGED = "this form is damaged, and nothing was saved; open it again"
 
 
@@ -134,8 +136,13 @@ class _ActionPages:
         if self.action.current:  # The field that names the thing cannot be changed.
             fields = [replace(field, widget="target") if field.name == self.action.key else field for field in fields]
         fields = [_without_secret(visitor, field) for field in fields]
+        read = visitor.instance.database.read
+        mentioned = []
         if preview is None:
-            fields = await visitor.instance.database.read(pickers.with_options, fields)
+            fields = await read(pickers.with_options, fields)
+        else:
+            mentioned = [difference.name for difference in preview.diff[:_MAX_SHOWN]]
+            mentioned += [client.resource or "" for client in preview.effect.clients[:_MAX_SHOWN]]
         return page(
             visitor,
             "change",
@@ -147,6 +154,8 @@ class _ActionPages:
             titles={field.name: field.title for field in fields},
             seen=visitor.seal(json.dumps(seen), self.action.path) if seen else None,
             preview=preview,
+            max_shown=_MAX_SHOWN,
+            servers=await read(resources.by_url, mentioned),
             problem=problem,
             meanwhile=meanwhile,
         )

@@ -32,6 +32,7 @@ from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 _COUNTS = "authsrv.counts"
 _MAX_FOUND = 8
+_MAX_SUGGESTED = 250
 
 
 async def _staff(visitor: AnyVisitor) -> Visitor:
@@ -43,6 +44,7 @@ async def _staff(visitor: AnyVisitor) -> Visitor:
     if visitor.user and visitor.user.role != "user":
         render.offer_on_error(request, "Back to the console", "/admin")
     if visitor.signed_in.role not in (("admin", "viewer") if request.method == "GET" else ("admin",)):
+        attempts.about(user=visitor.signed_in.name)
         description = (
             "Your account may only read the console." if visitor.signed_in.role == "viewer" else "This is for admins."
         )
@@ -105,21 +107,30 @@ def _search(visitor: Visitor, name: str) -> Search:
         raise inputs.explain(error, []) from None
 
 
+def _filters(search: Search) -> dict[str, Any]:
+    return search.model_dump(exclude_defaults=True, exclude={"cursor"})
+
+
 def _list(db: Session, name: str, search: Search) -> dict[str, Any]:
     found = LISTINGS[name].read(db, search)
-    filters = search.model_dump(exclude_defaults=True, exclude={"cursor"})
+    filters = _filters(search)
     more = urlencode(filters | {"cursor": found.next_cursor}) if found.next_cursor else None
     return {"items": found.items, "search": search, "filters": filters, "more": more} | names_of(db, found.items)
 
 
 def _add_list(name: str) -> None:
     async def show(visitor: Staff) -> Response:
-        return await show_page(visitor, name, name, lambda db: _list(db, name, _search(visitor, name)))
+        search = _search(visitor, name)
+        try:
+            return await show_page(visitor, name, name, lambda db: _list(db, name, search))
+        except InputError as error:  # Such as a time that cannot be read. The form stays, so that it can be mended.
+            found = {"items": [], "search": search, "filters": _filters(search), "more": None}
+            return page(visitor, name, name, 400, **found, search_problem=failures.sentence(error))
 
     router.add_api_route(f"/{name}", show)
 
 
-for _name in LISTINGS.keys() - {"rules"}:
+for _name in LISTINGS.keys() - {"rules", "users"}:
     _add_list(_name)
 
 
@@ -129,6 +140,15 @@ async def home(visitor: Staff) -> Response:
     return await show_page(
         visitor, "overview", "", lambda db: {"overview": overview.overview(db, visitor.instance.settings)}
     )
+
+
+@router.get("/users")
+async def users(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        groups = LISTINGS["groups"].read(db, Search(limit=_MAX_SUGGESTED)).items
+        return _list(db, "users", _search(visitor, "users")) | {"groups": groups}
+
+    return await show_page(visitor, "users", "users", gather)
 
 
 @router.get("/rules")
