@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv import resources
 from authsrv.accounts import users
 from authsrv.core.db.models import AuditEntry, Resource
 from authsrv.core.records.differences import describe_value
@@ -53,7 +54,7 @@ def _as_logged(db: Session, typed: str) -> str:
         return typed
     if user := users.find(db, typed):
         return user.name
-    return db.scalar(select(Resource.url).where(func.lower(Resource.name) == func.lower(typed)).limit(1)) or typed
+    return db.scalar(select(Resource.url).where(resources.named(typed)).limit(1)) or typed
 
 
 def search_entries(db: Session, search: AuditSearch) -> Page[AuditView]:
