@@ -292,3 +292,9 @@ async def test_a_refusal_at_the_consoles_door_names_the_user(api, alice):
 
 async def test_a_new_secret_says_what_it_is_for(root):
     assert "For the API key deploy" in (await do(root, "api-keys", name="deploy")).text
+
+
+async def test_a_form_about_one_client_names_it(world, root):
+    client = world.add_client()
+
+    assert f"Wiki {client.id}" in (await root.open(f"/admin/do/clients/rotate-secret?client_id={client.id}")).text

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from authsrv import resources
 from authsrv.accounts import sessions
 from authsrv.accounts.sign_in_methods import signed_out
+from authsrv.clients import lookup
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import Difference
 from authsrv.manage.base.effects import Outcome
@@ -137,11 +138,11 @@ class _ActionPages:
             fields = [replace(field, widget="target") if field.name == self.action.key else field for field in fields]
         fields = [_without_secret(visitor, field) for field in fields]
         read = visitor.instance.database.read
-        mentioned = []
+        mentioned = [field.value for field in fields if field.widget == "target"]
         if preview is None:
             fields = await read(pickers.with_options, fields)
         else:
-            mentioned = [difference.name for difference in preview.diff[:_MAX_SHOWN]]
+            mentioned += [difference.name for difference in preview.diff[:_MAX_SHOWN]]
             mentioned += [client.resource or "" for client in preview.effect.clients[:_MAX_SHOWN]]
         return page(
             visitor,
@@ -155,6 +156,7 @@ class _ActionPages:
             seen=visitor.seal(json.dumps(seen), self.action.path) if seen else None,
             preview=preview,
             max_shown=_MAX_SHOWN,
+            names=await read(lookup.names, mentioned),
             servers=await read(resources.by_url, mentioned),
             problem=problem,
             meanwhile=meanwhile,
