@@ -34,9 +34,10 @@ class GrantFacts:
 
 @dataclass(frozen=True)
 class UserFacts:
-    # These three go into tokens and records. No decision rests on them.
+    # These go into tokens and records. No decision rests on them.
     id: str = field(compare=False)
     name: str = field(compare=False)
+    display_name: str = field(compare=False)
     email: str | None = field(compare=False)
 
     role: str
@@ -76,9 +77,10 @@ class ResourceFacts:
     personal_tokens: bool
     exchanges: Mapping[str, Sequence[str]]
 
-    # These two shape a new token. No decision rests on them.
+    # These shape a new token. No decision rests on them.
     default_scopes: tuple[str, ...] = field(compare=False)
     algorithm: str = field(compare=False)
+    pass_email: bool = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class ProviderFacts:
     label: str = field(compare=False)
     vouch_clients: tuple[str, ...]
     vouch_resources: tuple[str, ...]
+    pass_claims: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

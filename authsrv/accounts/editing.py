@@ -15,7 +15,7 @@ SETUP_CLOSED = "setup_closed"
 
 
 def settings(user: User) -> dict[str, object]:
-    return {"email": user.email or "", "role": user.role, "groups": user.groups}
+    return {"display_name": user.display_name, "email": user.email or "", "role": user.role, "groups": user.groups}
 
 
 def difference(user: User, settings_before: dict[str, object] | None) -> Difference:
@@ -31,8 +31,9 @@ def add(
     role: str = "user",
     email: str | None = None,
     groups: Sequence[str] = (),
+    display_name: str = "",
 ) -> User:
-    user = users.create(db, name, password_hash, role=role, email=email)
+    user = users.create(db, name, password_hash, role=role, email=email, display_name=display_name)
     users.set_groups(db, user, groups)
     _close_setup_if_admin(db, user)
     events.audit_change(db, actor, "user.add", user.name, difference(user, None), role=role, groups=user.groups)
@@ -41,13 +42,14 @@ def add(
 
 def set_role(db: Session, actor: str, user: User, role: str) -> None:
     """Call it within `access.change.changing`, since a role may require a second factor."""
-    set_role_and_email(db, actor, user, role, user.email)
+    set_details(db, actor, user, role=role, email=user.email, display_name=user.display_name)
 
 
-def set_role_and_email(db: Session, actor: str, user: User, role: str, email: str | None) -> None:
+def set_details(db: Session, actor: str, user: User, *, role: str, email: str | None, display_name: str) -> None:
     before = settings(user)
     user.role = role
-    user.email = email
+    user.display_name = users.check_display_name(display_name)
+    users.set_email(user, email)
     _close_setup_if_admin(db, user)
     events.audit_change(db, actor, "user.change", user.name, difference(user, before), role=role, email=email)
 
@@ -64,9 +66,22 @@ def set_password(db: Session, actor: str, user: User, password_hash: str) -> Non
     """It also ends the user's browser sessions and one-time links."""
     replaced = differences.of_secret("user", user.name, "password", "replaced" if user.has_password else "set")
     user.password_hash = password_hash
+    user.claimable = False
     invitations.withdraw(db, user)
     sessions.end_all(db, user)
     events.audit_change(db, actor, "user.password", user.name, replaced)
+
+
+def set_disabled(db: Session, actor: str, user: User, disabled: bool) -> Difference:
+    """Call it within `access.change.changing`. Disabling also ends the user's browser sessions and one-time links."""
+    changed = differences.between("user", user.name, {"disabled": user.disabled}, {"disabled": disabled})
+    events.audit_change(db, actor, "user.disable" if disabled else "user.enable", user.name, changed)
+    user.disabled = disabled
+    user.disabled_by_provider = False
+    if disabled:
+        invitations.withdraw(db, user)
+        sessions.end_all(db, user)
+    return changed
 
 
 def _close_setup_if_admin(db: Session, user: User) -> None:

@@ -53,6 +53,7 @@ def start(db: Session, user: User, device: Device, how: SignIn) -> str:
     """
     attempts.about(user=user.name)
     _require_may_sign_in(db, user)
+    user.claimable = False
     now = clock.now()
     if device.session_cookie:
         end(db, device.session_cookie)
@@ -117,12 +118,17 @@ def _is_overdue(identity: Identity) -> bool:
 def confirmation_deadline(identity: Identity) -> float | None:
     """Return the time by which the user must sign in at this identity's provider again to keep their access.
 
-    Return None if the identity is only an extra sign-in method: it was not the user's first, and gave no group or role.
+    Return None if the identity is only an extra sign-in method: it was not the user's first, is not provisioned, and
+    gave no group or role. `federation.given_access` has the same rule in SQL.
     """
-    access_depends_on_it = identity.anchors or identity.gave_groups or identity.gave_admin
+    access_depends_on_it = identity.anchors or identity.provisioned or identity.gave_groups or identity.gave_admin
     if not access_depends_on_it:
         return None
-    return identity.confirmed_at + identity.provider.max_age
+    confirmed_at = identity.confirmed_at
+    # SCIM would tell us if the user left. It would not tell us if they lost a group that only a sign-in has claimed.
+    if identity.provisioned and not identity.upstream_groups:
+        confirmed_at = max(confirmed_at, identity.provider.scim_confirmed_at)
+    return confirmed_at + identity.provider.max_age
 
 
 def end(db: Session, cookie: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -32,12 +32,21 @@ def check_name(typed: str) -> str:
     return name
 
 
+def check_display_name(typed: str) -> str:
+    return text.clean(typed, 100)
+
+
 def check_email(typed: str | None) -> str | None:
     """Return the address without surrounding spaces, or None if it is blank. Raise InputError if it is malformed."""
     email = (typed or "").strip()
     if email and (not _EMAIL.fullmatch(email) or email != text.clean(email, 254)):
         raise InputError(f"{email!r} is not an email address")
     return email or None
+
+
+def email_key(email: str) -> str:
+    """Return the key by which addresses are compared. Only ASCII is folded, or the Kelvin sign would become k."""
+    return email.encode().lower().decode()
 
 
 def check_groups(typed: Iterable[str]) -> list[str]:
@@ -57,6 +66,17 @@ def find(db: Session, typed: str) -> User | None:
     return db.scalar(select(User).where(User.name_key == name_key(typed)))
 
 
+def with_email(db: Session, email: str | None) -> Sequence[User]:
+    if not email:
+        return []
+    return db.scalars(select(User).where(User.email_key == email_key(email)).order_by(User.id)).all()
+
+
+def set_email(user: User, email: str | None) -> None:
+    user.email = email
+    user.email_key = email_key(email) if email else None
+
+
 def require(db: Session, typed: str) -> User:
     user = find(db, typed)
     if user is None:
@@ -64,11 +84,21 @@ def require(db: Session, typed: str) -> User:
     return user
 
 
-def create(db: Session, typed: str, password_hash: str | None, *, role: str, email: str | None = None) -> User:
+def create(
+    db: Session, typed: str, password_hash: str | None, *, role: str, email: str | None = None, display_name: str = ""
+) -> User:
     name = check_name(typed)
     email = check_email(email)
     inserted = insert_new(
-        db, User, name=name, name_key=name_key(name), email=email, password_hash=password_hash, role=role
+        db,
+        User,
+        name=name,
+        name_key=name_key(name),
+        display_name=check_display_name(display_name),
+        email=email,
+        email_key=email_key(email) if email else None,
+        password_hash=password_hash,
+        role=role,
     )
     if not inserted:
         raise InputError(f"there is already a user {name!r}")
@@ -78,7 +108,8 @@ def create(db: Session, typed: str, password_hash: str | None, *, role: str, ema
 def set_groups(db: Session, user: User, typed: Iterable[str]) -> None:
     """Replace the user's groups, creating those that do not exist yet."""
     groups = check_groups(typed)
-    for group in groups:
-        insert_new(db, Group, name=group)
     existing = {membership.group_name: membership for membership in user.memberships}
+    for group in groups:
+        if group not in existing and db.get(Group, group) is None:
+            insert_new(db, Group, name=group)
     user.memberships = [existing.get(group) or Membership(group_name=group) for group in groups]

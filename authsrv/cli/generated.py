@@ -72,7 +72,7 @@ class _Field:
 
     @property
     def is_repeated(self) -> bool:
-        return typing.get_origin(self.type) in (Sequence, Mapping)
+        return typing.get_origin(self.type) in (Sequence, Mapping) or self.type == Sequence[str] | None
 
     @property
     def choices(self) -> tuple[str, ...]:

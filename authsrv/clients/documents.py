@@ -78,7 +78,7 @@ async def download(fetcher: Fetcher, url: str, etag: str | None) -> Download:
 async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]], float]:
     """Fetch a client's key set. Return its usable keys, and the number of seconds for which to cache them."""
     try:
-        fetched = await fetcher.get(url, accept="application/json", limit=MAX_BYTES)
+        fetched = await fetcher.get(url, accept=jwt.KEY_SET_TYPES, limit=MAX_BYTES)
         keys = jwt.public_keys(jsontext.load_object(fetched.body or b""))
     except (FetchError, InputError) as error:
         raise _refusal("key set", url, error) from None

@@ -13,7 +13,7 @@ from authsrv.core.outbound import oauth_client
 from authsrv.core.outbound.fetch import Answer
 from authsrv.core.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
 from authsrv.core.redirect_state import RequestSecrets
-from authsrv.protocol import jsontext, redirects, urls
+from authsrv.protocol import jsontext, redirects, text, urls
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 
@@ -99,7 +99,9 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     if scope := preset.scope_separator.join(unique_scopes):
         params["scope"] = scope
     # OpenID Connect Core §11: a request for offline access must prompt for consent.
-    if "offline_access" in scopes and "prompt=" not in endpoint:
+    # Microsoft does not need that, and would then refuse users whose admin has consented for them.
+    is_microsoft = service.preset == "microsoft" or urls.parse(endpoint).host.startswith("login.microsoftonline.")
+    if "offline_access" in scopes and "prompt=" not in endpoint and not is_microsoft:
         params["prompt"] = "consent"
     return redirects.with_params(endpoint, params)
 
@@ -112,7 +114,15 @@ async def _request_token(instance: Instance, server: _AuthorizationServer, **for
     if not isinstance(refresh_token, str) or not refresh_token:
         # RFC 6749 §6: if the service issues no new refresh token, the one that we sent stays in use.
         refresh_token = form.get("refresh_token", "")
-    return Credential(access_token, refresh_token, _parse_expires_in(reply.get("expires_in")))
+    return Credential(access_token, refresh_token, _parse_expires_in(reply.get("expires_in")), _parse_scope(reply))
+
+
+def _parse_scope(reply: dict[str, Any]) -> list[str] | None:
+    """RFC 6749 §5.1. GitHub and Slack put commas between scopes. GitHub's apps report an empty string."""
+    scope = reply.get("scope")
+    if not isinstance(scope, str) or not scope.strip():
+        return None
+    return text.clean(scope, 8000).replace(",", " ").split()
 
 
 def _parse_expires_in(value: object) -> int | None:
@@ -129,8 +139,9 @@ async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, c
     # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
     iss = callback.get("iss")
     iss_required = server.metadata.get("authorization_response_iss_parameter_supported") is True
-    if service.issuer and iss != service.issuer and (iss or iss_required):
-        raise server.remote.bad_response("its answer names another issuer", sent=iss or "", expected=service.issuer)
+    issuer = server.metadata.get("issuer", service.issuer)
+    if issuer and iss != issuer and (iss or iss_required):
+        raise server.remote.bad_response("its answer names another issuer", sent=iss or "", expected=issuer)
     if not callback.get("code"):
         raise Refusal(
             "access_denied",
@@ -156,9 +167,16 @@ async def refresh(instance: Instance, service: Service, old: Credential) -> Cred
     try:
         return await _request_token(instance, server, grant_type="refresh_token", refresh_token=old.refresh_token)
     except TokenRefusal as refusal:
-        if refusal.remote_error in _GRANT_ENDED_ERRORS:
+        if _has_ended_the_grant(refusal):
             return None
         raise
+
+
+def _has_ended_the_grant(refusal: TokenRefusal) -> bool:
+    # Atlassian uses this error for a dead token, while to others it means that the app is set up wrongly.
+    if refusal.remote_error == "unauthorized_client":
+        return "refresh_token is invalid" in refusal.remote_description
+    return refusal.remote_error in _GRANT_ENDED_ERRORS
 
 
 async def revoke(instance: Instance, service: Service, credential: Credential) -> bool:

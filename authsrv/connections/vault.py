@@ -8,6 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import clock
+from authsrv.connections import granted_scopes
 from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Connection, Service, User
 from authsrv.core.keys import Keys
@@ -25,6 +26,8 @@ class Credential:
     value: str = field(repr=False)
     refresh_token: str = field(default="", repr=False)
     expires_in: float | None = None
+    reported_scopes: Sequence[str] | None = None
+    """What the service says that it granted. None if it does not say, which means all that were asked for."""
 
 
 def find(db: Session, user: User, service: Service) -> Connection | None:
@@ -45,9 +48,11 @@ def _encryption_context(connection: Connection) -> str:
 
 
 def store(keys: Keys, connection: Connection, credential: Credential) -> None:
-    """Encrypt the credential into the connection, and set when it expires and when to refresh it."""
+    """Encrypt the credential into the connection, and set its scopes, when it expires and when to refresh it."""
     plaintext = json.dumps([credential.value, credential.refresh_token]).encode()
     connection.credential_encrypted = keys.encrypt(plaintext, _encryption_context(connection))
+    if credential.reported_scopes is not None:
+        connection.scopes = granted_scopes.of(connection.scopes, credential.reported_scopes)
     connection.good_until = None
     connection.refresh_at = None
     connection.refreshing_until = 0

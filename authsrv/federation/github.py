@@ -8,7 +8,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import profile
-from authsrv.federation.profile import Profile
+from authsrv.federation.profile import Profile, Prompt
 from authsrv.federation.remote import remote_server
 from authsrv.protocol import redirects
 from authsrv.protocol.params import Params
@@ -18,7 +18,7 @@ _MAX_PAGES = 20
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, prompt: Prompt, login_hint: str
 ) -> str:
     params = {
         "client_id": provider.client_id,
@@ -27,7 +27,7 @@ async def authorization_url(
         "state": ticket.state,
         "allow_signup": "false",
     }
-    if reauthenticate:
+    if prompt:
         params["prompt"] = "select_account"
     if login_hint:
         params["login"] = login_hint
@@ -51,14 +51,21 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
         emails = await _verified_emails(instance, provider, token)
         domains = [profile.domain_of(email) for email in emails]
         groups = await _organizations_and_teams(instance, provider, token)
+        subject = f"{user['id']:d}"  # Not the login, which can be given up and taken by someone else.
+        claims = {"id": user["id"], "login": user["login"], "verified_emails": emails, "groups": groups}
+        ignored: list[str] = []
         return Profile(
-            subject=f"{user['id']:d}",  # Not the login, which can be given up and taken by someone else.
+            subject=subject,
+            external_id=subject,
+            display_name=str(user.get("name") or ""),
             username=str(user["login"]),
-            email=_preferred_email(provider, emails),
+            email=profile.usable_email(_preferred_email(provider, emails)),
             domains=list(dict.fromkeys(domains)),
             groups=[profile.group_name("github", name) for name in groups],
             signed_in_at=clock.now(),
-            claims={"id": user["id"], "login": user["login"], "verified_emails": emails, "groups": groups},
+            passed_claims=profile.claims_to_pass(provider, claims, ignored),
+            ignored=ignored,
+            claims=claims,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise remote.bad_response(f"its API's answer has an unknown shape: {error!r}") from None

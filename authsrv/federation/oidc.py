@@ -1,5 +1,6 @@
 """Signing in at an OpenID Connect provider."""
 
+from dataclasses import replace
 from typing import Any
 
 from authlib.oidc.core import CodeIDToken
@@ -10,14 +11,18 @@ from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
 from authsrv.core.outbound import oauth_client
 from authsrv.core.redirect_state import RequestSecrets
+from authsrv.federation import claims as provider_claims
 from authsrv.federation import profile
-from authsrv.federation.profile import Profile
+from authsrv.federation.presets import PRESETS
+from authsrv.federation.profile import Profile, Prompt
 from authsrv.federation.remote import remote_server
-from authsrv.protocol import jwt, redirects
-from authsrv.protocol.errors import InputError
+from authsrv.protocol import jsontext, jwt, redirects
+from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.params import Params
 
 MAX_TOKEN_BYTES = 32 * 1024  # Entra's 200 groups alone take 10 KiB.
+LOGOUT_TOKEN_LIFETIME = 300
+"""For one that has no `exp`, as from older releases of Keycloak and authentik."""
 _LOGOUT_EVENT = "http://schemas.openid.net/event/backchannel-logout"
 
 
@@ -27,7 +32,7 @@ async def _discover(instance: Instance, provider: Provider) -> dict[str, Any]:
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, prompt: Prompt, login_hint: str
 ) -> str:
     params = {
         "response_type": "code",
@@ -42,13 +47,24 @@ async def authorization_url(
         params["max_age"] = str(provider.max_age)
     if login_hint:
         params["login_hint"] = login_hint
-    if reauthenticate and provider.preset == "google":
-        params["prompt"] = "select_account"  # Google cannot be made to ask for the password again.
-    elif reauthenticate:
-        params["prompt"] = "login"
-        params["max_age"] = "0"
     metadata = await _discover(instance, provider)
+    params |= _prompt_params(provider, metadata, prompt)
     return redirects.with_params(metadata["authorization_endpoint"], params | ticket.pkce)
+
+
+def _prompt_params(provider: Provider, metadata: dict[str, Any], prompt: Prompt) -> dict[str, str]:
+    if not prompt:
+        return {}
+    if provider.preset == "google":  # Google cannot be made to ask for the password again.
+        return {"prompt": "select_account"}
+    listed = metadata.get("prompt_values_supported")
+    selects_accounts = PRESETS[provider.preset].selects_accounts or (
+        isinstance(listed, list) and "select_account" in listed
+    )
+    if prompt == "select_account" and selects_accounts:
+        return {"prompt": "select_account"}
+    # Other providers ignore or refuse select_account. Their sign-in form lets the person choose too.
+    return {"prompt": "login", "max_age": "0"}
 
 
 async def verify(instance: Instance, provider: Provider, token: jwt.Unverified) -> jwt.Claims:
@@ -56,15 +72,21 @@ async def verify(instance: Instance, provider: Provider, token: jwt.Unverified) 
 
     The audience and the kind of token are not checked here. The caller must check them.
     """
+    claims = await _verify_signature(instance, provider, token)
+    jwt.check_times(claims, clock.now())
+    return claims
+
+
+async def _verify_signature(instance: Instance, provider: Provider, token: jwt.Unverified) -> jwt.Claims:
+    """Check the signature and the issuer."""
     metadata = await _discover(instance, provider)
     keys = await instance.oauth_client.keys(remote_server(provider), metadata["jwks_uri"], token)
     claims = jwt.verify(token, keys)
-    accepted_issuers = [provider.issuer]
+    accepted_issuers = [metadata["issuer"]]
     if provider.preset == "google":  # Google documents its issuer both with and without the scheme.
         accepted_issuers.append(provider.issuer.partition("://")[2])
     if claims.get("iss") not in accepted_issuers:
         raise InputError("its iss claim names another issuer")
-    jwt.check_times(claims, clock.now())
     return claims
 
 
@@ -75,9 +97,9 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
     # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
     iss = callback.get("iss")
     iss_required = metadata.get("authorization_response_iss_parameter_supported") is True
-    if iss != provider.issuer and (iss or iss_required):
+    if iss != metadata["issuer"] and (iss or iss_required):
         raise remote.bad_response(
-            "the answer does not name the issuer that the user was sent to", sent=iss or "", expected=provider.issuer
+            "the answer does not name the issuer that the user was sent to", sent=iss or "", expected=metadata["issuer"]
         )
     reply = await instance.oauth_client.token(
         remote,
@@ -90,11 +112,19 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
     )
     id_claims = await _verify_id_token(instance, provider, ticket, str(reply.get("id_token")))
     access_token = oauth_client.access_token(remote, reply)
+    extra_claims: jwt.Claims = {}
     if provider.preset == "entra":
         extra_claims = await _fetch_entra_groups(instance, provider, id_claims, access_token)
-    else:
-        extra_claims = await _fetch_userinfo(instance, provider, metadata, id_claims, access_token)
-    return profile_from_claims(provider, _merge_claims(id_claims, extra_claims))
+    elif PRESETS[provider.preset].has_userinfo and isinstance(metadata.get("userinfo_endpoint"), str):
+        try:
+            extra_claims = await _fetch_userinfo(instance, provider, metadata["userinfo_endpoint"], access_token)
+        except Refusal as failure:
+            person = provider_claims.read_profile(provider, id_claims)
+            ignored = [*person.ignored, f"userinfo failed, so only the ID token was used: {failure.detail}"]
+            return replace(person, ignored=ignored, userinfo_failure=failure)
+        if extra_claims.get("sub") != id_claims["sub"]:  # OpenID Connect Core §5.3.2
+            raise remote.bad_response("its userinfo is about another user than its ID token")
+    return provider_claims.read_profile(provider, provider_claims.merge(id_claims, extra_claims))
 
 
 async def _verify_id_token(
@@ -132,87 +162,32 @@ async def _fetch_entra_groups(
     return {"groups": reply.get("value")}
 
 
-async def _fetch_userinfo(
-    instance: Instance, provider: Provider, metadata: dict[str, Any], id_claims: jwt.Claims, access_token: str
-) -> jwt.Claims:
+async def _fetch_userinfo(instance: Instance, provider: Provider, url: str, access_token: str) -> jwt.Claims:
     """Fetch the claims that Okta and others leave out of an ID token that comes with an access token."""
-    endpoint = metadata.get("userinfo_endpoint")
-    if provider.preset == "google" or not isinstance(endpoint, str):
-        return {}
     remote = remote_server(provider)
-    userinfo: jwt.Claims = await instance.oauth_client.json(remote, endpoint, token=access_token)
-    if userinfo.get("sub") != id_claims["sub"]:  # OpenID Connect Core §5.3.2
-        raise remote.bad_response("its userinfo is about another user than its ID token")
-    return userinfo
-
-
-def _merge_claims(id_claims: jwt.Claims, extra_claims: jwt.Claims) -> jwt.Claims:
-    """Combine the two sets of claims, preferring the ID token's."""
-    merged = extra_claims | id_claims
-    # Both email claims must come from one source, or `email_verified` could vouch for a different address.
-    email_source = id_claims
-    if "email_verified" not in id_claims and "email" in extra_claims:
-        email_source = extra_claims
-    merged["email"] = email_source.get("email")
-    merged["email_verified"] = email_source.get("email_verified")
-    return merged
-
-
-def profile_from_claims(provider: Provider, claims: jwt.Claims) -> Profile:
-    """Build a profile from claims that have already been verified."""
-    email = _verified_email(provider, claims)
-    groups = _printable_strings(jwt.lookup(claims, provider.groups_claim))
-    return Profile(
-        subject=claims["sub"],
-        username=_string_claim(claims, "preferred_username"),
-        email=email,
-        domains=_verified_domains(provider, claims, email),
-        groups=[profile.group_name(provider.preset, group) for group in groups],
-        signed_in_at=_signed_in_at(provider, claims),
-        strong="mfa" in _printable_strings(claims.get("amr")),
-        session_id=_string_claim(claims, "sid") or None,
-        claims={name: value for name, value in claims.items() if value is not None},
-    )
-
-
-def _verified_email(provider: Provider, claims: jwt.Claims) -> str | None:
-    # Entra has no `email_verified`, and a tenant's admin can write any address. Its `xms_edov` claim says that the
-    # tenant owns the address's domain.
-    verified = claims.get("xms_edov" if provider.preset == "entra" else "email_verified") is True
-    email = _string_claim(claims, "email")
-    return email if verified and "@" in email else None
-
-
-def _verified_domains(provider: Provider, claims: jwt.Claims, email: str | None) -> list[str]:
-    if email is None:
-        return []
-    # A private Google account may keep a company's address after its owner leaves. Only `hd` shows that it is managed.
-    domain = profile.domain_of(_string_claim(claims, "hd") if provider.preset == "google" else email)
-    return [domain] if domain else []
-
-
-def _signed_in_at(provider: Provider, claims: jwt.Claims) -> float:
-    auth_time = claims.get("auth_time")
-    # Google cannot be made to ask for the password again, so every return from it counts as a new sign-in.
-    if provider.preset == "google" or not isinstance(auth_time, int | float):
-        return clock.now()
-    return min(clock.now(), auth_time)
-
-
-def _string_claim(claims: jwt.Claims, name: str) -> str:
-    value = claims.get(name)
-    return value if isinstance(value, str) else ""
-
-
-def _printable_strings(claim: object) -> list[str]:
-    """Read a claim that may be one string or a list of them, and drop every other value."""
-    values = claim if isinstance(claim, list) else [claim]
-    return [value for value in values if isinstance(value, str) and value.isprintable()]
+    headers = {"accept": "application/json, application/jwt", "authorization": f"Bearer {access_token}"}
+    answer = await instance.oauth_client.ask(remote, url, headers)
+    if answer.status != 200:
+        raise remote.bad_response(f"{url} answered with status {answer.status}")
+    try:
+        if not answer.headers.get("content-type", "").lower().startswith("application/jwt"):
+            return jsontext.load_object(answer.body)
+        # OpenID Connect Core §5.3.2: Keycloak and Authelia can be set to sign it.
+        token = jwt.parse(answer.body.decode(errors="replace").strip(), MAX_TOKEN_BYTES)
+        claims = await _verify_signature(instance, provider, token)
+        if provider.client_id not in jwt.audiences(claims):
+            raise InputError("its aud claim names another client")
+        return claims
+    except InputError as error:
+        raise remote.bad_response(f"the answer of {url} was refused: {error}") from None
 
 
 async def verify_logout(instance: Instance, provider: Provider, unverified: str) -> jwt.Claims:
     """Validate a logout token (OpenID Connect Back-Channel Logout §2.6) and return its claims, or raise InputError."""
-    claims = await verify(instance, provider, jwt.parse(unverified, MAX_TOKEN_BYTES))
+    claims = await _verify_signature(instance, provider, jwt.parse(unverified, MAX_TOKEN_BYTES))
+    if "exp" not in claims and type(claims.get("iat")) in (int, float):
+        claims["exp"] = claims["iat"] + LOGOUT_TOKEN_LIFETIME
+    jwt.check_times(claims, clock.now())
     if provider.client_id not in jwt.audiences(claims):
         raise InputError("its aud claim names another client")
     if not isinstance(claims.get("events"), dict) or _LOGOUT_EVENT not in claims["events"] or "nonce" in claims:

@@ -2,10 +2,23 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from authsrv.accounts import users
 from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
+from authsrv.federation.presets import PRESETS
+from authsrv.protocol import jsontext, jwt
+from authsrv.protocol.errors import InputError, Refusal
+
+Prompt = Literal["", "login", "select_account"]
+"""What to ask of a provider that still has a session: nothing, a new sign-in, or a choice of account."""
+MAX_PASSED_BYTES = 1024
+"""Passed claims go into every access token, which must stay small."""
+ADMITTING_ASSERTIONS = (
+    "An ID-JAG that has neither groups nor email_verified, as Okta's, admits only users who have signed in once by "
+    "a browser or are provisioned by SCIM. To admit all whom the provider assigns the app to, let everyone there join."
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,16 @@ class Profile:
     """The domains at which the provider has verified that the person has an address."""
     groups: list[str]
     signed_in_at: float
+    """0 if the provider does not say."""
+    display_name: str = ""
+    external_id: str | None = None
+    """What SCIM's `externalId` is for this person."""
+    has_groups_claim: bool = True
+    passed_claims: str = ""
+    """As in `SignIn`."""
+    ignored: list[str] = field(default_factory=list)
+    """What the provider sent that could not be used, in words for the operator."""
+    userinfo_failure: Refusal | None = None
     strong: bool = False
     """Whether the provider reported multi-factor authentication."""
     session_id: str | None = None
@@ -66,6 +89,31 @@ def group_name(preset: str, raw: str) -> str:
     if preset == "entra" and is_uuid:  # Entra's group ids are case-insensitive.
         return name.lower()
     return name
+
+
+def usable_email(verified: str | None) -> str | None:
+    try:
+        return users.check_email(verified)
+    except InputError:
+        return None
+
+
+def scim_claim(provider: Provider) -> str:
+    return provider.scim_claim or PRESETS[provider.preset].scim_claim
+
+
+def claims_to_pass(provider: Provider, claims: jwt.Claims, ignored: list[str]) -> str:
+    """Return the claims that the provider's settings pass on to tools. One that does not fit is added to `ignored`."""
+    passed: jwt.Claims = {}
+    for name in provider.pass_claims:
+        value = jwt.lookup(claims, name)
+        if value is None:
+            continue
+        if len(jsontext.dumps(passed | {name: value})) > MAX_PASSED_BYTES:
+            ignored.append(f"the claim {name} is not passed on, since the limit for all is {MAX_PASSED_BYTES} bytes")
+        else:
+            passed[name] = value
+    return jsontext.dumps(passed).decode() if passed else ""
 
 
 def domain_of(email: str) -> str:

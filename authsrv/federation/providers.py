@@ -9,8 +9,8 @@ from authsrv.core.db.models import Provider
 from authsrv.core.instance import Instance
 from authsrv.core.redirect_state import RequestSecrets
 from authsrv.federation import github, oidc
-from authsrv.federation.profile import Profile
-from authsrv.protocol import text
+from authsrv.federation.profile import Profile, Prompt
+from authsrv.protocol import text, urls
 from authsrv.protocol.errors import NotFoundError, Refusal
 from authsrv.protocol.params import Params
 
@@ -23,6 +23,12 @@ def find(db: Session, typed: str) -> Provider | None:
     return db.scalar(select(Provider).where(Provider.name == typed.strip().lower()))
 
 
+def with_issuer(db: Session, issuer: str) -> Provider | None:
+    """A final slash makes no difference, since the discovery document is the same."""
+    spellings = urls.with_and_without_slash(issuer)
+    return db.scalar(select(Provider).where(Provider.issuer.in_(spellings)).order_by(Provider.issuer != issuer))
+
+
 def require(db: Session, typed: str) -> Provider:
     """Return the provider with this name, or raise NotFoundError."""
     provider = find(db, typed)
@@ -32,11 +38,11 @@ def require(db: Session, typed: str) -> Provider:
 
 
 async def authorization_url(
-    instance: Instance, provider: Provider, ticket: RequestSecrets, *, reauthenticate: bool, login_hint: str
+    instance: Instance, provider: Provider, ticket: RequestSecrets, *, prompt: Prompt, login_hint: str
 ) -> str:
-    """Return the URL where the user signs in. `reauthenticate` asks the provider not to reuse its own session."""
+    """Return the URL where the user signs in."""
     build_url = github.authorization_url if provider.preset == "github" else oidc.authorization_url
-    return await build_url(instance, provider, ticket, reauthenticate=reauthenticate, login_hint=login_hint)
+    return await build_url(instance, provider, ticket, prompt=prompt, login_hint=login_hint)
 
 
 async def identify(instance: Instance, provider: Provider, ticket: RequestSecrets, callback: Params) -> Profile:

@@ -60,10 +60,11 @@ async def _credential_or_link(who: Caller, state: elicitation.RequestState, serv
     declined = state.answers.get(service) not in (None, "accept")
     earlier_link_ended = is_retry and found["is_new"]
     if declined or earlier_link_ended:
-        raise NoConnectionError(f"This needs {found['label']}, which you did not connect.")
+        raise NoConnectionError(found.get("lacking") or f"This needs {found['label']}, which you did not connect.")
     if state.can_open_links:
         state.link = elicitation.Link(service, found["id"], found["url"], found["message"])
-    raise NotConnectedError(f"This needs {found['label']}. Connect it at {who.claims['iss']}/account, and try again.")
+    need = found.get("lacking") or f"This needs {found['label']}."
+    raise NotConnectedError(f"{need} Connect it at {who.claims['iss']}/account, and try again.")
 
 
 async def _look_up(who: Caller, service: str, scopes: list[str]) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def _respond(
 
     connection = vault.find(db, user, service)
     if connection is None or resource.id not in connection.resource_ids or not vault.covers(connection, wanted):
-        return _link_to_connect(db, instance, user, service, resource, token.grant.client_id, wanted)
+        reply = _link_to_connect(db, instance, user, service, resource, token.grant.client_id, wanted)
+        return _naming_missing_scopes(reply, connection, wanted)
     if clock.ticks() < wait_until:
         _refresh_if_due(instance, service, connection)
     if vault.has_expired(connection):
@@ -135,6 +136,17 @@ def _link_to_connect(
         "label": service.label,
         "is_new": is_new,
     }
+
+
+def _naming_missing_scopes(reply: Reply, connection: Connection | None, wanted: Sequence[str]) -> Reply:
+    if connection is None or connection.service.api_key:
+        return reply
+    missing = " ".join(name for name in wanted if name not in connection.scopes)
+    if not missing:
+        return reply
+    lacking = f"{connection.service.label} has not granted {missing}, which this tool needs."
+    attempts.passed("connection", lacking)
+    return reply | {"message": f"{lacking} {reply['message']}", "lacking": lacking}
 
 
 def _refresh_if_due(instance: Instance, service: Service, connection: Connection) -> None:

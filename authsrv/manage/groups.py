@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.accounts import users
 from authsrv.clients import rulebook
-from authsrv.core.db.models import Group, Membership, Provider, Resource, User
+from authsrv.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.core.records import differences
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
@@ -105,6 +105,8 @@ def remove(op: Operation, typed: str) -> None:
     """Remove a group. Rules and resources that name it keep doing so, and so admit nobody by it."""
     group = _require(op.db, typed, locked=True)  # So that nobody joins while its members are being read.
     name = group.name
+    if label := op.db.scalar(select(Provider.label).join(ScimGroup).where(ScimGroup.group_name == name)):
+        raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
     if uses := _uses(op.db, name):
         op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
     op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
@@ -130,10 +132,16 @@ def _uses(db: Session, name: str) -> list[str]:
     return uses
 
 
+def _not_provisioned(db: Session) -> dict[str, Group]:
+    """A configuration file neither lists nor prunes the groups that come by SCIM."""
+    query = select(Group).where(Group.name.not_in(select(ScimGroup.group_name))).order_by(Group.name)
+    return {group.name: group for group in db.scalars(query)}
+
+
 KIND.section = Section(
     table="group",
     input=NewGroup,
-    stored=lambda db: {group.name: group for group in db.scalars(select(Group).order_by(Group.name))},
+    stored=_not_provisioned,
     key=lambda db, wanted, unmatched: _check_name(wanted.name),
     as_input=_as_input,
     label=lambda group: group.name,

@@ -19,6 +19,7 @@ MODULES = {
     "service": "services",
     "workload": "workloads",
     "user": "users",
+    "twin": "twins",
     "review": "reviews",
     "grant": "grants",
     "key": "keys",

@@ -13,6 +13,7 @@ from authsrv.clients import rulebook
 from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Tally, User, Webhook
 from authsrv.core.records import timeline
 from authsrv.core.settings import Settings
+from authsrv.manage import twins
 from authsrv.protocol import text
 from authsrv.resources import REGISTERED
 
@@ -101,4 +102,6 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
         warnings.append("A client is excused from PKCE.")
     if _any(db, select(Webhook.id).where(Webhook.failure.is_not(None))):
         warnings.append("A webhook is failing.")
+    if found := twins.count(db):
+        warnings.append(f"{text.count(found, 'account')} may be someone's second: see `authsrv twin list`.")
     return warnings

@@ -13,11 +13,11 @@ from sqlalchemy.orm import Session
 from authsrv.access import grant_kinds
 from authsrv.accounts import users
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, User
+from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, ScimToken, User
 from authsrv.core.records import differences
-from authsrv.federation import identities, profile, providers
+from authsrv.federation import given_access, identities, profile, providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage import groups
+from authsrv.manage import groups, provisioning
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
 from authsrv.manage.base.inputs import FIRST, RARE, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
@@ -40,13 +40,13 @@ class NewProvider:
         str, hidden_text("Client secret", "Empty keeps the present one, unless the issuer changes.")
     ] = ""
     preset: Annotated[
-        Literal["", "oidc", "google", "entra", "okta", "keycloak", "github"],
+        Literal["", "oidc", "google", "entra", "okta", "keycloak", "authentik", "zitadel", "auth0", "adfs", "github"],
         ask("Preset", "By the name, if empty."),
         FIRST,
     ] = ""
     issuer: Annotated[
         str,
-        ask("Issuer", "Its URL, an Entra tenant id or an Okta host. Empty for Google and GitHub."),
+        ask("Issuer", "Its URL. An Entra tenant id will do, or the host of Okta, Auth0, ZITADEL or AD FS."),
         Form(not_for=("google",)),
     ] = ""
     label: Annotated[str, ask("Label", "For the button on the sign-in page.")] = ""
@@ -96,9 +96,21 @@ class NewProvider:
     api_url: Annotated[
         str,
         ask("API URL", "Only for GitHub Enterprise or a national Microsoft cloud."),
-        Form(rare=True, not_for=("oidc", "google", "okta", "keycloak")),
+        Form(rare=True, not_for=tuple(name for name, preset in PRESETS.items() if not preset.api_url)),
     ] = ""
     allow_private: Annotated[AllowPrivate, Form(not_for=("google", "entra"))] = False
+    # For these two, None keeps the stored value, so that a script which does not know them leaves them be.
+    pass_claims: Annotated[
+        Sequence[str] | None,
+        ask("Claims to pass to tools", "Access tokens carry them under ext."),
+        Flag("--pass-claim", "Pass this claim of a sign-in to tools, under ext in access tokens."),
+        RARE,
+    ] = field(default=None, kw_only=True)
+    scim_claim: Annotated[
+        str | None,
+        ask("The claim that SCIM's externalId matches", "Empty for sub, or at Entra oid. Users must not control it."),
+        _RARE_OIDC,
+    ] = field(default=None, kw_only=True)
 
 
 class ProviderView(View):
@@ -117,6 +129,8 @@ class ProviderView(View):
     vouch_clients: list[str]
     vouch_resources: list[str]
     allow_private: bool
+    pass_claims: list[str]
+    scim_claim: str
 
 
 KIND = Kind(
@@ -125,6 +139,7 @@ KIND = Kind(
     listing.of_table(
         ProviderView, Provider.name, Provider.issuer, when_empty="None yet. Add one with `authsrv provider add`."
     ),
+    has_page=True,
 )
 
 
@@ -180,7 +195,8 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
         return sorted({profile.group_name(kind, group) for group in names} - {""})
 
     asked = scopes.split_typed(wanted.scopes) or list(preset.scopes)
-    return {
+    groups_claim = wanted.groups_claim.strip()
+    return _columns_unless_left_out(wanted) | {
         "name": name,
         "label": text.clean(wanted.label, 40) or preset.label or name.capitalize(),
         "preset": kind,
@@ -188,7 +204,7 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
         "api_url": api_url and inputs.check_url("the API URL", api_url, wanted.allow_private),
         "client_id": wanted.client_id.strip(),
         "scopes": asked if kind == "github" or scopes.OPENID in asked else [scopes.OPENID, *asked],
-        "groups_claim": wanted.groups_claim.strip() or "groups",
+        "groups_claim": preset.groups_claim if groups_claim in ("", "groups") else groups_claim,
         "join_domains": sorted({_domain(domain) for domain in " ".join(wanted.join_domains).replace(",", " ").split()}),
         "join_groups": their_groups(wanted.join_groups),
         "join_everyone": wanted.join_everyone,
@@ -202,6 +218,17 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
         "vouch_resources": inputs.resource_keys(wanted.vouch_resources),
         "allow_private": wanted.allow_private,
     }
+
+
+def _columns_unless_left_out(wanted: NewProvider) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    if wanted.pass_claims is not None:
+        columns["pass_claims"] = sorted(
+            {name.strip() for line in wanted.pass_claims for name in line.split(",")} - {""}
+        )
+    if wanted.scim_claim is not None:
+        columns["scim_claim"] = wanted.scim_claim.strip()
+    return columns
 
 
 def as_input(provider: Provider) -> NewProvider:
@@ -219,7 +246,7 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
     if provider is None:
         if (db.scalar(select(func.count()).select_from(Provider)) or 0) >= MAX_PROVIDERS:
             raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
-        provider = Provider(id=secret.new_id())
+        provider = Provider(id=secret.new_id(), pass_claims=[], scim_claim="")
     _check_issuer_change(db, provider, columns)
     settings_before = None if is_new else as_input(provider)
     before = Provider(**{name: getattr(provider, name) for name in columns})  # A copy, which is never stored.
@@ -235,11 +262,22 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
         groups.note_unknown(op, mapped, outcome=" yet, so it is made when its first member signs in")
     db.add(provider)
     if changed and not is_new:
-        identities.apply_changed_rules(op.change, before, provider)
+        given_access.apply_changed_rules(op.change, before, provider)
         _limit_earlier_sign_ins(op, provider)
-    if not (provider.join_domains or provider.join_groups or provider.join_everyone):
-        op.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
+    if "scim_claim" in changed:
+        db.execute(update(Identity).where(Identity.provider_id == provider.id).values(external_id=None))
+    _note_who_cannot_join(op, provider)
     return provider
+
+
+def _note_who_cannot_join(op: Operation, provider: Provider) -> None:
+    uses_scim = op.db.get(ScimToken, provider.id) is not None
+    if provider.join_everyone or uses_scim:
+        return
+    if not provider.join_domains and not provider.join_groups:
+        op.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
+    if provider.vouch_clients:
+        op.notes.append(profile.ADMITTING_ASSERTIONS)
 
 
 def _check_issuer_change(db: Session, provider: Provider, columns: dict[str, Any]) -> None:
@@ -247,9 +285,9 @@ def _check_issuer_change(db: Session, provider: Provider, columns: dict[str, Any
         return
     if db.scalar(select(Identity.id).where(Identity.provider_id == provider.id).limit(1)):
         raise InputError("users are known by this provider's issuer, so it cannot change; add another provider")
-    other = db.scalar(select(Provider.name).where(Provider.issuer == columns["issuer"], Provider.id != provider.id))
-    if other:
-        raise InputError(f"the identity provider {other} already has that issuer")
+    other = providers.with_issuer(db, columns["issuer"])
+    if other and other.id != provider.id:
+        raise InputError(f"the identity provider {other.name} already has that issuer")
 
 
 def _limit_earlier_sign_ins(op: Operation, provider: Provider) -> None:
@@ -282,7 +320,7 @@ def remove(op: Operation, name: str) -> None:
     disabled = 0
     for identity in identities.of_provider(op.db, provider):
         if identity.anchors and not identity.user.disabled:  # Otherwise a passkey would keep them in for good.
-            disable(op, identity.user.name)
+            disable(op, identity.user.name, name_others=False)
             disabled += 1
         identities.unlink(op.change, identity)
     if disabled:
@@ -313,3 +351,4 @@ standard_actions.declare(
     remove=remove,
     addresses=_addresses,
 )
+provisioning.declare(KIND)

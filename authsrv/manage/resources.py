@@ -48,7 +48,7 @@ def _parse_exchange_flags(items: list[str]) -> dict[str, list[str]]:
 @dataclass(frozen=True, config=STRICT)
 class NewResource:
     url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
-    # For these two and tick_all, None keeps the stored value, so that a script which does not know them leaves them be.
+    # In the keyword-only fields, None keeps the stored value, so that an older script leaves them be.
     name: Annotated[str | None, ask("Name", "Users see it at consent, and in their list of servers.")] = field(
         default=None, kw_only=True
     )
@@ -93,6 +93,9 @@ class NewResource:
     second_factor: Annotated[bool, ask("Require a passkey or second factor")] = False
     require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet."), RARE] = False
     personal_tokens: Annotated[bool, ask("Let users make personal access tokens for it"), RARE] = False
+    pass_email: Annotated[
+        bool | None, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
+    ] = field(default=None, kw_only=True)
     exchanges: Annotated[
         Mapping[str, Sequence[str]],
         ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
@@ -126,6 +129,7 @@ class ResourceView(View):
     second_factor: bool
     require_dpop: bool
     personal_tokens: bool
+    pass_email: bool
     exchanges: dict[str, list[str]]
     heard_at: Moment | None
 
@@ -286,6 +290,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "name": wanted.name and text.clean(wanted.name, 80),
         "description": wanted.description and text.clean(wanted.description, 300),
         "tick_all": wanted.tick_all,
+        "pass_email": wanted.pass_email,
     }
     return {name: value for name, value in unless_left_out.items() if value is not None} | {
         "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),

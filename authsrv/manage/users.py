@@ -1,6 +1,7 @@
 """Users."""
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,10 +12,10 @@ from sqlalchemy.orm import Session, undefer
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import Authenticator, Grant, Membership, Passkey, PendingRequest, User
+from authsrv.core.db.models import Authenticator, Grant, Identity, Membership, Passkey, PendingRequest, ScimUser, User
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import SecretChange
-from authsrv.federation import identities, profile
+from authsrv.federation import given_access, identities, joining, profile, providers
 from authsrv.federation.profile import Access
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
@@ -33,6 +34,8 @@ class Person:
     email: Annotated[str, ask("Email")] = ""
     role: Annotated[Literal["user", "viewer", "admin"], ask("Role", "A viewer can read the console.")] = "user"
     groups: Annotated[Sequence[str], ask("Groups"), Flag("--group"), GROUPS] = ()
+    # None keeps the stored value, so that a script which does not know it leaves it be.
+    display_name: Annotated[str | None, ask("Display name")] = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -54,6 +57,7 @@ class Memberships(ByName):
 class UserView(View):
     name: str
     id: str
+    display_name: str
     email: str | None
     role: Literal["user", "viewer", "admin"]
     groups: list[str]
@@ -69,7 +73,7 @@ class UserSearch(Search):
 
 def search_users(db: Session, search: UserSearch) -> Page[UserView]:
     folded = search.model_copy(update={"q": users.name_key(search.q)})
-    query = select(User).where(*listing.containing(folded, User.name_key, User.email))
+    query = select(User).where(*listing.containing(folded, User.name_key, User.email, User.display_name))
     query = query.options(undefer(User.has_identity_or_passkey))
     if search.group:
         query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
@@ -95,11 +99,22 @@ def add(
     role: str = "user",
     email: str | None = None,
     groups: Sequence[str] = (),
+    display_name: str = "",
 ) -> User:
     _note_new_groups(op, groups)
-    user = editing.add(op.db, op.actor, name, password_hash, role=role, email=email, groups=groups)
+    user = editing.add(
+        op.db, op.actor, name, password_hash, role=role, email=email, groups=groups, display_name=display_name
+    )
     op.show(editing.difference(user, None))
+    if others := _with_same_email(op.db, user):
+        op.notes.append(f"{user.email} is also the address of {others}. One person should have one account.")
     return user
+
+
+def _with_same_email(db: Session, user: User) -> str:
+    """The names of the other enabled accounts that have this user's address."""
+    others = [other.name for other in users.with_email(db, user.email) if other is not user and not other.disabled]
+    return text.clean(", ".join(others), 300)
 
 
 def _note_new_groups(op: Operation, typed: Sequence[str]) -> None:
@@ -115,15 +130,21 @@ def set_password(op: Operation, name: str, password_hash: str) -> User:
 @KIND.action("add", "Invite a user", command="invite", previewed=False)
 def _invite(op: Operation, given: Person) -> Outcome:
     """Add a user with no password, and make a link that signs them in."""
-    user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups)
+    display_name = given.display_name or ""
+    user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups, display_name=display_name)
+    user.claimable = True
     op.audit("user.invite", user.name)
     op.secrets["link"] = invitations.create(op.db, op.instance.settings.issuer, user)
-    return Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=_LINK_ADVICE)
+    advice = _LINK_ADVICE
+    for provider in providers.list_all(op.db):
+        if joining.claimable_invitation(op.db, provider, users.with_email(op.db, user.email)):
+            advice += f" They can do without it, by signing in with {provider.label} as {user.email}."
+    return Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=advice)
 
 
 def _current(db: Session, name: str) -> Person:
     user: Any = users.require(db, name)
-    return Person(user.name, user.email or "", user.role, user.groups)
+    return Person(user.name, user.email or "", user.role, user.groups, display_name=user.display_name)
 
 
 @KIND.action("change", "Change the user", current=_current)
@@ -135,7 +156,9 @@ def _change(op: Operation, given: Person) -> Outcome:
     if user.role == "admin" and given.role != "admin":
         making_admin = [label for label, access in access_from_providers(op.db, user).items() if access.admin]
         op.notes += [_COMES_BACK.format(label, "the admin role") for label in making_admin]
-    editing.set_role_and_email(op.db, op.actor, user, given.role, users.check_email(given.email))
+    display_name = user.display_name if given.display_name is None else given.display_name
+    email = users.check_email(given.email)
+    editing.set_details(op.db, op.actor, user, role=given.role, email=email, display_name=display_name)
     _set_groups(op, user, given.groups)
     op.show(editing.difference(user, before))
     return Outcome(f"Changing {given.name}", id=given.name)
@@ -151,9 +174,9 @@ def _set_groups(op: Operation, user: User, groups: Sequence[str]) -> None:
 
 
 def access_from_providers(db: Session, user: User) -> dict[str, Access]:
-    """What each of the user's identity providers gave at their last sign-in there, by its label."""
+    """What each of the user's identity providers gives them, by its label."""
     return {
-        identity.provider.label: profile.evaluate_access(identity.provider, identity.domains, identity.upstream_groups)
+        identity.provider.label: given_access.earned(db, identity)
         for identity in sign_in_methods.of(db, user).identities
     }
 
@@ -271,38 +294,60 @@ def _note_live_grants(op: Operation, user: User) -> None:
         )
 
 
-def _set_disabled(op: Operation, action: str, user: User, disabled: bool) -> None:
-    op.changed(
-        action, user.name, differences.between("user", user.name, {"disabled": user.disabled}, {"disabled": disabled})
-    )
-    user.disabled = disabled
-
-
 @KIND.action_on(ByName, "disable", "Disable the user", "Disabling {} signs them out, and")
-def disable(op: Operation, name: str) -> None:
+def disable(op: Operation, name: str, *, name_others: bool = True) -> None:
     """Stop a user from signing in, and end their sessions and grants."""
     user = users.require(op.db, name)
     if op.actor != events.CLI:  # Whoever has the command line can always undo this.
         _keep_an_admin(op.db, user)
-    _set_disabled(op, "user.disable", user, True)
-    invitations.withdraw(op.db, user)
-    sessions.end_all(op.db, user)
+    op.show(editing.set_disabled(op.db, op.actor, user, True))
+    if name_others:
+        _note_other_accounts(op, user)
+
+
+def _note_other_accounts(op: Operation, user: User) -> None:
+    if others := _with_same_email(op.db, user):
+        op.notes.append(f"{user.email} is also the address of {others}, whose access goes on. Disable that too.")
 
 
 @KIND.action_on(ByName, "enable", "Enable the user", "Enabling {}", previewed=False)
 def enable(op: Operation, name: str) -> None:
     """Let a disabled user sign in again. Their old grants stay ended."""
     user = users.require(op.db, name)
-    _set_disabled(op, "user.enable", user, False)
+    deactivated = select(Identity).join(ScimUser).where(Identity.user_id == user.id, ~ScimUser.active)
+    if identity := op.db.scalar(deactivated):
+        raise InputError(f"{identity.provider.label} has deactivated {user.name}; activate them there")
+    op.show(editing.set_disabled(op.db, op.actor, user, False))
 
 
-@KIND.action_on(ByName, "remove", "Remove the user", "Removing {} for good")
 def remove(op: Operation, name: str) -> None:
-    """Delete a user, and end their grants."""
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
+    _note_other_accounts(op, user)
     removal = differences.between("user", user.name, editing.settings(user), None)
     op.delete(user, "the user was removed", user.name, removal, id=user.id)
+
+
+@KIND.action("remove", "Remove the user")
+def _remove(op: Operation, given: ByName) -> Outcome:
+    """Delete a user, and end their grants."""
+    outcome = Outcome(f"Removing {given.name} for good")
+    if labels := _would_readmit(op.db, users.require(op.db, given.name)):
+        op.notes.append(
+            f"{' and '.join(labels)} may still admit them, and they would then come back with a new account. "
+            "To keep them out, disable them instead: `authsrv user disable NAME`."
+        )
+        outcome.alternative = "users/disable"
+    remove(op, given.name)
+    return outcome
+
+
+def _would_readmit(db: Session, user: User) -> list[str]:
+    """The labels of the providers that would make this user a new account, as far as we know."""
+    labels = {label for label, access in access_from_providers(db, user).items() if access.may_join}
+    domain = profile.domain_of(user.email or "")
+    labels |= {provider.label for provider in providers.list_all(db) if domain in provider.join_domains}
+    return sorted(labels)
 
 
 def _require_locked(op: Operation, name: str) -> User:

@@ -30,7 +30,7 @@ class NewWorkload:
     ] = ""
     claims: Annotated[
         Mapping[str, Sequence[str]],
-        ask("Conditions", "All must hold, and one must name the subject or its owner: sub = repo:acme/*"),
+        ask("Conditions", "All must hold, and one must name the subject or its owner: repository_owner_id = 12345"),
         Flag(
             "--claim", "A condition. A value may end in :* or /*.", "NAME=VALUE", partial(inputs.parse_pairs, "--claim")
         ),
@@ -68,7 +68,10 @@ KIND = Kind(
 
 def _columns(wanted: NewWorkload) -> dict[str, Any]:
     """Check the settings, and return the columns that they set."""
-    issuer = wanted.issuer.strip() or workloads.PRESETS[wanted.preset].issuer
+    issuer = (
+        wanted.issuer.strip().removesuffix("/.well-known/openid-configuration")
+        or workloads.PRESETS[wanted.preset].issuer
+    )
     # A well-known issuer gets its own preset whatever was chosen, since the preset holds checks that it needs.
     known = [name for name, preset in workloads.PRESETS.items() if preset.issuer and issuer.startswith(preset.issuer)]
     preset = known[0] if known else wanted.preset

@@ -14,6 +14,8 @@ from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
 
 ALGORITHMS = ("ES256", "ES384", "ES512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "Ed25519")
+# A Kubernetes API server offers its keys only as the first of these.
+KEY_SET_TYPES = "application/jwk-set+json, application/json"
 LEEWAY = 30
 OVERTIME = 3600
 """For this many seconds after its token has expired or been renewed, a call that a guard admitted may go on."""

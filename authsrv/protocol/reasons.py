@@ -54,6 +54,8 @@ Reason = Literal[
     "setup closed",
     "signed out",
     "may not join",
+    "address has an account",
+    "provisioned user does not match",
     "bad logout token",
     # Entitlement
     "user disabled",
@@ -104,6 +106,8 @@ Reason = Literal[
     "unknown connection link",
     "another user's connection link",
     # Servers that we call
+    "bad SCIM token",
+    "SCIM request refused",
     "identity provider refused",
     "identity provider unreachable",
     "identity provider answered wrongly",

@@ -170,3 +170,8 @@ def resource_key(raw: str) -> str:
 def well_known(url: Url, name: str) -> str:
     """Return the path of a URL's well-known document, which ends with the URL's own path (RFC 8414 and 9728, §3.1)."""
     return f"/.well-known/{name}{url.path.rstrip('/')}"
+
+
+def with_and_without_slash(issuer: str) -> tuple[str, str]:
+    """The two spellings of an issuer that have the same discovery document."""
+    return issuer.rstrip("/"), f"{issuer.rstrip('/')}/"

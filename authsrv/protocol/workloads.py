@@ -63,6 +63,10 @@ def unmet(conditions: Mapping[str, Sequence[str]], claims: jwt.Claims) -> str | 
     return None
 
 
+def has_github_ids(subject: str) -> bool:
+    return re.match(r"repo:[^/@]+@\d+/", subject) is not None
+
+
 def admits_all_of(conditions: Mapping[str, Sequence[str]], earlier: Mapping[str, Sequence[str]]) -> bool:
     """True only if every JWT that met the earlier conditions is sure to meet these."""
     for name, values in conditions.items():

@@ -27,7 +27,7 @@ def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, 
     elif kind == "passkey" and (passkeys := [passkey for passkey in had.passkeys if passkey.id == which]):
         db.delete(passkeys[0])
     elif kind == "identity" and (linked := [identity for identity in had.identities if identity.id == which]):
-        if linked[0].anchors:
+        if linked[0].anchors or linked[0].provisioned:
             raise InputError(f"your account here comes from {linked[0].provider.label}, so only an admin can unlink it")
         with changing(db, actor) as change:
             identities.unlink(change, linked[0])

@@ -23,7 +23,7 @@ from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.web import failures, metrics, requests, submissions
 from authsrv.web.admin import api, changes, console, details
-from authsrv.web.endpoints import base, discovery, openid, operations, registration, tokens
+from authsrv.web.endpoints import base, discovery, openid, operations, registration, scim, tokens
 from authsrv.web.pages import (
     account,
     assets,
@@ -171,6 +171,7 @@ def _routes(instance: Instance) -> FastAPI:
             *discovery.routes(instance),
             *registration.routes(path),
             *openid.routes(path),
+            *scim.routes(path),
             *operations.routes(path),
             *_page_and_api_routes(path),
         ],

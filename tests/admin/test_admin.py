@@ -16,7 +16,7 @@ from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, shown_once
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
-from tests.support.upstream import put
+from tests.support.upstream import add_twins, put
 from tests.support.world import DAY, DOCUMENT, RESOURCE
 
 MARKUP = "<script>alert(1)</script><img src=x>"
@@ -239,6 +239,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         world.manage(api_keys.add, api_keys.NewApiKey(f"k{number}"))
         world.manage(webhooks.add, webhooks.NewWebhook(f"https://w{number}.test/x"))
         put(world, providers, providers.NewProvider(f"p{number}", "id", issuer=f"https://p{number}.test"))
+        add_twins(world, f"twin{number}", f"p{number}")
         put(
             world,
             workloads,

@@ -21,7 +21,10 @@ FUTURE = "2099-01-01T00:00:00Z"
 # For each kind: what to add, and then its changes in order. A change has several fields where one alone is refused.
 KINDS = {
     "groups": ({"name": "eng"}, [{"description": "Engineers"}]),
-    "users": ({"name": "bob"}, [{"email": "bob@corp.test"}, {"role": "viewer"}, {"groups": ["eng", "ops"]}]),
+    "users": (
+        {"name": "bob"},
+        [{"email": "bob@corp.test"}, {"role": "viewer"}, {"groups": ["eng", "ops"]}, {"display_name": "Bob B."}],
+    ),
     "api-keys": ({"name": "deploy"}, [{"role": "admin"}, {"expires": FUTURE}, {"expires": ""}]),
     "webhooks": (
         {"url": "https://hooks.test/a"},
@@ -44,6 +47,7 @@ KINDS = {
             {"require_dpop": True},
             {"require_dpop": False},
             {"personal_tokens": True},
+            {"pass_email": True},
             {"exchanges": {MAIL: ["mail:read"]}},
             {"groups": []},
             {"name": ""},
@@ -111,6 +115,9 @@ KINDS = {
             {"groups_claim": "roles"},
             {"scopes": ["openid", "roles"]},
             {"api_url": "https://idp.test/api"},
+            {"pass_claims": ["department", "employee.id"]},
+            {"pass_claims": []},
+            {"scim_claim": "oid"},
             {"allow_private": True},
         ],
     ),

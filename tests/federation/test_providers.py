@@ -7,39 +7,13 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from authsrv import clock
-from authsrv.core.db.models import BrowserSession, Grant, RedirectState, User
+from authsrv.core.db.models import BrowserSession, Grant, RedirectState
 from authsrv.manage import providers, users
-from authsrv.manage.providers import NewProvider
+from tests.federation.conftest import last_attempt, users_by_name
 from tests.support.apps import claims_of, refusal
 from tests.support.people import Person
-from tests.support.upstream import BOB, CLIENT_ID, LOGOUT, SECRET, Upstream, put, rsa_key, stranger
+from tests.support.upstream import BOB, CLIENT_ID, LOGOUT, SECRET, Upstream, rsa_key, stranger
 from tests.support.world import DAY
-
-
-@pytest.fixture
-def provider(world, stack):
-    def add(name="corp", idp=None, **options):
-        idp = idp or Upstream(stack)
-        options = {"join_domains": ["corp.test"], "allow_private": True, "client_secret": SECRET} | options
-        put(world, providers, NewProvider(name, CLIENT_ID, issuer=idp.issuer, **options))
-        return idp
-
-    return add
-
-
-@pytest.fixture
-def bob(world):
-    return stranger(world)
-
-
-def users_by_name(world):
-    return {user.name: user for user in world.rows(User)}
-
-
-async def last_attempt(world):
-    api = world.api()
-    found = (await api.get("/attempts")).json()["items"][0]
-    return (await api.get(f"/attempts/{found['id']}")).json()
 
 
 async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(world, provider, client, bob):
@@ -62,24 +36,20 @@ async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(worl
     assert SECRET not in world.dump()
 
 
-async def test_an_email_address_never_leads_to_an_account(world, provider, bob):
-    world.add_user("bob", email="bob@corp.test", role="admin")
-    corp = provider()
-    other = provider("other")
-    twin = stranger(world)
+async def test_an_identity_is_an_issuer_and_a_subject(world, provider, bob):
+    await provider().sign_in(bob, "corp", **BOB)
 
-    await corp.sign_in(bob, "corp", **BOB)
-    await other.sign_in(twin, "other", **BOB)
+    await provider("other").sign_in(stranger(world), "other", **BOB | {"email": "robert@corp.test"})
 
-    assert len({session.user_id for session in world.rows(BrowserSession)} - {users_by_name(world)["bob"].id}) == 2
-    assert [(await person.get("/admin")).status for person in (bob, twin)] == [403, 403]
+    assert len({session.user_id for session in world.rows(BrowserSession)}) == 2
 
 
 @pytest.mark.parametrize(
     "claims",
     [
         {"email_verified": "false"},
-        {"email_verified": "true"},
+        {"email_verified": "True"},
+        {"email_verified": "1"},
         {"email_verified": 1},
         {"email_verified": None},
         {"email": "bob@xcorp.test"},
@@ -299,7 +269,7 @@ async def test_linking_needs_both_sign_ins_and_the_last_sign_in_method_stays(wor
     corp = provider()
     alice = stranger(world, "alice")
     await corp.sign_in(bob, "corp", **BOB)
-    assert "already linked" in (await corp.link(alice, "corp", **BOB)).text
+    assert "already belongs to an account" in (await corp.link(alice, "corp", **BOB)).text
 
     url = corp.approve(
         await corp.press_button(alice, await alice.get("/account"), "corp", "/account/link"), {"sub": "a1"}

@@ -15,6 +15,7 @@ from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer
 from tests.support.people import Page, Person
 from tests.support.services import submit_link
+from tests.support.upstream import add_twins
 from tests.support.world import RESOURCE, document
 
 PROVIDER = "https://idp.test"
@@ -59,6 +60,8 @@ class Site:
         await post(api, "groups", name="eng")
         await post(api, "resources/set", url=RESOURCE, name="Notes", personal_tokens=True)
         await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer=PROVIDER)
+        await post(api, "providers/scim-token", name="corp")
+        add_twins(self.world, "erin", "corp")
         for name in ("mail", "maps", "weather"):
             await post(api, "services", name=name, resources=[RESOURCE], api_key=True)
         await post(api, "workloads", name="ci", issuer="https://ci.test", claims={"sub": ["job"]}, resources=[RESOURCE])
@@ -106,7 +109,7 @@ class Site:
     async def _new_user(self):
         bob = self.world.add_user("bob")
         await bob.open("/account")
-        return bob, ["/account"]
+        return bob, ["/account", "/account/link?provider=corp"]
 
     async def _user_at_second_factor(self):
         alice = self.world.person("alice")

@@ -11,6 +11,8 @@ from joserfc import jwt
 from joserfc.jwk import RSAKey
 
 from authsrv import clock
+from authsrv.federation import identities, providers
+from authsrv.manage import users
 from tests.support.apps import present
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import web_host
@@ -29,6 +31,18 @@ def rsa_key(kid):
 def put(world, kind, wanted):
     """Add or replace something through the `put` function of the `authsrv.manage` module `kind`."""
     return world.manage(kind.put, wanted)
+
+
+def add_twins(world, first, provider_name):
+    """Add a user, and the second account that release 0.1.0 made when they came through a provider."""
+
+    def add(op):
+        email = f"{first}@corp.test"
+        users.add(op, first, None, email=email)
+        twin = users.add(op, f"{first} ({provider_name})", None, email=email)
+        identities.add(op.db, op.actor, providers.require(op.db, provider_name), twin, first, email).joined = True
+
+    world.manage(add)
 
 
 def stranger(world, name="", **options):
@@ -104,10 +118,8 @@ class Upstream:
     def issue(self, authorization, claims, key):
         """Return a token response. Claims under "userinfo" go to the userinfo endpoint, not into the ID token."""
         self.userinfo = {"sub": claims.get("sub")} | claims.pop("userinfo", {})
-        return {
-            "access_token": "upstream-token",
-            "id_token": self.sign({"nonce": authorization.get("nonce")} | claims, key),
-        }
+        usual = {"nonce": authorization.get("nonce"), "auth_time": int(clock.now())}
+        return {"access_token": "upstream-token", "id_token": self.sign(usual | claims, key)}
 
     async def press_button(self, person, page, name, action="/sign-in/provider"):
         """Press the named provider's button on the page, and return the authorization URL that it redirects to."""

@@ -70,6 +70,8 @@ class SignIn:
     provider_id: str | None = None
     ends_at: float | None = None
     """When sessions and grants that come from it end, and the user must sign in again."""
+    passed_claims: str = ""
+    """The identity provider's claims that go on to tools, as a JSON object. Empty if there are none."""
 
     @property
     def is_strong(self) -> bool:
@@ -83,10 +85,13 @@ class AfterSignIn:
     methods: Mapped[str] = mapped_column(default="")
     provider_id: Mapped[str | None]
     ends_at: Mapped[float | None]
+    passed_claims: Mapped[str] = mapped_column(default="", server_default="")
 
     @property
     def sign_in(self) -> SignIn:
-        return SignIn(self.signed_in_at or 0, self.methods or "", self.provider_id, self.ends_at)
+        return SignIn(
+            self.signed_in_at or 0, self.methods or "", self.provider_id, self.ends_at, self.passed_claims or ""
+        )
 
     @sign_in.setter
     def sign_in(self, sign_in: SignIn) -> None:
@@ -94,6 +99,7 @@ class AfterSignIn:
         self.methods = sign_in.methods
         self.provider_id = sign_in.provider_id
         self.ends_at = sign_in.ends_at
+        self.passed_claims = sign_in.passed_claims
 
 
 class State(Base):
@@ -122,10 +128,16 @@ class User(Base):
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     name: Mapped[str]
     name_key: Mapped[str] = mapped_column(unique=True)
+    display_name: Mapped[str] = mapped_column(default="", server_default="")
     email: Mapped[str | None]
+    email_key: Mapped[str | None] = mapped_column(index=True)
     password_hash: Mapped[str | None]
     role: Mapped[str] = mapped_column(default="user")
     disabled: Mapped[bool] = mapped_column(default=False)
+    disabled_by_provider: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """An identity provider disabled them by SCIM, and so may enable them again."""
+    claimable: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """The account was made for someone who has never used it. The first use clears this for good."""
     confirmed_until: Mapped[float | None]
     """For a user whose place or groups come from an identity provider: when they must sign in there again."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
@@ -227,16 +239,30 @@ class Provider(Base):
     vouch_clients: Mapped[list[str]]
     vouch_resources: Mapped[list[str]]
     allow_private: Mapped[bool]
+    pass_claims: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    scim_claim: Mapped[str] = mapped_column(default="", server_default="")
+    """The claim that a provisioned user's `externalId` matches. Empty for the preset's."""
+    scim_confirmed_at: Mapped[float] = mapped_column(default=0, server_default="0")
+    """Roughly when it last used SCIM. That confirms every user whom it has provisioned."""
 
 
 class Identity(Base):
     """A user's account at an identity provider. The provider's issuer never changes, so this is (issuer, sub)."""
 
     __tablename__ = "identities"
-    __table_args__ = (UniqueConstraint("provider_id", "subject"), UniqueConstraint("user_id", "provider_id"))
+    __table_args__ = (
+        UniqueConstraint("provider_id", "subject"),
+        UniqueConstraint("user_id", "provider_id"),
+        Index(None, "provider_id", "external_id"),
+    )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     provider_id: Mapped[str] = _owner("providers.id", index=False)
     subject: Mapped[str]
+    """Until a provisioned user first signs in, this starts with UNKNOWN_SUBJECT."""
+    external_id: Mapped[str | None]
+    """The value at the last sign-in of the claim that SCIM's `externalId` matches."""
+    provisioned: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It has a ScimUser."""
     user_id: Mapped[str] = _owner("users.id", index=False)
     label: Mapped[str]
     joined: Mapped[bool]
@@ -258,12 +284,85 @@ class Identity(Base):
     provider: Mapped[Provider] = relationship(lazy="joined", innerjoin=True)
     user: Mapped[User] = relationship()
 
+    UNKNOWN_SUBJECT: ClassVar[str] = "\t"
+    """No provider can send a subject with this in it, since we accept only printable ones."""
+
+    @property
+    def has_signed_in(self) -> bool:
+        return not self.subject.startswith(self.UNKNOWN_SUBJECT)
+
 
 User.has_identity_or_passkey = column_property(
     exists().where(Identity.user_id == User.id).correlate_except(Identity)
     | exists().where(Passkey.user_id == User.id).correlate_except(Passkey),
     deferred=True,
 )
+
+
+class ScimToken(Base):
+    """An identity provider's credential for SCIM, with what the console shows of its use."""
+
+    __tablename__ = "scim_tokens"
+    provider_id: Mapped[str] = _owner("providers.id", index=False, primary_key=True)
+    digest: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    used_at: Mapped[float | None]
+    last_request: Mapped[str] = mapped_column(default="")
+    failed_at: Mapped[float | None]
+    last_failure: Mapped[dict[str, str]] = mapped_column(default=dict)
+    """Its `request`, `cause` and `remedy`."""
+    provider: Mapped[Provider] = relationship(lazy="joined", innerjoin=True)
+
+
+class Provisioned:
+    """What SCIM's users and groups have in common."""
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    provider_id: Mapped[str] = _owner("providers.id", index=False)
+    name_key: Mapped[str]
+    """Its `userName` or `displayName`, as SCIM compares those."""
+    external_id: Mapped[str | None]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    modified_at: Mapped[float] = mapped_column(default=clock.now)
+
+
+def _provisioned_indexes() -> tuple[UniqueConstraint | Index, ...]:
+    return (
+        UniqueConstraint("provider_id", "name_key"),
+        UniqueConstraint("provider_id", "external_id"),
+        Index(None, "provider_id", "created_at", "id"),
+    )
+
+
+class ScimUser(Provisioned, Base):
+    """A user as an identity provider has provisioned them."""
+
+    __tablename__ = "scim_users"
+    __table_args__ = _provisioned_indexes()
+    identity_id: Mapped[str] = _owner("identities.id", index=False, unique=True)
+    attributes: Mapped[dict[str, Any]]
+    """Those that we keep, as the provider sent them."""
+    email_keys: Mapped[str]
+    """All their addresses in lower case, with spaces between, for searching."""
+    active: Mapped[bool]
+    version: Mapped[int] = mapped_column(default=0)
+    identity: Mapped[Identity] = relationship()
+
+
+class ScimGroup(Provisioned, Base):
+    """A group in an identity provider's directory."""
+
+    __tablename__ = "scim_groups"
+    __table_args__ = _provisioned_indexes()
+    display_name: Mapped[str]
+    group_name: Mapped[str] = _owner("groups.name", index=False, unique=True)
+    """The group of ours that stands for it."""
+
+
+class ScimMember(Base):
+    __tablename__ = "scim_members"
+    group_id: Mapped[str] = _owner("scim_groups.id", index=False, primary_key=True)
+    user_id: Mapped[str] = _owner("scim_users.id", primary_key=True)
 
 
 class ProviderSession(Expiring, Base):
@@ -314,6 +413,7 @@ class Resource(Base):
     second_factor: Mapped[bool] = mapped_column(default=False)
     require_dpop: Mapped[bool] = mapped_column(default=False)
     personal_tokens: Mapped[bool] = mapped_column(default=False)
+    pass_email: Mapped[bool] = mapped_column(default=False, server_default=false())
     exchanges: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
     """The keys of the resources for which it may exchange its callers' tokens, with the scopes that it may get."""
     secret_digest: Mapped[str] = mapped_column(unique=True)
@@ -428,7 +528,7 @@ class Connection(Base):
     service_id: Mapped[str] = _owner("services.id")
     credential_encrypted: Mapped[str]
     scopes: Mapped[list[str]]
-    """Those that were asked for. Services report what they gave under other names, or not at all."""
+    """Those that the service granted."""
     resource_ids: Mapped[list[str]]
     """Those that the user approved."""
     refresh_at: Mapped[float | None]

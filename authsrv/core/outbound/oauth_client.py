@@ -106,6 +106,7 @@ class TokenRefusal(Refusal):
 
     remote_error: str = ""
     """The `error` code that it sent."""
+    remote_description: str = field(default="", repr=False)
 
 
 class OAuthClient:
@@ -127,15 +128,25 @@ class OAuthClient:
             if error.transient:
                 raise server.unreachable(detail, error.remedy) from None
             raise server.bad_response(detail) from None
-        if answer.status in (408, 429) or answer.status >= 500:
+        if _is_rate_limit(answer):
+            remedy = "Its rate limit has been reached. Try later."
+            raise server.unreachable(f"{url} answered with status {answer.status}", remedy)
+        if answer.status == 408 or answer.status >= 500:
             raise server.unreachable(f"{url} answered with status {answer.status}")
         return answer
 
     async def json(
-        self, server: RemoteServer, url: str, kind: type = dict, *, token: str = "", body: object = None
+        self,
+        server: RemoteServer,
+        url: str,
+        kind: type = dict,
+        *,
+        token: str = "",
+        body: object = None,
+        accept: str = "application/json",
     ) -> Any:
         """Get a JSON value of the type `kind`. If there is a `body`, it is posted as JSON."""
-        headers = {"accept": "application/json"}
+        headers = {"accept": accept}
         if token:
             headers["authorization"] = f"Bearer {token}"
         content = None
@@ -147,12 +158,12 @@ class OAuthClient:
             raise server.bad_response(f"{url} answered with status {answer.status}")
         return _parse(server, url, answer, kind)
 
-    async def _cached(self, server: RemoteServer, url: str, *, refetch: bool = False) -> dict[str, Any]:
+    async def _cached(self, server: RemoteServer, url: str, accept: str, *, refetch: bool = False) -> dict[str, Any]:
         """Return a JSON document, from the cache if possible. `refetch` accepts only a copy fetched moments ago."""
 
         async def download() -> None:
             self._recently_fetched[url] = True
-            self._documents[url, server.private] = await self.json(server, url)
+            self._documents[url, server.private] = await self.json(server, url, accept=accept)
 
         if (url, server.private) not in self._documents or (refetch and url not in self._recently_fetched):
             await self._fetcher.once(f"upstream {server.private} {url}", download)
@@ -160,10 +171,14 @@ class OAuthClient:
         return document
 
     async def metadata(self, server: RemoteServer, issuer: str, *endpoints: str, url: str = "") -> dict[str, Any]:
-        """Return the server's metadata, after checking its issuer and that it has a usable URL for each endpoint."""
+        """Return the server's metadata, after checking its issuer and that it has a usable URL for each endpoint.
+
+        Its `issuer` may differ from ours by a final slash, and is the spelling that its tokens have.
+        """
         url = url or f"{issuer.rstrip('/')}/.well-known/openid-configuration"
-        document = await self._cached(server, url)
-        if document.get("issuer") != issuer:  # RFC 8414 §3.3
+        document = await self._cached(server, url, "application/json")
+        # RFC 8414 §3.3. The issuers of authentik and Auth0 end in a slash, which their discovery URLs do not show.
+        if document.get("issuer") not in urls.with_and_without_slash(issuer):
             remedy = "Add it again, with its issuer spelt exactly as it spells it."
             raise server.bad_response("its metadata names another issuer", remedy, str(document.get("issuer")), issuer)
         for name in endpoints:
@@ -178,7 +193,7 @@ class OAuthClient:
         """Return the keys that may have signed the token. If there are none, the key set is fetched again."""
         for refetch in (False, True):
             try:
-                usable = jwt.public_keys(await self._cached(server, jwks_uri, refetch=refetch))
+                usable = jwt.public_keys(await self._cached(server, jwks_uri, jwt.KEY_SET_TYPES, refetch=refetch))
             except InputError as error:
                 raise server.bad_response(f"{jwks_uri}: {error}") from None
             candidates = [key for key in usable if token.kid is None or key.get("kid") in (token.kid, None)]
@@ -199,8 +214,17 @@ class OAuthClient:
                 if sent_secret:
                     message = message.replace(sent_secret, "[a secret]")
             refusal = server.bad_response(f"{url} answered {answer.status} {message}")
-            raise TokenRefusal(**vars(refusal), remote_error=error)
+            description = str(reply.get("error_description", ""))
+            raise TokenRefusal(**vars(refusal), remote_error=error, remote_description=description)
         return reply
+
+
+def _is_rate_limit(answer: Answer) -> bool:
+    """GitHub also answers with 403, and tells that apart from other refusals by one of these headers or its message."""
+    if answer.status != 403:
+        return answer.status == 429
+    by_header = answer.headers.get("x-ratelimit-remaining") == "0" or "retry-after" in answer.headers
+    return by_header or b"rate limit" in answer.body
 
 
 def access_token(server: RemoteServer, reply: Mapping[str, Any]) -> str:

@@ -68,6 +68,8 @@ class Outcome:
     """What the command line prints of the thing."""
     advice: Annotated[str, Field(exclude=True)] = ""
     """What the command line prints after that."""
+    alternative: Annotated[str, Field(exclude=True)] = ""
+    """The path of an action, with the same input, that the preview offers instead."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

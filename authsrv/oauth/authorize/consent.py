@@ -17,6 +17,7 @@ from authsrv.core.db.locks import hold_off_revocations
 from authsrv.core.db.models import Code, Grant, PendingRequest, PushedRequest
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
+from authsrv.federation import identities
 from authsrv.oauth.authorize import warnings
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import redirects, secret
@@ -64,6 +65,7 @@ class Question:
     """Absent when the client only wants to know who the user is."""
     resource_name: str
     resource_description: str
+    passes_email: bool
     offers: list[Offer]
     withheld: list[Withheld]
     identifies: bool
@@ -111,6 +113,7 @@ def question(db: Session, pending: PendingRequest) -> Question:
         resource=None if resource.id == resources.OPENID else resource.url,
         resource_name=resource.name,
         resource_description=resource.description,
+        passes_email=resource.pass_email,
         offers=_offers(db, pending),
         withheld=withheld(pending),
         identifies=OPENID in pending.offered_scopes,
@@ -289,7 +292,7 @@ def _make_grant(
         resource_id=pending.resource_id,
         redirect_uri=pending.redirect_uri,
         scopes=allowed_scopes(db, pending, scopes),
-        sign_in=pending.sign_in,
+        sign_in=identities.sign_in_for_grant(db, pending.user, pending.sign_in),
         asked_scopes=pending.asked_scopes,
         expires_at=expires_at,
     )

@@ -15,7 +15,8 @@ from authsrv.clients import credentials, metadata
 from authsrv.core.db.database import FetchFirst
 from authsrv.core.db.models import Identity, Provider
 from authsrv.core.records import attempts
-from authsrv.federation import identities, oidc
+from authsrv.federation import claims as provider_claims
+from authsrv.federation import identities, joining, oidc, providers
 from authsrv.federation.profile import Profile
 from authsrv.oauth.client_auth import KnownClient
 from authsrv.oauth.grant_types import jwt_bearer
@@ -70,7 +71,7 @@ class IdJag(SharedGrantType):
         client_id = self.request.credentials.unverified_client_id
         assertion = jwt_bearer.parse_assertion(self.request.params)
         issuer = jwt_bearer.unverified_issuer(assertion)
-        provider = await instance.database.read(lambda db: db.scalar(select(Provider).where(Provider.issuer == issuer)))
+        provider = await instance.database.read(providers.with_issuer, issuer)
         if provider is None or not provider.vouch_clients:
             remedy = "Give the identity provider --vouch-client."
             raise bad_assertion("its iss claim names no provider that may vouch here", remedy, issuer)
@@ -82,7 +83,7 @@ class IdJag(SharedGrantType):
         attempts.about(client_id=client_id)
         self.provider = provider
         self.claims = claims
-        self.person = oidc.profile_from_claims(provider, claims)
+        self.person = provider_claims.read_profile(provider, claims)
 
     def authenticate(self, db: Session) -> KnownClient:
         # Entitlement would refuse this too. Asking first keeps a client that no admin named from being fetched.
@@ -102,9 +103,12 @@ class IdJag(SharedGrantType):
         identity = self._identity(db)
         attempts.about(user=identity.user.name)
         methods = identities.amr_of(identity.provider, self.person)
+        key = [client.id, resource.key, identity.id, methods]
+        if self.person.passed_claims:
+            key.append(self.person.passed_claims)
         return self.shared_grant(
             db,
-            (client.id, resource.key, identity.id, methods),
+            key,
             client.id,
             resource,
             self._wanted_scopes(resource),
@@ -112,6 +116,7 @@ class IdJag(SharedGrantType):
             signed_in_at=clock.now(),
             methods=methods,
             provider_id=provider.id,
+            passed_claims=self.person.passed_claims,
         )
 
     def _provider_facts(self, db: Session) -> ProviderFacts:
@@ -166,7 +171,7 @@ class IdJag(SharedGrantType):
         """What the assertion says of the user is stored in its own transaction, and stays whatever is decided next."""
         self.person_was_recorded = True
         database = self.request.instance.database
-        await database.write(identities.record_assertion, self.provider, self.person, self.claims["iat"])
+        await database.write(joining.record_assertion, self.provider, self.person, self.claims["iat"])
 
     def _wanted_scopes(self, resource: ResourceFacts) -> list[str]:
         """The assertion's scope claim is a ceiling. Without one, a request that names no scope gets the defaults."""

@@ -92,6 +92,7 @@ class TokenExchange(SharedGrantType):
             methods=parent.methods,
             provider_id=parent.provider_id,
             ends_at=parent.ends_at,
+            passed_claims=parent.passed_claims,
         )
         return replace(
             redemption,

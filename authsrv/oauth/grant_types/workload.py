@@ -17,7 +17,7 @@ from authsrv.oauth.grant_types import jwt_bearer
 from authsrv.oauth.grant_types.base import Redemption
 from authsrv.oauth.grant_types.jwt_bearer import bad_assertion
 from authsrv.oauth.grant_types.shared_grant import SharedGrantType
-from authsrv.protocol import grant_types, jwt, workloads
+from authsrv.protocol import grant_types, jwt, urls, workloads
 from authsrv.protocol.errors import InputError
 
 
@@ -94,14 +94,22 @@ class WorkloadIdentity(SharedGrantType):
 
 
 def _with_issuer(db: Session, issuer: str) -> Sequence[Workload]:
-    return db.scalars(select(Workload).where(Workload.issuer == issuer).order_by(Workload.name)).all()
+    """A final slash makes no difference. AKS has one, which its discovery URL does not show."""
+    spellings = urls.with_and_without_slash(issuer)
+    return db.scalars(select(Workload).where(Workload.issuer.in_(spellings)).order_by(Workload.name)).all()
 
 
 def _require_conditions_met(workload: Workload, claims: jwt.Claims) -> None:
     if name := workloads.unmet(workload.claims, claims):
+        remedy = f"To admit it, widen the workload {workload.name}."
+        if name == "sub" and workloads.has_github_ids(claims["sub"]):
+            remedy = (
+                "GitHub puts ids into this repository's subjects, as in repo:OWNER@ID/NAME@ID. "
+                f"Give the workload {workload.name} a condition on repository_id or repository_owner_id instead."
+            )
         raise bad_assertion(
             f"its {name} claim is not one that is trusted",
-            remedy=f"To admit it, widen the workload {workload.name}.",
+            remedy=remedy,
             sent=jwt.lookup(claims, name),
             expected=" ".join(workload.claims[name]),
         )

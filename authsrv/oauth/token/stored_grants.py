@@ -49,6 +49,7 @@ class StoredGrant:
     methods: str = ""
     provider_id: str | None = None
     ends_at: float | None = None
+    passed_claims: str = ""
     used_key: bool = False
     generation: int = 0
     rotated_at: tuple[float, ...] = ()
@@ -64,7 +65,7 @@ class StoredGrant:
 
     @property
     def sign_in(self) -> SignIn:
-        return SignIn(self.signed_in_at, self.methods, self.provider_id, self.ends_at)
+        return SignIn(self.signed_in_at, self.methods, self.provider_id, self.ends_at, self.passed_claims)
 
     def read_facts(self, db: Session, scopes: Sequence[str] | None = None) -> Facts:
         """The facts to judge it on, with the scopes that it holds unless others are given."""

@@ -1,5 +1,6 @@
 """The formats of our tokens: making each kind, and reading it back."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -43,9 +44,20 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
     if user and not is_sign_in_only:
         claims["username"] = user.name
         claims["groups"] = list(user.groups)
+        claims["email"] = user.email if facts.resource.pass_email else None
+        claims["ext"] = _passed_claims(grant, facts)
     for actor in reversed(grant.actors.split()):  # RFC 8693 §4.1: the latest actor is outermost.
         claims["act"] = _without_empty({"sub": actor, "act": claims.get("act")})
     return _without_empty(claims)
+
+
+def _passed_claims(grant: StoredGrant, facts: Facts) -> jwt.Claims:
+    """The claims that were kept from the sign-in, as far as its provider's settings still pass them."""
+    if not grant.passed_claims or facts.provider is None:
+        return {}
+    return {
+        name: value for name, value in json.loads(grant.passed_claims).items() if name in facts.provider.pass_claims
+    }
 
 
 def read_access_token(db: Session, instance: Instance, unverified: str, *, leeway: float) -> jwt.Claims | None:
@@ -67,7 +79,7 @@ def _public_keys(db: Session, token: jwt.Unverified) -> list[jwt.Key]:
 def user_claims(user: UserFacts, scopes: Collection[str]) -> jwt.Claims:
     claims: jwt.Claims = {"sub": user.id}
     if "profile" in scopes:
-        claims |= {"name": user.name, "preferred_username": user.name}
+        claims |= {"name": user.display_name or user.name, "preferred_username": user.name}
     if "email" in scopes and user.email:
         # Users cannot set their own address: an admin did, or an identity provider verified it.
         claims |= {"email": user.email, "email_verified": True}

@@ -155,6 +155,7 @@ class _ActionPages:
             titles={field.name: field.title for field in fields},
             seen=visitor.seal(json.dumps(seen), self.action.path) if seen else None,
             preview=preview,
+            alternative=ACTIONS.get(preview.alternative) if preview else None,
             max_shown=_MAX_SHOWN,
             names=await read(lookup.names, mentioned),
             servers=await read(resources.by_url, mentioned),

@@ -1,4 +1,4 @@
-"""The console's pages about one thing: an attempt, a resource, a client or a user."""
+"""The console's pages about one thing: an attempt, a resource, a client, a user or an identity provider."""
 
 import json
 from typing import Any
@@ -10,7 +10,9 @@ from authsrv import resources
 from authsrv.access import reach
 from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
-from authsrv.manage import attempts, audit, grants, policy, snippets
+from authsrv.federation import providers
+from authsrv.federation.presets import PRESETS
+from authsrv.manage import attempts, audit, grants, policy, provisioning, snippets
 from authsrv.manage.base.listing import Search
 from authsrv.manage.clients import ClientDetail
 from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
@@ -71,6 +73,15 @@ async def client(visitor: Staff) -> Response:
     return await show_page(visitor, "client", "clients", gather)
 
 
+@router.get("/providers/show")
+async def provider(visitor: Staff) -> Response:
+    def gather(db: Session) -> dict[str, Any]:
+        found = providers.require(db, asked(visitor, "name"))
+        return {"provider": found, "preset": PRESETS[found.preset], "scim": provisioning.status(db, found)}
+
+    return await show_page(visitor, "provider", "providers", gather)
+
+
 @router.get("/users/show")
 async def user(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
@@ -79,6 +90,7 @@ async def user(visitor: Staff) -> Response:
         return {
             "person": UserView.model_validate(found),
             "ways": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
+            "same_email": [other.name for other in users.with_email(db, found.email) if other is not found],
             "confirmed_until": found.confirmed_until,
             "set_by": groups_from_providers(db, found),
             "admin_by": [label for label, access in access_from_providers(db, found).items() if access.admin],

@@ -9,6 +9,7 @@ class Entry:
     label: str
     command: str = ""
     """The command that does what this page does."""
+    in_menu: bool = True
 
 
 SECTIONS = {
@@ -20,6 +21,7 @@ SECTIONS = {
     ],
     "People": [
         Entry("users", "Users", "user"),
+        Entry("twins", "Twins", "twin", in_menu=False),  # The overview links to it if there are any.
         Entry("groups", "Groups", "group"),
         Entry("providers", "Identity providers", "provider"),
     ],

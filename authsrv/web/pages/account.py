@@ -11,7 +11,7 @@ from authsrv.accounts import passkeys, sessions, sign_in_methods
 from authsrv.connections import vault
 from authsrv.core.db.models import User
 from authsrv.core.records import events
-from authsrv.federation import providers
+from authsrv.federation import identities, providers
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.selfservice import account, connections, credentials, personal_tokens
 from authsrv.web import failures
@@ -58,6 +58,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
     methods = sign_in_methods.of(db, user, passwords=instance.settings.passwords)
     sign_in = visitor.session.sign_in if visitor.session else sessions.signed_in_now("")
     linked_providers = [identity.provider for identity in methods.identities]
+    offered = [] if identities.owner(methods.identities) else providers.list_all(db)
     passkeys_work = passkeys.can_be_used(instance.settings)
     return {
         "tokens": personal_tokens.of(db, user),
@@ -69,7 +70,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
         "connection_offers": connections.offers(db, user),
         "ways": methods,
         "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),
-        "linkable": [provider for provider in providers.list_all(db) if provider not in linked_providers],
+        "linkable": [provider for provider in offered if provider not in linked_providers],
         "passkey": passkeys_work and passkeys.creation_options(db, instance, visitor.browser, user),
         "apps": account.connected_apps(db, user),
         "sessions": [(session, _describe_device(session.user_agent)) for session in account.browser_sessions(db, user)],

@@ -110,14 +110,16 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
 async def _complete(
     visitor: Visitor, link_id: str, credential: Credential | None, scopes: Sequence[str] = ()
 ) -> Response:
-    def complete(db: Session) -> ConnectionLink:
+    def complete(db: Session) -> tuple[ConnectionLink, list[str]]:
         if visitor.session is None:
             raise sign_in_methods.signed_out()
         user = sign_in_methods.recheck(db, visitor.session)
-        return links.complete(db, visitor.instance.keys, link_id, user, credential, scopes)
+        link = links.complete(db, visitor.instance.keys, link_id, user, credential, scopes)
+        connection = vault.find(db, user, link.service)
+        return link, [name for name in scopes if connection and name not in connection.scopes]
 
-    link = await visitor.instance.database.write(complete)
-    return visitor.page("service_connected.html", link=link, connected=True)
+    link, not_granted = await visitor.instance.database.write(complete)
+    return visitor.page("service_connected.html", link=link, connected=True, not_granted=not_granted)
 
 
 @router.post("/account/connections")

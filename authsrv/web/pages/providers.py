@@ -1,6 +1,7 @@
 """The redirect to an identity provider and its callback: to sign in, to link an account, or for an admin's test."""
 
 import json
+from urllib.parse import urlencode
 
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
@@ -10,18 +11,18 @@ from authsrv import clock
 from authsrv.accounts import sessions, sign_in_methods
 from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.core import redirect_state
-from authsrv.core.db.models import Provider
+from authsrv.core.db.models import BrowserSession, Provider
 from authsrv.core.records import attempts
-from authsrv.federation import identities, profile, providers
-from authsrv.federation.profile import Profile
+from authsrv.federation import identities, joining, profile, providers
+from authsrv.federation.profile import Profile, Prompt
 from authsrv.federation.remote import remote_server
 from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
 from authsrv.web import requests
 from authsrv.web.pages import render
 from authsrv.web.pages.factors import require_fresh_sign_in, retry_path
-from authsrv.web.pages.sign_in import resume_attempt
-from authsrv.web.pages.visitor import AnyVisitor, Visitor
+from authsrv.web.pages.sign_in import ask_to_sign_in, resume_attempt
+from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 router = APIRouter()
 
@@ -42,9 +43,13 @@ async def redirect_to_provider(visitor: Visitor, name: str, intent: dict[str, st
     ticket = await instance.database.write(
         redirect_state.create, instance.keys, visitor.browser, network, provider.id, intent
     )
-    url = await providers.authorization_url(
-        instance, provider, ticket, reauthenticate="again" in intent, login_hint=login_hint[:254]
-    )
+    prompt: Prompt = ""
+    if "again" in intent:
+        prompt = "login"
+    elif intent["to"] == "sign in" and visitor.chooses_account:
+        prompt = "select_account"
+        login_hint = ""  # With a hint, Entra and Google skip the choice.
+    url = await providers.authorization_url(instance, provider, ticket, prompt=prompt, login_hint=login_hint[:254])
     return render.redirect(url)
 
 
@@ -60,6 +65,24 @@ async def sign_in(visitor: AnyVisitor) -> Response:
     if in_attempt:
         attempts.passed("identity provider", f"sent to {name}")
     return response
+
+
+@router.get("/account/link")
+async def offer_to_link(visitor: AnyVisitor) -> Response:
+    """For someone who came by a provider, and had to sign in to their existing account first."""
+    query = requests.query(visitor.request)
+    then = visitor.unseal(query.get("then"))
+    provider = await visitor.instance.database.read(providers.require, query.require("provider"))
+    if visitor.user is None:
+        raise SignInFirstError(visitor, _link_path(visitor, provider, then))
+    if await visitor.instance.database.read(identities.of_user_at, visitor.user, provider):
+        return render.go_to(visitor.request, then)
+    await require_fresh_sign_in(visitor, _link_path(visitor, provider, then))
+    return visitor.page("link_provider.html", provider=provider, then=then, sealed_then=visitor.seal(then))
+
+
+def _link_path(visitor: Visitor, provider: Provider, then: str) -> str:
+    return f"/account/link?{urlencode({'provider': provider.name, 'then': visitor.seal(then)})}"
 
 
 @router.post("/account/link")
@@ -98,32 +121,57 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     )
     if intent["to"] == "test":
         return await _show_test(visitor, provider, person)
-    if "again" in intent and person.signed_in_at < float(intent["left_at"]) - 2 * jwt.LEEWAY:
-        raise remote_server(provider).bad_response("it was asked for a fresh sign-in, and reported an old one")
+    if person.ignored:
+        attempts.passed("claims", "; ".join(person.ignored))
+    if "again" in intent:
+        _require_new_sign_in(provider, person, float(intent["left_at"]))
+    elif 0 < person.signed_in_at < clock.now() - provider.max_age - 2 * jwt.LEEWAY:
+        # OpenID Connect Core §3.1.3.7: the provider has ignored `max_age`, so ask outright for a new sign-in.
+        return await redirect_to_provider(visitor, provider.name, intent | {"again": "yes"})
 
-    def start_session(db: Session) -> str:
-        current = providers.require(db, provider.name)  # Its rules may have changed while we were talking to it.
-        how = identities.sign_in_of(current, person)
-        if intent["to"] == "link" and session:
-            user = identities.link(db, current, person, sign_in_methods.recheck(db, session)).user
-            # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
-            # one-time link and so records no method.
-            if session.methods and not how.is_strong:
-                how = session.sign_in
-        else:
-            user = identities.admit(db, current, person).user
-        try:
-            return sessions.start(db, user, visitor.device, how)
-        except Refusal as refusal:
-            # Record that this provider confirmed the user. Otherwise a user who is overdue at two providers could
-            # never sign in: each sign-in would be rolled back because of the other.
-            refusal.commit = True
-            raise
-
-    cookie = await instance.database.write(start_session)
+    linking_to = session if intent["to"] == "link" else None
+    try:
+        cookie = await instance.database.write(_start_session, visitor, provider.name, person, linking_to)
+    except joining.AddressTaken as refusal:
+        then = _link_path(visitor, provider, intent["then"])
+        page = await ask_to_sign_in(visitor, then, refusal=refusal, linking=provider, start_again=intent["then"])
+        return visitor.choosing_account_next(page)
+    except Refusal as refusal:
+        return visitor.choosing_account_next(render.error_page(visitor.request, refusal))
     if in_attempt:
         attempts.passed("sign-in", f"by {provider.label}, from {visitor.device.source.address}")
     return visitor.redirect_with_session(cookie, intent["then"])
+
+
+def _require_new_sign_in(provider: Provider, person: Profile, asked_at: float) -> None:
+    remote = remote_server(provider)
+    if not person.signed_in_at:
+        remedy = "Have the provider put auth_time in its ID tokens. At Entra, add it as an optional claim."
+        raise remote.bad_response("it was asked for a fresh sign-in, and sent no auth_time", remedy)
+    if person.signed_in_at < asked_at - 2 * jwt.LEEWAY:
+        raise remote.bad_response("it was asked for a fresh sign-in, and reported an old one")
+
+
+def _start_session(
+    db: Session, visitor: Visitor, provider_name: str, person: Profile, linking_to: BrowserSession | None
+) -> str:
+    provider = providers.require(db, provider_name)  # Its rules may have changed while we were talking to it.
+    how = identities.sign_in_of(provider, person)
+    if linking_to:
+        user = identities.link(db, provider, person, sign_in_methods.recheck(db, linking_to)).user
+        # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
+        # one-time link and so records no method.
+        if linking_to.methods and not how.is_strong:
+            how = linking_to.sign_in
+    else:
+        user = joining.admit(db, provider, person).user
+    try:
+        return sessions.start(db, user, visitor.device, how)
+    except Refusal as refusal:
+        # Record that this provider confirmed the user. Otherwise a user who is overdue at two providers could
+        # never sign in: each sign-in would be rolled back because of the other.
+        refusal.commit = True
+        raise
 
 
 async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> Response:

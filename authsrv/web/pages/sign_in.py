@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv.accounts import passkeys, sessions
-from authsrv.core.db.models import User
+from authsrv.core.db.models import Provider, User
 from authsrv.core.records import attempts, events
 from authsrv.federation import providers
 from authsrv.oauth import openid
@@ -32,11 +32,15 @@ async def ask_to_sign_in(
     reauthenticate: bool = False,
     username: str = "",
     refusal: Refusal | None = None,
+    linking: Provider | None = None,
+    start_again: str = "/",
 ) -> Response:
     """Show the sign-in page, which leads to the path `then`. `app` is the name of the client that is asking.
 
     With `reauthenticate`, the page tells a user who is already signed in to sign in again. This never redirects to an
     identity provider by itself: the user must press the provider's button, on a page that names the app.
+    `linking` is a provider that the person has come from, and can use only once they have signed in another way.
+    The page then also links to the path `start_again`.
     """
     if visitor.partial_session and not reauthenticate and not refusal:
         return visitor.go_to_second_factor(then)
@@ -52,7 +56,9 @@ async def ask_to_sign_in(
         again=reauthenticate,
         username=text.clean(username),
         problem=refusal.description if refusal else None,
-        providers=offered,
+        providers=[provider for provider in offered if linking is None or provider.id != linking.id],
+        linking=linking,
+        start_again=start_again,
         is_new=needs_setup,
         passkey=passkeys.can_be_used(instance.settings) and passkeys.request_options(instance, visitor.browser),
     )
@@ -151,8 +157,8 @@ async def log_out(visitor: AnyVisitor) -> Response:
     await _end_session(visitor)
     # Anyone can register a logout URI, so redirecting there unconditionally would be an open redirect.
     if logout.url and (logout.proven or logout.trusted):
-        return render.redirect(logout.url)
-    return visitor.page("logout.html", name=None, then=None, logout=logout)
+        return visitor.choosing_account_next(render.redirect(logout.url))
+    return visitor.choosing_account_next(visitor.page("logout.html", name=None, then=None, logout=logout))
 
 
 @router.post("/logout")

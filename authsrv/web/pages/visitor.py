@@ -25,6 +25,8 @@ from authsrv.web.pages import render
 
 BROWSER_COOKIE = "authsrv_browser"
 SESSION_COOKIE = "authsrv_session"
+CHOOSE_COOKIE = "authsrv_choose"
+"""Set while the person at this browser may want another account than the one that their identity provider has open."""
 _MAC_LENGTH = 43  # An HMAC-SHA256 in base64url.
 
 
@@ -185,7 +187,18 @@ class Visitor:
 
     def redirect_with_session(self, cookie: str, then: str) -> Response:
         """Set the session cookie, or delete it if `cookie` is empty, and redirect to the path `then`."""
-        return self.with_cookie(render.go_to(self.request, then), SESSION_COOKIE, cookie)
+        response = self.with_cookie(render.go_to(self.request, then), SESSION_COOKIE, cookie)
+        if not cookie:
+            return self.choosing_account_next(response)
+        return self.with_cookie(response, CHOOSE_COOKIE, "") if self.chooses_account else response
+
+    @property
+    def chooses_account(self) -> bool:
+        return _cookie_name(self.instance, CHOOSE_COOKIE) in self.request.cookies
+
+    def choosing_account_next(self, response: Response) -> Response:
+        """Have the next sign-in at an identity provider ask which account to use."""
+        return self.with_cookie(response, CHOOSE_COOKIE, "yes")
 
     def go_to_second_factor(self, then: str) -> Response:
         query = urlencode({"then": self.seal(then)})

@@ -1,0 +1,140 @@
+"""Creating, changing and deleting a directory's group, and the group of ours that stands for it."""
+
+import itertools
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from scim2_models import InvalidValueException
+from sqlalchemy import delete as sql_delete
+from sqlalchemy import insert, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.access.change import Change
+from authsrv.accounts import users
+from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimMember, ScimUser, User
+from authsrv.core.db.statements import among, insert_new
+from authsrv.core.records import differences, events
+from authsrv.federation import given_access
+from authsrv.federation.scim import rows
+from authsrv.protocol import secret, text
+
+MAX_DISPLAY_NAME = 256
+_MAX_NAME_BEFORE_NUMBER = 58
+
+
+@dataclass(frozen=True)
+class Names:
+    display_name: str
+    external_id: str | None
+
+
+def members(db: Session, group_id: str, only: set[str] | None = None) -> set[str]:
+    """The ids of the group's members, or of those among `only`."""
+    query = select(ScimMember.user_id).where(ScimMember.group_id == group_id)
+    if only is not None:
+        query = query.where(among(db, ScimMember.user_id, filter(str.isprintable, only)))
+    return set(db.scalars(query))
+
+
+def create(change: Change, provider: Provider, group_id: str, names: Names, member_ids: set[str]) -> None:
+    db = change.db
+    row = ScimGroup(id=group_id, provider_id=provider.id)
+    _set_names(db, provider, row, names)
+    row.group_name = _add_our_group(db, provider, row.display_name)
+    db.add(row)
+    added = differences.between("group", row.group_name, None, _settings(row))
+    events.audit_change(db, change.actor, "group.put", row.group_name, added)
+    _change_members(change, provider, row, added=member_ids, removed=set())
+
+
+def update(
+    change: Change, provider: Provider, group_id: str, names: Names | None, added: set[str], removed: set[str]
+) -> None:
+    """`names` is None if they stay. Members are given as a difference, so that concurrent requests all take effect."""
+    row = rows.require(change.db, provider, ScimGroup, group_id)
+    row.modified_at = clock.now()
+    _change_members(change, provider, row, added=added, removed=removed)
+    if names:
+        _rename(change, provider, row, names)
+
+
+def delete(change: Change, provider: Provider, group_id: str) -> None:
+    db = change.db
+    row = rows.require(db, provider, ScimGroup, group_id)
+    _change_members(change, provider, row, added=set(), removed=members(db, row.id))
+    removal = differences.between("group", row.group_name, _settings(row), None)
+    events.audit_change(db, change.actor, "group.remove", row.group_name, removal)
+    change.watch(User, User.memberships.any(Membership.group_name == row.group_name))  # Those that an admin put in.
+    db.flush()
+    db.execute(sql_delete(Group).where(Group.name == row.group_name))
+
+
+def _settings(row: ScimGroup) -> dict[str, object]:
+    return {"display_name": row.display_name, "external_id": row.external_id}
+
+
+def _set_names(db: Session, provider: Provider, row: ScimGroup, names: Names) -> None:
+    display_name = names.display_name
+    has_control_character = any(unicodedata.category(char) == "Cc" for char in display_name)
+    if not users.name_key(display_name) or len(display_name) > MAX_DISPLAY_NAME or has_control_character:
+        raise InvalidValueException(detail=f"A group's displayName is one line of 1 to {MAX_DISPLAY_NAME} characters.")
+    external_id = rows.check_external_id(names.external_id)
+    name_key = users.name_key(display_name)
+    rows.require_unique(db, ScimGroup, provider, row.id, name_key=name_key, external_id=external_id)
+    row.display_name = display_name
+    row.name_key = name_key
+    row.external_id = external_id
+
+
+def _add_our_group(db: Session, provider: Provider, display_name: str) -> str:
+    """Add a group such as corp/r-d for R&D. The provider's name in front keeps it apart from the admin's groups."""
+    without_accents = unicodedata.normalize("NFKD", display_name.casefold()).encode("ascii", "ignore").decode()
+    words = re.findall("[a-z0-9]+", without_accents) or ["group", secret.digest(display_name).lower()[:6]]
+    stem = f"{provider.name}/{'-'.join(words)}"[:_MAX_NAME_BEFORE_NUMBER]
+    candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in candidates if insert_new(db, Group, name=name, description=text.clean(display_name)))
+
+
+def _rename(change: Change, provider: Provider, row: ScimGroup, names: Names) -> None:
+    """Our name for it stays. What the provider's rules give for its other names may change."""
+    db = change.db
+    before = _settings(row)
+    names_before = given_access.names_in_rules(provider, row)
+    _set_names(db, provider, row, names)
+    db.get_one(Group, row.group_name).description = text.clean(row.display_name)
+    renamed = differences.between("group", row.group_name, before, _settings(row))
+    events.audit_change(db, change.actor, "group.put", row.group_name, renamed)
+    differing = names_before ^ given_access.names_in_rules(provider, row)
+    if differing & {*provider.group_map, *provider.admin_groups}:
+        given_access.apply_rules_to_provisioned(change, given_access.members_of(row), forget=differing)
+
+
+def _change_members(change: Change, provider: Provider, row: ScimGroup, *, added: set[str], removed: set[str]) -> None:
+    db = change.db
+    if not added and not removed:
+        return
+    _require_users(db, provider, added)
+    added = added - members(db, row.id, only=added)
+    if added:
+        db.execute(insert(ScimMember), [{"group_id": row.id, "user_id": user_id} for user_id in added])
+    # Someone may be removed who was never added, and yet has the group from a sign-in.
+    removed = _existing_users(db, provider, removed)
+    db.execute(sql_delete(ScimMember).where(ScimMember.group_id == row.id, among(db, ScimMember.user_id, removed)))
+    affected = among(db, ScimUser.id, added | removed)
+    given_access.apply_rules_to_provisioned(change, affected, forget=given_access.names_in_rules(provider, row))
+
+
+def _existing_users(db: Session, provider: Provider, user_ids: set[str]) -> set[str]:
+    # Looked up by id alone, or SQLite would read all of the provider's users.
+    found = select(ScimUser.id, ScimUser.provider_id).where(among(db, ScimUser.id, filter(str.isprintable, user_ids)))
+    return {user_id for user_id, provider_id in db.execute(found) if provider_id == provider.id}
+
+
+def _require_users(db: Session, provider: Provider, user_ids: set[str]) -> None:
+    if unknown := user_ids - _existing_users(db, provider, user_ids):
+        raise InvalidValueException(
+            detail=f"The member {text.clean(min(unknown), 60)!r} is not the id of one of this provider's users.",
+            remedy="Provision the user before the group that holds them. A group cannot hold another group.",
+        )

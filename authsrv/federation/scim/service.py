@@ -1,0 +1,127 @@
+"""Serving one SCIM request: the library works it out on a snapshot, and then we write what it changes."""
+
+from typing import Any
+
+from scim2_models import Context, PatchOp, Resource, ResourceType, ResponseParameters, SCIMException
+from scim2_server.conditions import Conditions
+from scim2_server.errors import MethodNotAllowedException
+from scim2_server.handler import ScimHandler
+from scim2_server.requests import ScimRequest
+from scim2_server.responses import ScimResponse
+from scim2_server.service import ScimService
+from sqlalchemy.orm import Session
+
+from authsrv.access.change import changing
+from authsrv.core.db.locks import hold_off_other_admins
+from authsrv.core.instance import Instance
+from authsrv.federation import given_access
+from authsrv.federation.scim import group_patches, schemas, tokens, users
+from authsrv.federation.scim.storage import Storage, Write, returns_members
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, Refusal
+
+_MAX_TRIES = 5
+_USUAL_REMEDY = "Correct the value or the attribute mapping at the provider. Nothing of this request was applied."
+
+
+class _Service(ScimService):
+    def patch_response(
+        self, base_url: str, resource: Resource[Any], response_parameters: ResponseParameters[Any]
+    ) -> ScimResponse:
+        """The documents of Entra and Okta show the user in the reply. For a group, they allow no content."""
+        if isinstance(resource, schemas.Group):
+            return super().patch_response(base_url, resource, response_parameters)
+        published = self.publish(base_url, resource)
+        return self.resource_response(published, Context.RESOURCE_REPLACEMENT_RESPONSE, response_parameters)
+
+
+_SERVICE = _Service(schemas.DESCRIPTION)
+
+
+class _Handler(ScimHandler):
+    storage: Storage
+
+    def __init__(self, storage: Storage, request: ScimRequest) -> None:
+        super().__init__(_SERVICE, storage)
+        self.request = request
+
+    def replace_resource(
+        self, resource_type: ResourceType, current: Resource[Any], replacement: Resource[Any], conditions: Conditions
+    ) -> Resource[Any]:
+        replacement.external_id = replacement.external_id or current.external_id  # Okta's PUT may leave it out.
+        return super().replace_resource(resource_type, current, replacement, conditions)
+
+    def patch_resource(
+        self, resource_type: ResourceType, resource_id: str, patch_op: "PatchOp[Any]", conditions: Conditions
+    ) -> Resource[Any]:
+        if resource_type.name == "User":
+            return super().patch_resource(resource_type, resource_id, patch_op, conditions)
+        asked = self.service.read_response_parameters(resource_type, self.request.query)
+        has_body = bool(asked.attributes or asked.excluded_attributes)
+        return_members = has_body and returns_members(asked)
+        return group_patches.apply(self.storage, resource_id, patch_op, return_members=return_members)
+
+
+async def serve(instance: Instance, unverified_token: str, request: ScimRequest) -> ScimResponse:
+    """Return the response, or raise a Refusal, after which nothing has changed."""
+    database = instance.database
+    summary = text.clean(f"{request.method} {request.path}", 120)
+    try:
+        return await _carry_out(instance, unverified_token, request, summary)
+    except (SCIMException, InputError) as error:
+        refusal = _as_refusal(error)
+    if refusal.status == 404 and request.method == "GET":  # Entra tests its connection by reading a made-up id.
+        refusal.reason = ""
+        await database.write(_commit, unverified_token, summary, None)
+    else:
+        await database.write(tokens.note_failure, unverified_token, summary, refusal)
+    raise refusal
+
+
+async def _carry_out(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> ScimResponse:
+    for _ in range(_MAX_TRIES):
+        response, write = await instance.database.read(_work_out, unverified_token, request)
+        try:
+            await instance.database.write(_commit, unverified_token, summary, write)
+        except users.ChangedMeanwhileError:
+            continue
+        return response
+    raise Refusal(
+        "temporarily_unavailable",
+        "Other requests keep changing this user. Try again shortly.",
+        reason="SCIM request refused",
+        remedy="None. The provider will try again.",
+        status=503,
+        retry_after=1,
+    )
+
+
+def _work_out(db: Session, unverified_token: str, request: ScimRequest) -> tuple[ScimResponse, Write | None]:
+    storage = Storage(db, tokens.require(db, unverified_token).provider)
+    try:
+        return _Handler(storage, request).handle(request), storage.write
+    except RecursionError:
+        raise InputError("the request is nested too deeply") from None
+
+
+def _commit(db: Session, unverified_token: str, summary: str, write: Write | None) -> None:
+    hold_off_other_admins(db)
+    token = tokens.require(db, unverified_token)  # It may have been replaced meanwhile.
+    tokens.note_success(db, token, summary)
+    if write:
+        with changing(db, given_access.actor(token.provider)) as change:
+            write(change, token.provider)
+
+
+def _as_refusal(error: SCIMException | InputError) -> Refusal:
+    """The refusal's `error` is the `scimType`, or empty."""
+    if isinstance(error, InputError):
+        return Refusal("invalidValue", f"Refused: {error}.", reason="SCIM request refused", remedy=_USUAL_REMEDY)
+    return Refusal(
+        error.scim_type,
+        text.clean(error.detail, 600),
+        reason="SCIM request refused",
+        remedy=error.context.get("remedy", _USUAL_REMEDY),
+        status=error.status,
+        headers={"allow": ", ".join(error.allowed)} if isinstance(error, MethodNotAllowedException) else {},
+    )

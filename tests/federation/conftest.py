@@ -1,0 +1,43 @@
+import pytest
+
+from authsrv.core.db.models import User
+from authsrv.manage import providers
+from authsrv.manage.providers import NewProvider
+from tests.support.scim import Directory
+from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
+
+
+@pytest.fixture
+def provider(world, stack):
+    def add(name="corp", idp=None, **options):
+        idp = idp or Upstream(stack)
+        options = {"join_domains": ["corp.test"], "allow_private": True, "client_secret": SECRET} | options
+        put(world, providers, NewProvider(name, CLIENT_ID, issuer=idp.issuer, **options))
+        return idp
+
+    return add
+
+
+@pytest.fixture
+def corp(provider):
+    return provider()
+
+
+@pytest.fixture
+async def directory(world, corp):
+    return await Directory.of(world, "corp")
+
+
+@pytest.fixture
+def bob(world):
+    return stranger(world)
+
+
+def users_by_name(world):
+    return {user.name: user for user in world.rows(User)}
+
+
+async def last_attempt(world):
+    api = world.api()
+    found = (await api.get("/attempts")).json()["items"][0]
+    return (await api.get(f"/attempts/{found['id']}")).json()

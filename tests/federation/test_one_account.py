@@ -1,0 +1,215 @@
+"""One person has one account: claiming an invitation, linking an account that is in use, and merging twins."""
+
+import asyncio
+
+import pytest
+
+from authsrv.accounts import users as accounts
+from authsrv.core.db.models import Identity, User
+from authsrv.manage import users
+from tests.federation.conftest import users_by_name
+from tests.support.apps import claims_of
+from tests.support.console import do, open_form, post
+from tests.support.people import Person
+from tests.support.upstream import BOB, stranger
+
+
+async def invite(world, **changes):
+    """Invite Robert, whose address is Bob's, and return his link."""
+    invited = await post(world.api(), "users", **{"name": "Robert", "email": "Bob@Corp.test"} | changes)
+    return invited["secrets"]["link"]
+
+
+async def test_an_invitation_is_claimed_by_its_verified_address(world, corp, bob, client):
+    link = await invite(world, groups=["eng"])
+
+    await corp.sign_in(bob, "corp", **BOB)
+
+    claims = claims_of((await client.connect(bob))["access_token"])
+    assert (claims["username"], claims["groups"]) == ("Robert", ["eng"])
+    assert set(users_by_name(world)) == {"alice", "Robert"}
+    assert not (await stranger(world).get(link)).has_form("/invitation")
+
+
+@pytest.mark.parametrize(
+    ("rules", "claims", "invited"),
+    [
+        pytest.param({"join_domains": ["other.test"]}, {}, {}, id="outside the join domains"),
+        pytest.param({"join_domains": [], "join_everyone": True}, {}, {}, id="a provider without that domain"),
+        pytest.param({"join_everyone": True}, {"email_verified": False}, {}, id="unverified"),
+        pytest.param({"join_everyone": True}, {"email_verified": "false"}, {}, id="unverified as a string"),
+        pytest.param({}, {"email": "\u212aim@corp.test"}, {"email": "kim@corp.test"}, id="a Kelvin sign"),
+        pytest.param({"name": "google", "join_domains": ["corp.test", "x.test"]}, {"hd": "x.test"}, {}, id="another hosted domain"),
+        pytest.param({}, {}, {"role": "admin"}, id="an admin"),
+        pytest.param({}, {}, {"role": "viewer"}, id="a viewer"),
+    ],
+)
+async def test_nothing_else_claims_an_invitation(world, provider, bob, rules, claims, invited):
+    link = await invite(world, **invited)
+
+    await provider(**rules).sign_in(bob, rules.get("name", "corp"), **BOB | claims)
+
+    assert users_by_name(world)["Robert"].id not in [identity.user_id for identity in world.rows(Identity)]
+    assert "Robert" not in (await bob.get("/account")).text
+    assert (await stranger(world).get(link)).has_form("/invitation")
+
+
+@pytest.mark.parametrize("first_use", ["link", "link without a password", "provider", "password from an admin"])
+async def test_a_reset_does_not_make_a_used_account_claimable(world, provider, corp, bob, cli, first_use):
+    link = await invite(world)
+    robert = stranger(world)
+    if first_use == "link":
+        await robert.submit(await robert.get(link), "/invitation", password=robert.password)
+    elif first_use == "link without a password":
+        await robert.submit(await robert.get(link), "/invitation", without_password="yes")
+    elif first_use == "provider":
+        await provider("other").sign_in(robert, "other", **BOB)
+    else:
+        world.manage(users.set_password, "Robert", "a hash")
+
+    cli("user", "reset", "Robert")
+
+    assert (await corp.sign_in(bob, "corp", **BOB)).status == 409
+    assert set(users_by_name(world)) == {"alice", "Robert"}
+
+
+@pytest.mark.parametrize("invited", [True, False])
+async def test_a_disabled_person_does_not_come_back_through_the_provider(world, corp, bob, invited):
+    if invited:
+        await invite(world)
+    else:
+        world.add_user("Robert", email="bob@corp.test")
+    world.manage(users.disable, "Robert")
+
+    page = await corp.sign_in(bob, "corp", **BOB)
+
+    assert page.status == 409
+    assert "disabled" not in page.text
+    assert world.rows(Identity) == []
+
+
+async def test_two_providers_at_once_make_one_account(world, provider, corp):
+    people = [stranger(world), stranger(world)]
+    urls = [
+        await corp.callback_url(people[0], "corp", BOB),
+        await provider("other").callback_url(people[1], "other", BOB),
+    ]
+
+    pages = await asyncio.gather(*map(Person.get, people, urls))
+
+    assert sorted(page.status for page in pages) == [303, 409]
+    assert len(world.rows(User)) == 2
+
+
+async def test_the_owner_of_a_used_account_signs_in_links_it_and_goes_on(world, corp, client):
+    robert = world.add_user("Robert", email="bob@corp.test", role="admin")
+    url = client.authorization_url()
+
+    explained = await corp.sign_in(robert, "corp", url, **BOB)
+    assert "An account here already has the address bob@corp.test" in explained.text
+    assert "Robert" not in explained.response.text
+    assert (await robert.get("/account")).has_form("/sign-in")
+
+    offer = await robert.get((await robert.sign_in(explained)).location)
+    assert world.rows(Identity) == []
+    at_provider = await corp.press_button(robert, offer, "corp", "/account/link")
+    linked = await robert.get(corp.approve(at_provider, dict(BOB)))
+
+    assert linked.location == url
+    assert (await robert.get(url)).has_form("/consent")
+    later = stranger(world)
+    await corp.sign_in(later, "corp", **BOB)
+    assert "Robert" in (await later.get("/account")).text
+    assert set(users_by_name(world)) == {"alice", "Robert"}
+
+
+async def test_someone_who_may_not_join_does_not_learn_whether_an_address_is_in_use(world, provider):
+    corp = provider(join_domains=["other.test"])
+    without = await corp.sign_in(stranger(world), "corp", **BOB)
+    world.add_user("Robert", email="bob@corp.test")
+
+    with_account = await corp.sign_in(stranger(world), "corp", **BOB)
+
+    assert without.status == with_account.status == 403
+    assert without.text.partition("reference")[0] == with_account.text.partition("reference")[0]
+
+
+@pytest.fixture
+async def twin(world, provider, bob):
+    """Bob has come through the provider, and Robert is his first account."""
+    corp = provider(group_map={"Engineering": ["eng"]})
+    world.add_user("Robert")
+    await corp.sign_in(bob, "corp", **BOB, groups=["Engineering"])
+    world.manage(lambda op: accounts.set_email(accounts.require(op.db, "Robert"), "Bob@corp.test"))
+    return corp
+
+
+async def test_an_admin_merges_a_twin_after_a_preview(world, twin, bob, client):
+    token = (await client.connect(bob))["access_token"]
+    root = world.add_user("root", role="admin")
+    assert "1 account may be someone's second" in (await root.open("/admin")).text
+    assert "Robert" in (await root.open("/admin/twins")).text
+
+    preview = await do(root, "twins/merge", confirm=False, at={"name": "bob", "into": "Robert"})
+    assert f"Tools know bob by its own subject, {claims_of(token)['sub']}" in preview.text
+    assert (await world.introspect(token))["active"]
+    await root.submit(preview, "twins/merge", step="confirm")
+
+    assert not (await world.introspect(token))["active"]
+    assert users_by_name(world)["bob"].disabled
+    assert (users_by_name(world)["bob"].groups, users_by_name(world)["Robert"].groups) == ([], ["eng"])
+    await twin.sign_in(bob, "corp", **BOB)
+    assert claims_of((await client.connect(bob))["access_token"])["username"] == "Robert"
+    assert "No twins" in (await root.open("/admin/twins")).text
+
+
+async def test_only_twins_are_merged_and_never_so_that_a_leaver_returns(world, twin, cli):
+    assert "not a twin" in cli.fails("twin", "merge", "bob", "alice")
+    assert "not a twin" in cli.fails("twin", "merge", "Robert", "bob")
+
+    cli("user", "disable", "bob")
+
+    assert "disable Robert too" in cli.fails("twin", "merge", "bob", "Robert")
+
+
+@pytest.mark.parametrize(("one", "other"), [("bob", "Robert"), ("Robert", "bob")])
+async def test_disabling_one_twin_names_the_other(world, twin, one, other):
+    outcome = await post(world.api(), "users/disable", name=one)
+
+    assert f"also the address of {other}, whose access goes on" in str(outcome)
+
+
+async def test_removing_a_user_whom_the_provider_admits_offers_to_disable_them(world, corp, bob):
+    await corp.sign_in(bob, "corp", **BOB)
+    root = world.add_user("root", role="admin")
+
+    preview = await root.submit(await open_form(root, "users/remove", name="bob"), "users/remove")
+    assert "Corp may still admit them" in preview.text
+    [instead] = [attributes["formaction"] for _, attributes in preview.tags if "formaction" in attributes]
+    preview.forms = [(instead, preview.form("users/remove")[1])]
+    await root.submit(await root.submit(preview, "users/disable"), "users/disable", step="confirm")
+
+    assert users_by_name(world)["bob"].disabled
+    assert "may still admit" not in str(await post(world.api(), "users/remove?dry_run=true", name="alice"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "supported", "prompt"),
+    [("google", [], "select_account"), ("oidc", [], "login"), ("oidc", ["select_account"], "select_account")],
+)
+@pytest.mark.parametrize("leave_by", ["sign out", "switch account"])
+async def test_after_signing_out_the_provider_is_asked_to_let_them_choose(
+    world, provider, bob, client, leave_by, preset, supported, prompt
+):
+    idp = provider(preset)
+    idp.metadata["prompt_values_supported"] = supported
+    url = client.authorization_url(login_hint="bob@corp.test")
+    await idp.sign_in(bob, preset, url, **BOB, hd="corp.test")
+    assert "prompt" not in idp.last_authorization
+
+    await bob.submit(await bob.get("/account" if leave_by == "sign out" else url), "/sign-out")
+    await idp.sign_in(bob, preset, url, **BOB, hd="corp.test")
+
+    assert idp.last_authorization["prompt"] == prompt
+    assert "login_hint" not in idp.last_authorization
+    assert not any("choose" in name for name in bob.http.cookies)
