@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from authsrv import clock
+from authsrv.access import grant_kinds
 from authsrv.access.change import Change, changing
 from authsrv.accounts import invitations, sign_in_methods, users
 from authsrv.core import single_use
-from authsrv.core.db.models import Identity, Provider, ProviderSession, ScimGroup, ScimUser, SignIn, User
+from authsrv.core.db.models import Grant, Identity, Provider, ProviderSession, ScimGroup, ScimUser, SignIn, User
 from authsrv.core.records import events
 from authsrv.federation import given_access
 from authsrv.federation.profile import Profile
@@ -65,6 +66,13 @@ def sign_in_for_grant(db: Session, user: User, sign_in: SignIn) -> SignIn:
         Identity.user_id == user.id, Identity.provider_id == sign_in.provider_id
     )
     return replace(sign_in, ends_at=None) if db.scalar(identity) else sign_in
+
+
+def let_grants_outlast_sign_ins(db: Session, identity: Identity) -> None:
+    """Apply the rule of `sign_in_for_grant` to the grants that a user got before they were provisioned."""
+    theirs = update(Grant).where(Grant.user_id == identity.user_id, Grant.provider_id == identity.provider_id)
+    still_limited = theirs.where(Grant.kind != grant_kinds.PERSONAL_TOKEN.name, Grant.ends_at > clock.now())
+    db.execute(still_limited.values(ends_at=None))
 
 
 def add(db: Session, actor: str, provider: Provider, user: User, subject: str, label: str) -> Identity:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from authsrv.connections import vault
+from authsrv.connections import granted_scopes, vault
 from authsrv.connections.presets import PRESETS
 from authsrv.core.db.models import AuditEntry, Connection, ConnectionLink
 from authsrv.guard import Guard, connections
@@ -477,3 +477,50 @@ async def test_a_refreshed_token_outlasts_a_busy_database(short_lived, ask, crm,
     time.advance(500)
     assert (await ask())["credential"] == crm.issued[1]["access_token"]
     assert crm.refreshes == 1
+
+
+@pytest.mark.parametrize(("description", "asks_again"), [("refresh_token is invalid", True), ("no such app", False)])
+async def test_atlassians_way_of_ending_a_grant_asks_the_user_again(
+    connected, crm, ask, client, alice, time, description, asks_again
+):
+    ending = {"error": "unauthorized_client", "error_description": description}
+    crm.refresh = lambda request, form: crm.send(request, ending, 403)
+    time.advance(3601)
+    token = (await client.connect(alice))["access_token"]
+
+    assert ("url" in await ask(token=token)) == asks_again
+
+
+async def test_the_scopes_that_were_granted_are_kept_and_a_tool_that_needs_more_is_told(
+    world, crm, ask, alice, guard, token
+):
+    crm.scope = "read,profile"
+
+    page = await crm.connect(alice, (await ask(scope="write"))["url"])
+
+    assert "Crm did not grant write" in page.text
+    assert world.rows(Connection)[0].scopes == ["read", "profile"]
+    assert "credential" in await ask(scope="read")
+    told = await guard.call(token, call("t", service="crm", scopes=["write"]))
+    assert "Crm has not granted write, which this tool needs" in told.text
+
+
+@pytest.mark.parametrize(
+    ("asked", "reported"),
+    [
+        (["email", "openid"], ["https://www.googleapis.com/auth/userinfo.email"]),
+        (["offline_access", "https://graph.microsoft.com/Mail.Read"], ["mail.read"]),
+        (["repo", "public_repo", "read:org", "admin:org"], ["repo", "admin:org"]),
+    ],
+)
+def test_a_scope_that_is_reported_under_another_name_counts_as_granted(asked, reported):
+    assert granted_scopes.of(asked, reported) == asked
+
+
+@pytest.mark.parametrize(("preset", "prompt"), [("microsoft", None), ("", "consent")])
+async def test_offline_access_prompts_for_consent_except_at_microsoft(world, crm, ask, alice, preset, prompt):
+    put(world, services, replace(crm.wanted, preset=preset, scopes=["offline_access"]))
+
+    await crm.connect(alice, (await ask())["url"])
+
+    assert crm.last_authorization.get("prompt") == prompt

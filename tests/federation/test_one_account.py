@@ -39,7 +39,12 @@ async def test_an_invitation_is_claimed_by_its_verified_address(world, corp, bob
         pytest.param({"join_everyone": True}, {"email_verified": False}, {}, id="unverified"),
         pytest.param({"join_everyone": True}, {"email_verified": "false"}, {}, id="unverified as a string"),
         pytest.param({}, {"email": "\u212aim@corp.test"}, {"email": "kim@corp.test"}, id="a Kelvin sign"),
-        pytest.param({"name": "google", "join_domains": ["corp.test", "x.test"]}, {"hd": "x.test"}, {}, id="another hosted domain"),
+        pytest.param(
+            {"name": "google", "join_domains": ["corp.test", "x.test"]},
+            {"hd": "x.test"},
+            {},
+            id="another hosted domain",
+        ),
         pytest.param({}, {}, {"role": "admin"}, id="an admin"),
         pytest.param({}, {}, {"role": "viewer"}, id="a viewer"),
     ],

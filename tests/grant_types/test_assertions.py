@@ -259,3 +259,24 @@ async def test_a_document_client_acts_as_itself_only_when_an_admin_says_so(world
     cli("policy", "remove", rule["id"])
     assert refusal(await ask()) == (400, "unauthorized_client")
     assert (await world.introspect(token))["active"] is False
+
+
+async def test_a_kubernetes_api_servers_keys_are_asked_for_by_their_own_media_type(world):
+    cluster = agents.Platform(world, preset="oidc")
+    keys = json.dumps({"keys": [cluster.key.as_dict(private=False)]}).encode()
+
+    def offer_only_a_jwk_set(request):
+        is_accepted = "application/jwk-set+json" in request.headers["accept"]
+        request.reply(200 if is_accepted else 406, keys, "application/jwk-set+json")
+
+    cluster.host.answers["/keys"] = offer_only_a_jwk_set
+
+    assert (await cluster.ask()).status_code == 200
+
+
+async def test_a_github_subject_with_ids_is_matched_by_id_and_a_refusal_says_so(world):
+    claims = {"sub": "repo:acme@123/site@456:ref:refs/heads/main", "repository_owner_id": "123"}
+    assert (await agents.Platform(world).ask(**claims)).status_code == 400
+    assert "condition on repository_id or repository_owner_id" in str(await world.steps())
+
+    assert (await agents.Platform(world, claims={"repository_owner_id": ["123"]}).ask(**claims)).status_code == 200

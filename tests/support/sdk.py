@@ -82,11 +82,11 @@ class Approver:
 
 
 @asynccontextmanager
-async def official_client(url, approver, auth_options=None, seconds=60, **options):
+async def official_client(url, approver, auth_options=None, seconds=60, event_hooks=None, **options):
     auth = BrowserAuth("Test client", open_url=approver, **(auth_options or {}))
     async with (
         asyncio.timeout(seconds),
-        httpx2.AsyncClient(auth=auth, trust_env=False, timeout=seconds) as http,
+        httpx2.AsyncClient(auth=auth, trust_env=False, timeout=seconds, event_hooks=event_hooks) as http,
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield client

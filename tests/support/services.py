@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from authsrv.guard import NoConnectionError, require_connection
+from tests.support.apps import present
 from tests.support.guarded import PING
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream
 
@@ -21,6 +22,7 @@ class Service(Upstream):
         self.revoked = []
         self.failure = None  # Set it to (status, error) to make every refresh fail.
         self.expires_in = 3600
+        self.scope = None  # What it reports as granted.
         self.delay = 0  # The seconds that a refresh takes.
         self.metadata["revocation_endpoint"] = f"{self.host.url}/revoke"
         self.host.answers["/revoke"] = self._revoke
@@ -36,7 +38,7 @@ class Service(Upstream):
 
     def issue(self, *_):
         self.issued.append({name: secrets.token_hex(20) for name in ("access_token", "refresh_token")})
-        return self.issued[-1] | {"expires_in": self.expires_in}
+        return self.issued[-1] | present({"expires_in": self.expires_in, "scope": self.scope})
 
     def refresh(self, request, form):
         threading.Event().wait(self.delay)

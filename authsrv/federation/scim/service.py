@@ -22,6 +22,8 @@ from authsrv.protocol.errors import InputError, Refusal
 
 _MAX_TRIES = 5
 _USUAL_REMEDY = "Correct the value or the attribute mapping at the provider. Nothing of this request was applied."
+# The library says only "invalid syntax at column 7".
+_WHAT_IS_INVALID = {"invalidFilter": "The filter cannot be used: ", "invalidPath": "A path cannot be used: "}
 
 
 class _Service(ScimService):
@@ -119,7 +121,7 @@ def _as_refusal(error: SCIMException | InputError) -> Refusal:
         return Refusal("invalidValue", f"Refused: {error}.", reason="SCIM request refused", remedy=_USUAL_REMEDY)
     return Refusal(
         error.scim_type,
-        text.clean(error.detail, 600),
+        _WHAT_IS_INVALID.get(error.scim_type, "") + text.clean(error.detail, 600),
         reason="SCIM request refused",
         remedy=error.context.get("remedy", _USUAL_REMEDY),
         status=error.status,

@@ -80,6 +80,7 @@ def create(change: Change, provider: Provider, user_id: str, sent: schemas.User)
     _update_details(change, identity, wanted)
     if not row.active:
         _deactivate(change, identity.user)
+    identities.let_grants_outlast_sign_ins(db, identity)
     given_access.apply_rules(change, identity)
 
 
