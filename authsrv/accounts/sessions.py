@@ -126,7 +126,7 @@ def confirmation_deadline(identity: Identity) -> float | None:
         return None
     confirmed_at = identity.confirmed_at
     # SCIM would tell us if the user left. It would not tell us if they lost a group that only a sign-in has claimed.
-    if identity.provisioned and not identity.upstream_groups:
+    if identity.scim_confirms and not identity.upstream_groups:
         confirmed_at = max(confirmed_at, identity.provider.scim_confirmed_at)
     return confirmed_at + identity.provider.max_age
 

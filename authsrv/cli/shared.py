@@ -176,7 +176,7 @@ def show_added(outcome: "Outcome", as_json: bool) -> None:
     """Print the thing that an action made."""
     effect = outcome.effect
     touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
-    remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice]
+    remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice, outcome.next_step]
     show(outcome.record | outcome.secrets, as_json, " ".join(filter(None, remarks)))
     if as_json:
         for note in effect.notes:

@@ -25,7 +25,7 @@ from authsrv.core.db.models import (
 from authsrv.core.db.statements import among
 from authsrv.federation import profile
 from authsrv.federation.profile import Access
-from authsrv.protocol.errors import InputError
+from authsrv.protocol.errors import InputError, NotFoundError
 
 
 def actor(provider: Provider) -> str:
@@ -35,7 +35,8 @@ def actor(provider: Provider) -> str:
 def lock(db: Session, user: User) -> None:
     """Changes to one user take turns. This lock comes before any lock on grants."""
     db.flush()
-    db.refresh(user, with_for_update={"key_share": True})
+    if db.get(User, user.id, with_for_update={"key_share": True}, populate_existing=True) is None:
+        raise NotFoundError("that account has just been removed")
 
 
 def linked_to(provider: Provider) -> ColumnElement[bool]:
@@ -45,8 +46,14 @@ def linked_to(provider: Provider) -> ColumnElement[bool]:
 
 def names_in_rules(provider: Provider, group: ScimGroup) -> set[str]:
     """The names by which the provider's rules may refer to one of its directory's groups."""
-    theirs = {profile.group_name(provider.preset, name) for name in (group.display_name, group.external_id) if name}
-    return theirs | {group.group_name}
+    names = {group.group_name}
+    if group.external_id:
+        names.add(profile.group_name(provider.preset, group.external_id))
+    display_name = profile.group_name(provider.preset, group.display_name)
+    # A group's owner may be able to rename it. It must not then pass for another group's id, or our name for that.
+    if not profile.is_uuid(display_name) and not display_name.startswith(f"{provider.name}/"):
+        names.add(display_name)
+    return names
 
 
 def directory_groups(db: Session, identity_ids: Collection[str]) -> dict[str, list[ScimGroup]]:
@@ -138,7 +145,7 @@ def move_confirmation_deadlines(db: Session, provider: Provider) -> None:
     """`sessions.confirmation_deadline` as one statement, for all of the provider's users. They must be locked."""
     binds = or_(Identity.anchors, Identity.provisioned, Identity.gave_admin, cast(Identity.gave_groups, Text) != "[]")
     scim_is_newer = and_(
-        Identity.provisioned,
+        Identity.scim_confirms,
         cast(Identity.upstream_groups, Text) == "[]",
         Provider.scim_confirmed_at > Identity.confirmed_at,
     )
@@ -146,6 +153,11 @@ def move_confirmation_deadlines(db: Session, provider: Provider) -> None:
     deadline = select(func.min(confirmed_at + Provider.max_age)).join_from(Identity, Provider)
     deadline = deadline.where(Identity.user_id == User.id, binds)
     db.execute(update(User).where(linked_to(provider)).values(confirmed_until=deadline.scalar_subquery()))
+
+
+def stop_confirming_by_scim(db: Session, *which: ColumnElement[bool]) -> None:
+    """For identities whose deactivation we may have missed. Until we hear of each again, only sign-ins confirm it."""
+    db.execute(update(Identity).where(Identity.scim_confirms, *which).values(scim_confirms=False))
 
 
 def withdraw(change: Change, identity: Identity, why: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session, selectinload
 
 from authsrv import clock
@@ -15,6 +15,7 @@ from authsrv.core.db.models import Grant, Identity, Provider, ProviderSession, S
 from authsrv.core.records import events
 from authsrv.federation import given_access
 from authsrv.federation.profile import Profile
+from authsrv.federation.scim import former_users
 from authsrv.protocol import jwt, secret, text
 from authsrv.protocol.errors import InputError
 
@@ -84,16 +85,21 @@ def add(db: Session, actor: str, provider: Provider, user: User, subject: str, l
         user=user,
         joined=False,
         anchors=is_first_sign_in_method,
-        label=text.clean(label),
         domains=[],
         upstream_groups=[],
         confirmed_at=0,
     )
+    _set_label(identity, label)
     db.add(identity)
     db.flush()
     invitations.withdraw(db, user)
     events.audit(db, actor, "identity.link", user.name, provider=provider.name, account=identity.label)
     return identity
+
+
+def _set_label(identity: Identity, label: str) -> None:
+    identity.label = text.clean(label)
+    identity.label_key = users.email_key(identity.label)
 
 
 def link(db: Session, provider: Provider, person: Profile, user: User) -> Identity:
@@ -111,10 +117,11 @@ def link(db: Session, provider: Provider, person: Profile, user: User) -> Identi
 
 def unlink(change: Change, identity: Identity) -> None:
     db = change.db
-    db.execute(delete(ScimUser).where(ScimUser.identity_id == identity.id))
+    former_users.add(db, identity, keep_out=False)
     identity.joined = False
     identity.anchors = False
     identity.provisioned = False
+    identity.scim_confirms = False
     given_access.withdraw(change, identity, "the identity provider was unlinked")
     change.audit("identity.unlink", identity.user.name, provider=identity.provider.name)
     db.delete(identity)
@@ -130,13 +137,14 @@ def record(db: Session, identity: Identity, person: Profile, issued_at: float | 
     _require_nothing_missed(identity, person)
     with changing(db, given_access.actor(provider)) as change:
         identity.upstream_groups = _groups_to_keep(db, identity, person)
-        identity.label = text.clean(person.label)
+        _set_label(identity, person.label)
         identity.domains = person.domains
         identity.external_id = person.external_id or identity.external_id
         # This is never cleared. Otherwise a sign-in without the second factor would allow adding a new one.
         identity.strong = identity.strong or person.strong
         identity.heard_at = max(identity.heard_at, issued_at or clock.now())
         identity.confirmed_at = min(identity.heard_at, clock.now())
+        identity.scim_confirms = identity.provisioned
         user.claimable = False
         if identity.joined:
             users.set_email(user, person.email)

@@ -16,6 +16,7 @@ from authsrv.core.db.models import Identity, Provider, ScimUser, User
 from authsrv.core.records import attempts
 from authsrv.federation import given_access, identities, profile
 from authsrv.federation.profile import Profile
+from authsrv.federation.scim import former_users
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal
 
@@ -86,6 +87,8 @@ def _first_sign_in(db: Session, provider: Provider, person: Profile, may_join: b
     _refuse_if_provisioned_otherwise(db, provider, person)
     if not may_join:
         return None
+    if former_users.is_kept_out(db, provider, person.subject, person.external_id):
+        raise _deleted_by_provider(provider, person)
 
     actor = given_access.actor(provider)
     if with_address := users.with_email(db, person.email):
@@ -140,6 +143,17 @@ def _may_not_join(provider: Provider, person: Profile, *, is_assertion: bool) ->
         expected=", ".join(provider.join_domains + provider.join_groups) or "an invitation",
         status=403,
         commit=True,  # Keep whatever `identities.record` has revoked.
+    )
+
+
+def _deleted_by_provider(provider: Provider, person: Profile) -> Refusal:
+    return Refusal(
+        "access_denied",
+        f"Your {provider.label} account, {text.clean(person.label)}, no longer has access here. Ask your admin.",
+        reason="may not join",
+        remedy=f"{provider.label} deleted this user by SCIM. To let them back in, have it provision them again.",
+        sent=person.label,
+        status=403,
     )
 
 

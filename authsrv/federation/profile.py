@@ -1,5 +1,6 @@
 """What an identity provider says about a person, and what access the provider's rules give them."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -85,10 +86,13 @@ def group_name(preset: str, raw: str) -> str:
         return name.removeprefix("/")
     if preset == "github":  # GitHub's names are case-insensitive.
         return name.lower()
-    is_uuid = len(name) == 36 and name.count("-") == 4
-    if preset == "entra" and is_uuid:  # Entra's group ids are case-insensitive.
+    if preset == "entra" and is_uuid(name):  # Entra's group ids are case-insensitive.
         return name.lower()
     return name
+
+
+def is_uuid(name: str) -> bool:
+    return re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name.lower()) is not None
 
 
 def usable_email(verified: str | None) -> str | None:

@@ -27,6 +27,7 @@ from authsrv.core.db.models import Base
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.core.settings import Settings
+from authsrv.federation import given_access
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
 
@@ -152,6 +153,7 @@ def restore(settings: Settings, path: Path, progress: Progress) -> None:
         migrate.to(connection, "head")
         with Session(connection) as db:
             state.put(db, revocation.EPOCH, secret.new_id())  # Guards then read the whole list again.
+            given_access.stop_confirming_by_scim(db)  # A provider does not tell again of those who left meanwhile.
             events.audit(db, events.CLI, "backup.restore", path.name, made_at=header["made_at"])
             db.flush()
 

@@ -7,9 +7,9 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from authsrv.access import group_uses
 from authsrv.accounts import users
-from authsrv.clients import rulebook
-from authsrv.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
+from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, User
 from authsrv.core.records import differences
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
@@ -107,29 +107,11 @@ def remove(op: Operation, typed: str) -> None:
     name = group.name
     if label := op.db.scalar(select(Provider.label).join(ScimGroup).where(ScimGroup.group_name == name)):
         raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
-    if uses := _uses(op.db, name):
+    if uses := group_uses.of(op.db, name):
         op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
     op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
     op.change.watch(User, User.id.in_(select(Membership.user_id).where(Membership.group_name == name).correlate(None)))
     op.db.execute(delete(Group).where(Group.name == name))
-
-
-def _uses(db: Session, name: str) -> list[str]:
-    """The settings that name this group."""
-    uses = []
-    for resource in db.scalars(select(Resource).order_by(Resource.key)):
-        if name in resource.groups:
-            uses.append(f"the resource {resource.label}")
-        needing = [scope for scope, groups in resource.scope_groups.items() if name in groups]
-        uses += [f"the scope {scope} of {resource.label}" for scope in needing]
-    book = rulebook.load(db)
-    uses += [f"the rule {rule}" for rule in book.all() if name in rule.groups]
-    if name in book.options.second_factor_groups:
-        uses.append("the requirement of a second factor")
-    for provider in db.scalars(select(Provider).order_by(Provider.name)):
-        if any(name in groups for groups in provider.group_map.values()):
-            uses.append(f"the identity provider {provider.label}, which makes it anew when a member signs in")
-    return uses
 
 
 def _not_provisioned(db: Session) -> dict[str, Group]:

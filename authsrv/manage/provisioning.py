@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.db.models import Provider, ScimGroup, ScimToken, ScimUser
 from authsrv.core.records import differences
 from authsrv.federation import profile, providers
-from authsrv.federation.scim import tokens
+from authsrv.federation.scim import former_users, tokens
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import ByName
 from authsrv.manage.base.kind import Kind
@@ -41,12 +41,12 @@ def _make_token(op: Operation, given: ByName) -> Outcome:
     difference = differences.of_secret("provider", provider.name, "scim_token", "replaced" if had_one else "set")
     op.changed("provider.scim_token", provider.name, difference)
     url = tokens.base_url(op.instance.settings.issuer)
-    advice = (
+    next_step = (
         f"Give {provider.label} the URL {url} and this token. "
         f"Have it send each user's {profile.scim_claim(provider)} claim as their externalId."
     )
     record = {"name": provider.name, "url": url}
-    return Outcome(f"Making a SCIM token for {provider.name}", id=provider.name, record=record, advice=advice)
+    return Outcome(f"Making a SCIM token for {provider.name}", id=provider.name, record=record, next_step=next_step)
 
 
 def _remove_token(op: Operation, given: ByName) -> Outcome:
@@ -56,10 +56,14 @@ def _remove_token(op: Operation, given: ByName) -> Outcome:
     if token is None:
         raise InputError(f"{provider.label} has no SCIM token")
     op.db.delete(token)
+    former_users.let_all_back_in(op.db, provider)
     op.changed(
         "provider.scim_token", provider.name, differences.of_secret("provider", provider.name, "scim_token", "removed")
     )
-    op.notes.append("Its users and groups stay as they are. Each user must again sign in there within the maximum age.")
+    op.notes.append(
+        "Its users and groups stay as they are. Each user must again sign in there within the maximum age. "
+        "Those whom it has deleted may join anew, if it still signs them in."
+    )
     return Outcome(f"Removing the SCIM token of {provider.name}", id=provider.name)
 
 

@@ -12,11 +12,22 @@ from sqlalchemy.orm import Session, undefer
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import Authenticator, Grant, Identity, Membership, Passkey, PendingRequest, ScimUser, User
+from authsrv.core.db.models import (
+    Authenticator,
+    Grant,
+    Identity,
+    Membership,
+    Passkey,
+    PendingRequest,
+    ScimToken,
+    ScimUser,
+    User,
+)
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import SecretChange
 from authsrv.federation import given_access, identities, joining, profile, providers
 from authsrv.federation.profile import Access
+from authsrv.federation.scim import former_users
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, STRICT, ByName, Flag, ask
@@ -135,11 +146,14 @@ def _invite(op: Operation, given: Person) -> Outcome:
     user.claimable = True
     op.audit("user.invite", user.name)
     op.secrets["link"] = invitations.create(op.db, op.instance.settings.issuer, user)
-    advice = _LINK_ADVICE
-    for provider in providers.list_all(op.db):
-        if joining.claimable_invitation(op.db, provider, users.with_email(op.db, user.email)):
-            advice += f" They can do without it, by signing in with {provider.label} as {user.email}."
-    return Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=advice)
+    outcome = Outcome(f"Inviting {user.name}", id=user.name, record={"name": user.name}, advice=_LINK_ADVICE)
+    with_address = users.with_email(op.db, user.email)
+    claiming = [
+        one.label for one in providers.list_all(op.db) if joining.claimable_invitation(op.db, one, with_address)
+    ]
+    if claiming:
+        outcome.next_step = f"They can do without the link, by signing in with {' or '.join(claiming)} as {user.email}."
+    return outcome
 
 
 def _current(db: Session, name: str) -> Person:
@@ -315,7 +329,8 @@ def enable(op: Operation, name: str) -> None:
     """Let a disabled user sign in again. Their old grants stay ended."""
     user = users.require(op.db, name)
     deactivated = select(Identity).join(ScimUser).where(Identity.user_id == user.id, ~ScimUser.active)
-    if identity := op.db.scalar(deactivated):
+    identity = op.db.scalar(deactivated)
+    if identity and op.db.get(ScimToken, identity.provider_id):
         raise InputError(f"{identity.provider.label} has deactivated {user.name}; activate them there")
     op.show(editing.set_disabled(op.db, op.actor, user, False))
 
@@ -324,6 +339,8 @@ def remove(op: Operation, name: str) -> None:
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
     _note_other_accounts(op, user)
+    for identity in sign_in_methods.of(op.db, user).identities:
+        former_users.add(op.db, identity, keep_out=False)
     removal = differences.between("user", user.name, editing.settings(user), None)
     op.delete(user, "the user was removed", user.name, removal, id=user.id)
 

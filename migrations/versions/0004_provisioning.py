@@ -30,7 +30,8 @@ AND NOT EXISTS (SELECT 1 FROM connections WHERE user_id = users.id)
 def upgrade() -> None:
     _add_columns()
     _create_scim_tables()
-    _fill_email_keys()
+    _fill_keys("users", "email")
+    _fill_keys("identities", "label")
     op.execute(_MARK_CLAIMABLE)
 
 
@@ -52,6 +53,9 @@ def _add_columns() -> None:
     op.create_index(op.f("ix_users_email_key"), "users", ["email_key"])
     op.add_column("identities", sa.Column("external_id", sa.Text()))
     op.add_column("identities", _switch("provisioned"))
+    op.add_column("identities", _switch("scim_confirms"))
+    op.add_column("identities", _text("label_key"))
+    op.create_index(op.f("ix_identities_provider_id_label_key"), "identities", ["provider_id", "label_key"])
     op.create_index(op.f("ix_identities_provider_id_external_id"), "identities", ["provider_id", "external_id"])
     op.add_column("providers", sa.Column("pass_claims", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("providers", _text("scim_claim"))
@@ -121,12 +125,24 @@ def _create_scim_tables() -> None:
         _reference("scim_members", "user_id", "scim_users.id"),
     )
     op.create_index(op.f("ix_scim_members_user_id"), "scim_members", ["user_id"])
+    op.create_table(
+        "former_scim_users",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("provider_id", sa.Text(), nullable=False),
+        sa.Column("external_id", sa.Text()),
+        sa.Column("subject", sa.Text()),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_former_scim_users")),
+        _reference("former_scim_users", "provider_id", "providers.id"),
+    )
+    for column in ("provider_id", "external_id", "subject"):
+        op.create_index(op.f(f"ix_former_scim_users_{column}"), "former_scim_users", [column])
 
 
-def _fill_email_keys() -> None:
+def _fill_keys(table_name: str, column: str) -> None:
     """The databases' own `lower` functions differ on letters outside ASCII, which must be left as they are."""
     connection = op.get_bind()
-    rows = connection.execute(sa.text("SELECT id, email FROM users WHERE email IS NOT NULL")).all()
-    keys = [{"id": user_id, "key": email.encode().lower().decode()} for user_id, email in rows]
+    table = sa.table(table_name, sa.column("id"), sa.column(column), sa.column(f"{column}_key"))
+    rows = connection.execute(sa.select(table.c.id, table.c[column]).where(table.c[column].is_not(None))).all()
+    keys = [{"row_id": row_id, f"{column}_key": value.encode().lower().decode()} for row_id, value in rows]
     if keys:
-        connection.execute(sa.text("UPDATE users SET email_key = :key WHERE id = :id"), keys)
+        connection.execute(table.update().where(table.c.id == sa.bindparam("row_id")), keys)

@@ -170,7 +170,9 @@ async def test_a_pasted_discovery_url_works_when_the_issuer_ends_in_a_slash(worl
     callback = await authentik.callback_url(bob, "authentik", BOB)
 
     assert (await bob.get(f"{callback}&iss={authentik.issuer}")).status == 303
-    assert "already has that issuer" in cli.fails("provider", "add", "x", "--issuer", authentik.issuer, *flags[:2])
+    assert "already has that issuer" in cli.fails(
+        "provider", "add", "x", "--issuer", authentik.issuer, *flags, stdin=SECRET
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,9 @@ async def test_a_pasted_discovery_url_works_when_the_issuer_ends_in_a_slash(worl
     ],
 )
 async def test_a_preset_needs_only_the_host(cli, preset, typed, issuer):
-    assert cli("provider", "add", preset, "--issuer", typed, "--client-id", "x", "--json")["issuer"] == issuer
+    cli("provider", "add", preset, "--issuer", typed, "--client-id", "x")
+
+    assert cli("provider", "list", "--json")[0]["issuer"] == issuer
 
 
 async def test_githubs_rate_limit_is_passing_trouble(world, provider, stack, bob):

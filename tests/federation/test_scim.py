@@ -6,15 +6,16 @@ import json
 import pytest
 
 from authsrv.core.db.models import AuditEntry, Group, Identity, ScimGroup, ScimMember, ScimUser, User
+from authsrv.core.settings import Settings
 from authsrv.federation.scim import search
-from authsrv.manage import providers, resources, users
+from authsrv.manage import backup, providers, resources, users
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support import scim
 from tests.support.apps import claims_of, refusal
 from tests.support.console import do, post, shown_once
 from tests.support.scim import Directory, error_of
-from tests.support.upstream import BOB, LOGOUT, Upstream, stranger
-from tests.support.world import DAY, RESOURCE
+from tests.support.upstream import BOB, CLIENT_ID, LOGOUT, SECRET, Upstream, add_twins, stranger
+from tests.support.world import DAY, RESOURCE, World
 
 NAME = "bob@corp.test"
 
@@ -137,14 +138,33 @@ async def test_creating_a_user_adopts_the_providers_own_identity(world, corp, di
     assert not (await world.introspect(token))["active"]
 
 
-async def test_an_entra_identity_without_an_object_id_is_adopted_by_its_name(world, provider, stack, bob):
+@pytest.mark.parametrize(
+    ("claims", "external_id", "remedy"),
+    [({}, "object-id", "sign in once more"), ({"oid": "object-id"}, "mail-nickname", "oid claim as their externalId")],
+)
+async def test_a_name_neither_adopts_an_identity_nor_makes_its_twin(
+    world, provider, stack, bob, claims, external_id, remedy
+):
     entra = provider("entra", Upstream(stack, "/tenant/v2.0"), join_everyone=True)
-    await entra.sign_in(bob, "entra", sub="pairwise", preferred_username="Bob@corp.test")
+    directory = await Directory.of(world, "entra")
+    await entra.sign_in(bob, "entra", sub="pairwise", preferred_username="Bob@corp.test", **claims)
 
-    await (await Directory.of(world, "entra")).add_user(external_id="object-id")
+    assert error_of(await directory.http.post("/Users", json=scim.user("bob", external_id))) == (409, "uniqueness")
+    assert remedy in str(await last_attempt(world))
 
+    await entra.sign_in(stranger(world), "entra", sub="pairwise", oid="object-id")
+    await directory.add_user("bob", "object-id")
     assert len(world.rows(User)) == 2
-    assert (await entra.sign_in(stranger(world), "entra", sub="pairwise", oid="object-id")).status == 303
+
+
+async def test_a_twin_is_provisioned_only_once_it_is_merged(world, directory, cli):
+    add_twins(world, "bob", "corp")
+    assert "two accounts" in (await directory.http.post("/Users", json=scim.user("bob", "bob"))).text
+
+    cli("twin", "merge", "bob (corp)", "bob")
+    await directory.set_active(await directory.add_user("bob", "bob"), False)
+
+    assert users_by_name(world)["bob"].disabled
 
 
 @pytest.mark.parametrize(
@@ -203,6 +223,118 @@ async def test_nothing_stands_in_the_way_of_a_deactivation_and_nothing_else_undo
 
     assert (await corp.sign_in(bob, "corp", **BOB)).status == 403
     assert "activate them there" in cli.fails("user", "enable", NAME)
+
+
+@pytest.mark.parametrize(
+    "with_it", [{"userName": "f" * 32 + NAME}, {"userName": "f" * 120}, {"emails": [{"value": "left in May"}]}]
+)
+async def test_a_leaver_may_get_any_name_or_address_as_they_are_deactivated(world, directory, with_it):
+    path = f"/Users/{await directory.add_user()}"
+    account_id = users_by_name(world)[NAME].id
+
+    await directory.patch(path, {"op": "replace", "value": {"active": False} | with_it})
+
+    assert [user.disabled for user in world.rows(User) if user.id == account_id] == [True]
+
+
+async def test_a_newcomer_can_have_the_name_that_a_leaver_has_given_up(world, corp, directory, bob):
+    path = f"/Users/{await directory.add_user()}"
+    await directory.patch(path, {"op": "replace", "value": {"active": False, "userName": f"0a1b{NAME}"}})
+
+    await directory.add_user(external_id="b2")
+
+    assert (await corp.sign_in(bob, "corp", **BOB)).status == 403
+    assert (await corp.sign_in(bob, "corp", **BOB | {"sub": "b2"})).status == 303
+
+
+async def test_a_deleted_user_cannot_join_anew_until_they_are_provisioned_again(world, corp, directory, bob):
+    await directory.http.delete(f"/Users/{await directory.add_user()}")
+
+    assert "no longer has access" in (await corp.sign_in(bob, "corp", **BOB)).text
+
+    await directory.add_user()
+    assert (await corp.sign_in(bob, "corp", **BOB)).status == 303
+
+
+@pytest.mark.parametrize("missed_by", ["a refusal", "a restore"])
+async def test_scim_does_not_keep_in_someone_whose_deactivation_was_missed(
+    start, stack, new_database, tmp_path, time, missed_by
+):
+    world = await start(secret_key="k" * 40)
+    corp = Upstream(stack)
+    settings = {"issuer": corp.issuer, "client_id": CLIENT_ID, "client_secret": SECRET, "allow_private": True}
+    await post(world.api(), "providers", name="corp", max_age="1d", **settings)
+    directory = await Directory.of(world, "corp")
+    path = f"/Users/{await directory.add_user()}"
+    await corp.sign_in(bob := stranger(world), "corp", **BOB)
+    client = await world.register()
+    tokens = await client.connect(bob)
+
+    if missed_by == "a refusal":
+        refused = await directory.try_patch(path, {"op": "replace", "value": {"active": False, "externalId": "x"}})
+        assert error_of(refused) == (400, "mutability")
+    else:
+        backup.back_up(world.instance, tmp_path / "backup", lambda *_: None)
+        fresh = new_database(empty=True) | {"secret_key": "k" * 40}
+        backup.restore(Settings(**fresh), tmp_path / "backup", lambda *_: None)
+        world = await World.start(stack, **fresh)
+        directory = Directory(world.connection(), world.issuer, directory.token)
+        client = world.client(client.id)
+    tokens = (await client.refresh(tokens)).json()
+    assert "access_token" in tokens
+    time.advance(DAY + 1)
+    await directory.read(path)
+
+    assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
+
+
+async def test_an_admin_can_enable_a_deactivated_user_once_scim_is_off(world, directory, cli):
+    await directory.add_user(active=False)
+
+    cli("provider", "remove-scim-token", "corp")
+    cli("user", "enable", NAME)
+
+    assert not users_by_name(world)[NAME].disabled
+
+
+async def test_a_home_address_does_not_become_the_accounts(world, directory):
+    await directory.add_user(userName="bob", emails=[{"value": "ceo@partner.test", "type": "home", "primary": True}])
+
+    assert users_by_name(world)["bob"].email is None
+
+
+@pytest.mark.parametrize("rule", ["7d1c3a52-60b4-4f0e-9a41-2c8e5b7f9d10", "corp/admins"])
+async def test_a_display_name_does_not_pass_for_another_groups_id(world, provider, corp, directory, rule):
+    provider(idp=corp, admin_groups=[rule])
+    user_id = await directory.add_user()
+    real = await directory.add_group("Admins", externalId="7d1c3a52-60b4-4f0e-9a41-2c8e5b7f9d10")
+
+    await directory.add_group(rule, user_id)
+    assert users_by_name(world)[NAME].role == "user"
+
+    await directory.change_members(real, "add", user_id)
+    assert users_by_name(world)[NAME].role == "admin"
+
+
+async def test_a_new_group_does_not_inherit_a_deleted_groups_access(world, directory):
+    user_id = await directory.add_user()
+    group_id = await directory.add_group("R&D", user_id)
+    world.manage(resources.change, RESOURCE, groups=["corp/r-d"])
+
+    await directory.http.delete(f"/Groups/{group_id}")
+    await directory.add_group("R+D", user_id)
+
+    assert users_by_name(world)[NAME].groups == ["corp/r-d-2"]
+
+
+async def test_a_member_who_was_removed_here_does_not_block_changes_to_the_group(world, directory, cli):
+    leaver, removed = [await directory.add_user(name, name) for name in ("bob", "cat")]
+    group_id = await directory.add_group("Staff", leaver, removed)
+    world.manage(users.remove, "cat@corp.test")
+
+    assert (await directory.http.put(f"/Groups/{group_id}", json=scim.group("Staff", removed))).status_code == 200
+
+    assert users_by_name(world)[NAME].groups == []
 
 
 async def test_scim_does_not_undo_an_admins_disabling(world, directory):

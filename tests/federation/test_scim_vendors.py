@@ -77,7 +77,9 @@ async def test_entra_provisions_changes_and_removes_a_user(world, provider, stac
         {"op": "Add", "path": 'phoneNumbers[type eq "mobile"].value', "value": "555-0100"},
         {"op": "Add", "path": f"{ENTERPRISE}:manager", "value": MADE_UP},
         {"op": "Remove", "path": "title"},
+        {"op": "Remove", "path": f"{ENTERPRISE}:manager"},
     )
+    assert await scim.find("/Users", f'id eq "{user_id}" and manager eq "{MADE_UP}"', attributes="id") == []
     without_path = {"displayName": "Dana Lee", "name.givenName": "Dee", f"{ENTERPRISE}:employeeNumber": "7"}
     await scim.patch(path, {"op": "replace", "value": without_path})
     changed = await scim.patch(path, {"op": "Replace", "path": "userName", "value": "Dana.Lee@corp.test"})

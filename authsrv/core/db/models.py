@@ -254,6 +254,7 @@ class Identity(Base):
         UniqueConstraint("provider_id", "subject"),
         UniqueConstraint("user_id", "provider_id"),
         Index(None, "provider_id", "external_id"),
+        Index(None, "provider_id", "label_key"),
     )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     provider_id: Mapped[str] = _owner("providers.id", index=False)
@@ -263,6 +264,10 @@ class Identity(Base):
     """The value at the last sign-in of the claim that SCIM's `externalId` matches."""
     provisioned: Mapped[bool] = mapped_column(default=False, server_default=false())
     """It has a ScimUser."""
+    scim_confirms: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It is provisioned, and we have no reason to think that we missed its deactivation."""
+    label_key: Mapped[str] = mapped_column(default="", server_default="")
+    """The label, folded as addresses are."""
     user_id: Mapped[str] = _owner("users.id", index=False)
     label: Mapped[str]
     joined: Mapped[bool]
@@ -347,6 +352,17 @@ class ScimUser(Provisioned, Base):
     active: Mapped[bool]
     version: Mapped[int] = mapped_column(default=0)
     identity: Mapped[Identity] = relationship()
+
+
+class FormerScimUser(Base):
+    """A provisioned user who has been removed. The provider may go on listing the id among a group's members."""
+
+    __tablename__ = "former_scim_users"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    provider_id: Mapped[str] = _owner("providers.id")
+    external_id: Mapped[str | None] = mapped_column(index=True)
+    subject: Mapped[str | None] = mapped_column(index=True)
+    """These two are set if the provider deleted the user, who then may not join anew by signing in."""
 
 
 class ScimGroup(Provisioned, Base):

@@ -11,13 +11,14 @@ from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.access import group_uses
 from authsrv.access.change import Change
 from authsrv.accounts import users
 from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimMember, ScimUser, User
 from authsrv.core.db.statements import among, insert_new
 from authsrv.core.records import differences, events
 from authsrv.federation import given_access
-from authsrv.federation.scim import rows
+from authsrv.federation.scim import former_users, rows
 from authsrv.protocol import secret, text
 
 MAX_DISPLAY_NAME = 256
@@ -67,8 +68,12 @@ def delete(change: Change, provider: Provider, group_id: str) -> None:
     removal = differences.between("group", row.group_name, _settings(row), None)
     events.audit_change(db, change.actor, "group.remove", row.group_name, removal)
     change.watch(User, User.memberships.any(Membership.group_name == row.group_name))  # Those that an admin put in.
+    db.execute(sql_delete(Membership).where(Membership.group_name == row.group_name))
+    db.delete(row)
     db.flush()
-    db.execute(sql_delete(Group).where(Group.name == row.group_name))
+    # While a setting names it, the empty group stays. Otherwise a new group could get its name, and so its access.
+    if not group_uses.of(db, row.group_name):
+        db.execute(sql_delete(Group).where(Group.name == row.group_name))
 
 
 def _settings(row: ScimGroup) -> dict[str, object]:
@@ -115,6 +120,7 @@ def _change_members(change: Change, provider: Provider, row: ScimGroup, *, added
     db = change.db
     if not added and not removed:
         return
+    added = added - former_users.among_ids(db, provider, added)
     _require_users(db, provider, added)
     added = added - members(db, row.id, only=added)
     if added:

@@ -47,6 +47,11 @@ def page(
     return len(found), found[skip : skip + count]
 
 
+def asks_for_manager(sent: str | None) -> bool:
+    """Entra asks whether a user has a given manager, as it does by default. We keep none, so nobody matches."""
+    return bool(sent) and any(attribute == "manager" for attribute, _ in _required_values(ScimFilter(sent).ast))
+
+
 def _required_values(node: FilterNode, parent: str = "") -> Iterator[tuple[str, str]]:
     """Yield the attributes, in lower case, that must equal some string for the filter to match."""
     if isinstance(node, LogicalExpr) and node.op == LogicalOperator.and_:

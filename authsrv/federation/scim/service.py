@@ -1,5 +1,6 @@
 """Serving one SCIM request: the library works it out on a snapshot, and then we write what it changes."""
 
+from dataclasses import replace
 from typing import Any
 
 from scim2_models import Context, PatchOp, Resource, ResourceType, ResponseParameters, SCIMException
@@ -15,7 +16,7 @@ from authsrv.access.change import changing
 from authsrv.core.db.locks import hold_off_other_admins
 from authsrv.core.instance import Instance
 from authsrv.federation import given_access
-from authsrv.federation.scim import group_patches, schemas, tokens, users
+from authsrv.federation.scim import group_patches, schemas, search, tokens, users
 from authsrv.federation.scim.storage import Storage, Write, returns_members
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
@@ -46,6 +47,11 @@ class _Handler(ScimHandler):
     def __init__(self, storage: Storage, request: ScimRequest) -> None:
         super().__init__(_SERVICE, storage)
         self.request = request
+
+    def search(self, request: ScimRequest) -> ScimResponse:
+        if search.asks_for_manager(request.query.get("filter")):
+            request = replace(request, query={"filter": 'id eq ""'})
+        return super().search(request)
 
     def replace_resource(
         self, resource_type: ResourceType, current: Resource[Any], replacement: Resource[Any], conditions: Conditions
@@ -82,11 +88,15 @@ async def serve(instance: Instance, unverified_token: str, request: ScimRequest)
 
 async def _carry_out(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> ScimResponse:
     for _ in range(_MAX_TRIES):
-        response, write = await instance.database.read(_work_out, unverified_token, request)
+        response, storage = await instance.database.read(_work_out, unverified_token, request)
         try:
-            await instance.database.write(_commit, unverified_token, summary, write)
+            await instance.database.write(_commit, unverified_token, summary, storage.write)
         except users.ChangedMeanwhileError:
             continue
+        except (SCIMException, InputError):
+            if storage.deactivates:
+                await instance.database.write(users.note_refused_deactivation, storage.deactivates)
+            raise
         return response
     raise Refusal(
         "temporarily_unavailable",
@@ -98,10 +108,10 @@ async def _carry_out(instance: Instance, unverified_token: str, request: ScimReq
     )
 
 
-def _work_out(db: Session, unverified_token: str, request: ScimRequest) -> tuple[ScimResponse, Write | None]:
+def _work_out(db: Session, unverified_token: str, request: ScimRequest) -> tuple[ScimResponse, Storage]:
     storage = Storage(db, tokens.require(db, unverified_token).provider)
     try:
-        return _Handler(storage, request).handle(request), storage.write
+        return _Handler(storage, request).handle(request), storage
     except RecursionError:
         raise InputError("the request is nested too deeply") from None
 

@@ -1,11 +1,12 @@
 """Creating, changing and deleting a provisioned user, and the account that stands for them."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from scim2_models import InvalidValueException, MutabilityException, UniquenessException
-from sqlalchemy import func, or_, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -14,7 +15,9 @@ from authsrv.accounts import editing, sign_in_methods, users
 from authsrv.core.db.models import Identity, Provider, ScimUser, User
 from authsrv.core.records import differences, events
 from authsrv.federation import given_access, identities, joining, profile
-from authsrv.federation.scim import rows, schemas
+from authsrv.federation.scim import former_users, rows, schemas
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
 
 MAX_ATTRIBUTE_BYTES = 16 * 1024
 
@@ -35,14 +38,16 @@ class _Wanted:
     attributes: dict[str, Any]
 
 
-def _check(provider: Provider, sent: schemas.User) -> _Wanted:
+def _check(provider: Provider, sent: schemas.User, *, is_leaver: bool = False) -> _Wanted:
+    """A leaver's name and addresses may be anything. Entra, for one, lengthens the name as it deactivates them."""
     attributes = sent.model_dump(include={"user_name", "name", "display_name", "active", "emails"})
     if len(json.dumps(attributes)) > MAX_ATTRIBUTE_BYTES:
         raise InvalidValueException(detail=f"A user's attributes may take {MAX_ATTRIBUTE_BYTES // 1024} KiB at most.")
-    name = users.check_name(sent.user_name or "")
+    name = (text.clean if is_leaver else users.check_name)(sent.user_name or "")
+    check_email = profile.usable_email if is_leaver else users.check_email
     best_first = sorted(sent.emails or (), key=lambda email: (not email.primary, email.type != "work"))
-    addresses = [address for email in best_first if (address := users.check_email(email.value))]
-    email = addresses[0] if addresses else None
+    addresses = [(address, email.type) for email in best_first if (address := check_email(email.value))]
+    email = next((address for address, kind in addresses if kind != "home"), None)  # Users type those in themselves.
     if email is None and profile.domain_of(name) in provider.join_domains:
         email = profile.usable_email(name)
     return _Wanted(
@@ -50,7 +55,7 @@ def _check(provider: Provider, sent: schemas.User) -> _Wanted:
         external_id=rows.check_external_id(sent.external_id),
         display_name=_display_name(sent),
         email=email,
-        email_keys=" ".join(addresses).lower(),
+        email_keys=" ".join(address for address, _ in addresses).lower(),
         attributes=attributes,
     )
 
@@ -70,6 +75,7 @@ def create(change: Change, provider: Provider, user_id: str, sent: schemas.User)
     identity = _own_identity(db, provider, wanted) or _new_identity(change, provider, user_id, wanted)
     # From now on the directory says whether they may be here, and the rules on joining do not.
     identity.provisioned = True
+    identity.scim_confirms = True
     identity.joined = False
     rules_for_groups = {*provider.group_map, *provider.admin_groups}
     identity.upstream_groups = [name for name in identity.upstream_groups if name in rules_for_groups]
@@ -86,7 +92,7 @@ def create(change: Change, provider: Provider, user_id: str, sent: schemas.User)
 
 def update(change: Change, provider: Provider, user_id: str, version: int, sent: schemas.User) -> None:
     db = change.db
-    wanted = _check(provider, sent)
+    wanted = _check(provider, sent, is_leaver=sent.active is False)
     joining.hold_off_others_joining(db, provider, wanted.email)
     row = rows.require(db, provider, ScimUser, user_id)
     if row.version != version:
@@ -104,16 +110,25 @@ def update(change: Change, provider: Provider, user_id: str, version: int, sent:
     if sent.active is not None:  # Leaving it out must not bring a leaver back.
         row.active = sent.active
     if row.active:
-        # Entra renames a user as it deactivates them. No clash of names or addresses may stand in the way of that.
         _rename(change, identity, row.name_key, wanted.name)
         _update_details(change, identity, wanted)
-    if not row.active:
+        if not was_active and user.disabled_by_provider:
+            editing.set_disabled(db, change.actor, user, False)
+        identity.scim_confirms = True
+        given_access.apply_rules(change, identity)
+    else:
         _deactivate(change, user)
-    elif not was_active and user.disabled_by_provider:
-        editing.set_disabled(db, change.actor, user, False)
+        with suppress(InputError, UniquenessException):  # This frees the old name for a newcomer, if it can.
+            _rename(change, identity, row.name_key, users.check_name(wanted.name))
     _store(row, wanted)
     row.version += 1
     row.modified_at = clock.now()
+
+
+def note_refused_deactivation(db: Session, user_id: str) -> None:
+    """The user stays active, but SCIM must no longer keep them in past the provider's maximum age."""
+    identity_id = select(ScimUser.identity_id).where(ScimUser.id == user_id).scalar_subquery()
+    given_access.stop_confirming_by_scim(db, Identity.id == identity_id)
 
 
 def delete(change: Change, provider: Provider, user_id: str) -> None:
@@ -121,6 +136,7 @@ def delete(change: Change, provider: Provider, user_id: str) -> None:
     identity = rows.require(change.db, provider, ScimUser, user_id).identity
     user = identity.user
     given_access.lock(change.db, user)
+    former_users.add(change.db, identity, keep_out=True)
     if identity.anchors:
         removal = differences.between("user", user.name, editing.settings(user), None)
         change.delete(user, "the user was removed", "user.remove", user.name, id=user.id, changes=removal.for_audit())
@@ -147,31 +163,43 @@ def _signed_in_as(db: Session, provider: Provider, external_id: str | None) -> I
 
 def _own_identity(db: Session, provider: Provider, wanted: _Wanted) -> Identity | None:
     """The identity of a person who has signed in through this provider before it provisioned them."""
-    identity = _signed_in_as(db, provider, wanted.external_id) or _entra_identity_without_oid(db, provider, wanted)
+    identity = _signed_in_as(db, provider, wanted.external_id)
     if identity is None:
         return None
-    given_access.lock(db, identity.user)
-    for other in sign_in_methods.of(db, identity.user).identities:
+    user = identity.user
+    given_access.lock(db, user)
+    for other in sign_in_methods.of(db, user).identities:
         if other is not identity and (other.anchors or other.provisioned):
             raise UniquenessException(
                 detail=f"The account of {wanted.name} here comes from another identity provider.",
-                remedy=f"Manage {identity.user.name} at {other.provider.label}, or leave them out of provisioning.",
+                remedy=f"Manage {user.name} at {other.provider.label}, or leave them out of provisioning.",
             )
+    if identity.joined and any(not other.disabled for other in _others_with(db, provider, user.email, but=user)):
+        raise UniquenessException(
+            detail=f"{wanted.name} has two accounts here, and deactivating one would leave the other.",
+            remedy="Merge the twins: `authsrv twin list`.",
+        )
     return identity
 
 
-def _entra_identity_without_oid(db: Session, provider: Provider, wanted: _Wanted) -> Identity | None:
-    """Release 0.1.0 kept no `oid`. Its label is a verified address or the UPN, which only the tenant's admins set."""
-    if provider.preset != "entra":
-        return None
-    has_label = [func.lower(Identity.label) == func.lower(label) for label in (wanted.name, wanted.email) if label]
-    without_oid = select(Identity).where(Identity.provider_id == provider.id, Identity.external_id.is_(None))
-    found = db.scalars(without_oid.where(~Identity.provisioned, or_(*has_label)).limit(2)).all()
-    return found[0] if len(found) == 1 else None
+def _require_no_unmatched_sign_in(db: Session, provider: Provider, wanted: _Wanted) -> None:
+    """Make no second account for someone who seems to have signed in already. A name alone must not adopt theirs."""
+    keys = [users.email_key(label) for label in (wanted.name, wanted.email) if label]
+    same_label = select(Identity).where(Identity.provider_id == provider.id, Identity.label_key.in_(keys))
+    if identity := db.scalar(same_label.where(~Identity.provisioned).limit(1)):
+        claim = profile.scim_claim(provider)
+        remedy = f"Have the provider send each user's {claim} claim as their externalId."
+        if claim != "sub" and identity.external_id is None:
+            remedy = f"Have them sign in once more, so that their {claim} claim is known."
+        raise UniquenessException(
+            detail=f"Someone has signed in as {identity.label} without the externalId {wanted.external_id}.",
+            remedy=f"{remedy} If that was another person, remove the user {identity.user.name} here.",
+        )
 
 
 def _new_identity(change: Change, provider: Provider, user_id: str, wanted: _Wanted) -> Identity:
     db = change.db
+    _require_no_unmatched_sign_in(db, provider, wanted)
     user = joining.claimable_invitation(db, provider, users.with_email(db, wanted.email))
     if user is None:
         _require_free_name(db, wanted.name)
@@ -193,11 +221,18 @@ def _require_free_name(db: Session, name: str) -> None:
 
 
 def _require_free_address(db: Session, provider: Provider, email: str | None) -> None:
-    """Users of one directory may share an address."""
+    if _others_with(db, provider, email):
+        raise UniquenessException(detail=f"Another account here has the address {email}.", remedy=_LINK_FIRST)
+
+
+def _others_with(db: Session, provider: Provider, email: str | None, but: User | None = None) -> list[User]:
+    """The accounts with this address that the provider has not provisioned. Users of one directory may share one."""
+    others = []
     for other in users.with_email(db, email):
         identity = identities.of_user_at(db, other, provider)
-        if identity is None or not identity.provisioned:
-            raise UniquenessException(detail=f"Another account here has the address {email}.", remedy=_LINK_FIRST)
+        if other is not but and (identity is None or not identity.provisioned):
+            others.append(other)
+    return others
 
 
 def _check_new_external_id(db: Session, identity: Identity, wanted: _Wanted) -> None:

@@ -68,6 +68,8 @@ class Outcome:
     """What the command line prints of the thing."""
     advice: Annotated[str, Field(exclude=True)] = ""
     """What the command line prints after that."""
+    next_step: Annotated[str, Field(exclude=True)] = ""
+    """What the console and the command line both say beside the secrets."""
     alternative: Annotated[str, Field(exclude=True)] = ""
     """The path of an action, with the same input, that the preview offers instead."""
 

@@ -158,6 +158,7 @@ def _start_session(
     provider = providers.require(db, provider_name)  # Its rules may have changed while we were talking to it.
     how = identities.sign_in_of(provider, person)
     if linking_to:
+        joining.hold_off_others_joining(db, provider, None)
         user = identities.link(db, provider, person, sign_in_methods.recheck(db, linking_to)).user
         # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
         # one-time link and so records no method.
