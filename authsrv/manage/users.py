@@ -352,7 +352,7 @@ def _remove(op: Operation, given: ByName) -> Outcome:
     if labels := _would_readmit(op.db, users.require(op.db, given.name)):
         op.notes.append(
             f"{' and '.join(labels)} may still admit them, and they would then come back with a new account. "
-            "To keep them out, disable them instead: `authsrv user disable NAME`."
+            "To keep them out, disable them instead."
         )
         outcome.alternative = "users/disable"
     remove(op, given.name)

@@ -93,7 +93,7 @@ async def test_someone_with_an_account_links_it_and_reaches_the_client(live, bro
     await look(page, "address-has-an-account")
     await sign_in(page, "Robert")
     await look(page, "offer-to-link")
-    await page.get_by_role("button", name="Link and go on").click()
+    await page.get_by_role("button", name="Link").click()
     await expect(page.get_by_role("button", name="Allow")).to_be_visible()
 
     await page.get_by_role("button", name="Switch account").click()

@@ -91,6 +91,7 @@ async def user(visitor: Staff) -> Response:
             "person": UserView.model_validate(found),
             "ways": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
             "same_email": [other.name for other in users.with_email(db, found.email) if other is not found],
+            "disabled_by_provider": found.disabled_by_provider,
             "confirmed_until": found.confirmed_until,
             "set_by": groups_from_providers(db, found),
             "admin_by": [label for label, access in access_from_providers(db, found).items() if access.admin],
