@@ -22,4 +22,6 @@ def of(db: Session, name: str) -> list[str]:
     for provider in db.scalars(select(Provider).order_by(Provider.name)):
         if any(name in groups for groups in provider.group_map.values()):
             uses.append(f"the identity provider {provider.label}, which makes it anew when a member signs in")
+        elif name in provider.group_map or name in provider.admin_groups:
+            uses.append(f"the identity provider {provider.label}")
     return uses

@@ -1,17 +1,31 @@
 """Changes to a user that admins, identity providers and users themselves all make. Each writes the audit log."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from sqlalchemy import delete, insert
 from sqlalchemy.orm import Session
 
 from authsrv.accounts import invitations, sessions, users
 from authsrv.core.db import state
-from authsrv.core.db.models import User
+from authsrv.core.db.models import Group, Membership, User
+from authsrv.core.db.statements import among, insert_new
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import Difference
 
 SETUP_CLOSED = "setup_closed"
 """In the state table, once there has been an admin."""
+
+
+@dataclass(frozen=True)
+class GroupChange:
+    """One user's groups, before and after."""
+
+    id: str
+    name: str
+    before: list[str]
+    after: list[str]
 
 
 def settings(user: User) -> dict[str, object]:
@@ -60,6 +74,29 @@ def set_groups(db: Session, actor: str, user: User, groups: Sequence[str]) -> No
     users.set_groups(db, user, groups)
     changed = difference(user, before)
     events.audit_change(db, actor, "user.groups", user.name, changed, before=before["groups"], after=user.groups)
+
+
+def set_groups_of_many(db: Session, actor: str, changes: Sequence[GroupChange]) -> None:
+    """Like `set_groups`, in a few statements. First `watch` the users, since the ORM does not see these."""
+    joining = defaultdict(list)
+    leaving = defaultdict(list)
+    entries = []
+    for user in changes:
+        for group in set(user.after) - set(user.before):
+            joining[group].append(user.id)
+        for group in set(user.before) - set(user.after):
+            leaving[group].append(user.id)
+        changed = differences.between("user", user.name, {"groups": user.before}, {"groups": user.after})
+        entries.append((user.name, {"before": user.before, "after": user.after, "changes": changed.for_audit()}))
+
+    db.flush()
+    for group, user_ids in joining.items():
+        insert_new(db, Group, name=group)
+        db.execute(insert(Membership), [{"user_id": user_id, "group_name": group} for user_id in user_ids])
+    for group, user_ids in leaving.items():
+        db.execute(delete(Membership).where(Membership.group_name == group, among(db, Membership.user_id, user_ids)))
+    events.audit_many(db, actor, "user.groups", entries)
+    db.expire_all()
 
 
 def set_password(db: Session, actor: str, user: User, password_hash: str) -> None:

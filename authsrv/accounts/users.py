@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.models import Group, Membership, User
@@ -80,8 +80,16 @@ def set_email(user: User, email: str | None) -> None:
 def require(db: Session, typed: str) -> User:
     user = find(db, typed)
     if user is None:
-        raise NotFoundError(f"there is no user {typed.strip()!r}; `authsrv user list` shows them")
+        raise NotFoundError(f"there is no user {typed.strip()!r}; {_where_to_look(db, typed)}")
     return user
+
+
+def _where_to_look(db: Session, typed: str) -> str:
+    """Provisioned users are often named by their address, and others are not, so an admin may type the wrong one."""
+    key = name_key(typed)
+    by_address = or_(User.email_key == key, User.name_key.startswith(f"{key}@", autoescape=True))
+    names = db.scalars(select(User.name).where(by_address).limit(3)).all()
+    return f"did you mean {' or '.join(names)}?" if names else "`authsrv user list` shows them"
 
 
 def create(

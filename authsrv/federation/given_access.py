@@ -1,10 +1,11 @@
 """The groups, role and time that an identity provider gives its users, and taking those back."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Text, and_, case, cast, delete, func, or_, select, update
-from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.access.change import Change
@@ -13,7 +14,6 @@ from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import (
     BrowserSession,
     Grant,
-    Group,
     Identity,
     PendingRequest,
     Provider,
@@ -26,6 +26,23 @@ from authsrv.core.db.statements import among
 from authsrv.federation import profile
 from authsrv.federation.profile import Access
 from authsrv.protocol.errors import InputError, NotFoundError
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """A user's groups and role, whoever gave them."""
+
+    name: str
+    groups: list[str]
+    role: str
+
+
+@dataclass(frozen=True)
+class Gift:
+    """The groups and role that a user holds because of one identity."""
+
+    groups: list[str]
+    admin: bool
 
 
 def actor(provider: Provider) -> str:
@@ -67,16 +84,17 @@ def directory_groups(db: Session, identity_ids: Collection[str]) -> dict[str, li
 
 def earned(db: Session, identity: Identity) -> Access:
     """What the provider's present rules give for all that it has said of the user."""
-    in_directory = directory_groups(db, [identity.id])[identity.id] if identity.provisioned else []
-    return _earned(identity, in_directory)
+    if not identity.provisioned:
+        return profile.evaluate_access(identity.provider, identity.domains, identity.upstream_groups)
+    in_directory = directory_groups(db, [identity.id])[identity.id]
+    return earned_if_provisioned(identity.provider, identity.upstream_groups, in_directory)
 
 
-def _earned(identity: Identity, in_directory: Sequence[ScimGroup]) -> Access:
-    provider = identity.provider
-    their_groups = set(identity.upstream_groups).union(*(names_in_rules(provider, group) for group in in_directory))
-    by_rules = profile.evaluate_access(provider, identity.domains, their_groups)
+def earned_if_provisioned(provider: Provider, claimed: Collection[str], in_directory: Sequence[ScimGroup]) -> Access:
+    their_groups = set(claimed).union(*(names_in_rules(provider, group) for group in in_directory))
+    by_rules = profile.evaluate_access(provider, [], their_groups)
     our_groups = {*by_rules.groups, *(group.group_name for group in in_directory)}
-    return Access(may_join=by_rules.may_join or identity.provisioned, groups=sorted(our_groups), admin=by_rules.admin)
+    return Access(may_join=True, groups=sorted(our_groups), admin=by_rules.admin)
 
 
 def apply_rules(change: Change, identity: Identity) -> None:
@@ -85,64 +103,11 @@ def apply_rules(change: Change, identity: Identity) -> None:
     if identity.joined and not access.may_join:
         withdraw(change, identity, "the user may no longer join by their identity provider")
     else:
-        _give(change, identity, _identities_of(change.db, identity.user_id), access)
+        _give(change.db, change.actor, identity, access)
 
 
-def apply_rules_to_provisioned(change: Change, *which: ColumnElement[bool], forget: Collection[str] = ()) -> None:
-    """Like `apply_rules`, for any number of ScimUsers, in a few statements.
-
-    `forget` names groups on which the directory has now spoken, so that earlier sign-ins' claims no longer count.
-    """
-    db = change.db
-    db.flush()
-    chosen = dict(db.execute(select(Identity.id, Identity.user_id).join(ScimUser).where(*which)).all())
-    change.watch(User, among(db, User.id, chosen.values()))
-    of_their_users = select(Identity).where(among(db, Identity.user_id, chosen.values()))
-    by_user = defaultdict(list)
-    loading = of_their_users.options(selectinload(Identity.user)).execution_options(populate_existing=True)
-    for identity in db.scalars(loading):
-        by_user[identity.user_id].append(identity)
-    in_directory = directory_groups(db, chosen)
-    kept_in_session: dict[str, Group | None] = {}  # So that `users.set_groups` need not look each up again.
-    with db.no_autoflush:
-        for identity_id, user_id in chosen.items():
-            identity = db.get_one(Identity, identity_id)
-            identity.upstream_groups = [name for name in identity.upstream_groups if name not in forget]
-            access = _earned(identity, in_directory[identity_id])
-            kept_in_session |= {name: db.get(Group, name) for name in access.groups}
-            _give(change, identity, by_user[user_id], access)
-
-
-def apply_changed_rules(change: Change, before: Provider, provider: Provider) -> None:
-    """Bring the provider's users in line with its new rules, touching only those for whom something differs."""
-    db = change.db
-    db.flush()
-    if provider.max_age != before.max_age:
-        change.watch(User, linked_to(provider))
-        move_confirmation_deadlines(db, provider)
-    its_own = Identity.provider_id == provider.id
-    claims = select(Identity.id, Identity.domains, Identity.upstream_groups)
-    for identity_id, domains, groups in db.execute(claims.where(its_own)).all():
-        if profile.evaluate_access(before, domains, groups) == profile.evaluate_access(provider, domains, groups):
-            continue
-        identity = db.get_one(Identity, identity_id)
-        lock(db, identity.user)
-        db.refresh(identity)
-        if identity.confirmed_at:
-            apply_rules(change, identity)
-    for group in db.scalars(select(ScimGroup).where(ScimGroup.provider_id == provider.id)).all():
-        names = names_in_rules(provider, group)
-        was, now = (profile.evaluate_access(rules, [], names) for rules in (before, provider))
-        if (was.groups, was.admin) != (now.groups, now.admin):
-            apply_rules_to_provisioned(change, members_of(group))
-
-
-def members_of(group: ScimGroup) -> ColumnElement[bool]:
-    return ScimUser.id.in_(select(ScimMember.user_id).where(ScimMember.group_id == group.id))
-
-
-def move_confirmation_deadlines(db: Session, provider: Provider) -> None:
-    """`sessions.confirmation_deadline` as one statement, for all of the provider's users. They must be locked."""
+def move_confirmation_deadlines(db: Session, which: ColumnElement[bool]) -> None:
+    """`sessions.confirmation_deadline` as one statement, for these users. They must be locked."""
     binds = or_(Identity.anchors, Identity.provisioned, Identity.gave_admin, cast(Identity.gave_groups, Text) != "[]")
     scim_is_newer = and_(
         Identity.scim_confirms,
@@ -152,7 +117,7 @@ def move_confirmation_deadlines(db: Session, provider: Provider) -> None:
     confirmed_at = case((scim_is_newer, Provider.scim_confirmed_at), else_=Identity.confirmed_at)
     deadline = select(func.min(confirmed_at + Provider.max_age)).join_from(Identity, Provider)
     deadline = deadline.where(Identity.user_id == User.id, binds)
-    db.execute(update(User).where(linked_to(provider)).values(confirmed_until=deadline.scalar_subquery()))
+    db.execute(update(User).where(which).values(confirmed_until=deadline.scalar_subquery()))
 
 
 def stop_confirming_by_scim(db: Session, *which: ColumnElement[bool]) -> None:
@@ -180,34 +145,44 @@ def withdraw(change: Change, identity: Identity, why: str) -> None:
 def take_back(change: Change, identity: Identity) -> None:
     """Take from the user every group and role that this identity gave. The user must be locked."""
     nothing = Access(may_join=False, groups=[], admin=False)
-    _give(change, identity, _identities_of(change.db, identity.user_id), nothing)
+    _give(change.db, change.actor, identity, nothing)
 
 
-def _identities_of(db: Session, user_id: str) -> Sequence[Identity]:
-    return db.scalars(select(Identity).where(Identity.user_id == user_id)).all()
-
-
-def _give(change: Change, identity: Identity, all_of_user: Sequence[Identity], access: Access) -> None:
-    """A provider takes back only what providers gave. A group or role that an admin gave here stays."""
+def _give(db: Session, actor: str, identity: Identity, access: Access) -> None:
     user = identity.user
-    given_before = {name for linked in all_of_user for name in linked.gave_groups}
-    given_here = set(user.groups) - given_before
-    identity.gave_groups = [name for name in access.groups if name not in given_here]
-    wanted = given_here | {name for linked in all_of_user for name in linked.gave_groups}
-    if len(wanted) > users.MAX_GROUPS:
-        raise InputError(f"that would put {user.name} in more than {users.MAX_GROUPS} groups")
-    if wanted != set(user.groups):
-        editing.set_groups(change.db, change.actor, user, sorted(wanted))
+    all_of_user = db.scalars(select(Identity).where(Identity.user_id == user.id)).all()
+    gifts = {linked.id: Gift(linked.gave_groups, linked.gave_admin) for linked in all_of_user}
+    gift, after = settle(Holdings(user.name, user.groups, user.role), gifts, identity.id, access)
+    identity.gave_groups = gift.groups
+    identity.gave_admin = gift.admin
+    if after.groups != user.groups:
+        editing.set_groups(db, actor, user, after.groups)
+    if after.role != user.role:
+        editing.set_role(db, actor, user, after.role)
+    deadlines = [sessions.confirmation_deadline(linked) for linked in all_of_user]
+    user.confirmed_until = min((deadline for deadline in deadlines if deadline), default=None)
 
-    was_given_admin = any(linked.gave_admin for linked in all_of_user)
-    identity.gave_admin = access.admin and (was_given_admin or user.role != "admin")
+
+def settle(user: Holdings, gifts: Mapping[str, Gift], identity_id: str, access: Access) -> tuple[Gift, Holdings]:
+    """Work out what one identity gives now that it has earned `access`, and what the user then holds.
+
+    `gifts` is what each of the user's identities has given so far, by its id.
+    A provider takes back only what providers gave. A group or role that an admin gave here stays.
+    """
+    given_here = set(user.groups).difference(*(gift.groups for gift in gifts.values()))
+    was_given_admin = any(gift.admin for gift in gifts.values())
+    new_gift = Gift(
+        groups=[name for name in access.groups if name not in given_here],
+        admin=access.admin and (was_given_admin or user.role != "admin"),
+    )
+    new_gifts = {**gifts, identity_id: new_gift}.values()
+
+    groups = given_here.union(*(gift.groups for gift in new_gifts))
+    if len(groups) > users.MAX_GROUPS:
+        raise InputError(f"that would put {user.name} in more than {users.MAX_GROUPS} groups")
     role = user.role
     if access.admin:
         role = "admin"
-    elif was_given_admin and not any(linked.gave_admin for linked in all_of_user):
+    elif was_given_admin and not any(gift.admin for gift in new_gifts):
         role = "user"
-    if role != user.role:
-        editing.set_role(change.db, change.actor, user, role)
-
-    deadlines = [sessions.confirmation_deadline(linked) for linked in all_of_user]
-    user.confirmed_until = min((deadline for deadline in deadlines if deadline), default=None)
+    return new_gift, Holdings(user.name, sorted(groups), role)

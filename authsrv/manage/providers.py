@@ -15,7 +15,7 @@ from authsrv.accounts import users
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, ScimToken, User
 from authsrv.core.records import differences
-from authsrv.federation import given_access, identities, profile, providers
+from authsrv.federation import bulk_access, identities, profile, providers
 from authsrv.federation.presets import PRESETS
 from authsrv.manage import groups, provisioning
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
@@ -257,17 +257,35 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
     hidden = client_secrets.store(op, provider, wanted.client_secret, place, redirected=redirected)
     difference = differences.between("provider", provider.name, settings_before, as_input(provider), hidden)
     op.changed("provider.add" if is_new else "provider.change", provider.name, difference, **changed)
-    if "group_map" in changed:
-        mapped = [name for names in provider.group_map.values() for name in names]
-        groups.note_unknown(op, mapped, outcome=" yet, so it is made when its first member signs in")
+    if "group_map" in changed or "admin_groups" in changed:
+        _note_unknown_groups(op, provider)
     db.add(provider)
     if changed and not is_new:
-        given_access.apply_changed_rules(op.change, before, provider)
+        _apply_changed_rules(op, before, provider)
         _limit_earlier_sign_ins(op, provider)
     if "scim_claim" in changed:
         db.execute(update(Identity).where(Identity.provider_id == provider.id).values(external_id=None))
     _note_who_cannot_join(op, provider)
     return provider
+
+
+def _note_unknown_groups(op: Operation, provider: Provider) -> None:
+    mapped_to = [name for names in provider.group_map.values() for name in names]
+    groups.note_unknown(op, mapped_to, outcome=" yet, so it is made when it gets its first member")
+    if op.db.get(ScimToken, provider.id):
+        theirs = [*provider.group_map, *provider.admin_groups]
+        groups.note_unknown(op, [name for name in theirs if name.startswith(f"{provider.name}/")])
+
+
+def _apply_changed_rules(op: Operation, before: Provider, provider: Provider) -> None:
+    admins = select(User.name).where(User.role == "admin")
+    admins_before = set(op.db.scalars(admins))
+    bulk_access.apply_changed_rules(op.change, before, provider)
+    admins_after = set(op.db.scalars(admins))
+    if promoted := admins_after - admins_before:
+        op.notes.append(f"This gives the admin role to {text.clean(', '.join(sorted(promoted)), 300)}.")
+    if demoted := admins_before - admins_after:
+        op.notes.append(f"This takes the admin role from {text.clean(', '.join(sorted(demoted)), 300)}.")
 
 
 def _note_who_cannot_join(op: Operation, provider: Provider) -> None:

@@ -316,15 +316,31 @@ async def test_a_display_name_does_not_pass_for_another_groups_id(world, provide
     assert users_by_name(world)[NAME].role == "admin"
 
 
-async def test_a_new_group_does_not_inherit_a_deleted_groups_access(world, directory):
+@pytest.mark.parametrize(
+    "naming_it", [("resource", "set", RESOURCE, "--group"), ("provider", "set", "corp", "--admin-group")]
+)
+async def test_a_new_group_does_not_inherit_a_deleted_groups_access(world, directory, cli, naming_it):
     user_id = await directory.add_user()
     group_id = await directory.add_group("R&D", user_id)
-    world.manage(resources.change, RESOURCE, groups=["corp/r-d"])
+    world.manage(users.join, "alice", ["corp/r-d"])
+    cli(*naming_it, "corp/r-d")
 
     await directory.http.delete(f"/Groups/{group_id}")
     await directory.add_group("R+D", user_id)
 
     assert users_by_name(world)[NAME].groups == ["corp/r-d-2"]
+    assert users_by_name(world)["alice"].groups == []
+
+
+async def test_an_operators_slips_are_pointed_out(world, directory, cli):
+    await directory.add_group("IT", await directory.add_user())
+    assert f"gives the admin role to {NAME}" in cli("provider", "set", "corp", "--admin-group", "corp/it")
+
+    preview = cli("provider", "set", "corp", "--admin-group", "corp/itt", "--dry-run")
+
+    assert "Did you mean corp/it?" in preview
+    assert f"takes the admin role from {NAME}" in preview
+    assert f"did you mean {NAME}?" in cli.fails("user", "disable", "bob")
 
 
 async def test_a_member_who_was_removed_here_does_not_block_changes_to_the_group(world, directory, cli):
@@ -423,6 +439,21 @@ async def test_a_directorys_group_reaches_local_groups_and_the_admin_role_only_b
     await directory.change_members(group_ids[2], "remove", user_id)
     assert users_by_name(world)[NAME].groups == ["corp/eng", "corp/ops-2"]
     assert users_by_name(world)[NAME].role == "user"
+
+
+async def test_a_directory_takes_back_only_what_it_gave_and_audits_each_user(world, provider, corp, directory):
+    provider(idp=corp, group_map={"Engineering": ["eng"]}, admin_groups=["Engineering"])
+    ids = [await directory.add_user(name, name) for name in ("bob", "cat")]
+    await post(world.api(), "users/set", name=NAME, groups=["eng"], role="admin")
+
+    await directory.change_members(await directory.add_group("Engineering", *ids), "remove", *ids)
+
+    found = users_by_name(world)
+    assert (found[NAME].groups, found[NAME].role) == (["eng"], "admin")
+    assert (found["cat@corp.test"].groups, found["cat@corp.test"].role) == ([], "user")
+    audited = (await world.api().get("/audit?action=user.groups&target=cat@corp.test")).json()["items"]
+    assert [entry["actor"] for entry in audited] == ["provider:corp"] * 2
+    assert audited[0]["details"]["changes"][0]["before"] == ["corp/engineering", "eng"]
 
 
 async def test_the_directory_overrules_the_groups_that_a_sign_in_claims(world, provider, corp, directory, bob):

@@ -1,10 +1,11 @@
 """Writing audit entries, queueing webhook notifications and reporting refusals."""
 
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from cachetools import TTLCache
-from sqlalchemy import delete, select
+from sqlalchemy import delete, insert, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -32,6 +33,13 @@ def actor(user: User) -> str:
 def audit(db: Session, actor: str, action: str, target: str, **details: object) -> None:
     """Add an audit entry in the same transaction as the change that it describes. Never pass a secret."""
     db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
+
+
+def audit_many(db: Session, actor: str, action: str, entries: Sequence[tuple[str, dict[str, object]]]) -> None:
+    """Like `audit`, for many pairs of a target and its details."""
+    rows = [{"actor": actor, "action": action, "target": target, "details": details} for target, details in entries]
+    if rows:
+        db.execute(insert(AuditEntry), rows)
 
 
 def audit_change(

@@ -17,7 +17,7 @@ from authsrv.accounts import users
 from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimMember, ScimUser, User
 from authsrv.core.db.statements import among, insert_new
 from authsrv.core.records import differences, events
-from authsrv.federation import given_access
+from authsrv.federation import bulk_access, given_access
 from authsrv.federation.scim import former_users, rows
 from authsrv.protocol import secret, text
 
@@ -113,7 +113,7 @@ def _rename(change: Change, provider: Provider, row: ScimGroup, names: Names) ->
     events.audit_change(db, change.actor, "group.put", row.group_name, renamed)
     differing = names_before ^ given_access.names_in_rules(provider, row)
     if differing & {*provider.group_map, *provider.admin_groups}:
-        given_access.apply_rules_to_provisioned(change, given_access.members_of(row), forget=differing)
+        bulk_access.apply_rules_to_provisioned(change, provider, bulk_access.members_of(row), forget=differing)
 
 
 def _change_members(change: Change, provider: Provider, row: ScimGroup, *, added: set[str], removed: set[str]) -> None:
@@ -129,7 +129,9 @@ def _change_members(change: Change, provider: Provider, row: ScimGroup, *, added
     removed = _existing_users(db, provider, removed)
     db.execute(sql_delete(ScimMember).where(ScimMember.group_id == row.id, among(db, ScimMember.user_id, removed)))
     affected = among(db, ScimUser.id, added | removed)
-    given_access.apply_rules_to_provisioned(change, affected, forget=given_access.names_in_rules(provider, row))
+    bulk_access.apply_rules_to_provisioned(
+        change, provider, affected, forget=given_access.names_in_rules(provider, row)
+    )
 
 
 def _existing_users(db: Session, provider: Provider, user_ids: set[str]) -> set[str]:

@@ -48,7 +48,7 @@ def note_success(db: Session, token: ScimToken, request: str) -> None:
         provider.scim_confirmed_at = now
         its_users = select(User.id).where(given_access.linked_to(provider)).order_by(User.id)
         db.execute(its_users.with_for_update(key_share=True))
-        given_access.move_confirmation_deadlines(db, provider)
+        given_access.move_confirmation_deadlines(db, given_access.linked_to(provider))
 
 
 def note_failure(db: Session, unverified: str, request: str, refusal: Refusal) -> None:
