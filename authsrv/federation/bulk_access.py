@@ -52,6 +52,8 @@ def apply_rules_to_provisioned(
     db = change.db
     db.flush()
     user_ids = db.scalars(select(Identity.user_id).join(ScimUser).where(which)).all()
+    if not user_ids:
+        return
     change.watch(User, among(db, User.id, user_ids))
     holdings = _holdings(db, user_ids)
     gifts = _gifts(db, user_ids)

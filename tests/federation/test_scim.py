@@ -343,6 +343,16 @@ async def test_an_operators_slips_are_pointed_out(world, directory, cli):
     assert f"did you mean {NAME}?" in cli.fails("user", "disable", "bob")
 
 
+async def test_a_change_that_touches_no_member_is_accepted(world, provider, corp, directory):
+    await directory.add_user()
+    group_id = await directory.add_group("Empty")
+
+    provider(idp=corp, admin_groups=["Empty"])
+    await directory.change_members(group_id, "remove", "nobody")
+
+    assert users_by_name(world)[NAME].role == "user"
+
+
 async def test_a_member_who_was_removed_here_does_not_block_changes_to_the_group(world, directory, cli):
     leaver, removed = [await directory.add_user(name, name) for name in ("bob", "cat")]
     group_id = await directory.add_group("Staff", leaver, removed)
