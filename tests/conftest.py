@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "live" in item.fixturenames and not item.get_closest_marker("essential"):
             item.add_marker("slow")
+        if "browser" in item.fixturenames:
+            item.add_marker("chromium")
 
 
 def pytest_collection_finish():
