@@ -25,6 +25,7 @@ class GrantRow(NamedTuple):
     user_id: str | None
     ends_at: float | None
     tokens_expire_at: float
+    joined_group_at: float | None
     # Grants that agree in all that follows, and whose users are alike, are judged alike.
     client_id: str
     resource_id: str
@@ -154,6 +155,7 @@ _WIDENINGS: dict[type, dict[str, Callable[[Any, Any], bool]]] = {
         "require_dpop": _turned_off,
         "personal_tokens": _turned_on,
         "exchanges": _exchanges_grew,
+        "tool_groups": _shrank,
     },
     ProviderFacts: {"vouch_clients": _grew, "vouch_resources": _grew},
     Options: {

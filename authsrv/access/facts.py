@@ -76,6 +76,7 @@ class ResourceFacts:
     require_dpop: bool
     personal_tokens: bool
     exchanges: Mapping[str, Sequence[str]]
+    tool_groups: tuple[str, ...]
 
     # These shape a new token. No decision rests on them.
     default_scopes: tuple[str, ...] = field(compare=False)

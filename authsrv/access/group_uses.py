@@ -5,6 +5,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
 from authsrv.core.db.models import Provider, Resource
+from authsrv.core.records import events
+from authsrv.protocol.tool_rules import ToolRule
+from authsrv.tools import rulebooks
 
 
 def of(db: Session, name: str) -> list[str]:
@@ -15,6 +18,8 @@ def of(db: Session, name: str) -> list[str]:
             uses.append(f"the resource {resource.label}")
         needing = [scope for scope, groups in resource.scope_groups.items() if name in groups]
         uses += [f"the scope {scope} of {resource.label}" for scope in needing]
+        if name in resource.tool_groups:
+            uses.append(f"tool rules of {resource.label}")
     book = rulebook.load(db)
     uses += [f"the rule {rule}" for rule in book.all() if name in rule.groups]
     if name in book.options.second_factor_groups:
@@ -25,3 +30,25 @@ def of(db: Session, name: str) -> list[str]:
         elif name in provider.group_map or name in provider.admin_groups:
             uses.append(f"the identity provider {provider.label}")
     return uses
+
+
+def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolRule]]:
+    """The tool rules that hold this group's members back. Whoever leaves the group may call more than before."""
+    found = []
+    for resource in db.scalars(select(Resource).order_by(Resource.key)):
+        if name in resource.tool_groups:
+            found += [(resource, rule) for rule in rulebooks.rules_of(db, resource) if _restricts(rule, name)]
+    return found
+
+
+def _restricts(rule: ToolRule, group: str) -> bool:
+    if group in rule.except_groups:
+        return rule.verdict == "allow"
+    return group in rule.groups and (rule.verdict != "allow" or rule.per_minute is not None)
+
+
+def audit_widening(db: Session, actor: str, name: str) -> None:
+    """Call this when a group is removed."""
+    for resource, rule in restricting_tool_rules(db, name):
+        why = f"the group {name} was removed, so the rule no longer holds its members back"
+        events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)

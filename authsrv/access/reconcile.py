@@ -45,6 +45,10 @@ class _Outcome:
     renew: bool = False
     is_outdated: bool = False
     """The tokens are renewed too, but calls that are under way may finish."""
+    joined_a_group: bool = False
+    """The user joined a group that no tool rule of the resource names, so the tokens can stay as they are."""
+    in_newly_named_group: bool = False
+    """A tool rule has come to name one of the user's groups."""
 
 
 def plan(db: Session, diff: Diff) -> Result:
@@ -111,9 +115,11 @@ def _judge_all(db: Session, diff: Diff, grants: list[GrantRow], planned: Plan, n
             planned.narrowed[grant.id] = outcome.narrowing
         elif outcome.renew:
             planned.renewed.add(grant.id)
-        elif outcome.is_outdated or judge.tokens_may_outlast_deadline(grant):
+        elif judge.has_outdated_tokens(grant, outcome):
             planned.renewed.add(grant.id)
             planned.outdated.add(grant.id)
+        elif outcome.joined_a_group:
+            planned.joined_a_group.add(grant.id)
 
 
 class _Judge:
@@ -175,8 +181,17 @@ class _Judge:
             return _Outcome(renew=True)
         # Tools read a token's groups, so no token may go on claiming one that was lost.
         lost_a_group = not set(before.groups) <= set(after.groups)
+        # Guards apply tool rules by those claims, so no token may lack a group that a rule names.
+        joined = set(after.groups) - set(before.groups)
+        named = set(facts_after.resource.tool_groups)
+        newly_named = named.difference(self.before[Resource][grant.resource_id].tool_groups)
         may_have_bearer_tokens = not before.needs_dpop and grant.jkt is None
-        return _Outcome(renew=after.needs_dpop and may_have_bearer_tokens, is_outdated=lost_a_group)
+        return _Outcome(
+            renew=after.needs_dpop and may_have_bearer_tokens,
+            is_outdated=lost_a_group or not joined.isdisjoint(named),
+            joined_a_group=bool(joined),
+            in_newly_named_group=not newly_named.isdisjoint(after.groups),
+        )
 
     def _entitlement_before(self, grant: GrantRow, facts_after: Facts) -> Entitlement | None:
         """None if the grant was already being refused, in which case nothing is known of its current tokens."""
@@ -199,7 +214,13 @@ class _Judge:
             acting_resource=known[Resource].get(acting_resource_id),
         )
 
-    def tokens_may_outlast_deadline(self, grant: GrantRow) -> bool:
+    def has_outdated_tokens(self, grant: GrantRow, outcome: _Outcome) -> bool:
+        may_lack_a_group = (grant.joined_group_at or 0) > self.now - MAX_TOKEN_TTL - revocation.REVOCABLE_PAST_EXPIRY
+        if outcome.is_outdated or (outcome.in_newly_named_group and may_lack_a_group):
+            return True
+        return self._tokens_may_outlast_deadline(grant)
+
+    def _tokens_may_outlast_deadline(self, grant: GrantRow) -> bool:
         deadline = entitlement.deadline(grant.ends_at, self.after[User].get(grant.user_id))
         if deadline is None:
             return False

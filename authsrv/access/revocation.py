@@ -52,6 +52,8 @@ class Plan:
     """These go on unchanged, but their current tokens are revoked. Their clients simply ask for new ones."""
     outdated: set[str] = field(default_factory=set)
     """Those of `renewed` whose tokens only have claims that are out of date. A call that is under way may finish."""
+    joined_a_group: set[str] = field(default_factory=set)
+    """These keep their tokens, which lack a group of their user's. They are renewed if a tool rule comes to name it."""
     users_cut_off: set[str] = field(default_factory=set)
 
     def end(self, grant_id: str, user_id: str | None, why: str) -> None:
@@ -141,6 +143,10 @@ def carry_out(db: Session, actor: str, plan: Plan) -> None:
     for narrowing, ids in _ids_by_value(plan.narrowed).items():
         changing = update(Grant).where(joined_to(db, Grant.id, ids))
         connection.execute(changing.values(scopes=narrowing.scopes, asked_scopes=narrowing.asked_scopes))
+    if plan.joined_a_group:
+        connection.execute(
+            update(Grant).where(joined_to(db, Grant.id, plan.joined_a_group)).values(joined_group_at=now)
+        )
     _lock(db, plan.renewed)
     # Every row is now locked, so any refresh under way has finished, and the list's entry outlasts its token too.
     # These grants go on under a new id, but their tokens end outright, and so do their calls.

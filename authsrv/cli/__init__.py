@@ -33,7 +33,7 @@ _SINGLE_COMMANDS = {
 
 class _LazyGroup(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
-        return [*_SINGLE_COMMANDS, *kinds.MODULES]
+        return [*_SINGLE_COMMANDS, *(name for name in kinds.MODULES if " " not in name)]
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in kinds.MODULES:

@@ -13,7 +13,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from authsrv import files
-from authsrv.cli import keys, policy, records, shared, users
+from authsrv.cli import keys, policy, records, shared, tools, users
 from authsrv.manage import kinds
 from authsrv.manage.base import inputs, operation
 from authsrv.manage.base.effects import Outcome
@@ -29,7 +29,10 @@ _WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None]]] = {
     "policy": {"list": policy.list_rules, "test": policy.explain},
     "key": {"rotate-secret": keys.rotate_secret},
     "grant": {"list": records.list_grants},
-    "audit": {"list": records.list_audit},
+    "audit": {"list": records.list_audit, "follow": records.follow_audit},
+    "call": {"list": records.list_calls, "follow": records.follow_calls},
+    "tool": {"list": tools.list_tools, "show": tools.show_tool, "test": tools.explain},
+    "tool rule": {"list": tools.list_rules},
     "attempt": {"list": records.list_attempts, "show": records.show_attempt},
 }
 _HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties it."
@@ -37,12 +40,15 @@ _HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties 
 
 def group(name: str) -> typer.Typer:
     kind = kinds.load(name)
-    app = typer.Typer(name=name, help=kind.help, no_args_is_help=True, add_completion=False)
+    app = typer.Typer(name=name.split()[-1], help=kind.help, no_args_is_help=True, add_completion=False)
     commands = {"list": _list_command(kind)}
     commands |= {action.command: _action_command(action) for action in kind.actions}
     commands |= _WRITTEN_BY_HAND.get(name, {})
     for command, function in sorted(commands.items()):
         app.command(command)(function)
+    for inner in kinds.MODULES:
+        if inner.startswith(f"{name} "):
+            app.add_typer(group(inner))
     return app
 
 
@@ -93,7 +99,8 @@ class _Field:
         if self.is_repeated:
             items = [item for item in typed if item]
             # An empty list often means "no limit", so an unset shell variable must not make one by accident.
-            if len(items) < len(typed) and not action.current and self.flag.name in ("--resource", "--grant"):
+            needs_value = self.flag.never_empty or self.flag.name in ("--resource", "--grant")
+            if len(items) < len(typed) and not action.current and needs_value:
                 raise InputError(f"{self.flag.name} is empty; give it a value, or leave it out")
             return self.flag.parse(items) if self.flag.parse else items
         return self._choice(typed) if self.choices else typed

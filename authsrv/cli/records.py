@@ -1,11 +1,23 @@
-"""The `grant`, `audit` and `attempt` lists, which have filters of their own."""
+"""The `grant`, `audit`, `call` and `attempt` lists, which have filters of their own, and following the two logs."""
 
+import asyncio
+import sys
 from itertools import islice
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from authsrv.cli import shared
+from authsrv.protocol import calls, jsontext, text
+
+if TYPE_CHECKING:
+    from authsrv.core.instance import Instance
+    from authsrv.manage.feeds import Feed
+
+Cursor = Annotated[str, typer.Option(help="Go on after the line that had this cursor.")]
+Wait = Annotated[bool, typer.Option(help="At the end of the log, wait for more.")]
+_POLL_EVERY = 1
+_DAYS_OF_DROPS = 30
 
 
 def list_grants(
@@ -46,6 +58,70 @@ def list_audit(
         else:
             records = (entry.model_dump(mode="json") | {"details": audit.in_one_line(entry)} for entry in found)
         shared.show_list(records, json, audit.KIND.listing.when_empty)
+
+
+def list_calls(
+    context: typer.Context,
+    search: Annotated[str, typer.Argument(help="A reference, user, tool, client id or resource.")] = "",
+    user: str = "",
+    resource: str = "",
+    tool: str = "",
+    client: Annotated[str, typer.Option(help="A client's id.")] = "",
+    outcome: Annotated[str, typer.Option(help=f"One of {', '.join(calls.OUTCOMES)}.")] = "",
+    since: shared.Since = "",
+    until: shared.Until = "",
+    limit: shared.Limit = 50,
+    json: shared.Json = False,
+) -> None:
+    """List the newest tool calls."""
+    from authsrv.manage.calls import KIND
+    from authsrv.tools import call_log
+
+    filters = {"q": search, "user": user, "resource": resource, "tool": tool, "client": client, "outcome": outcome}
+    hidden = None if json else {"subject", "grant_id", "trace_id"}
+    with shared.snapshot(context) as db:
+        found = KIND.listing.read_all(db, **filters, since=since, until=until)
+        records = (call.model_dump(mode="json", exclude=hidden) for call in islice(found, limit))
+        shared.show_list(records, json, KIND.listing.when_empty)
+        if next(found, None):
+            print(f"These are the newest {limit:,}. Raise --limit for more.", file=sys.stderr)
+        if dropped := sum(day.dropped for day in call_log.days(db, _DAYS_OF_DROPS)):
+            lost = text.count(dropped, "call")
+            print(f"Guards dropped {lost} in the last {_DAYS_OF_DROPS} days, which the log lacks.", file=sys.stderr)
+
+
+def follow_calls(context: typer.Context, cursor: Cursor = "", wait: Wait = True) -> None:
+    """Print the call log as JSON lines, oldest first, and then each new call."""
+    from authsrv.manage import feeds
+
+    with shared.instance(context) as instance:
+        asyncio.run(_follow(instance, feeds.CALLS, cursor, wait))
+
+
+def follow_audit(context: typer.Context, cursor: Cursor = "", wait: Wait = True) -> None:
+    """Print the audit log as JSON lines, oldest first, and then each new entry."""
+    from authsrv.manage import feeds
+
+    with shared.instance(context) as instance:
+        asyncio.run(_follow(instance, feeds.AUDIT, cursor, wait))
+
+
+async def _follow(instance: "Instance", feed: "Feed", cursor: str, wait: bool) -> None:
+    from authsrv.manage import feeds
+
+    while True:
+        page = await feeds.read(instance, feed, feeds.Following(cursor=cursor[:100]))
+        if page.missed:
+            print(f"{page.missed:,} were deleted, by age or number, before they could be read.", file=sys.stderr)
+        for item in page.items:
+            print(jsontext.dumps(item.model_dump(mode="json")).decode())
+        sys.stdout.flush()
+        is_at_end = page.cursor == cursor
+        cursor = page.cursor
+        if is_at_end and not wait:
+            return
+        if is_at_end:
+            await asyncio.sleep(_POLL_EVERY)
 
 
 def list_attempts(

@@ -81,6 +81,8 @@ class Settings(BaseSettings):
     trusted_proxies: Networks = Field((), description="Reverse proxies whose `X-Forwarded-For` is believed.")
     key_rotation: Duration = Field(90 * 86400, ge=0, description="How often signing keys are replaced; 0 for never.")
     audit_retention: Duration = Field(0, ge=0, description="How long audit entries are kept; 0 for ever.")
+    call_retention: Duration = Field(30 * 86400, ge=1, description="How long the call log keeps a call.")
+    call_max_rows: int = Field(1_000_000, ge=0, le=10**10, description="The most calls that it keeps; 0 for none.")
     keep_alive: Duration = Field(
         KEEP_ALIVE, ge=1, description="How long an idle connection stays open. It must outlast a reverse proxy's pool."
     )

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from authsrv.guard import cors, inbound, refusals
+from authsrv.guard import cors, inbound, refusals, tool_checks
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.request import GuardState, Request, TokenState
@@ -196,8 +196,11 @@ CHECKS: list[Check] = [
     watch_token,
     read_body,
     parse_body,
+    tool_checks.note_calls,
     check_routing_name,
+    tool_checks.check_tool_rules,  # Before the scopes, so that a forbidden tool never causes a step-up.
     check_scopes,
     take_elicitation_answers,
     unseal_ids,
+    tool_checks.check_call_limits,  # Last, so that a call which another check refuses does not count.
 ]

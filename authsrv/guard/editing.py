@@ -6,6 +6,7 @@ from typing import Any
 
 from authsrv.guard import large_replies
 from authsrv.guard.request import Request
+from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import InputError
 
@@ -25,8 +26,9 @@ class Editor:
     error_replaced = False
     """The app's error gave way to an answer of the guard's."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, tool_rules: RuleFollower) -> None:
         self._request = request
+        self._tool_rules = tool_rules
 
     def rewrite(self, payload: bytes) -> bytes | None:
         """Edit a JSON body or one event's data. Return `payload` itself if nothing changes, and None to drop it.
@@ -43,6 +45,8 @@ class Editor:
         except InputError:
             raise
         except (ValueError, RecursionError):
+            if self._request.lists_tools and self._hides_tools() and payload.strip():
+                raise InputError("it is a list of tools that cannot be read, and so cannot be filtered") from None
             return payload
         is_batch = isinstance(value, list)
         messages = value if is_batch else [value]
@@ -63,11 +67,24 @@ class Editor:
         elicitation_state = self._request.elicitation_state
         if self.on_tool_list or (elicitation_state and elicitation_state.failure):
             return True
+        if self._may_be_tool_list(payload):
+            return True
         if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
             return True
         if self._request.options.permissions.limits_resources and b'"skills"' in payload:
             return True
         return payload.find(b'"taskId') >= 0
+
+    def _hides_tools(self) -> bool:
+        return self._tool_rules.restricts(self._request.token_state.asker)
+
+    def _may_be_tool_list(self, payload: bytes) -> bool:
+        if not self._tool_rules.is_reported_to and not self._hides_tools():
+            return False
+        if self._request.lists_tools or payload.find(b'"tools"') >= 0:
+            return True
+        # A server that wants to get round its pins could send the list on another stream, with the key escaped.
+        return self._tool_rules.reviews_changes and payload.find(b"\\u00") >= 0
 
     def _edit(self, message: Any) -> bool:
         """Edit one JSON-RPC message in place. Return False if this caller must not see it."""
@@ -80,12 +97,40 @@ class Editor:
         if isinstance(result, dict):
             if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
                 self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
+            if isinstance(result.get("tools"), list):
+                self._observe_tools(result)
+                self._hide_forbidden_tools(result)
             if self._request.options.filter_lists:
                 self._filter_lists(result, _KIND_OF_LIST)
             if self._request.options.permissions.limits_resources:
                 # An entry of skills/list holds all that skills/get would give, so this list is always filtered.
                 self._filter_lists(result, {"skills": "resource"})
         return self._request.token_state.owner.seal_tasks(message)
+
+    def _observe_tools(self, result: dict[str, Any]) -> None:
+        """A custom method's result may have the same shape. It is believed only where that can hide more."""
+        request = self._request
+        may_be_resumed = request.scope["method"] == "GET"
+        if request.lists_tools or may_be_resumed or self._tool_rules.reviews_changes:
+            has_cursor = any(jsonrpc.object_at(message, "params").get("cursor") for message in request.messages)
+            is_last_page = not result.get("nextCursor")
+            self._tool_rules.observe(result["tools"], is_first_page=not has_cursor, is_last_page=is_last_page)
+
+    def _hide_forbidden_tools(self, result: dict[str, Any]) -> None:
+        if not self._hides_tools():
+            return
+        try:
+            judge = self._tool_rules.judge()
+        except RulesUnavailableError:
+            raise InputError("it lists tools, and the guard cannot get the tool rules") from None
+        asker = self._request.token_state.asker
+
+        def is_allowed(tool: Any) -> bool:
+            name = _name_of("tool", tool)
+            return isinstance(name, str) and judge.decide(name, asker).allowed
+
+        result["tools"] = list(filter(is_allowed, result["tools"]))
+        result["cacheScope"] = "private"
 
     def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, str]) -> None:
         permissions = self._request.options.permissions

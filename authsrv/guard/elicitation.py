@@ -88,10 +88,7 @@ class RequestState:
     def _plain_error(self, method: object) -> Message:
         if method != "tools/call":
             return {"error": {"code": jsonrpc.INTERNAL_ERROR, "message": self.failure}}
-        result = {"content": [{"type": "text", "text": self.failure}], "isError": True}
-        if self.stateless:
-            result["resultType"] = "complete"
-        return {"result": result}
+        return {"result": jsonrpc.tool_error(str(self.failure), stateless=self.stateless)}
 
 
 def current_state() -> RequestState | None:

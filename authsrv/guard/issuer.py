@@ -23,6 +23,8 @@ _Purpose = Literal["call", "background"]
 class UnreachableError(Exception):
     """authsrv gave no usable answer."""
 
+    status: int | None = None
+    """The HTTP status, if it answered at all."""
     refused = False
     """True if it answered 401: the resource's secret is wrong."""
     answer: dict[str, Any] | None = None
@@ -96,6 +98,12 @@ class Issuer:
         request = httpx.Request("GET", self.url + path, params=query, headers={"accept-encoding": "gzip"})
         return await self._send(request, "background")
 
+    async def upload(self, path: str, body: bytes) -> bytes:
+        """POST JSON as the resource, for a background job. If it is slow, that is no sign that authsrv hangs."""
+        headers = {"authorization": f"Bearer {self.secret}", "content-type": "application/json"}
+        request = httpx.Request("POST", self.url + path, content=body, headers=headers)
+        return await self._send(request, "background", own_timeout=TIMEOUT)
+
     async def _send(self, request: httpx.Request, purpose: _Purpose, own_timeout: float | None = None) -> bytes:
         """The timeout is for silence. A long body that keeps arriving is no outage."""
         seconds = own_timeout or TIMEOUT
@@ -133,6 +141,7 @@ class Issuer:
 
 def _error_for(url: str, status: int, body: bytes) -> UnreachableError:
     error = UnreachableError(f"{url}: it answered {status}: {body[:200]!r}")
+    error.status = status
     error.refused = status == 401
     try:
         refusal = jsontext.load_object(body)

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+from cachetools import TTLCache
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from authsrv import clock
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
 from authsrv.guard.checks import CHECKS, ClientDisconnectedError
 from authsrv.guard.config import Names, ScopeMap
@@ -22,11 +24,14 @@ from authsrv.guard.reporter import Reporter
 from authsrv.guard.request import GuardState, Request
 from authsrv.guard.resource_metadata import ResourceMetadata
 from authsrv.guard.tokens import TokenChecker
+from authsrv.guard.tool_checks import ToolRefusal
 from authsrv.protocol import jsonrpc, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.jsonrpc import RpcError
+from authsrv.protocol.tool_rules import Limiter
 
 _CANCEL_WITHIN = 5
+_MAX_LIMITS_COUNTED = 100_000
 _ADVICE_FOR_421 = (
     "The MCP app answered 421: the SDK accepts only localhost as Host until told otherwise. The guard checks Origin "
     "and tokens, so pass transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False)."
@@ -106,7 +111,7 @@ class Guard:
 
     def _set_up(self, options: Options) -> None:
         self._options = options
-        self.tokens = TokenChecker(options.tokens)
+        self.tokens = TokenChecker(options.tokens, enforces_tool_rules=True)
         self.reporter = Reporter(self.tokens.issuer)
         self.metadata = ResourceMetadata(options.tokens.resource_url, self.tokens.issuer)
         seals = Seals(options.seal_key, options.tokens.secret, options.tokens.resource)
@@ -114,6 +119,7 @@ class Guard:
             tokens=self.tokens,
             proofs=ProofChecker(options.tokens.resource, seals.key),
             seals=seals,
+            limiter=Limiter(TTLCache(_MAX_LIMITS_COUNTED, ttl=60, timer=clock.ticks)),
             elicitations=elicitation.Tracker() if options.tokens.secret else None,
         )
         self._other_paths = OtherPaths(options.tokens.resource_path)
@@ -133,6 +139,12 @@ class Guard:
         """
         require_swappable(self._options, options)
         self._options = options
+
+    def report_startup(self) -> None:
+        """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""
+        self.reporter.report_startup()
+        if self.tokens.issuer.secret:
+            self.tokens.revocations.poll.start()
 
     async def aclose(self) -> None:
         """Stop the background jobs, and close the connections to authsrv. The lifespan's shutdown calls this."""
@@ -159,7 +171,20 @@ class Guard:
         elif resource_metadata.is_probe(scope):
             await resource_metadata.answer_probe(scope)(scope, receive, send)
         else:
-            await self._serve(Request(scope, receive, send, options))
+            request = Request(scope, receive, send, options)
+            try:
+                await self._serve(request)
+            except Exception:
+                request.end_calls("error")
+                raise
+            finally:
+                self._log_calls(request)
+
+    def _log_calls(self, request: Request) -> None:
+        if self.tokens.tool_rules.is_reported_to:
+            for call in request.calls:
+                call.end("unknown")
+                self.tokens.call_log.add(call.entry)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -167,7 +192,7 @@ class Guard:
                 await self.aclose()
             await send(message)
 
-        self.reporter.report_startup()
+        self.report_startup()
         await self.app(scope, receive, close_at_shutdown)
 
     async def _serve(self, request: Request) -> None:
@@ -242,8 +267,10 @@ class Guard:
                 if response is not None:
                     return response
         except RpcError as error:
+            request.end_calls("refused", "malformed request")
             return responses.json_response(error.reply(), error.status)
         except Refusal as refusal:
+            request.end_calls("refused", refusal.reason)
             return self._refuse(request, refusal)
         return None
 
@@ -251,6 +278,8 @@ class Guard:
         self.reporter.report_refusal(refusal)
         if self.on_refusal:
             self.on_refusal(refusal)
+        if isinstance(refusal, ToolRefusal):
+            return refusal.response
         return responses.refusal_response(
             refusal, request.scope, request.options, self.metadata.url(request.scope, request.options)
         )
@@ -265,7 +294,7 @@ class Guard:
         send = request.send
         if self._state.elicitations:
             send = self._state.elicitations.note_capabilities(request.token.caller, request.messages, send)
-        reply = Reply(request, send)
+        reply = Reply(request, send, self.tokens.tool_rules)
         if request.messages and request.messages[0].get("method") == "tools/list":
             tool_names = request.options.permissions.tool_names
             is_first_page = not jsonrpc.object_at(request.messages[0], "params").get("cursor")
@@ -319,6 +348,8 @@ class Guard:
             if previous_sdk_user:
                 previous_sdk_user.var.reset(previous_sdk_user)
 
+        if reply.status and reply.status >= 400:
+            request.end_calls("error")
         if reply.status == 421 and not self._warned_of_421:
             self._warned_of_421 = True
             log.error(_ADVICE_FOR_421)

@@ -2,11 +2,12 @@
 
 from starlette.types import Message, Send
 
-from authsrv.guard import large_replies, responses
+from authsrv.guard import large_replies, open_calls, responses
 from authsrv.guard.editing import Editor
 from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
+from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol import jsontext, sse
 from authsrv.protocol.errors import InputError
 
@@ -14,14 +15,14 @@ from authsrv.protocol.errors import InputError
 class Reply:
     """Stands between the app and the ASGI `send` of one request."""
 
-    def __init__(self, request: Request, send: Send) -> None:
+    def __init__(self, request: Request, send: Send, tool_rules: RuleFollower) -> None:
         self.status: int | None = None
         """Set once the status and headers have gone to the client."""
         self.failed = False
         """The app sent something that cannot be passed on."""
         self.redirected_to: str | None = None
         """The app redirected to the same path, with or without a trailing slash. The client was sent nothing."""
-        self.editor = Editor(request)
+        self.editor = Editor(request, tool_rules)
         self._request = request
         self._send_to_client = send
         self._followed_redirect = False
@@ -95,6 +96,12 @@ class Reply:
             events = b"".join(b"event: message\ndata: %s\n\n" % jsontext.dumps(error) for error in errors)
             await request.send({"type": "http.response.body", "body": events})
 
+    def _rewrite(self, payload: bytes) -> bytes | None:
+        rewritten = self.editor.rewrite(payload)
+        if rewritten and self._request.calls:
+            open_calls.note_replies(self._request.calls, rewritten)
+        return rewritten
+
     # Each _on_* method takes one ASGI message from the app, and returns those to send to the client now.
 
     def _on_start(self, start: Message) -> list[Message]:
@@ -114,7 +121,7 @@ class Reply:
             self._json_start = start  # Held back until the body is whole, since its length may change.
         elif is_event_stream:
             owner = self._request.token_state.owner
-            self._event_stream = sse.Rewriter(owner.seal_event_id, self.editor.rewrite, MAX_MESSAGE)
+            self._event_stream = sse.Rewriter(owner.seal_event_id, self._rewrite, MAX_MESSAGE)
             start = _without_header(start, b"content-length")
         if self._json_start or self.redirected_to:
             return []
@@ -138,7 +145,7 @@ class Reply:
                 return []
             message = {"type": "http.response.body", "body": parts.for_sending()}
         body = message.get("body", b"")
-        rewritten = self.editor.rewrite(body)
+        rewritten = self._rewrite(body)
         if rewritten is not body:
             message = {"type": "http.response.body", "body": _in_place_of(body, rewritten or b"")}
             start = _with_header(start, b"content-length", b"%d" % len(message["body"]))

@@ -17,8 +17,6 @@ from authsrv.protocol.jsonrpc import Message, RpcError
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
 _METHOD_THAT_USES = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
-# FastMCP also answers to some tools under a hash followed by the tool's name without its namespace.
-_FASTMCP_ALIAS = re.compile(r"_*[0-9a-f]{12}_(.+)", re.DOTALL)
 
 Needed = list[str] | None
 """The scopes beyond the base ones, or None for something that is not listed."""
@@ -47,10 +45,9 @@ class _ScopesByName:
         if deny_unlisted:  # A near spelling counts as unlisted, and so is refused.
             return None
         # A server that is lax about spelling would run the listed one, so a near spelling needs its scopes.
-        alias = _FASTMCP_ALIAS.fullmatch(name)
-        if alias is None:
+        name_without_namespace = jsonrpc.fold_fastmcp_alias(name)
+        if name_without_namespace is None:
             return self._folded.get(jsonrpc.fold(name))
-        name_without_namespace = jsonrpc.fold(alias[1])
         needed = []
         for folded_name, scopes in self._folded.items():
             if folded_name.endswith(name_without_namespace):

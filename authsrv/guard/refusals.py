@@ -112,6 +112,17 @@ def unreachable() -> Refusal:
     )
 
 
+def rules_unavailable(remedy: str) -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        "No tool can be used, because this server cannot get its tool rules. Its log tells the operator why.",
+        reason="tool rules unavailable",
+        remedy=remedy,
+        status=503,
+        retry_after=2,
+    )
+
+
 def unreadable_reply() -> Refusal:
     description = "The MCP server's reply could not be passed on; its log says why. The request may have run."
     return Refusal("server_error", description, reason="unreadable reply", remedy="See the log.", status=502)

@@ -67,7 +67,7 @@ class Reporter:
             events = self._queue
             self._queue = []
             try:
-                await self._issuer.request("POST", "/activity", json={"events": events})
+                await self._issuer.request("POST", "/activity", json={"events": events, "knows_tool_rules": True})
                 self._failing = False
             except UnreachableError as error:
                 if not self._failing:

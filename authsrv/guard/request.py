@@ -9,11 +9,14 @@ from starlette.types import Receive, Scope, Send
 from authsrv.guard import context, elicitation
 from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.inbound import Headers
+from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
 from authsrv.guard.tokens import OpenRequest, TokenChecker, VerifiedToken
 from authsrv.protocol import jsontext
+from authsrv.protocol.calls import Outcome
 from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.tool_rules import Asker, Limiter
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class GuardState:
     tokens: TokenChecker
     proofs: ProofChecker
     seals: Seals
+    limiter: Limiter
     elicitations: elicitation.Tracker | None
     """None without the resource's secret, which connections need."""
 
@@ -37,6 +41,7 @@ class TokenState:
         self.sdk_auth_context = sdk.auth_context if sdk else None
         user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk else caller
         self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
+        self.asker = Asker(frozenset(caller.groups), caller.client_id, bool(caller.claims.get("read_only")))
         self.tool_call_reported = False
 
 
@@ -69,6 +74,9 @@ class Request:
     is_at_resource: bool = field(init=False)
     json: Any = field(init=False)
     messages: list[Message] = field(init=False)
+    # Set by note_calls.
+    calls: list[OpenCall] = field(default_factory=list)
+    lists_tools: bool = False
     # Set by take_elicitation_answers.
     elicitation_state: elicitation.RequestState | None = None
 
@@ -79,6 +87,11 @@ class Request:
             if message.get("method") == "subscriptions/listen":
                 return True
         return bool(self.scope["method"] == "GET")
+
+    def end_calls(self, outcome: Outcome, cause: str = "") -> None:
+        """Give this outcome to each call that has none yet."""
+        for call in self.calls:
+            call.end(outcome, cause)
 
     def encode_body_again(self) -> None:
         """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""

@@ -10,6 +10,7 @@ from authsrv import clock
 from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
+from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol import jwt
 
 # Unless authsrv is down, no request is decided on a list older than this: a revocation has 2 seconds.
@@ -30,10 +31,14 @@ class _Page(msgspec.Struct):
     revoked: list[_Entry]
     cursor: str
     more: bool
+    tools_version: str | None = None
+    has_tool_rules: bool = False
 
 
 class Revocations:
-    def __init__(self, issuer: Issuer, resource: str, on_revoked: Callable[[str], None]) -> None:
+    def __init__(
+        self, issuer: Issuer, resource: str, tool_rules: RuleFollower, on_revoked: Callable[[str], None]
+    ) -> None:
         self.revoked: dict[str, float] = {}
         """Each revoked id, and when the last use of a token under it must have ended."""
         self.poll = SharedTask(self._poll)
@@ -43,14 +48,21 @@ class Revocations:
         """The new id of each grant whose tokens were revoked only because their claims were out of date."""
         self._issuer = issuer
         self._resource = resource
+        self._tool_rules = tool_rules
         self._on_revoked = on_revoked
         self._cursor = ""
         self._failed_at = -math.inf
+        self._outdated_at = -math.inf
         self._pruned_at = clock.ticks()
         self._steady_clock = clock.SteadyClock()
 
     def is_current(self) -> bool:
         return clock.ticks() - self.known_as_of <= MAX_AGE
+
+    def mark_outdated(self) -> None:
+        """Make the next request wait for a poll that begins after now."""
+        self._outdated_at = clock.ticks()
+        self.known_as_of = -math.inf
 
     def is_withdrawn(self, listed_id: str) -> bool:
         """Whether this id is revoked for a graver cause than renewal, itself or under an id that it was renewed as."""
@@ -93,7 +105,9 @@ class Revocations:
             self.failing = True
             self._failed_at = clock.ticks()
             return
-        self.known_as_of = asked_at  # The list is at least as new as the request for its last page.
+        await self._tool_rules.follow(page.tools_version, page.has_tool_rules, asked_at)
+        if asked_at >= self._outdated_at:
+            self.known_as_of = asked_at  # The list is at least as new as the request for its last page.
         if asked_at - self._pruned_at > _PRUNE_EVERY:
             self._drop_expired_entries()
             self._pruned_at = asked_at

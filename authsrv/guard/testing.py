@@ -4,20 +4,22 @@ with FakeIssuer(app) as issuer, TestClient(app) as client:
     client.post("/mcp", json=..., headers=issuer.headers("alice", scopes=["notes:read"]))
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 from urllib.parse import parse_qs, parse_qsl
 
 import httpx
+import msgspec
 from joserfc import jwt as jose
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.guard import Guard, Verifier
+from authsrv.guard import Guard, Verifier, config
 from authsrv.guard.issuer import Issuer
 from authsrv.guard.tokens import TokenChecker
-from authsrv.protocol import grant_types, jwt, secret, urls
+from authsrv.protocol import grant_types, jwt, secret, tool_rules, tools, urls
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.tool_rules import Rulebook, ToolRule
 
 __all__ = ["FakeIssuer"]
 
@@ -39,6 +41,8 @@ class FakeIssuer:
         self.key = ECKey.generate_key("P-256", {"kid": secret.new_id()})
         self._revoked: list[str] = []
         self._credentials: dict[tuple[str, str], str] = {}
+        self._rulebook = Rulebook()
+        self._classes: dict[str, tools.ToolClass] = {}
 
     def __enter__(self) -> Self:
         self._install(httpx.MockTransport(self._respond))
@@ -79,8 +83,63 @@ class FakeIssuer:
     def revoke(self, token: str) -> None:
         """Takes effect at the next request."""
         self._revoked.append(jwt.parse(token).unverified_claims["jti"])
-        for checker in TokenChecker.instances:
-            checker.revocations.known_as_of = -math.inf
+        _poll_at_next_request()
+
+    def add_tool_rule(
+        self,
+        pattern: str,
+        verdict: str | None = None,
+        *,
+        groups: config.Names = (),
+        except_groups: config.Names = (),
+        clients: config.Names = (),
+        per_minute: int | None = None,
+    ) -> None:
+        """Like `authsrv tool rule add`. The guard needs a secret=, which may be any that starts with authsrv_rs_."""
+        if verdict is None and per_minute is None:
+            raise InputError("a tool rule needs a verdict, or per_minute")
+        rule = ToolRule(
+            id=secret.new_id(),
+            pattern=tool_rules.parse_pattern(pattern),
+            verdict=verdict and config.choice("verdict", verdict, tool_rules.VERDICTS),
+            groups=tuple(config.strings("groups", groups)),
+            except_groups=tuple(config.strings("except_groups", except_groups)),
+            clients=tuple(config.strings("clients", clients)),
+            per_minute=per_minute,
+        )
+        self._change_rulebook(rules=(*self._rulebook.rules, rule))
+
+    def set_tool_default(self, verdict: str) -> None:
+        """Like `authsrv tool default`."""
+        self._change_rulebook(default=config.choice("verdict", verdict, tool_rules.VERDICTS))
+
+    def set_tool_class(self, name: str, tool_class: tools.ToolClass) -> None:
+        """Otherwise a tool has the class of its hints once it has been listed, and until then is destructive."""
+        config.choice("tool_class", tool_class, tools.CLASSES)
+        self._classes[name] = tool_class
+        self._change_rulebook()
+
+    def clear_tool_rules(self) -> None:
+        """Remove every rule, and make the default `allow` again."""
+        self._change_rulebook(rules=(), default="allow")
+
+    def _change_rulebook(self, **changes: Any) -> None:
+        self._rulebook = msgspec.structs.replace(self._rulebook, version=secret.new_id(), **changes)
+        _poll_at_next_request()
+
+    def _learn(self, report: tools.ToolReport) -> None:
+        known = dict(self._rulebook.tools)
+        for sighting in report.sightings:
+            known[sighting.name] = tools.after_sighting(known.get(sighting.name), sighting, reviews_changes=False)
+        if report.sightings:
+            self._change_rulebook(tools=known, awaits_first_list=False)
+
+    def _rulebook_with_classes(self) -> Rulebook:
+        known = dict(self._rulebook.tools)
+        for name, tool_class in self._classes.items():
+            listed = known.get(name) or tools.KnownTool(tool_class, hinted="destructive", digest="")
+            known[name] = msgspec.structs.replace(listed, tool_class=tool_class)
+        return msgspec.structs.replace(self._rulebook, tools=known)
 
     def connect(self, username: str, service: str, credential: str) -> None:
         """For `require_connection`. The guard needs a secret=, which may be any that starts with authsrv_rs_."""
@@ -120,6 +179,18 @@ class FakeIssuer:
             [token] = parse_qs(request.content.decode())["token"]
             jti = jwt.parse(token).unverified_claims["jti"]
             return httpx.Response(200, json={"active": jti not in self._revoked})
-        # Any other endpoint gets the revocation list.
+        if endpoint == "tool-rules":
+            return httpx.Response(200, content=msgspec.json.encode(self._rulebook_with_classes()))
+        if endpoint == "tools":
+            self._learn(msgspec.json.decode(request.content, type=tools.ToolReport))
+        if endpoint != "revocations":  # A report.
+            return httpx.Response(200, json={})
         revoked = [{"id": jti, "expires_at": clock.now() + 86400} for jti in self._revoked]
-        return httpx.Response(200, json={"revoked": revoked, "cursor": "", "more": False})
+        has_rules = bool(self._rulebook.rules) or self._rulebook.default != "allow"
+        about_tools = {"tools_version": self._rulebook.version, "has_tool_rules": has_rules}
+        return httpx.Response(200, json={"revoked": revoked, "cursor": "", "more": False} | about_tools)
+
+
+def _poll_at_next_request() -> None:
+    for checker in TokenChecker.instances:
+        checker.revocations.mark_outdated()

@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
+from authsrv.guard.call_log import CallLog
 from authsrv.guard.context import Caller
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.keys import Keys
@@ -17,6 +18,7 @@ from authsrv.guard.log import log
 from authsrv.guard.options import TokenOptions
 from authsrv.guard.permissions import with_implied
 from authsrv.guard.revocations import MAX_AGE, Revocations
+from authsrv.guard.rule_follower import RuleFollower
 from authsrv.guard.token_client import TokenClient
 from authsrv.protocol import grant_types, jwt, text
 from authsrv.protocol.errors import InputError
@@ -67,14 +69,16 @@ class TokenChecker:
     """Every checker in the process. Behind a Verifier, and in FastMCP's background tasks, a tool has only the SDK's
     copy of its token, and `of` must find the checker from that. FakeIssuer uses this to reach every guard."""
 
-    def __init__(self, options: TokenOptions) -> None:
+    def __init__(self, options: TokenOptions, *, enforces_tool_rules: bool = False) -> None:
         self.options = options
+        self._enforces_tool_rules = enforces_tool_rules
         self.issuer = Issuer(options.connect_to, options.ca_file, options.secret)
         self.open_requests: set[OpenRequest] = set()
         self._refuse_in_outage = options.on_outage == "refuse"
         self._watcher = SharedTask(self._poll_and_cancel)
         self._last_used_at = -math.inf
-        self.reset()
+        self.call_log = CallLog(self.issuer)
+        self._start_afresh()
         self.instances.add(self)
 
     @classmethod
@@ -89,9 +93,15 @@ class TokenChecker:
         return None
 
     def reset(self) -> None:
-        """Forget everything that was learned from the issuer."""
+        """Forget what was learned from the issuer, and what it has yet to be told: FakeIssuer's calls are not real."""
+        self.call_log.discard()
+        self.tool_rules.retire()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self.keys = Keys(self.issuer)
-        self.revocations = Revocations(self.issuer, self.options.resource, on_revoked=self.keys.withdraw)
+        self.tool_rules = RuleFollower(self.issuer, enforces=self._enforces_tool_rules)
+        self.revocations = Revocations(self.issuer, self.options.resource, self.tool_rules, self.keys.withdraw)
         self.token_client = TokenClient(self.issuer, self.options.resource, self.revocations)
         self._cache: FIFOCache[bytes | tuple[str, str], VerifiedToken] = FIFOCache(MAX_CACHED_TOKENS)
 
@@ -166,6 +176,9 @@ class TokenChecker:
             if jkt:
                 raise InputError("it is not bound to the proof's key")
             raise InputError("it is bound to a key, and needs its DPoP proof")
+        if claims.get("read_only") and not self._enforces_tool_rules:
+            log.error("A token for only tools that read was refused, since a Verifier cannot enforce that. Use Guard.")
+            raise InputError("it is only for tools that read, which this server cannot enforce")
         caller = Caller.from_claims(claims, _token=unverified, _checked_by=self)
         if self.options.implies:
             caller = replace(caller, scopes=with_implied(caller.scopes, self.options.implies))
@@ -243,7 +256,8 @@ class TokenChecker:
         return None
 
     async def close(self) -> None:
-        for job in (self._watcher, self.revocations.poll, self.keys.fetch):
+        await self.call_log.flush()
+        for job in (self._watcher, self.revocations.poll, self.tool_rules.reporting, self.keys.fetch):
             await job.stop()
         await self.issuer.close()
 

@@ -28,10 +28,14 @@ class Event(BaseModel):
 class Report(BaseModel):
     events: Annotated[list[OnErrorOmit[Event]], Field(max_length=50)]
     """An event that this release cannot read is left out, since the guard may be of a later one."""
+    knows_tool_rules: bool = False
+    """A guard of release 0.1.0 does not send this."""
 
 
 def receive(db: Session, instance: Instance, resource: Resource, report: Report) -> list[Trail]:
     resource.heard_at = clock.now()
+    if not report.knows_tool_rules:
+        resource.old_guard_heard_at = resource.heard_at
     trails = []
     for event in report.events:
         grant = db.scalar(select(Grant).where(Grant.public_id == event.gid)) if event.gid else None

@@ -2,6 +2,8 @@
 
 Each process keeps a copy of the list, with every entry already encoded. No poll gets its last page until the copy has
 been compared with the database after that poll arrived, so the copy hides no revocation. Polls share that comparison.
+
+A page for one resource also says which version of its tool rules is current, and whether it has any.
 """
 
 import asyncio
@@ -28,6 +30,7 @@ from authsrv.core.db.models import Revocation, State
 from authsrv.core.db.state import SWEPT_TO
 from authsrv.core.instance import Instance
 from authsrv.protocol import jsontext
+from authsrv.tools import rulebooks
 
 PAGE = 10_000
 ROWS_PER_READ = 100_000
@@ -36,9 +39,8 @@ MIN_READ_INTERVAL = 0.1
 _COMPRESS_OVER = 4096
 _MAX_CACHED_BYTES = 32 * 2**20
 
-_MARKS = select(State.name, State.value).where(
-    or_(State.name == revocation.EPOCH, State.name == revocation.POSITION, State.name == SWEPT_TO)
-)
+_MARK_NAMES = (revocation.EPOCH, revocation.POSITION, SWEPT_TO, rulebooks.LAST_CHANGE)
+_MARKS = select(State.name, State.value).where(or_(*(State.name == name for name in _MARK_NAMES)))
 _ROWS_BETWEEN = (
     select(
         Revocation.position,
@@ -74,6 +76,8 @@ class _News:
     read_to: int
     entries: list[tuple[str | None, _Entry]]
     """Each with its resource's key."""
+    tools_last_change: str
+    rulebooks: dict[str, rulebooks.Summary]
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ class Feed:
         self._all: list[_Entry] = []
         self._by_resource: dict[str | None, list[_Entry]] = defaultdict(list)
         """Under None are the entries that every resource gets, such as signing keys."""
+        self._tools_last_change = ""
+        self._rulebooks: dict[str, rulebooks.Summary] = {}
         self._pages: LRUCache[tuple[object, ...], Page] = LRUCache(_MAX_CACHED_BYTES, lambda page: len(page.body) + 500)
         self._one_read_at_a_time = asyncio.Lock()
         self._read_at = -math.inf
@@ -106,7 +112,7 @@ class Feed:
         if not self._has_full_page_after(self._position(cursor), resource_key):
             await self._catch_up()
         after = self._position(cursor)
-        if resource_key is not None and resource_key not in self._by_resource:
+        if resource_key is not None and resource_key not in self._by_resource and resource_key not in self._rulebooks:
             resource_key = ""  # All such resources get the same pages, so made-up ones cannot flush the cache.
         cache_key = (after, resource_key, accepts_gzip)
         page = self._pages.get(cache_key)
@@ -136,15 +142,25 @@ class Feed:
         unseen = [source[start : start + PAGE] for source, start in zip(sources, starts, strict=True)]
         entries = list(islice(heapq.merge(*unseen), PAGE))
         ends_at = entries[-1].position if len(entries) == PAGE else max(after, self._read_to)
-        body = b'{"cursor":"%s.%d","more":%s,"revoked":[%s]}' % (
+        body = b'{"cursor":"%s.%d","more":%s,%s"revoked":[%s]}' % (
             self._epoch.encode(),
             ends_at,
             jsontext.dumps(ends_at < self._newest),
+            self._members_on_tools(resource_key),
             b",".join(entry.json for entry in entries),
         )
         if accepts_gzip and len(body) > _COMPRESS_OVER:
             return Page(gzip.compress(body, compresslevel=1), is_gzipped=True)
         return Page(body, is_gzipped=False)
+
+    def _members_on_tools(self, resource_key: str | None) -> bytes:
+        if resource_key is None:
+            return b""
+        summary = self._rulebooks.get(resource_key, rulebooks.Summary())
+        return b'"tools_version":"%s","has_tool_rules":%s,' % (
+            summary.version.encode(),
+            jsontext.dumps(summary.has_rules),
+        )
 
     async def _catch_up(self) -> None:
         """Wait for a read of the database that has not begun yet. All who are waiting share its outcome."""
@@ -181,14 +197,21 @@ class Feed:
             for position, expires_at, revoked_id, renewed_as, resource_key in rows
         ]
         read_to = rows[-1][0] if len(rows) == ROWS_PER_READ else newest
-        return _News(epoch, newest, float(marks.get(SWEPT_TO, 0)), starts_over, read_to, entries)
+        tools_last_change = marks.get(rulebooks.LAST_CHANGE, "")
+        summaries = self._rulebooks if tools_last_change == self._tools_last_change else rulebooks.summaries(db)
+        swept_to = float(marks.get(SWEPT_TO, 0))
+        return _News(epoch, newest, swept_to, starts_over, read_to, entries, tools_last_change, summaries)
 
     def _apply(self, news: _News) -> None:
         if news.starts_over:
             self._drop_expired(math.inf)
         elif news.swept_to != self._swept_to:  # The sweeper's time, since this machine's clock may have jumped.
             self._drop_expired(news.swept_to)
-        if (news.newest, news.read_to) != (self._newest, self._read_to):
+        if (news.newest, news.read_to, news.tools_last_change) != (
+            self._newest,
+            self._read_to,
+            self._tools_last_change,
+        ):
             self._pages.clear()
         for resource_key, entry in news.entries:
             self._all.append(entry)
@@ -197,6 +220,8 @@ class Feed:
         self._newest = news.newest
         self._read_to = news.read_to
         self._swept_to = news.swept_to
+        self._tools_last_change = news.tools_last_change
+        self._rulebooks = news.rulebooks
 
     def _drop_expired(self, cutoff: float) -> None:
         for entries in (self._all, *self._by_resource.values()):

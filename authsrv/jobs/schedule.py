@@ -40,6 +40,8 @@ async def clean_up(instance: Instance, job_clock: JobClock) -> None:
     await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
     while await instance.database.write(sweep.sweep, now, instance.settings.audit_retention):
         pass
+    while await instance.database.write(sweep.sweep_calls, now, instance.settings):
+        pass
 
 
 async def _repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:

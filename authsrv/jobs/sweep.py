@@ -7,6 +7,8 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db import models, state
 from authsrv.core.db.locks import try_to_sweep
+from authsrv.core.settings import Settings
+from authsrv.tools import call_log
 
 BATCH = 500
 # These rows are kept a while longer, so that a late client is told "expired" rather than "unknown".
@@ -23,6 +25,15 @@ def sweep(db: Session, now: float, audit_retention: int = 0) -> bool:
     if audit_retention:
         deleted.append(_delete_batch(db, models.AuditEntry.at, now - audit_retention))
     return BATCH in deleted
+
+
+def sweep_calls(db: Session, now: float, settings: Settings) -> bool:
+    """Delete one batch of the calls that are too old, and of those past a bound that was lowered. Like `sweep`."""
+    if not try_to_sweep(db):
+        return False
+    too_old = _delete_batch(db, models.LoggedCall.at, now - settings.call_retention)
+    surplus = call_log.delete_up_to(db, call_log.newest_position(db) - settings.call_max_rows, most=BATCH)
+    return BATCH in (too_old, surplus)
 
 
 def _delete_batch(db: Session, time_column: Any, cutoff: float) -> int:

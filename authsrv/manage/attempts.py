@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock, resources
 from authsrv.accounts import users
 from authsrv.core.db.models import Attempt, Client, Grant, Resource, Step
+from authsrv.manage import calls
 from authsrv.manage.base import listing
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
@@ -126,6 +127,8 @@ def detail(db: Session, typed: str) -> AttemptDetail:
     referred = select(Step.attempt_id).where(Step.reference == wanted)
     attempt = db.scalar(select(Attempt).where(or_(Attempt.id == wanted, Attempt.id.in_(referred))).limit(1))
     if attempt is None:
+        if reference := calls.find_reference(db, typed):
+            raise NotFoundError(f"{reference} is the reference of a tool call; see `authsrv call list {reference}`")
         raise NotFoundError(f"there is no attempt {typed.strip()!r}; it may have expired")
     steps = [StepView.model_validate(step) for step in db.scalars(select(Step).where(Step.attempt_id == attempt.id))]
     found = AttemptDetail.model_validate(attempt)

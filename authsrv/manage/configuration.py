@@ -24,11 +24,17 @@ from authsrv.protocol.errors import InputError
 
 SECTIONS = [kind.section for kind in kinds.load_all() if kind.section]
 
+
+def _field_for(section: Section) -> tuple[str, Any, Any]:
+    entries: Any = Sequence[section.input]  # type: ignore[name-defined]
+    return section.table, entries, dataclasses.field(default=None if section.kept_if_absent else ())
+
+
 Configuration: Any = dataclasses.make_dataclass(
     "Configuration",
     [
         ("policy", rulebook.Options | None, dataclasses.field(default=None)),
-        *((section.table, Sequence[section.input], dataclasses.field(default=())) for section in SECTIONS),  # type: ignore[name-defined]
+        *map(_field_for, SECTIONS),
     ],
     namespace={"__doc__": "authsrv's configuration file, for `authsrv apply`.", "__pydantic_config__": STRICT},
     frozen=True,
@@ -114,7 +120,8 @@ def apply(op: Operation, wanted: Any, *, prune: bool = False) -> Outcome:
     if wanted.policy and differences.between("policy", "", options, wanted.policy).fields:
         policy.store_options(op, **dataclasses.asdict(wanted.policy))
     # What exists is read before anything changes, since applying one section may add to another.
-    applying = [_Applying(section, dict(section.stored(op.db))) for section in SECTIONS]
+    sections = [section for section in SECTIONS if getattr(wanted, section.table) is not None]
+    applying = [_Applying(section, dict(section.stored(op.db))) for section in sections]
     for part in applying:
         part.put_all(op, getattr(wanted, part.section.table))
     if prune:
@@ -122,6 +129,11 @@ def apply(op: Operation, wanted: Any, *, prune: bool = False) -> Outcome:
             part.remove_unlisted(op)
     else:
         op.notes += _notes_on_unlisted(applying)
+    for section in SECTIONS:
+        if prune and section not in sections and section.stored(op.db):
+            op.notes.append(
+                f"The file has no {section.table}, so all are kept. To remove them, write {section.table} = []."
+            )
     return Outcome("Applying the file")
 
 

@@ -49,6 +49,7 @@ class GrantView(View):
     client_name: str = read_from("client", "name")
     resource: str = read_from("resource", "url")
     scopes: list[str]
+    read_only: bool
     created_at: Moment
     last_used_at: Moment | None
 

@@ -11,6 +11,7 @@ from authsrv.access import group_uses
 from authsrv.accounts import users
 from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, User
 from authsrv.core.records import differences
+from authsrv.manage import tool_effects
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import STRICT, ByName, ask
@@ -102,16 +103,26 @@ def _change(op: Operation, given: NewGroup) -> Outcome:
 
 @KIND.action_on(ByName, "remove", "Remove the group", "Removing {} takes every member out of it, and")
 def remove(op: Operation, typed: str) -> None:
-    """Remove a group. Rules and resources that name it keep doing so, and so admit nobody by it."""
+    """Remove a group. Rules and resources that name it keep doing so, and so match nobody by it."""
     group = _require(op.db, typed, locked=True)  # So that nobody joins while its members are being read.
     name = group.name
     if label := op.db.scalar(select(Provider.label).join(ScimGroup).where(ScimGroup.group_name == name)):
         raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
     if uses := group_uses.of(op.db, name):
         op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
+    _note_widening(op, name)
     op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
     op.change.watch(User, User.id.in_(select(Membership.user_id).where(Membership.group_name == name).correlate(None)))
     op.db.execute(delete(Group).where(Group.name == name))
+
+
+def _note_widening(op: Operation, name: str) -> None:
+    restricting = group_uses.restricting_tool_rules(op.db, name)
+    for resource in dict.fromkeys(resource for resource, _ in restricting):
+        rules = text.clean("; ".join(str(rule) for owner, rule in restricting if owner is resource), 600)
+        op.notes.append(f"This widens access to {resource.label}. Its members will no longer be held to: {rules}.")
+        tool_effects.preview_without_group(op, resource, name)
+    group_uses.audit_widening(op.db, op.actor, name)
 
 
 def _not_provisioned(db: Session) -> dict[str, Group]:

@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from authsrv.manage.base.kind import Kind
 
 # Each command's name, and the module in this package that declares its KIND. `apply` works through them in this order.
+# A name of two words is a group of commands inside the first.
 MODULES = {
     "group": "groups",
     "resource": "resources",
     "client": "clients",
     "policy": "policy",
+    "tool": "tools",
+    "tool rule": "tool_rules",
     "provider": "providers",
     "service": "services",
     "workload": "workloads",
@@ -26,6 +29,7 @@ MODULES = {
     "api-key": "api_keys",
     "webhook": "webhooks",
     "attempt": "attempts",
+    "call": "calls",
     "audit": "audit",
 }
 

@@ -10,14 +10,16 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import rulebook
-from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Tally, User, Webhook
+from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Tally, Tool, User, Webhook
 from authsrv.core.records import timeline
 from authsrv.core.settings import Settings
 from authsrv.manage import twins
 from authsrv.protocol import text
 from authsrv.resources import REGISTERED
+from authsrv.tools import call_log, enforcement, rulebooks
 
 DAYS = 14
+_HELD_TOOLS = select(func.count()).select_from(Tool).where(Tool.held)
 
 
 class Day(BaseModel):
@@ -32,6 +34,8 @@ class Overview(BaseModel):
     causes: dict[str, int]
     pending_reviews: int
     warnings: list[str]
+    call_days: list[call_log.CallDay]
+    held_tools: int
 
 
 def overview(db: Session, settings: Settings) -> Overview:
@@ -59,17 +63,27 @@ def overview(db: Session, settings: Settings) -> Overview:
             for day in range(today - DAYS + 1, today + 1)
         ],
         causes=dict(causes.most_common(6)),
-        pending_reviews=waiting(db)["reviews"],
+        pending_reviews=_count(db, _waiting_clients()),
+        call_days=call_log.days(db, DAYS),
+        held_tools=_count(db, _HELD_TOOLS),
         warnings=_warnings(db, settings),
     )
 
 
 def waiting(db: Session) -> dict[str, int]:
     """How many things wait for an admin, by the path of their list."""
-    clients = select(func.count(ReviewRequest.client_id.distinct())).where(ReviewRequest.expires_at > clock.now())
     failing = select(func.count()).select_from(Webhook).where(Webhook.failure.is_not(None))
-    reviews, webhooks = db.execute(select(clients.scalar_subquery(), failing.scalar_subquery())).one()
-    return {"reviews": reviews, "webhooks": webhooks}
+    counts = (query.scalar_subquery() for query in (_waiting_clients(), _HELD_TOOLS, failing))
+    clients, tools, webhooks = db.execute(select(*counts)).one()
+    return {"reviews": clients + tools, "webhooks": webhooks}
+
+
+def _waiting_clients() -> Any:
+    return select(func.count(ReviewRequest.client_id.distinct())).where(ReviewRequest.expires_at > clock.now())
+
+
+def _count(db: Session, query: Any) -> int:
+    return db.scalar(query) or 0
 
 
 def _any(db: Session, query: Any) -> bool:
@@ -102,6 +116,9 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
         warnings.append("A client is excused from PKCE.")
     if _any(db, select(Webhook.id).where(Webhook.failure.is_not(None))):
         warnings.append("A webhook is failing.")
+    if unenforced := [resource.label for resource in rulebooks.with_rules(db) if not enforcement.is_enforced(resource)]:
+        labels = text.clean(", ".join(unenforced), 300)
+        warnings.append(f"No guard has confirmed the tool rules of {labels}: see `authsrv tool rule list`.")
     if found := twins.count(db):
         warnings.append(f"{text.count(found, 'account')} may be someone's second: see `authsrv twin list`.")
     return warnings

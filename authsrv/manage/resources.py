@@ -7,27 +7,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.access import reconcile
 from authsrv.accounts import users
-from authsrv.core.db.models import Resource
+from authsrv.core.db.models import Resource, Tool
 from authsrv.core.db.statements import insert_new
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
-from authsrv.manage import groups
+from authsrv.manage import groups, tool_effects
 from authsrv.manage.base import inputs, leaks, listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, RARE, STRICT, Flag, Form, ask, target
 from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.manage.base.operation import Operation
-from authsrv.protocol import policy, scopes, secret, text, urls
+from authsrv.protocol import policy, scopes, secret, text, tool_rules, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.policy import Verdict
+from authsrv.tools import rulebooks
 
+TOOL_CHANGES = ("accept", "review")
 MAX_URL_LENGTH = 512
 # All of them may go into one token, which must stay under 8 KiB.
 MAX_SCOPE_CHARACTERS = 1500
@@ -96,6 +98,20 @@ class NewResource:
     pass_email: Annotated[
         bool | None, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
     ] = field(default=None, kw_only=True)
+    tool_changes: Annotated[
+        str | None,
+        Field(
+            title="New and changed tools",
+            description="With review, each is hidden until an admin accepts it.",
+            examples=list(TOOL_CHANGES),
+        ),
+        Flag(metavar="accept|review"),
+    ] = field(default=None, kw_only=True)
+    tool_default: Annotated[
+        str | None,
+        Field(title="Tool calls that no rule matches", examples=list(tool_rules.VERDICTS)),
+        Flag(metavar="allow|deny"),
+    ] = field(default=None, kw_only=True)
     exchanges: Annotated[
         Mapping[str, Sequence[str]],
         ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
@@ -130,6 +146,8 @@ class ResourceView(View):
     require_dpop: bool
     personal_tokens: bool
     pass_email: bool
+    tool_changes: str
+    tool_default: str
     exchanges: dict[str, list[str]]
     heard_at: Moment | None
 
@@ -167,6 +185,9 @@ def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
     ):
         raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
     resource = resources.require_typed(op.db, url)
+    if rulebooks.has_rules(op.db, resource):
+        rulebooks.mark_changed(op.db, resource)
+        op.notes.append("Its guard needs the secret, or else it answers every tool call with 503.")
     op.changed(
         "resource.add", url, _difference(resource, None), **{name: value for name, value in columns.items() if value}
     )
@@ -191,7 +212,7 @@ def _note_unknown_groups(op: Operation, columns: dict[str, Any]) -> None:
 def _add(op: Operation, given: NewResource) -> Outcome:
     """Register an MCP server by the URL that clients connect to."""
     resource, op.secrets["secret"] = add(op, given)
-    advice = "The secret is shown once. The guard needs it only for connections, token exchange and the timeline."
+    advice = "The secret is shown once. The guard needs it for tool rules, the logs, connections and token exchange."
     return Outcome(f"Adding {resource.label}", id=resource.url, record=ResourceView.record(resource), advice=advice)
 
 
@@ -204,9 +225,21 @@ def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
     if wanted.is_default and not resource.is_default:
         _clear_default(op)
     before = as_input(resource)
-    changed = op.set_fields(resource, _columns(wanted))
+    columns = _columns(wanted)
+    if any(name in columns and columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
+        tool_effects.watch(op, resource)
+    changed = op.set_fields(resource, columns)
+    if changed.get("tool_changes") == "accept":
+        _release_held_tools(op, resource)
     _note_unknown_groups(op, changed)
     op.changed("resource.change", resource.url, _difference(resource, before), **changed)
+
+
+def _release_held_tools(op: Operation, resource: Resource) -> None:
+    releasing = update(Tool).where(Tool.resource_id == resource.id, Tool.held).values(held=False)
+    if names := sorted(op.db.scalars(releasing.returning(Tool.name))):
+        op.notes.append(f"This releases the tools that waited for review: {text.clean(', '.join(names), 300)}.")
+        op.audit("tool.release", resource.url, tools=names)
 
 
 def change(op: Operation, url: str, **settings: Any) -> None:
@@ -229,6 +262,7 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     resource = resources.require_typed(op.db, given.url)
     op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(op.secrets["secret"])
+    resource.confirmed_at = None  # No guard can get its tool rules until it has the new secret.
     op.changed("resource.secret", resource.url, differences.of_secret("resource", resource.url, "secret"))
     leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
     doing = "Replacing the secret stops the old one at once, and"
@@ -240,6 +274,7 @@ def remove(op: Operation, url: str) -> str:
     """Remove a resource, and end its grants."""
     resource = resources.require_typed(op.db, url)
     removal = differences.between("resource", resource.url, as_input(resource), None)
+    rulebooks.mark_changed(op.db, resource)
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
 
@@ -291,6 +326,8 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "description": wanted.description and text.clean(wanted.description, 300),
         "tick_all": wanted.tick_all,
         "pass_email": wanted.pass_email,
+        "tool_changes": _choice_or_none("tool_changes", wanted.tool_changes, TOOL_CHANGES),
+        "tool_default": _choice_or_none("tool_default", wanted.tool_default, tool_rules.VERDICTS),
     }
     return {name: value for name, value in unless_left_out.items() if value is not None} | {
         "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),
@@ -308,6 +345,10 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
             for url, names in wanted.exchanges.items()
         },
     }
+
+
+def _choice_or_none(name: str, typed: str | None, choices: Sequence[str]) -> str | None:
+    return inputs.require_choice(name, typed, choices) if typed else None
 
 
 def _check_scopes(described: Mapping[str, str], defaults: Sequence[str], for_groups: Sequence[str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ one call while the server runs another.
 
 import base64
 import binascii
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,7 @@ _TARGET_PARAMS = {
 }
 _BASE64_PREFIX = b"=?base64?"
 _BASE64_SUFFIX = b"?="
+_FASTMCP_ALIAS = re.compile(r"_*[0-9a-f]{12}_(.+)", re.DOTALL)
 
 Message = dict[str, Any]
 
@@ -78,6 +80,23 @@ def fold(key: str) -> str:
     Go and .NET match keys in any case, pydantic accepts task_id for taskId, and C strings end at a NUL.
     """
     return "".join(filter(str.isalnum, key.partition("\0")[0].upper().casefold()))
+
+
+def fold_fastmcp_alias(name: str) -> str | None:
+    """FastMCP also answers to some tools under a hash followed by the tool's name without its namespace.
+
+    Return that last part, folded, or None if the name is no such alias.
+    """
+    alias = _FASTMCP_ALIAS.fullmatch(name)
+    return fold(alias[1]) if alias else None
+
+
+def tool_error(message: str, *, stateless: bool) -> Message:
+    """The result of a `tools/call` that failed. Unlike a JSON-RPC error, clients show it to the model."""
+    result = {"content": [{"type": "text", "text": message}], "isError": True}
+    if stateless:
+        result["resultType"] = "complete"
+    return result
 
 
 # The keys that authorization may depend on, for each kind of object.

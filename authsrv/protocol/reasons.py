@@ -73,6 +73,7 @@ Reason = Literal[
     "second factor required",
     "personal tokens off",
     "exchange not listed",
+    "read-only not enforced",
     "client not vouched for",
     "resource not vouched for",
     # Consent
@@ -125,6 +126,8 @@ Reason = Literal[
     "foreign origin",
     "issuer unreachable",
     "unreadable reply",
+    "tool refused",
+    "tool rules unavailable",
     # The console and the API
     "not an admin",
     "no API key",

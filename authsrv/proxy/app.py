@@ -187,7 +187,7 @@ class Proxy:
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()  # lifespan.startup
         for guard in self.guards:
-            guard.reporter.report_startup()
+            guard.report_startup()
         await send({"type": "lifespan.startup.complete"})
         await receive()  # lifespan.shutdown
         await self.aclose()

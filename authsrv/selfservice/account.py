@@ -32,6 +32,7 @@ class ConnectedApp:
     resource_name: str
     scopes: list[str]
     grants: int
+    read_only_grants: int
     first_used_at: float
     last_used_at: float | None
 
@@ -64,6 +65,7 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
         resource_name=resource.name,
         scopes=permissions,
         grants=len(same),
+        read_only_grants=sum(grant.read_only for grant in same),
         first_used_at=same[0].created_at,
         last_used_at=max(grant.last_used_at or 0 for grant in same) or None,
     )

@@ -22,8 +22,8 @@ from authsrv.oauth.authorize.callback import ReturnableRefusal
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.web import failures, metrics, requests, submissions
-from authsrv.web.admin import api, changes, console, details
-from authsrv.web.endpoints import base, discovery, openid, operations, registration, scim, tokens
+from authsrv.web.admin import api, changes, console, details, tool_pages
+from authsrv.web.endpoints import base, discovery, openid, operations, registration, scim, tokens, tools
 from authsrv.web.pages import (
     account,
     assets,
@@ -153,6 +153,7 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
         assets,
         console,
         details,
+        tool_pages,
         changes,
     )
     for module in page_modules:
@@ -168,6 +169,7 @@ def _routes(instance: Instance) -> FastAPI:
     app = FastAPI(
         routes=[
             *tokens.routes(path),
+            *tools.routes(path),
             *discovery.routes(instance),
             *registration.routes(path),
             *openid.routes(path),

@@ -16,6 +16,7 @@ from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, shown_once
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
+from tests.support.tools import ToolServer, add_rule
 from tests.support.upstream import add_twins, put
 from tests.support.world import DAY, DOCUMENT, RESOURCE
 
@@ -248,6 +249,12 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         put(world, services, services.NewService(f"s{number}", [RESOURCE], api_key=True))
         await (await world.register()).connect(alice)
         await alice.open(world.publish(f"https://h{number}.test/c").authorization_url())
+        add_rule(world, f"tool{number}", "deny")
+    server = ToolServer(world)
+    token = (await (await world.register()).connect(alice))["access_token"]
+    for name in await server.listed(token):
+        await server.runs(token, name)
+    await server.settle()
 
     for name in LISTINGS:
         whole = (await api.get(f"/{name}?limit=500")).json()["items"]
@@ -259,7 +266,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
             cursor = page["next_cursor"]
         assert paged == whole, name
         assert len(whole) > 1, name
-        words = whole[0].get("action") or next(iter(whole[0].values()))
+        words = whole[0].get("action") or whole[0].get("tool") or next(iter(whole[0].values()))
         assert whole[0] in (await api.get(f"/{name}", params={"q": words})).json()["items"], name
         assert "Nothing matches" in (await root.open(f"/admin/{name}?q=zzzz")).text, name
         first = await root.open(f"/admin/{name}?limit=1")

@@ -48,6 +48,8 @@ KINDS = {
             {"require_dpop": False},
             {"personal_tokens": True},
             {"pass_email": True},
+            {"tool_changes": "review"},
+            {"tool_default": "deny"},
             {"exchanges": {MAIL: ["mail:read"]}},
             {"groups": []},
             {"name": ""},
@@ -81,6 +83,17 @@ KINDS = {
             {"expires": FUTURE},
             {"approved": True},
             {"grants": ["device_code"]},
+        ],
+    ),
+    "tool-rules": (
+        {"url": RESOURCE, "pattern": "delete_*", "verdict": "deny"},
+        [
+            {"pattern": "class:write"},
+            {"verdict": "allow"},
+            {"groups": ["eng"]},
+            {"except_groups": ["interns"]},
+            {"clients": ["https://b.test/client.json"]},
+            {"per_minute": 5},
         ],
     ),
     "policy": (
@@ -152,8 +165,8 @@ KINDS = {
     ),
 }
 SECRET_FIELDS = {"providers": "client_secret", "services": "client_secret", "webhooks": "url"}
-# `public` cannot change, and `revoke` is no setting. The service's two have their own test.
-NOT_CHANGED_HERE = {"clients": {"public", "revoke"}, "services": {"tenant", "api_key"}}
+# `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's two have their own test.
+NOT_CHANGED_HERE = {"clients": {"public", "revoke"}, "services": {"tenant", "api_key"}, "tool-rules": {"url"}}
 
 
 def as_typed(value):

@@ -16,14 +16,17 @@ from sqlalchemy import (
     UniqueConstraint,
     exists,
     false,
+    text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, column_property, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
+from authsrv.protocol.tools import ToolClass
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 _JSON = JSON(none_as_null=True)
+_HAS_REFERENCE = text("reference IS NOT NULL")
 
 
 def _owner(column: str, index: bool = True, **options: Any) -> Any:
@@ -437,9 +440,64 @@ class Resource(Base):
     """When its guard last reported."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
 
+    tool_default: Mapped[str] = mapped_column(default="allow", server_default="allow")
+    tool_changes: Mapped[str] = mapped_column(default="accept", server_default="accept")
+    tool_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """The groups that its tool rules name."""
+    tools_version: Mapped[str] = mapped_column(default="", server_default="")
+    """Replaced whenever anything in its rulebook changes."""
+    first_listed_at: Mapped[float | None]
+    confirmed_version: Mapped[str | None]
+    """The version that a guard last said it enforces."""
+    confirmed_at: Mapped[float | None]
+    old_guard_heard_at: Mapped[float | None]
+    """When a guard last reported that knows nothing of tool rules."""
+
     @property
     def label(self) -> str:
         return self.name or self.url
+
+
+class Tool(Base):
+    """A tool that a guard has seen in its resource's list. `protocol.tools.KnownTool` explains the first fields."""
+
+    __tablename__ = "tools"
+    __table_args__ = (CheckConstraint("tool_class IN ('read', 'write', 'destructive')", name="tool_class"),)
+    resource_id: Mapped[str] = _owner("resources.id", index=False, primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    tool_class: Mapped[ToolClass] = mapped_column(Text)
+    hinted: Mapped[ToolClass] = mapped_column(Text)
+    digest: Mapped[str]
+    held: Mapped[bool] = mapped_column(index=True)
+    confirmed: Mapped[bool]
+    """It was in the first list, or an admin has accepted it since."""
+    definition: Mapped[str] = mapped_column(deferred=True)
+    earlier_definition: Mapped[str] = mapped_column(default="", deferred=True)
+    """The last one that was in force before it. Empty if there was none."""
+    changed_at: Mapped[float]
+    audited_changes: Mapped[list[float]] = mapped_column(default=list)
+    """When its changes of the last hour were audited."""
+    resource: Mapped[Resource] = relationship()
+
+    @property
+    def state(self) -> str:
+        if not self.confirmed:
+            return "new"
+        return "changed" if self.held else "accepted"
+
+
+class ToolRuleRow(Base):
+    __tablename__ = "tool_rules"
+    __table_args__ = (Index(None, "resource_id", "pattern", "id"),)
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    resource_id: Mapped[str] = _owner("resources.id", index=False)
+    pattern: Mapped[str]
+    verdict: Mapped[str | None]
+    groups: Mapped[list[str]]
+    except_groups: Mapped[list[str]]
+    clients: Mapped[list[str]]
+    per_minute: Mapped[int | None]
+    resource: Mapped[Resource] = relationship()
 
 
 class Client(Base):
@@ -693,6 +751,10 @@ class Grant(AfterSignIn, Expiring, Base):
     resource_id: Mapped[str] = _owner("resources.id", index=False)
     scopes: Mapped[list[str]]
     asked_scopes: Mapped[list[str]]
+    read_only: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """The user allowed only tools that read."""
+    joined_group_at: Mapped[float | None]
+    """When its user last joined a group that no tool rule named. Tokens from before then do not claim that group."""
     redirect_uri: Mapped[str]
     remembered: Mapped[bool] = mapped_column(default=False)
     """While it lives, the same request from its trusted client needs no consent page."""
@@ -767,8 +829,9 @@ class Outage(Expiring, Base):
 class AuditEntry(Base):
     __tablename__ = "audit"
     # A list is in the order of ids, or of times if it is limited to a range of those.
-    __table_args__ = tuple(
-        Index(None, column, *order) for column in ("actor", "action", "target") for order in (["id"], ["at", "id"])
+    __table_args__ = (
+        *(Index(None, column, *order) for column in ("actor", "action", "target") for order in (["id"], ["at", "id"])),
+        Index(None, "position", "id"),
     )
     id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     at: Mapped[float] = mapped_column(default=clock.now, index=True)
@@ -776,6 +839,57 @@ class AuditEntry(Base):
     action: Mapped[str]
     target: Mapped[str]
     details: Mapped[dict[str, Any]]
+    position: Mapped[int | None]
+    """Its place in the feed, given when the feed is next read. Ids will not do: a lower one may commit later."""
+
+
+class LoggedCall(Base):
+    """One `tools/call`. Like an attempt, it holds names rather than references. `protocol.calls` explains them."""
+
+    __tablename__ = "calls"
+    __table_args__ = (
+        *(
+            Index(None, *by, "at", "position")
+            for by in ([], ["user"], ["client_id"], ["resource"], ["tool"], ["outcome"])
+        ),
+        Index(None, "reference", sqlite_where=_HAS_REFERENCE, postgresql_where=_HAS_REFERENCE),
+    )
+    position: Mapped[int] = mapped_column(_SERIAL, primary_key=True, autoincrement=False)
+    """In the order of arrival, with no gaps."""
+    at: Mapped[float]
+    subject: Mapped[str]
+    user: Mapped[str | None]
+    client_id: Mapped[str]
+    grant_id: Mapped[str | None]
+    resource: Mapped[str]
+    tool: Mapped[str]
+    outcome: Mapped[str]
+    cause: Mapped[str | None]
+    rule: Mapped[str | None]
+    reference: Mapped[str | None]
+    duration_ms: Mapped[float]
+    trace_id: Mapped[str | None]
+
+
+class CallSender(Expiring, Base):
+    """One process that sends calls for one resource."""
+
+    __tablename__ = "call_senders"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    next_number: Mapped[int]
+    """Its calls with lower numbers have been counted."""
+
+
+class CallTally(Expiring, Base):
+    """One day's count of one resource's calls with one outcome, or of those that its guards dropped."""
+
+    __tablename__ = "call_tallies"
+    __table_args__ = (Index(None, "resource", "day"),)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    resource: Mapped[str]
+    day: Mapped[int] = mapped_column(index=True)
+    outcome: Mapped[str]
+    count: Mapped[int]
 
 
 class Attempt(Expiring, Base):

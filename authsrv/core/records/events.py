@@ -20,6 +20,7 @@ log = logging.getLogger("authsrv.refusals")
 # The audit log's names for actors that are not users.
 SERVER = "server"
 CLI = "cli"
+GUARD = "guard"
 
 MAX_DELIVERIES = 1000
 DELIVERY_LIFETIME = 2 * 86400

@@ -67,6 +67,7 @@ def delete(change: Change, provider: Provider, group_id: str) -> None:
     _change_members(change, provider, row, added=set(), removed=members(db, row.id))
     removal = differences.between("group", row.group_name, _settings(row), None)
     events.audit_change(db, change.actor, "group.remove", row.group_name, removal)
+    group_uses.audit_widening(db, change.actor, row.group_name)
     change.watch(User, User.memberships.any(Membership.group_name == row.group_name))  # Those that an admin put in.
     db.execute(sql_delete(Membership).where(Membership.group_name == row.group_name))
     db.delete(row)

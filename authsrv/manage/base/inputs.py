@@ -5,9 +5,9 @@ command-line option is not simply its name, and with a `Form` if the console nee
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass as plain_dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
@@ -16,6 +16,7 @@ from authsrv import clock
 from authsrv.protocol import jsontext, jwt, text, urls
 from authsrv.protocol.errors import InputError
 
+Choice = TypeVar("Choice", bound=str)
 STRICT = ConfigDict(extra="forbid")
 Duration = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 """Such as 7d. A file may also give it as a number of seconds."""
@@ -52,6 +53,8 @@ class Flag:
     from_file: bool = False
     """The option names a file that holds the value."""
     omitted: bool = False
+    never_empty: bool = False
+    """In a command that adds, an empty value is refused."""
 
 
 @plain_dataclass(frozen=True)
@@ -104,10 +107,17 @@ class ById:
 AllowPrivate = Annotated[bool, ask("It is on a private network", "Also allows plain http.")]
 
 
-def find_choice(typed: str, choices: Iterable[str]) -> str | None:
+def find_choice(typed: str, choices: Iterable[Choice]) -> Choice | None:
     """The choice that was meant, whatever the case, the spaces around it, and _ for -."""
     wanted = typed.strip().lower().replace("_", "-")
     return next((choice for choice in choices if choice.lower() == wanted), None)
+
+
+def require_choice(what: str, typed: str, choices: Sequence[Choice]) -> Choice:
+    choice = find_choice(typed, choices)
+    if choice is None:
+        raise InputError(f"{what} must be one of {', '.join(choices)}, not {text.clean(typed, 60)!r}")
+    return choice
 
 
 def check_name(what: str, typed: str) -> str:

@@ -74,6 +74,8 @@ class Section:
     remove: Callable[[Operation, Any], object]
     warn_if_kept: Callable[[Any, Sequence[Any]], str | None] = lambda stored, listed: None
     """Given a stored thing that the file leaves out, and the things that it lists."""
+    kept_if_absent: bool = False
+    """A file without this table leaves the kind alone, even when pruning: a script from before the kind has none."""
 
 
 @dataclass

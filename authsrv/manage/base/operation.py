@@ -28,6 +28,10 @@ class Operation:
     diff: list[Difference] = field(default_factory=list)
     lost_secret: str = ""
     """Why a stored secret has been erased with no new one given. The console asks for it; elsewhere this is a note."""
+    last_steps: dict[object, Callable[[], None]] = field(default_factory=dict)
+    """Work to be done once for each key, however many of the action's changes call for it."""
+    preview_notes: list[Callable[[Session], str]] = field(default_factory=list)
+    """Notes that only a dry run gives. They read much, so they are made on a snapshot, and hold up no token."""
 
     @property
     def db(self) -> Session:
@@ -90,6 +94,8 @@ def _record(db: Session, instance: Instance, actor: str, work: Work) -> tuple[Op
     with recording(db, actor) as change:
         op = Operation(instance, change)
         outcome = work(op)
+        for step in op.last_steps.values():
+            step()
         outcome.diff = op.diff
         if op.lost_secret:
             op.notes.append(f"{op.lost_secret} It has none now.")
@@ -112,6 +118,7 @@ def _try_out(db: Session, instance: Instance, actor: str, work: Work) -> tuple[O
 
 def _preview(db: Session, op: Operation, outcome: Outcome) -> Outcome:
     """The second half, on a snapshot: judge the grants as if the change had been made."""
-    outcome.effect = effect_of(db, reconcile.plan(db, op.change.diff), op.notes)
+    notes = [*(make_note(db) for make_note in op.preview_notes), *op.notes]
+    outcome.effect = effect_of(db, reconcile.plan(db, op.change.diff), notes)
     outcome.dry_run = True
     return outcome

@@ -14,7 +14,7 @@ from authsrv.access.grant_kinds import GrantKind
 from authsrv.access.refusals import denied
 from authsrv.clients import logos, lookup, rulebook
 from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Code, Grant, PendingRequest, PushedRequest
+from authsrv.core.db.models import Code, Grant, PendingRequest, PushedRequest, Tool
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
 from authsrv.federation import identities
@@ -24,6 +24,7 @@ from authsrv.protocol import redirects, secret
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.policy import Decision
 from authsrv.protocol.scopes import OPENID, PERSONAL, of_resource
+from authsrv.tools import enforcement
 
 CODE_LIFETIME = 300
 
@@ -74,11 +75,21 @@ class Question:
     """The servers that the resource may call for the user."""
     limited: bool
     """The resource has scopes."""
+    read_only: bool | None
+    """Whether "only tools that read" starts ticked. None if it is not offered."""
 
     # The names under which an operator's copy of the 0.1.0 template reads three of these.
     standing = property(lambda self: self.trust_label)
     cautions = property(lambda self: self.warnings)
     onward = property(lambda self: self.exchange_targets)
+
+
+@dataclass(frozen=True)
+class Answer:
+    allow: bool
+    ticked: Sequence[str]
+    read_only: bool
+    """It holds even if it is no longer offered, since the user must never get more than they chose."""
 
 
 @dataclass(eq=False)
@@ -119,7 +130,17 @@ def question(db: Session, pending: PendingRequest) -> Question:
         identifies=OPENID in pending.offered_scopes,
         exchange_targets=_labels(db, list(resource.exchanges)),
         limited=bool(resource.scopes),
+        read_only=_read_only_offer(db, pending),
     )
+
+
+def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
+    """The user's last choice stays ticked, so that a step-up or a new sign-in does not undo it unnoticed."""
+    latest = select(Grant.read_only).where(*_earlier_grants(pending), Grant.parent_id.is_(None))
+    if db.scalar(latest.order_by(Grant.created_at.desc()).limit(1)):
+        return True
+    knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
+    return False if knows_tools and enforcement.is_enforced(pending.resource) else None
 
 
 def _labels(db: Session, resource_keys: list[str]) -> list[str]:
@@ -168,17 +189,15 @@ def _lacks_access(pending: PendingRequest, chosen: Sequence[str]) -> bool:
 def approve_if_remembered(db: Session, instance: Instance, pending: PendingRequest) -> str | None:
     """Make a grant and return its code, if the user has already allowed all that is asked for."""
     asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
-    same = select(Grant.scopes).where(
-        *_earlier_grants(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri
-    )
-    covering = [scopes for scopes in db.scalars(same) if set(asked) <= set(scopes)]
+    same = select(Grant).where(*_earlier_grants(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri)
+    covering = [grant for grant in db.scalars(same) if set(asked) <= set(grant.scopes)]
     if not covering or _lacks_access(pending, asked) or not _may_remember(db, pending):
         return None
     if pending.resource.tick_all:  # The client may never ask for the other scopes that the user left ticked.
-        asked = [name for name in pending.offered_scopes if name in asked or name in of_resource(covering[0])]
+        asked = [name for name in pending.offered_scopes if name in asked or name in of_resource(covering[0].scopes)]
     pending.decision = "allow"
     _close_pushed_request(db, pending)
-    _make_grant(db, instance, pending, asked, was_asked=False)
+    _make_grant(db, instance, pending, asked, read_only=any(grant.read_only for grant in covering), was_asked=False)
     return _code(instance, pending)
 
 
@@ -221,7 +240,7 @@ def _expired() -> Refusal:
     )
 
 
-def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool, ticked: Sequence[str]) -> str | None:
+def decide(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> str | None:
     """Act on the user's answer, and return where the browser goes next.
 
     That is None for a device, and when the client has already redeemed the code. The first answer stands: a browser
@@ -234,7 +253,7 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
             instance.settings.issuer, pending.client, pending.redirect_uri, pending.state
         )
     if pending.decision is None:
-        _record_answer(db, instance, pending, allow, ticked)
+        _record_answer(db, instance, pending, answer)
     if pending.decision == "deny":
         db.commit()
         refusal = denied(
@@ -248,19 +267,17 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, allow: bool
     return callback.url(code=code) if callback and issued and issued.used_at is None else None
 
 
-def _record_answer(
-    db: Session, instance: Instance, pending: PendingRequest, allow: bool, ticked: Sequence[str]
-) -> None:
-    pending.decision = "allow" if allow else "deny"
+def _record_answer(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> None:
+    pending.decision = "allow" if answer.allow else "deny"
     _close_pushed_request(db, pending)
     db.execute(update(Grant).where(*_earlier_grants(pending), Grant.remembered).values(remembered=False))
-    if not allow:
+    if not answer.allow:
         events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
         return
-    chosen = [name for name in pending.offered_scopes if name in ticked or name == OPENID]
+    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name == OPENID]
     if _lacks_access(pending, chosen):
         raise NothingTickedError(question(db, pending))
-    grant = _make_grant(db, instance, pending, chosen, was_asked=True)
+    grant = _make_grant(db, instance, pending, chosen, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
 
 
@@ -280,7 +297,7 @@ def allowed_scopes(db: Session, pending: PendingRequest, wanted: Sequence[str]) 
 
 
 def _make_grant(
-    db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], *, was_asked: bool
+    db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], *, read_only: bool, was_asked: bool
 ) -> Grant:
     expires_at = clock.now() + CODE_LIFETIME  # The first token extends it.
     grant = Grant(
@@ -294,6 +311,7 @@ def _make_grant(
         scopes=allowed_scopes(db, pending, scopes),
         sign_in=identities.sign_in_for_grant(db, pending.user, pending.sign_in),
         asked_scopes=pending.asked_scopes,
+        read_only=read_only,
         expires_at=expires_at,
     )
     pending.client.expires_at = None  # A client that has had a grant never expires.
@@ -307,6 +325,7 @@ def _make_grant(
         grant=grant.id,
         resource=pending.resource.url,
         scopes=grant.scopes,
+        **({"read_only": True} if read_only else {}),
     )
     attempts.passed("consent", f"{'allowed' if was_asked else 'remembered'} {' '.join(grant.scopes)}")
     if pending.redirect_uri:

@@ -16,6 +16,7 @@ from authsrv.oauth.token import stored_grants, token_lookup
 from authsrv.oauth.token.token_lookup import Token
 from authsrv.protocol import grant_types
 from authsrv.protocol.errors import Refusal, malformed
+from authsrv.tools import enforcement
 
 MAX_ACTORS = 3
 _TOKEN_TYPES = (grant_types.ACCESS_TOKEN, "urn:ietf:params:oauth:token-type:jwt")
@@ -75,6 +76,8 @@ class TokenExchange(SharedGrantType):
         caller = self.subject_token.facts.resource
         # Entitlement would refuse this too. Asking first keeps the refusal on the timeline of the caller's attempt.
         grant_kinds.require_exchange_listed(caller, target)
+        if parent.read_only:
+            _require_enforcing(db.get_one(Resource, target.id))
         actors = [caller.url, *parent.actors.split()]
         if len(actors) > MAX_ACTORS:
             raise _bad_subject_token(f"its act claim already names {MAX_ACTORS} servers")
@@ -88,6 +91,7 @@ class TokenExchange(SharedGrantType):
             actors=" ".join(actors),
             user_id=parent.user_id,
             subject=parent.subject,
+            read_only=parent.read_only,
             signed_in_at=parent.signed_in_at,
             methods=parent.methods,
             provider_id=parent.provider_id,
@@ -98,6 +102,17 @@ class TokenExchange(SharedGrantType):
             redemption,
             not_after=self.subject_token.claims["exp"],
             reply_members={"issued_token_type": grant_types.ACCESS_TOKEN},
+        )
+
+
+def _require_enforcing(target: Resource) -> None:
+    if not enforcement.is_enforced(target):
+        raise Refusal(
+            "invalid_target",
+            f"The user allowed only tools that read, and {target.url} does not enforce that.",
+            reason="read-only not enforced",
+            remedy=enforcement.status(target).advice,
+            sent=target.url,
         )
 
 

@@ -44,6 +44,7 @@ class StoredGrant:
     jkt: str | None = None
     scopes: tuple[str, ...] = ()
     asked_scopes: tuple[str, ...] = ()
+    read_only: bool = False
     redirect_uri: str = ""
     signed_in_at: float = 0
     methods: str = ""

@@ -40,6 +40,7 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
         "client_id": grant.client_id,
         "gid": grant.public_id,
         "scope": " ".join(scopes),
+        "read_only": grant.read_only,
     }
     if user and not is_sign_in_only:
         claims["username"] = user.name

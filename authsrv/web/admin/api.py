@@ -17,7 +17,7 @@ from authsrv import resources
 from authsrv.clients import lookup, rulebook
 from authsrv.core.db.models import ApiKey
 from authsrv.jobs import schedule
-from authsrv.manage import api_keys, attempts, clients, configuration, overview, policy, snippets
+from authsrv.manage import api_keys, attempts, clients, configuration, feeds, overview, policy, snippets, tools
 from authsrv.manage.base import inputs
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action
@@ -26,6 +26,7 @@ from authsrv.manage.base.operation import Operation, Work
 from authsrv.manage.catalog import ACTIONS, LISTINGS
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
+from authsrv.tools import enforcement
 from authsrv.web import failures, requests, submissions
 
 PREFIX = "/admin/api/v1"
@@ -254,6 +255,34 @@ async def explain_client(request: Request, client_id: str, resource: str = "") -
     return await _read(
         request, lambda db: policy.DecisionView.model_validate(policy.explain(db, issuer, client_id, resource)[0])
     )
+
+
+@router.get("/tools/show", operation_id="tool")
+async def show_tool(request: Request, url: str, name: str) -> tools.ToolDetail:
+    return await requests.instance(request).database.read(tools.detail, url, name)
+
+
+@router.get("/tools/test", operation_id="tool-test")
+async def explain_call(request: Request, url: str, name: str, user: str = "", client: str = "") -> tools.Explanation:
+    return await requests.instance(request).database.read(tools.explain, url, name, user, client)
+
+
+@router.get("/tools/enforcement", operation_id="tool-enforcement", response_model=enforcement.Status)
+async def show_enforcement(request: Request, url: str) -> Any:
+    """Whether a guard has confirmed the resource's current tool rules."""
+    return await _read(request, lambda db: enforcement.status(resources.require_typed(db, url)))
+
+
+@router.get("/calls/feed", operation_id="calls-feed", response_model=feeds.FeedPage[feeds.FedCall])
+async def feed_calls(request: Request, following: Annotated[feeds.Following, Query()]) -> Any:
+    """Oldest first, from a cursor that misses nothing."""
+    return await feeds.read(requests.instance(request), feeds.CALLS, following)
+
+
+@router.get("/audit/feed", operation_id="audit-feed", response_model=feeds.FeedPage[feeds.FedAuditEntry])
+async def feed_audit(request: Request, following: Annotated[feeds.Following, Query()]) -> Any:
+    """Oldest first, from a cursor that misses nothing."""
+    return await feeds.read(requests.instance(request), feeds.AUDIT, following)
 
 
 class Export(BaseModel):

@@ -17,7 +17,7 @@ from authsrv import resources
 from authsrv.clients import lookup, rulebook
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
-from authsrv.manage import configuration, overview, policy, snippets
+from authsrv.manage import calls, configuration, overview, policy, snippets
 from authsrv.manage.attempts import detail as attempt_detail
 from authsrv.manage.base import inputs
 from authsrv.manage.base.listing import Search
@@ -83,7 +83,16 @@ def names_of(db: Session, things: Iterable[object]) -> dict[str, Any]:
     """Look up the clients and resources that these views mention, so that a template can show them by name."""
     mentioned: set[str] = set()
     for thing in things:
-        for field in ("client_id", "pattern", "target", "resource", "resources", "only_resources", "exchanges"):
+        for field in (
+            "client_id",
+            "clients",
+            "pattern",
+            "target",
+            "resource",
+            "resources",
+            "only_resources",
+            "exchanges",
+        ):
             value = getattr(thing, field, None) or ()
             mentioned.update([value] if isinstance(value, str) else value)
     return {"names": lookup.names(db, mentioned), "servers": resources.by_url(db, mentioned)}
@@ -118,19 +127,31 @@ def _list(db: Session, name: str, search: Search) -> dict[str, Any]:
     return {"items": found.items, "search": search, "filters": filters, "more": more} | names_of(db, found.items)
 
 
-def _add_list(name: str) -> None:
-    async def show(visitor: Staff) -> Response:
-        search = _search(visitor, name)
+async def show_list(
+    visitor: Visitor, name: str, more_values: Callable[[Session, list[Any]], dict[str, Any]] = lambda db, items: {}
+) -> Response:
+    """`more_values` is given the page's items, and returns whatever else its template needs."""
+    search = _search(visitor, name)
+
+    def gather(db: Session) -> dict[str, Any]:
         try:
-            return await show_page(visitor, name, name, lambda db: _list(db, name, search))
+            found = _list(db, name, search)
         except InputError as error:  # Such as a time that cannot be read. The form stays, so that it can be mended.
             found = {"items": [], "search": search, "filters": _filters(search), "more": None}
-            return page(visitor, name, name, 400, **found, search_problem=failures.sentence(error))
+            found |= {"status": 400, "search_problem": failures.sentence(error)}
+        return found | more_values(db, found["items"])
+
+    return await show_page(visitor, name, name, gather)
+
+
+def _add_list(name: str) -> None:
+    async def show(visitor: Staff) -> Response:
+        return await show_list(visitor, name)
 
     router.add_api_route(f"/{name}", show)
 
 
-for _name in LISTINGS.keys() - {"rules", "users"}:
+for _name in LISTINGS.keys() - {"rules", "users", "tools", "tool-rules", "calls", "reviews"}:
     _add_list(_name)
 
 
@@ -221,11 +242,18 @@ async def search_everything(visitor: Staff) -> Response:
         attempt = None
         with suppress(NotFoundError):
             attempt = attempt_detail(db, search.words)
-        return {"asked": search.words, "found": found, "attempt": attempt}
+        return {
+            "asked": search.words,
+            "found": found,
+            "attempt": attempt,
+            "call": calls.find_reference(db, search.words),
+        }
 
     values = await visitor.instance.database.read(gather)
     if values["attempt"]:  # A reference means one thing only.
         return render.go_to(visitor.request, f"/admin/attempts/show?id={values['attempt'].id}")
+    if values["call"]:
+        return render.go_to(visitor.request, f"/admin/calls?q={values['call']}")
     return page(visitor, "search", "search", **values)
 
 

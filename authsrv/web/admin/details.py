@@ -12,11 +12,12 @@ from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
 from authsrv.federation import providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage import attempts, audit, grants, policy, provisioning, snippets
+from authsrv.manage import attempts, audit, grants, overview, policy, provisioning, snippets
 from authsrv.manage.base.listing import Search
 from authsrv.manage.clients import ClientDetail
 from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
 from authsrv.protocol import patterns
+from authsrv.tools import call_log, enforcement, rulebooks
 from authsrv.web.admin.console import Staff, asked, names_of, show_page, staff_router
 
 router = staff_router()
@@ -48,6 +49,9 @@ async def resource(visitor: Staff) -> Response:
             "rules": rules[:_MAX_LISTED],
             "more_rules": len(rules[_MAX_LISTED:]),
             "in_use": in_use,
+            "rulebook": rulebooks.load(db, found),
+            "enforcement": enforcement.status(found),
+            "call_days": call_log.days(db, overview.DAYS, found),
             "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
             "steps": snippets.to_connect(found),
         } | names_of(db, [found, *rules[:_MAX_LISTED], *in_use.items])

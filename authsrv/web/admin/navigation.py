@@ -16,6 +16,8 @@ SECTIONS = {
     "": [Entry("", "Overview")],
     "MCP servers": [
         Entry("resources", "Resources", "resource"),
+        Entry("tools", "Tools", "tool"),
+        Entry("tool-rules", "Tool rules", "tool rule"),
         Entry("connect", "Connect a client"),
         Entry("services", "Services", "service"),
     ],
@@ -32,6 +34,7 @@ SECTIONS = {
         Entry("workloads", "Workloads", "workload"),
     ],
     "Activity": [
+        Entry("calls", "Calls", "call"),
         Entry("attempts", "Attempts", "attempt"),
         Entry("grants", "Grants", "grant"),
         Entry("audit", "Audit log", "audit"),
@@ -47,6 +50,6 @@ SECTIONS = {
 
 def for_command(command_line: str) -> Entry | None:
     """Return the page that stands in for a command such as `authsrv user list`."""
-    words = command_line.split()[:2]
-    entries = (entry for section in SECTIONS.values() for entry in section)
-    return next((entry for entry in entries if words == ["authsrv", entry.command]), None)
+    entries = [entry for section in SECTIONS.values() for entry in section if entry.command]
+    matching = [entry for entry in entries if f"{command_line} ".startswith(f"authsrv {entry.command} ")]
+    return max(matching, key=lambda entry: len(entry.command), default=None)

@@ -13,14 +13,16 @@ from authsrv.core.db.models import User
 from authsrv.core.records import events
 from authsrv.federation import identities, providers
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.selfservice import account, connections, credentials, personal_tokens
-from authsrv.web import failures
+from authsrv.selfservice import account, connections, credentials, own_calls, personal_tokens
+from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.factors import require_fresh_sign_in
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/account")
+_CALLS_ON_ACCOUNT_PAGE = 5
+_CALLS_ON_A_PAGE = 50
 
 # The message to show after a change, by the value of the `done` query parameter.
 _DONE_MESSAGES = {
@@ -72,6 +74,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
         "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),
         "linkable": [provider for provider in offered if provider not in linked_providers],
         "passkey": passkeys_work and passkeys.creation_options(db, instance, visitor.browser, user),
+        "calls": own_calls.of(db, user, limit=_CALLS_ON_ACCOUNT_PAGE)[0],
         "apps": account.connected_apps(db, user),
         "sessions": [(session, _describe_device(session.user_agent)) for session in account.browser_sessions(db, user)],
     }
@@ -90,6 +93,16 @@ async def show(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
         return await ask_to_sign_in(visitor, "/account")
     return await _account_page(visitor)
+
+
+@router.get("/calls")
+async def show_calls(visitor: AnyVisitor) -> Response:
+    if visitor.user is None:
+        return await ask_to_sign_in(visitor, "/account/calls")
+    cursor = (requests.query(visitor.request).get("cursor") or "")[:200]
+    read = visitor.instance.database.read
+    calls, next_cursor = await read(own_calls.of, visitor.user, limit=_CALLS_ON_A_PAGE, cursor=cursor)
+    return visitor.page("calls.html", calls=calls, next_cursor=next_cursor)
 
 
 @router.get("/unlock")

@@ -1,5 +1,7 @@
 """The authorization endpoint and its consent page."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
@@ -114,10 +116,11 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
     user_id = visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
+    answer = consent.Answer(decision == "allow", form.all("scope"), read_only=bool(form.get("read_only")))
 
     def decide(db: Session) -> tuple[str | None, bool, bool]:
         pending = consent.require_pending(db, form.require("request"), user_id, secret.digest(visitor.browser))
-        url = consent.decide(db, visitor.instance, pending, decision == "allow", form.all("scope"))
+        url = consent.decide(db, visitor.instance, pending, answer)
         is_device = not pending.redirect_uri
         allowed = pending.decision == "allow"
         return url, is_device, allowed
@@ -126,8 +129,11 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
         url, is_device, allowed = await visitor.instance.database.write(decide)
     except consent.NothingTickedError as error:
         problem = "Tick at least one permission, or choose Deny."
+        question = error.question
+        if question.read_only is not None:
+            question = replace(question, read_only=answer.read_only)
         return visitor.page(
-            "consent.html", 400, question=error.question, then=form.get("then"), problem=problem, kept=form.all("scope")
+            "consent.html", 400, question=question, then=form.get("then"), problem=problem, kept=form.all("scope")
         )
     if url:
         return render.redirect(url)

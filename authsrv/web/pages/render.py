@@ -99,6 +99,10 @@ def _when(timestamp: float | None) -> Markup:
     return template.format(exact.isoformat(), f"{exact:%Y-%m-%d %H:%M:%S} UTC", relative)
 
 
+def _exactly(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(int(timestamp), UTC):%Y-%m-%d %H:%M:%S}"
+
+
 def _with_code(message: str) -> Markup:
     """Escape a message, and turn each part of it in `backticks` into a <code> element."""
     html = Markup()
@@ -140,6 +144,7 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
     )
     environment.filters.update(
         when=_when,
+        exactly=_exactly,
         with_code=_with_code,
         with_links=_with_links,
         count_of=text.count,

@@ -1,0 +1,69 @@
+"""The `authsrv tool` commands that only read. The others are generated."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from authsrv.cli import shared
+
+Url = Annotated[str, typer.Argument(help="The resource.")]
+AnyUrl = Annotated[str, typer.Argument(help="The resource. Leave it out for all.")]
+Name = Annotated[str, typer.Argument(help="The tool's name.")]
+_SIGNS = {"same": " ", "added": "+", "removed": "-"}
+
+
+def list_tools(
+    context: typer.Context,
+    url: AnyUrl = "",
+    held: Annotated[bool, typer.Option("--held", help="Only those that wait for review.")] = False,
+    limit: shared.Limit = None,
+    json: shared.Json = False,
+) -> None:
+    """List the tools that guards have seen."""
+    from authsrv.manage import tools
+
+    shared.show_listing(context, tools.KIND.listing, json, limit, url=url, held=held)
+
+
+def show_tool(context: typer.Context, url: Url, name: Name, json: shared.Json = False) -> None:
+    """Show a tool's definition, and how it last changed."""
+    from authsrv.manage import tools
+
+    with shared.snapshot(context) as db:
+        tool = tools.detail(db, url, name)
+    shared.show(tool.model_dump(mode="json", exclude=None if json else {"lines", "has_changed"}), json)
+    if not json:
+        print()
+        for line in tool.lines:
+            print(_SIGNS[line.change], line.text)
+
+
+def explain(
+    context: typer.Context,
+    url: Url,
+    name: Name,
+    user: Annotated[str, typer.Option(help="Who calls. Leave it out for a machine.")] = "",
+    client: Annotated[str, typer.Option(help="The id of the client that calls.")] = "",
+    json: shared.Json = False,
+) -> None:
+    """Explain the verdict on one call."""
+    from authsrv.manage import tools
+
+    with shared.snapshot(context) as db:
+        explanation = tools.explain(db, url, name, user, client)
+    shared.show(explanation.model_dump(exclude=None if json else {"notes", "rule"}), json, "\n".join(explanation.notes))
+
+
+def list_rules(context: typer.Context, url: AnyUrl = "", limit: shared.Limit = None, json: shared.Json = False) -> None:
+    """List the tool rules, and say whether a guard enforces them."""
+    from authsrv import resources
+    from authsrv.manage import tool_rules
+    from authsrv.tools import enforcement, rulebooks
+
+    shared.show_listing(context, tool_rules.KIND.listing, json, limit, url=url)
+    with shared.snapshot(context) as db:
+        for resource in [resources.require_typed(db, url)] if url else rulebooks.with_rules(db):
+            advice = enforcement.status(resource).advice
+            said = f"\nThe default of {resource.url} is {resource.tool_default}. {advice}"
+            print(said, file=sys.stderr if json else sys.stdout)

@@ -1,0 +1,137 @@
+"""Keeping the resource's tool rules current, and telling authsrv about the tools that pass through the guard.
+
+Each poll of the revocation list says which version of the rulebook is current. A new one is fetched as part of that
+poll, so rules are as fresh as revocations, and no call waits for a lookup.
+"""
+
+import asyncio
+import math
+from typing import Any
+
+import msgspec
+
+from authsrv import clock
+from authsrv.guard.background import SharedTask
+from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.log import log
+from authsrv.guard.seen_tools import SeenTools
+from authsrv.protocol import tools
+from authsrv.protocol.tool_rules import Asker, Judge, Rulebook
+
+RETRY_AFTER = 5
+CONFIRM_EVERY = 300
+_GIVE_THE_SECRET = (
+    "Give the guard the resource's secret as secret=, or the proxy as AUTHSRV_RESOURCE_SECRET or secret_env. "
+    "`authsrv resource rotate-secret URL` makes a new one."
+)
+
+
+class RulesUnavailableError(Exception):
+    """Tool rules apply to this caller, and the guard does not have the current ones. The message names the mend."""
+
+
+class RuleFollower:
+    def __init__(self, issuer: Issuer, *, enforces: bool) -> None:
+        """`enforces` is False for a Verifier, which never sees a call. It then only warns of rules."""
+        self.reporting = SharedTask(self._report)
+        self.is_reported_to = False
+        """Whether tools and calls can be reported. That needs the secret, and a server later than 0.1.0."""
+        self._issuer = issuer
+        self._enforces = enforces
+        self._has_rules: bool | None = None
+        self._problem: str | None = "The guard has not reached authsrv yet. Check issuer= and connect_to=."
+        self._logged_problem: str | None = None
+        self._retry_at = -math.inf
+        self._fetched: Rulebook | None = None
+        self._seen = SeenTools()
+        self._judge = Judge(Rulebook())
+        self._confirmed_version: str | None = None
+        self._confirmed_at = -math.inf
+        self._is_retired = False
+
+    def retire(self) -> None:
+        """Report nothing more."""
+        self._is_retired = True
+
+    def restricts(self, asker: Asker) -> bool:
+        """True also while it is not known whether the resource has rules."""
+        return self._has_rules is not False or asker.read_only
+
+    def judge(self) -> Judge:
+        """Raises RulesUnavailableError. While authsrv is down, the last rules count as current."""
+        if self._problem is None:
+            return self._judge
+        self._log_once(self._problem, "Tool calls get 503, because the guard cannot get the tool rules.")
+        raise RulesUnavailableError(self._problem)
+
+    @property
+    def reviews_changes(self) -> bool:
+        return self._judge.rulebook.reviews_changes
+
+    def _log_once(self, problem: str, consequence: str) -> None:
+        if problem != self._logged_problem:
+            self._logged_problem = problem
+            log.error("%s %s", consequence, problem)
+
+    async def follow(self, version: str | None, has_rules: bool, asked_at: float) -> None:
+        """Take what a poll that began at `asked_at` has said. A server of 0.1.0 gives no version."""
+        self.is_reported_to = self._enforces and version is not None and self._issuer.secret is not None
+        if self.is_reported_to:
+            await self._update(version, has_rules, asked_at)
+        elif self._enforces:
+            self._problem = f"It has no secret. {_GIVE_THE_SECRET}"
+        elif has_rules:
+            self._log_once("Use Guard, or `authsrv proxy`.", "This resource has tool rules, which a Verifier ignores.")
+        self._has_rules = has_rules
+
+    async def _update(self, version: str | None, has_rules: bool, asked_at: float) -> None:
+        if self._fetched and self._fetched.version == version:
+            self._problem = None
+        elif clock.ticks() >= self._retry_at:
+            await self._fetch(has_rules)
+        if self._problem:
+            return
+        if self._seen.forget_those_stored_before(asked_at):
+            self._renew_judge()
+        if self._needs_confirming():
+            self.reporting.start()
+
+    async def _fetch(self, has_rules: bool) -> None:
+        try:
+            self._fetched = msgspec.json.decode(await self._issuer.upload("/tool-rules", b""), type=Rulebook)
+        except (UnreachableError, msgspec.DecodeError) as error:
+            is_wrong_secret = isinstance(error, UnreachableError) and error.refused
+            self._problem = f"authsrv refused its secret. {_GIVE_THE_SECRET}" if is_wrong_secret else f"{error}."
+            if is_wrong_secret or not has_rules:  # Otherwise calls are waiting, and the next poll tries again.
+                self._retry_at = clock.ticks() + RETRY_AFTER
+            return
+        self._problem = None
+        self._logged_problem = None
+        self._renew_judge()
+
+    def _renew_judge(self) -> None:
+        if self._fetched:
+            self._judge = Judge(self._seen.laid_over(self._fetched))
+
+    def observe(self, listed: list[Any], *, is_first_page: bool, is_last_page: bool) -> None:
+        """Take in one page of a `tools/list` result. Whatever is new in it counts at once, and is reported."""
+        if self._fetched and self._seen.add(self._judge.rulebook, listed, is_first_page, is_last_page):
+            self._renew_judge()
+            self.reporting.start()
+
+    def _needs_confirming(self) -> bool:
+        is_new = self._judge.rulebook.version != self._confirmed_version
+        return is_new or clock.ticks() - self._confirmed_at > CONFIRM_EVERY
+
+    async def _report(self) -> None:
+        """Send the sightings, with the version that is in force here."""
+        while not self._is_retired and (self._seen.has_unsent or self._needs_confirming()):
+            report = tools.ToolReport(self._judge.rulebook.version, self._seen.unsent(tools.MAX_SIGHTINGS))
+            try:
+                await self._issuer.upload("/tools", msgspec.json.encode(report))
+            except UnreachableError:
+                await asyncio.sleep(RETRY_AFTER)
+                continue
+            self._seen.mark_stored(report.sightings)
+            self._confirmed_version = report.enforces
+            self._confirmed_at = clock.ticks()

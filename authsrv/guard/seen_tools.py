@@ -1,0 +1,88 @@
+"""The new and changed tools that this guard has seen, until authsrv's rulebook has them too."""
+
+from itertools import islice
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from authsrv import clock
+from authsrv.protocol import tools
+from authsrv.protocol.tool_rules import Rulebook
+from authsrv.protocol.tools import KnownTool, Sighting
+
+
+class SeenTools:
+    def __init__(self) -> None:
+        self._tools: dict[str, KnownTool] = {}
+        self._unsent: dict[str, Sighting] = {}
+        self._stored_at: dict[str, float] = {}
+        self._first_list: Literal["awaited", "begun", "ended"] = "awaited"
+
+    def add(self, rulebook: Rulebook, listed: list[Any], is_first_page: bool, is_last_page: bool) -> bool:
+        """Compare a page with a rulebook that came from `laid_over`. Return True if anything differs."""
+        entries_by_name = _by_name(listed)
+        if not entries_by_name:
+            return False
+        in_first_list = self._is_in_first_list(rulebook, is_first_page, is_last_page)
+        room = tools.MAX_TOOLS - len(rulebook.tools)
+        differs = False
+        for name, entries in entries_by_name.items():
+            known = rulebook.tools.get(name)
+            if known is None:
+                room -= 1
+                if room < 0:
+                    continue
+            sighting = tools.sighting_of(name, entries, in_first_list=in_first_list)
+            updated = tools.after_sighting(known, sighting, reviews_changes=rulebook.reviews_changes)
+            if updated is not known:
+                self._tools[name] = updated
+                self._unsent[name] = sighting
+                self._stored_at.pop(name, None)
+                differs = True
+        return differs
+
+    def _is_in_first_list(self, rulebook: Rulebook, is_first_page: bool, is_last_page: bool) -> bool:
+        begins_it = self._first_list == "awaited" and rulebook.awaits_first_list
+        continues_it = self._first_list == "begun" and not is_first_page
+        if begins_it or continues_it:
+            self._first_list = "ended" if is_last_page else "begun"
+        return begins_it or continues_it
+
+    def laid_over(self, fetched: Rulebook) -> Rulebook:
+        """Where authsrv knows a tool too, the stricter of the two accounts holds."""
+        merged = dict(fetched.tools)
+        for name, seen in self._tools.items():
+            stored = fetched.tools.get(name, seen)
+            tool_class = tools.stricter(seen.tool_class, stored.tool_class)
+            merged[name] = replace(seen, tool_class=tool_class, held=seen.held or stored.held)
+        return replace(fetched, tools=merged)
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def unsent(self, most: int) -> list[Sighting]:
+        return list(islice(self._unsent.values(), most))
+
+    def mark_stored(self, sightings: list[Sighting]) -> None:
+        for sighting in sightings:
+            if self._unsent.get(sighting.name) is sighting:  # Otherwise it has changed again meanwhile.
+                del self._unsent[sighting.name]
+                self._stored_at[sighting.name] = clock.ticks()
+
+    def forget_those_stored_before(self, moment: float) -> bool:
+        """Call this when the rulebook is known to be as new as `moment`. Returns True if any tool was forgotten."""
+        names = [name for name, stored_at in self._stored_at.items() if stored_at < moment]
+        for name in names:
+            del self._stored_at[name]
+            del self._tools[name]
+        return bool(names)
+
+
+def _by_name(listed: list[Any]) -> dict[str, list[dict[str, Any]]]:
+    entries: dict[str, list[dict[str, Any]]] = {}
+    for entry in listed:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        if isinstance(name, str) and tools.is_usable_name(name):
+            entries.setdefault(name, []).append(entry)
+    return entries

@@ -1,0 +1,130 @@
+"""What follows from a change to a resource's tools or tool rules: its guards hear of it, and a dry run replays it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.core.db.models import Grant, LoggedCall, Membership, Resource
+from authsrv.core.db.statements import among
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import text
+from authsrv.protocol.tool_rules import Asker, Judge, Limiter, Rulebook
+from authsrv.tools import enforcement, rulebooks
+
+REPLAYED_DAYS = 7
+MAX_REPLAYED = 200_000
+_CAUSES_FROM_RULES = ("rule", "default", "review", "read-only")
+
+
+def watch(op: Operation, resource: Resource) -> None:
+    """Call this before changing anything that is part of the resource's rulebook."""
+    key = ("rulebook", resource.id)
+    if key not in op.last_steps:
+        rulebooks.lock(op.db, resource)
+        op.last_steps[key] = partial(_publish, op, resource, rulebooks.load(op.db, resource))
+
+
+def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
+    after = rulebooks.load(op.db, resource)
+    if after == before:
+        return
+    resource.tool_groups = sorted({name for rule in after.rules for name in (*rule.groups, *rule.except_groups)})
+    rulebooks.mark_changed(op.db, resource)
+    op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
+    if rulebooks.has_rules(op.db, resource):
+        op.notes.append(f"{resource.label}: {enforcement.status(resource).advice}")
+
+
+def preview_without_group(op: Operation, resource: Resource, group: str) -> None:
+    rulebook = rulebooks.load(op.db, resource)
+    op.preview_notes.append(partial(replay, url=resource.url, before=rulebook, after=rulebook, removed_group=group))
+
+
+@dataclass(slots=True)
+class _PastCall:
+    at: float
+    subject: str
+    tool: str
+    asker: Asker
+
+
+class _Replayer:
+    """Decides past calls by one rulebook, as one guard process would have."""
+
+    def __init__(self, rulebook: Rulebook, removed_group: str = "") -> None:
+        self._judge = Judge(rulebook)
+        self._limiter = Limiter({})
+        self._removed_group = removed_group
+
+    def allows(self, call: _PastCall) -> bool:
+        asker = call.asker
+        if self._removed_group:
+            asker = asker._replace(groups=asker.groups - {self._removed_group})
+        decision = self._judge.decide(call.tool, asker)
+        return decision.allowed and self._limiter.take(call.subject, decision.limits, call.at) is None
+
+
+@dataclass
+class _Count:
+    calls: int = 0
+    subjects: set[str] = field(default_factory=set)
+
+    def add(self, call: _PastCall) -> None:
+        self.calls += 1
+        self.subjects.add(call.subject)
+
+    def __str__(self) -> str:
+        if not self.calls:
+            return "no calls"
+        return f"{text.count(self.calls, 'call')} by {text.count(len(self.subjects), 'user')}"
+
+
+def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_group: str = "") -> str:
+    """Say which logged calls the change would have decided differently. Users count with today's groups."""
+    old = _Replayer(before)
+    new = _Replayer(after, removed_group)
+    refused = _Count()
+    allowed = _Count()
+    replayed = 0
+    for call in _past_calls(db, url):
+        replayed += 1
+        was_allowed = old.allows(call)
+        if new.allows(call) != was_allowed:
+            (refused if was_allowed else allowed).add(call)
+    if not replayed:
+        return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
+    effect = f"refused {refused}"
+    if allowed.calls:
+        effect = f"{effect} and allowed {allowed}" if refused.calls else f"allowed {allowed}"
+    period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
+    return f"At {url}, this would have {effect} {period}."
+
+
+def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
+    """Oldest first. A call that was refused for another cause, such as a scope, is left out."""
+    columns = (LoggedCall.at, LoggedCall.subject, LoggedCall.tool, LoggedCall.client_id, LoggedCall.grant_id)
+    recent = select(*columns).where(
+        LoggedCall.resource == url,
+        LoggedCall.at > clock.now() - REPLAYED_DAYS * 86400,
+        LoggedCall.cause.is_(None) | LoggedCall.cause.in_(_CAUSES_FROM_RULES),
+    )
+    newest_first = recent.order_by(LoggedCall.at.desc(), LoggedCall.position.desc()).limit(MAX_REPLAYED)
+    rows = db.connection().execute(newest_first).all()
+    groups = _groups_by_user(db, {subject for _, subject, *_ in rows})
+    grant_ids = {grant_id for *_, grant_id in rows if grant_id}
+    read_only = set(db.scalars(select(Grant.id).where(among(db, Grant.id, grant_ids), Grant.read_only)))
+    for at, subject, tool, client_id, grant_id in reversed(rows):
+        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only)
+        yield _PastCall(at, subject, tool, asker)
+
+
+def _groups_by_user(db: Session, user_ids: set[str]) -> dict[str, frozenset[str]]:
+    groups: dict[str, frozenset[str]] = {}
+    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
+    for user_id, group in db.execute(memberships):
+        groups[user_id] = groups.get(user_id, frozenset()) | {group}
+    return groups

@@ -1,0 +1,289 @@
+"""Tool rules: who may call which tools of a resource, and how often."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import field
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field
+from pydantic.dataclasses import dataclass
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, joinedload
+
+from authsrv import resources
+from authsrv.accounts import users
+from authsrv.clients import lookup
+from authsrv.core.db.models import Resource, ToolRuleRow
+from authsrv.core.records import differences
+from authsrv.manage import groups, tool_effects
+from authsrv.manage.base import inputs, listing
+from authsrv.manage.base.effects import Outcome
+from authsrv.manage.base.inputs import GROUPS, RARE, RESOURCES, STRICT, ById, Flag, ask, target
+from authsrv.manage.base.kind import Kind, Section
+from authsrv.manage.base.listing import Listing, Page, Search, View, read_from
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import text, tool_rules
+from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.tool_rules import ToolRule
+from authsrv.tools import rulebooks
+
+MAX_CLIENTS = 50
+_MAX_CLIENT_ID = 600
+
+
+def _number_or_none(given: object) -> object:
+    if isinstance(given, bool):
+        raise InputError("write a number of calls")
+    return None if isinstance(given, str) and not given.strip() else given
+
+
+@dataclass(frozen=True, config=STRICT)
+class NewToolRule:
+    url: Annotated[str, ask("Resource"), RESOURCES]
+    pattern: Annotated[
+        str,
+        ask(
+            "Tools",
+            "A name, a glob such as delete_*, class:read, class:destructive, or class:write, which includes it.",
+        ),
+    ]
+    verdict: Annotated[
+        str | None,
+        Field(
+            title="Verdict", description="Empty for a rule that only limits calls.", examples=list(tool_rules.VERDICTS)
+        ),
+        Flag(help="allow or deny. Leave it out of a rule that only limits calls."),
+    ] = None
+    groups: Annotated[
+        Sequence[str], ask("Only for users in these groups"), Flag("--group", never_empty=True), GROUPS
+    ] = ()
+    except_groups: Annotated[
+        Sequence[str], ask("Not for users in these groups"), Flag("--except-group", never_empty=True), GROUPS
+    ] = ()
+    clients: Annotated[
+        Sequence[str], ask("Only for these clients", "By their exact ids."), Flag("--client", never_empty=True), RARE
+    ] = ()
+    per_minute: Annotated[
+        int | None,
+        ask("Calls a minute, for each user", "Each guard process counts by itself."),
+        BeforeValidator(_number_or_none),
+        Flag(metavar="N"),
+    ] = None
+
+
+@dataclass(frozen=True, config=STRICT)
+class ToolRuleChange(NewToolRule):
+    url: Annotated[str, target("Resource"), Flag(omitted=True)]
+    id: Annotated[str, target("Id")] = field(kw_only=True)
+
+
+class ToolRuleView(View):
+    id: str
+    pattern: str
+    verdict: str | None
+    groups: list[str]
+    except_groups: list[str]
+    clients: list[str]
+    per_minute: int | None
+    resource: str = read_from("resource", "url")
+
+
+class ToolRuleSearch(Search):
+    url: str = Field("", max_length=600, description="Only the rules of this resource.")
+
+
+def _search(db: Session, search: ToolRuleSearch) -> Page[ToolRuleView]:
+    matching = listing.containing(search, ToolRuleRow.pattern, ToolRuleRow.id)
+    query = select(ToolRuleRow).options(joinedload(ToolRuleRow.resource)).where(*matching)
+    if search.url:
+        query = query.where(ToolRuleRow.resource_id == resources.require_typed(db, search.url).id)
+    return listing.page(db, ToolRuleView, query, search, ToolRuleRow.resource_id, ToolRuleRow.pattern, ToolRuleRow.id)
+
+
+KIND = Kind(
+    "tool-rules",
+    "Who may call which tools, and how often.",
+    Listing(ToolRuleView, _search, "No tool rules yet. Add one with `authsrv tool rule add`.", ToolRuleSearch),
+    key="id",
+)
+
+
+def _check(wanted: NewToolRule) -> ToolRule:
+    """The rule, with an empty id. Two rules that say the same are then equal."""
+    verdict = inputs.require_choice("a verdict", wanted.verdict, tool_rules.VERDICTS) if wanted.verdict else None
+    if verdict is None and wanted.per_minute is None:
+        raise InputError("a tool rule needs a verdict, or a number of calls a minute")
+    if wanted.per_minute is not None and not 1 <= wanted.per_minute <= tool_rules.MAX_PER_MINUTE:
+        raise InputError(f"a limit is 1 to {tool_rules.MAX_PER_MINUTE:,} calls a minute; for none at all, use deny")
+    if verdict == "deny" and wanted.per_minute:
+        raise InputError("a rule that denies allows no call to count; for a limit alone, give no verdict")
+    only = _check_groups(wanted.groups)
+    excepted = _check_groups(wanted.except_groups)
+    if both := sorted(set(only) & set(excepted)):
+        raise InputError(f"the rule cannot be both for the group {both[0]} and not for it")
+    pattern = tool_rules.parse_pattern(wanted.pattern)
+    return ToolRule("", pattern, verdict, only, excepted, _check_clients(wanted.clients), wanted.per_minute)
+
+
+def _check_groups(typed: Sequence[str]) -> tuple[str, ...]:
+    names = users.check_groups(typed)
+    if typed and not names:  # With no group, the rule would be for everyone.
+        raise InputError("a group's name is empty; give one, or leave it out")
+    return tuple(names)
+
+
+def _check_clients(typed: Sequence[str]) -> tuple[str, ...]:
+    client_ids = sorted({client_id.strip() for client_id in typed})
+    if len(client_ids) > MAX_CLIENTS:
+        raise InputError(f"a tool rule may name at most {MAX_CLIENTS} clients")
+    for client_id in client_ids:
+        is_one_word = len(client_id.split()) == 1 and client_id.isprintable()
+        if not is_one_word or "*" in client_id or len(client_id) > _MAX_CLIENT_ID:
+            raise InputError(f"{text.clean(client_id, 80)!r} is not a client's exact id; see `authsrv client list`")
+    return tuple(client_ids)
+
+
+def _content(row: ToolRuleRow) -> ToolRule:
+    return replace(rulebooks.as_rule(row), id="")
+
+
+def _columns(rule: ToolRule) -> dict[str, Any]:
+    lists = {"groups": list(rule.groups), "except_groups": list(rule.except_groups), "clients": list(rule.clients)}
+    return {"pattern": rule.pattern, "verdict": rule.verdict, **lists, "per_minute": rule.per_minute}
+
+
+def _as_input(row: ToolRuleRow) -> NewToolRule:
+    return NewToolRule(row.resource.url, **_columns(_content(row)))
+
+
+def _require(db: Session, typed: str) -> ToolRuleRow:
+    row = db.get(ToolRuleRow, typed.strip().lower())
+    if row is None:
+        raise NotFoundError(
+            f"there is no tool rule {text.clean(typed, 60)!r}; `authsrv tool rule list` shows their ids"
+        )
+    return row
+
+
+def _same_rule(db: Session, resource: Resource, rule: ToolRule) -> ToolRuleRow | None:
+    alike = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id, ToolRuleRow.pattern == rule.pattern)
+    return next((row for row in db.scalars(alike) if _content(row) == rule), None)
+
+
+def add(op: Operation, wanted: NewToolRule) -> ToolRuleRow:
+    """A rule that exists is not added again. No rule ever replaces another."""
+    resource = resources.require_typed(op.db, wanted.url)
+    rule = _check(wanted)
+    if existing := _same_rule(op.db, resource, rule):
+        op.notes.append("That rule exists already.")
+        return existing
+    tool_effects.watch(op, resource)
+    op.last_steps["number of tool rules", resource.id] = lambda: _check_number_of_rules(op.db, resource)
+    row = ToolRuleRow(resource=resource, **_columns(rule))
+    op.db.add(row)
+    op.db.flush()
+    op.changed(
+        "tool-rule.add", resource.url, differences.between("tool rule", str(rule), None, _as_input(row)), id=row.id
+    )
+    return row
+
+
+def _check_number_of_rules(db: Session, resource: Resource) -> None:
+    """This comes last, since a file adds its new rules before the old ones are pruned."""
+    if (db.scalar(select(func.count()).where(ToolRuleRow.resource_id == resource.id)) or 0) > tool_rules.MAX_RULES:
+        raise InputError(f"a resource may have at most {tool_rules.MAX_RULES:,} tool rules; use globs or classes")
+
+
+def _note_unknown_names(op: Operation, rule: ToolRule) -> None:
+    groups.note_unknown(op, [*rule.groups, *rule.except_groups])
+    known = lookup.names(op.db, rule.clients)
+    op.notes += [f"No client has the id {client_id} yet." for client_id in rule.clients if client_id not in known]
+
+
+def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
+    rule = _content(row)
+    _note_unknown_names(op, rule)
+    rulebook = rulebooks.load(op.db, row.resource)
+    if not rulebook.tools:
+        op.notes.append("No tools are known yet. Until an app lists them, each counts as destructive.")
+    elif not any(tool_rules.pattern_matches(rule, name, tool) for name, tool in rulebook.tools.items()):
+        hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
+        op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
+    if rule.verdict == "allow" and rulebook.default == "allow":
+        op.notes.append("The default is allow, so this lets nobody new in: it does not outweigh a rule that denies.")
+    if rule.clients and rule.verdict != "allow":
+        op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
+
+
+@KIND.action("add", "Add a tool rule", arguments=("url", "pattern"))
+def _add(op: Operation, given: NewToolRule) -> Outcome:
+    """Allow, deny or limit calls to some of a resource's tools. The strictest rule that matches wins."""
+    row = add(op, given)
+    _note_surprises(op, row)
+    return Outcome(
+        f"Adding the rule “{_content(row)}”", id=row.id, record=ToolRuleView.record(row), advice=f"Its id is {row.id}."
+    )
+
+
+def _current(db: Session, rule_id: str) -> ToolRuleChange:
+    row = _require(db, rule_id)
+    return ToolRuleChange(**vars(_as_input(row)), id=row.id)
+
+
+@KIND.action("change", "Change the tool rule", current=_current, arguments=("id",))
+def _change(op: Operation, given: ToolRuleChange) -> Outcome:
+    row = _require(op.db, given.id)
+    if resources.require_typed(op.db, given.url) is not row.resource:
+        raise InputError("a tool rule stays with its resource; add another one there")
+    rule = _check(given)
+    if _same_rule(op.db, row.resource, rule) not in (None, row):
+        raise InputError("another rule says that already; remove this one")
+    tool_effects.watch(op, row.resource)
+    before = _as_input(row)
+    op.set_fields(row, _columns(rule))
+    difference = differences.between("tool rule", str(rule), before, _as_input(row))
+    op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
+    _note_surprises(op, row)
+    return Outcome("Changing the tool rule", id=row.id, record=ToolRuleView.record(row))
+
+
+@KIND.action_on(ById, "remove", "Remove the tool rule", "Removing the rule “{}”")
+def remove(op: Operation, rule_id: str) -> str:
+    row = _require(op.db, rule_id)
+    tool_effects.watch(op, row.resource)
+    label = str(_content(row))
+    op.changed(
+        "tool-rule.remove", row.resource.url, differences.between("tool rule", label, _as_input(row), None), id=row.id
+    )
+    op.db.delete(row)
+    return label
+
+
+def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
+    rows = db.scalars(select(ToolRuleRow).options(joinedload(ToolRuleRow.resource))).all()
+    in_order = sorted(rows, key=lambda row: (row.resource.key, row.pattern, str(_content(row))))
+    return {(row.resource.key, _content(row)): row for row in in_order}
+
+
+def _key(db: Session, wanted: NewToolRule, unmatched: Mapping[Any, Any]) -> Hashable:
+    return inputs.resource_keys([wanted.url])[0], _check(wanted)
+
+
+def _put(op: Operation, wanted: NewToolRule, stored: ToolRuleRow | None) -> ToolRuleRow:
+    if stored:
+        return stored
+    _note_unknown_names(op, _check(wanted))
+    return add(op, wanted)
+
+
+KIND.section = Section(
+    table="tool_rule",
+    input=NewToolRule,
+    stored=_stored,
+    key=_key,
+    as_input=_as_input,
+    label=lambda row: str(_content(row)),
+    put=_put,
+    remove=lambda op, row: remove(op, row.id),
+    kept_if_absent=True,
+)

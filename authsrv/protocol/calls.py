@@ -1,0 +1,50 @@
+"""The calls that a guard reports to authsrv's call log. A call's arguments and its result are never part of it."""
+
+from typing import Annotated, Literal, get_args
+
+import msgspec
+
+Outcome = Literal["ok", "error", "continued", "unknown", "refused", "limited"]
+"""docs/tools.md says what each means."""
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+NOT_RUN: tuple[Outcome, ...] = ("refused", "limited")
+MAX_BATCH = 500
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+_Time = Annotated[float, msgspec.Meta(ge=0, le=2**40)]
+
+
+class Call(msgspec.Struct, array_like=True, gc=False):
+    """It is sent as an array, so a later release may add fields only at the end."""
+
+    at: _Time
+    subject: str
+    user: str | None
+    client_id: str
+    gid: str
+    """The public id of its grant."""
+    tool: str
+    trace_id: str
+    outcome: str = "unknown"
+    rule: str = ""
+    """The id of the rule that decided."""
+    cause: str = ""
+    """Why it was not run."""
+    reference: str = ""
+    """What the caller was told to quote."""
+    duration_ms: _Time = 0
+
+
+class Batch(msgspec.Struct):
+    """What a guard sends to /calls.
+
+    Each process numbers its calls, and a batch holds those from `first` on: the dropped ones, and then `calls`. authsrv
+    remembers how far it has come with each sender, so a batch that is sent again counts once.
+    """
+
+    sender: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
+    first: _Count
+    dropped: _Count
+    calls: Annotated[list[Call], msgspec.Meta(max_length=MAX_BATCH)]
+    sent_at: _Time = 0
+    """By the guard's clock, like the times of the calls."""

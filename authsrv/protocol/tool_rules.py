@@ -1,0 +1,236 @@
+"""Tool rules: who may call which tools. The guard, `tool test` and dry runs all decide with this module."""
+
+import fnmatch
+import functools
+import re
+from collections import deque
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from authsrv.protocol import jsonrpc, text, tools
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.tools import KnownTool, ToolClass
+
+VERDICTS = ("allow", "deny")
+MAX_RULES = 2000
+"""For one resource."""
+MAX_PER_MINUTE = 100_000
+CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
+    "class:read": ("read",),
+    "class:write": ("write", "destructive"),
+    "class:destructive": ("destructive",),
+}
+_WILDCARD = re.compile(r"[*?]")
+_MAX_CACHED_DECISIONS = 20_000
+
+Cause = Literal["rule", "default", "read-only", "review"]
+
+
+class Asker(NamedTuple):
+    """All that a decision needs to know of a caller."""
+
+    groups: frozenset[str]
+    client_id: str
+    read_only: bool = False
+
+
+class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    pattern: str
+    verdict: str | None = None
+    """None for a rule that only limits calls. A verdict that this release does not know counts as `deny`."""
+    groups: tuple[str, ...] = ()
+    except_groups: tuple[str, ...] = ()
+    clients: tuple[str, ...] = ()
+    per_minute: int | None = None
+
+    def applies_to(self, asker: Asker) -> bool:
+        if self.groups and asker.groups.isdisjoint(self.groups):
+            return False
+        if self.clients and asker.client_id not in self.clients:
+            return False
+        return asker.groups.isdisjoint(self.except_groups)
+
+    def __str__(self) -> str:
+        """Such as: deny class:write for interns"""
+        words = [self.verdict or "limit", self.pattern]
+        if self.per_minute:
+            words.append(f"to {self.per_minute:,} a minute")
+        if self.groups:
+            words.append(f"for {', '.join(self.groups)}")
+        if self.except_groups:
+            words.append(f"except for {', '.join(self.except_groups)}")
+        if self.clients:
+            words.append(f"with {', '.join(self.clients)}")
+        return " ".join(words)
+
+
+class Rulebook(msgspec.Struct, frozen=True):
+    """All that a guard needs in order to decide for one resource. authsrv sends it from /tool-rules."""
+
+    version: str = ""
+    default: str = "allow"
+    reviews_changes: bool = False
+    awaits_first_list: bool = True
+    rules: tuple[ToolRule, ...] = ()
+    tools: dict[str, KnownTool] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    allowed: bool
+    cause: Cause
+    rule: ToolRule | None = None
+    """The rule that won, if the cause is a rule."""
+    limits: tuple[ToolRule, ...] = ()
+    """The matching rules that limit calls, the lowest first."""
+
+
+class Judge:
+    """Decides by one rulebook, and remembers its decisions."""
+
+    def __init__(self, rulebook: Rulebook) -> None:
+        self.rulebook = rulebook
+        self._decide_cached = functools.lru_cache(_MAX_CACHED_DECISIONS)(self._decide)
+
+    def decide(self, name: str, asker: Asker) -> Decision:
+        if len(name) > tools.MAX_NAME:  # Such names would make the cache large.
+            return self._decide(name, asker)
+        return self._decide_cached(name, asker)
+
+    def class_of(self, name: str) -> ToolClass:
+        known = self.rulebook.tools.get(name)
+        return known.tool_class if known else "destructive"
+
+    def matching_rules(self, name: str, asker: Asker) -> list[ToolRule]:
+        spelling = _Spelling(name, is_known=name in self.rulebook.tools)
+        tool_class = self.class_of(name)
+        return [rule for rule in self.rulebook.rules if rule.applies_to(asker) and _matches(rule, spelling, tool_class)]
+
+    def _decide(self, name: str, asker: Asker) -> Decision:
+        # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
+        decisions = [self._decide_as_spelt(one, asker) for one in (name, *self._resembled_tools(name))]
+        for decision in decisions:
+            if not decision.allowed:
+                return decision
+        limits = {rule for decision in decisions for rule in decision.limits}
+        lowest_first = sorted(limits, key=lambda rule: (rule.per_minute, rule.id))
+        return Decision(True, decisions[0].cause, decisions[0].rule, tuple(lowest_first))
+
+    def _decide_as_spelt(self, name: str, asker: Asker) -> Decision:
+        matching = self.matching_rules(name, asker)
+        allowing = [rule for rule in matching if rule.verdict == "allow"]
+        denying = [rule for rule in matching if rule.verdict not in (None, "allow")]
+        known = self.rulebook.tools.get(name)
+        if denying:
+            return Decision(False, "rule", denying[0])
+        if not allowing and self.rulebook.default != "allow":
+            return Decision(False, "default")
+        if self.rulebook.reviews_changes and (known is None or known.held):
+            return Decision(False, "review")
+        if asker.read_only and self.class_of(name) != "read":
+            return Decision(False, "read-only")
+        limits = tuple(rule for rule in matching if rule.per_minute)
+        if allowing:
+            return Decision(True, "rule", allowing[0], limits)
+        return Decision(True, "default", None, limits)
+
+    def _resembled_tools(self, name: str) -> list[str]:
+        if name in self.rulebook.tools:
+            return []
+        spelling = _Spelling(name, is_known=False)
+        return [known for known in self.rulebook.tools if spelling.resembles(known)]
+
+
+class _Spelling:
+    """A tool's name as a client sent it, and what a lax server might take it for."""
+
+    def __init__(self, name: str, *, is_known: bool) -> None:
+        self.name = name
+        self._is_known = is_known
+        self._lower_case = name.casefold()
+        self._folded = jsonrpc.fold(name)
+        self._aliased = jsonrpc.fold_fastmcp_alias(name)
+
+    def resembles(self, other_name: str) -> bool:
+        other = _fold(other_name)
+        return other == self._folded or (self._aliased is not None and other.endswith(self._aliased))
+
+    def resembles_glob(self, pattern: str) -> bool:
+        """A known name keeps its punctuation, so that delete_* does not catch a real tool named deleted_items."""
+        if self._is_known:
+            return _glob_matches(pattern.casefold(), self._lower_case)
+        readings = [self._folded] if self._aliased is None else [self._folded, self._aliased]
+        return any(_glob_matches(_fold_glob(pattern), reading) for reading in readings)
+
+
+# These are given only patterns and known names, which are short and come up again and again.
+_fold = functools.lru_cache(10_000)(jsonrpc.fold)
+
+
+@functools.lru_cache(10_000)
+def _fold_glob(pattern: str) -> str:
+    return "*".join(map(jsonrpc.fold, _WILDCARD.split(pattern)))
+
+
+def _glob_matches(pattern: str, name: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))  # Only * and ? are wildcards.
+
+
+def _matches(rule: ToolRule, spelling: _Spelling, tool_class: ToolClass) -> bool:
+    """A rule that allows matches only the exact spelling. One that denies or limits also matches near spellings."""
+    pattern = rule.pattern
+    if pattern in CLASS_PATTERNS:
+        return tool_class in CLASS_PATTERNS[pattern]
+    is_glob = "*" in pattern or "?" in pattern
+    if rule.verdict == "allow":
+        return _glob_matches(pattern, spelling.name) if is_glob else pattern == spelling.name
+    return spelling.resembles_glob(pattern) if is_glob else spelling.resembles(pattern)
+
+
+def pattern_matches(rule: ToolRule, name: str, tool: KnownTool) -> bool:
+    """Whether the rule is about this known tool, whoever calls it."""
+    return _matches(rule, _Spelling(name, is_known=True), tool.tool_class)
+
+
+def parse_pattern(typed: str) -> str:
+    pattern = typed.strip()
+    prefix, colon, class_name = pattern.lower().partition(":")
+    if colon and prefix.strip() == "class":
+        pattern = f"class:{class_name.strip()}"
+        if pattern not in CLASS_PATTERNS:
+            raise InputError(f"{text.clean(typed, 60)!r} is not a class; write {', '.join(CLASS_PATTERNS)}")
+    if not tools.is_usable_name(pattern):
+        raise InputError(
+            f"a pattern is a tool's name, a glob such as delete_*, or a class such as class:write, "
+            f"in 1 to {tools.MAX_NAME} printable characters"
+        )
+    if "," in pattern:
+        raise InputError("a pattern has no comma; add one rule for each tool, or use a glob or a class")
+    return pattern
+
+
+class Limiter:
+    """Counts each user's calls under each limiting rule, over the last 60 seconds."""
+
+    def __init__(self, call_times: MutableMapping[tuple[str, str], deque[float]]) -> None:
+        """`call_times` is where to keep them, by subject and rule. An entry may be dropped a minute after it is set."""
+        self._call_times = call_times
+
+    def take(self, subject: str, limits: Sequence[ToolRule], now: float) -> tuple[ToolRule, float] | None:
+        """Count one call. Or else count nothing, and return the limit that is reached and the seconds to wait."""
+        windows = []
+        for rule in limits:
+            times = self._call_times.get((subject, rule.id)) or deque()
+            while times and times[0] <= now - 60:
+                times.popleft()
+            if rule.per_minute and len(times) >= rule.per_minute:
+                return rule, times[-rule.per_minute] + 60 - now
+            windows.append((rule, times))
+        for rule, times in windows:
+            times.append(now)
+            self._call_times[subject, rule.id] = times
+        return None

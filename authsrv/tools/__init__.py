@@ -1,0 +1,1 @@
+"""The tools of each resource, the rules on who may call them, and the log of calls."""

@@ -1,0 +1,82 @@
+"""A resource's rulebook as it is stored, and letting its guards know when it changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import exists, or_, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.db import state
+from authsrv.core.db.models import Resource, Tool, ToolRuleRow
+from authsrv.protocol import secret
+from authsrv.protocol.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.tools import KnownTool
+
+LAST_CHANGE = "tools_last_change"
+"""In the state table. It is replaced whenever any resource's version is, so that the feed need read only this."""
+_HAS_RULES = or_(
+    Resource.tool_default != "allow",
+    Resource.tool_changes == "review",
+    exists().where(ToolRuleRow.resource_id == Resource.id),
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the public feed says of a resource's rulebook."""
+
+    version: str = ""
+    has_rules: bool = False
+
+
+def as_rule(row: ToolRuleRow) -> ToolRule:
+    groups = tuple(row.groups)
+    return ToolRule(
+        row.id, row.pattern, row.verdict, groups, tuple(row.except_groups), tuple(row.clients), row.per_minute
+    )
+
+
+def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
+    query = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id)
+    return tuple(map(as_rule, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id))))
+
+
+def load(db: Session, resource: Resource) -> Rulebook:
+    known = select(Tool.name, Tool.tool_class, Tool.hinted, Tool.digest, Tool.held).where(
+        Tool.resource_id == resource.id
+    )
+    return Rulebook(
+        version=resource.tools_version,
+        default=resource.tool_default,
+        reviews_changes=resource.tool_changes == "review",
+        awaits_first_list=resource.first_listed_at is None,
+        rules=rules_of(db, resource),
+        tools={row.name: KnownTool(row.tool_class, row.hinted, row.digest, row.held) for row in db.execute(known)},
+    )
+
+
+def has_rules(db: Session, resource: Resource) -> bool:
+    """A default of `deny` counts as a rule, and so does the review of changes."""
+    return db.scalar(select(Resource.id).where(Resource.id == resource.id, _HAS_RULES)) is not None
+
+
+def with_rules(db: Session) -> Sequence[Resource]:
+    return db.scalars(select(Resource).where(Resource.tools_version != "", _HAS_RULES).order_by(Resource.key)).all()
+
+
+def lock(db: Session, resource: Resource) -> None:
+    """Call this before changing a resource's tools or rules, since its guards report changes too."""
+    db.flush()
+    db.refresh(resource, with_for_update={"key_share": True})
+
+
+def mark_changed(db: Session, resource: Resource) -> None:
+    """Make the resource's guards fetch its rulebook again."""
+    resource.tools_version = secret.new_id()
+    state.put(db, LAST_CHANGE, resource.tools_version)
+
+
+def summaries(db: Session) -> dict[str, Summary]:
+    """By the resource's key. One whose rulebook has never changed is left out."""
+    changed = select(Resource.key, Resource.tools_version, _HAS_RULES).where(Resource.tools_version != "")
+    return {key: Summary(version, bool(has_any)) for key, version, has_any in db.execute(changed)}

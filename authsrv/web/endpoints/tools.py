@@ -1,0 +1,76 @@
+"""The endpoints at which a guard gets its tool rules, and reports tools and calls."""
+
+from typing import TypeVar
+
+import msgspec
+from sqlalchemy.orm import Session
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv.core.db.models import Resource
+from authsrv.core.records import attempts
+from authsrv.guard_api import tool_reports
+from authsrv.oauth import resource_auth
+from authsrv.protocol import text
+from authsrv.protocol.calls import Batch
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.params import Params
+from authsrv.protocol.tools import ToolReport
+from authsrv.tools import call_log, rulebooks
+from authsrv.web import requests
+from authsrv.web.endpoints.base import endpoint, reply
+
+T = TypeVar("T")
+MAX_REPORT = 4 * 2**20
+
+
+def routes(base: str) -> list[Route]:
+    return [
+        endpoint(f"{base}/tool-rules", POST=give_rulebook),
+        endpoint(f"{base}/tools", POST=receive_tools),
+        endpoint(f"{base}/calls", POST=receive_calls),
+    ]
+
+
+def _resource(db: Session, request: Request) -> Resource:
+    return resource_auth.authenticate(db, resource_auth.parse(Params({}), requests.authorization(request)))
+
+
+async def _admit(request: Request) -> None:
+    """Check the secret before any body is read. As at introspection, only failures count toward the rate limit."""
+    attempts.about(stage="guard")
+    instance = requests.instance(request)
+    try:
+        await instance.database.read(_resource, request)
+    except Refusal:
+        instance.limits.tokens.take(requests.source(request).network)
+        raise
+
+
+async def _read_report(request: Request, kind: type[T]) -> T:
+    await _admit(request)
+    try:
+        return msgspec.json.decode(await requests.body(request, MAX_REPORT), type=kind)
+    except (ValueError, RecursionError) as error:
+        raise malformed(f"The body is not a guard's report: {text.clean(str(error))}") from None
+
+
+async def give_rulebook(request: Request) -> Response:
+    await _admit(request)
+    rulebook = await requests.instance(request).database.read(lambda db: rulebooks.load(db, _resource(db, request)))
+    return reply(msgspec.json.encode(rulebook))
+
+
+async def receive_tools(request: Request) -> Response:
+    report = await _read_report(request, ToolReport)
+    await requests.instance(request).database.write(lambda db: tool_reports.receive(db, _resource(db, request), report))
+    return reply({})
+
+
+async def receive_calls(request: Request) -> Response:
+    instance = requests.instance(request)
+    batch = await _read_report(request, Batch)
+    for part in await instance.database.read(lambda db: call_log.prepare(db, _resource(db, request), batch)):
+        await instance.database.write_together(call_log.store, part, instance.settings.call_max_rows)
+    return reply({})

@@ -1,0 +1,285 @@
+"""The call log: what it records, its bounds, searching it and following it."""
+
+import asyncio
+import json
+
+import httpx
+import pytest
+
+from authsrv import clock
+from authsrv.core.db.models import AuditEntry, Grant, LoggedCall
+from authsrv.guard import call_log
+from authsrv.jobs import schedule
+from authsrv.manage import users
+from tests.support.guarded import bearer, call, rpc
+from tests.support.tools import ToolServer, add_rule
+from tests.support.world import DAY, RESOURCE
+
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+
+
+async def send_calls(world, first, count, secret=None, dropped=0, sender="a" * 24, **fields):
+    """Send a batch as a guard does."""
+    one = {"at": clock.now(), "subject": "s", "user": "bob", "client_id": "c", "gid": "", "tool": None, "trace_id": ""}
+    calls = [[*(one | {"tool": f"t{first + n}"} | fields).values(), "ok"] for n in range(count)]
+    batch = {"sender": sender, "first": first, "dropped": dropped, "calls": calls, "sent_at": clock.now()}
+    response = await world.http.post("/calls", json=batch, headers=bearer(secret or world.resource_secret))
+    assert response.status_code == 200, response.text
+
+
+def logged_tools(world):
+    return [row.tool for row in sorted(world.rows(LoggedCall), key=lambda row: row.position)]
+
+
+async def test_a_call_is_logged_without_its_arguments_or_its_result(world, cli, server, client, token):
+    rule = add_rule(world, "add_note", "allow")
+    meta = {"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}
+
+    await server.call(token, rpc("tools/call", name="add_note", arguments={"text": "my diary"}, _meta=meta))
+    await server.settle()
+
+    [logged] = cli("call", "list", "--json")
+    [grant] = world.rows(Grant)
+    assert logged.pop("at")
+    assert logged.pop("duration_ms") >= 0
+    assert logged == {
+        "user": "alice",
+        "subject": grant.user_id,
+        "client_id": client.id,
+        "grant_id": grant.id,
+        "resource": RESOURCE,
+        "tool": "add_note",
+        "outcome": "ok",
+        "cause": None,
+        "rule": rule,
+        "reference": None,
+        "trace_id": TRACE,
+    }
+    assert "my diary" not in world.dump()
+    assert "the result" not in world.dump()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_the_outcome_comes_from_the_servers_answer(cli, server, token, streams):
+    server.streams = streams
+    answers = [
+        ({"result": {"content": [{"type": "text", "text": '"isError":true'}], "isError": False}}, "ok"),
+        ({"result": {"content": [], "isError": True}}, "error"),
+        ({"error": {"code": -32602, "message": "Unknown tool"}}, "error"),
+        ({"result": {"resultType": "input_required"}}, "continued"),
+        ({"result": {"task": {"taskId": "t"}}}, "continued"),
+        ({"method": "sampling/createMessage"}, "unknown"),
+        ({"id": 99, "result": {}}, "unknown"),
+    ]
+    for server.answer, _ in answers:
+        await server.call(token, call("read_note"), traceparent=f"00-{TRACE}-00f067aa0ba902b7-01")
+    await server.settle()
+
+    logged = cli("call", "list", "--json")[::-1]
+    assert [one["outcome"] for one in logged] == [outcome for _, outcome in answers]
+    assert {one["trace_id"] for one in logged} == {TRACE}
+
+
+async def test_every_refused_call_is_logged_with_its_cause(world, cli, token):
+    server = ToolServer(world, tools={"add_note": ["notes:write"]})
+    denying = add_rule(world, "delete_*", "deny")
+    limiting = add_rule(world, "read_note", per_minute=1)
+
+    for message in (call("add_note"), call("read_note"), call("read_note"), [call("other"), call("delete_note")]):
+        await server.call(token, message)
+    name = json.dumps(call("delete_\ud800\x1b" + "x" * 5000))
+    await server.http.post("/mcp", content=name, headers=bearer(token) | {"content-type": "application/json"})
+    await server.settle()
+
+    logged = cli("call", "list", "--json")[::-1]
+    assert [(one["outcome"], one["cause"], one["rule"]) for one in logged] == [
+        ("refused", "missing scope", None),
+        ("ok", None, None),
+        ("limited", "rule", limiting),
+        ("refused", "batch", None),
+        ("refused", "rule", denying),
+        ("refused", "rule", denying),
+    ]
+    assert logged[-1]["tool"] == "delete_<U+D800><U+001B>".ljust(200, "x")
+
+
+async def test_a_call_that_crashes_the_server_is_logged(world, cli, guarded, token):
+    async def app(scope, receive, send):
+        raise RuntimeError
+
+    server = guarded(app, secret=world.resource_secret)
+    with pytest.raises(RuntimeError):
+        await server.call(token, call("read_note"))
+    await server.guard.aclose()
+
+    assert [one["outcome"] for one in cli("call", "list", "--json")] == ["error"]
+
+
+async def test_a_batch_whose_answer_was_lost_counts_once(world, api, server, token):
+    pass_on = server.handle_async_request
+
+    async def lose_the_answer(request):
+        await pass_on(request)
+        raise httpx.ReadError("reset")
+
+    await server.runs(token, "first")
+    server.handle_async_request = lose_the_answer
+    await server.guard.tokens.call_log.flush()
+    server.handle_async_request = pass_on
+    await server.runs(token, "second")
+    await server.settle()
+
+    assert logged_tools(world) == ["first", "second"]
+    assert (await api.get("/overview")).json()["call_days"][-1]["calls"] == 2
+
+
+async def test_batches_that_overlap_or_race_count_once(world, api):
+    await asyncio.gather(*(send_calls(world, 0, 120, dropped=7) for _ in range(3)))
+    await send_calls(world, 127, 10)
+    await send_calls(world, 127, 15)
+
+    assert len(set(logged_tools(world))) == len(logged_tools(world)) == 135
+    today = (await api.get("/overview")).json()["call_days"][-1]
+    assert today["calls"] == 135
+    assert today["dropped"] == 7
+
+
+async def test_what_a_full_queue_drops_is_counted_and_shown(world, root, server, token, monkeypatch):
+    monkeypatch.setattr(call_log, "MAX_QUEUED", 3)
+    monkeypatch.setattr(call_log, "GATHER_FOR", 600)
+    for number in range(8):
+        assert await server.runs(token, f"t{number}")
+    await server.settle()
+
+    assert logged_tools(world) == ["t0", "t1", "t2"]
+    for path in ("/admin", "/admin/calls", f"/admin/resources/show?url={RESOURCE}"):
+        assert "Guards dropped 5 calls" in (await root.open(path)).text
+
+
+async def test_the_log_is_bounded_by_rows_and_by_age(start, time):
+    world = await start(call_max_rows=100, call_retention="2d")
+    await send_calls(world, 0, 130)
+    assert logged_tools(world) == [f"t{number}" for number in range(30, 130)]
+
+    time.advance(DAY)
+    await send_calls(world, 130, 20)
+    time.advance(DAY + 60)
+    await schedule.clean_up(world.instance, world.job_clock)
+    assert len(logged_tools(world)) == 20
+
+    world.instance.settings.call_max_rows = 5
+    await schedule.clean_up(world.instance, world.job_clock)
+    assert logged_tools(world) == [f"t{number}" for number in range(145, 150)]
+
+
+async def test_a_resource_logs_only_for_itself_and_its_text_is_bounded(world, token):
+    other = world.add_resource("https://other.test/mcp")
+    [grant] = world.rows(Grant)
+    await send_calls(world, 0, 1)
+
+    await send_calls(world, 0, 1, other, gid=grant.public_id, user="a\0b" * 1000, at=2**39)
+
+    forged = max(world.rows(LoggedCall), key=lambda row: row.position)
+    assert forged.resource == "https://other.test/mcp"
+    assert forged.grant_id is None
+    assert len(forged.user) <= 300
+    assert forged.at <= clock.now()
+
+
+async def test_an_admin_finds_who_called_a_tool_between_two_times(world, cli, api, root, server, token, intern, time):
+    add_rule(world, "delete_note", "deny", groups=["interns"])
+    for caller, name in (
+        (token, "delete_note"),
+        (intern, "delete_note"),
+        (intern, "read_note"),
+        (token, "delete_note"),
+    ):
+        await server.runs(caller, name)
+        await server.settle()
+        time.advance(120)
+
+    def found(*filters):
+        return [(one["user"], one["tool"]) for one in cli("call", "list", *filters, "--json")]
+
+    assert found("--tool", "delete_note", "--since", "7m", "--until", "3m") == [("ivan", "delete_note")]
+    assert found("--user", " IVAN ", "--outcome", "OK", "--resource", f"{RESOURCE}/") == [("ivan", "read_note")]
+    assert found("read_note") == [("ivan", "read_note")]
+    assert "must be one of ok" in cli.fails("call", "list", "--outcome", "bad")
+    assert "no resource" in cli.fails("call", "list", "--resource", "https://typo.test/mcp")
+    [refused] = (await api.get("/calls?outcome=refused")).json()["items"]
+    await root.open("/admin")
+    page = await root.get((await root.get(f"/admin/search?q={refused['reference']}")).location)
+    assert "deny delete_note for interns" in page.text
+
+    cli("user", "remove", "ivan")
+    assert len(found("--user", "ivan")) == 2
+
+
+async def test_users_see_only_their_own_apps_calls(world, server, alice, token, intern):
+    await server.runs(token, "alices_tool")
+    await server.runs(intern, "ivans_tool")
+    await server.settle()
+    world.manage(users.remove, "ivan")
+    new_ivan = world.add_user("ivan")
+
+    for path in ("/account", "/account/calls"):
+        assert "alices_tool" in (await alice.open(path)).text
+        assert "ivans_tool" not in (await alice.open(path)).text
+        assert "_tool" not in (await new_ivan.open(path)).text
+
+
+async def test_the_call_feed_misses_nothing_and_says_what_was_deleted(start):
+    world = await start(call_max_rows=100)
+    api = world.api("viewer")
+    seen = []
+    cursor = ""
+
+    async def read(limit):
+        nonlocal cursor
+        page = (await api.get("/calls/feed", params={"cursor": cursor, "limit": limit})).json()
+        seen.extend(one["tool"] for one in page["items"])
+        cursor = page["cursor"]
+        return page["missed"]
+
+    await send_calls(world, 0, 3)
+    await read(2)
+    await send_calls(world, 3, 1, at=clock.now() - 3600)  # It comes late, from a guard that could not send.
+    assert await read(100) == 0
+    assert seen == ["t0", "t1", "t2", "t3"]
+
+    await send_calls(world, 4, 130)
+    assert await read(1000) == 30
+    assert await read(1000) == 0
+    assert len(seen) == 104
+    assert (await api.get("/audit/feed", params={"cursor": cursor})).status_code == 400
+
+
+async def test_the_audit_feed_has_an_entry_that_commits_after_a_later_one(world, api):
+    def add_entry(op, number):
+        op.db.add(AuditEntry(id=number, actor="test", action=f"entry {number}", target="", details={}))
+
+    world.manage(add_entry, 9002)
+    first = (await api.get("/audit/feed")).json()
+    world.manage(add_entry, 9001)
+
+    second = (await api.get("/audit/feed", params={"cursor": first["cursor"]})).json()
+
+    assert first["items"][0]["action"] == "user.add"
+    assert first["items"][-1]["action"] == "entry 9002"
+    assert [one["action"] for one in second["items"]] == ["entry 9001"]
+
+
+@pytest.mark.parametrize("log", ["call", "audit"])
+async def test_a_log_is_followed_as_json_lines_and_resumed_from_any_line(world, cli, log):
+    await send_calls(world, 0, 2)
+
+    async def follow(*options):
+        printed = await asyncio.to_thread(cli, log, "follow", "--no-wait", *options)
+        return [json.loads(line) for line in printed.splitlines()]
+
+    first, second = await follow()
+
+    assert await follow("--cursor", first["cursor"]) == [second]
+    assert await follow("--cursor", second["cursor"]) == []
+    name, _, position = second["cursor"].split(".")
+    assert await follow("--cursor", f"{name}.00000000.{position}") == [first, second]  # As after a restore.
