@@ -13,6 +13,7 @@ from mcp.server.auth.middleware.bearer_auth import RequireAuthMiddleware
 
 from authsrv.guard import Guard
 from authsrv.guard.testing import FakeIssuer
+from benchmarks.tool_rules import GROUPS, thousand_rules
 
 ISSUER = "https://auth.test"
 RESOURCE = "https://notes.test/mcp"
@@ -45,6 +46,7 @@ async def receive():
 
 async def send(message):
     assert message.get("status", 200) == 200, message
+    assert message.get("body", REPLY) == REPLY, message
 
 
 async def microseconds(app, tokens):
@@ -54,6 +56,8 @@ async def microseconds(app, tokens):
     start = time.process_time()
     for scope in scopes:
         await app(scope, receive, send)
+    if isinstance(app, Guard):
+        await app.tokens.call_log.flush()  # Sending the calls is part of their cost.
     spent = time.process_time() - start
     await asyncio.sleep(0)  # Let the guard poll for revocations.
     return spent / len(tokens) * 1e6
@@ -90,6 +94,26 @@ async def compare_cpu(guard, issuer):
     return ratios["seen before"] >= 8
 
 
+async def compare_with_rules():
+    """Return True if, with 1,000 rules and the call log, FastMCP adds at least 5 times what the guard adds."""
+    options = {"scopes": SCOPES[:1], "tools": {"add": SCOPES[1:]}, "secret": "authsrv_rs_benchmark"}
+    guard = Guard(bare, issuer=ISSUER, resource=RESOURCE, **options)
+    with FakeIssuer(guard) as issuer:
+        for rule in thousand_rules():
+            issuer.add_tool_rule(**rule)
+        apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
+        one_token = [issuer.token(scopes=SCOPES, groups=GROUPS)] * 2000
+        rounds = [[await microseconds(app, one_token) for app in apps.values()] for _ in range(15)]
+        assert guard.tokens.tool_rules.is_reported_to
+        assert len(guard.tokens.tool_rules.judge().rulebook.rules) == 1000
+        await guard.aclose()
+    baseline, *totals = map(min, zip(*rounds, strict=True))
+    ours, theirs = (total - baseline for total in totals)
+    ratio = theirs / ours
+    print(f"with 1,000 rules and the log: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {ratio:.1f}")
+    return ratio >= 5
+
+
 async def measure_memory(guard, issuer):
     """Return True if memory has stopped growing by 20,000 tokens."""
     peak_mib = {}
@@ -107,6 +131,8 @@ async def main():
     with FakeIssuer(guard) as issuer:
         met_target = await benchmark(guard, issuer)
     await guard.aclose()
+    if benchmark is compare_cpu:
+        met_target &= await compare_with_rules()
     return met_target
 
 

@@ -8,9 +8,11 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from authsrv.manage import tool_rules
 from authsrv.serving.process import raise_file_limit
 from benchmarks import load
 from benchmarks.stage import megabytes, stage
+from benchmarks.tool_rules import GROUPS, thousand_rules
 from tests.support import nginx
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
@@ -85,12 +87,18 @@ class Front:
         assert head.startswith(b"HTTP/1.1 200"), head
 
 
-async def compare_cpu(plain, ours):
-    """The three take turns, so that a change in the machine's speed touches them alike."""
+async def compare_cpu(plain, ours, with_rules):
+    """They take turns, so that a change in the machine's speed touches them alike."""
     listen = f"GET /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {ours.token}\r\n\r\n".encode()
-    rounds = {"nginx": [], "authsrv proxy": [], f"among {IDLE_STREAMS:,} idle streams": []}
+    rounds = {
+        "nginx": [],
+        "authsrv proxy": [],
+        "with 1,000 rules and the log": [],
+        f"among {IDLE_STREAMS:,} idle streams": [],
+    }
     for _ in range(ROUNDS):
-        results = [await plain.measure(), await ours.measure()]
+        results = [await plain.measure(), await ours.measure(), await with_rules.measure()]
+        await asyncio.sleep(2)  # Until authsrv has stored the calls.
         async with AsyncExitStack() as streams:
             for _ in range(IDLE_STREAMS):
                 await ours.begin(streams, listen)
@@ -102,12 +110,13 @@ async def compare_cpu(plain, ours):
             kept.append(result)
     best = {name: min(results, key=lambda result: result.cpu) for name, results in rounds.items()}
     for name, result in best.items():
-        print(f"{name:<28}{result}")
-    of_nginx, alone, among_streams = (result.cpu for result in best.values())
+        print(f"{name:<30}{result}")
+    of_nginx, alone, ruled, among_streams = (result.cpu for result in best.values())
     print(
         f"{alone / of_nginx:.1f} times nginx; {among_streams / alone:.2f} times that among streams, in {memory:.0f} MiB"
     )
-    return alone <= MOST_TIMES_NGINX * of_nginx and among_streams <= MOST_AMONG_STREAMS * alone
+    print(f"{ruled / of_nginx:.1f} times nginx with rules and the log")
+    return max(alone, ruled) <= MOST_TIMES_NGINX * of_nginx and among_streams <= MOST_AMONG_STREAMS * alone
 
 
 async def measure_memory(ours):
@@ -122,26 +131,40 @@ async def measure_memory(ours):
         await asyncio.sleep(2)
 
 
+def add_rules(op, url):
+    for rule in thousand_rules():
+        tool_rules.add(op, tool_rules.NewToolRule(url, **rule))
+
+
+async def start_proxy(live, http, upstream, *, with_rules):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/mcp"
+    secret = live.add_resource(url)
+    env = {}
+    if with_rules:
+        live.manage(add_rules, url)
+        env["AUTHSRV_RESOURCE_SECRET"] = secret
+    token = (await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD)))["access_token"]
+    flags = ["--issuer", live.issuer, "--resource", url, "--port", str(port), "--scope", "notes:read"]
+    command = [*live.authsrv, "proxy", f"http://127.0.0.1:{upstream}/mcp", *flags]
+    return Front(port, live.spawn(command, port, **env).pid, token)
+
+
 async def main():
     raise_file_limit()
     async with stage() as (live, http):
-        port = free_port()
-        url = f"http://127.0.0.1:{port}/mcp"
-        live.add_user("alice")
-        live.add_resource(url)
-        issuer = live.serve()
-        token = (await static_app(live, http(), url).connect(Person(http(), "alice", PASSWORD)))["access_token"]
+        live.add_user("alice", groups=GROUPS)
+        live.serve()
         upstream = free_port()
         flags = ["--port", str(upstream), "--no-access-log", "--timeout-graceful-shutdown", "1"]
         live.spawn([sys.executable, "-m", "uvicorn", "benchmarks.proxy:app", *flags], upstream)
-        flags = ["--issuer", issuer, "--resource", url, "--port", str(port), "--scope", "notes:read"]
-        command = [*live.authsrv, "proxy", f"http://127.0.0.1:{upstream}/mcp", *flags]
         nginx_port = free_port()
         plain = nginx.start(live, nginx_port, NGINX.format(upstream=upstream, port=nginx_port))
 
-        ours = Front(port, live.spawn(command, port).pid, token)
+        ours = await start_proxy(live, http, upstream, with_rules=False)
+        with_rules = await start_proxy(live, http, upstream, with_rules=True)
         await measure_memory(ours)
-        return await compare_cpu(Front(nginx_port, plain.pid, token), ours)
+        return await compare_cpu(Front(nginx_port, plain.pid, ours.token), ours, with_rules)
 
 
 if __name__ == "__main__":

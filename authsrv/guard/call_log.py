@@ -12,11 +12,14 @@ from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.protocol import calls, secret
 from authsrv.protocol.calls import Batch, Call
+from authsrv.protocol.tool_rules import Limiter, ToolRule
 
 MAX_QUEUED = 20_000
 GATHER_FOR = 0.5
 RETRY_AFTER = 2
 _LAST_TRY_WITHIN = 2
+# No rule limits refused calls, so without this anyone could push the whole log out.
+_LIMITS_ON_REFUSALS = (ToolRule("logged refusals", "*", per_minute=300),)
 
 
 class CallLog:
@@ -25,6 +28,7 @@ class CallLog:
         self._issuer = issuer
         self._queue: deque[Call] = deque()
         self._dropped = 0
+        self._refusals = Limiter()
         self._sender = ""
         self._next_number = 0
         self._unconfirmed: Batch | None = None
@@ -32,13 +36,21 @@ class CallLog:
         self._failing = False
 
     def add(self, call: Call) -> None:
-        if len(self._queue) < MAX_QUEUED:
-            self._queue.append(call)
-        else:
+        if not self._queue:
+            self._sending.start()
+        if call.cause and self._refusals.take(call.subject, _LIMITS_ON_REFUSALS, call.at):
+            self._dropped += 1
+        elif len(self._queue) >= MAX_QUEUED:
             if not self._dropped:
                 log.warning("The call log's queue is full, so calls are dropped from it. authsrv will show how many.")
             self._dropped += 1
-        self._sending.start()
+        else:
+            self._queue.append(call)
+
+    def keep_sending(self) -> None:
+        """Start sending again, if the event loop that was sending has gone."""
+        if self._has_unsent():
+            self._sending.start()
 
     async def flush(self) -> None:
         """Send what is queued now, without waiting for more. Call this before the process ends."""
@@ -66,7 +78,7 @@ class CallLog:
     async def _send_batch(self) -> bool:
         """Return False if it must be sent again."""
         batch = self._unconfirmed = self._unconfirmed or self._next_batch()
-        batch.sent_at = clock.now()
+        batch.sent_at = clock.ticks()
         try:
             await self._issuer.upload("/calls", msgspec.json.encode(batch))
         except UnreachableError as error:

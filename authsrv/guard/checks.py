@@ -196,7 +196,6 @@ CHECKS: list[Check] = [
     watch_token,
     read_body,
     parse_body,
-    tool_checks.note_calls,
     check_routing_name,
     tool_checks.check_tool_rules,  # Before the scopes, so that a forbidden tool never causes a step-up.
     check_scopes,

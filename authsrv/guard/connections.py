@@ -35,7 +35,7 @@ async def require_connection(service: str, scopes: config.Names = ()) -> str:
 async def get_credential(who: Caller, state: elicitation.RequestState | None, service: str, scopes: list[str]) -> str:
     """Return the credential. Or else note on `state` what to tell the user, and raise NoConnectionError."""
     if state is None:  # Behind a Verifier, no guard reads the reply.
-        state = elicitation.RequestState(messages=[], stateless=False, can_open_links=False, answers={})
+        state = elicitation.Tracker().begin(who, headers={}, messages=[])
     state.failure = None
     state.link = None
     try:

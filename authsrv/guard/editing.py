@@ -45,8 +45,9 @@ class Editor:
         except InputError:
             raise
         except (ValueError, RecursionError):
-            if self._request.lists_tools and self._hides_tools() and payload.strip():
-                raise InputError("it is a list of tools that cannot be read, and so cannot be filtered") from None
+            is_from_mcp = self._request.is_at_resource or self._request.messages
+            if is_from_mcp and payload.strip() and self._may_be_tool_list(payload):
+                self.refuse_unreadable_list()
             return payload
         is_batch = isinstance(value, list)
         messages = value if is_batch else [value]
@@ -75,14 +76,17 @@ class Editor:
             return True
         return payload.find(b'"taskId') >= 0
 
+    def refuse_unreadable_list(self) -> None:
+        """The client's parser may read what ours cannot."""
+        if self._hides_tools():
+            raise InputError("it may be a list of tools, and cannot be read in order to filter it")
+
     def _hides_tools(self) -> bool:
         return self._tool_rules.restricts(self._request.token_state.asker)
 
     def _may_be_tool_list(self, payload: bytes) -> bool:
-        if not self._tool_rules.is_reported_to and not self._hides_tools():
-            return False
         if self._request.lists_tools or payload.find(b'"tools"') >= 0:
-            return True
+            return self._tool_rules.is_reported_to or self._hides_tools()
         # A server that wants to get round its pins could send the list on another stream, with the key escaped.
         return self._tool_rules.reviews_changes and payload.find(b"\\u00") >= 0
 
@@ -108,13 +112,15 @@ class Editor:
         return self._request.token_state.owner.seal_tasks(message)
 
     def _observe_tools(self, result: dict[str, Any]) -> None:
-        """A custom method's result may have the same shape. It is believed only where that can hide more."""
+        """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""
         request = self._request
         may_be_resumed = request.scope["method"] == "GET"
-        if request.lists_tools or may_be_resumed or self._tool_rules.reviews_changes:
+        if request.lists_tools or may_be_resumed:
             has_cursor = any(jsonrpc.object_at(message, "params").get("cursor") for message in request.messages)
             is_last_page = not result.get("nextCursor")
             self._tool_rules.observe(result["tools"], is_first_page=not has_cursor, is_last_page=is_last_page)
+        elif self._tool_rules.reviews_changes:
+            result["tools"] = list(filter(self._tool_rules.is_as_pinned, result["tools"]))
 
     def _hide_forbidden_tools(self, result: dict[str, Any]) -> None:
         if not self._hides_tools():

@@ -4,11 +4,11 @@ MCP's SDKs turn whatever a tool raises into an error of their own. So `require_c
 request's state before it raises, and the guard puts the elicitation in that error's place.
 """
 
-from collections.abc import MutableMapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from cachetools import LRUCache, TTLCache
 from starlette.types import Message as AsgiMessage
 from starlette.types import Send
@@ -38,27 +38,38 @@ class Link:
     message: str
 
 
-@dataclass
-class RequestState:
+class RequestState(msgspec.Struct):
     """What the guard and `require_connection` tell each other about one request."""
 
+    tracker: "Tracker"
+    caller: Caller
+    headers: dict[bytes, bytes]
     messages: list[Message]
-    stateless: bool
-    """True from MCP 2026-07-28 on."""
-    can_open_links: bool
     answers: dict[str, object]
     """For each service, what the user did with our last elicitation: "accept", "decline" or "cancel"."""
-    sent_links: MutableMapping[str, bool] = field(default_factory=dict)
-    """The ids of the links lately sent to clients with sessions. All requests share it."""
     failure: str | None = None
     """Why there is no credential, in words for the user."""
     link: Link | None = None
+
+    @property
+    def stateless(self) -> bool:
+        """True from MCP 2026-07-28 on."""
+        return jsonrpc.is_stateless(self.headers)
+
+    @property
+    def can_open_links(self) -> bool:
+        call = _only_message(self.messages)
+        if call.get("method") not in _METHODS_THAT_CAN_ELICIT:
+            return False
+        if self.stateless:
+            return _opens_links(object_at(call, "params", "_meta", _CLIENT_CAPABILITIES))
+        return self.tracker.session_opens_links.get(_session_key(self.caller, self.headers), False)
 
     def is_retry(self, service: str, link_id: object) -> bool:
         """Whether the client is repeating a call after it was sent a link."""
         if self.stateless:
             return self.answers.get(service) == "accept"
-        return self.can_open_links and link_id in self.sent_links
+        return self.can_open_links and link_id in self.tracker.sent_links
 
     def replace_error(self, reply: Message) -> bool:
         """If `reply` is the SDK's error for our failure, put our own answer in its place and return True.
@@ -81,7 +92,7 @@ class RequestState:
             # With no requestState: MCP's SDKs refuse one that they did not make, and we need none.
             requests = {_INPUT_KEY_PREFIX + link.service: {"method": "elicitation/create", "params": params}}
             return {"result": {"resultType": "input_required", "inputRequests": requests}}
-        self.sent_links[link.id] = True
+        self.tracker.sent_links[link.id] = True
         data = {"elicitations": [params | {"elicitationId": link.id}]}
         return {"error": {"code": _URL_ELICITATION_REQUIRED, "message": self.failure, "data": data}}
 
@@ -100,19 +111,16 @@ class Tracker:
     """Remembers which sessions can open links, and which links were sent. Clients from 2026-07-28 on need neither."""
 
     def __init__(self) -> None:
-        self._session_opens_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(maxsize=50_000)
-        self._sent_links: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=120, timer=clock.ticks)
+        self.session_opens_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(maxsize=50_000)
+        self.sent_links: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=120, timer=clock.ticks)
 
     def note_capabilities(self, caller: Caller, messages: list[Message], send: Send) -> Send:
         """A client with a session says what it can do only in `initialize`. Wrap `send` to learn that session's id."""
-        call = _only_message(messages)
-        if call.get("method") != "initialize":
-            return send
-        opens_links = _opens_links(object_at(call, "params", "capabilities"))
+        opens_links = _opens_links(object_at(_only_message(messages), "params", "capabilities"))
 
         async def note_and_send(message: AsgiMessage) -> None:
             if message.get("status") == 200:
-                self._session_opens_links[_session_key(caller, dict(message["headers"]))] = opens_links
+                self.session_opens_links[_session_key(caller, dict(message["headers"]))] = opens_links
             await send(message)
 
         return note_and_send
@@ -120,18 +128,9 @@ class Tracker:
     def begin(self, caller: Caller, headers: dict[bytes, bytes], messages: list[Message]) -> RequestState:
         """Make a request's state. This removes the answers to our elicitations from its message."""
         call = _only_message(messages)
-        stateless = jsonrpc.is_stateless(headers)
-        if stateless:
-            opens_links = _opens_links(object_at(call, "params", "_meta", _CLIENT_CAPABILITIES))
-        else:
-            opens_links = self._session_opens_links.get(_session_key(caller, headers), False)
-        return RequestState(
-            messages=messages,
-            stateless=stateless,
-            can_open_links=opens_links and call.get("method") in _METHODS_THAT_CAN_ELICIT,
-            answers=_take_answers(call),
-            sent_links=self._sent_links,
-        )
+        params = call.get("params")
+        has_responses = isinstance(params, dict) and "inputResponses" in params
+        return RequestState(self, caller, headers, messages, _take_answers(call) if has_responses else {})
 
 
 def _only_message(messages: list[Message]) -> Message:

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from cachetools import TTLCache
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv import clock
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
 from authsrv.guard.checks import CHECKS, ClientDisconnectedError
 from authsrv.guard.config import Names, ScopeMap
@@ -31,7 +29,6 @@ from authsrv.protocol.jsonrpc import RpcError
 from authsrv.protocol.tool_rules import Limiter
 
 _CANCEL_WITHIN = 5
-_MAX_LIMITS_COUNTED = 100_000
 _ADVICE_FOR_421 = (
     "The MCP app answered 421: the SDK accepts only localhost as Host until told otherwise. The guard checks Origin "
     "and tokens, so pass transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False)."
@@ -119,7 +116,7 @@ class Guard:
             tokens=self.tokens,
             proofs=ProofChecker(options.tokens.resource, seals.key),
             seals=seals,
-            limiter=Limiter(TTLCache(_MAX_LIMITS_COUNTED, ttl=60, timer=clock.ticks)),
+            limiter=Limiter(),
             elicitations=elicitation.Tracker() if options.tokens.secret else None,
         )
         self._other_paths = OtherPaths(options.tokens.resource_path)
@@ -143,8 +140,7 @@ class Guard:
     def report_startup(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""
         self.reporter.report_startup()
-        if self.tokens.issuer.secret:
-            self.tokens.revocations.poll.start()
+        self.tokens.keep_in_touch()
 
     async def aclose(self) -> None:
         """Stop the background jobs, and close the connections to authsrv. The lifespan's shutdown calls this."""
@@ -178,13 +174,11 @@ class Guard:
                 request.end_calls("error")
                 raise
             finally:
-                self._log_calls(request)
-
-    def _log_calls(self, request: Request) -> None:
-        if self.tokens.tool_rules.is_reported_to:
-            for call in request.calls:
-                call.end("unknown")
-                self.tokens.call_log.add(call.entry)
+                for call in request.calls:
+                    if not call.has_ended:
+                        call.end("unknown")
+                    if self.tokens.tool_rules.is_reported_to:
+                        self.tokens.call_log.add(call.entry)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -292,10 +286,11 @@ class Guard:
 
     def _make_reply(self, request: Request) -> Reply:
         send = request.send
-        if self._state.elicitations:
+        method = request.messages[0].get("method") if request.messages else None
+        if method == "initialize" and self._state.elicitations:
             send = self._state.elicitations.note_capabilities(request.token.caller, request.messages, send)
         reply = Reply(request, send, self.tokens.tool_rules)
-        if request.messages and request.messages[0].get("method") == "tools/list":
+        if method == "tools/list":
             tool_names = request.options.permissions.tool_names
             is_first_page = not jsonrpc.object_at(request.messages[0], "params").get("cursor")
             if is_first_page and tool_names != self._tool_names_compared:

@@ -1,8 +1,6 @@
 """The `tools/call` messages of one request, from their arrival to their outcomes."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -17,16 +15,20 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")  # W3C Trace Context Â
 _ABSENT = msgspec.Raw(b"null")
 
 
+class _Task(msgspec.Struct, gc=False):
+    pass
+
+
 class _Result(msgspec.Struct, rename="camel", gc=False):
     is_error: bool | None = None
     result_type: str | None = None
-    task: msgspec.Raw = _ABSENT
+    task: _Task | None = None
 
 
 class _Reply(msgspec.Struct, gc=False):
     """The few members of a JSON-RPC message that give an outcome. The others are skipped, and take no memory."""
 
-    id: str | float | None = None
+    id: str | int | float | None = None
     result: _Result | None = None
     error: msgspec.Raw = _ABSENT
 
@@ -34,13 +36,11 @@ class _Reply(msgspec.Struct, gc=False):
 _REPLIES = msgspec.json.Decoder(_Reply | list[_Reply])
 
 
-@dataclass(slots=True, eq=False)
-class OpenCall:
+class OpenCall(msgspec.Struct, eq=False):
     message: Message
     tool: str
     entry: Call
     """Its entry for the call log."""
-    began_at: float
     limits: tuple[ToolRule, ...] = ()
     has_ended: bool = False
 
@@ -50,7 +50,7 @@ class OpenCall:
             self.has_ended = True
             self.entry.outcome = outcome
             self.entry.cause = cause
-            self.entry.duration_ms = (clock.ticks() - self.began_at) * 1000
+            self.entry.duration_ms = (clock.ticks() - self.entry.at) * 1000
 
     def refuse(self, outcome: Outcome, cause: str, rule: ToolRule | None) -> str:
         """Return the reference by which an admin can find it in the call log."""
@@ -60,24 +60,22 @@ class OpenCall:
         return self.entry.reference
 
 
-def begin(message: Message, caller: Caller, headers: dict[bytes, bytes]) -> OpenCall:
+def begin(message: Message, caller: Caller, gid: str, headers: dict[bytes, bytes]) -> OpenCall:
     params = message["params"]
     tool = params["name"]
-    # The client chose the name, so it may be long, or hold what cannot be encoded.
-    name_for_log = text.reveal(tool[: tools.MAX_NAME])[: tools.MAX_NAME]
-    gid = str(caller.claims.get("gid"))
-    trace_id = _trace_id(params, headers)
-    entry = Call(clock.now(), caller.subject, caller.username, caller.client_id, gid, name_for_log, trace_id)
-    return OpenCall(message, tool, entry, clock.ticks())
+    name_for_log = tool
+    if len(tool) > tools.MAX_NAME or not tool.isprintable():  # The client chose it, and it may not even be encodable.
+        name_for_log = text.reveal(tool[: tools.MAX_NAME])[: tools.MAX_NAME]
+    trace_id = _trace_id(params, headers) if "_meta" in params or b"traceparent" in headers else ""
+    entry = Call(clock.ticks(), caller.subject, caller.username, caller.client_id, gid, name_for_log, trace_id)
+    return OpenCall(message, tool, entry)
 
 
 def _trace_id(params: Message, headers: dict[bytes, bytes]) -> str:
     """SEP-414 puts the trace context into `_meta`. HTTP libraries put it into a header."""
-    traceparent: Any = jsonrpc.object_at(params.get("_meta")).get("traceparent")
+    traceparent = jsonrpc.object_at(params, "_meta").get("traceparent")
     if not isinstance(traceparent, str):
-        if b"traceparent" not in headers:
-            return ""
-        traceparent = headers[b"traceparent"].decode("latin-1")
+        traceparent = headers.get(b"traceparent", b"").decode("latin-1")
     match = _TRACEPARENT.match(traceparent)
     return match[1] if match else ""
 
@@ -88,23 +86,16 @@ def note_replies(calls: list[OpenCall], payload: bytes) -> None:
         decoded = _REPLIES.decode(payload)
     except (ValueError, RecursionError):
         return
-    for reply in decoded if isinstance(decoded, list) else (decoded,):
-        outcome = _outcome_of(reply)
-        if outcome is None:
-            continue
+    for reply in (decoded,) if isinstance(decoded, _Reply) else decoded:
+        result = reply.result
+        outcome: Outcome = "ok"
+        if result is None and reply.error is _ABSENT:
+            continue  # A request or notification of the server's.
+        if result is None or result.is_error:
+            outcome = "error"
+        elif result.result_type in ("input_required", "task") or result.task is not None:
+            outcome = "continued"
         for call in calls:
             # An error without an id is about the whole request.
-            if reply.id == call.message.get("id") or (reply.id is None and outcome == "error"):
+            if reply.id == call.message.get("id") or (reply.id is None and result is None):
                 call.end(outcome)
-
-
-def _outcome_of(reply: _Reply) -> Outcome | None:
-    """None for a request or notification of the server's."""
-    result = reply.result
-    if result is None:
-        return None if reply.error == _ABSENT else "error"
-    if result.is_error:
-        return "error"
-    if result.result_type in ("input_required", "task") or result.task != _ABSENT:
-        return "continued"
-    return "ok"

@@ -41,6 +41,7 @@ class TokenState:
         self.sdk_auth_context = sdk.auth_context if sdk else None
         user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk else caller
         self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
+        self.gid = str(caller.claims.get("gid"))
         self.asker = Asker(frozenset(caller.groups), caller.client_id, bool(caller.claims.get("read_only")))
         self.tool_call_reported = False
 
@@ -74,7 +75,7 @@ class Request:
     is_at_resource: bool = field(init=False)
     json: Any = field(init=False)
     messages: list[Message] = field(init=False)
-    # Set by note_calls.
+    # Set by check_tool_rules.
     calls: list[OpenCall] = field(default_factory=list)
     lists_tools: bool = False
     # Set by take_elicitation_answers.

@@ -104,6 +104,7 @@ class Revocations:
                 log.error("Cannot follow revocations, so new ones go unseen until authsrv is back: %s", error)
             self.failing = True
             self._failed_at = clock.ticks()
+            self._tool_rules.note_outage()
             return
         await self._tool_rules.follow(page.tools_version, page.has_tool_rules, asked_at)
         if asked_at >= self._outdated_at:

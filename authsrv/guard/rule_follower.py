@@ -36,6 +36,7 @@ class RuleFollower:
         self.reporting = SharedTask(self._report)
         self.is_reported_to = False
         """Whether tools and calls can be reported. That needs the secret, and a server later than 0.1.0."""
+        self.reviews_changes = False
         self._issuer = issuer
         self._enforces = enforces
         self._has_rules: bool | None = None
@@ -43,6 +44,8 @@ class RuleFollower:
         self._logged_problem: str | None = None
         self._retry_at = -math.inf
         self._fetched: Rulebook | None = None
+        self._has_fallback = False
+        """What was last fetched had rules, and the secret has not been refused since."""
         self._seen = SeenTools()
         self._judge = Judge(Rulebook())
         self._confirmed_version: str | None = None
@@ -64,10 +67,6 @@ class RuleFollower:
         self._log_once(self._problem, "Tool calls get 503, because the guard cannot get the tool rules.")
         raise RulesUnavailableError(self._problem)
 
-    @property
-    def reviews_changes(self) -> bool:
-        return self._judge.rulebook.reviews_changes
-
     def _log_once(self, problem: str, consequence: str) -> None:
         if problem != self._logged_problem:
             self._logged_problem = problem
@@ -83,6 +82,11 @@ class RuleFollower:
         elif has_rules:
             self._log_once("Use Guard, or `authsrv proxy`.", "This resource has tool rules, which a Verifier ignores.")
         self._has_rules = has_rules
+
+    def note_outage(self) -> None:
+        """If authsrv went down between announcing a version and sending it, the last rules stay in force."""
+        if self._has_fallback:
+            self._problem = None
 
     async def _update(self, version: str | None, has_rules: bool, asked_at: float) -> None:
         if self._fetched and self._fetched.version == version:
@@ -102,22 +106,30 @@ class RuleFollower:
         except (UnreachableError, msgspec.DecodeError) as error:
             is_wrong_secret = isinstance(error, UnreachableError) and error.refused
             self._problem = f"authsrv refused its secret. {_GIVE_THE_SECRET}" if is_wrong_secret else f"{error}."
+            self._has_fallback = self._has_fallback and not is_wrong_secret
             if is_wrong_secret or not has_rules:  # Otherwise calls are waiting, and the next poll tries again.
                 self._retry_at = clock.ticks() + RETRY_AFTER
             return
         self._problem = None
         self._logged_problem = None
+        self._has_fallback = has_rules
         self._renew_judge()
 
     def _renew_judge(self) -> None:
         if self._fetched:
             self._judge = Judge(self._seen.laid_over(self._fetched))
+            self.reviews_changes = self._fetched.reviews_changes
 
     def observe(self, listed: list[Any], *, is_first_page: bool, is_last_page: bool) -> None:
         """Take in one page of a `tools/list` result. Whatever is new in it counts at once, and is reported."""
         if self._fetched and self._seen.add(self._judge.rulebook, listed, is_first_page, is_last_page):
             self._renew_judge()
             self.reporting.start()
+
+    def is_as_pinned(self, entry: Any) -> bool:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        known = self._judge.rulebook.tools.get(name) if isinstance(name, str) else None
+        return known is not None and known.digest == tools.sighting_of("", [entry], in_first_list=False).digest
 
     def _needs_confirming(self) -> bool:
         is_new = self._judge.rulebook.version != self._confirmed_version

@@ -1,7 +1,7 @@
 """The new and changed tools that this guard has seen, until authsrv's rulebook has them too."""
 
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,7 +16,8 @@ class SeenTools:
         self._tools: dict[str, KnownTool] = {}
         self._unsent: dict[str, Sighting] = {}
         self._stored_at: dict[str, float] = {}
-        self._first_list: Literal["awaited", "begun", "ended"] = "awaited"
+        self._first_list_ends_at: float | None = None
+        """None until it has begun."""
 
     def add(self, rulebook: Rulebook, listed: list[Any], is_first_page: bool, is_last_page: bool) -> bool:
         """Compare a page with a rulebook that came from `laid_over`. Return True if anything differs."""
@@ -42,11 +43,16 @@ class SeenTools:
         return differs
 
     def _is_in_first_list(self, rulebook: Rulebook, is_first_page: bool, is_last_page: bool) -> bool:
-        begins_it = self._first_list == "awaited" and rulebook.awaits_first_list
-        continues_it = self._first_list == "begun" and not is_first_page
-        if begins_it or continues_it:
-            self._first_list = "ended" if is_last_page else "begun"
-        return begins_it or continues_it
+        now = clock.ticks()
+        if self._first_list_ends_at is None:
+            if not rulebook.awaits_first_list:
+                return False
+            self._first_list_ends_at = now + tools.FIRST_LIST_WITHIN
+        elif is_first_page or now >= self._first_list_ends_at:
+            return False
+        if is_last_page:
+            self._first_list_ends_at = now
+        return True
 
     def laid_over(self, fetched: Rulebook) -> Rulebook:
         """Where authsrv knows a tool too, the stricter of the two accounts holds."""

@@ -26,6 +26,7 @@ from authsrv.protocol.errors import InputError
 MAX_CACHED_TOKENS = 5000
 POLL_EVERY = 1
 IDLE_AFTER = 60
+IDLE_POLL_EVERY = 60
 
 
 @dataclass(slots=True, eq=False)
@@ -76,6 +77,7 @@ class TokenChecker:
         self.open_requests: set[OpenRequest] = set()
         self._refuse_in_outage = options.on_outage == "refuse"
         self._watcher = SharedTask(self._poll_and_cancel)
+        self._heartbeat = SharedTask(self._poll_while_idle)
         self._last_used_at = -math.inf
         self.call_log = CallLog(self.issuer)
         self._start_afresh()
@@ -215,12 +217,24 @@ class TokenChecker:
     def unwatch(self, request: OpenRequest) -> None:
         self.open_requests.discard(request)
 
+    def keep_in_touch(self) -> None:
+        """Poll now and then even without traffic, so that authsrv knows that a guard enforces its tool rules."""
+        if self._enforces_tool_rules and self.issuer.secret:
+            self._heartbeat.start()
+
+    async def _poll_while_idle(self) -> None:
+        while True:
+            await self.revocations.poll.wait()
+            await asyncio.sleep(IDLE_POLL_EVERY)
+
     async def _poll_and_cancel(self) -> None:
         """Runs while there is traffic, so that no request waits on a poll and no stream outlives its token."""
+        self.keep_in_touch()
         loop = asyncio.get_running_loop()
         while self.open_requests or clock.ticks() - self._last_used_at < IDLE_AFTER:
             polling = self.revocations.poll.start()
             self.keys.keep_fresh()
+            self.call_log.keep_sending()
             next_poll_at = loop.time() + POLL_EVERY
             await asyncio.wait([polling], timeout=POLL_EVERY)
             self._cancel_ended_requests()
@@ -256,9 +270,9 @@ class TokenChecker:
         return None
 
     async def close(self) -> None:
-        await self.call_log.flush()
-        for job in (self._watcher, self.revocations.poll, self.tool_rules.reporting, self.keys.fetch):
+        for job in (self._watcher, self._heartbeat, self.revocations.poll, self.tool_rules.reporting, self.keys.fetch):
             await job.stop()
+        await self.call_log.flush()
         await self.issuer.close()
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from authsrv import clock
 from authsrv.guard import open_calls, refusals, responses
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
@@ -21,6 +20,7 @@ _WHY_REFUSED: dict[Cause, str] = {
     "rule": _NOT_ALLOWED,
     "default": _NOT_ALLOWED,
     "review": "It is new, changed or not listed, and an admin must accept it first.",
+    "spelling": "Its name could be mistaken for many tools. Spell it as the list of tools does.",
     "read-only": (
         "The user let this app use only tools that read. To change that, the user must revoke the app at {account} "
         "and connect it again."
@@ -36,22 +36,23 @@ class ToolRefusal(Refusal):
     response: Response
 
 
-def note_calls(request: Request, state: GuardState) -> None:
-    """From here on, each call reaches the call log, whatever becomes of it."""
+def check_tool_rules(request: Request, state: GuardState) -> None:
+    """Refuse the whole request if it calls any tool that the caller may not. From here on, each call is logged."""
+    token_state = request.token_state
+    asker = token_state.asker
+    follower = state.tokens.tool_rules
+    is_restricted = follower.restricts(asker)
+    if not is_restricted and not follower.is_reported_to:
+        return
     for message in request.messages:
         method = message.get("method")
         if method == "tools/call":
-            request.calls.append(open_calls.begin(message, request.token.caller, request.headers))
+            request.calls.append(open_calls.begin(message, request.token.caller, token_state.gid, request.headers))
         elif method == "tools/list":
             request.lists_tools = True
-
-
-def check_tool_rules(request: Request, state: GuardState) -> None:
-    """Refuse the whole request if it calls any tool that the caller may not."""
-    asker = request.token_state.asker
-    follower = state.tokens.tool_rules
-    if not (request.calls or request.lists_tools) or not follower.restricts(asker):
+    if not is_restricted or not (request.calls or request.lists_tools):
         return
+
     try:
         judge = follower.judge()
     except RulesUnavailableError as error:
@@ -73,7 +74,7 @@ def check_tool_rules(request: Request, state: GuardState) -> None:
 def check_call_limits(request: Request, state: GuardState) -> None:
     """Count each call against its user's limits. In a batch that is refused, the calls before the refused one count."""
     for call in request.calls:
-        if call.limits and (reached := state.limiter.take(request.token.caller.subject, call.limits, clock.ticks())):
+        if call.limits and (reached := state.limiter.take(request.token.caller.subject, call.limits, call.entry.at)):
             rule, seconds = reached
             reference = call.refuse("limited", "rule", rule)
             why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {math.ceil(seconds)} s."

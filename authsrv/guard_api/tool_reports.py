@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db.models import Resource, Tool
+from authsrv.core.db.models import AuditEntry, Resource, Tool
 from authsrv.core.records import events
 from authsrv.protocol import text, tools
 from authsrv.protocol.tools import KnownTool, Sighting, ToolReport
@@ -15,10 +15,10 @@ from authsrv.tools import definitions, rulebooks
 
 log = logging.getLogger(__name__)
 
-FIRST_LIST_WITHIN = 300
-"""The pages of a first list must all arrive within this many seconds."""
 MAX_AUDITED_AN_HOUR = 10
 """For one tool. A definition that differs by user changes at every list, and would bury the audit log."""
+MAX_AUDITED_A_DAY = 2000
+"""For one resource."""
 
 
 def receive(db: Session, resource: Resource, report: ToolReport) -> None:
@@ -38,8 +38,9 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     stored = {tool.name: tool for tool in db.scalars(named)}
     unknown = [sighting for name, sighting in sightings.items() if name not in stored]
     changed = [tool for name, tool in stored.items() if tool.digest != sightings[name].digest]
-    _add(db, resource, unknown, first_list_is_open=now - resource.first_listed_at <= FIRST_LIST_WITHIN)
-    audited = [tool.name for tool in changed if _change(db, resource, tool, sightings[tool.name])]
+    _add(db, resource, unknown, first_list_is_open=now - resource.first_listed_at <= tools.FIRST_LIST_WITHIN)
+    may_audit = bool(changed) and _changes_audited_today(db, resource) < MAX_AUDITED_A_DAY
+    audited = [tool.name for tool in changed if _change(db, resource, tool, sightings[tool.name], may_audit=may_audit)]
     _notify(db, resource, "tool.changed", "has changed", audited)
     if unknown or changed:
         rulebooks.mark_changed(db, resource)
@@ -69,8 +70,17 @@ def _add(db: Session, resource: Resource, sightings: list[Sighting], *, first_li
     _notify(db, resource, "tool.new", "has added", later)
 
 
-def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting) -> bool:
-    """Returns True if the change was audited."""
+def _changes_audited_today(db: Session, resource: Resource) -> int:
+    entries = (
+        AuditEntry.action == "tool.changed",
+        AuditEntry.target == resource.url,
+        AuditEntry.at > clock.now() - 86400,
+    )
+    return db.scalar(select(func.count()).where(*entries)) or 0
+
+
+def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting, *, may_audit: bool) -> bool:
+    """Returns True if the change was audited. One that holds the tool, or changes its class, always is."""
     before = KnownTool(tool.tool_class, tool.hinted, tool.digest, tool.held)
     members = definitions.changed_members(tool.definition, sighting.definition)
     if not tool.held:  # A reviewer compares with what was last in force, however often it has changed since.
@@ -79,7 +89,7 @@ def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting) -> 
 
     lately = [moment for moment in tool.audited_changes if moment > tool.changed_at - 3600]
     is_graver = tool.tool_class != before.tool_class or tool.held != before.held
-    if len(lately) >= MAX_AUDITED_AN_HOUR and not is_graver:
+    if not is_graver and (len(lately) >= MAX_AUDITED_AN_HOUR or not may_audit):
         return False
     tool.audited_changes = [*lately, tool.changed_at]
     details: dict[str, object] = {"tool": tool.name, "changed": members, "class": tool.tool_class, "held": tool.held}

@@ -23,8 +23,18 @@ def sweep(db: Session, now: float, audit_retention: int = 0) -> bool:
     expiring: list[Any] = [*models.Expiring.__subclasses__(), models.Client, models.SigningKey]
     deleted = [_delete_batch(db, model.expires_at, now - _KEEP_AFTER_EXPIRY.get(model, 0)) for model in expiring]
     if audit_retention:
-        deleted.append(_delete_batch(db, models.AuditEntry.at, now - audit_retention))
+        deleted.append(_delete_audit_batch(db, now - audit_retention))
     return BATCH in deleted
+
+
+def _delete_audit_batch(db: Session, cutoff: float) -> int:
+    """An entry that no feed has read yet uses up a position, so that the feed can say how many were missed."""
+    entry = models.AuditEntry
+    state.advance(db, state.AUDIT_POSITION, 0)  # The feed also locks this before the entries.
+    expired = select(entry.id).where(entry.at < cutoff).limit(BATCH)
+    positions = db.scalars(delete(entry).where(entry.id.in_(expired)).returning(entry.position)).all()
+    state.advance(db, state.AUDIT_POSITION, positions.count(None))
+    return len(positions)
 
 
 def sweep_calls(db: Session, now: float, settings: Settings) -> bool:

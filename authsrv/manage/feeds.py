@@ -21,7 +21,6 @@ from authsrv.protocol.errors import InputError
 from authsrv.tools import call_log
 
 MAX_ITEMS = 1000
-_AUDIT_POSITION = "audit_position"
 _CURSOR = re.compile(r"(?P<log>[a-z]+)\.(?P<epoch>[0-9a-f]{8})\.(?P<position>[0-9]{1,18})")
 
 
@@ -58,7 +57,7 @@ class Feed:
 
 
 CALLS = Feed("calls", LoggedCall, FedCall, call_log.newest_position)
-AUDIT = Feed("audit", AuditEntry, FedAuditEntry, lambda db: int(state.get(db, _AUDIT_POSITION) or 0))
+AUDIT = Feed("audit", AuditEntry, FedAuditEntry, lambda db: int(state.get(db, state.AUDIT_POSITION) or 0))
 
 
 async def read(instance: Instance, feed: Feed, following: Following) -> FeedPage[Any]:
@@ -76,12 +75,12 @@ def _unnumbered_audit_ids(db: Session) -> list[int]:
 
 def _number_audit_entries(db: Session) -> None:
     """Only committed entries can be seen here, so one that commits late gets a later position."""
-    last = state.advance(db, _AUDIT_POSITION, 0)  # This takes the counter's lock.
+    last = state.advance(db, state.AUDIT_POSITION, 0)  # This takes the counter's lock.
     ids = _unnumbered_audit_ids(db)
     if ids:
         numbering = update(AuditEntry).where(AuditEntry.id == bindparam("entry")).values(position=bindparam("number"))
         db.connection().execute(numbering, [{"entry": id_, "number": last + n} for n, id_ in enumerate(ids, 1)])
-        state.advance(db, _AUDIT_POSITION, len(ids))
+        state.advance(db, state.AUDIT_POSITION, len(ids))
 
 
 def _read_page(db: Session, instance: Instance, feed: Feed, following: Following) -> FeedPage[Any]:

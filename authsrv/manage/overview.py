@@ -16,7 +16,7 @@ from authsrv.core.settings import Settings
 from authsrv.manage import twins
 from authsrv.protocol import text
 from authsrv.resources import REGISTERED
-from authsrv.tools import call_log, enforcement, rulebooks
+from authsrv.tools import call_log, enforcement
 
 DAYS = 14
 _HELD_TOOLS = select(func.count()).select_from(Tool).where(Tool.held)
@@ -116,7 +116,7 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
         warnings.append("A client is excused from PKCE.")
     if _any(db, select(Webhook.id).where(Webhook.failure.is_not(None))):
         warnings.append("A webhook is failing.")
-    if unenforced := [resource.label for resource in rulebooks.with_rules(db) if not enforcement.is_enforced(resource)]:
+    if unenforced := [resource.label for resource in enforcement.in_doubt(db)]:
         labels = text.clean(", ".join(unenforced), 300)
         warnings.append(f"No guard has confirmed the tool rules of {labels}: see `authsrv tool rule list`.")
     if found := twins.count(db):

@@ -57,7 +57,7 @@ class _Replayer:
 
     def __init__(self, rulebook: Rulebook, removed_group: str = "") -> None:
         self._judge = Judge(rulebook)
-        self._limiter = Limiter({})
+        self._limiter = Limiter()
         self._removed_group = removed_group
 
     def allows(self, call: _PastCall) -> bool:

@@ -200,8 +200,9 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
         notes.append("Rules for certain clients count only if you name a client.")
     if decision.allowed:
         notes.append("The guard's scopes, and a user's choice of only tools that read, can still refuse it.")
-    if not enforcement.is_enforced(resource):
-        notes.append(enforcement.status(resource).advice)
+    status = enforcement.status(resource)
+    if status.state == "unconfirmed":
+        notes.append(status.advice)
     return Explanation(
         verdict="allow" if decision.allowed else "deny",
         why=_why(decision),
@@ -217,6 +218,8 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
 def _why(decision: Decision) -> str:
     if decision.rule:
         return f"the strictest rule that matches is: {decision.rule}"
+    if decision.cause == "spelling":
+        return "the name could be mistaken for many tools"
     if decision.cause == "review":
         return "the resource reviews its tools, and no admin has accepted this one as it is now"
     return f"no rule with a verdict matches, and the resource's default is {'allow' if decision.allowed else 'deny'}"

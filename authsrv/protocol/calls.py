@@ -47,4 +47,4 @@ class Batch(msgspec.Struct):
     dropped: _Count
     calls: Annotated[list[Call], msgspec.Meta(max_length=MAX_BATCH)]
     sent_at: _Time = 0
-    """By the guard's clock, like the times of the calls."""
+    """This and each call's `at` may be by any clock, since only their difference counts."""

@@ -1,5 +1,6 @@
 """Rewriting a stream of server-sent events without delaying any event."""
 
+import codecs
 from collections.abc import Callable
 
 from authsrv.protocol.errors import InputError
@@ -19,6 +20,7 @@ class Rewriter:
         self._data_lines: list[bytes] = []
         self.buffered_bytes = 0
         self._after_cr = False
+        self._is_first_line = True
 
     def feed(self, chunk: bytes) -> bytes:
         """Take the next chunk of the stream, and return the bytes to send on.
@@ -44,6 +46,9 @@ class Rewriter:
         return b"".join(output)
 
     def _rewrite_line(self, line: bytes) -> bytes:
+        if self._is_first_line:  # Clients skip a byte-order mark here, some of them twice, and read the field after it.
+            self._is_first_line = False
+            line = line.lstrip(codecs.BOM_UTF8)
         if line.startswith(b"data:"):  # It may be very long, so it is not copied to be taken apart.
             self._data_lines.append(line)
             return b""

@@ -3,8 +3,8 @@
 import fnmatch
 import functools
 import re
-from collections import deque
-from collections.abc import MutableMapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,8 +25,9 @@ CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
 }
 _WILDCARD = re.compile(r"[*?]")
 _MAX_CACHED_DECISIONS = 20_000
+_MAX_RESEMBLED = 10
 
-Cause = Literal["rule", "default", "read-only", "review"]
+Cause = Literal["rule", "default", "read-only", "review", "spelling"]
 
 
 class Asker(NamedTuple):
@@ -107,12 +108,17 @@ class Judge:
 
     def matching_rules(self, name: str, asker: Asker) -> list[ToolRule]:
         spelling = _Spelling(name, is_known=name in self.rulebook.tools)
+        if spelling.is_alias and not self._resembled_tools(name):
+            spelling.could_be_anything = True  # An alias leaves out the namespace, which is what globs often name.
         tool_class = self.class_of(name)
         return [rule for rule in self.rulebook.rules if rule.applies_to(asker) and _matches(rule, spelling, tool_class)]
 
     def _decide(self, name: str, asker: Asker) -> Decision:
         # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
-        decisions = [self._decide_as_spelt(one, asker) for one in (name, *self._resembled_tools(name))]
+        resembled = self._resembled_tools(name)
+        if len(resembled) > _MAX_RESEMBLED:
+            return Decision(False, "spelling")
+        decisions = [self._decide_as_spelt(name, asker), *(self.decide(other, asker) for other in resembled)]
         for decision in decisions:
             if not decision.allowed:
                 return decision
@@ -154,6 +160,8 @@ class _Spelling:
         self._lower_case = name.casefold()
         self._folded = jsonrpc.fold(name)
         self._aliased = jsonrpc.fold_fastmcp_alias(name)
+        self.is_alias = self._aliased is not None and not is_known
+        self.could_be_anything = False
 
     def resembles(self, other_name: str) -> bool:
         other = _fold(other_name)
@@ -163,8 +171,7 @@ class _Spelling:
         """A known name keeps its punctuation, so that delete_* does not catch a real tool named deleted_items."""
         if self._is_known:
             return _glob_matches(pattern.casefold(), self._lower_case)
-        readings = [self._folded] if self._aliased is None else [self._folded, self._aliased]
-        return any(_glob_matches(_fold_glob(pattern), reading) for reading in readings)
+        return self.could_be_anything or _glob_matches(_fold_glob(pattern), self._folded)
 
 
 # These are given only patterns and known names, which are short and come up again and again.
@@ -216,21 +223,30 @@ def parse_pattern(typed: str) -> str:
 class Limiter:
     """Counts each user's calls under each limiting rule, over the last 60 seconds."""
 
-    def __init__(self, call_times: MutableMapping[tuple[str, str], deque[float]]) -> None:
-        """`call_times` is where to keep them, by subject and rule. An entry may be dropped a minute after it is set."""
-        self._call_times = call_times
+    def __init__(self) -> None:
+        # Not a TTLCache, which would cost more than all the rest of the decision. This holds two minutes' calls.
+        self._call_times: defaultdict[tuple[str, str], deque[float]] = defaultdict(deque)
+        self._pruned_at = 0.0
 
     def take(self, subject: str, limits: Sequence[ToolRule], now: float) -> tuple[ToolRule, float] | None:
         """Count one call. Or else count nothing, and return the limit that is reached and the seconds to wait."""
+        minute_ago = now - 60
+        if self._pruned_at <= minute_ago:
+            self._forget_idle_users(minute_ago)
+            self._pruned_at = now
         windows = []
         for rule in limits:
-            times = self._call_times.get((subject, rule.id)) or deque()
-            while times and times[0] <= now - 60:
+            times = self._call_times[subject, rule.id]
+            while times and times[0] <= minute_ago:
                 times.popleft()
             if rule.per_minute and len(times) >= rule.per_minute:
-                return rule, times[-rule.per_minute] + 60 - now
-            windows.append((rule, times))
-        for rule, times in windows:
+                return rule, times[-rule.per_minute] - minute_ago
+            windows.append(times)
+        for times in windows:
             times.append(now)
-            self._call_times[subject, rule.id] = times
         return None
+
+    def _forget_idle_users(self, since: float) -> None:
+        idle = [key for key, times in self._call_times.items() if not times or times[-1] <= since]
+        for key in idle:
+            del self._call_times[key]

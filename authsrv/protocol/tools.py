@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from authsrv.protocol import secret
-from authsrv.protocol.jsonrpc import object_at
+from authsrv.protocol.jsonrpc import fold, object_at
 
 ToolClass = Literal["read", "write", "destructive"]
 CLASSES: tuple[ToolClass, ...] = get_args(ToolClass)
@@ -22,8 +22,11 @@ MAX_DEFINITION = 32 * 1024
 """The characters of a definition that are kept to be shown. Its digest covers all of it."""
 MAX_SIGHTINGS = 50
 """In one report."""
+FIRST_LIST_WITHIN = 300
+"""The pages of a resource's first list must all come within this many seconds."""
 # Other members, such as `icons` and `execution`, come and go with the client's protocol version.
 _PINNED_MEMBERS = ("title", "description", "annotations", "inputSchema", "outputSchema")
+_FOLDED_PINNED_MEMBERS = frozenset(map(fold, _PINNED_MEMBERS))
 _MAX_PARSED_MEMBER = 256 * 1024
 
 
@@ -85,11 +88,13 @@ def sighting_of(name: str, entries: list[dict[str, Any]], *, in_first_list: bool
 
 def _pinned_members(tool: dict[str, Any]) -> str:
     """Canonical JSON, with the description ahead of the schemas so that it is the last to be cut off."""
+    # Clients in Go and .NET would take "Description" for the description.
+    lookalikes = [key for key in tool.keys() - _PINNED_MEMBERS if fold(key) in _FOLDED_PINNED_MEMBERS]
     members = []
-    for key in _PINNED_MEMBERS:
+    for key in (*_PINNED_MEMBERS, *sorted(lookalikes)):
         if tool.get(key) is not None:
             value = json.dumps(tool[key], sort_keys=True, separators=(",", ":"), default=_unparsed_member)
-            members.append(f'"{key}":{value}')
+            members.append(f"{json.dumps(key)}:{value}")
     return "{" + ",".join(members) + "}"
 
 

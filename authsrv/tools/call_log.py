@@ -24,6 +24,8 @@ DROPPED = "dropped"
 ROWS_PER_WRITE = 50
 """On SQLite, token requests wait for each write, so a batch is stored a part at a time."""
 SENDER_LIFETIME = 86400
+MAX_SENDERS = 2000
+"""For one resource."""
 TALLY_LIFETIME_DAYS = 90
 _MAX_CLIENT_ID = 600
 
@@ -45,8 +47,8 @@ def prepare(db: Session, resource: Resource, batch: Batch) -> list[Part]:
     """All the work that needs no write."""
     grant_ids = _grant_ids(db, resource, {call.gid for call in batch.calls if call.gid.isalnum()})
     now = clock.now()
-    clock_error = now - batch.sent_at
-    rows = [_row(call, resource, grant_ids, min(max(call.at + clock_error, 0), now)) for call in batch.calls]
+    offset = now - batch.sent_at
+    rows = [_row(call, resource, grant_ids, min(max(call.at + offset, 0), now)) for call in batch.calls]
     return list(_parts(f"{resource.id} {batch.sender}", resource.url, batch, rows))
 
 
@@ -118,10 +120,18 @@ def _take_numbers(db: Session, part: Part) -> int:
     advancing = update(CallSender).values(next_number=end, expires_at=expires_at)
     if connection.execute(advancing.where(this_sender, CallSender.next_number == part.first)).rowcount:
         return 0
-    insert_new(db, CallSender, id=part.sender, next_number=part.first, expires_at=expires_at)
+    if insert_new(db, CallSender, id=part.sender, next_number=part.first, expires_at=expires_at):
+        _forget_surplus_senders(db, part.sender)
     next_number = connection.execute(select(CallSender.next_number).where(this_sender).with_for_update()).scalar_one()
     connection.execute(advancing.where(this_sender, CallSender.next_number < end))
     return max(next_number - part.first, 0)
+
+
+def _forget_surplus_senders(db: Session, newest: str) -> None:
+    resource_id = newest.partition(" ")[0]
+    others = select(CallSender.id).where(CallSender.id.startswith(resource_id), CallSender.id != newest)
+    surplus = others.order_by(CallSender.expires_at.desc()).offset(MAX_SENDERS - 1)
+    db.execute(delete(CallSender).where(CallSender.id.in_(surplus)))
 
 
 def _add_to_tallies(db: Session, resource_url: str, counts: Counter[tuple[int, str]]) -> None:

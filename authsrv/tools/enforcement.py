@@ -3,13 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from sqlalchemy.orm import Session
+
 from authsrv import clock
 from authsrv.core.db.models import Resource
 from authsrv.protocol import text
+from authsrv.tools import rulebooks
 
+SILENT_AFTER = 15 * 60
+"""A guard that runs confirms every five minutes, and at its start."""
+FORGOTTEN_AFTER = 7 * 86400
+"""Until then, a silent guard is taken to be asleep, as on a platform that stops idle servers."""
 _MENTION_OLD_GUARD_FOR = 86400
-_NONE_HAS_CONFIRMED = (
-    "No guard has confirmed that it enforces this resource's tool rules. "
+_WHAT_TO_DO = (
     "Give the guard the resource's secret (secret=, or AUTHSRV_RESOURCE_SECRET for the proxy), and restart it: "
     "without the secret it answers calls with 503 once there is a rule. "
     "A guard of release 0.1.0 and a Verifier ignore tool rules, so upgrade the one, or replace the other with Guard."
@@ -19,38 +25,43 @@ _NONE_HAS_CONFIRMED = (
 @dataclass(frozen=True)
 class Status:
     state: Literal["confirmed", "behind", "unconfirmed"]
-    """`behind` is an enforcing guard that has not yet fetched the current rules, as when it has had no request."""
+    """`behind` is a running guard that has yet to fetch the current rules."""
     confirmed_at: float | None
     advice: str
 
 
 def is_enforced(resource: Resource) -> bool:
     """True if the last guard that was heard from enforces tool rules."""
-    return (resource.confirmed_at or 0) > (resource.old_guard_heard_at or 0)
+    return (resource.confirmed_at or 0) > max(resource.old_guard_heard_at or 0, clock.now() - FORGOTTEN_AFTER)
 
 
 def status(resource: Resource) -> Status:
-    if not is_enforced(resource):
-        advice = _of_old_guard(resource) if resource.old_guard_heard_at else _NONE_HAS_CONFIRMED
-        return Status("unconfirmed", resource.confirmed_at, advice)
-    ago = _ago(resource.confirmed_at)
-    had_old_guard_lately = (resource.old_guard_heard_at or 0) > clock.now() - _MENTION_OLD_GUARD_FOR
-    warning = f" {_of_old_guard(resource)}" if had_old_guard_lately else ""
-    if resource.confirmed_version == resource.tools_version:
-        return Status("confirmed", resource.confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}")
-    advice = (
-        f"A guard confirmed the earlier tool rules {ago}. "
-        "It takes the current ones within 2 seconds or, if it is idle, before its next call."
-    )
-    return Status("behind", resource.confirmed_at, advice + warning)
-
-
-def _of_old_guard(resource: Resource) -> str:
-    return (
-        f"A guard of release 0.1.0 reported {_ago(resource.old_guard_heard_at)}. "
+    confirmed_at = resource.confirmed_at
+    old_guard_heard_at = resource.old_guard_heard_at or 0
+    old_guard = (
+        f"A guard of release 0.1.0 reported {_ago(old_guard_heard_at)}. "
         "It ignores tool rules, so upgrade it if it still runs."
     )
+    if old_guard_heard_at > (confirmed_at or 0):
+        return Status("unconfirmed", confirmed_at, old_guard)
+    if confirmed_at is None:
+        return Status("unconfirmed", None, f"No guard has confirmed that it enforces tool rules here. {_WHAT_TO_DO}")
+    ago = _ago(confirmed_at)
+    if confirmed_at < clock.now() - SILENT_AFTER:
+        advice = f"No guard has confirmed the tool rules since {ago}. If the server is running, check it. {_WHAT_TO_DO}"
+        return Status("unconfirmed", confirmed_at, advice)
+
+    warning = f" {old_guard}" if old_guard_heard_at > clock.now() - _MENTION_OLD_GUARD_FOR else ""
+    if resource.confirmed_version == resource.tools_version:
+        return Status("confirmed", confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}")
+    advice = f"A guard confirmed the earlier tool rules {ago}. The new ones bind it within 2 seconds of a change."
+    return Status("behind", confirmed_at, advice + warning)
 
 
-def _ago(moment: float | None) -> str:
-    return f"{text.describe_duration(max(clock.now() - (moment or 0), 1))} ago"
+def in_doubt(db: Session) -> list[Resource]:
+    """The resources that have tool rules, and no guard that is known to enforce them."""
+    return [resource for resource in rulebooks.with_rules(db) if status(resource).state == "unconfirmed"]
+
+
+def _ago(moment: float) -> str:
+    return f"{text.describe_duration(max(clock.now() - moment, 1))} ago"

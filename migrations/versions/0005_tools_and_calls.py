@@ -22,6 +22,8 @@ def upgrade() -> None:
     op.add_column("resources", sa.Column("old_guard_heard_at", sa.Double(), nullable=True))
     op.add_column("grants", sa.Column("read_only", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("grants", sa.Column("joined_group_at", sa.Double(), nullable=True))
+    # Any user may have joined a group since their last token was made.
+    op.execute("UPDATE grants SET joined_group_at = last_used_at WHERE user_id IS NOT NULL AND revoked_at IS NULL")
     op.add_column("audit", sa.Column("position", sa.BigInteger(), nullable=True))
     _index("audit", "position", "id")
 

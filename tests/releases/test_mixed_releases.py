@@ -42,6 +42,8 @@ async def test_calls_reports_and_revocations_work_with_release_0_1_0(live, http,
     await becomes_refused()
     session.token = (await app.refresh(tokens)).json()["access_token"]
     assert "alice" in await session.call("whoami")
+    if older == "guard":  # It ignores tool rules, and the operator is told so.
+        assert "release 0.1.0 reported" in live.cli("tool", "rule", "add", url, "whoami", "--verdict", "deny")
     live.cli("user", "disable", "alice")
     await becomes_refused()
     assert "Called a tool" in live.cli("attempt", "list")

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from authsrv import clock
-from authsrv.core.db.models import AuditEntry, Grant, LoggedCall
+from authsrv.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
 from authsrv.guard import call_log
 from authsrv.jobs import schedule
 from authsrv.manage import users
@@ -154,6 +154,36 @@ async def test_what_a_full_queue_drops_is_counted_and_shown(world, root, server,
     assert logged_tools(world) == ["t0", "t1", "t2"]
     for path in ("/admin", "/admin/calls", f"/admin/resources/show?url={RESOURCE}"):
         assert "Guards dropped 5 calls" in (await root.open(path)).text
+
+
+async def test_a_flood_of_refused_calls_cannot_push_the_log_out(world, api, server, token):
+    add_rule(world, "delete_note", "deny")
+    for _ in range(4):
+        await server.call(token, [call("delete_note") | {"id": number} for number in range(100)])
+    await server.runs(token, "read_note")
+    await server.settle()
+
+    assert logged_tools(world) == ["delete_note"] * 300 + ["read_note"]
+    assert (await api.get("/overview")).json()["call_days"][-1]["dropped"] == 100
+
+
+async def test_a_resource_has_a_bounded_number_of_senders(world, monkeypatch):
+    monkeypatch.setattr("authsrv.tools.call_log.MAX_SENDERS", 2)
+    for digit in "123":
+        await send_calls(world, 0, 1, sender=digit * 24)
+
+    assert sorted(row.id[-1] for row in world.rows(CallSender)) == ["2", "3"]
+
+
+async def test_the_audit_feed_counts_entries_that_expired_unread(start, time):
+    world = await start(audit_retention="1d")
+    api = world.api()
+    cursor = (await api.get("/audit/feed")).json()["cursor"]
+    world.add_user("bob")
+    time.advance(2 * DAY)
+    await schedule.clean_up(world.instance, world.job_clock)
+
+    assert (await api.get("/audit/feed", params={"cursor": cursor})).json()["missed"] == 1
 
 
 async def test_the_log_is_bounded_by_rows_and_by_age(start, time):

@@ -1,5 +1,7 @@
 """Tool rules for the operator: adding them, trying them, and knowing whether they are enforced."""
 
+import asyncio
+
 import pytest
 
 from authsrv.core.db.models import ToolRuleRow
@@ -89,6 +91,23 @@ async def test_the_operator_is_told_whether_a_guard_enforces_the_rules(world, cl
     assert "release 0.1.0 reported" in cli("tool", "rule", "list")
     await server.settle()
     assert "release 0.1.0 reported" in cli("tool", "rule", "list")
+
+
+async def test_an_idle_guard_goes_on_confirming_and_one_that_is_gone_is_missed(cli, api, server, time, monkeypatch):
+    async def state():
+        return (await api.get("/tools/enforcement", params={"url": RESOURCE})).json()["state"]
+
+    monkeypatch.setattr("authsrv.guard.tokens.IDLE_POLL_EVERY", 0.01)
+    server.guard.report_startup()
+    for _ in range(2):
+        async with asyncio.timeout(30):
+            while await state() != "confirmed":
+                await asyncio.sleep(0.01)
+        time.advance(3600)
+
+    await server.guard.aclose()
+    time.advance(3600)
+    assert "No guard has confirmed the tool rules since" in cli(*ADD, "a", "--verdict", "deny")
 
 
 async def test_a_verdict_is_explained(world, cli, api, root, learned, intern):

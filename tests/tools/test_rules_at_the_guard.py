@@ -5,6 +5,7 @@ import re
 import httpx
 import pytest
 from starlette.applications import Starlette
+from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from authsrv.guard import Guard, Verifier
@@ -123,6 +124,16 @@ async def test_a_near_spelling_is_judged_as_the_tool_that_it_resembles_too(world
     assert not await learned.runs(token, "READ_NOTE")
 
 
+async def test_an_alias_of_no_known_tool_or_of_very_many_is_refused(world, server, token):
+    server.offer(*(tool(f"area{number}_list", READS) for number in range(11)))
+    add_rule(world, "admin_*", "deny")
+    await server.listed(token)
+
+    assert not await server.runs(token, "0123456789ab_drop_all")
+    assert "many tools" in await server.refusal(token, "0123456789ab_list")
+    assert await server.runs(token, "0123456789ab_read_note")
+
+
 async def test_a_rule_that_allows_matches_only_the_exact_spelling(world, cli, server, token):
     cli("tool", "default", RESOURCE, "deny")
     add_rule(world, "read_note", "allow")
@@ -172,14 +183,25 @@ async def test_a_list_is_filtered_on_a_resumed_stream_and_when_it_is_large(world
     assert await learned.listed(token) == ["read_note", "add_note", "long"]
 
 
-async def test_a_list_that_cannot_be_read_is_not_passed_on(world, guarded, token):
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-        await send({"type": "http.response.body", "body": b'{"result":{"tools":[{"name":"delete_note"},]}}'})
+@pytest.mark.parametrize(
+    ("media_type", "body", "message"),
+    [
+        ("application/json", b'{"result":{"tools":[{"name":"delete_note"},]}}', rpc("tools/list")),
+        ("text/plain", b'{"result":{"tools":[{"name":"delete_note"}]}}', rpc("tools/list")),
+        ("text/event-stream", b'\xef\xbb\xbfdata:{"result":{"tools":[{"name":"delete_note"}]}}\n\n', rpc("tools/list")),
+        ("text/event-stream", b'data:{"result":{"tools":[{"name":"delete_note","x":"\xff"}]}}\n\n', call("other")),
+    ],
+)
+async def test_a_list_that_only_a_lax_client_could_read_is_not_passed_on(
+    world, guarded, token, time, media_type, body, message
+):
+    server = guarded(Response(body, media_type=media_type), secret=world.resource_secret)
+    assert "delete_note" in (await server.call(token, message)).text
 
     add_rule(world, "delete_note", "deny")
+    time.advance(2)
 
-    assert (await guarded(app, secret=world.resource_secret).call(token, rpc("tools/list"))).status_code == 502
+    assert "delete_note" not in (await server.call(token, message)).text
 
 
 async def test_a_limit_counts_for_each_user_and_the_lowest_applies(world, learned, client, alice, token, intern, time):
@@ -252,6 +274,25 @@ async def test_through_an_outage_a_guard_keeps_the_last_rules(world, learned, to
     assert await learned.runs(token, "add_note")
 
 
+async def test_an_outage_that_begins_amid_a_change_leaves_the_last_rules(world, learned, token, time):
+    add_rule(world, "delete_note", "deny")
+    await learned.settle()
+    add_rule(world, "other", "deny")
+    pass_on = learned.handle_async_request
+
+    async def go_down_after_the_feed(request):
+        learned.issuer_is_down |= request.url.path == "/tool-rules"
+        return await pass_on(request)
+
+    learned.handle_async_request = go_down_after_the_feed
+    time.advance(2)
+    assert (await learned.call(token, call("read_note"))).status_code == 503
+
+    time.advance(2)
+    assert await learned.runs(token, "read_note")
+    assert not await learned.runs(token, "delete_note")
+
+
 @pytest.mark.parametrize(("secret", "logged"), [(None, "It has no secret"), ("authsrv_rs_wrong", "refused its secret")])
 @pytest.mark.parametrize("setting", ["rule", "default", "review"])
 async def test_a_guard_that_cannot_get_the_rules_answers_503(world, cli, token, time, caplog, secret, logged, setting):
@@ -281,7 +322,11 @@ async def test_a_guard_whose_secret_was_replaced_does_not_go_on_with_old_rules(w
     other_rule = add_rule(world, "add_note", "deny")
     time.advance(2)
     assert (await learned.call(token, call("add_note"))).status_code == 503
+    learned.issuer_is_down = True
+    time.advance(2)
+    assert (await learned.call(token, call("add_note"))).status_code == 503
 
+    learned.issuer_is_down = False
     for rule_id in (rule, other_rule):
         cli("tool", "rule", "remove", rule_id)
     time.advance(2)

@@ -8,6 +8,8 @@ from authsrv.core.db.statements import dialect_insert
 
 SWEPT_TO = "swept_to"
 """The time by which expired rows were last deleted."""
+AUDIT_POSITION = "audit_position"
+"""The last position that was given out in the audit log's feed."""
 
 
 def get(db: Session, name: str) -> str | None:

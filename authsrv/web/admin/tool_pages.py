@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv import resources
-from authsrv.core.db.models import Resource, ToolRuleRow
+from authsrv.core.db.models import LoggedCall, Resource, ToolRuleRow
 from authsrv.manage import overview, tools
 from authsrv.manage.base.listing import Search
 from authsrv.manage.resources import search_resources
@@ -59,9 +59,7 @@ async def list_tool_rules(visitor: Staff) -> Response:
         resource = _chosen_resource(db, asked(visitor, "url"))
         values = _choices(db) | {"resource": resource, "test": test, "explanation": None, "problem": None}
         if resource is None:
-            return values | {
-                "unenforced": [one for one in rulebooks.with_rules(db) if not enforcement.is_enforced(one)]
-            }
+            return values | {"unenforced": enforcement.in_doubt(db)}
         try:
             if test["tool"]:
                 values["explanation"] = tools.explain(db, resource.url, test["tool"], test["user"], test["client"])
@@ -77,6 +75,7 @@ async def list_calls(visitor: Staff) -> Response:
     def gather(db: Session, items: list[Any]) -> dict[str, Any]:
         deciding = select(ToolRuleRow).where(ToolRuleRow.id.in_({call.rule for call in items if call.rule}))
         return _choices(db) | {
+            "oldest": db.scalar(select(func.min(LoggedCall.at))),
             "outcomes": calls.OUTCOMES,
             "rules": {row.id: str(rulebooks.as_rule(row)) for row in db.scalars(deciding)},
             "call_days": call_log.days(db, overview.DAYS),

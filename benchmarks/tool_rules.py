@@ -1,0 +1,18 @@
+"""The 1,000 tool rules under which the guard and the proxy are measured."""
+
+GROUPS = ["team1", "staff"]
+"""The caller's."""
+
+
+def thousand_rules():
+    """Names, globs and classes, for groups and for clients. Three match the tool `add`, and one of those limits it."""
+    rules = [
+        {"pattern": "add", "verdict": "allow", "groups": ["staff"]},
+        {"pattern": "class:write", "verdict": "allow", "except_groups": ["interns"]},
+        {"pattern": "a*", "per_minute": 100_000},
+    ]
+    for number in range(len(rules), 1000):
+        pattern = (f"tool_{number}", f"area{number}_*", "class:write")[number % 3]
+        whom = {"groups": [f"team{number}"]} if number % 2 else {"clients": [f"client{number}"]}
+        rules.append({"pattern": pattern, "verdict": "deny"} | (whom if pattern == "class:write" or number % 5 else {}))
+    return rules
