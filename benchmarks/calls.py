@@ -7,7 +7,9 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, closing
+from multiprocessing import get_context
 from pathlib import Path
 from sqlite3 import connect
 
@@ -33,7 +35,7 @@ MOST_TIMES_SEARCH = 2
 SEARCHES = ["", "user=user7", "tool=tool7", "outcome=refused", f"resource={RESOURCE}", "client=client7", "q=user7"]
 SEARCHES += ["q=nothing", "q=00000003e8", "since=20d&until=10d", "tool=tool7&since=20d&until=10d"]
 SEARCHES += [f"resource={RESOURCE}&user=user7", f"resource={RESOURCE}&outcome=limited", "tool=tool7&outcome=refused"]
-SEARCHES += ["user=user7&tool=tool7", "user=user7&tool=rare"]
+SEARCHES += ["user=user7&tool=tool7", "user=user7&tool=rare", "user=user7&outcome=refused", "user=user7&client=client7"]
 
 
 def made_up_call(chance):
@@ -83,6 +85,11 @@ async def log_calls(issuer_url, secret, seconds):
     return given
 
 
+def as_a_guard(issuer_url, secret, seconds):
+    """For a process of its own, as a guard has. In the load tool's, it would delay the replies that are being timed."""
+    return asyncio.run(log_calls(issuer_url, secret, seconds))
+
+
 def size_of(path):
     """The rows, the newest position, and the megabytes of the file."""
     with closing(connect(path)) as database:
@@ -95,6 +102,8 @@ def size_of(path):
 async def measure_refreshes():
     """The log is full, so each call that is stored deletes another. Rounds with and without calls take turns."""
     async with stage() as (live, http):
+        guards = live.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+        guards.submit(as_a_guard, "http://127.0.0.1", "", 0).result()  # This only starts the process.
         credentials = peer.prepare(live)
         secret = live.cli("resource", "rotate-secret", RESOURCE, "--json")["secret"]
         live.manage(fill, FULL)
@@ -112,7 +121,8 @@ async def measure_refreshes():
         sent = 0
         for _ in range(ROUNDS):
             alone.append(await refresh())
-            result, given = await asyncio.gather(refresh(), log_calls(live.issuer, secret, SECONDS))
+            guard = asyncio.wrap_future(guards.submit(as_a_guard, live.issuer, secret, SECONDS))
+            result, given = await asyncio.gather(refresh(), guard)
             beside_calls.append(result)
             sent += given
             print(f"alone {alone[-1]}   beside {PER_SECOND} calls a second {result}", flush=True)

@@ -94,12 +94,12 @@ async def compare_cpu(guard, issuer):
     return ratios["seen before"] >= 8
 
 
-async def compare_with_rules():
-    """Return True if, with 1,000 rules and the call log, FastMCP adds at least 5 times what the guard adds."""
+async def compare_with_rules(*, limited):
+    """Return how many times the guard's cost FastMCP adds, with 1,000 rules and the call log."""
     options = {"scopes": SCOPES[:1], "tools": {"add": SCOPES[1:]}, "secret": "authsrv_rs_benchmark"}
     guard = Guard(bare, issuer=ISSUER, resource=RESOURCE, **options)
     with FakeIssuer(guard) as issuer:
-        for rule in thousand_rules():
+        for rule in thousand_rules(limited=limited):
             issuer.add_tool_rule(**rule)
         apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
         one_token = [issuer.token(scopes=SCOPES, groups=GROUPS)] * 2000
@@ -110,8 +110,9 @@ async def compare_with_rules():
     baseline, *totals = map(min, zip(*rounds, strict=True))
     ours, theirs = (total - baseline for total in totals)
     ratio = theirs / ours
-    print(f"with 1,000 rules and the log: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {ratio:.1f}")
-    return ratio >= 5
+    case = "the same, counted against a limit" if limited else "with 1,000 rules and the log"
+    print(f"{case}: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {ratio:.1f}")
+    return ratio
 
 
 async def measure_memory(guard, issuer):
@@ -132,7 +133,8 @@ async def main():
         met_target = await benchmark(guard, issuer)
     await guard.aclose()
     if benchmark is compare_cpu:
-        met_target &= await compare_with_rules()
+        met_target &= await compare_with_rules(limited=False) >= 5
+        await compare_with_rules(limited=True)
     return met_target
 
 

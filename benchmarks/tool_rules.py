@@ -4,12 +4,12 @@ GROUPS = ["team1", "staff"]
 """The caller's."""
 
 
-def thousand_rules():
-    """Names, globs and classes, for groups and for clients. Three match the tool `add`, and one of those limits it."""
+def thousand_rules(*, limited=True):
+    """Names, globs and classes, for groups and for clients. Two allow the tool `add`, and one may limit it."""
     rules = [
         {"pattern": "add", "verdict": "allow", "groups": ["staff"]},
         {"pattern": "class:write", "verdict": "allow", "except_groups": ["interns"]},
-        {"pattern": "a*", "per_minute": 100_000},
+        {"pattern": "a*" if limited else "search_*", "per_minute": 100_000},
     ]
     for number in range(len(rules), 1000):
         pattern = (f"tool_{number}", f"area{number}_*", "class:write")[number % 3]

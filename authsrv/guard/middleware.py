@@ -167,18 +167,7 @@ class Guard:
         elif resource_metadata.is_probe(scope):
             await resource_metadata.answer_probe(scope)(scope, receive, send)
         else:
-            request = Request(scope, receive, send, options)
-            try:
-                await self._serve(request)
-            except Exception:
-                request.end_calls("error")
-                raise
-            finally:
-                for call in request.calls:
-                    if not call.has_ended:
-                        call.end("unknown")
-                    if self.tokens.tool_rules.is_reported_to:
-                        self.tokens.call_log.add(call.entry)
+            await self._serve(Request(scope, receive, send, options))
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def close_at_shutdown(message: Message) -> None:
@@ -211,6 +200,7 @@ class Guard:
                 return
             response = self._refuse(request, self._why_cancelled(request))
         except Exception:
+            request.end_calls("error")
             # A reply that cannot be passed on raises inside the app, whose task group may wrap the error.
             if reply is None or not reply.failed:
                 raise
@@ -219,6 +209,9 @@ class Guard:
                 self.tokens.unwatch(request.watched)
             if reply:
                 reply.release()
+            if self.tokens.tool_rules.is_reported_to:
+                for call in request.calls:
+                    self.tokens.call_log.add(call.finish())
 
         if response is None and reply and reply.failed:
             response = self._refuse(request, refusals.unreadable_reply())

@@ -52,6 +52,12 @@ class OpenCall(msgspec.Struct, eq=False):
             self.entry.cause = cause
             self.entry.duration_ms = (clock.ticks() - self.entry.at) * 1000
 
+    def finish(self) -> Call:
+        """Call this when the request is over."""
+        if not self.has_ended:
+            self.end("unknown")
+        return self.entry
+
     def refuse(self, outcome: Outcome, cause: str, rule: ToolRule | None) -> str:
         """Return the reference by which an admin can find it in the call log."""
         self.end(outcome, cause)

@@ -12,7 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db import state
+from authsrv.core.db import prepared, state
 from authsrv.core.db.models import CallSender, CallTally, Grant, LoggedCall, Resource, Revocation
 from authsrv.core.db.statements import among, insert_new
 from authsrv.protocol import calls, text, tools
@@ -21,7 +21,7 @@ from authsrv.protocol.calls import Batch, Call
 POSITION = "call_position"
 """In the state table: the position of the newest call."""
 DROPPED = "dropped"
-ROWS_PER_WRITE = 50
+ROWS_PER_WRITE = 20
 """On SQLite, token requests wait for each write, so a batch is stored a part at a time."""
 SENDER_LIFETIME = 86400
 MAX_SENDERS = 2000
@@ -30,6 +30,16 @@ TALLY_LIFETIME_DAYS = 90
 _MAX_CLIENT_ID = 600
 
 Row = dict[str, Any]
+
+_ADVANCE_IF_NEXT = (
+    update(CallSender)
+    .where(CallSender.id == bindparam("sender"), CallSender.next_number == bindparam("first"))
+    .values(next_number=bindparam("end"), expires_at=bindparam("until"))
+    .returning(CallSender.id)
+)
+_INSERT = insert(LoggedCall)
+_OLDEST = select(LoggedCall.position).where(LoggedCall.position <= bindparam("last")).order_by(LoggedCall.position)
+_DELETE_OLDEST = delete(LoggedCall).where(LoggedCall.position.in_(_OLDEST.limit(bindparam("most"))))
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,22 @@ class Part:
     rows: Sequence[Row]
 
 
-def prepare(db: Session, resource: Resource, batch: Batch) -> list[Part]:
-    """All the work that needs no write."""
-    grant_ids = _grant_ids(db, resource, {call.gid for call in batch.calls if call.gid.isalnum()})
-    now = clock.now()
-    offset = now - batch.sent_at
-    rows = [_row(call, resource, grant_ids, min(max(call.at + offset, 0), now)) for call in batch.calls]
-    return list(_parts(f"{resource.id} {batch.sender}", resource.url, batch, rows))
-
-
-def _parts(sender: str, resource_url: str, batch: Batch, rows: list[Row]) -> Iterator[Part]:
+def parts(resource: Resource, batch: Batch, grant_ids: Mapping[str, str]) -> Iterator[Part]:
+    sender = f"{resource.id} {batch.sender}"
     if batch.dropped:
-        yield Part(sender, resource_url, batch.first, batch.dropped, [])
-    for start in range(0, len(rows), ROWS_PER_WRITE):
-        yield Part(sender, resource_url, batch.first + batch.dropped + start, 0, rows[start : start + ROWS_PER_WRITE])
+        yield Part(sender, resource.url, batch.first, batch.dropped, [])
+    now = clock.now()
+    for start in range(0, len(batch.calls), ROWS_PER_WRITE):
+        rows = []
+        for call in batch.calls[start : start + ROWS_PER_WRITE]:
+            age = min(max(batch.sent_at - call.at, 0), now)
+            rows.append(_row(call, resource, grant_ids, at=now - age))
+        yield Part(sender, resource.url, batch.first + batch.dropped + start, 0, rows)
 
 
-def _grant_ids(db: Session, resource: Resource, public_ids: set[str]) -> dict[str, str]:
+def grant_ids(db: Session, resource: Resource, batch: Batch) -> dict[str, str]:
     """A guard knows a grant only by its public id, which may have been replaced since the call."""
+    public_ids = {call.gid for call in batch.calls if call.gid.isalnum()}
     its_own = Grant.resource_id == resource.id
     found = dict(
         db.execute(select(Grant.public_id, Grant.id).where(among(db, Grant.public_id, public_ids), its_own)).all()
@@ -107,7 +115,7 @@ def store(db: Session, part: Part, max_rows: int) -> None:
         # The counter stays locked until commit, so no call ever appears behind one that a reader has seen.
         newest = state.advance(db, POSITION, len(rows))
         positioned = [row | {"position": newest - len(rows) + number} for number, row in enumerate(rows, 1)]
-        db.connection().execute(insert(LoggedCall), positioned)
+        db.connection().execute(_INSERT, positioned)
         delete_up_to(db, newest - max_rows, most=len(rows))
 
 
@@ -117,13 +125,14 @@ def _take_numbers(db: Session, part: Part) -> int:
     expires_at = clock.now() + SENDER_LIFETIME
     end = part.first + part.dropped + len(part.rows)
     this_sender = CallSender.id == part.sender
-    advancing = update(CallSender).values(next_number=end, expires_at=expires_at)
-    if connection.execute(advancing.where(this_sender, CallSender.next_number == part.first)).rowcount:
+    if prepared.run(db, _ADVANCE_IF_NEXT, sender=part.sender, first=part.first, end=end, until=expires_at):
         return 0
     if insert_new(db, CallSender, id=part.sender, next_number=part.first, expires_at=expires_at):
         _forget_surplus_senders(db, part.sender)
     next_number = connection.execute(select(CallSender.next_number).where(this_sender).with_for_update()).scalar_one()
-    connection.execute(advancing.where(this_sender, CallSender.next_number < end))
+    connection.execute(
+        update(CallSender).where(this_sender).values(next_number=max(next_number, end), expires_at=expires_at)
+    )
     return max(next_number - part.first, 0)
 
 
@@ -155,10 +164,6 @@ def _adding_to_tally(dialect: str) -> Insert:
     adding = sqlite.insert(CallTally) if dialect == "sqlite" else postgresql.insert(CallTally)
     total = CallTally.count + adding.excluded["count"]
     return adding.on_conflict_do_update(index_elements=[CallTally.key], set_={"count": total})
-
-
-_OLDEST = select(LoggedCall.position).where(LoggedCall.position <= bindparam("last")).order_by(LoggedCall.position)
-_DELETE_OLDEST = delete(LoggedCall).where(LoggedCall.position.in_(_OLDEST.limit(bindparam("most"))))
 
 
 def delete_up_to(db: Session, last_position: int, *, most: int) -> int:

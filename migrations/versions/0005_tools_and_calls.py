@@ -95,8 +95,11 @@ def _add_call_log() -> None:
         sa.PrimaryKeyConstraint("position", name=op.f("pk_calls")),
     )
     _index("calls", "at", "position")
-    for column in ("user", "client_id", "resource", "tool", "outcome"):
-        _index("calls", column, "at", "position")
+    _index("calls", "client_id", "at", "position")
+    _index("calls", "resource", "at", "position")
+    _index("calls", "user", "at", "position", "tool", "outcome")
+    _index("calls", "tool", "at", "position", "outcome")
+    _index("calls", "outcome", "at", "position", "tool")
     has_reference = sa.text("reference IS NOT NULL")
     _index("calls", "reference", sqlite_where=has_reference, postgresql_where=has_reference)
     op.create_table(

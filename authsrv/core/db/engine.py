@@ -88,6 +88,11 @@ def _connect_sqlite(url: URL, options: dict[str, Any], *, writes: bool, migratin
     def configure(connection: sqlite3.Connection, _: object) -> None:
         _enter_wal(connection)
         connection.execute("PRAGMA synchronous=FULL")
+        # The call log rewrites the same few hundred index pages all the time. With SQLite's defaults they would not
+        # stay in the cache, and a checkpoint would copy them twice a second while token requests wait.
+        connection.execute("PRAGMA wal_autocheckpoint=10000")
+        if writes:
+            connection.execute("PRAGMA cache_size=-8192")
         # A migration alters a table by copying and dropping it, which must not cascade.
         connection.execute(f"PRAGMA foreign_keys={'OFF' if migrating else 'ON'}")
         connection.execute(f"PRAGMA query_only={'OFF' if writes else 'ON'}")

@@ -848,10 +848,11 @@ class LoggedCall(Base):
 
     __tablename__ = "calls"
     __table_args__ = (
-        *(
-            Index(None, *by, "at", "position")
-            for by in ([], ["user"], ["client_id"], ["resource"], ["tool"], ["outcome"])
-        ),
+        *(Index(None, *by, "at", "position") for by in ([], ["client_id"], ["resource"])),
+        # With their last columns, a search for two values reads no row that does not match.
+        Index(None, "user", "at", "position", "tool", "outcome"),
+        Index(None, "tool", "at", "position", "outcome"),
+        Index(None, "outcome", "at", "position", "tool"),
         Index(None, "reference", sqlite_where=_HAS_REFERENCE, postgresql_where=_HAS_REFERENCE),
     )
     position: Mapped[int] = mapped_column(_SERIAL, primary_key=True, autoincrement=False)

@@ -1,15 +1,22 @@
 """Single values that belong to the whole server."""
 
-from sqlalchemy import BigInteger, Text, cast, select
+from sqlalchemy import BigInteger, Text, bindparam, cast, select, update
 from sqlalchemy.orm import Session
 
+from authsrv.core.db import prepared
 from authsrv.core.db.models import State
-from authsrv.core.db.statements import dialect_insert
+from authsrv.core.db.statements import dialect_insert, insert_new
 
 SWEPT_TO = "swept_to"
 """The time by which expired rows were last deleted."""
 AUDIT_POSITION = "audit_position"
 """The last position that was given out in the audit log's feed."""
+_ADVANCE = (
+    update(State)
+    .where(State.name == bindparam("counter"))
+    .values(value=cast(cast(State.value, BigInteger) + bindparam("by"), Text))
+    .returning(State.value)
+)
 
 
 def get(db: Session, name: str) -> str | None:
@@ -23,7 +30,9 @@ def put(db: Session, name: str, value: str) -> None:
 
 def advance(db: Session, name: str, by: int = 1) -> int:
     """Add to a counter. Its row stays locked until commit, so counts become visible in order, unlike a sequence's."""
-    insert = dialect_insert(db, State).values(name=name, value=str(by))
-    added = cast(cast(State.value, BigInteger) + by, Text)
-    counted = insert.on_conflict_do_update(index_elements=[State.name], set_={"value": added})
-    return int(db.execute(counted.returning(State.value)).scalar_one())
+    db.flush()
+    rows = prepared.run(db, _ADVANCE, counter=name, by=by)
+    if not rows:
+        insert_new(db, State, name=name, value="0")
+        rows = prepared.run(db, _ADVANCE, counter=name, by=by)
+    return int(rows[0][0])

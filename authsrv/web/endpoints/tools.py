@@ -37,19 +37,18 @@ def _resource(db: Session, request: Request) -> Resource:
     return resource_auth.authenticate(db, resource_auth.parse(Params({}), requests.authorization(request)))
 
 
-async def _admit(request: Request) -> None:
+async def _admit(request: Request) -> Resource:
     """Check the secret before any body is read. As at introspection, only failures count toward the rate limit."""
     attempts.about(stage="guard")
     instance = requests.instance(request)
     try:
-        await instance.database.read(_resource, request)
+        return await instance.database.read(_resource, request)
     except Refusal:
         instance.limits.tokens.take(requests.source(request).network)
         raise
 
 
 async def _read_report(request: Request, kind: type[T]) -> T:
-    await _admit(request)
     try:
         return msgspec.json.decode(await requests.body(request, MAX_REPORT), type=kind)
     except (ValueError, RecursionError) as error:
@@ -63,6 +62,7 @@ async def give_rulebook(request: Request) -> Response:
 
 
 async def receive_tools(request: Request) -> Response:
+    await _admit(request)
     report = await _read_report(request, ToolReport)
     await requests.instance(request).database.write(lambda db: tool_reports.receive(db, _resource(db, request), report))
     return reply({})
@@ -70,7 +70,9 @@ async def receive_tools(request: Request) -> Response:
 
 async def receive_calls(request: Request) -> Response:
     instance = requests.instance(request)
+    resource = await _admit(request)
     batch = await _read_report(request, Batch)
-    for part in await instance.database.read(lambda db: call_log.prepare(db, _resource(db, request), batch)):
+    grant_ids = await instance.database.read(call_log.grant_ids, resource, batch)
+    for part in call_log.parts(resource, batch, grant_ids):
         await instance.database.write_together(call_log.store, part, instance.settings.call_max_rows)
     return reply({})
