@@ -68,7 +68,7 @@ def fill(op, count):
 
 async def log_calls(issuer_url, secret, seconds):
     """Through the guard's own queue. Returns how many it was given."""
-    issuer = Issuer(issuer_url, None, secret)
+    issuer = Issuer(issuer_url, None, secret, RESOURCE)
     log = CallLog(issuer)
     chance = random.Random()
     start = time.monotonic()

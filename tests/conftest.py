@@ -110,6 +110,16 @@ def alice(world):
 
 
 @pytest.fixture
+def root(world):
+    return world.add_user("root", role="admin")
+
+
+@pytest.fixture
+def api(world):
+    return world.api()
+
+
+@pytest.fixture
 async def client(world):
     return await world.register()
 

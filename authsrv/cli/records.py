@@ -75,13 +75,15 @@ def list_calls(
 ) -> None:
     """List the newest tool calls."""
     from authsrv.manage.calls import KIND
-    from authsrv.tools import call_log
+    from authsrv.tools import call_log, rulebooks
 
     filters = {"q": search, "user": user, "resource": resource, "tool": tool, "client": client, "outcome": outcome}
     hidden = None if json else {"subject", "grant_id", "trace_id"}
     with shared.snapshot(context) as db:
         found = KIND.listing.read_all(db, **filters, since=since, until=until)
         records = (call.model_dump(mode="json", exclude=hidden) for call in islice(found, limit))
+        if not json:
+            records = (record | {"rule": rulebooks.describe_rule(db, record["rule"])} for record in records)
         shared.show_list(records, json, KIND.listing.when_empty)
         if next(found, None):
             print(f"These are the newest {limit:,}. Raise --limit for more.", file=sys.stderr)

@@ -91,6 +91,14 @@ def with_name_like(typed: str) -> Select[str]:
     return select(Client.id).where(Client.name.icontains(typed, autoescape=True) | in_url)
 
 
+def why_unknown(db: Session, typed: str) -> str | None:
+    """For where an operator must give a client's id, and may have given its name. None if a client has that id."""
+    if db.get(Client, typed):
+        return None
+    named = db.scalar(select(Client.id).where(Client.kind == "static", Client.name == typed).limit(1))
+    return f"No client has the id {typed} yet." + (f" The client of that name has the id {named}." if named else "")
+
+
 def names(db: Session, client_ids: Iterable[str | None]) -> dict[str, str]:
     wanted = set(filter(None, client_ids))
     return dict(db.execute(select(Client.id, Client.name).where(Client.id.in_(wanted))).all()) if wanted else {}

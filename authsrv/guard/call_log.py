@@ -83,7 +83,8 @@ class CallLog:
             await self._issuer.upload("/calls", msgspec.json.encode(batch))
         except UnreachableError as error:
             if not self._failing:
-                log.warning("Cannot send to authsrv's call log. Is secret= this resource's? %s", error)
+                cause = "It refused the secret: give the guard this resource's current one." if error.refused else error
+                log.warning("Cannot send to authsrv's call log, and will try again. %s", cause)
             self._failing = True
             if error.status in (400, 413):  # It would be refused for ever, and hold up all later calls.
                 batch.dropped += len(batch.calls)

@@ -43,8 +43,9 @@ class Issuer:
     """Set only by FakeIssuer, which promises to answer every guard in the process. That includes a guard that Starlette
     has yet to build and one in TestClient's thread, which neither an argument nor a context variable would reach."""
 
-    def __init__(self, url: str, ca_file: str | None, secret: str | None) -> None:
+    def __init__(self, url: str, ca_file: str | None, secret: str | None, resource: str) -> None:
         self.url = url
+        self.resource = resource
         self.secret = secret
         self.transport: httpx.AsyncBaseTransport | None = None
         """If set, it is used in place of the network."""
@@ -101,7 +102,9 @@ class Issuer:
     async def upload(self, path: str, body: bytes) -> bytes:
         """POST JSON as the resource, for a background job. If it is slow, that is no sign that authsrv hangs."""
         headers = {"authorization": f"Bearer {self.secret}", "content-type": "application/json"}
-        request = httpx.Request("POST", self.url + path, content=body, headers=headers)
+        # Named, so that another resource's secret is refused and does not bring that resource's rules.
+        query = {"resource": self.resource}
+        request = httpx.Request("POST", self.url + path, params=query, content=body, headers=headers)
         return await self._send(request, "background", own_timeout=TIMEOUT)
 
     async def _send(self, request: httpx.Request, purpose: _Purpose, own_timeout: float | None = None) -> bytes:

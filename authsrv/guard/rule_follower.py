@@ -20,6 +20,7 @@ from authsrv.protocol.tool_rules import Asker, Judge, Rulebook
 
 RETRY_AFTER = 5
 CONFIRM_EVERY = 300
+_CALLS_GET_503 = "Tool calls get 503, because the guard cannot get the tool rules."
 _GIVE_THE_SECRET = (
     "Give the guard the resource's secret as secret=, or the proxy as AUTHSRV_RESOURCE_SECRET or secret_env. "
     "`authsrv resource rotate-secret URL` makes a new one."
@@ -64,7 +65,7 @@ class RuleFollower:
         """Raises RulesUnavailableError. While authsrv is down, the last rules count as current."""
         if self._problem is None:
             return self._judge
-        self._log_once(self._problem, "Tool calls get 503, because the guard cannot get the tool rules.")
+        self._log_once(self._problem, _CALLS_GET_503)
         raise RulesUnavailableError(self._problem)
 
     def _log_once(self, problem: str, consequence: str) -> None:
@@ -82,6 +83,8 @@ class RuleFollower:
         elif has_rules:
             self._log_once("Use Guard, or `authsrv proxy`.", "This resource has tool rules, which a Verifier ignores.")
         self._has_rules = has_rules
+        if self._enforces and has_rules and self._problem:
+            self._log_once(self._problem, _CALLS_GET_503)
 
     def note_outage(self) -> None:
         """If authsrv went down between announcing a version and sending it, the last rules stay in force."""

@@ -102,8 +102,8 @@ class FakeIssuer:
             id=secret.new_id(),
             pattern=tool_rules.parse_pattern(pattern),
             verdict=verdict and config.choice("verdict", verdict, tool_rules.VERDICTS),
-            groups=tuple(config.strings("groups", groups)),
-            except_groups=tuple(config.strings("except_groups", except_groups)),
+            groups=tuple(name.lower() for name in config.strings("groups", groups)),
+            except_groups=tuple(name.lower() for name in config.strings("except_groups", except_groups)),
             clients=tuple(config.strings("clients", clients)),
             per_minute=per_minute,
         )

@@ -73,7 +73,7 @@ class TokenChecker:
     def __init__(self, options: TokenOptions, *, enforces_tool_rules: bool = False) -> None:
         self.options = options
         self._enforces_tool_rules = enforces_tool_rules
-        self.issuer = Issuer(options.connect_to, options.ca_file, options.secret)
+        self.issuer = Issuer(options.connect_to, options.ca_file, options.secret, options.resource)
         self.open_requests: set[OpenRequest] = set()
         self._refuse_in_outage = options.on_outage == "refuse"
         self._watcher = SharedTask(self._poll_and_cancel)

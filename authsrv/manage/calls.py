@@ -16,6 +16,7 @@ from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
 from authsrv.protocol import calls
 
 _PROBED_ROWS = 2000
+_WHEN_EMPTY = "No calls match. Names and ids must be whole and exact, and only a guard with the secret reports calls."
 
 
 class CallView(View):
@@ -34,7 +35,7 @@ class CallView(View):
     trace_id: str | None
 
 
-class CallSearch(EventSearch):
+class CallSearch(EventSearch, extra="forbid"):
     q: str = Field("", max_length=600, description="A reference, or a whole user, tool, client id or resource.")
     user: str = Field("", max_length=300)
     resource: str = Field("", max_length=600)
@@ -119,7 +120,5 @@ def search_calls(db: Session, search: CallSearch, *also: ColumnElement[bool]) ->
 KIND = Kind(
     "calls",
     "Who called which tool, and what came of it.",
-    Listing(
-        CallView, search_calls, "No calls match. A guard reports them if it has the resource's secret.", CallSearch
-    ),
+    Listing(CallView, search_calls, _WHEN_EMPTY, CallSearch),
 )

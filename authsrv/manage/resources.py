@@ -266,7 +266,8 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     op.changed("resource.secret", resource.url, differences.of_secret("resource", resource.url, "secret"))
     leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
     doing = "Replacing the secret stops the old one at once, and"
-    return Outcome(doing, id=given.url, record={"url": given.url}, advice="The secret is shown once.")
+    advice = "The secret is shown once. Give it to the guard, and restart that."
+    return Outcome(doing, id=given.url, record={"url": given.url}, advice=advice)
 
 
 @KIND.action_on(ByUrl, "remove", "Remove the resource", "Removing {}")

@@ -36,7 +36,7 @@ def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
     rulebooks.mark_changed(op.db, resource)
     op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
     if rulebooks.has_rules(op.db, resource):
-        op.notes.append(f"{resource.label}: {enforcement.status(resource).advice}")
+        op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
 
 
 def preview_without_group(op: Operation, resource: Resource, group: str) -> None:

@@ -44,7 +44,7 @@ class NewToolRule:
         str,
         ask(
             "Tools",
-            "A name, a glob such as delete_*, class:read, class:destructive, or class:write, which includes it.",
+            "A name, a glob such as delete_*, class:read, class:write (all but those) or class:destructive.",
         ),
     ]
     verdict: Annotated[
@@ -112,7 +112,7 @@ def _check(wanted: NewToolRule) -> ToolRule:
     """The rule, with an empty id. Two rules that say the same are then equal."""
     verdict = inputs.require_choice("a verdict", wanted.verdict, tool_rules.VERDICTS) if wanted.verdict else None
     if verdict is None and wanted.per_minute is None:
-        raise InputError("a tool rule needs a verdict, or a number of calls a minute")
+        raise InputError("a tool rule needs a verdict (--verdict), or a number of calls a minute (--per-minute)")
     if wanted.per_minute is not None and not 1 <= wanted.per_minute <= tool_rules.MAX_PER_MINUTE:
         raise InputError(f"a limit is 1 to {tool_rules.MAX_PER_MINUTE:,} calls a minute; for none at all, use deny")
     if verdict == "deny" and wanted.per_minute:
@@ -196,8 +196,7 @@ def _check_number_of_rules(db: Session, resource: Resource) -> None:
 
 def _note_unknown_names(op: Operation, rule: ToolRule) -> None:
     groups.note_unknown(op, [*rule.groups, *rule.except_groups])
-    known = lookup.names(op.db, rule.clients)
-    op.notes += [f"No client has the id {client_id} yet." for client_id in rule.clients if client_id not in known]
+    op.notes += filter(None, (lookup.why_unknown(op.db, client_id) for client_id in rule.clients))
 
 
 def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
@@ -210,7 +209,7 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
     if rule.verdict == "allow" and rulebook.default == "allow":
-        op.notes.append("The default is allow, so this lets nobody new in: it does not outweigh a rule that denies.")
+        op.notes.append("A rule that allows counts only once the default is deny, and never outweighs one that denies.")
     if rule.clients and rule.verdict != "allow":
         op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
 

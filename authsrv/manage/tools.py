@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, joinedload
 
 from authsrv import resources
 from authsrv.accounts import users
+from authsrv.clients import lookup
 from authsrv.core.db.models import Resource, Tool
 from authsrv.core.records import differences
 from authsrv.manage import resources as resource_settings
@@ -134,7 +135,9 @@ def accept(op: Operation, given: Acceptance) -> Outcome:
     tool_effects.watch(op, resource)
     tool = _require(op.db, resource, given.name)
     if given.version and given.version.strip() != _version(tool.digest):
-        raise InputError("the tool has changed again since you looked at it; read it again before you accept it")
+        raise InputError(
+            "that is not the tool's version now, so it may have changed again; read it again before you accept it"
+        )
     before = _settings(tool)
     if given.tool_class:
         tool.tool_class = inputs.require_choice("a class", given.tool_class, tools.CLASSES)
@@ -169,6 +172,15 @@ def set_default(op: Operation, given: NewToolDefault) -> Outcome:
     return Outcome(f"Making {verdict} the default for tool calls")
 
 
+class TestedCall(BaseModel, extra="forbid"):
+    """A misspelt parameter is refused, since the verdict would be for someone else."""
+
+    url: str
+    name: str
+    user: str = Field("", description="Leave it out for a machine.")
+    client: str = Field("", description="A client's id.")
+
+
 class Explanation(BaseModel):
     """One verdict, as a guard would give it."""
 
@@ -196,6 +208,8 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
     if name not in judge.rulebook.tools:
         hint = text.did_you_mean(name, judge.rulebook.tools)
         notes.append(f"No guard has seen this tool, so it counts as destructive.{hint}")
+    if asker.client_id and (unknown := lookup.why_unknown(db, asker.client_id)):
+        notes.append(unknown)
     if not asker.client_id and any(rule.clients for rule in judge.rulebook.rules):
         notes.append("Rules for certain clients count only if you name a client.")
     if decision.allowed:

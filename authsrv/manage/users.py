@@ -221,7 +221,9 @@ def leave(op: Operation, name: str, groups: Sequence[str]) -> None:
 @KIND.action("join", "Put a user in groups", arguments=("name", "groups"), command_line_only=True)
 def _join(op: Operation, given: Memberships) -> Outcome:
     join(op, given.name, given.groups)
-    return Outcome("Joining", advice="Their tokens name the new groups from the next refresh.")
+    return Outcome(
+        "Joining", advice="Their tokens name the new groups from the next refresh, or at once for a tool rule."
+    )
 
 
 @KIND.action("leave", "Take a user out of groups", arguments=("name", "groups"), command_line_only=True)

@@ -54,7 +54,7 @@ def status(resource: Resource) -> Status:
     warning = f" {old_guard}" if old_guard_heard_at > clock.now() - _MENTION_OLD_GUARD_FOR else ""
     if resource.confirmed_version == resource.tools_version:
         return Status("confirmed", confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}")
-    advice = f"A guard confirmed the earlier tool rules {ago}. The new ones bind it within 2 seconds of a change."
+    advice = f"A guard confirmed the earlier tool rules {ago}, and takes any change within 2 seconds."
     return Status("behind", confirmed_at, advice + warning)
 
 

@@ -36,6 +36,12 @@ def as_rule(row: ToolRuleRow) -> ToolRule:
     )
 
 
+def describe_rule(db: Session, rule_id: str | None) -> str | None:
+    """A rule in words, or its id if it has been removed."""
+    row = db.get(ToolRuleRow, rule_id) if rule_id else None
+    return str(as_rule(row)) if row else rule_id
+
+
 def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
     query = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id)
     return tuple(map(as_rule, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id))))

@@ -170,7 +170,7 @@ async def test_slow_requests_to_the_issuer_do_not_hold_up_the_poll(stack, monkey
     release = threading.Event()
     stack.callback(release.set)
     host.answers["/connections"] = lambda request: release.wait(60) and request.reply(200, b"{}")
-    client = issuer.Issuer(host.url, None, None)
+    client = issuer.Issuer(host.url, None, None, RESOURCE)
     stack.push_async_callback(client.close)
 
     waiting = [asyncio.create_task(client.request("GET", "/connections", seconds=60)) for _ in range(3)]

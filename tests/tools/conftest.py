@@ -25,13 +25,3 @@ async def learned(server, token):
     await server.listed(token)
     await server.settle()
     return server
-
-
-@pytest.fixture
-def root(world):
-    return world.add_user("root", role="admin")
-
-
-@pytest.fixture
-def api(world):
-    return world.api()

@@ -234,6 +234,7 @@ async def test_an_admin_finds_who_called_a_tool_between_two_times(world, cli, ap
     assert found("--tool", "delete_note", "--since", "7m", "--until", "3m") == [("ivan", "delete_note")]
     assert found("--user", " IVAN ", "--outcome", "OK", "--resource", f"{RESOURCE}/") == [("ivan", "read_note")]
     assert found("read_note") == [("ivan", "read_note")]
+    assert "deny delete_note for interns" in cli("call", "list", "--outcome", "refused")
     assert "must be one of ok" in cli.fails("call", "list", "--outcome", "bad")
     assert "no resource" in cli.fails("call", "list", "--resource", "https://typo.test/mcp")
     [refused] = (await api.get("/calls?outcome=refused")).json()["items"]

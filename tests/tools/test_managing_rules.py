@@ -93,7 +93,9 @@ async def test_the_operator_is_told_whether_a_guard_enforces_the_rules(world, cl
     assert "release 0.1.0 reported" in cli("tool", "rule", "list")
 
 
-async def test_an_idle_guard_goes_on_confirming_and_one_that_is_gone_is_missed(cli, api, server, time, monkeypatch):
+async def test_a_guard_without_traffic_goes_on_confirming_and_one_that_is_gone_is_missed(
+    cli, api, server, time, monkeypatch
+):
     async def state():
         return (await api.get("/tools/enforcement", params={"url": RESOURCE})).json()["state"]
 
@@ -121,6 +123,8 @@ async def test_a_verdict_is_explained(world, cli, api, root, learned, intern):
     assert denied["also_matched"] == ["allow * to 9 a minute"]
     assert allowed.items() >= {"verdict": "allow", "per_minute": 9}.items()
     assert "Did you mean read_note?" in cli("tool", "test", RESOURCE, "read_nots", "--user", "ivan")
+    assert (await api.get("/tools/test", params={"url": RESOURCE, "name": "x", "username": "ivan"})).status_code == 400
+    assert f"has the id {world.add_client().id}" in cli("tool", "test", RESOURCE, "x", "--client", "Wiki")
     page = await root.open("/admin/tool-rules?tool=add_note&user=ivan")
     assert "deny the strictest rule that matches is: deny class:write for interns" in page.text
 

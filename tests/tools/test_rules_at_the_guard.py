@@ -57,7 +57,7 @@ async def test_the_strictest_rule_wins_and_else_the_default(world, cli, learned,
 
     assert await learned.listed(token) == ["read_note"]
     assert await learned.listed(intern) == ["read_note", "add_note"]
-    assert not await learned.runs(token, "other")
+    assert not await learned.runs(intern, "other")
 
 
 async def test_a_rule_for_a_client_matches_its_exact_id(world, learned, client, alice, token, time):
@@ -313,6 +313,20 @@ async def test_a_guard_that_cannot_get_the_rules_answers_503(world, cli, token, 
     assert "delete_note" not in (await server.http.get("/mcp", headers=bearer(token))).text
     assert logged in caplog.text
     assert "AUTHSRV_RESOURCE_SECRET" in caplog.text
+
+
+async def test_a_guard_with_another_resources_secret_gets_no_rules_and_reports_nothing(world, cli, token, time, caplog):
+    server = ToolServer(world, secret=world.add_resource("https://other.test/mcp"))
+    await server.listed(token)
+    assert await server.runs(token, "delete_note")
+    add_rule(world, "delete_note", "deny")
+    time.advance(6)
+
+    assert (await server.call(token, call("delete_note"))).status_code == 503
+    await server.guard.aclose()
+    assert "refused its secret" in caplog.text
+    assert cli("tool", "list", "--json") == []
+    assert cli("call", "list", "--json") == []
 
 
 async def test_a_guard_whose_secret_was_replaced_does_not_go_on_with_old_rules(world, cli, learned, token, time):

@@ -177,7 +177,10 @@ def explain(problems: Any, known_keys: list[str]) -> InputError:
     said = []
     for problem in (problems.errors() if isinstance(problems, ValidationError) else problems)[:5]:
         where = "".join(f" {part + 1}" if isinstance(part, int) else f", {part}" for part in problem["loc"])
-        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        is_unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+        if is_unknown and problem["loc"][-1] in known_keys:
+            cause = "there is no such key here; it belongs elsewhere, such as at the top of the file"
+        elif is_unknown:
             cause = f"there is no such key.{text.did_you_mean(str(problem['loc'][-1]), known_keys)}"
         else:
             cause = problem["msg"].replace("'Sequence'", "list").replace("a Sequence value", "a list; put it in [ ]")

@@ -263,8 +263,8 @@ async def show_tool(request: Request, url: str, name: str) -> tools.ToolDetail:
 
 
 @router.get("/tools/test", operation_id="tool-test")
-async def explain_call(request: Request, url: str, name: str, user: str = "", client: str = "") -> tools.Explanation:
-    return await requests.instance(request).database.read(tools.explain, url, name, user, client)
+async def explain_call(request: Request, call: Annotated[tools.TestedCall, Query()]) -> tools.Explanation:
+    return await requests.instance(request).database.read(tools.explain, call.url, call.name, call.user, call.client)
 
 
 @router.get("/tools/enforcement", operation_id="tool-enforcement", response_model=enforcement.Status)

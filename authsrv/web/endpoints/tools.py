@@ -12,10 +12,10 @@ from authsrv.core.db.models import Resource
 from authsrv.core.records import attempts
 from authsrv.guard_api import tool_reports
 from authsrv.oauth import resource_auth
+from authsrv.oauth.resource_auth import ResourceSecret
 from authsrv.protocol import text
 from authsrv.protocol.calls import Batch
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
 from authsrv.protocol.tools import ToolReport
 from authsrv.tools import call_log, rulebooks
 from authsrv.web import requests
@@ -34,7 +34,8 @@ def routes(base: str) -> list[Route]:
 
 
 def _resource(db: Session, request: Request) -> Resource:
-    return resource_auth.authenticate(db, resource_auth.parse(Params({}), requests.authorization(request)))
+    offered = ResourceSecret(requests.query(request).get("resource"), requests.bearer(request))
+    return resource_auth.authenticate(db, offered)
 
 
 async def _admit(request: Request) -> Resource:
