@@ -36,6 +36,8 @@ def judge(facts: Facts) -> Entitlement:
     if facts.user and facts.user.disabled:
         raise denied("This account is disabled.", reason="user disabled", remedy="Enable the user.")
     check_enabled(client)
+    if facts.user:
+        _check_whose_user(facts.user, facts.resource, kind)
     if not kind.delegated:
         _check_client_may_use_resource(client, facts.resource)
     check_policy(decision, facts.user, facts.resource)
@@ -109,6 +111,19 @@ def _outside_the_group(user: UserFacts, groups: Sequence[str], *, may_not_use: s
         detail=f"the limit is on {limit_is_on}",
         sent=", ".join(user.groups) or "no groups",
         expected=", ".join(groups),
+    )
+
+
+def _check_whose_user(user: UserFacts, resource: ResourceFacts, kind: GrantKind) -> None:
+    """A resource admits the users of its own sign-in. An app's users may also reach ours through a listed exchange."""
+    if (user.app or "") == resource.sign_in or (kind.delegated and not resource.sign_in):
+        return
+    raise denied(
+        "This MCP server is for other accounts than the one that you signed in with.",
+        reason="user of another sign-in",
+        remedy="A resource admits only the users of the app that its --sign-in names, or with none, only ours.",
+        sent=f"a user of {user.app or 'authsrv'}",
+        expected=f"a user of {resource.sign_in or 'authsrv'}",
     )
 
 

@@ -39,7 +39,9 @@ class UserFacts:
     name: str = field(compare=False)
     display_name: str = field(compare=False)
     email: str | None = field(compare=False)
+    external_id: str | None = field(compare=False)
 
+    app: str | None
     role: str
     disabled: bool
     confirmed_until: float | None
@@ -77,6 +79,7 @@ class ResourceFacts:
     personal_tokens: bool
     exchanges: Mapping[str, Sequence[str]]
     tool_groups: tuple[str, ...]
+    sign_in: str
 
     # These shape a new token. No decision rests on them.
     default_scopes: tuple[str, ...] = field(compare=False)

@@ -149,7 +149,7 @@ def _check_exchange(facts: Facts, decision: Decision) -> Ceiling:
 
 
 def _check_personal_token(facts: Facts, decision: Decision) -> Ceiling:
-    if not facts.resource.personal_tokens or facts.resource.require_dpop:
+    if not facts.resource.personal_tokens or facts.resource.require_dpop or facts.resource.sign_in:
         raise refusals.denied(
             "This MCP server does not take personal access tokens.",
             reason="personal tokens off",

@@ -92,6 +92,8 @@ def _why_not(refusal: Refusal) -> str:
     match refusal.reason:
         case "user outside the group":
             return f"It is only for {refusal.expected}."
+        case "user of another sign-in":
+            return f"It is only for {refusal.expected}."
         case "no scope allowed":
             return "Each of its scopes needs a group that they are not in."
         case "sign-in too old":

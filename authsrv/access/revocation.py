@@ -104,13 +104,14 @@ def live() -> ColumnElement[bool]:
     return and_(Grant.revoked_at.is_(None), Grant.expires_at > clock.now())
 
 
-def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> None:
-    """End every grant that matches, at once. An admin's action uses `Change.revoke`, which can be previewed."""
+def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> int:
+    """End every grant that matches, and return how many ended. An admin's action uses `Change.revoke` instead."""
     hold_off_new_grants(db)
     plan = Plan()
     plan.end_matching(db, why, *which)
     plan.end_exchanged(db, list(plan.ended))
     carry_out(db, actor, plan)
+    return len(plan.ended)
 
 
 def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:

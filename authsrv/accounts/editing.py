@@ -60,6 +60,8 @@ def set_role(db: Session, actor: str, user: User, role: str) -> None:
 
 
 def set_details(db: Session, actor: str, user: User, *, role: str, email: str | None, display_name: str) -> None:
+    if role != "user":
+        users.require_ours(user, f"have the role {role}")
     before = settings(user)
     user.role = role
     user.display_name = users.check_display_name(display_name)
@@ -101,6 +103,7 @@ def set_groups_of_many(db: Session, actor: str, changes: Sequence[GroupChange]) 
 
 def set_password(db: Session, actor: str, user: User, password_hash: str) -> None:
     """It also ends the user's browser sessions and one-time links."""
+    users.require_ours(user, "have a password")
     replaced = differences.of_secret("user", user.name, "password", "replaced" if user.has_password else "set")
     user.password_hash = password_hash
     user.claimable = False

@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement, and_, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.accounts import users
 from authsrv.core import single_use
 from authsrv.core.db.models import Invitation, User
 from authsrv.protocol import secret
@@ -20,6 +21,7 @@ def create(db: Session, issuer: str, user: User) -> str:
 
 
 def store(db: Session, user: User, token: str) -> None:
+    users.require_ours(user, "be given a link")
     withdraw(db, user)
     db.add(Invitation(digest=secret.digest(token), user_id=user.id, expires_at=clock.now() + LIFETIME))
 

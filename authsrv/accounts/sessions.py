@@ -46,7 +46,7 @@ def signed_in_now(methods: str) -> SignIn:
     return SignIn(clock.now(), methods)
 
 
-def start(db: Session, user: User, device: Device, how: SignIn) -> str:
+def start(db: Session, user: User, device: Device, how: SignIn, lifetime: float = LIFETIME) -> str:
     """Start a session and return its cookie. Every sign-in method ends by calling this.
 
     The cookie is always new, and the device's previous session ends, which prevents session fixation.
@@ -58,11 +58,10 @@ def start(db: Session, user: User, device: Device, how: SignIn) -> str:
     if device.session_cookie:
         end(db, device.session_cookie)
     _make_room_for_session(db, user)
-    lifetime: float = LIFETIME
     if how.ends_at:
         # Grants end when the sign-in does. The session gets half of that time, so that a grant made in the session's
         # last minute still has the other half to live.
-        lifetime = min(LIFETIME, (how.ends_at - now) / 2)
+        lifetime = min(lifetime, (how.ends_at - now) / 2)
     cookie = secret.new()
     db.add(
         BrowserSession(

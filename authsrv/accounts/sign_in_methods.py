@@ -62,7 +62,9 @@ def of(db: Session, user: User, *, passwords: bool = True) -> SignInMethods:
     )
 
 
-def recheck(db: Session, session: BrowserSession, *, verifying_second_factor: bool = False) -> User:
+def recheck(
+    db: Session, session: BrowserSession, *, verifying_second_factor: bool = False, for_app_users_too: bool = False
+) -> User:
     """Lock and return the session's user. Refuse if the session has ended, or lacks the user's second factor.
 
     Call this in the transaction that changes a credential, because the owner may have secured the account since the
@@ -71,6 +73,14 @@ def recheck(db: Session, session: BrowserSession, *, verifying_second_factor: bo
     user = db.get_one(User, session.user_id, with_for_update={"key_share": True}, populate_existing=True)
     if db.get(BrowserSession, session.id) is None:
         raise signed_out()
+    if user.app and not for_app_users_too:
+        raise Refusal(
+            "access_denied",
+            "You sign in at the app that you came from, so your account here can have no other way in.",
+            reason="app's user",
+            remedy="None: the app decides who its users are.",
+            status=403,
+        )
     if not verifying_second_factor and of(db, user).needs_second_factor(session.sign_in):
         raise signed_out()
     return user

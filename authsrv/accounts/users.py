@@ -74,7 +74,14 @@ def with_email(db: Session, email: str | None) -> Sequence[User]:
 
 def set_email(user: User, email: str | None) -> None:
     user.email = email
-    user.email_key = email_key(email) if email else None
+    # Nobody has verified an app's addresses. Without a key, one matches no invitation and no other account.
+    user.email_key = email_key(email) if email and user.app is None else None
+
+
+def require_ours(user: User, what: str) -> None:
+    """Refuse something for a user who signs in only at their app."""
+    if user.app:
+        raise InputError(f"{user.name} is a user of the app {user.app} and signs in only there, so cannot {what}")
 
 
 def require(db: Session, typed: str) -> User:

@@ -10,7 +10,7 @@ from authsrv.connections import vault
 from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
 from authsrv.core.db.locks import lock_name
-from authsrv.core.db.models import Connection, ConnectionLink, Resource, Service, User
+from authsrv.core.db.models import Connection, ConnectionLink, Organization, Resource, Service, User
 from authsrv.core.keys import Keys
 from authsrv.core.records import attempts, events
 from authsrv.core.redirect_state import RequestSecrets
@@ -31,20 +31,27 @@ def pending(db: Session, user: User) -> Sequence[ConnectionLink]:
 
 
 def find_or_add(
-    db: Session, user: User, service: Service, resource: Resource, client_id: str | None, scopes: Sequence[str]
+    db: Session,
+    user: User,
+    organization: Organization,
+    service: Service,
+    resource: Resource,
+    client_id: str | None,
+    scopes: Sequence[str],
 ) -> tuple[ConnectionLink, bool]:
     """Return a link for this request, and whether it is new. A matching link is reused if it has over a minute left."""
     lock_name(db, "connections", user.id)
     existing = [link for link in pending(db, user) if link.resource_id == resource.id]
     for link in existing:
         matches = link.service_id == service.id and link.client_id == client_id and set(scopes) <= set(link.scopes)
-        if matches and link.expires_at > clock.now() + 60:
+        if matches and link.organization_id == organization.id and link.expires_at > clock.now() + 60:
             return link, False
     for surplus in existing[MAX_PER_RESOURCE - 1 :]:
         db.delete(surplus)
     link = ConnectionLink(
         id=secret.new_id(),
         user_id=user.id,
+        organization=organization,
         service_id=service.id,
         resource_id=resource.id,
         client_id=client_id,
@@ -87,6 +94,11 @@ def require(db: Session, link_id: str, user: User) -> ConnectionLink:
     return link
 
 
+def app_of_owner(db: Session, link_id: str) -> str | None:
+    """The name of the app at which the link's user signs in, if they are an app's."""
+    return db.scalar(select(User.app).join(ConnectionLink).where(ConnectionLink.id == link_id))
+
+
 def begin_authorization(
     db: Session, keys: Keys, link_id: str, user: User, browser: str, network: str, scopes: Sequence[str]
 ) -> RequestSecrets:
@@ -122,11 +134,12 @@ def complete(
 
     If `credential` is None, the user's existing connection is used, and it must cover the link's scopes.
     """
-    service = require(db, link_id, user).service
-    connection = vault.find(db, user, service)
+    link = require(db, link_id, user)
+    connection = vault.find(db, user, link.service, link.organization_id)
     link = consume(db, link_id, user)
     if credential:
         connection = connection or Connection(user_id=user.id, service_id=link.service_id, resource_ids=[])
+        connection.organization = link.organization
         connection.scopes = list(scopes)
         vault.store(keys, connection, credential)
         db.add(connection)

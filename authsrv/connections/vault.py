@@ -30,11 +30,11 @@ class Credential:
     """What the service says that it granted. None if it does not say, which means all that were asked for."""
 
 
-def find(db: Session, user: User, service: Service) -> Connection | None:
+def find(db: Session, user: User, service: Service, organization_id: str) -> Connection | None:
     """Return the user's connection to the service, locked. If there is none, nobody can add one until we commit."""
     lock_name(db, "connections", user.id)
     query = select(Connection).where(Connection.user_id == user.id, Connection.service_id == service.id)
-    return db.scalar(query.with_for_update())
+    return db.scalar(query.where(Connection.organization_id == organization_id).with_for_update())
 
 
 def of(db: Session, user: User) -> Sequence[Connection]:
@@ -43,8 +43,8 @@ def of(db: Session, user: User) -> Sequence[Connection]:
 
 
 def _encryption_context(connection: Connection) -> str:
-    """Bind the ciphertext to its row, so that it cannot be decrypted for another user or service."""
-    return f"connection {connection.user_id} {connection.service_id}"
+    """Bind the ciphertext to its row, so that it cannot be decrypted for another user, service or organization."""
+    return f"connection {connection.user_id} {connection.service_id} {connection.organization.id}".rstrip()
 
 
 def store(keys: Keys, connection: Connection, credential: Credential) -> None:

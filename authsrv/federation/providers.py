@@ -14,9 +14,12 @@ from authsrv.protocol import text, urls
 from authsrv.protocol.errors import NotFoundError, Refusal
 from authsrv.protocol.params import Params
 
+_IS_NO_APP = Provider.login_url == ""
+
 
 def list_all(db: Session) -> Sequence[Provider]:
-    return db.scalars(select(Provider).order_by(Provider.name)).all()
+    """Those that our own users sign in with. Apps that have their own login are left out."""
+    return db.scalars(select(Provider).where(_IS_NO_APP).order_by(Provider.name)).all()
 
 
 def find(db: Session, typed: str) -> Provider | None:
@@ -26,11 +29,26 @@ def find(db: Session, typed: str) -> Provider | None:
 def with_issuer(db: Session, issuer: str) -> Provider | None:
     """A final slash makes no difference, since the discovery document is the same."""
     spellings = urls.with_and_without_slash(issuer)
-    return db.scalar(select(Provider).where(Provider.issuer.in_(spellings)).order_by(Provider.issuer != issuer))
+    matching = select(Provider).where(Provider.issuer.in_(spellings), _IS_NO_APP)
+    return db.scalar(matching.order_by(Provider.issuer != issuer))
 
 
 def require(db: Session, typed: str) -> Provider:
-    """Return the provider with this name, or raise NotFoundError."""
+    """Return the provider with this name, unless it is an app that has its own login. Or else raise NotFoundError."""
+    provider = require_any(db, typed)
+    if provider.login_url:
+        raise NotFoundError(f"{provider.name} is an app with its own login, and this is for other identity providers")
+    return provider
+
+
+def require_app(db: Session, typed: str) -> Provider:
+    provider = require_any(db, typed)
+    if not provider.login_url:
+        raise NotFoundError(f"{provider.name} is no app with its own login; add one with `authsrv provider add --app`")
+    return provider
+
+
+def require_any(db: Session, typed: str) -> Provider:
     provider = find(db, typed)
     if provider is None:
         raise NotFoundError(f"there is no identity provider {text.clean(typed, 60)!r}")

@@ -4,6 +4,7 @@ from authsrv.guard.connections import NoConnectionError, require_connection
 from authsrv.guard.context import Caller, caller
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.middleware import Guard
+from authsrv.guard.own_login import OwnLogin
 from authsrv.guard.token_exchange import ExchangeError, exchange_token
 from authsrv.guard.verifier import Verifier
 from authsrv.protocol.errors import InputError
@@ -14,6 +15,7 @@ __all__ = [
     "Guard",
     "InputError",
     "NoConnectionError",
+    "OwnLogin",
     "UnreachableError",
     "Verifier",
     "caller",

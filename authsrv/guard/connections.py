@@ -64,7 +64,8 @@ async def _credential_or_link(who: Caller, state: elicitation.RequestState, serv
     if state.can_open_links:
         state.link = elicitation.Link(service, found["id"], found["url"], found["message"])
     need = found.get("lacking") or f"This needs {found['label']}."
-    raise NotConnectedError(f"{need} Connect it at {who.claims['iss']}/account, and try again.")
+    account_url = found.get("account_url") or f"{who.claims['iss']}/account"  # A server of 0.1.0 sends none.
+    raise NotConnectedError(f"{need} Connect it at {account_url}, and try again.")
 
 
 async def _look_up(who: Caller, service: str, scopes: list[str]) -> dict[str, Any]:

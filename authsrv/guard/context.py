@@ -33,6 +33,16 @@ class Caller:
         return self.username is None
 
     @property
+    def external_id(self) -> str | None:
+        """For a user who signed in at your own app: the subject that you gave, as a string."""
+        return self.claims.get("external_id")
+
+    @property
+    def organization(self) -> str | None:
+        """The id of the organization that the user chose for this connection, as a string."""
+        return self.claims.get("org_id")
+
+    @property
     def actors(self) -> list[str]:
         """The MCP servers that this call came through by token exchange, the nearest first."""
         actors = []

@@ -74,6 +74,7 @@ def begin(message: Message, caller: Caller, gid: str, headers: dict[bytes, bytes
         name_for_log = text.reveal(tool[: tools.MAX_NAME])[: tools.MAX_NAME]
     trace_id = _trace_id(params, headers) if "_meta" in params or b"traceparent" in headers else ""
     entry = Call(clock.ticks(), caller.subject, caller.username, caller.client_id, gid, name_for_log, trace_id)
+    entry.organization = caller.claims.get("org_id")
     return OpenCall(message, tool, entry)
 
 

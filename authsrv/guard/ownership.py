@@ -45,11 +45,16 @@ class Seals:
 
 
 class Owner:
-    """One user with one client. Both count: all users of a document client share its id, and a user has many."""
+    """One user with one client. Both count: all users of a document client share its id, and a user has many.
+
+    A user who has connected one client for two organizations is two owners.
+    """
 
     def __init__(self, seals: Seals, caller: Caller) -> None:
         self._seals = seals
-        self._identity = (caller.claims["iss"], caller.subject, caller.client_id)
+        self._identity = [caller.claims["iss"], caller.subject, caller.client_id]
+        if caller.organization:
+            self._identity.append(caller.organization)
         # The session id that last passed, which saves a MAC on each of its further requests.
         self._last_plain_session = b""
         self._last_sealed_session = b""

@@ -57,9 +57,19 @@ class FakeIssuer:
             checker.reset()
 
     def token(
-        self, username: str = "alice", *, scopes: Sequence[str] = (), groups: Sequence[str] = (), **claims: Any
+        self,
+        username: str = "alice",
+        *,
+        scopes: Sequence[str] = (),
+        groups: Sequence[str] = (),
+        organization: object = None,
+        **claims: Any,
     ) -> str:
         """The subject is the user name, unless `sub=` is given. Any other claim can be set likewise."""
+        if organization is not None:
+            claims["org_id"] = organization
+        for name in claims.keys() & {"external_id", "org_id"}:  # They are strings, whatever an app has sent.
+            claims[name] = str(claims[name])
         now = int(clock.now())
         defaults = {
             "iss": self.issuer,

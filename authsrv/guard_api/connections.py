@@ -17,7 +17,7 @@ from authsrv.connections import links, oauth, vault
 from authsrv.connections.vault import Credential
 from authsrv.core import single_use
 from authsrv.core.db.database import FetchFirst
-from authsrv.core.db.models import Connection, Resource, Service, User
+from authsrv.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.core.instance import Instance
 from authsrv.core.outbound import fetch
 from authsrv.core.records import attempts, events
@@ -25,6 +25,7 @@ from authsrv.oauth import resource_auth
 from authsrv.oauth.client_request import Reply
 from authsrv.oauth.resource_auth import ResourceSecret
 from authsrv.oauth.token import stored_grants, token_lookup
+from authsrv.oauth.token.stored_grants import StoredGrant
 from authsrv.oauth.token.token_lookup import Token
 from authsrv.protocol import scopes, text, urls
 from authsrv.protocol.errors import Refusal, malformed
@@ -61,9 +62,9 @@ def _respond(
     if len(wanted) > MAX_SCOPES:
         raise malformed(f"A tool may ask for at most {MAX_SCOPES} scopes.")
 
-    connection = vault.find(db, user, service)
+    connection = vault.find(db, user, service, token.grant.organization_id)
     if connection is None or resource.id not in connection.resource_ids or not vault.covers(connection, wanted):
-        reply = _link_to_connect(db, instance, user, service, resource, token.grant.client_id, wanted)
+        reply = _link_to_connect(db, instance, user, service, resource, token.grant, wanted)
         return _naming_missing_scopes(reply, connection, wanted)
     if clock.ticks() < wait_until:
         _refresh_if_due(instance, service, connection)
@@ -123,10 +124,11 @@ def _link_to_connect(
     user: User,
     service: Service,
     resource: Resource,
-    client_id: str,
+    grant: StoredGrant,
     wanted: Sequence[str],
 ) -> Reply:
-    link, is_new = links.find_or_add(db, user, service, resource, client_id, wanted)
+    organization = Organization(grant.organization_id, grant.organization_name)
+    link, is_new = links.find_or_add(db, user, organization, service, resource, grant.client_id, wanted)
     if is_new:
         attempts.passed("connection", f"asked the user to connect {service.label}")
     return {
@@ -135,6 +137,7 @@ def _link_to_connect(
         "message": f"Connect {service.label}, so that {urls.parse(resource.url).authority} can use it for you.",
         "label": service.label,
         "is_new": is_new,
+        "account_url": instance.settings.issuer + (f"/providers/{user.app}/account" if user.app else "/account"),
     }
 
 

@@ -12,7 +12,7 @@ from authsrv.tools import call_log
 
 BATCH = 500
 # These rows are kept a while longer, so that a late client is told "expired" rather than "unknown".
-_KEEP_AFTER_EXPIRY: dict[Any, int] = {models.Code: 86400, models.Grant: 7 * 86400}
+_KEEP_AFTER_EXPIRY: dict[Any, int] = {models.Code: 86400, models.AppLogin: 86400, models.Grant: 7 * 86400}
 
 
 def sweep(db: Session, now: float, audit_retention: int = 0) -> bool:

@@ -33,6 +33,7 @@ class CallView(View):
     grant_id: str | None
     subject: str
     trace_id: str | None
+    organization: str | None
 
 
 class CallSearch(EventSearch, extra="forbid"):

@@ -50,6 +50,8 @@ class GrantView(View):
     resource: str = read_from("resource", "url")
     scopes: list[str]
     read_only: bool
+    organization_id: str
+    organization_name: str
     created_at: Moment
     last_used_at: Moment | None
 

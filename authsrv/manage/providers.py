@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, fields, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -17,11 +17,11 @@ from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingReque
 from authsrv.core.records import differences
 from authsrv.federation import bulk_access, identities, profile, providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage import groups, provisioning
+from authsrv.manage import groups, own_login, provisioning
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
 from authsrv.manage.base.inputs import FIRST, RARE, STRICT, AllowPrivate, Flag, Form, ask, hidden_text
 from authsrv.manage.base.kind import Kind
-from authsrv.manage.base.listing import View
+from authsrv.manage.base.listing import View, read_from
 from authsrv.manage.base.operation import Operation
 from authsrv.manage.users import disable
 from authsrv.protocol import scopes, secret, text, urls
@@ -35,7 +35,7 @@ _RARE_OIDC = Form(rare=True, not_for=("github",))
 @dataclass(frozen=True, config=STRICT)
 class NewProvider:
     name: Annotated[str, ask("Name", "Short, such as google. It is part of the redirect URI.")]
-    client_id: Annotated[str, ask("Client id", "Of the app that you registered there.")]
+    client_id: Annotated[str, ask("Client id", "Of the app that you registered there.")] = ""
     client_secret: Annotated[
         str, hidden_text("Client secret", "Empty keeps the present one, unless the issuer changes.")
     ] = ""
@@ -71,9 +71,11 @@ class NewProvider:
     ] = ()
     max_age: Annotated[
         inputs.Duration,
-        ask("Maximum age of a sign-in", "Someone removed there keeps access no longer than this."),
+        ask(
+            "Maximum age of a sign-in", "Someone removed there keeps access no longer. If empty, 7d; for an app, none."
+        ),
         RARE,
-    ] = "7d"
+    ] = ""
     trust_mfa: Annotated[
         bool, ask("Accept its second factor as ours", "When its ID token's amr claim has mfa."), _RARE_OIDC
     ] = False
@@ -99,7 +101,7 @@ class NewProvider:
         Form(rare=True, not_for=tuple(name for name, preset in PRESETS.items() if not preset.api_url)),
     ] = ""
     allow_private: Annotated[AllowPrivate, Form(not_for=("google", "entra"))] = False
-    # For these two, None keeps the stored value, so that a script which does not know them leaves them be.
+    # For these three, None keeps the stored value, so that a script which does not know them leaves them be.
     pass_claims: Annotated[
         Sequence[str] | None,
         ask("Claims to pass to tools", "Access tokens carry them under ext."),
@@ -110,6 +112,12 @@ class NewProvider:
         str | None,
         ask("The claim that SCIM's externalId matches", "Empty for sub, or at Entra oid. Users must not control it."),
         _RARE_OIDC,
+    ] = field(default=None, kw_only=True)
+    app: Annotated[
+        str | None,
+        ask("Or the login URL of your own app", "It then takes only a name, a label and a maximum age."),
+        Flag(metavar="LOGIN_URL"),
+        RARE,
     ] = field(default=None, kw_only=True)
 
 
@@ -131,6 +139,7 @@ class ProviderView(View):
     allow_private: bool
     pass_claims: list[str]
     scim_claim: str
+    app: str = read_from("login_url")
 
 
 KIND = Kind(
@@ -171,6 +180,13 @@ def _domain(typed: str) -> str:
         raise InputError(f"{typed!r} is not a domain; write one such as example.com, with no wildcard") from None
 
 
+def _max_age(typed: str) -> int:
+    seconds = text.parse_duration(typed)
+    if not 60 <= seconds <= 365 * 86400:
+        raise InputError("the maximum age must be from a minute to a year; write it with a unit, as in 7d")
+    return seconds
+
+
 def _columns(wanted: NewProvider) -> dict[str, Any]:
     """Check the settings, and return the columns that they set."""
     name = inputs.check_name("an identity provider", wanted.name)
@@ -184,12 +200,11 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
     if bool(wanted.vouch_clients) != bool(wanted.vouch_resources):
         raise InputError("name both the clients and the resources that the provider may vouch for")
     if not wanted.client_id.strip():
-        raise InputError("give the client id of the app that you registered at the provider")
+        raise InputError(
+            "give the client id of the app that you registered at the provider; or for your own app, --app"
+        )
     enterprise = f"{issuer}/api/v3" if kind == "github" and issuer != preset.issuer else ""
     api_url = wanted.api_url.strip().rstrip("/") or enterprise or preset.api_url
-    max_age = text.parse_duration(wanted.max_age)
-    if not 60 <= max_age <= 365 * 86400:
-        raise InputError("the maximum age must be from a minute to a year; write it with a unit, as in 7d")
 
     def their_groups(names: Sequence[str]) -> list[str]:
         return sorted({profile.group_name(kind, group) for group in names} - {""})
@@ -212,7 +227,7 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
             profile.group_name(kind, name): users.check_groups(ours) for name, ours in wanted.group_map.items()
         },
         "admin_groups": their_groups(wanted.admin_groups),
-        "max_age": max_age,
+        "max_age": _max_age(wanted.max_age.strip() or "7d"),
         "trust_mfa": wanted.trust_mfa,
         "vouch_clients": sorted({client_id.strip() for client_id in wanted.vouch_clients} - {""}),
         "vouch_resources": inputs.resource_keys(wanted.vouch_resources),
@@ -233,19 +248,25 @@ def _columns_unless_left_out(wanted: NewProvider) -> dict[str, Any]:
 
 def as_input(provider: Provider) -> NewProvider:
     """The stored settings, without the secret."""
-    stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name != "client_secret"}
+    if provider.login_url:
+        max_age = text.format_duration(provider.max_age) if provider.max_age else ""
+        return NewProvider(provider.name, label=provider.label, max_age=max_age, app=provider.login_url)
+    not_stored = ("client_secret", "app")
+    stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name not in not_stored}
     stored["max_age"] = text.format_duration(provider.max_age)
     return NewProvider(**stored)
 
 
 def put(op: Operation, wanted: NewProvider) -> Provider:
     db = op.db
-    columns = _columns(wanted)
     provider = providers.find(db, wanted.name)
     is_new = provider is None
+    if is_new and (db.scalar(select(func.count()).select_from(Provider)) or 0) >= MAX_PROVIDERS:
+        raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
+    if wanted.app or (provider and provider.login_url):
+        return _put_app(op, wanted, provider)
+    columns = _columns(wanted)
     if provider is None:
-        if (db.scalar(select(func.count()).select_from(Provider)) or 0) >= MAX_PROVIDERS:
-            raise InputError(f"there may be at most {MAX_PROVIDERS} identity providers")
         provider = Provider(id=secret.new_id(), pass_claims=[], scim_claim="")
     _check_issuer_change(db, provider, columns)
     settings_before = None if is_new else as_input(provider)
@@ -266,6 +287,44 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
     if "scim_claim" in changed:
         db.execute(update(Identity).where(Identity.provider_id == provider.id).values(external_id=None))
     _note_who_cannot_join(op, provider)
+    return provider
+
+
+def _put_app(op: Operation, wanted: NewProvider, provider: Provider | None) -> Provider:
+    if provider and (not provider.login_url or wanted.app == ""):
+        raise InputError("a provider cannot become an app with its own login, or stop being one; add another")
+    for setting in fields(NewProvider):
+        value = getattr(wanted, setting.name)
+        if value and value != setting.default and setting.name not in ("name", "label", "max_age", "app"):
+            raise InputError(f"an app with its own login takes no {setting.name.replace('_', ' ')}")
+    name = inputs.check_name("an identity provider", wanted.name)
+    before = as_input(provider) if provider else None
+    provider = provider or _new_app(name)
+    columns = {
+        "label": text.clean(wanted.label, 40) or name.capitalize(),
+        "login_url": own_login.check_login_url(wanted.app or provider.login_url),
+        "max_age": _max_age(wanted.max_age) if wanted.max_age.strip() else 0,
+    }
+    changed = op.set_fields(provider, columns)
+    hidden = {} if before else own_login.new_secret(op, provider)
+    difference = differences.between("provider", name, before, as_input(provider), hidden)
+    op.changed("provider.change" if before else "provider.add", name, difference, **changed)
+    op.db.add(provider)
+    if before and "max_age" in changed:
+        own_login.apply_max_age(op, provider)
+    return provider
+
+
+def _new_app(name: str) -> Provider:
+    """The columns that are for other providers are empty. The issuer is only there to be unique."""
+    provider = Provider(id=secret.new_id(), name=name, preset=own_login.PRESET, issuer=f"{own_login.PRESET}:{name}")
+    for column in ("api_url", "client_id", "groups_claim"):
+        setattr(provider, column, "")
+    for column in ("join_everyone", "trust_mfa", "allow_private"):
+        setattr(provider, column, False)
+    for column in ("scopes", "join_domains", "join_groups", "admin_groups", "vouch_clients", "vouch_resources"):
+        setattr(provider, column, [])
+    provider.group_map = {}
     return provider
 
 
@@ -334,7 +393,9 @@ def _limit_earlier_sign_ins(op: Operation, provider: Provider) -> None:
 
 def remove(op: Operation, name: str) -> None:
     """Remove an identity provider, and end what rests on it."""
-    provider = providers.require(op.db, name)
+    provider = providers.require_any(op.db, name)
+    if provider.login_url:
+        own_login.remove_users(op, provider)
     disabled = 0
     for identity in identities.of_provider(op.db, provider):
         if identity.anchors and not identity.user.disabled:  # Otherwise a passkey would keep them in for good.
@@ -352,6 +413,8 @@ def remove(op: Operation, name: str) -> None:
 
 
 def _addresses(issuer: str, provider: Provider) -> dict[str, str]:
+    if provider.login_url:
+        return {"complete_url": f"{issuer}/providers/{provider.name}/complete"}
     return {
         "redirect_uri": profile.redirect_uri(issuer, provider.name),
         "backchannel_logout_uri": profile.logout_uri(issuer, provider.name),
@@ -370,3 +433,24 @@ standard_actions.declare(
     addresses=_addresses,
 )
 provisioning.declare(KIND)
+KIND.action("rotate-secret", "Replace the app's secret")(own_login.rotate_secret)
+
+
+def _put_from_file(op: Operation, wanted: NewProvider, stored: Provider | None) -> Provider:
+    provider = put(op, wanted)
+    if "secret" in op.secrets:  # A file may add several.
+        op.secrets[f"providers/{provider.name}"] = op.secrets.pop("secret")
+    return provider
+
+
+def _prune(op: Operation, provider: Provider) -> None:
+    """A script from before there were apps lists none, and must not remove them with all their users."""
+    if provider.login_url:
+        op.notes.append(
+            f"The app {provider.name} is not in the file, and is kept. `authsrv provider remove` removes it."
+        )
+    else:
+        remove(op, provider.name)
+
+
+KIND.section = KIND.section and replace(KIND.section, put=_put_from_file, remove=_prune)

@@ -17,7 +17,7 @@ from authsrv.core.db.models import Resource, Tool
 from authsrv.core.db.statements import insert_new
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
-from authsrv.manage import groups, tool_effects
+from authsrv.manage import groups, own_login, tool_effects
 from authsrv.manage.base import inputs, leaks, listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, RARE, STRICT, Flag, Form, ask, target
@@ -98,6 +98,12 @@ class NewResource:
     pass_email: Annotated[
         bool | None, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
     ] = field(default=None, kw_only=True)
+    sign_in: Annotated[
+        str | None,
+        ask("Its users sign in at this app", "Only that app's users may then use it. Empty for our own users."),
+        Flag(metavar="PROVIDER"),
+        Form(picks="apps", rare=True),
+    ] = field(default=None, kw_only=True)
     tool_changes: Annotated[
         str | None,
         Field(
@@ -146,6 +152,7 @@ class ResourceView(View):
     require_dpop: bool
     personal_tokens: bool
     pass_email: bool
+    sign_in: str
     tool_changes: str
     tool_default: str
     exchanges: dict[str, list[str]]
@@ -185,6 +192,7 @@ def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
     ):
         raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
     resource = resources.require_typed(op.db, url)
+    _check_sign_in_last(op, resource)
     if rulebooks.has_rules(op.db, resource):
         rulebooks.mark_changed(op.db, resource)
         op.notes.append("Its guard needs the secret, or else it answers every tool call with 503.")
@@ -192,6 +200,11 @@ def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
         "resource.add", url, _difference(resource, None), **{name: value for name, value in columns.items() if value}
     )
     return resource, resource_secret
+
+
+def _check_sign_in_last(op: Operation, resource: Resource) -> None:
+    """A file may add the app after the resource that names it."""
+    op.last_steps["sign-in", resource.id] = partial(own_login.check_sign_in, op.db, resource)
 
 
 def _difference(resource: Resource, before: NewResource | None) -> Difference:
@@ -229,6 +242,7 @@ def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
     if any(name in columns and columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
         tool_effects.watch(op, resource)
     changed = op.set_fields(resource, columns)
+    _check_sign_in_last(op, resource)
     if changed.get("tool_changes") == "accept":
         _release_held_tools(op, resource)
     _note_unknown_groups(op, changed)
@@ -327,6 +341,7 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "description": wanted.description and text.clean(wanted.description, 300),
         "tick_all": wanted.tick_all,
         "pass_email": wanted.pass_email,
+        "sign_in": wanted.sign_in and wanted.sign_in.strip().lower(),
         "tool_changes": _choice_or_none("tool_changes", wanted.tool_changes, TOOL_CHANGES),
         "tool_default": _choice_or_none("tool_default", wanted.tool_default, tool_rules.VERDICTS),
     }

@@ -76,6 +76,8 @@ class UserView(View):
     has_password: bool
     is_invited: bool = Field(description="They have no way to sign in yet.")
     created_at: Moment
+    app: str | None = Field(description="The app at which they sign in, if it has its own login.")
+    external_id: str | None
 
 
 class UserSearch(Search):
@@ -84,7 +86,9 @@ class UserSearch(Search):
 
 def search_users(db: Session, search: UserSearch) -> Page[UserView]:
     folded = search.model_copy(update={"q": users.name_key(search.q)})
-    query = select(User).where(*listing.containing(folded, User.name_key, User.email, User.display_name))
+    query = select(User).where(
+        *listing.containing(folded, User.name_key, User.email, User.display_name, User.external_id)
+    )
     query = query.options(undefer(User.has_identity_or_passkey))
     if search.group:
         query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
@@ -124,6 +128,8 @@ def add(
 
 def _with_same_email(db: Session, user: User) -> str:
     """The names of the other enabled accounts that have this user's address."""
+    if user.app:
+        return ""
     others = [other.name for other in users.with_email(db, user.email) if other is not user and not other.disabled]
     return text.clean(", ".join(others), 300)
 
@@ -364,6 +370,8 @@ def _remove(op: Operation, given: ByName) -> Outcome:
 def _would_readmit(db: Session, user: User) -> list[str]:
     """The labels of the providers that would make this user a new account, as far as we know."""
     labels = {label for label, access in access_from_providers(db, user).items() if access.may_join}
+    if user.app:
+        return [user.app]
     domain = profile.domain_of(user.email or "")
     labels |= {provider.label for provider in providers.list_all(db) if domain in provider.join_domains}
     return sorted(labels)

@@ -33,6 +33,7 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     reference: str = ""
     """What the caller was told to quote."""
     duration_ms: _Time = 0
+    organization: str | None = None
 
 
 class Batch(msgspec.Struct):

@@ -15,7 +15,7 @@ from yarl import URL
 
 from authsrv.guard import NoConnectionError, context, elicitation, large_replies
 from authsrv.guard.responses import json_response, rpc_error_response
-from authsrv.protocol import certificates, urls
+from authsrv.protocol import certificates, jsontext, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
 from authsrv.proxy.credentials import Credentials
@@ -188,7 +188,12 @@ class Forwarder:
 
 
 def _identity_headers(caller: context.Caller) -> dict[str, str]:
-    return {
+    from_app = {
+        "x-authsrv-external-id": caller.external_id,
+        "x-authsrv-organization": caller.organization,
+        "x-authsrv-ext": caller.claims.get("ext") and jsontext.dumps(caller.claims["ext"]).decode(),
+    }
+    return {name: quote(value, safe="@") for name, value in from_app.items() if value} | {
         "x-authsrv-subject": quote(caller.subject),
         "x-authsrv-username": quote(caller.username or "", safe="@"),
         "x-authsrv-client-id": caller.client_id,

@@ -10,7 +10,7 @@ from authsrv import clock, resources
 from authsrv.access import grant_kinds, revocation
 from authsrv.accounts import editing, passwords, sessions, sign_in_methods
 from authsrv.clients import lookup
-from authsrv.core.db.models import BrowserSession, Grant, User
+from authsrv.core.db.models import BrowserSession, Grant, Organization, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.protocol import redirects
@@ -20,7 +20,7 @@ from authsrv.selfservice import own_grants
 
 @dataclass(frozen=True)
 class ConnectedApp:
-    """One user's grants to one client for one resource."""
+    """One user's grants to one client for one resource, in one organization."""
 
     client_id: str
     resource_id: str
@@ -30,6 +30,7 @@ class ConnectedApp:
     place: str
     resource: str
     resource_name: str
+    organization: Organization
     scopes: list[str]
     grants: int
     read_only_grants: int
@@ -38,11 +39,11 @@ class ConnectedApp:
 
 
 def connected_apps(db: Session, user: User) -> list[ConnectedApp]:
-    grouped: dict[tuple[str, str], list[Grant]] = {}
+    grouped: dict[tuple[str, str, str], list[Grant]] = {}
     for grant in own_grants.live(db, user):
         # An exchanged grant ends with its parent, and personal access tokens have a list of their own.
         if grant.kind not in (grant_kinds.EXCHANGE.name, grant_kinds.PERSONAL_TOKEN.name):
-            grouped.setdefault((grant.client_id, grant.resource_id), []).append(grant)
+            grouped.setdefault((grant.client_id, grant.resource_id, grant.organization_id), []).append(grant)
     return sorted(map(_summarise, grouped.values()), key=lambda app: -(app.last_used_at or app.first_used_at))
 
 
@@ -63,6 +64,7 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
         place=redirects.parse(same[-1].redirect_uri).place if same[-1].redirect_uri else "a device",
         resource=resource.url,
         resource_name=resource.name,
+        organization=same[-1].organization,
         scopes=permissions,
         grants=len(same),
         read_only_grants=sum(grant.read_only for grant in same),
@@ -71,9 +73,9 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
     )
 
 
-def disconnect(db: Session, user: User, app: tuple[str, str] | None) -> None:
-    """Revoke the user's grants to one app, given as a client id and a resource id, or to all of them."""
-    which = [Grant.client_id == app[0], Grant.resource_id == app[1]] if app else []
+def disconnect(db: Session, user: User, app: tuple[str, str, str] | None) -> None:
+    """Revoke the user's grants to one app, given by the ids of its client, resource and organization, or to all."""
+    which = [Grant.client_id == app[0], Grant.resource_id == app[1], Grant.organization_id == app[2]] if app else []
     revocation.revoke_grants(db, events.actor(user), "the user revoked it", Grant.user_id == user.id, *which)
 
 

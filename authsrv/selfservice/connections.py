@@ -1,22 +1,24 @@
 """What users see of, and do to, their own connections."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.access import revocation
 from authsrv.connections import links, oauth, vault
-from authsrv.core.db.models import Connection, Grant, Resource, Service, User
+from authsrv.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.protocol.errors import NotFoundError
+from authsrv.selfservice import own_grants
 
 
 @dataclass(frozen=True)
 class Offer:
     service: Service
     resource: Resource
+    organization: Organization
     link_id: str | None
     """Set if a tool is waiting for it."""
 
@@ -31,27 +33,34 @@ def users_of(db: Session, connection: Connection) -> list[Resource]:
 def offers(db: Session, user: User) -> list[Offer]:
     """The services that the user can connect: those that a tool has asked for, and those that their MCP servers use."""
     found = {}
-    in_use = Resource.id.in_(select(Grant.resource_id).where(revocation.live(), Grant.user_id == user.id))
-    resources = db.scalars(select(Resource).where(in_use)).all()
-    held = {connection.service_id: connection for connection in vault.of(db, user)}
+    in_use = {(grant.resource, grant.organization) for grant in own_grants.live(db, user)}
+    held = {(connection.service_id, connection.organization_id): connection for connection in vault.of(db, user)}
     for service in db.scalars(select(Service).order_by(Service.name)):
-        approved = held[service.id].resource_ids if vault.covers(held.get(service.id), ()) else []
-        for resource in resources:
-            if resource.key in service.resources and resource.id not in approved:
-                found[service.id, resource.id] = Offer(service, resource, None)
+        for resource, organization in sorted(in_use, key=lambda pair: (pair[0].key, pair[1].name)):
+            connection = held.get((service.id, organization.id))
+            if resource.key in service.resources and not _serves(connection, resource, ()):
+                found[service.id, resource.id, organization.id] = Offer(service, resource, organization, None)
     for link in reversed(links.pending(db, user)):
-        connection = held.get(link.service_id)
-        met = connection and link.resource_id in connection.resource_ids and vault.covers(connection, link.scopes)
-        if link.resource.key in link.service.resources and not met:
-            found[link.service_id, link.resource_id] = Offer(link.service, link.resource, link.id)
+        connection = held.get((link.service_id, link.organization_id))
+        if link.resource.key in link.service.resources and not _serves(connection, link.resource, link.scopes):
+            offer = Offer(link.service, link.resource, link.organization, link.id)
+            found[link.service_id, link.resource_id, link.organization_id] = offer
     return list(found.values())
 
 
-def begin(db: Session, user: User, service_id: str, resource_id: str) -> str:
+def _serves(connection: Connection | None, resource: Resource, scopes: Sequence[str]) -> bool:
+    return connection is not None and resource.id in connection.resource_ids and vault.covers(connection, scopes)
+
+
+def begin(db: Session, user: User, service_id: str, resource_id: str, organization_id: str) -> str:
     """Start connecting one of the offers, and return the id of its link."""
     for offer in offers(db, user):
-        if (offer.service.id, offer.resource.id) == (service_id, resource_id):
-            return offer.link_id or links.find_or_add(db, user, offer.service, offer.resource, None, ())[0].id
+        if (offer.service.id, offer.resource.id, offer.organization.id) != (service_id, resource_id, organization_id):
+            continue
+        if offer.link_id:
+            return offer.link_id
+        link, _ = links.find_or_add(db, user, offer.organization, offer.service, offer.resource, None, ())
+        return link.id
     raise NotFoundError("there is nothing to connect; reload your account page")
 
 

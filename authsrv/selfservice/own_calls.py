@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.clients import lookup
-from authsrv.core.db.models import Client, LoggedCall, User
+from authsrv.core.db.models import Client, Grant, LoggedCall, User
 from authsrv.manage.calls import CallSearch, CallView, search_calls
 
 
@@ -16,6 +16,7 @@ class OwnCall:
     call: CallView
     app: str
     server: str
+    organization: str | None
 
 
 def of(db: Session, user: User, *, limit: int, cursor: str = "") -> tuple[list[OwnCall], str | None]:
@@ -27,8 +28,15 @@ def of(db: Session, user: User, *, limit: int, cursor: str = "") -> tuple[list[O
     servers = {
         url: resource.label for url, resource in resources.by_url(db, (call.resource for call in page.items)).items()
     }
+    named = select(Grant.id, Grant.organization_name).where(Grant.id.in_({call.grant_id for call in page.items}))
+    organizations = dict(db.execute(named).all())
     calls = [
-        OwnCall(call, apps.get(call.client_id, "A removed app"), servers.get(call.resource, call.resource))
+        OwnCall(
+            call,
+            app=apps.get(call.client_id, "A removed app"),
+            server=servers.get(call.resource, call.resource),
+            organization=organizations.get(call.grant_id or "") or call.organization,
+        )
         for call in page.items
     ]
     return calls, page.next_cursor

@@ -94,6 +94,7 @@ def _row(call: Call, resource: Resource, grant_ids: Mapping[str, str], at: float
         "reference": _bounded(call.reference, 10) or None,
         "duration_ms": round(call.duration_ms, 1),
         "trace_id": _bounded(call.trace_id, 32) or None,
+        "organization": _bounded(call.organization or "", 255) or None,
     }
 
 

@@ -24,6 +24,7 @@ from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.web import failures, metrics, requests, submissions
 from authsrv.web.admin import api, changes, console, details, tool_pages
 from authsrv.web.endpoints import base, discovery, openid, operations, registration, scim, tokens, tools
+from authsrv.web.endpoints import own_login as own_login_endpoints
 from authsrv.web.pages import (
     account,
     assets,
@@ -32,6 +33,7 @@ from authsrv.web.pages import (
     device,
     factors,
     links,
+    own_login,
     personal_tokens,
     providers,
     render,
@@ -146,6 +148,7 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
         links,
         factors,
         providers,
+        own_login,
         account,
         servers,
         personal_tokens,
@@ -170,6 +173,7 @@ def _routes(instance: Instance) -> FastAPI:
         routes=[
             *tokens.routes(path),
             *tools.routes(path),
+            *own_login_endpoints.routes(path),
             *discovery.routes(instance),
             *registration.routes(path),
             *openid.routes(path),

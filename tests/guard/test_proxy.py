@@ -6,6 +6,7 @@ import gzip
 import json
 import shutil
 import threading
+from urllib.parse import unquote
 
 import httpx
 import pytest
@@ -43,6 +44,18 @@ def proxied(upstream, stack):
         return httpx.AsyncClient(transport=httpx.ASGITransport(proxy), base_url="https://notes.test"), issuer
 
     return start
+
+
+async def test_the_upstream_gets_an_apps_own_ids_and_no_forged_ones(proxied, upstream):
+    http, issuer = proxied()
+    forged = {"x-authsrv-organization": "9", "x-authsrv-external-id": "9", "x-authsrv-ext": "{}"}
+
+    from_app = issuer.headers("ann", external_id=7, organization="Zoë & Co", ext={"role": "owner"})
+    await http.post("/mcp", json=PING, headers=from_app | forged)
+    await http.post("/mcp", json=PING, headers=issuer.headers("bob") | forged)
+
+    received = [[headers[name] and unquote(headers[name]) for name in forged] for _, headers in upstream.requests]
+    assert received == [["Zoë & Co", "7", '{"role":"owner"}'], [None, None, None]]
 
 
 async def test_the_upstream_sees_our_identity_headers_and_nothing_of_the_clients(proxied, upstream):

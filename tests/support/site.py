@@ -62,6 +62,7 @@ class Site:
         await post(api, "resources/set", url=RESOURCE, name="Notes", personal_tokens=True)
         await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer=PROVIDER)
         await post(api, "providers/scim-token", name="corp")
+        await post(api, "providers", name="shop", app="https://shop.test/mcp-login")
         add_twins(self.world, "erin", "corp")
         for name in ("mail", "maps", "weather"):
             await post(api, "services", name=name, resources=[RESOURCE], api_key=True)

@@ -26,6 +26,7 @@ from authsrv.protocol.tools import ToolClass
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 _JSON = JSON(none_as_null=True)
+_HAS_ORGANIZATION = text("organization_id <> ''")
 _HAS_REFERENCE = text("reference IS NOT NULL")
 
 
@@ -105,6 +106,31 @@ class AfterSignIn:
         self.passed_claims = sign_in.passed_claims
 
 
+@dataclass(frozen=True)
+class Organization:
+    """A customer of an app that has its own login."""
+
+    id: str = ""
+    """The app's own id for it. Empty stands for no organization."""
+    name: str = ""
+
+
+class InOrganization:
+    """Rows that a user has apart for each of their organizations."""
+
+    organization_id: Mapped[str] = mapped_column(default="", server_default="")
+    organization_name: Mapped[str] = mapped_column(default="", server_default="")
+
+    @property
+    def organization(self) -> Organization:
+        return Organization(self.organization_id or "", self.organization_name or "")
+
+    @organization.setter
+    def organization(self, organization: Organization) -> None:
+        self.organization_id = organization.id
+        self.organization_name = organization.name
+
+
 class State(Base):
     """Single values that belong to the whole server."""
 
@@ -127,7 +153,10 @@ class SigningKey(Base):
 
 class User(Base):
     __tablename__ = "users"
-    __table_args__ = (CheckConstraint("role IN ('user', 'viewer', 'admin')", name="role"),)
+    __table_args__ = (
+        CheckConstraint("role IN ('user', 'viewer', 'admin')", name="role"),
+        Index(None, "app", "external_id", unique=True),
+    )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     name: Mapped[str]
     name_key: Mapped[str] = mapped_column(unique=True)
@@ -143,6 +172,10 @@ class User(Base):
     """The account was made for someone who has never used it. The first use clears this for good."""
     confirmed_until: Mapped[float | None]
     """For a user whose place or groups come from an identity provider: when they must sign in there again."""
+    app: Mapped[str | None]
+    """For a user of an app that has its own login: that provider's name. They have no other way to sign in."""
+    external_id: Mapped[str | None]
+    """The app's own id for them."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     memberships: Mapped[list["Membership"]] = relationship(cascade="all, delete-orphan", lazy="selectin")
     if TYPE_CHECKING:  # It is mapped below, after the tables that it reads.
@@ -155,7 +188,7 @@ class User(Base):
     @property
     def is_invited(self) -> bool:
         """True if the user has no way to sign in yet."""
-        return not self.has_password and not self.has_identity_or_passkey
+        return self.app is None and not self.has_password and not self.has_identity_or_passkey
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -247,6 +280,31 @@ class Provider(Base):
     """The claim that a provisioned user's `externalId` matches. Empty for the preset's."""
     scim_confirmed_at: Mapped[float] = mapped_column(default=0, server_default="0")
     """Roughly when it last used SCIM. That confirms every user whom it has provisioned."""
+    login_url: Mapped[str] = mapped_column(default="", server_default="")
+    """Set for an app that has its own login, which uses only this, its secret, `label` and `max_age`."""
+    app_secret_digest: Mapped[str | None]
+
+
+class AppLogin(Expiring, Base):
+    """One trip of a browser to an app's own login. The app completes it, and the browser then redeems its code."""
+
+    __tablename__ = "app_logins"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    provider_id: Mapped[str] = _owner("providers.id")
+    browser_digest: Mapped[str]
+    network: Mapped[str] = mapped_column(index=True)
+    host: Mapped[str]
+    """The name under which the browser reached us, and so the one that its cookie is for."""
+    then: Mapped[str]
+    """The path that the browser goes on to."""
+    answer: Mapped[str | None]
+    """What the app posted, as JSON."""
+    subject: Mapped[str | None]
+    code_digest: Mapped[str | None]
+    """Set from when it is completed until the code is opened."""
+    ticket_digest: Mapped[str | None] = mapped_column(unique=True)
+    """Set once the right browser has opened the code. The ticket lets it load the consent page."""
+    signed_in_at: Mapped[float] = mapped_column(default=0)
 
 
 class Identity(Base):
@@ -440,6 +498,9 @@ class Resource(Base):
     """When its guard last reported."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
 
+    sign_in: Mapped[str] = mapped_column(default="", server_default="")
+    """The name of the app whose users, and no others, may use it. Empty for our own users."""
+
     tool_default: Mapped[str] = mapped_column(default="allow", server_default="allow")
     tool_changes: Mapped[str] = mapped_column(default="accept", server_default="accept")
     tool_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
@@ -591,11 +652,11 @@ class Service(Base):
     allow_private: Mapped[bool]
 
 
-class Connection(Base):
+class Connection(InOrganization, Base):
     """One user's credential at one service."""
 
     __tablename__ = "connections"
-    __table_args__ = (UniqueConstraint("user_id", "service_id"),)
+    __table_args__ = (UniqueConstraint("user_id", "service_id", "organization_id"),)
 
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     user_id: Mapped[str] = _owner("users.id", index=False)
@@ -615,7 +676,7 @@ class Connection(Base):
     service: Mapped[Service] = relationship()
 
 
-class ConnectionLink(Expiring, Base):
+class ConnectionLink(InOrganization, Expiring, Base):
     """A resource's request for a user's connection. Its id is in a URL, and is of no use to anyone else."""
 
     __tablename__ = "connection_links"
@@ -717,16 +778,21 @@ class PendingRequest(AfterSignIn, Expiring, Base):
     push_digest: Mapped[str | None]
     asked_scopes: Mapped[list[str]]
     offered_scopes: Mapped[list[str]]
+    app_login: Mapped[str | None]
+    """The digest of the login at an app that it came from. It then needs no session of ours."""
+    organizations: Mapped[list[dict[str, str]]] = mapped_column(default=list, server_default="[]")
+    """Those on offer. Each has an `id`, a `name`, and as `claims` all that its grant would pass to tools."""
     decision: Mapped[str | None]
     user: Mapped[User] = relationship()
     client: Mapped[Client] = relationship()
     resource: Mapped[Resource] = relationship()
 
 
-class Grant(AfterSignIn, Expiring, Base):
+class Grant(AfterSignIn, InOrganization, Expiring, Base):
     __tablename__ = "grants"
-    __table_args__ = tuple(
-        Index(None, *by, "created_at", "id") for by in ([], ["user_id"], ["client_id"], ["resource_id"])
+    __table_args__ = (
+        *(Index(None, *by, "created_at", "id") for by in ([], ["user_id"], ["client_id"], ["resource_id"])),
+        Index(None, "organization_id", sqlite_where=_HAS_ORGANIZATION, postgresql_where=_HAS_ORGANIZATION),
     )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
@@ -870,6 +936,7 @@ class LoggedCall(Base):
     reference: Mapped[str | None]
     duration_ms: Mapped[float]
     trace_id: Mapped[str | None]
+    organization: Mapped[str | None]
 
 
 class CallSender(Expiring, Base):

@@ -61,7 +61,7 @@ class Flag:
 class Form:
     """How a field is shown in the console."""
 
-    picks: Literal["", "groups", "resources", "scopes", "own scopes", "scope groups", "resource scopes"] = ""
+    picks: Literal["", "apps", "groups", "resources", "scopes", "own scopes", "scope groups", "resource scopes"] = ""
     """Its values are picked from those that exist."""
     first: bool = False
     """It goes at the top, since it decides which other fields are shown."""

@@ -5,6 +5,7 @@ across sign-in, a fetch and consent.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -16,9 +17,11 @@ from authsrv.access import entitlement, facts
 from authsrv.access.refusals import NeedsReview, NeedsSecondFactor
 from authsrv.clients import documents, logos, lookup, reviews, rulebook
 from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Client, PendingRequest, Resource, SignIn, User
+from authsrv.core.db.models import Client, PendingRequest, Provider, Resource, SignIn, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts
+from authsrv.federation import providers
+from authsrv.federation.own_login import logins
 from authsrv.oauth import fetching
 from authsrv.oauth.authorize import consent
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
@@ -41,6 +44,9 @@ class Asker:
     sign_in: SignIn
     push_digest: str | None = None
     device: bool = False
+    app_login: str | None = None
+    """The digest of the login, if the user came from an app that has its own."""
+    organizations: Sequence[dict[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -154,14 +160,28 @@ def resource_if_known(db: Session, params: Params) -> Resource | None:
         return None
 
 
+def app_for(db: Session, params: Params) -> Provider | None:
+    """The app at which the requested resource's users sign in, if it has one."""
+    resource = resource_if_known(db, params)
+    return providers.require_app(db, resource.sign_in) if resource and resource.sign_in else None
+
+
+def callback_if_stored(db: Session, issuer: str, params: Params) -> Callback | None:
+    """The way back to the client, if that can be known with no fetch."""
+    client = lookup.find(db, params.require("client_id"))
+    return _callback(issuer, client, params) if client else None
+
+
 def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
     attempts.about(stage="request")
     user = db.get_one(User, asker.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
     hold_off_revocations(db)
+    if asker.app_login:
+        logins.require_not_voided(db, asker.app_login)
     client = lookup.require(db, params.require("client_id"))
     # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page. A device has no redirect.
     callback = None if asker.device else _callback(instance.settings.issuer, client, params)
-    fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {params.encode()}")
+    fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {asker.app_login or ''}{params.encode()}")
     try:
         pending = _store_once(db, _check_request(db, asker, client, callback, params), asker, fingerprint)
         attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
@@ -262,6 +282,8 @@ def _check_request(
         challenge=challenge,
         nonce=params.get("nonce"),
         sign_in=asker.sign_in,
+        app_login=asker.app_login,
+        organizations=list(asker.organizations),
         asked_scopes=resources.known_or_default_scopes(sent, resource.scopes, resource.default_scopes)
         + identity_scopes,
     )

@@ -1,7 +1,7 @@
 """The question that the user is asked, and what follows from the answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sqlalchemy import ColumnElement, select, update
@@ -14,10 +14,11 @@ from authsrv.access.grant_kinds import GrantKind
 from authsrv.access.refusals import denied
 from authsrv.clients import logos, lookup, rulebook
 from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Code, Grant, PendingRequest, PushedRequest, Tool
+from authsrv.core.db.models import Code, Grant, Organization, PendingRequest, Provider, PushedRequest, Tool, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
 from authsrv.federation import identities
+from authsrv.federation.own_login import logins
 from authsrv.oauth.authorize import warnings
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import redirects, secret
@@ -77,6 +78,10 @@ class Question:
     """The resource has scopes."""
     read_only: bool | None
     """Whether "only tools that read" starts ticked. None if it is not offered."""
+    user: User
+    signed_in_at_app: str | None
+    """The label of the app, for a user who came from its own login."""
+    organizations: list[Organization]
 
     # The names under which an operator's copy of the 0.1.0 template reads three of these.
     standing = property(lambda self: self.trust_label)
@@ -90,11 +95,15 @@ class Answer:
     ticked: Sequence[str]
     read_only: bool
     """It holds even if it is no longer offered, since the user must never get more than they chose."""
+    organization_id: str | None = None
 
 
 @dataclass(eq=False)
-class NothingTickedError(InputError):
+class UnusableAnswerError(InputError):
+    """The question is to be shown again, with `problem`."""
+
     question: Question
+    problem: str
 
 
 def _decision(db: Session, pending: PendingRequest) -> Decision:
@@ -131,6 +140,9 @@ def question(db: Session, pending: PendingRequest) -> Question:
         exchange_targets=_labels(db, list(resource.exchanges)),
         limited=bool(resource.scopes),
         read_only=_read_only_offer(db, pending),
+        user=pending.user,
+        signed_in_at_app=db.get_one(Provider, pending.provider_id).label if pending.app_login else None,
+        organizations=[Organization(one["id"], one["name"]) for one in pending.organizations],
     )
 
 
@@ -188,24 +200,49 @@ def _lacks_access(pending: PendingRequest, chosen: Sequence[str]) -> bool:
 
 def approve_if_remembered(db: Session, instance: Instance, pending: PendingRequest) -> str | None:
     """Make a grant and return its code, if the user has already allowed all that is asked for."""
+    if len(pending.organizations) > 1:
+        return None  # Only the user can say which this connection is for.
+    organization = _chosen_organization(db, pending, None)
     asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
-    same = select(Grant).where(*_earlier_grants(pending), Grant.remembered, Grant.redirect_uri == pending.redirect_uri)
+    same = select(Grant).where(
+        *_earlier_grants(pending),
+        Grant.remembered,
+        Grant.redirect_uri == pending.redirect_uri,
+        Grant.organization_id == organization["id"],
+    )
     covering = [grant for grant in db.scalars(same) if set(asked) <= set(grant.scopes)]
     if not covering or _lacks_access(pending, asked) or not _may_remember(db, pending):
         return None
     if pending.resource.tick_all:  # The client may never ask for the other scopes that the user left ticked.
         asked = [name for name in pending.offered_scopes if name in asked or name in of_resource(covering[0].scopes)]
     pending.decision = "allow"
-    _close_pushed_request(db, pending)
-    _make_grant(db, instance, pending, asked, read_only=any(grant.read_only for grant in covering), was_asked=False)
+    _close_what_led_here(db, pending)
+    read_only = any(grant.read_only for grant in covering)
+    _make_grant(db, instance, pending, asked, organization, read_only=read_only, was_asked=False)
     return _code(instance, pending)
 
 
+def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | None) -> dict[str, str]:
+    """One of those on offer. The only one needs no choosing. With none on offer, its id is empty."""
+    offered = pending.organizations or [{"id": "", "name": "", "claims": pending.passed_claims}]
+    if not sent_id and len(offered) == 1:
+        return offered[0]
+    for organization in offered:
+        if organization["id"] == sent_id:
+            return organization
+    raise UnusableAnswerError(question(db, pending), "Choose one of your organizations.")
+
+
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
-    """Find and lock the request that a consent form answers. It must be this user's, from this browser."""
+    """Find and lock the request that a consent form answers. It must be this user's, from this browser.
+
+    After a login at an app there need be no session. The request's id was then shown only to whoever had its code.
+    """
     hold_off_revocations(db)
     pending = db.get(PendingRequest, request_id, with_for_update=True)
-    if pending is None or pending.user_id != user_id or pending.browser_digest != browser_digest:
+    if pending is None or pending.browser_digest != browser_digest:
+        raise _expired()
+    if pending.user_id != user_id and not pending.app_login:
         raise _expired()
     attempts.about(
         attempt_id=pending.attempt_id,
@@ -218,8 +255,10 @@ def require_pending(db: Session, request_id: str, user_id: str, browser_digest: 
     return pending
 
 
-def _close_pushed_request(db: Session, pending: PendingRequest) -> None:
-    """A pushed request takes one answer, though several people may have opened it."""
+def _close_what_led_here(db: Session, pending: PendingRequest) -> None:
+    """A login at an app takes one answer. So does a pushed request, though several people may have opened it."""
+    if pending.app_login:
+        logins.close(db, pending.app_login)
     if not pending.push_digest:
         return
     now = clock.now()
@@ -269,15 +308,18 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, answer: Ans
 
 def _record_answer(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> None:
     pending.decision = "allow" if answer.allow else "deny"
-    _close_pushed_request(db, pending)
-    db.execute(update(Grant).where(*_earlier_grants(pending), Grant.remembered).values(remembered=False))
+    _close_what_led_here(db, pending)
+    forgetting = update(Grant).where(*_earlier_grants(pending), Grant.remembered).values(remembered=False)
     if not answer.allow:
+        db.execute(forgetting)
         events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
         return
+    organization = _chosen_organization(db, pending, answer.organization_id)
+    db.execute(forgetting.where(Grant.organization_id == organization["id"]))
     chosen = [name for name in pending.offered_scopes if name in answer.ticked or name == OPENID]
     if _lacks_access(pending, chosen):
-        raise NothingTickedError(question(db, pending))
-    grant = _make_grant(db, instance, pending, chosen, read_only=answer.read_only, was_asked=True)
+        raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
+    grant = _make_grant(db, instance, pending, chosen, organization, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
 
 
@@ -297,9 +339,17 @@ def allowed_scopes(db: Session, pending: PendingRequest, wanted: Sequence[str]) 
 
 
 def _make_grant(
-    db: Session, instance: Instance, pending: PendingRequest, scopes: list[str], *, read_only: bool, was_asked: bool
+    db: Session,
+    instance: Instance,
+    pending: PendingRequest,
+    scopes: list[str],
+    organization: dict[str, str],
+    *,
+    read_only: bool,
+    was_asked: bool,
 ) -> Grant:
     expires_at = clock.now() + CODE_LIFETIME  # The first token extends it.
+    sign_in = identities.sign_in_for_grant(db, pending.user, pending.sign_in)
     grant = Grant(
         kind=_kind(pending).name,
         jkt=pending.jkt,
@@ -309,7 +359,8 @@ def _make_grant(
         resource_id=pending.resource_id,
         redirect_uri=pending.redirect_uri,
         scopes=allowed_scopes(db, pending, scopes),
-        sign_in=identities.sign_in_for_grant(db, pending.user, pending.sign_in),
+        sign_in=replace(sign_in, passed_claims=organization["claims"]),
+        organization=Organization(organization["id"], organization["name"]),
         asked_scopes=pending.asked_scopes,
         read_only=read_only,
         expires_at=expires_at,
@@ -325,7 +376,7 @@ def _make_grant(
         grant=grant.id,
         resource=pending.resource.url,
         scopes=grant.scopes,
-        **({"read_only": True} if read_only else {}),
+        **{name: value for name, value in (("read_only", read_only), ("organization", grant.organization_id)) if value},
     )
     attempts.passed("consent", f"{'allowed' if was_asked else 'remembered'} {' '.join(grant.scopes)}")
     if pending.redirect_uri:

@@ -40,7 +40,8 @@ def _start(db: Session, request: ClientRequest) -> Reply:
         client_facts = facts.read_all(db, Client, Client.id == client.id)[client.id]
     else:  # Its document has not been fetched, so assume for now that it declares this flow.
         client_facts = ClientFacts(params.require("client_id"), "document", grant_types=(grant_types.DEVICE,))
-    decision = rulebook.load(db).decide(client_facts.subject, authorization.resource_or_none(db, params))
+    resource = authorization.resource_or_none(db, params)
+    decision = rulebook.load(db).decide(client_facts.subject, resource)
     grant_kinds.require_device_flow(client_facts, decision)
 
     device_code = secret.new()
@@ -52,13 +53,17 @@ def _start(db: Session, request: ClientRequest) -> Reply:
         )
     user_code = f"{letters[:4]}-{letters[4:]}"
     page = f"{instance.settings.issuer}/device"
+    page_with_code = f"{page}?user_code={user_code}"
+    if resource and resource.sign_in:  # Its users cannot use our sign-in page.
+        page += f"?app={resource.sign_in}"
+        page_with_code += f"&app={resource.sign_in}"
     return {
         "device_code": device_code,
         "expires_in": LIFETIME,
         "interval": POLL_INTERVAL,
         "user_code": user_code,
         "verification_uri": page,
-        "verification_uri_complete": f"{page}?user_code={user_code}",
+        "verification_uri_complete": page_with_code,
     }
 
 

@@ -92,6 +92,8 @@ class TokenExchange(SharedGrantType):
             user_id=parent.user_id,
             subject=parent.subject,
             read_only=parent.read_only,
+            organization_id=parent.organization_id,
+            organization_name=parent.organization_name,
             signed_in_at=parent.signed_in_at,
             methods=parent.methods,
             provider_id=parent.provider_id,

@@ -45,6 +45,8 @@ class StoredGrant:
     scopes: tuple[str, ...] = ()
     asked_scopes: tuple[str, ...] = ()
     read_only: bool = False
+    organization_id: str = ""
+    organization_name: str = ""
     redirect_uri: str = ""
     signed_in_at: float = 0
     methods: str = ""

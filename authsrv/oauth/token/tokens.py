@@ -45,7 +45,11 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
     if user and not is_sign_in_only:
         claims["username"] = user.name
         claims["groups"] = list(user.groups)
-        claims["email"] = user.email if facts.resource.pass_email else None
+        # An app's addresses are unverified, so only its own resources get them.
+        is_at_home = (user.app or "") == facts.resource.sign_in
+        claims["email"] = user.email if facts.resource.pass_email and is_at_home else None
+        claims["external_id"] = user.external_id
+        claims["org_id"] = grant.organization_id
         claims["ext"] = _passed_claims(grant, facts)
     for actor in reversed(grant.actors.split()):  # RFC 8693 §4.1: the latest actor is outermost.
         claims["act"] = _without_empty({"sub": actor, "act": claims.get("act")})
@@ -56,9 +60,10 @@ def _passed_claims(grant: StoredGrant, facts: Facts) -> jwt.Claims:
     """The claims that were kept from the sign-in, as far as its provider's settings still pass them."""
     if not grant.passed_claims or facts.provider is None:
         return {}
-    return {
-        name: value for name, value in json.loads(grant.passed_claims).items() if name in facts.provider.pass_claims
-    }
+    kept: jwt.Claims = json.loads(grant.passed_claims)
+    if facts.user and facts.user.app:  # An app sends only what it wants passed.
+        return kept
+    return {name: value for name, value in kept.items() if name in facts.provider.pass_claims}
 
 
 def read_access_token(db: Session, instance: Instance, unverified: str, *, leeway: float) -> jwt.Claims | None:
@@ -82,8 +87,8 @@ def user_claims(user: UserFacts, scopes: Collection[str]) -> jwt.Claims:
     if "profile" in scopes:
         claims |= {"name": user.display_name or user.name, "preferred_username": user.name}
     if "email" in scopes and user.email:
-        # Users cannot set their own address: an admin did, or an identity provider verified it.
-        claims |= {"email": user.email, "email_verified": True}
+        # Users cannot set their own address: an admin did, or an identity provider verified it. An app does not.
+        claims |= {"email": user.email, "email_verified": user.app is None}
     if "groups" in scopes:
         claims["groups"] = list(user.groups)
     return claims

@@ -12,13 +12,13 @@ from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
 from authsrv.federation import providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage import attempts, audit, grants, overview, policy, provisioning, snippets
+from authsrv.manage import attempts, audit, grants, overview, own_login, policy, provisioning, snippets
 from authsrv.manage.base.listing import Search
 from authsrv.manage.clients import ClientDetail
 from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
 from authsrv.protocol import patterns
 from authsrv.tools import call_log, enforcement, rulebooks
-from authsrv.web.admin.console import Staff, asked, names_of, show_page, staff_router
+from authsrv.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
 router = staff_router()
 _MAX_LISTED = 8
@@ -80,10 +80,17 @@ async def client(visitor: Staff) -> Response:
 @router.get("/providers/show")
 async def provider(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
-        found = providers.require(db, asked(visitor, "name"))
+        found = providers.require_any(db, asked(visitor, "name"))
+        if found.login_url:
+            return {
+                "provider": found,
+                "resources": own_login.resources_of(db, found),
+                "users": own_login.count_users(db, found),
+            }
         return {"provider": found, "preset": PRESETS[found.preset], "scim": provisioning.status(db, found)}
 
-    return await show_page(visitor, "provider", "providers", gather)
+    values = await visitor.instance.database.read(gather)
+    return page(visitor, "own-login" if values["provider"].login_url else "provider", "providers", **values)
 
 
 @router.get("/users/show")
@@ -94,7 +101,9 @@ async def user(visitor: Staff) -> Response:
         return {
             "person": UserView.model_validate(found),
             "ways": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
-            "same_email": [other.name for other in users.with_email(db, found.email) if other is not found],
+            "same_email": [
+                other.name for other in users.with_email(db, found.email) if other is not found and not found.app
+            ],
             "disabled_by_provider": found.disabled_by_provider,
             "confirmed_until": found.confirmed_until,
             "set_by": groups_from_providers(db, found),

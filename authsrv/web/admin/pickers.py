@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import resources
-from authsrv.core.db.models import Group, Resource
+from authsrv.core.db.models import Group, Provider, Resource
 from authsrv.web.admin import forms
 from authsrv.web.admin.forms import Field, Option
 
@@ -31,6 +31,9 @@ def with_options(db: Session, fields: list[Field]) -> list[Field]:
 def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Option]:
     if picks == "groups":
         yield from (Option(group.name, group.name, group.description) for group in _groups(db))
+    elif picks == "apps":
+        apps = db.scalars(select(Provider).where(Provider.login_url != "").order_by(Provider.name))
+        yield from (Option(app.name, app.label) for app in apps)
     elif picks == "resources":
         yield from (Option(one.key, one.label, one.url if one.name else "") for one in _resources(db))
     elif picks == "scopes":

@@ -138,7 +138,9 @@ async def rename_passkey(visitor: AnyVisitor) -> Response:
 async def revoke(visitor: AnyVisitor) -> Response:
     """Revoke one app's access to one resource, or the access of all the user's apps."""
     form = await visitor.form()
-    app = None if form.get("all") else (form.require("client"), form.require("resource"))
+    app = (
+        None if form.get("all") else (form.require("client"), form.require("resource"), form.get("organization") or "")
+    )
     await visitor.instance.database.write(account.disconnect, visitor.signed_in, app)
     return render.go_to(visitor.request, "/account?done=revoked")
 

@@ -15,10 +15,11 @@ from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
 from authsrv.core.db.models import ConnectionLink, Service
 from authsrv.core.records import attempts
+from authsrv.federation import providers
 from authsrv.protocol.errors import InputError
 from authsrv.selfservice import connections
 from authsrv.web import failures, requests
-from authsrv.web.pages import render
+from authsrv.web.pages import own_login, render
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -28,8 +29,8 @@ router = APIRouter()
 def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
     """Check the link, and return the values that connect_service.html shows."""
     link = links.require(db, link_id, visitor.signed_in)
-    by_service = {connection.service_id: connection for connection in vault.of(db, link.user)}
-    existing = by_service.get(link.service_id)
+    held = {(connection.service_id, connection.organization_id): connection for connection in vault.of(db, link.user)}
+    existing = held.get((link.service_id, link.organization_id))
     already_connected = vault.covers(existing, link.scopes)
     approved_resources = connections.users_of(db, existing) if existing else []
     return {
@@ -46,6 +47,9 @@ async def show_link(visitor: AnyVisitor, link_id: str) -> Response:
     if visitor.user is None:
         # The id is unchecked here, and is about to become part of a redirect that we sign.
         safe_id = "".join(character for character in link_id[:40] if character.isalnum())
+        read = visitor.instance.database.read
+        if app := await read(links.app_of_owner, safe_id):
+            return await own_login.send_to_app(visitor, await read(providers.require_app, app), f"/connect/{safe_id}")
         return await ask_to_sign_in(visitor, f"/connect/{safe_id}")
     values = await visitor.instance.database.read(_page_values, visitor, link_id)
     return visitor.page("connect_service.html", problem=None, **values)
@@ -113,9 +117,9 @@ async def _complete(
     def complete(db: Session) -> tuple[ConnectionLink, list[str]]:
         if visitor.session is None:
             raise sign_in_methods.signed_out()
-        user = sign_in_methods.recheck(db, visitor.session)
+        user = sign_in_methods.recheck(db, visitor.session, for_app_users_too=True)
         link = links.complete(db, visitor.instance.keys, link_id, user, credential, scopes)
-        connection = vault.find(db, user, link.service)
+        connection = vault.find(db, user, link.service, link.organization_id)
         return link, [name for name in scopes if connection and name not in connection.scopes]
 
     link, not_granted = await visitor.instance.database.write(complete)
@@ -126,8 +130,8 @@ async def _complete(
 async def begin(visitor: AnyVisitor) -> Response:
     """Start connecting a service from the account page, before any tool has asked for it."""
     form = await visitor.form()
-    write = visitor.instance.database.write
-    link_id = await write(connections.begin, visitor.signed_in, form.require("service"), form.require("resource"))
+    offer = (form.require("service"), form.require("resource"), form.get("organization") or "")
+    link_id = await visitor.instance.database.write(connections.begin, visitor.signed_in, *offer)
     return render.go_to(visitor.request, f"/connect/{link_id}")
 
 

@@ -8,14 +8,15 @@ from starlette.responses import Response
 
 from authsrv import clock
 from authsrv.access.refusals import NeedsSecondFactor
-from authsrv.core.db.models import BrowserSession, PushedRequest
+from authsrv.core.db.models import BrowserSession, Provider, PushedRequest
 from authsrv.core.records import attempts, events
+from authsrv.federation.own_login import logins
 from authsrv.oauth.authorize import authorization, consent, pushed_requests
 from authsrv.protocol import jwt, secret
 from authsrv.protocol.errors import malformed
 from authsrv.protocol.params import Params
 from authsrv.web import requests
-from authsrv.web.pages import render
+from authsrv.web.pages import own_login, render
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -48,7 +49,7 @@ def _satisfies_max_age(visitor: Visitor, session: BrowserSession | None, params:
 @router.get("/authorize")
 async def authorize(visitor: AnyVisitor) -> Response:
     instance = visitor.instance
-    sent = requests.query(visitor.request)
+    sent = Params(requests.query(visitor.request).values | {own_login.TICKET: []})
     params = sent
     push = None
     # RFC 9126 §4: the URL may only refer to parameters that the client pushed earlier.
@@ -57,14 +58,18 @@ async def authorize(visitor: AnyVisitor) -> Response:
         push, params = await instance.database.write(pushed_requests.open_pushed, sent)
         params = Params(params.values | {_ASKED_AT: sent.all(_ASKED_AT)})
     here = f"/authorize?{sent.encode()}"
-    if visitor.session and _satisfies_max_age(visitor, visitor.session, params):
-        return await ask_consent(visitor, visitor.session, params, here, push)
+    own_app = await instance.database.read(authorization.app_for, params)
+    session = None if own_app else visitor.our_users_session
+    if session and _satisfies_max_age(visitor, session, params):
+        return await ask_consent(visitor, session, params, here, push)
 
     # The user must sign in first.
     app = await instance.database.read(authorization.check_anonymous, instance.settings.issuer, params)
     authorization.note_request(params)
     if "none" in params.all("prompt"):
         await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
+    if own_app:
+        return await ask_by_own_login(visitor, own_app, params, here, push)
     reauthenticate = not _satisfies_max_age(visitor, visitor.any_session, params)
     if reauthenticate:
         asked_at = visitor.seal(str(clock.now()), _asked_at_purpose(visitor, params))
@@ -82,22 +87,68 @@ async def ask_consent(
     `here` is the path that resumes this request, and `push` is its stored form if it was pushed or came from a device.
     """
     attempts.about(user=session.user.name)
-    authorization.note_request(params)
-    device = bool(push and push.user_code_mac)
-    asker = authorization.Asker(
-        session.user_id, secret.digest(visitor.browser), session.sign_in, push.digest if push else None, device
-    )
+    asker = authorization.Asker(session.user_id, secret.digest(visitor.browser), session.sign_in)
     try:
-        step = await authorization.start(visitor.instance, asker, params)
+        return await _next_step(visitor, asker, params, here, push)
     except NeedsSecondFactor as refusal:
         events.report(refusal)
         return visitor.go_to_second_factor(here)
+
+
+async def ask_by_own_login(
+    visitor: Visitor, app: Provider, params: Params, here: str, push: PushedRequest | None
+) -> Response:
+    """Like `ask_consent`, for a resource whose users sign in at an app. Every request is sent there."""
+    ticket = requests.query(visitor.request).get(own_login.TICKET) or ""
+    signed_in = await visitor.instance.database.read(logins.find_signed_in, app, ticket, visitor.browser, here)
+    if signed_in is None:
+        authorization.note_request(params)
+        attempts.passed("identity provider", f"sent to {app.name}")
+        return await own_login.send_to_app(visitor, app, here)
+    attempts.about(user=signed_in.user.name)
+    asker = authorization.Asker(
+        signed_in.user.id,
+        secret.digest(visitor.browser),
+        signed_in.sign_in,
+        app_login=signed_in.login_digest,
+        organizations=signed_in.organizations,
+    )
+    return await _next_step(visitor, asker, params, f"{here}&{own_login.TICKET}={ticket}", push)
+
+
+async def _next_step(
+    visitor: Visitor, asker: authorization.Asker, params: Params, here: str, push: PushedRequest | None
+) -> Response:
+    authorization.note_request(params)
+    if push:
+        asker = replace(asker, push_digest=push.digest, device=bool(push.user_code_mac))
+    step = await authorization.start(visitor.instance, asker, params)
     if isinstance(step, authorization.Approved):
         return render.redirect(step.url)
     if isinstance(step, authorization.Waiting):
         events.report(step.refusal)
         return visitor.page("review.html", 200, {"refresh": "5"}, waiting=step, here=here)
-    return visitor.page("consent.html", question=step, then=visitor.seal(here), problem=None)
+    return _consent_page(visitor, step, visitor.seal(here))
+
+
+def _consent_page(
+    visitor: Visitor,
+    question: consent.Question,
+    then: str | None,
+    problem: str | None = None,
+    answer: consent.Answer | None = None,
+) -> Response:
+    """With a `problem`, the page keeps what the user chose in `answer`."""
+    return visitor.page(
+        "consent.html",
+        400 if problem else 200,
+        question=question,
+        user=question.user,
+        then=then,
+        problem=problem,
+        kept=answer.ticked if answer else (),
+        kept_organization=answer.organization_id if answer else None,
+    )
 
 
 @router.post("/authorize")
@@ -116,7 +167,9 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
     user_id = visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
-    answer = consent.Answer(decision == "allow", form.all("scope"), read_only=bool(form.get("read_only")))
+    answer = consent.Answer(
+        decision == "allow", form.all("scope"), bool(form.get("read_only")), form.get("organization")
+    )
 
     def decide(db: Session) -> tuple[str | None, bool, bool]:
         pending = consent.require_pending(db, form.require("request"), user_id, secret.digest(visitor.browser))
@@ -127,14 +180,11 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
 
     try:
         url, is_device, allowed = await visitor.instance.database.write(decide)
-    except consent.NothingTickedError as error:
-        problem = "Tick at least one permission, or choose Deny."
+    except consent.UnusableAnswerError as error:
         question = error.question
         if question.read_only is not None:
             question = replace(question, read_only=answer.read_only)
-        return visitor.page(
-            "consent.html", 400, question=question, then=form.get("then"), problem=problem, kept=form.all("scope")
-        )
+        return _consent_page(visitor, question, form.get("then"), error.problem, answer)
     if url:
         return render.redirect(url)
     return visitor.page("connected.html", device=is_device, allowed=allowed)

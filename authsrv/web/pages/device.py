@@ -5,13 +5,14 @@ from starlette.responses import Response
 
 from authsrv.core.db.models import PushedRequest
 from authsrv.core.records import attempts, events
-from authsrv.oauth.authorize import device_authorization, pushed_requests
+from authsrv.federation import providers
+from authsrv.oauth.authorize import authorization, device_authorization, pushed_requests
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 from authsrv.web import failures, requests
-from authsrv.web.pages import render
-from authsrv.web.pages.consent import ask_consent
+from authsrv.web.pages import own_login, render
+from authsrv.web.pages.consent import ask_by_own_login, ask_consent
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -26,9 +27,14 @@ def _seal_purpose(visitor: Visitor) -> str:
 @router.get("")
 async def code_form(visitor: AnyVisitor) -> Response:
     """Ask for the code. A link only fills it in, so the user must still compare it and press the button."""
-    code = text.clean(requests.query(visitor.request).get("user_code") or "", 20)
+    query = requests.query(visitor.request)
+    code = text.clean(query.get("user_code") or "", 20)
+    here = f"/device?{Params({'user_code': [code]}).encode()}"
+    if visitor.user is None and query.get("app"):
+        app = await visitor.instance.database.read(providers.require_app, query.require("app"))
+        return await own_login.send_to_app(visitor, app, here)
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, f"/device?{Params({'user_code': [code]}).encode()}", "your device")
+        return await ask_to_sign_in(visitor, here, "your device")
     return visitor.page("device.html", code=code, problem=None)
 
 
@@ -60,6 +66,9 @@ async def consent(visitor: AnyVisitor) -> Response:
     push = await visitor.instance.database.read(lambda db: db.get(PushedRequest, digest))
     if push is None or push.decision:
         return render.go_to(visitor.request, "/device")
-    if visitor.session is None:
+    params = pushed_requests.params_of(push)
+    if app := await visitor.instance.database.read(authorization.app_for, params):
+        return await ask_by_own_login(visitor, app, params, here, push)
+    if visitor.our_users_session is None:
         return await ask_to_sign_in(visitor, here, "your device")
-    return await ask_consent(visitor, visitor.session, pushed_requests.params_of(push), here, push)
+    return await ask_consent(visitor, visitor.our_users_session, params, here, push)

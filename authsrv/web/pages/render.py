@@ -44,6 +44,10 @@ _TITLES_BY_STATUS = {
 }
 _TITLES_BY_REASON = {
     "identity provider refused": "The sign-in was not completed",
+    "app declined": "You cannot connect",
+    "login expired": "This sign-in has expired",
+    "login used": "This sign-in has been used",
+    "login in another browser": "This sign-in cannot be finished here",
     "service refused": "Nothing was connected",
     "signed out": "You are signed out",
     "stale form": "This page is out of date",
@@ -230,6 +234,11 @@ def error_page(request: Request, refusal: Refusal, back: ReturnableRefusal | Non
 def offer_on_error(request: Request, label: str, path: str) -> None:
     """Choose the link that the error page shows, should the rest of this request fail."""
     request.scope[_NEXT_STEP] = (label, path)
+
+
+def offer_nothing_on_error(request: Request) -> None:
+    """For someone who has no account on our start page."""
+    request.scope[_NEXT_STEP] = ("", "")
 
 
 def _next_step(request: Request, refusal: Refusal) -> tuple[str, str]:

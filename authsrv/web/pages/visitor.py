@@ -52,6 +52,11 @@ class Visitor:
         return self.session.user if self.session else None
 
     @property
+    def our_users_session(self) -> BrowserSession | None:
+        """The session, unless it is that of an app's user, who has no access to our other resources."""
+        return self.session if self.session and self.session.user.app is None else None
+
+    @property
     def any_session(self) -> BrowserSession | None:
         return self.session or self.partial_session
 
@@ -79,12 +84,12 @@ class Visitor:
         """Render a template with the user and the CSRF tokens, and set the browser cookie."""
         # This makes each rendering's forms differ, which tells a form that is sent again from one that is used again.
         page_id = secret.new_id()
+        values.setdefault("user", self.user)
         response = render.page(
             self.request,
             template,
             status,
             headers,
-            user=self.user,
             csrf=self.csrf_token(signed_in=True) + page_id,
             anonymous_csrf=self.csrf_token(signed_in=False) + page_id,
             **values,
@@ -223,7 +228,7 @@ class Visitor:
 def _find_session(db: Session, cookie: str) -> tuple[BrowserSession | None, bool]:
     """Return the cookie's session, and whether its user must still give a second factor."""
     session = sessions.find(db, cookie)
-    if session is None or session.sign_in.is_strong:
+    if session is None or session.sign_in.is_strong or session.user.app:  # An app's users can have no factor here.
         return session, False
     if db.get(Authenticator, session.user_id):
         return session, True

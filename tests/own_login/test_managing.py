@@ -1,0 +1,56 @@
+import pytest
+
+from authsrv.core.db.models import Provider, User
+from tests.support.console import do, shown_once
+from tests.support.world import RESOURCE
+
+LOGIN_URL = "https://shop.test/mcp-login"
+
+
+async def test_the_console_adds_an_app_and_shows_its_secret_once(root):
+    added = await do(root, "providers", name="shop", app=LOGIN_URL)
+    secret = shown_once(added)
+    page = await root.get("/admin/providers/show?name=shop")
+
+    assert secret.startswith("authsrv_app_")
+    assert LOGIN_URL in page.text
+    assert secret not in page.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["provider", "add", "a", "--app", "http://shop.test/login"], "must be https"),
+        (["provider", "add", "a", "--app", "javascript:alert(1)"], "cannot be used"),
+        (["provider", "add", "a", "--app", LOGIN_URL, "--admin-group", "x"], "takes no admin groups"),
+        (["provider", "scim-token", "shop"], "is an app with its own login"),
+        (["provider", "remove", "shop"], "first remove those"),
+        (["resource", "set", RESOURCE, "--sign-in", "shoop"], "no identity provider 'shoop'"),
+        (["resource", "set", RESOURCE, "--sign-in", "shop", "--second-factor"], "neither a second factor"),
+    ],
+)
+async def test_a_mistake_about_an_app_is_named(cli, shop, arguments, words):
+    assert words in cli.fails(*arguments)
+
+
+async def test_removing_an_app_removes_its_users(world, cli, shop, ann, client):
+    await shop.connect(ann, client)
+    cli("resource", "remove", shop.resource)
+
+    assert "removes its 1 user" in cli("provider", "remove", "shop")
+    assert [user.name for user in world.rows(User)] == ["alice"]
+
+
+async def test_an_export_applies_unchanged_and_makes_the_app_anew_elsewhere(world, cli, shop, ann, client, tmp_path):
+    tokens = await shop.connect(ann, client)
+    exported = cli("export")
+    (tmp_path / "same.toml").write_text(exported)
+    (tmp_path / "renamed.toml").write_text(exported.replace("shop", "mall"))
+
+    cli("apply", tmp_path / "same.toml", "--prune")
+    assert await shop.is_active(tokens)
+    printed = cli("apply", tmp_path / "renamed.toml", "--prune")
+
+    assert shop.secret not in exported
+    assert "authsrv_app_" in printed
+    assert sorted(provider.name for provider in world.rows(Provider)) == ["mall", "shop"]
