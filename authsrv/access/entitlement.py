@@ -37,7 +37,7 @@ def judge(facts: Facts) -> Entitlement:
         raise denied("This account is disabled.", reason="user disabled", remedy="Enable the user.")
     check_enabled(client)
     if facts.user:
-        _check_whose_user(facts.user, facts.resource, kind)
+        _check_whose_user(facts.user, facts.resource, facts.acting_resource)
     if not kind.delegated:
         _check_client_may_use_resource(client, facts.resource)
     check_policy(decision, facts.user, facts.resource)
@@ -114,9 +114,10 @@ def _outside_the_group(user: UserFacts, groups: Sequence[str], *, may_not_use: s
     )
 
 
-def _check_whose_user(user: UserFacts, resource: ResourceFacts, kind: GrantKind) -> None:
-    """A resource admits the users of its own sign-in. An app's users may also reach ours through a listed exchange."""
-    if (user.app or "") == resource.sign_in or (kind.delegated and not resource.sign_in):
+def _check_whose_user(user: UserFacts, resource: ResourceFacts, acting: ResourceFacts | None) -> None:
+    """A resource admits the users of its own sign-in. An app's resource may also exchange their tokens for ours."""
+    exchanged_by_their_app = acting is not None and acting.sign_in == user.app
+    if (user.app or "") == resource.sign_in or (exchanged_by_their_app and not resource.sign_in):
         return
     raise denied(
         "This MCP server is for other accounts than the one that you signed in with.",
@@ -186,7 +187,8 @@ def _allowed_scopes(facts: Facts, kind: GrantKind, decision: Decision, ceiling: 
 
 def _user_may_have(facts: Facts, scope: str) -> bool:
     if scope not in facts.resource.scopes:
-        return facts.user is not None and scope in scopes.IDENTITY
+        # With an ID token, an app's customers could sign in to the web apps that trust us as their OpenID provider.
+        return facts.user is not None and facts.user.app is None and scope in scopes.IDENTITY
     return facts.user is None or not groups_lacking(facts.resource.scope_groups, scope, facts.user.groups)
 
 

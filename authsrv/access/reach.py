@@ -85,14 +85,14 @@ def _apps_by_resource(db: Session, user: User) -> dict[str, list[Client]]:
 
 def _why(resource: Resource, user: UserFacts) -> str:
     shared = [group for group in resource.groups if group in user.groups]
-    return f"They are in {' and '.join(shared)}." if shared else "It is open to every user."
+    if shared:
+        return f"They are in {' and '.join(shared)}."
+    return f"It is open to every user of {resource.sign_in}." if resource.sign_in else "It is open to every user."
 
 
 def _why_not(refusal: Refusal) -> str:
     match refusal.reason:
-        case "user outside the group":
-            return f"It is only for {refusal.expected}."
-        case "user of another sign-in":
+        case "user outside the group" | "user of another sign-in":
             return f"It is only for {refusal.expected}."
         case "no scope allowed":
             return "Each of its scopes needs a group that they are not in."

@@ -64,8 +64,7 @@ async def _credential_or_link(who: Caller, state: elicitation.RequestState, serv
     if state.can_open_links:
         state.link = elicitation.Link(service, found["id"], found["url"], found["message"])
     need = found.get("lacking") or f"This needs {found['label']}."
-    account_url = found.get("account_url") or f"{who.claims['iss']}/account"  # A server of 0.1.0 sends none.
-    raise NotConnectedError(f"{need} Connect it at {account_url}, and try again.")
+    raise NotConnectedError(f"{need} Connect it at {account_url(who)}, and try again.")
 
 
 async def _look_up(who: Caller, service: str, scopes: list[str]) -> dict[str, Any]:
@@ -79,3 +78,9 @@ async def _look_up(who: Caller, service: str, scopes: list[str]) -> dict[str, An
             raise NoConnectionError(f"{error_description(error.explained)}.") from None
         log.error("Cannot get a connection: %s", error)
         raise NoConnectionError("The authorization server cannot be used just now. Try again shortly.") from None
+
+
+def account_url(who: Caller) -> str:
+    """An app's users reach their account page by way of its login."""
+    app = who.claims.get("app")
+    return f"{who.claims['iss']}/providers/{app}/account" if app else f"{who.claims['iss']}/account"

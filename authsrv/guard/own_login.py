@@ -3,8 +3,10 @@
 import asyncio
 import ssl
 from collections.abc import Iterable, Mapping
+from types import EllipsisType
 from typing import Any, NotRequired, TypedDict, Unpack
 from urllib.parse import quote
+from uuid import UUID
 
 import httpx
 
@@ -15,8 +17,8 @@ from authsrv.protocol.errors import InputError
 
 TIMEOUT = 10.0
 
-Id = object
-"""A string, a number or a UUID. It is sent as a string."""
+Id = str | int | UUID
+"""It is sent as a string."""
 
 
 class Organization(TypedDict):
@@ -43,7 +45,9 @@ class OwnLogin:
     ) -> None:
         base = (connect_to or urls.parse_issuer(config.url("issuer", issuer))).rstrip("/")
         if not isinstance(secret, str) or not secret.strip().startswith("authsrv_app_"):
-            raise InputError("secret must be the one that `authsrv provider add --app` printed, not the resource's")
+            raise InputError(
+                "secret must start with authsrv_app_: it is the one that `authsrv provider add --app` printed"
+            )
         self._url = f"{base}/providers/{quote(provider.strip().lower(), safe='')}"
         self._headers = {"authorization": f"Bearer {secret.strip()}"}
         self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
@@ -53,14 +57,14 @@ class OwnLogin:
 
         If that login has expired or has been used, the URL is that of a page which says so.
         """
-        organizations = [{**one, "id": _as_string(one["id"])} for one in details.get("organizations", ())]
+        organizations = [_as_member(organization) for organization in details.get("organizations") or ()]
         return self._finish({**details, "login": login, "subject": _as_string(subject), "organizations": organizations})
 
     def decline(self, login: str | None, reason: str) -> str:
         """Turn the user away. Returns the URL of the page that shows them `reason`."""
         return self._finish({"login": login, "decline": reason})
 
-    def revoke(self, *, subject: Id = ..., organization: Id = ...) -> int:
+    def revoke(self, *, subject: Id | EllipsisType = ..., organization: Id | EllipsisType = ...) -> int:
         """End the grants of a user, of an organization, or of a user in one organization. Returns how many ended."""
         given = {"subject": subject, "organization": organization}
         which = {name: _as_string(value) for name, value in given.items() if value is not ...}
@@ -81,7 +85,7 @@ class OwnLogin:
     async def adecline(self, login: str | None, reason: str) -> str:
         return await asyncio.to_thread(self.decline, login, reason)
 
-    async def arevoke(self, *, subject: Id = ..., organization: Id = ...) -> int:
+    async def arevoke(self, *, subject: Id | EllipsisType = ..., organization: Id | EllipsisType = ...) -> int:
         return await asyncio.to_thread(self.revoke, subject=subject, organization=organization)
 
     async def aconnected_apps(self, subject: Id) -> list[dict[str, Any]]:
@@ -116,8 +120,16 @@ class OwnLogin:
         raise UnreachableError(f"{url}: it answered {response.status_code}: {response.content[:200]!r}")
 
 
-def _as_string(id_: Id) -> str:
+def _as_string(id_: object) -> str:
     """None is refused. Sent as "None", it would make one user of all visitors; left out, it would revoke too much."""
     if id_ is None:
         raise InputError("an id is None; is the user signed in, and has the row been saved?")
+    if not isinstance(id_, Id):  # A row would be sent as its description, and a revocation would then match nothing.
+        raise InputError(f"an id is a string, a number or a UUID; for a {type(id_).__name__}, pass its id, as in .pk")
     return str(id_)
+
+
+def _as_member(organization: Organization) -> dict[str, object]:
+    if not isinstance(organization, Mapping) or "id" not in organization:
+        raise InputError('each organization is a dict with "id" and "name"; in Django, use .values("id", "name")')
+    return {**organization, "id": _as_string(organization["id"])}

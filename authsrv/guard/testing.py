@@ -57,19 +57,17 @@ class FakeIssuer:
             checker.reset()
 
     def token(
-        self,
-        username: str = "alice",
-        *,
-        scopes: Sequence[str] = (),
-        groups: Sequence[str] = (),
-        organization: object = None,
-        **claims: Any,
+        self, username: str = "alice", *, scopes: Sequence[str] = (), groups: Sequence[str] = (), **claims: Any
     ) -> str:
-        """The subject is the user name, unless `sub=` is given. Any other claim can be set likewise."""
-        if organization is not None:
-            claims["org_id"] = organization
-        for name in claims.keys() & {"external_id", "org_id"}:  # They are strings, whatever an app has sent.
-            claims[name] = str(claims[name])
+        """The subject is the user name, unless `sub=` is given. Any other claim can be set likewise.
+
+        `organization=` also sets the claim `org_id`.
+        """
+        if "organization" in claims:
+            claims.setdefault("org_id", claims["organization"])
+        for name in ("external_id", "org_id"):
+            if claims.get(name) is not None:
+                claims[name] = str(claims[name])  # In real tokens they are strings, whatever the app has sent.
         now = int(clock.now())
         defaults = {
             "iss": self.issuer,

@@ -137,7 +137,6 @@ def _link_to_connect(
         "message": f"Connect {service.label}, so that {urls.parse(resource.url).authority} can use it for you.",
         "label": service.label,
         "is_new": is_new,
-        "account_url": instance.settings.issuer + (f"/providers/{user.app}/account" if user.app else "/account"),
     }
 
 

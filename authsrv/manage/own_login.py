@@ -4,7 +4,7 @@ from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import Grant, PendingRequest, Provider, Resource, User
+from authsrv.core.db.models import AppLogin, BrowserSession, Grant, PendingRequest, Provider, Resource, User
 from authsrv.core.records import differences
 from authsrv.core.records.differences import SecretChange
 from authsrv.federation import providers
@@ -39,8 +39,11 @@ def new_secret(op: Operation, provider: Provider) -> dict[str, SecretChange]:
 
 
 def rotate_secret(op: Operation, given: ByName) -> Outcome:
-    """Give an app that has its own login a new secret. The old one stops at once."""
+    """Give an app that has its own login a new secret. The old one stops at once, and so do logins under way."""
     provider = providers.require_app(op.db, given.name)
+    hold_off_new_grants(op.db)
+    for made_with_the_old in (AppLogin, PendingRequest, BrowserSession):
+        op.db.execute(delete(made_with_the_old).where(made_with_the_old.provider_id == provider.id))
     op.changed(
         "provider.secret",
         provider.name,

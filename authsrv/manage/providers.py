@@ -250,7 +250,7 @@ def as_input(provider: Provider) -> NewProvider:
     """The stored settings, without the secret."""
     if provider.login_url:
         max_age = text.format_duration(provider.max_age) if provider.max_age else ""
-        return NewProvider(provider.name, label=provider.label, max_age=max_age, app=provider.login_url)
+        return NewProvider(provider.name, label=provider.label, max_age=max_age, pass_claims=[], app=provider.login_url)
     not_stored = ("client_secret", "app")
     stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name not in not_stored}
     stored["max_age"] = text.format_duration(provider.max_age)
@@ -310,7 +310,9 @@ def _put_app(op: Operation, wanted: NewProvider, provider: Provider | None) -> P
     difference = differences.between("provider", name, before, as_input(provider), hidden)
     op.changed("provider.change" if before else "provider.add", name, difference, **changed)
     op.db.add(provider)
-    if before and "max_age" in changed:
+    if before is None:
+        op.notes.append(f"Give the app its secret, which is shown once. Then give its resource `--sign-in {name}`.")
+    elif "max_age" in changed:
         own_login.apply_max_age(op, provider)
     return provider
 

@@ -120,7 +120,7 @@ class Credentials:
                 headers[required.header] = _header_value(required.header, credential, required.prefix)
                 advice = (
                     "The MCP server refused your credential. "
-                    f"Remove the connection at {caller.claims['iss']}/account, and connect again."
+                    f"Remove the connection at {connections.account_url(caller)}, and connect again."
                 )
         return RequestCredentials(headers, advice)
 

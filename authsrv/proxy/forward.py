@@ -189,6 +189,7 @@ class Forwarder:
 
 def _identity_headers(caller: context.Caller) -> dict[str, str]:
     from_app = {
+        "x-authsrv-app": caller.claims.get("app"),
         "x-authsrv-external-id": caller.external_id,
         "x-authsrv-organization": caller.organization,
         "x-authsrv-ext": caller.claims.get("ext") and jsontext.dumps(caller.claims["ext"]).decode(),

@@ -74,8 +74,16 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
 
 
 def disconnect(db: Session, user: User, app: tuple[str, str, str] | None) -> None:
-    """Revoke the user's grants to one app, given by the ids of its client, resource and organization, or to all."""
-    which = [Grant.client_id == app[0], Grant.resource_id == app[1], Grant.organization_id == app[2]] if app else []
+    """Revoke the user's grants to one app, given by the ids of its client, resource and organization, or to all.
+
+    Without an organization, the app's grants end in all of them.
+    """
+    which = []
+    if app:
+        client_id, resource_id, organization_id = app
+        which = [Grant.client_id == client_id, Grant.resource_id == resource_id]
+        if organization_id:
+            which.append(Grant.organization_id == organization_id)
     revocation.revoke_grants(db, events.actor(user), "the user revoked it", Grant.user_id == user.id, *which)
 
 

@@ -313,7 +313,9 @@ async def make_change(world, cli, time, command):
     counts = ("grants_ended", "grants_narrowed", "grants_renewed")
     if done and "grants_ended" in done:
         after = read_grants(world)
-        touched = [grant_id for grant_id in before if before[grant_id] != after[grant_id]]
+        # Joining a group is only noted on a grant, for later tool rules. That neither ends, narrows nor renews it.
+        noted = {"joined_group_at": None}
+        touched = [grant_id for grant_id in before if before[grant_id] | noted != after[grant_id] | noted]
         assert [preview[count] for count in counts] == [done[count] for count in counts], command
         assert sum(done[count] for count in counts) == len(touched), command
 

@@ -30,7 +30,7 @@ TYPED = {
     "/admin/do/configuration/apply": {"toml": '[[resource]]\nurl = "https://applied.test/mcp"'},
     "/admin/do/groups/change": {"description": "Edited"},
     "/admin/do/policy/change": {"registration": "off"},
-    "/admin/do/providers": {"issuer": f"{PROVIDER}/other"},
+    "/admin/do/providers": {"issuer": f"{PROVIDER}/other", "client_id": "id"},
     "/admin/do/providers/change": {"label": "Edited"},
     "/admin/do/resources": {"url": "https://new.test/mcp"},
     "/admin/do/resources/change": {"description": "Edited"},

@@ -165,8 +165,15 @@ KINDS = {
     ),
 }
 SECRET_FIELDS = {"providers": "client_secret", "services": "client_secret", "webhooks": "url"}
-# `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's two have their own test.
-NOT_CHANGED_HERE = {"clients": {"public", "revoke"}, "services": {"tenant", "api_key"}, "tool-rules": {"url"}}
+# `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's two have their own test,
+# and so have those for an app's own login.
+NOT_CHANGED_HERE = {
+    "providers": {"app"},
+    "resources": {"sign_in"},
+    "clients": {"public", "revoke"},
+    "services": {"tenant", "api_key"},
+    "tool-rules": {"url"},
+}
 
 
 def as_typed(value):

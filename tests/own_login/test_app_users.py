@@ -7,6 +7,7 @@ from authsrv.manage import resources
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
 from tests.support.console import post
+from tests.support.guarded import bearer
 from tests.support.own_login import Shop
 from tests.support.world import RESOURCE
 
@@ -97,12 +98,31 @@ async def test_an_apps_names_and_addresses_claim_no_invitation_and_make_no_twin(
     assert [user.email_key for user in users.values() if user.app] == [None, None]
 
 
-async def test_an_id_token_calls_the_apps_address_unverified(shop, ann, client):
-    page = await shop.open(ann, shop.authorization_url(client, scope="openid email notes:read"), email="ann@corp.test")
-    tokens = (await client.redeem((await ann.decide(page, organization="1")).returned["code"])).json()
+async def test_an_apps_user_gets_no_id_token_and_still_connects(world, shop, ann, client):
+    without_scopes = "https://shop.test/plain"
+    world.add_resource(without_scopes, sign_in="shop")
 
-    userinfo = claims_of(tokens["id_token"])
-    assert (userinfo["email"], userinfo["email_verified"]) == ("ann@corp.test", False)
+    for resource in (shop.resource, without_scopes):
+        page = await shop.open(ann, client.authorization_url(resource=resource, scope="openid email"))
+        tokens = (await client.redeem((await ann.decide(page, organization="1")).returned["code"])).json()
+
+        assert "id_token" not in tokens
+        assert (await world.http.get("/userinfo", headers=bearer(tokens["access_token"]))).status_code in (401, 403)
+
+
+async def test_an_exchanged_token_names_the_app_and_goes_no_further(world, shop, tokens):
+    world.add_resource(agents.FRONT)
+    world.manage(resources.change, shop.resource, exchanges={RESOURCE: ["notes:read"]})
+    world.manage(resources.change, RESOURCE, exchanges={agents.FRONT: []})
+
+    first = (await agents.exchange(world, shop.resource_secret, tokens["access_token"])).json()["access_token"]
+
+    assert claims_of(first)["app"] == "shop"
+    assert (await agents.exchange(world, world.resource_secret, first, agents.FRONT)).status_code == 400
+
+
+async def test_a_name_that_grows_when_normalized_still_signs_in(shop, ann, client):
+    assert await shop.is_active(await shop.connect(ann, client, username="\u095b" * 60))
 
 
 async def test_a_disabled_user_is_kept_out(shop, ann, url, api, tokens):

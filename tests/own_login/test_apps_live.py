@@ -158,8 +158,12 @@ async def test_the_helper_takes_ids_as_apps_have_them_and_explains_failures(live
     with pytest.raises(InputError, match="an id is None"):
         own_login.revoke(subject=user_id, organization=None)
     assert [await own_login.adisconnect(user_id, grant["id"]) for _ in range(2)] == [True, False]
-    assert "expired" in (await person.get(own_login.complete(None, subject=1))).text
-    with pytest.raises(InputError, match="provider's secret"):
+    with pytest.raises(InputError, match="for a Person, pass its id"):
+        own_login.revoke(subject=person)
+    with pytest.raises(InputError, match="each organization is a dict"):
+        own_login.complete(login, subject=1, organizations=[person])
+    assert "No login was given" in (await person.get(own_login.complete(None, subject=1))).text
+    with pytest.raises(InputError, match="not the secret of an app named 'shop'"):
         OwnLogin(issuer=issuer, provider="shop", secret=f"{secret}x").revoke(subject=1)
     with pytest.raises(UnreachableError):
         OwnLogin(issuer=f"http://localhost:{port}", provider="shop", secret=secret).revoke(subject=1)

@@ -11,6 +11,7 @@ from tests.support.apps import claims_of, refusal
 from tests.support.console import post
 from tests.support.own_login import ACME, GLOBEX, Shop, query_of
 from tests.support.people import Person
+from tests.support.world import RESOURCE
 
 MARKUP = '<img src=x onerror="alert(1)">'
 
@@ -142,7 +143,12 @@ async def test_another_providers_secret_opens_nothing(world, shop, ann, url):
 
 
 async def test_a_new_secret_stops_the_old_one_and_neither_is_stored(world, shop, ann, url, api):
+    way_back = await shop.way_back(ann, url)
+    page = await shop.open(ann, url)
     new = (await post(api, "providers/rotate-secret", name="shop"))["secrets"]["secret"]
+    assert (await ann.get(way_back)).status == 400
+    assert (await ann.decide(page, organization="1")).status in (400, 403)
+    assert (await ann.get("/account")).has_form("/sign-in")
     login = await shop.begin(ann, url)
 
     assert (await shop.complete(login)).status_code == 401
@@ -252,3 +258,18 @@ async def test_no_page_is_shown_to_a_client_that_asks_for_none(shop, ann, client
     await shop.connect(ann, client)
     page = await ann.get(shop.authorization_url(client, prompt="none"))
     assert page.returned["error"] == "login_required"
+
+
+async def test_a_strangers_host_header_is_not_shown_to_another(world, shop, ann, url):
+    begun = await world.person("stranger").get(url, headers={"host": "call-555-0100.test"})
+    page = await ann.get((await shop.complete(query_of(begun.location)["login"])).json()["redirect_to"])
+
+    assert "began in another browser" in page.text
+    assert "555-0100" not in page.text
+
+
+async def test_an_unknown_resource_is_named_to_someone_who_cannot_sign_in_here(shop, ann, client):
+    page = await ann.get(client.authorization_url(resource="https://www.shop.test/mcp"))
+
+    assert "invalid_target" in page.text
+    assert RESOURCE not in page.text

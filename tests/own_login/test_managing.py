@@ -1,7 +1,7 @@
 import pytest
 
-from authsrv.core.db.models import Provider, User
-from tests.support.console import do, shown_once
+from authsrv.core.db.models import AuditEntry, Provider, User
+from tests.support.console import do, open_form, shown_once
 from tests.support.world import RESOURCE
 
 LOGIN_URL = "https://shop.test/mcp-login"
@@ -54,3 +54,18 @@ async def test_an_export_applies_unchanged_and_makes_the_app_anew_elsewhere(worl
     assert shop.secret not in exported
     assert "authsrv_app_" in printed
     assert sorted(provider.name for provider in world.rows(Provider)) == ["mall", "shop"]
+
+
+async def test_the_preview_and_the_audit_log_show_a_new_login_url_and_a_new_sign_in(world, shop, root):
+    changes = [
+        ("providers/change", {"name": "shop"}, "app", "https://shop.test/moved"),
+        ("resources/change", {"url": RESOURCE}, "sign_in", "shop"),
+        ("resources/change", {"url": RESOURCE}, "sign_in", ""),
+    ]
+    for path, named, field, value in changes:
+        preview = await root.submit(await open_form(root, path, **named), path, **{field: value})
+        assert (await root.submit(preview, path, step="confirm")).status == 303
+
+        [change] = max(world.rows(AuditEntry), key=lambda entry: entry.id).details["changes"]
+        assert (change["field"], change["after"] or "") == (field, value)
+        assert value in preview.text

@@ -64,9 +64,7 @@ async def test_remembered_consent_is_for_one_organization(world, shop, ann):
     world.add_rule("app.test", "trust")
     client = world.publish(redirect_uris=["https://app.test/callback"])
     url = shop.authorization_url(client)
-    await client.redeem(
-        (await ann.decide(await shop.open(ann, url, organizations=[ACME]))).returned["code"]
-    )
+    await client.redeem((await ann.decide(await shop.open(ann, url, organizations=[ACME]))).returned["code"])
 
     assert "code" in (await shop.open(ann, url, organizations=[ACME])).returned
     for organizations in ([GLOBEX], [ACME, GLOBEX], None):
@@ -221,3 +219,15 @@ async def test_grants_have_no_maximum_age_until_one_is_set(shop, ann, client, ap
     tokens = await shop.connect(ann, client)
     time.advance(DAY + 1)
     assert refusal(await client.refresh(tokens)) == (400, "invalid_grant")
+
+
+async def test_a_read_only_choice_stays_ticked_for_its_organization(shop, ann, client, url):
+    server = ToolServer(shop.world, resource=shop.resource, secret=shop.resource_secret)
+    await server.listed((await shop.connect(ann, client, subject=8))["access_token"])
+    await server.settle()
+    for organization, choice in (("1", {"read_only": "yes"}), ("2", {"read_only": []})):
+        answer = await ann.decide(await shop.open(ann, url), organization=organization, **choice)
+        await client.redeem(answer.returned["code"])
+
+    forms = [(await shop.open(ann, url, organizations=[one])).form("/consent")[1] for one in (ACME, GLOBEX)]
+    assert ["read_only" in fields for fields in forms] == [True, False]

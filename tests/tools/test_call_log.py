@@ -54,6 +54,7 @@ async def test_a_call_is_logged_without_its_arguments_or_its_result(world, cli, 
         "rule": rule,
         "reference": None,
         "trace_id": TRACE,
+        "organization": None,
     }
     assert "my diary" not in world.dump()
     assert "the result" not in world.dump()

@@ -1,17 +1,20 @@
 """What an app does with its secret, apart from completing logins: listing and ending its users' grants."""
 
+import json
+from collections.abc import Iterable, Mapping
+
 from sqlalchemy import ColumnElement, Text, delete, literal_column, select
 from sqlalchemy.orm import Session, joinedload
 
+from authsrv import clock
 from authsrv.access import revocation
 from authsrv.clients import lookup
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import AppLogin, BrowserSession, Grant, PendingRequest, Provider, User
 from authsrv.core.db.statements import among
 from authsrv.federation import given_access, providers
-from authsrv.federation.own_login import logins
 from authsrv.federation.own_login.messages import Revocation
-from authsrv.protocol import redirects, secret
+from authsrv.protocol import redirects, secret, text
 from authsrv.protocol.errors import Refusal
 
 SECRET_PREFIX = "authsrv_app_"
@@ -25,9 +28,9 @@ def authenticate(db: Session, name: str, unverified_secret: str) -> Provider:
     if provider is None or not secret.same(provider.app_secret_digest or "", secret.digest(unverified_secret)):
         raise Refusal(
             "invalid_token",
-            "Send the provider's secret as a bearer token, to the path that has the provider's name.",
+            f"That is not the secret of an app named {text.clean(name, 60)!r}. Check the provider's name and secret.",
             reason="wrong app secret",
-            remedy="Give the app the secret that `provider add --app` printed. `provider rotate-secret` makes another.",
+            remedy="`authsrv provider list` has the names, and `provider rotate-secret` makes a new secret.",
             sent=name,
             status=401,
         )
@@ -85,13 +88,15 @@ def revoke(db: Session, provider: Provider, which: Revocation) -> int:
 
 
 def _void_logins(db: Session, provider: Provider, which: Revocation) -> None:
-    completed = select(AppLogin).where(AppLogin.provider_id == provider.id, AppLogin.subject.is_not(None))
+    completed = select(AppLogin.digest, AppLogin.answer).where(
+        AppLogin.provider_id == provider.id, AppLogin.subject.is_not(None), AppLogin.expires_at > clock.now()
+    )
     if which.subject:
         completed = completed.where(AppLogin.subject == which.subject)
     void = [
-        login.digest
-        for login in db.scalars(completed)
-        if which.organization is None or logins.answer_of(login).offers(which.organization)
+        digest
+        for digest, answer in db.execute(completed)
+        if _is_affected(which, json.loads(answer or "{}").get("organizations", ()))
     ]
     db.execute(delete(AppLogin).where(among(db, AppLogin.digest, void)))
 
@@ -102,9 +107,9 @@ def _void_consent_pages(db: Session, provider: Provider, which: Revocation) -> N
     )
     if which.subject:
         unanswered = unanswered.where(PendingRequest.user_id == _user_id(provider, which.subject))
-    void = [
-        request_id
-        for request_id, organizations in db.execute(unanswered)
-        if which.organization is None or any(one["id"] == which.organization for one in organizations)
-    ]
+    void = [request_id for request_id, organizations in db.execute(unanswered) if _is_affected(which, organizations)]
     db.execute(delete(PendingRequest).where(among(db, PendingRequest.id, void)))
+
+
+def _is_affected(which: Revocation, on_offer: Iterable[Mapping[str, object]]) -> bool:
+    return which.organization is None or any(organization["id"] == which.organization for organization in on_offer)

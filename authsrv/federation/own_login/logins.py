@@ -1,6 +1,8 @@
 """One login at an app: the browser begins it, the app completes it, and the same browser redeems its code."""
 
 import json
+import re
+import unicodedata
 from dataclasses import dataclass
 
 from sqlalchemy import delete, select
@@ -19,6 +21,7 @@ from authsrv.protocol.errors import Refusal
 LIFETIME = 1800
 MAX_PER_NETWORK = 1000
 MAX_TOTAL = 20_000
+_LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,13 @@ def answer_of(login: AppLogin) -> Completion:
 
 
 def redeem(db: Session, provider: Provider, login_id: str, code: str, browser: Browser, issuer_host: str) -> Redeemed:
+    if not login_id:
+        raise LoginRefusal(
+            "invalid_request",
+            "No login was given. Begin in your MCP app, which opens this sign-in for you.",
+            reason="malformed request",
+            remedy="The app's login view was opened directly, or its sign-in page lost the `login` parameter.",
+        )
     login = _find_locked(db, provider, login_id)
     if login is None:
         raise _expired(begin_again=None)
@@ -175,7 +185,7 @@ def _admit(db: Session, provider: Provider, subject: str, answer: Completion) ->
 
 def _free_name(db: Session, provider: Provider, wanted: str) -> str:
     """The app's name comes first, so that its users can neither take nor pass for the name of one of ours."""
-    name = users.check_name(f"{provider.name}/{text.clean(wanted, 55)}")
+    name = users.check_name(f"{provider.name}/{text.clean(unicodedata.normalize('NFC', wanted), 55)}")
     return f"{name} ({secret.new_id()[:8]})" if users.find(db, name) else name
 
 
@@ -202,7 +212,8 @@ def _used(begin_again: str | None) -> LoginRefusal:
 
 
 def _in_another_browser(login: AppLogin, browser: Browser, issuer_host: str) -> LoginRefusal:
-    if login.host != text.clean(browser.host):
+    # Whoever began the login chose its Host header, so the page shows no other name than these.
+    if login.host != text.clean(browser.host) and _LOOPBACK_HOST.fullmatch(login.host):
         return LoginRefusal(
             "access_denied",
             f"This sign-in began at {login.host} and has come back to {issuer_host}. A browser keeps their cookies "
@@ -221,6 +232,7 @@ def _in_another_browser(login: AppLogin, browser: Browser, issuer_host: str) -> 
         "in one browser. If someone sent you the link, they have gained nothing.",
         reason="login in another browser",
         remedy="The user must finish where they began. A link in an email often opens in another browser or profile.",
+        detail=f"it began at {login.host}",
         status=403,
         commit=True,
     )

@@ -73,9 +73,6 @@ class Completion(Message):
         claims = (self.claims or {}) | (organization.claims or {} if organization else {})
         return jsontext.dumps(claims).decode() if claims else ""
 
-    def offers(self, organization_id: str) -> bool:
-        return any(organization.id == organization_id for organization in self.organizations or ())
-
 
 class Revocation(Message):
     subject: Id | None = None

@@ -166,6 +166,12 @@ def app_for(db: Session, params: Params) -> Provider | None:
     return providers.require_app(db, resource.sign_in) if resource and resource.sign_in else None
 
 
+def refuse_unknown_resource_early(db: Session, params: Params) -> None:
+    """Our own users learn of an unknown resource once they have signed in. An app's users never could."""
+    if db.scalar(select(Provider.id).where(Provider.login_url != "").limit(1)):
+        resource_or_none(db, params)
+
+
 def callback_if_stored(db: Session, issuer: str, params: Params) -> Callback | None:
     """The way back to the client, if that can be known with no fetch."""
     client = lookup.find(db, params.require("client_id"))
@@ -265,7 +271,7 @@ def _check_request(
     challenge = _check_form(client, params, pushed=bool(asker.push_digest)) if callback else None
     resource = _resource(db, params)
     sent = scopes.split(params.get("scope"))
-    identity_scopes = scopes.identity(sent)
+    identity_scopes = [] if resource.sign_in else scopes.identity(sent)  # An app's users get no ID token.
     attempt_id = join_attempt(params)
     attempts.about(stage="policy", resource=resource.url)
     if unknown := [name for name in sent if name not in (*resource.scopes, *scopes.IDENTITY, scopes.OFFLINE_ACCESS)]:

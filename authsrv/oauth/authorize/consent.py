@@ -148,8 +148,10 @@ def question(db: Session, pending: PendingRequest) -> Question:
 
 def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
     """The user's last choice stays ticked, so that a step-up or a new sign-in does not undo it unnoticed."""
-    latest = select(Grant.read_only).where(*_earlier_grants(pending), Grant.parent_id.is_(None))
-    if db.scalar(latest.order_by(Grant.created_at.desc()).limit(1)):
+    earlier = select(Grant.organization_id, Grant.read_only).where(*_earlier_grants(pending), Grant.parent_id.is_(None))
+    latest_by_organization = dict(db.execute(earlier.order_by(Grant.created_at)).all())
+    on_offer = [organization["id"] for organization in pending.organizations] or [""]
+    if any(latest_by_organization.get(organization_id) for organization_id in on_offer):
         return True
     knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
     return False if knows_tools and enforcement.is_enforced(pending.resource) else None

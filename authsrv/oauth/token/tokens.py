@@ -48,6 +48,7 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
         # An app's addresses are unverified, so only its own resources get them.
         is_at_home = (user.app or "") == facts.resource.sign_in
         claims["email"] = user.email if facts.resource.pass_email and is_at_home else None
+        claims["app"] = user.app
         claims["external_id"] = user.external_id
         claims["org_id"] = grant.organization_id
         claims["ext"] = _passed_claims(grant, facts)
@@ -87,8 +88,8 @@ def user_claims(user: UserFacts, scopes: Collection[str]) -> jwt.Claims:
     if "profile" in scopes:
         claims |= {"name": user.display_name or user.name, "preferred_username": user.name}
     if "email" in scopes and user.email:
-        # Users cannot set their own address: an admin did, or an identity provider verified it. An app does not.
-        claims |= {"email": user.email, "email_verified": user.app is None}
+        # Users cannot set their own address: an admin did, or an identity provider verified it.
+        claims |= {"email": user.email, "email_verified": True}
     if "groups" in scopes:
         claims["groups"] = list(user.groups)
     return claims

@@ -70,6 +70,7 @@ async def authorize(visitor: AnyVisitor) -> Response:
         await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
     if own_app:
         return await ask_by_own_login(visitor, own_app, params, here, push)
+    await instance.database.read(authorization.refuse_unknown_resource_early, params)
     reauthenticate = not _satisfies_max_age(visitor, visitor.any_session, params)
     if reauthenticate:
         asked_at = visitor.seal(str(clock.now()), _asked_at_purpose(visitor, params))
