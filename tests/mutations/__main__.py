@@ -25,7 +25,8 @@ def is_caught(name):
             Path(folder, installed).symlink_to(ROOT / installed)
         source = Path(folder, "authsrv", path)
         source.write_text(source.read_text().replace(check, without))
-        compile(source.read_text(), path, "exec")
+        if source.suffix == ".py":
+            compile(source.read_text(), path, "exec")
         command = [sys.executable, "-m", "pytest", "-qx", module.relative_to(ROOT), "-k", f"test_{test}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
     caught = done.returncode == 1 and " failed" in done.stdout.splitlines()[-1]
