@@ -17,6 +17,8 @@ from authsrv.protocol.errors import InputError
 
 CHECKS = Checks()
 REVOCATION_TIMEOUT = 5.0
+START_TIMEOUT = 40.0
+"""A proxy may have to start the server first. Ours explains a start that fails after 30 seconds at most."""
 
 
 @dataclass
@@ -46,7 +48,10 @@ class LoginContext:
 
     async def initialize(self, token: str = "") -> Reply:
         """Send MCP's `initialize` request, and remember any session that it opens."""
-        reply = await self.survey.remote.request("POST", self.survey.url, self.headers(token), json=INITIALIZE)
+        remote = self.survey.remote
+        reply = await remote.request(
+            "POST", self.survey.url, self.headers(token), json=INITIALIZE, seconds=START_TIMEOUT
+        )
         session_id = reply.headers.get("mcp-session-id", "")
         if is_safe_token(session_id):
             self.sessions.append(session_id)
@@ -153,6 +158,7 @@ _REMEDIES_BY_STATUS = {
     421: REMEDY_FOR_421,
     502: "Check that the proxy's upstream runs, that its URL is right, and that it speaks Streamable HTTP.",
 }
+_REMEDY_FOR_COMMAND = "Fix what the detail names. With authsrv, `authsrv attempt list` shows what a command printed."
 
 
 @CHECKS.add("MUST", "MCP, Authorization", "The MCP app, or the proxy's upstream, is down or failing. See its log.")
@@ -160,7 +166,10 @@ async def token_accepted(context: LoginContext) -> None:
     skip_unless(context.tokens, "a sign-in")
     reply = await context.initialize()
     context.accepted = reply.status == 200
-    require(context.accepted, reply, _REMEDIES_BY_STATUS.get(reply.status, ""))
+    is_from_bridge = reply.status > 501 and "jsonrpc" in reply.json
+    require(
+        context.accepted, reply, _REMEDY_FOR_COMMAND if is_from_bridge else _REMEDIES_BY_STATUS.get(reply.status, "")
+    )
 
 
 @CHECKS.add("MUST", "RFC 9068 §4", "Verify every token's signature, or introspect it, and answer 401 if that fails.")

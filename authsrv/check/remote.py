@@ -11,7 +11,7 @@ from authsrv import clock
 from authsrv.core.outbound import fetch
 from authsrv.core.outbound.fetch import Fetcher, FetchError
 from authsrv.core.settings import Settings
-from authsrv.protocol import addresses, jsontext, text, urls
+from authsrv.protocol import addresses, jsonrpc, jsontext, text, urls
 from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError
 
@@ -55,6 +55,7 @@ class Reply:
             return text.clean(f"{url}: {self.failure}", 500)
         summary = f"{url} answered {self.status}"
         error = " ".join(str(self.json[name]) for name in ("error", "error_description") if name in self.json)
+        error = str(jsonrpc.object_at(self.json, "error").get("message", error))
         if self.is_redirect:
             summary += f" to {self.headers.get('location')}"
         elif error:
@@ -108,6 +109,7 @@ class Remote:
         *,
         json: object = None,
         form: Mapping[str, str] | None = None,
+        seconds: float | None = None,
     ) -> Reply:
         """Send a request and return the reply. If it is an event stream, only its headers are read."""
         request_headers = {"accept": "application/json", "user-agent": fetch.CHECK_USER_AGENT, **(headers or {})}
@@ -119,7 +121,9 @@ class Remote:
             request_headers["content-type"] = "application/x-www-form-urlencoded"
             body = urlencode(form).encode()
         try:
-            async with self.fetcher.open(method, url, request_headers, body, private=self.private) as response:
+            async with self.fetcher.open(
+                method, url, request_headers, body, private=self.private, seconds=seconds
+            ) as response:
                 reply = Reply(url, response.status_code, response.headers)
                 if reply.is_stream:
                     return reply

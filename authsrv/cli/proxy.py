@@ -20,14 +20,13 @@ def _tools(items: list[str]) -> dict[str, list[str]]:
     return tools
 
 
-def _without_absent(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
-
-
 def proxy(
+    context: typer.Context,
     upstream_url: Annotated[str | None, typer.Argument(help="The MCP server's own URL.")] = None,
     issuer: Annotated[str | None, typer.Option(help="authsrv's URL.")] = None,
-    resource: Annotated[str | None, typer.Option(help="The public URL, as registered.")] = None,
+    resource: Annotated[
+        str | None, typer.Option(help="The public URL, as registered. With JSON, the start of each.")
+    ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default.")] = None,
     scope: Annotated[list[str] | None, typer.Option(help="A scope that every request needs.")] = None,
@@ -50,9 +49,11 @@ def proxy(
     max_requests: Annotated[
         int | None, typer.Option(min=1, help="The most calls and streams open in each process; 10,000.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML file, for several upstreams and more options.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML or mcpServers JSON file, for several upstreams, commands and more.")
+    ] = None,
 ) -> None:
-    """Put the guard in front of any streamable-HTTP MCP server."""
+    """Put the guard in front of any MCP server."""
     from authsrv.proxy import app, plan, server
 
     described = [name.partition("=")[0] for name in scope or () if "=" in name]
@@ -69,27 +70,22 @@ def proxy(
         "identity_headers": identity_headers,
         "nested_metadata": nested_metadata,
     }
-    given = _without_absent(flags)
-    if config and given:
-        raise InputError(
-            "with --config, only --host, --port, --workers, --keep-alive and --max-requests may be given; "
-            "the rest goes in the file"
-        )
+    given = shared.without_absent(flags)
     if not config and not (upstream_url and issuer and resource):
         raise InputError("give the upstream's URL, --issuer and --resource; or a file, as in `proxy --config FILE`")
-    if os.environ.get("AUTHSRV_RESOURCE_SECRET"):
+    if os.environ.get("AUTHSRV_RESOURCE_SECRET") and not config:
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
     own = {"host": host, "port": port, "workers": workers, "keep_alive": keep_alive, "max_requests": max_requests}
-    source = plan.Source(config, given, _without_absent(own))
+    source = plan.Source(config, given, shared.without_absent(own | context.obj.flags))
     planned = source.read()
     settings = planned.settings
-    app.Proxy(planned.upstreams)  # A mistake is reported here, and not by each worker.
+    upstreams = app.Proxy(planned.upstreams, settings).upstreams  # A mistake is reported here, and not by each worker.
     if not settings.port:
         raise InputError("give a port to listen on: --port, or `port =` at the top of the file")
     shared.require_free(settings.host, settings.port)
-    for upstream in planned.upstreams:
-        behind = str(upstream["url"]).partition("?")[0]
-        print(
-            f"Guarding {behind} as {upstream['resource']}  (listening on {settings.host}:{settings.port})", flush=True
-        )
+    address = f"{settings.host}:{settings.port}"
+    for upstream in upstreams:
+        print(f"Guarding {upstream.behind} as {upstream.resource}  (listening on {address})", flush=True)
+        if upstream.warning:
+            print(f"Note: {upstream.warning}", flush=True)
     server.run(source, settings)

@@ -1,11 +1,17 @@
 """authsrv serve"""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from authsrv.cli import shared
+
+if TYPE_CHECKING:
+    from authsrv.core.instance import Instance
+    from authsrv.proxy.plan import Source
 
 
 def serve(
@@ -16,27 +22,59 @@ def serve(
     issuer: Annotated[str | None, typer.Option(help="The public URL.")] = None,
     data_dir: Annotated[Path | None, typer.Option(help="The data folder.")] = None,
     config: shared.ConfigOption = None,
+    proxy: Annotated[
+        Path | None, typer.Option(help="Also serve the upstreams in this TOML or mcpServers JSON file.")
+    ] = None,
 ) -> None:
     """Migrate the database, then serve."""
-    from authsrv.accounts import first_admin
-    from authsrv.core.db import state
+    context.obj.config = config or context.obj.config
+    flags = {"host": host, "port": port, "workers": workers, "issuer": issuer, "data_dir": data_dir}
+    if proxy is None:
+        return run(context, flags)
+    from authsrv.proxy.plan import Source
+
+    run(context, flags, Source(proxy))
+
+
+def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = None) -> None:
     from authsrv.web import server
 
     options: shared.Options = context.obj
-    given = {"host": host, "port": port, "workers": workers, "issuer": issuer, "data_dir": data_dir}
-    options.flags |= {name: value for name, value in given.items() if value is not None}
-    options.config = config or options.config
+    options.flags |= shared.without_absent(flags)
+    if proxy is None:
+        with shared.instance(context) as instance:
+            _announce(instance)
+            server.run(instance, options.flags, options.config)
+        return
+    from authsrv.cli import combined
+
+    with shared.settings(context) as settings:
+        plan = combined.fit(replace(proxy, base_url=settings.issuer).read(), settings)
+        upstreams = combined.check(plan, settings)
     with shared.instance(context) as instance:
-        settings = instance.settings
-        if settings.fetch_ca_file or settings.fetch_proxy:
-            _ = instance.fetcher.transport  # These are checked now, not at the first sign-in.
-        shared.require_free(settings.host, settings.port)
-        with instance.database.transaction() as db:
-            state.put(db, shared.SERVED_AS, settings.issuer)
-            token = first_admin.setup_token(db, instance)
-        print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
-        if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
-            print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)
-        if token:
-            print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)
-        server.run(instance, options.flags, options.config)
+        notes = combined.register(instance, upstreams)
+        _announce(instance)
+        for upstream in upstreams:
+            print(f"Give clients this URL: {upstream.resource}  (behind it: {upstream.behind})", flush=True)
+        for note in [*filter(None, (upstream.warning for upstream in upstreams)), *notes]:
+            print(f"Note: {note}", flush=True)
+        server.run(instance, options.flags, options.config, partial(combined.mount, plan))
+
+
+def _announce(instance: "Instance") -> None:
+    """Make the last checks, and print where the server is."""
+    from authsrv.accounts import first_admin
+    from authsrv.core.db import state
+
+    settings = instance.settings
+    if settings.fetch_ca_file or settings.fetch_proxy:
+        _ = instance.fetcher.transport  # These are checked now, not at the first sign-in.
+    shared.require_free(settings.host, settings.port)
+    with instance.database.transaction() as db:
+        state.put(db, shared.SERVED_AS, settings.issuer)
+        token = first_admin.setup_token(db, instance)
+    print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
+    if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
+        print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)
+    if token:
+        print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)

@@ -43,6 +43,10 @@ class Options:
     flags: dict[str, Any]
 
 
+def without_absent(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 @contextmanager
 def settings(context: typer.Context) -> Iterator["Settings"]:
     from sqlalchemy.exc import DBAPIError
@@ -62,7 +66,7 @@ def instance(context: typer.Context) -> Iterator["Instance"]:
     with settings(context) as loaded, open_instance(loaded) as opened:
         if opened.keys.are_new and loaded.database_url is None:  # The command may have been run in the wrong folder.
             print(f"Created a new database in {loaded.data_dir.resolve()}.", file=sys.stderr)
-        yield opened if context.info_name == "serve" else _as_last_served(opened)
+        yield opened if context.info_name in ("serve", "share") else _as_last_served(opened)
 
 
 def _as_last_served(opened: "Instance") -> "Instance":

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
 import httpx
+from starlette.types import ASGIApp
 
 from authsrv import clock
 from authsrv.protocol import certificates, jsontext, text
@@ -56,6 +57,10 @@ class Issuer:
             self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         except OSError as error:
             raise InputError(f"ca_file: cannot load {ca_file}: {error}") from None
+
+    def call_in_process(self, authsrv: ASGIApp) -> None:
+        """For a guard that runs inside authsrv. Having no address, it shares no rate limit with a reverse proxy."""
+        self.transport = httpx.ASGITransport(authsrv, raise_app_exceptions=False, client=("", 0))
 
     def _transport_for(self, purpose: _Purpose) -> httpx.AsyncBaseTransport:
         """Background jobs have connections of their own, so that calls cannot keep the guard from polling."""

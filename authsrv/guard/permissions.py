@@ -36,6 +36,7 @@ class _ScopesByName:
             if "*" in name:
                 raise InputError(f"{option}: {name!r} would match nothing, as names are not patterns; list each one")
             self._folded.setdefault(jsonrpc.fold(name), []).extend(needed)
+        self.all_scopes = [scope for needed in self.exact.values() for scope in needed]
 
     def scopes_if_listed(self, name: str, deny_unlisted: bool) -> Needed:
         if name in self.exact:
@@ -83,6 +84,7 @@ class _ScopesByUri:
     def __init__(self, given: object) -> None:
         scopes_by_pattern = config.scope_map("resources", given)
         self._patterns = [_UriPattern.parse(pattern, scopes) for pattern, scopes in scopes_by_pattern.items()]
+        self.all_scopes = [scope for pattern in self._patterns for scope in pattern.scopes]
 
     def scopes_if_listed(self, uri: str, deny_unlisted: bool) -> Needed:
         """The scopes of every pattern that matches any likely reading of the URI."""
@@ -147,6 +149,12 @@ class Permissions:
         for method in self._methods.exact.keys() - jsonrpc.METHODS:
             if hint := text.did_you_mean(method.lower(), jsonrpc.METHODS, cutoff=0.88):
                 raise InputError(f"methods: {method!r} is not an MCP method.{hint}")
+
+    @property
+    def all_scopes(self) -> list[str]:
+        """Every scope that some operation needs."""
+        tables = (self._methods, *self._tables.values())
+        return list(dict.fromkeys([*self.base_scopes, *(scope for table in tables for scope in table.all_scopes)]))
 
     def needed(self, message: Message) -> list[str]:
         """The scopes that a message needs beyond the base ones. Raises UnlistedError or RpcError to refuse it."""

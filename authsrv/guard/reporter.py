@@ -54,6 +54,17 @@ class Reporter:
         }
         self._enqueue(event, duplicate_key=(grant_id, refusal.reason, event["expected"]))
 
+    def report_upstream_failure(self, grant_id: object, failure: Refusal) -> None:
+        """For the proxy."""
+        event = {
+            "gid": grant_id,
+            "reason": failure.reason,
+            "description": text.clean(failure.description),
+            "remedy": text.clean(failure.remedy),
+            "detail": text.clean(failure.detail, 600),
+        }
+        self._enqueue(event, duplicate_key=(grant_id, failure.reason, failure.remedy))
+
     def _enqueue(self, event: dict[str, Any], duplicate_key: tuple[object, ...]) -> None:
         if not self._issuer.secret or duplicate_key in self._recently_queued or len(self._queue) >= _MAX_QUEUED:
             return

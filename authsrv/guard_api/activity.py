@@ -12,12 +12,15 @@ from authsrv.core.db.models import Grant, Resource
 from authsrv.core.instance import Instance
 from authsrv.core.records.attempts import Trail
 
+ReportedReason = Literal[
+    "wrong audience", "missing scope", "unlisted operation", "foreign origin", "command failed", "process limit"
+]
 Words = Annotated[str, Field(max_length=1000)]
 
 
 class Event(BaseModel):
     gid: Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None = None
-    reason: Literal["wrong audience", "missing scope", "unlisted operation", "foreign origin"] | None = None
+    reason: ReportedReason | None = None
     description: Words = ""
     remedy: Words = ""
     detail: Words = ""

@@ -27,6 +27,7 @@ from authsrv.manage.base.operation import Operation
 from authsrv.protocol import policy, scopes, secret, text, tool_rules, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.policy import Verdict
+from authsrv.resources import built_in
 from authsrv.tools import rulebooks
 
 TOOL_CHANGES = ("accept", "review")
@@ -290,6 +291,8 @@ def remove(op: Operation, url: str) -> str:
     resource = resources.require_typed(op.db, url)
     removal = differences.between("resource", resource.url, as_input(resource), None)
     rulebooks.mark_changed(op.db, resource)
+    if resource.key in built_in.upstreams_by_key:
+        op.notes.append("Take it out of authsrv's file or command too, or the next start adds it again, with no rules.")
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
 

@@ -11,6 +11,7 @@ from authsrv.core.db.models import Resource
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.params import Params
+from authsrv.resources import built_in
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,14 @@ def parse(params: Params, authorization: str | None) -> ResourceSecret | None:
     return offered if offered.unverified_secret.startswith(resources.SECRET_PREFIX) else None
 
 
+def _by_secret(db: Session, unverified_secret: str) -> Resource | None:
+    if key := built_in.key_for_secret(unverified_secret):
+        return resources.lookup(db, key)
+    return resources.by_secret(db, unverified_secret)
+
+
 def authenticate(db: Session, offered: ResourceSecret | None) -> Resource:
-    resource = resources.by_secret(db, offered.unverified_secret) if offered else None
+    resource = _by_secret(db, offered.unverified_secret) if offered else None
     try:
         if offered and resource and (not offered.url or urls.resource_key(offered.url) == resource.key):
             return resource

@@ -69,9 +69,13 @@ class RpcError(Exception):
     message: str
     status: int = 400
     request_id: object = None
+    data: object = None
 
     def reply(self) -> Message:
-        return {"jsonrpc": "2.0", "id": self.request_id, "error": {"code": self.code, "message": self.message}}
+        error = {"code": self.code, "message": self.message}
+        if self.data is not None:
+            error["data"] = self.data
+        return {"jsonrpc": "2.0", "id": self.request_id, "error": error}
 
 
 def fold(key: str) -> str:

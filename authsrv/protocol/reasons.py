@@ -135,6 +135,9 @@ Reason = Literal[
     "unreadable reply",
     "tool refused",
     "tool rules unavailable",
+    # The proxy
+    "command failed",
+    "process limit",
     # The console and the API
     "not an admin",
     "no API key",

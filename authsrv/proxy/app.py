@@ -18,10 +18,11 @@ from authsrv.guard.responses import json_response
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
-from authsrv.proxy.forward import OLD_TRANSPORT, error_response
+from authsrv.proxy.forward import OLD_TRANSPORT
 from authsrv.proxy.plan import Settings
-from authsrv.proxy.pool import Pool
-from authsrv.proxy.upstream import Upstream
+from authsrv.proxy.pool import Pool, error_response
+from authsrv.proxy.stdio.children import Children
+from authsrv.proxy.upstream import BuiltIn, Common, Upstream
 from authsrv.serving import metrics
 
 access_log = logging.getLogger("authsrv.access")
@@ -32,18 +33,31 @@ _OLD_TRANSPORT_TARGET = re.compile(r"/messages?/?\?|[?&]session_?id=", re.IGNORE
 
 
 class Proxy:
-    """An ASGI app with one guard and one forwarder for each upstream."""
+    """An ASGI app with one guard for each upstream."""
 
     def __init__(
-        self, upstreams: Sequence[Mapping[str, Any]], settings: Settings | None = None, spare_seal_key: str = ""
+        self,
+        upstreams: Sequence[Mapping[str, Any]],
+        settings: Settings | None = None,
+        spare_seal_key: str = "",
+        built_in: BuiltIn | None = None,
     ) -> None:
         self.settings = settings or Settings()
-        self._spare_seal_key = spare_seal_key or secret.new()
-        self._pool = Pool(self.settings.max_requests)
+        self._common = Common(
+            settings=self.settings,
+            pool=Pool(self.settings.max_requests),
+            children=Children(self.settings.max_processes, self.settings.max_processes_per_user),
+            spare_seal_key=spare_seal_key or secret.new(),
+            built_in=built_in,
+        )
         self._by_path = self._build(upstreams)
         self._retiring: dict[Guard, asyncio.Task[None]] = {}
         process_prefix = secret.new_id()[:8]
         self._request_ids = (f"{process_prefix}-{number}" for number in itertools.count())
+
+    @property
+    def upstreams(self) -> list[Upstream]:
+        return list(self._by_path.values())
 
     @property
     def guards(self) -> list[Guard]:
@@ -53,11 +67,11 @@ class Proxy:
         by_path: dict[str, Upstream] = {}
         for number, options in enumerate(upstreams, 1):
             try:
-                upstream = Upstream(options, self._pool, self._spare_seal_key)
+                upstream = Upstream(options, self._common)
                 if upstream.path in by_path:
                     raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:
-                prefix = f"upstream {number}: " if len(upstreams) > 1 else ""
+                prefix = f"upstream {options.get('name') or number}: " if len(upstreams) > 1 else ""
                 raise InputError(f"{prefix}{error}") from None
             by_path[upstream.path] = upstream
         return by_path
@@ -105,7 +119,7 @@ class Proxy:
                 message = {**message, "headers": [*message["headers"], (b"x-request-id", request_id.encode())]}
             return send(message)
 
-        upstream = self._upstream_for(scope["path"])
+        upstream = self.upstream_for(scope["path"])
         context_token = records.request_id.set(request_id)
         try:
             if upstream:
@@ -126,7 +140,7 @@ class Proxy:
             fields = {"method": method, "resource": resource, "status": status, "ms": round(seconds * 1000, 1)}
             access_log.info("%s %s %s", method, resource or "other", status, extra={"fields": fields})
 
-    def _upstream_for(self, path: str) -> Upstream | None:
+    def upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
         if upstream := self._by_path.get(path.rstrip("/")):
             return upstream
@@ -186,16 +200,20 @@ class Proxy:
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()  # lifespan.startup
-        for guard in self.guards:
-            guard.report_startup()
+        self.start()
         await send({"type": "lifespan.startup.complete"})
         await receive()  # lifespan.shutdown
         await self.aclose()
         await send({"type": "lifespan.shutdown.complete"})
 
+    def start(self) -> None:
+        for guard in self.guards:
+            guard.report_startup()
+
     async def aclose(self) -> None:
+        await self._common.children.close()
         for waiting in self._retiring.values():
             waiting.cancel()
         for guard in [*self.guards, *self._retiring]:
             await guard.aclose()
-        await self._pool.close()
+        await self._common.pool.close()

@@ -2,17 +2,22 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.responses import Response
+from starlette.types import Scope
+
 from authsrv.guard import NoConnectionError, config, connections, elicitation
 from authsrv.guard.context import Caller
+from authsrv.guard.responses import rpc_error_response
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message
 
 OPTIONS = {"credential_env", "credential_header", "connection", "tool_connections"}
+NEEDS_SECRET = "a connection needs the resource's secret: name its variable in secret_env"
 _CONNECTION_KEYS = ("service", "header", "prefix", "scopes")
 _RESERVED_HEADER = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|connection|transfer-encoding|last-event-id")
 # None of these can be answered with an elicitation, and a client must get through them to make a call that can.
@@ -89,7 +94,7 @@ class RequestCredentials:
 class Credentials:
     """One upstream's credential options."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], *, has_secret: bool) -> None:
         self._fixed_headers = _parse_fixed_credential(options)
         by_tool = options.get("tool_connections", {})
         if not isinstance(by_tool, Mapping):
@@ -100,8 +105,8 @@ class Credentials:
         self._by_tool = {
             tool.strip(): RequiredConnection.parse(f"tool_connections.{tool}", given) for tool, given in by_tool.items()
         }
-        if (self._for_every_request or self._by_tool) and "secret_env" not in options:
-            raise InputError("a connection needs the resource's secret: name its variable in secret_env")
+        if (self._for_every_request or self._by_tool) and not has_secret:
+            raise InputError(NEEDS_SECRET)
 
     async def for_request(self, caller: Caller, state: elicitation.RequestState | None) -> RequestCredentials:
         """Raises NoConnectionError if the request cannot go on without a credential that the user lacks."""
@@ -112,10 +117,7 @@ class Credentials:
             try:
                 credential = await connections.get_credential(caller, state, required.service, required.scopes)
             except connections.NotConnectedError as error:
-                if state is None or not all(map(_may_go_without_credential, messages)):
-                    raise
-                state.failure = None
-                advice = str(error)
+                advice = _go_on_without(state, error)
             else:
                 headers[required.header] = _header_value(required.header, credential, required.prefix)
                 advice = (
@@ -148,6 +150,42 @@ def _parse_fixed_credential(options: Mapping[str, Any]) -> dict[str, str]:
     if "credential_header" in options:
         raise InputError("credential_header needs credential_env")
     return {}
+
+
+@dataclass(frozen=True)
+class ServiceCredentials:
+    by_service: dict[str, str]
+    advice_if_missing: str
+    """What the user can do about a service that has no credential here. Empty if all have one."""
+
+
+async def for_services(
+    caller: Caller, state: elicitation.RequestState | None, services: Sequence[str]
+) -> ServiceCredentials:
+    """For a child's environment. Raises NoConnectionError if the request cannot go on without one that is lacking."""
+    by_service = {}
+    advice = ""
+    for service in services:
+        try:
+            by_service[service] = await connections.get_credential(caller, state, service, [])
+        except connections.NotConnectedError as error:
+            advice = _go_on_without(state, error)
+    return ServiceCredentials(by_service, advice)
+
+
+def no_connection_response(scope: Scope, failure: str) -> Response:
+    """As when a tool fails for want of a connection, the guard may put an elicitation in this error's place."""
+    state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
+    state.failure = failure
+    return rpc_error_response(state.messages, failure)
+
+
+def _go_on_without(state: elicitation.RequestState | None, error: connections.NotConnectedError) -> str:
+    """Raise the error unless the request only sets a client up. Return what to tell the user if that fails."""
+    if state is None or not all(map(_may_go_without_credential, state.messages)):
+        raise error
+    state.failure = None
+    return str(error)
 
 
 def _may_go_without_credential(message: Message) -> bool:

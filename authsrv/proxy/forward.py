@@ -9,17 +9,15 @@ from urllib.parse import quote
 
 import aiohttp
 import httpx
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from authsrv.guard import NoConnectionError, context, elicitation, large_replies
-from authsrv.guard.responses import json_response, rpc_error_response
 from authsrv.protocol import certificates, jsontext, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
-from authsrv.proxy.credentials import Credentials
-from authsrv.proxy.pool import Pool
+from authsrv.proxy.credentials import Credentials, no_connection_response
+from authsrv.proxy.pool import Pool, error_response
 from authsrv.proxy.records import log
 
 OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
@@ -31,6 +29,7 @@ _PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the 
 _TO_CLIENT = re.compile(
     rb"allow|cache-control|content-type|content-encoding|retry-after|x-accel-buffering|mcp-[a-z0-9-]+"
 )
+_MCP_TYPES = ("application/json", "text/event-stream")
 _ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
 
 
@@ -75,9 +74,18 @@ class _ClientWatch:
 
 
 class Forwarder:
-    """The ASGI app behind each of the proxy's guards."""
+    """The ASGI app behind the guard of an upstream that has a URL."""
 
-    def __init__(self, url: str, pool: Pool, credentials: Credentials, *, timeout: float, sends_identity: bool) -> None:
+    def __init__(
+        self,
+        url: str,
+        pool: Pool,
+        credentials: Credentials,
+        *,
+        timeout: float,
+        sends_identity: bool,
+        is_on_login_origin: bool,
+    ) -> None:
         parsed = urls.parse(url)
         self._url = URL(parsed.origin + parsed.target, encoded=True)
         self._url_for_log = parsed.origin + parsed.path
@@ -87,24 +95,14 @@ class Forwarder:
         self._credentials = credentials
         self._timeout = timeout
         self._sends_identity = sends_identity
+        self._is_on_login_origin = is_on_login_origin
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pool = self._pool
-        if pool.open_requests >= pool.max_requests:
-            description = f"The proxy is at its limit of {pool.max_requests:,} open calls and streams (max_requests)."
-            records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
-            await error_response(503, "temporarily_unavailable", description)(scope, receive, send)
-            return
-        pool.open_requests += 1
-        records.OPEN_REQUESTS.inc()
         try:
             await self._forward(scope, receive, send)
         except UpstreamError as error:
             log.error("%s %s: %s", error.description, self._url_for_log, error.detail)
             await error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
-        finally:
-            pool.open_requests -= 1
-            records.OPEN_REQUESTS.dec()
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -119,10 +117,7 @@ class Forwarder:
             failure = credentials.advice_if_refused
         except NoConnectionError as error:
             failure = str(error)
-        # As when a tool fails for want of a connection, the guard may put an elicitation in this error's place.
-        state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
-        state.failure = failure
-        await rpc_error_response(state.messages, failure)(scope, receive, send)
+        await no_connection_response(scope, failure)(scope, receive, send)
 
     def _headers_for_upstream(self, scope: Scope, credentials: Mapping[str, str]) -> dict[str, str]:
         """Host comes from the upstream's URL. The identity is set last, so that nothing can replace it."""
@@ -163,7 +158,9 @@ class Forwarder:
                         content = await _read_body(response, reservation)
                 finally:
                     client.stop()
-            await send(_start_of(response, scope["method"], len(content)))
+            if self._is_on_login_origin and response.content_type != "application/json":
+                content = _without_foreign_body(response, content)
+            await send(self._start_of(response, scope["method"], len(content)))
             await send({"type": "http.response.body", "body": content})
         except TimeoutError as error:
             if not client.has_left:
@@ -174,7 +171,9 @@ class Forwarder:
             reservation.resize(0)
 
     async def _relay_stream(self, response: aiohttp.ClientResponse, send: Send) -> None:
-        await send({"type": "http.response.start", "status": response.status, "headers": _headers_for_client(response)})
+        await send(
+            {"type": "http.response.start", "status": response.status, "headers": self._headers_for_client(response)}
+        )
         is_first = True
         try:
             async for chunk in response.content.iter_any():  # Sending waits for a slow client, so nothing piles up.
@@ -185,6 +184,30 @@ class Forwarder:
         except aiohttp.ClientError as error:  # A stream that breaks just ends, and the client resumes it.
             records.log_now_and_then(f"A stream from {self._url_for_log} broke off", str(error))
         await send({"type": "http.response.body", "body": b""})
+
+    def _start_of(self, response: aiohttp.ClientResponse, method: str, length: int) -> dict[str, object]:
+        headers = self._headers_for_client(response)
+        if method != "HEAD" and response.status != 204:
+            headers.append((b"content-length", b"%d" % length))
+        return {"type": "http.response.start", "status": response.status, "headers": headers}
+
+    def _headers_for_client(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+        headers = [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
+        if not self._is_on_login_origin:
+            return headers
+        # We write the type ourselves: of several in one header, a browser takes the last.
+        headers = [header for header in headers if header[0] != b"content-type"]
+        if response.content_type in _MCP_TYPES:
+            headers.append((b"content-type", response.content_type.encode()))
+        return headers
+
+
+def _without_foreign_body(response: aiohttp.ClientResponse, content: bytes | bytearray) -> bytes:
+    """On the origin of the sign-in pages, only MCP's own types pass. Some SDKs send a 202 or a 404 as plain text."""
+    if response.status == 200 and content:
+        description = f"The MCP server's reply is neither JSON nor an event stream. {_MAY_HAVE_RUN}"
+        raise UpstreamError(502, description, f"it is {response.content_type}; check the upstream URL's path")
+    return b""
 
 
 def _identity_headers(caller: context.Caller) -> dict[str, str]:
@@ -202,22 +225,6 @@ def _identity_headers(caller: context.Caller) -> dict[str, str]:
         "x-authsrv-groups": ",".join(caller.groups),
         "x-authsrv-actors": " ".join(caller.actors),
     }
-
-
-def _headers_for_client(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-    return [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
-
-
-def _start_of(response: aiohttp.ClientResponse, method: str, length: int) -> dict[str, object]:
-    headers = _headers_for_client(response)
-    if method != "HEAD" and response.status != 204:
-        headers.append((b"content-length", b"%d" % length))
-    return {"type": "http.response.start", "status": response.status, "headers": headers}
-
-
-def error_response(status: int, error: str, description: str) -> Response:
-    headers = {"retry-after": "5"} if status == 503 else None
-    return json_response({"error": error, "error_description": description}, status, headers)
 
 
 def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers: Mapping[str, str]) -> None:

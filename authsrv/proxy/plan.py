@@ -1,6 +1,7 @@
 """What the proxy was told: by flags, by the environment and by its file, in that order of precedence."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +11,13 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from authsrv import files
 from authsrv.core.settings import PREFIX, Duration, LogFormat
-from authsrv.protocol import tomlfile
+from authsrv.protocol import text, tomlfile
 from authsrv.protocol.errors import InputError
+from authsrv.proxy import mcp_servers
 from authsrv.serving import KEEP_ALIVE
 
 # The server's variables that mean the same here. Its host, port and workers do not, as both may share an environment.
-_FROM_ENVIRONMENT = ("keep_alive", "log_format", "access_log", "metrics_public", "metrics_token")
+_FROM_ENVIRONMENT = ("keep_alive", "log_format", "access_log", "metrics_public", "metrics_token", "data_dir")
 
 
 class Settings(BaseModel, frozen=True, str_strip_whitespace=True):
@@ -26,6 +28,9 @@ class Settings(BaseModel, frozen=True, str_strip_whitespace=True):
     workers: int = Field(1, ge=1, le=256)
     keep_alive: Duration = Field(KEEP_ALIVE, ge=1)
     max_requests: int = Field(10_000, ge=1)
+    max_processes: int = Field(100, ge=1)
+    max_processes_per_user: int = Field(20, ge=1)
+    data_dir: Path = Path("data")
     log_format: LogFormat = "auto"
     access_log: bool = False
     metrics_public: bool = False
@@ -40,6 +45,7 @@ class Plan:
     settings: Settings
     upstreams: Sequence[Mapping[str, Any]]
     """The options of each, not yet validated."""
+    settings_in_file: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -48,25 +54,67 @@ class Source:
 
     path: Path | None
     upstream: Mapping[str, Any] = field(default_factory=dict)
-    """The only upstream, if there is no file."""
+    """Upstream options from flags. They are the only upstream if there is no file, and hold for all in a JSON file."""
     flags: Mapping[str, Any] = field(default_factory=dict)
+    base_url: str | None = None
+    """An upstream that names no resource is served beneath this."""
 
     def read(self) -> Plan:
-        if self.path:
-            return load(self.path, self.flags)
-        return Plan(_settings({}, self.flags), [self.upstream])
+        if self.path is None:
+            return Plan(_settings({}, self.flags), [_with_resource(self.upstream, self.base_url)])
+        raw = files.read(self.path)
+        try:
+            source = text.decode_file(raw)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        if source.lstrip().startswith("{") or self.path.suffix.lower() == ".json":
+            return self._from_json(mcp_servers.parse(source, str(self.path)))
+        return self._from_toml(_normalize_keys(tomlfile.loads(raw, str(self.path))))
+
+    def _from_json(self, entries: list[dict[str, Any]]) -> Plan:
+        """That format has no place for what all servers share, so flags give it."""
+        shared = dict(self.upstream)
+        base_url = shared.pop("resource", self.base_url)
+        if "url" in shared:
+            raise InputError("give the upstream's URL or --config, but not both")
+        if base_url is None and not all("resource" in entry for entry in entries):
+            raise InputError("with a JSON file, give --issuer, and --resource with the start of the servers' URLs")
+        upstreams = [_with_resource(shared | _normalize_keys(entry), base_url) for entry in entries]
+        return Plan(_settings({}, self.flags), upstreams)
+
+    def _from_toml(self, shared: dict[str, Any]) -> Plan:
+        """Upstreams' options at the top hold for every upstream that does not set its own."""
+        if self.upstream:
+            raise InputError(
+                "with --config, only --host, --port, --workers, --keep-alive and --max-requests may be given; "
+                "the rest goes in the file"
+            )
+        settings = {name: shared.pop(name) for name in IN_FILE if name in shared}
+        tables = shared.pop("upstream", None)
+        if isinstance(tables, dict):  # Written as [upstream], with single brackets.
+            tables = [tables]
+        if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise InputError(f"{self.path} needs at least one [[upstream]] table")
+        upstreams = [_with_resource(shared | _normalize_keys(table), self.base_url) for table in tables]
+        return Plan(_settings(settings, self.flags), upstreams, frozenset(settings))
 
 
 def load(path: Path, flags: Mapping[str, Any] | None = None) -> Plan:
-    """Read the TOML file. Upstreams' options at its top hold for every upstream that does not set its own."""
-    shared = _normalize_keys(tomlfile.loads(files.read(path), str(path)))
-    settings = {name: shared.pop(name) for name in IN_FILE if name in shared}
-    tables = shared.pop("upstream", None)
-    if isinstance(tables, dict):  # Written as [upstream], with single brackets.
-        tables = [tables]
-    if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise InputError(f"{path} needs at least one [[upstream]] table")
-    return Plan(_settings(settings, flags or {}), [shared | _normalize_keys(table) for table in tables])
+    return Source(path, flags=flags or {}).read()
+
+
+def _with_resource(options: Mapping[str, Any], base_url: str | None) -> Mapping[str, Any]:
+    """Turn `path`, or else `name`, into `resource`."""
+    if "path" in options and (base_url is None or "resource" in options):
+        raise InputError("path stands in place of resource, and only for `authsrv serve --proxy`")
+    if base_url is None or "resource" in options:
+        return options
+    others = dict(options)
+    slug = "-".join(re.findall("[a-z0-9_]+", str(options.get("name", "")).lower()))
+    path = others.pop("path", slug and f"{slug}/mcp")
+    if not isinstance(path, str) or not path:
+        raise InputError('each upstream needs a name with letters from a to z, or a path such as path = "/notes"')
+    return others | {"resource": f"{base_url.strip().rstrip('/')}/{path.strip().strip('/')}"}
 
 
 def _normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:

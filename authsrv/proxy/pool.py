@@ -1,6 +1,11 @@
 """The connections to all upstreams, and the cap on how many requests may be open."""
 
 import aiohttp
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from authsrv.guard.responses import json_response
+from authsrv.proxy import records
 
 CONNECT_TIMEOUT = 5
 # Below the 2 seconds of gunicorn, and the 5 of uvicorn and Node. A POST on a connection that the upstream has just
@@ -11,9 +16,24 @@ _MAX_HEADER = 64 * 1024
 
 class Pool:
     def __init__(self, max_requests: int) -> None:
-        self.max_requests = max_requests
-        self.open_requests = 0
+        self._max_requests = max_requests
+        self._open_requests = 0
         self._session: aiohttp.ClientSession | None = None
+
+    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Call the app, unless too many requests are open."""
+        if self._open_requests >= self._max_requests:
+            description = f"The proxy is at its limit of {self._max_requests:,} open calls and streams (max_requests)."
+            records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
+            await error_response(503, "temporarily_unavailable", description)(scope, receive, send)
+            return
+        self._open_requests += 1
+        records.OPEN_REQUESTS.inc()
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._open_requests -= 1
+            records.OPEN_REQUESTS.dec()
 
     @property
     def session(self) -> aiohttp.ClientSession:
@@ -34,3 +54,8 @@ class Pool:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+
+
+def error_response(status: int, error: str, description: str) -> Response:
+    headers = {"retry-after": "5"} if status == 503 else None
+    return json_response({"error": error, "error_description": description}, status, headers)

@@ -29,6 +29,9 @@ _REFUSALS = prometheus.Counter(
 OPEN_REQUESTS = prometheus.Gauge(
     "authsrv_proxy_open_requests", "Calls and streams at upstreams.", registry=REGISTRY, multiprocess_mode="livesum"
 )
+PROCESSES = prometheus.Gauge(
+    "authsrv_proxy_processes", "Child processes of stdio upstreams.", registry=REGISTRY, multiprocess_mode="livesum"
+)
 _lately_logged: TTLCache[str, bool] = TTLCache(maxsize=1000, ttl=10, timer=clock.ticks)
 
 

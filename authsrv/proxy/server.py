@@ -59,13 +59,17 @@ def _build(source: Source, spare_seal_key: str) -> Proxy:
     plan = source.read()
     logs.configure(plan.settings.log_format, records.request_id.get)
     process.release_large_blocks_when_freed()
-    proxy = Proxy(plan.upstreams, _within_file_limit(plan.settings), spare_seal_key)
+    proxy = Proxy(plan.upstreams, within_file_limit(plan.settings), spare_seal_key)
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, proxy, source, plan.settings)
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        _also_on_signal(stop_signal, proxy.begin_stopping)
+    stop_on_signals(proxy)
     process.freeze_loaded_objects()
     return proxy
+
+
+def stop_on_signals(proxy: Proxy) -> None:
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        _also_on_signal(stop_signal, proxy.begin_stopping)
 
 
 def _also_on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
@@ -81,7 +85,7 @@ def _also_on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
     signal.signal(number, handle)
 
 
-def _within_file_limit(settings: Settings) -> Settings:
+def within_file_limit(settings: Settings) -> Settings:
     """Each open request takes two files: the client's connection, and the upstream's."""
     files = process.raise_file_limit()
     room = max(1, (files - _FILES_FOR_THE_REST) // 2)

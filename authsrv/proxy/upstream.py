@@ -1,51 +1,110 @@
-"""One upstream: its options, its guard and its forwarder."""
+"""One upstream: its options, its guard, and the forwarder or bridge behind that."""
 
 import asyncio
 import inspect
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
+
 from authsrv import clock
-from authsrv.guard import Guard, UnreachableError, config
+from authsrv.guard import Caller, Guard, UnreachableError, config
 from authsrv.guard.background import SharedTask
 from authsrv.protocol import text, urls
-from authsrv.protocol.errors import InputError
+from authsrv.protocol.errors import InputError, Refusal
 from authsrv.proxy import credentials, plan, records
 from authsrv.proxy.forward import Forwarder
 from authsrv.proxy.pool import Pool
+from authsrv.proxy.stdio import command
+from authsrv.proxy.stdio.bridge import Bridge
+from authsrv.proxy.stdio.children import Children
+from authsrv.proxy.stdio.command import Command
 
 DEFAULT_TIMEOUT = 120
 _PROBE_EVERY = 1
 _PROBE_TIMEOUT = 2
 # Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
 _GUARD_OPTIONS = inspect.signature(Guard).parameters.keys() - {"app", "secret", "seal_key", "public", "other_paths"}
-_OPTIONS = _GUARD_OPTIONS | {"url", "timeout", "secret_env", "identity_headers"} | credentials.OPTIONS
+_OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers"}
+_OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """What a proxy that runs inside authsrv is given by it."""
+
+    new_secret: Callable[[str], str]
+    """Makes the secret of a resource."""
+    private_paths: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class Common:
+    """What all upstreams of one proxy have in common."""
+
+    settings: plan.Settings
+    pool: Pool
+    children: Children
+    spare_seal_key: str
+    """Seals ids if neither a seal key nor a lasting secret of the resource is given."""
+    built_in: BuiltIn | None
 
 
 class Upstream:
-    def __init__(self, options: Mapping[str, Any], pool: Pool, spare_seal_key: str) -> None:
-        """`spare_seal_key` seals ids if neither a seal key nor the resource's secret is given."""
+    def __init__(self, options: Mapping[str, Any], common: Common) -> None:
         _refuse_unknown(options)
-        self.url = _parse_url(options.get("url"))
-        forwarder = Forwarder(
-            self.url,
-            pool,
-            credentials.Credentials(options),
-            timeout=_parse_timeout(options.get("timeout", DEFAULT_TIMEOUT)),
-            sends_identity=config.flag("identity_headers", options.get("identity_headers", True)),
-        )
-        self.guard = Guard(forwarder, **_guard_arguments(options, spare_seal_key))
+        self.name = text.clean(str(options.get("name", "")))
+        self.description = text.clean(str(options.get("description", "")), 300)
+        self.guard = Guard(self._serve, **_guard_arguments(options, common))
         self.resource = self.guard.options.tokens.resource
         self.path = self.guard.options.tokens.resource_path
+        self.url = ""
+        self.command: Command | None = None
+        self._pool = common.pool
+        timeout = _parse_timeout(options.get("timeout", DEFAULT_TIMEOUT))
+        self._app: ASGIApp
+        if "command" in options:
+            self.command = _parse_command(options, common, self.guard)
+            self._app = Bridge(self.resource, self.command, common.children, timeout, self._report)
+        else:
+            self.url = _parse_url(options.get("url"))
+            self._app = Forwarder(
+                self.url,
+                common.pool,
+                credentials.Credentials(options, has_secret=bool(self.guard.options.tokens.secret)),
+                timeout=timeout,
+                sends_identity=config.flag("identity_headers", options.get("identity_headers", True)),
+                is_on_login_origin=common.built_in is not None,
+            )
         self.guard.on_refusal = partial(records.note_refusal, self.resource)
         self.listens = False
-        """Whether it accepted a connection when it was last probed."""
+        """Whether it accepted a connection, or its command was found, when it was last probed."""
         self._probing = SharedTask(self._probe)
         self._probed_at = -math.inf
+
+    @property
+    def behind(self) -> str:
+        """The command or the URL, without a query, which may hold a key."""
+        return str(self.command or self.url.partition("?")[0])
+
+    @property
+    def warning(self) -> str:
+        if self.command and not self.command.is_found:
+            return f"The command {self.command.argv[0]} was not found, so calls will fail until it is installed."
+        return ""
+
+    def _serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._pool.serve(self._app, scope, receive, send)
+
+    def _report(self, caller: Caller, failure: Refusal) -> None:
+        records.note_refusal(self.resource, failure)
+        self.guard.reporter.report_upstream_failure(caller.claims.get("gid"), failure)
 
     def take_over(self, earlier: "Upstream") -> None:
         """Go on with the earlier guard, and so with what it knows of tokens and tasks, if its options allow that."""
@@ -67,17 +126,19 @@ class Upstream:
         if not self.has_keys:
             with suppress(InputError, UnreachableError):
                 await self.guard.tokens.keys.find(None)
+        self.listens = self.command.is_found if self.command else await self._accepts_connection()
+        self._probed_at = clock.ticks()
+
+    async def _accepts_connection(self) -> bool:
         address = urls.parse(self.url)
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
                 _, writer = await asyncio.open_connection(address.host.strip("[]"), address.port)
         except OSError as error:
             records.log_now_and_then(f"Cannot connect to the upstream of {self.resource}", repr(error))
-            self.listens = False
-        else:
-            writer.close()
-            self.listens = True
-        self._probed_at = clock.ticks()
+            return False
+        writer.close()
+        return True
 
 
 def _refuse_unknown(options: Mapping[str, Any]) -> None:
@@ -95,7 +156,27 @@ def _parse_timeout(given: object) -> int:
     return seconds
 
 
+def _parse_command(options: Mapping[str, Any], common: Common, guard: Guard) -> Command:
+    if "url" in options:
+        raise InputError("give a url or a command, but not both")
+    if for_urls := sorted(credentials.OPTIONS.intersection(options)):
+        raise InputError(f"{for_urls[0]} is for a url. A command takes ${{NAME}} or {{connection:NAME}} in its env")
+    if common.settings.workers > 1:
+        raise InputError("a command needs workers = 1, since each worker would start its own process for a user")
+    data_dir = common.settings.data_dir
+    parsed = Command.parse(options, data_dir, guard.options.tokens.resource_path)
+    if parsed.services and not guard.options.tokens.secret:
+        raise InputError(credentials.NEEDS_SECRET)
+    if common.built_in:
+        parsed.refuse_exposing(common.built_in.private_paths)
+    elif data_dir.expanduser().exists() or parsed.names("{user_dir}"):  # A proxy on its own may have no data at all.
+        parsed.refuse_exposing([data_dir])
+    return parsed
+
+
 def _parse_url(given: object) -> str:
+    if given is None:
+        raise InputError("url is missing; give the MCP server's URL, or else a command")
     url = config.url("url", given)
     try:
         urls.parse(url)
@@ -105,7 +186,7 @@ def _parse_url(given: object) -> str:
     return url
 
 
-def _guard_arguments(options: Mapping[str, Any], spare_seal_key: str) -> dict[str, Any]:
+def _guard_arguments(options: Mapping[str, Any], common: Common) -> dict[str, Any]:
     arguments = {name: value for name, value in options.items() if name in _GUARD_OPTIONS}
     arguments["issuer"] = config.url("issuer", options.get("issuer"))
     arguments["resource"] = config.url("resource", options.get("resource"))
@@ -113,5 +194,8 @@ def _guard_arguments(options: Mapping[str, Any], spare_seal_key: str) -> dict[st
     if "secret_env" in options:
         arguments["secret"] = credentials.from_environment("secret_env", options["secret_env"])
     elif arguments["seal_key"] is None:
-        arguments["seal_key"] = spare_seal_key
+        arguments["seal_key"] = common.spare_seal_key
+    if common.built_in:
+        urls.parse_server(arguments["resource"], "a resource")
+        arguments["secret"] = common.built_in.new_secret(arguments["resource"])
     return arguments

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable
 
 from fastapi import APIRouter, FastAPI
+from fastapi.routing import iter_route_contexts
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -165,6 +166,11 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
     if path:
         router.add_api_route(path, sign_in.home)
     return router.routes
+
+
+def paths(instance: Instance) -> list[str]:
+    """The path of every route."""
+    return [route.path for route in iter_route_contexts(_routes(instance).routes) if route.path]
 
 
 def _routes(instance: Instance) -> FastAPI:

@@ -25,7 +25,7 @@ def source(request: Request) -> addresses.Source:
     """Return the address that the request comes from. X-Forwarded-For counts only if a trusted proxy sent it."""
     settings = instance(request).settings
     # We serve no TLS, so an https issuer means a proxy, even one that adds no header.
-    proxied = settings.issuer_url.scheme == "https" or _has_proxy_header(request)
+    proxied = settings.issuer_url.scheme == "https" or has_proxy_header(request)
     return addresses.source(
         peer=request.client.host if request.client else "",
         forwarded_for=request.headers.getlist("x-forwarded-for"),
@@ -34,7 +34,7 @@ def source(request: Request) -> addresses.Source:
     )
 
 
-def _has_proxy_header(request: Request) -> bool:
+def has_proxy_header(request: Request) -> bool:
     return any(name in _PROXY_HEADERS for name, _ in request.scope["headers"])
 
 

@@ -2,18 +2,24 @@
 
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.supervisors import Multiprocess
 
 from authsrv.core import settings as configuration
 from authsrv.core.instance import Instance, open_instance
 from authsrv.core.records import attempts
 from authsrv.serving import logs, metrics, process
 from authsrv.web.app import App
+
+Mount = Callable[[Instance, App], ASGIApp]
+"""Makes the app to serve out of the server's own. It is called with the event loop running, and must be picklable."""
 
 # Keeps a worker's instance open for as long as its process lives.
 _worker_resources = ExitStack()
@@ -31,11 +37,11 @@ def _request_id() -> str | None:
     return trail.request_id if trail else None
 
 
-def _build(instance: Instance) -> App:
+def _build(instance: Instance, mount: Mount | None) -> ASGIApp:
     process.raise_file_limit()
     process.release_large_blocks_when_freed()
     logs.configure(instance.settings.log_format, _request_id)
-    app = App(instance)
+    app = mount(instance, App(instance)) if mount else App(instance)
     # A preview may keep a thread busy for seconds. A token request needs the interpreter's lock back many times, and
     # by default would wait 5 ms for it each time.
     sys.setswitchinterval(0.001)
@@ -43,15 +49,15 @@ def _build(instance: Instance) -> App:
     return app
 
 
-def worker() -> App:
+def worker(mount: Mount | None = None) -> ASGIApp:
     """Build the application in one of several worker processes, from the environment variables that `run` set."""
     instance = _worker_resources.enter_context(open_instance(configuration.load({})))
-    return _build(instance)
+    return _build(instance, mount)
 
 
-def run(instance: Instance, flags: Mapping[str, object], config: Path | None) -> None:
+def run(instance: Instance, flags: Mapping[str, object], config: Path | None, mount: Mount | None = None) -> None:
     if instance.settings.workers == 1:
-        uvicorn.run(_build(instance), workers=1, **_uvicorn_options(instance))
+        uvicorn.run(partial(_build, instance, mount), factory=True, workers=1, **_uvicorn_options(instance))
         return
     logs.configure(instance.settings.log_format, _request_id)
     # Workers are new processes, so the command line's settings reach them through the environment.
@@ -59,4 +65,7 @@ def run(instance: Instance, flags: Mapping[str, object], config: Path | None) ->
         if value is not None:
             os.environ[f"{configuration.PREFIX}{name.upper()}"] = str(value)
     with metrics.shared_by_workers():
-        uvicorn.run(f"{__name__}:worker", factory=True, workers=instance.settings.workers, **_uvicorn_options(instance))
+        options = _uvicorn_options(instance)
+        workers = uvicorn.Config(partial(worker, mount), factory=True, workers=instance.settings.workers, **options)
+        with suppress(KeyboardInterrupt):
+            Multiprocess(workers, sockets=[workers.bind_socket()]).run()

@@ -1,5 +1,6 @@
 // The official TypeScript client: node client.mjs MCP_URL [DOCUMENT_URL]
 // Prints the authorization URL, reads the callback URL, then prints one tool result before a refresh and one after.
+// With CALL set to JSON, it makes that call in place of whoami. With ERA=auto, it tries MCP 2026-07-28 first.
 import { createInterface } from "node:readline";
 import { Client, StreamableHTTPClientTransport, UnauthorizedError } from "@modelcontextprotocol/client";
 
@@ -19,7 +20,8 @@ const authProvider = {
   redirectToAuthorization: (authorizationUrl) => console.log(authorizationUrl.href),
 };
 const connection = () => new StreamableHTTPClientTransport(new URL(url), { authProvider });
-const client = new Client({ name: "test", version: "1" });
+const client = new Client({ name: "test", version: "1" }, { versionNegotiation: { mode: process.env.ERA ?? "legacy" } });
+const call = JSON.parse(process.env.CALL ?? '{"name": "whoami", "arguments": {}}');
 
 const first = connection();
 try {
@@ -31,7 +33,7 @@ try {
   await client.connect(connection());
 }
 for (const _ of [1, 2]) {
-  console.log((await client.callTool({ name: "whoami", arguments: {} })).content[0].text);
+  console.log((await client.callTool(call)).content[0].text.replaceAll("\n", " "));
   saved.tokens = { ...saved.tokens, access_token: "spoiled" };
 }
 process.exit(0);

@@ -206,10 +206,10 @@ def web_host(folder=None, *names):
 
 
 @asynccontextmanager
-async def script(name, *arguments):
+async def script(name, *arguments, **env):
     """A Node script, and a function that sends it a line, if given one, and returns its next."""
     process = await asyncio.create_subprocess_exec(
-        node(), NODE_DIR / name, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        node(), NODE_DIR / name, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | env
     )
 
     async def talk(line=None):

@@ -131,7 +131,14 @@ class Fetcher:
 
     @asynccontextmanager
     async def open(
-        self, method: str, raw_url: str, headers: dict[str, str], body: bytes | None, *, private: bool
+        self,
+        method: str,
+        raw_url: str,
+        headers: dict[str, str],
+        body: bytes | None,
+        *,
+        private: bool,
+        seconds: float | None = None,
     ) -> AsyncIterator[httpx.Response]:
         """Send a request, and yield the response with its body unread. Redirects are not followed.
 
@@ -144,15 +151,16 @@ class Fetcher:
         except InputError as error:
             raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
         headers = {"user-agent": "authsrv"} | headers | {"host": url.authority, "accept-encoding": "identity"}
+        deadline = seconds or DEADLINE
         try:
             # One deadline covers the whole exchange, because httpx's timeouts restart at each byte received.
-            async with asyncio.timeout(DEADLINE), self._slots:
+            async with asyncio.timeout(deadline), self._slots:
                 permitted = await self._permitted_addresses(url, private)
                 response = await self._send(method, url, permitted, headers, body)
                 async with aclosing(response):
                     yield response
         except TimeoutError:
-            raise FetchError("unreachable", f"no whole answer within {DEADLINE:g} s", transient=True) from None
+            raise FetchError("unreachable", f"no whole answer within {deadline:g} s", transient=True) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ssl.SSLError, UnicodeError) as error:
             remedy = certificates.remedy(error, "AUTHSRV_FETCH_CA_FILE")
             raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True, remedy=remedy) from None

@@ -17,6 +17,7 @@ from authsrv.manage.base.listing import Search
 from authsrv.manage.clients import ClientDetail
 from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
 from authsrv.protocol import patterns
+from authsrv.resources import built_in
 from authsrv.tools import call_log, enforcement, rulebooks
 from authsrv.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
@@ -53,6 +54,7 @@ async def resource(visitor: Staff) -> Response:
             "enforcement": enforcement.status(found),
             "call_days": call_log.days(db, overview.DAYS, found),
             "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
+            "upstream": built_in.upstreams_by_key.get(found.key),
             "steps": snippets.to_connect(found),
         } | names_of(db, [found, *rules[:_MAX_LISTED], *in_use.items])
 

@@ -1,0 +1,105 @@
+"""What can go wrong with a child. Callers get the description. What it printed may be private, and is the `detail`."""
+
+import re
+import signal
+
+from authsrv.protocol import text
+from authsrv.protocol.errors import Refusal
+from authsrv.proxy.stdio.process import Process
+
+MAY_HAVE_RUN = "The request may have run."
+_TRY_BY_HAND = "Run the command by hand. A child gets few of authsrv's variables, so put those that it needs into env."
+_LOOKS_LIKE_THE_CAUSE = re.compile(r"error|exception|fatal|panic|denied|not found|required|usage", re.IGNORECASE)
+
+
+def _failure(description: str, remedy: str, detail: str = "", status: int = 502) -> Refusal:
+    return Refusal("bad_gateway", description, reason="command failed", remedy=remedy, detail=detail, status=status)
+
+
+def _output(process: Process, stray_line: str) -> str:
+    """Node ends its report of an error with a stack and its version, so the last line is not always the telling one."""
+    lines = process.last_stderr_lines
+    telling = [line for line in lines if _LOOKS_LIKE_THE_CAUSE.search(line) and not line.startswith("at ")] or lines
+    stderr = f"stderr: {telling[-1]}" if telling else ""
+    stdout = f"stdout: {stray_line}" if stray_line else ""
+    return "; ".join(filter(None, (stderr, stdout)))
+
+
+def _if_stray(stray_line: str) -> str:
+    return " It printed something other than JSON-RPC." if stray_line else ""
+
+
+def cannot_start(error: OSError | ValueError, program: str, cwd: str | None) -> Refusal:
+    where = f"{program}, in {cwd}" if cwd else program
+    if isinstance(error, FileNotFoundError):
+        remedy = "Install it on authsrv's PATH, or give its full path. If it has a cwd, that must exist."
+        return _failure("The MCP server's command was not found.", remedy, where)
+    remedy = "Check that authsrv's account may run the command, and may write to the data folder."
+    return _failure("The MCP server's command cannot be started.", remedy, f"{where}: {error}")
+
+
+def ended(process: Process, stray_line: str, *, was_ready: bool) -> Refusal:
+    if process.unreadable_because:
+        description = f"The MCP server was stopped, because a message cannot be read: {process.unreadable_because}."
+        return _failure(description, "Have the server send less at a time.")
+    status = process.exit_status
+    if status is None:
+        how = "closed its output"
+    elif status < 0:
+        how = f"was ended by a signal ({signal.strsignal(-status)})"
+    else:
+        how = f"exited with status {status}"
+    if was_ready:
+        remedy = "authsrv's log has what it printed. The next call starts it again."
+        return _failure(f"The MCP server {how}.", remedy, _output(process, stray_line))
+    description = f"The MCP server {how} as it started.{_if_stray(stray_line)}"
+    return _failure(description, _TRY_BY_HAND, _output(process, stray_line))
+
+
+def not_ready(process: Process, stray_line: str, seconds: float) -> Refusal:
+    description = f"The MCP server has not answered in the {seconds:.0f} seconds since its start."
+    remedy = (
+        "If it is being downloaded, try again. Else check that it speaks MCP on stdio: it may need a flag for that."
+    )
+    return _failure(description + _if_stray(stray_line), remedy, _output(process, stray_line), 504)
+
+
+def no_common_revision(answer: str) -> Refusal:
+    description = "The MCP server accepts neither initialize nor server/discover."
+    return _failure(description, "Check that it speaks a revision of MCP up to 2026-07-28.", answer)
+
+
+def stray_output(stray_line: str) -> Refusal:
+    description = "The MCP server printed something other than JSON-RPC, which was skipped."
+    return _failure(description, "Have it print everything else to stderr.", f"stdout: {stray_line}")
+
+
+def silent(process: Process, stray_line: str, seconds: float) -> Refusal:
+    description = f"The MCP server did not answer within the proxy's timeout of {seconds:g} seconds."
+    remedy = "Raise the timeout if its tools are that slow."
+    return _failure(description + _if_stray(stray_line), remedy, _output(process, stray_line), 504)
+
+
+def clogged() -> Refusal:
+    return _failure("The MCP server is not reading its input.", "See what it is busy with.", status=503)
+
+
+def stopping() -> Refusal:
+    return _failure("The MCP server was stopped.", "Try again.", status=503)
+
+
+def backing_off(last: Refusal, seconds: int) -> Refusal:
+    refusal = _failure(f"{last.description} It is not started again just yet.", last.remedy, last.detail, 503)
+    refusal.retry_after = seconds
+    return refusal
+
+
+def at_limit(limit: int, setting: str, whose: str) -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        f"The limit of {text.count(limit, 'running MCP server')} {whose} is reached ({setting}). Try again later.",
+        reason="process limit",
+        remedy=f"Raise {setting}, or lower idle_timeout.",
+        status=503,
+        retry_after=30,
+    )

@@ -1,0 +1,64 @@
+"""Finding out which era a child speaks (MCP 2026-07-28, stdio, Backward Compatibility).
+
+A child keeps to the era of its first request. So we open in the era of the client that caused its start, and fall back.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from authsrv.protocol.jsonrpc import Message, object_at
+from authsrv.proxy.stdio import revisions
+from authsrv.proxy.stdio.revisions import MODERN, Server
+
+PROBE_WITHIN = 3.0
+"""Some legacy servers never answer a method that they do not know."""
+_UNNAMED = {"name": "stdio server", "version": "0"}
+
+Ask = Callable[[str, Message], asyncio.Future[Message]]
+"""Sends a request. The future gets the response, or an empty object if the process ends."""
+
+
+class RefusedError(Exception):
+    """The argument is the child's answer to `initialize`."""
+
+
+async def perform(ask: Ask, legacy_version: str, legacy_capabilities: Message, *, modern_first: bool) -> Server:
+    def probe() -> asyncio.Future[Message]:
+        return ask("server/discover", {"_meta": revisions.envelope({})})
+
+    discovery = None
+    if modern_first:
+        discovery = probe()
+        await asyncio.wait([discovery], timeout=PROBE_WITHIN)
+        if discovery.done() and (server := _modern_server(discovery.result())):
+            return server
+
+    hello = {
+        "protocolVersion": legacy_version,
+        "capabilities": legacy_capabilities,
+        "clientInfo": revisions.CLIENT_INFO,
+    }
+    answer = await ask("initialize", hello)
+    # If it refuses, it may be modern only, or may have been slow to start and have taken the probe after all.
+    server = _legacy_server(answer) or _modern_server(await (discovery or probe()))
+    if server is None:
+        raise RefusedError(answer.get("error") or answer.get("result"))
+    return server
+
+
+def _modern_server(response: Message) -> Server | None:
+    result = object_at(response, "result")
+    versions = result.get("supportedVersions")
+    if not isinstance(versions, list) or MODERN not in versions:
+        return None
+    info = object_at(result, "_meta", revisions.SERVER_INFO_KEY) or _UNNAMED
+    return Server(MODERN, object_at(result, "capabilities"), info, result.get("instructions"))
+
+
+def _legacy_server(response: Message) -> Server | None:
+    result = object_at(response, "result")
+    version = result.get("protocolVersion")
+    if not isinstance(version, str) or version >= MODERN:
+        return None
+    info = object_at(result, "serverInfo") or _UNNAMED
+    return Server(version, object_at(result, "capabilities"), info, result.get("instructions"))

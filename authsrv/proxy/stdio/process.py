@@ -1,0 +1,194 @@
+"""One operating-system process and its group: starting it, reading its lines, and ending it."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+from authsrv import clock
+from authsrv.guard import large_replies
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
+from authsrv.proxy.records import log
+from authsrv.proxy.stdio.command import Launch
+
+GRACE = 2.0
+"""The seconds that a process has to exit after its stdin is closed, and again after SIGTERM."""
+LOG_LINES_A_MINUTE = 100
+_MAX_LOG_LINE = 1000
+_MAX_UNREAD = 32 * 2**20
+_LAST_OUTPUT_WITHIN = 0.25
+_STDIN = 0
+_STDOUT = 1
+
+
+class Process(asyncio.SubprocessProtocol):
+    def __init__(self, launch: Launch, on_line: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
+        """`on_end` is called once, when no further line can come."""
+        self.pid = 0
+        self.is_ending = False
+        """It has exited or closed its stdout, though its last lines may be unread."""
+        self.has_ended = False
+        self.unreadable_because = ""
+        self.last_stderr_lines: list[str] = []
+        self._launch = launch
+        self._on_line = on_line
+        self._on_end = on_end
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._exited = asyncio.Event()
+        self._stdout_line = large_replies.HeldBody()
+        self._reservation = large_replies.Reservation()
+        self._stderr_line = b""
+        self._minute_began_at = clock.ticks()
+        self._lines_this_minute = 0
+
+    async def start(self) -> None:
+        """Raises OSError or ValueError. No shell is involved, and the process leads a group of its own."""
+        launch = self._launch
+        if launch.user_dir:
+            launch.user_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        await asyncio.get_running_loop().subprocess_exec(
+            lambda: self, *launch.argv, env=launch.env, cwd=launch.cwd, start_new_session=True
+        )
+
+    @property
+    def exit_status(self) -> int | None:
+        """Negative for a signal, and None while the process runs."""
+        return self._transport.get_returncode() if self._transport else None
+
+    @property
+    def _stdin(self) -> asyncio.WriteTransport | None:
+        pipe = self._transport.get_pipe_transport(_STDIN) if self._transport else None
+        return None if pipe is None or pipe.is_closing() else cast(asyncio.WriteTransport, pipe)
+
+    @property
+    def is_clogged(self) -> bool:
+        stdin = self._stdin
+        return stdin is not None and stdin.get_write_buffer_size() > _MAX_UNREAD
+
+    def write_line(self, line: bytes) -> None:
+        if stdin := self._stdin:
+            stdin.write(line + b"\n")
+
+    def log_line(self, stream: str, line: bytes) -> str:
+        """Put a line of its output into our log, within the bound. Return it as it is safe to show."""
+        shown = self.without_secrets(line[: 8 * _MAX_LOG_LINE].decode(errors="replace"))
+        if clock.ticks() - self._minute_began_at > 60:
+            self._minute_began_at = clock.ticks()
+            self._lines_this_minute = 0
+        self._lines_this_minute += 1
+        if self._lines_this_minute <= LOG_LINES_A_MINUTE:
+            log.info("Process %s %s: %s", self.pid, stream, shown)
+        elif self._lines_this_minute == LOG_LINES_A_MINUTE + 1:
+            log.warning("Process %s prints over %s lines a minute. The rest are dropped.", self.pid, LOG_LINES_A_MINUTE)
+        return shown
+
+    def without_secrets(self, output: str) -> str:
+        for secret in self._launch.secrets:
+            output = output.replace(secret, "[hidden]")
+        return text.clean(output, _MAX_LOG_LINE)
+
+    # What the event loop calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self.pid = self._transport.get_pid()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd != _STDOUT:
+            self._read_stderr(data)
+        elif not self.has_ended:
+            try:
+                self._read_stdout(data)
+            except InputError as error:
+                self.unreadable_because = str(error)
+                self._end()
+
+    def _read_stdout(self, data: bytes) -> None:
+        *lines, rest = data.split(b"\n")
+        for line in lines:
+            if self._stdout_line:
+                self._stdout_line.add(line, self._reservation)
+                line = self._take_stdout_line()
+            self._on_line(line)
+        if rest:
+            self._stdout_line.add(rest, self._reservation)
+
+    def _take_stdout_line(self) -> bytes:
+        line = bytes(self._stdout_line)
+        self._stdout_line.clear()
+        self._reservation.resize(0)
+        return line
+
+    def _read_stderr(self, data: bytes) -> None:
+        *lines, rest = (self._stderr_line + data).split(b"\n")
+        self._stderr_line = rest[: 8 * _MAX_LOG_LINE]
+        # Of a flood, only the end is looked at, which is where a process says why it exits.
+        room = max(0, LOG_LINES_A_MINUTE + 1 - self._lines_this_minute)
+        for line in [*lines[:room], *lines[room:][-10:]]:
+            if line.strip():
+                self.last_stderr_lines = [*self.last_stderr_lines[-9:], self.log_line("stderr", line)]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == _STDOUT:
+            self._end_soon()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._end_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end()
+
+    def _end_soon(self) -> None:
+        """Its last output and its status may still be on their way. But a grandchild can hold a pipe open for ever."""
+        self.is_ending = True
+        asyncio.get_running_loop().call_later(_LAST_OUTPUT_WITHIN, self._end)
+
+    def _end(self) -> None:
+        if self.has_ended:
+            return
+        self.is_ending = self.has_ended = True
+        self._read_stderr(b"\n")
+        unfinished = self._take_stdout_line()
+        if not self.unreadable_because:
+            with suppress(InputError):
+                self._on_line(unfinished)
+        self._on_end()
+
+    # Ending it
+
+    async def stop(self) -> None:
+        """MCP, stdio, Shutdown: close its stdin, then send SIGTERM, then SIGKILL. The signals go to the whole group."""
+        self.is_ending = self.has_ended = True
+        self._take_stdout_line()
+        if self._transport is None:  # Then `pid` is 0, which would signal our own group.
+            return
+        try:
+            if stdin := self._stdin:
+                stdin.close()
+            await self._wait_for_exit()
+            self._signal_group(signal.SIGTERM)
+            for _ in range(int(GRACE / 0.05)):
+                if not self._signal_group(0):
+                    break
+                await asyncio.sleep(0.05)
+        finally:
+            self._signal_group(signal.SIGKILL)
+            await self._wait_for_exit()
+            self._transport.close()
+            self._transport = None
+
+    async def _wait_for_exit(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), GRACE)
+
+    def _signal_group(self, number: int) -> bool:
+        """Return False if the group has no process left."""
+        try:
+            os.killpg(self.pid, number)
+        except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
+            return False
+        return True

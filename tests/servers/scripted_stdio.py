@@ -1,0 +1,105 @@
+"""A stdio MCP server that starts at once, and misbehaves on request: python scripted_stdio.py KIND
+
+KIND is legacy, modern, or a legacy server that ignores (mute) or exits at (brittle) a first request it does not know.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+KIND = sys.argv[1]
+META = "io.modelcontextprotocol/"
+CAPABILITIES = {"tools": {"listChanged": True}, "resources": {"subscribe": True}, "logging": {}}
+INFO = {"name": "scripted", "version": "1"}
+received = []
+held = []
+waiting_for_answer = {}
+
+
+def write(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def reply(request, **result):
+    write(id=request["id"], result=result | ({"resultType": "complete"} if KIND == "modern" else {}))
+
+
+def reply_with(request, value):
+    reply(request, content=[{"type": "text", "text": json.dumps(value)}])
+
+
+def progress(request):
+    if (token := request["params"].get("_meta", {}).get("progressToken")) is not None:
+        write(method="notifications/progress", params={"progressToken": token, "progress": request["id"]})
+
+
+def call_tool(request, name, arguments):
+    if name == "describe":
+        about = {"pid": os.getpid(), "env": dict(os.environ), "argv": sys.argv[2:], "cwd": os.getcwd()}
+        reply_with(request, about | {"received": received, "held": len(held)})
+    elif name == "hold":
+        held.append(request)
+        progress(request)
+    elif name == "release":
+        while held:
+            waiting = held.pop()
+            reply_with(waiting, waiting["params"]["arguments"])
+        reply_with(request, None)
+    elif name == "ask":
+        waiting_for_answer[0] = request
+        write(id=0, method=arguments["method"], params={})
+    elif name == "need_input":
+        write(id=request["id"], result={"resultType": "input_required", "inputRequests": {"q": arguments}})
+    elif name == "notify":
+        write(**arguments)
+        reply_with(request, None)
+    elif name == "print":
+        print(arguments["text"] * arguments.get("times", 1), file=getattr(sys, arguments["to"]), flush=True)
+        reply_with(request, None)
+    elif name == "large":
+        reply(request, content=[{"type": "text", "text": arguments["text"] * arguments["times"]}])
+    elif name == "fork":
+        code = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(99)"
+        grandchild = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+        grandchild.stdout.readline()
+        reply_with(request, grandchild.pid)
+    elif name == "hang":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        reply_with(request, os.getpid())
+        time.sleep(99)
+    elif name == "crash":
+        sys.exit("Error: out of ink")
+
+
+def handle(message):
+    method = message.get("method")
+    params = message.get("params", {})
+    if method is None:
+        reply_with(waiting_for_answer.pop(message["id"]), message)
+    elif "id" not in message:
+        pass
+    elif method == "initialize" and KIND != "modern":
+        reply(message, protocolVersion=params["protocolVersion"], capabilities=CAPABILITIES, serverInfo=INFO)
+    elif method == "server/discover" and KIND == "modern":
+        reply(message, supportedVersions=["2026-07-28"], capabilities=CAPABILITIES, _meta={META + "serverInfo": INFO})
+    elif KIND == "modern" and META + "protocolVersion" not in params.get("_meta", {}):
+        write(id=message["id"], error={"code": -32602, "message": "Only 2026-07-28 is spoken here"})
+    elif method == "tools/list":
+        reply(message, tools=[{"name": "describe", "inputSchema": {"type": "object"}}])
+    elif method == "tools/call":
+        call_tool(message, params["name"], params.get("arguments", {}))
+    elif method == "subscriptions/listen":
+        meta = {META + "subscriptionId": message["id"]}
+        write(method="notifications/subscriptions/acknowledged", params={"_meta": meta})
+    elif KIND == "brittle":
+        sys.exit("expected initialize")
+    elif KIND != "mute":
+        write(id=message["id"], error={"code": -32601, "message": "Method not found"})
+
+
+for line in sys.stdin:
+    received.append(json.loads(line))
+    handle(received[-1])
