@@ -6,7 +6,7 @@ NEWEST ?= $(shell for n in $$(seq 20 -1 11); do command -v python3.$$n && break;
 PYTEST := $(BIN)/pytest -q
 
 .PHONY: run demo test lint format conformance check-install mutations test-postgres faults bench node
-.PHONY: test-slow test-lowest test-newest fuzz
+.PHONY: test-slow test-lowest test-newest fuzz bench-share
 
 run: .venv/.run
 	$(BIN)/authsrv serve $(ARGS)
@@ -41,6 +41,9 @@ faults: .venv/.dev
 
 bench: .venv/.dev node
 	$(BIN)/python -m benchmarks.peer
+
+bench-share: .venv/.dev .venv-mcp-proxy/.ready node
+	$(BIN)/python -m benchmarks.share
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -84,6 +87,12 @@ $(BIN)/python:
 .venv-mcp1/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-mcp1
 	.venv-mcp1/bin/pip install --quiet --editable . 'mcp>=1.30,<2'
+	@touch $@
+
+# The bridge that `share` is measured against. It needs mcp 1.x.
+.venv-mcp-proxy/.ready:
+	$(PYTHON) -m venv .venv-mcp-proxy
+	.venv-mcp-proxy/bin/pip install --quiet mcp-proxy 'mcp<2'
 	@touch $@
 
 # The last release, whose guards and servers must work with this one's.

@@ -158,7 +158,7 @@ _REMEDIES_BY_STATUS = {
     421: REMEDY_FOR_421,
     502: "Check that the proxy's upstream runs, that its URL is right, and that it speaks Streamable HTTP.",
 }
-_REMEDY_FOR_COMMAND = "Fix what the detail names. With authsrv, `authsrv attempt list` shows what a command printed."
+_REMEDY_FOR_COMMAND = "With authsrv, `authsrv attempt list` and then `attempt show ID` give what a command printed."
 
 
 @CHECKS.add("MUST", "MCP, Authorization", "The MCP app, or the proxy's upstream, is down or failing. See its log.")

@@ -13,7 +13,13 @@ from authsrv.core.instance import Instance
 from authsrv.core.records.attempts import Trail
 
 ReportedReason = Literal[
-    "wrong audience", "missing scope", "unlisted operation", "foreign origin", "command failed", "process limit"
+    "wrong audience",
+    "missing scope",
+    "unlisted operation",
+    "foreign origin",
+    "command failed",
+    "stray output",
+    "process limit",
 ]
 Words = Annotated[str, Field(max_length=1000)]
 

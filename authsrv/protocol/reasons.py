@@ -137,6 +137,7 @@ Reason = Literal[
     "tool rules unavailable",
     # The proxy
     "command failed",
+    "stray output",
     "process limit",
     # The console and the API
     "not an admin",

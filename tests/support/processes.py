@@ -100,6 +100,14 @@ class Live(ExitStack):
         self.issuer = settings.get("issuer", f"http://localhost:{port}")
         return self.issuer
 
+    def share(self, *arguments, port=None, url=None, **env):
+        """`authsrv share`. Returns its resource URL."""
+        self.port = port or free_port()
+        flags = ["--port", str(self.port), *(["--url", url] if url else [])]
+        self.spawn([*self.authsrv, "share", *flags, *arguments], self.port, **env)
+        self.issuer = url or f"http://localhost:{self.port}"
+        return f"{self.issuer}/mcp"
+
     def serve_app(self, module, python=sys.executable, port=None, workers=1, **env):
         """An MCP server, given as a module with `app`. Returns its resource URL."""
         port = port or free_port()

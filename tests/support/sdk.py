@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 
 import httpx2
 from mcp import Client
@@ -82,11 +83,12 @@ class Approver:
 
 
 @asynccontextmanager
-async def official_client(url, approver, auth_options=None, seconds=60, event_hooks=None, **options):
-    auth = BrowserAuth("Test client", open_url=approver, **(auth_options or {}))
+async def official_client(url, approver, auth_options=None, seconds=60, event_hooks=None, verify=True, **options):
+    new_http_client = partial(httpx2.AsyncClient, trust_env=False, verify=verify)
+    auth = BrowserAuth("Test client", open_url=approver, http_client_factory=new_http_client, **(auth_options or {}))
     async with (
         asyncio.timeout(seconds),
-        httpx2.AsyncClient(auth=auth, trust_env=False, timeout=seconds, event_hooks=event_hooks) as http,
+        new_http_client(auth=auth, timeout=seconds, event_hooks=event_hooks) as http,
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield client

@@ -6,7 +6,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tests.support.processes import ROOT
+from tests.support.processes import NODE_DIR, ROOT, node
 from tests.support.sdk import ACCEPT, messages
 
 LEGACY = "2025-11-25"
@@ -16,6 +16,11 @@ META = "io.modelcontextprotocol/"
 
 def scripted(kind="legacy", *arguments):
     return [sys.executable, "-S", str(ROOT / "tests/servers/scripted_stdio.py"), kind, *arguments]
+
+
+def published(name, *arguments):
+    """The command of one of the MCP project's servers for Node."""
+    return [node(), str(NODE_DIR / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"), *arguments]
 
 
 def is_running(pid):

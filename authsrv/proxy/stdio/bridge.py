@@ -41,6 +41,7 @@ class Bridge:
         self._children = children
         self._timeout = timeout
         self._report = report
+        self._has_reported_stray_output = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
@@ -140,8 +141,8 @@ class Bridge:
                 calls.cancel(call, "The request was cancelled.")
         if child.failure:
             self._report(client.caller, child.failure)
-        elif child.stray_line and not child.has_reported_stray_line:
-            child.has_reported_stray_line = True
+        elif child.stray_line and not self._has_reported_stray_output:
+            self._has_reported_stray_output = True  # Once, since the server works all the same.
             self._report(client.caller, failures.stray_output(child.stray_line))
 
     def _send_or_answer(

@@ -48,7 +48,6 @@ class Child:
         """Why it ended, unless we ended it."""
         self.stray_line = ""
         """The last line on its stdout that was not JSON-RPC."""
-        self.has_reported_stray_line = False
         self._launch = recipe.command.launch_for(first_client.caller, recipe.credentials)
         self._broadcast = broadcast
         self._on_end = on_end

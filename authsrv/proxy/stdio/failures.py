@@ -71,7 +71,8 @@ def no_common_revision(answer: str) -> Refusal:
 
 def stray_output(stray_line: str) -> Refusal:
     description = "The MCP server printed something other than JSON-RPC, which was skipped."
-    return _failure(description, "Have it print everything else to stderr.", f"stdout: {stray_line}")
+    remedy = "Have it print everything else to stderr."
+    return Refusal("bad_gateway", description, reason="stray output", remedy=remedy, detail=f"stdout: {stray_line}")
 
 
 def silent(process: Process, stray_line: str, seconds: float) -> Refusal:

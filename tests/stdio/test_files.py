@@ -1,0 +1,172 @@
+"""The proxy's file and the command line: what they may say, and what is refused before anything starts."""
+
+import json
+import re
+
+import pytest
+
+from authsrv.cli import combined
+from authsrv.core.settings import Settings
+from authsrv.manage import resources, tool_rules
+from authsrv.protocol.errors import InputError
+from authsrv.proxy.app import Proxy
+from authsrv.proxy.plan import Source
+from tests.support.processes import ROOT
+from tests.support.world import ISSUER
+
+TIME = '[[upstream]]\nname = "time"\ncommand = "uvx mcp-server-time"\n'
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Return the upstreams of a file as `serve --proxy` reads it, in a folder that has the data folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def upstreams_of(content, encoding="utf-8", **settings):
+        (tmp_path / "file").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
+        settings = Settings(**{"issuer": ISSUER} | settings)
+        return combined.check(
+            combined.fit(Source(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
+        )
+
+    return upstreams_of
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_desktop_clients_file_is_read_as_it_is(read, encoding):
+    servers = {
+        "My Notes": {"type": "stdio", "command": "npx", "args": ["-y", "a b", 3], "env": None, "autoApprove": []},
+        "off": {"command": "x", "disabled": True},
+        "wiki": {"type": "http", "url": "https://wiki.test/mcp?key=secret"},
+    }
+
+    notes, wiki = read({"globalShortcut": "", "mcpServers": servers}, encoding)
+
+    assert notes.resource == f"{ISSUER}/my-notes/mcp"
+    assert notes.name == "My Notes"
+    assert notes.command.argv == ("npx", "-y", "a b", "3")
+    assert wiki.behind == "https://wiki.test/mcp"
+
+
+def test_the_manuals_files_are_valid(read):
+    manual = (ROOT / "docs/share.md").read_text()
+
+    in_json, in_toml = (read(block) for block in re.findall(r"```(?:json|toml)\n(.*?)```", manual, re.S))
+
+    assert [upstream.path for upstream in in_json + in_toml] == ["/time/mcp", "/memory/mcp", "/notes/mcp", "/code"]
+
+
+def test_a_proxy_on_its_own_takes_the_json_file_with_flags(tmp_path):
+    (tmp_path / "mcp.json").write_text('{"mcpServers": {"time": {"command": "uvx mcp-server-time"}}}')
+    flags = {"issuer": ISSUER, "resource": "https://mcp.test/"}
+
+    [upstream] = Proxy(Source(tmp_path / "mcp.json", flags).read().upstreams).upstreams
+
+    assert upstream.resource == "https://mcp.test/time/mcp"
+    assert upstream.command.argv == ("uvx", "mcp-server-time")
+    with pytest.raises(InputError, match="give --issuer, and --resource"):
+        Source(tmp_path / "mcp.json").read()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TIME + 'url = "http://127.0.0.1:1/"', "a url or a command, but not both"),
+        (TIME + 'args = ["--key={connection:github}"]', "a credential may stand only in env"),
+        (TIME + 'cwd = "/srv/{connection:github}"', "a credential may stand only in env"),
+        (TIME + 'args = ["{username}"]', "{username} is not a placeholder"),
+        (TIME + 'args = ["${workspaceFolder}"]', "is not filled in here"),
+        (TIME + 'args = "-y"', "args must be a list"),
+        (TIME + 'env = { KEY = "${ABSENT}" }', "needs the variable ABSENT"),
+        (TIME + 'env = { "A=B" = "c" }', "is not the name of a variable"),
+        (TIME + 'shared = true\nenv = { KEY = "{connection:github}" }', "a shared process serves every user"),
+        (TIME + 'shared = true\nargs = ["{user_dir}"]', "a shared process serves every user"),
+        (TIME + 'connection = "github"', "connection is for a url"),
+        (TIME + 'secret_env = "PATH"', "remove secret_env"),
+        (TIME + 'issuer = "https://other.test"', "another issuer"),
+        (TIME + "idle_timeout = 0", "a second or more"),
+        (TIME + TIME, "upstream time: its resource has the same path"),
+        ("port = 8000\n" + TIME, "remove port"),
+        (TIME.replace('time"\nc', '時間"\nc'), "needs a name with letters"),
+        (TIME.replace("uvx", "'uvx"), "no closing quotation"),
+        ('[[upstream]]\nname = "time"', "give the MCP server's URL, or else a command"),
+        ('{"mcpServers": {"a": {"command": "a"},}}', "line 1, column 39"),
+        ({"mcpServers": {}}, 'needs "mcpServers"'),
+        ({"mcpServers": {"a": {"type": "sse", "url": "https://a.test/sse"}}}, "HTTP+SSE"),
+        ({"mcpServers": {"a": {"url": "https://a.test", "headers": {"x-key": "k"}}}}, "credential_env"),
+        ({"mcpServers": {"a": {"comand": "a"}}}, "Did you mean command?"),
+    ],
+    ids=lambda value: json.dumps(value)[-24:],
+)
+def test_a_mistake_about_a_command_is_named(read, content, message):
+    with pytest.raises(InputError) as raised:
+        read(content)
+
+    assert message in str(raised.value)
+
+
+def test_a_command_is_refused_with_several_workers(read):
+    with pytest.raises(InputError, match="needs workers = 1"):
+        read(TIME, workers=2)
+
+
+@pytest.mark.parametrize("argument", [".", "..", "/", "data", "~", "link", "--root=.", ".:/projects", "src=.,dst=/a"])
+def test_an_argument_that_holds_the_data_folder_is_refused(read, tmp_path, monkeypatch, argument):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to(tmp_path)
+
+    with pytest.raises(InputError, match="with --data-dir"):
+        read(TIME + f'args = ["{argument}"]')
+
+
+def test_a_narrower_folder_is_accepted_unless_it_holds_the_secret_key(read, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/key").write_text("k" * 40)
+    content = TIME + 'args = ["docs", "{user_dir}", "https://api.test/", "docs:/"]'
+
+    assert read(content)
+    with pytest.raises(InputError, match="docs/key"):
+        read(content, secret_key_file="docs/key")
+
+
+@pytest.mark.parametrize(
+    "path", ["/", "/admin", "/admin/notes", "/token/", "/%74oken", "/.well-known/a", "/scim", "/connect"]
+)
+async def test_a_path_that_clashes_with_ours_is_refused(world, read, path):
+    with pytest.raises(InputError, match="clashes with one of authsrv's own paths"):
+        combined.register(world.instance, read(TIME + f'path = "{path}"'))
+
+
+async def test_a_restart_adds_what_the_file_needs_and_keeps_what_admins_set(world, read, cli):
+    url = f"{ISSUER}/tokens"
+    content = TIME + 'path = "/tokens"\nscopes = ["time:read"]\n'
+    combined.register(world.instance, read(content))
+    world.manage(resources.change, url, name="Clock", groups=["staff"])
+
+    notes = combined.register(world.instance, read(content + 'tools = { set = "time:write" }'))
+
+    [stored] = [resource for resource in cli("resource", "list", "--json") if resource["url"] == url]
+    assert stored["name"] == "Clock"
+    assert stored["groups"] == ["staff"]
+    assert list(stored["scopes"]) == ["time:read", "time:write"]
+    assert stored["default_scopes"] == ["time:read"]
+    assert "has gained time:write" in notes[0]
+
+
+async def test_a_new_host_name_warns_that_the_old_rules_do_not_apply(world, read):
+    combined.register(world.instance, read(TIME, issuer="https://old.test"))
+    world.manage(tool_rules.add, tool_rules.NewToolRule("https://old.test/time/mcp", "*", verdict="deny"))
+
+    [note] = combined.register(world.instance, read(TIME))
+
+    assert "of https://old.test/time/mcp do not apply" in note
+
+
+def test_share_names_a_mistake_before_it_makes_any_data(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    assert "--url: " in cli.fails("share", "--url", "http://mcp.example.com", "--", "true")
+    assert "takes no arguments" in cli.fails("share", "http://127.0.0.1:1/mcp", "--env", "A=b")
+    assert "needs the variable ABSENT" in cli.fails("share", "--env", "ABSENT", "--", "true")
+    assert "with --data-dir" in cli.fails("share", "--data-dir", "new", "--", "server", ".")
+    assert not (tmp_path / "new").exists()
