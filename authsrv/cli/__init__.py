@@ -45,7 +45,9 @@ class _LazyGroup(TyperGroup):
         if cmd_name in _SINGLE_COMMANDS:
             module = importlib.import_module(f"{__name__}.{_SINGLE_COMMANDS[cmd_name]}")
             single = typer.Typer(add_completion=False)
-            single.command(cmd_name)(getattr(module, cmd_name))
+            single.command(cmd_name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
+                getattr(module, cmd_name)
+            )
             return typer.main.get_command(single)
         # Typer suggests the nearest of these keys for a mistyped command.
         self.commands = dict.fromkeys(self.list_commands(ctx), self)

@@ -87,8 +87,7 @@ def _refuse_clashes(instance: Instance, upstreams: Iterable[Upstream]) -> None:
         is_beneath_ours = any(f"{upstream.path}/".startswith(f"{path}/") for path in ours - {f"{base}/"})
         if is_beneath_ours or upstream.path in ("", base):
             raise InputError(
-                f"{upstream.resource} clashes with one of authsrv's own paths. "
-                'Give that upstream another name, or a path such as path = "/team/notes"'
+                f"{upstream.resource} clashes with one of authsrv's own paths. Give that upstream another name or path"
             )
 
 

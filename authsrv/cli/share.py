@@ -1,5 +1,7 @@
 """authsrv share"""
 
+import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 
 PATH = "/mcp"
+CONTEXT_SETTINGS = {"ignore_unknown_options": True}  # So that `_upstream` can say where they belong.
 
 
 def _issuer(url: str) -> str:
@@ -26,6 +29,11 @@ def _env(items: list[str]) -> dict[str, str]:
 
 
 def _upstream(words: list[str], env: list[str]) -> dict[str, Any]:
+    before_separator = words[:1] if "--" in sys.argv else words
+    if options := [word for word in before_separator if word.startswith("-")]:
+        raise InputError(f"share has no option {options[0]}. If it is the command's, put -- before the command")
+    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", words[0]):
+        raise InputError(f"{words[0]} is not a command. Did you mean http://{words[0]}?")
     if not words[0].lower().startswith(("http://", "https://")):
         return {"command": words if len(words) > 1 else words[0], "env": _env(env)}
     if len(words) > 1 or env:

@@ -61,7 +61,7 @@ class Reporter:
             "reason": failure.reason,
             "description": text.clean(failure.description),
             "remedy": text.clean(failure.remedy),
-            "detail": text.clean(failure.detail, 600),
+            "detail": text.clean(failure.detail, 1000),
         }
         self._enqueue(event, duplicate_key=(grant_id, failure.reason, failure.remedy))
 

@@ -14,7 +14,8 @@ def parse(source: str, file_name: str) -> list[dict[str, Any]]:
     try:
         document = jsontext.load_object(source.encode())
     except InputError as error:
-        raise InputError(f"{file_name}: {error}") from None
+        hint = ". JSON allows no comments, and no comma after the last item" if "broken" in str(error) else ""
+        raise InputError(f"{file_name}: {error}{hint}") from None
     servers = document.get("mcpServers") or document.get("servers")  # VS Code uses the second.
     if not isinstance(servers, dict):
         raise InputError(f'{file_name} needs "mcpServers", with at least one server in it')

@@ -91,7 +91,10 @@ def within_file_limit(settings: Settings) -> Settings:
     room = max(1, (files - _FILES_FOR_THE_REST) // 2)
     if room >= settings.max_requests:
         return settings
-    log.warning("The limit of %s open files lowers max_requests to %s. Raise `ulimit -Hn`.", f"{files:,}", f"{room:,}")
+    if "max_requests" in settings.model_fields_set or room < settings.max_requests // 2:  # Else nobody will miss them.
+        log.warning(
+            "The limit of %s open files lowers max_requests to %s. Raise `ulimit -Hn`.", f"{files:,}", f"{room:,}"
+        )
     return settings.model_copy(update={"max_requests": room})
 
 

@@ -70,6 +70,17 @@ def call_tool(request, name, arguments):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         reply_with(request, os.getpid())
         time.sleep(99)
+    elif name == "ask_and_hold":
+        write(id="unheeded", method=arguments["method"], params={})
+    elif name == "null_error":
+        write(id=request["id"], result={"content": []}, error=None)
+    elif name == "close_stdin":
+        os.close(0)
+        reply_with(request, None)
+        time.sleep(99)
+    elif name == "ping_for_ever":
+        while True:
+            write(id="x" * 1000, method="ping")
     elif name == "crash":
         sys.exit("Error: out of ink")
 
@@ -78,7 +89,8 @@ def handle(message):
     method = message.get("method")
     params = message.get("params", {})
     if method is None:
-        reply_with(waiting_for_answer.pop(message["id"]), message)
+        if message["id"] in waiting_for_answer:
+            reply_with(waiting_for_answer.pop(message["id"]), message)
     elif "id" not in message:
         pass
     elif method == "initialize" and KIND != "modern":

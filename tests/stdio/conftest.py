@@ -32,6 +32,12 @@ class Bridged:
         return session
 
 
+@pytest.fixture(autouse=True)
+def anyio_backend(request):
+    """The proxy runs on uvloop, which starts processes in its own way."""
+    return "asyncio", {"use_uvloop": "bridged" in request.fixturenames}
+
+
 @pytest.fixture
 def bridged(stack, http, tmp_path, monkeypatch):
     monkeypatch.setattr(process, "GRACE", 0.3)

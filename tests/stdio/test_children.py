@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +145,7 @@ async def test_a_child_gets_none_of_our_variables(bridged, monkeypatch):
     env = (await (await served.session()).call("describe"))["env"]
 
     harmless = {"HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"}
+    harmless |= {"NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"}
     own = {name: value for name, value in env.items() if name not in harmless}
     assert own == {"A": "passed {user_id}", "B": "key=passed {user_id}", "JSON": '{"a": 1}', "PORT": "80"}
     assert env["PATH"] == os.environ["PATH"]
@@ -214,9 +217,10 @@ async def test_a_reloaded_file_replaces_only_the_children_whose_command_changed(
     await eventually(lambda: not is_running(pid))
 
 
-async def test_stderr_goes_to_our_log_bounded_and_without_secrets(bridged, caplog):
+async def test_stderr_goes_to_our_log_bounded_and_without_secrets(bridged, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "authsrv.proxy")
-    served = await bridged(env={"KEY": "key-of-the-team", "TOKEN": "{connection:crm}"})
+    monkeypatch.setenv("TEAM_KEY", "key-of-the-team")
+    served = await bridged(env={"KEY": "Bearer ${TEAM_KEY}", "TOKEN": "{connection:crm}"})
     served.issuer.connect("alice", "crm", "users")
     session = await served.session()
 
@@ -264,7 +268,7 @@ async def test_a_child_that_never_answers_is_ended(bridged, caplog):
 
 
 async def test_a_child_that_reads_nothing_is_sent_no_more(bridged, monkeypatch):
-    monkeypatch.setattr(process, "_MAX_UNREAD", 1000)
+    monkeypatch.setattr(process, "_MAX_UNREAD", 2**19)
     session = await (await bridged(timeout=1)).session()
     await session.call("hang")
 
@@ -273,3 +277,50 @@ async def test_a_child_that_reads_nothing_is_sent_no_more(bridged, monkeypatch):
 
     assert "did not answer within the proxy's timeout" in unanswered["error"]["message"]
     assert refused.status_code == 503
+
+
+async def test_a_child_that_asks_without_reading_is_ended(bridged, monkeypatch):
+    monkeypatch.setattr(process, "_MAX_UNREAD", 1000)
+    session = await (await bridged(timeout=5)).session()
+
+    assert "it does not read its input" in (await session.try_call("ping_for_ever"))["error"]["message"]
+
+
+async def test_a_child_that_closes_its_stdin_is_replaced(bridged):
+    session = await (await bridged(timeout=5)).session()
+    await session.call("close_stdin")
+
+    await session.send("tools/list")
+
+    assert await session.pid()
+
+
+async def test_a_child_inherits_no_open_file(bridged, tmp_path):
+    process._keep_inherited_files_from_children.cache_clear()
+    with (tmp_path / "key").open("w") as file:
+        os.set_inheritable(file.fileno(), True)
+        pid = await (await (await bridged()).session()).pid()
+        ours, its = ({link.resolve().name for link in Path(f"/proc/{each}/fd").iterdir()} for each in ("self", pid))
+
+    assert "key" in ours
+    assert ours.isdisjoint(its)
+
+
+@pytest.mark.parametrize("how", ["notification", "leaving"])
+async def test_a_call_that_is_cancelled_while_its_child_starts_never_runs(bridged, tmp_path, how):
+    gate = tmp_path / "gate"
+    script = f"touch {gate}; while [ -e {gate} ]; do sleep 0.02; done; exec {shlex.join(scripted())}"
+    session = (await bridged(command=["sh", "-c", script])).unopened()
+    calling = asyncio.create_task(session.try_call("release"))
+    await eventually(gate.exists)
+
+    if how == "leaving":
+        calling.cancel()
+        await asyncio.wait([calling])
+        await session.send("ping")
+    else:
+        await session.send("notifications/cancelled", id=None, requestId=1)
+    gate.unlink()
+    await asyncio.wait([calling])
+
+    assert [call["params"]["name"] for call in await session.received("tools/call")] == ["describe"]

@@ -76,6 +76,7 @@ def test_a_proxy_on_its_own_takes_the_json_file_with_flags(tmp_path):
         (TIME + 'cwd = "/srv/{connection:github}"', "a credential may stand only in env"),
         (TIME + 'args = ["{username}"]', "{username} is not a placeholder"),
         (TIME + 'args = ["${workspaceFolder}"]', "is not filled in here"),
+        (TIME.replace("uvx mcp-server-time", "") + 'args = ["a"]', "command is empty"),
         (TIME + 'args = "-y"', "args must be a list"),
         (TIME + 'env = { KEY = "${ABSENT}" }', "needs the variable ABSENT"),
         (TIME + 'env = { "A=B" = "c" }', "is not the name of a variable"),
@@ -110,7 +111,9 @@ def test_a_command_is_refused_with_several_workers(read):
         read(TIME, workers=2)
 
 
-@pytest.mark.parametrize("argument", [".", "..", "/", "data", "~", "link", "--root=.", ".:/projects", "src=.,dst=/a"])
+@pytest.mark.parametrize(
+    "argument", [".", "..", "/", "data", "data/users", "~", "link", "--root=.", ".:/projects", "src=.,dst=/a"]
+)
 def test_an_argument_that_holds_the_data_folder_is_refused(read, tmp_path, monkeypatch, argument):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "link").symlink_to(tmp_path)
@@ -166,6 +169,9 @@ def test_share_names_a_mistake_before_it_makes_any_data(cli, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
 
     assert "--url: " in cli.fails("share", "--url", "http://mcp.example.com", "--", "true")
+    assert "put -- before the command" in cli.fails("share", "npx", "-y", "server")
+    assert "no option --prot" in cli.fails("share", "--prot", "80", "--", "true")
+    assert "Did you mean http://localhost:3000/mcp?" in cli.fails("share", "localhost:3000/mcp")
     assert "takes no arguments" in cli.fails("share", "http://127.0.0.1:1/mcp", "--env", "A=b")
     assert "needs the variable ABSENT" in cli.fails("share", "--env", "ABSENT", "--", "true")
     assert "with --data-dir" in cli.fails("share", "--data-dir", "new", "--", "server", ".")

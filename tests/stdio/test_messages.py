@@ -310,3 +310,38 @@ async def test_requests_that_cannot_be_carried_are_refused(bridged):
     assert (await session.send("tools/list", id=[1])).status_code == 400
     assert "too large" in (await served.http.post(served.url, content=huge_number, headers=as_json)).text
     assert (await served.http.delete(served.url, headers=session.headers)).status_code == 405
+
+
+async def test_a_shared_process_has_no_tasks(bridged):
+    session = await (await bridged(shared=True)).session()
+
+    await session.send("tools/call", name="release", task={})
+    await session.send("tasks/list")
+
+    assert "task" not in json.dumps((await session.call("describe"))["received"])
+
+
+async def test_a_null_error_beside_a_result_is_no_error(bridged):
+    session = await (await bridged()).session()
+
+    assert await session.try_call("null_error") == {"jsonrpc": "2.0", "id": 1, "result": {"content": []}}
+
+
+async def test_an_old_session_does_not_hold_later_ones_to_its_version(bridged):
+    served = await bridged()
+
+    old, new = [await served.unopened(version=version).open() for version in ("2024-11-05", LEGACY)]
+
+    assert [response.json()["result"]["protocolVersion"] for response in (old, new)] == ["2024-11-05", LEGACY]
+
+
+async def test_the_timeout_waits_for_a_persons_answer_and_then_goes_on(bridged):
+    session = await (await bridged(timeout=1)).session(capabilities=CAN_ANSWER)
+
+    async with session.stream("tools/call", name="ask_and_hold", arguments=ELICIT) as next_message:
+        question = await next_message()
+        await asyncio.sleep(2.2)
+        assert await session.received("notifications/cancelled") == []
+        await session.post({"jsonrpc": "2.0", "id": question["id"], "result": {"action": "accept"}})
+
+        assert "did not answer" in (await asyncio.wait_for(next_message(), 30))["error"]["message"]

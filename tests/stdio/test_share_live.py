@@ -231,7 +231,9 @@ async def test_server_everything_can_sample_and_elicit(live, http):
 async def test_a_failing_command_is_explained_by_check_and_in_the_timeline(live, http):
     servers = {
         "missing": {"command": "no-such-program"},
-        "broken": {"command": [sys.executable, "-c", "print('Usage: serve'); exit('Error: no API key')"]},
+        "broken": {
+            "command": [sys.executable, "-c", "print('Usage: serve'); exit('Error: no API key\\nError: see the log')"]
+        },
         "chatty": {"command": ["sh", "-c", f"echo Welcome; exec {shlex.join(scripted())}"]},
     }
     (live.folder / "mcp.json").write_text(json.dumps({"mcpServers": servers}))

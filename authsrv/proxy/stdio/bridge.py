@@ -23,6 +23,7 @@ from authsrv.proxy.stdio.outbox import Outbox, rpc_error
 from authsrv.proxy.stdio.revisions import Client, Server
 
 _MAX_ID_LENGTH = 1000
+_MAX_EARLY_CANCELLATIONS = 1000
 _LEGACY_ONLY = ("logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 
 
@@ -63,8 +64,7 @@ class Bridge:
 
     async def _listen(self, client: Client, receive: Receive, send: Send) -> None:
         with closing(Outbox(client, receive, send, may_stream=True, is_batch=False)) as outbox:
-            outbox.unanswered = 1
-            outbox.stream()
+            outbox.keep_open()
             self._children.add_listener(self._key(client), client.session, outbox)
             try:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
@@ -78,8 +78,8 @@ class Bridge:
         messages = body if isinstance(body, list) else [body]
         client = Client.of(scope[context.SCOPE_KEY], headers, messages[0])
         requests = [message for message in messages if "method" in message and "id" in message]
-        for request in requests:
-            _require_usable_id(request)
+        if not all(_is_usable_id(request["id"]) for request in requests):
+            raise RpcError(jsonrpc.INVALID_REQUEST, "A request's id must be an integer or a short, printable string.")
         for message in messages:
             if "method" not in message or "id" not in message:
                 self._take_without_answering(client, message)
@@ -114,22 +114,28 @@ class Bridge:
     def _take_without_answering(self, client: Client, message: Message) -> None:
         """Other notifications are dropped. They are about the session, or its roots, and the child knows of neither."""
         for child in self._children.running_for(self._key(client)):
-            if child.calls is None:
-                continue
             if "method" not in message:
-                child.calls.take_answer(client, message)
+                if child.calls:
+                    child.calls.take_answer(client, message)
             elif message["method"] == "notifications/cancelled" and not client.is_modern:
-                child.calls.cancel_by_request_id(client, object_at(message, "params").get("requestId"))
+                _cancel(child, client, object_at(message, "params").get("requestId"))
 
     async def _exchange(self, child: Child, client: Client, requests: list[Message], outbox: Outbox) -> None:
         """Raises Refusal only before anything has been sent, to the child or to the client."""
+        is_starting = child.calls is None
+        if is_starting:
+            outbox.watch_client()
         with child.in_use():
             server, calls = await child.opened()
+        if not outbox.has_client:  # It has given up waiting, so it must not find later that the call has run.
+            return
         outbox.unanswered = len(requests)
         sent: list[Call] = []
         try:
             for request in requests:
-                if call := self._send_or_answer(request, client, server, calls, outbox):
+                if is_starting and (client.identity, request["id"]) in child.cancelled_while_starting:
+                    outbox.answer(request["id"], rpc_error("The request was cancelled."))
+                elif call := self._send_or_answer(request, client, server, calls, outbox):
                     sent.append(call)
             if [request["method"] for request in requests] == [LISTEN]:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
@@ -178,21 +184,29 @@ class Bridge:
             await outbox.deliver(timeout=None, until_client_leaves=True)
 
 
+def _cancel(child: Child, client: Client, request_id: object) -> None:
+    if child.calls:
+        child.calls.cancel_by_request_id(client, request_id)
+    elif _is_usable_id(request_id) and len(child.cancelled_while_starting) < _MAX_EARLY_CANCELLATIONS:
+        child.cancelled_while_starting.add((client.identity, request_id))
+
+
 def _is_carried(method: str, client: Client, server: Server, is_shared: bool) -> bool:
     if method in ("initialize", "server/discover") or method.startswith("notifications/"):
         return False
     if method == LISTEN:
         return client.is_modern and server.is_modern
+    if method.startswith("tasks/"):
+        return not is_shared
     if method in _LEGACY_ONLY:  # These change the process for all who use it.
         return not (client.is_modern or server.is_modern or is_shared)
     return True
 
 
-def _require_usable_id(request: Message) -> None:
-    request_id = request["id"]
-    is_usable_text = isinstance(request_id, str) and len(request_id) <= _MAX_ID_LENGTH and request_id.isprintable()
-    if type(request_id) is not int and not is_usable_text:
-        raise RpcError(jsonrpc.INVALID_REQUEST, "A request's id must be an integer or a short, printable string.")
+def _is_usable_id(request_id: object) -> bool:
+    if isinstance(request_id, str):
+        return len(request_id) <= _MAX_ID_LENGTH and request_id.isprintable()
+    return type(request_id) is int
 
 
 def _failure_response(requests: list[Message], failure: Refusal) -> Response:

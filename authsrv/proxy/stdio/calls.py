@@ -98,7 +98,7 @@ class Calls:
         question = self._questions.get(jsonrpc.request_id(response))
         if question is None or question.call.client.identity != client.identity:
             return
-        if "error" in response:
+        if revisions.is_error(response):
             member = {"error": response["error"]}
         elif revisions.has_roots(response["result"]):
             member = rpc_error("The client's answer cannot be used.")
@@ -106,6 +106,7 @@ class Calls:
             member = {"result": response["result"]}
         self._write({"id": question.childs_id, **member})
         del self._questions[response["id"]]
+        question.call.outbox.note_question_settled()
 
     def end_all(self, description: str) -> None:
         """The process is ending. Nothing is sent again, since it may have run."""
@@ -198,6 +199,7 @@ class Calls:
         for our_id, question in list(self._questions.items()):
             if question.childs_id == params.get("requestId"):
                 del self._questions[our_id]
+                question.call.outbox.note_question_settled()
                 question.call.outbox.pass_on(notification | {"params": params | {"requestId": our_id}}, size)
 
 

@@ -34,6 +34,8 @@ class Recipe:
 
 
 class Child:
+    """It is starting until it has `calls`. It ends when its process does, or when it is idle or retired and unused."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -48,6 +50,8 @@ class Child:
         """Why it ended, unless we ended it."""
         self.stray_line = ""
         """The last line on its stdout that was not JSON-RPC."""
+        self.cancelled_while_starting: set[tuple[object, ...]] = set()
+        """The identities of clients, each with the id of a request that it no longer wants."""
         self._launch = recipe.command.launch_for(first_client.caller, recipe.credentials)
         self._broadcast = broadcast
         self._on_end = on_end
@@ -55,7 +59,7 @@ class Child:
         self.started_at = self._used_at = self._loop.time()
         self._process = self._new_process()
         self._handshake_answers: dict[object, asyncio.Future[Message]] = {}
-        self._users = 0
+        self._open_requests = 0
         self._is_retired = False
         self._has_ended = False
         self._has_started_or_failed = asyncio.Event()
@@ -70,15 +74,15 @@ class Child:
 
     @property
     def is_needed(self) -> bool:
-        return self.takes_calls or self._users > 0
+        return self.takes_calls or self._open_requests > 0
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        self._users += 1
+        self._open_requests += 1
         try:
             yield
         finally:
-            self._users -= 1
+            self._open_requests -= 1
             self._used_at = self._loop.time()
             if self._is_retired:
                 self._changed.set()
@@ -154,10 +158,9 @@ class Child:
             raise failures.cannot_start(error, self._launch.argv[0], self._launch.cwd) from None
         user = "all users" if self.recipe.command.is_shared else client.caller.display_name
         log.info("Process %s of %s was started for %s.", self._process.pid, self.recipe.command.argv[0], user)
-        version = revisions.LEGACY[-1] if client.is_modern or self.recipe.command.is_shared else client.version
         capabilities = client.capabilities_for(modern_child=False, is_shared=self.recipe.command.is_shared)
         try:
-            return await handshake.perform(self._ask, version, capabilities, modern_first=modern_first)
+            return await handshake.perform(self._ask, capabilities, modern_first=modern_first)
         except handshake.RefusedError as error:
             if not self._process.is_ending:
                 raise failures.no_common_revision(self._process.without_secrets(str(error))) from None
@@ -181,8 +184,8 @@ class Child:
     async def _wait_until_unneeded(self) -> None:
         idle_timeout = self.recipe.command.idle_timeout
         while not self._process.has_ended:
-            idle_for = 0 if self._users else self._loop.time() - self._used_at
-            if not self._users and (self._is_retired or idle_for >= idle_timeout):
+            idle_for = 0 if self._open_requests else self._loop.time() - self._used_at
+            if not self._open_requests and (self._is_retired or idle_for >= idle_timeout):
                 return
             self._changed.clear()
             with suppress(TimeoutError):

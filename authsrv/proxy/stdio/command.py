@@ -19,7 +19,9 @@ from authsrv.protocol.errors import InputError
 
 OPTIONS = {"command", "args", "env", "cwd", "shared", "idle_timeout"}
 DEFAULT_IDLE_TIMEOUT = 600
-_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+# Without these, npx and uvx cannot download anything behind a company's own certificate authority.
+_CERTIFICATE_PATHS = ("NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
+_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER", *_CERTIFICATE_PATHS)
 # ${NAME} is how Claude Code names a variable of its own environment, and ${env:NAME} how Cursor and VS Code do.
 _PLACEHOLDER = re.compile(
     r"\$\{(?:env:)?(?P<variable>\w+)\}|\{connection:(?P<service>[\w.-]+)\}|\{(?P<user>user_id|user_dir)\}"
@@ -91,7 +93,7 @@ class Command:
 
     def refuse_exposing(self, private_paths: Iterable[Path]) -> None:
         """Raise if an argument is a folder that holds one of these. A server of files would give it to every user."""
-        resolved = [path.expanduser().resolve() for path in private_paths]
+        resolved = [path.expanduser().resolve() for path in (*private_paths, self.user_dirs)]
         for argument in self.argv[1:]:
             # A folder may also be named as in --root=DIR, or as in Docker's DIR:/mount and src=DIR,dst=/mount.
             parts = (part.partition(":")[0] for part in re.split("[=,]", argument))
@@ -122,12 +124,14 @@ class Command:
             return all(service.lower() in credentials for service in services if service)
 
         own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in self.env.items() if can_be_filled(value)}
+        variables = (match["variable"] for value in self.env.values() for match in _PLACEHOLDER.finditer(value))
+        passed_on = [os.environ[name] for name in variables if name]
         return Launch(
             argv=[_USER_PLACEHOLDER.sub(fill, argument) for argument in self.argv],
             env={name: os.environ[name] for name in _INHERITED if name in os.environ} | own_env,
             cwd=self.cwd and _USER_PLACEHOLDER.sub(fill, self.cwd),
             user_dir=self.user_dirs / folder if self.names("{user_dir}") else None,
-            secrets=[*credentials.values(), *_likely_secrets(own_env.values())],
+            secrets=[*credentials.values(), *_likely_secrets([*own_env.values(), *passed_on])],
         )
 
 
@@ -153,10 +157,10 @@ def _likely_secrets(values: Iterable[str]) -> list[str]:
 def _parse_argv(command: object, args: object) -> tuple[str, ...]:
     if not isinstance(args, list):
         raise InputError('args must be a list, as in ["-y", "@modelcontextprotocol/server-memory"]')
-    words = [*(command if isinstance(command, list) else _split(command)), *args]
+    words = command if isinstance(command, list) else _split(command)
     if not words or words[0] == "":
         raise InputError("command is empty")
-    return tuple(_parse_argument("command", word) for word in words)
+    return tuple(_parse_argument("command", word) for word in [*words, *args])
 
 
 def _split(command: object) -> list[str]:

@@ -1,6 +1,5 @@
 """What can go wrong with a child. Callers get the description. What it printed may be private, and is the `detail`."""
 
-import re
 import signal
 
 from authsrv.protocol import text
@@ -9,7 +8,6 @@ from authsrv.proxy.stdio.process import Process
 
 MAY_HAVE_RUN = "The request may have run."
 _TRY_BY_HAND = "Run the command by hand. A child gets few of authsrv's variables, so put those that it needs into env."
-_LOOKS_LIKE_THE_CAUSE = re.compile(r"error|exception|fatal|panic|denied|not found|required|usage", re.IGNORECASE)
 
 
 def _failure(description: str, remedy: str, detail: str = "", status: int = 502) -> Refusal:
@@ -17,11 +15,10 @@ def _failure(description: str, remedy: str, detail: str = "", status: int = 502)
 
 
 def _output(process: Process, stray_line: str) -> str:
-    """Node ends its report of an error with a stack and its version, so the last line is not always the telling one."""
-    lines = process.last_stderr_lines
-    telling = [line for line in lines if _LOOKS_LIKE_THE_CAUSE.search(line) and not line.startswith("at ")] or lines
-    stderr = f"stderr: {telling[-1]}" if telling else ""
-    stdout = f"stdout: {stray_line}" if stray_line else ""
+    """Its last lines, without those of a JavaScript stack trace. npm and Node name the cause well before their last."""
+    lines = [text.clean(line, 160) for line in process.last_stderr_lines if not line.startswith("at ")]
+    stderr = f"stderr: {' | '.join(lines)[-700:]}" if lines else ""
+    stdout = f"stdout: {text.clean(stray_line)}" if stray_line else ""
     return "; ".join(filter(None, (stderr, stdout)))
 
 
@@ -39,12 +36,11 @@ def cannot_start(error: OSError | ValueError, program: str, cwd: str | None) -> 
 
 
 def ended(process: Process, stray_line: str, *, was_ready: bool) -> Refusal:
-    if process.unreadable_because:
-        description = f"The MCP server was stopped, because a message cannot be read: {process.unreadable_because}."
-        return _failure(description, "Have the server send less at a time.")
+    if process.fault:
+        return _failure(f"The MCP server was stopped, because {process.fault}.", "Have it send less at a time.")
     status = process.exit_status
     if status is None:
-        how = "closed its output"
+        how = "closed its input or output"
     elif status < 0:
         how = f"was ended by a signal ({signal.strsignal(-status)})"
     else:
@@ -58,9 +54,7 @@ def ended(process: Process, stray_line: str, *, was_ready: bool) -> Refusal:
 
 def not_ready(process: Process, stray_line: str, seconds: float) -> Refusal:
     description = f"The MCP server has not answered in the {seconds:.0f} seconds since its start."
-    remedy = (
-        "If it is being downloaded, try again. Else check that it speaks MCP on stdio: it may need a flag for that."
-    )
+    remedy = "If it is being downloaded, try again. If it serves HTTP, give its URL, or its flag for stdio."
     return _failure(description + _if_stray(stray_line), remedy, _output(process, stray_line), 504)
 
 

@@ -22,7 +22,7 @@ class RefusedError(Exception):
     """The argument is the child's answer to `initialize`."""
 
 
-async def perform(ask: Ask, legacy_version: str, legacy_capabilities: Message, *, modern_first: bool) -> Server:
+async def perform(ask: Ask, legacy_capabilities: Message, *, modern_first: bool) -> Server:
     def probe() -> asyncio.Future[Message]:
         return ask("server/discover", {"_meta": revisions.envelope({})})
 
@@ -34,13 +34,17 @@ async def perform(ask: Ask, legacy_version: str, legacy_capabilities: Message, *
             return server
 
     hello = {
-        "protocolVersion": legacy_version,
+        "protocolVersion": revisions.LEGACY[-1],
         "capabilities": legacy_capabilities,
         "clientInfo": revisions.CLIENT_INFO,
     }
     answer = await ask("initialize", hello)
-    # If it refuses, it may be modern only, or may have been slow to start and have taken the probe after all.
-    server = _legacy_server(answer) or _modern_server(await (discovery or probe()))
+    if server := _legacy_server(answer):
+        return server
+    # It may be modern only, or may have been slow to start and have taken the probe after all.
+    if discovery is None:
+        discovery = probe()
+    server = _modern_server(await discovery)
     if server is None:
         raise RefusedError(answer.get("error") or answer.get("result"))
     return server

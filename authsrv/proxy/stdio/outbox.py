@@ -20,7 +20,11 @@ _WATCH_CLIENT_AFTER = 0.1
 _MAX_WAITING = 2**20
 """Past this many bytes, a client that does not read loses notifications. Waiting for it would hold up the child."""
 # MCP 2026-07-28, Streamable HTTP: these errors have a status of their own.
-_MODERN_STATUS = {revisions.METHOD_NOT_FOUND: 404, -32021: 400, revisions.UNSUPPORTED_VERSION: 400}
+_MODERN_STATUS = {
+    revisions.METHOD_NOT_FOUND: 404,
+    revisions.MISSING_CAPABILITY: 400,
+    revisions.UNSUPPORTED_VERSION: 400,
+}
 
 
 class Outbox:
@@ -30,6 +34,7 @@ class Outbox:
         self.unanswered = 0
         """The response ends when this is 0."""
         self.has_client = True
+        self._open_questions = 0
         self._client = client
         self._receive = receive
         self._send = send
@@ -59,17 +64,26 @@ class Outbox:
 
     def pass_on(self, message: Message, size: int) -> bool:
         """Queue a notification or a request. Return False if the client will not get it."""
-        self._heard_at = max(self._heard_at, self._loop.time())
+        self._heard_at = self._loop.time()
         if not self.may_stream or not self.has_client or self._waiting_bytes > _MAX_WAITING:
             return False
         if "id" in message:
-            self._heard_at = self._loop.time() + ANSWER_WITHIN
+            self._open_questions += 1
         self._waiting.append(message)
         self._waiting_bytes += size
-        self.stream()
+        self._stream()
         return True
 
-    def stream(self) -> None:
+    def note_question_settled(self) -> None:
+        self._open_questions -= 1
+        self._heard_at = self._loop.time()
+
+    def keep_open(self) -> None:
+        """Make it a stream that goes on until `end`, though no request waits for an answer."""
+        self.unanswered = 1
+        self._stream()
+
+    def _stream(self) -> None:
         self._must_stream = True
         self._wake()
 
@@ -81,11 +95,13 @@ class Outbox:
 
     async def deliver(self, timeout: float | None, *, until_client_leaves: bool) -> None:  # noqa: ASYNC109
         """Send messages until all requests are answered. Raises TimeoutError after `timeout` seconds of silence."""
+        self._heard_at = self._loop.time()
         while self.unanswered:
             if not self.has_client and until_client_leaves:
                 return
             now = self._loop.time()
-            if timeout is not None and now > self._heard_at + timeout:
+            time_to_answer = ANSWER_WITHIN if self._open_questions else 0
+            if timeout is not None and now > self._heard_at + timeout + time_to_answer:
                 raise TimeoutError
             is_quiet = self.may_stream and now >= self._sent_at + KEEP_ALIVE_EVERY
             if is_quiet or (self._must_stream and (self._waiting or not self._is_streaming)):
@@ -111,14 +127,19 @@ class Outbox:
             await self._wake_up
         finally:
             timer.cancel()
-        if self.unanswered and self._client_watch is None:
-            self._client_watch = asyncio.create_task(self._watch_client())
+        if self.unanswered:
+            self.watch_client()
+
+    def watch_client(self) -> None:
+        """Keep `has_client` true to the facts from now on."""
+        if self._client_watch is None:
+            self._client_watch = asyncio.create_task(self._wait_for_disconnect())
 
     def _wake(self) -> None:
         if self._wake_up and not self._wake_up.done():
             self._wake_up.set_result(None)
 
-    async def _watch_client(self) -> None:
+    async def _wait_for_disconnect(self) -> None:
         await self._receive()  # The body has been read, so what comes next is the disconnect.
         self.has_client = False
         self._wake()

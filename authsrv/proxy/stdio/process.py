@@ -1,8 +1,10 @@
 """One operating-system process and its group: starting it, reading its lines, and ending it."""
 
 import asyncio
+import functools
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
@@ -19,9 +21,21 @@ GRACE = 2.0
 LOG_LINES_A_MINUTE = 100
 _MAX_LOG_LINE = 1000
 _MAX_UNREAD = 32 * 2**20
+"""With this much waiting for its stdin, it is sent no further request. At three times as much, it is ended."""
+_KEPT_STDERR_LINES = 20
 _LAST_OUTPUT_WITHIN = 0.25
 _STDIN = 0
 _STDOUT = 1
+_STDERR = 2
+
+
+@functools.cache
+def _keep_inherited_files_from_children() -> None:
+    """uvloop, unlike `subprocess`, passes on the files that our own parent left open. Python's own are never passed."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if descriptor > _STDERR:
+            with suppress(OSError):  # The listing's own descriptor is closed by now.
+                os.set_inheritable(descriptor, False)
 
 
 class Process(asyncio.SubprocessProtocol):
@@ -29,10 +43,12 @@ class Process(asyncio.SubprocessProtocol):
         """`on_end` is called once, when no further line can come."""
         self.pid = 0
         self.is_ending = False
-        """It has exited or closed its stdout, though its last lines may be unread."""
+        """It has exited, or closed its stdin or stdout. Its last lines may be unread."""
         self.has_ended = False
-        self.unreadable_because = ""
-        self.last_stderr_lines: list[str] = []
+        """No further line will be read."""
+        self.fault = ""
+        """Why we have given it up, if we have."""
+        self.last_stderr_lines: deque[str] = deque(maxlen=_KEPT_STDERR_LINES)
         self._launch = launch
         self._on_line = on_line
         self._on_end = on_end
@@ -47,6 +63,7 @@ class Process(asyncio.SubprocessProtocol):
     async def start(self) -> None:
         """Raises OSError or ValueError. No shell is involved, and the process leads a group of its own."""
         launch = self._launch
+        _keep_inherited_files_from_children()
         if launch.user_dir:
             launch.user_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         await asyncio.get_running_loop().subprocess_exec(
@@ -69,8 +86,17 @@ class Process(asyncio.SubprocessProtocol):
         return stdin is not None and stdin.get_write_buffer_size() > _MAX_UNREAD
 
     def write_line(self, line: bytes) -> None:
-        if stdin := self._stdin:
+        stdin = self._stdin
+        if stdin is None:
+            return
+        if stdin.get_write_buffer_size() > 3 * _MAX_UNREAD:
+            self._give_up("it does not read its input")
+        else:
             stdin.write(line + b"\n")
+
+    def _give_up(self, fault: str) -> None:
+        self.fault = fault
+        self._end()
 
     def log_line(self, stream: str, line: bytes) -> str:
         """Put a line of its output into our log, within the bound. Return it as it is safe to show."""
@@ -103,8 +129,7 @@ class Process(asyncio.SubprocessProtocol):
             try:
                 self._read_stdout(data)
             except InputError as error:
-                self.unreadable_because = str(error)
-                self._end()
+                self._give_up(f"one of its messages cannot be read: {error}")
 
     def _read_stdout(self, data: bytes) -> None:
         *lines, rest = data.split(b"\n")
@@ -125,14 +150,15 @@ class Process(asyncio.SubprocessProtocol):
     def _read_stderr(self, data: bytes) -> None:
         *lines, rest = (self._stderr_line + data).split(b"\n")
         self._stderr_line = rest[: 8 * _MAX_LOG_LINE]
-        # Of a flood, only the end is looked at, which is where a process says why it exits.
-        room = max(0, LOG_LINES_A_MINUTE + 1 - self._lines_this_minute)
-        for line in [*lines[:room], *lines[room:][-10:]]:
+        # Of a flood, only what fits into the log is looked at, and the end, where a process says why it exits.
+        room_in_log = max(0, LOG_LINES_A_MINUTE + 1 - self._lines_this_minute)
+        del lines[room_in_log:-_KEPT_STDERR_LINES]
+        for line in lines:
             if line.strip():
-                self.last_stderr_lines = [*self.last_stderr_lines[-9:], self.log_line("stderr", line)]
+                self.last_stderr_lines.append(self.log_line("stderr", line))
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == _STDOUT:
+        if fd != _STDERR:
             self._end_soon()
 
     def process_exited(self) -> None:
@@ -153,7 +179,7 @@ class Process(asyncio.SubprocessProtocol):
         self.is_ending = self.has_ended = True
         self._read_stderr(b"\n")
         unfinished = self._take_stdout_line()
-        if not self.unreadable_because:
+        if not self.fault:
             with suppress(InputError):
                 self._on_line(unfinished)
         self._on_end()

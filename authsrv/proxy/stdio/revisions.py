@@ -16,6 +16,7 @@ from authsrv.protocol.jsonrpc import Message, RpcError, object_at
 MODERN = jsonrpc.STATELESS_SINCE
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 METHOD_NOT_FOUND = -32601
+MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 CLIENT_INFO = {"name": "authsrv", "version": "1"}
 
@@ -141,6 +142,7 @@ def _server_capabilities(server: Server, client: Client, is_shared: bool) -> Mes
     capabilities = dict(server.capabilities)
     if is_shared:
         capabilities.pop("logging", None)
+        capabilities.pop("tasks", None)
         if not server.is_modern and "resources" in capabilities:
             capabilities["resources"] = object_at(capabilities, "resources") | {"subscribe": False}
     return capabilities
@@ -150,6 +152,8 @@ def params_for_child(request: Message, client: Client, server: Server, call_id: 
     """The call's id is also its progress token, since sessions choose the same tokens as they do the same ids."""
     params = dict(object_at(request, "params"))
     sent_meta = object_at(params.pop("_meta", None))
+    if is_shared:  # After a restart, one user's task could get the id that another user still holds.
+        params.pop("task", None)
     for key in params.keys() - _USUAL_PARAMS:
         if jsonrpc.fold(key) == "inputresponses":
             responses = params.pop(key)
@@ -177,9 +181,14 @@ def has_roots(answer: object) -> bool:
     return not isinstance(answer, dict) or "roots" in map(jsonrpc.fold, answer)
 
 
+def is_error(response: Message) -> bool:
+    """Some servers write `"error": null` beside a result."""
+    return response.get("error") is not None or "result" not in response
+
+
 def response_for_client(response: Message, method: str, client: Client, server: Server, *, is_shared: bool) -> Message:
     """Return the `result` or `error` member of the child's response, in the client's era."""
-    if "error" in response:
+    if is_error(response):
         error = response["error"]
         if client.is_modern and object_at(error).get("code") == _LEGACY_RESOURCE_NOT_FOUND:
             error = error | {"code": jsonrpc.INVALID_PARAMS}
