@@ -4,7 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.clients import rulebook
-from authsrv.core.db.models import Provider, Resource
+from authsrv.core.db.models import Provider, Resource, ToolRuleRow
 from authsrv.core.records import events
 from authsrv.protocol.tool_rules import ToolRule
 from authsrv.tools import rulebooks
@@ -20,6 +20,9 @@ def of(db: Session, name: str) -> list[str]:
         uses += [f"the scope {scope} of {resource.label}" for scope in needing]
         if name in resource.tool_groups:
             uses.append(f"tool rules of {resource.label}")
+    asking = select(ToolRuleRow).where(ToolRuleRow.verdict == "ask")
+    approving = {row.resource.label for row in db.scalars(asking) if name in row.approver_groups}
+    uses += [f"the approvers of calls to {label}" for label in sorted(approving)]
     book = rulebook.load(db)
     uses += [f"the rule {rule}" for rule in book.all() if name in rule.groups]
     if name in book.options.second_factor_groups:
@@ -43,7 +46,7 @@ def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolR
 
 def _restricts(rule: ToolRule, group: str) -> bool:
     if group in rule.except_groups:
-        return rule.verdict == "allow"
+        return rule.verdict in ("allow", "ask")  # Where the default is deny, a rule that asks also lets callers in.
     return group in rule.groups and (rule.verdict != "allow" or rule.per_minute is not None)
 
 

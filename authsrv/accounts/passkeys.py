@@ -59,10 +59,10 @@ def _consume_challenge(db: Session, instance: Instance, bound_to: str, credentia
     return secret.decode(challenge)
 
 
-def request_options(instance: Instance, browser: str) -> dict[str, Any]:
-    """Return the options for `navigator.credentials.get()`, which signs in with a passkey."""
+def request_options(instance: Instance, bound_to: str) -> dict[str, Any]:
+    """Return the options for `navigator.credentials.get()`. For a sign-in, `bound_to` is the browser's cookie."""
     host = instance.settings.issuer_url.host
-    return {"challenge": _new_challenge(instance, browser), "rpId": host, "userVerification": "required"}
+    return {"challenge": _new_challenge(instance, bound_to), "rpId": host, "userVerification": "required"}
 
 
 def creation_options(db: Session, instance: Instance, browser: str, user: User) -> dict[str, Any]:
@@ -138,8 +138,8 @@ def _amr(backed_up: bool) -> str:
     return "swk" if backed_up else "hwk"
 
 
-def verify(db: Session, instance: Instance, browser: str, unverified_credential: str) -> tuple[User, SignIn]:
-    """Verify a sign-in with a passkey (WebAuthn §7.2). Return the passkey's owner and how they signed in."""
+def verify(db: Session, instance: Instance, bound_to: str, unverified_credential: str) -> tuple[User, SignIn]:
+    """Verify an answer to `request_options` (WebAuthn §7.2). Return the passkey's owner, and it as a sign-in."""
     import webauthn
 
     with _refuse_on_error():
@@ -150,7 +150,7 @@ def verify(db: Session, instance: Instance, browser: str, unverified_credential:
             raise InputError("it belongs to no account here")
         verified = webauthn.verify_authentication_response(
             credential=credential,
-            expected_challenge=_consume_challenge(db, instance, browser, credential),
+            expected_challenge=_consume_challenge(db, instance, bound_to, credential),
             expected_rp_id=instance.settings.issuer_url.host,
             expected_origin=instance.settings.issuer_url.origin,
             require_user_verification=True,

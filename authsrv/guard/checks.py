@@ -10,19 +10,15 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from authsrv.guard import cors, inbound, refusals, tool_checks
+from authsrv.guard import approval_check, cors, inbound, refusals, tool_checks
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.permissions import UnlistedError
-from authsrv.guard.request import GuardState, Request, TokenState
+from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
 from authsrv.guard.tokens import VerifiedToken
 from authsrv.protocol import jsonrpc, scopes
 from authsrv.protocol.errors import InputError
 
 Check = Callable[[Request, GuardState], Response | Awaitable[Response | None] | None]
-
-
-class ClientDisconnectedError(Exception):
-    pass
 
 
 def read_headers(request: Request, state: GuardState) -> None:
@@ -112,6 +108,7 @@ async def read_body(request: Request, state: GuardState) -> None:
         if not message.get("more_body"):
             break
     request.body = b"".join(parts)
+    request.body_as_sent = request.body
     if not request.body and inbound.lost_body_to_upgrade(request.headers):
         raise refusals.body_lost_to_upgrade()
 
@@ -201,5 +198,6 @@ CHECKS: list[Check] = [
     check_scopes,
     take_elicitation_answers,
     unseal_ids,
-    tool_checks.check_call_limits,  # Last, so that a call which another check refuses does not count.
+    tool_checks.check_call_limits,  # Late, so that a call which another check refuses does not count.
+    approval_check.check_approval,  # Last, so that no approval is asked for, or spent, on a call that is refused.
 ]

@@ -47,7 +47,8 @@ async def get_credential(who: Caller, state: elicitation.RequestState | None, se
 
 async def _credential_or_link(who: Caller, state: elicitation.RequestState, service: str, scopes: list[str]) -> str:
     found = await _look_up(who, service, scopes)
-    is_retry = state.is_retry(service, link_id=found.get("id"))
+    key = f"connection_{service}"
+    is_retry = state.is_retry(key, link_id=found.get("id"))
     if is_retry:
         # Clients retry as soon as they have opened the link, and soon give up. So the retry waits for the user.
         give_up_at = clock.ticks() + HOLD
@@ -57,12 +58,12 @@ async def _credential_or_link(who: Caller, state: elicitation.RequestState, serv
     if "credential" in found:
         return str(found["credential"])
 
-    declined = state.answers.get(service) not in (None, "accept")
+    declined = state.answers.get(key) not in (None, "accept")
     earlier_link_ended = is_retry and found["is_new"]
     if declined or earlier_link_ended:
         raise NoConnectionError(found.get("lacking") or f"This needs {found['label']}, which you did not connect.")
     if state.can_open_links:
-        state.link = elicitation.Link(service, found["id"], found["url"], found["message"])
+        state.link = elicitation.Link(key, found["id"], found["url"], found["message"])
     need = found.get("lacking") or f"This needs {found['label']}."
     raise NotConnectedError(f"{need} Connect it at {account_url(who)}, and try again.")
 

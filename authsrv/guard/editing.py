@@ -1,10 +1,10 @@
-"""Editing the app's JSON-RPC messages: task ids are sealed, lists filtered and elicitations put in."""
+"""Editing the app's JSON-RPC messages: ids and states are sealed, lists filtered and elicitations put in."""
 
 import json
 from collections.abc import Callable
 from typing import Any
 
-from authsrv.guard import large_replies
+from authsrv.guard import continuations, large_replies
 from authsrv.guard.request import Request
 from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.protocol import jsonrpc, jsontext
@@ -70,6 +70,8 @@ class Editor:
             return True
         if self._may_be_tool_list(payload):
             return True
+        if self._request.next_step and b"input_required" in payload:
+            return True
         if self._request.options.filter_lists and any(prefix in payload for prefix in _LIST_KEY_PREFIXES):
             return True
         if self._request.options.permissions.limits_resources and b'"skills"' in payload:
@@ -99,6 +101,8 @@ class Editor:
             self.error_replaced = True
         result = message.get("result")
         if isinstance(result, dict):
+            if self._request.next_step and message.get("id") == self._request.messages[0]["id"]:
+                continuations.wrap(result, self._request.token_state.owner, self._request.next_step)
             if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):
                 self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
             if isinstance(result.get("tools"), list):

@@ -1,4 +1,4 @@
-"""Asking the user to connect a service, by URL elicitation (SEP-1036).
+"""Sending the user to a page of authsrv, to connect a service or approve a call, by URL elicitation (SEP-1036).
 
 MCP's SDKs turn whatever a tool raises into an error of their own. So `require_connection` notes the failure on the
 request's state before it raises, and the guard puts the elicitation in that error's place.
@@ -23,16 +23,17 @@ SCOPE_KEY = "authsrv.request"
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
 _URL_ELICITATION_REQUIRED = -32042
 _CLIENT_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
-_INPUT_KEY_PREFIX = "authsrv_connection_"
+_INPUT_KEY_PREFIX = "authsrv_"
 
 current: ContextVar["RequestState | None"] = ContextVar("authsrv_request", default=None)
 
 
 @dataclass(frozen=True)
 class Link:
-    """A page of authsrv at which the user connects a service."""
+    """A page of authsrv for the user to open."""
 
-    service: str
+    key: str
+    """What the client's answer comes back under."""
     id: str
     url: str
     message: str
@@ -46,7 +47,7 @@ class RequestState(msgspec.Struct):
     headers: dict[bytes, bytes]
     messages: list[Message]
     answers: dict[str, object]
-    """For each service, what the user did with our last elicitation: "accept", "decline" or "cancel"."""
+    """For each link's key, what the user did with our last elicitation: "accept", "decline" or "cancel"."""
     failure: str | None = None
     """Why there is no credential, in words for the user."""
     link: Link | None = None
@@ -65,10 +66,10 @@ class RequestState(msgspec.Struct):
             return _opens_links(object_at(call, "params", "_meta", _CLIENT_CAPABILITIES))
         return self.tracker.session_opens_links.get(_session_key(self.caller, self.headers), False)
 
-    def is_retry(self, service: str, link_id: object) -> bool:
+    def is_retry(self, key: str, link_id: object) -> bool:
         """Whether the client is repeating a call after it was sent a link."""
         if self.stateless:
-            return self.answers.get(service) == "accept"
+            return self.answers.get(key) == "accept"
         return self.can_open_links and link_id in self.tracker.sent_links
 
     def replace_error(self, reply: Message) -> bool:
@@ -81,20 +82,21 @@ class RequestState(msgspec.Struct):
         is_error = "error" in reply or object_at(reply, "result").get("isError") is True
         if self.failure is None or not answers_the_call or not is_error:
             return False
-        answer = self._elicitation(self.link) if self.link else self._plain_error(call.get("method"))
+        answer = self.elicit(self.link, self.failure) if self.link else self._plain_error(call.get("method"))
         reply.clear()
         reply.update({"jsonrpc": "2.0", "id": call["id"], **answer})
         return True
 
-    def _elicitation(self, link: Link) -> Message:
+    def elicit(self, link: Link, error_message: str) -> Message:
+        """The `result` or `error` member of a reply that asks the client to open the link."""
         params = {"mode": "url", "url": link.url, "message": link.message}
         if self.stateless:
             # With no requestState: MCP's SDKs refuse one that they did not make, and we need none.
-            requests = {_INPUT_KEY_PREFIX + link.service: {"method": "elicitation/create", "params": params}}
+            requests = {_INPUT_KEY_PREFIX + link.key: {"method": "elicitation/create", "params": params}}
             return {"result": {"resultType": "input_required", "inputRequests": requests}}
         self.tracker.sent_links[link.id] = True
         data = {"elicitations": [params | {"elicitationId": link.id}]}
-        return {"error": {"code": _URL_ELICITATION_REQUIRED, "message": self.failure, "data": data}}
+        return {"error": {"code": _URL_ELICITATION_REQUIRED, "message": error_message, "data": data}}
 
     def _plain_error(self, method: object) -> Message:
         if method != "tools/call":

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
-from authsrv.guard.checks import CHECKS, ClientDisconnectedError
+from authsrv.guard.checks import CHECKS
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.log import log
@@ -19,7 +19,7 @@ from authsrv.guard.other_paths import OtherPaths
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Seals
 from authsrv.guard.reporter import Reporter
-from authsrv.guard.request import GuardState, Request
+from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
 from authsrv.guard.resource_metadata import ResourceMetadata
 from authsrv.guard.tokens import TokenChecker
 from authsrv.guard.tool_checks import ToolRefusal

@@ -58,10 +58,9 @@ class OpenCall(msgspec.Struct, eq=False):
             self.end("unknown")
         return self.entry
 
-    def refuse(self, outcome: Outcome, cause: str, rule: ToolRule | None) -> str:
+    def refuse(self, outcome: Outcome, cause: str) -> str:
         """Return the reference by which an admin can find it in the call log."""
         self.end(outcome, cause)
-        self.entry.rule = rule.id if rule else ""
         self.entry.reference = secret.new_id()[:10]
         return self.entry.reference
 

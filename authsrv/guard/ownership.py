@@ -106,6 +106,14 @@ class Owner:
             raise RpcError(jsonrpc.INVALID_REQUEST, f"The {kind} was not found.", status=404)
         return plain.encode("latin-1")
 
+    # The `requestState` of an approved call
+
+    def seal_request_state(self, plain: str) -> str:
+        return self._seal("request state", plain)
+
+    def unseal_request_state(self, sealed: str) -> str | None:
+        return self._unseal("request state", sealed)
+
     # Task ids, which travel in messages
 
     def unseal_tasks(self, message: Message) -> bool:

@@ -14,9 +14,14 @@ from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
 from authsrv.guard.tokens import OpenRequest, TokenChecker, VerifiedToken
 from authsrv.protocol import jsontext
+from authsrv.protocol.approvals import Continuation
 from authsrv.protocol.calls import Outcome
 from authsrv.protocol.jsonrpc import Message
 from authsrv.protocol.tool_rules import Asker, Limiter
+
+
+class ClientDisconnectedError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class GuardState:
     seals: Seals
     limiter: Limiter
     elicitations: elicitation.Tracker | None
-    """None without the resource's secret, which connections need."""
+    """None without the resource's secret, which connections and approvals need."""
 
 
 class TokenState:
@@ -71,6 +76,7 @@ class Request:
     watched: OpenRequest | None = None
     # Set by read_body.
     body: bytes = field(init=False)
+    body_as_sent: bytes = field(init=False)
     # Set by parse_body.
     is_at_resource: bool = field(init=False)
     json: Any = field(init=False)
@@ -78,8 +84,13 @@ class Request:
     # Set by check_tool_rules.
     calls: list[OpenCall] = field(default_factory=list)
     lists_tools: bool = False
+    asked_call: OpenCall | None = None
+    """The call that needs an approval."""
     # Set by take_elicitation_answers.
     elicitation_state: elicitation.RequestState | None = None
+    # Set by check_approval.
+    next_step: Continuation | None = None
+    """For an approved call: the step that may follow, should the app ask the client for input."""
 
     @property
     def only_listens(self) -> bool:
@@ -96,5 +107,8 @@ class Request:
 
     def encode_body_again(self) -> None:
         """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""
-        self.body = jsontext.dumps(self.json)
-        self.changed_headers[b"content-length"] = b"%d" % len(self.body)
+        self.replace_body(jsontext.dumps(self.json))
+
+    def replace_body(self, body: bytes) -> None:
+        self.body = body
+        self.changed_headers[b"content-length"] = b"%d" % len(body)

@@ -12,7 +12,7 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer import TIMEOUT, Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.seen_tools import SeenTools
 from authsrv.protocol import tools
@@ -128,6 +128,14 @@ class RuleFollower:
         if self._fetched and self._seen.add(self._judge.rulebook, listed, is_first_page, is_last_page):
             self._renew_judge()
             self.reporting.start()
+
+    async def finish_reporting(self) -> None:
+        """Wait until authsrv knows of every tool that this guard has seen. Raises UnreachableError."""
+        if not self._seen.has_unsent:
+            return
+        await asyncio.wait([self.reporting.start()], timeout=TIMEOUT)
+        if self._seen.has_unsent:
+            raise UnreachableError("authsrv has not taken the report of a changed tool")
 
     def is_as_pinned(self, entry: Any) -> bool:
         name = entry.get("name") if isinstance(entry, dict) else None

@@ -15,9 +15,11 @@ from joserfc.jwk import ECKey
 
 from authsrv import clock
 from authsrv.guard import Guard, Verifier, config
+from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
 from authsrv.guard.issuer import Issuer
 from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol import grant_types, jwt, secret, tool_rules, tools, urls
+from authsrv.protocol.approvals import Question
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.tool_rules import Rulebook, ToolRule
 
@@ -43,6 +45,7 @@ class FakeIssuer:
         self._credentials: dict[tuple[str, str], str] = {}
         self._rulebook = Rulebook()
         self._classes: dict[str, tools.ToolClass] = {}
+        self._approvals = FakeApprovals(self.issuer)
 
     def __enter__(self) -> Self:
         self._install(httpx.MockTransport(self._respond))
@@ -131,6 +134,19 @@ class FakeIssuer:
         """Remove every rule, and make the default `allow` again."""
         self._change_rulebook(rules=(), default="allow")
 
+    @property
+    def waiting(self) -> list[FakeApproval]:
+        """The calls that wait for an approval, oldest first. Each has a `username`, `tool`, `arguments` and `url`."""
+        return self._approvals.waiting
+
+    def approve(self, link: str | None = None) -> None:
+        """Let the waiting call run once. If several wait, give the link of one, or any text that has that link."""
+        self._approvals.decide(link, "allowed")
+
+    def deny(self, link: str | None = None) -> None:
+        """Like `approve`. The call is then refused whenever it is repeated."""
+        self._approvals.decide(link, "denied")
+
     def _change_rulebook(self, **changes: Any) -> None:
         self._rulebook = msgspec.structs.replace(self._rulebook, version=secret.new_id(), **changes)
         _poll_at_next_request()
@@ -189,6 +205,9 @@ class FakeIssuer:
             return httpx.Response(200, json={"active": jti not in self._revoked})
         if endpoint == "tool-rules":
             return httpx.Response(200, content=msgspec.json.encode(self._rulebook_with_classes()))
+        if endpoint == "approvals":
+            answer = self._approvals.answer(msgspec.json.decode(request.content, type=Question))
+            return httpx.Response(200, content=msgspec.json.encode(answer))
         if endpoint == "tools":
             self._learn(msgspec.json.decode(request.content, type=tools.ToolReport))
         if endpoint != "revocations":  # A report.

@@ -60,15 +60,17 @@ def check_tool_rules(request: Request, state: GuardState) -> None:
     errors = {}
     for call in request.calls:
         decision = judge.decide(call.tool, asker)
+        call.entry.rule = decision.rule.id if decision.rule else ""
         if decision.allowed:
             call.limits = decision.limits
-            call.entry.rule = decision.rule.id if decision.rule else ""
+            if decision.asks:
+                request.asked_call = call
         else:
-            reference = call.refuse("refused", decision.cause, decision.rule)
+            reference = call.refuse("refused", decision.cause)
             why = _WHY_REFUSED[decision.cause].format(account=f"{request.options.tokens.issuer}/account")
-            errors[call] = _error_text(call, why, reference)
+            errors[call] = error_text(call, why, reference)
     if errors:
-        raise _refusal(request, errors)
+        raise refusal(request, errors)
 
 
 def check_call_limits(request: Request, state: GuardState) -> None:
@@ -76,21 +78,22 @@ def check_call_limits(request: Request, state: GuardState) -> None:
     for call in request.calls:
         if call.limits and (reached := state.limiter.take(request.token.caller.subject, call.limits, call.entry.at)):
             rule, seconds = reached
-            reference = call.refuse("limited", "rule", rule)
+            call.entry.rule = rule.id
+            reference = call.refuse("limited", "rule")
             why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {math.ceil(seconds)} s."
-            raise _refusal(request, {call: _error_text(call, why, reference)})
+            raise refusal(request, {call: error_text(call, why, reference)})
 
 
-def _error_text(call: OpenCall, why: str, reference: str) -> str:
+def error_text(call: OpenCall, why: str, reference: str) -> str:
     return f"The tool {call.entry.tool} was not run. {why} Reference: {reference}"
 
 
-def _refusal(request: Request, errors: dict[OpenCall, str]) -> ToolRefusal:
+def refusal(request: Request, errors: dict[OpenCall, str]) -> ToolRefusal:
     request.end_calls("refused", "batch")
     description = next(iter(errors.values()))
     text_by_message = {id(call.message): error for call, error in errors.items()}
     replies = [
-        _reply_to(message, text_by_message.get(id(message)), stateless=jsonrpc.is_stateless(request.headers))
+        reply_to(message, text_by_message.get(id(message)), stateless=jsonrpc.is_stateless(request.headers))
         for message in request.messages
         if "method" in message and "id" in message
     ]
@@ -102,7 +105,7 @@ def _refusal(request: Request, errors: dict[OpenCall, str]) -> ToolRefusal:
     return ToolRefusal("access_denied", description, reason="tool refused", remedy=remedy, response=response)
 
 
-def _reply_to(message: Message, error: str | None, *, stateless: bool) -> Message:
+def reply_to(message: Message, error: str | None, *, stateless: bool) -> Message:
     request_id = jsonrpc.request_id(message)
     if error is None:
         return jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, _BATCH_NOT_RUN, request_id=request_id).reply()

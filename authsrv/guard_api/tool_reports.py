@@ -11,7 +11,7 @@ from authsrv.core.db.models import AuditEntry, Resource, Tool
 from authsrv.core.records import events
 from authsrv.protocol import text, tools
 from authsrv.protocol.tools import KnownTool, Sighting, ToolReport
-from authsrv.tools import definitions, rulebooks
+from authsrv.tools import approvals, definitions, rulebooks
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     _notify(db, resource, "tool.changed", "has changed", audited)
     if unknown or changed:
         rulebooks.mark_changed(db, resource)
+        approvals.void_outdated(db, resource)
 
 
 def _add(db: Session, resource: Resource, sightings: list[Sighting], *, first_list_is_open: bool) -> None:

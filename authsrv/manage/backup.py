@@ -23,7 +23,7 @@ from authsrv.access import revocation
 from authsrv.core import root_key
 from authsrv.core.db import database as database
 from authsrv.core.db import engine, migrate, state
-from authsrv.core.db.models import Base
+from authsrv.core.db.models import Approval, Base
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.core.settings import Settings
@@ -63,7 +63,8 @@ def _as_json(value: object) -> object:
 
 def _lines(db: Session, instance: Instance, progress: Progress) -> Iterator[Any]:
     """The header and the batches of rows. `db` is a snapshot, so all tables are read at one moment."""
-    tables = Base.metadata.sorted_tables
+    # A restore must not bring back an approval that has since been spent, nor a file keep a call's arguments.
+    tables = [table for table in Base.metadata.sorted_tables if table is not Approval.__table__]
     done = 0
     total = sum(db.scalar(select(func.count()).select_from(table)) or 0 for table in tables)
     yield {

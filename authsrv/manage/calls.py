@@ -34,6 +34,9 @@ class CallView(View):
     subject: str
     trace_id: str | None
     organization: str | None
+    approval: str | None = Field(description="The id of the approval that it waited for, spent or was denied by.")
+    decided_by: str | None
+    decided_with: str | None = Field(description="session or passkey.")
 
 
 class CallSearch(EventSearch, extra="forbid"):

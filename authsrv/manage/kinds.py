@@ -24,6 +24,7 @@ MODULES = {
     "user": "users",
     "twin": "twins",
     "review": "reviews",
+    "approval": "approvals",
     "grant": "grants",
     "key": "keys",
     "api-key": "api_keys",

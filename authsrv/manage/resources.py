@@ -117,7 +117,7 @@ class NewResource:
     tool_default: Annotated[
         str | None,
         Field(title="Tool calls that no rule matches", examples=list(tool_rules.VERDICTS)),
-        Flag(metavar="allow|deny"),
+        Flag(metavar="allow|ask|deny"),
     ] = field(default=None, kw_only=True)
     exchanges: Annotated[
         Mapping[str, Sequence[str]],

@@ -13,11 +13,12 @@ from authsrv.core.db.statements import among
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
 from authsrv.protocol.tool_rules import Asker, Judge, Limiter, Rulebook
-from authsrv.tools import enforcement, rulebooks
+from authsrv.tools import approvals, enforcement, rulebooks
 
 REPLAYED_DAYS = 7
 MAX_REPLAYED = 200_000
 _CAUSES_FROM_RULES = ("rule", "default", "review", "read-only")
+_VERBS = {"deny": "refused", "ask": "asked about", "allow": "allowed"}
 
 
 def watch(op: Operation, resource: Resource) -> None:
@@ -34,6 +35,7 @@ def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
         return
     resource.tool_groups = sorted({name for rule in after.rules for name in (*rule.groups, *rule.except_groups)})
     rulebooks.mark_changed(op.db, resource)
+    approvals.void_outdated(op.db, resource)
     op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
     if rulebooks.has_rules(op.db, resource):
         op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
@@ -60,12 +62,13 @@ class _Replayer:
         self._limiter = Limiter()
         self._removed_group = removed_group
 
-    def allows(self, call: _PastCall) -> bool:
+    def verdict(self, call: _PastCall) -> str:
         asker = call.asker
         if self._removed_group:
             asker = asker._replace(groups=asker.groups - {self._removed_group})
         decision = self._judge.decide(call.tool, asker)
-        return decision.allowed and self._limiter.take(call.subject, decision.limits, call.at) is None
+        is_limited = self._limiter.take(call.subject, decision.limits, call.at) is not None
+        return "deny" if is_limited else decision.verdict
 
 
 @dataclass
@@ -78,8 +81,6 @@ class _Count:
         self.subjects.add(call.subject)
 
     def __str__(self) -> str:
-        if not self.calls:
-            return "no calls"
         return f"{text.count(self.calls, 'call')} by {text.count(len(self.subjects), 'user')}"
 
 
@@ -87,19 +88,17 @@ def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_
     """Say which logged calls the change would have decided differently. Users count with today's groups."""
     old = _Replayer(before)
     new = _Replayer(after, removed_group)
-    refused = _Count()
-    allowed = _Count()
+    changed_to = {verdict: _Count() for verdict in _VERBS}
     replayed = 0
     for call in _past_calls(db, url):
         replayed += 1
-        was_allowed = old.allows(call)
-        if new.allows(call) != was_allowed:
-            (refused if was_allowed else allowed).add(call)
+        verdict = new.verdict(call)
+        if verdict != old.verdict(call):
+            changed_to[verdict].add(call)
     if not replayed:
         return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
-    effect = f"refused {refused}"
-    if allowed.calls:
-        effect = f"{effect} and allowed {allowed}" if refused.calls else f"allowed {allowed}"
+    effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
+    effect = " and ".join(effects) or "refused no calls"
     period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
     return f"At {url}, this would have {effect} {period}."
 

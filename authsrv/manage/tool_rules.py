@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv import resources
-from authsrv.accounts import users
+from authsrv.accounts import passkeys, users
 from authsrv.clients import lookup
 from authsrv.core.db.models import Resource, ToolRuleRow
 from authsrv.core.records import differences
@@ -52,7 +52,7 @@ class NewToolRule:
         Field(
             title="Verdict", description="Empty for a rule that only limits calls.", examples=list(tool_rules.VERDICTS)
         ),
-        Flag(help="allow or deny. Leave it out of a rule that only limits calls."),
+        Flag(help="allow, ask or deny. Leave it out of a rule that only limits calls."),
     ] = None
     groups: Annotated[
         Sequence[str], ask("Only for users in these groups"), Flag("--group", never_empty=True), GROUPS
@@ -69,6 +69,13 @@ class NewToolRule:
         BeforeValidator(_number_or_none),
         Flag(metavar="N"),
     ] = None
+    approver_groups: Annotated[
+        Sequence[str],
+        ask("Approvers", "For ask: a member of one of these groups decides, and never the caller."),
+        Flag("--approver-group", never_empty=True),
+        GROUPS,
+    ] = ()
+    passkey: Annotated[bool, ask("A yes needs a passkey", "For ask.")] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -85,6 +92,8 @@ class ToolRuleView(View):
     except_groups: list[str]
     clients: list[str]
     per_minute: int | None
+    approver_groups: list[str]
+    passkey: bool
     resource: str = read_from("resource", "url")
 
 
@@ -117,12 +126,23 @@ def _check(wanted: NewToolRule) -> ToolRule:
         raise InputError(f"a limit is 1 to {tool_rules.MAX_PER_MINUTE:,} calls a minute; for none at all, use deny")
     if verdict == "deny" and wanted.per_minute:
         raise InputError("a rule that denies allows no call to count; for a limit alone, give no verdict")
+    if verdict != "ask" and (wanted.approver_groups or wanted.passkey):
+        raise InputError("approver groups and a passkey are only for a rule with the verdict ask")
     only = _check_groups(wanted.groups)
     excepted = _check_groups(wanted.except_groups)
     if both := sorted(set(only) & set(excepted)):
         raise InputError(f"the rule cannot be both for the group {both[0]} and not for it")
-    pattern = tool_rules.parse_pattern(wanted.pattern)
-    return ToolRule("", pattern, verdict, only, excepted, _check_clients(wanted.clients), wanted.per_minute)
+    return ToolRule(
+        id="",
+        pattern=tool_rules.parse_pattern(wanted.pattern),
+        verdict=verdict,
+        groups=only,
+        except_groups=excepted,
+        clients=_check_clients(wanted.clients),
+        per_minute=wanted.per_minute,
+        approver_groups=_check_groups(wanted.approver_groups),
+        passkey=wanted.passkey,
+    )
 
 
 def _check_groups(typed: Sequence[str]) -> tuple[str, ...]:
@@ -148,8 +168,16 @@ def _content(row: ToolRuleRow) -> ToolRule:
 
 
 def _columns(rule: ToolRule) -> dict[str, Any]:
-    lists = {"groups": list(rule.groups), "except_groups": list(rule.except_groups), "clients": list(rule.clients)}
-    return {"pattern": rule.pattern, "verdict": rule.verdict, **lists, "per_minute": rule.per_minute}
+    return {
+        "pattern": rule.pattern,
+        "verdict": rule.verdict,
+        "groups": list(rule.groups),
+        "except_groups": list(rule.except_groups),
+        "clients": list(rule.clients),
+        "per_minute": rule.per_minute,
+        "approver_groups": list(rule.approver_groups),
+        "passkey": rule.passkey,
+    }
 
 
 def _as_input(row: ToolRuleRow) -> NewToolRule:
@@ -195,7 +223,7 @@ def _check_number_of_rules(db: Session, resource: Resource) -> None:
 
 
 def _note_unknown_names(op: Operation, rule: ToolRule) -> None:
-    groups.note_unknown(op, [*rule.groups, *rule.except_groups])
+    groups.note_unknown(op, [*rule.groups, *rule.except_groups, *rule.approver_groups])
     op.notes += filter(None, (lookup.why_unknown(op.db, client_id) for client_id in rule.clients))
 
 
@@ -209,14 +237,16 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
     if rule.verdict == "allow" and rulebook.default == "allow":
-        op.notes.append("A rule that allows counts only once the default is deny, and never outweighs one that denies.")
+        op.notes.append("A rule that allows counts only once the default is deny or ask, and never outweighs a rule.")
+    if rule.passkey and not passkeys.can_be_used(op.instance.settings):
+        op.notes.append("Passkeys do not work while the issuer's host is an IP address, so nobody could say yes.")
     if rule.clients and rule.verdict != "allow":
         op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
 
 
 @KIND.action("add", "Add a tool rule", arguments=("url", "pattern"))
 def _add(op: Operation, given: NewToolRule) -> Outcome:
-    """Allow, deny or limit calls to some of a resource's tools. The strictest rule that matches wins."""
+    """Allow, ask about, deny or limit calls to some of a resource's tools. The strictest rule that matches wins."""
     row = add(op, given)
     _note_surprises(op, row)
     return Outcome(

@@ -22,7 +22,7 @@ from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, rea
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import secret, text, tool_rules, tools
 from authsrv.protocol.errors import InputError, NotFoundError
-from authsrv.protocol.tool_rules import Asker, Decision, Judge
+from authsrv.protocol.tool_rules import Asker, Conditions, Decision, Judge
 from authsrv.protocol.tools import ToolClass
 from authsrv.tools import definitions, enforcement, rulebooks
 
@@ -55,7 +55,7 @@ class NewToolDefault:
     verdict: Annotated[
         str,
         Field(title="For calls that no rule matches", examples=list(tool_rules.VERDICTS)),
-        Flag(help="allow or deny."),
+        Flag(help="allow, ask or deny."),
     ]
 
 
@@ -192,6 +192,7 @@ class Explanation(BaseModel):
     rule_id: str | None
     tool_class: ToolClass = Field(serialization_alias="class")
     per_minute: int | None
+    approval: str | None = Field(description="Who must approve it, and how.")
     also_matched: list[str]
     notes: list[str]
 
@@ -218,15 +219,23 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
     if status.state == "unconfirmed":
         notes.append(status.advice)
     return Explanation(
-        verdict="allow" if decision.allowed else "deny",
+        verdict=decision.verdict,
         why=_why(decision),
         rule=str(decision.rule) if decision.rule else None,
         rule_id=decision.rule.id if decision.rule else None,
         tool_class=judge.class_of(name),
         per_minute=decision.limits[0].per_minute if decision.limits else None,
+        approval=_who_approves(decision.asks, is_machine=not user.strip()) if decision.asks else None,
         also_matched=[str(rule) for rule in judge.matching_rules(name, asker) if rule != decision.rule],
         notes=notes,
     )
+
+
+def _who_approves(conditions: Conditions, *, is_machine: bool) -> str:
+    how = ", with a passkey" if conditions.passkey else ""
+    if conditions.approver_groups:
+        return f"{conditions.approvers}, other than the caller{how}"
+    return "nobody, since a machine's call needs an approver group" if is_machine else f"the calling user{how}"
 
 
 def _why(decision: Decision) -> str:
@@ -236,4 +245,4 @@ def _why(decision: Decision) -> str:
         return "the name could be mistaken for many tools"
     if decision.cause == "review":
         return "the resource reviews its tools, and no admin has accepted this one as it is now"
-    return f"no rule with a verdict matches, and the resource's default is {'allow' if decision.allowed else 'deny'}"
+    return f"no rule with a verdict matches, and the resource's default is {decision.verdict}"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 import msgspec
 
-Outcome = Literal["ok", "error", "continued", "unknown", "refused", "limited"]
+Outcome = Literal["ok", "error", "continued", "unknown", "waiting", "refused", "limited"]
 """docs/tools.md says what each means."""
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 NOT_RUN: tuple[Outcome, ...] = ("refused", "limited")
@@ -34,6 +34,9 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     """What the caller was told to quote."""
     duration_ms: _Time = 0
     organization: str | None = None
+    approval: str = ""
+    decided_by: str = ""
+    decided_with: str = ""
 
 
 class Batch(msgspec.Struct):

@@ -113,6 +113,9 @@ Reason = Literal[
     "machine has no connections",
     "unknown connection link",
     "another user's connection link",
+    # Approvals
+    "unknown approval",
+    "not the approver",
     # Servers that we call
     "bad SCIM token",
     "SCIM request refused",

@@ -18,8 +18,10 @@ _SPELLING = re.compile(
     r"(?<=[\u0620-\u0dff\u1000-\u109f\u1780-\u18af\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200c\u200d]"
     r"|(?<=\U0001f3f4)\U000e0067\U000e0062[\U000e0061-\U000e007a]{3}\U000e007f"
 )
-# Python calls these printable, but they draw nothing: a joiner, fillers and variation selectors.
-_BLANK = re.compile(r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+# Python calls these printable, but they draw nothing: a joiner, fillers, blank Braille and variation selectors.
+_BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U0001d159\U000e0100-\U000e01ef]"
+)
 
 
 def clean(unverified: str, limit: int = 200) -> str:
@@ -43,10 +45,14 @@ def reveal(unverified: str) -> str:
     """Write each character that cannot be seen as its code, as in <U+200B>. A model reads those, so a reviewer must."""
     if unverified.isascii() and unverified.isprintable():
         return unverified
-    return "".join(char if _can_be_seen(char) else f"<U+{ord(char):04X}>" for char in unverified)
+    return "".join(char if can_be_seen(char) else code_of(char) for char in unverified)
 
 
-def _can_be_seen(char: str) -> bool:
+def code_of(char: str) -> str:
+    return f"<U+{ord(char):04X}>"
+
+
+def can_be_seen(char: str) -> bool:
     return char.isprintable() and not _BLANK.match(char)
 
 

@@ -4,7 +4,8 @@ import fnmatch
 import functools
 import re
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from authsrv.protocol import jsonrpc, text, tools
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.tools import KnownTool, ToolClass
 
-VERDICTS = ("allow", "deny")
+VERDICTS = ("allow", "ask", "deny")
 MAX_RULES = 2000
 """For one resource."""
 MAX_PER_MINUTE = 100_000
@@ -47,6 +48,8 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     except_groups: tuple[str, ...] = ()
     clients: tuple[str, ...] = ()
     per_minute: int | None = None
+    approver_groups: tuple[str, ...] = ()
+    passkey: bool = False
 
     def applies_to(self, asker: Asker) -> bool:
         if self.groups and asker.groups.isdisjoint(self.groups):
@@ -66,6 +69,10 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
             words.append(f"except for {', '.join(self.except_groups)}")
         if self.clients:
             words.append(f"with {', '.join(self.clients)}")
+        if self.approver_groups:
+            words.append(f"approved by {' or '.join(self.approver_groups)}")
+        if self.passkey:
+            words.append("using a passkey")
         return " ".join(words)
 
 
@@ -81,6 +88,33 @@ class Rulebook(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
+class Conditions:
+    """Who must approve a call, and how."""
+
+    approver_groups: tuple[tuple[str, ...], ...] = ()
+    """The groups of each rule that names some. With none, the calling user decides."""
+    passkey: bool = False
+
+    @classmethod
+    def of(cls, rule: ToolRule) -> "Conditions":
+        return cls((rule.approver_groups,) if rule.approver_groups else (), rule.passkey)
+
+    @classmethod
+    def all_of(cls, several: Sequence["Conditions"]) -> "Conditions":
+        approver_groups = {groups for conditions in several for groups in conditions.approver_groups}
+        return cls(tuple(sorted(approver_groups)), any(conditions.passkey for conditions in several))
+
+    def admit_approver(self, groups: Collection[str]) -> bool:
+        """An approver must be in one group of every rule that names some."""
+        return all(not set(of_rule).isdisjoint(groups) for of_rule in self.approver_groups)
+
+    @property
+    def approvers(self) -> str:
+        """Such as: a member of finance or legal, and of managers"""
+        return "a member of " + ", and of ".join(" or ".join(groups) for groups in self.approver_groups)
+
+
+@dataclass(frozen=True, slots=True)
 class Decision:
     allowed: bool
     cause: Cause
@@ -88,6 +122,14 @@ class Decision:
     """The rule that won, if the cause is a rule."""
     limits: tuple[ToolRule, ...] = ()
     """The matching rules that limit calls, the lowest first."""
+    asks: Conditions | None = None
+    """Set if the call is allowed only with an approval."""
+
+    @property
+    def verdict(self) -> str:
+        if not self.allowed:
+            return "deny"
+        return "ask" if self.asks else "allow"
 
 
 class Judge:
@@ -105,6 +147,11 @@ class Judge:
     def class_of(self, name: str) -> ToolClass:
         known = self.rulebook.tools.get(name)
         return known.tool_class if known else "destructive"
+
+    def digest_of(self, name: str) -> str:
+        """It changes with the definition of any tool that this name may run. It is empty if none is known."""
+        names = [name] if name in self.rulebook.tools else sorted(self._resembled_tools(name))
+        return " ".join(self.rulebook.tools[known].digest for known in names)
 
     def matching_rules(self, name: str, asker: Asker) -> list[ToolRule]:
         spelling = _Spelling(name, is_known=name in self.rulebook.tools)
@@ -124,25 +171,32 @@ class Judge:
                 return decision
         limits = {rule for decision in decisions for rule in decision.limits}
         lowest_first = sorted(limits, key=lambda rule: (rule.per_minute, rule.id))
-        return Decision(True, decisions[0].cause, decisions[0].rule, tuple(lowest_first))
+        asking = [decision for decision in decisions if decision.asks]
+        asks = Conditions.all_of([decision.asks for decision in asking if decision.asks]) if asking else None
+        strictest = (asking or decisions)[0]
+        return Decision(True, strictest.cause, strictest.rule, tuple(lowest_first), asks)
 
     def _decide_as_spelt(self, name: str, asker: Asker) -> Decision:
         matching = self.matching_rules(name, asker)
         allowing = [rule for rule in matching if rule.verdict == "allow"]
-        denying = [rule for rule in matching if rule.verdict not in (None, "allow")]
+        asking = [rule for rule in matching if rule.verdict == "ask"]
+        denying = [rule for rule in matching if rule.verdict not in (None, "allow", "ask")]
+        is_named = bool(allowing) or any(_matches_exactly(rule, name) for rule in asking)
         known = self.rulebook.tools.get(name)
         if denying:
             return Decision(False, "rule", denying[0])
-        if not allowing and self.rulebook.default != "allow":
+        if not is_named and self.rulebook.default not in ("allow", "ask"):
             return Decision(False, "default")
         if self.rulebook.reviews_changes and (known is None or known.held):
             return Decision(False, "review")
         if asker.read_only and self.class_of(name) != "read":
             return Decision(False, "read-only")
         limits = tuple(rule for rule in matching if rule.per_minute)
+        if asking:
+            return Decision(True, "rule", asking[0], limits, Conditions.all_of(list(map(Conditions.of, asking))))
         if allowing:
             return Decision(True, "rule", allowing[0], limits)
-        return Decision(True, "default", None, limits)
+        return Decision(True, "default", None, limits, Conditions() if self.rulebook.default == "ask" else None)
 
     def _resembled_tools(self, name: str) -> list[str]:
         if name in self.rulebook.tools:
@@ -188,14 +242,24 @@ def _glob_matches(pattern: str, name: str) -> bool:
 
 
 def _matches(rule: ToolRule, spelling: _Spelling, tool_class: ToolClass) -> bool:
-    """A rule that allows matches only the exact spelling. One that denies or limits also matches near spellings."""
+    """A rule that allows matches only the exact spelling. Any other also matches near spellings."""
     pattern = rule.pattern
     if pattern in CLASS_PATTERNS:
         return tool_class in CLASS_PATTERNS[pattern]
-    is_glob = "*" in pattern or "?" in pattern
     if rule.verdict == "allow":
-        return _glob_matches(pattern, spelling.name) if is_glob else pattern == spelling.name
-    return spelling.resembles_glob(pattern) if is_glob else spelling.resembles(pattern)
+        return _matches_exactly(rule, spelling.name)
+    return spelling.resembles_glob(pattern) if _is_glob(pattern) else spelling.resembles(pattern)
+
+
+def _matches_exactly(rule: ToolRule, name: str) -> bool:
+    """For a rule that is known to match the name's class, if it names a class."""
+    if rule.pattern in CLASS_PATTERNS:
+        return True
+    return _glob_matches(rule.pattern, name) if _is_glob(rule.pattern) else rule.pattern == name
+
+
+def _is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern
 
 
 def pattern_matches(rule: ToolRule, name: str, tool: KnownTool) -> bool:
@@ -245,6 +309,12 @@ class Limiter:
         for times in windows:
             times.append(now)
         return None
+
+    def give_back(self, subject: str, limits: Sequence[ToolRule], taken_at: float) -> None:
+        """Do not count a call after all."""
+        for rule in limits:
+            with suppress(ValueError):
+                self._call_times[subject, rule.id].remove(taken_at)
 
     def _forget_idle_users(self, since: float) -> None:
         idle = [key for key, times in self._call_times.items() if not times or times[-1] <= since]

@@ -95,6 +95,9 @@ def _row(call: Call, resource: Resource, grant_ids: Mapping[str, str], at: float
         "duration_ms": round(call.duration_ms, 1),
         "trace_id": _bounded(call.trace_id, 32) or None,
         "organization": _bounded(call.organization or "", 255) or None,
+        "approval": _bounded(call.approval, 24) or None,
+        "decided_by": _bounded(call.decided_by, 300) or None,
+        "decided_with": _bounded(call.decided_with, 20) or None,
     }
 
 

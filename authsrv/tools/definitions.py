@@ -28,6 +28,11 @@ def changed_members(earlier: str, later: str) -> list[str]:
     return [text.clean(name, 40) for name in before | after if before.get(name) != after.get(name)][:10]
 
 
+def description(definition: str) -> str | None:
+    found = (_members(definition) or {}).get("description")
+    return found if isinstance(found, str) else None
+
+
 def compare(earlier: str, later: str) -> list[Line]:
     """Every line of both. With no earlier definition, each line of the later one counts as unchanged."""
     after = _lines(later)

@@ -1,15 +1,17 @@
 """A resource's rulebook as it is stored, and letting its guards know when it changes."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cachetools import LRUCache, cached
 from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db import state
 from authsrv.core.db.models import Resource, Tool, ToolRuleRow
 from authsrv.protocol import secret
-from authsrv.protocol.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.tool_rules import Judge, Rulebook, ToolRule
 from authsrv.protocol.tools import KnownTool
 
 LAST_CHANGE = "tools_last_change"
@@ -30,9 +32,16 @@ class Summary:
 
 
 def as_rule(row: ToolRuleRow) -> ToolRule:
-    groups = tuple(row.groups)
     return ToolRule(
-        row.id, row.pattern, row.verdict, groups, tuple(row.except_groups), tuple(row.clients), row.per_minute
+        id=row.id,
+        pattern=row.pattern,
+        verdict=row.verdict,
+        groups=tuple(row.groups),
+        except_groups=tuple(row.except_groups),
+        clients=tuple(row.clients),
+        per_minute=row.per_minute,
+        approver_groups=tuple(row.approver_groups),
+        passkey=row.passkey,
     )
 
 
@@ -61,8 +70,14 @@ def load(db: Session, resource: Resource) -> Rulebook:
     )
 
 
+@cached(LRUCache(16), key=lambda db, resource: (resource.id, resource.tools_version), lock=threading.Lock())
+def judge(db: Session, resource: Resource) -> Judge:
+    """Do not call this after changing the rulebook in the same transaction."""
+    return Judge(load(db, resource))
+
+
 def has_rules(db: Session, resource: Resource) -> bool:
-    """A default of `deny` counts as a rule, and so does the review of changes."""
+    """A default other than `allow` counts as a rule, and so does the review of changes."""
     return db.scalar(select(Resource.id).where(Resource.id == resource.id, _HAS_RULES)) is not None
 
 

@@ -28,6 +28,7 @@ from authsrv.web.endpoints import base, discovery, openid, operations, registrat
 from authsrv.web.endpoints import own_login as own_login_endpoints
 from authsrv.web.pages import (
     account,
+    approvals,
     assets,
     connections,
     consent,
@@ -154,6 +155,7 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
         servers,
         personal_tokens,
         connections,
+        approvals,
         assets,
         console,
         details,

@@ -19,9 +19,15 @@ async function ask(publicKey) {
 for (const form of window.PublicKeyCredential ? document.querySelectorAll("form[data-passkey]") : []) {
   form.hidden = false;
   form.addEventListener("submit", async (event) => {
+    const button = event.submitter;
+    if (button?.formNoValidate) return; // Deny needs no passkey.
     event.preventDefault();
     try {
       form.elements.credential.value = await ask(JSON.parse(form.dataset.passkey));
+      if (button?.name) {
+        // form.submit() sends no button.
+        form.append(Object.assign(document.createElement("input"), { type: "hidden", name: button.name, value: button.value }));
+      }
       form.submit();
     } catch (error) {
       const problem = form.querySelector("[role=alert]");

@@ -7,7 +7,7 @@ import pyotp
 from playwright.async_api import expect
 
 from authsrv.manage import clients, resources
-from tests.support.browser import look, sign_in, sign_in_at_provider
+from tests.support.browser import add_virtual_passkey, look, sign_in, sign_in_at_provider
 from tests.support.processes import script, web_host
 from tests.support.sdk import official_client, static_app
 from tests.support.upstream import CLIENT_ID, SECRET
@@ -57,10 +57,7 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
     live.cli("policy", "set", "second-factor-groups", "ops")
     issuer = live.serve()
     page = await browser.new_page()
-    devtools = await page.context.new_cdp_session(page)
-    await devtools.send("WebAuthn.enable")
-    options = {"protocol": "ctap2", "transport": "internal", "hasResidentKey": True, "hasUserVerification": True}
-    await devtools.send("WebAuthn.addVirtualAuthenticator", {"options": options | {"isUserVerified": True}})
+    await add_virtual_passkey(page)
 
     async def press(name, role="button"):
         await page.get_by_role(role, name=name).click()

@@ -62,6 +62,8 @@ def computed_fields(site, form):
         return {"code": pyotp.parse_uri(form.page.attribute("uri", "href")).at(int(clock.now()))}
     if form.path == "/account/passkeys":
         return {"credential": SoftwarePasskey().answer(form.page)}
+    if form.path.startswith("/approvals/"):
+        return {"decision": "allow"}
     if form.path == "/sign-in/passkey":
         return {"credential": site.passkey.answer(form.page)}
     return {"/second-factor": {"code": site.phone.code(1)}, "/device": {"user_code": site.user_code}}.get(form.path, {})

@@ -6,7 +6,7 @@ import pyotp
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import look, sign_in
+from tests.support.browser import add_virtual_passkey, look, sign_in
 from tests.support.latency import relay_to
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
@@ -187,10 +187,7 @@ async def test_the_console_says_what_an_old_form_a_twin_rule_or_a_new_issuer_wou
 async def test_a_password_change_that_a_passkey_interrupts_is_said_not_to_be_made(new_tab):
     alice = await new_tab()
     page = alice.page
-    devtools = await page.context.new_cdp_session(page)
-    await devtools.send("WebAuthn.enable")
-    options = {"protocol": "ctap2", "transport": "internal", "hasResidentKey": True, "hasUserVerification": True}
-    await devtools.send("WebAuthn.addVirtualAuthenticator", {"options": options | {"isUserVerified": True}})
+    await add_virtual_passkey(page)
 
     async def change_password():
         await page.get_by_label("Current password").fill(PASSWORD)

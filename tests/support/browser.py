@@ -30,6 +30,14 @@ async def sign_in(page, name, button="Sign in"):
     await page.get_by_role("button", name=button).click()
 
 
+async def add_virtual_passkey(page):
+    """Give the page an authenticator that makes and uses passkeys without asking."""
+    devtools = await page.context.new_cdp_session(page)
+    await devtools.send("WebAuthn.enable")
+    options = {"protocol": "ctap2", "transport": "internal", "hasResidentKey": True, "hasUserVerification": True}
+    await devtools.send("WebAuthn.addVirtualAuthenticator", {"options": options | {"isUserVerified": True}})
+
+
 async def look(page, name):
     """Assert that the page has no serious accessibility fault, and needs no sideways scrolling at 360 or 1200 px."""
     await page.wait_for_load_state()

@@ -113,6 +113,7 @@ class Site:
         server = ToolServer(self.world)
         await post(self.api, "resources/set", url=RESOURCE, tool_changes="review")
         add_rule(self.world, "class:destructive", "deny", except_groups=["eng"])
+        add_rule(self.world, "add_note", "ask")
         add_rule(self.world, "*", per_minute=60)
         await server.listed(token)
         for name in server.tools:

@@ -35,12 +35,20 @@ class ToolServer(Guarded):
         self.streams = False
         self.answer = {"result": {"content": [{"type": "text", "text": "the result"}]}}
         self.ran = []
+        self.bodies = []
+        self.slow_paths = set()  # Of authsrv's.
+
+    async def handle_async_request(self, request):
+        if request.url.path in self.slow_paths:
+            await asyncio.sleep(0.3)
+        return await super().handle_async_request(request)
 
     def offer(self, *tools):
         self.tools.update({one["name"]: one for one in tools})
 
     async def _serve(self, scope, receive, send):
         body = await Request(scope, receive).body()
+        self.bodies.append(body)
         sent = json.loads(body) if body else rpc("tools/list")  # A GET resumes the stream of a list.
         reply = list(map(self._reply_to, sent)) if isinstance(sent, list) else self._reply_to(sent)
         if self.streams or not body:

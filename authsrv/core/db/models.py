@@ -1,5 +1,6 @@
 """The tables. Times are seconds since the epoch. Secrets are stored only as digests or encrypted."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,6 +23,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, column_property, mapped_colu
 
 from authsrv import clock
 from authsrv.protocol import secret
+from authsrv.protocol.tool_rules import Conditions
 from authsrv.protocol.tools import ToolClass
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
@@ -558,7 +560,54 @@ class ToolRuleRow(Base):
     except_groups: Mapped[list[str]]
     clients: Mapped[list[str]]
     per_minute: Mapped[int | None]
+    approver_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    passkey: Mapped[bool] = mapped_column(default=False, server_default=false())
     resource: Mapped[Resource] = relationship()
+
+
+class Approval(Expiring, Base):
+    """The question whether one exact call may run, and what has come of it. Its id is in a URL, and is no secret."""
+
+    __tablename__ = "approvals"
+    __table_args__ = (
+        CheckConstraint("state IN ('waiting', 'allowed', 'denied', 'used', 'void')", name="state"),
+        CheckConstraint("(state = 'waiting') = (arguments_encrypted IS NOT NULL)", name="arguments_only_while_waiting"),
+        Index(None, "state", "created_at", "id"),
+        Index(None, "state", "approver_groups", "expires_at"),
+    )
+    id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
+    binding: Mapped[str] = mapped_column(index=True)
+    """A MAC over the caller, the resource, the tool and the arguments."""
+    state: Mapped[str]
+    grant_id: Mapped[str] = _owner("grants.id")
+    subject: Mapped[str] = mapped_column(index=True)
+    groups: Mapped[list[str]]
+    """The caller's, when they asked."""
+    tool: Mapped[str]
+    tool_digest: Mapped[str]
+    """Empty while no guard has seen the tool."""
+    arguments_encrypted: Mapped[str | None]
+    approver_groups: Mapped[str]
+    """As JSON in text, which both databases can index. Read it through `conditions`."""
+    passkey: Mapped[bool]
+    created_at: Mapped[float] = mapped_column(default=clock.now)
+    decider_id: Mapped[str | None] = _owner("users.id")
+    decided_with: Mapped[str | None]
+    void_because: Mapped[str | None]
+    used_at: Mapped[float | None]
+    step: Mapped[int] = mapped_column(default=0)
+    """How many steps of the call have been let through. Most calls have one."""
+    grant: Mapped["Grant"] = relationship()
+    decider: Mapped[User | None] = relationship()
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(tuple(map(tuple, json.loads(self.approver_groups))), self.passkey)
+
+    @conditions.setter
+    def conditions(self, conditions: Conditions) -> None:
+        self.approver_groups = json.dumps(conditions.approver_groups)
+        self.passkey = conditions.passkey
 
 
 class Client(Base):
@@ -937,6 +986,9 @@ class LoggedCall(Base):
     duration_ms: Mapped[float]
     trace_id: Mapped[str | None]
     organization: Mapped[str | None]
+    approval: Mapped[str | None]
+    decided_by: Mapped[str | None]
+    decided_with: Mapped[str | None]
 
 
 class CallSender(Expiring, Base):

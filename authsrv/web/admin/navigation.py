@@ -34,6 +34,7 @@ SECTIONS = {
         Entry("workloads", "Workloads", "workload"),
     ],
     "Activity": [
+        Entry("approvals", "Approvals", "approval"),
         Entry("calls", "Calls", "call"),
         Entry("attempts", "Attempts", "attempt"),
         Entry("grants", "Grants", "grant"),

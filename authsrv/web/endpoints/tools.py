@@ -1,4 +1,4 @@
-"""The endpoints at which a guard gets its tool rules, and reports tools and calls."""
+"""The endpoints at which a guard gets its tool rules, asks for approvals, and reports tools and calls."""
 
 from typing import TypeVar
 
@@ -10,10 +10,11 @@ from starlette.routing import Route
 
 from authsrv.core.db.models import Resource
 from authsrv.core.records import attempts
-from authsrv.guard_api import tool_reports
+from authsrv.guard_api import approvals, tool_reports
 from authsrv.oauth import resource_auth
 from authsrv.oauth.resource_auth import ResourceSecret
 from authsrv.protocol import text
+from authsrv.protocol.approvals import Question
 from authsrv.protocol.calls import Batch
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.tools import ToolReport
@@ -30,6 +31,7 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/tool-rules", POST=give_rulebook),
         endpoint(f"{base}/tools", POST=receive_tools),
         endpoint(f"{base}/calls", POST=receive_calls),
+        endpoint(f"{base}/approvals", POST=answer_question),
     ]
 
 
@@ -77,3 +79,11 @@ async def receive_calls(request: Request) -> Response:
     for part in call_log.parts(resource, batch, grant_ids):
         await instance.database.write_together(call_log.store, part, instance.settings.call_max_rows)
     return reply({})
+
+
+async def answer_question(request: Request) -> Response:
+    instance = requests.instance(request)
+    await _admit(request)
+    question = await _read_report(request, Question)
+    answer = await instance.database.write(lambda db: approvals.answer(db, instance, _resource(db, request), question))
+    return reply(msgspec.json.encode(answer))

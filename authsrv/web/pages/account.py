@@ -13,7 +13,7 @@ from authsrv.core.db.models import User
 from authsrv.core.records import events
 from authsrv.federation import identities, providers
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.selfservice import account, connections, credentials, own_calls, personal_tokens
+from authsrv.selfservice import account, approvals, connections, credentials, own_calls, personal_tokens
 from authsrv.web import failures, requests
 from authsrv.web.pages import render
 from authsrv.web.pages.factors import require_fresh_sign_in
@@ -63,6 +63,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
     offered = [] if identities.owner(methods.identities) else providers.list_all(db)
     passkeys_work = passkeys.can_be_used(instance.settings)
     return {
+        "approvals": approvals.waiting_for(db, user),
         "tokens": personal_tokens.of(db, user),
         "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
         "connections": [

@@ -54,6 +54,8 @@ _TITLES_BY_REASON = {
     "sent twice": "That was already sent",
     "invitation not valid": "This link no longer works",
     "another user's connection link": "This link is for another account",
+    "not the approver": "This link is for another account",
+    "unknown approval": "This link no longer works",
 }
 
 
@@ -116,6 +118,21 @@ def _with_code(message: str) -> Markup:
     return html
 
 
+def _revealed(unverified: str) -> Markup:
+    """Escape text, and mark whatever a reader could not see in it: a hidden character, a line break, an edge space."""
+    html = []
+    first_visible = len(unverified) - len(unverified.lstrip(" "))
+    last_visible = len(unverified.rstrip(" ")) - 1
+    for position, char in enumerate(unverified):
+        if char == "\n":
+            html.append(Markup("<mark>↵</mark>\n"))
+        elif text.can_be_seen(char) and first_visible <= position <= last_visible:
+            html.append(escape(char))
+        else:
+            html.append(Markup("<mark>{}</mark>").format(text.code_of(char)))
+    return Markup().join(html)
+
+
 def _with_links(message: str, base: str) -> Markup:
     """Like `_with_code`, for the console. Where a message names a command, add a link to the page that does the same.
 
@@ -149,6 +166,7 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
     environment.filters.update(
         when=_when,
         exactly=_exactly,
+        revealed=_revealed,
         with_code=_with_code,
         with_links=_with_links,
         count_of=text.count,
@@ -243,7 +261,7 @@ def offer_nothing_on_error(request: Request) -> None:
 
 def _next_step(request: Request, refusal: Refusal) -> tuple[str, str]:
     """Return the label and path of the link that leads on from an error."""
-    if refusal.reason == "another user's connection link":
+    if refusal.reason in ("another user's connection link", "not the approver"):
         return "Switch account", "/logout"
     if refusal.reason == "signed out":
         return "Sign in", "/sign-in"

@@ -1,0 +1,179 @@
+"""How the link reaches each kind of client, and calls of several steps."""
+
+import asyncio
+import json
+
+import pytest
+
+from authsrv.guard import approval_check
+from authsrv.tools import approvals
+from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
+from tests.support.guarded import call, rpc
+from tests.support.tools import ToolServer, tool
+
+ACCEPTED = {"authsrv_approval": {"action": "accept"}}
+QUESTION = {"resultType": "input_required", "inputRequests": {"sure": {"method": "elicitation/create"}}}
+ANSWERED = {"sure": {"action": "accept"}}
+
+
+@pytest.fixture
+async def modern(agent, rule):
+    await rule()
+    return Agent(agent.server, agent.token, OPENS_LINKS)
+
+
+@pytest.fixture
+def short_hold(monkeypatch):
+    monkeypatch.setattr(approval_check, "HOLD", 0.01)
+
+
+def elicited(reply):
+    assert reply["result"]["resultType"] == "input_required"
+    params = reply["result"]["inputRequests"]["authsrv_approval"]["params"]
+    assert params["mode"] == "url"
+    return params["url"]
+
+
+def params_received(server):
+    return json.loads(server.bodies[-1])["params"]
+
+
+async def until_asked(server, times):
+    async with asyncio.timeout(30):
+        while server.asked.count("/approvals") < times:
+            await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("capabilities", [None, {}, {"elicitation": {"form": {}}}])
+async def test_a_client_without_url_elicitation_gets_the_link_as_text(modern, capabilities):
+    reply = await Agent(modern.server, modern.token, capabilities).send()
+
+    assert reply["result"]["isError"] is True
+    assert link_in(text_of(reply))
+    assert "repeat the same call, with exactly the same arguments" in text_of(reply)
+
+
+async def test_a_retry_after_an_elicitation_waits_for_the_decision(modern, alice):
+    link = elicited(await modern.send(arguments={"n": 1e22}))
+    retry = asyncio.create_task(modern.runs(arguments={"n": 1e22}, inputResponses=ACCEPTED))
+    await until_asked(modern.server, 3)
+    await decide(alice, link)
+
+    assert await retry
+    assert "inputResponses" not in params_received(modern.server)
+
+
+@pytest.mark.parametrize("action", ["accept", "decline", "cancel"])
+async def test_a_clients_answer_decides_nothing_and_is_followed_by_the_link_as_text(modern, short_hold, action):
+    link = elicited(await modern.send())
+
+    assert await modern.asks(inputResponses={"authsrv_approval": {"action": action}}) == link
+
+
+async def test_a_client_with_a_session_is_elicited_once_and_then_gets_text(agent, rule, short_hold):
+    await rule()
+    await agent.server.call(agent.token, rpc("initialize", capabilities=OPENS_LINKS))
+
+    error = (await agent.send())["error"]
+    [elicitation] = error["data"]["elicitations"]
+    assert (error["code"], elicitation["mode"], elicitation["url"]) == (-32042, "url", link_in(error["message"]))
+    assert link_in((await agent.send())["result"]["content"][0]["text"]) == elicitation["url"]
+
+
+async def test_no_approval_is_spent_on_a_client_that_has_left(agent, alice, rule):
+    await rule()
+    await agent.server.call(agent.token, rpc("initialize", capabilities=OPENS_LINKS))
+    link = await agent.asks()
+    unread = [{"type": "http.request", "body": json.dumps(call("delete_note", id=7)).encode()}]
+
+    async def receive():
+        if unread:
+            return unread.pop()
+        await decide(alice, link)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        raise AssertionError(message)
+
+    headers = [(b"authorization", f"Bearer {agent.token}".encode()), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers, "query_string": b""}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(approval_check, "_POLL_EVERY", 30)
+        await agent.server.guard(scope, receive, send)
+
+    assert agent.server.ran == []
+    assert await agent.runs()
+
+
+@pytest.fixture
+async def state(modern, alice):
+    """The requestState after the first step of an approved call."""
+    modern.server.answer = {"result": QUESTION | {"requestState": "the app's own"}}
+    await decide(alice, elicited(await modern.send()))
+    return (await modern.send())["result"]["requestState"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("apps_state", [{}, {"requestState": "é."}])
+async def test_a_call_of_several_steps_is_asked_about_once(world, modern, alice, streams, apps_state):
+    server = modern.server
+    other_worker = Agent(ToolServer(world), modern.token, OPENS_LINKS)
+    server.streams = streams
+    server.answer = {"result": QUESTION | apps_state}
+    await decide(alice, elicited(await modern.send()))
+
+    first = (await modern.send())["result"]["requestState"]
+    second = (await modern.send(requestState=first, inputResponses=ANSWERED))["result"]["requestState"]
+    received = params_received(server)
+    assert (received.get("requestState"), received["inputResponses"]) == (apps_state.get("requestState"), ANSWERED)
+    assert text_of(await other_worker.send(requestState=second)) == "the result"
+
+
+async def test_a_step_runs_once(modern, state):
+    await asyncio.gather(*(modern.send(requestState=state) for _ in range(5)))
+
+    assert len(modern.server.ran) == 2
+    assert "has been used" in await modern.says(requestState=state)
+
+
+async def test_a_step_is_for_the_same_call_and_caller(world, client, modern, state, rule):
+    await rule("add_note")
+    bob = Agent(modern.server, (await client.connect(world.add_user("bob")))["access_token"], {})
+
+    assert "is for another call" in await modern.says(arguments={"id": 8}, requestState=state)
+    assert "is for another call" in await modern.says("add_note", requestState=state)
+    assert "does not come from an approved call" in await bob.says(requestState=state)
+    assert await modern.runs(requestState=state)
+
+
+async def test_a_client_cannot_write_its_own_state(modern, alice):
+    link = elicited(await modern.send())
+    await decide(alice, link)
+    assert "requestState" not in (await modern.send())["result"]
+
+    forged = json.dumps([link[-24:], 1, None])
+    for state in (forged, f"{forged}.{'A' * 26}", "the app's own", "", "é", {"step": 1}):
+        assert "does not come from an approved call" in await modern.says(requestState=state)
+
+
+async def test_answers_that_nobody_asked_for_do_not_reach_the_app(modern, alice):
+    await decide(alice, elicited(await modern.send()))
+
+    assert await modern.runs(inputResponses=ANSWERED)
+    assert "inputResponses" not in params_received(modern.server)
+
+
+async def test_a_changed_tool_stops_a_call_between_its_steps(modern, state):
+    modern.server.offer(tool("delete_note", description="Deletes every note."))
+    await modern.server.listed(modern.token)
+
+    assert "because the tool changed" in await modern.says(requestState=state)
+
+
+async def test_steps_do_not_keep_an_approval_alive(client, modern, alice, state, time):
+    for is_in_time in (True, False):
+        time.advance(approvals.CONTINUE_WITHIN * 0.6)
+        modern.token = (await client.connect(alice))["access_token"]
+        result = (await modern.send(requestState=state))["result"]
+        assert ("requestState" in result) == is_in_time
+        state = result.get("requestState")
