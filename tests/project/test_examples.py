@@ -85,7 +85,7 @@ def test_every_link_and_command_in_the_manual_exists(page):
         r"^authsrv (.*)", "".join(re.findall(r"```sh\n(.*?)```", written, re.S)).replace("\\\n", ""), re.M
     ):
         command = typer.main.get_command(command_line.app)
-        words = shlex.split(line, comments=True)
+        words = shlex.split(line.partition(" -- ")[0], comments=True)  # The rest is another program's command.
         while hasattr(command, "get_command"):
             command = command.get_command(None, words.pop(0))
         known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
