@@ -54,10 +54,8 @@ async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> 
     try:
         answer = await _ask(state, question)
         is_retry = _is_retry(request, answer)
-        give_up_at = clock.ticks() + (HOLD if is_retry else 0)
-        while answer.state == "waiting" and not answer.is_new and clock.ticks() < give_up_at:
-            await _pause(request)
-            answer = await _ask(state, question)
+        if is_retry and answer.id not in state.held_approvals:
+            answer = await _wait_for_decision(request, state, question, answer)
     except (UnreachableError, msgspec.ValidationError) as error:
         log.error("Cannot ask for an approval: %s", error)
         raise _refusal(request, call, "issuer unreachable", _UNREACHABLE) from None
@@ -106,6 +104,20 @@ async def _ask(state: GuardState, question: Question) -> Answer:
 def _is_retry(request: Request, answer: Answer) -> bool:
     """Clients retry as soon as they have opened an elicited link, and soon give up. So that retry waits a little."""
     return request.elicitation_state is not None and request.elicitation_state.is_retry(_LINK_KEY, answer.id)
+
+
+async def _wait_for_decision(request: Request, state: GuardState, question: Question, answer: Answer) -> Answer:
+    """Only one request waits for each approval, since it asks authsrv again and again."""
+    approval_id = answer.id
+    state.held_approvals.add(approval_id)
+    give_up_at = clock.ticks() + HOLD
+    try:
+        while answer.state == "waiting" and not answer.is_new and clock.ticks() < give_up_at:
+            await _pause(request)
+            answer = await _ask(state, question)
+    finally:
+        state.held_approvals.discard(approval_id)
+    return answer
 
 
 async def _pause(request: Request) -> None:

@@ -99,6 +99,7 @@ class Editor:
         elicitation_state = self._request.elicitation_state
         if elicitation_state and elicitation_state.replace_error(message):
             self.error_replaced = True
+            self._request.next_step = None  # The tool would run again from its start, which needs a new approval.
         result = message.get("result")
         if isinstance(result, dict):
             if self._request.next_step and message.get("id") == self._request.messages[0]["id"]:

@@ -34,6 +34,8 @@ class GuardState:
     limiter: Limiter
     elicitations: elicitation.Tracker | None
     """None without the resource's secret, which connections and approvals need."""
+    held_approvals: set[str] = field(default_factory=set)
+    """The ids of those for whose decision a request is waiting."""
 
 
 class TokenState:

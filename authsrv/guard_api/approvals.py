@@ -126,6 +126,8 @@ def _continue(db: Session, call: _Call, continuation: Continuation) -> Answer:
         return Answer("refused", why=_NOT_A_STEP)
     if because := _why_void(approval, call):
         return Answer("refused", why=f"Its approval no longer counts, because {because}.")
+    if approval.step >= approvals.MAX_STEPS:
+        return Answer("refused", why=f"One approval covers at most {approvals.MAX_STEPS} steps of a call.")
     approval.step += 1
     return _decided(approval, Answer("run", approval.id, step=approval.step))
 

@@ -122,7 +122,7 @@ def waiting_for(db: Session, user: User) -> list[Summary]:
 
 def _approver_groups_met(db: Session, user: User) -> Sequence[str]:
     """Of the few different values that waiting approvals have in this column, those that admit the user."""
-    if not user.groups:
+    if not user.groups or user.app:
         return []
     met = []
     for stored in db.scalars(select(Approval.approver_groups).where(Approval.state == "waiting").distinct()):

@@ -19,6 +19,7 @@ USE_WITHIN = 15 * 60
 DENIED_FOR = 15 * 60
 CONTINUE_WITHIN = 60 * 60
 """From a call's first step to its last."""
+MAX_STEPS = 20
 MAX_WAITING = 10
 """For one user or machine."""
 REVOKED = "the app's access was revoked"
@@ -58,7 +59,8 @@ def may_decide(user: User, approval: Approval) -> bool:
     is_caller = user.id == approval.subject
     conditions = approval.conditions
     if conditions.approver_groups:
-        return not is_caller and conditions.admit_approver(user.groups)
+        # An app can sign in as any of its users, and they must not read the calls of other organizations.
+        return user.app is None and not is_caller and conditions.admit_approver(user.groups)
     return is_caller
 
 

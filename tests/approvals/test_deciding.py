@@ -7,6 +7,7 @@ from authsrv.manage import resources
 from tests.support.approvals import Agent, decide
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer
+from tests.support.own_login import Shop
 from tests.support.people import Page
 from tests.support.tools import tool
 from tests.support.world import RESOURCE
@@ -58,6 +59,24 @@ async def test_the_page_shows_every_argument_as_text_with_nothing_hidden(agent, 
     assert "<U+0020>one↵ two<U+000D><U+0009><U+0020>" in page.text
     assert "items 1 1 true null empty text empty list empty object items 1e-07" in page.text
     assert long in page.text
+
+
+async def test_right_to_left_text_cannot_reorder_its_neighbours(agent, alice, rule):
+    await rule()
+    page = await alice.get(await agent.asks(arguments={"command": "mv \u05f3 111 222 \u05d0\u05d1 \u05d2"}))
+
+    assert "mv <bdi>\u05f3</bdi> 111 222 <bdi>\u05d0\u05d1</bdi> <bdi>\u05d2</bdi>" in page.response.text
+
+
+async def test_an_apps_user_is_never_an_approver(world, cli, agent, rule):
+    await rule(approver_groups=["finance"])
+    link = await agent.asks()
+    ann = world.person("ann")
+    await Shop(world).open(ann, "/providers/shop/account")
+    cli("user", "join", "shop/ann", "finance")
+
+    assert (await ann.get(link)).status == 403
+    assert "delete_note" not in (await ann.get("/account")).text
 
 
 async def test_a_token_never_opens_the_page(world, agent, asked):

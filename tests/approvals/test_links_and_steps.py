@@ -6,10 +6,13 @@ import json
 import pytest
 
 from authsrv.guard import approval_check
+from authsrv.manage import services
 from authsrv.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
 from tests.support.guarded import call, rpc
+from tests.support.services import tool as tool_with_connection
 from tests.support.tools import ToolServer, tool
+from tests.support.world import RESOURCE
 
 ACCEPTED = {"authsrv_approval": {"action": "accept"}}
 QUESTION = {"resultType": "input_required", "inputRequests": {"sure": {"method": "elicitation/create"}}}
@@ -177,3 +180,34 @@ async def test_steps_do_not_keep_an_approval_alive(client, modern, alice, state,
         result = (await modern.send(requestState=state))["result"]
         assert ("requestState" in result) == is_in_time
         state = result.get("requestState")
+
+
+async def test_a_call_has_a_bounded_number_of_steps(modern, state):
+    for _ in range(approvals.MAX_STEPS - 1):
+        state = (await modern.send(requestState=state))["result"]["requestState"]
+
+    assert "at most 20 steps" in await modern.says(requestState=state)
+
+
+async def test_the_guards_own_request_for_a_connection_is_no_step(world, guarded, agent, alice, rule):
+    await rule()
+    world.manage(services.put, services.NewService("crm", [RESOURCE], api_key=True))
+    server = guarded(tool_with_connection, secret=world.resource_secret)
+    server.ran = []
+    modern = Agent(server, agent.token, OPENS_LINKS)
+    await decide(alice, elicited(await modern.send(arguments={"service": "crm"})))
+
+    result = (await modern.send(arguments={"service": "crm"}))["result"]
+    assert list(result["inputRequests"]) == ["authsrv_connection_crm"]
+    assert "requestState" not in result
+
+
+async def test_only_one_retry_waits_for_each_approval(modern, alice, monkeypatch):
+    monkeypatch.setattr(approval_check, "HOLD", 3600)
+    link = elicited(await modern.send())
+    held = asyncio.create_task(modern.runs(inputResponses=ACCEPTED))
+    await until_asked(modern.server, 3)
+
+    assert await asyncio.wait_for(modern.asks(inputResponses=ACCEPTED), 30) == link
+    await decide(alice, link)
+    assert await held

@@ -1,5 +1,7 @@
 """The page where a person allows or denies one call. Only a browser's session opens it, and no token does."""
 
+import asyncio
+
 from fastapi import APIRouter
 from starlette.responses import Response
 
@@ -36,7 +38,10 @@ async def _page(visitor: Visitor, approval_id: str, problem: str | None = None) 
     if approval.conditions.passkey and details.has_passkey:
         passkey = passkeys.request_options(instance, approvals.challenge_binding(visitor.browser, approval_id))
     status = 400 if problem else 200
-    return visitor.page("approval.html", status, approval=approval, details=details, passkey=passkey, problem=problem)
+    values = {"approval": approval, "details": details, "passkey": passkey, "problem": problem}
+    return await asyncio.to_thread(
+        visitor.page, "approval.html", status, None, **values
+    )  # Long arguments take a while.
 
 
 @router.get("/{link_id}")

@@ -21,7 +21,7 @@ from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.web import failures, requests
 from authsrv.web.admin import navigation
-from authsrv.web.pages import brand
+from authsrv.web.pages import brand, revealing
 
 _CSP = "content-security-policy"
 HEADERS = {
@@ -118,21 +118,6 @@ def _with_code(message: str) -> Markup:
     return html
 
 
-def _revealed(unverified: str) -> Markup:
-    """Escape text, and mark whatever a reader could not see in it: a hidden character, a line break, an edge space."""
-    html = []
-    first_visible = len(unverified) - len(unverified.lstrip(" "))
-    last_visible = len(unverified.rstrip(" ")) - 1
-    for position, char in enumerate(unverified):
-        if char == "\n":
-            html.append(Markup("<mark>↵</mark>\n"))
-        elif text.can_be_seen(char) and first_visible <= position <= last_visible:
-            html.append(escape(char))
-        else:
-            html.append(Markup("<mark>{}</mark>").format(text.code_of(char)))
-    return Markup().join(html)
-
-
 def _with_links(message: str, base: str) -> Markup:
     """Like `_with_code`, for the console. Where a message names a command, add a link to the page that does the same.
 
@@ -166,7 +151,7 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
     environment.filters.update(
         when=_when,
         exactly=_exactly,
-        revealed=_revealed,
+        revealed=revealing.reveal,
         with_code=_with_code,
         with_links=_with_links,
         count_of=text.count,
