@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from authsrv.check.remote import Remote, Reply
-from authsrv.check.survey import Survey, strings
+from authsrv.core.outbound.remote import Remote, Reply
+from authsrv.core.outbound.survey import Survey, strings
 from authsrv.protocol import grant_types, redirects, secret, text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.params import Params
@@ -45,7 +45,7 @@ class Login:
             last = [survey.initial_reply, *survey.resource_replies, *survey.issuer_replies][-1]
             raise InputError(f"discovery failed: {last}. `authsrv check` says how to fix it")
         same_issuer = survey.endpoint("issuer").rstrip("/") == survey.issuer.rstrip("/")
-        if not same_issuer or not covers(str(survey.resource_metadata.get("resource")), survey.url):
+        if not same_issuer or not urls.covers(str(survey.resource_metadata.get("resource")), survey.url):
             raise InputError("the metadata names another resource or issuer. `authsrv check` says how to fix it")
         return cls(survey, survey.issuer_remote, client_id, {})
 
@@ -173,14 +173,6 @@ class Login:
             if not keep_polling:
                 break
         return _require_tokens(reply)
-
-
-def covers(resource: str, url: str) -> bool:
-    """Tell whether `resource` is `url`, or a parent of it on the same origin. Clients accept either."""
-    try:
-        return f"{urls.resource_key(url)}/".startswith(f"{urls.resource_key(resource)}/")
-    except InputError:
-        return False
 
 
 def is_safe_token(value: object) -> bool:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from authsrv import clock
-from authsrv.check.login import Login, Say, covers, is_safe_token
-from authsrv.check.remote import Reply
+from authsrv.check.login import Login, Say, is_safe_token
 from authsrv.check.resource_checks import REMEDY_FOR_421
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, FailedError, require, skip_unless
 from authsrv.check.server_checks import send_authorization_request
-from authsrv.check.survey import ACCEPT, INITIALIZE, Survey
+from authsrv.core.outbound.remote import Reply
+from authsrv.core.outbound.survey import ACCEPT, INITIALIZE, Survey
 from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.urls import covers
 
 CHECKS = Checks()
 REVOCATION_TIMEOUT = 5.0

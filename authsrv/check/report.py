@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from authsrv.check import clients, login_checks, resource_checks, server_checks, survey
+from authsrv.check import clients, login_checks, resource_checks, server_checks
 from authsrv.check.login import Say
-from authsrv.check.remote import Remote
 from authsrv.check.results import Result
+from authsrv.core.outbound import survey
+from authsrv.core.outbound.remote import Remote
 from authsrv.protocol import text
 
 READING = [*resource_checks.CHECKS, *server_checks.CHECKS]

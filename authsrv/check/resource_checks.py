@@ -2,10 +2,9 @@
 
 from urllib.parse import urlencode
 
-from authsrv.check.login import covers
-from authsrv.check.remote import Reply
 from authsrv.check.results import Checks, require, skip_unless
-from authsrv.check.survey import (
+from authsrv.core.outbound.remote import Reply
+from authsrv.core.outbound.survey import (
     ACCEPT,
     INITIALIZE,
     Survey,
@@ -16,6 +15,7 @@ from authsrv.check.survey import (
 )
 from authsrv.protocol import jsontext, jwt, secret, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.urls import covers
 
 CHECKS = Checks()
 ORIGIN = {"origin": "http://localhost:6274"}  # The MCP Inspector runs at this origin.

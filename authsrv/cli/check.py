@@ -39,8 +39,9 @@ def check(
     json: shared.Json = False,
 ) -> None:
     """Test any MCP server and its authorization server from outside. Exits with 1 if a MUST fails."""
-    from authsrv.check import report, survey
-    from authsrv.check.remote import Remote
+    from authsrv.check import report
+    from authsrv.core.outbound import survey
+    from authsrv.core.outbound.remote import Remote
     from authsrv.core.settings import load
 
     async def run() -> "Report":

@@ -39,7 +39,10 @@ def proxy(
     require_dpop: Annotated[bool | None, typer.Option(help="Refuse bearer tokens.")] = None,
     connect_to: Annotated[str | None, typer.Option(help="An internal URL at which to reach authsrv.")] = None,
     identity_headers: Annotated[
-        bool | None, typer.Option(help="Tell the upstream who is calling, in X-Authsrv-* headers; on by default.")
+        bool | None,
+        typer.Option(
+            help="Tell the upstream who is calling, in X-Authsrv-* headers. On by default, but for an MCP service."
+        ),
     ] = None,
     nested_metadata: Annotated[
         bool | None, typer.Option(help="Name metadata beneath the resource, for a front that routes only its prefix.")

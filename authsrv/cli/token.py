@@ -37,9 +37,9 @@ def token(
     json: Annotated[bool, typer.Option("--json", help="Print the whole token reply.")] = False,
 ) -> None:
     """Sign in to an MCP server, and print an access token for curl or a script."""
-    from authsrv.check import survey
     from authsrv.check.login import Login
-    from authsrv.check.remote import Remote
+    from authsrv.core.outbound import survey
+    from authsrv.core.outbound.remote import Remote
     from authsrv.core.settings import load
 
     async def sign_in() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from authsrv.core import redirect_state
 from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Connection, ConnectionLink, Organization, Resource, Service, User
 from authsrv.core.keys import Keys
-from authsrv.core.records import attempts, events
+from authsrv.core.records import attempts
 from authsrv.core.redirect_state import RequestSecrets
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
@@ -118,13 +118,13 @@ def consume(db: Session, link_id: str, user: User) -> ConnectionLink:
     return link
 
 
-def scopes_to_request(link: ConnectionLink, existing: Connection | None) -> list[str]:
+def scopes_to_request(service: Service, existing: Connection | None, wanted: Sequence[str] = ()) -> list[str]:
     """Return the scopes to request from the service.
 
     They include the existing connection's scopes, because the new credential will replace the old one.
     """
     existing_scopes = existing.scopes if existing else []
-    return list(dict.fromkeys([*link.service.scopes, *existing_scopes, *link.scopes]))
+    return list(dict.fromkeys([*service.base_scopes, *existing_scopes, *wanted]))
 
 
 def complete(
@@ -138,21 +138,8 @@ def complete(
     connection = vault.find(db, user, link.service, link.organization_id)
     link = consume(db, link_id, user)
     if credential:
-        connection = connection or Connection(user_id=user.id, service_id=link.service_id, resource_ids=[])
-        connection.organization = link.organization
-        connection.scopes = list(scopes)
-        vault.store(keys, connection, credential)
-        db.add(connection)
+        connection = vault.put(db, keys, user, link.service, link.organization, credential, scopes)
     elif connection is None or not vault.covers(connection, link.scopes):
         raise _unknown_link()
-    connection.resource_ids = sorted({*connection.resource_ids, link.resource_id})
-    events.audit(
-        db,
-        events.actor(user),
-        "connection.add",
-        link.service.name,
-        resource=link.resource.url,
-        client=link.client_id,
-        scopes=connection.scopes,
-    )
+    vault.allow_resource(db, user, connection, link.resource, link.client_id)
     return link

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
+from authsrv.connections import registration
+from authsrv.connections.discovery import Discovery
 from authsrv.connections.presets import PRESETS
+from authsrv.connections.registration import redirect_uri
 from authsrv.connections.vault import Credential
 from authsrv.core.db.models import Service
 from authsrv.core.instance import Instance
@@ -34,15 +37,15 @@ class _AuthorizationServer:
     remote: RemoteServer
     registration: Registration
     metadata: dict[str, Any]
-
-
-def redirect_uri(issuer: str, name: str) -> str:
-    """Return the service's redirect URI. Each has its own, to prevent mix-up attacks (RFC 9700 §4.4.2.2)."""
-    return f"{issuer}/services/{name}/callback"
+    refresh_scopes: Sequence[str]
+    """It issues no refresh token without them."""
+    resource: dict[str, str]
+    """The `resource` parameter (RFC 8707), for a service that is an MCP server. Otherwise it is empty."""
 
 
 def remote_server(service: Service) -> RemoteServer:
-    return RemoteServer(service.label, "service", service.allow_private)
+    is_private = Discovery.of(service).is_private if service.mcp else service.allow_private
+    return RemoteServer(service.label, "service", is_private)
 
 
 def secret_place(service: Service) -> str:
@@ -65,6 +68,8 @@ async def _discover(instance: Instance, remote: RemoteServer, issuer: str) -> di
 
 async def _authorization_server(instance: Instance, service: Service) -> _AuthorizationServer:
     """Describe the service's authorization server. Configured endpoints take precedence over discovered ones."""
+    if service.mcp:
+        return _authorization_server_of_mcp(instance, service)
     remote = remote_server(service)
     discovered = {} if service.token_url else await _discover(instance, remote, service.issuer)
     endpoints = {
@@ -73,14 +78,38 @@ async def _authorization_server(instance: Instance, service: Service) -> _Author
         "revocation_endpoint": service.revoke_url,
     }
     configured = {name: url for name, url in endpoints.items() if url}
+    credentials = _given_credentials(instance, service, discovered)
+    return _AuthorizationServer(
+        remote, credentials, discovered | configured, PRESETS[service.preset].refresh_scopes, {}
+    )
 
+
+def _authorization_server_of_mcp(instance: Instance, service: Service) -> _AuthorizationServer:
+    """From what is stored. `upkeep` keeps that current."""
+    discovery = Discovery.of(service)
+    metadata: dict[str, Any] = discovery.endpoints | {
+        "issuer": discovery.issuer,
+        "authorization_response_iss_parameter_supported": discovery.sends_iss,
+        "token_endpoint_auth_methods_supported": discovery.auth_methods or None,
+    }
+    if service.client_id:
+        credentials = _given_credentials(instance, service, metadata)
+    elif registered := registration.read(instance, service):
+        credentials = registered.credentials
+    else:
+        credentials = Registration(registration.document_url(instance.settings.issuer, service.name), None, False)
+    resource = {"resource": discovery.resource}
+    return _AuthorizationServer(remote_server(service), credentials, metadata, discovery.refresh_scopes, resource)
+
+
+def _given_credentials(instance: Instance, service: Service, metadata: dict[str, Any]) -> Registration:
     client_secret = None
     if service.secret_encrypted:
         client_secret = instance.keys.decrypt(service.secret_encrypted, secret_place(service)).decode()
-    registration = Registration.at(discovered, service.client_id, client_secret)
+    credentials = Registration.at(metadata, service.client_id, client_secret)
     if service.secret_in_body or service.preset != "oauth":
-        registration = replace(registration, by_basic=False, in_json=PRESETS[service.preset].takes_json)
-    return _AuthorizationServer(remote, registration, discovered | configured)
+        return replace(credentials, by_basic=False, in_json=PRESETS[service.preset].takes_json)
+    return credentials
 
 
 async def authorization_url(instance: Instance, service: Service, ticket: RequestSecrets, scopes: Sequence[str]) -> str:
@@ -89,26 +118,27 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     endpoint = server.metadata["authorization_endpoint"]
     params = {
         "response_type": "code",
-        "client_id": service.client_id,
+        "client_id": server.registration.client_id,
         "state": ticket.state,
         **ticket.pkce,
         "redirect_uri": redirect_uri(instance.settings.issuer, service.name),
+        **server.resource,
     }
-    preset = PRESETS[service.preset]
-    unique_scopes = dict.fromkeys([*scopes, *preset.refresh_scopes])
-    if scope := preset.scope_separator.join(unique_scopes):
+    unique_scopes = dict.fromkeys([*scopes, *server.refresh_scopes])
+    if scope := PRESETS[service.preset].scope_separator.join(unique_scopes):
         params["scope"] = scope
     # OpenID Connect Core §11: a request for offline access must prompt for consent.
     # Microsoft does not need that, and would then refuse users whose admin has consented for them.
     is_microsoft = service.preset == "microsoft" or urls.parse(endpoint).host.startswith("login.microsoftonline.")
-    if "offline_access" in scopes and "prompt=" not in endpoint and not is_microsoft:
+    is_offline = "offline_access" in (unique_scopes if service.mcp else scopes)
+    if is_offline and "prompt=" not in endpoint and not is_microsoft:
         params["prompt"] = "consent"
     return redirects.with_params(endpoint, params)
 
 
 async def _request_token(instance: Instance, server: _AuthorizationServer, **form: str) -> Credential:
     endpoint = server.metadata["token_endpoint"]
-    reply = await instance.oauth_client.token(server.remote, endpoint, server.registration, **form)
+    reply = await instance.oauth_client.token(server.remote, endpoint, server.registration, **form, **server.resource)
     access_token = oauth_client.access_token(server.remote, reply)
     refresh_token = reply.get("refresh_token")
     if not isinstance(refresh_token, str) or not refresh_token:
@@ -145,7 +175,7 @@ async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, c
     if not callback.get("code"):
         raise Refusal(
             "access_denied",
-            f"{service.label} did not connect your account. Open the link again to retry, or ask your admin.",
+            f"{service.label} did not connect your account. Try again, or ask your admin.",
             reason="service refused",
             remedy="Unless the user cancelled, check the scopes, and that they may use the app there.",
             detail=f"{callback.get('error')}: {callback.get('error_description') or ''}",

@@ -10,8 +10,9 @@ from sqlalchemy.orm import Session, joinedload
 from authsrv import clock
 from authsrv.connections import granted_scopes
 from authsrv.core.db.locks import lock_name
-from authsrv.core.db.models import Connection, Service, User
+from authsrv.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.core.keys import Keys
+from authsrv.core.records import events
 
 REFRESH_AHEAD = 120
 """A token is due for refresh this many seconds before it expires, or halfway through its life if that is later."""
@@ -65,6 +66,32 @@ def store(keys: Keys, connection: Connection, credential: Credential) -> None:
         connection.refresh_at = clock.now() + REFRESH_WITHOUT_EXPIRY
 
 
+def put(
+    db: Session,
+    keys: Keys,
+    user: User,
+    service: Service,
+    organization: Organization,
+    credential: Credential,
+    scopes: Sequence[str],
+) -> Connection:
+    """Make the user's connection, or replace its credential. `scopes` are those that were asked for."""
+    connection = find(db, user, service, organization.id)
+    connection = connection or Connection(user_id=user.id, service_id=service.id, service=service, resource_ids=[])
+    connection.organization = organization
+    connection.scopes = list(scopes)
+    store(keys, connection, credential)
+    db.add(connection)
+    return connection
+
+
+def allow_resource(db: Session, user: User, connection: Connection, resource: Resource, client_id: str | None) -> None:
+    """Record that the user lets this resource use the connection."""
+    connection.resource_ids = sorted({*connection.resource_ids, resource.id})
+    details = {"resource": resource.url, "client": client_id, "scopes": connection.scopes}
+    events.audit(db, events.actor(user), "connection.add", connection.service.name, **details)
+
+
 def read(keys: Keys, connection: Connection) -> Credential:
     plaintext = keys.decrypt(connection.credential_encrypted, _encryption_context(connection))
     value, refresh_token = json.loads(plaintext)
@@ -80,3 +107,8 @@ def covers(connection: Connection | None, scopes: Sequence[str]) -> bool:
     if connection is None or (has_expired(connection) and connection.refresh_at is None):
         return False
     return connection.service.api_key or set(scopes) <= set(connection.scopes)
+
+
+def serves(connection: Connection | None, resource: Resource, scopes: Sequence[str] = ()) -> bool:
+    """Like `covers`, and the user has let this resource use it."""
+    return connection is not None and resource.id in connection.resource_ids and covers(connection, scopes)

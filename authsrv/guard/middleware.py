@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
 from authsrv.guard.checks import CHECKS
 from authsrv.guard.config import Names, ScopeMap
+from authsrv.guard.connections import SignedOutError
 from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.log import log
 from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
@@ -189,6 +190,8 @@ class Guard:
                 await self._call_app(request, reply)
         except ClientDisconnectedError:
             return
+        except SignedOutError:  # Only the proxy raises it, and only for a request that runs nothing.
+            response = self._refuse(request, refusals.bad_token(InputError("a service must be connected again")))
         except asyncio.CancelledError:
             watched = request.watched
             # The request goes on to answer only if nobody but the guard has cancelled it.

@@ -5,6 +5,7 @@ If the user has not connected the service, the resource gets the link by which t
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from sqlalchemy import select
@@ -12,8 +13,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.access import grant_kinds, revocation
 from authsrv.access.refusals import denied
-from authsrv.connections import links, oauth, vault
+from authsrv.connections import links, oauth, upkeep, vault
 from authsrv.connections.vault import Credential
 from authsrv.core import single_use
 from authsrv.core.db.database import FetchFirst
@@ -25,9 +27,8 @@ from authsrv.oauth import resource_auth
 from authsrv.oauth.client_request import Reply
 from authsrv.oauth.resource_auth import ResourceSecret
 from authsrv.oauth.token import stored_grants, token_lookup
-from authsrv.oauth.token.stored_grants import StoredGrant
 from authsrv.oauth.token.token_lookup import Token
-from authsrv.protocol import scopes, text, urls
+from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
 
@@ -38,14 +39,24 @@ MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
 MAX_SCOPES = 50
 
 
+@dataclass(frozen=True)
+class _Asked:
+    resource: Resource
+    token: Token
+    service: Service
+    user: User
+    scopes: list[str]
+    connection: Connection | None
+
+
 async def serve(instance: Instance, offered: ResourceSecret | None, params: Params) -> Reply:
     await instance.database.read(resource_auth.authenticate, offered)  # A stranger must not occupy the writer.
+    if params.get("refused"):
+        await instance.database.write(_expire_if_refused, instance, offered, params)
     return await instance.database.write(_respond, instance, offered, params, clock.ticks() + MAX_WAIT_FOR_REFRESH)
 
 
-def _respond(
-    db: Session, instance: Instance, offered: ResourceSecret | None, params: Params, wait_until: float
-) -> Reply:
+def _parse(db: Session, instance: Instance, offered: ResourceSecret | None, params: Params) -> _Asked:
     resource = resource_auth.authenticate(db, offered)
     service_name = params.require("service").strip().lower()
     attempts.about(resource=resource.url)
@@ -61,11 +72,58 @@ def _respond(
     wanted = [scopes.check_syntax(name) for name in scopes.split(params.get("scope"))]
     if len(wanted) > MAX_SCOPES:
         raise malformed(f"A tool may ask for at most {MAX_SCOPES} scopes.")
+    return _Asked(resource, token, service, user, wanted, vault.find(db, user, service, token.grant.organization_id))
 
-    connection = vault.find(db, user, service, token.grant.organization_id)
-    if connection is None or resource.id not in connection.resource_ids or not vault.covers(connection, wanted):
-        reply = _link_to_connect(db, instance, user, service, resource, token.grant, wanted)
-        return _naming_missing_scopes(reply, connection, wanted)
+
+def _expire_if_refused(db: Session, instance: Instance, offered: ResourceSecret | None, params: Params) -> None:
+    """`refused` is the digest of a token that an MCP service answered with 401. It may have been replaced since."""
+    asked = _parse(db, instance, offered, params)
+    connection = asked.connection
+    if connection is None or not asked.service.mcp:
+        return
+    if secret.same(params.require("refused"), secret.digest(vault.read(instance.keys, connection).value)):
+        connection.good_until = clock.now()
+        if connection.refresh_at is not None:
+            connection.refresh_at = connection.good_until
+
+
+def _respond(
+    db: Session, instance: Instance, offered: ResourceSecret | None, params: Params, wait_until: float
+) -> Reply:
+    asked = _parse(db, instance, offered, params)
+    about_service: Reply = {"is_mcp": True} if asked.service.mcp else {}
+    if asked.connection and vault.serves(asked.connection, asked.resource, asked.scopes):
+        credential = _release(db, instance, asked, asked.connection, wait_until)
+        return {"credential": credential} | about_service | _awaited_scopes(db, asked)
+    if params.get("may_sign_out") and _can_connect_at_consent(asked):
+        revocation.revoke_grant(db, events.SERVER, f"{asked.service.label} is not connected", asked.token.grant.id)
+        return {"signed_out": True} | about_service
+    reply = _link_to_connect(db, instance, asked)
+    return _naming_missing_scopes(reply, asked.connection, asked.scopes) | about_service
+
+
+def _can_connect_at_consent(asked: _Asked) -> bool:
+    """Whether the user would come to connect the service, if their client had to sign in again."""
+    has_consent_page = asked.token.grant.kind in (grant_kinds.CONSENT.name, grant_kinds.DEVICE.name)
+    return bool(asked.service.mcp) and has_consent_page and not vault.serves(asked.connection, asked.resource)
+
+
+def _awaited_scopes(db: Session, asked: _Asked) -> Reply:
+    """The scopes that the user has a link for, since an MCP service demanded them. A retry can then wait for those."""
+    if not asked.service.mcp:
+        return {}
+    for link in links.pending(db, asked.user):
+        parties = (link.service_id, link.resource_id, link.client_id, link.organization_id)
+        grant = asked.token.grant
+        is_this_callers = parties == (asked.service.id, asked.resource.id, grant.client_id, grant.organization_id)
+        if is_this_callers and not vault.covers(asked.connection, link.scopes):
+            return {"awaited_scopes": link.scopes}
+    return {}
+
+
+def _release(db: Session, instance: Instance, asked: _Asked, connection: Connection, wait_until: float) -> str:
+    service = asked.service
+    token = asked.token
     if clock.ticks() < wait_until:
         _refresh_if_due(instance, service, connection)
     if vault.has_expired(connection):
@@ -76,14 +134,14 @@ def _respond(
     if single_use.use(db, "release", connection.id, token.claims.get("jti", token.grant.id), until=token.claims["exp"]):
         events.audit(
             db,
-            f"resource:{resource.url}",
+            f"resource:{asked.resource.url}",
             "connection.release",
             service.name,
-            user=user.name,
+            user=asked.user.name,
             client=token.grant.client_id,
             grant=token.grant.id,
         )
-    return {"credential": vault.read(instance.keys, connection).value}
+    return vault.read(instance.keys, connection).value
 
 
 def _require_live_token(db: Session, instance: Instance, resource: Resource, unverified: str) -> Token:
@@ -118,17 +176,12 @@ def _require_service(db: Session, resource: Resource, name: str) -> Service:
     return service
 
 
-def _link_to_connect(
-    db: Session,
-    instance: Instance,
-    user: User,
-    service: Service,
-    resource: Resource,
-    grant: StoredGrant,
-    wanted: Sequence[str],
-) -> Reply:
+def _link_to_connect(db: Session, instance: Instance, asked: _Asked) -> Reply:
+    grant = asked.token.grant
+    service = asked.service
+    resource = asked.resource
     organization = Organization(grant.organization_id, grant.organization_name)
-    link, is_new = links.find_or_add(db, user, organization, service, resource, grant.client_id, wanted)
+    link, is_new = links.find_or_add(db, asked.user, organization, service, resource, grant.client_id, asked.scopes)
     if is_new:
         attempts.passed("connection", f"asked the user to connect {service.label}")
     return {
@@ -166,7 +219,7 @@ def _refresh_if_due(instance: Instance, service: Service, connection: Connection
 
 async def _refresh(instance: Instance, service: Service, leased: Connection) -> None:
     try:
-        fresh = await oauth.refresh(instance, service, vault.read(instance.keys, leased))
+        fresh = await upkeep.refresh(instance, service, vault.read(instance.keys, leased))
     except Refusal as refusal:
         await instance.database.write(_record_failure, leased)
         if vault.has_expired(leased):

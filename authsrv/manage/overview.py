@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.clients import rulebook
-from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Tally, Tool, User, Webhook
+from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Service, Tally, Tool, User, Webhook
 from authsrv.core.records import timeline
 from authsrv.core.settings import Settings
 from authsrv.manage import twins
@@ -119,6 +119,8 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
     if unenforced := [resource.label for resource in enforcement.in_doubt(db)]:
         labels = text.clean(", ".join(unenforced), 300)
         warnings.append(f"No guard has confirmed the tool rules of {labels}: see `authsrv tool rule list`.")
+    for name in db.scalars(select(Service.name).where(Service.new_server != "").order_by(Service.name)):
+        warnings.append(f"The service {name} names a new authorization server: see `authsrv service list`.")
     if found := twins.count(db):
         warnings.append(f"{text.count(found, 'account')} may be someone's second: see `authsrv twin list`.")
     return warnings

@@ -113,6 +113,7 @@ Reason = Literal[
     "machine has no connections",
     "unknown connection link",
     "another user's connection link",
+    "new authorization server",
     # Approvals
     "unknown approval",
     "not the approver",

@@ -167,6 +167,14 @@ def resource_key(raw: str) -> str:
     return url.origin + url.path.rstrip("/")
 
 
+def covers(resource: str, url: str) -> bool:
+    """Tell whether `resource` is `url`, or a parent of it on the same origin. Clients accept either."""
+    try:
+        return f"{resource_key(url)}/".startswith(f"{resource_key(resource)}/")
+    except InputError:
+        return False
+
+
 def well_known(url: Url, name: str) -> str:
     """Return the path of a URL's well-known document, which ends with the URL's own path (RFC 8414 and 9728, §3.1)."""
     return f"/.well-known/{name}{url.path.rstrip('/')}"

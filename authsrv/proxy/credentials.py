@@ -24,6 +24,8 @@ _RESERVED_HEADER = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|conn
 _SET_UP_METHOD = re.compile(
     "initialize|server/discover|ping|logging/setLevel|notifications/.*|(tools|prompts|resources|resources/templates)/list"
 )
+# A client sends these by itself, and shows a person no error in reply. A 401 makes it sign in again.
+_OPENING_METHOD = re.compile("initialize|server/discover|tools/list")
 
 
 def from_environment(option: str, variable: object) -> str:
@@ -84,11 +86,13 @@ class RequiredConnection:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False)
 class RequestCredentials:
     headers: dict[str, str]
-    advice_if_refused: str
+    advice_if_refused: str = ""
     """What the user can do if the upstream answers 401. Empty if only the operator can do anything."""
+    mcp_token: str = ""
+    """The user's token, if the upstream is a service that was added with --mcp."""
 
 
 class Credentials:
@@ -108,23 +112,38 @@ class Credentials:
         if (self._for_every_request or self._by_tool) and not has_secret:
             raise InputError(NEEDS_SECRET)
 
-    async def for_request(self, caller: Caller, state: elicitation.RequestState | None) -> RequestCredentials:
-        """Raises NoConnectionError if the request cannot go on without a credential that the user lacks."""
+    async def for_request(
+        self, caller: Caller, state: elicitation.RequestState | None, *, refused: str = "", scopes: Sequence[str] = ()
+    ) -> RequestCredentials:
+        """Raises NoConnectionError if the request cannot go on without a credential that the user lacks.
+
+        For an upstream that is an MCP service, `refused` is a token that it refused, and `scopes` some that it demands.
+        """
         messages = state.messages if state else []
-        headers = dict(self._fixed_headers)
-        advice = ""
+        found = RequestCredentials(dict(self._fixed_headers))
         for required in self._required_for_batch(messages):
-            try:
-                credential = await connections.get_credential(caller, state, required.service, required.scopes)
-            except connections.NotConnectedError as error:
-                advice = _go_on_without(state, error)
-            else:
-                headers[required.header] = _header_value(required.header, credential, required.prefix)
-                advice = (
-                    "The MCP server refused your credential. "
-                    f"Remove the connection at {connections.account_url(caller)}, and connect again."
+            is_upstreams_own = required in self._for_every_request
+            wanted = connections.Wanted(required.service, required.scopes)
+            if is_upstreams_own:
+                may_sign_out = bool(messages) and all(
+                    _OPENING_METHOD.fullmatch(one.get("method", "")) for one in messages
                 )
-        return RequestCredentials(headers, advice)
+                wanted = connections.Wanted(required.service, [*required.scopes, *scopes], refused, may_sign_out)
+            try:
+                credential = await connections.get_credential(caller, state, wanted)
+            except connections.NotConnectedError as error:
+                if error.is_mcp and is_upstreams_own:
+                    raise  # Without a token, it would refuse, or list nothing.
+                found.advice_if_refused = _go_on_without(state, error)
+                continue
+            found.headers[required.header] = _header_value(required.header, credential.value, required.prefix)
+            found.advice_if_refused = (
+                "The MCP server refused your credential. "
+                f"Remove the connection at {connections.account_url(caller)}, and connect again."
+            )
+            if credential.is_mcp and is_upstreams_own:
+                found.mcp_token = credential.value
+        return found
 
     def _required_for_batch(self, messages: list[Message]) -> list[RequiredConnection]:
         if not messages:
@@ -167,7 +186,7 @@ async def for_services(
     advice = ""
     for service in services:
         try:
-            by_service[service] = await connections.get_credential(caller, state, service, [])
+            by_service[service] = (await connections.get_credential(caller, state, connections.Wanted(service))).value
         except connections.NotConnectedError as error:
             advice = _go_on_without(state, error)
     return ServiceCredentials(by_service, advice)

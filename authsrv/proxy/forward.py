@@ -4,7 +4,8 @@ import asyncio
 import errno
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from urllib.parse import quote
 
 import aiohttp
@@ -13,15 +14,16 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from authsrv.guard import NoConnectionError, context, elicitation, large_replies
-from authsrv.protocol import certificates, jsontext, urls
+from authsrv.protocol import certificates, challenges, jsontext, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
-from authsrv.proxy.credentials import Credentials, no_connection_response
+from authsrv.proxy.credentials import Credentials, RequestCredentials, no_connection_response
 from authsrv.proxy.pool import Pool, error_response
 from authsrv.proxy.records import log
 
 OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
 _MAY_HAVE_RUN = "The request may have run."
+_CALL_MAY_HAVE_RUN = "The call was not sent again, since it may have run: check before you repeat it."
 _WATCH_CLIENT_AFTER = 0.1
 # Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
@@ -44,6 +46,12 @@ class UpstreamError(Exception):
 
 class CredentialRefusedError(UpstreamError):
     pass
+
+
+class ScopesDemandedError(UpstreamError):
+    def __init__(self, scopes: list[str]) -> None:
+        super().__init__(502, "The MCP server demands more scopes.", scopes)
+        self.scopes = scopes
 
 
 class _ClientWatch:
@@ -83,9 +91,10 @@ class Forwarder:
         credentials: Credentials,
         *,
         timeout: float,
-        sends_identity: bool,
+        sends_identity: bool | None,
         is_on_login_origin: bool,
     ) -> None:
+        """If `sends_identity` is None, any upstream is told who calls but one that is an MCP service."""
         parsed = urls.parse(url)
         self._url = URL(parsed.origin + parsed.target, encoded=True)
         self._url_for_log = parsed.origin + parsed.path
@@ -105,11 +114,15 @@ class Forwarder:
             await error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        relay = partial(self._relay, scope, (await receive())["body"], receive, send)
         try:
             credentials = await self._credentials.for_request(
                 scope[context.SCOPE_KEY], scope.get(elicitation.SCOPE_KEY)
             )
-            await self._relay(scope, self._headers_for_upstream(scope, credentials.headers), receive, send)
+            if credentials.mcp_token:
+                await self._relay_to_service(scope[elicitation.SCOPE_KEY], relay, credentials)
+            else:
+                await relay(credentials)
             return
         except CredentialRefusedError:
             if not credentials.advice_if_refused:
@@ -119,7 +132,38 @@ class Forwarder:
             failure = str(error)
         await no_connection_response(scope, failure)(scope, receive, send)
 
-    def _headers_for_upstream(self, scope: Scope, credentials: Mapping[str, str]) -> dict[str, str]:
+    async def _relay_to_service(
+        self,
+        state: elicitation.RequestState,
+        relay: Callable[[RequestCredentials], Awaitable[None]],
+        credentials: RequestCredentials,
+    ) -> None:
+        """For an upstream that is an MCP service: act on its 401, and on its demand for scopes, as a client would."""
+        try:
+            try:
+                await relay(credentials)
+            except CredentialRefusedError:
+                await relay(await self._renew_for_repeat(state, credentials.mcp_token))
+        except ScopesDemandedError as demand:
+            # This raises NoConnectionError with a link, unless the user has given those scopes.
+            await self._credentials.for_request(state.caller, state, scopes=demand.scopes)
+            demanded = text.clean(" ".join(demand.scopes))
+            raise NoConnectionError(f"The MCP server demands {demanded}, which you have given it. Try again.") from None
+
+    async def _renew_for_repeat(self, state: elicitation.RequestState, refused_token: str) -> RequestCredentials:
+        """Raises NoConnectionError if the request is not to be sent again."""
+        renewing = self._credentials.for_request(state.caller, state, refused=refused_token)
+        if not any(message.get("method") == "tools/call" for message in state.messages):
+            return await renewing
+        try:
+            await renewing
+            advice = "It has been renewed, so a new call should work."
+        except NoConnectionError as error:
+            advice = str(error)
+            state.link = None  # After an elicitation, the client would repeat the call by itself.
+        raise NoConnectionError(f"The MCP server refused your token. {_CALL_MAY_HAVE_RUN} {advice}")
+
+    def _headers_for_upstream(self, scope: Scope, credentials: RequestCredentials) -> dict[str, str]:
         """Host comes from the upstream's URL. The identity is set last, so that nothing can replace it."""
         headers: dict[str, str] = {}
         for name, value in scope["headers"]:
@@ -128,14 +172,16 @@ class Forwarder:
                 decoded = value.decode(errors="replace")
                 headers[key] = f"{headers[key]}, {decoded}" if key in headers else decoded
         headers["accept-encoding"] = "identity"
-        headers.update(credentials)
-        if self._sends_identity:
+        headers.update(credentials.headers)
+        if self._sends_identity or (self._sends_identity is None and not credentials.mcp_token):
             headers.update(_identity_headers(scope[context.SCOPE_KEY]))
         return headers
 
-    async def _relay(self, scope: Scope, headers: dict[str, str], receive: Receive, send: Send) -> None:
+    async def _relay(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send, credentials: RequestCredentials
+    ) -> None:
         """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
-        body = (await receive())["body"]
+        headers = self._headers_for_upstream(scope, credentials)
         reservation = large_replies.Reservation()
         try:
             async with asyncio.timeout(self._timeout) as timeout:
@@ -151,6 +197,8 @@ class Forwarder:
                         ssl=self._tls,
                     ) as response:
                         _require_usable(response, scope["method"], headers)
+                        if credentials.mcp_token:
+                            _require_enough_scopes(response)
                         if response.content_type == "text/event-stream":
                             client.lift_deadline()
                             await self._relay_stream(response, send)
@@ -240,6 +288,15 @@ def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers:
     if method == "POST" and (status == 405 or (status == 404 and _is_no_mcp_404(response, sent_headers))):
         description = f"The MCP server answered a POST with {status}, so its URL is wrong or it is too old. "
         raise UpstreamError(502, description + OLD_TRANSPORT, "check the upstream URL's path, which is often /mcp")
+
+
+def _require_enough_scopes(response: aiohttp.ClientResponse) -> None:
+    """RFC 6750 §3.1"""
+    if response.status != 403:
+        return
+    for challenge in challenges.parse(", ".join(response.headers.getall("www-authenticate", ()))):
+        if challenge.params.get("error") == "insufficient_scope" and challenge.params.get("scope", "").split():
+            raise ScopesDemandedError(challenge.params["scope"].split())
 
 
 def _is_no_mcp_404(response: aiohttp.ClientResponse, sent_headers: Mapping[str, str]) -> bool:

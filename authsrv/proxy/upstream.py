@@ -79,7 +79,7 @@ class Upstream:
                 common.pool,
                 credentials.Credentials(options, has_secret=bool(self.guard.options.tokens.secret)),
                 timeout=timeout,
-                sends_identity=config.flag("identity_headers", options.get("identity_headers", True)),
+                sends_identity=_parse_identity_headers(options.get("identity_headers")),
                 is_on_login_origin=common.built_in is not None,
             )
         self.guard.on_refusal = partial(records.note_refusal, self.resource)
@@ -147,6 +147,10 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is for the whole proxy, so it must stand above the first [[upstream]]")
         if name not in _OPTIONS:
             raise InputError(f"{name} is not an option.{text.did_you_mean(name, _OPTIONS | plan.IN_FILE)}")
+
+
+def _parse_identity_headers(given: object) -> bool | None:
+    return None if given is None else config.flag("identity_headers", given)
 
 
 def _parse_timeout(given: object) -> int:

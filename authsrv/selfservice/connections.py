@@ -1,6 +1,5 @@
 """What users see of, and do to, their own connections."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import select
@@ -38,18 +37,14 @@ def offers(db: Session, user: User) -> list[Offer]:
     for service in db.scalars(select(Service).order_by(Service.name)):
         for resource, organization in sorted(in_use, key=lambda pair: (pair[0].key, pair[1].name)):
             connection = held.get((service.id, organization.id))
-            if resource.key in service.resources and not _serves(connection, resource, ()):
+            if resource.key in service.resources and not vault.serves(connection, resource):
                 found[service.id, resource.id, organization.id] = Offer(service, resource, organization, None)
     for link in reversed(links.pending(db, user)):
         connection = held.get((link.service_id, link.organization_id))
-        if link.resource.key in link.service.resources and not _serves(connection, link.resource, link.scopes):
+        if link.resource.key in link.service.resources and not vault.serves(connection, link.resource, link.scopes):
             offer = Offer(link.service, link.resource, link.organization, link.id)
             found[link.service_id, link.resource_id, link.organization_id] = offer
     return list(found.values())
-
-
-def _serves(connection: Connection | None, resource: Resource, scopes: Sequence[str]) -> bool:
-    return connection is not None and resource.id in connection.resource_ids and vault.covers(connection, scopes)
 
 
 def begin(db: Session, user: User, service_id: str, resource_id: str, organization_id: str) -> str:

@@ -30,6 +30,7 @@ from authsrv.web.pages import (
     account,
     approvals,
     assets,
+    authorize,
     connections,
     consent,
     device,
@@ -144,6 +145,7 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
     """They are slow to build, and hold nothing of an instance, so all servers in a process share them."""
     router = APIRouter()
     page_modules = (
+        authorize,
         consent,
         device,
         sign_in,

@@ -250,6 +250,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         await (await world.register()).connect(alice)
         await alice.open(world.publish(f"https://h{number}.test/c").authorization_url())
         add_rule(world, f"tool{number}", "deny")
+    add_rule(world, "*_note", "ask")
     server = ToolServer(world)
     token = (await (await world.register()).connect(alice))["access_token"]
     for name in await server.listed(token):

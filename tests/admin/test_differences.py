@@ -94,6 +94,9 @@ KINDS = {
             {"except_groups": ["interns"]},
             {"clients": ["https://b.test/client.json"]},
             {"per_minute": 5},
+            {"verdict": "ask"},
+            {"approver_groups": ["finance"]},
+            {"passkey": True},
         ],
     ),
     "policy": (
@@ -165,13 +168,13 @@ KINDS = {
     ),
 }
 SECRET_FIELDS = {"providers": "client_secret", "services": "client_secret", "webhooks": "url"}
-# `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's two have their own test,
+# `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's have their own tests,
 # and so have those for an app's own login.
 NOT_CHANGED_HERE = {
     "providers": {"app"},
     "resources": {"sign_in"},
     "clients": {"public", "revoke"},
-    "services": {"tenant", "api_key"},
+    "services": {"tenant", "api_key", "mcp", "always_register"},
     "tool-rules": {"url"},
 }
 

@@ -10,9 +10,9 @@ import pytest
 from playwright.async_api import expect
 
 from authsrv.check import login_checks, report
-from authsrv.check.remote import Remote
 from authsrv.core.db.models import Client
 from authsrv.core.outbound import fetch
+from authsrv.core.outbound.remote import Remote
 from authsrv.core.settings import Settings
 from tests.support.browser import look, sign_in
 from tests.support.deployment import ASM, PRM, Deployment

@@ -13,7 +13,11 @@ const provider = new Provider(`http://127.0.0.1:${port}`, {
     },
   ],
   claims: { email: ["email", "email_verified"], profile: ["preferred_username", "groups"] },
-  features: { revocation: { enabled: true } },
+  features: {
+    revocation: { enabled: true },
+    introspection: { enabled: true },
+    resourceIndicators: { getResourceServerInfo: (_, resource) => ({ scope: "read write", audience: resource }) },
+  },
   issueRefreshToken: () => true,
   rotateRefreshToken: true,
   findAccount(_, accountId) {

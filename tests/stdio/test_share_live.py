@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import trustme
 from mcp import types
 from playwright.async_api import expect
 
@@ -52,17 +51,6 @@ async def check_with_login(live, http, url, **env):
     return json.loads((await process.communicate())[0])
 
 
-def start_nginx_with_tls(live, port, share_port):
-    """The manual's block. Returns the file of the certificate authority."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(live.folder / "ca.pem")
-    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(live.folder / "site.pem")
-    block = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/share.md").read_text(), re.S)[1]
-    block = re.sub(r"/etc/ssl/\S+;", f"{live.folder}/site.pem;", block)
-    nginx.start(live, port, block.replace("443", f"127.0.0.1:{port}").replace(":9000", f":{share_port}"))
-    return str(live.folder / "ca.pem")
-
-
 @pytest.mark.parametrize(
     ("server", "tool", "arguments", "expected"),
     [
@@ -81,7 +69,7 @@ async def test_share_serves_a_published_server_behind_nginx(live, http, server, 
     live.add_user("alice")
     url = live.share("--", *commands[server], url=f"https://localhost:{port}")
     assert f"Give clients this URL: {url}" in live.logs[live.port].read_text()
-    ca_file = start_nginx_with_tls(live, port, live.port)
+    ca_file = nginx.start_with_tls(live, port, live.port)
 
     async with official_client(url, approver(http), verify=ssl.create_default_context(cafile=ca_file)) as client:
         assert tool in [listed.name for listed in (await client.list_tools()).tools]

@@ -1,8 +1,12 @@
 """A throwaway nginx on loopback."""
 
+import re
 import shutil
 
 import pytest
+import trustme
+
+from tests.support.processes import ROOT
 
 
 def start(live, port, http_block):
@@ -16,3 +20,14 @@ def start(live, port, http_block):
         f"events {{}}\nhttp {{\naccess_log off;\n{folders}{http_block}\n}}\n"
     )
     return live.spawn([executable, "-e", "stderr", "-c", settings], port)
+
+
+def start_with_tls(live, port, share_port):
+    """The manual's block. Returns the file of the certificate authority."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(live.folder / "ca.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(live.folder / "site.pem")
+    block = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/share.md").read_text(), re.S)[1]
+    block = re.sub(r"/etc/ssl/\S+;", f"{live.folder}/site.pem;", block)
+    start(live, port, block.replace("443", f"127.0.0.1:{port}").replace(":9000", f":{share_port}"))
+    return str(live.folder / "ca.pem")

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, insert, select, update
 
 from authsrv.accounts import editing, first_admin
-from authsrv.core.db.models import Base, State
+from authsrv.core.db.models import Base, Service, State
 from tests.support import agents
 from tests.support.apps import CALLBACK
 from tests.support.console import post
@@ -17,9 +17,11 @@ from tests.support.people import Page, Person
 from tests.support.services import submit_link
 from tests.support.tools import READS, ToolServer, add_rule, tool
 from tests.support.upstream import add_twins
+from tests.support.vendor import MCP, Vendor
 from tests.support.world import RESOURCE, document
 
 PROVIDER = "https://idp.test"
+MOVED = "https://moved.test"
 PINNED = "https://pinned.test/client.json"
 
 
@@ -66,6 +68,7 @@ class Site:
         add_twins(self.world, "erin", "corp")
         for name in ("mail", "maps", "weather"):
             await post(api, "services", name=name, resources=[RESOURCE], api_key=True)
+        await self._add_moved_service()
         await post(api, "workloads", name="ci", issuer="https://ci.test", claims={"sub": ["job"]}, resources=[RESOURCE])
         await post(api, "webhooks", url="https://hooks.test/x", name="Chat")
         await post(api, "api-keys", name="deploy", role="viewer")
@@ -73,6 +76,13 @@ class Site:
         await post(api, "policy/set", registration="token")
         await post(api, "users", name="dora")
         await post(api, "users/disable", name="dora")
+
+    async def _add_moved_service(self):
+        vendor = Vendor(self.world)
+        await post(self.api, "services", name="tracker", mcp=MCP, resources=["https://tracker.test/mcp"])
+        vendor.serve_login(MOVED)
+        vendor.resource_metadata["authorization_servers"] = [MOVED]
+        self.world.manage(lambda op: op.db.execute(update(Service).where(Service.mcp == MCP).values(new_server=MOVED)))
 
     async def _add_clients(self):
         api = self.api

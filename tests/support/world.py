@@ -84,8 +84,9 @@ class Hosts(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request):
         self.requests.append(request)
         await asyncio.sleep(0.001)
-        answer = self.answers.get(self._url(request), lambda _: httpx.Response(404, stream=httpx.ByteStream(b"")))
-        return answer(request)
+        url = self._url(request)
+        answer = self.answers.get(url) or self.answers.get(url.partition("?")[0])
+        return answer(request) if answer else httpx.Response(404, stream=httpx.ByteStream(b""))
 
 
 def document(url=DOCUMENT, **changes):

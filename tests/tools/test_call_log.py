@@ -55,6 +55,9 @@ async def test_a_call_is_logged_without_its_arguments_or_its_result(world, cli, 
         "reference": None,
         "trace_id": TRACE,
         "organization": None,
+        "approval": None,
+        "decided_by": None,
+        "decided_with": None,
     }
     assert "my diary" not in world.dump()
     assert "the result" not in world.dump()

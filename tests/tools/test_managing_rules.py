@@ -39,7 +39,7 @@ async def test_a_rule_is_added_once_listed_changed_and_removed(cli):
     ("arguments", "said"),
     [
         (["x"], "needs a verdict"),
-        (["x", "--verdict", "trust"], "must be one of allow, deny"),
+        (["x", "--verdict", "trust"], "must be one of allow, ask, deny"),
         (["class:writes", "--verdict", "deny"], "is not a class"),
         (["a,b", "--verdict", "deny"], "no comma"),
         ([" ", "--verdict", "deny"], "a pattern is"),

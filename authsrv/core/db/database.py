@@ -44,6 +44,9 @@ class FetchFirst(Exception):
     commit: bool = False
     """Keep what the transaction has written so far."""
 
+    async def run(self) -> None:
+        await self.fetch()
+
 
 class Database:
     def __init__(self, url: URL) -> None:

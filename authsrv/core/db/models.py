@@ -700,6 +700,37 @@ class Service(Base):
     """The keys of those that may use it."""
     allow_private: Mapped[bool]
 
+    mcp: Mapped[str] = mapped_column(default="", server_default="")
+    """The URL of the MCP server that it is, if it is one. The columns below are only for such a service."""
+    always_register: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """We register there even if it takes client metadata documents."""
+    discovery: Mapped[dict[str, Any]] = mapped_column(default=dict, server_default="{}")
+    """A `connections.discovery.Discovery`, of the authorization server that an admin has accepted."""
+    new_server: Mapped[str] = mapped_column(default="", server_default="")
+    """Another authorization server that it has since named, which waits for an admin."""
+    registration_encrypted: Mapped[str | None]
+    """What dynamic registration gave us."""
+    registering_until: Mapped[float] = mapped_column(default=0, server_default="0")
+    """Until then, one process is registering again, and no other may."""
+
+    @property
+    def base_scopes(self) -> list[str]:
+        """Those that are always asked for: the admin's, or else those that the MCP server names."""
+        return self.scopes or self.discovery.get("scopes", [])
+
+    @property
+    def authorization_server(self) -> str:
+        return str(self.discovery.get("issuer", ""))
+
+    @property
+    def identified_by(self) -> str:
+        """How it knows us."""
+        if not self.mcp:
+            return ""
+        if self.client_id:
+            return "client id"
+        return "registration" if self.registration_encrypted else "document"
+
 
 class Connection(InOrganization, Base):
     """One user's credential at one service."""

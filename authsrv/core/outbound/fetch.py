@@ -144,12 +144,7 @@ class Fetcher:
 
         `private` allows private addresses and plain http, for this request only.
         """
-        try:
-            url = urls.parse(raw_url)
-            if url.scheme != "https" and not private:
-                raise InputError("it does not use https")
-        except InputError as error:
-            raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
+        url = _parse(raw_url, private)
         headers = {"user-agent": "authsrv"} | headers | {"host": url.authority, "accept-encoding": "identity"}
         deadline = seconds or DEADLINE
         try:
@@ -164,6 +159,15 @@ class Fetcher:
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ssl.SSLError, UnicodeError) as error:
             remedy = certificates.remedy(error, "AUTHSRV_FETCH_CA_FILE")
             raise FetchError("unreachable", f"{type(error).__name__}: {error}", transient=True, remedy=remedy) from None
+
+    async def require_permitted(self, raw_url: str, *, private: bool) -> None:
+        """Raise FetchError if a request to this URL would be refused. Nothing is sent to it."""
+        url = _parse(raw_url, private)
+        try:
+            async with asyncio.timeout(DEADLINE):
+                await self._permitted_addresses(url, private)
+        except (OSError, UnicodeError):
+            raise FetchError("unreachable", f"{url.host} has no address", transient=True) from None
 
     async def _permitted_addresses(self, url: urls.Url, private: bool) -> list[Address]:
         """Resolve the URL's host and return its addresses. Refuse if any one of them is barred."""
@@ -224,6 +228,16 @@ class Fetcher:
         if isinstance(error, Refusal):
             count = earlier.count + 1 if earlier else 1
             self._failures[key] = _Failures(count, error)
+
+
+def _parse(raw_url: str, private: bool) -> urls.Url:
+    try:
+        url = urls.parse(raw_url)
+        if url.scheme != "https" and not private:
+            raise InputError("it does not use https")
+    except InputError as error:
+        raise FetchError("unusable URL", str(error), transient=False, public=str(error)) from None
+    return url
 
 
 def _require_ok(status: int) -> None:

@@ -107,6 +107,13 @@ class TokenRefusal(Refusal):
     remote_error: str = ""
     """The `error` code that it sent."""
     remote_description: str = field(default="", repr=False)
+    remote_status: int = 400
+
+    @property
+    def refuses_client(self) -> bool:
+        """Version 1 of the official MCP SDK says `unauthorized_client` of a client that it does not know."""
+        is_sdks = self.remote_error == "unauthorized_client" and self.remote_status == 401
+        return self.remote_error == "invalid_client" or is_sdks
 
 
 class OAuthClient:
@@ -215,7 +222,9 @@ class OAuthClient:
                     message = message.replace(sent_secret, "[a secret]")
             refusal = server.bad_response(f"{url} answered {answer.status} {message}")
             description = str(reply.get("error_description", ""))
-            raise TokenRefusal(**vars(refusal), remote_error=error, remote_description=description)
+            raise TokenRefusal(
+                **vars(refusal), remote_error=error, remote_description=description, remote_status=answer.status
+            )
         return reply
 
 

@@ -1,25 +1,42 @@
 """Running an operator's action: for real, or as a dry run that says what it would do."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from sqlalchemy.orm import Session
 
 from authsrv.access import reconcile
 from authsrv.access.change import Change, recording
+from authsrv.core.db.database import FetchFirst
 from authsrv.core.db.locks import hold_off_other_admins
 from authsrv.core.db.models import Client, Resource, User
 from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.core.records.differences import Difference
 from authsrv.manage.base.effects import Outcome, effect_of
+from authsrv.protocol.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What stays the same when an action's transaction is run again."""
+
+    instance: Instance
+    actor: str
+    work: "Work"
+    is_dry_run: bool
+    fetched: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass
 class Operation:
     """One action under way, in one transaction. Grants are reconciled with whatever it changes when it ends."""
 
-    instance: Instance
+    invocation: Invocation
     change: Change
     notes: list[str] = field(default_factory=list)
     """What the operator should know, such as a likely mistake."""
@@ -32,6 +49,10 @@ class Operation:
     """Work to be done once for each key, however many of the action's changes call for it."""
     preview_notes: list[Callable[[Session], str]] = field(default_factory=list)
     """Notes that only a dry run gives. They read much, so they are made on a snapshot, and hold up no token."""
+
+    @property
+    def instance(self) -> Instance:
+        return self.invocation.instance
 
     @property
     def db(self) -> Session:
@@ -61,6 +82,26 @@ class Operation:
         self.show(removal)
         self.change.delete(row, why, f"{removal.kind}.remove", target, **details, changes=removal.for_audit())
 
+    def fetch(self, key: Hashable, from_network: Callable[[], Awaitable[T]]) -> T:
+        """Return what `from_network` gives, or raise its InputError. It runs once for each key, and must use no row.
+
+        The first call leaves the transaction, and the whole action then runs again.
+        """
+        fetched = self.invocation.fetched
+
+        async def fetch_and_keep() -> None:
+            try:
+                fetched[key] = await from_network()
+            except InputError as error:
+                fetched[key] = error
+
+        if key not in fetched:
+            raise FetchFirst(fetch_and_keep)
+        if isinstance(fetched[key], InputError):
+            raise fetched[key]
+        result: T = fetched[key]
+        return result
+
     def set_fields(self, row: object, values: dict[str, object]) -> dict[str, object]:
         """Assign the values to the row, and return those that differ from what it had."""
         changed = {name: value for name, value in values.items() if getattr(row, name) != value}
@@ -74,26 +115,36 @@ Work = Callable[[Operation], Outcome]
 
 async def perform(instance: Instance, actor: str, work: Work, *, dry_run: bool) -> Outcome:
     """For the server."""
+    invocation = Invocation(instance, actor, work, dry_run)
     if not dry_run:
-        return await instance.database.write(_commit, instance, actor, work)
-    op, outcome = await instance.database.write(_try_out, instance, actor, work)
+        return await instance.database.write(_commit, invocation)
+    op, outcome = await instance.database.write(_try_out, invocation)
     return await instance.database.read(_preview, op, outcome)
 
 
 def perform_now(instance: Instance, actor: str, work: Work, *, dry_run: bool = False) -> Outcome:
     """For the command line: the same, on the calling thread."""
+    invocation = Invocation(instance, actor, work, dry_run)
     if not dry_run:
-        return instance.database.write_now(lambda db: _commit(db, instance, actor, work))
-    op, outcome = instance.database.write_now(lambda db: _try_out(db, instance, actor, work))
+        return _write_now(_commit, invocation)
+    op, outcome = _write_now(_try_out, invocation)
     with instance.database.snapshot() as db:
         return _preview(db, op, outcome)
 
 
-def _record(db: Session, instance: Instance, actor: str, work: Work) -> tuple[Operation, Outcome]:
+def _write_now(write: Callable[[Session, Invocation], T], invocation: Invocation) -> T:
+    while True:
+        try:
+            return invocation.instance.database.write_now(lambda db: write(db, invocation))
+        except FetchFirst as interruption:
+            asyncio.run(interruption.run())
+
+
+def _record(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
     hold_off_other_admins(db)
-    with recording(db, actor) as change:
-        op = Operation(instance, change)
-        outcome = work(op)
+    with recording(db, invocation.actor) as change:
+        op = Operation(invocation, change)
+        outcome = invocation.work(op)
         for step in op.last_steps.values():
             step()
         outcome.diff = op.diff
@@ -102,16 +153,16 @@ def _record(db: Session, instance: Instance, actor: str, work: Work) -> tuple[Op
         return op, outcome
 
 
-def _commit(db: Session, instance: Instance, actor: str, work: Work) -> Outcome:
-    op, outcome = _record(db, instance, actor, work)
+def _commit(db: Session, invocation: Invocation) -> Outcome:
+    op, outcome = _record(db, invocation)
     outcome.effect = effect_of(db, op.change.finish(), op.notes)
     outcome.secrets = op.secrets
     return outcome
 
 
-def _try_out(db: Session, instance: Instance, actor: str, work: Work) -> tuple[Operation, Outcome]:
+def _try_out(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
     """The first half of a dry run: make the change and roll it back. It judges no grant, so it is short."""
-    recorded = _record(db, instance, actor, work)
+    recorded = _record(db, invocation)
     db.rollback()
     return recorded
 

@@ -19,7 +19,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
 from authsrv.federation import identities
 from authsrv.federation.own_login import logins
-from authsrv.oauth.authorize import warnings
+from authsrv.oauth.authorize import connecting, warnings
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import redirects, secret
 from authsrv.protocol.errors import InputError, Refusal
@@ -82,6 +82,7 @@ class Question:
     signed_in_at_app: str | None
     """The label of the app, for a user who came from its own login."""
     organizations: list[Organization]
+    services: list[connecting.Needed]
 
     # The names under which an operator's copy of the 0.1.0 template reads three of these.
     standing = property(lambda self: self.trust_label)
@@ -143,6 +144,7 @@ def question(db: Session, pending: PendingRequest) -> Question:
         user=pending.user,
         signed_in_at_app=db.get_one(Provider, pending.provider_id).label if pending.app_login else None,
         organizations=[Organization(one["id"], one["name"]) for one in pending.organizations],
+        services=connecting.needed(db, pending),
     )
 
 
@@ -204,6 +206,8 @@ def approve_if_remembered(db: Session, instance: Instance, pending: PendingReque
     """Make a grant and return its code, if the user has already allowed all that is asked for."""
     if len(pending.organizations) > 1:
         return None  # Only the user can say which this connection is for.
+    if connecting.needed(db, pending):
+        return None
     organization = _chosen_organization(db, pending, None)
     asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
     same = select(Grant).where(
@@ -233,6 +237,27 @@ def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | No
         if organization["id"] == sent_id:
             return organization
     raise UnusableAnswerError(question(db, pending), "Choose one of your organizations.")
+
+
+def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list[str]:
+    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name == OPENID]
+    if _lacks_access(pending, chosen):
+        raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
+    return chosen
+
+
+def check_allow(db: Session, pending: PendingRequest, answer: Answer) -> Organization:
+    """Refuse an Allow that could not make a grant now. Return the organization that it is for."""
+    organization = _chosen_organization(db, pending, answer.organization_id)
+    allowed_scopes(db, pending, _chosen_scopes(db, pending, answer))
+    return Organization(organization["id"], organization["name"])
+
+
+def detour_before(db: Session, pending: PendingRequest, answer: Answer) -> connecting.Detour | None:
+    """The service that the user must connect before `decide` may act on this answer."""
+    if pending.decision is not None or not answer.allow or not connecting.needed(db, pending):
+        return None
+    return connecting.next_detour(db, pending, check_allow(db, pending, answer))
 
 
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
@@ -318,9 +343,7 @@ def _record_answer(db: Session, instance: Instance, pending: PendingRequest, ans
         return
     organization = _chosen_organization(db, pending, answer.organization_id)
     db.execute(forgetting.where(Grant.organization_id == organization["id"]))
-    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name == OPENID]
-    if _lacks_access(pending, chosen):
-        raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
+    chosen = _chosen_scopes(db, pending, answer)
     grant = _make_grant(db, instance, pending, chosen, organization, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
 

@@ -15,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 
 from authsrv import resources
 from authsrv.clients import lookup, rulebook
+from authsrv.core.outbound.remote import Remote
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
 from authsrv.manage import calls, configuration, overview, policy, snippets
@@ -198,14 +199,14 @@ async def rules(visitor: Staff) -> Response:
 
 @router.post("/resources/check")
 async def check_resource(visitor: Staff) -> Response:
-    from authsrv.check import remote, report  # Few servers ever need it in memory.
+    from authsrv.check import report  # Few servers ever need it in memory.
 
     form = await visitor.form()
     instance = visitor.instance
     resource = await instance.database.read(resources.require_typed, form.require("url"))
     submissions.changed_nothing(visitor.request)
     private = bool(form.get("allow_private"))
-    found = await report.run(remote.Remote(instance.fetcher, private), resource.url)
+    found = await report.run(Remote(instance.fetcher, private), resource.url)
     return page(
         visitor,
         "check",

@@ -1,25 +1,28 @@
-"""The page where a user connects a service, and the OAuth callback from that service."""
+"""The page where a user connects a service, and what the service itself comes to: our callback and document."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter
 from sqlalchemy import select
 from sqlalchemy.orm import Session
+from starlette.requests import Request
 from starlette.responses import Response
 
 from authsrv.accounts import sign_in_methods
 from authsrv.clients import lookup
-from authsrv.connections import links, oauth, vault
+from authsrv.connections import links, oauth, registration, upkeep, vault
 from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
 from authsrv.core.db.models import ConnectionLink, Service
 from authsrv.core.records import attempts
 from authsrv.federation import providers
-from authsrv.protocol.errors import InputError
+from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.selfservice import connections
 from authsrv.web import failures, requests
-from authsrv.web.pages import own_login, render
+from authsrv.web.endpoints.base import reply
+from authsrv.web.pages import consent, own_login, render
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
@@ -37,7 +40,9 @@ def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
         "link": link,
         "app": link.client and lookup.label(link.client),
         "has_it": already_connected,
-        "scopes": existing.scopes if existing and already_connected else links.scopes_to_request(link, existing),
+        "scopes": existing.scopes
+        if existing and already_connected
+        else links.scopes_to_request(link.service, existing, link.scopes),
         "shared_with": [resource.label for resource in approved_resources if resource.id != link.resource_id],
     }
 
@@ -72,6 +77,8 @@ async def decide(visitor: AnyVisitor, link_id: str) -> Response:
             return await _complete(visitor, link_id, _parse_api_key(form.get("api_key") or ""))
         except InputError as error:
             return visitor.page("connect_service.html", 400, problem=failures.sentence(error), **values)
+    render.offer_on_error(visitor.request, "Try connecting again", f"/connect/{values['link'].id}")
+    service = await upkeep.prepare_to_connect(instance, service)
     ticket = await instance.database.write(
         links.begin_authorization,
         instance.keys,
@@ -92,6 +99,15 @@ def _parse_api_key(pasted: str) -> Credential:
     return Credential(key)
 
 
+@router.get("/services/{name}/client.json")
+async def client_document(request: Request, name: str) -> Response:
+    """It needs no stored service, since an authorization server may fetch it while that is being added."""
+    if not re.fullmatch("[a-z0-9_-]{1,30}", name):
+        raise NotFoundError("there is no such service")
+    document = registration.document(requests.instance(request).settings, name)
+    return reply(document, headers={"cache-control": "public, max-age=3600"})
+
+
 @router.get("/services/{name}/callback")
 async def callback(visitor: AnyVisitor, name: str) -> Response:
     instance = visitor.instance
@@ -102,10 +118,13 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     def consume_state(db: Session) -> tuple[dict[str, str], Service]:
         service_id = db.scalar(select(Service.id).where(Service.name == name)) or ""
         stored = redirect_state.consume(db, state, visitor.browser, service_id)
-        link = links.require(db, stored["link"], visitor.signed_in)
-        return stored, link.service
+        if consent.PENDING_REQUEST not in stored:
+            links.require(db, stored["link"], visitor.signed_in)
+        return stored, db.get_one(Service, service_id)
 
     stored, service = await instance.database.write(consume_state)
+    if consent.PENDING_REQUEST in stored:
+        return await consent.come_back(visitor, service, stored, params)
     render.offer_on_error(visitor.request, "Try connecting again", f"/connect/{stored['link']}")
     credential = await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), params)
     return await _complete(visitor, stored["link"], credential, stored["scope"].split())

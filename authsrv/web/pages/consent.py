@@ -1,138 +1,37 @@
-"""The authorization endpoint and its consent page."""
+"""The consent page, and what follows its answer: any service that must be connected, and then the client."""
 
-from dataclasses import replace
+import json
+from dataclasses import asdict, dataclass, replace
 
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv import clock
-from authsrv.access.refusals import NeedsSecondFactor
-from authsrv.core.db.models import BrowserSession, Provider, PushedRequest
+from authsrv.connections import oauth, upkeep
+from authsrv.core import redirect_state
+from authsrv.core.db.models import PendingRequest, Service
 from authsrv.core.records import attempts, events
-from authsrv.federation.own_login import logins
-from authsrv.oauth.authorize import authorization, consent, pushed_requests
-from authsrv.protocol import jwt, secret
-from authsrv.protocol.errors import malformed
+from authsrv.oauth.authorize import connecting, consent
+from authsrv.protocol import secret
+from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
-from authsrv.web import requests
-from authsrv.web.pages import own_login, render
-from authsrv.web.pages.sign_in import ask_to_sign_in
+from authsrv.web import failures
+from authsrv.web.pages import render
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
-# Our own query parameter. It holds the signed time at which this request made the user sign in again.
-_ASKED_AT = "authsrv_asked_at"
+PENDING_REQUEST = "request"
+"""The member by which a stored OAuth `state` is known to belong to a consent."""
 
 
-def _asked_at_purpose(visitor: Visitor, params: Params) -> str:
-    """Return the MAC purpose that binds the time to one browser and one request, so that it is useless in any other."""
-    other_params = Params(params.values | {_ASKED_AT: []})
-    return f"asked {visitor.browser} {other_params.encode()}"
+@dataclass(frozen=True)
+class _Decided:
+    url: str | None
+    is_device: bool
+    is_allowed: bool
 
 
-def _satisfies_max_age(visitor: Visitor, session: BrowserSession | None, params: Params) -> bool:
-    """Return True if the user signed in as recently as the request demands."""
-    max_age = authorization.max_age(params)
-    if max_age is None:
-        return True
-    if session is None:
-        return False
-    asked_at = float(visitor.unseal(params.get(_ASKED_AT), _asked_at_purpose(visitor, params), otherwise="inf"))
-    if session.signed_in_at + max_age > clock.now():
-        return True
-    # A sign-in made because of this request is recent enough, however long the user then takes.
-    clock_skew = 2 * jwt.LEEWAY if session.provider_id else 0  # An identity provider reports the time by its own clock.
-    return session.signed_in_at + clock_skew >= asked_at
-
-
-@router.get("/authorize")
-async def authorize(visitor: AnyVisitor) -> Response:
-    instance = visitor.instance
-    sent = Params(requests.query(visitor.request).values | {own_login.TICKET: []})
-    params = sent
-    push = None
-    # RFC 9126 §4: the URL may only refer to parameters that the client pushed earlier.
-    if any(uri.startswith(pushed_requests.URI_PREFIX) for uri in sent.all("request_uri")):
-        authorization.join_attempt(sent)
-        push, params = await instance.database.write(pushed_requests.open_pushed, sent)
-        params = Params(params.values | {_ASKED_AT: sent.all(_ASKED_AT)})
-    here = f"/authorize?{sent.encode()}"
-    own_app = await instance.database.read(authorization.app_for, params)
-    session = None if own_app else visitor.our_users_session
-    if session and _satisfies_max_age(visitor, session, params):
-        return await ask_consent(visitor, session, params, here, push)
-
-    # The user must sign in first.
-    app = await instance.database.read(authorization.check_anonymous, instance.settings.issuer, params)
-    authorization.note_request(params)
-    if "none" in params.all("prompt"):
-        await instance.database.read(authorization.refuse_silent, instance.settings.issuer, params)
-    if own_app:
-        return await ask_by_own_login(visitor, own_app, params, here, push)
-    await instance.database.read(authorization.refuse_unknown_resource_early, params)
-    reauthenticate = not _satisfies_max_age(visitor, visitor.any_session, params)
-    if reauthenticate:
-        asked_at = visitor.seal(str(clock.now()), _asked_at_purpose(visitor, params))
-        here = f"/authorize?{Params(sent.values | {_ASKED_AT: [asked_at]}).encode()}"
-    login_hints = params.all("login_hint")
-    username = login_hints[0] if login_hints else ""
-    return await ask_to_sign_in(visitor, here, app, reauthenticate=reauthenticate, username=username)
-
-
-async def ask_consent(
-    visitor: Visitor, session: BrowserSession, params: Params, here: str, push: PushedRequest | None
-) -> Response:
-    """Take a signed-in user to the next step: the second factor, the client, the wait for review, or consent.
-
-    `here` is the path that resumes this request, and `push` is its stored form if it was pushed or came from a device.
-    """
-    attempts.about(user=session.user.name)
-    asker = authorization.Asker(session.user_id, secret.digest(visitor.browser), session.sign_in)
-    try:
-        return await _next_step(visitor, asker, params, here, push)
-    except NeedsSecondFactor as refusal:
-        events.report(refusal)
-        return visitor.go_to_second_factor(here)
-
-
-async def ask_by_own_login(
-    visitor: Visitor, app: Provider, params: Params, here: str, push: PushedRequest | None
-) -> Response:
-    """Like `ask_consent`, for a resource whose users sign in at an app. Every request is sent there."""
-    ticket = requests.query(visitor.request).get(own_login.TICKET) or ""
-    signed_in = await visitor.instance.database.read(logins.find_signed_in, app, ticket, visitor.browser, here)
-    if signed_in is None:
-        authorization.note_request(params)
-        attempts.passed("identity provider", f"sent to {app.name}")
-        return await own_login.send_to_app(visitor, app, here)
-    attempts.about(user=signed_in.user.name)
-    asker = authorization.Asker(
-        signed_in.user.id,
-        secret.digest(visitor.browser),
-        signed_in.sign_in,
-        app_login=signed_in.login_digest,
-        organizations=signed_in.organizations,
-    )
-    return await _next_step(visitor, asker, params, f"{here}&{own_login.TICKET}={ticket}", push)
-
-
-async def _next_step(
-    visitor: Visitor, asker: authorization.Asker, params: Params, here: str, push: PushedRequest | None
-) -> Response:
-    authorization.note_request(params)
-    if push:
-        asker = replace(asker, push_digest=push.digest, device=bool(push.user_code_mac))
-    step = await authorization.start(visitor.instance, asker, params)
-    if isinstance(step, authorization.Approved):
-        return render.redirect(step.url)
-    if isinstance(step, authorization.Waiting):
-        events.report(step.refusal)
-        return visitor.page("review.html", 200, {"refresh": "5"}, waiting=step, here=here)
-    return _consent_page(visitor, step, visitor.seal(here))
-
-
-def _consent_page(
+def consent_page(
     visitor: Visitor,
     question: consent.Question,
     then: str | None,
@@ -152,40 +51,97 @@ def _consent_page(
     )
 
 
-@router.post("/authorize")
-async def authorize_by_post(visitor: AnyVisitor) -> Response:
-    """Redirect to the same request as a GET, because a cross-site POST carries none of our SameSite cookies."""
-    params = await requests.form(visitor.request)
-    return render.go_to(visitor.request, f"/authorize?{params.encode()}")
-
-
 @router.post("/consent")
 async def submit_consent(visitor: AnyVisitor) -> Response:
     attempts.about(stage="consent")
     # `consent.decide` keeps the first answer itself, and knows not to hand out a code that has been redeemed.
     form = await visitor.form(once=False)
     decision = form.get("decision")
-    user_id = visitor.user.id if visitor.user else ""
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
     answer = consent.Answer(
         decision == "allow", form.all("scope"), bool(form.get("read_only")), form.get("organization")
     )
-
-    def decide(db: Session) -> tuple[str | None, bool, bool]:
-        pending = consent.require_pending(db, form.require("request"), user_id, secret.digest(visitor.browser))
-        url = consent.decide(db, visitor.instance, pending, answer)
-        is_device = not pending.redirect_uri
-        allowed = pending.decision == "allow"
-        return url, is_device, allowed
-
     try:
-        url, is_device, allowed = await visitor.instance.database.write(decide)
+        return await _act_on(visitor, form.require("request"), answer)
     except consent.UnusableAnswerError as error:
         question = error.question
         if question.read_only is not None:
             question = replace(question, read_only=answer.read_only)
-        return _consent_page(visitor, question, form.get("then"), error.problem, answer)
-    if url:
-        return render.redirect(url)
-    return visitor.page("connected.html", device=is_device, allowed=allowed)
+        return consent_page(visitor, question, form.get("then"), error.problem, answer)
+
+
+def _require_pending(db: Session, visitor: Visitor, request_id: str) -> PendingRequest:
+    user_id = visitor.user.id if visitor.user else ""
+    return consent.require_pending(db, request_id, user_id, secret.digest(visitor.browser))
+
+
+async def _act_on(visitor: Visitor, request_id: str, answer: consent.Answer) -> Response:
+    def decide(db: Session) -> connecting.Detour | _Decided:
+        pending = _require_pending(db, visitor, request_id)
+        if detour := consent.detour_before(db, pending, answer):
+            return detour
+        url = consent.decide(db, visitor.instance, pending, answer)
+        return _Decided(url, is_device=not pending.redirect_uri, is_allowed=pending.decision == "allow")
+
+    step = await visitor.instance.database.write(decide)
+    if isinstance(step, connecting.Detour):
+        return await _go_to_service(visitor, request_id, answer, step)
+    if step.url:
+        return render.redirect(step.url)
+    return visitor.page("connected.html", device=step.is_device, allowed=step.is_allowed)
+
+
+async def _go_to_service(
+    visitor: Visitor, request_id: str, answer: consent.Answer, detour: connecting.Detour
+) -> Response:
+    instance = visitor.instance
+    attempts.about(stage="connection")
+    try:
+        service = await upkeep.prepare_to_connect(instance, detour.service)
+    except Refusal as refusal:
+        return _not_connected_page(visitor, request_id, answer, detour.service, refusal)
+    payload = {PENDING_REQUEST: request_id, "answer": json.dumps(asdict(answer)), "scope": " ".join(detour.scopes)}
+    network = visitor.device.source.network
+    ticket = await instance.database.write(
+        redirect_state.create, instance.keys, visitor.browser, network, service.id, payload
+    )
+    return render.redirect(await oauth.authorization_url(instance, service, ticket, detour.scopes))
+
+
+async def come_back(visitor: Visitor, service: Service, stored: dict[str, str], callback: Params) -> Response:
+    """Go on from a service's callback, whose `state` has been consumed and held `stored`."""
+    instance = visitor.instance
+    request_id = stored[PENDING_REQUEST]
+    answer = consent.Answer(**json.loads(stored["answer"]))
+    await instance.database.write(_require_pending, visitor, request_id)
+    ticket = redirect_state.RequestSecrets.of(instance.keys, callback.require("state"))
+    try:
+        credential = await oauth.redeem(instance, service, ticket, callback)
+    except Refusal as refusal:
+        return _not_connected_page(visitor, request_id, answer, service, refusal)
+
+    def store(db: Session) -> None:
+        pending = _require_pending(db, visitor, request_id)
+        if pending.decision is None:  # Otherwise the user has answered in another tab meanwhile.
+            organization = consent.check_allow(db, pending, answer)
+            connecting.store(db, instance.keys, pending, organization, service, credential, stored["scope"].split())
+
+    await instance.database.write(store)
+    return await _act_on(visitor, request_id, answer)
+
+
+def _not_connected_page(
+    visitor: Visitor, request_id: str, answer: consent.Answer, service: Service, refusal: Refusal
+) -> Response:
+    reference = events.report(refusal)
+    return visitor.page(
+        "not_connected.html",
+        refusal.status,
+        failures.headers(refusal, reference),
+        service=service,
+        refusal=refusal,
+        reference=reference,
+        request_id=request_id,
+        answer=answer,
+    )

@@ -12,7 +12,7 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 from authsrv.web import failures, requests
 from authsrv.web.pages import own_login, render
-from authsrv.web.pages.consent import ask_by_own_login, ask_consent
+from authsrv.web.pages.authorize import ask_by_own_login, ask_consent
 from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 

@@ -1,9 +1,9 @@
-"""Following discovery as clients do. This only gathers the servers' replies; the checks judge them."""
+"""Following discovery as clients do. This only gathers the servers' replies, for `check` or a service to judge."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from authsrv.check.remote import Remote, Reply
+from authsrv.core.outbound.remote import Remote, Reply
 from authsrv.protocol import challenges, urls
 from authsrv.protocol.errors import InputError
 
@@ -124,6 +124,14 @@ def describe_failures(replies: list[Reply]) -> str:
 
 async def survey(remote: Remote, url: str) -> Survey:
     """Go from the MCP server's 401 to its metadata, and from there to the authorization server's."""
+    result = await survey_resource(remote, url)
+    if result.issuer:
+        await survey_issuer(result)
+    return result
+
+
+async def survey_resource(remote: Remote, url: str) -> Survey:
+    """The first half of `survey`. It sends nothing to the authorization server."""
     reply = await remote.request("POST", url, ACCEPT, json=INITIALIZE)
     result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
     if not reply.status:
@@ -136,9 +144,12 @@ async def survey(remote: Remote, url: str) -> Survey:
 
     if issuers := strings(result.resource_metadata.get("authorization_servers")):
         result.issuer = issuers[0]
-    if result.issuer:
-        metadata_remote = await remote.for_urls_from(result.resource_replies[-1].url)
-        candidates = server_metadata_urls(result.issuer)
-        result.issuer_replies, result.server_metadata = await first_document(metadata_remote, candidates)
-        result.issuer_remote = await metadata_remote.for_urls_from(result.issuer)
     return result
+
+
+async def survey_issuer(result: Survey) -> None:
+    """The second half: fill in what is found at `result.issuer`."""
+    metadata_remote = await result.remote.for_urls_from(result.resource_replies[-1].url)
+    candidates = server_metadata_urls(result.issuer)
+    result.issuer_replies, result.server_metadata = await first_document(metadata_remote, candidates)
+    result.issuer_remote = await metadata_remote.for_urls_from(result.issuer)

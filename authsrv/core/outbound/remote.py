@@ -1,4 +1,7 @@
-"""Requests to the servers under test, which are not trusted. The fetcher gives each a deadline and a size limit."""
+"""Requests to an MCP server and the servers that it names, none of which is trusted.
+
+The fetcher gives each a deadline and a size limit.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -45,6 +48,11 @@ class Reply:
     def is_stream(self) -> bool:
         return self.headers.get("content-type", "").startswith("text/event-stream")
 
+    @property
+    def may_pass(self) -> bool:
+        """It is a failure that a later try may not have."""
+        return self.status in (0, 408, 429) or self.status >= 500
+
     def header_values(self, name: str) -> list[str]:
         """Split a comma-separated header into its values, in lower case."""
         return [value.strip() for value in self.headers.get(name, "").lower().split(",")]
@@ -70,6 +78,7 @@ class Remote:
     fetcher: Fetcher
     private: bool
     """Whether requests may go to private addresses."""
+    user_agent: str = fetch.CHECK_USER_AGENT
 
     @classmethod
     async def at(cls, url: str, settings: Settings) -> "Remote":
@@ -112,7 +121,7 @@ class Remote:
         seconds: float | None = None,
     ) -> Reply:
         """Send a request and return the reply. If it is an event stream, only its headers are read."""
-        request_headers = {"accept": "application/json", "user-agent": fetch.CHECK_USER_AGENT, **(headers or {})}
+        request_headers = {"accept": "application/json", "user-agent": self.user_agent, **(headers or {})}
         body = None
         if json is not None:
             request_headers["content-type"] = "application/json"

@@ -1,0 +1,84 @@
+"""Connecting a resource's MCP services as part of consent. Many of them want a token even to list their tools.
+
+The user's Allow comes first, and is kept with the OAuth `state` while they are at the service. The grant is made once
+they are back, so a user who cancels there has given the client nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.connections import links, vault
+from authsrv.connections.vault import Credential
+from authsrv.core.db.models import Organization, PendingRequest, Service
+from authsrv.core.keys import Keys
+from authsrv.core.records import attempts
+from authsrv.protocol.errors import InputError
+
+
+@dataclass(frozen=True)
+class Needed:
+    """A service that the resource may not use for this user yet."""
+
+    label: str
+    needs_sign_in: bool
+    """Otherwise the user has connected it for another resource."""
+
+
+@dataclass(frozen=True)
+class Detour:
+    """The service at which the user must sign in next."""
+
+    service: Service
+    scopes: list[str]
+
+
+def _services(db: Session, pending: PendingRequest) -> list[Service]:
+    mcp_servers = db.scalars(select(Service).where(Service.mcp != "").order_by(Service.name))
+    return [service for service in mcp_servers if pending.resource.key in service.resources]
+
+
+def needed(db: Session, pending: PendingRequest) -> list[Needed]:
+    """For any of the organizations on offer."""
+    services = _services(db, pending)
+    if not services:
+        return []
+    held = {(one.service_id, one.organization_id): one for one in vault.of(db, pending.user)}
+    organization_ids = [organization["id"] for organization in pending.organizations] or [""]
+    found = []
+    for service in services:
+        connections = [held.get((service.id, organization_id)) for organization_id in organization_ids]
+        if not all(vault.serves(connection, pending.resource) for connection in connections):
+            found.append(Needed(service.label, not all(vault.covers(connection, ()) for connection in connections)))
+    return found
+
+
+def next_detour(db: Session, pending: PendingRequest, organization: Organization) -> Detour | None:
+    """Call this once the user has chosen Allow. That also lets the resource use the connections that they have."""
+    for service in _services(db, pending):
+        connection = vault.find(db, pending.user, service, organization.id)
+        if connection is None or not vault.covers(connection, ()):
+            attempts.passed("connection", f"sent to {service.label}")
+            return Detour(service, links.scopes_to_request(service, connection))
+        if not vault.serves(connection, pending.resource):
+            vault.allow_resource(db, pending.user, connection, pending.resource, pending.client_id)
+    return None
+
+
+def store(
+    db: Session,
+    keys: Keys,
+    pending: PendingRequest,
+    organization: Organization,
+    visited: Service,
+    credential: Credential,
+    scopes: Sequence[str],
+) -> None:
+    """Keep what the user has brought back. `next_detour` then lets the resource use it."""
+    service = db.get(Service, visited.id)
+    if service is None or (service.mcp, service.authorization_server) != (visited.mcp, visited.authorization_server):
+        raise InputError(f"an admin has just changed {visited.label}; connect again from the app")
+    vault.put(db, keys, pending.user, service, organization, credential, scopes)
+    attempts.passed("connection", f"connected {service.label}")
