@@ -274,7 +274,7 @@ async def test_services_are_exported_without_secrets_and_applied(connected, crm,
     ("options", "cause"),
     [
         ({"api_key": True, "resources": []}, "name the resources"),
-        ({}, "API key; or give a preset"),
+        ({}, "API key; or give its MCP URL, a preset"),
         ({"preset": "github"}, "client id"),
         ({"api_key": True, "client_id": "x"}, "has no endpoints"),
         ({"issuer": "http://10.0.0.1", "client_id": "x"}, "public https"),
