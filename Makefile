@@ -3,6 +3,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE  # Tests start many processes, and each would compile anew.
 # The python3.N with the highest N on PATH.
 NEWEST ?= $(shell for n in $$(seq 20 -1 11); do command -v python3.$$n && break; done)
+FUZZED ?= urls documents messages challenges arguments shown_text tool_patterns server_files logins replies times
 PYTEST := $(BIN)/pytest -q
 
 .PHONY: run demo test lint format conformance check-install mutations test-postgres faults bench node
@@ -34,7 +35,7 @@ test-newest: .venv-mcp1/.ready .venv-0.1.0/.ready node
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris
-	for target in urls documents messages challenges; do $(BIN)/python -m tests.fuzz $$target $(or $(SECONDS_EACH),180) || exit; done
+	for target in $(FUZZED); do $(BIN)/python -m tests.fuzz $$target $(or $(SECONDS_EACH),180) || exit; done
 
 faults: .venv/.dev
 	$(PYTEST) -n 2 -rP --show-capture=stdout tests/check_faults.py

@@ -31,6 +31,7 @@ async def test_an_installed_copy_migrates_renders_and_completes_the_flow(live, h
     live.authsrv = [tmp_path / "venv/bin/authsrv"]
     live.env = {name: value for name, value in live.env.items() if not name.startswith(("AUTHSRV_", "PYTHONPATH"))}
 
+    assert live.cli("--version").startswith("authsrv 0.")
     issuer = live.serve()
     live.cli("user", "add", "alice", "--password-stdin", stdin=PASSWORD)
     live.cli("resource", "add", RESOURCE, "--scope", "notes:read")
@@ -74,7 +75,9 @@ async def test_the_guard_installs_alone_at_its_lowest_versions_and_serves_a_call
     python, install = new_environment(tmp_path / "venv")
     (tmp_path / "lowest.txt").write_text(lowest.constraints(GUARD / "pyproject.toml"))
 
-    installed = install("--constraint", tmp_path / "lowest.txt", GUARD)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, GUARD], check=True)
+
+    installed = install("--constraint", tmp_path / "lowest.txt", *tmp_path.glob("*.whl"))
 
     assert len(installed) <= 20, installed
     assert installed.isdisjoint({"authsrv", "uvicorn", "httptools", "sqlalchemy", "fastapi"})

@@ -3,7 +3,9 @@
 Each target ignores its parser's own error, and asserts what must be true of any input that the parser accepts.
 """
 
+import html
 import json
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -11,16 +13,22 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import atheris
+from pydantic import ValidationError
 
 with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.clients import metadata
-    from authsrv.guard import inbound
+    from authsrv.federation.own_login.messages import Completion
+    from authsrv.guard import inbound, large_replies
     from authsrv.guard.permissions import Permissions, UnlistedError
+    from authsrv.protocol import approvals, jsontext, patterns, redirects, sse, text, tool_rules, tools
     from authsrv.protocol import challenges as challenge_headers
-    from authsrv.protocol import patterns, redirects
     from authsrv.protocol import urls as url_rules
     from authsrv.protocol.errors import InputError
     from authsrv.protocol.jsonrpc import RpcError
+    from authsrv.protocol.tool_rules import Asker, Judge, Rulebook, ToolRule
+    from authsrv.proxy import mcp_servers
+    from authsrv.proxy.stdio.command import Command
+    from authsrv.web.pages import revealing
 
 CLIENT_ID = "https://app.test/c.json"
 PERMISSIONS = Permissions(["read"], {"drop": ["write"]}, {"p": ["write"]}, {"n://{id}/*": ["write"]}, None, "deny")
@@ -66,6 +74,87 @@ def challenges(data):
         assert len(rebuilt) > challenge_headers.MAX_LENGTH or challenge_headers.parse(rebuilt) == [challenge]
 
 
+def arguments(data):
+    """What is approved, what is shown and what is sent on are all the same."""
+    with suppress(InputError):
+        parsed = jsontext.loads(data)
+        encoded = approvals.encode_arguments(approvals.load(data))
+        assert repr(json.loads(encoded)) == repr(parsed)
+        assert json.loads(approvals.canonical(encoded)) == parsed
+        assert approvals.canonical(approvals.canonical(encoded)) == approvals.canonical(encoded)
+
+
+def shown_text(data):
+    """Nothing is lost, nothing stays hidden, and nothing becomes markup."""
+    sent = data.decode(errors="surrogateescape")
+    page = str(revealing.reveal(sent))
+    assert all(map(text.can_be_seen, page.replace("</mark>\n", "")))
+    read_back = ""
+    for marked, plain in re.findall("<mark>(.*?)</mark>\n?|([^<]+)", re.sub("</?bdi>", "", page)):
+        codes = re.findall(r"U\+([0-9A-F]+)", marked)
+        read_back += "\n" if marked == "↵" else "".join(chr(int(code, 16)) for code in codes) + html.unescape(plain)
+    assert read_back == sent
+
+
+def tool_patterns(data):
+    """Whatever a rule would allow, the same pattern denies and asks about."""
+    typed, _, name = data.decode(errors="surrogateescape").partition("\n")
+    with suppress(InputError):
+        pattern = tool_rules.parse_pattern(typed)
+        assert tool_rules.parse_pattern(pattern) == pattern
+        for known in ({}, {name: tools.KnownTool("write", "write", "")}):
+
+            def verdict(of_rule, default, known=known):
+                rulebook = Rulebook(default=default, rules=(ToolRule("1", pattern, of_rule),), tools=known)
+                return Judge(rulebook).decide(name, Asker(frozenset(), "")).verdict
+
+            if verdict("allow", "deny") == "allow":
+                assert verdict("deny", "allow") == "deny"
+                assert verdict("ask", "allow") == verdict("ask", "deny") == "ask"
+
+
+def server_files(data):
+    with suppress(InputError):
+        for upstream in mcp_servers.parse(text.decode_file(data), "mcp.json"):
+            if "command" in upstream:
+                command = Command.parse(upstream, Path("data"), "/mcp")
+                assert command.argv[0]
+                for word in (*command.argv, *command.env, *command.env.values()):
+                    assert b"\0" not in word.encode(errors="surrogateescape")
+
+
+def logins(data):
+    with suppress(InputError, ValidationError):
+        completion = Completion.model_validate(jsontext.loads(data))
+        for organization in completion.organizations or ():
+            assert organization.id.isprintable()
+            assert completion.claims_for_tools(organization).isascii()
+        assert (completion.subject or "").isprintable()
+
+
+def replies(data):
+    """An event stream reads the same however it is cut, and a reply's outline is that reply."""
+
+    def events(size):
+        seen = []
+        rewriter = sse.Rewriter(lambda event_id: event_id, lambda payload: seen.append(payload) or payload, 2**20)
+        for start in range(0, len(data), size):
+            rewriter.feed(data[start : start + size])
+        return seen
+
+    assert events(1) == events(3) == events(len(data) + 1)
+    with suppress(InputError):
+        parsed = jsontext.loads(data)
+        outline = large_replies.load_outline(b'{"result":%s%s}' % (data, b" " * 20_000), {"result"})
+        written = json.loads(large_replies.dump_outline(outline))
+        assert written == {"result": parsed} or "inf" in repr(parsed)  # A number too large for a float becomes null.
+
+
+def times(data):
+    with suppress(InputError):
+        assert text.parse_past_time(data.decode(errors="surrogateescape"), 1.8e9) < 3e11
+
+
 def call(method, **params):
     return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
 
@@ -102,6 +191,18 @@ SEEDS = {
         'Bearer error="a\\"b", scope=x, DPoP algs="ES256"',
         "Basic YQ==, Bearer resource_metadata=https://a/b",
     ],
+    arguments: ['{"b": [1.50, -0, 1e400, true, null], "a": {"\\u00e9": "x\\ud83d\\ude00"}}'],
+    shown_text: [" a<b>&amp;\n\u202e\u05d0 1\t "],
+    tool_patterns: ["delete_*\ndelete_note", "Class: Write\nx", "a?[b]\nax[b]", "*note\n0123456789ab_note"],
+    server_files: [
+        {"mcpServers": {"a": {"command": "npx -y 'a b'", "args": ["{user_dir}", 1], "env": {"K": "{connection:x}"}}}},
+        {"servers": {"b": {"url": "https://b.test/mcp", "type": "http"}, "c": {"command": ["c"], "shared": True}}},
+    ],
+    logins: [
+        {"login": "a", "subject": 7, "email": "a@b.test", "organizations": [{"id": 1, "name": "A", "claims": {}}]}
+    ],
+    replies: ['\ufeffid: 1\r\ndata: {"a":\rdata\n\n: x\r\r', {"tools": [{"a": [1.5, "x"]}]}],
+    times: ["2026-03-03", "2026-03-03T10:00+02:00", "2 hours"],
 }
 
 if __name__ == "__main__":

@@ -63,11 +63,20 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        from importlib.metadata import version
+
+        print(f"authsrv {version('authsrv')}")
+        raise typer.Exit
+
+
 @app.callback()
 def options(
     context: typer.Context,
     config: shared.ConfigOption = None,
     data_dir: Annotated[Path | None, typer.Option(help="The data folder.")] = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     context.obj = shared.Options(config, {"data_dir": data_dir})
 

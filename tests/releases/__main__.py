@@ -12,12 +12,48 @@ from pathlib import Path
 from authsrv import clock
 from authsrv.manage import backup, services
 from tests.support import agents
+from tests.support.approvals import Agent
+from tests.support.console import post
 from tests.support.factors import Phone
 from tests.support.guarded import bearer
+from tests.support.own_login import Shop
+from tests.support.scim import Directory
+from tests.support.tools import ToolServer, add_rule
 from tests.support.upstream import put
+from tests.support.vendor import MCP, Vendor
 from tests.support.world import RESOURCE, SCOPES, World
 
 KEY = "a secret key that guards nothing but test data"
+TRACKER = "https://tracker.test/mcp"
+
+
+async def use_what_0_2_0_added(world, known, alice):
+    api = world.api()
+    await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer="https://idp.test")
+    directory = await Directory.of(world, "corp")
+    await directory.add_group("Finance", await directory.add_user("fran", "f1"))
+    await directory.http.delete(f"/Users/{await directory.add_user('gone', 'g1')}")
+    known["scim_token"] = directory.token
+
+    client = await world.register()
+    known["client_id"] = client.id
+    shop = Shop(world)
+    known["shop"] = {"secret": shop.secret, "tokens": await shop.connect(world.person("ann"), client)}
+
+    known["tracker"] = {"resource_secret": world.add_resource(TRACKER)}
+    vendor = Vendor(world)
+    await post(api, "services", name="tracker", mcp=MCP, resources=[TRACKER])
+    client.resource = TRACKER
+    known["tracker"] |= {"tokens": await vendor.connect(client, alice), "clients": vendor.clients}
+    known["tracker"]["refresh_tokens"] = vendor.refresh_tokens
+
+    add_rule(world, "delete_note", "ask", approver_groups=["corp/finance"], passkey=True)
+    server = ToolServer(world, secret=known["resource_secret"])
+    agent = Agent(server, known["tokens"]["access_token"])
+    await server.listed(agent.token)
+    await agent.runs("read_note")
+    known["approval"] = await agent.asks()
+    await server.settle()
 
 
 async def main(folder):
@@ -38,6 +74,7 @@ async def main(folder):
         url = (await world.http.post("/connections", data=form, headers=bearer(known["resource_secret"]))).json()["url"]
         await alice.submit(await alice.open(url), url[-24:], api_key="alice's key")
         known["totp"] = (await Phone.enrol(world.add_user("bob"))).app.secret
+        await use_what_0_2_0_added(world, known, alice)
         await world.steps()
 
         folder.mkdir()

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pyotp
@@ -10,24 +12,45 @@ import pytest
 from authsrv import clock
 from authsrv.core.settings import Settings
 from authsrv.manage import backup
-from tests.support.apps import refusal
+from tests.support.approvals import Agent
+from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer
+from tests.support.scim import Directory
+from tests.support.tools import ToolServer
+from tests.support.vendor import Vendor
 from tests.support.world import DAY, World
 
+RELEASES = Path(__file__).parent
 
-@pytest.mark.parametrize("source", ["authsrv.db.gz", "backup.gz"])
-@pytest.mark.parametrize("release", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
-async def test_a_releases_data_still_signs_in_and_refreshes(release, source, stack, tmp_path, new_database, time):
-    known = json.loads((release / "known.json").read_text())
-    time.advance(known["made_at"] + DAY - clock.now())
-    settings = {"secret_key": known["secret_key"], "data_dir": tmp_path}
-    if source == "backup.gz":
-        settings |= new_database(empty=True)
-        backup.restore(Settings(**settings), release / source, lambda *_: None)
-    else:
-        (tmp_path / "authsrv.db").write_bytes(gzip.decompress((release / source).read_bytes()))
-    world = await World.start(stack, **settings)
-    world.resource_secret = known["resource_secret"]
+
+@pytest.fixture(params=["authsrv.db.gz", "backup.gz"])
+def source(request):
+    return request.param
+
+
+@pytest.fixture
+def open_release(source, stack, tmp_path, new_database, time):
+    """Returns a World on the release's data, and what is known of that data."""
+
+    async def open_it(release, after):
+        known = json.loads((release / "known.json").read_text())
+        time.advance(known["made_at"] + after - clock.now())
+        settings = {"secret_key": known["secret_key"], "data_dir": tmp_path}
+        if source == "backup.gz":
+            settings |= new_database(empty=True)
+            backup.restore(Settings(**settings), release / source, lambda *_: None)
+        else:
+            (tmp_path / "authsrv.db").write_bytes(gzip.decompress((release / source).read_bytes()))
+        world = await World.start(stack, **settings)
+        world.resource_secret = known["resource_secret"]
+        return world, known
+
+    return open_it
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES.glob("[0-9]*")), ids=lambda path: path.name)
+async def test_a_releases_data_still_signs_in_and_refreshes(release, open_release):
+    world, known = await open_release(release, after=DAY)
     client = world.publish()
 
     token = (await client.refresh(known["tokens"])).json()["access_token"]
@@ -46,3 +69,45 @@ async def test_a_releases_data_still_signs_in_and_refreshes(release, source, sta
     asked = await bob.get((await bob.open("/account")).location)
     done = await bob.submit(asked, "/second-factor", code=pyotp.TOTP(known["totp"]).at(int(clock.now())))
     assert "Your account" in (await bob.get(done.location)).text
+
+
+async def test_what_0_2_0_added_still_works(open_release, source):
+    world, known = await open_release(RELEASES / "0.2.0", after=60)
+    client = world.client(known["client_id"])
+
+    directory = Directory(world.connection(), world.issuer, known["scim_token"])
+    [group] = (await directory.read("/Groups"))["Resources"]
+    assert (group["displayName"], len(group["members"])) == ("Finance", 1)
+
+    assert claims_of((await client.refresh(known["shop"]["tokens"])).json()["access_token"])["org_id"] == "1"
+    apps = await world.http.get("/providers/shop/grants?subject=7", headers=bearer(known["shop"]["secret"]))
+    assert len(apps.json()["grants"]) == 1
+
+    vendor = Vendor(world)
+    vendor.clients = known["tracker"]["clients"]
+    form = {"service": "tracker", "token": known["tracker"]["tokens"]["access_token"]}
+    released = await world.http.post("/connections", data=form, headers=bearer(known["tracker"]["resource_secret"]))
+    assert released.json()["credential"]
+    client.resource = "https://tracker.test/mcp"
+    assert await vendor.connect(client, world.add_user("carol"))
+    assert vendor.registrations == []
+
+    api = world.api()
+    assert [call["outcome"] for call in (await api.get("/calls")).json()["items"]] == ["waiting", "ok"]
+    assert len((await api.get("/tools")).json()["items"]) == 3
+    link = await Agent(ToolServer(world), known["tokens"]["access_token"]).asks()
+    assert (link == known["approval"]) == (source != "backup.gz")  # A backup holds no approvals.
+    assert "a member of corp/finance" in (await world.person("alice").open(link)).text
+
+
+def test_0_2_0_has_rows_in_every_table_that_it_added(tmp_path):
+    def row_counts(release):
+        (tmp_path / release).write_bytes(gzip.decompress((RELEASES / release / "authsrv.db.gz").read_bytes()))
+        with closing(sqlite3.connect(tmp_path / release)) as database:
+            names = [name for [name] in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+            return {name: database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in names}
+
+    earlier = row_counts("0.1.0")
+    added = {name: rows for name, rows in row_counts("0.2.0").items() if name not in earlier}
+    assert len(added) > 10
+    assert [name for name, rows in added.items() if not rows] == []

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from authsrv import clock
-from authsrv.core.db.models import Grant
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal
 
@@ -80,10 +79,6 @@ def about(**fields: str | None) -> None:
     """Set fields of the current request's `Trail`, such as `user`, `client_id` or `stage`."""
     if trail := current.get():
         vars(trail).update(fields)
-
-
-def about_grant(grant: Grant) -> None:
-    about(attempt_id=grant.attempt_id, user=grant.user_name, client_id=grant.client_id, resource=grant.resource.url)
 
 
 def identify(*parts: str) -> str:
