@@ -10,8 +10,8 @@ import time
 from sqlalchemy import text
 
 from benchmarks import peer
-from benchmarks.stage import stage
-from tests.support import postgres, scim
+from benchmarks.stage import on_each_database, stage
+from tests.support import scim
 from tests.support.apps import App
 from tests.support.scim import Directory
 from tests.support.world import RESOURCE
@@ -137,16 +137,5 @@ async def run(name, **database):
     return [f"{missed} on {name}" for missed in bench.missed]
 
 
-async def main(chosen):
-    missed = []
-    if "sqlite" in chosen:
-        missed += await run("SQLite")
-    if "postgresql" in chosen:
-        with postgres.running(durable=True) as server:
-            missed += await run("PostgreSQL", database_url=server.url)
-    print(f"short of the mark: {', '.join(missed)}" if missed else "every mark is met")
-    return not missed
-
-
 if __name__ == "__main__":
-    sys.exit(not asyncio.run(main(sys.argv[1:] or ["sqlite", "postgresql"])))
+    sys.exit(not asyncio.run(on_each_database(run, sys.argv[1:] or ["sqlite", "postgresql"])))

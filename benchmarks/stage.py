@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.support import postgres
 from tests.support.processes import Live
 
 
@@ -25,3 +26,15 @@ async def stage(**database):
 def megabytes(pid, field="VmRSS"):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+async def on_each_database(run, chosen):
+    """`run` returns the marks that it missed. Returns True if there are none."""
+    missed = []
+    if "sqlite" in chosen:
+        missed += await run("SQLite")
+    if "postgresql" in chosen:
+        with postgres.running(durable=True) as server:
+            missed += await run("PostgreSQL", database_url=server.url)
+    print(f"short of the mark: {', '.join(missed)}" if missed else "every mark is met")
+    return not missed

@@ -45,6 +45,8 @@ class Discovery(msgspec.Struct, frozen=True):
     """As the MCP server spells it."""
     issuer: str
     endpoints: dict[str, str]
+    was_private: bool
+    """The MCP server was at a private address when an admin set it up. A later lookup may not make it so."""
     is_private: bool
     """The endpoints may be at private addresses."""
     scopes: list[str]
@@ -79,6 +81,8 @@ async def discover(
     remote = await Remote(fetcher, allow_private, USER_AGENT).for_urls_from(url)
     found = await survey.survey_resource(remote, url)
     resource = _resource(found)
+    if pinned and urls.resource_key(resource) == urls.resource_key(pinned.resource):
+        resource = pinned.resource  # The users' grants are for this spelling.
     found.issuer = _choose_issuer(found, pinned, accepting)
     await survey.survey_issuer(found)
     _check_server_metadata(found)
@@ -92,6 +96,7 @@ async def discover(
         resource=resource,
         issuer=found.endpoint("issuer"),
         endpoints=endpoints,
+        was_private=remote.private,
         is_private=is_private,
         scopes=_usable_scopes(found.challenge.get("scope", "").split()) or resource_scopes,
         resource_scopes=resource_scopes,
@@ -142,6 +147,8 @@ def _choose_issuer(found: Survey, pinned: Discovery | None, accepting: str) -> s
         named = survey.strings(found.resource_metadata.get("authorization_servers"))
     else:
         named = [urls.parse(found.url).origin]  # MCP 2025-03-26 had no metadata for a resource.
+        if pinned and not _is_same_issuer(named[0], pinned.issuer):  # It had metadata, which a bot filter may hide.
+            raise UnreachableError(f"its metadata is gone: {survey.describe_failures(found.resource_replies)}")
     if not named:
         raise SetUpError("its metadata names no authorization server")
     for issuer in named:

@@ -141,7 +141,7 @@ async def _request_token(instance: Instance, server: _AuthorizationServer, **for
     reply = await instance.oauth_client.token(server.remote, endpoint, server.registration, **form, **server.resource)
     access_token = oauth_client.access_token(server.remote, reply)
     refresh_token = reply.get("refresh_token")
-    if not isinstance(refresh_token, str) or not refresh_token:
+    if not isinstance(refresh_token, str) or not refresh_token or not refresh_token.isprintable():
         # RFC 6749 §6: if the service issues no new refresh token, the one that we sent stays in use.
         refresh_token = form.get("refresh_token", "")
     return Credential(access_token, refresh_token, _parse_expires_in(reply.get("expires_in")), _parse_scope(reply))

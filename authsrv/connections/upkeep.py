@@ -1,7 +1,10 @@
 """Keeping a service that is an MCP server working, when its metadata changes or it forgets our registration."""
 
 import asyncio
+import itertools
+from collections.abc import Iterator
 
+from cachetools import TTLCache
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
@@ -12,14 +15,21 @@ from authsrv.connections.registration import Registered
 from authsrv.connections.vault import Credential
 from authsrv.core.db.models import Connection, Service
 from authsrv.core.instance import Instance
+from authsrv.core.outbound import oauth_client
+from authsrv.core.outbound.fetch import FetchError
 from authsrv.core.outbound.oauth_client import TokenRefusal
+from authsrv.core.outbound.remote import Reply
 from authsrv.core.records import events
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 
 LEASE = 20
 """How long one process has to register again."""
+PAUSE_AFTER_REFUSAL = 300
+MAX_CHECKS = 10
+"""Of one registration, in 15 minutes and one process. The TypeScript SDK allows an address 50 token requests in all."""
 _POLL_EVERY = 0.1
+_checks: TTLCache[str, Iterator[int]] = TTLCache(1000, 900, clock.ticks)
 
 
 async def prepare_to_connect(instance: Instance, service: Service) -> Service:
@@ -45,9 +55,12 @@ async def refresh(instance: Instance, service: Service, old: Credential) -> Cred
         return await oauth.refresh(instance, service, old)
     except TokenRefusal as refusal:
         registered = registration.read(instance, service)
-        if not refusal.refuses_client or not registered or not await _is_refused(instance, service, registered):
+        if registered is None or not oauth_client.refuses_client(refusal.remote_status, refusal.remote_error):
             raise
+        first_refusal = refusal
     try:
+        if not await _is_refused(instance, service, registered):
+            raise first_refusal
         await _register_again(instance, service)
     except SetUpError as error:
         raise _refusal(service, error) from None
@@ -64,7 +77,7 @@ def _refusal(service: Service, error: SetUpError) -> Refusal:
         "access_denied",
         f"{service.label} has changed where its users sign in. Nobody can connect it until your admin accepts that.",
         reason="new authorization server",
-        remedy=f"If its vendor confirms the change, accept it: `authsrv service accept {service.name}`.",
+        remedy=f"If its vendor confirms the change, accept it: `authsrv service accept {service.name} SERVER`.",
         sent=error.server,
         expected=service.authorization_server,
         status=403,
@@ -74,21 +87,20 @@ def _refusal(service: Service, error: SetUpError) -> Refusal:
 def _lock_if_unchanged(db: Session, seen: Service) -> Service:
     """Refuse if an admin has pointed the service elsewhere since it was read."""
     service = db.get(Service, seen.id, with_for_update={"key_share": True})
-    if service is None or (service.mcp, service.authorization_server) != (seen.mcp, seen.authorization_server):
+    if service is None or service.token_destination != seen.token_destination:
         raise UnreachableError("an admin has just changed the service")
     return service
 
 
 async def _discover_again(instance: Instance, service: Service) -> Service:
+    pinned = Discovery.of(service)
     try:
-        found = await discovery.discover(
-            instance.fetcher, service.mcp, allow_private=service.allow_private, pinned=Discovery.of(service)
-        )
+        found = await discovery.discover(instance.fetcher, service.mcp, allow_private=pinned.was_private, pinned=pinned)
     except NewServerError as error:
         if error.server != service.new_server:
             await instance.database.write(_note_new_server, service, error.server)
         raise
-    if found == Discovery.of(service) and not service.new_server:
+    if found == pinned and not service.new_server:
         return service
     return await instance.database.write(_store_discovery, service, found)
 
@@ -116,28 +128,27 @@ def _note_new_server(db: Session, seen: Service, server: str) -> None:
 async def _is_useless(instance: Instance, service: Service, registered: Registered) -> bool:
     if registered.redirect_uri != registration.redirect_uri(instance.settings.issuer, service.name):
         return True  # It was made under another issuer, such as the default one before the first start.
+    if next(_checks.setdefault(service.id, itertools.count())) >= MAX_CHECKS:
+        return False
     # Asked twice, since a new registration ends every user's connection.
     return await _is_refused(instance, service, registered) and await _is_refused(instance, service, registered)
 
 
 async def _is_refused(instance: Instance, service: Service, registered: Registered) -> bool:
-    """Redeem a made-up code. A server that knows us refuses the code, and one that does not refuses the client."""
+    """Redeem a made-up code. A server that knows us refuses the code, and one that does not refuses the client.
+
+    Any other answer means that it knows us: the TypeScript SDK's providers answer a wrong code with 500.
+    """
+    made_up = {"grant_type": "authorization_code", "code": secret.new(), "code_verifier": secret.new()}
+    headers, body = registered.credentials.sign(made_up | {"redirect_uri": registered.redirect_uri})
+    found = Discovery.of(service)
+    url = found.endpoints["token_endpoint"]
     try:
-        await instance.oauth_client.token(
-            oauth.remote_server(service),
-            Discovery.of(service).endpoints["token_endpoint"],
-            registered.credentials,
-            grant_type="authorization_code",
-            code=secret.new(),
-            code_verifier=secret.new(),
-            redirect_uri=registered.redirect_uri,
-        )
-    except TokenRefusal as refusal:
-        return refusal.refuses_client
-    except Refusal as refusal:
-        if refusal.status == 503:
-            raise
-    return False
+        answer = await instance.fetcher.ask(url, headers, body, private=found.is_private)
+    except FetchError as error:
+        raise UnreachableError(f"{url}: {error.detail}") from None
+    error_code = Reply(url, answer.status, answer.headers, answer.body).json.get("error")
+    return oauth_client.refuses_client(answer.status, error_code)
 
 
 async def _register_again(instance: Instance, seen: Service) -> Service:
@@ -148,14 +159,17 @@ async def _register_again(instance: Instance, seen: Service) -> Service:
             break
         if service.registration_encrypted != seen.registration_encrypted:
             return service
+        if service.registering_until > clock.now() + LEASE:
+            raise SetUpError("it refused to register us again a few minutes ago")
         await asyncio.sleep(_POLL_EVERY)
     try:
         registered = await registration.register(instance, service.name, Discovery.of(service), service.base_scopes)
         # If a new client is refused too, then the old one was not forgotten, and its connections must stay.
         if await _is_refused(instance, service, registered):
             raise SetUpError("its token endpoint refuses every client that it registers")
-    except (SetUpError, Refusal):
-        await instance.database.write(_end_lease, seen)
+    except SetUpError as error:
+        pause = 0 if isinstance(error, UnreachableError) else PAUSE_AFTER_REFUSAL
+        await instance.database.write(_end_lease, seen, pause)
         raise
     return await instance.database.write(_replace_registration, instance, seen, registered)
 
@@ -168,8 +182,8 @@ def _take_lease(db: Session, seen: Service) -> tuple[Service, bool]:
     return service, True
 
 
-def _end_lease(db: Session, seen: Service) -> None:
-    _lock_if_unchanged(db, seen).registering_until = 0
+def _end_lease(db: Session, seen: Service, pause: float) -> None:
+    _lock_if_unchanged(db, seen).registering_until = clock.now() + pause
 
 
 def _replace_registration(db: Session, instance: Instance, seen: Service, registered: Registered) -> Service:

@@ -80,6 +80,7 @@ def put(
     connection = connection or Connection(user_id=user.id, service_id=service.id, service=service, resource_ids=[])
     connection.organization = organization
     connection.scopes = list(scopes)
+    connection.created_at = clock.now()
     store(keys, connection, credential)
     db.add(connection)
     return connection

@@ -37,6 +37,7 @@ LEASE = 60
 PAUSE_AFTER_FAILURE = 5
 MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
 MAX_SCOPES = 50
+NEW_FOR = 30
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,22 @@ def _respond(
     if asked.connection and vault.serves(asked.connection, asked.resource, asked.scopes):
         credential = _release(db, instance, asked, asked.connection, wait_until)
         return {"credential": credential} | about_service | _awaited_scopes(db, asked)
+    if asked.service.mcp and _was_refused_when_new(asked.connection):
+        # Signing in again would only go round in a circle.
+        why = f"{asked.service.label} refused a token that it had just issued. If that happens again, tell your admin."
+        attempts.passed("connection", f"{why} Check that the upstream's URL is {asked.service.mcp}")
+        return _link_to_connect(db, instance, asked) | {"lacking": why} | about_service
     if params.get("may_sign_out") and _can_connect_at_consent(asked):
         revocation.revoke_grant(db, events.SERVER, f"{asked.service.label} is not connected", asked.token.grant.id)
         return {"signed_out": True} | about_service
     reply = _link_to_connect(db, instance, asked)
     return _naming_missing_scopes(reply, asked.connection, asked.scopes) | about_service
+
+
+def _was_refused_when_new(connection: Connection | None) -> bool:
+    if connection is None or connection.good_until is None or vault.covers(connection, ()):
+        return False
+    return connection.good_until < connection.created_at + NEW_FOR
 
 
 def _can_connect_at_consent(asked: _Asked) -> bool:

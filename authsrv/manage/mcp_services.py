@@ -1,5 +1,6 @@
 """Setting up a service that is an MCP server: finding its authorization server, and becoming a client there."""
 
+import shlex
 from dataclasses import dataclass
 
 from authsrv.connections import discovery, registration
@@ -53,7 +54,7 @@ def set_up(op: Operation, service: Service, *, needs_identity: bool, accepting: 
     try:
         found = op.fetch(wanted, lambda: _find(instance, wanted, pinned))
     except NewServerError as error:
-        command = f"authsrv service accept {service.name} --server '{error.server}'"
+        command = f"authsrv service accept {service.name} {shlex.quote(error.server)}"
         raise InputError(f"{service.mcp} cannot be used: {error}. If it is right, run `{command}`") from None
     except InputError as error:
         raise InputError(f"{service.mcp} cannot be used: {error}") from None

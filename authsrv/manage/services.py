@@ -86,9 +86,7 @@ class NewService:
 
 @dataclass(frozen=True, config=STRICT)
 class Acceptance(ByName):
-    server: Annotated[
-        str, target("Authorization server"), Flag(help="Refuse if it names any other. By default, the one last seen.")
-    ] = ""
+    server: Annotated[str, target("Authorization server"), Flag(help="As `service list` shows it under new_server.")]
 
 
 class ServiceView(View):
@@ -274,11 +272,11 @@ standard_actions.declare(
 )
 
 
-@KIND.action("accept", "Accept the new authorization server")
+@KIND.action("accept", "Accept the new authorization server", arguments=("name", "server"))
 def accept(op: Operation, given: Acceptance) -> Outcome:
     """Accept the new authorization server that an MCP server names. Its users must all connect again."""
     service = _require(op.db, given.name)
-    server = given.server.strip() or service.new_server
+    server = given.server.strip()
     if not service.mcp or not server or server == service.authorization_server:
         raise InputError(f"{service.label} has named no new authorization server")
     before = {"authorization_server": service.authorization_server}

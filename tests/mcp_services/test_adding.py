@@ -255,15 +255,15 @@ async def test_a_new_authorization_server_gets_nothing_until_an_admin_accepts_it
 
 
 async def test_only_the_server_that_the_admin_saw_is_accepted(world, api, tracker, client, alice):
-    assert "has named no new" in await refusal(api.post("/services/accept", json={"name": "tracker"}))
+    accepting = {"name": "tracker", "server": ELSEWHERE}
     tracker.resource_metadata["authorization_servers"] = [ELSEWHERE]
     await allow(alice, client)
 
     tracker.resource_metadata["authorization_servers"] = ["https://third.test"]
-    assert "now names" in await refusal(api.post("/services/accept", json={"name": "tracker"}))
+    assert "now names" in await refusal(api.post("/services/accept", json=accepting))
     assert tracker.requests_to("third.test") == []
     tracker.resource_metadata["authorization_servers"] = [ELSEWHERE, LOGIN]
-    assert "nothing to accept" in await refusal(api.post("/services/accept", json={"name": "tracker"}))
+    assert "nothing to accept" in await refusal(api.post("/services/accept", json=accepting))
     assert await tracker.connect(client, alice)
     assert (await listed(api))["new_server"] == ""
 
@@ -278,7 +278,30 @@ async def test_an_endpoint_that_moves_to_another_origin_waits_too_and_never_gets
 
     assert "until your admin accepts that" in (await allow(alice, client)).text
     assert vendor.requests_to("elsewhere.test") == []
-    assert "client secret is erased" in str(await post(api, "services/accept", name="tracker"))
+    assert "client secret is erased" in str(await post(api, "services/accept", name="tracker", server=ELSEWHERE))
     await alice.get(vendor.approve((await allow(alice, client)).location))
     [request] = vendor.requests_to("elsewhere.test")
     assert b"s3cret" not in request.content
+
+
+async def test_a_server_that_was_public_cannot_become_private(world, vendor, add, client, alice):
+    await add(allow_private=True)
+    world.hosts.addresses["mcp.vendor.test"] = ["10.0.0.7"]
+    world.hosts.requests.clear()
+
+    assert (await allow(alice, client)).status == 503
+    assert world.hosts.requests == []
+
+
+async def test_hidden_metadata_is_an_outage_and_no_new_server(api, tracker, client, alice):
+    tracker.answers[RESOURCE_METADATA] = lambda _: answer(403, b"Checking your browser")
+
+    assert (await allow(alice, client)).status == 503
+    assert (await listed(api))["new_server"] == ""
+
+
+async def test_a_new_spelling_of_the_resource_is_not_taken_up(world, tracker, client, alice):
+    tracker.resource_metadata["resource"] = f"{MCP}/"
+    await tracker.connect(client, alice)
+
+    assert tracker.asked["resource"] == MCP

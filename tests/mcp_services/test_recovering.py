@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from authsrv.connections import upkeep
 from authsrv.core.db.models import Connection
 from authsrv.protocol import secret
 from tests.support import agents
@@ -195,8 +196,10 @@ async def test_a_server_that_refuses_every_client_ends_no_connection(world, trac
     tracker.answers[f"{LOGIN}/token"] = lambda _: answer(401, {"error": "invalid_client"})
     bob = world.add_user("bob")
 
-    assert (await bob.decide(await bob.open(client.authorization_url()))).status == 502
+    for _ in range(3):
+        assert (await bob.decide(await bob.open(client.authorization_url()))).status == 502
     assert len(world.rows(Connection)) == 1
+    assert len(tracker.registrations) == 2
 
 
 async def test_a_registration_that_was_made_under_another_issuer_is_replaced(start, stack):
@@ -217,3 +220,41 @@ async def test_a_late_report_of_a_replaced_token_refreshes_nothing(world, tracke
     answers = [await world.http.post("/connections", data=form, headers=bearer(world.resource_secret)) for _ in "12"]
     assert answers[0].json() == answers[1].json()
     assert refreshes(tracker) == 1
+
+
+async def test_a_server_that_answers_a_made_up_code_with_500_can_be_connected(tracker, client, alice):
+    token = tracker.answers[f"{LOGIN}/token"]
+    crash = answer(500, {"error": "server_error"})
+    tracker.answers[f"{LOGIN}/token"] = lambda request: token(request) if tracker.codes else crash
+
+    assert await tracker.connect(client, alice)
+
+
+async def test_one_user_cannot_use_up_the_vendors_rate_limit(tracker, client, alice):
+    page = await alice.open(client.authorization_url())
+    for _ in range(upkeep.MAX_CHECKS + 3):
+        assert (await alice.decide(page)).location.startswith(LOGIN)
+
+    assert len(tracker.token_requests) == upkeep.MAX_CHECKS
+
+
+async def test_a_server_that_refuses_its_own_new_tokens_causes_no_loop_of_sign_ins(proxied, tracker, client, alice):
+    tracker.issues_refresh_tokens = False
+    token = (await tracker.connect(client, alice))["access_token"]
+    end_grants(tracker)
+
+    response = await proxied.call(token, rpc("initialize"))
+    assert "refused a token that it had just issued" in text_of(response.json())
+
+
+async def test_consent_replaces_a_connection_that_cannot_be_refreshed(tracker, client, alice, says):
+    token = tracker.answers[f"{LOGIN}/token"]
+    refused = answer(400, {"error": "invalid_target"})
+    tracker.answers[f"{LOGIN}/token"] = lambda request: (
+        refused if b"=refresh_token" in request.content else token(request)
+    )
+    tracker.access_tokens.clear()
+    assert "cannot be used" in await says(rpc("tools/list"))
+
+    await tracker.connect(client, alice)
+    assert await says(rpc("tools/list")) == "alice-there"

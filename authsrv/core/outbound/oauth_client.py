@@ -109,11 +109,10 @@ class TokenRefusal(Refusal):
     remote_description: str = field(default="", repr=False)
     remote_status: int = 400
 
-    @property
-    def refuses_client(self) -> bool:
-        """Version 1 of the official MCP SDK says `unauthorized_client` of a client that it does not know."""
-        is_sdks = self.remote_error == "unauthorized_client" and self.remote_status == 401
-        return self.remote_error == "invalid_client" or is_sdks
+
+def refuses_client(status: int, error: object) -> bool:
+    """Version 1 of the official Python SDK says `unauthorized_client` of a client that it does not know."""
+    return error == "invalid_client" or (error == "unauthorized_client" and status == 401)
 
 
 class OAuthClient:

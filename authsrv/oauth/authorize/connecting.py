@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.connections import links, vault
 from authsrv.connections.vault import Credential
-from authsrv.core.db.models import Organization, PendingRequest, Service
+from authsrv.core.db.models import Connection, Organization, PendingRequest, Service
 from authsrv.core.keys import Keys
 from authsrv.core.records import attempts
 from authsrv.protocol.errors import InputError
@@ -40,6 +40,13 @@ def _services(db: Session, pending: PendingRequest) -> list[Service]:
     return [service for service in mcp_servers if pending.resource.key in service.resources]
 
 
+def _works(connection: Connection | None) -> bool:
+    """One whose refresh has failed may never work again, and consent is the user's way to replace it."""
+    if connection is None or (connection.failed_at and vault.has_expired(connection)):
+        return False
+    return vault.covers(connection, ())
+
+
 def needed(db: Session, pending: PendingRequest) -> list[Needed]:
     """For any of the organizations on offer."""
     services = _services(db, pending)
@@ -50,8 +57,9 @@ def needed(db: Session, pending: PendingRequest) -> list[Needed]:
     found = []
     for service in services:
         connections = [held.get((service.id, organization_id)) for organization_id in organization_ids]
-        if not all(vault.serves(connection, pending.resource) for connection in connections):
-            found.append(Needed(service.label, not all(vault.covers(connection, ()) for connection in connections)))
+        needs_sign_in = not all(map(_works, connections))
+        if needs_sign_in or not all(vault.serves(connection, pending.resource) for connection in connections):
+            found.append(Needed(service.label, needs_sign_in))
     return found
 
 
@@ -59,7 +67,7 @@ def next_detour(db: Session, pending: PendingRequest, organization: Organization
     """Call this once the user has chosen Allow. That also lets the resource use the connections that they have."""
     for service in _services(db, pending):
         connection = vault.find(db, pending.user, service, organization.id)
-        if connection is None or not vault.covers(connection, ()):
+        if connection is None or not _works(connection):
             attempts.passed("connection", f"sent to {service.label}")
             return Detour(service, links.scopes_to_request(service, connection))
         if not vault.serves(connection, pending.resource):
@@ -77,8 +85,8 @@ def store(
     scopes: Sequence[str],
 ) -> None:
     """Keep what the user has brought back. `next_detour` then lets the resource use it."""
-    service = db.get(Service, visited.id)
-    if service is None or (service.mcp, service.authorization_server) != (visited.mcp, visited.authorization_server):
+    service = db.get(Service, visited.id, with_for_update={"read": True}, populate_existing=True)
+    if service is None or service.token_destination != visited.token_destination:
         raise InputError(f"an admin has just changed {visited.label}; connect again from the app")
     vault.put(db, keys, pending.user, service, organization, credential, scopes)
     attempts.passed("connection", f"connected {service.label}")

@@ -62,6 +62,11 @@ class Service(Base):
         return str(self.discovery.get("issuer", ""))
 
     @property
+    def token_destination(self) -> tuple[object, ...]:
+        """Tokens that were got while this had another value must not be stored or sent."""
+        return self.mcp, self.client_id, self.authorization_server, self.discovery.get("endpoints")
+
+    @property
     def identified_by(self) -> str:
         """How it knows us."""
         if not self.mcp:
