@@ -55,3 +55,5 @@ def audit_widening(db: Session, actor: str, name: str) -> None:
     for resource, rule in restricting_tool_rules(db, name):
         why = f"the group {name} was removed, so the rule no longer holds its members back"
         events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)
+        summary = f"At {resource.label}, {why}: {rule}."
+        events.notify(db, "tool-rule.widened", summary, resource=resource.url, rule=rule.id, group=name)

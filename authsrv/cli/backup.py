@@ -41,3 +41,4 @@ def restore(context: typer.Context, file: Path) -> None:
     with shared.settings(context) as settings, _progress("Restoring") as progress:
         backup.restore(settings, file, progress)
     print("Restored. Whatever was changed or revoked after the backup is undone.")
+    print("Repeat those changes, replace again any secret that was replaced, and have apps resend their revocations.")

@@ -59,11 +59,14 @@ def list_rules(context: typer.Context, url: AnyUrl = "", limit: shared.Limit = N
     """List the tool rules, and say whether a guard enforces them."""
     from authsrv import resources
     from authsrv.manage import tool_rules
-    from authsrv.tools import enforcement, rulebooks
+    from authsrv.tools import doubts, enforcement, rulebooks
 
     shared.show_listing(context, tool_rules.KIND.listing, json, limit, url=url)
     with shared.snapshot(context) as db:
         for resource in [resources.require_typed(db, url)] if url else rulebooks.with_rules(db):
             advice = enforcement.status(resource).advice
-            said = f"\nThe default of {resource.url} is {resource.tool_default}. {advice}"
-            print(said, file=sys.stderr if json else sys.stdout)
+            said = [
+                f"\nThe default of {resource.url} is {resource.tool_default}. {advice}",
+                *doubts.about(db, resource),
+            ]
+            print("\n".join(said), file=sys.stderr if json else sys.stdout)

@@ -9,7 +9,6 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.access import grant_kinds
 from authsrv.clients import lookup
 from authsrv.core.db.locks import lock_name
 from authsrv.core.db.models import Approval, Grant, Resource
@@ -55,7 +54,7 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     stored_grants.note_attempt(token.grant, token.facts)
     user = token.facts.user
     asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
-    call = _Call(question, token, asker, rulebooks.judge(db, resource), _binding(instance, token, question))
+    call = _Call(question, token, asker, rulebooks.judge(db, resource), _binding(db, instance, token, question))
 
     decision = call.judge.decide(question.tool, asker)
     if not decision.allowed:
@@ -76,7 +75,7 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     return _link_to(db, instance, approval)
 
 
-def _binding(instance: Instance, token: Token, question: Question) -> str:
+def _binding(db: Session, instance: Instance, token: Token, question: Question) -> str:
     """A MAC and not a plain digest, since short arguments could be guessed from that."""
     try:
         arguments = canonical(question.arguments)
@@ -85,8 +84,8 @@ def _binding(instance: Instance, token: Token, question: Question) -> str:
     if not tools.is_usable_name(question.tool):
         raise malformed("The call cannot be approved: its tool's name cannot be shown.")
     grant = token.grant
-    # All personal access tokens share one client id.
-    client = grant.id if grant.kind == grant_kinds.PERSONAL_TOKEN.name else grant.client_id
+    personal_token = approvals.personal_token_behind(db, db.get_one(Grant, grant.id))
+    client = personal_token.id if personal_token else grant.client_id
     caller = (token.claims["sub"], client, grant.actors, grant.organization_id)
     return instance.keys.mac("approval", *caller, grant.resource_id, question.tool, arguments)
 
@@ -104,7 +103,8 @@ def _find_valid(db: Session, call: _Call) -> Approval | None:
 
 
 def _why_void(approval: Approval, call: _Call) -> str | None:
-    if approval.decider and not approvals.may_decide(approval.decider, approval):
+    is_decided = approval.state != "waiting"
+    if is_decided and not (approval.decider and approvals.may_decide(approval.decider, approval)):
         return "whoever allowed it may no longer decide"
     return approvals.why_void(approval, call.judge, call.asker)
 

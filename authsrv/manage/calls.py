@@ -16,7 +16,10 @@ from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
 from authsrv.protocol import calls
 
 _PROBED_ROWS = 2000
-_WHEN_EMPTY = "No calls match. Names and ids must be whole and exact, and only a guard with the secret reports calls."
+_WHEN_EMPTY = (
+    "No calls match. Give names and ids whole, as `user list` and `tool list` show them, with no glob. "
+    "A guard or proxy that runs outside authsrv reports calls only if it has the secret."
+)
 
 
 class CallView(View):

@@ -110,13 +110,13 @@ def remove(op: Operation, typed: str) -> None:
         raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
     if uses := group_uses.of(op.db, name):
         op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
-    _note_widening(op, name)
+    note_widening(op, name)
     op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
     op.change.watch(User, User.id.in_(select(Membership.user_id).where(Membership.group_name == name).correlate(None)))
     op.db.execute(delete(Group).where(Group.name == name))
 
 
-def _note_widening(op: Operation, name: str) -> None:
+def note_widening(op: Operation, name: str) -> None:
     restricting = group_uses.restricting_tool_rules(op.db, name)
     for resource in dict.fromkeys(resource for resource, _ in restricting):
         rules = text.clean("; ".join(str(rule) for owner, rule in restricting if owner is resource), 600)

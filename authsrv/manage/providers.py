@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from authsrv.access import grant_kinds
 from authsrv.accounts import users
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, ScimToken, User
+from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, ScimGroup, ScimToken, User
 from authsrv.core.records import differences
 from authsrv.federation import bulk_access, identities, profile, providers
 from authsrv.federation.presets import PRESETS
@@ -354,7 +354,8 @@ def _note_who_cannot_join(op: Operation, provider: Provider) -> None:
     if provider.join_everyone or uses_scim:
         return
     if not provider.join_domains and not provider.join_groups:
-        op.notes.append(f"Nobody may join by {provider.label}. Users whom you invite can link it.")
+        who_can = "Users whom you invite can link it, and those whom it provisions by SCIM get in."
+        op.notes.append(f"Nobody may join by {provider.label}. {who_can}")
     if provider.vouch_clients:
         op.notes.append(profile.ADMITTING_ASSERTIONS)
 
@@ -398,6 +399,8 @@ def remove(op: Operation, name: str) -> None:
     provider = providers.require_any(op.db, name)
     if provider.login_url:
         own_login.remove_users(op, provider)
+    for group in op.db.scalars(select(ScimGroup.group_name).where(ScimGroup.provider_id == provider.id)).all():
+        groups.note_widening(op, group)
     disabled = 0
     for identity in identities.of_provider(op.db, provider):
         if identity.anchors and not identity.user.disabled:  # Otherwise a passkey would keep them in for good.

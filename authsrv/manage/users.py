@@ -336,10 +336,13 @@ def _note_other_accounts(op: Operation, user: User) -> None:
 def enable(op: Operation, name: str) -> None:
     """Let a disabled user sign in again. Their old grants stay ended."""
     user = users.require(op.db, name)
-    deactivated = select(Identity).join(ScimUser).where(Identity.user_id == user.id, ~ScimUser.active)
-    identity = op.db.scalar(deactivated)
-    if identity and op.db.get(ScimToken, identity.provider_id):
-        raise InputError(f"{identity.provider.label} has deactivated {user.name}; activate them there")
+    for row in op.db.scalars(select(ScimUser).join(Identity).where(Identity.user_id == user.id, ~ScimUser.active)):
+        if op.db.get(ScimToken, row.provider_id):
+            raise InputError(f"{row.identity.provider.label} has deactivated {user.name}; activate them there")
+        # Otherwise a later deactivation would seem to change nothing, and be skipped.
+        row.active = True
+        row.attributes = row.attributes | {"active": True}
+        row.identity.scim_confirms = False
     op.show(editing.set_disabled(op.db, op.actor, user, False))
 
 

@@ -193,7 +193,8 @@ class Judge:
             return Decision(False, "read-only")
         limits = tuple(rule for rule in matching if rule.per_minute)
         if asking:
-            return Decision(True, "rule", asking[0], limits, Conditions.all_of(list(map(Conditions.of, asking))))
+            strictest = max(asking, key=lambda rule: (bool(rule.approver_groups), rule.passkey))
+            return Decision(True, "rule", strictest, limits, Conditions.all_of(list(map(Conditions.of, asking))))
         if allowing:
             return Decision(True, "rule", allowing[0], limits)
         return Decision(True, "default", None, limits, Conditions() if self.rulebook.default == "ask" else None)

@@ -24,6 +24,10 @@ from authsrv.proxy.records import log
 OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
 _MAY_HAVE_RUN = "The request may have run."
 _CALL_MAY_HAVE_RUN = "The call was not sent again, since it may have run: check before you repeat it."
+_GIVE_CREDENTIAL = (
+    'check its URL and its credential_env. If it has its own OAuth, give it connection = { service = "NAME" }, '
+    "and run `authsrv service add NAME --mcp URL`"
+)
 _WATCH_CLIENT_AFTER = 0.1
 # Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
@@ -31,6 +35,9 @@ _PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the 
 _TO_CLIENT = re.compile(
     rb"allow|cache-control|content-type|content-encoding|retry-after|x-accel-buffering|mcp-[a-z0-9-]+"
 )
+_CONTROL_BYTE = re.compile(
+    rb"[\x00-\x08\x0a-\x1f\x7f]"
+)  # aiohttp takes these in a header, and uvicorn will not send them.
 _MCP_TYPES = ("application/json", "text/event-stream")
 _ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
 
@@ -199,14 +206,14 @@ class Forwarder:
                         _require_usable(response, scope["method"], headers)
                         if credentials.mcp_token:
                             _require_enough_scopes(response)
-                        if response.content_type == "text/event-stream":
+                        if _content_type(response) == "text/event-stream":
                             client.lift_deadline()
                             await self._relay_stream(response, send)
                             return
                         content = await _read_body(response, reservation)
                 finally:
                     client.stop()
-            if self._is_on_login_origin and response.content_type != "application/json":
+            if self._is_on_login_origin and _content_type(response) != "application/json":
                 content = _without_foreign_body(response, content)
             await send(self._start_of(response, scope["method"], len(content)))
             await send({"type": "http.response.body", "body": content})
@@ -240,21 +247,30 @@ class Forwarder:
         return {"type": "http.response.start", "status": response.status, "headers": headers}
 
     def _headers_for_client(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-        headers = [(name.lower(), value) for name, value in response.raw_headers if _TO_CLIENT.fullmatch(name.lower())]
+        headers = [
+            (name.lower(), value)
+            for name, value in response.raw_headers
+            if _TO_CLIENT.fullmatch(name.lower()) and not _CONTROL_BYTE.search(value)
+        ]
         if not self._is_on_login_origin:
             return headers
         # We write the type ourselves: of several in one header, a browser takes the last.
         headers = [header for header in headers if header[0] != b"content-type"]
-        if response.content_type in _MCP_TYPES:
-            headers.append((b"content-type", response.content_type.encode()))
+        if _content_type(response) in _MCP_TYPES:
+            headers.append((b"content-type", _content_type(response).encode()))
         return headers
+
+
+def _content_type(response: aiohttp.ClientResponse) -> str:
+    """aiohttp's own property raises IndexError for some parameters, such as `a*`."""
+    return response.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
 def _without_foreign_body(response: aiohttp.ClientResponse, content: bytes | bytearray) -> bytes:
     """On the origin of the sign-in pages, only MCP's own types pass. Some SDKs send a 202 or a 404 as plain text."""
     if response.status == 200 and content:
         description = f"The MCP server's reply is neither JSON nor an event stream. {_MAY_HAVE_RUN}"
-        raise UpstreamError(502, description, f"it is {response.content_type}; check the upstream URL's path")
+        raise UpstreamError(502, description, f"it is {_content_type(response)}; check the upstream URL's path")
     return b""
 
 
@@ -280,10 +296,11 @@ def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers:
     # Passed on, a 401 would make the client sign in again, which cannot help.
     if status == 401:
         raise CredentialRefusedError(
-            502, "The MCP server refused the proxy's credential.", "set or correct its credential, or its URL"
+            502, "The MCP server refused the proxy's credential, or wants one.", _GIVE_CREDENTIAL
         )
     if 300 <= status < 400:
-        detail = f"make {response.headers.get('location')} the upstream URL"
+        location = response.headers.get("location", "").partition("?")[0]  # The query may hold a credential.
+        detail = f"make {text.clean(location)} the upstream URL"
         raise UpstreamError(502, "The MCP server answered with a redirect, which is not followed.", detail)
     if method == "POST" and (status == 405 or (status == 404 and _is_no_mcp_404(response, sent_headers))):
         description = f"The MCP server answered a POST with {status}, so its URL is wrong or it is too old. "
@@ -301,7 +318,7 @@ def _require_enough_scopes(response: aiohttp.ClientResponse) -> None:
 
 def _is_no_mcp_404(response: aiohttp.ClientResponse, sent_headers: Mapping[str, str]) -> bool:
     """MCP itself answers 404 for an unknown session, and from 2026-07-28 on, in JSON, for an unknown method."""
-    may_be_unknown_method = "mcp-method" in sent_headers and response.content_type == "application/json"
+    may_be_unknown_method = "mcp-method" in sent_headers and _content_type(response) == "application/json"
     return "mcp-session-id" not in sent_headers and not may_be_unknown_method
 
 

@@ -8,7 +8,6 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
-from authsrv.access import grant_kinds
 from authsrv.accounts import passkeys
 from authsrv.clients import lookup, rulebook
 from authsrv.core.db.models import Approval, Grant, Tool, User
@@ -71,10 +70,10 @@ class Details:
     has_passkey: bool
 
 
-def _app(grant: Grant) -> App:
+def _app(db: Session, grant: Grant) -> App:
     client = grant.client
-    if grant.kind == grant_kinds.PERSONAL_TOKEN.name:
-        return App("personal", grant.label, grant.label, None)
+    if token := approvals.personal_token_behind(db, grant):
+        return App("personal", token.label, token.label, None)
     redirect = redirects.parse(grant.redirect_uri) if grant.redirect_uri else None
     place = redirect.place if redirect and redirect.kind == "web" else None
     return App(client.kind, lookup.label(client), client.name, place)
@@ -90,7 +89,7 @@ def _is_revoked(approval: Approval) -> bool:
     return approval.state in ("waiting", "allowed") and approval.grant.revoked_at is not None
 
 
-def _summary(approval: Approval, viewer: User) -> Summary:
+def _summary(db: Session, approval: Approval, viewer: User) -> Summary:
     grant = approval.grant
     is_revoked = _is_revoked(approval)
     state = "void" if is_revoked else approval.state
@@ -98,7 +97,7 @@ def _summary(approval: Approval, viewer: User) -> Summary:
         id=approval.id,
         state=state,
         tool=approval.tool,
-        app=_app(grant),
+        app=_app(db, grant),
         resource=grant.resource.url,
         resource_name=grant.resource.name,
         user=_name_to_show(grant.user) if grant.user else None,
@@ -117,7 +116,7 @@ def waiting_for(db: Session, user: User) -> list[Summary]:
     concerns_user = or_(Approval.subject == user.id, Approval.approver_groups.in_(_approver_groups_met(db, user)))
     query = approvals.waiting().where(concerns_user).options(contains_eager(Approval.grant))
     found = db.scalars(query.order_by(Approval.subject != user.id, Approval.created_at).limit(MAX_LISTED))
-    return [_summary(approval, user) for approval in found]
+    return [_summary(db, approval, user) for approval in found]
 
 
 def _approver_groups_met(db: Session, user: User) -> Sequence[str]:
@@ -177,7 +176,7 @@ def needs_second_factor(db: Session, approval_id: str, user: User) -> bool:
 
 def read(db: Session, instance: Instance, approval_id: str, user: User) -> tuple[Summary, Details | None]:
     approval = _require(db, approval_id, user)
-    summary = _summary(approval, user)
+    summary = _summary(db, approval, user)
     if not summary.can_decide:
         return summary, None
     grant = approval.grant

@@ -19,7 +19,7 @@ from authsrv.core.instance import Instance
 from authsrv.core.records import events
 from authsrv.oauth.grant_types import personal_token
 from authsrv.oauth.token import tokens
-from authsrv.protocol import secret, text
+from authsrv.protocol import grant_types, secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.selfservice import own_grants
 
@@ -34,7 +34,7 @@ def of(db: Session, user: User) -> list[Grant]:
 
 def offers(db: Session, session: BrowserSession) -> list[tuple[Resource, list[str]]]:
     """The resources for which this user could make a token, each with the scopes that they may have."""
-    client_id = personal_token.CLIENT_ID
+    client_id = grant_types.PERSONAL_CLIENT_ID
     # The built-in client is made with the first token.
     client = facts.read_all(db, Client, Client.id == client_id).get(client_id, ClientFacts(client_id, "static"))
     user = facts.read_all(db, User, User.id == session.user_id)[session.user_id]
@@ -89,13 +89,13 @@ def add(
     ends_at = min(ends_at, _latest_end(user, sign_in) or ends_at)
     personal_token.ensure_client(db)
     proposed = GrantFacts(PERSONAL_TOKEN.name, [name for name in resource.scopes if name in scopes], sign_in=sign_in)
-    entitled = entitlement.judge(facts.read(db, proposed, user.id, personal_token.CLIENT_ID, resource.id))
+    entitled = entitlement.judge(facts.read(db, proposed, user.id, grant_types.PERSONAL_CLIENT_ID, resource.id))
     grant = Grant(
         kind=PERSONAL_TOKEN.name,
         label=text.clean(label, 60) or "Token",
         attempt_id=secret.new_id()[:16],
         user=user,
-        client_id=personal_token.CLIENT_ID,
+        client_id=grant_types.PERSONAL_CLIENT_ID,
         resource=resource,
         redirect_uri="",
         scopes=entitled.scopes,

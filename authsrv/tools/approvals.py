@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, contains_eager
 from authsrv import clock
 from authsrv.core.db.models import Approval, Grant, Resource, User
 from authsrv.core.records import events
+from authsrv.protocol import grant_types
 from authsrv.protocol.tool_rules import Asker, Judge
 from authsrv.tools import rulebooks
 
@@ -60,8 +61,25 @@ def may_decide(user: User, approval: Approval) -> bool:
     conditions = approval.conditions
     if conditions.approver_groups:
         # An app can sign in as any of its users, and they must not read the calls of other organizations.
-        return user.app is None and not is_caller and conditions.admit_approver(user.groups)
+        is_someone_else = not is_caller and not _shares_address(user, approval.grant.user)
+        return user.app is None and is_someone_else and conditions.admit_approver(user.groups)
     return is_caller
+
+
+def _shares_address(user: User, caller: User | None) -> bool:
+    """Staff who call at an app's resource do so under a second account."""
+    if caller is None or not caller.email or not user.email:
+        return False
+    return user.email.casefold() == caller.email.casefold()
+
+
+def personal_token_behind(db: Session, grant: Grant) -> Grant | None:
+    """The personal access token that the call began with, however many exchanges ago."""
+    if grant.client_id != grant_types.PERSONAL_CLIENT_ID:
+        return None
+    while grant.parent_id and (parent := db.get(Grant, grant.parent_id)):
+        grant = parent
+    return grant
 
 
 def audit(db: Session, actor: str, action: str, approval: Approval, **details: object) -> None:

@@ -45,7 +45,9 @@ def _add_approvals() -> None:
         sa.CheckConstraint(
             "state IN ('waiting', 'allowed', 'denied', 'used', 'void')", name=op.f("ck_approvals_state")
         ),
-        sa.ForeignKeyConstraint(["decider_id"], ["users.id"], name=op.f("fk_approvals_decider_id"), ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["decider_id"], ["users.id"], name=op.f("fk_approvals_decider_id"), ondelete="SET NULL"
+        ),
         sa.ForeignKeyConstraint(["grant_id"], ["grants.id"], name=op.f("fk_approvals_grant_id"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_approvals")),
     )

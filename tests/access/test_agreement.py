@@ -20,7 +20,6 @@ from authsrv.access import grant_kinds
 from authsrv.core.db.models import Grant
 from authsrv.jobs import schedule
 from authsrv.manage import clients, resources, users
-from authsrv.oauth.grant_types import personal_token
 from authsrv.protocol import grant_types
 from tests.support import agents
 from tests.support.apps import claims_of
@@ -250,7 +249,7 @@ async def arrange(world, tmp_path):
         *((f"user disable {name}", f"user enable {name}") for name in ("alice", "bob")),
         *(
             (f"client disable {client}", f"client enable {client}")
-            for client in (registered.id, static.id, machine.id, personal_token.CLIENT_ID)
+            for client in (registered.id, static.id, machine.id, grant_types.PERSONAL_CLIENT_ID)
         ),
         *(
             rule(pattern, options)

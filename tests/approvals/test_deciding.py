@@ -9,7 +9,7 @@ from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer
 from tests.support.own_login import Shop
 from tests.support.people import Page
-from tests.support.tools import tool
+from tests.support.tools import ToolServer, add_rule, tool
 from tests.support.world import RESOURCE
 
 SECRET = {"iban": "DE89-SECRET"}
@@ -183,7 +183,7 @@ async def test_the_conditions_of_every_matching_rule_apply(world, agent, fran, r
     assert await agent.runs()
 
 
-@pytest.mark.parametrize("command", [("leave", "fran", "finance"), ("disable", "fran")])
+@pytest.mark.parametrize("command", [("leave", "fran", "finance"), ("disable", "fran"), ("remove", "fran")])
 async def test_an_approver_who_loses_the_right_takes_their_yes_along(cli, agent, fran, rule, command):
     await rule(approver_groups=["finance"])
     link = await agent.asks()
@@ -191,6 +191,25 @@ async def test_an_approver_who_loses_the_right_takes_their_yes_along(cli, agent,
     cli("user", *command)
 
     assert await agent.asks() != link
+
+
+async def test_a_no_outlasts_whoever_gave_it(cli, agent, fran, rule):
+    await rule(approver_groups=["finance"])
+    await decide(fran, await agent.asks(), "deny")
+    cli("user", "remove", "fran")
+
+    assert "That is final" in await agent.says()
+
+
+async def test_a_callers_second_account_cannot_approve(world, client):
+    shop = Shop(world)
+    add_rule(world, "delete_note", "ask", url=shop.resource, approver_groups=["finance"])
+    fran = world.add_user("fran", groups=["finance"], email="fran@corp.test")
+    token = (await shop.connect(world.person("fran"), client, email="Fran@corp.test"))["access_token"]
+    link = await Agent(ToolServer(world, resource=shop.resource, secret=shop.resource_secret), token).asks()
+
+    assert (await fran.open(link)).status == 403
+    assert (await world.add_user("fred", groups=["finance"]).open(link)).status == 200
 
 
 async def test_a_machines_call_needs_an_approver_group(world, agent, fran, rule):

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import re
 
 import pytest
 
@@ -13,7 +14,7 @@ from authsrv.protocol import approvals as limits
 from authsrv.tools import approvals
 from tests.support import agents
 from tests.support.approvals import Agent, decide, link_in, text_of
-from tests.support.guarded import bearer, call, rpc
+from tests.support.guarded import Guarded, bearer, call, rpc
 from tests.support.own_login import Shop
 from tests.support.tools import ToolServer, add_rule, tool
 from tests.support.world import RESOURCE, SCOPES
@@ -137,6 +138,28 @@ async def test_an_approval_is_not_for_a_server_that_passes_the_call_on(world, cl
 
     assert f"By way of {OTHER}" in (await alice.get(await passing_on.asks())).text
     assert await agent.runs()
+
+
+async def test_a_personal_token_stays_apart_from_the_others_through_an_exchange(world, agent, alice, rule):
+    await rule()
+    secret = world.add_resource(OTHER, SCOPES, exchanges={RESOURCE: ["notes:read"]}, personal_tokens=True)
+
+    async def passing_on(label):
+        form = await alice.open(f"/account/tokens?resource={OTHER}")
+        made = await alice.submit(form, "/tokens", label=label, scope="notes:read")
+        personal = re.search(r"authsrv_pat_\S+", made.text)[0]
+        front = Guarded(world, resource=OTHER, secret=secret)
+        await front.call(personal)
+        exchanged = await agents.exchange(world, secret, front.reached[0].caller._token)
+        return Agent(agent.server, exchanged.json()["access_token"])
+
+    cron = await passing_on("cron")
+    link = await cron.asks()
+    assert "named “cron”" in (await alice.get(link)).text
+    await decide(alice, link)
+
+    assert await (await passing_on("other")).asks() != link
+    assert await cron.runs()
 
 
 async def test_an_approval_is_for_one_organization_and_an_apps_user_decides_after_its_login(world, client):

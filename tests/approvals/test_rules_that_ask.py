@@ -115,3 +115,17 @@ def test_fake_issuer_approves_and_denies():
         assert text_of(send(1, requestState=state)) == "ran"
         assert "has been used" in text_of(send(1, requestState=state))
         assert len(ran) == 2
+
+
+async def test_rules_that_cannot_work_are_pointed_out(cli, root, agent, fran, rule):
+    await rule("delete_*")
+    await rule("delete_note", approver_groups=["finance", "audit"])
+    assert "The rule" not in cli("tool", "rule", "list")
+    assert "approved by" in cli("tool", "test", RESOURCE, "delete_note", "--user", "alice", "--json")["rule"]
+
+    await rule("add_note", approver_groups=["finanse"])
+    await rule("drop_*", "deny", groups=["interns"])
+    for said in (cli("tool", "rule", "list"), (await root.open("/admin/tool-rules")).text):
+        assert "lets nobody approve: nobody is in finanse" in said
+        assert "holds for nobody: nobody is in interns" in said
+        assert "matches no known tool" in said

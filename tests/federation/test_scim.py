@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from authsrv.core.db.models import AuditEntry, Group, Identity, ScimGroup, ScimMember, ScimUser, User
+from authsrv.core.db.models import AuditEntry, Delivery, Group, Identity, ScimGroup, ScimMember, ScimUser, User
 from authsrv.core.settings import Settings
 from authsrv.federation.scim import search
 from authsrv.manage import backup, providers, resources, users
@@ -14,6 +14,7 @@ from tests.support import scim
 from tests.support.apps import claims_of, refusal
 from tests.support.console import do, post, shown_once
 from tests.support.scim import Directory, error_of
+from tests.support.tools import add_rule
 from tests.support.upstream import BOB, CLIENT_ID, LOGOUT, SECRET, Upstream, add_twins, stranger
 from tests.support.world import DAY, RESOURCE, World
 
@@ -603,3 +604,35 @@ async def test_removing_the_provider_ends_its_token_users_and_groups(world, dire
     assert error_of(await directory.http.get("/Users")) == (401, None)
     assert users_by_name(world)[NAME].disabled
     assert users_by_name(world)[NAME].groups == []
+
+
+async def test_a_deactivation_that_cannot_even_be_parsed_ends_what_scim_vouched_for(world, corp, directory):
+    user_id = await directory.add_user()
+    off = {"op": "replace", "path": "active", "value": False}
+    broken = {"op": "remove", "path": "title", "value": "Boss"}
+
+    for operations, still_confirmed in (([broken], True), ([off, broken], False)):
+        assert (await directory.try_patch(f"/Users/{user_id}", *operations)).status_code == 400
+        assert [identity.scim_confirms for identity in world.rows(Identity)] == [still_confirmed]
+
+
+async def test_a_user_whom_an_admin_enabled_can_be_deactivated_again(world, cli, corp, directory):
+    user_id = await directory.add_user()
+    await directory.set_active(user_id, False)
+    cli("provider", "remove-scim-token", "corp")
+    cli("user", "enable", "bob@corp.test")
+
+    await (await Directory.of(world, "corp")).set_active(user_id, False)
+    assert users_by_name(world)["bob@corp.test"].disabled
+
+
+async def test_losing_a_group_that_a_tool_rule_held_back_is_announced(world, api, corp, directory):
+    await post(api, "webhooks", url="https://hooks.test/x")
+    group_id = await directory.add_group("Interns", await directory.add_user())
+    add_rule(world, "class:write", "deny", groups=["corp/interns"])
+
+    preview = await post(api, "providers/remove?dry_run=true", name="corp")
+    assert "This widens access" in str(preview["effect"]["notes"])
+    await directory.http.delete(f"/Groups/{group_id}")
+    [delivery] = world.rows(Delivery)
+    assert "tool-rule.widened" in delivery.body

@@ -294,3 +294,24 @@ def test_a_mistake_in_the_file_is_named(tmp_path, toml, message):
         proxy_app.Proxy(plan.load(tmp_path / "proxy.toml").upstreams)
 
     assert message in str(raised.value)
+
+
+async def test_an_upstreams_odd_headers_break_nothing_and_leak_nothing(stack, caplog):
+    upstream = stack.enter_context(web_host())
+    proxy = proxy_app.Proxy([{"url": f"{upstream.url}/mcp?key=s3cret", "issuer": ISSUER, "resource": RESOURCE}])
+    stack.push_async_callback(proxy.aclose)
+    issuer = stack.enter_context(FakeIssuer(proxy.guards[0]))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(proxy), base_url="https://notes.test")
+
+    async def answered_with(status, **headers):
+        def answer(request):
+            request.rfile.read(int(request.headers["content-length"]))
+            request.reply(status, b"{}", **headers)
+
+        upstream.answers["/mcp"] = answer
+        return await http.post("/mcp", json=PING, headers=issuer.headers())
+
+    assert (await answered_with(200, content_type="application/json; a*")).json() == {}
+    assert "mcp-odd" not in (await answered_with(200, mcp_odd="a\x01b")).headers
+    assert (await answered_with(307, location="/mcp/?key=s3cret")).status_code == 502
+    assert "make /mcp/ the upstream URL" in caplog.text

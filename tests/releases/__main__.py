@@ -28,6 +28,7 @@ TRACKER = "https://tracker.test/mcp"
 
 
 async def use_what_0_2_0_added(world, known, alice):
+    world.resource_secret = known["resource_secret"]
     api = world.api()
     await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer="https://idp.test")
     directory = await Directory.of(world, "corp")
@@ -48,7 +49,7 @@ async def use_what_0_2_0_added(world, known, alice):
     known["tracker"]["refresh_tokens"] = vendor.refresh_tokens
 
     add_rule(world, "delete_note", "ask", approver_groups=["corp/finance"], passkey=True)
-    server = ToolServer(world, secret=known["resource_secret"])
+    server = ToolServer(world)
     agent = Agent(server, known["tokens"]["access_token"])
     await server.listed(agent.token)
     await agent.runs("read_note")

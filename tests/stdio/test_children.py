@@ -220,16 +220,16 @@ async def test_a_reloaded_file_replaces_only_the_children_whose_command_changed(
 async def test_stderr_goes_to_our_log_bounded_and_without_secrets(bridged, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "authsrv.proxy")
     monkeypatch.setenv("TEAM_KEY", "key-of-the-team")
-    served = await bridged(env={"KEY": "Bearer ${TEAM_KEY}", "TOKEN": "{connection:crm}"})
+    served = await bridged(env={"KEY": "Bearer ${TEAM_KEY}", "TOKEN": "{connection:crm}", "AWS": "/JalrXUt/K7MD"})
     served.issuer.connect("alice", "crm", "users")
     session = await served.session()
 
-    await session.call("print", to="stderr", text="using key-of-the-team and users \x1b[2J")
+    await session.call("print", to="stderr", text="using /JalrXUt/K7MD, key-of-the-team and users \x1b[2J")
     await session.call("print", to="stderr", text="x", times=2**20)
     await session.call("print", to="stderr", text="again\n", times=50_000)
     await eventually(lambda: "The rest are dropped" in caplog.text)
 
-    assert "stderr: using [hidden] and [hidden] [2J" in caplog.text
+    assert "stderr: using [hidden], [hidden] and [hidden] [2J" in caplog.text
     assert sum("stderr: " in message for message in caplog.messages) == process.LOG_LINES_A_MINUTE
     assert max(map(len, caplog.messages)) < 1100
 

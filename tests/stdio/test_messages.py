@@ -6,7 +6,7 @@ import json
 import pytest
 
 from authsrv.guard import large_replies
-from authsrv.proxy.stdio import handshake, outbox
+from authsrv.proxy.stdio import child, handshake, outbox
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
 
@@ -345,3 +345,10 @@ async def test_the_timeout_waits_for_a_persons_answer_and_then_goes_on(bridged):
         await session.post({"jsonrpc": "2.0", "id": question["id"], "result": {"action": "accept"}})
 
         assert "did not answer" in (await asyncio.wait_for(next_message(), 30))["error"]["message"]
+
+
+def test_a_byte_that_is_not_utf_8_does_not_make_a_large_line_unreadable():
+    line = b'{"jsonrpc":"2.0","id":1,"result":{"small":"\xff","large":"\xff%s"}}' % (b"x" * 2**21)
+
+    result = json.loads(large_replies.dump_outline(child._parse(line)))["result"]
+    assert (result["small"], result["large"][:2]) == ("\ufffd", "\ufffdx")

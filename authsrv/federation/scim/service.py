@@ -1,5 +1,6 @@
 """Serving one SCIM request: the library works it out on a snapshot, and then we write what it changes."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -83,7 +84,20 @@ async def serve(instance: Instance, unverified_token: str, request: ScimRequest)
         await database.write(_commit, unverified_token, summary, None)
     else:
         await database.write(tokens.note_failure, unverified_token, summary, refusal)
+        if user_id := _may_have_deactivated(request):
+            await database.write(_note_refused_deactivation, unverified_token, user_id)
     raise refusal
+
+
+def _may_have_deactivated(request: ScimRequest) -> str | None:
+    """The id of the user whom a refused request may have been meant to deactivate. Its body may not even be JSON."""
+    path = re.fullmatch("/Users/([0-9a-f]+)/?", request.path, re.IGNORECASE)
+    body = (request.body or b"").lower()
+    return path[1] if path and b"active" in body and b"false" in body else None
+
+
+def _note_refused_deactivation(db: Session, unverified_token: str, user_id: str) -> None:
+    users.note_refused_deactivation(db, tokens.require(db, unverified_token).provider, user_id)
 
 
 async def _carry_out(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> ScimResponse:
@@ -93,10 +107,6 @@ async def _carry_out(instance: Instance, unverified_token: str, request: ScimReq
             await instance.database.write(_commit, unverified_token, summary, storage.write)
         except users.ChangedMeanwhileError:
             continue
-        except (SCIMException, InputError):
-            if storage.deactivates:
-                await instance.database.write(users.note_refused_deactivation, storage.deactivates)
-            raise
         return response
     raise Refusal(
         "temporarily_unavailable",

@@ -27,8 +27,6 @@ class Storage(ScimStorage):
         self.provider = provider
         self.write: Write | None = None
         """What the request changes. Its reply holds only once this has been committed."""
-        self.deactivates: str | None = None
-        """The id of the user whom the request deactivates."""
 
     def get(
         self,
@@ -82,8 +80,6 @@ class Storage(ScimStorage):
         row = rows.require(self.db, self.provider, _model(resource_type), str(resource.id))
         if isinstance(resource, schemas.User):
             self.write = lambda change, provider: users.update(change, provider, row.id, row.version, resource)
-            if resource.active is False:
-                self.deactivates = row.id
         elif isinstance(resource, schemas.Group):
             had = groups.members(self.db, row.id)
             has = member_ids(resource)

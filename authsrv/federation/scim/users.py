@@ -125,10 +125,10 @@ def update(change: Change, provider: Provider, user_id: str, version: int, sent:
     row.modified_at = clock.now()
 
 
-def note_refused_deactivation(db: Session, user_id: str) -> None:
+def note_refused_deactivation(db: Session, provider: Provider, user_id: str) -> None:
     """The user stays active, but SCIM must no longer keep them in past the provider's maximum age."""
     identity_id = select(ScimUser.identity_id).where(ScimUser.id == user_id).scalar_subquery()
-    given_access.stop_confirming_by_scim(db, Identity.id == identity_id)
+    given_access.stop_confirming_by_scim(db, Identity.id == identity_id, Identity.provider_id == provider.id)
 
 
 def delete(change: Change, provider: Provider, user_id: str) -> None:

@@ -145,7 +145,9 @@ def check_url(what: str, typed: str, allow_private: bool) -> str:
     except InputError as error:
         raise InputError(f"{what} cannot be used: {error}") from None
     if (url.scheme != "https" or url.is_loopback) and not allow_private:
-        raise InputError(f"{what} must be a public https URL, unless you allow a private network for it")
+        raise InputError(
+            f"{what} must be a public https URL, unless you allow a private network for it (--allow-private)"
+        )
     return typed.strip()
 
 

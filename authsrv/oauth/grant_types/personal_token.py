@@ -19,8 +19,6 @@ from authsrv.oauth.token import stored_grants, tokens
 from authsrv.oauth.token.stored_grants import Columns, StoredGrant
 from authsrv.protocol import grant_types
 
-CLIENT_ID = "0" * 24
-"""All personal access tokens share one built-in client, which an admin can disable or deny like any other."""
 _REMEDY = "The user must make a new one at /account."
 
 
@@ -32,7 +30,7 @@ class PersonalToken(GrantType):
         return f"{self.request.source.network} personal"
 
     async def prepare(self) -> None:
-        self.request.credentials = Credentials(CLIENT_ID, metadata.NONE)
+        self.request.credentials = Credentials(grant_types.PERSONAL_CLIENT_ID, metadata.NONE)
 
     def find_grant(self, db: Session, client: KnownClient) -> Redemption:
         grant = tokens.read_personal_token(db, self.request.instance, self.request.params.require("token"), lock=True)
@@ -57,7 +55,7 @@ def ensure_client(db: Session) -> None:
     insert_new(
         db,
         Client,
-        id=CLIENT_ID,
+        id=grant_types.PERSONAL_CLIENT_ID,
         kind="static",
         name="Personal access tokens",
         built_in=True,

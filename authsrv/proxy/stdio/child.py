@@ -222,7 +222,8 @@ def _parse(line: bytes) -> Message | None:
     if not line.lstrip(b" \t\r\xef\xbb\xbf").startswith(b"{"):
         return None
     if large_replies.needs_outline(line):
-        message = large_replies.load_outline(line, _READ_KEYS)
+        repaired = line if line.isascii() else line.decode(errors="replace").encode()  # As for a short line.
+        message = large_replies.load_outline(repaired, _READ_KEYS)
     else:
         try:
             message = json.loads(line.decode("utf-8-sig", errors="replace"))

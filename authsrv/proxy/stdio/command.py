@@ -151,7 +151,13 @@ def _folder_name(resource_path: str) -> str:
 
 def _likely_secrets(values: Iterable[str]) -> list[str]:
     lines = (line for value in values for line in value.splitlines())
-    return [line for line in lines if len(line) >= _SHORTEST_SECRET and not line.startswith("/")]
+    return [line for line in lines if len(line) >= _SHORTEST_SECRET and not _is_path(line)]
+
+
+def _is_path(value: str) -> bool:
+    """A key in base64 may start with a slash too."""
+    first_folder = value.removeprefix("/").partition("/")[0]
+    return value.startswith("/") and first_folder != "" and os.path.isdir(f"/{first_folder}")
 
 
 def _parse_argv(command: object, args: object) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from authsrv.manage.base.listing import Search
 from authsrv.manage.resources import search_resources
 from authsrv.protocol import calls
 from authsrv.protocol.errors import InputError
-from authsrv.tools import call_log, enforcement, rulebooks
+from authsrv.tools import call_log, doubts, enforcement, rulebooks
 from authsrv.web import failures
 from authsrv.web.admin.console import Staff, asked, names_of, show_list, show_page, staff_router
 
@@ -65,7 +65,7 @@ async def list_tool_rules(visitor: Staff) -> Response:
                 values["explanation"] = tools.explain(db, resource.url, test["tool"], test["user"], test["client"])
         except InputError as error:
             values["problem"] = failures.sentence(error)
-        return values | {"enforcement": enforcement.status(resource)}
+        return values | {"enforcement": enforcement.status(resource), "doubts": doubts.about(db, resource)}
 
     return await show_list(visitor, "tool-rules", gather)
 

@@ -4,6 +4,7 @@ import json
 
 from sqlalchemy import (
     CheckConstraint,
+    ForeignKey,
     Index,
     false,
     text,
@@ -177,7 +178,7 @@ class Approval(Expiring, Base):
     """As JSON in text, which both databases can index. Read it through `conditions`."""
     passkey: Mapped[bool]
     created_at: Mapped[float] = mapped_column(default=clock.now)
-    decider_id: Mapped[str | None] = owner("users.id")
+    decider_id: Mapped[str | None] = mapped_column(ForeignKey("users.id", ondelete="SET NULL"), index=True)
     decided_with: Mapped[str | None]
     void_because: Mapped[str | None]
     used_at: Mapped[float | None]
