@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from contextlib import AsyncExitStack
 
@@ -36,6 +37,8 @@ def only_loopback(event, args):
 
 
 sys.addaudithook(only_loopback)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, the servers that tests start would ignore it too.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)

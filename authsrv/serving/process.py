@@ -18,6 +18,8 @@ def uvicorn_options(host: str, port: int, keep_alive: int) -> dict[str, Any]:
         "http": Connection,
         "ws": "none",
         "timeout_keep_alive": keep_alive,
+        # With the default of 5 seconds, a worker on a busy machine is killed while it loads, again and again.
+        "timeout_worker_healthcheck": 60,
         "log_config": None,
         "access_log": False,  # It would record query strings.
         "proxy_headers": False,  # uvicorn trusts loopback by default. AUTHSRV_TRUSTED_PROXIES decides instead.

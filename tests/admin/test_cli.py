@@ -143,3 +143,12 @@ def test_a_mistyped_choice_is_refused(cli, option):
 @pytest.mark.parametrize("command", [("policy", "add", "app.test", "--verdict", "trust"), ("client", "add", "Wiki")])
 def test_an_empty_resource_does_not_mean_every_resource(cli, command):
     assert "--resource is empty" in cli.fails(*command, "--resource", "")
+
+
+def test_workers_that_are_slow_to_load_are_not_killed_for_it(live):
+    is_worker = "'--multiprocessing-fork' in sys.orig_argv"
+    (live.folder / "sitecustomize.py").write_text(f"import sys, time\nif {is_worker}: time.sleep(7)")
+    live.env["PYTHONPATH"] += f":{live.folder}"
+
+    live.serve("--workers", "2")
+    assert "died" not in live.logs[live.port].read_text()

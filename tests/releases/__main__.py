@@ -41,6 +41,8 @@ async def use_what_0_2_0_added(world, known, alice):
     shop = Shop(world)
     known["shop"] = {"secret": shop.secret, "tokens": await shop.connect(world.person("ann"), client)}
 
+    await shop.begin(world.person("ann"), shop.authorization_url(client, state="unfinished"))
+
     known["tracker"] = {"resource_secret": world.add_resource(TRACKER)}
     vendor = Vendor(world)
     await post(api, "services", name="tracker", mcp=MCP, resources=[TRACKER])
