@@ -38,6 +38,7 @@ PAUSE_AFTER_FAILURE = 5
 MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
 MAX_SCOPES = 50
 NEW_FOR = 30
+"""A token that is refused within this many seconds of the user's connecting cannot have been good."""
 
 
 @dataclass(frozen=True)

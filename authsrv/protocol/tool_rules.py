@@ -247,8 +247,10 @@ def _matches(rule: ToolRule, spelling: _Spelling, tool_class: ToolClass) -> bool
     pattern = rule.pattern
     if pattern in CLASS_PATTERNS:
         return tool_class in CLASS_PATTERNS[pattern]
+    if _matches_exactly(rule, spelling.name):
+        return True
     if rule.verdict == "allow":
-        return _matches_exactly(rule, spelling.name)
+        return False
     return spelling.resembles_glob(pattern) if _is_glob(pattern) else spelling.resembles(pattern)
 
 

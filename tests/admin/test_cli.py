@@ -145,10 +145,9 @@ def test_an_empty_resource_does_not_mean_every_resource(cli, command):
     assert "--resource is empty" in cli.fails(*command, "--resource", "")
 
 
-def test_workers_that_are_slow_to_load_are_not_killed_for_it(live):
+async def test_workers_that_are_slow_to_load_are_not_killed_for_it(live, http):
     is_worker = "'--multiprocessing-fork' in sys.orig_argv"
-    (live.folder / "sitecustomize.py").write_text(f"import sys, time\nif {is_worker}: time.sleep(7)")
+    (live.folder / "sitecustomize.py").write_text(f"import sys, time\nif {is_worker}: time.sleep(12)")
     live.env["PYTHONPATH"] += f":{live.folder}"
 
-    live.serve("--workers", "2")
-    assert "died" not in live.logs[live.port].read_text()
+    assert (await http().get(f"{live.serve('--workers', '2')}/healthz")).status_code == 200
