@@ -42,3 +42,4 @@ def restore(context: typer.Context, file: Path) -> None:
         backup.restore(settings, file, progress)
     print("Restored. Whatever was changed or revoked after the backup is undone.")
     print("Repeat those changes, replace again any secret that was replaced, and have apps resend their revocations.")
+    print("Restart guards and proxies, which remember what was revoked since.")

@@ -170,7 +170,10 @@ def _require_unused(connection: Connection) -> MetaData:
     for name, table in tables.tables.items():
         foreign = name not in Base.metadata.tables
         if name not in _MADE_AT_FIRST_START and (foreign or connection.execute(select(table).limit(1)).first()):
-            raise InputError(f"the database is not empty (it has {name}); restore into a new one")
+            raise InputError(
+                f"the database is not empty (see its table {name}). Restore into a new one: move the SQLite file "
+                "aside and keep the secret key, or create a PostgreSQL database and name it in AUTHSRV_DATABASE_URL"
+            )
     return tables
 
 

@@ -18,7 +18,7 @@ from authsrv.protocol import calls
 _PROBED_ROWS = 2000
 _WHEN_EMPTY = (
     "No calls match. Give names and ids whole, as `user list` and `tool list` show them, with no glob. "
-    "A guard or proxy that runs outside authsrv reports calls only if it has the secret."
+    "A guard or proxy that runs outside authsrv reports calls only from release 0.2.0 on, and if it has the secret."
 )
 
 

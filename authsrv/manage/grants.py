@@ -82,7 +82,7 @@ def search_grants(db: Session, search: Search) -> Page[GrantView]:
 KIND = Kind(
     "grants",
     "Users' approvals of clients.",
-    Listing(GrantView, search_grants, "No grants. One is made each time that a user allows an app."),
+    Listing(GrantView, search_grants, "No live grants. One is made each time that a user allows an app."),
 )
 
 

@@ -311,7 +311,10 @@ def _put_app(op: Operation, wanted: NewProvider, provider: Provider | None) -> P
     op.changed("provider.change" if before else "provider.add", name, difference, **changed)
     op.db.add(provider)
     if before is None:
-        op.notes.append(f"Give the app its secret, which is shown once. Then give its resource `--sign-in {name}`.")
+        op.notes.append(
+            "Give the app its secret, which is shown once. "
+            f"Then register its MCP server: `authsrv resource add URL --sign-in {name}`."
+        )
     elif "max_age" in changed:
         own_login.apply_max_age(op, provider)
     return provider

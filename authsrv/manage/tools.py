@@ -96,7 +96,10 @@ KIND = Kind(
     "tools",
     "The tools of each resource, and who may call them.",
     Listing(
-        ToolView, _search, "No tools yet. A guard that has the secret reports them when an app lists them.", ToolSearch
+        ToolView,
+        _search,
+        "No tools yet. A guard of release 0.2.0 or later that has the secret reports them when an app lists them.",
+        ToolSearch,
     ),
 )
 

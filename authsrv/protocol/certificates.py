@@ -19,7 +19,10 @@ def remedy(error: BaseException, ca_option: str) -> str:
         return ""
     fault = f"Its TLS certificate was refused: {cause.verify_message.rstrip('.')}."
     if cause.verify_code in _UNTRUSTED:
-        return f"{fault} Have it send its whole chain. To trust a private CA, set {ca_option}."
+        return (
+            f"{fault} Have it send its whole chain. To trust a private CA or a self-signed certificate, "
+            f"set {ca_option} to that certificate's file."
+        )
     if cause.verify_code in _STRICT_CHECKS:
         return (
             f"{fault} From 3.13 on, Python holds certificates to RFC 5280. Issue them again: a CA's needs critical "

@@ -34,7 +34,8 @@ def locked(url: URL) -> Iterator[Connection]:
         locks.wait_to_migrate(connection)
         if _current(connection) not in (None, *revisions()):
             raise InputError(
-                f"the database is from a newer authsrv (schema {_current(connection)}); upgrade authsrv to open it"
+                f"the database is from a newer authsrv (schema {_current(connection)}); upgrade authsrv to open it, "
+                "or restore a backup that this release made into a new database"
             )
         yield connection
 
