@@ -97,9 +97,10 @@ $(BIN)/python:
 	@touch $@
 
 # The last release, whose guards and servers must work with this one's.
+# pip 23 takes a URL after @ only if it has a host.
 .venv-0.1.0/.ready:
 	$(PYTHON) -m venv --clear .venv-0.1.0
-	.venv-0.1.0/bin/pip install --quiet 'authsrv[postgres] @ git+file://$(CURDIR)@72782c8' 'mcp>=2.2'
+	.venv-0.1.0/bin/pip install --quiet 'authsrv[postgres] @ git+file://localhost$(CURDIR)@72782c8' 'mcp>=2.2'
 	@touch $@
 
 # npm brings its own Node 24. Without npm, the tests that need Node skip and say so.
