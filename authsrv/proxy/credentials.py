@@ -125,9 +125,7 @@ class Credentials:
             is_upstreams_own = required in self._for_every_request
             wanted = connections.Wanted(required.service, required.scopes)
             if is_upstreams_own:
-                may_sign_out = bool(messages) and all(
-                    _OPENING_METHOD.fullmatch(one.get("method", "")) for one in messages
-                )
+                may_sign_out = _are_all_opening(messages)
                 wanted = connections.Wanted(required.service, [*required.scopes, *scopes], refused, may_sign_out)
             try:
                 credential = await connections.get_credential(caller, state, wanted)
@@ -197,6 +195,10 @@ def no_connection_response(scope: Scope, failure: str) -> Response:
     state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
     state.failure = failure
     return rpc_error_response(state.messages, failure)
+
+
+def _are_all_opening(messages: Sequence[Message]) -> bool:
+    return bool(messages) and all(_OPENING_METHOD.fullmatch(message.get("method", "")) for message in messages)
 
 
 def _go_on_without(state: elicitation.RequestState | None, error: connections.NotConnectedError) -> str:

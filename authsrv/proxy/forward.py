@@ -35,9 +35,8 @@ _PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the 
 _TO_CLIENT = re.compile(
     rb"allow|cache-control|content-type|content-encoding|retry-after|x-accel-buffering|mcp-[a-z0-9-]+"
 )
-_CONTROL_BYTE = re.compile(
-    rb"[\x00-\x08\x0a-\x1f\x7f]"
-)  # aiohttp takes these in a header, and uvicorn will not send them.
+# aiohttp takes these in a header, and uvicorn will not send them.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _MCP_TYPES = ("application/json", "text/event-stream")
 _ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
 
