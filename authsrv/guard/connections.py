@@ -7,7 +7,7 @@ from typing import Any
 
 from authsrv import clock
 from authsrv.guard import config, elicitation
-from authsrv.guard.context import Caller, caller
+from authsrv.guard.context import Caller, account_url, caller
 from authsrv.guard.issuer import UnreachableError, error_description
 from authsrv.guard.log import log
 from authsrv.guard.tokens import checker_with_secret
@@ -123,9 +123,3 @@ async def _look_up(who: Caller, wanted: Wanted) -> dict[str, Any]:
             raise NoConnectionError(f"{error_description(error.explained)}.") from None
         log.error("Cannot get a connection: %s", error)
         raise NoConnectionError("The authorization server cannot be used just now. Try again shortly.") from None
-
-
-def account_url(who: Caller) -> str:
-    """An app's users reach their account page by way of its login."""
-    app = who.claims.get("app")
-    return f"{who.claims['iss']}/providers/{app}/account" if app else f"{who.claims['iss']}/account"

@@ -107,6 +107,12 @@ def caller() -> Caller:
     return replace(Caller.from_claims(token.claims), scopes=list(token.scopes), _token=token.token)
 
 
+def account_url(who: Caller) -> str:
+    """An app's users reach their account page by way of its login."""
+    app = who.claims.get("app")
+    return f"{who.claims['iss']}/providers/{app}/account" if app else f"{who.claims['iss']}/account"
+
+
 def _sdk_access_token(scope: Mapping[str, Any]) -> Any:
     user = scope.get("user")
     sdk = sdk_if_imported()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from authsrv.guard import open_calls, refusals, responses
+from authsrv.guard.context import account_url
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
 from authsrv.guard.rule_follower import RulesUnavailableError
@@ -67,7 +68,7 @@ def check_tool_rules(request: Request, state: GuardState) -> None:
                 request.asked_call = call
         else:
             reference = call.refuse("refused", decision.cause)
-            why = _WHY_REFUSED[decision.cause].format(account=f"{request.options.tokens.issuer}/account")
+            why = _WHY_REFUSED[decision.cause].format(account=account_url(request.token.caller))
             errors[call] = error_text(call, why, reference)
     if errors:
         raise refusal(request, errors)

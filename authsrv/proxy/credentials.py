@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from authsrv.guard import NoConnectionError, config, connections, elicitation
-from authsrv.guard.context import Caller
+from authsrv.guard.context import Caller, account_url
 from authsrv.guard.responses import rpc_error_response
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
@@ -137,7 +137,7 @@ class Credentials:
             found.headers[required.header] = _header_value(required.header, credential.value, required.prefix)
             found.advice_if_refused = (
                 "The MCP server refused your credential. "
-                f"Remove the connection at {connections.account_url(caller)}, and connect again."
+                f"Remove the connection at {account_url(caller)}, and connect again."
             )
             if credential.is_mcp and is_upstreams_own:
                 found.mcp_token = credential.value

@@ -231,3 +231,13 @@ async def test_a_read_only_choice_stays_ticked_for_its_organization(shop, ann, c
 
     forms = [(await shop.open(ann, url, organizations=[one])).form("/consent")[1] for one in (ACME, GLOBEX)]
     assert ["read_only" in fields for fields in forms] == [True, False]
+
+
+async def test_a_read_only_refusal_sends_an_apps_user_to_their_account_by_way_of_the_app(shop, ann, client, url):
+    server = ToolServer(shop.world, resource=shop.resource, secret=shop.resource_secret)
+    answer = await ann.decide(await shop.open(ann, url), organization="1", read_only="yes")
+    token = (await client.redeem(answer.returned["code"])).json()["access_token"]
+    account = f"{shop.world.issuer}/providers/shop/account"
+
+    assert f"revoke the app at {account} " in await server.refusal(token, "add_note")
+    assert "Connected apps" in (await shop.open(shop.world.person("ann"), account)).text
