@@ -42,6 +42,11 @@ def query(request: Request) -> Params:
     return Params.parse(request.scope["query_string"])
 
 
+def id_in_link(unverified: str) -> str:
+    """Drop the full stop or bracket that chat apps and models leave on a link. What is left is safe in a redirect."""
+    return "".join(character for character in unverified[:40] if character.isascii() and character.isalnum())
+
+
 def authorization(request: Request) -> str | None:
     values = request.headers.getlist("authorization")
     if len(values) > 1:

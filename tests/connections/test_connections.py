@@ -96,6 +96,14 @@ async def test_a_link_works_once_and_says_who_asks(ask, alice, world):
     assert [(entry.actor, entry.details["user"]) for entry in released] == [(f"resource:{RESOURCE}", "alice")]
 
 
+async def test_a_link_opens_with_the_punctuation_that_a_chat_left_on_it(ask, alice):
+    url = (await ask("weather"))["url"]
+
+    page = await alice.get(f"{url}).")
+    assert page.status == 200
+    assert page.form(link_id(url))
+
+
 async def test_a_link_expires(ask, alice, time):
     url = (await ask("weather"))["url"]
     time.advance(901)

@@ -6,21 +6,14 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from authsrv.accounts import passkeys
-from authsrv.federation import providers
 from authsrv.protocol.errors import InputError, malformed
 from authsrv.selfservice import approvals
-from authsrv.web import failures
+from authsrv.web import failures, requests
 from authsrv.web.pages import own_login, render
 from authsrv.web.pages.factors import StepUpError
-from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/approvals")
-
-
-def _id_in(unverified: str) -> str:
-    """Chat apps and models leave a full stop or a bracket on a link. The id also goes into a redirect that we sign."""
-    return "".join(character for character in unverified[:40] if character.isascii() and character.isalnum())
 
 
 async def _require_strong_enough(visitor: Visitor, approval_id: str) -> None:
@@ -39,20 +32,16 @@ async def _page(visitor: Visitor, approval_id: str, problem: str | None = None) 
         passkey = passkeys.request_options(instance, approvals.challenge_binding(visitor.browser, approval_id))
     status = 400 if problem else 200
     values = {"approval": approval, "details": details, "passkey": passkey, "problem": problem}
-    return await asyncio.to_thread(
-        visitor.page, "approval.html", status, None, **values
-    )  # Long arguments take a while.
+    # In a thread, since long arguments take a while to render.
+    return await asyncio.to_thread(visitor.page, "approval.html", status, None, **values)
 
 
 @router.get("/{link_id}")
 async def show(visitor: AnyVisitor, link_id: str) -> Response:
-    approval_id = _id_in(link_id)
-    here = f"/approvals/{approval_id}"
+    approval_id = requests.id_in_link(link_id)
     if visitor.user is None:
-        read = visitor.instance.database.read
-        if app := await read(approvals.app_of_decider, approval_id):
-            return await own_login.send_to_app(visitor, await read(providers.require_app, app), here)
-        return await ask_to_sign_in(visitor, here)
+        app = await visitor.instance.database.read(approvals.app_of_decider, approval_id)
+        return await own_login.ask_to_sign_in_at(visitor, app, f"/approvals/{approval_id}")
     await _require_strong_enough(visitor, approval_id)
     return await _page(visitor, approval_id)
 
@@ -60,7 +49,7 @@ async def show(visitor: AnyVisitor, link_id: str) -> Response:
 @router.post("/{link_id}")
 async def decide(visitor: AnyVisitor, link_id: str) -> Response:
     instance = visitor.instance
-    approval_id = _id_in(link_id)
+    approval_id = requests.id_in_link(link_id)
     here = f"/approvals/{approval_id}"
     form = await visitor.form()
     decision = form.get("decision")

@@ -17,13 +17,11 @@ from authsrv.connections.vault import Credential
 from authsrv.core import redirect_state
 from authsrv.core.db.models import ConnectionLink, Service
 from authsrv.core.records import attempts
-from authsrv.federation import providers
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.selfservice import connections
 from authsrv.web import failures, requests
 from authsrv.web.endpoints.base import reply
 from authsrv.web.pages import consent, own_login, render
-from authsrv.web.pages.sign_in import ask_to_sign_in
 from authsrv.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
@@ -49,13 +47,10 @@ def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
 
 @router.get("/connect/{link_id}")
 async def show_link(visitor: AnyVisitor, link_id: str) -> Response:
+    link_id = requests.id_in_link(link_id)
     if visitor.user is None:
-        # The id is unchecked here, and is about to become part of a redirect that we sign.
-        safe_id = "".join(character for character in link_id[:40] if character.isalnum())
-        read = visitor.instance.database.read
-        if app := await read(links.app_of_owner, safe_id):
-            return await own_login.send_to_app(visitor, await read(providers.require_app, app), f"/connect/{safe_id}")
-        return await ask_to_sign_in(visitor, f"/connect/{safe_id}")
+        app = await visitor.instance.database.read(links.app_of_owner, link_id)
+        return await own_login.ask_to_sign_in_at(visitor, app, f"/connect/{link_id}")
     values = await visitor.instance.database.read(_page_values, visitor, link_id)
     return visitor.page("connect_service.html", problem=None, **values)
 

@@ -5,7 +5,6 @@ from starlette.responses import Response
 
 from authsrv.core.db.models import PushedRequest
 from authsrv.core.records import attempts, events
-from authsrv.federation import providers
 from authsrv.oauth.authorize import authorization, device_authorization, pushed_requests
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
@@ -31,8 +30,7 @@ async def code_form(visitor: AnyVisitor) -> Response:
     code = text.clean(query.get("user_code") or "", 20)
     here = f"/device?{Params({'user_code': [code]}).encode()}"
     if visitor.user is None and query.get("app"):
-        app = await visitor.instance.database.read(providers.require_app, query.require("app"))
-        return await own_login.send_to_app(visitor, app, here)
+        return await own_login.ask_to_sign_in_at(visitor, query.require("app"), here)
     if visitor.user is None:
         return await ask_to_sign_in(visitor, here, "your device")
     return visitor.page("device.html", code=code, problem=None)

@@ -16,7 +16,7 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.params import Params
 from authsrv.web import requests
 from authsrv.web.pages import render
-from authsrv.web.pages.sign_in import resume_attempt
+from authsrv.web.pages.sign_in import ask_to_sign_in, resume_attempt
 from authsrv.web.pages.visitor import BROWSER_COOKIE, AnyVisitor, Visitor
 
 router = APIRouter()
@@ -37,10 +37,17 @@ async def send_to_app(visitor: Visitor, provider: Provider, then: str) -> Respon
     return visitor.with_cookie(render.redirect(url), BROWSER_COOKIE, visitor.browser)
 
 
+async def ask_to_sign_in_at(visitor: Visitor, app_name: str | None, then: str) -> Response:
+    """Have the visitor sign in at this app, or with no app on our own page."""
+    if app_name is None:
+        return await ask_to_sign_in(visitor, then)
+    return await send_to_app(visitor, await visitor.instance.database.read(providers.require_app, app_name), then)
+
+
 @router.get("/providers/{name}/account")
 async def open_account(visitor: AnyVisitor, name: str) -> Response:
     """For the app to link to. Its users have no other way to their account page."""
-    return await send_to_app(visitor, await visitor.instance.database.read(providers.require_app, name), "/account")
+    return await ask_to_sign_in_at(visitor, name, "/account")
 
 
 @router.get("/providers/{name}/continue")
