@@ -166,7 +166,10 @@ def show_outcome(outcome: "Outcome", as_json: bool) -> None:
             print(f"and {effect.verdicts_changed - len(effect.clients):,} more")
     for note in effect.notes:
         print(f"\nNote: {note}")
-    print("\nThis was a dry run: nothing changed." if outcome.dry_run else f"Done. {outcome.advice}".strip())
+    if outcome.dry_run:
+        print("\nThis was a dry run: nothing changed.")
+    else:
+        print(" ".join(filter(None, ("Done.", outcome.advice, outcome.next_step))))
 
 
 def _show_difference(difference: "Difference") -> None:

@@ -42,6 +42,13 @@ async def test_a_token_is_stored_as_a_digest_and_ends_when_it_is_replaced_or_rem
     assert NAME in users_by_name(world)
 
 
+async def test_the_command_says_what_to_give_the_provider(world, corp, cli):
+    printed = cli("provider", "scim-token", "corp")
+
+    assert f"the URL {world.issuer}/scim/v2 and this token" in printed
+    assert "send each user's sub claim as their externalId" in printed
+
+
 async def test_a_provisioned_user_is_the_one_who_signs_in(world, provider, bob, client):
     corp = provider(join_domains=[])
     directory = await Directory.of(world, "corp")
