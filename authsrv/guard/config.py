@@ -1,8 +1,9 @@
 """Parsers for the values of options. Each raises an InputError that names the option and says what it must be."""
 
+import ssl
 from collections.abc import Iterable, Mapping, Sequence
 
-from authsrv.protocol import scopes, text
+from authsrv.protocol import scopes, text, urls
 from authsrv.protocol.errors import InputError
 
 Names = str | Iterable[str]
@@ -61,3 +62,19 @@ def url(option: str, given: object) -> str:
     if not isinstance(given, str) or not given.strip():
         raise InputError(f"{option} must be a URL, as a plain string")
     return given.strip()
+
+
+def connect_to(given: object) -> str:
+    typed = url("connect_to", given)
+    try:
+        return urls.parse(typed).href.rstrip("/")
+    except InputError as error:
+        problem = str(error).replace("https://", "http:// or https://")  # An internal URL may use either.
+        raise InputError(f"connect_to: {typed!r} cannot be used: {problem}") from None
+
+
+def ca_file(given: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=given)
+    except OSError as error:
+        raise InputError(f"ca_file: cannot load {given}: {error}") from None

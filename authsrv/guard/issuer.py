@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import ssl
 from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +9,7 @@ import httpx
 from starlette.types import ASGIApp
 
 from authsrv import clock
+from authsrv.guard import config
 from authsrv.protocol import certificates, jsontext, text
 from authsrv.protocol.errors import InputError
 
@@ -53,10 +53,7 @@ class Issuer:
         self._pools: dict[_Purpose, httpx.AsyncBaseTransport] = {}
         self._pools_loop: asyncio.AbstractEventLoop | None = None
         self._timed_out_at = -math.inf
-        try:
-            self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
-        except OSError as error:
-            raise InputError(f"ca_file: cannot load {ca_file}: {error}") from None
+        self._tls = config.ca_file(ca_file) if ca_file else None
 
     def call_in_process(self, authsrv: ASGIApp) -> None:
         """For a guard that runs inside authsrv. Having no address, it shares no rate limit with a reverse proxy."""

@@ -64,7 +64,7 @@ class TokenOptions:
             secret=_parse_secret(secret),
             introspect=introspect,
             on_outage=config.choice("on_outage", on_outage, ("continue", "refuse")),
-            connect_to=_parse_connect_to(connect_to or issuer),
+            connect_to=config.connect_to(connect_to or issuer),
             ca_file=str(ca_file) if ca_file else None,
             resource_url=resource_url,
             resource_path=unquote(resource_url.path).rstrip("/"),
@@ -162,15 +162,6 @@ def _parse_secret(given: str | None) -> str | None:
     if secret and not re.fullmatch(r"authsrv_rs_[\w-]+", secret, re.ASCII):
         raise InputError("secret must be the one that `authsrv resource add` printed, which starts with authsrv_rs_")
     return secret
-
-
-def _parse_connect_to(given: str) -> str:
-    url = config.url("connect_to", given)
-    try:
-        return urls.parse(url).href.rstrip("/")
-    except InputError as error:
-        problem = str(error).replace("https://", "http:// or https://")  # An internal URL may use either.
-        raise InputError(f"connect_to: {url!r} cannot be used: {problem}") from None
 
 
 def _parse_seal_key(given: object) -> str | bytes | None:

@@ -1,7 +1,6 @@
 """For an app that has its own login: telling authsrv who has signed in, and ending their grants."""
 
 import asyncio
-import ssl
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, NotRequired, TypedDict, Unpack
@@ -43,14 +42,15 @@ class OwnLogin:
     def __init__(
         self, *, issuer: str, provider: str, secret: str, connect_to: str | None = None, ca_file: str | None = None
     ) -> None:
-        base = (connect_to or urls.parse_issuer(config.url("issuer", issuer))).rstrip("/")
+        issuer = urls.parse_issuer(config.url("issuer", issuer))
+        base = config.connect_to(connect_to or issuer)
         if not isinstance(secret, str) or not secret.strip().startswith("authsrv_app_"):
             raise InputError(
                 "secret must start with authsrv_app_: it is the one that `authsrv provider add --app` printed"
             )
         self._url = f"{base}/providers/{quote(provider.strip().lower(), safe='')}"
         self._headers = {"authorization": f"Bearer {secret.strip()}"}
-        self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
+        self._tls = config.ca_file(ca_file) if ca_file else httpx.create_ssl_context()
 
     def complete(self, login: str | None, *, subject: Id, **details: Unpack[Details]) -> str:
         """Say who has signed in, and return the URL to redirect the browser to. `login` is the view's query parameter.

@@ -1,6 +1,7 @@
 import pytest
 
 from authsrv.core.db.models import AuditEntry, Provider, User
+from authsrv.guard import InputError, OwnLogin
 from tests.support.console import do, open_form, shown_once
 from tests.support.world import RESOURCE
 
@@ -69,3 +70,12 @@ async def test_the_preview_and_the_audit_log_show_a_new_login_url_and_a_new_sign
         [change] = max(world.rows(AuditEntry), key=lambda entry: entry.id).details["changes"]
         assert (change["field"], change["after"] or "") == (field, value)
         assert value in preview.text
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [({"connect_to": "authsrv:9000"}, "connect_to: .* http:// or https://"), ({"ca_file": "none.pem"}, "ca_file")],
+)
+def test_a_mistake_in_the_apps_options_is_named_at_once(mistake, cause):
+    with pytest.raises(InputError, match=cause):
+        OwnLogin(issuer="https://auth.test", provider="shop", secret="authsrv_app_x", **mistake)
