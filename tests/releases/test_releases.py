@@ -10,6 +10,7 @@ import pyotp
 import pytest
 
 from authsrv import clock
+from authsrv.core.db import engine, migrate
 from authsrv.core.settings import Settings
 from authsrv.manage import backup
 from tests.support.approvals import Agent
@@ -111,3 +112,13 @@ def test_0_2_0_has_rows_in_every_table_that_it_added(tmp_path):
     added = {name: rows for name, rows in row_counts("0.2.0").items() if name not in earlier}
     assert len(added) > 10
     assert [name for name, rows in added.items() if not rows] == []
+
+
+def test_an_upgrade_is_announced_once_and_a_new_database_is_not(tmp_path, caplog):
+    (tmp_path / "authsrv.db").write_bytes(gzip.decompress((RELEASES / "0.1.0/authsrv.db.gz").read_bytes()))
+
+    for data_dir in (tmp_path, tmp_path, tmp_path / "new"):
+        migrate.upgrade(engine.locate(Settings(data_dir=data_dir)))
+
+    [said] = [record.message for record in caplog.records if record.name == migrate.__name__]
+    assert "Upgraded the database from schema 0001" in said

@@ -1,5 +1,6 @@
 """Bring a database to this release's schema."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -12,6 +13,9 @@ from authsrv.protocol.errors import InputError
 
 if TYPE_CHECKING:
     from alembic.config import Config
+
+
+log = logging.getLogger(__name__)
 
 
 def revisions() -> list[str]:
@@ -58,8 +62,12 @@ def upgrade(url: URL) -> None:
         if _current(connection) == revisions()[-1]:
             return
     with locked(url) as connection:
-        if _current(connection) != revisions()[-1]:
-            to(connection, "head")
+        found = _current(connection)
+        if found == revisions()[-1]:
+            return
+        to(connection, "head")
+    if found is not None:
+        log.warning("Upgraded the database from schema %s. Earlier releases of authsrv can no longer use it.", found)
 
 
 def _leave_room_in_pages(connection: Connection) -> None:
