@@ -1,6 +1,5 @@
 """Attempts at connecting, each with the timeline of its steps. They can only be read."""
 
-import re
 from typing import Literal
 
 from pydantic import Field, computed_field
@@ -31,6 +30,10 @@ _STOPPED = {
     "sign-in": ("Signed in, went no further", "The user was asked for a second factor, and gave none."),
     "policy": _UNANSWERED,
     "withheld scopes": _UNANSWERED,
+    "connection": (
+        "Sent to a service, never came back",
+        "The user gave up there, or it showed an error, most often because it admits only clients that it has listed.",
+    ),
     "code": (
         "Code issued, never redeemed",
         "The browser could not reach the client's redirect (it had stopped listening, or runs on another machine), "
@@ -115,15 +118,9 @@ KIND = Kind(
 )
 
 
-def _reference_in(typed: str) -> str:
-    """A reference is often pasted with the words that stood around it."""
-    found = re.search(r"(?:^|\s)([0-9a-f]{10})\b", typed.lower())
-    return found[1] if found else typed.strip().lower()
-
-
 def detail(db: Session, typed: str) -> AttemptDetail:
     """Find an attempt by its id, or by the reference on an error page."""
-    wanted = _reference_in(typed)
+    wanted = listing.reference_in(typed) or typed.strip().lower()
     referred = select(Step.attempt_id).where(Step.reference == wanted)
     attempt = db.scalar(select(Attempt).where(or_(Attempt.id == wanted, Attempt.id.in_(referred))).limit(1))
     if attempt is None:

@@ -1,6 +1,5 @@
 """The call log, which can only be read."""
 
-import re
 from typing import Any
 
 from pydantic import Field
@@ -65,9 +64,11 @@ def _resource_as_logged(db: Session, typed: str) -> str:
 
 
 def find_reference(db: Session, typed: str) -> str | None:
-    """The reference of a logged call, if this text has one. It is often pasted with the words that stood around it."""
-    found = re.search(r"(?:^|\s)([0-9a-f]{10})\b", typed.lower())
-    return db.scalar(select(LoggedCall.reference).where(LoggedCall.reference == found[1]).limit(1)) if found else None
+    """The reference of a logged call, if this text has one."""
+    reference = listing.reference_in(typed)
+    if reference is None:
+        return None
+    return db.scalar(select(LoggedCall.reference).where(LoggedCall.reference == reference).limit(1))
 
 
 def _wanted_values(db: Session, search: CallSearch) -> list[tuple[Any, str]]:

@@ -38,6 +38,13 @@ async def test_one_trip_connects_the_service_and_gives_the_client_what_was_chose
     assert (await alice.decide(again)).location.startswith(CALLBACK)
 
 
+async def test_the_timeline_says_that_a_user_never_came_back_from_the_service(api, alice, consent_page):
+    await alice.decide(consent_page)
+
+    [attempt] = (await api.get("/attempts", params={"outcome": "unfinished"})).json()["items"]
+    assert attempt["summary"] == "Sent to a service, never came back"
+
+
 async def test_nothing_goes_to_the_service_without_a_usable_allow(world, tracker, alice, consent_page):
     world.hosts.requests.clear()
 

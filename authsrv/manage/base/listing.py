@@ -1,5 +1,6 @@
 """Lists, searched and paged by cursor. None counts or skips rows, so a page costs the same however long the list is."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -146,6 +147,12 @@ def first_that_matches(db: Session, search: Search, *conditions: ColumnElement[b
         if db.scalar(select(1).where(condition).limit(1)):
             return [condition]
     return [false()]
+
+
+def reference_in(typed: str) -> str | None:
+    """A refusal's reference is often pasted with the words that stood around it."""
+    found = re.search(r"(?:^|\s)([0-9a-f]{10})\b", typed.lower())
+    return found[1] if found else None
 
 
 def _cursor(values: list[Any]) -> str:
