@@ -166,12 +166,8 @@ def _parse_expires_in(value: object) -> int | None:
 async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, callback: Params) -> Credential:
     """Check the parameters that the service sent to our redirect URI, and exchange the code for a credential."""
     server = await _authorization_server(instance, service)
-    # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
-    iss = callback.get("iss")
-    iss_required = server.metadata.get("authorization_response_iss_parameter_supported") is True
-    issuer = server.metadata.get("issuer", service.issuer)
-    if issuer and iss != issuer and (iss or iss_required):
-        raise server.remote.bad_response("its answer names another issuer", sent=iss or "", expected=issuer)
+    if issuer := server.metadata.get("issuer", service.issuer):  # A service that is given by its endpoints has none.
+        server.remote.check_iss(callback.get("iss"), issuer, server.metadata)
     if not callback.get("code"):
         raise Refusal(
             "access_denied",

@@ -94,13 +94,8 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
     """Exchange the code for an ID token, verify it, and return what the provider says about the user."""
     remote = remote_server(provider)
     metadata = await _discover(instance, provider)
-    # RFC 9207 §2.4: `iss` must match if it is present, and must be present if the metadata says that it will be.
-    iss = callback.get("iss")
-    iss_required = metadata.get("authorization_response_iss_parameter_supported") is True
-    if iss != metadata["issuer"] and (iss or iss_required):
-        raise remote.bad_response(
-            "the answer does not name the issuer that the user was sent to", sent=iss or "", expected=metadata["issuer"]
-        )
+    remote.check_iss(callback.get("iss"), metadata["issuer"], metadata)
+
     reply = await instance.oauth_client.token(
         remote,
         metadata["token_endpoint"],

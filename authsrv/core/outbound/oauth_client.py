@@ -64,6 +64,13 @@ class RemoteServer:
             status=502,
         )
 
+    def check_iss(self, sent: str | None, issuer: str, metadata: Mapping[str, Any]) -> None:
+        """RFC 9207 §2.4: a callback's `iss` must match, and must be present if the metadata says that it will be."""
+        is_required = metadata.get("authorization_response_iss_parameter_supported") is True
+        if sent != issuer and (sent or is_required):
+            detail = "the answer does not name the issuer that the user was sent to"
+            raise self.bad_response(detail, sent=sent or "", expected=issuer)
+
 
 @dataclass(frozen=True)
 class Registration:
