@@ -40,9 +40,7 @@ def proxy(
     connect_to: Annotated[str | None, typer.Option(help="An internal URL at which to reach authsrv.")] = None,
     identity_headers: Annotated[
         bool | None,
-        typer.Option(
-            help="Tell the upstream who is calling, in X-Authsrv-* headers. On by default, but for an MCP service."
-        ),
+        typer.Option(help="Tell the upstream who is calling, in X-Authsrv-* headers. On, except for an MCP service."),
     ] = None,
     nested_metadata: Annotated[
         bool | None, typer.Option(help="Name metadata beneath the resource, for a front that routes only its prefix.")

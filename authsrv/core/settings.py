@@ -90,7 +90,7 @@ class Settings(BaseSettings):
     access_log: bool = Field(False, description="Log every request, without its query.")
     metrics_public: bool = Field(False, description="Serve `/metrics` without an API key.")
     passwords: bool = Field(True, description="Let users sign in with a password.")
-    brand_name: str = Field("", max_length=80, description="Your organisation's name, shown on every page.")
+    brand_name: str = Field("", max_length=80, description="Your organization's name, shown on every page.")
     brand_logo: Path | None = Field(None, description="Its logo: a PNG, JPEG, WebP or SVG file.")
     brand_accent: Annotated[str, BeforeValidator(_colour)] = Field("", description="The accent colour, as `#0b7285`.")
     template_dir: Path | None = Field(None, description="A folder of templates that override ours.")

@@ -22,7 +22,6 @@ from authsrv.protocol.jsonrpc import Message, object_at
 SCOPE_KEY = "authsrv.request"
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
 _URL_ELICITATION_REQUIRED = -32042
-_CLIENT_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 _INPUT_KEY_PREFIX = "authsrv_"
 
 current: ContextVar["RequestState | None"] = ContextVar("authsrv_request", default=None)
@@ -63,7 +62,7 @@ class RequestState(msgspec.Struct):
         if call.get("method") not in _METHODS_THAT_CAN_ELICIT:
             return False
         if self.stateless:
-            return _opens_links(object_at(call, "params", "_meta", _CLIENT_CAPABILITIES))
+            return _opens_links(object_at(call, "params", "_meta", jsonrpc.CAPABILITIES_KEY))
         return self.tracker.session_opens_links.get(_session_key(self.caller, self.headers), False)
 
     def is_retry(self, key: str, link_id: object) -> bool:

@@ -237,7 +237,10 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
     if rule.verdict == "allow" and rulebook.default == "allow":
-        op.notes.append("A rule that allows counts only once the default is deny or ask, and never outweighs a rule.")
+        op.notes.append(
+            "The default is allow, so allowing these tools changes nothing until the default is deny or ask. "
+            "A rule that asks or denies always wins over one that allows."
+        )
     if rule.passkey and not passkeys.can_be_used(op.instance.settings):
         op.notes.append("Passkeys do not work while the issuer's host is an IP address, so nobody could say yes.")
     if rule.clients and rule.verdict != "allow":

@@ -372,9 +372,9 @@ def _remove(op: Operation, given: ByName) -> Outcome:
 
 def _would_readmit(db: Session, user: User) -> list[str]:
     """The labels of the providers that would make this user a new account, as far as we know."""
-    labels = {label for label, access in access_from_providers(db, user).items() if access.may_join}
     if user.app:
         return [user.app]
+    labels = {label for label, access in access_from_providers(db, user).items() if access.may_join}
     domain = profile.domain_of(user.email or "")
     labels |= {provider.label for provider in providers.list_all(db) if domain in provider.join_domains}
     return sorted(labels)

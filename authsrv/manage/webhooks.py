@@ -29,7 +29,9 @@ Name = Annotated[str, ask("Name", "To tell it from others on the same host.")]
 
 @dataclass(frozen=True, config=STRICT)
 class NewWebhook:
-    url: Annotated[str, ask("URL", "Told of pending reviews, changed clients and token reuse.")]
+    url: Annotated[
+        str, ask("URL", "Told of waiting reviews and approvals, changed clients and tools, and token reuse.")
+    ]
     allow_private: AllowPrivate = False
     name: Name = ""
     format: Format = ""
@@ -55,7 +57,7 @@ class WebhookView(View):
 
 KIND = Kind(
     "webhooks",
-    "URLs that are told of pending reviews, changed clients and token reuse.",
+    "URLs that are told of waiting reviews and approvals, changed clients and tools, and token reuse.",
     listing.of_table(
         WebhookView,
         Webhook.id,

@@ -15,9 +15,9 @@ PERSONAL = "urn:authsrv:grant-type:personal-access-token"
 ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
 """The token type in a token exchange."""
 PERSONAL_PREFIX = "authsrv_pat_"
+"""What every personal access token starts with."""
 PERSONAL_CLIENT_ID = "0" * 24
 """All personal access tokens share one built-in client, which an admin can disable or deny like any other."""
-"""What every personal access token starts with."""
 
 SHORT = {
     CODE: CODE,

@@ -24,6 +24,8 @@ MAX_DEPTH = 100
 MAX_BATCH = 100
 MAX_NAME = 8192
 STATELESS_SINCE = "2026-07-28"
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 RELATED_TASK = "io.modelcontextprotocol/related-task"
 TASK_METHODS = frozenset(("tasks/get", "tasks/result", "tasks/cancel", "tasks/update"))
 SKILL_READS = frozenset(("skills/get", "resources/directory/read"))  # SEP-2640: a skill is a folder of resources.
@@ -48,7 +50,6 @@ METHODS = {
     "tools/call",
     "tools/list",
 }
-_VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 # The parameter that says what each method acts on.
 _TARGET_PARAMS = {
     "tools/call": "name",
@@ -199,8 +200,8 @@ def _check_request(message: Message, headers: Mapping[bytes, bytes]) -> None:
     if not method.isascii() or headers.get(b"mcp-method") != method.encode():
         _require_header_matches(message, headers, b"mcp-method", method)
     meta = params.get("_meta")
-    if type(meta) is dict and _VERSION_KEY in meta:
-        _require_header_matches(message, headers, b"mcp-protocol-version", meta[_VERSION_KEY], always_required=True)
+    if type(meta) is dict and VERSION_KEY in meta:
+        _require_header_matches(message, headers, b"mcp-protocol-version", meta[VERSION_KEY], always_required=True)
 
 
 def _mirrored_param(method: str, params: Message, headers: Mapping[bytes, bytes]) -> object:

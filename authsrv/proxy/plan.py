@@ -99,10 +99,6 @@ class Source:
         return Plan(_settings(settings, self.flags), upstreams, frozenset(settings))
 
 
-def load(path: Path, flags: Mapping[str, Any] | None = None) -> Plan:
-    return Source(path, flags=flags or {}).read()
-
-
 def _with_resource(options: Mapping[str, Any], base_url: str | None) -> Mapping[str, Any]:
     """Turn `path`, or else `name`, into `resource`."""
     if "path" in options and (base_url is None or "resource" in options):

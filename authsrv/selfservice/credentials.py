@@ -15,9 +15,8 @@ from authsrv.protocol.errors import InputError, NotFoundError
 
 def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, which: str) -> None:
     """Remove the user's password or authenticator, or the passkey or identity whose id is `which`."""
-    user = sign_in_methods.recheck(
-        db, session
-    )  # This locks the user, so two removals cannot each count on the other's method remaining.
+    # This locks the user, so two removals cannot each count on the other's method remaining.
+    user = sign_in_methods.recheck(db, session)
     had = sign_in_methods.of(db, user)
     actor = events.actor(user)
     if kind == "password" and user.has_password:

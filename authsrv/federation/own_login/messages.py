@@ -70,7 +70,9 @@ class Completion(Message):
 
     def claims_for_tools(self, organization: OfferedOrganization | None) -> str:
         """As JSON, or empty if there are none. An organization's claim replaces the user's of the same name."""
-        claims = (self.claims or {}) | (organization.claims or {} if organization else {})
+        claims = dict(self.claims or {})
+        if organization and organization.claims:
+            claims |= organization.claims
         return jsontext.dumps(claims).decode() if claims else ""
 
 

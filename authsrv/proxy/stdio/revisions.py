@@ -11,7 +11,7 @@ from typing import Any, Self
 from authsrv.guard.context import Caller
 from authsrv.protocol import jsonrpc, jsontext, secret
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import Message, RpcError, object_at
+from authsrv.protocol.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, Message, RpcError, object_at
 
 MODERN = jsonrpc.STATELESS_SINCE
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -21,15 +21,13 @@ UNSUPPORTED_VERSION = -32022
 CLIENT_INFO = {"name": "authsrv", "version": "1"}
 
 _PREFIX = "io.modelcontextprotocol/"
-VERSION_KEY = f"{_PREFIX}protocolVersion"
 SUBSCRIPTION_KEY = f"{_PREFIX}subscriptionId"
 LOG_LEVEL_KEY = f"{_PREFIX}logLevel"
 SERVER_INFO_KEY = f"{_PREFIX}serverInfo"
-_CAPABILITIES_KEY = f"{_PREFIX}clientCapabilities"
 _CLIENT_INFO_KEY = f"{_PREFIX}clientInfo"
 # We write these ourselves. A client's own are dropped, in any spelling that a child might take for them.
 _OUR_META_KEYS = frozenset(
-    map(jsonrpc.fold, ("progressToken", VERSION_KEY, _CAPABILITIES_KEY, _CLIENT_INFO_KEY, LOG_LEVEL_KEY))
+    map(jsonrpc.fold, ("progressToken", VERSION_KEY, CAPABILITIES_KEY, _CLIENT_INFO_KEY, LOG_LEVEL_KEY))
 )
 _USUAL_PARAMS = frozenset(("name", "arguments", "uri", "cursor", "_meta"))
 # An allowlist, and `roots` must never be on it: server-filesystem would replace its allowed folders with the client's.
@@ -94,7 +92,7 @@ class Client:
         if is_shared or modern_child != self.is_modern:
             return {}
         if self.is_modern:
-            return _allowed(object_at(self.first_message, "params", "_meta", _CAPABILITIES_KEY))
+            return _allowed(object_at(self.first_message, "params", "_meta", CAPABILITIES_KEY))
         try:
             encoded = self.session.partition("~")[2]
             return _allowed(jsontext.load_object(base64.urlsafe_b64decode(encoded)))
@@ -116,7 +114,7 @@ def _new_session(capabilities: Message) -> str:
 
 def envelope(capabilities: Message) -> Message:
     """The `_meta` that every modern request needs."""
-    return {VERSION_KEY: MODERN, _CAPABILITIES_KEY: capabilities, _CLIENT_INFO_KEY: CLIENT_INFO}
+    return {VERSION_KEY: MODERN, CAPABILITIES_KEY: capabilities, _CLIENT_INFO_KEY: CLIENT_INFO}
 
 
 def introduction(server: Server, client: Client, *, is_shared: bool) -> Message:
