@@ -81,7 +81,7 @@ def search_grants(db: Session, search: Search) -> Page[GrantView]:
 
 KIND = Kind(
     "grants",
-    "Users' approvals of clients.",
+    "The access that each client has been given.",
     Listing(GrantView, search_grants, "No live grants. One is made each time that a user allows an app."),
 )
 

@@ -16,9 +16,9 @@ FORGOTTEN_AFTER = 7 * 86400
 """Until then, a silent guard is taken to be asleep, as on a platform that stops idle servers."""
 _MENTION_OLD_GUARD_FOR = 86400
 _WHAT_TO_DO = (
-    "A guard or proxy of release 0.1.0 ignores tool rules: upgrade it. So does a Verifier: replace it with Guard. "
-    "A newer guard needs the resource's secret (secret=, or AUTHSRV_RESOURCE_SECRET for the proxy) and a restart: "
-    "without the secret it answers calls with 503 once there is a rule."
+    "Give the guard the resource's secret (secret=, or AUTHSRV_RESOURCE_SECRET for the proxy), and restart it. "
+    "Without the secret, it answers calls with 503 once there is a rule. "
+    "A Verifier ignores tool rules, and so does a guard or proxy of release 0.1.0: use this release's Guard or proxy."
 )
 
 
