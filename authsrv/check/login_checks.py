@@ -145,10 +145,12 @@ async def foreign_redirect(context: LoginContext) -> None:
 def audience(context: LoginContext) -> None:
     resource = context.signed_in.resource
     try:
-        audiences = jwt.audiences(jwt.parse(context.tokens["access_token"]).unverified_claims)
+        claims = jwt.parse(context.tokens["access_token"]).unverified_claims
     except InputError:
         raise DoesNotApplyError("the token is opaque") from None
-    names_resource = any(covers(aud, resource) and covers(resource, aud) for aud in audiences)
+    require(claims.get("aud"), "the token has no aud")
+    audiences = jwt.audiences(claims)
+    names_resource = any(isinstance(aud, str) and covers(aud, resource) and covers(resource, aud) for aud in audiences)
     require(names_resource, f"aud is {audiences}, not {resource}")
 
 

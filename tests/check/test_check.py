@@ -138,6 +138,19 @@ async def test_each_fault_fails_its_own_check_and_no_other(stack, check, tmp_pat
     assert deployment.registered == 0
 
 
+@pytest.mark.parametrize(
+    ("claims", "detail"),
+    [({"sub": "alice"}, "the token has no aud"), ({"aud": 5}, "aud is [5]"), ({"aud": [{}, None]}, "aud is [{}")],
+)
+async def test_a_token_whose_audience_is_missing_or_no_text_fails_the_check(stack, check, claims, detail):
+    deployment = Deployment(stack, "audience")
+    deployment.misaddressed_claims = claims
+
+    outcome = await check(deployment.url, login=True)
+    assert list(failed(outcome)) == ["audience"]
+    assert detail in failed(outcome)["audience"].detail
+
+
 async def test_without_login_nothing_is_registered_and_no_token_is_asked_for(stack, check, tmp_path):
     deployment = Deployment(stack, tls=(tmp_path, "127.0.0.1"))
     outcome = await check(deployment.url, fetch_ca_file=deployment.host.ca_file)

@@ -25,6 +25,7 @@ class Deployment:
         self.origin = self.host.url
         self.url = f"{self.host.url}/mcp"
         self.valid_tokens = set()
+        self.misaddressed_claims = {"aud": "https://other.test"}
         self.registered = 0  # The number of clients that have registered and not been deleted.
         self.resource = {"resource": self.url, "authorization_servers": [self.origin], "scopes_supported": ["read"]}
         self.server = {
@@ -110,8 +111,8 @@ class Deployment:
         old = request.params.get("refresh_token")
         if "code" not in request.params and old not in self.valid_tokens:
             return 400, {"error": "invalid_grant"}
-        audience = "https://other.test" if "audience" in self.faults else self.resource["resource"]
-        segments = [jwt_segment({"alg": "ES256"}), jwt_segment({"aud": audience}), secrets.token_hex(16)]
+        claims = self.misaddressed_claims if "audience" in self.faults else {"aud": self.resource["resource"]}
+        segments = [jwt_segment({"alg": "ES256"}), jwt_segment(claims), secrets.token_hex(16)]
         issued = {"access_token": ".".join(segments)}
         if "refresh" not in self.faults:
             issued["refresh_token"] = "same" if "rotation" in self.faults else secrets.token_hex(8)
