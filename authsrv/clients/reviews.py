@@ -31,7 +31,9 @@ class Review:
     def version(self) -> str:
         """A digest of what the admin is asked to approve, by which an approval of an outdated review is detected."""
         client = self.client
-        covered = (client.redirect_uris, client.auth_methods, client.jwks_uri, sorted(self.resource_urls))
+        # The keys at a jwks_uri may rotate freely, so only that URL counts.
+        keys = client.jwks_uri or client.keys
+        covered = (client.redirect_uris, client.auth_methods, keys, sorted(self.resource_urls))
         return secret.digest(repr(covered))[:12]
 
     @property

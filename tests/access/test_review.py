@@ -204,6 +204,21 @@ async def test_an_approval_is_no_exception_to_a_switch(world, cli, alice):
     assert (await alice.open(client.authorization_url(redirect_uri="https://evil.test/cb"))).status == 403
 
 
+async def test_an_approval_is_refused_if_the_documents_keys_changed_since_the_admin_looked(world, cli, alice, time):
+    cli("policy", "default", "review")
+    client = world.publish(**KEYS)
+    await alice.open(client.authorization_url())
+    [seen] = cli("review", "list", "--json")
+    world.publish(jwks={"keys": [ECKey.generate_key("P-256").as_dict(private=False)]})
+    time.advance(901)
+    await alice.open(client.authorization_url())
+
+    assert "has changed since" in cli.fails("review", "approve", client.id, "--version", seen["version"])
+    [seen] = cli("review", "list", "--json")
+    cli("review", "approve", client.id, "--version", seen["version"])
+    assert cli("review", "list", "--json") == []
+
+
 async def test_an_approval_can_be_bound_to_what_the_admin_saw(world, cli, alice, time):
     cli("policy", "default", "review")
     client = world.publish(f"{DOCUMENT}'")
