@@ -146,8 +146,8 @@ def replies(data):
     with suppress(InputError):
         parsed = jsontext.loads(data)
         outline = large_replies.load_outline(b'{"result":%s%s}' % (data, b" " * 20_000), {"result"})
-        written = json.loads(large_replies.dump_outline(outline))
-        assert written == {"result": parsed} or "inf" in repr(parsed)  # A number too large for a float becomes null.
+        written = json.loads(jsontext.encode_message(outline))
+        assert written == {"result": parsed}
 
 
 def times(data):

@@ -87,11 +87,10 @@ def _prepare(request: Request, call: OpenCall) -> Question:
         raise InputError(f"it has the parameter {text.clean(unknown[0], 60)!r}, which the approver would not see")
     continuation = continuations.unwrap(params, request.token_state.owner)
 
-    # From the body as it was sent, since earlier checks may have written its numbers anew.
-    sent = approvals.load(request.body_as_sent)["params"].get("arguments")
-    arguments = {} if sent is None else sent
-    encoded = approvals.encode_arguments(arguments)
-    request.replace_body(approvals.encode(call.message | {"params": params | {"arguments": arguments}}))
+    if params.get("arguments") is None:
+        params["arguments"] = {}
+    encoded = approvals.encode_arguments(params["arguments"])
+    request.encode_body_again()
     return Question(request.token.encoded, call.tool, encoded, continuation)
 
 

@@ -108,7 +108,6 @@ async def read_body(request: Request, state: GuardState) -> None:
         if not message.get("more_body"):
             break
     request.body = b"".join(parts)
-    request.body_as_sent = request.body
     if not request.body and inbound.lost_body_to_upgrade(request.headers):
         raise refusals.body_lost_to_upgrade()
 

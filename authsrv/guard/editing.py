@@ -1,6 +1,5 @@
 """Editing the app's JSON-RPC messages: ids and states are sealed, lists filtered and elicitations put in."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +37,7 @@ class Editor:
         if not self._may_need_editing(payload):
             return payload
         in_outline = large_replies.needs_outline(payload)
-        load = self._load_outline if in_outline else json.loads
+        load = self._load_outline if in_outline else jsontext.load_reply
         try:
             original = load(payload)
             value = load(payload)  # A second copy, to edit.
@@ -57,7 +56,7 @@ class Editor:
         edited = kept if is_batch else kept[0]
         if edited == original:
             return payload
-        return large_replies.dump_outline(edited) if in_outline else jsontext.dumps(edited)
+        return jsontext.encode_message(edited)
 
     def _load_outline(self, payload: bytes) -> Any:
         filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()

@@ -1,13 +1,13 @@
 """Keeping the memory for large replies near their size, and under a cap."""
 
 import asyncio
-import json
 from collections.abc import Set
 from typing import Any, ClassVar
 
 import msgspec
 from starlette.types import Message, Send
 
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 
 LARGE = 2**20
@@ -80,7 +80,7 @@ def needs_outline(payload: bytes) -> bool:
 def load_outline(payload: bytes, read_keys: Set[str]) -> Any:
     """Parse JSON, but leave each large value as bytes unless its key is one of `read_keys`.
 
-    Parsed whole, JSON can take twenty times its size. `dump_outline` writes those bytes back as they were.
+    Parsed whole, JSON can take twenty times its size. `encode_message` writes those bytes back as they were.
     """
     try:
         return _outline(msgspec.Raw(payload), read_keys)
@@ -90,7 +90,7 @@ def load_outline(payload: bytes, read_keys: Set[str]) -> Any:
 
 def _outline(raw: msgspec.Raw, read_keys: Set[str], is_read: bool = True) -> Any:
     if len(raw) <= _SMALL_MEMBER:
-        return json.loads(bytes(raw))
+        return jsontext.load_reply(bytes(raw))
     if not is_read:
         return raw
     try:
@@ -100,10 +100,3 @@ def _outline(raw: msgspec.Raw, read_keys: Set[str], is_read: bool = True) -> Any
     if isinstance(members, list):
         return [_outline(member, read_keys) for member in members]
     return {key: _outline(member, read_keys, key in read_keys) for key, member in members.items()}
-
-
-def dump_outline(outline: Any) -> bytes:
-    try:
-        return msgspec.json.encode(outline)
-    except UnicodeEncodeError:
-        raise InputError("it is large, and not valid Unicode") from None

@@ -78,7 +78,6 @@ class Request:
     watched: OpenRequest | None = None
     # Set by read_body.
     body: bytes = field(init=False)
-    body_as_sent: bytes = field(init=False)
     # Set by parse_body.
     is_at_resource: bool = field(init=False)
     json: Any = field(init=False)
@@ -109,8 +108,5 @@ class Request:
 
     def encode_body_again(self) -> None:
         """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""
-        self.replace_body(jsontext.dumps(self.json))
-
-    def replace_body(self, body: bytes) -> None:
-        self.body = body
-        self.changed_headers[b"content-length"] = b"%d" % len(body)
+        self.body = jsontext.encode_message(self.json)
+        self.changed_headers[b"content-length"] = b"%d" % len(self.body)

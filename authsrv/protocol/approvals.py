@@ -73,7 +73,7 @@ def encode(value: object, order: Literal["sorted"] | None = None) -> bytes:
 
 
 def encode_arguments(arguments: object) -> str:
-    """Compact JSON, from what `load` gave. Raises InputError if a person could not be shown all of it."""
+    """Compact JSON, with each number as it was written. Raises InputError if a person could not be shown all of it."""
     if not isinstance(arguments, dict):
         raise InputError("its arguments are not an object")
     encoded = encode(arguments)

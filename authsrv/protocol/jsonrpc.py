@@ -124,7 +124,7 @@ def _require_object(value: object, known: frozenset[str], what: str) -> Message:
 
 def load(body: bytes) -> Any:
     try:
-        return jsontext.loads(body, MAX_DEPTH)
+        return jsontext.loads(body, MAX_DEPTH, exact=True)
     except InputError as error:
         raise RpcError(PARSE_ERROR, f"The body cannot be read: {error}.") from None
 

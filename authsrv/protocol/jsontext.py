@@ -4,10 +4,13 @@ import json
 import re
 from typing import Any, NoReturn
 
+import msgspec
+
 from authsrv.protocol.errors import InputError
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+_MAX_INTEGER_DIGITS = 100
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
@@ -26,8 +29,20 @@ def _refuse_constant(constant: str) -> NoReturn:
     raise InputError(f"{constant} is not JSON")
 
 
+def _exact_integer(digits: str) -> int | msgspec.Raw:
+    """Python has no integer -0, and refuses to convert thousands of digits."""
+    return msgspec.Raw(digits) if digits == "-0" or len(digits) > _MAX_INTEGER_DIGITS else int(digits)
+
+
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _DECODER = json.JSONDecoder(object_pairs_hook=_refuse_duplicate_members, parse_constant=_refuse_constant)
+_EXACT_DECODER = json.JSONDecoder(
+    object_pairs_hook=_refuse_duplicate_members,
+    parse_constant=_refuse_constant,
+    parse_float=msgspec.Raw,
+    parse_int=_exact_integer,
+)
+_REPLY_DECODER = json.JSONDecoder(parse_constant=msgspec.Raw, parse_float=msgspec.Raw, parse_int=_exact_integer)
 
 
 def _deeper_than(value: object, limit: int) -> bool:
@@ -58,21 +73,24 @@ def _count_separators(raw: bytes) -> int:
     return raw.count(b",") + raw.count(b"[") + raw.count(b"{")
 
 
-def _decode(source: str) -> Any:
+def _decode(decoder: json.JSONDecoder, source: str) -> Any:
     # `raw_decode` is faster, but only `decode` handles white space around the value and refuses trailing text.
     if source[:1] == "{":
-        value, end = _DECODER.raw_decode(source)
+        value, end = decoder.raw_decode(source)
         if end == len(source):
             return value
-    return _DECODER.decode(source)
+    return decoder.decode(source)
 
 
-def loads(raw: bytes, max_depth: int = MAX_DEPTH) -> Any:
-    """Parse UTF-8 JSON, with or without a byte-order mark. Refuse NaN, duplicate members and deep nesting."""
+def loads(raw: bytes, max_depth: int = MAX_DEPTH, *, exact: bool = False) -> Any:
+    """Parse UTF-8 JSON, with or without a byte-order mark. Refuse NaN, duplicate members and deep nesting.
+
+    With `exact`, a number that is not a plain integer stays as it was written, for `encode_message` to write back.
+    """
     if len(raw) > MAX_VALUES and _has_too_many_values(raw):
         raise InputError(f"the JSON holds more than {MAX_VALUES:,} values")
     try:
-        value = _decode(raw.decode().removeprefix("\ufeff"))
+        value = _decode(_EXACT_DECODER if exact else _DECODER, raw.decode().removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise InputError("the JSON is not encoded as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -97,3 +115,26 @@ def load_object(raw: bytes) -> dict[str, Any]:
 
 def dumps(value: object) -> bytes:
     return _ENCODER.encode(value).encode()
+
+
+def load_reply(source: bytes | str) -> Any:
+    """Parse what an MCP server wrote, as leniently as its clients do. Numbers stay as they were written."""
+    text = source if isinstance(source, str) else source.decode("utf-8-sig", errors="surrogatepass")
+    return _REPLY_DECODER.decode(text)
+
+
+def encode_message(value: object) -> bytes:
+    """Compact JSON in UTF-8. Each `msgspec.Raw` in the value is written as it is."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # JavaScript writes half of a surrogate pair when it cuts a string short.
+        return _encode_with_escapes(value)
+
+
+def _encode_with_escapes(value: object) -> bytes:
+    if isinstance(value, dict):
+        members = [dumps(name) + b":" + _encode_with_escapes(member) for name, member in value.items()]
+        return b"{" + b",".join(members) + b"}"
+    if isinstance(value, list):
+        return b"[" + b",".join(map(_encode_with_escapes, value)) + b"]"
+    return bytes(value) if isinstance(value, msgspec.Raw) else dumps(value)

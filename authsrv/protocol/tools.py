@@ -99,7 +99,7 @@ def _pinned_members(tool: dict[str, Any]) -> str:
 
 
 def _unparsed_member(raw: msgspec.Raw) -> object:
-    """The guard leaves the long members of a large reply unparsed."""
+    """The guard leaves decimal numbers unparsed, and the long members of a large reply."""
     if len(raw) > _MAX_PARSED_MEMBER:
         return bytes(raw).decode(errors="backslashreplace")
     return json.loads(bytes(raw))

@@ -14,6 +14,7 @@ KIND = sys.argv[1]
 META = "io.modelcontextprotocol/"
 CAPABILITIES = {"tools": {"listChanged": True}, "resources": {"subscribe": True}, "logging": {}}
 INFO = {"name": "scripted", "version": "1"}
+lines = []
 received = []
 held = []
 waiting_for_answer = {}
@@ -81,6 +82,10 @@ def call_tool(request, name, arguments):
     elif name == "ping_for_ever":
         while True:
             write(id="x" * 1000, method="ping")
+    elif name == "raw":
+        text = json.dumps(lines[-1])
+        result = '{"content":[{"type":"text","text":%s}],"structuredContent":%s}' % (text, arguments["result"])  # noqa: UP031
+        print(f'{{"jsonrpc":"2.0","id":{request["id"]},"result":{result}}}', flush=True)
     elif name == "crash":
         sys.exit("Error: out of ink")
 
@@ -113,5 +118,6 @@ def handle(message):
 
 
 for line in sys.stdin:
+    lines.append(line)
     received.append(json.loads(line))
     handle(received[-1])

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from authsrv.guard import large_replies
+from authsrv.protocol import jsontext
 from authsrv.proxy.stdio import child, handshake, outbox
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
@@ -301,14 +302,11 @@ async def test_other_output_is_skipped(bridged, line):
 async def test_requests_that_cannot_be_carried_are_refused(bridged):
     served = await bridged()
     session = await served.session()
-    huge_number = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a","arguments":{"a":1e999}}}'
-    as_json = session.headers | {"content-type": "application/json"}
 
     future = await served.unopened(version="2031-01-01").send("notifications/x", id=None)
 
     assert future.json()["error"]["data"]["supported"][0] == MODERN
     assert (await session.send("tools/list", id=[1])).status_code == 400
-    assert "too large" in (await served.http.post(served.url, content=huge_number, headers=as_json)).text
     assert (await served.http.delete(served.url, headers=session.headers)).status_code == 405
 
 
@@ -350,5 +348,20 @@ async def test_the_timeout_waits_for_a_persons_answer_and_then_goes_on(bridged):
 def test_a_byte_that_is_not_utf_8_does_not_make_a_large_line_unreadable():
     line = b'{"jsonrpc":"2.0","id":1,"result":{"small":"\xff","large":"\xff%s"}}' % (b"x" * 2**21)
 
-    result = json.loads(large_replies.dump_outline(child._parse(line)))["result"]
+    result = json.loads(jsontext.encode_message(child._parse(line)))["result"]
     assert (result["small"], result["large"][:2]) == ("\ufffd", "\ufffdx")
+
+
+@pytest.mark.parametrize("number", ["12345678901234567.89", "1e999", "1.50", "-0", "1E+2", "9" * 150])
+async def test_a_number_passes_as_it_was_written_both_ways(bridged, number):
+    served = await bridged()
+    session = await served.session()
+    returned = f'{{"taskId":"makes the guard edit it","half a pair":"\\ud83d","n":{number}}}'
+    arguments = f'{{"n":{number},"text":"a\u2028b","result":{json.dumps(returned)}}}'
+    body = f'{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"raw","arguments":{arguments}}}}}'
+
+    headers = session.headers | {"content-type": "application/json"}
+    response = await served.http.post(served.url, content=body, headers=headers)
+
+    assert f'"n":{number},"text":"a\\u2028b"' in messages(response)[-1]["result"]["content"][0]["text"]
+    assert f'"half a pair":"\\ud83d","n":{number}}}' in response.text

@@ -1,6 +1,5 @@
 """The ASGI app behind the guard of a stdio upstream: a Streamable HTTP server whose requests a child answers."""
 
-import json
 from collections.abc import Callable
 from contextlib import closing
 
@@ -49,7 +48,7 @@ class Bridge:
         body = (await receive())["body"]
         try:
             if scope["method"] == "POST":
-                response = await self._post(scope, headers, json.loads(body), receive, send)
+                response = await self._post(scope, headers, jsonrpc.load(body), receive, send)
             elif scope["method"] == "GET" and b"mcp-session-id" in headers:
                 return await self._listen(Client.of(scope[context.SCOPE_KEY], headers, {}), receive, send)
             else:  # DELETE too: no session is stored, so none can be ended.
@@ -165,10 +164,7 @@ class Bridge:
         elif not _is_carried(method, client, server, is_shared):
             member = rpc_error("Method not found", revisions.METHOD_NOT_FOUND)
         else:
-            try:
-                return calls.send(request, client, outbox)
-            except RpcError as error:
-                member = rpc_error(error.message, error.code)
+            return calls.send(request, client, outbox)
         outbox.answer(request["id"], member)
         return None
 

@@ -5,18 +5,19 @@ Many sessions use one child, and all of them count their ids from 1. So the chil
 
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from authsrv.protocol import jsonrpc, secret
-from authsrv.protocol.jsonrpc import Message, RpcError, object_at
+from authsrv.protocol import jsonrpc, jsontext, secret
+from authsrv.protocol.jsonrpc import Message, object_at
 from authsrv.proxy.stdio import revisions
 from authsrv.proxy.stdio.outbox import Outbox, rpc_error
 from authsrv.proxy.stdio.revisions import SUBSCRIPTION_KEY, Client, Server
 
 LISTEN = "subscriptions/listen"
 _MAX_QUESTIONS = 100
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +43,11 @@ class _Question:
 
 
 def encode(message: Message) -> bytes:
-    try:
-        return _ENCODER.encode({"jsonrpc": "2.0", **message}).encode()
-    except ValueError:
-        raise RpcError(jsonrpc.INVALID_PARAMS, "A number in the message is too large.") from None
+    """One line of ASCII: a child may read in another encoding than UTF-8, or take U+2028 for the end of a line."""
+    encoded = jsontext.encode_message({"jsonrpc": "2.0", **message})
+    if encoded.isascii():
+        return encoded
+    return _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], encoded.decode()).encode()
 
 
 class Calls:

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextvars
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from authsrv.guard import large_replies
-from authsrv.protocol import jsonrpc
+from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message
 from authsrv.proxy.records import log
@@ -226,7 +225,7 @@ def _parse(line: bytes) -> Message | None:
         message = large_replies.load_outline(repaired, _READ_KEYS)
     else:
         try:
-            message = json.loads(line.decode("utf-8-sig", errors="replace"))
+            message = jsontext.load_reply(line.decode("utf-8-sig", errors="replace"))
         except (ValueError, RecursionError):
             return None
     if message.get("jsonrpc") != "2.0":

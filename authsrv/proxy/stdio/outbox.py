@@ -2,7 +2,6 @@
 
 import asyncio
 
-import msgspec
 from starlette.types import Receive, Send
 
 from authsrv.guard import large_replies
@@ -156,7 +155,7 @@ class Outbox:
         if self._client.is_modern and "error" in answers[0]:
             code = object_at(answers[0], "error").get("code")
             status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
-        body = _encode(answers if self._is_batch else answers[0])
+        body = jsontext.encode_message(answers if self._is_batch else answers[0])
         del answers  # A slow client should not keep both forms in memory.
         await self._start(status, (b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)))
         await self._send({"type": "http.response.body", "body": body})
@@ -165,7 +164,9 @@ class Outbox:
         if not self._is_streaming:
             self._must_stream = self._is_streaming = True
             await self._start(200, (b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"))
-        events = b"".join(b"event: message\ndata: %s\n\n" % _encode(message) for message in self._take_waiting())
+        events = b"".join(
+            b"event: message\ndata: %s\n\n" % jsontext.encode_message(message) for message in self._take_waiting()
+        )
         await self._send({"type": "http.response.body", "body": events or b": keep-alive\n", "more_body": not is_last})
         self._sent_at = self._loop.time()
 
@@ -176,11 +177,3 @@ class Outbox:
 
 def rpc_error(message: str, code: int = jsonrpc.INTERNAL_ERROR) -> Message:
     return {"error": {"code": code, "message": message}}
-
-
-def _encode(value: object) -> bytes:
-    """msgspec, since the parts of a large message are still its raw bytes."""
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # JavaScript writes half of a surrogate pair when it cuts a string short.
-        return jsontext.dumps(value)

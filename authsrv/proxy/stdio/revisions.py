@@ -95,7 +95,7 @@ class Client:
             return _allowed(object_at(self.first_message, "params", "_meta", CAPABILITIES_KEY))
         try:
             encoded = self.session.partition("~")[2]
-            return _allowed(jsontext.load_object(base64.urlsafe_b64decode(encoded)))
+            return _allowed(object_at(jsontext.loads(base64.urlsafe_b64decode(encoded), exact=True)))
         except (InputError, ValueError):
             return {}
 
@@ -107,9 +107,9 @@ def _allowed(capabilities: Message) -> Message:
 def _new_session(capabilities: Message) -> str:
     """The id holds all that we need of a session, so none is stored, and each outlives processes and restarts."""
     kept = _allowed(capabilities)
-    if len(jsontext.dumps(kept)) > _MAX_CAPABILITIES_IN_SESSION:
+    if len(jsontext.encode_message(kept)) > _MAX_CAPABILITIES_IN_SESSION:
         kept = {name: {} for name in kept}
-    return f"{secret.new_id()}~{base64.urlsafe_b64encode(jsontext.dumps(kept)).decode()}"
+    return f"{secret.new_id()}~{base64.urlsafe_b64encode(jsontext.encode_message(kept)).decode()}"
 
 
 def envelope(capabilities: Message) -> Message:

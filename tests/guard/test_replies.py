@@ -1,0 +1,36 @@
+"""What the guard changes in a message, and what it must leave as it is."""
+
+import pytest
+from starlette.responses import Response
+
+from tests.support.guarded import bearer, rpc
+
+NUMBERS = "[12345678901234567.89,1e999,1.50,-0]"
+
+
+@pytest.fixture
+async def token(client, alice):
+    return (await client.connect(alice))["access_token"]
+
+
+def answering(result, **headers):
+    return Response(f'{{"jsonrpc":"2.0","id":1,"result":{result}}}', media_type="application/json", headers=headers)
+
+
+async def test_a_retry_after_an_elicitation_keeps_its_numbers(world, guarded, token):
+    server = guarded(secret=world.resource_secret)
+    params = f'{{"name":"pay","arguments":{{"n":{NUMBERS}}},"inputResponses":{{"authsrv_mail":{{"action":"accept"}}}}}}'
+    body = f'{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}'
+
+    await server.http.post("/mcp", content=body, headers=bearer(token) | {"content-type": "application/json"})
+
+    assert server.reached[0].body.decode().endswith(f'"arguments":{{"n":{NUMBERS}}}}}}}')
+
+
+async def test_a_reply_that_is_edited_keeps_its_numbers(guarded, token):
+    server = guarded(answering(f'{{"task":{{"taskId":"7"}},"n":{NUMBERS}}}'))
+
+    response = await server.call(token, rpc("tools/call", name="count", task={}))
+
+    assert '"taskId":"7.' in response.text
+    assert NUMBERS in response.text
