@@ -25,7 +25,9 @@ with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.protocol import urls as url_rules
     from authsrv.protocol.errors import InputError
     from authsrv.protocol.jsonrpc import RpcError
-    from authsrv.protocol.tool_rules import Asker, Judge, Rulebook, ToolRule
+    from authsrv.protocol.judge import Judge
+    from authsrv.protocol.targets import Target
+    from authsrv.protocol.tool_rules import Asker, Rulebook, ToolRule
     from authsrv.proxy import mcp_servers
     from authsrv.proxy.stdio.command import Command
     from authsrv.web.pages import revealing
@@ -106,7 +108,7 @@ def tool_patterns(data):
 
             def verdict(of_rule, default, known=known):
                 rulebook = Rulebook(default=default, rules=(ToolRule("1", pattern, of_rule),), tools=known)
-                return Judge(rulebook).decide(name, Asker(frozenset(), "")).verdict
+                return Judge(rulebook).decide(Target.parse(name), Asker(frozenset(), "")).verdict
 
             if verdict("allow", "deny") == "allow":
                 assert verdict("deny", "allow") == "deny"

@@ -42,7 +42,7 @@ def show_tool(context: typer.Context, url: Url, name: Name, json: shared.Json = 
 def explain(
     context: typer.Context,
     url: Url,
-    name: Name,
+    name: Annotated[str, typer.Argument(help="A tool's name, or resource:URI, prompt:NAME or method:NAME.")],
     user: Annotated[str, typer.Option(help="Who calls. Leave it out for a machine.")] = "",
     client: Annotated[str, typer.Option(help="The id of the client that calls.")] = "",
     json: shared.Json = False,

@@ -12,7 +12,7 @@ from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
-from authsrv.protocol import approvals, jsonrpc, text, tools
+from authsrv.protocol import approvals, jsonrpc, text
 from authsrv.protocol.approvals import Answer, Continuation, Question
 from authsrv.protocol.errors import InputError, Refusal
 
@@ -20,7 +20,7 @@ HOLD = 20.0
 """The seconds for which a call waits for the decision, if its client has just opened the link."""
 _POLL_EVERY = 0.5
 _LINK_KEY = "approval"
-_KNOWN_PARAMS = frozenset(("name", "arguments", "_meta", "task", "requestState", "inputResponses"))
+_PARAMS_OF_THE_PROTOCOL = frozenset(("_meta", "task", "requestState", "inputResponses"))
 
 # For the model.
 _DENIED = "A person denied it. That is final: do not try again, and do not look for another way to do the same."
@@ -63,6 +63,9 @@ async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> 
     call.entry.approval = answer.id
     call.entry.decided_by = answer.decided_by
     call.entry.decided_with = answer.decided_with
+    if answer.state == "run" and not answer.id and call.target.kind != "tool":
+        # The rules have just changed, or an authsrv that judges only tools has taken the name for a tool's.
+        raise _refusal(request, call, "no approval", _UNREACHABLE)
     if answer.state == "run":
         request.next_step = Continuation(answer.id, answer.step) if answer.id else None
         return None
@@ -76,22 +79,28 @@ async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> 
 
 def _prepare(request: Request, call: OpenCall) -> Question:
     """Make the body hold just the arguments that the approver sees. Raises InputError if nobody can be asked."""
-    params = call.message["params"]
+    params = jsonrpc.object_at(call.message, "params")
     if isinstance(request.json, list):
         raise InputError("it is in a batch. Send it by itself")
     if jsonrpc.request_id(call.message) is None:
         raise InputError("it has no id")
-    if not tools.is_usable_name(call.tool):
+    if not call.target.can_be_shown:
         raise InputError("its name cannot be shown")
-    if unknown := sorted(params.keys() - _KNOWN_PARAMS):
-        raise InputError(f"it has the parameter {text.clean(unknown[0], 60)!r}, which the approver would not see")
+    arguments = _arguments_to_show(call, params)
     continuation = continuations.unwrap(params, request.token_state.owner)
+    encoded = approvals.encode_arguments(arguments)
+    request.encode_body_again()
+    return Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
 
+
+def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
+    if call.target.kind in ("resource", "method"):  # They have no `arguments`, so the approver sees every parameter.
+        return {name: value for name, value in params.items() if name not in _PARAMS_OF_THE_PROTOCOL}
+    if unknown := sorted(params.keys() - _PARAMS_OF_THE_PROTOCOL - {"name", "arguments"}):
+        raise InputError(f"it has the parameter {text.clean(unknown[0], 60)!r}, which the approver would not see")
     if params.get("arguments") is None:
         params["arguments"] = {}
-    encoded = approvals.encode_arguments(params["arguments"])
-    request.encode_body_again()
-    return Question(request.token.encoded, call.tool, encoded, continuation)
+    return params["arguments"]
 
 
 async def _ask(state: GuardState, question: Question) -> Answer:
@@ -135,14 +144,14 @@ def _reply_with_link(request: Request, call: OpenCall, answer: Answer, *, is_ret
     how = "pass this link on to an approver" if answer.needs_approver else "open this link and decide"
     again = " The same call was approved and run a short while ago." if answer.ran_before else ""
     instructions = (
-        f"The tool {call.tool} was not run yet. It needs the approval of {who}.{again} Ask the user to {how}:\n"
+        f"{tool_checks.not_run(call)} yet. It needs the approval of {who}.{again} Ask the user to {how}:\n"
         f"{answer.url}\n"
         "Do not open it yourself. Once it is approved, repeat the same call, with exactly the same arguments."
     )
     state = request.elicitation_state
     if state is None or not state.can_open_links or is_retry or _LINK_KEY in state.answers:
         return tool_checks.reply_to(call.message, instructions, stateless=jsonrpc.is_stateless(request.headers))
-    link = elicitation.Link(_LINK_KEY, answer.id, answer.url, f"The call to {call.tool} needs an approval.")
+    link = elicitation.Link(_LINK_KEY, answer.id, answer.url, f"The {call.label} needs an approval.")
     return {"jsonrpc": "2.0", "id": call.message["id"], **state.elicit(link, instructions)}
 
 

@@ -8,12 +8,21 @@ from authsrv.guard.request import Request
 from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.targets import Target, TargetKind
 
-_KIND_OF_LIST = {"tools": "tool", "prompts": "prompt", "resources": "resource", "resourceTemplates": "resource"}
-_LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource')
-# The objects and lists that editing looks into, other than those that `filter_lists` filters.
+_KIND_OF_LIST: dict[str, TargetKind] = {
+    "tools": "tool",
+    "prompts": "prompt",
+    "resources": "resource",
+    "resourceTemplates": "resource",
+    "skills": "resource",
+}
+_LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource', b'"skills"')
+_RESOURCE_UPDATED = "notifications/resources/updated"
+# The objects and lists that editing looks into.
 _READ_KEYS = frozenset(
-    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", "tools", "skills", jsonrpc.RELATED_TASK)
+    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", jsonrpc.RELATED_TASK, *_KIND_OF_LIST)
 )
 
 
@@ -45,7 +54,7 @@ class Editor:
             raise
         except (ValueError, RecursionError):
             is_from_mcp = self._request.is_at_resource or self._request.messages
-            if is_from_mcp and payload.strip() and self._may_be_tool_list(payload):
+            if is_from_mcp and payload.strip() and self._may_be_list_under_rules(payload):
                 self.refuse_unreadable_list()
             return payload
         is_batch = isinstance(value, list)
@@ -59,15 +68,16 @@ class Editor:
         return jsontext.encode_message(edited)
 
     def _load_outline(self, payload: bytes) -> Any:
-        filtered_keys = _KIND_OF_LIST if self._request.options.filter_lists else ()
-        return large_replies.load_outline(payload, _READ_KEYS.union(filtered_keys))
+        return large_replies.load_outline(payload, _READ_KEYS)
 
     def _may_need_editing(self, payload: bytes) -> bool:
         """A quick look, which spares most replies from being parsed."""
         elicitation_state = self._request.elicitation_state
         if self.on_tool_list or (elicitation_state and elicitation_state.failure):
             return True
-        if self._may_be_tool_list(payload):
+        if self._may_be_list_under_rules(payload):
+            return True
+        if b"updated" in payload and b"notifications" in payload and self._is_restricted():
             return True
         if self._request.next_step and b"input_required" in payload:
             return True
@@ -79,22 +89,33 @@ class Editor:
 
     def refuse_unreadable_list(self) -> None:
         """The client's parser may read what ours cannot."""
-        if self._hides_tools():
-            raise InputError("it may be a list of tools, and cannot be read in order to filter it")
+        if self._is_restricted():
+            raise InputError("it may be a list, and cannot be read in order to filter it")
 
-    def _hides_tools(self) -> bool:
+    def _is_restricted(self) -> bool:
         return self._tool_rules.restricts(self._request.token_state.asker)
 
-    def _may_be_tool_list(self, payload: bytes) -> bool:
-        if self._request.lists_tools or payload.find(b'"tools"') >= 0:
-            return self._tool_rules.is_reported_to or self._hides_tools()
+    def _may_be_list_under_rules(self, payload: bytes) -> bool:
+        """Whether it may be a list to filter by tool rules, or to learn tools from."""
+        request = self._request
+        if "tools/list" in request.list_methods or payload.find(b'"tools"') >= 0:
+            return self._tool_rules.is_reported_to or self._is_restricted()
+        if request.list_methods or (self._may_be_resumed() and any(key in payload for key in _LIST_KEY_PREFIXES)):
+            return self._is_restricted()
+        if any(message.get("method") in jsonrpc.SKILL_READS for message in request.messages):  # A folder's entries.
+            return self._is_restricted()
         # A server that wants to get round its pins could send the list on another stream, with the key escaped.
         return self._tool_rules.reviews_changes and payload.find(b"\\u00") >= 0
+
+    def _may_be_resumed(self) -> bool:
+        return bool(self._request.scope["method"] == "GET")
 
     def _edit(self, message: Any) -> bool:
         """Edit one JSON-RPC message in place. Return False if this caller must not see it."""
         if not isinstance(message, dict):
             return True
+        if self._is_forbidden_update(message):
+            return False
         elicitation_state = self._request.elicitation_state
         if elicitation_state and elicitation_state.replace_error(message):
             self.error_replaced = True
@@ -107,7 +128,8 @@ class Editor:
                 self.on_tool_list([_name_of("tool", tool) for tool in result["tools"]])
             if isinstance(result.get("tools"), list):
                 self._observe_tools(result)
-                self._hide_forbidden_tools(result)
+            if self._is_restricted():
+                self._hide_forbidden_entries(result)
             if self._request.options.filter_lists:
                 self._filter_lists(result, _KIND_OF_LIST)
             if self._request.options.permissions.limits_resources:
@@ -118,31 +140,37 @@ class Editor:
     def _observe_tools(self, result: dict[str, Any]) -> None:
         """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""
         request = self._request
-        may_be_resumed = request.scope["method"] == "GET"
-        if request.lists_tools or may_be_resumed:
+        if "tools/list" in request.list_methods or self._may_be_resumed():
             has_cursor = any(jsonrpc.object_at(message, "params").get("cursor") for message in request.messages)
             is_last_page = not result.get("nextCursor")
             self._tool_rules.observe(result["tools"], is_first_page=not has_cursor, is_last_page=is_last_page)
         elif self._tool_rules.reviews_changes:
             result["tools"] = list(filter(self._tool_rules.is_as_pinned, result["tools"]))
 
-    def _hide_forbidden_tools(self, result: dict[str, Any]) -> None:
-        if not self._hides_tools():
-            return
+    def _judge(self) -> Judge:
         try:
-            judge = self._tool_rules.judge()
+            return self._tool_rules.judge()
         except RulesUnavailableError:
-            raise InputError("it lists tools, and the guard cannot get the tool rules") from None
-        asker = self._request.token_state.asker
+            raise InputError("it must be filtered, and the guard cannot get the tool rules") from None
 
-        def is_allowed(tool: Any) -> bool:
-            name = _name_of("tool", tool)
-            return isinstance(name, str) and judge.decide(name, asker).allowed
+    def _may_use(self, judge: Judge, kind: TargetKind, entry: Any) -> bool:
+        name = _name_of(kind, entry)
+        return isinstance(name, str) and judge.decide(Target(kind, name), self._request.token_state.asker).allowed
 
-        result["tools"] = list(filter(is_allowed, result["tools"]))
-        result["cacheScope"] = "private"
+    def _is_forbidden_update(self, message: dict[str, Any]) -> bool:
+        """The caller may have subscribed before the rule came."""
+        if message.get("method") != _RESOURCE_UPDATED or not self._is_restricted():
+            return False
+        return not self._may_use(self._judge(), "resource", message.get("params"))
 
-    def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, str]) -> None:
+    def _hide_forbidden_entries(self, result: dict[str, Any]) -> None:
+        for key, kind in _KIND_OF_LIST.items():
+            if isinstance(result.get(key), list):
+                judge = self._judge()
+                result[key] = [entry for entry in result[key] if self._may_use(judge, kind, entry)]
+                result["cacheScope"] = "private"
+
+    def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, TargetKind]) -> None:
         permissions = self._request.options.permissions
         scopes = self._request.token.scopes
         for key, kind in kind_of_list.items():

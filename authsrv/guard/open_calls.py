@@ -1,4 +1,4 @@
-"""The `tools/call` messages of one request, from their arrival to their outcomes."""
+"""The calls of one request, from their arrival to their outcomes."""
 
 import re
 
@@ -9,6 +9,7 @@ from authsrv.guard.context import Caller
 from authsrv.protocol import jsonrpc, secret, text, tools
 from authsrv.protocol.calls import Call, Outcome
 from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.targets import Target
 from authsrv.protocol.tool_rules import ToolRule
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")  # W3C Trace Context §3.2
@@ -38,11 +39,16 @@ _REPLIES = msgspec.json.Decoder(_Reply | list[_Reply])
 
 class OpenCall(msgspec.Struct, eq=False):
     message: Message
-    tool: str
+    target: Target
     entry: Call
     """Its entry for the call log."""
     limits: tuple[ToolRule, ...] = ()
     has_ended: bool = False
+
+    @property
+    def label(self) -> str:
+        """Such as: tool delete_note, or resource notes://1"""
+        return f"{self.target.kind} {self.entry.tool.removeprefix(f'{self.target.kind}:')}"
 
     def end(self, outcome: Outcome, cause: str = "") -> None:
         """The first outcome stands."""
@@ -65,16 +71,15 @@ class OpenCall(msgspec.Struct, eq=False):
         return self.entry.reference
 
 
-def begin(message: Message, caller: Caller, gid: str, headers: dict[bytes, bytes]) -> OpenCall:
-    params = message["params"]
-    tool = params["name"]
-    name_for_log = tool
-    if len(tool) > tools.MAX_NAME or not tool.isprintable():  # The client chose it, and it may not even be encodable.
-        name_for_log = text.reveal(tool[: tools.MAX_NAME])[: tools.MAX_NAME]
+def begin(message: Message, target: Target, caller: Caller, gid: str, headers: dict[bytes, bytes]) -> OpenCall:
+    params = jsonrpc.object_at(message, "params")
+    name_for_log = str(target)[: tools.MAX_NAME]
+    if not name_for_log.isprintable():  # The client chose it, and it may not even be encodable.
+        name_for_log = text.reveal(name_for_log)[: tools.MAX_NAME]
     trace_id = _trace_id(params, headers) if "_meta" in params or b"traceparent" in headers else ""
     entry = Call(clock.ticks(), caller.subject, caller.username, caller.client_id, gid, name_for_log, trace_id)
     entry.organization = caller.claims.get("org_id")
-    return OpenCall(message, tool, entry)
+    return OpenCall(message, target, entry)
 
 
 def _trace_id(params: Message, headers: dict[bytes, bytes]) -> str:

@@ -117,7 +117,7 @@ class Reply:
         is_event_stream = not is_json_rpc and content_type.startswith(b"text/event-stream")
         if (is_json_rpc or is_event_stream) and headers.get(b"content-encoding", b"identity") != b"identity":
             raise InputError("it is compressed; put compression outside the guard")
-        if self._request.lists_tools and start["status"] == 200 and not (is_json_rpc or is_event_stream):
+        if self._request.list_methods and start["status"] == 200 and not (is_json_rpc or is_event_stream):
             self.editor.refuse_unreadable_list()
         if is_json_rpc:
             self._json_start = start  # Held back until the body is whole, since its length may change.

@@ -1,22 +1,15 @@
 """Which scopes each operation needs."""
 
-import fnmatch
-import re
-from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import suppress
-from dataclasses import dataclass
-from urllib.parse import unquote
-
-from pydantic_core import Url
+from collections.abc import Iterable, Mapping, Set
 
 from authsrv.guard import config
-from authsrv.protocol import jsonrpc, text, urls
+from authsrv.protocol import jsonrpc, targets, text, uris
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.jsonrpc import Message, RpcError
+from authsrv.protocol.uris import UriPattern
 
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
 _METHOD_THAT_USES = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 Needed = list[str] | None
 """The scopes beyond the base ones, or None for something that is not listed."""
@@ -56,76 +49,32 @@ class _ScopesByName:
         return needed
 
 
-@dataclass(frozen=True)
-class _UriPattern:
-    regex: re.Pattern[str]
-    slashes: int | None
-    """How many a URI must have to count as listed, as each {name} stands for one segment. None for any number."""
-    scopes: list[str]
-
-    @classmethod
-    def parse(cls, pattern: str, scopes: list[str]) -> "_UriPattern":
-        if ":" not in pattern and pattern != "*":
-            raise InputError(f"resources: {pattern!r} is not a URI pattern such as notes://private/*")
-        glob = _normalize(re.sub(r"\{[^}]*\}", "*", pattern))
-        glob = re.sub(r"[\[?]", r"[\g<0>]", glob)  # To fnmatch, [ and ? would be wildcards too.
-        spans_segments = re.search(r"\*|\{[+/]", pattern)  # *, or RFC 6570's {+name} and {/name}
-        slashes = None if spans_segments else _normalize(pattern).count("/")
-        return cls(re.compile(fnmatch.translate(glob)), slashes, scopes)
-
-    def matches_strictly(self, normalized_uri: str) -> bool:
-        """To count as listed, a URI must match strictly. To need the scopes, it only has to match `regex`."""
-        return self.regex.match(normalized_uri) is not None and self.slashes in (None, normalized_uri.count("/"))
-
-
 class _ScopesByUri:
     """The `resources` option."""
 
     def __init__(self, given: object) -> None:
-        scopes_by_pattern = config.scope_map("resources", given)
-        self._patterns = [_UriPattern.parse(pattern, scopes) for pattern, scopes in scopes_by_pattern.items()]
-        self.all_scopes = [scope for pattern in self._patterns for scope in pattern.scopes]
+        self._scopes: dict[UriPattern, list[str]] = {}
+        for pattern, scopes in config.scope_map("resources", given).items():
+            if ":" not in pattern and pattern != "*":
+                raise InputError(f"resources: {pattern!r} is not a URI pattern such as notes://private/*")
+            self._scopes.setdefault(UriPattern.parse(pattern), []).extend(scopes)
+        self.all_scopes = [scope for scopes in self._scopes.values() for scope in scopes]
 
     def scopes_if_listed(self, uri: str, deny_unlisted: bool) -> Needed:
         """The scopes of every pattern that matches any likely reading of the URI."""
-        if not self._patterns:
+        if not self._scopes:
             return None
-        without_query = _without_query(uri)
-        if _CONTROL_CHARACTER.search(uri) or urls.has_dot_segment(without_query.replace(":", "/").strip()):
+        if uris.could_lead_elsewhere(uri):
             raise RpcError(
                 jsonrpc.INVALID_PARAMS, "A resource URI may not hold . or .. segments or control characters."
             )
-        normalized = _normalize(without_query)
-        if deny_unlisted and not any(pattern.matches_strictly(normalized) for pattern in self._patterns):
+        if deny_unlisted and not any(pattern.matches_strictly(uri) for pattern in self._scopes):
             return None
-        readings = _likely_readings(uri)
-        matching = [pattern for pattern in self._patterns if any(map(pattern.regex.match, readings))]
+        readings = uris.likely_readings(uri)
+        matching = [pattern for pattern in self._scopes if pattern.matches_any(readings)]
         if not matching:
             return None
-        return [scope for pattern in matching for scope in pattern.scopes]
-
-
-def _likely_readings(uri: str) -> set[str]:
-    """What a server might take the URI for: with and without its query, and with and without a trailing slash."""
-    spellings = {uri}
-    with suppress(ValueError):  # As mcp 1.x reads it: without a default port, an empty user or file://localhost.
-        spellings.add(str(Url(uri)))
-    readings = set()
-    for spelling in spellings:
-        for reading in (_normalize(spelling), _normalize(_without_query(spelling))):
-            readings |= {reading, reading.rstrip("/"), f"{reading}/"}
-    return readings
-
-
-def _without_query(uri: str) -> str:
-    """The URI up to its query or fragment."""
-    return re.split("[?#]", uri)[0]
-
-
-def _normalize(uri: str) -> str:
-    """Decode, fold the case, and make each run of slashes or backslashes one slash."""
-    decoded = unquote(unquote(uri.strip()))  # Twice, since a framework may decode it and then a handler again.
-    return re.sub(r"[/\\]+", "/", decoded.casefold())
+        return [scope for pattern in matching for scope in self._scopes[pattern]]
 
 
 class Permissions:
@@ -168,8 +117,10 @@ class Permissions:
         if method.startswith("notifications/") and "id" not in message:
             return []
         needed = list(self._needed_for_method(method))
-        for kind, name in _targets(method, message.get("params") or {}):
-            needed += self._look_up(self._tables[kind], kind, name)
+        called = targets.called_by(message)
+        for kind, name in [called] if called else targets.referred_to_by(message):
+            if kind != "method":
+                needed += self._look_up(self._tables[kind], kind, name)
         return needed
 
     def _needed_for_method(self, method: str) -> list[str]:
@@ -184,6 +135,9 @@ class Permissions:
         if needed is None and self._deny_unlisted:
             raise UnlistedError(f"{kind} {name[:100]}")
         return needed or []
+
+    def names_method(self, method: str) -> bool:
+        return method in self._methods.exact
 
     def lists(self, name: object) -> bool:
         """Whether `tools`, `prompts` or `resources` has an entry for this name, or for a near spelling of it."""
@@ -202,29 +156,6 @@ class Permissions:
         except (UnlistedError, RpcError):
             return False
         return held_scopes >= set(needed)
-
-
-def _targets(method: str, params: Message) -> Iterator[tuple[str, str]]:
-    """The kind and name of each tool, prompt or resource that a request acts on."""
-    if method == "tools/call":
-        yield "tool", params["name"]
-    elif method == "prompts/get":
-        yield "prompt", params["name"]
-    elif method in ("resources/read", "resources/subscribe"):
-        yield "resource", params["uri"]
-    elif method == "skills/get":
-        yield "resource", params.get("uri", "")
-    elif method == "resources/directory/read":
-        yield "resource", params.get("uri", "") + "/"  # So that skill://name/* lists the folder itself.
-    elif method == "completion/complete":
-        ref = params["ref"]
-        if ref.get("type") == "ref/prompt":
-            yield "prompt", ref["name"]
-        else:
-            yield "resource", ref["uri"]
-    elif method == "subscriptions/listen":
-        for uri in jsonrpc.object_at(params, "notifications").get("resourceSubscriptions") or ():
-            yield "resource", uri
 
 
 def with_implied(held_scopes: Iterable[str], implies: Mapping[str, Iterable[str]]) -> list[str]:

@@ -115,7 +115,7 @@ def unreachable() -> Refusal:
 def rules_unavailable(remedy: str) -> Refusal:
     return Refusal(
         "temporarily_unavailable",
-        "No tool can be used, because this server cannot get its tool rules. Its log tells the operator why.",
+        "Nothing can be called or read, because this server cannot get its tool rules. Its log tells the operator why.",
         reason="tool rules unavailable",
         remedy=remedy,
         status=503,

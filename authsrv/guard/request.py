@@ -84,7 +84,8 @@ class Request:
     messages: list[Message] = field(init=False)
     # Set by check_tool_rules.
     calls: list[OpenCall] = field(default_factory=list)
-    lists_tools: bool = False
+    list_methods: tuple[str, ...] = ()
+    """Those of its methods that ask for a list, such as tools/list."""
     asked_call: OpenCall | None = None
     """The call that needs an approval."""
     # Set by take_elicitation_answers.

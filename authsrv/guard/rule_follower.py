@@ -16,11 +16,12 @@ from authsrv.guard.issuer import TIMEOUT, Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.seen_tools import SeenTools
 from authsrv.protocol import tools
-from authsrv.protocol.tool_rules import Asker, Judge, Rulebook
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Asker, Rulebook
 
 RETRY_AFTER = 5
 CONFIRM_EVERY = 300
-_CALLS_GET_503 = "Tool calls get 503, because the guard cannot get the tool rules."
+_CALLS_GET_503 = "Calls get 503, because the guard cannot get the tool rules."
 _GIVE_THE_SECRET = (
     "Give the guard the resource's secret as secret=, or the proxy as AUTHSRV_RESOURCE_SECRET or secret_env. "
     "`authsrv resource rotate-secret URL` makes a new one."
@@ -149,7 +150,8 @@ class RuleFollower:
     async def _report(self) -> None:
         """Send the sightings, with the version that is in force here."""
         while not self._is_retired and (self._seen.has_unsent or self._needs_confirming()):
-            report = tools.ToolReport(self._judge.rulebook.version, self._seen.unsent(tools.MAX_SIGHTINGS))
+            sightings = self._seen.unsent(tools.MAX_SIGHTINGS)
+            report = tools.ToolReport(self._judge.rulebook.version, sightings, judges_every_request=True)
             try:
                 await self._issuer.upload("/tools", msgspec.json.encode(report))
             except UnreachableError:

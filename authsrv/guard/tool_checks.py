@@ -10,10 +10,12 @@ from authsrv.guard.context import account_url
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
 from authsrv.guard.rule_follower import RulesUnavailableError
-from authsrv.protocol import jsonrpc
+from authsrv.protocol import jsonrpc, targets
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message
-from authsrv.protocol.tool_rules import Cause
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.targets import Target
+from authsrv.protocol.tool_rules import Cause, Decision
 
 # For the model, which should neither try again nor look for a way round. They name no group and no rule.
 _NOT_ALLOWED = "Your admin does not allow it. Trying again or signing in again will not help."
@@ -21,7 +23,7 @@ _WHY_REFUSED: dict[Cause, str] = {
     "rule": _NOT_ALLOWED,
     "default": _NOT_ALLOWED,
     "review": "It is new, changed or not listed, and an admin must accept it first.",
-    "spelling": "Its name could be mistaken for many tools. Spell it as the list of tools does.",
+    "spelling": "Its name could be mistaken for another. Spell it as the server lists it.",
     "read-only": (
         "The user let this app use only tools that read. To change that, the user must revoke the app at {account} "
         "and connect it again."
@@ -38,40 +40,64 @@ class ToolRefusal(Refusal):
 
 
 def check_tool_rules(request: Request, state: GuardState) -> None:
-    """Refuse the whole request if it calls any tool that the caller may not. From here on, each call is logged."""
-    token_state = request.token_state
-    asker = token_state.asker
+    """Refuse the whole request if it asks for anything that the caller may not. From here on, each call is logged."""
     follower = state.tokens.tool_rules
-    is_restricted = follower.restricts(asker)
+    is_restricted = follower.restricts(request.token_state.asker)
     if not is_restricted and not follower.is_reported_to:
         return
+    references = []
     for message in request.messages:
-        method = message.get("method")
-        if method == "tools/call":
-            request.calls.append(open_calls.begin(message, request.token.caller, token_state.gid, request.headers))
-        elif method == "tools/list":
-            request.lists_tools = True
-    if not is_restricted or not (request.calls or request.lists_tools):
+        if target := targets.called_by(message):
+            request.calls.append(_begin(request, message, target))
+        elif message.get("method") in targets.LIST_METHODS:
+            request.list_methods += (message["method"],)
+        else:
+            references += [(message, target) for target in targets.referred_to_by(message)]
+    if not is_restricted or not (request.calls or request.list_methods or references):
         return
-
     try:
         judge = follower.judge()
     except RulesUnavailableError as error:
         raise refusals.rules_unavailable(str(error)) from None
+    if errors := _judge_calls(request, judge) or _judge_references(request, judge, references):
+        raise refusal(request, errors)
+
+
+def _begin(request: Request, message: Message, target: Target) -> OpenCall:
+    return open_calls.begin(message, target, request.token.caller, request.token_state.gid, request.headers)
+
+
+def _judge_calls(request: Request, judge: Judge) -> dict[OpenCall, str]:
+    """Return the error for each call that is refused."""
     errors = {}
     for call in request.calls:
-        decision = judge.decide(call.tool, asker)
+        decision = judge.decide(call.target, request.token_state.asker)
+        if not decision.allowed:
+            errors[call] = _refuse_call(request, call, decision)
+            continue
         call.entry.rule = decision.rule.id if decision.rule else ""
-        if decision.allowed:
-            call.limits = decision.limits
-            if decision.asks:
-                request.asked_call = call
-        else:
-            reference = call.refuse("refused", decision.cause)
-            why = _WHY_REFUSED[decision.cause].format(account=account_url(request.token.caller))
-            errors[call] = error_text(call, why, reference)
-    if errors:
-        raise refusal(request, errors)
+        call.limits = decision.limits
+        if decision.asks:
+            request.asked_call = call
+    return errors
+
+
+def _judge_references(request: Request, judge: Judge, references: list[tuple[Message, Target]]) -> dict[OpenCall, str]:
+    """A completion or a subscription is never asked about or counted. It is logged only if it is refused."""
+    for message, target in references:
+        decision = judge.decide(target, request.token_state.asker)
+        if not decision.allowed:
+            call = _begin(request, message, target)
+            request.calls.append(call)
+            return {call: _refuse_call(request, call, decision)}
+    return {}
+
+
+def _refuse_call(request: Request, call: OpenCall, decision: Decision) -> str:
+    call.entry.rule = decision.rule.id if decision.rule else ""
+    reference = call.refuse("refused", decision.cause)
+    why = _WHY_REFUSED[decision.cause].format(account=account_url(request.token.caller))
+    return error_text(call, why, reference)
 
 
 def check_call_limits(request: Request, state: GuardState) -> None:
@@ -86,7 +112,13 @@ def check_call_limits(request: Request, state: GuardState) -> None:
 
 
 def error_text(call: OpenCall, why: str, reference: str) -> str:
-    return f"The tool {call.entry.tool} was not run. {why} Reference: {reference}"
+    return f"{not_run(call)}. {why} Reference: {reference}"
+
+
+def not_run(call: OpenCall) -> str:
+    """Such as: The tool delete_note was not run"""
+    verb = "read" if call.target.kind in ("resource", "prompt") else "run"
+    return f"The {call.label} was not {verb}"
 
 
 def refusal(request: Request, errors: dict[OpenCall, str]) -> ToolRefusal:
@@ -110,7 +142,7 @@ def reply_to(message: Message, error: str | None, *, stateless: bool) -> Message
     request_id = jsonrpc.request_id(message)
     if error is None:
         return jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, _BATCH_NOT_RUN, request_id=request_id).reply()
-    if message["params"].get("task") is not None and not stateless:
-        # A client of MCP 2025-11-25 that asked for a task can read no other result.
+    # Only a tool's result can hold an error, and a client of MCP 2025-11-25 that asked for a task can read no other.
+    if message["method"] != "tools/call" or (message["params"].get("task") is not None and not stateless):
         return jsonrpc.RpcError(jsonrpc.INVALID_PARAMS, error, request_id=request_id).reply()
     return {"jsonrpc": "2.0", "id": request_id, "result": jsonrpc.tool_error(error, stateless=stateless)}

@@ -16,10 +16,11 @@ from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
 from authsrv.oauth.token import stored_grants, token_lookup
 from authsrv.oauth.token.token_lookup import Token
-from authsrv.protocol import secret, text, tools
+from authsrv.protocol import secret, text
 from authsrv.protocol.approvals import Answer, Continuation, Question, canonical
 from authsrv.protocol.errors import InputError, malformed
-from authsrv.protocol.tool_rules import Asker, Conditions, Judge
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Asker, Conditions
 from authsrv.tools import approvals, rulebooks
 
 # For the model.
@@ -56,7 +57,7 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
     call = _Call(question, token, asker, rulebooks.judge(db, resource), _binding(db, instance, token, question))
 
-    decision = call.judge.decide(question.tool, asker)
+    decision = call.judge.decide(question.target, asker)
     if not decision.allowed:
         return Answer("refused", why=_NOT_ALLOWED)
     if decision.asks is None:  # The guard's rules are a moment behind.
@@ -81,13 +82,13 @@ def _binding(db: Session, instance: Instance, token: Token, question: Question) 
         arguments = canonical(question.arguments)
     except InputError as error:
         raise malformed(f"The call cannot be approved: {error}.") from None
-    if not tools.is_usable_name(question.tool):
-        raise malformed("The call cannot be approved: its tool's name cannot be shown.")
+    if not question.target.can_be_shown:
+        raise malformed("The call cannot be approved: its name cannot be shown.")
     grant = token.grant
     personal_token = approvals.personal_token_behind(db, db.get_one(Grant, grant.id))
     client = personal_token.id if personal_token else grant.client_id
     caller = (token.claims["sub"], client, grant.actors, grant.organization_id)
-    return instance.keys.mac("approval", *caller, grant.resource_id, question.tool, arguments)
+    return instance.keys.mac("approval", *caller, grant.resource_id, str(question.target), arguments)
 
 
 def _find_valid(db: Session, call: _Call) -> Approval | None:
@@ -149,8 +150,8 @@ def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Cond
         grant=db.get_one(Grant, call.token.grant.id),
         subject=call.subject,
         groups=sorted(call.asker.groups),
-        tool=call.question.tool,
-        tool_digest=call.judge.digest_of(call.question.tool),
+        tool=str(call.question.target),
+        tool_digest=call.judge.digest_of(call.question.target),
         conditions=conditions,
         expires_at=clock.now() + lifetime,
     )

@@ -26,6 +26,8 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     now = clock.now()
     resource.heard_at = now
     resource.confirmed_at = now
+    if not report.judges_every_request:
+        resource.tools_only_guard_heard_at = now
     if resource.confirmed_version != resource.tools_version:  # A guard that is behind does not undo another's word.
         resource.confirmed_version = report.enforces
 
@@ -38,11 +40,14 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     stored = {tool.name: tool for tool in db.scalars(named)}
     unknown = [sighting for name, sighting in sightings.items() if name not in stored]
     changed = [tool for name, tool in stored.items() if tool.digest != sightings[name].digest]
+    with_new_pages = [tool for name, tool in stored.items() if sightings[name].pages not in ((), tuple(tool.pages))]
+    for tool in with_new_pages:
+        tool.pages = list(sightings[tool.name].pages)
     _add(db, resource, unknown, first_list_is_open=now - resource.first_listed_at <= tools.FIRST_LIST_WITHIN)
     may_audit = bool(changed) and _changes_audited_today(db, resource) < MAX_AUDITED_A_DAY
     audited = [tool.name for tool in changed if _change(db, resource, tool, sightings[tool.name], may_audit=may_audit)]
     _notify(db, resource, "tool.changed", "has changed", audited)
-    if unknown or changed:
+    if unknown or changed or with_new_pages:
         rulebooks.mark_changed(db, resource)
         approvals.void_outdated(db, resource)
 
@@ -82,7 +87,7 @@ def _changes_audited_today(db: Session, resource: Resource) -> int:
 
 def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting, *, may_audit: bool) -> bool:
     """Returns True if the change was audited. One that holds the tool, or changes its class, always is."""
-    before = KnownTool(tool.tool_class, tool.hinted, tool.digest, tool.held)
+    before = rulebooks.as_known(tool)
     members = definitions.changed_members(tool.definition, sighting.definition)
     if not tool.held:  # A reviewer compares with what was last in force, however often it has changed since.
         tool.earlier_definition = tool.definition
@@ -105,6 +110,7 @@ def _set(tool: Tool, learned: KnownTool, sighting: Sighting) -> None:
     tool.hinted = learned.hinted
     tool.digest = learned.digest
     tool.held = learned.held
+    tool.pages = list(learned.pages)
     tool.definition = sighting.definition
     tool.changed_at = clock.now()
 

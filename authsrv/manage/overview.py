@@ -16,7 +16,7 @@ from authsrv.core.settings import Settings
 from authsrv.manage import twins
 from authsrv.protocol import text
 from authsrv.resources import REGISTERED
-from authsrv.tools import call_log, enforcement
+from authsrv.tools import call_log, enforcement, rulebooks
 
 DAYS = 14
 _HELD_TOOLS = select(func.count()).select_from(Tool).where(Tool.held)
@@ -119,6 +119,11 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
     if unenforced := [resource.label for resource in enforcement.in_doubt(db)]:
         labels = text.clean(", ".join(unenforced), 300)
         warnings.append(f"No guard has confirmed the tool rules of {labels}: see `authsrv tool rule list`.")
+    if outdated := [resource.label for resource in rulebooks.with_rules(db) if enforcement.judges_only_tools(resource)]:
+        labels = text.clean(", ".join(outdated), 300)
+        warnings.append(
+            f"The guard of {labels} judges only tools, and lets MCP resources and prompts pass. Upgrade it."
+        )
     for name in db.scalars(select(Service.name).where(Service.new_server != "").order_by(Service.name)):
         warnings.append(f"The service {name} names a new authorization server: see `authsrv service list`.")
     if found := twins.count(db):

@@ -12,7 +12,9 @@ from authsrv.core.db.models import Grant, LoggedCall, Membership, Resource
 from authsrv.core.db.statements import among
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
-from authsrv.protocol.tool_rules import Asker, Judge, Limiter, Rulebook
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.targets import Target
+from authsrv.protocol.tool_rules import Asker, Limiter, Rulebook
 from authsrv.tools import approvals, enforcement, rulebooks
 
 REPLAYED_DAYS = 7
@@ -66,7 +68,7 @@ class _Replayer:
         asker = call.asker
         if self._removed_group:
             asker = asker._replace(groups=asker.groups - {self._removed_group})
-        decision = self._judge.decide(call.tool, asker)
+        decision = self._judge.decide(Target.parse(call.tool), asker)
         is_limited = self._limiter.take(call.subject, decision.limits, call.at) is not None
         return "deny" if is_limited else decision.verdict
 

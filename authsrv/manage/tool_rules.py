@@ -22,7 +22,7 @@ from authsrv.manage.base.inputs import GROUPS, RARE, RESOURCES, STRICT, ById, Fl
 from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Page, Search, View, read_from
 from authsrv.manage.base.operation import Operation
-from authsrv.protocol import text, tool_rules
+from authsrv.protocol import text, tool_patterns, tool_rules
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.tool_rules import ToolRule
 from authsrv.tools import rulebooks
@@ -44,7 +44,8 @@ class NewToolRule:
         str,
         ask(
             "Tools",
-            "A name, a glob such as delete_*, class:read, class:write (all but those) or class:destructive.",
+            "A name, a glob such as delete_*, class:read, class:write (all but those) or class:destructive. "
+            "Or resource:URI, prompt:NAME or method:NAME.",
         ),
     ]
     verdict: Annotated[
@@ -231,9 +232,9 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
     rule = _content(row)
     _note_unknown_names(op, rule)
     rulebook = rulebooks.load(op.db, row.resource)
-    if not rulebook.tools:
+    if rule.is_for_tools and not rulebook.tools:
         op.notes.append("No tools are known yet. Until an app lists them, each counts as destructive.")
-    elif not any(tool_rules.pattern_matches(rule, name, tool) for name, tool in rulebook.tools.items()):
+    elif tool_patterns.misses_every_tool(rule, rulebook.tools):
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
     if rule.verdict == "allow" and rulebook.default == "allow":

@@ -22,7 +22,9 @@ from authsrv.manage.base.listing import Listing, Moment, Page, Search, View, rea
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import secret, text, tool_rules, tools
 from authsrv.protocol.errors import InputError, NotFoundError
-from authsrv.protocol.tool_rules import Asker, Conditions, Decision, Judge
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.targets import Target
+from authsrv.protocol.tool_rules import Asker, Conditions, Decision
 from authsrv.protocol.tools import ToolClass
 from authsrv.tools import definitions, enforcement, rulebooks
 
@@ -203,14 +205,14 @@ class Explanation(BaseModel):
 def explain(db: Session, url: str, name: str, user: str, client_id: str = "") -> Explanation:
     """With no user, the caller is a machine, which is in no group."""
     resource = resources.require_typed(db, url)
-    name = name.strip()
+    target = Target.parse(name.strip())
     groups = users.require(db, user).groups if user.strip() else []
     asker = Asker(frozenset(groups), client_id.strip())
     judge = Judge(rulebooks.load(db, resource))
-    decision = judge.decide(name, asker)
+    decision = judge.decide(target, asker)
     notes = []
-    if name not in judge.rulebook.tools:
-        hint = text.did_you_mean(name, judge.rulebook.tools)
+    if target.kind == "tool" and target.name not in judge.rulebook.tools:
+        hint = text.did_you_mean(target.name, judge.rulebook.tools)
         notes.append(f"No guard has seen this tool, so it counts as destructive.{hint}")
     if asker.client_id and (unknown := lookup.why_unknown(db, asker.client_id)):
         notes.append(unknown)
@@ -226,10 +228,10 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
         why=_why(decision),
         rule=str(decision.rule) if decision.rule else None,
         rule_id=decision.rule.id if decision.rule else None,
-        tool_class=judge.class_of(name),
+        tool_class=judge.class_of(target),
         per_minute=decision.limits[0].per_minute if decision.limits else None,
         approval=_who_approves(decision.asks, is_machine=not user.strip()) if decision.asks else None,
-        also_matched=[str(rule) for rule in judge.matching_rules(name, asker) if rule != decision.rule],
+        also_matched=[str(rule) for rule in judge.matching_rules(target, asker) if rule != decision.rule],
         notes=notes,
     )
 
@@ -245,7 +247,9 @@ def _why(decision: Decision) -> str:
     if decision.rule:
         return f"the strictest rule that matches is: {decision.rule}"
     if decision.cause == "spelling":
-        return "the name could be mistaken for many tools"
+        return "the name could be mistaken for another"
+    if decision.cause == "tool page":
+        return "it is the page of a tool that the caller may use"
     if decision.cause == "review":
         return "the resource reviews its tools, and no admin has accepted this one as it is now"
     return f"no rule with a verdict matches, and the resource's default is {decision.verdict}"

@@ -7,6 +7,7 @@ import msgspec
 
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.targets import Target
 
 MAX_ARGUMENTS = 64 * 1024
 """In bytes of compact JSON."""
@@ -28,6 +29,12 @@ class Question(msgspec.Struct):
     arguments: str
     """From `encode_arguments`."""
     continuation: Continuation | None = None
+    names_any_target: bool = False
+    """`tool` is a name as in the call log, such as prompt:summary. Otherwise it is a tool's, whatever it looks like."""
+
+    @property
+    def target(self) -> Target:
+        return Target.parse(self.tool) if self.names_any_target else Target("tool", self.tool)
 
 
 class Answer(msgspec.Struct, omit_defaults=True):

@@ -1,8 +1,5 @@
-"""Tool rules: who may call which tools. The guard, `tool test` and dry runs all decide with this module."""
+"""Tool rules, which say who may call what, and the decisions that `judge.py` makes by them."""
 
-import fnmatch
-import functools
-import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -11,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from authsrv.protocol import jsonrpc, text, tools
+from authsrv.protocol import targets, text, tools
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.tools import KnownTool, ToolClass
 
@@ -24,11 +21,8 @@ CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:write": ("write", "destructive"),
     "class:destructive": ("destructive",),
 }
-_WILDCARD = re.compile(r"[*?]")
-_MAX_CACHED_DECISIONS = 20_000
-_MAX_RESEMBLED = 10
 
-Cause = Literal["rule", "default", "read-only", "review", "spelling"]
+Cause = Literal["rule", "default", "read-only", "review", "spelling", "tool page"]
 
 
 class Asker(NamedTuple):
@@ -57,6 +51,11 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.clients and asker.client_id not in self.clients:
             return False
         return asker.groups.isdisjoint(self.except_groups)
+
+    @property
+    def is_for_tools(self) -> bool:
+        """False if its pattern names only MCP resources, prompts or methods."""
+        return targets.Target.parse(self.pattern).kind == "tool"
 
     def __str__(self) -> str:
         """Such as: deny class:write for interns"""
@@ -132,157 +131,26 @@ class Decision:
         return "ask" if self.asks else "allow"
 
 
-class Judge:
-    """Decides by one rulebook, and remembers its decisions."""
-
-    def __init__(self, rulebook: Rulebook) -> None:
-        self.rulebook = rulebook
-        self._decide_cached = functools.lru_cache(_MAX_CACHED_DECISIONS)(self._decide)
-
-    def decide(self, name: str, asker: Asker) -> Decision:
-        if len(name) > tools.MAX_NAME:  # Such names would make the cache large.
-            return self._decide(name, asker)
-        return self._decide_cached(name, asker)
-
-    def class_of(self, name: str) -> ToolClass:
-        known = self.rulebook.tools.get(name)
-        return known.tool_class if known else "destructive"
-
-    def digest_of(self, name: str) -> str:
-        """It changes with the definition of any tool that this name may run. It is empty if none is known."""
-        names = [name] if name in self.rulebook.tools else sorted(self._resembled_tools(name))
-        return " ".join(self.rulebook.tools[known].digest for known in names)
-
-    def matching_rules(self, name: str, asker: Asker) -> list[ToolRule]:
-        spelling = _Spelling(name, is_known=name in self.rulebook.tools)
-        if spelling.is_alias and not self._resembled_tools(name):
-            spelling.could_be_anything = True  # An alias leaves out the namespace, which is what globs often name.
-        tool_class = self.class_of(name)
-        return [rule for rule in self.rulebook.rules if rule.applies_to(asker) and _matches(rule, spelling, tool_class)]
-
-    def _decide(self, name: str, asker: Asker) -> Decision:
-        # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
-        resembled = self._resembled_tools(name)
-        if len(resembled) > _MAX_RESEMBLED:
-            return Decision(False, "spelling")
-        decisions = [self._decide_as_spelt(name, asker), *(self.decide(other, asker) for other in resembled)]
-        for decision in decisions:
-            if not decision.allowed:
-                return decision
-        limits = {rule for decision in decisions for rule in decision.limits}
-        lowest_first = sorted(limits, key=lambda rule: (rule.per_minute, rule.id))
-        asking = [decision for decision in decisions if decision.asks]
-        asks = Conditions.all_of([decision.asks for decision in asking if decision.asks]) if asking else None
-        strictest = (asking or decisions)[0]
-        return Decision(True, strictest.cause, strictest.rule, tuple(lowest_first), asks)
-
-    def _decide_as_spelt(self, name: str, asker: Asker) -> Decision:
-        matching = self.matching_rules(name, asker)
-        allowing = [rule for rule in matching if rule.verdict == "allow"]
-        asking = [rule for rule in matching if rule.verdict == "ask"]
-        denying = [rule for rule in matching if rule.verdict not in (None, "allow", "ask")]
-        is_named = bool(allowing) or any(_matches_exactly(rule, name) for rule in asking)
-        known = self.rulebook.tools.get(name)
-        if denying:
-            return Decision(False, "rule", denying[0])
-        if not is_named and self.rulebook.default not in ("allow", "ask"):
-            return Decision(False, "default")
-        if self.rulebook.reviews_changes and (known is None or known.held):
-            return Decision(False, "review")
-        if asker.read_only and self.class_of(name) != "read":
-            return Decision(False, "read-only")
-        limits = tuple(rule for rule in matching if rule.per_minute)
-        if asking:
-            strictest = max(asking, key=lambda rule: (bool(rule.approver_groups), rule.passkey))
-            return Decision(True, "rule", strictest, limits, Conditions.all_of(list(map(Conditions.of, asking))))
-        if allowing:
-            return Decision(True, "rule", allowing[0], limits)
-        return Decision(True, "default", None, limits, Conditions() if self.rulebook.default == "ask" else None)
-
-    def _resembled_tools(self, name: str) -> list[str]:
-        if name in self.rulebook.tools:
-            return []
-        spelling = _Spelling(name, is_known=False)
-        return [known for known in self.rulebook.tools if spelling.resembles(known)]
-
-
-class _Spelling:
-    """A tool's name as a client sent it, and what a lax server might take it for."""
-
-    def __init__(self, name: str, *, is_known: bool) -> None:
-        self.name = name
-        self._is_known = is_known
-        self._lower_case = name.casefold()
-        self._folded = jsonrpc.fold(name)
-        self._aliased = jsonrpc.fold_fastmcp_alias(name)
-        self.is_alias = self._aliased is not None and not is_known
-        self.could_be_anything = False
-
-    def resembles(self, other_name: str) -> bool:
-        other = _fold(other_name)
-        return other == self._folded or (self._aliased is not None and other.endswith(self._aliased))
-
-    def resembles_glob(self, pattern: str) -> bool:
-        """A known name keeps its punctuation, so that delete_* does not catch a real tool named deleted_items."""
-        if self._is_known:
-            return _glob_matches(pattern.casefold(), self._lower_case)
-        return self.could_be_anything or _glob_matches(_fold_glob(pattern), self._folded)
-
-
-# These are given only patterns and known names, which are short and come up again and again.
-_fold = functools.lru_cache(10_000)(jsonrpc.fold)
-
-
-@functools.lru_cache(10_000)
-def _fold_glob(pattern: str) -> str:
-    return "*".join(map(jsonrpc.fold, _WILDCARD.split(pattern)))
-
-
-def _glob_matches(pattern: str, name: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))  # Only * and ? are wildcards.
-
-
-def _matches(rule: ToolRule, spelling: _Spelling, tool_class: ToolClass) -> bool:
-    """A rule that allows matches only the exact spelling. Any other also matches near spellings."""
-    pattern = rule.pattern
-    if pattern in CLASS_PATTERNS:
-        return tool_class in CLASS_PATTERNS[pattern]
-    if _matches_exactly(rule, spelling.name):
-        return True
-    if rule.verdict == "allow":
-        return False
-    return spelling.resembles_glob(pattern) if _is_glob(pattern) else spelling.resembles(pattern)
-
-
-def _matches_exactly(rule: ToolRule, name: str) -> bool:
-    """For a rule that is known to match the name's class, if it names a class."""
-    if rule.pattern in CLASS_PATTERNS:
-        return True
-    return _glob_matches(rule.pattern, name) if _is_glob(rule.pattern) else rule.pattern == name
-
-
-def _is_glob(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern
-
-
-def pattern_matches(rule: ToolRule, name: str, tool: KnownTool) -> bool:
-    """Whether the rule is about this known tool, whoever calls it."""
-    return _matches(rule, _Spelling(name, is_known=True), tool.tool_class)
-
-
 def parse_pattern(typed: str) -> str:
     pattern = typed.strip()
-    prefix, colon, class_name = pattern.lower().partition(":")
-    if colon and prefix.strip() == "class":
-        pattern = f"class:{class_name.strip()}"
+    prefix, colon, rest = pattern.partition(":")
+    prefix = prefix.strip().lower() if colon else ""
+    if prefix == "class":
+        pattern = f"class:{rest.strip().lower()}"
         if pattern not in CLASS_PATTERNS:
             raise InputError(f"{text.clean(typed, 60)!r} is not a class; write {', '.join(CLASS_PATTERNS)}")
+    elif prefix in targets.KINDS:
+        pattern = f"{prefix}:{rest.strip()}"
+        if not rest.strip():
+            raise InputError(f"name a {prefix} after the colon, or write {prefix}:* for all")
+    elif rest.startswith("//"):
+        raise InputError(f"for an MCP resource, write resource:{text.clean(pattern, 200)}")
     if not tools.is_usable_name(pattern):
         raise InputError(
-            f"a pattern is a tool's name, a glob such as delete_*, or a class such as class:write, "
-            f"in 1 to {tools.MAX_NAME} printable characters"
+            f"a pattern is a tool's name, a glob such as delete_*, a class such as class:write, or resource:URI, "
+            f"prompt:NAME or method:NAME, in 1 to {tools.MAX_NAME} printable characters"
         )
-    if "," in pattern:
+    if "," in pattern and prefix != "resource":
         raise InputError("a pattern has no comma; add one rule for each tool, or use a glob or a class")
     return pattern
 

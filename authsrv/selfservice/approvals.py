@@ -17,6 +17,7 @@ from authsrv.oauth.authorize import warnings
 from authsrv.protocol import redirects
 from authsrv.protocol.approvals import load
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.targets import Target
 from authsrv.protocol.tool_rules import Conditions
 from authsrv.tools import approvals, definitions
 
@@ -42,6 +43,7 @@ class Summary:
     id: str
     state: str
     tool: str
+    target: Target
     app: App
     resource: str
     resource_name: str
@@ -97,6 +99,7 @@ def _summary(db: Session, approval: Approval, viewer: User) -> Summary:
         id=approval.id,
         state=state,
         tool=approval.tool,
+        target=approval.target,
         app=_app(db, grant),
         resource=grant.resource.url,
         resource_name=grant.resource.name,
@@ -180,12 +183,13 @@ def read(db: Session, instance: Instance, approval_id: str, user: User) -> tuple
     if not summary.can_decide:
         return summary, None
     grant = approval.grant
-    tool = db.get(Tool, (grant.resource_id, approval.tool))
+    target = approval.target
+    tool = db.get(Tool, (grant.resource_id, target.name)) if target.kind == "tool" else None
     return summary, Details(
         arguments=load(instance.keys.decrypt(approval.arguments_encrypted or "", approvals.place(approval))),
         trust_label=warnings.trust_label(rulebook.load(db).decide(rulebook.subject(grant.client), grant.resource)),
         through=grant.actors.split(),
-        is_listed=tool is not None,
+        is_listed=tool is not None or target.kind != "tool",
         description=definitions.description(tool.definition) if tool else None,
         last_run_at=approvals.last_run_at(db, approval),
         has_passkey=bool(passkeys.of(db, user)),

@@ -11,7 +11,8 @@ from authsrv import clock
 from authsrv.core.db.models import Approval, Grant, Resource, User
 from authsrv.core.records import events
 from authsrv.protocol import grant_types
-from authsrv.protocol.tool_rules import Asker, Judge
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Asker
 from authsrv.tools import rulebooks
 
 USER_DECIDES_WITHIN = 15 * 60
@@ -94,9 +95,9 @@ def why_void(approval: Approval, judge: Judge, asker: Asker) -> str | None:
     """What has changed since it was asked for, such that it no longer counts."""
     if approval.grant.revoked_at is not None:
         return REVOKED
-    if approval.tool_digest and approval.tool_digest != judge.digest_of(approval.tool):
+    if approval.tool_digest and approval.tool_digest != judge.digest_of(approval.target):
         return "the tool changed"
-    if judge.decide(approval.tool, asker).asks != approval.conditions:
+    if judge.decide(approval.target, asker).asks != approval.conditions:
         return "the rules for the tool changed"
     return None
 
@@ -122,4 +123,4 @@ def void_outdated(db: Session, resource: Resource) -> None:
         if because := why_void(approval, judge, asker):
             void(db, approval, because)
         else:
-            approval.tool_digest = judge.digest_of(approval.tool)  # The tool may have been seen for the first time.
+            approval.tool_digest = judge.digest_of(approval.target)  # The tool may have been seen for the first time.

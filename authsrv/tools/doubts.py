@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.models import Group, Membership, Resource
 from authsrv.core.db.statements import among
-from authsrv.protocol import tool_rules
+from authsrv.protocol import tool_patterns
 from authsrv.protocol.tool_rules import Rulebook
 from authsrv.tools import rulebooks
 
@@ -30,6 +30,5 @@ def _each(db: Session, rulebook: Rulebook) -> Iterator[str]:
         if rule.groups and inhabited.isdisjoint(rule.groups):
             yield f"{label} holds for nobody: nobody is in {' or '.join(rule.groups)}."
     for rule in rulebook.rules:
-        matches = (tool_rules.pattern_matches(rule, name, tool) for name, tool in rulebook.tools.items())
-        if rulebook.tools and not any(matches):
+        if tool_patterns.misses_every_tool(rule, rulebook.tools):
             yield f"The rule “{rule}” ({rule.id}) matches no known tool."

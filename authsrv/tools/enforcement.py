@@ -15,6 +15,10 @@ SILENT_AFTER = 15 * 60
 FORGOTTEN_AFTER = 7 * 86400
 """Until then, a silent guard is taken to be asleep, as on a platform that stops idle servers."""
 _MENTION_OLD_GUARD_FOR = 86400
+_ONLY_TOOLS = (
+    "A guard or proxy of release 0.2.0 has reported. It judges only tools, so MCP resources, prompts and other methods "
+    "pass unchecked and unlogged until you upgrade it."
+)
 _WHAT_TO_DO = (
     "Give the guard the resource's secret (secret=, or AUTHSRV_RESOURCE_SECRET for the proxy), and restart it. "
     "Without the secret, it answers calls with 503 once there is a rule. "
@@ -28,11 +32,18 @@ class Status:
     """`behind` is a running guard that has yet to fetch the current rules."""
     confirmed_at: float | None
     advice: str
+    judges_only_tools: bool = False
 
 
 def is_enforced(resource: Resource) -> bool:
     """True if the last guard that was heard from enforces tool rules."""
     return (resource.confirmed_at or 0) > max(resource.old_guard_heard_at or 0, clock.now() - FORGOTTEN_AFTER)
+
+
+def judges_only_tools(resource: Resource) -> bool:
+    """Whether a guard that lets MCP resources, prompts and other methods pass may still be running."""
+    heard_at = resource.tools_only_guard_heard_at
+    return heard_at is not None and (heard_at == resource.confirmed_at or heard_at > clock.now() - SILENT_AFTER)
 
 
 def status(resource: Resource) -> Status:
@@ -52,10 +63,15 @@ def status(resource: Resource) -> Status:
         return Status("unconfirmed", confirmed_at, advice)
 
     warning = f" {old_guard}" if old_guard_heard_at > clock.now() - _MENTION_OLD_GUARD_FOR else ""
+    only_tools = judges_only_tools(resource)
+    if only_tools:
+        warning += f" {_ONLY_TOOLS}"
     if resource.confirmed_version == resource.tools_version:
-        return Status("confirmed", confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}")
+        return Status(
+            "confirmed", confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}", only_tools
+        )
     advice = f"A guard confirmed the earlier tool rules {ago}, and takes any change within 2 seconds."
-    return Status("behind", confirmed_at, advice + warning)
+    return Status("behind", confirmed_at, advice + warning, only_tools)
 
 
 def in_doubt(db: Session) -> list[Resource]:

@@ -3,15 +3,18 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 from cachetools import LRUCache, cached
-from sqlalchemy import exists, or_, select
+from sqlalchemy import Row, exists, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db import state
 from authsrv.core.db.models import Resource, Tool, ToolRuleRow
 from authsrv.protocol import secret
-from authsrv.protocol.tool_rules import Judge, Rulebook, ToolRule
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.tools import KnownTool
 
 LAST_CHANGE = "tools_last_change"
@@ -21,6 +24,7 @@ _HAS_RULES = or_(
     Resource.tool_changes == "review",
     exists().where(ToolRuleRow.resource_id == Resource.id),
 )
+_KNOWN_TOOL_COLUMNS = [getattr(Tool, name) for name in KnownTool.__struct_fields__]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ def as_rule(row: ToolRuleRow) -> ToolRule:
     )
 
 
+def as_known(tool: Tool | Row[Any]) -> KnownTool:
+    return msgspec.convert(tool, KnownTool, from_attributes=True)
+
+
 def describe_rule(db: Session, rule_id: str | None) -> str | None:
     """A rule in words, or its id if it has been removed."""
     row = db.get(ToolRuleRow, rule_id) if rule_id else None
@@ -57,16 +65,14 @@ def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
 
 
 def load(db: Session, resource: Resource) -> Rulebook:
-    known = select(Tool.name, Tool.tool_class, Tool.hinted, Tool.digest, Tool.held).where(
-        Tool.resource_id == resource.id
-    )
+    known = select(Tool.name, *_KNOWN_TOOL_COLUMNS).where(Tool.resource_id == resource.id)
     return Rulebook(
         version=resource.tools_version,
         default=resource.tool_default,
         reviews_changes=resource.tool_changes == "review",
         awaits_first_list=resource.first_listed_at is None,
         rules=rules_of(db, resource),
-        tools={row.name: KnownTool(row.tool_class, row.hinted, row.digest, row.held) for row in db.execute(known)},
+        tools={row.name: as_known(row) for row in db.execute(known)},
     )
 
 

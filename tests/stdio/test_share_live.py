@@ -18,7 +18,7 @@ from tests.support import nginx
 from tests.support.browser import look, sign_in
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, free_port, mcp1_python, node, script, stop, wait_until, web_host
-from tests.support.sdk import Approver, official_client, static_app
+from tests.support.sdk import Approver, messages, official_client, static_app
 from tests.support.stdio import LEGACY, MODERN, Session, children_of, eventually, is_running, published, scripted
 from tests.support.world import document
 
@@ -312,3 +312,37 @@ async def test_the_console_shows_a_command_whole_and_only_to_admins(live, browse
     await look(pages["root"], "resource-command")
     assert "key-of-the-team" not in await pages["root"].content()
     assert "hunter2" not in await pages["vera"].content()
+
+
+async def test_a_default_of_deny_leaves_nothing_of_a_published_server_readable(live, http):
+    live.add_user("alice")
+    url = live.share("--env", "MEMORY_FILE_PATH={user_dir}/memory.jsonl", "--", *published("memory"))
+    session = Session(http(), url, await token_of(live, http, url))
+    await session.open()
+    entity = {"name": "Plan", "entityType": "secret", "observations": ["swordfish"]}
+    await session.try_call("create_entities", entities=[entity])
+    graph = "memory://knowledge-graph"
+    assert "swordfish" in (await session.send("resources/read", uri=graph)).text
+
+    live.cli("tool", "default", url, "deny")
+
+    async def lists_are_empty():
+        return graph not in (await session.send("resources/list")).text
+
+    await eventually(lists_are_empty)
+    tries = [
+        await session.send("tools/call", name="read_graph", arguments={}),
+        await session.send("resources/read", uri=graph),
+        await session.send("resources/subscribe", uri=graph),
+        await session.send("completion/complete", ref={"type": "ref/resource", "uri": graph}),
+        await session.send("prompts/get", name="graph"),
+        await session.send("graph/dump"),
+    ]
+    assert all("Your admin does not allow it" in response.text for response in tries)
+    assert messages(await session.send("tools/list"))[-1]["result"]["tools"] == []
+
+    def refused():
+        return sorted(call["tool"] for call in live.cli("call", "list", "--outcome", "refused", "--json"))
+
+    await eventually(lambda: len(refused()) == len(tries))
+    assert refused() == ["method:graph/dump", "prompt:graph", "read_graph", *[f"resource:{graph}"] * 3]

@@ -35,6 +35,7 @@ class ToolServer(Guarded):
         self.streams = False
         self.answer = {"result": {"content": [{"type": "text", "text": "the result"}]}}
         self.ran = []
+        self.results = {}  # By method, for those that have nothing to do with tools.
         self.bodies = []
         self.slow_paths = set()  # Of authsrv's.
 
@@ -64,7 +65,7 @@ class ToolServer(Guarded):
             self.ran.append(params["name"])
             return reply | self.answer
         if message["method"] != "tools/list":
-            return reply | {"result": {}}
+            return reply | {"result": self.results.get(message["method"], {})}
         start = int(params.get("cursor", 0))
         end = start + self.page_size
         more = {"nextCursor": str(end)} if end < len(self.tools) else {}
@@ -86,6 +87,13 @@ class ToolServer(Guarded):
 
     async def runs(self, token, name):
         return await self.refusal(token, name) is None
+
+    async def reaches(self, token, method, **params):
+        """Whether a request gets through to the server. If not, the client must be sent a JSON-RPC error."""
+        reached_before = len(self.bodies)
+        reply = messages(await self.call(token, rpc(method, **params)))[-1]
+        assert len(self.bodies) == reached_before + ("error" not in reply), reply
+        return "error" not in reply
 
     async def settle(self):
         """Do now what the guard would do within a second or two: send its reports, and poll."""

@@ -130,7 +130,7 @@ async def test_an_alias_of_no_known_tool_or_of_very_many_is_refused(world, serve
     await server.listed(token)
 
     assert not await server.runs(token, "0123456789ab_drop_all")
-    assert "many tools" in await server.refusal(token, "0123456789ab_list")
+    assert "mistaken for another" in await server.refusal(token, "0123456789ab_list")
     assert await server.runs(token, "0123456789ab_read_note")
 
 

@@ -19,6 +19,7 @@ from authsrv.core.db.models.people import (
 )
 from authsrv.core.db.models.resources import Resource
 from authsrv.protocol import secret
+from authsrv.protocol.targets import Target
 from authsrv.protocol.tool_rules import Conditions
 
 _HAS_ORGANIZATION = text("organization_id <> ''")
@@ -186,6 +187,10 @@ class Approval(Expiring, Base):
     """How many steps of the call have been let through. Most calls have one."""
     grant: Mapped[Grant] = relationship()
     decider: Mapped[User | None] = relationship()
+
+    @property
+    def target(self) -> Target:
+        return Target.parse(self.tool)
 
     @property
     def conditions(self) -> Conditions:

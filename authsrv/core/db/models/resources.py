@@ -57,6 +57,8 @@ class Resource(Base):
     confirmed_at: Mapped[float | None]
     old_guard_heard_at: Mapped[float | None]
     """When a guard last reported that knows nothing of tool rules."""
+    tools_only_guard_heard_at: Mapped[float | None]
+    """When a guard last reported that applies tool rules to tools, and to no other request."""
 
     @property
     def label(self) -> str:
@@ -74,6 +76,7 @@ class Tool(Base):
     hinted: Mapped[ToolClass] = mapped_column(Text)
     digest: Mapped[str]
     held: Mapped[bool] = mapped_column(index=True)
+    pages: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     confirmed: Mapped[bool]
     """It was in the first list, or an admin has accepted it since."""
     definition: Mapped[str] = mapped_column(deferred=True)

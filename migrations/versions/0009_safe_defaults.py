@@ -1,0 +1,14 @@
+"""Add what the safe defaults of release 0.3.0 need"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0009"
+down_revision = "0008"
+
+_JSON = sa.JSON(none_as_null=True)
+
+
+def upgrade() -> None:
+    op.add_column("tools", sa.Column("pages", _JSON, nullable=False, server_default="[]"))
+    op.add_column("resources", sa.Column("tools_only_guard_heard_at", sa.Double(), nullable=True))
