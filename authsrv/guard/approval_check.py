@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.guard import continuations, elicitation, responses, tool_checks
+from authsrv.guard import callbacks, continuations, elicitation, responses, tool_checks
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.open_calls import OpenCall
@@ -95,7 +95,8 @@ def _prepare(request: Request, call: OpenCall) -> Question:
 
 def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
     if call.target.kind in ("resource", "method"):  # They have no `arguments`, so the approver sees every parameter.
-        return {name: value for name, value in params.items() if name not in _PARAMS_OF_THE_PROTOCOL}
+        unshown = _PARAMS_OF_THE_PROTOCOL | ({callbacks.LIFETIME} if call.target.name == callbacks.METHOD else set())
+        return {name: value for name, value in params.items() if name not in unshown}
     if unknown := sorted(params.keys() - _PARAMS_OF_THE_PROTOCOL - {"name", "arguments"}):
         raise InputError(f"it has the parameter {text.clean(unknown[0], 60)!r}, which the approver would not see")
     if params.get("arguments") is None:

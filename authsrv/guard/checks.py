@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from authsrv.guard import approval_check, cors, inbound, refusals, tool_checks
+from authsrv.guard import approval_check, callbacks, cors, inbound, refusals, tool_checks
 from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
@@ -194,6 +194,7 @@ CHECKS: list[Check] = [
     parse_body,
     check_routing_name,
     tool_checks.check_tool_rules,  # Before the scopes, so that a forbidden tool never causes a step-up.
+    callbacks.check_callbacks,
     check_scopes,
     take_elicitation_answers,
     unseal_ids,

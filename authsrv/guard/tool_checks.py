@@ -111,6 +111,13 @@ def check_call_limits(request: Request, state: GuardState) -> None:
             raise refusal(request, {call: error_text(call, why, reference)})
 
 
+def refuse_method(request: Request, message: Message, cause: str, why: str) -> ToolRefusal:
+    """For another check, which refuses one message that has a method which MCP does not define."""
+    logged = (call for call in request.calls if call.message is message)
+    call = next(logged, None) or _begin(request, message, Target("method", message["method"]))
+    return refusal(request, {call: error_text(call, why, call.refuse("refused", cause))})
+
+
 def error_text(call: OpenCall, why: str, reference: str) -> str:
     return f"{not_run(call)}. {why} Reference: {reference}"
 
