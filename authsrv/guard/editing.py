@@ -85,7 +85,7 @@ class Editor:
             return True
         if self._request.options.permissions.limits_resources and b'"skills"' in payload:
             return True
-        return payload.find(b'"taskId') >= 0
+        return payload.find(b'"taskId') >= 0 or payload.find(b'"public"') >= 0
 
     def refuse_unreadable_list(self) -> None:
         """The client's parser may read what ours cannot."""
@@ -122,6 +122,8 @@ class Editor:
             self._request.next_step = None  # The tool would run again from its start, which needs a new approval.
         result = message.get("result")
         if isinstance(result, dict):
+            if result.get("cacheScope") == "public":  # It needed a token, so no shared cache may give it to others.
+                result["cacheScope"] = "private"
             if self._request.next_step and message.get("id") == self._request.messages[0]["id"]:
                 continuations.wrap(result, self._request.token_state.owner, self._request.next_step)
             if self.on_tool_list and isinstance(result.get("tools"), list) and not result.get("nextCursor"):

@@ -1,5 +1,7 @@
 """The app's reply on its way out: session and event ids are sealed, and each JSON-RPC message goes to the editor."""
 
+import re
+
 from starlette.types import Message, Send
 
 from authsrv.guard import large_replies, open_calls, responses
@@ -10,6 +12,11 @@ from authsrv.guard.request import Request
 from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol import jsontext, sse
 from authsrv.protocol.errors import InputError
+
+# RFC 9111 §3.5: only these let a shared cache keep the response to a request that had a token.
+_LETS_SHARED_CACHES_STORE = re.compile(
+    rb"^(?!.*(?:no-store|private)).*(?:public|s-maxage|must-revalidate)", re.IGNORECASE
+)
 
 
 class Reply:
@@ -112,6 +119,8 @@ class Reply:
             sealed = self._request.token_state.owner.seal_session_id(headers[b"mcp-session-id"])
             start = _with_header(start, b"mcp-session-id", sealed)
 
+        if _LETS_SHARED_CACHES_STORE.search(headers.get(b"cache-control", b"")):
+            start = _with_header(start, b"cache-control", b"private, no-cache")
         content_type = headers.get(b"content-type", b"").lower()
         is_json_rpc = self._request.messages and content_type.startswith(b"application/json")
         is_event_stream = not is_json_rpc and content_type.startswith(b"text/event-stream")

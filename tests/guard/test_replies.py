@@ -34,3 +34,14 @@ async def test_a_reply_that_is_edited_keeps_its_numbers(guarded, token):
 
     assert '"taskId":"7.' in response.text
     assert NUMBERS in response.text
+
+
+async def test_whatever_needed_a_token_is_private(guarded, token):
+    result = '{"contents":[{"uri":"notes://1","text":"public"}],"cacheScope":"public","ttlMs":5}'
+    server = guarded(answering(result, **{"cache-control": "public, max-age=60"}))
+
+    response = await server.call(token, rpc("resources/read", uri="notes://1"))
+
+    contents = [{"uri": "notes://1", "text": "public"}]
+    assert response.json()["result"] == {"contents": contents, "cacheScope": "private", "ttlMs": 5}
+    assert response.headers["cache-control"] == "private, no-cache"
