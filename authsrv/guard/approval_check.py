@@ -18,6 +18,8 @@ from authsrv.protocol.errors import InputError, Refusal
 
 HOLD = 20.0
 """The seconds for which a call waits for the decision, if its client has just opened the link."""
+_ANSWER_WITHIN = 12
+"""Longer than authsrv waits for a busy database."""
 _POLL_EVERY = 0.5
 _LINK_KEY = "approval"
 _PARAMS_OF_THE_PROTOCOL = frozenset(("_meta", "task", "requestState", "inputResponses"))
@@ -90,7 +92,9 @@ def _prepare(request: Request, call: OpenCall) -> Question:
     continuation = continuations.unwrap(params, request.token_state.owner)
     encoded = approvals.encode_arguments(arguments)
     request.encode_body_again()
-    return Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
+    return Question(
+        request.token.encoded, str(call.target), encoded, continuation, names_any_target=True, waits_for=_ANSWER_WITHIN
+    )
 
 
 def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
@@ -106,7 +110,7 @@ def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
 
 async def _ask(state: GuardState, question: Question) -> Answer:
     await state.tokens.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
-    answer = await state.tokens.issuer.request("POST", "/approvals", json=msgspec.to_builtins(question))
+    answer = await state.tokens.issuer.request("POST", "/approvals", _ANSWER_WITHIN, json=msgspec.to_builtins(question))
     return msgspec.convert(answer, Answer)
 
 
@@ -143,7 +147,7 @@ def _reply_with_link(request: Request, call: OpenCall, answer: Answer, *, is_ret
     """Elicit once. Some clients declare elicitation and show nothing, so every later reply has the link as text."""
     who = "an approver, who is not the user" if answer.needs_approver else "the user"
     how = "pass this link on to an approver" if answer.needs_approver else "open this link and decide"
-    again = " The same call was approved and run a short while ago." if answer.ran_before else ""
+    again = " The same call was approved a short while ago, and may have run." if answer.ran_before else ""
     instructions = (
         f"{tool_checks.not_run(call)} yet. It needs the approval of {who}.{again} Ask the user to {how}:\n"
         f"{answer.url}\n"

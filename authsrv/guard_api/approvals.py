@@ -23,7 +23,11 @@ from authsrv.protocol.judge import Judge
 from authsrv.protocol.tool_rules import Asker, Conditions
 from authsrv.tools import approvals, rulebooks
 
+_TIME_TO_REPLY = 1
+"""The seconds that are left for the commit and the way back."""
+
 # For the model.
+_TOO_LATE = "The authorization server was too busy. The approval still holds, so try again."
 _SIGNED_OUT = "The app's access has ended or changed. Try again."
 _NOT_ALLOWED = "Your admin does not allow it."
 _NOT_A_STEP = "Its requestState has been used, has expired or is for another call. Send the call again without it."
@@ -42,20 +46,28 @@ class _Call:
     asker: Asker
     judge: Judge
     binding: str
+    arrived_at: float
+
+    @property
+    def is_too_late(self) -> bool:
+        """Whether the guard may give up before it hears the answer."""
+        return clock.ticks() - self.arrived_at > self.question.waits_for - _TIME_TO_REPLY
 
     @property
     def subject(self) -> str:
         return str(self.token.claims["sub"])
 
 
-def answer(db: Session, instance: Instance, resource: Resource, question: Question) -> Answer:
+def answer(db: Session, instance: Instance, resource: Resource, question: Question, arrived_at: float) -> Answer:
+    """`arrived_at` is in the clock's ticks."""
     token = token_lookup.find(db, instance, question.token)
     if token is None or not token.is_access_token or not token.active or token.grant.resource_id != resource.id:
         return Answer("refused", why=_SIGNED_OUT)
     stored_grants.note_attempt(token.grant, token.facts)
     user = token.facts.user
     asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
-    call = _Call(question, token, asker, rulebooks.judge(db, resource), _binding(db, instance, token, question))
+    binding = _binding(db, instance, token, question)
+    call = _Call(question, token, asker, rulebooks.judge(db, resource), binding, arrived_at)
 
     decision = call.judge.decide(question.target, asker)
     if not decision.allowed:
@@ -70,7 +82,7 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     if approval is None:
         return _ask_a_person(db, instance, call, decision.asks)
     if approval.state == "allowed":
-        return _spend(db, approval)
+        return Answer("refused", why=_TOO_LATE) if call.is_too_late else _spend(db, approval)
     if approval.state == "denied":
         return _decided(approval, Answer("denied", approval.id))
     return _link_to(db, instance, approval)
@@ -129,6 +141,8 @@ def _continue(db: Session, call: _Call, continuation: Continuation) -> Answer:
         return Answer("refused", why=f"Its approval no longer counts, because {because}.")
     if approval.step >= approvals.MAX_STEPS:
         return Answer("refused", why=f"One approval covers at most {approvals.MAX_STEPS} steps of a call.")
+    if call.is_too_late:
+        return Answer("refused", why=_TOO_LATE)
     approval.step += 1
     return _decided(approval, Answer("run", approval.id, step=approval.step))
 

@@ -32,6 +32,9 @@ class Question(msgspec.Struct):
     names_any_target: bool = False
     """`tool` is a name as in the call log, such as prompt:summary. Otherwise it is a tool's, whatever it looks like."""
 
+    waits_for: float = 3
+    """The seconds after which the guard gives up. A yes that was spent any later would be lost."""
+
     @property
     def target(self) -> Target:
         return Target.parse(self.tool) if self.names_any_target else Target("tool", self.tool)

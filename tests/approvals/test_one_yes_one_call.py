@@ -8,6 +8,7 @@ import re
 import pytest
 
 from authsrv.core.db.models import Approval, AuditEntry, Delivery
+from authsrv.guard import issuer
 from authsrv.jobs import schedule
 from authsrv.manage import resources, tool_rules, webhooks
 from authsrv.protocol import approvals as limits
@@ -37,7 +38,7 @@ async def test_an_approved_call_runs_once_and_is_then_asked_about_again(agent, a
 
     again = await agent.says()
     assert link_in(again) not in (None, asked)
-    assert "approved and run a short while ago" in again
+    assert "approved a short while ago, and may have run" in again
     assert "This would run it again" in (await alice.get(link_in(again))).text
     assert "The approval is spent" in (await alice.get(asked)).text
 
@@ -460,3 +461,24 @@ async def test_records_say_who_asked_and_decided_and_never_hold_the_arguments(
     ]
     assert {one["approval"] for one in calls} == {waiting["id"]}
     assert cli("approval", "list", "--json") == []
+
+
+@pytest.mark.parametrize(("delay", "runs_at_once"), [(4, True), (30, False)])
+async def test_a_yes_survives_a_busy_database(world, agent, alice, asked, monkeypatch, time, delay, runs_at_once):
+    await decide(alice, asked)
+    monkeypatch.setattr(issuer, "TIMEOUT", 0.1)  # What other requests to authsrv may take.
+    write = world.instance.database.write
+
+    async def write_after_waiting(*arguments):
+        async def wait_and_write():
+            await asyncio.sleep(0.3)
+            time.advance(delay)
+            return await write(*arguments)
+
+        return await asyncio.shield(wait_and_write())  # A server goes on with a request whose client has left.
+
+    with monkeypatch.context() as patched:
+        patched.setattr(world.instance.database, "write", write_after_waiting)
+        assert await agent.runs() == runs_at_once
+
+    assert await agent.runs() != runs_at_once

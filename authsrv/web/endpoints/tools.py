@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from authsrv import clock
 from authsrv.core.db.models import Resource
 from authsrv.core.records import attempts
 from authsrv.guard_api import approvals, tool_reports
@@ -82,8 +83,11 @@ async def receive_calls(request: Request) -> Response:
 
 
 async def answer_question(request: Request) -> Response:
+    arrived_at = clock.ticks()
     instance = requests.instance(request)
     await _admit(request)
     question = await _read_report(request, Question)
-    answer = await instance.database.write(lambda db: approvals.answer(db, instance, _resource(db, request), question))
+    answer = await instance.database.write(
+        lambda db: approvals.answer(db, instance, _resource(db, request), question, arrived_at)
+    )
     return reply(msgspec.json.encode(answer))
