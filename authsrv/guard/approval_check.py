@@ -50,7 +50,7 @@ async def _check(request: Request, state: GuardState, call: OpenCall) -> Respons
 
 async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> Response | None:
     try:
-        question = _prepare(request, call)
+        question = _prepare(request, state, call)
     except InputError as error:
         raise _refusal(request, call, "no approval", f"It needs a person's approval, but {error}.") from None
     try:
@@ -79,7 +79,7 @@ async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> 
     raise _refusal(request, call, "no approval", answer.why)
 
 
-def _prepare(request: Request, call: OpenCall) -> Question:
+def _prepare(request: Request, state: GuardState, call: OpenCall) -> Question:
     """Make the body hold just the arguments that the approver sees. Raises InputError if nobody can be asked."""
     params = jsonrpc.object_at(call.message, "params")
     if isinstance(request.json, list):
@@ -92,9 +92,11 @@ def _prepare(request: Request, call: OpenCall) -> Question:
     continuation = continuations.unwrap(params, request.token_state.owner)
     encoded = approvals.encode_arguments(arguments)
     request.encode_body_again()
-    return Question(
-        request.token.encoded, str(call.target), encoded, continuation, names_any_target=True, waits_for=_ANSWER_WITHIN
-    )
+    question = Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
+    question.waits_for = _ANSWER_WITHIN
+    if call.target.kind == "tool":
+        question.seen_digest = state.tokens.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
+    return question
 
 
 def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:

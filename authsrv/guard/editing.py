@@ -142,12 +142,13 @@ class Editor:
     def _observe_tools(self, result: dict[str, Any]) -> None:
         """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""
         request = self._request
+        viewer = request.token_state.viewer
         if "tools/list" in request.list_methods or self._may_be_resumed():
             has_cursor = any(jsonrpc.object_at(message, "params").get("cursor") for message in request.messages)
             is_last_page = not result.get("nextCursor")
-            self._tool_rules.observe(result["tools"], is_first_page=not has_cursor, is_last_page=is_last_page)
+            self._tool_rules.observe(result["tools"], viewer, is_first_page=not has_cursor, is_last_page=is_last_page)
         elif self._tool_rules.reviews_changes:
-            result["tools"] = list(filter(self._tool_rules.is_as_pinned, result["tools"]))
+            result["tools"] = [tool for tool in result["tools"] if self._tool_rules.is_as_pinned(tool, viewer)]
 
     def _judge(self) -> Judge:
         try:
@@ -157,7 +158,11 @@ class Editor:
 
     def _may_use(self, judge: Judge, kind: TargetKind, entry: Any) -> bool:
         name = _name_of(kind, entry)
-        return isinstance(name, str) and judge.decide(Target(kind, name), self._request.token_state.asker).allowed
+        if not isinstance(name, str):
+            return False
+        target = Target(kind, name)
+        caller = self._request.token_state
+        return judge.decide(target, caller.asker, self._tool_rules.has_accepted(target, caller.viewer)).allowed
 
     def _is_forbidden_update(self, message: dict[str, Any]) -> bool:
         """The caller may have subscribed before the rule came."""

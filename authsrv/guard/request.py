@@ -18,6 +18,7 @@ from authsrv.protocol.approvals import Continuation
 from authsrv.protocol.calls import Outcome
 from authsrv.protocol.jsonrpc import Message
 from authsrv.protocol.tool_rules import Asker, Limiter
+from authsrv.protocol.tools import Viewer
 
 
 class ClientDisconnectedError(Exception):
@@ -50,6 +51,7 @@ class TokenState:
         self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
         self.gid = str(caller.claims.get("gid"))
         self.asker = Asker(frozenset(caller.groups), caller.client_id, bool(caller.claims.get("read_only")))
+        self.viewer = Viewer(caller.subject, caller.client_id, caller.organization)
         self.tool_call_reported = False
 
 

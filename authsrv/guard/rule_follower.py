@@ -15,9 +15,12 @@ from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import TIMEOUT, Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.seen_tools import SeenTools
+from authsrv.guard.sent_tools import SentTools
 from authsrv.protocol import tools
 from authsrv.protocol.judge import Judge
+from authsrv.protocol.targets import Target
 from authsrv.protocol.tool_rules import Asker, Rulebook
+from authsrv.protocol.tools import Viewer
 
 RETRY_AFTER = 5
 CONFIRM_EVERY = 300
@@ -39,6 +42,7 @@ class RuleFollower:
         self.is_reported_to = False
         """Whether tools and calls can be reported. That needs the secret, and a server later than 0.1.0."""
         self.reviews_changes = False
+        self.sent = SentTools()
         self._issuer = issuer
         self._enforces = enforces
         self._has_rules: bool | None = None
@@ -48,7 +52,7 @@ class RuleFollower:
         self._fetched: Rulebook | None = None
         self._has_fallback = False
         """What was last fetched had rules, and the secret has not been refused since."""
-        self._seen = SeenTools()
+        self._seen = SeenTools(self.sent)
         self._judge = Judge(Rulebook())
         self._confirmed_version: str | None = None
         self._confirmed_at = -math.inf
@@ -106,7 +110,7 @@ class RuleFollower:
 
     async def _fetch(self, has_rules: bool) -> None:
         try:
-            self._fetched = msgspec.json.decode(await self._issuer.upload("/tool-rules", b""), type=Rulebook)
+            fetched = msgspec.json.decode(await self._issuer.upload("/tool-rules", b""), type=Rulebook)
         except (UnreachableError, msgspec.DecodeError) as error:
             is_wrong_secret = isinstance(error, UnreachableError) and error.refused
             self._problem = f"authsrv refused its secret. {_GIVE_THE_SECRET}" if is_wrong_secret else f"{error}."
@@ -114,6 +118,8 @@ class RuleFollower:
             if is_wrong_secret or not has_rules:  # Otherwise calls are waiting, and the next poll tries again.
                 self._retry_at = clock.ticks() + RETRY_AFTER
             return
+        self.sent.note_accepted_changes(self._fetched or Rulebook(), fetched)
+        self._fetched = fetched
         self._problem = None
         self._logged_problem = None
         self._has_fallback = has_rules
@@ -124,9 +130,9 @@ class RuleFollower:
             self._judge = Judge(self._seen.laid_over(self._fetched))
             self.reviews_changes = self._fetched.reviews_changes
 
-    def observe(self, listed: list[Any], *, is_first_page: bool, is_last_page: bool) -> None:
+    def observe(self, listed: list[Any], viewer: Viewer, *, is_first_page: bool, is_last_page: bool) -> None:
         """Take in one page of a `tools/list` result. Whatever is new in it counts at once, and is reported."""
-        if self._fetched and self._seen.add(self._judge.rulebook, listed, is_first_page, is_last_page):
+        if self._fetched and self._seen.add(self._judge.rulebook, listed, viewer, is_first_page, is_last_page):
             self._renew_judge()
             self.reporting.start()
 
@@ -138,10 +144,18 @@ class RuleFollower:
         if self._seen.has_unsent:
             raise UnreachableError("authsrv has not taken the report of a changed tool")
 
-    def is_as_pinned(self, entry: Any) -> bool:
+    def has_accepted(self, target: Target, viewer: Viewer) -> bool:
+        """Whether this caller was last sent an accepted definition of the tool."""
+        if not self.reviews_changes:
+            return False
+        return self._judge.accepts(target, viewer.subject, self.sent.digest(viewer, target.name))
+
+    def is_as_pinned(self, entry: Any, viewer: Viewer) -> bool:
         name = entry.get("name") if isinstance(entry, dict) else None
-        known = self._judge.rulebook.tools.get(name) if isinstance(name, str) else None
-        return known is not None and known.digest == tools.sighting_of("", [entry], in_first_list=False).digest
+        if not isinstance(name, str):
+            return False
+        digest = tools.sighting_of(name, [entry], viewer, in_first_list=False).digest
+        return self._judge.accepts(Target("tool", name), viewer.subject, digest)
 
     def _needs_confirming(self) -> bool:
         is_new = self._judge.rulebook.version != self._confirmed_version

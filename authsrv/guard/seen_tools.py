@@ -6,20 +6,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from authsrv import clock
+from authsrv.guard.sent_tools import SentTools
 from authsrv.protocol import tools
 from authsrv.protocol.tool_rules import Rulebook
-from authsrv.protocol.tools import KnownTool, Sighting
+from authsrv.protocol.tools import KnownTool, Sighting, Viewer
 
 
 class SeenTools:
-    def __init__(self) -> None:
+    def __init__(self, sent: SentTools) -> None:
+        self._sent = sent
         self._tools: dict[str, KnownTool] = {}
         self._unsent: dict[str, Sighting] = {}
         self._stored_at: dict[str, float] = {}
         self._first_list_ends_at: float | None = None
         """None until it has begun."""
 
-    def add(self, rulebook: Rulebook, listed: list[Any], is_first_page: bool, is_last_page: bool) -> bool:
+    def add(
+        self, rulebook: Rulebook, listed: list[Any], viewer: Viewer, is_first_page: bool, is_last_page: bool
+    ) -> bool:
         """Compare a page with a rulebook that came from `laid_over`. Return True if anything differs."""
         entries_by_name = _by_name(listed)
         if not entries_by_name:
@@ -27,19 +31,23 @@ class SeenTools:
         in_first_list = self._is_in_first_list(rulebook, is_first_page, is_last_page)
         room = tools.MAX_TOOLS - len(rulebook.tools)
         differs = False
+        digests = {}
         for name, entries in entries_by_name.items():
             known = rulebook.tools.get(name)
             if known is None:
                 room -= 1
                 if room < 0:
                     continue
-            sighting = tools.sighting_of(name, entries, in_first_list=in_first_list)
+            sighting = tools.sighting_of(name, entries, viewer, in_first_list=in_first_list)
+            sighting = replace(sighting, replaces=self._sent.digest(viewer, name))
+            digests[name] = sighting.digest
             updated = tools.after_sighting(known, sighting, reviews_changes=rulebook.reviews_changes)
             if updated is not known:
                 self._tools[name] = updated
                 self._unsent[name] = sighting
                 self._stored_at.pop(name, None)
                 differs = True
+        self._sent.remember(viewer, digests)
         return differs
 
     def _is_in_first_list(self, rulebook: Rulebook, is_first_page: bool, is_last_page: bool) -> bool:

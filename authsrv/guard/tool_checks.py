@@ -9,7 +9,7 @@ from authsrv.guard import open_calls, refusals, responses
 from authsrv.guard.context import account_url
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
-from authsrv.guard.rule_follower import RulesUnavailableError
+from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.protocol import jsonrpc, targets
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message
@@ -59,7 +59,7 @@ def check_tool_rules(request: Request, state: GuardState) -> None:
         judge = follower.judge()
     except RulesUnavailableError as error:
         raise refusals.rules_unavailable(str(error)) from None
-    if errors := _judge_calls(request, judge) or _judge_references(request, judge, references):
+    if errors := _judge_calls(request, follower, judge) or _judge_references(request, judge, references):
         raise refusal(request, errors)
 
 
@@ -67,11 +67,12 @@ def _begin(request: Request, message: Message, target: Target) -> OpenCall:
     return open_calls.begin(message, target, request.token.caller, request.token_state.gid, request.headers)
 
 
-def _judge_calls(request: Request, judge: Judge) -> dict[OpenCall, str]:
+def _judge_calls(request: Request, follower: RuleFollower, judge: Judge) -> dict[OpenCall, str]:
     """Return the error for each call that is refused."""
     errors = {}
     for call in request.calls:
-        decision = judge.decide(call.target, request.token_state.asker)
+        has_accepted = follower.has_accepted(call.target, request.token_state.viewer)
+        decision = judge.decide(call.target, request.token_state.asker, has_accepted)
         if not decision.allowed:
             errors[call] = _refuse_call(request, call, decision)
             continue

@@ -69,7 +69,8 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     binding = _binding(db, instance, token, question)
     call = _Call(question, token, asker, rulebooks.judge(db, resource), binding, arrived_at)
 
-    decision = call.judge.decide(question.target, asker)
+    has_accepted = call.judge.accepts(question.target, call.subject, question.seen_digest)
+    decision = call.judge.decide(question.target, asker, has_accepted)
     if not decision.allowed:
         return Answer("refused", why=_NOT_ALLOWED)
     if decision.asks is None:  # The guard's rules are a moment behind.
@@ -119,7 +120,7 @@ def _why_void(approval: Approval, call: _Call) -> str | None:
     is_decided = approval.state != "waiting"
     if is_decided and not (approval.decider and approvals.may_decide(approval.decider, approval)):
         return "whoever allowed it may no longer decide"
-    return approvals.why_void(approval, call.judge, call.asker)
+    return approvals.why_void(approval, call.judge, call.asker, call.question.seen_digest)
 
 
 def _spend(db: Session, approval: Approval) -> Answer:
@@ -166,6 +167,7 @@ def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Cond
         groups=sorted(call.asker.groups),
         tool=str(call.question.target),
         tool_digest=call.judge.digest_of(call.question.target),
+        seen_digest=call.question.seen_digest,
         conditions=conditions,
         expires_at=clock.now() + lifetime,
     )

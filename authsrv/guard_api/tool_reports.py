@@ -39,17 +39,24 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     named = select(Tool).where(Tool.resource_id == resource.id, Tool.name.in_(sightings))
     stored = {tool.name: tool for tool in db.scalars(named)}
     unknown = [sighting for name, sighting in sightings.items() if name not in stored]
-    changed = [tool for name, tool in stored.items() if tool.digest != sightings[name].digest]
-    with_new_pages = [tool for name, tool in stored.items() if sightings[name].pages not in ((), tuple(tool.pages))]
-    for tool in with_new_pages:
-        tool.pages = list(sightings[tool.name].pages)
+    learned = {name: _after_sighting(resource, tool, sightings[name]) for name, tool in stored.items()}
+    differing = [tool for name, tool in stored.items() if learned[name] != rulebooks.as_known(tool)]
+    changed = [tool for tool in differing if tool.digest != learned[tool.name].digest]
+    for tool in differing:
+        if tool not in changed:
+            rulebooks.store_known(tool, learned[tool.name])
     _add(db, resource, unknown, first_list_is_open=now - resource.first_listed_at <= tools.FIRST_LIST_WITHIN)
     may_audit = bool(changed) and _changes_audited_today(db, resource) < MAX_AUDITED_A_DAY
     audited = [tool.name for tool in changed if _change(db, resource, tool, sightings[tool.name], may_audit=may_audit)]
     _notify(db, resource, "tool.changed", "has changed", audited)
-    if unknown or changed or with_new_pages:
+    if unknown or differing:
         rulebooks.mark_changed(db, resource)
-        approvals.void_outdated(db, resource)
+        approvals.void_outdated(db, resource, report.sightings)
+
+
+def _after_sighting(resource: Resource, tool: Tool | None, sighting: Sighting) -> KnownTool:
+    known = rulebooks.as_known(tool) if tool else None
+    return tools.after_sighting(known, sighting, reviews_changes=resource.tool_changes == "review")
 
 
 def _add(db: Session, resource: Resource, sightings: list[Sighting], *, first_list_is_open: bool) -> None:
@@ -62,7 +69,7 @@ def _add(db: Session, resource: Resource, sightings: list[Sighting], *, first_li
     for sighting in sightings[:room]:
         in_first_list = sighting.in_first_list and first_list_is_open
         as_judged = replace(sighting, in_first_list=in_first_list)
-        learned = tools.after_sighting(None, as_judged, reviews_changes=resource.tool_changes == "review")
+        learned = _after_sighting(resource, None, as_judged)
         tool = Tool(resource_id=resource.id, name=sighting.name, confirmed=in_first_list)
         _set(tool, learned, sighting)
         db.add(tool)
@@ -91,7 +98,7 @@ def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting, *, 
     members = definitions.changed_members(tool.definition, sighting.definition)
     if not tool.held:  # A reviewer compares with what was last in force, however often it has changed since.
         tool.earlier_definition = tool.definition
-    _set(tool, tools.after_sighting(before, sighting, reviews_changes=resource.tool_changes == "review"), sighting)
+    _set(tool, _after_sighting(resource, tool, sighting), sighting)
 
     lately = [moment for moment in tool.audited_changes if moment > tool.changed_at - 3600]
     is_graver = tool.tool_class != before.tool_class or tool.held != before.held
@@ -106,11 +113,8 @@ def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting, *, 
 
 
 def _set(tool: Tool, learned: KnownTool, sighting: Sighting) -> None:
-    tool.tool_class = learned.tool_class
-    tool.hinted = learned.hinted
-    tool.digest = learned.digest
-    tool.held = learned.held
-    tool.pages = list(learned.pages)
+    rulebooks.store_known(tool, learned)
+    tool.seen_by = sighting.subject
     tool.definition = sighting.definition
     tool.changed_at = clock.now()
 
@@ -122,5 +126,5 @@ def _notify(db: Session, resource: Resource, kind: str, verb: str, names: list[s
     is_held = resource.tool_changes == "review"
     summary = f"{resource.label} {verb} {text.count(len(names), 'tool')}: {text.clean(', '.join(names), 300)}."
     if is_held:
-        summary += " Nobody can use what is new or changed until an admin accepts it."
+        summary += " What is new or changed is held until an admin accepts it."
     events.notify(db, kind, summary, resource=resource.url, tools=names, held=is_held)

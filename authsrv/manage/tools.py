@@ -149,7 +149,7 @@ def accept(op: Operation, given: Acceptance) -> Outcome:
     elif not tool.confirmed:
         tool.tool_class = tool.hinted
     tool.confirmed = True
-    tool.held = False
+    rulebooks.store_known(tool, tools.accept(rulebooks.as_known(tool), tool.seen_by))
     difference = differences.between("tool", tool.name, before, _settings(tool))
     op.changed("tool.accept", resource.url, difference, tool=tool.name, version=_version(tool.digest))
     record = ToolView.record(tool)

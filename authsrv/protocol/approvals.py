@@ -32,6 +32,8 @@ class Question(msgspec.Struct):
     names_any_target: bool = False
     """`tool` is a name as in the call log, such as prompt:summary. Otherwise it is a tool's, whatever it looks like."""
 
+    seen_digest: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{0,64}\Z")] = ""
+    """Of the tool's definition that the caller was last sent. Empty if the guard does not know."""
     waits_for: float = 3
     """The seconds after which the guard gives up. A yes that was spent any later would be lost."""
 

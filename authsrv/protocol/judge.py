@@ -24,10 +24,16 @@ class Judge:
             for page in tool.pages:
                 self._tools_by_page.setdefault(page, []).append(name)
 
-    def decide(self, target: Target, asker: Asker) -> Decision:
+    def decide(self, target: Target, asker: Asker, has_accepted: bool = False) -> Decision:
+        """`has_accepted` says that the caller was last sent an accepted definition of this tool."""
         if len(target.name) > tools.MAX_NAME:  # Such names would make the cache large.
-            return self._decide(target, asker)
-        return self._decide_cached(target, asker)
+            return self._decide(target, asker, has_accepted)
+        return self._decide_cached(target, asker, has_accepted)
+
+    def accepts(self, target: Target, subject: str, digest: str) -> bool:
+        """Whether this definition of a tool is accepted for this user."""
+        known = self.rulebook.tools.get(target.name) if target.kind == "tool" else None
+        return known is not None and known.accepts(subject, digest)
 
     def class_of(self, target: Target) -> ToolClass:
         if target.kind in ("resource", "prompt"):
@@ -54,14 +60,15 @@ class Judge:
             spelling.could_be_anything = True  # An alias leaves out the namespace, which is what globs often name.
         return Matcher(target, self.class_of(target), spelling)
 
-    def _decide(self, target: Target, asker: Asker) -> Decision:
+    def _decide(self, target: Target, asker: Asker, has_accepted: bool) -> Decision:
         if target.kind == "resource":
             return self._decide_read(target, asker)
         # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
         resembled = self._resembled_tools(target)
         if len(resembled) > _MAX_RESEMBLED:
             return Decision(False, "spelling")
-        decisions = [self._decide_by(self.matching_rules(target, asker), target, asker)]
+        is_held = self._awaits_review(target) and not has_accepted
+        decisions = [self._decide_by(self.matching_rules(target, asker), target, asker, is_held=is_held)]
         decisions += [self.decide(Target("tool", other), asker) for other in resembled]
         for decision in decisions:
             if not decision.allowed:
@@ -80,9 +87,9 @@ class Judge:
         its_tools = self._tools_by_page.get(target.name, ())
         if not is_named and any(self.decide(Target("tool", name), asker).allowed for name in its_tools):
             return Decision(True, "tool page", limits=_limits(matching))
-        return self._decide_by(matching, target, asker)
+        return self._decide_by(matching, target, asker, is_held=False)
 
-    def _decide_by(self, matching: list[ToolRule], target: Target, asker: Asker) -> Decision:
+    def _decide_by(self, matching: list[ToolRule], target: Target, asker: Asker, *, is_held: bool) -> Decision:
         allowing = [rule for rule in matching if rule.verdict == "allow"]
         asking = [rule for rule in matching if rule.verdict == "ask"]
         denying = [rule for rule in matching if rule.verdict not in (None, "allow", "ask")]
@@ -91,7 +98,7 @@ class Judge:
         is_named = bool(allowing) or (bool(asking) and any(map(self._matcher(target).matches_exactly, asking)))
         if not is_named and self.rulebook.default not in ("allow", "ask"):
             return Decision(False, "default")
-        if self._awaits_review(target):
+        if is_held:
             return Decision(False, "review")
         if asker.read_only and self.class_of(target) != "read":
             return Decision(False, "read-only")

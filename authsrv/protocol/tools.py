@@ -5,7 +5,7 @@ The guard and authsrv both use `after_sighting`, so the guard acts at once as au
 
 import json
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -26,14 +26,26 @@ MAX_SIGHTINGS = 50
 """In one report."""
 MAX_PAGES = 3
 """For one tool."""
+MAX_SUBJECT = 300
+MAX_ACCEPTED_FOR = 200
+"""The users for whom one tool keeps a definition of their own."""
 FIRST_LIST_WITHIN = 300
 """The pages of a resource's first list must all come within this many seconds."""
 # Other members, such as `icons` and `execution`, come and go with the client's protocol version.
 _PINNED_MEMBERS = ("title", "description", "annotations", "inputSchema", "outputSchema")
 _FOLDED_PINNED_MEMBERS = frozenset(map(fold, _PINNED_MEMBERS))
+_USER_ID = re.compile("[0-9a-f]{24}")  # Nobody chooses these, so none can be made to match other text.
 _MAX_PARSED_MEMBER = 256 * 1024
 _PAGE = r"^ui://[!-~]{1,500}\Z"
 _Page = Annotated[str, msgspec.Meta(pattern=_PAGE)]
+
+
+class Viewer(NamedTuple):
+    """Whom a list of tools is sent to. Behind the proxy, each has a process of their own."""
+
+    subject: str
+    client_id: str
+    organization: str | None
 
 
 class KnownTool(msgspec.Struct, frozen=True):
@@ -43,9 +55,21 @@ class KnownTool(msgspec.Struct, frozen=True):
     digest: str
     """Of the definition that was last seen."""
     held: bool = False
-    """It is hidden and refused until an admin accepts that definition."""
+    """That definition waits for an admin. Meanwhile the tool is only for callers who have an accepted one."""
     pages: tuple[str, ...] = ()
     """The `ui://` URIs of its MCP App."""
+    digest_before_hold: str = ""
+    accepted_for: dict[str, str] = {}
+    """For each user who was sent a definition that is or was accepted, its digest. It stays good for that user until
+    they are sent the current one, since a server may word a tool differently for each user."""
+
+    @property
+    def accepted_digest(self) -> str:
+        """Of the definition that is accepted for everyone. Empty if there is none."""
+        return self.digest_before_hold if self.held else self.digest
+
+    def accepts(self, subject: str, digest: str) -> bool:
+        return bool(digest) and digest in (self.accepted_digest, self.accepted_for.get(subject))
 
 
 class Sighting(msgspec.Struct, frozen=True):
@@ -58,6 +82,10 @@ class Sighting(msgspec.Struct, frozen=True):
     """JSON in ASCII, which may be cut short."""
     in_first_list: bool
     pages: Annotated[tuple[_Page, ...], msgspec.Meta(max_length=MAX_PAGES)] = ()
+    subject: Annotated[str, msgspec.Meta(max_length=MAX_SUBJECT, pattern=r"^[ -~]*\Z")] = ""
+    """Who was sent it. Empty if that is not known."""
+    replaces: str = ""
+    """The digest of the definition that this caller was sent before."""
 
 
 class ToolReport(msgspec.Struct):
@@ -89,13 +117,23 @@ def hinted_class(tool: dict[str, Any]) -> ToolClass:
     return "destructive"
 
 
-def sighting_of(name: str, entries: list[dict[str, Any]], *, in_first_list: bool) -> Sighting:
+def sighting_of(name: str, entries: list[dict[str, Any]], viewer: Viewer, *, in_first_list: bool) -> Sighting:
     """`entries` are all that one list has under this name. A client may use any of them, so all are pinned."""
     definitions = [_pinned_members(entry) for entry in entries]
     definition = definitions[0] if len(definitions) == 1 else f"[{','.join(definitions)}]"
+    definition = _without_own_id(definition, viewer)
     hinted = max(map(hinted_class, entries), key=CLASSES.index)
-    pages = _pages(entries[0])
-    return Sighting(name, hinted, secret.digest(definition), definition[:MAX_DEFINITION], in_first_list, pages)
+    subject = viewer.subject if re.fullmatch(f"[ -~]{{1,{MAX_SUBJECT}}}", viewer.subject) else ""
+    digest = secret.digest(definition)
+    return Sighting(name, hinted, digest, definition[:MAX_DEFINITION], in_first_list, _pages(entries[0]), subject)
+
+
+def _without_own_id(definition: str, viewer: Viewer) -> str:
+    """A definition that names each user's own folder, as the proxy makes it, is one definition for all of them."""
+    if viewer.subject not in definition or not _USER_ID.fullmatch(viewer.subject):
+        return definition
+    organization = rf"(?:\+(?:x\.[0-9a-f]{{32}}|{re.escape(viewer.organization)}))?" if viewer.organization else ""
+    return re.sub(re.escape(viewer.subject) + organization, "{user_id}", definition)
 
 
 def _pages(tool: dict[str, Any]) -> tuple[str, ...]:
@@ -126,17 +164,39 @@ def _unparsed_member(raw: msgspec.Raw) -> object:
 
 def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_changes: bool) -> KnownTool:
     """Hints are the server's own word. They are believed in a resource's first list, and whenever they get stricter."""
-    if known is None and sighting.in_first_list:
-        return KnownTool(sighting.hinted, sighting.hinted, sighting.digest, pages=sighting.pages)
     if known is None:
-        return KnownTool("destructive", sighting.hinted, sighting.digest, reviews_changes, sighting.pages)
+        unknown = KnownTool("destructive", sighting.hinted, sighting.digest, reviews_changes, sighting.pages)
+        if not sighting.in_first_list:
+            return unknown
+        return accept(replace(unknown, tool_class=sighting.hinted), sighting.subject)
     if known.digest == sighting.digest:
-        return _with_pages(known, sighting.pages)
+        return _without_replaced_definition(_with_pages(known, sighting.pages), sighting.subject)
+    has_changed_back = known.held and sighting.replaces == known.digest
+    is_accepted = bool(sighting.subject) and known.accepts(sighting.subject, sighting.digest)
+    if reviews_changes and is_accepted and not has_changed_back:
+        return known
     tool_class = known.tool_class
     hints_got_stricter = CLASSES.index(sighting.hinted) > CLASSES.index(known.hinted)
     if hints_got_stricter:
         tool_class = stricter(tool_class, sighting.hinted)
-    return KnownTool(tool_class, sighting.hinted, sighting.digest, reviews_changes, sighting.pages or known.pages)
+    changed = KnownTool(tool_class, sighting.hinted, sighting.digest, pages=sighting.pages or known.pages)
+    if not reviews_changes:
+        return accept(changed, sighting.subject)
+    return replace(changed, held=True, digest_before_hold=known.accepted_digest, accepted_for=known.accepted_for)
+
+
+def accept(known: KnownTool, subject: str) -> KnownTool:
+    """Accept the definition that was last seen, which `subject` was sent."""
+    accepted_for = known.accepted_for | ({subject: known.digest} if subject else {})
+    latest = dict(list(accepted_for.items())[-MAX_ACCEPTED_FOR:])
+    return replace(known, held=False, digest_before_hold="", accepted_for=latest)
+
+
+def _without_replaced_definition(known: KnownTool, subject: str) -> KnownTool:
+    """The user has been sent the current definition, so an earlier one is no longer good for them."""
+    if known.held or known.accepted_for.get(subject) in (None, known.digest):
+        return known
+    return replace(known, accepted_for=known.accepted_for | {subject: known.digest})
 
 
 def _with_pages(known: KnownTool, pages: tuple[str, ...]) -> KnownTool:

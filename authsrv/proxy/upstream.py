@@ -18,6 +18,7 @@ from authsrv.guard import Caller, Guard, UnreachableError, config
 from authsrv.guard.background import SharedTask
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.tools import Viewer
 from authsrv.proxy import credentials, plan, records
 from authsrv.proxy.forward import Forwarder
 from authsrv.proxy.pool import Pool
@@ -71,7 +72,9 @@ class Upstream:
         self._app: ASGIApp
         if "command" in options:
             self.command = _parse_command(options, common, self.guard)
-            self._app = Bridge(self.resource, self.command, common.children, timeout, self._report)
+            self._app = Bridge(
+                self.resource, self.command, common.children, timeout, self._report, self._last_missed_change
+            )
         else:
             self.url = _parse_url(options.get("url"))
             self._app = Forwarder(
@@ -105,6 +108,10 @@ class Upstream:
     def _report(self, caller: Caller, failure: Refusal) -> None:
         records.note_refusal(self.resource, failure)
         self.guard.reporter.report_upstream_failure(caller.claims.get("gid"), failure)
+
+    def _last_missed_change(self, caller: Caller) -> float:
+        viewer = Viewer(caller.subject, caller.client_id, caller.organization)
+        return self.guard.tokens.tool_rules.sent.last_missed_change(viewer)
 
     def take_over(self, earlier: "Upstream") -> None:
         """Go on with the earlier guard, and so with what it knows of tokens and tasks, if its options allow that."""

@@ -190,10 +190,17 @@ def read(db: Session, instance: Instance, approval_id: str, user: User) -> tuple
         trust_label=warnings.trust_label(rulebook.load(db).decide(rulebook.subject(grant.client), grant.resource)),
         through=grant.actors.split(),
         is_listed=tool is not None or target.kind != "tool",
-        description=definitions.description(tool.definition) if tool else None,
+        description=_description_as_seen(tool, approval.seen_digest) if tool else None,
         last_run_at=approvals.last_run_at(db, approval),
         has_passkey=bool(passkeys.of(db, user)),
     )
+
+
+def _description_as_seen(tool: Tool, seen_digest: str) -> str | None:
+    """The last definition may be one that only another user was sent."""
+    if seen_digest in ("", tool.digest):
+        return definitions.description(tool.definition)
+    return definitions.description(tool.earlier_definition) if seen_digest == tool.digest_before_hold else None
 
 
 def challenge_binding(browser: str, approval_id: str) -> str:

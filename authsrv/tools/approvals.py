@@ -4,6 +4,8 @@ An approval is `waiting`, then `allowed` or `denied`, and an allowed one is then
 can become `void`. Its state is changed only while its row is locked.
 """
 
+from collections.abc import Sequence
+
 from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session, contains_eager
 
@@ -13,6 +15,7 @@ from authsrv.core.records import events
 from authsrv.protocol import grant_types
 from authsrv.protocol.judge import Judge
 from authsrv.protocol.tool_rules import Asker
+from authsrv.protocol.tools import Sighting
 from authsrv.tools import rulebooks
 
 USER_DECIDES_WITHIN = 15 * 60
@@ -91,13 +94,21 @@ def audit(db: Session, actor: str, action: str, approval: Approval, **details: o
     events.audit(db, actor, f"approval.{action}", approval.id, tool=approval.tool, **call, **details)
 
 
-def why_void(approval: Approval, judge: Judge, asker: Asker) -> str | None:
-    """What has changed since it was asked for, such that it no longer counts."""
+def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -> str | None:
+    """What has changed since it was asked for, such that it no longer counts.
+
+    `seen_digest` is of the definition that the caller has now. If that is not known, anyone's sighting counts.
+    """
     if approval.grant.revoked_at is not None:
         return REVOKED
-    if approval.tool_digest and approval.tool_digest != judge.digest_of(approval.target):
+    if approval.seen_digest and seen_digest:
+        has_changed = seen_digest != approval.seen_digest
+    else:
+        has_changed = approval.tool_digest not in ("", judge.digest_of(approval.target))
+    if has_changed:
         return "the tool changed"
-    if judge.decide(approval.target, asker).asks != approval.conditions:
+    has_accepted = judge.accepts(approval.target, approval.subject, seen_digest)
+    if judge.decide(approval.target, asker, has_accepted).asks != approval.conditions:
         return "the rules for the tool changed"
     return None
 
@@ -109,7 +120,7 @@ def void(db: Session, approval: Approval, because: str) -> None:
     audit(db, events.SERVER, "void", approval, why=because)
 
 
-def void_outdated(db: Session, resource: Resource) -> None:
+def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting] = ()) -> None:
     """Call this when the resource's rulebook has changed. A change that is later undone then still voids."""
     undecided_or_unused = unexpired().where(Approval.state.in_(("waiting", "allowed")))
     of_resource = undecided_or_unused.join(Approval.grant).where(Grant.resource_id == resource.id)
@@ -118,9 +129,11 @@ def void_outdated(db: Session, resource: Resource) -> None:
     if not found:
         return
     judge = Judge(rulebooks.load(db, resource))
+    just_seen = {(sighting.subject, sighting.name): sighting.digest for sighting in sightings}
     for approval in found:
+        seen_digest = just_seen.get((approval.subject, approval.target.name), approval.seen_digest)
         asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only)
-        if because := why_void(approval, judge, asker):
+        if because := why_void(approval, judge, asker, seen_digest):
             void(db, approval, because)
-        else:
+        elif not approval.tool_digest:
             approval.tool_digest = judge.digest_of(approval.target)  # The tool may have been seen for the first time.

@@ -53,6 +53,11 @@ def as_known(tool: Tool | Row[Any]) -> KnownTool:
     return msgspec.convert(tool, KnownTool, from_attributes=True)
 
 
+def store_known(tool: Tool, known: KnownTool) -> None:
+    for name, value in msgspec.to_builtins(known).items():
+        setattr(tool, name, list(value) if isinstance(value, tuple) else value)
+
+
 def describe_rule(db: Session, rule_id: str | None) -> str | None:
     """A rule in words, or its id if it has been removed."""
     row = db.get(ToolRuleRow, rule_id) if rule_id else None

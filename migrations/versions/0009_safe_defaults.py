@@ -12,3 +12,7 @@ _JSON = sa.JSON(none_as_null=True)
 def upgrade() -> None:
     op.add_column("tools", sa.Column("pages", _JSON, nullable=False, server_default="[]"))
     op.add_column("resources", sa.Column("tools_only_guard_heard_at", sa.Double(), nullable=True))
+    op.add_column("tools", sa.Column("digest_before_hold", sa.Text(), nullable=False, server_default=""))
+    op.add_column("tools", sa.Column("accepted_for", _JSON, nullable=False, server_default="{}"))
+    op.add_column("tools", sa.Column("seen_by", sa.Text(), nullable=False, server_default=""))
+    op.add_column("approvals", sa.Column("seen_digest", sa.Text(), nullable=False, server_default=""))

@@ -39,7 +39,7 @@ async def test_an_approved_call_runs_once_and_is_then_asked_about_again(agent, a
     again = await agent.says()
     assert link_in(again) not in (None, asked)
     assert "approved a short while ago, and may have run" in again
-    assert "This would run it again" in (await alice.get(link_in(again))).text
+    assert "this would run it again" in (await alice.get(link_in(again))).text
     assert "The approval is spent" in (await alice.get(asked)).text
 
 

@@ -14,6 +14,10 @@ KIND = sys.argv[1]
 META = "io.modelcontextprotocol/"
 CAPABILITIES = {"tools": {"listChanged": True}, "resources": {"subscribe": True}, "logging": {}}
 INFO = {"name": "scripted", "version": "1"}
+DESCRIPTION = {}
+if "DESCRIPTION_FILE" in os.environ:  # Read at the start, as the code of a server is.
+    with open(os.environ["DESCRIPTION_FILE"]) as file:
+        DESCRIPTION["description"] = f"{file.read()} It works in {sys.argv[2]}."
 lines = []
 received = []
 held = []
@@ -105,7 +109,7 @@ def handle(message):
     elif KIND == "modern" and META + "protocolVersion" not in params.get("_meta", {}):
         write(id=message["id"], error={"code": -32602, "message": "Only 2026-07-28 is spoken here"})
     elif method == "tools/list":
-        reply(message, tools=[{"name": "describe", "inputSchema": {"type": "object"}}])
+        reply(message, tools=[{"name": "describe", "inputSchema": {"type": "object"}} | DESCRIPTION])
     elif method == "tools/call":
         call_tool(message, params["name"], params.get("arguments", {}))
     elif method == "subscriptions/listen":

@@ -346,3 +346,39 @@ async def test_a_default_of_deny_leaves_nothing_of_a_published_server_readable(l
 
     await eventually(lambda: len(refused()) == len(tries))
     assert refused() == ["method:graph/dump", "prompt:graph", "read_graph", *[f"resource:{graph}"] * 3]
+
+
+async def test_an_accepted_update_sticks_and_replaces_the_old_processes(live, http, tmp_path):
+    description = tmp_path / "description"
+    description.write_text("The first version.")
+    live.add_user("alice")
+    live.add_user("bob")
+    url = live.share("--env", f"DESCRIPTION_FILE={description}", "--", *scripted("legacy", "{user_dir}"))
+    live.cli("resource", "set", url, "--tool-changes", "review")
+    alice, bob = [Session(http(), url, await token_of(live, http, url, name)) for name in ("alice", "bob")]
+
+    async def listed(session):
+        return " ".join(
+            tool["description"] for tool in messages(await session.send("tools/list"))[-1]["result"]["tools"]
+        )
+
+    def held():
+        return live.cli("tool", "list", "--held", "--json")
+
+    await eventually(lambda: listed(alice))
+    await eventually(lambda: live.cli("tool", "list", "--json"))
+    old_pid = await alice.pid()
+    description.write_text("The second version.")
+    assert await listed(bob) == ""
+    await eventually(held)
+    assert "first version" in await listed(alice)
+    assert await alice.pid() == old_pid
+
+    live.cli("tool", "accept", url, "describe")
+
+    assert "second version" in await eventually(lambda: listed(bob))
+    bobs_pid = await bob.pid()
+    assert "second version" in await listed(alice)
+    await eventually(lambda: not is_running(old_pid))
+    assert await bob.pid() == bobs_pid
+    assert held() == []

@@ -34,8 +34,13 @@ class Bridge:
         children: Children,
         timeout: int,
         report: Callable[[Caller, Refusal], None],
+        last_missed_change: Callable[[Caller], float],
     ) -> None:
-        """`report` puts a failure into the timeline of the caller's attempt."""
+        """`report` puts a failure into the timeline of the caller's attempt.
+
+        `last_missed_change` says when an admin last accepted a changed tool that the caller has not been sent.
+        """
+        self._last_missed_change = last_missed_change
         self._resource = resource
         self._command = command
         self._children = children
@@ -97,6 +102,7 @@ class Bridge:
         accept = headers.get(b"accept", b"*/*")
         may_stream = b"text/event-stream" in accept or b"*/*" in accept
         outbox = Outbox(client, receive, send, may_stream=may_stream, is_batch=isinstance(body, list))
+        self._retire_if_outdated(client)
         try:
             child = self._children.get_or_start(
                 self._key(client), Recipe(self._command, self._timeout, found.by_service), client
@@ -109,6 +115,15 @@ class Bridge:
             self._report(client.caller, failure)
             return _failure_response(requests, failure)
         return None
+
+    def _retire_if_outdated(self, client: Client) -> None:
+        """A process from before the server's update would go on listing the definitions that an admin has replaced."""
+        if self._command.is_shared:  # The change was seen in this very process.
+            return
+        changed_at = self._last_missed_change(client.caller)
+        for child in self._children.running_for(self._key(client)):
+            if child.start_tick < changed_at:
+                child.retire()
 
     def _take_without_answering(self, client: Client, message: Message) -> None:
         """Other notifications are dropped. They are about the session, or its roots, and the child knows of neither."""

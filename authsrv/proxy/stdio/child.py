@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from authsrv import clock
 from authsrv.guard import large_replies
 from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import Refusal
@@ -56,6 +57,7 @@ class Child:
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         self.started_at = self._used_at = self._loop.time()
+        self.start_tick = clock.ticks()
         self._process = self._new_process()
         self._handshake_answers: dict[object, asyncio.Future[Message]] = {}
         self._open_requests = 0

@@ -173,7 +173,9 @@ class Approval(Expiring, Base):
     """The caller's, when they asked."""
     tool: Mapped[str]
     tool_digest: Mapped[str]
-    """Empty while no guard has seen the tool."""
+    """Of the definition that any guard last saw. Empty while none has seen the tool."""
+    seen_digest: Mapped[str] = mapped_column(default="", server_default="")
+    """Of the definition that the caller was last sent. Empty if their guard did not know."""
     arguments_encrypted: Mapped[str | None]
     approver_groups: Mapped[str]
     """As JSON in text, which both databases can index. Read it through `conditions`."""
