@@ -29,6 +29,7 @@ def apply(
     file: Path,
     prune: Annotated[bool, typer.Option("--prune", help="Also remove whatever the file leaves out.")] = False,
     dry_run: shared.DryRun = False,
+    confirm: shared.Confirm = False,
     json: shared.Json = False,
 ) -> None:
     """Make the server match a file from `authsrv export`, in one transaction."""
@@ -36,7 +37,9 @@ def apply(
     from authsrv.manage import configuration
 
     wanted = configuration.parse(files.read(file), str(file))
-    outcome = shared.perform(context, lambda op: configuration.apply(op, wanted, prune=prune), dry_run=dry_run)
+    outcome = shared.perform(
+        context, lambda op: configuration.apply(op, wanted, prune=prune), dry_run=dry_run, confirmed=confirm
+    )
     # These secrets are named by what they belong to, so they are printed apart.
     secrets = outcome.secrets
     outcome.secrets = {}

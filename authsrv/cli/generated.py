@@ -135,9 +135,9 @@ def _action_command(action: Action) -> Callable[..., None]:
     arguments = [every_field[name] for name in positional]
     options = [field for field in every_field.values() if field.name not in positional and not field.flag.omitted]
 
-    def command(context: typer.Context, dry_run: bool, json: bool, **typed: Any) -> None:
+    def command(context: typer.Context, dry_run: bool, json: bool, confirm: bool = False, **typed: Any) -> None:
         given = {name: every_field[name].parse(value, action) for name, value in typed.items() if value is not None}
-        _run(context, action, given, dry_run=dry_run, as_json=json)
+        _run(context, action, given, dry_run=dry_run, confirmed=confirm, as_json=json)
 
     # Typer reads a command's parameters from its signature.
     parameters = [
@@ -145,6 +145,7 @@ def _action_command(action: Action) -> Callable[..., None]:
         *(_argument(field, action) for field in arguments),
         *(_option(field, action) for field in options),
         _parameter("dry_run", shared.DryRun, default=False),
+        *([_parameter("confirm", shared.Confirm, default=False)] if action.may_need_confirming else []),
         _parameter("json", shared.Json, default=False),
     ]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -202,12 +203,14 @@ def _read_file(path: Path) -> str:
     return content
 
 
-def _run(context: typer.Context, action: Action, given: dict[str, Any], *, dry_run: bool, as_json: bool) -> None:
+def _run(
+    context: typer.Context, action: Action, given: dict[str, Any], *, dry_run: bool, confirmed: bool, as_json: bool
+) -> None:
     def work(op: Operation) -> Outcome:
         return action.run(op, action.input_from(op.db, given))
 
     with shared.instance(context) as instance:
-        outcome = operation.perform_now(instance, shared.ACTOR, work, dry_run=dry_run)
+        outcome = operation.perform_now(instance, shared.ACTOR, work, dry_run=dry_run, confirmed=confirmed)
         if action.afterwards and not dry_run:
             asyncio.run(action.afterwards(instance, action.input(**given)))
     if action.previewed or dry_run or not outcome.record:

@@ -34,6 +34,7 @@ Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="Li
 Since = Annotated[str, typer.Option(metavar="TIME", help="From this date, ISO time, or age such as 1h.")]
 Until = Annotated[str, typer.Option(metavar="TIME", help="Up to this time. A date includes that day.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
+Confirm = Annotated[bool, typer.Option("--confirm", help="Go ahead even if this stops a server.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
 
@@ -81,11 +82,11 @@ def _as_last_served(opened: "Instance") -> "Instance":
     return opened
 
 
-def perform(context: typer.Context, work: "Work", *, dry_run: bool = False) -> "Outcome":
+def perform(context: typer.Context, work: "Work", *, dry_run: bool = False, confirmed: bool = False) -> "Outcome":
     from authsrv.manage.base import operation
 
     with instance(context) as opened:
-        return operation.perform_now(opened, ACTOR, work, dry_run=dry_run)
+        return operation.perform_now(opened, ACTOR, work, dry_run=dry_run, confirmed=confirmed)
 
 
 @contextmanager

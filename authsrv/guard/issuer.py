@@ -101,9 +101,9 @@ class Issuer:
         request = httpx.Request("GET", self.url + path, params=query, headers={"accept-encoding": "gzip"})
         return await self._send(request, "background")
 
-    async def upload(self, path: str, body: bytes) -> bytes:
+    async def upload(self, path: str, body: bytes, bearer: str | None = None) -> bytes:
         """POST JSON as the resource, for a background job. If it is slow, that is no sign that authsrv hangs."""
-        headers = {"authorization": f"Bearer {self.secret}", "content-type": "application/json"}
+        headers = {"authorization": f"Bearer {bearer or self.secret}", "content-type": "application/json"}
         # Named, so that another resource's secret is refused and does not bring that resource's rules.
         query = {"resource": self.resource}
         request = httpx.Request("POST", self.url + path, params=query, content=body, headers=headers)

@@ -25,6 +25,10 @@ from authsrv.protocol.tools import Viewer
 RETRY_AFTER = 5
 CONFIRM_EVERY = 300
 _CALLS_GET_503 = "Calls get 503, because the guard cannot get the tool rules."
+VERIFIER_STOPPED = (
+    "This server has tool rules, which its Verifier cannot enforce. "
+    "Its operator must use Guard or `authsrv proxy` instead, or remove the rules."
+)
 _GIVE_THE_SECRET = (
     "Give the guard the resource's secret as secret=, or the proxy as AUTHSRV_RESOURCE_SECRET or secret_env. "
     "`authsrv resource rotate-secret URL` makes a new one."
@@ -37,7 +41,7 @@ class RulesUnavailableError(Exception):
 
 class RuleFollower:
     def __init__(self, issuer: Issuer, *, enforces: bool) -> None:
-        """`enforces` is False for a Verifier, which never sees a call. It then only warns of rules."""
+        """`enforces` is False for a Verifier, which never sees a call. It then only follows whether there are rules."""
         self.reporting = SharedTask(self._report)
         self.is_reported_to = False
         """Whether tools and calls can be reported. That needs the secret, and a server later than 0.1.0."""
@@ -45,7 +49,8 @@ class RuleFollower:
         self.sent = SentTools()
         self._issuer = issuer
         self._enforces = enforces
-        self._has_rules: bool | None = None
+        self.has_rules: bool | None = None
+        """None until authsrv has said."""
         self._problem: str | None = "The guard has not reached authsrv yet. Check issuer= and connect_to=."
         self._logged_problem: str | None = None
         self._retry_at = -math.inf
@@ -64,7 +69,7 @@ class RuleFollower:
 
     def restricts(self, asker: Asker) -> bool:
         """True also while it is not known whether the resource has rules."""
-        return self._has_rules is not False or asker.read_only
+        return self.has_rules is not False or asker.read_only
 
     def judge(self) -> Judge:
         """Raises RulesUnavailableError. While authsrv is down, the last rules count as current."""
@@ -86,8 +91,8 @@ class RuleFollower:
         elif self._enforces:
             self._problem = f"It has no secret. {_GIVE_THE_SECRET}"
         elif has_rules:
-            self._log_once("Use Guard, or `authsrv proxy`.", "This resource has tool rules, which a Verifier ignores.")
-        self._has_rules = has_rules
+            self._log_once(VERIFIER_STOPPED, "Every request is refused.")
+        self.has_rules = has_rules
         if self._enforces and has_rules and self._problem:
             self._log_once(self._problem, _CALLS_GET_503)
 

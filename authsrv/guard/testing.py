@@ -213,8 +213,7 @@ class FakeIssuer:
         if endpoint != "revocations":  # A report.
             return httpx.Response(200, json={})
         revoked = [{"id": jti, "expires_at": clock.now() + 86400} for jti in self._revoked]
-        has_rules = bool(self._rulebook.rules) or self._rulebook.default != "allow"
-        about_tools = {"tools_version": self._rulebook.version, "has_tool_rules": has_rules}
+        about_tools = {"tools_version": self._rulebook.version, "has_tool_rules": self._rulebook.has_rules}
         return httpx.Response(200, json={"revoked": revoked, "cursor": "", "more": False} | about_tools)
 
 

@@ -1,15 +1,28 @@
 """The token check alone, for authors who prefer their SDK's own auth hooks to the guard."""
 
+import math
+from contextlib import suppress
 from typing import Any, Literal
 
+from starlette.authentication import AuthenticationError
+
+from authsrv import clock
 from authsrv.guard import config, context
+from authsrv.guard.background import SharedTask
+from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.options import TokenOptions
+from authsrv.guard.rule_follower import VERIFIER_STOPPED
 from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol.errors import InputError
 
+_ANNOUNCE_EVERY = 300
+
 
 class Verifier:
-    """Checks signature, audience and revocation. Per-tool scopes, DPoP, seals and ending streams need a Guard."""
+    """Checks signature, audience and revocation. Per-tool scopes, DPoP, seals and ending streams need a Guard.
+
+    It never sees a call, so it refuses every token while its resource has tool rules.
+    """
 
     def __init__(
         self,
@@ -36,6 +49,9 @@ class Verifier:
             ca_file=ca_file,
         )
         self.tokens = TokenChecker(options)
+        self._announcing = SharedTask(self._announce)
+        self._announced_at = -math.inf
+        self._latest_token = ""
 
     async def verify_token(self, token: str) -> Any:
         """The SDK's AccessToken, or None. An outage raises, since None would make the client discard a good token."""
@@ -43,7 +59,20 @@ class Verifier:
             verified = await self.tokens.check(token)
         except InputError:
             return None
+        if clock.ticks() - self._announced_at > _ANNOUNCE_EVERY:
+            self._announced_at = clock.ticks()
+            self._latest_token = verified.encoded
+            self._announcing.start()
+        if self.tokens.tool_rules.has_rules is None:
+            raise UnreachableError("authsrv has not yet said whether this resource has tool rules")
+        if self.tokens.tool_rules.has_rules:
+            raise AuthenticationError(VERIFIER_STOPPED)  # Both SDKs answer 400, with this text.
         return context.load_sdk().access_token(verified.encoded, verified.caller)
+
+    async def _announce(self) -> None:
+        """Let authsrv warn before a first rule stops this server. A caller's token stands in for the secret."""
+        with suppress(UnreachableError):
+            await self.tokens.issuer.upload("/verifiers", b"", bearer=self._latest_token)
 
     def auth_settings(self) -> Any:
         """For the official SDK: `MCPServer(token_verifier=verifier, auth=verifier.auth_settings())`."""
@@ -75,4 +104,5 @@ class Verifier:
         return RemoteAuthProvider(Adapter(required_scopes=self.scopes), issuers, base_url)
 
     async def aclose(self) -> None:
+        await self._announcing.stop()
         await self.tokens.close()

@@ -189,4 +189,6 @@ def _apply_text(op: Operation, given: File) -> Outcome:
     return apply(op, parse(given.toml.encode(), "the file"), prune=given.prune)
 
 
-APPLY = Action("configuration/apply", "apply", "Apply a configuration file", "", File, _apply_text)
+APPLY = Action(
+    "configuration/apply", "apply", "Apply a configuration file", "", File, _apply_text, may_need_confirming=True
+)

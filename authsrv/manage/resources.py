@@ -265,7 +265,11 @@ def change(op: Operation, url: str, **settings: Any) -> None:
         op.notes.append(f"It no longer has {', '.join(dropped)}: the scopes that you give replace the old ones.")
 
 
-@KIND.action("change", "Change the resource", current=lambda db, url: as_input(resources.require_typed(db, url)))
+def _current(db: Session, url: str) -> NewResource:
+    return as_input(resources.require_typed(db, url))
+
+
+@KIND.action("change", "Change the resource", current=_current, may_need_confirming=True)
 def _change(op: Operation, given: NewResource) -> Outcome:
     change(op, **vars(given))
     return Outcome(f"Changing {resources.require_typed(op.db, given.url).label}", id=given.url)

@@ -39,7 +39,9 @@ def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
     rulebooks.mark_changed(op.db, resource)
     approvals.void_outdated(op.db, resource)
     op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
-    if rulebooks.has_rules(op.db, resource):
+    if after.has_rules and not before.has_rules and enforcement.has_verifier(resource):
+        op.require_confirmation(f"This stops {resource.url}. {enforcement.VERIFIER_STOPS}")
+    elif after.has_rules:
         op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
 
 

@@ -248,7 +248,7 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
         op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
 
 
-@KIND.action("add", "Add a tool rule", arguments=("url", "pattern"))
+@KIND.action("add", "Add a tool rule", arguments=("url", "pattern"), may_need_confirming=True)
 def _add(op: Operation, given: NewToolRule) -> Outcome:
     """Allow, ask about, deny or limit calls to some of a resource's tools. The strictest rule that matches wins."""
     row = add(op, given)

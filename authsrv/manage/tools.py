@@ -169,7 +169,7 @@ def _remove(op: Operation, given: ByTool) -> Outcome:
     return Outcome(f"Forgetting {tool.name}")
 
 
-@KIND.action("default", "Set the default for tool calls", arguments=("url", "verdict"))
+@KIND.action("default", "Set the default for tool calls", arguments=("url", "verdict"), may_need_confirming=True)
 def set_default(op: Operation, given: NewToolDefault) -> Outcome:
     """Set the verdict for the calls that no rule matches."""
     verdict = inputs.require_choice("the default", given.verdict, tool_rules.VERDICTS)

@@ -85,6 +85,11 @@ class Rulebook(msgspec.Struct, frozen=True):
     rules: tuple[ToolRule, ...] = ()
     tools: dict[str, KnownTool] = {}
 
+    @property
+    def has_rules(self) -> bool:
+        """A default other than `allow` counts as a rule, and so does the review of changes."""
+        return bool(self.rules) or self.default != "allow" or self.reviews_changes
+
 
 @dataclass(frozen=True, slots=True)
 class Conditions:

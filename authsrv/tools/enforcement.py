@@ -19,10 +19,14 @@ _ONLY_TOOLS = (
     "A guard or proxy of release 0.2.0 has reported. It judges only tools, so MCP resources, prompts and other methods "
     "pass unchecked and unlogged until you upgrade it."
 )
+VERIFIER_STOPS = (
+    "Its server has a Verifier, which cannot enforce tool rules, and so serves nothing while there is a rule, "
+    "a default other than allow, or review. Use Guard or `authsrv proxy` in its place."
+)
 _WHAT_TO_DO = (
     "Give the guard the resource's secret (secret=, or AUTHSRV_RESOURCE_SECRET for the proxy), and restart it. "
     "Without the secret, it answers calls with 503 once there is a rule. "
-    "A Verifier ignores tool rules, and so does a guard or proxy of release 0.1.0: use this release's Guard or proxy."
+    "A Verifier cannot enforce tool rules, and a guard of release 0.1.0 ignores them: use today's Guard or proxy."
 )
 
 
@@ -40,6 +44,12 @@ def is_enforced(resource: Resource) -> bool:
     return (resource.confirmed_at or 0) > max(resource.old_guard_heard_at or 0, clock.now() - FORGOTTEN_AFTER)
 
 
+def has_verifier(resource: Resource) -> bool:
+    """Whether a Verifier seems to check its tokens. Any caller can claim that, so a running guard's word wins."""
+    heard_at = resource.verifier_heard_at or 0
+    return heard_at > clock.now() - FORGOTTEN_AFTER and heard_at > (resource.confirmed_at or 0) + SILENT_AFTER
+
+
 def judges_only_tools(resource: Resource) -> bool:
     """Whether a guard that lets MCP resources, prompts and other methods pass may still be running."""
     heard_at = resource.tools_only_guard_heard_at
@@ -53,6 +63,8 @@ def status(resource: Resource) -> Status:
         f"A guard of release 0.1.0 reported {_ago(old_guard_heard_at)}. "
         "It ignores tool rules, so upgrade it if it still runs."
     )
+    if has_verifier(resource):
+        return Status("unconfirmed", confirmed_at, VERIFIER_STOPS)
     if old_guard_heard_at > (confirmed_at or 0):
         return Status("unconfirmed", confirmed_at, old_guard)
     if confirmed_at is None:

@@ -16,3 +16,4 @@ def upgrade() -> None:
     op.add_column("tools", sa.Column("accepted_for", _JSON, nullable=False, server_default="{}"))
     op.add_column("tools", sa.Column("seen_by", sa.Text(), nullable=False, server_default=""))
     op.add_column("approvals", sa.Column("seen_digest", sa.Text(), nullable=False, server_default=""))
+    op.add_column("resources", sa.Column("verifier_heard_at", sa.Double(), nullable=True))

@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.testclient import TestClient
 
-from authsrv.guard import Guard, Verifier
+from authsrv.guard import Guard
 from authsrv.guard.testing import FakeIssuer
 from authsrv.manage import resources
 from tests.support.guarded import PING, bearer, call, rpc
@@ -383,19 +383,6 @@ async def test_a_resource_gets_only_its_own_rules(world):
     other = world.add_resource("https://other.test/mcp")
 
     assert (await world.http.post("/tool-rules", headers=bearer(other))).json()["rules"] == []
-
-
-async def test_a_verifier_says_that_it_ignores_the_rules(world, token, caplog):
-    verifier = Verifier(issuer=world.issuer, resource=RESOURCE, secret=world.resource_secret)
-    verifier.tokens.issuer.transport = httpx.ASGITransport(world.app)
-    world.stack.push_async_callback(verifier.aclose)
-    add_rule(world, "delete_note", "deny")
-
-    assert await verifier.verify_token(token)
-
-    assert "which a Verifier ignores" in caplog.text
-    status = await world.api().get("/tools/enforcement", params={"url": RESOURCE})
-    assert status.json()["state"] == "unconfirmed"
 
 
 async def test_an_author_tests_under_rules_with_a_fake_issuer(world):

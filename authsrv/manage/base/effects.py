@@ -64,6 +64,7 @@ class Outcome:
         default_factory=list
     )
     dry_run: bool = False
+    needs_confirming: Annotated[bool, Field(description="After a dry run: the action needs confirm=true.")] = False
     record: Annotated[dict[str, Any], Field(exclude=True)] = field(default_factory=dict)
     """What the command line prints of the thing."""
     advice: Annotated[str, Field(exclude=True)] = ""

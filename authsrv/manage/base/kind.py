@@ -37,12 +37,16 @@ class Action:
     afterwards: Callable[[Instance, Any], Coroutine[Any, Any, None]] | None = None
     """Whatever needs the network. It runs after the commit, and not in a dry run."""
     command_line_only: bool = False
+    may_need_confirming: bool = False
+    """It takes --confirm, for `Operation.require_confirmation`."""
     key: str = ""
     """The input field that names the thing acted on."""
 
-    async def perform(self, instance: Instance, actor: str, given: Any, work: Work, *, dry_run: bool) -> Outcome:
+    async def perform(
+        self, instance: Instance, actor: str, given: Any, work: Work, *, dry_run: bool, confirmed: bool
+    ) -> Outcome:
         """`work` calls `run`, after whichever checks the caller needs in the same transaction."""
-        outcome = await operation.perform(instance, actor, work, dry_run=dry_run)
+        outcome = await operation.perform(instance, actor, work, dry_run=dry_run, confirmed=confirmed)
         if self.afterwards and not dry_run:
             await self.afterwards(instance, given)
         return outcome

@@ -29,6 +29,8 @@ class Invocation:
     actor: str
     work: "Work"
     is_dry_run: bool
+    is_confirmed: bool
+    """The operator accepts whatever the action must have confirmed."""
     fetched: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -45,6 +47,7 @@ class Operation:
     diff: list[Difference] = field(default_factory=list)
     lost_secret: str = ""
     """Why a stored secret has been erased with no new one given. The console asks for it; elsewhere this is a note."""
+    to_confirm: list[str] = field(default_factory=list)
     last_steps: dict[object, Callable[[], None]] = field(default_factory=dict)
     """Work to be done once for each key, however many of the action's changes call for it."""
     preview_notes: list[Callable[[Session], str]] = field(default_factory=list)
@@ -64,6 +67,11 @@ class Operation:
 
     def audit(self, action: str, target: str, **details: object) -> None:
         self.change.audit(action, target, **details)
+
+    def require_confirmation(self, consequence: str) -> None:
+        """Have the action refused, with these words, unless the operator has confirmed it."""
+        self.to_confirm.append(consequence)
+        self.notes.append(consequence)
 
     def changed(self, action: str, target: str, difference: Difference, /, **details: object) -> None:
         """Put a difference into the outcome and the audit log, unless it is empty."""
@@ -113,18 +121,20 @@ class Operation:
 Work = Callable[[Operation], Outcome]
 
 
-async def perform(instance: Instance, actor: str, work: Work, *, dry_run: bool) -> Outcome:
+async def perform(instance: Instance, actor: str, work: Work, *, dry_run: bool, confirmed: bool) -> Outcome:
     """For the server."""
-    invocation = Invocation(instance, actor, work, dry_run)
+    invocation = Invocation(instance, actor, work, dry_run, confirmed)
     if not dry_run:
         return await instance.database.write(_commit, invocation)
     op, outcome = await instance.database.write(_try_out, invocation)
     return await instance.database.read(_preview, op, outcome)
 
 
-def perform_now(instance: Instance, actor: str, work: Work, *, dry_run: bool = False) -> Outcome:
+def perform_now(
+    instance: Instance, actor: str, work: Work, *, dry_run: bool = False, confirmed: bool = False
+) -> Outcome:
     """For the command line: the same, on the calling thread."""
-    invocation = Invocation(instance, actor, work, dry_run)
+    invocation = Invocation(instance, actor, work, dry_run, confirmed)
     if not dry_run:
         return _write_now(_commit, invocation)
     op, outcome = _write_now(_try_out, invocation)
@@ -155,6 +165,9 @@ def _record(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
 
 def _commit(db: Session, invocation: Invocation) -> Outcome:
     op, outcome = _record(db, invocation)
+    if op.to_confirm and not invocation.is_confirmed:
+        how = "To go ahead, confirm it: with --confirm, or in the API with ?confirm=true"
+        raise InputError(f"nothing was changed. {' '.join(op.to_confirm)} {how}")
     outcome.effect = effect_of(db, op.change.finish(), op.notes)
     outcome.secrets = op.secrets
     return outcome
@@ -172,4 +185,5 @@ def _preview(db: Session, op: Operation, outcome: Outcome) -> Outcome:
     notes = [*(make_note(db) for make_note in op.preview_notes), *op.notes]
     outcome.effect = effect_of(db, reconcile.plan(db, op.change.diff), notes)
     outcome.dry_run = True
+    outcome.needs_confirming = bool(op.to_confirm)
     return outcome

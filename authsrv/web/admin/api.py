@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import fields
 from typing import Annotated, Any, get_type_hints
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
@@ -167,7 +167,19 @@ async def _perform(request: Request, action: Action, given: Any, dry_run: bool, 
 
     if dry_run:
         submissions.changed_nothing(request)
-    return await action.perform(requests.instance(request), request.scope["actor"], given, checked, dry_run=dry_run)
+    actor = request.scope["actor"]
+    confirmed = request.scope.get("confirmed", False)
+    return await action.perform(requests.instance(request), actor, given, checked, dry_run=dry_run, confirmed=confirmed)
+
+
+async def _note_confirmation(
+    request: Request, confirm: Annotated[bool, Query(description="Go ahead even if this stops a server.")] = False
+) -> None:
+    request.scope["confirmed"] = confirm
+
+
+def _dependencies(action: Action) -> list[Any]:
+    return [Depends(_note_confirmation)] if action.may_need_confirming else []
 
 
 def _add_action(path: str, action: Action) -> None:
@@ -180,7 +192,13 @@ def _add_action(path: str, action: Action) -> None:
     replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None
     name = path.replace("/", "-") if "/" in path else f"{path}-add"
     router.add_api_route(
-        f"/{path}", perform, methods=["POST"], summary=action.title, description=replaces, operation_id=name
+        f"/{path}",
+        perform,
+        methods=["POST"],
+        summary=action.title,
+        description=replaces,
+        operation_id=name,
+        dependencies=_dependencies(action),
     )
 
 
@@ -206,6 +224,7 @@ def _add_setter(path: str, action: Action) -> None:
         summary=f"{action.title}, in single fields",
         description="A setting that is left out keeps its value.",
         operation_id=path.replace("/", "-"),
+        dependencies=_dependencies(action),
     )
 
 

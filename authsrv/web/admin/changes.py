@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -79,9 +80,9 @@ class _ActionPages:
         try:
             given = forms.parse(action.input, fields)
             actor = events.actor(visitor.signed_in)
-            outcome = await action.perform(
-                visitor.instance, actor, given, lambda op: self._run(op, visitor, given, seen), dry_run=dry_run
-            )
+            work = partial(self._run, visitor=visitor, given=given, seen=seen)
+            confirmed = bool(form.get("confirmed"))
+            outcome = await action.perform(visitor.instance, actor, given, work, dry_run=dry_run, confirmed=confirmed)
         except _StaleFormError as stale:
             return await self._refuse_stale(visitor, stale, fields)
         except (InputError, Refusal) as error:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from authsrv import clock
 from authsrv.core.db.models import Resource
 from authsrv.core.records import attempts
-from authsrv.guard_api import approvals, tool_reports
+from authsrv.guard_api import approvals, tool_reports, verifiers
 from authsrv.oauth import resource_auth
 from authsrv.oauth.resource_auth import ResourceSecret
 from authsrv.protocol import text
@@ -33,6 +33,7 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/tools", POST=receive_tools),
         endpoint(f"{base}/calls", POST=receive_calls),
         endpoint(f"{base}/approvals", POST=answer_question),
+        endpoint(f"{base}/verifiers", POST=note_verifier),
     ]
 
 
@@ -91,3 +92,12 @@ async def answer_question(request: Request) -> Response:
         lambda db: approvals.answer(db, instance, _resource(db, request), question, arrived_at)
     )
     return reply(msgspec.json.encode(answer))
+
+
+async def note_verifier(request: Request) -> Response:
+    attempts.about(stage="guard")
+    instance = requests.instance(request)
+    instance.limits.tokens.take(requests.source(request).network)
+    resource_id = await instance.database.read(verifiers.resource_id_of, instance, requests.bearer(request))
+    await instance.database.write(verifiers.note, resource_id)
+    return reply({})

@@ -57,6 +57,8 @@ class Resource(Base):
     confirmed_at: Mapped[float | None]
     old_guard_heard_at: Mapped[float | None]
     """When a guard last reported that knows nothing of tool rules."""
+    verifier_heard_at: Mapped[float | None]
+    """When a Verifier last said that it checks this resource's tokens."""
     tools_only_guard_heard_at: Mapped[float | None]
     """When a guard last reported that applies tool rules to tools, and to no other request."""
 
