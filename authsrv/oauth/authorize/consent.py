@@ -84,11 +84,6 @@ class Question:
     organizations: list[Organization]
     services: list[connecting.Needed]
 
-    # The names under which an operator's copy of the 0.1.0 template reads three of these.
-    standing = property(lambda self: self.trust_label)
-    cautions = property(lambda self: self.warnings)
-    onward = property(lambda self: self.exchange_targets)
-
 
 @dataclass(frozen=True)
 class Answer:

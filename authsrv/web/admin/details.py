@@ -102,7 +102,7 @@ async def user(visitor: Staff) -> Response:
         group_rules = [rule for rule in rulebook.load(db).all() if rule.groups]
         return {
             "person": UserView.model_validate(found),
-            "ways": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
+            "methods": sign_in_methods.of(db, found, passwords=visitor.instance.settings.passwords),
             "same_email": [
                 other.name for other in users.with_email(db, found.email) if other is not found and not found.app
             ],

@@ -71,7 +71,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
             for connection in vault.of(db, user)
         ],
         "connection_offers": connections.offers(db, user),
-        "ways": methods,
+        "methods": methods,
         "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),
         "linkable": [provider for provider in offered if provider not in linked_providers],
         "passkey": passkeys_work and passkeys.creation_options(db, instance, visitor.browser, user),

@@ -100,7 +100,7 @@ async def _second_factor_page(visitor: Visitor, then: str, refusal: Refusal | No
         problem=refusal.description if refusal else None,
         passkey=passkey_options,
         then=visitor.seal(then),
-        ways=methods,
+        methods=methods,
         name=session.user.name,
     )
 
@@ -117,7 +117,7 @@ async def _enrolment_page(visitor: Visitor, methods: sign_in_methods.SignInMetho
         passkey=passkeys.can_be_used(instance.settings) and passkey_options,
         providers=linkable,
         then=visitor.seal(then),
-        ways=methods,
+        methods=methods,
         name=session.user.name,
     )
 

@@ -189,7 +189,7 @@ async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> R
         may_change=visitor.signed_in.role == "admin",
         provider=provider,
         person=person,
-        standing=profile.evaluate_access(provider, person.domains, person.groups),
+        access=profile.evaluate_access(provider, person.domains, person.groups),
         known_as=await visitor.instance.database.read(linked_user_name),
         claims=json.dumps(person.claims, indent=2, sort_keys=True),
     )
