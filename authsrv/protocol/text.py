@@ -1,6 +1,5 @@
 """Sanitising untrusted text, parsing what people type, and formatting counts and durations."""
 
-import codecs
 import difflib
 import math
 import re
@@ -57,14 +56,11 @@ def can_be_seen(char: str) -> bool:
 
 
 def decode_file(raw: bytes) -> str:
-    """Decode a file as editors and shells save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return raw.decode(encoding)
+        return raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise InputError(f"line {line} is not {name}; save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
 def did_you_mean(typed: str, known: Iterable[str], cutoff: float = 0.6) -> str:

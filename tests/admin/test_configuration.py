@@ -64,7 +64,7 @@ async def test_export_then_apply_to_an_empty_server_gives_the_same_text(world, c
         jsonschema.validate({"rule": [{"pattern": "a.test"}]}, schema)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 async def test_a_dry_run_shows_the_difference_and_a_second_apply_finds_none(world, apply, encoding):
     saved = FILE.replace("\n", "\r\n")
     before = world.dump()

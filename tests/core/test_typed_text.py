@@ -13,7 +13,7 @@ from authsrv.protocol.errors import InputError
     [
         (b"a\nb\n\xff", "line 3 is not UTF-8"),
         (codecs.BOM_UTF8 + b"a\nb\n\xff", "line 3 is not UTF-8"),
-        ("a\nb\n".encode("utf-16") + b"\x00", "line 3 is not UTF-16"),
+        ("a\nb\n".encode("utf-16"), "line 1 is not UTF-8; save the file as UTF-8"),
     ],
 )
 def test_a_badly_encoded_file_is_refused_with_its_line(raw, error):

@@ -32,7 +32,7 @@ def read(tmp_path, monkeypatch):
     return upstreams_of
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_desktop_clients_file_is_read_as_it_is(read, encoding):
     servers = {
         "My Notes": {"type": "stdio", "command": "npx", "args": ["-y", "a b", 3], "env": None, "autoApprove": []},
