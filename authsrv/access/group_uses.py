@@ -35,6 +35,11 @@ def of(db: Session, name: str) -> list[str]:
     return uses
 
 
+def restricts(db: Session, name: str) -> bool:
+    """Whether a user could gain something by leaving this group."""
+    return name in rulebook.load(db).options.second_factor_groups or bool(restricting_tool_rules(db, name))
+
+
 def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolRule]]:
     """The tool rules that hold this group's members back. Whoever leaves the group may call more than before."""
     found = []

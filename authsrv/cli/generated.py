@@ -78,7 +78,7 @@ class _Field:
 
     @property
     def is_repeated(self) -> bool:
-        return typing.get_origin(self.type) in (Sequence, Mapping) or self.type == Sequence[str] | None
+        return typing.get_origin(self.type) in (Sequence, Mapping)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -173,7 +173,7 @@ def _option(field: _Field, action: Action) -> inspect.Parameter:
         return _parameter(field.name, Annotated[bool | None, from_stdin], default=None)
     spelling = field.flag.name or f"--{field.name.replace('_', '-')}"
     value_type: Any = str
-    if field.type in (bool, bool | None):
+    if field.type is bool:
         value_type = bool
         if action.current or action.command == "add":
             spelling += f"/--no-{spelling.removeprefix('--')}"

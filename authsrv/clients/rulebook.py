@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core.db import prepared, state
 from authsrv.core.db.models import Client, RuleRow, State
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.protocol import patterns, policy, secret
 from authsrv.protocol.grant_types import DEVICE
 from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
@@ -45,17 +46,27 @@ class _Resource(Protocol):
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Options:
-    default: Annotated[Verdict, Field(title="Default verdict", description="For clients that no rule matches.")] = (
-        "allow"
-    )
-    registration: Annotated[Literal["open", "token", "off"], Field(title="Dynamic registration")] = "open"
-    same_origin_redirects: Annotated[bool, Field(title="Require web redirects on the document's own origin")] = False
-    refuse_loopback_only: Annotated[bool, Field(title="Refuse clients that have only loopback redirects")] = False
-    review_changes: Annotated[bool, Field(title="Review a trusted client again when its document changes")] = False
-    second_factor_admins: Annotated[bool, Field(title="Require a passkey or second factor of admins and viewers")] = (
+    default: Annotated[
+        Verdict,
+        Field(title="Default verdict", description="For clients that no rule matches."),
+        Protects(when=lambda db, stored: stored.default != "trust"),
+    ] = "allow"
+    registration: Annotated[Literal["open", "token", "off"], Field(title="Dynamic registration"), PROTECTS] = "open"
+    same_origin_redirects: Annotated[
+        bool, Field(title="Require web redirects on the document's own origin"), PROTECTS
+    ] = False
+    refuse_loopback_only: Annotated[bool, Field(title="Refuse clients that have only loopback redirects"), PROTECTS] = (
         False
     )
-    second_factor_groups: Annotated[Sequence[str], Field(title="Also require that of users in these groups")] = ()
+    review_changes: Annotated[
+        bool, Field(title="Review a trusted client again when its document changes"), PROTECTS
+    ] = False
+    second_factor_admins: Annotated[
+        bool, Field(title="Require a passkey or second factor of admins and viewers"), PROTECTS
+    ] = False
+    second_factor_groups: Annotated[
+        Sequence[str], Field(title="Also require that of users in these groups"), PROTECTS
+    ] = ()
     pushed_requests: Annotated[bool, Field(title="Accept pushed authorization requests")] = True
 
     def requires_second_factor(self, user: _User) -> bool:

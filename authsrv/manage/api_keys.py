@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.core.db.models import ApiKey
 from authsrv.core.db.statements import insert_new
+from authsrv.core.protections import PROTECTS
 from authsrv.core.records import differences
 from authsrv.manage.base import inputs, listing
 from authsrv.manage.base.effects import Outcome
@@ -27,7 +28,7 @@ _PREFIX = "authsrv_key_"
 class NewApiKey:
     name: Annotated[str, ask("Name", "It stands in the audit log for whatever the key does.")]
     role: Annotated[Literal["viewer", "admin"], ask("Role", "A viewer can only read.")] = "viewer"
-    expires: Annotated[str, ask("Expires", "A duration such as 90d, or a date. Empty for never.")] = ""
+    expires: Annotated[str, ask("Expires", "A duration such as 90d, or a date. Empty for never."), PROTECTS] = ""
 
 
 class ApiKeyView(View):

@@ -13,6 +13,7 @@ from authsrv import clock, resources
 from authsrv.clients import changes, documents, lookup, metadata
 from authsrv.core.db.models import Client, Grant, User
 from authsrv.core.instance import Instance
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
 from authsrv.manage.base import inputs, leaks, listing
@@ -27,6 +28,10 @@ from authsrv.protocol.errors import InputError, Refusal
 _REFRESHABLE = {grant_types.CODE, grant_types.DEVICE}
 
 
+def _signs_users_in(db: Session, stored: "StaticClient") -> bool:
+    return not set(_check_grants(stored)).isdisjoint(_REFRESHABLE)
+
+
 @dataclass(frozen=True, config=STRICT)
 class StaticClient:
     name: Annotated[str, ask("Name", "Users see it at consent.")]
@@ -38,9 +43,9 @@ class StaticClient:
         Flag("--grant"),
         RARE,
     ] = ()
-    resources: Annotated[Sequence[str], ask("Only these resources"), Flag("--resource"), RESOURCES] = ()
-    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES] = ()
-    refresh: Annotated[bool, ask("Give it refresh tokens"), RARE] = True
+    resources: Annotated[Sequence[str], ask("Only these resources"), Flag("--resource"), RESOURCES, PROTECTS] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES, PROTECTS] = ()
+    refresh: Annotated[bool, ask("Give it refresh tokens"), RARE, Protects(when=_signs_users_in)] = True
     unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection."), RARE] = (
         False
     )
@@ -57,7 +62,7 @@ class StaticClient:
     logout_uris: Annotated[
         Sequence[str], ask("Logout URIs", "Where users may go after it signs them out."), Flag("--logout-uri"), RARE
     ] = ()
-    require_dpop: Annotated[bool, ask("Require DPoP"), RARE] = False
+    require_dpop: Annotated[bool, ask("Require DPoP"), RARE, PROTECTS] = False
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from authsrv.clients import rulebook
 from authsrv.core.records import differences
 from authsrv.manage import kinds, policy
-from authsrv.manage.base import inputs
+from authsrv.manage.base import inputs, omissions
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import STRICT, ask, long_text
 from authsrv.manage.base.kind import Action, Section
@@ -27,7 +27,7 @@ SECTIONS = [kind.section for kind in kinds.load_all() if kind.section]
 
 def _field_for(section: Section) -> tuple[str, Any, Any]:
     entries: Any = Sequence[section.input]  # type: ignore[name-defined]
-    return section.table, entries, dataclasses.field(default=None if section.kept_if_absent else ())
+    return section.table, entries, dataclasses.field(default=())
 
 
 Configuration: Any = dataclasses.make_dataclass(
@@ -39,7 +39,14 @@ Configuration: Any = dataclasses.make_dataclass(
     namespace={"__doc__": "authsrv's configuration file, for `authsrv apply`.", "__pydantic_config__": STRICT},
     frozen=True,
 )
-"""A parsed file: the policy's options, and a list of inputs for each section."""
+"""The policy's options, and a list of inputs for each section."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ParsedFile:
+    settings: Any
+    """A Configuration, in which what the file leaves out has its default."""
+    as_written: dict[str, Any]
 
 
 @functools.cache
@@ -67,14 +74,13 @@ def _without_defaults(settings: Any) -> dict[str, Any]:
     kept = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        # If the default is True or None, an empty value means something else than leaving the field out.
-        is_empty = not value and field.default is not True and field.default is not None
+        is_empty = not value and field.default is not True
         if value != field.default and not is_empty:
             kept[field.name] = value
     return kept
 
 
-def parse(raw: bytes, name: str) -> Any:
+def parse(raw: bytes, name: str) -> ParsedFile:
     table = _as_json_values(tomlfile.loads(raw, name))
     if not table:
         raise InputError(f"{name} is empty")  # A failed export leaves it so, and pruning by it would remove everything.
@@ -84,7 +90,7 @@ def parse(raw: bytes, name: str) -> Any:
         for entry in entries if isinstance(entries, list) else ():
             _spell_choices(entry, section.input)
     try:
-        return _adapter(Configuration).validate_python(table)
+        return ParsedFile(_adapter(Configuration).validate_python(table), table)
     except ValidationError as error:
         input_types = [Configuration, rulebook.Options, *(section.input for section in SECTIONS)]
         known_keys = [field.name for input_type in input_types for field in dataclasses.fields(input_type)]
@@ -112,29 +118,49 @@ def _as_json_values(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date) else value
 
 
-def apply(op: Operation, wanted: Any, *, prune: bool = False) -> Outcome:
+def apply(op: Operation, file: ParsedFile, *, prune: bool = False) -> Outcome:
     """Make the server match a parsed file. It is one transaction, so a fault anywhere leaves nothing changed."""
-    if sum(resource.is_default for resource in wanted.resource) > 1:
+    if sum(resource.is_default for resource in file.settings.resource) > 1:
         raise InputError("only one resource may have is_default")
-    options = op.change.watch_rules().options
-    if wanted.policy and differences.between("policy", "", options, wanted.policy).fields:
-        policy.store_options(op, **dataclasses.asdict(wanted.policy))
     # What exists is read before anything changes, since applying one section may add to another.
-    sections = [section for section in SECTIONS if getattr(wanted, section.table) is not None]
-    applying = [_Applying(section, dict(section.stored(op.db))) for section in sections]
+    applying = [_Applying(section, dict(section.stored(op.db))) for section in SECTIONS]
+    if file.settings.policy or prune:
+        _apply_policy(op, file)
     for part in applying:
-        part.put_all(op, getattr(wanted, part.section.table))
+        table = part.section.table
+        part.put_all(op, getattr(file.settings, table), file.as_written.get(table, []))
     if prune:
+        _refuse_pruning_protections(op.db, applying, file)
         for part in reversed(applying):
             part.remove_unlisted(op)
     else:
         op.notes += _notes_on_unlisted(applying)
-    for section in SECTIONS:
-        if prune and section not in sections and section.stored(op.db):
-            op.notes.append(
-                f"The file has no {section.table}, so all are kept. To remove them, write {section.table} = []."
-            )
     return Outcome("Applying the file")
+
+
+def _apply_policy(op: Operation, file: ParsedFile) -> None:
+    stored = op.change.watch_rules().options
+    wanted = file.settings.policy or rulebook.Options()
+    try:
+        omissions.refuse_loosening(op.db, stored, wanted, file.as_written.get("policy", {}))
+    except InputError as error:
+        raise InputError(f"policy: {error}") from None
+    if differences.between("policy", "", stored, wanted).fields:
+        policy.store_options(op, **dataclasses.asdict(wanted))
+
+
+def _refuse_pruning_protections(db: Session, applying: list["_Applying"], file: ParsedFile) -> None:
+    pruned = {(part.section.table, key) for part in applying for key in part.unlisted}
+    for part in applying:
+        section = part.section
+        if section.table in file.as_written:
+            continue
+        for stored in part.unlisted.values():
+            if section.protects(db, stored) and section.part_of(stored) not in pruned:
+                raise InputError(
+                    f"the file has no {section.table}, and pruning the {part.name(stored)} would loosen a protection; "
+                    f"list what is to stay, or write {section.table} = [] at the top"
+                )
 
 
 @dataclasses.dataclass
@@ -149,18 +175,21 @@ class _Applying:
     def name(self, stored: Any) -> str:
         return f"{self.section.table} {self.section.label(stored)}"
 
-    def put_all(self, op: Operation, entries: Sequence[Any]) -> None:
-        for number, entry in enumerate(entries, 1):
+    def put_all(self, op: Operation, entries: Sequence[Any], as_written: Sequence[dict[str, Any]]) -> None:
+        for number, (entry, written) in enumerate(zip(entries, as_written, strict=True), 1):
             try:
-                self._put(op, entry)
+                self._put(op, entry, written)
             except InputError as error:
                 raise InputError(f"{self.section.table} {number}: {error}") from None
 
-    def _put(self, op: Operation, entry: Any) -> None:
+    def _put(self, op: Operation, entry: Any, written: dict[str, Any]) -> None:
         key = self.section.key(op.db, entry, self.unlisted)
         if key in self.listed:
             raise InputError(f"it repeats an earlier {self.section.table}")
-        self.listed[key] = self.section.put(op, entry, self.unlisted.pop(key, None))
+        stored = self.unlisted.pop(key, None)
+        if stored:
+            omissions.refuse_loosening(op.db, self.section.as_input(stored), entry, written)
+        self.listed[key] = self.section.put(op, entry, stored)
 
     def remove_unlisted(self, op: Operation) -> None:
         for stored in self.unlisted.values():

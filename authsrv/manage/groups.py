@@ -140,4 +140,5 @@ KIND.section = Section(
     label=lambda group: group.name,
     put=lambda op, wanted, stored: put(op, wanted),
     remove=lambda op, group: remove(op, group.name),
+    protects=lambda db, group: group_uses.restricts(db, group.name),
 )

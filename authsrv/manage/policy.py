@@ -15,6 +15,7 @@ from authsrv.accounts import users
 from authsrv.clients import lookup, registration, rulebook
 from authsrv.core.db import state
 from authsrv.core.db.models import Client, Resource, RuleRow
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
 from authsrv.manage import groups
@@ -37,6 +38,7 @@ SWITCHES = {
     "second-factor-admins": ("on", "off"),
     "second-factor-groups": (),
 }
+_LIMITS_WHO_GETS_IN = Protects(when=lambda db, stored: stored.verdict != "deny")
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -45,11 +47,15 @@ class NewRule:
     verdict: Annotated[
         str, Field(title="Verdict", examples=list(policy.VERDICTS)), Flag(help="trust, allow, review or deny.")
     ]
-    resources: Annotated[Sequence[str], ask("Only for these resources"), Flag("--resource"), RESOURCES] = ()
-    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES] = ()
-    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS] = ()
+    resources: Annotated[
+        Sequence[str], ask("Only for these resources"), Flag("--resource"), RESOURCES, _LIMITS_WHO_GETS_IN
+    ] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES, PROTECTS] = ()
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS, PROTECTS] = ()
     note: Annotated[str, ask("Note")] = ""
-    expires: Annotated[str, ask("Expires", "A duration such as 30d, or a date. Empty for never.")] = ""
+    expires: Annotated[
+        str, ask("Expires", "A duration such as 30d, or a date. Empty for never."), _LIMITS_WHO_GETS_IN
+    ] = ""
     approved: Annotated[bool, target("Made by approving a review"), Flag(omitted=True)] = False
     grants: Annotated[
         Sequence[str], ask("Also give these grant types", "device_code, or client_credentials."), Flag("--grant"), RARE
@@ -442,4 +448,5 @@ KIND.section = Section(
     put=_put,
     remove=discard,
     warn_if_kept=_warn_if_kept,
+    protects=lambda db, rule: rule.verdict in ("deny", "review") or bool(rule.groups or rule.scopes),
 )

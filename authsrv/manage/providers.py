@@ -10,10 +10,11 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.access import grant_kinds
+from authsrv.access import grant_kinds, group_uses
 from authsrv.accounts import users
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import BrowserSession, Grant, Identity, PendingRequest, Provider, ScimGroup, ScimToken, User
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.federation import bulk_access, identities, profile, providers
 from authsrv.federation.presets import PRESETS
@@ -28,8 +29,17 @@ from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import InputError
 
 MAX_PROVIDERS = 20
+DEFAULT_MAX_AGE = "7d"
 _NEEDS_GROUPS = Form(not_for=("google",))
 _RARE_OIDC = Form(rare=True, not_for=("github",))
+
+
+def _has_short_max_age(db: Session, stored: "NewProvider") -> bool:
+    return bool(stored.app) or _max_age(stored.max_age) < _max_age(DEFAULT_MAX_AGE)
+
+
+def _maps_to_restricted_group(db: Session, stored: "NewProvider") -> bool:
+    return any(group_uses.restricts(db, name) for names in stored.group_map.values() for name in names)
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -65,6 +75,7 @@ class NewProvider:
         ask("Groups", "Theirs, then ours: Engineering = eng, staff"),
         Flag("--map", "Map a group.", "THEIRS=OURS", partial(inputs.parse_pairs, "--map", at_last_sign=True)),
         _NEEDS_GROUPS,
+        Protects(when=_maps_to_restricted_group),
     ] = field(default_factory=dict)
     admin_groups: Annotated[
         Sequence[str], ask("Groups there whose members are admins here"), Flag("--admin-group"), _NEEDS_GROUPS
@@ -75,6 +86,7 @@ class NewProvider:
             "Maximum age of a sign-in", "Someone removed there keeps access no longer. If empty, 7d; for an app, none."
         ),
         RARE,
+        Protects(when=_has_short_max_age),
     ] = ""
     trust_mfa: Annotated[
         bool, ask("Accept its second factor as ours", "When its ID token's amr claim has mfa."), _RARE_OIDC
@@ -101,24 +113,24 @@ class NewProvider:
         Form(rare=True, not_for=tuple(name for name, preset in PRESETS.items() if not preset.api_url)),
     ] = ""
     allow_private: Annotated[AllowPrivate, Form(not_for=("google", "entra"))] = False
-    # For these three, None keeps the stored value, so that a script which does not know them leaves them be.
     pass_claims: Annotated[
-        Sequence[str] | None,
+        Sequence[str],
         ask("Claims to pass to tools", "Access tokens carry them under ext."),
         Flag("--pass-claim", "Pass this claim of a sign-in to tools, under ext in access tokens."),
         RARE,
-    ] = field(default=None, kw_only=True)
+    ] = ()
     scim_claim: Annotated[
-        str | None,
+        str,
         ask("The claim that SCIM's externalId matches", "Empty for sub, or at Entra oid. Users must not control it."),
         _RARE_OIDC,
-    ] = field(default=None, kw_only=True)
+        PROTECTS,
+    ] = ""
     app: Annotated[
-        str | None,
+        str,
         ask("Or the login URL of your own app", "It then takes only a name, a label and a maximum age."),
         Flag(metavar="LOGIN_URL"),
         RARE,
-    ] = field(default=None, kw_only=True)
+    ] = ""
 
 
 class ProviderView(View):
@@ -211,7 +223,7 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
 
     asked = scopes.split_typed(wanted.scopes) or list(preset.scopes)
     groups_claim = wanted.groups_claim.strip()
-    return _columns_unless_left_out(wanted) | {
+    return {
         "name": name,
         "label": text.clean(wanted.label, 40) or preset.label or name.capitalize(),
         "preset": kind,
@@ -227,30 +239,21 @@ def _columns(wanted: NewProvider) -> dict[str, Any]:
             profile.group_name(kind, name): users.check_groups(ours) for name, ours in wanted.group_map.items()
         },
         "admin_groups": their_groups(wanted.admin_groups),
-        "max_age": _max_age(wanted.max_age.strip() or "7d"),
+        "max_age": _max_age(wanted.max_age.strip() or DEFAULT_MAX_AGE),
         "trust_mfa": wanted.trust_mfa,
         "vouch_clients": sorted({client_id.strip() for client_id in wanted.vouch_clients} - {""}),
         "vouch_resources": inputs.resource_keys(wanted.vouch_resources),
         "allow_private": wanted.allow_private,
+        "pass_claims": sorted({name.strip() for line in wanted.pass_claims for name in line.split(",")} - {""}),
+        "scim_claim": wanted.scim_claim.strip(),
     }
-
-
-def _columns_unless_left_out(wanted: NewProvider) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    if wanted.pass_claims is not None:
-        columns["pass_claims"] = sorted(
-            {name.strip() for line in wanted.pass_claims for name in line.split(",")} - {""}
-        )
-    if wanted.scim_claim is not None:
-        columns["scim_claim"] = wanted.scim_claim.strip()
-    return columns
 
 
 def as_input(provider: Provider) -> NewProvider:
     """The stored settings, without the secret."""
     if provider.login_url:
         max_age = text.format_duration(provider.max_age) if provider.max_age else ""
-        return NewProvider(provider.name, label=provider.label, max_age=max_age, pass_claims=[], app=provider.login_url)
+        return NewProvider(provider.name, label=provider.label, max_age=max_age, app=provider.login_url)
     not_stored = ("client_secret", "app")
     stored = {name: getattr(provider, name) for name in NewProvider.__annotations__ if name not in not_stored}
     stored["max_age"] = text.format_duration(provider.max_age)
@@ -267,7 +270,7 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
         return _put_app(op, wanted, provider)
     columns = _columns(wanted)
     if provider is None:
-        provider = Provider(id=secret.new_id(), pass_claims=[], scim_claim="")
+        provider = Provider(id=secret.new_id())
     _check_issuer_change(db, provider, columns)
     settings_before = None if is_new else as_input(provider)
     before = Provider(**{name: getattr(provider, name) for name in columns})  # A copy, which is never stored.
@@ -291,7 +294,7 @@ def put(op: Operation, wanted: NewProvider) -> Provider:
 
 
 def _put_app(op: Operation, wanted: NewProvider, provider: Provider | None) -> Provider:
-    if provider and (not provider.login_url or wanted.app == ""):
+    if provider and bool(provider.login_url) != bool(wanted.app):
         raise InputError("a provider cannot become an app with its own login, or stop being one; add another")
     for setting in fields(NewProvider):
         value = getattr(wanted, setting.name)
@@ -302,7 +305,7 @@ def _put_app(op: Operation, wanted: NewProvider, provider: Provider | None) -> P
     provider = provider or _new_app(name)
     columns = {
         "label": text.clean(wanted.label, 40) or name.capitalize(),
-        "login_url": own_login.check_login_url(wanted.app or provider.login_url),
+        "login_url": own_login.check_login_url(wanted.app),
         "max_age": _max_age(wanted.max_age) if wanted.max_age.strip() else 0,
     }
     changed = op.set_fields(provider, columns)
@@ -452,13 +455,12 @@ def _put_from_file(op: Operation, wanted: NewProvider, stored: Provider | None) 
 
 
 def _prune(op: Operation, provider: Provider) -> None:
-    """A script from before there were apps lists none, and must not remove them with all their users."""
     if provider.login_url:
-        op.notes.append(
-            f"The app {provider.name} is not in the file, and is kept. `authsrv provider remove` removes it."
+        raise InputError(
+            f"pruning the app {provider.name} would delete all of its users; list it in the file, "
+            f"or run `authsrv provider remove {provider.name}`"
         )
-    else:
-        remove(op, provider.name)
+    remove(op, provider.name)
 
 
 KIND.section = KIND.section and replace(KIND.section, put=_put_from_file, remove=_prune)

@@ -13,8 +13,10 @@ from sqlalchemy.orm import Session
 from authsrv import resources
 from authsrv.access import reconcile
 from authsrv.accounts import users
+from authsrv.clients import rulebook
 from authsrv.core.db.models import Resource, Tool
 from authsrv.core.db.statements import insert_new
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
 from authsrv.manage import groups, own_login, tool_effects
@@ -48,16 +50,17 @@ def _parse_exchange_flags(items: list[str]) -> dict[str, list[str]]:
     return found
 
 
+def _is_stricter_than_the_servers(db: Session, stored: "NewResource") -> bool:
+    return policy.VERDICTS.index(stored.default_verdict) > policy.VERDICTS.index(rulebook.load(db).options.default)
+
+
 @dataclass(frozen=True, config=STRICT)
 class NewResource:
     url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
-    # In the keyword-only fields, None keeps the stored value, so that an older script leaves them be.
-    name: Annotated[str | None, ask("Name", "Users see it at consent, and in their list of servers.")] = field(
-        default=None, kw_only=True
+    name: Annotated[str, ask("Name", "Users see it at consent, and in their list of servers.")] = field(
+        default="", kw_only=True
     )
-    description: Annotated[str | None, ask("Description", "One line on what it is for.")] = field(
-        default=None, kw_only=True
-    )
+    description: Annotated[str, ask("Description", "One line on what it is for.")] = field(default="", kw_only=True)
     scopes: Annotated[
         Mapping[str, str],
         ask("Scopes", "Such as: notes:read = Read your notes"),
@@ -70,9 +73,9 @@ class NewResource:
         Form(picks="own scopes"),
     ] = ()
     tick_all: Annotated[
-        bool | None, ask("Tick every scope at consent", "For clients that cannot ask for more scopes later.")
-    ] = field(default=None, kw_only=True)
-    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS] = ()
+        bool, ask("Tick every scope at consent", "For clients that cannot ask for more scopes later.")
+    ] = field(default=False, kw_only=True)
+    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS, PROTECTS] = ()
     scope_groups: Annotated[
         Mapping[str, Sequence[str]],
         ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
@@ -83,42 +86,47 @@ class NewResource:
             partial(inputs.parse_pairs, "--scope-group"),
         ),
         Form(picks="scope groups"),
+        PROTECTS,
     ] = field(default_factory=dict)
     default_verdict: Annotated[
         str | None,
         Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
         RARE,
+        Protects(when=_is_stricter_than_the_servers),
     ] = None
     is_default: Annotated[bool, ask("Assume this resource when a client names none"), Flag("--default"), RARE] = False
     algorithm: Annotated[
         Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256."), RARE
     ] = "ES256"
-    second_factor: Annotated[bool, ask("Require a passkey or second factor")] = False
-    require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet."), RARE] = False
+    second_factor: Annotated[bool, ask("Require a passkey or second factor"), PROTECTS] = False
+    require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet."), RARE, PROTECTS] = False
     personal_tokens: Annotated[bool, ask("Let users make personal access tokens for it"), RARE] = False
     pass_email: Annotated[
-        bool | None, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
-    ] = field(default=None, kw_only=True)
+        bool, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
+    ] = field(default=False, kw_only=True)
     sign_in: Annotated[
-        str | None,
+        str,
         ask("Its users sign in at this app", "Only that app's users may then use it. Empty for our own users."),
         Flag(metavar="PROVIDER"),
         Form(picks="apps", rare=True),
-    ] = field(default=None, kw_only=True)
+        PROTECTS,
+    ] = field(default="", kw_only=True)
     tool_changes: Annotated[
-        str | None,
+        str,
         Field(
             title="New and changed tools",
             description="With review, each is hidden until an admin accepts it.",
             examples=list(TOOL_CHANGES),
         ),
         Flag(metavar="accept|review"),
-    ] = field(default=None, kw_only=True)
+        PROTECTS,
+    ] = field(default="accept", kw_only=True)
     tool_default: Annotated[
-        str | None,
-        Field(title="Tool calls that no rule matches", examples=list(tool_rules.VERDICTS)),
+        str,
+        Field(title="Calls that no rule matches", examples=list(tool_rules.VERDICTS)),
         Flag(metavar="allow|ask|deny"),
-    ] = field(default=None, kw_only=True)
+        PROTECTS,
+    ] = field(default="allow", kw_only=True)
     exchanges: Annotated[
         Mapping[str, Sequence[str]],
         ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
@@ -240,7 +248,7 @@ def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
         _clear_default(op)
     before = as_input(resource)
     columns = _columns(wanted)
-    if any(name in columns and columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
+    if any(columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
         tool_effects.watch(op, resource)
     changed = op.set_fields(resource, columns)
     _check_sign_in_last(op, resource)
@@ -343,16 +351,14 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
     defaults = scopes.split_typed(wanted.default_scopes)
     if wanted.require_dpop and wanted.personal_tokens:
         raise InputError("a personal access token cannot do DPoP, so a resource cannot have both")
-    unless_left_out = {
-        "name": wanted.name and text.clean(wanted.name, 80),
-        "description": wanted.description and text.clean(wanted.description, 300),
+    return {
+        "name": text.clean(wanted.name, 80),
+        "description": text.clean(wanted.description, 300),
         "tick_all": wanted.tick_all,
         "pass_email": wanted.pass_email,
-        "sign_in": wanted.sign_in and wanted.sign_in.strip().lower(),
-        "tool_changes": _choice_or_none("tool_changes", wanted.tool_changes, TOOL_CHANGES),
-        "tool_default": _choice_or_none("tool_default", wanted.tool_default, tool_rules.VERDICTS),
-    }
-    return {name: value for name, value in unless_left_out.items() if value is not None} | {
+        "sign_in": wanted.sign_in.strip().lower(),
+        "tool_changes": inputs.require_choice("tool_changes", wanted.tool_changes, TOOL_CHANGES),
+        "tool_default": inputs.require_choice("tool_default", wanted.tool_default, tool_rules.VERDICTS),
         "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),
         "default_scopes": defaults,
         "groups": users.check_groups(wanted.groups),
@@ -368,10 +374,6 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
             for url, names in wanted.exchanges.items()
         },
     }
-
-
-def _choice_or_none(name: str, typed: str | None, choices: Sequence[str]) -> str | None:
-    return inputs.require_choice(name, typed, choices) if typed else None
 
 
 def _check_scopes(described: Mapping[str, str], defaults: Sequence[str], for_groups: Sequence[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,6 +14,7 @@ from authsrv.connections import oauth, registration
 from authsrv.connections.presets import PRESETS
 from authsrv.core.db.models import Connection, ConnectionLink, RedirectState, Service
 from authsrv.core.outbound import survey
+from authsrv.core.protections import PROTECTS
 from authsrv.core.records import differences
 from authsrv.manage import mcp_services
 from authsrv.manage.base import client_secrets, inputs, listing, standard_actions
@@ -70,18 +71,19 @@ class NewService:
         bool, ask("Send the secret in the body", "If it does not take HTTP Basic."), _RARE_OAUTH
     ] = False
     allow_private: Annotated[AllowPrivate, _RARE_OAUTH] = False
-    # For these two, None keeps the stored value, so that a script which does not know them leaves them be.
     mcp: Annotated[
-        str | None,
+        str,
         ask("URL of an MCP server", "If the service is one, and has its own OAuth. The rest is then discovered."),
         Flag(metavar="URL"),
         Form(first=True, not_for=("api-key",)),
-    ] = field(default=None, kw_only=True)
+        PROTECTS,
+    ] = ""
     always_register: Annotated[
-        bool | None,
+        bool,
         ask("Always register at that MCP server", "For one that cannot fetch our client metadata document."),
         _RARE_OAUTH,
-    ] = field(default=None, kw_only=True)
+        PROTECTS,  # Users' credentials hang on the registration.
+    ] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -179,22 +181,14 @@ def _columns(wanted: NewService) -> dict[str, Any]:
         "secret_in_body": wanted.secret_in_body,
         "allow_private": wanted.allow_private,
         "mcp": inputs.check_url("the MCP server's URL", wanted.mcp, wanted.allow_private) if wanted.mcp else "",
-        "always_register": bool(wanted.always_register),
+        "always_register": wanted.always_register,
     }
 
 
 def as_input(service: Service) -> NewService:
     """The stored settings, without the secret. A tenant has become part of the endpoints."""
     stored = {name: getattr(service, name) for name in NewService.__annotations__ if hasattr(service, name)}
-    return replace(NewService(**stored), mcp=service.mcp or None, always_register=service.always_register or None)
-
-
-def _with_kept_fields(wanted: NewService, stored: Service | None) -> NewService:
-    mcp = stored.mcp if stored and wanted.mcp is None else (wanted.mcp or "").strip()
-    if not mcp:
-        return replace(wanted, mcp="")
-    always_register = stored.always_register if stored and wanted.always_register is None else wanted.always_register
-    return replace(wanted, mcp=survey.parse_target(mcp), always_register=always_register)
+    return NewService(**stored)
 
 
 def _find(db: Session, name: str) -> Service | None:
@@ -214,7 +208,8 @@ def _disconnect_all(op: Operation, service: Service) -> None:
 
 def put(op: Operation, wanted: NewService) -> Service:
     stored = _find(op.db, wanted.name)
-    columns = _columns(_with_kept_fields(wanted, stored))
+    mcp = wanted.mcp.strip()
+    columns = _columns(replace(wanted, mcp=mcp and survey.parse_target(mcp)))
     service = stored or Service(id=secret.new_id())
     before = as_input(stored) if stored else None
     changed = op.set_fields(service, columns)

@@ -14,6 +14,7 @@ from authsrv import resources
 from authsrv.accounts import passkeys, users
 from authsrv.clients import lookup
 from authsrv.core.db.models import Resource, ToolRuleRow
+from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.manage import groups, tool_effects
 from authsrv.manage.base import inputs, listing
@@ -29,6 +30,7 @@ from authsrv.tools import rulebooks
 
 MAX_CLIENTS = 50
 _MAX_CLIENT_ID = 600
+_LIMITS_WHO_MAY_CALL = Protects(when=lambda db, stored: stored.verdict in ("allow", "ask"))
 
 
 def _number_or_none(given: object) -> object:
@@ -54,29 +56,44 @@ class NewToolRule:
             title="Verdict", description="Empty for a rule that only limits calls.", examples=list(tool_rules.VERDICTS)
         ),
         Flag(help="allow, ask or deny. Leave it out of a rule that only limits calls."),
+        Protects(when=lambda db, stored: stored.verdict != "allow"),
     ] = None
     groups: Annotated[
-        Sequence[str], ask("Only for users in these groups"), Flag("--group", never_empty=True), GROUPS
+        Sequence[str],
+        ask("Only for users in these groups"),
+        Flag("--group", never_empty=True),
+        GROUPS,
+        _LIMITS_WHO_MAY_CALL,
     ] = ()
     except_groups: Annotated[
-        Sequence[str], ask("Not for users in these groups"), Flag("--except-group", never_empty=True), GROUPS
+        Sequence[str],
+        ask("Not for users in these groups"),
+        Flag("--except-group", never_empty=True),
+        GROUPS,
+        _LIMITS_WHO_MAY_CALL,
     ] = ()
     clients: Annotated[
-        Sequence[str], ask("Only for these clients", "By their exact ids."), Flag("--client", never_empty=True), RARE
+        Sequence[str],
+        ask("Only for these clients", "By their exact ids."),
+        Flag("--client", never_empty=True),
+        RARE,
+        _LIMITS_WHO_MAY_CALL,
     ] = ()
     per_minute: Annotated[
         int | None,
         ask("Calls a minute, for each user", "Each guard process counts by itself."),
         BeforeValidator(_number_or_none),
         Flag(metavar="N"),
+        PROTECTS,
     ] = None
     approver_groups: Annotated[
         Sequence[str],
         ask("Approvers", "For ask: a member of one of these groups decides, and never the caller."),
         Flag("--approver-group", never_empty=True),
         GROUPS,
+        PROTECTS,
     ] = ()
-    passkey: Annotated[bool, ask("A yes needs a passkey", "For ask.")] = False
+    passkey: Annotated[bool, ask("A yes needs a passkey", "For ask."), PROTECTS] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -318,5 +335,6 @@ KIND.section = Section(
     label=lambda row: str(_content(row)),
     put=_put,
     remove=lambda op, row: remove(op, row.id),
-    kept_if_absent=True,
+    protects=lambda db, row: row.verdict != "allow" or row.per_minute is not None,
+    part_of=lambda row: ("resource", row.resource.key),
 )

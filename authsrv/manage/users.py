@@ -1,7 +1,6 @@
 """Users."""
 
 from collections.abc import Sequence
-from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,7 +8,7 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, undefer
 
-from authsrv.access import grant_kinds, revocation
+from authsrv.access import grant_kinds, group_uses, revocation
 from authsrv.accounts import editing, invitations, sessions, sign_in_methods, users
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import (
@@ -23,6 +22,7 @@ from authsrv.core.db.models import (
     ScimUser,
     User,
 )
+from authsrv.core.protections import Protects
 from authsrv.core.records import differences, events
 from authsrv.core.records.differences import SecretChange
 from authsrv.federation import given_access, identities, joining, profile, providers
@@ -39,14 +39,17 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 
 
+def _is_held_back(db: Session, stored: "Person") -> bool:
+    return any(group_uses.restricts(db, name) for name in stored.groups)
+
+
 @dataclass(frozen=True, config=STRICT)
 class Person:
     name: Annotated[str, ask("User name")]
     email: Annotated[str, ask("Email")] = ""
     role: Annotated[Literal["user", "viewer", "admin"], ask("Role", "A viewer can read the console.")] = "user"
-    groups: Annotated[Sequence[str], ask("Groups"), Flag("--group"), GROUPS] = ()
-    # None keeps the stored value, so that a script which does not know it leaves it be.
-    display_name: Annotated[str | None, ask("Display name")] = field(default=None, kw_only=True)
+    groups: Annotated[Sequence[str], ask("Groups"), Flag("--group"), GROUPS, Protects(when=_is_held_back)] = ()
+    display_name: Annotated[str, ask("Display name")] = ""
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -147,8 +150,9 @@ def set_password(op: Operation, name: str, password_hash: str) -> User:
 @KIND.action("add", "Invite a user", command="invite", previewed=False)
 def _invite(op: Operation, given: Person) -> Outcome:
     """Add a user with no password, and make a link that signs them in."""
-    display_name = given.display_name or ""
-    user = add(op, given.name, None, role=given.role, email=given.email, groups=given.groups, display_name=display_name)
+    user = add(
+        op, given.name, None, role=given.role, email=given.email, groups=given.groups, display_name=given.display_name
+    )
     user.claimable = True
     op.audit("user.invite", user.name)
     op.secrets["link"] = invitations.create(op.db, op.instance.settings.issuer, user)
@@ -176,9 +180,8 @@ def _change(op: Operation, given: Person) -> Outcome:
     if user.role == "admin" and given.role != "admin":
         making_admin = [label for label, access in access_from_providers(op.db, user).items() if access.admin]
         op.notes += [_COMES_BACK.format(label, "the admin role") for label in making_admin]
-    display_name = user.display_name if given.display_name is None else given.display_name
     email = users.check_email(given.email)
-    editing.set_details(op.db, op.actor, user, role=given.role, email=email, display_name=display_name)
+    editing.set_details(op.db, op.actor, user, role=given.role, email=email, display_name=given.display_name)
     _set_groups(op, user, given.groups)
     op.show(editing.difference(user, before))
     return Outcome(f"Changing {given.name}", id=given.name)

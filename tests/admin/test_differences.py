@@ -366,7 +366,7 @@ async def test_a_form_asks_for_the_secret_again_before_it_goes_to_a_new_address(
     assert [row.secret_encrypted for row in world.rows(model)] == [None]
 
 
-async def test_change_replaces_the_old_fields_and_set_keeps_them(world, api, cli, tmp_path):
+async def test_change_replaces_every_field_and_set_keeps_them(world, api, cli, tmp_path):
     new_fields = {"name": "Notes", "description": "Your notes", "tick_all": True}
     await post(api, "resources/set", url=RESOURCE, groups=["eng"], **new_fields)
 
@@ -374,13 +374,12 @@ async def test_change_replaces_the_old_fields_and_set_keeps_them(world, api, cli
         return (await api.get("/resources")).json()["items"][0]
 
     assert list((await stored())["scopes"]) == ["notes:read", "notes:write"]
-    await post(api, "resources/change", url=RESOURCE)
-    assert (await stored()).items() >= (new_fields | {"groups": [], "scopes": {}}).items()
-
-    file = tmp_path / "old.toml"
-    file.write_text(f'[[resource]]\nurl = "{RESOURCE}"\n')
-    assert cli("apply", file, "--prune", "--json")["changes"] == []
+    file = tmp_path / "all.toml"
     file.write_text(cli("export"))
+    await post(api, "resources/change", url=RESOURCE, groups=[])
+    assert (await stored()).items() >= {"name": "", "tick_all": False, "groups": [], "scopes": {}}.items()
+
+    cli("apply", file)
     await post(api, "resources/set", url=RESOURCE, name="", tick_all=False)
     unnamed = cli("export")
     cli("apply", file)

@@ -222,16 +222,6 @@ async def test_only_the_named_claims_reach_tools_and_they_stay_with_the_grant(wo
     assert claims_of((await client.refresh(tokens)).json()["access_token"])["ext"] == {"employee.id": 7}
 
 
-async def test_a_script_that_does_not_know_the_new_settings_leaves_them(world, corp, cli, tmp_path):
-    earlier_file = tmp_path / "all.toml"
-    lines = cli("export").splitlines()
-    earlier_file.write_text("\n".join(line for line in lines if not line.startswith(("pass_", "scim_"))))
-    cli("provider", "set", "corp", "--pass-claim", "department", "--scim-claim", "oid")
-    cli("resource", "set", RESOURCE, "--pass-email")
-
-    assert "No differences" in cli("apply", earlier_file, "--prune")
-
-
 async def test_a_resource_that_opts_in_gets_the_address_and_consent_says_so(world, corp, bob, client):
     await corp.sign_in(bob, "corp", **BOB)
     assert "email address" not in (await bob.get(client.authorization_url())).text

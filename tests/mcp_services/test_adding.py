@@ -204,15 +204,15 @@ async def test_a_dry_run_registers_nothing(world, api, vendor):
     assert (world.rows(Service), vendor.registrations) == ([], [])
 
 
-async def test_a_file_adds_it_and_an_older_script_leaves_it_be(world, api, cli, vendor, client, alice):
+async def test_a_file_adds_it_and_leaving_its_url_out_loses_no_connection(world, api, cli, vendor, client, alice):
     toml = f'[[service]]\nname = "tracker"\nresources = ["{RESOURCE}"]\n'
     await post(api, "configuration/apply", toml=f'{toml}mcp = "{MCP}"')
     await vendor.connect(client, alice)
     world.hosts.requests.clear()
 
-    for again in (cli("export"), toml):
-        assert (await post(api, "configuration/apply", toml=again))["diff"] == []
-    await post(api, "services/change", name="tracker", resources=[RESOURCE], label="Issues")
+    assert (await post(api, "configuration/apply", toml=cli("export")))["diff"] == []
+    assert "leaving out mcp" in (await api.post("/configuration/apply", json={"toml": toml})).text
+    assert "Leaving out mcp" in (await api.post("/services/change", json={"name": "tracker"})).text
     assert (await listed(api))["mcp"] == MCP
     assert (len(world.rows(Connection)), world.hosts.requests) == (1, [])
 

@@ -50,7 +50,7 @@ async def test_an_export_applies_unchanged_and_makes_the_app_anew_elsewhere(worl
 
     cli("apply", tmp_path / "same.toml", "--prune")
     assert await shop.is_active(tokens)
-    printed = cli("apply", tmp_path / "renamed.toml", "--prune")
+    printed = cli("apply", tmp_path / "renamed.toml")
 
     assert shop.secret not in exported
     assert "authsrv_app_" in printed

@@ -182,34 +182,15 @@ async def test_rules_are_exported_and_applied(world, cli, tmp_path):
     cli("apply", path)
     assert cli("export") == exported
 
-    path.write_text(f'[[resource]]\nurl = "{RESOURCE}"\n{RULE_IN_FILE}')
+    path.write_text(f'[[resource]]\nurl = "{RESOURCE}"\ntool_changes = "review"\ntool_default = "deny"\n{RULE_IN_FILE}')
     cli("apply", path, "--prune")
     assert [row.pattern for row in world.rows(ToolRuleRow)] == ["delete_*"]
-
-
-async def test_a_script_from_before_tool_rules_cannot_undo_them(world, cli, api, tmp_path):
-    add_rule(world, "delete_*", "deny")
-    cli("resource", "set", RESOURCE, "--tool-changes", "review", "--tool-default", "deny")
-    path = tmp_path / "old.toml"
-    path.write_text(f'[[resource]]\nurl = "{RESOURCE}"\n')
-
-    await post(api, "resources/change", url=RESOURCE)
-    assert "all are kept" in cli("apply", path, "--prune")
-
-    [resource] = cli("resource", "list", "--json")
-    assert resource["tool_changes"] == "review"
-    assert resource["tool_default"] == "deny"
-    assert len(world.rows(ToolRuleRow)) == 1
-
-    path.write_text(f"tool_rule = []\n{path.read_text()}")
-    cli("apply", path, "--prune")
-    assert world.rows(ToolRuleRow) == []
 
 
 async def test_pruning_a_resource_takes_its_rules_along(world, cli, tmp_path):
     add_rule(world, "delete_*", "deny")
     path = tmp_path / "none.toml"
-    path.write_text("tool_rule = []\n")
+    path.write_text("resource = []\n")
 
     cli("apply", path, "--prune")
 

@@ -78,8 +78,10 @@ class Section:
     remove: Callable[[Operation, Any], object]
     warn_if_kept: Callable[[Any, Sequence[Any]], str | None] = lambda stored, listed: None
     """Given a stored thing that the file leaves out, and the things that it lists."""
-    kept_if_absent: bool = False
-    """A file without this table leaves the kind alone, even when pruning: a script from before the kind has none."""
+    protects: Callable[[Session, Any], bool] = lambda db, stored: False
+    """Whether removing this thing would loosen a protection. A file that lacks the whole table cannot prune it."""
+    part_of: Callable[[Any], tuple[str, Hashable] | None] = lambda stored: None
+    """The table and key of the thing that it is removed with."""
 
 
 @dataclass

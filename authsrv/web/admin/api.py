@@ -18,7 +18,7 @@ from authsrv.clients import lookup, rulebook
 from authsrv.core.db.models import ApiKey
 from authsrv.jobs import schedule
 from authsrv.manage import api_keys, attempts, clients, configuration, feeds, overview, policy, snippets, tools
-from authsrv.manage.base import inputs
+from authsrv.manage.base import inputs, omissions
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action
 from authsrv.manage.base.listing import Listing, Page
@@ -30,6 +30,7 @@ from authsrv.tools import enforcement
 from authsrv.web import failures, requests, submissions
 
 PREFIX = "/admin/api/v1"
+_REPLACES = "It replaces every setting. One that is left out returns to its default, unless that loosens a protection."
 
 
 def _field_names(action: Action) -> list[str]:
@@ -186,10 +187,19 @@ def _add_action(path: str, action: Action) -> None:
     async def perform(
         request: Request, given: Any, dry_run: bool = False, idempotency_key: _IdempotencyKey = None
     ) -> Outcome:
-        return await _perform(request, action, given, dry_run, lambda op: action.run(op, given))
+        given_keys = jsontext.load_object(await request.body()).keys()
+
+        def work(op: Operation) -> Outcome:
+            if action.current:
+                omissions.refuse_loosening(
+                    op.db, action.current(op.db, getattr(given, action.key, "")), given, given_keys
+                )
+            return action.run(op, given)
+
+        return await _perform(request, action, given, dry_run, work)
 
     perform.__annotations__["given"] = action.input
-    replaces = "It replaces every setting: one that is left out returns to its default." if action.current else None
+    replaces = _REPLACES if action.current else None
     name = path.replace("/", "-") if "/" in path else f"{path}-add"
     router.add_api_route(
         f"/{path}",

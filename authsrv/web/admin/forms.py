@@ -31,7 +31,6 @@ class Field:
     """text, password, document, lines, pairs, lists, checkbox, select or target."""
     choices: list[str]
     required: bool
-    nullable: bool
     layout: Form
     default: str
     value: str
@@ -98,7 +97,6 @@ def blank(kind: Any) -> list[Field]:
                 widget=_widget(described),
                 choices=["", *choices] if is_nullable or is_required else choices,
                 required=is_required,
-                nullable=is_nullable,
                 layout=next((item for item in get_args(annotation) if isinstance(item, Form)), Form()),
                 default=_as_text(described.get("default")),
                 value=_as_text(described.get("default")),
@@ -166,8 +164,6 @@ def parse(kind: Any, fields: list[Field]) -> Any:
             values[field.name] = _parse_lists(field)
         elif lines:
             values[field.name] = field.value
-        elif field.nullable:
-            values[field.name] = ""  # None could mean "keep it", and this form has shown the present value.
         elif field.required and field.widget != "target":
             raise InputError(f"“{field.title}” is needed")
     try:

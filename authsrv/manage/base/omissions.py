@@ -1,0 +1,42 @@
+"""What is left out of a file, or of a `change` request, returns to its default, unless that loosens a protection."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, get_args, get_type_hints
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.protections import Protects
+from authsrv.protocol import jsontext
+from authsrv.protocol.errors import InputError
+
+
+def refuse_loosening(db: Session, stored: Any, wanted: Any, given_keys: Collection[str]) -> None:
+    """`stored` and `wanted` are inputs of one kind. Raises InputError, naming each field that must be written out."""
+    annotations = get_type_hints(type(stored), include_extras=True)
+    problems = []
+    for field in dataclasses.fields(stored):
+        protects = next((item for item in get_args(annotations[field.name]) if isinstance(item, Protects)), None)
+        if protects is None or field.name in given_keys:
+            continue
+        present = getattr(stored, field.name)
+        default = getattr(wanted, field.name)
+        is_at_default = present == default or not (present or default)
+        is_replaced = any(getattr(wanted, other) for other in protects.unless_given)
+        if not is_at_default and not is_replaced and protects.when(db, stored):
+            problems.append(
+                f"{field.name} (now {_shown(present)}; its default is {_shown(default or _empty(present))})"
+            )
+    if problems:
+        raise InputError(
+            f"leaving out {' and '.join(problems)} would loosen a protection; write the value that you mean"
+        )
+
+
+def _empty(like: object) -> object:
+    """TOML has no null, so an optional text is emptied by ""."""
+    return None if type(like) is int else type(like)()
+
+
+def _shown(value: object) -> str:
+    return jsontext.encode_message(value).decode()
