@@ -149,6 +149,7 @@ _WIDENINGS: dict[type, dict[str, Callable[[Any, Any], bool]]] = {
     ResourceFacts: {
         "scopes": _grew_from_some,
         "groups": _admits_more_groups,
+        "admins_only": _turned_off,
         "scope_groups": _scopes_need_fewer_groups,
         "default_verdict": _judged_elsewhere,
         "second_factor": _turned_off,

@@ -38,6 +38,7 @@ def judge(facts: Facts) -> Entitlement:
     check_enabled(client)
     if facts.user:
         _check_whose_user(facts.user, facts.resource, facts.acting_resource)
+    _check_admins_only(facts.user, facts.resource)
     if not kind.delegated:
         _check_client_may_use_resource(client, facts.resource)
     check_policy(decision, facts.user, facts.resource)
@@ -112,6 +113,15 @@ def _outside_the_group(user: UserFacts, groups: Sequence[str], *, may_not_use: s
         sent=", ".join(user.groups) or "no groups",
         expected=", ".join(groups),
     )
+
+
+def _check_admins_only(user: UserFacts | None, resource: ResourceFacts) -> None:
+    if resource.admins_only and (user is None or user.role != "admin"):
+        raise denied(
+            "This MCP server is only for admins, until one of them says who else may use it. Ask your admin.",
+            reason="admins only",
+            remedy=f"Say who may use it: `authsrv resource set {resource.url}`, with --everyone or --group.",
+        )
 
 
 def _check_whose_user(user: UserFacts, resource: ResourceFacts, acting: ResourceFacts | None) -> None:

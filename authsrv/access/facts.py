@@ -72,6 +72,7 @@ class ResourceFacts:
     key: str
     scopes: Mapping[str, str]
     groups: tuple[str, ...]
+    admins_only: bool
     scope_groups: Mapping[str, Sequence[str]]
     default_verdict: str | None
     second_factor: bool

@@ -32,14 +32,14 @@ class Reach:
 
 
 def of(db: Session, user: User) -> list[Reach]:
-    """One entry for each resource, in the order of their names. A second factor is taken as given."""
+    """One entry for each resource that is not gone, in the order of their names. A second factor is taken as given."""
     user_facts = facts.read_all(db, User, User.id == user.id)[user.id]
     resource_facts = facts.read_all(db, Resource, resources.REGISTERED)
     book = rulebook.load(db)
     with_an_app = _resources_with_an_app(db, book, user_facts)
     apps = _apps_by_resource(db, user)
     found = []
-    for resource in db.scalars(select(Resource).where(resources.REGISTERED)):
+    for resource in db.scalars(select(Resource).where(resources.REGISTERED, ~Resource.is_gone)):
         proposed = GrantFacts(grant_kinds.CONSENT.name, list(resource.scopes), sign_in=SignIn(clock.now(), "mfa"))
         try:
             given = entitlement.judge(
@@ -84,6 +84,8 @@ def _apps_by_resource(db: Session, user: User) -> dict[str, list[Client]]:
 
 
 def _why(resource: Resource, user: UserFacts) -> str:
+    if resource.admins_only:
+        return "They are an admin."
     shared = [group for group in resource.groups if group in user.groups]
     if shared:
         return f"They are in {' and '.join(shared)}."
@@ -94,6 +96,8 @@ def _why_not(refusal: Refusal) -> str:
     match refusal.reason:
         case "user outside the group" | "user of another sign-in":
             return f"It is only for {refusal.expected}."
+        case "admins only":
+            return "It is only for admins."
         case "no scope allowed":
             return "Each of its scopes needs a group that they are not in."
         case "sign-in too old":

@@ -6,17 +6,15 @@ import signal
 import sys
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
-from functools import partial
 from ipaddress import ip_address
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.cli import shared
+from authsrv.cli import serve
 from authsrv.core.instance import Instance
 from authsrv.core.settings import Settings
 from authsrv.manage import built_in as registration
-from authsrv.manage.base import operation
 from authsrv.protocol import addresses, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
@@ -66,13 +64,19 @@ def _build_proxy(plan: Plan, settings: Settings, seal_key: str = "") -> Proxy:
 def register(instance: Instance, upstreams: list[Upstream]) -> list[str]:
     """Return what the operator should know."""
     _refuse_clashes(instance, upstreams)
-    served = []
-    for upstream in upstreams:
-        permissions = upstream.guard.options.permissions
-        scopes = (permissions.base_scopes, permissions.all_scopes)
-        served.append(registration.Served(upstream.resource, upstream.name, upstream.description, *scopes))
-    return list(
-        operation.perform_now(instance, shared.ACTOR, partial(registration.register, served=served)).effect.notes
+    return serve.register(instance, list(map(_as_served, upstreams)))
+
+
+def _as_served(upstream: Upstream) -> registration.Served:
+    permissions = upstream.guard.options.permissions
+    return registration.Served(
+        url=upstream.resource,
+        name=upstream.name,
+        description=upstream.description,
+        base_scopes=permissions.base_scopes,
+        all_scopes=permissions.all_scopes,
+        groups=upstream.groups,
+        everyone=upstream.everyone,
     )
 
 

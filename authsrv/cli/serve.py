@@ -1,5 +1,6 @@
 """authsrv serve"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,10 @@ from authsrv.cli import shared
 
 if TYPE_CHECKING:
     from authsrv.core.instance import Instance
+    from authsrv.manage.base.effects import Outcome
+    from authsrv.manage.built_in import Served
     from authsrv.proxy.plan import Source
+    from authsrv.proxy.upstream import Upstream
 
 
 def serve(
@@ -43,7 +47,9 @@ def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = 
     options.flags |= shared.without_absent(flags)
     if proxy is None:
         with shared.instance(context) as instance:
-            _announce(instance)
+            _check_start(instance)
+            notes = register(instance, [])
+            _announce(instance, notes)
             server.run(instance, options.flags, options.config)
         return
     from authsrv.cli import combined
@@ -52,29 +58,46 @@ def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = 
         plan = combined.fit(replace(proxy, base_url=settings.issuer).read(), settings)
         upstreams = combined.check(plan, settings)
     with shared.instance(context) as instance:
+        _check_start(instance)
         notes = combined.register(instance, upstreams)
-        _announce(instance)
-        for upstream in upstreams:
-            print(f"Give clients this URL: {upstream.resource}  (behind it: {upstream.behind})", flush=True)
-        for note in [*filter(None, (upstream.warning for upstream in upstreams)), *notes]:
-            print(f"Note: {note}", flush=True)
+        _announce(instance, [*filter(None, (upstream.warning for upstream in upstreams)), *notes], upstreams)
         server.run(instance, options.flags, options.config, partial(combined.mount, plan))
 
 
-def _announce(instance: "Instance") -> None:
-    """Make the last checks, and print where the server is."""
-    from authsrv.accounts import first_admin
-    from authsrv.core.db import state
-
+def _check_start(instance: "Instance") -> None:
+    """Make the last checks, before the start is recorded."""
     settings = instance.settings
     if settings.fetch_ca_file or settings.fetch_proxy:
         _ = instance.fetcher.transport  # These are checked now, not at the first sign-in.
     shared.require_free(settings.host, settings.port)
+
+
+def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
+    """Record this start, and what it serves. Return what the operator should know."""
+    from authsrv.core.db import state
+    from authsrv.manage import built_in
+    from authsrv.manage.base import operation
+
+    def work(op: operation.Operation) -> "Outcome":
+        outcome = built_in.register(op, served, last_issuer=state.get(op.db, shared.SERVED_AS))
+        state.put(op.db, shared.SERVED_AS, instance.settings.issuer)
+        return outcome
+
+    return operation.perform_now(instance, shared.ACTOR, work).effect.notes
+
+
+def _announce(instance: "Instance", notes: list[str], upstreams: "Sequence[Upstream]" = ()) -> None:
+    from authsrv.accounts import first_admin
+
+    settings = instance.settings
     with instance.database.transaction() as db:
-        state.put(db, shared.SERVED_AS, settings.issuer)
         token = first_admin.setup_token(db, instance)
     print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
     if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
         print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)
     if token:
         print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)
+    for upstream in upstreams:
+        print(f"Give clients this URL: {upstream.resource}  (behind it: {upstream.behind})", flush=True)
+    for note in notes:
+        print(f"Note: {note}", flush=True)

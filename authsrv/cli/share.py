@@ -54,6 +54,8 @@ def share(
     env: Annotated[
         list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="A variable for the command; NAME passes ours on.")
     ] = None,
+    group: Annotated[list[str] | None, typer.Option(help="Only for users in these groups.")] = None,
+    everyone: Annotated[bool, typer.Option("--everyone", help="For every user, as at a first start.")] = False,
     is_shared: Annotated[bool, typer.Option("--shared", help="Run one process for all users.")] = False,
     timeout: Annotated[str | None, typer.Option(help="How long the server may take to answer; 120s.")] = None,
     idle_timeout: Annotated[str | None, typer.Option(help="When an unused process ends; 10m.")] = None,
@@ -65,7 +67,8 @@ def share(
     from authsrv.proxy import plan
 
     options = {"name": name, "shared": is_shared, "timeout": timeout, "idle_timeout": idle_timeout}
-    upstream = _upstream(command, env or []) | shared.without_absent(options) | {"path": PATH}
+    who = {"groups": group or None, "everyone": everyone}
+    upstream = _upstream(command, env or []) | shared.without_absent(options | who) | {"path": PATH}
     limits = {"max_processes": max_processes, "max_processes_per_user": max_processes_per_user}
     flags = {"issuer": url and _issuer(url), "host": host, "port": port, "data_dir": data_dir}
     serve.run(context, flags, plan.Source(None, upstream, shared.without_absent(limits)))

@@ -43,6 +43,7 @@ class Report(BaseModel):
 
 def receive(db: Session, instance: Instance, resource: Resource, report: Report) -> list[Trail]:
     resource.heard_at = clock.now()
+    resource.is_gone = False  # Another guard has taken it over from the built-in proxy.
     if not report.knows_tool_rules:
         resource.old_guard_heard_at = resource.heard_at
     trails = []

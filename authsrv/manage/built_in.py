@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import select
 
 from authsrv import resources
+from authsrv.accounts import users
 from authsrv.core.db.models import Resource
+from authsrv.manage import resource_moves
 from authsrv.manage import resources as manage_resources
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import urls
-from authsrv.tools import rulebooks
+from authsrv.protocol.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,41 +24,74 @@ class Served:
     description: str
     base_scopes: Sequence[str]
     all_scopes: Sequence[str]
+    groups: Sequence[str]
+    everyone: bool
+
+    @property
+    def who(self) -> dict[str, Any]:
+        """The settings by which its entry says who may use it. Empty if it does not say."""
+        if self.everyone:
+            return {"everyone": True}
+        return {"groups": users.check_groups(self.groups), "admins_only": False} if self.groups else {}
 
 
-def register(op: Operation, served: Sequence[Served]) -> Outcome:
+def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -> Outcome:
+    """`last_issuer` is that of the last start, or None at an installation's first."""
+    marked = op.db.scalars(select(Resource).where(Resource.served_path.is_not(None))).all()
+    still_at_their_url = {urls.resource_key(wanted.url) for wanted in served}
+    unclaimed = {resource.served_path: resource for resource in marked if resource.key not in still_at_their_url}
     for wanted in served:
-        if resource := resources.find(op.db, wanted.url):
+        path = _path(op, wanted.url)
+        resource = _find_or_move(op, wanted, unclaimed.pop(path, None))
+        if resource:
             _complete(op, resource, wanted)
         else:
-            _add(op, wanted)
+            _refuse_if_unclear(op, wanted, last_issuer and last_issuer + path)
+            resource = _add(op, wanted, is_first_start=last_issuer is None)
+        resource.served_path = path
+        resource.is_gone = False
+        _apply_who(op, resource, wanted)
+    for resource in unclaimed.values():
+        _mark_gone(op, resource)
     return Outcome("Registering the proxy's resources")
 
 
-def _add(op: Operation, wanted: Served) -> None:
+def _path(op: Operation, url: str) -> str:
+    key = urls.resource_key(url)
+    issuer = urls.resource_key(op.instance.settings.issuer)
+    return key.removeprefix(issuer) if key.startswith(f"{issuer}/") else urls.parse(key).path
+
+
+def _find_or_move(op: Operation, wanted: Served, served_before: Resource | None) -> Resource | None:
+    """`served_before` is the resource that we served at this path under another host name."""
+    found = resources.find(op.db, wanted.url)
+    if found and served_before:
+        raise InputError(
+            f"it is unclear which resource is meant: {served_before.url}, which authsrv has served at this path, or "
+            f"{found.url}. Remove the one whose settings you do not want, with `authsrv resource remove URL`"
+        )
+    if served_before:
+        resource_moves.move(op, served_before, wanted.url)
+    return found or served_before
+
+
+def _refuse_if_unclear(op: Operation, wanted: Served, last_url: str | None) -> None:
+    """A resource that is not marked may have a guard of its own, or have been served before marks were stored."""
+    earlier = resources.find(op.db, last_url) if last_url else None
+    if earlier:
+        raise InputError(
+            f"it is unclear whether {wanted.url} is the same server as {earlier.url}. If it is, keep its settings with "
+            f"`authsrv resource move {earlier.url} {wanted.url}`. If not, run `authsrv resource add {wanted.url}`"
+        )
+
+
+def _add(op: Operation, wanted: Served, *, is_first_start: bool) -> Resource:
     scopes = dict.fromkeys(wanted.all_scopes, "")
+    who = wanted.who or {"admins_only": not is_first_start}
     new = manage_resources.NewResource(
-        wanted.url, scopes, wanted.base_scopes, name=wanted.name, description=wanted.description
+        wanted.url, scopes, wanted.base_scopes, name=wanted.name, description=wanted.description, **who
     )
-    resource, _ = manage_resources.add(op, new)
-    # A tunnel may have a new host name at every start.
-    for other in op.db.scalars(select(Resource).where(resources.REGISTERED, Resource.id != resource.id)):
-        if urls.parse(other.key).path == urls.parse(resource.key).path and _is_restricted(op, other):
-            op.notes.append(
-                f"{resource.url} is a new resource. The tool rules and limits of {other.url} do not apply to it. "
-                "To copy them, use `authsrv export` and `authsrv apply`."
-            )
-
-
-def _is_restricted(op: Operation, resource: Resource) -> bool:
-    limits = (
-        resource.groups,
-        resource.scope_groups,
-        resource.default_verdict,
-        resource.second_factor,
-        resource.sign_in,
-    )
-    return any(limits) or rulebooks.has_rules(op.db, resource)
+    return manage_resources.add(op, new)[0]
 
 
 def _complete(op: Operation, resource: Resource, wanted: Served) -> None:
@@ -65,3 +101,28 @@ def _complete(op: Operation, resource: Resource, wanted: Served) -> None:
         op.notes.append(f"{resource.url} has gained {', '.join(missing)}, which its upstream's options name.")
     if wanted.name and not resource.name:
         manage_resources.change(op, resource.url, name=wanted.name)
+
+
+def _apply_who(op: Operation, resource: Resource, wanted: Served) -> None:
+    """Only when the entry has changed, so that a restart does not undo what an admin has set since."""
+    groups = wanted.who.get("groups", [])
+    entry_says = "everyone" if wanted.everyone else ", ".join(f"the group {name}" for name in groups)
+    if entry_says and entry_says != resource.served_for:
+        manage_resources.change(op, resource.url, **wanted.who)
+    elif entry_says and (resource.groups != groups or resource.admins_only):
+        op.notes.append(f"{resource.url} is listed for {entry_says}, but an admin has since changed that, which holds.")
+    elif resource.admins_only:
+        op.notes.append(
+            f"{resource.url} is only for admins. To open it, run `authsrv resource set {resource.url}` with "
+            "--everyone or --group GROUP."
+        )
+    resource.served_for = entry_says
+
+
+def _mark_gone(op: Operation, resource: Resource) -> None:
+    if not resource.is_gone:
+        resource.is_gone = True
+        op.notes.append(
+            f"{resource.url} is no longer served. If it has only a new name, its rules have not followed: remove the "
+            f"new resource, and run `authsrv resource move {resource.url} NEW_URL`."
+        )

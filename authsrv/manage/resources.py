@@ -19,7 +19,7 @@ from authsrv.core.db.statements import insert_new
 from authsrv.core.protections import PROTECTS, Protects
 from authsrv.core.records import differences
 from authsrv.core.records.differences import Difference
-from authsrv.manage import groups, own_login, tool_effects
+from authsrv.manage import groups, own_login, resource_moves, tool_effects
 from authsrv.manage.base import inputs, leaks, listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, RARE, STRICT, Flag, Form, ask, target
@@ -75,7 +75,21 @@ class NewResource:
     tick_all: Annotated[
         bool, ask("Tick every scope at consent", "For clients that cannot ask for more scopes later.")
     ] = field(default=False, kw_only=True)
-    groups: Annotated[Sequence[str], ask("Only for users in these groups"), Flag("--group"), GROUPS, PROTECTS] = ()
+    groups: Annotated[
+        Sequence[str],
+        ask("Only for users in these groups"),
+        Flag("--group"),
+        GROUPS,
+        Protects(unless_given=("admins_only", "everyone")),
+    ] = ()
+    admins_only: Annotated[
+        bool,
+        ask("Only for admins", "That keeps machines out too. With neither this nor a group, it is for everyone."),
+        Protects(unless_given=("groups", "everyone")),
+    ] = field(default=False, kw_only=True)
+    everyone: Annotated[bool, ask("For every user", "It lifts --admins-only and --group."), Form(omitted=True)] = field(
+        default=False, kw_only=True
+    )
     scope_groups: Annotated[
         Mapping[str, Sequence[str]],
         ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
@@ -141,6 +155,11 @@ class ByUrl:
 
 
 @dataclass(frozen=True, config=STRICT)
+class ResourceMove(ByUrl):
+    new_url: Annotated[str, ask("New URL")]
+
+
+@dataclass(frozen=True, config=STRICT)
 class ResourceRotation(ByUrl):
     revoke: leaks.Revoke = False
 
@@ -153,6 +172,7 @@ class ResourceView(View):
     default_scopes: list[str]
     tick_all: bool
     groups: list[str]
+    admins_only: bool
     scope_groups: dict[str, list[str]]
     default_verdict: Verdict | None
     is_default: bool
@@ -166,6 +186,7 @@ class ResourceView(View):
     tool_default: str
     exchanges: dict[str, list[str]]
     heard_at: Moment | None
+    is_gone: bool = Field(description="The built-in proxy has served it, and no longer does.")
 
     @property
     def label(self) -> str:
@@ -191,7 +212,7 @@ KIND = Kind(
 def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
     """Returns the resource and its secret, which is not stored."""
     url = _check_url(wanted.url)
-    columns = _columns(wanted)
+    columns = _columns(wanted) | _who_may_use(wanted, None)
     resource_secret = secret.new(resources.SECRET_PREFIX)
     _note_unknown_groups(op, columns)
     if wanted.is_default:
@@ -239,7 +260,8 @@ def _add(op: Operation, given: NewResource) -> Outcome:
 
 
 def as_input(resource: Resource) -> NewResource:
-    return NewResource(**{setting.name: getattr(resource, setting.name) for setting in fields(NewResource)})
+    stored = [setting.name for setting in fields(NewResource) if setting.name != "everyone"]
+    return NewResource(**{name: getattr(resource, name) for name in stored})
 
 
 def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
@@ -247,7 +269,7 @@ def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
     if wanted.is_default and not resource.is_default:
         _clear_default(op)
     before = as_input(resource)
-    columns = _columns(wanted)
+    columns = _columns(wanted) | _who_may_use(wanted, resource)
     if any(columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
         tool_effects.watch(op, resource)
     changed = op.set_fields(resource, columns)
@@ -283,6 +305,17 @@ def _change(op: Operation, given: NewResource) -> Outcome:
     return Outcome(f"Changing {resources.require_typed(op.db, given.url).label}", id=given.url)
 
 
+@KIND.action("move", "Give the resource a new URL", arguments=("url", "new_url"))
+def _move(op: Operation, given: ResourceMove) -> Outcome:
+    """Give a resource a new URL. It keeps its settings, rules, tools and secret, and its clients must connect again."""
+    resource = resources.require_typed(op.db, given.url)
+    if resource.key in built_in.upstreams_by_key:
+        raise InputError("authsrv is serving it at that URL; change its file or command first")
+    resource_moves.move(op, resource, _check_url(given.new_url))
+    resource.served_path = None
+    return Outcome(f"Moving {given.url.strip()} to {resource.url}", id=resource.url)
+
+
 @KIND.action("rotate-secret", "Replace the resource's secret")
 def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     """Give a resource a new secret. The old one stops at once."""
@@ -304,7 +337,7 @@ def remove(op: Operation, url: str) -> str:
     removal = differences.between("resource", resource.url, as_input(resource), None)
     rulebooks.mark_changed(op.db, resource)
     if resource.key in built_in.upstreams_by_key:
-        op.notes.append("Take it out of authsrv's file or command too, or the next start adds it again, with no rules.")
+        op.notes.append("Take it out of authsrv's file or command too, or the next start adds it again, for admins.")
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
 
@@ -361,7 +394,6 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
         "tool_default": inputs.require_choice("tool_default", wanted.tool_default, tool_rules.VERDICTS),
         "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),
         "default_scopes": defaults,
-        "groups": users.check_groups(wanted.groups),
         "scope_groups": scope_groups,
         "default_verdict": policy.parse_verdict(wanted.default_verdict) if wanted.default_verdict else None,
         "is_default": wanted.is_default,
@@ -373,6 +405,19 @@ def _columns(wanted: NewResource) -> dict[str, Any]:
             inputs.resource_keys([url])[0]: [scopes.check_name(name) for name in scopes.split_typed(names)]
             for url, names in wanted.exchanges.items()
         },
+    }
+
+
+def _who_may_use(wanted: NewResource, stored: Resource | None) -> dict[str, Any]:
+    """Everyone, admins, or groups. A change keeps the other settings, so a new choice takes the stored one's place."""
+    groups = users.check_groups(wanted.groups)
+    has_new_groups = bool(groups) and (stored is None or groups != stored.groups)
+    has_become_admins_only = wanted.admins_only and not (stored and stored.admins_only)
+    if wanted.everyone + has_new_groups + has_become_admins_only > 1:
+        raise InputError("a resource is for everyone, for admins only, or for groups; choose one")
+    return {
+        "groups": [] if wanted.everyone or has_become_admins_only else groups,
+        "admins_only": wanted.admins_only and not wanted.everyone and not has_new_groups,
     }
 
 

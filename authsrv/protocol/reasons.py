@@ -70,6 +70,7 @@ Reason = Literal[
     "denied by default",
     "needs review",
     "user outside the group",
+    "admins only",
     "user of another sign-in",
     "no scope allowed",
     "resource not allowed for client",

@@ -32,7 +32,7 @@ _PROBE_EVERY = 1
 _PROBE_TIMEOUT = 2
 # Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
 _GUARD_OPTIONS = inspect.signature(Guard).parameters.keys() - {"app", "secret", "seal_key", "public", "other_paths"}
-_OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers"}
+_OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers", "groups", "everyone"}
 _OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
 
 
@@ -62,6 +62,7 @@ class Upstream:
         _refuse_unknown(options)
         self.name = text.clean(str(options.get("name", "")))
         self.description = text.clean(str(options.get("description", "")), 300)
+        self.groups, self.everyone = _parse_who(options, common)
         self.guard = Guard(self._serve, **_guard_arguments(options, common))
         self.resource = self.guard.options.tokens.resource
         self.path = self.guard.options.tokens.resource_path
@@ -154,6 +155,18 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is for the whole proxy, so it must stand above the first [[upstream]]")
         if name not in _OPTIONS:
             raise InputError(f"{name} is not an option.{text.did_you_mean(name, _OPTIONS | plan.IN_FILE)}")
+
+
+def _parse_who(options: Mapping[str, Any], common: Common) -> tuple[list[str], bool]:
+    groups = config.strings("groups", options.get("groups", ()))
+    everyone = config.flag("everyone", options.get("everyone", False))
+    if (groups or everyone) and not common.built_in:
+        raise InputError("groups and everyone are for `authsrv serve --proxy`; here, use `authsrv resource set`")
+    if groups and everyone:
+        raise InputError("give groups or everyone, but not both")
+    if "groups" in options and not (groups and all(name.strip(" ,") for name in groups)):
+        raise InputError("groups needs the name of a group; for every user, write everyone = true")
+    return groups, everyone
 
 
 def _parse_identity_headers(given: object) -> bool | None:

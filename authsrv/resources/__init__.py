@@ -81,7 +81,8 @@ def lookup(db: Session, key: str | None) -> Resource | None:
     """The resource with this key. With no key, the only resource or the default one."""
     if key is not None:
         return db.scalar(select(Resource).where(Resource.key == key))
-    first = db.scalars(select(Resource).where(REGISTERED).order_by(Resource.is_default.desc()).limit(2)).all()
+    offered = select(Resource).where(REGISTERED, ~Resource.is_gone)
+    first = db.scalars(offered.order_by(Resource.is_default.desc()).limit(2)).all()
     return first[0] if len(first) == 1 or (first and first[0].is_default) else None
 
 

@@ -42,7 +42,9 @@ def offers(db: Session, session: BrowserSession) -> list[tuple[Resource, list[st
     resource_facts = facts.read_all(db, Resource, Resource.personal_tokens.is_(True))
     rules = rulebook.load(db)
     found = []
-    for resource in db.scalars(select(Resource).where(Resource.personal_tokens).order_by(Resource.key)):
+    for resource in db.scalars(
+        select(Resource).where(Resource.personal_tokens, ~Resource.is_gone).order_by(Resource.key)
+    ):
         proposed = GrantFacts(PERSONAL_TOKEN.name, list(resource.scopes), sign_in=sign_in)
         with suppress(Refusal):
             entitled = entitlement.judge(Facts(proposed, user, client, resource_facts[resource.id], rules, clock.now()))

@@ -17,3 +17,7 @@ def upgrade() -> None:
     op.add_column("tools", sa.Column("seen_by", sa.Text(), nullable=False, server_default=""))
     op.add_column("approvals", sa.Column("seen_digest", sa.Text(), nullable=False, server_default=""))
     op.add_column("resources", sa.Column("verifier_heard_at", sa.Double(), nullable=True))
+    op.add_column("resources", sa.Column("admins_only", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("resources", sa.Column("served_path", sa.Text(), nullable=True))
+    op.add_column("resources", sa.Column("served_for", sa.Text(), nullable=False, server_default=""))
+    op.add_column("resources", sa.Column("is_gone", sa.Boolean(), nullable=False, server_default=sa.false()))

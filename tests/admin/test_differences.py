@@ -52,6 +52,7 @@ KINDS = {
             {"tool_default": "deny"},
             {"exchanges": {MAIL: ["mail:read"]}},
             {"groups": []},
+            {"admins_only": True},
             {"name": ""},
         ],
     ),
@@ -172,7 +173,7 @@ SECRET_FIELDS = {"providers": "client_secret", "services": "client_secret", "web
 # and so have those for an app's own login.
 NOT_CHANGED_HERE = {
     "providers": {"app"},
-    "resources": {"sign_in"},
+    "resources": {"everyone", "sign_in"},
     "clients": {"public", "revoke"},
     "services": {"tenant", "api_key", "mcp", "always_register"},
     "tool-rules": {"url"},

@@ -1,12 +1,15 @@
 import asyncio
+import json
 import socket
 
 import pytest
 import uvicorn
 
+from authsrv.cli import combined
+from authsrv.core.settings import Settings as ServerSettings
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
-from authsrv.proxy.plan import Settings
+from authsrv.proxy.plan import Settings, Source
 from authsrv.proxy.stdio import process
 from authsrv.serving.process import uvicorn_options
 from tests.support.stdio import LEGACY, Session, scripted
@@ -60,3 +63,18 @@ def bridged(stack, http, tmp_path, monkeypatch):
         return Bridged(proxy, issuer, http(), f"http://127.0.0.1:{listener.getsockname()[1]}/mcp")
 
     return start
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Return the upstreams of a file as `serve --proxy` reads it, in a folder that has the data folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def upstreams_of(content, encoding="utf-8", **settings):
+        (tmp_path / "file").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
+        settings = ServerSettings(**{"issuer": ISSUER} | settings)
+        return combined.check(
+            combined.fit(Source(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
+        )
+
+    return upstreams_of

@@ -6,8 +6,7 @@ import re
 import pytest
 
 from authsrv.cli import combined
-from authsrv.core.settings import Settings
-from authsrv.manage import resources, tool_rules
+from authsrv.manage import resources
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import Source
@@ -15,21 +14,6 @@ from tests.support.processes import ROOT
 from tests.support.world import ISSUER
 
 TIME = '[[upstream]]\nname = "time"\ncommand = "uvx mcp-server-time"\n'
-
-
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    """Return the upstreams of a file as `serve --proxy` reads it, in a folder that has the data folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def upstreams_of(content, encoding="utf-8", **settings):
-        (tmp_path / "file").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
-        settings = Settings(**{"issuer": ISSUER} | settings)
-        return combined.check(
-            combined.fit(Source(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
-        )
-
-    return upstreams_of
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -154,15 +138,6 @@ async def test_a_restart_adds_what_the_file_needs_and_keeps_what_admins_set(worl
     assert list(stored["scopes"]) == ["time:read", "time:write"]
     assert stored["default_scopes"] == ["time:read"]
     assert "has gained time:write" in notes[0]
-
-
-async def test_a_new_host_name_warns_that_the_old_rules_do_not_apply(world, read):
-    combined.register(world.instance, read(TIME, issuer="https://old.test"))
-    world.manage(tool_rules.add, tool_rules.NewToolRule("https://old.test/time/mcp", "*", verdict="deny"))
-
-    [note] = combined.register(world.instance, read(TIME))
-
-    assert "of https://old.test/time/mcp do not apply" in note
 
 
 def test_share_names_a_mistake_before_it_makes_any_data(cli, tmp_path, monkeypatch):

@@ -65,6 +65,8 @@ class Form:
     """Its values are picked from those that exist."""
     first: bool = False
     """It goes at the top, since it decides which other fields are shown."""
+    omitted: bool = False
+    """The form says the same with its other fields."""
     rare: bool = False
     """It is folded away until it has a value."""
     not_for: tuple[str, ...] = ()

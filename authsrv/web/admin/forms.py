@@ -102,7 +102,7 @@ def blank(kind: Any) -> list[Field]:
                 value=_as_text(described.get("default")),
             )
         )
-    return fields
+    return [field for field in fields if not field.layout.omitted]
 
 
 def filled(kind: Any, values: Mapping[str, object]) -> list[Field]:

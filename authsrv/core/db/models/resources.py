@@ -27,6 +27,7 @@ class Resource(Base):
     tick_all: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Consent starts with every scope ticked that the user may have."""
     groups: Mapped[list[str]] = mapped_column(default=list)
+    admins_only: Mapped[bool] = mapped_column(default=False, server_default=false())
     scope_groups: Mapped[dict[str, list[str]]] = mapped_column(default=dict)
     default_verdict: Mapped[str | None]
     algorithm: Mapped[str] = mapped_column(default="ES256")
@@ -45,6 +46,12 @@ class Resource(Base):
     sign_in: Mapped[str] = mapped_column(default="", server_default="")
     """The name of the app whose users, and no others, may use it. Empty for our own users."""
 
+    served_path: Mapped[str | None]
+    """Set once the built-in proxy has served it: its path, beneath the issuer if it is there."""
+    served_for: Mapped[str] = mapped_column(default="", server_default="")
+    """Who may use it, as the proxy's file or command last said. An admin's change holds until that says otherwise."""
+    is_gone: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """The built-in proxy has served it, and no longer does."""
     tool_default: Mapped[str] = mapped_column(default="allow", server_default="allow")
     tool_changes: Mapped[str] = mapped_column(default="accept", server_default="accept")
     tool_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")

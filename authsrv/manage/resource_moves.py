@@ -1,0 +1,51 @@
+"""Giving a resource a new URL. Other settings name it by its key, so each of those must follow."""
+
+from typing import Any
+
+from sqlalchemy import select
+
+from authsrv import resources
+from authsrv.access.change import changing
+from authsrv.core.db.models import Client, Grant, Provider, Resource, RuleRow, Service
+from authsrv.core.records import differences
+from authsrv.manage.base.operation import Operation
+from authsrv.protocol import urls
+from authsrv.protocol.errors import InputError
+from authsrv.tools import rulebooks
+
+_LISTS_OF_KEYS: tuple[Any, ...] = (
+    RuleRow.resources,
+    Client.only_resources,
+    Provider.vouch_resources,
+    Service.resources,
+)
+
+
+def move(op: Operation, resource: Resource, url: str) -> None:
+    old_url = resource.url
+    old_key = resource.key
+    new_key = urls.resource_key(url)
+    if other := resources.find(op.db, url):
+        raise InputError(f"there is already a resource {other.url}; to replace it, remove it first")
+    # Now, so that the revocations are listed under the key that a guard at the old URL still polls.
+    with changing(op.db, op.actor) as change:
+        change.revoke("the MCP server has a new URL", Grant.resource_id == resource.id)
+    op.change.watch_rules()
+    resource.url = url
+    resource.key = new_key
+    resource.is_gone = False
+    _rename_key(op, old_key, new_key)
+    rulebooks.mark_changed(op.db, resource)
+    op.changed("resource.move", url, differences.between("resource", url, {"url": old_url}, {"url": url}))
+    op.notes.append(f"{old_url} is now {url}, with all of its settings. Its grants end, so clients must connect again.")
+
+
+def _rename_key(op: Operation, old_key: str, new_key: str) -> None:
+    for column in _LISTS_OF_KEYS:
+        for row in op.db.scalars(select(column.class_).where(column.is_not(None))).all():
+            keys = getattr(row, column.key)
+            if old_key in keys:
+                setattr(row, column.key, sorted({new_key if key == old_key else key for key in keys}))
+    for acting in op.db.scalars(select(Resource)).all():
+        if old_key in acting.exchanges:
+            acting.exchanges = {new_key if key == old_key else key: names for key, names in acting.exchanges.items()}
