@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -11,12 +12,14 @@ from authsrv.access import group_uses
 from authsrv.accounts import users
 from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, User
 from authsrv.core.records import differences
+from authsrv.federation.scim import former_groups
+from authsrv.federation.scim import groups as scim_groups
 from authsrv.manage import tool_effects
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import STRICT, ByName, ask
 from authsrv.manage.base.kind import Kind, Section
-from authsrv.manage.base.listing import View
+from authsrv.manage.base.listing import Listing, Page, Search, View
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
@@ -33,14 +36,22 @@ class NewGroup:
 class GroupView(View):
     name: str
     description: str
+    may_replace: str | None = Field(None, description="The earlier group whose name it has. Merge it, or detach it.")
+
+
+def _search(db: Session, search: Search) -> Page[GroupView]:
+    query = select(Group).where(*listing.containing(search, Group.name, Group.description))
+    page = listing.page(db, GroupView, query, search, Group.name)
+    earlier_groups = undecided(db)
+    for group in page.items:
+        group.may_replace = earlier_groups.get(group.name)
+    return page
 
 
 KIND = Kind(
     "groups",
     "Groups of users, which rules, resources and scopes can be limited to.",
-    listing.of_table(
-        GroupView, Group.name, Group.description, when_empty="No groups yet. Add one with `authsrv group add NAME`."
-    ),
+    Listing(GroupView, _search, "No groups yet. Add one with `authsrv group add NAME`."),
     key="name",
 )
 
@@ -116,6 +127,46 @@ def remove(op: Operation, typed: str) -> None:
     op.db.execute(delete(Group).where(Group.name == name))
 
 
+def undecided(db: Session) -> dict[str, str]:
+    """Each group that a directory may have pushed again, with the earlier group whose name it has."""
+    query = select(ScimGroup.group_name, ScimGroup.may_replace).where(ScimGroup.may_replace.is_not(None))
+    return {name: earlier or "" for name, earlier in db.execute(query.order_by(ScimGroup.group_name))}
+
+
+def _require_undecided(db: Session, typed: str) -> ScimGroup:
+    name = _require(db, typed).name
+    row = db.scalar(select(ScimGroup).where(ScimGroup.group_name == name, ScimGroup.may_replace.is_not(None)))
+    if row is None:
+        raise InputError(f"{name} is not a group that a directory has pushed under an earlier one's name")
+    return row
+
+
+@KIND.action_on(ByName, "merge", "Treat it as the earlier group", "Merging {}")
+def _merge(op: Operation, typed: str) -> str:
+    """Treat a group that a directory pushed again as the earlier one of that name, with all that one may do."""
+    row = _require_undecided(op.db, typed)
+    name = row.group_name
+    earlier = _require(op.db, row.may_replace or "")
+    if op.db.scalar(select(ScimGroup.id).where(ScimGroup.group_name == earlier.name)):
+        raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
+    scim_groups.merge_into_earlier(op.change, op.db.get_one(Provider, row.provider_id), row, earlier)
+    op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
+    op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
+    remove(op, name)
+    return f"{name} into {earlier.name}"
+
+
+@KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")
+def _detach(op: Operation, typed: str) -> None:
+    """Free a group that a directory pushed under an earlier one's name from that one's tool rules."""
+    row = _require_undecided(op.db, typed)
+    before = {"restricted_as": row.inherits_from}
+    former_groups.stop_inheriting(op.db, row)
+    op.changed(
+        "group.detach", row.group_name, differences.between("group", row.group_name, before, {"restricted_as": []})
+    )
+
+
 def note_widening(op: Operation, name: str) -> None:
     restricting = group_uses.restricting_tool_rules(op.db, name)
     for resource in dict.fromkeys(resource for resource, _ in restricting):
@@ -126,8 +177,9 @@ def note_widening(op: Operation, name: str) -> None:
 
 
 def _not_provisioned(db: Session) -> dict[str, Group]:
-    """A configuration file neither lists nor prunes the groups that come by SCIM."""
-    query = select(Group).where(Group.name.not_in(select(ScimGroup.group_name))).order_by(Group.name)
+    """A configuration file neither lists nor prunes the groups that come by SCIM, or came."""
+    is_ours = Group.name.not_in(select(ScimGroup.group_name)) & Group.former_name_key.is_(None)
+    query = select(Group).where(is_ours).order_by(Group.name)
     return {group.name: group for group in db.scalars(query)}
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, date, datetime
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ from authsrv.clients import rulebook
 from authsrv.core.db.models import Client, Grant, Resource, ReviewRequest, Service, Tally, Tool, User, Webhook
 from authsrv.core.records import timeline
 from authsrv.core.settings import Settings
-from authsrv.manage import twins
+from authsrv.manage import groups, twins
 from authsrv.protocol import text
 from authsrv.resources import REGISTERED
 from authsrv.tools import call_log, enforcement, rulebooks
@@ -126,6 +127,8 @@ def _warnings(db: Session, settings: Settings) -> list[str]:
         )
     for name in db.scalars(select(Service.name).where(Service.new_server != "").order_by(Service.name)):
         warnings.append(f"The service {name} names a new authorization server: see `authsrv service list`.")
+    for name, earlier in islice(groups.undecided(db).items(), 10):
+        warnings.append(f"The group {name} has the name and the restrictions of {earlier}: see `authsrv group list`.")
     if found := twins.count(db):
         warnings.append(f"{text.count(found, 'account')} may be someone's second: see `authsrv twin list`.")
     return warnings

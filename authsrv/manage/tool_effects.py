@@ -35,8 +35,7 @@ def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
     after = rulebooks.load(op.db, resource)
     if after == before:
         return
-    resource.tool_groups = sorted({name for rule in after.rules for name in (*rule.groups, *rule.except_groups)})
-    rulebooks.mark_changed(op.db, resource)
+    rulebooks.publish(op.db, resource, after)
     approvals.void_outdated(op.db, resource)
     op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
     if after.has_rules and not before.has_rules and enforcement.has_verifier(resource):

@@ -16,6 +16,7 @@ from authsrv.protocol import secret
 from authsrv.protocol.judge import Judge
 from authsrv.protocol.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.tools import KnownTool
+from authsrv.tools import inherited_rules
 
 LAST_CHANGE = "tools_last_change"
 """In the state table. It is replaced whenever any resource's version is, so that the feed need read only this."""
@@ -76,7 +77,7 @@ def load(db: Session, resource: Resource) -> Rulebook:
         default=resource.tool_default,
         reviews_changes=resource.tool_changes == "review",
         awaits_first_list=resource.first_listed_at is None,
-        rules=rules_of(db, resource),
+        rules=inherited_rules.with_inherited(db, rules_of(db, resource), resource.tool_default),
         tools={row.name: as_known(row) for row in db.execute(known)},
     )
 
@@ -106,6 +107,12 @@ def mark_changed(db: Session, resource: Resource) -> None:
     """Make the resource's guards fetch its rulebook again."""
     resource.tools_version = secret.new_id()
     state.put(db, LAST_CHANGE, resource.tools_version)
+
+
+def publish(db: Session, resource: Resource, rulebook: Rulebook) -> None:
+    """Call this with the resource's new rulebook, when its rules may name other groups than before."""
+    resource.tool_groups = sorted({name for rule in rulebook.rules for name in (*rule.groups, *rule.except_groups)})
+    mark_changed(db, resource)
 
 
 def summaries(db: Session) -> dict[str, Summary]:

@@ -21,3 +21,11 @@ def upgrade() -> None:
     op.add_column("resources", sa.Column("served_path", sa.Text(), nullable=True))
     op.add_column("resources", sa.Column("served_for", sa.Text(), nullable=False, server_default=""))
     op.add_column("resources", sa.Column("is_gone", sa.Boolean(), nullable=False, server_default=sa.false()))
+    for table, column in (
+        ("groups", "former_name_key"),
+        ("groups", "former_external_id"),
+        ("scim_groups", "may_replace"),
+    ):
+        op.add_column(table, sa.Column(column, sa.Text(), nullable=True))
+        op.create_index(f"ix_{table}_{column}", table, [column])
+    op.add_column("scim_groups", sa.Column("inherits_from", _JSON, nullable=False, server_default="[]"))

@@ -14,6 +14,7 @@ from tests.support.console import post
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer
 from tests.support.people import Page, Person
+from tests.support.scim import Directory
 from tests.support.services import submit_link
 from tests.support.tools import READS, ToolServer, add_rule, tool
 from tests.support.upstream import add_twins
@@ -63,7 +64,9 @@ class Site:
         await post(api, "groups", name="eng")
         await post(api, "resources/set", url=RESOURCE, name="Notes", personal_tokens=True)
         await post(api, "providers", name="corp", client_id="id", client_secret="s3cret", issuer=PROVIDER)
-        await post(api, "providers/scim-token", name="corp")
+        await post(api, "groups", name="corp/interns")
+        add_rule(self.world, "export_*", "deny", groups=["corp/interns"])
+        await (await Directory.of(self.world, "corp")).add_group("Interns")
         await post(api, "providers", name="shop", app="https://shop.test/mcp-login")
         add_twins(self.world, "erin", "corp")
         for name in ("mail", "maps", "weather"):

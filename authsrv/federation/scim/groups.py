@@ -18,7 +18,7 @@ from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimM
 from authsrv.core.db.statements import among, insert_new
 from authsrv.core.records import differences, events
 from authsrv.federation import bulk_access, given_access
-from authsrv.federation.scim import former_users, rows
+from authsrv.federation.scim import former_groups, former_users, rows
 from authsrv.protocol import secret, text
 
 MAX_DISPLAY_NAME = 256
@@ -43,8 +43,9 @@ def create(change: Change, provider: Provider, group_id: str, names: Names, memb
     db = change.db
     row = ScimGroup(id=group_id, provider_id=provider.id)
     _set_names(db, provider, row, names)
-    row.group_name = _add_our_group(db, provider, row.display_name)
+    row.group_name = former_groups.take_back(db, provider, row) or _add_our_group(db, provider, row.display_name)
     db.add(row)
+    former_groups.inherit(change, provider, row, _usual_name(provider, row.display_name))
     added = differences.between("group", row.group_name, None, _settings(row))
     events.audit_change(db, change.actor, "group.put", row.group_name, added)
     _change_members(change, provider, row, added=member_ids, removed=set())
@@ -70,11 +71,22 @@ def delete(change: Change, provider: Provider, group_id: str) -> None:
     group_uses.audit_widening(db, change.actor, row.group_name)
     change.watch(User, User.memberships.any(Membership.group_name == row.group_name))  # Those that an admin put in.
     db.execute(sql_delete(Membership).where(Membership.group_name == row.group_name))
+    former_groups.stop_inheriting(db, row)
     db.delete(row)
     db.flush()
     # While a setting names it, the empty group stays. Otherwise a new group could get its name, and so its access.
-    if not group_uses.of(db, row.group_name):
+    if group_uses.of(db, row.group_name):
+        former_groups.remember(db, row)
+    else:
         db.execute(sql_delete(Group).where(Group.name == row.group_name))
+
+
+def merge_into_earlier(change: Change, provider: Provider, row: ScimGroup, earlier: Group) -> None:
+    """Have the earlier group of ours stand for the directory's group, in place of the one that it was given."""
+    former_groups.stop_inheriting(change.db, row)
+    former_groups.forget(earlier, row)
+    row.group_name = earlier.name
+    bulk_access.apply_rules_to_provisioned(change, provider, bulk_access.members_of(row))
 
 
 def _settings(row: ScimGroup) -> dict[str, object]:
@@ -94,11 +106,15 @@ def _set_names(db: Session, provider: Provider, row: ScimGroup, names: Names) ->
     row.external_id = external_id
 
 
-def _add_our_group(db: Session, provider: Provider, display_name: str) -> str:
-    """Add a group such as corp/r-d for R&D. The provider's name in front keeps it apart from the admin's groups."""
+def _usual_name(provider: Provider, display_name: str) -> str:
+    """Such as corp/r-d for R&D. The provider's name in front keeps it apart from the admin's groups."""
     without_accents = unicodedata.normalize("NFKD", display_name.casefold()).encode("ascii", "ignore").decode()
     words = re.findall("[a-z0-9]+", without_accents) or ["group", secret.digest(display_name).lower()[:6]]
-    stem = f"{provider.name}/{'-'.join(words)}"[:_MAX_NAME_BEFORE_NUMBER]
+    return f"{provider.name}/{'-'.join(words)}"[:_MAX_NAME_BEFORE_NUMBER]
+
+
+def _add_our_group(db: Session, provider: Provider, display_name: str) -> str:
+    stem = _usual_name(provider, display_name)
     candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(name for name in candidates if insert_new(db, Group, name=name, description=text.clean(display_name)))
 
@@ -112,6 +128,7 @@ def _rename(change: Change, provider: Provider, row: ScimGroup, names: Names) ->
     db.get_one(Group, row.group_name).description = text.clean(row.display_name)
     renamed = differences.between("group", row.group_name, before, _settings(row))
     events.audit_change(db, change.actor, "group.put", row.group_name, renamed)
+    former_groups.inherit(change, provider, row, _usual_name(provider, row.display_name))
     differing = names_before ^ given_access.names_in_rules(provider, row)
     if differing & {*provider.group_map, *provider.admin_groups}:
         bulk_access.apply_rules_to_provisioned(change, provider, bulk_access.members_of(row), forget=differing)

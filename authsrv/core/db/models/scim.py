@@ -82,6 +82,10 @@ class ScimGroup(Provisioned, Base):
     display_name: Mapped[str]
     group_name: Mapped[str] = owner("groups.name", index=False, unique=True)
     """The group of ours that stands for it."""
+    may_replace: Mapped[str | None] = mapped_column(index=True)
+    """The group of ours that it has the name of, and may be the same as. An admin has yet to say."""
+    inherits_from: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """Meanwhile, the groups whose restrictions hold for its members too."""
 
 
 class ScimMember(Base):

@@ -1,0 +1,101 @@
+"""Groups that a directory deletes and pushes again. Their members must not escape what restricted them.
+
+One with the same `externalId` is the same group. One with only the same name may be anyone's, so it inherits the
+earlier group's restrictions, and what that group may do waits for an admin.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from sqlalchemy import Select, or_, select
+from sqlalchemy.orm import Session
+
+from authsrv.access import group_uses
+from authsrv.access.change import Change
+from authsrv.clients import rulebook
+from authsrv.core.db.models import Group, Provider, Resource, ScimGroup
+from authsrv.core.records import events
+from authsrv.federation import profile
+from authsrv.protocol import text
+from authsrv.tools import rulebooks
+
+
+def remember(db: Session, row: ScimGroup) -> None:
+    group = db.get_one(Group, row.group_name)
+    group.former_name_key = row.name_key
+    group.former_external_id = row.external_id
+
+
+def _unprovisioned(provider: Provider) -> Select[Group]:
+    has_its_prefix = Group.name.startswith(f"{provider.name}/", autoescape=True)
+    return select(Group).where(has_its_prefix, Group.name.not_in(select(ScimGroup.group_name))).order_by(Group.name)
+
+
+def take_back(db: Session, provider: Provider, row: ScimGroup) -> str | None:
+    """The name of our group that stood for this very one before, if there is one."""
+    if row.external_id is None:
+        return None
+    group = db.scalar(_unprovisioned(provider).where(Group.former_external_id == row.external_id).limit(1))
+    if group:
+        forget(group, row)
+    return group.name if group else None
+
+
+def forget(group: Group, row: ScimGroup) -> None:
+    """The group stands for a directory's group again."""
+    group.former_name_key = None
+    group.former_external_id = None
+    group.description = text.clean(row.display_name)
+
+
+def inherit(change: Change, provider: Provider, row: ScimGroup, usual_name: str) -> None:
+    """Call this when a group has got its names. `usual_name` is the name here that its display name would give."""
+    db = change.db
+    alike = [Group.name == usual_name, Group.former_name_key == row.name_key]
+    if row.external_id:
+        alike.append(Group.former_external_id == row.external_id)
+    found = db.scalars(_unprovisioned(provider).where(or_(*alike))).all()
+    earlier = [group for group in found if group_uses.of(db, group.name)]
+    if not earlier:
+        return
+    row.may_replace = earlier[0].name
+    row.inherits_from = sorted({*row.inherits_from, *(name for group in earlier for name in _led_to(provider, group))})
+    republish_rules(db, row.inherits_from)
+    _inherit_second_factor(change, row)
+    change.audit("group.inherit", row.group_name, restrictions_of=row.inherits_from)
+    summary = (
+        f"{provider.label} has pushed {row.group_name}, which has the name of {row.may_replace}. It has that group's "
+        f"restrictions, and none of its access. If they are the same, run `authsrv group merge {row.group_name}`."
+    )
+    events.notify(db, "group.pushed-again", summary, group=row.group_name, earlier=row.may_replace)
+
+
+def _led_to(provider: Provider, group: Group) -> list[str]:
+    """Its own name, and the local groups that the provider's map gave its members."""
+    external_id = profile.group_name(provider.preset, group.former_external_id or "")
+    return [group.name, *provider.group_map.get(group.name, ()), *provider.group_map.get(external_id, ())]
+
+
+def _inherit_second_factor(change: Change, row: ScimGroup) -> None:
+    if set(row.inherits_from).isdisjoint(rulebook.load(change.db).options.second_factor_groups):
+        return
+    options = change.watch_rules().options
+    groups = sorted({*options.second_factor_groups, row.group_name})
+    rulebook.mark_changed(change.db, replace(options, second_factor_groups=groups))
+    change.audit("policy.set", "policy", second_factor_groups=groups)
+
+
+def republish_rules(db: Session, group_names: Collection[str]) -> None:
+    """Call this when a group has begun or ceased to inherit from these."""
+    for resource in db.scalars(select(Resource).order_by(Resource.id)).all():
+        if not set(resource.tool_groups).isdisjoint(group_names):
+            rulebooks.lock(db, resource)
+            rulebooks.publish(db, resource, rulebooks.load(db, resource))
+
+
+def stop_inheriting(db: Session, row: ScimGroup) -> None:
+    inherited_from = row.inherits_from
+    row.may_replace = None
+    row.inherits_from = []
+    if inherited_from:
+        republish_rules(db, inherited_from)
