@@ -12,6 +12,7 @@ from authsrv.access import grant_kinds, refusals
 from authsrv.access.facts import ClientFacts, Facts, ResourceFacts, UserFacts
 from authsrv.access.grant_kinds import Ceiling, GrantKind
 from authsrv.access.refusals import NeedsReview, NeedsSecondFactor, denied
+from authsrv.accounts.users import MAX_GROUPS
 from authsrv.protocol import grant_types, redirects, scopes, urls
 from authsrv.protocol.policy import Decision
 
@@ -22,7 +23,7 @@ class Entitlement:
 
     scopes: list[str]
     groups: tuple[str, ...]
-    """The groups that the token may claim."""
+    """The user's. `groups_to_claim` picks those that fit into a token."""
     needs_dpop: bool
     refreshable: bool
 
@@ -38,6 +39,7 @@ def judge(facts: Facts) -> Entitlement:
     check_enabled(client)
     if facts.user:
         _check_whose_user(facts.user, facts.resource, facts.acting_resource)
+        _check_groups_fit(facts.user, facts.resource)
     _check_admins_only(facts.user, facts.resource)
     if not kind.delegated:
         _check_client_may_use_resource(client, facts.resource)
@@ -61,6 +63,25 @@ def deadline(sign_in_ends_at: float | None, user: UserFacts | None) -> float | N
     """When `judge` will begin to refuse because the sign-in is too old. No token may outlast this."""
     limits = (sign_in_ends_at, user.confirmed_until if user else None)
     return min((limit for limit in limits if limit is not None), default=None)
+
+
+def groups_to_claim(user: UserFacts, resource: ResourceFacts) -> list[str]:
+    """A guard applies tool rules by a token's groups, so every group that those rules name comes first."""
+    if len(user.groups) <= MAX_GROUPS:
+        return list(user.groups)
+    in_rules = set(resource.tool_groups)
+    in_limits = {*resource.groups, *(name for names in resource.scope_groups.values() for name in names)}
+    by_need = sorted(user.groups, key=lambda name: (name not in in_rules, name not in in_limits))
+    return sorted(by_need[:MAX_GROUPS])
+
+
+def _check_groups_fit(user: UserFacts, resource: ResourceFacts) -> None:
+    if len(user.groups) > MAX_GROUPS and len(set(resource.tool_groups).intersection(user.groups)) > MAX_GROUPS:
+        raise denied(
+            "Your account is in more groups than this MCP server's rules can be applied to. Ask your admin.",
+            reason="too many groups",
+            remedy=f"Its tool rules may name at most {MAX_GROUPS} of a user's groups. Map several to one local group.",
+        )
 
 
 def _policy_decision(facts: Facts, kind: GrantKind) -> Decision:

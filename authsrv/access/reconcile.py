@@ -19,6 +19,7 @@ from authsrv.access.diff import CASE_COLUMNS, GRANT_COLUMNS, Diff, GrantRow, onl
 from authsrv.access.entitlement import Entitlement
 from authsrv.access.facts import Facts, GrantFacts, UserFacts
 from authsrv.access.revocation import Narrowing, Plan
+from authsrv.accounts.users import MAX_GROUPS
 from authsrv.clients import rulebook
 from authsrv.core.db.models import Client, Grant, Provider, Resource, SignIn, User
 from authsrv.core.db.statements import among
@@ -185,12 +186,14 @@ class _Judge:
         joined = set(after.groups) - set(before.groups)
         named = set(facts_after.resource.tool_groups)
         newly_named = named.difference(self.before[Resource][grant.resource_id].tool_groups)
+        in_newly_named_group = not newly_named.isdisjoint(after.groups)
+        may_be_left_out = in_newly_named_group and len(after.groups) > MAX_GROUPS
         may_have_bearer_tokens = not before.needs_dpop and grant.jkt is None
         return _Outcome(
             renew=after.needs_dpop and may_have_bearer_tokens,
-            is_outdated=lost_a_group or not joined.isdisjoint(named),
+            is_outdated=lost_a_group or not joined.isdisjoint(named) or may_be_left_out,
             joined_a_group=bool(joined),
-            in_newly_named_group=not newly_named.isdisjoint(after.groups),
+            in_newly_named_group=in_newly_named_group,
         )
 
     def _entitlement_before(self, grant: GrantRow, facts_after: Facts) -> Entitlement | None:

@@ -12,8 +12,8 @@ from authsrv.core.db.statements import insert_new
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
 
-# Tokens carry a user's groups, and must stay small.
 MAX_GROUPS = 50
+"""In one setting, and in one token, which must stay small. A user may be in more."""
 _GROUP = re.compile(r"[a-z0-9][a-z0-9 _.:/@-]{0,63}")
 _EMAIL = re.compile(r"[^@\s]+@[^@\s]+")
 
@@ -50,6 +50,14 @@ def email_key(email: str) -> str:
 
 
 def check_groups(typed: Iterable[str]) -> list[str]:
+    """The groups that a setting names."""
+    groups = check_memberships(typed)
+    if len(groups) > MAX_GROUPS:
+        raise InputError(f"that is more than {MAX_GROUPS} groups")
+    return groups
+
+
+def check_memberships(typed: Iterable[str]) -> list[str]:
     """Return the group names, normalized and sorted. Each item may hold several, separated by commas."""
     names = ",".join(typed).split(",")
     normalized = {" ".join(name.lower().split()) for name in names}
@@ -57,8 +65,6 @@ def check_groups(typed: Iterable[str]) -> list[str]:
     for group in groups:
         if not _GROUP.fullmatch(group):
             raise InputError(f"{group!r} is not a group name: use up to 64 ASCII letters, digits, spaces and _.:/@-")
-    if len(groups) > MAX_GROUPS:
-        raise InputError(f"that is more than {MAX_GROUPS} groups")
     return groups
 
 
@@ -122,7 +128,7 @@ def create(
 
 def set_groups(db: Session, user: User, typed: Iterable[str]) -> None:
     """Replace the user's groups, creating those that do not exist yet."""
-    groups = check_groups(typed)
+    groups = check_memberships(typed)
     existing = {membership.group_name: membership for membership in user.memberships}
     for group in groups:
         if group not in existing and db.get(Group, group) is None:

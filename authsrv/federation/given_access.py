@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.access.change import Change
-from authsrv.accounts import editing, sessions, users
+from authsrv.accounts import editing, sessions
 from authsrv.core.db.locks import hold_off_new_grants
 from authsrv.core.db.models import (
     BrowserSession,
@@ -25,7 +25,7 @@ from authsrv.core.db.models import (
 from authsrv.core.db.statements import among
 from authsrv.federation import profile
 from authsrv.federation.profile import Access
-from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.errors import NotFoundError
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,6 @@ def settle(user: Holdings, gifts: Mapping[str, Gift], identity_id: str, access: 
     new_gifts = {**gifts, identity_id: new_gift}.values()
 
     groups = given_here.union(*(gift.groups for gift in new_gifts))
-    if len(groups) > users.MAX_GROUPS:
-        raise InputError(f"that would put {user.name} in more than {users.MAX_GROUPS} groups")
     role = user.role
     if access.admin:
         role = "admin"

@@ -138,7 +138,7 @@ def _with_same_email(db: Session, user: User) -> str:
 
 
 def _note_new_groups(op: Operation, typed: Sequence[str]) -> None:
-    note_unknown(op, users.check_groups(typed), outcome=" yet, so this makes it")
+    note_unknown(op, users.check_memberships(typed), outcome=" yet, so this makes it")
 
 
 def set_password(op: Operation, name: str, password_hash: str) -> User:

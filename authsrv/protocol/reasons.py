@@ -71,6 +71,7 @@ Reason = Literal[
     "needs review",
     "user outside the group",
     "admins only",
+    "too many groups",
     "user of another sign-in",
     "no scope allowed",
     "resource not allowed for client",

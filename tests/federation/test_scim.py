@@ -116,7 +116,8 @@ async def test_another_providers_token_sees_and_gains_nothing(world, provider, c
         ]
         assert [answer.status_code for answer in answers] == [404] * 4
     adding = {"op": "add", "path": "members", "value": scim.members(user_id)}
-    assert error_of(await other.try_patch(f"/Groups/{own_group}", adding)) == (400, "invalidValue")
+    await other.patch(f"/Groups/{own_group}", adding)
+    assert await other.member_ids(own_group) == set()
     for clashing in (scim.user(), scim.user(userName="robert"), scim.user("cat", "c1"), scim.user(userName="ALICE")):
         assert error_of(await other.http.post("/Users", json=clashing)) == (409, "uniqueness")
     assert stored(world) == before
@@ -279,8 +280,8 @@ async def test_scim_does_not_keep_in_someone_whose_deactivation_was_missed(
     tokens = await client.connect(bob)
 
     if missed_by == "a refusal":
-        refused = await directory.try_patch(path, {"op": "replace", "value": {"active": False, "externalId": "x"}})
-        assert error_of(refused) == (400, "mutability")
+        refused = await directory.http.patch(path, content='{"Operations": [{"path": "active", "value": false')
+        assert refused.status_code == 400
     else:
         backup.back_up(world.instance, tmp_path / "backup", lambda *_: None)
         fresh = new_database(empty=True) | {"secret_key": "k" * 40}
@@ -516,8 +517,6 @@ async def test_any_directory_name_gets_a_safe_name_of_its_own(world, directory, 
         ("POST", "/Users", scim.user("new", "n1", emails=[{"value": "no address"}]), 400, "no address"),
         ("POST", "/Users", scim.user("new", "n1", displayName="x" * 20_000), 400, "16 KiB"),
         ("POST", "/Users", scim.user("new"), 409, "externalId b1"),
-        ("POST", "/Groups", scim.group("New", "nobody"), 400, "nobody"),
-        ("POST", "/Groups", scim.group("New", "a\0"), 400, "member"),
         ("POST", "/Groups", scim.group("a\nb"), 400, "displayName"),
         ("POST", "/Groups", scim.group("STAFF"), 409, "staff"),
         ("PATCH", "/Users/{user}", [{"op": "move", "path": "active"}], 400, "op"),
@@ -528,13 +527,6 @@ async def test_any_directory_name_gets_a_safe_name_of_its_own(world, directory, 
             [{"op": "replace", "value": {"displayName": "A", "userName": "alice"}}],
             409,
             "alice",
-        ),
-        (
-            "PATCH",
-            "/Groups/{group}",
-            [{"op": "remove", "path": "members"}, {"op": "add", "path": "members", "value": scim.members("nobody")}],
-            400,
-            "nobody",
         ),
         ("GET", "/Users?filter=userName+is+bob", None, 400, "filter"),
         ("GET", "/Users?count=many", None, 400, "count"),
@@ -611,16 +603,6 @@ async def test_removing_the_provider_ends_its_token_users_and_groups(world, dire
     assert error_of(await directory.http.get("/Users")) == (401, None)
     assert users_by_name(world)[NAME].disabled
     assert users_by_name(world)[NAME].groups == []
-
-
-async def test_a_deactivation_that_cannot_even_be_parsed_ends_what_scim_vouched_for(world, corp, directory):
-    user_id = await directory.add_user()
-    off = {"op": "replace", "path": "active", "value": False}
-    broken = {"op": "remove", "path": "title", "value": "Boss"}
-
-    for operations, still_confirmed in (([broken], True), ([off, broken], False)):
-        assert (await directory.try_patch(f"/Users/{user_id}", *operations)).status_code == 400
-        assert [identity.scim_confirms for identity in world.rows(Identity)] == [still_confirmed]
 
 
 async def test_a_user_whom_an_admin_enabled_can_be_deactivated_again(world, cli, corp, directory):

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.federation.conftest import users_by_name
+from tests.support import scim
+from tests.support.apps import claims_of
 from tests.support.console import do, post
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import RESOURCE
@@ -96,3 +98,99 @@ async def test_a_rule_for_a_group_that_an_admin_made_in_advance_holds(world, cli
     await directory.add_group("Interns", bob_id)
 
     assert not await runs("delete_note")
+
+
+def remove(user_id):
+    return {"op": "remove", "path": f'members[value eq "{user_id}"]'}
+
+
+@pytest.mark.parametrize("whole_list", [False, True])
+async def test_an_unknown_member_stops_no_other_change_and_shows_on_the_providers_page(root, directory, whole_list):
+    ann, cy = await directory.add_user("ann", "a1"), await directory.add_user("cy", "c1")
+    group_id = await directory.add_group("Finance", ann)
+
+    if whole_list:  # As Okta sends it.
+        response = await directory.http.put(f"/Groups/{group_id}", json=scim.group("Finance", cy, "nobody"))
+        assert response.status_code == 200
+    else:
+        adding = {"op": "add", "path": "members", "value": scim.members(cy, "nobody", "z\0")}
+        await directory.patch(f"/Groups/{group_id}", remove(ann), adding)
+
+    assert await directory.member_ids(group_id) == {cy}
+    assert "had no user here, such as 'nobody'" in (await root.open("/admin/providers/show?name=corp")).text
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"op": "replace", "path": "displayName", "value": "Taken"},
+        {"op": "replace", "path": "displayName", "value": ""},
+        {"op": "explode", "path": "members"},
+        {"op": "remove", "path": "members[value eq"},
+        {"op": "add", "path": "members", "value": [7]},
+        "nonsense",
+    ],
+)
+async def test_changes_to_members_are_applied_whatever_else_is_wrong(directory, fault):
+    ann, cy = await directory.add_user("ann", "a1"), await directory.add_user("cy", "c1")
+    await directory.add_group("Taken")
+    group_id = await directory.add_group("Finance", ann)
+    adding = {"op": "Add", "path": "members", "value": scim.members(cy)}
+
+    response = await directory.try_patch(f"/Groups/{group_id}", fault, remove(ann), adding)
+
+    assert response.status_code in (400, 409)
+    assert await directory.member_ids(group_id) == {cy}
+    assert (await directory.http.put(f"/Groups/{group_id}", json=scim.group("Taken"))).status_code == 409
+    assert await directory.member_ids(group_id) == set()
+
+
+@pytest.mark.parametrize("how", ["put", "patch", "patch without a path", "patch with a bad path"])
+async def test_a_deactivation_is_applied_whatever_else_is_wrong(world, root, directory, bob_id, client, bob, how):
+    tokens = await client.connect(bob)
+    path = f"/Users/{bob_id}"
+    deactivate = {"op": "Replace", "path": "active", "value": "False"}
+
+    if how == "put":
+        response = await directory.http.put(path, json=scim.user(external_id="other", active=False))
+    elif how == "patch":
+        response = await directory.try_patch(
+            path, deactivate, {"op": "replace", "path": "externalId", "value": "other"}
+        )
+    elif how == "patch without a path":
+        response = await directory.try_patch(path, {"op": "replace", "value": {"active": False, "externalId": "other"}})
+    else:
+        response = await directory.try_patch(path, {"op": "replace", "path": "emails[", "value": "x"}, deactivate)
+
+    assert response.status_code == 400
+    assert (await client.refresh(tokens)).status_code == 400
+    assert (await directory.read(path)).items() >= {"active": False, "externalId": "b1"}.items()
+    assert "was applied all the same" in (await root.open("/admin/providers/show?name=corp")).text
+
+
+async def test_a_refused_request_activates_nobody(world, directory, bob_id):
+    await directory.set_active(bob_id, False)
+
+    await directory.try_patch(f"/Users/{bob_id}", {"op": "replace", "value": {"active": True, "externalId": "other"}})
+
+    assert users_by_name(world)[NAME].disabled
+
+
+async def test_nobody_escapes_a_rule_by_having_many_groups(world, api, server, directory, bob_id, client, bob, runs):
+    many = [f"a{number}" for number in range(50)]
+    await post(api, "users/set", name=NAME, groups=many)
+    ann = await directory.add_user("ann", "a1")
+    group_id = await directory.add_group("Zz", ann)
+
+    await directory.patch(
+        f"/Groups/{group_id}", remove(ann), {"op": "add", "path": "members", "value": scim.members(bob_id)}
+    )
+    assert await directory.member_ids(group_id) == {bob_id}
+    earlier = (await client.connect(bob))["access_token"]
+    assert (len(claims_of(earlier)["groups"]), claims_of(earlier)["groups_truncated"]) == (50, True)
+    add_rule(world, "delete_note", "deny", groups=["corp/zz"])
+
+    assert not await runs("delete_note")
+    assert (await server.call(earlier)).status_code == 401
+    add_rule(world, "add_note", "deny", groups=many)
+    assert "more groups than" in (await bob.open(client.authorization_url())).text

@@ -14,11 +14,11 @@ from authsrv import clock
 from authsrv.access import group_uses
 from authsrv.access.change import Change
 from authsrv.accounts import users
-from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimMember, ScimUser, User
+from authsrv.core.db.models import Group, Membership, Provider, ScimGroup, ScimMember, ScimToken, ScimUser, User
 from authsrv.core.db.statements import among, insert_new
 from authsrv.core.records import differences, events
 from authsrv.federation import bulk_access, given_access
-from authsrv.federation.scim import former_groups, former_users, rows
+from authsrv.federation.scim import former_groups, former_users, rows, tokens
 from authsrv.protocol import secret, text
 
 MAX_DISPLAY_NAME = 256
@@ -139,8 +139,10 @@ def _change_members(change: Change, provider: Provider, row: ScimGroup, *, added
     if not added and not removed:
         return
     added = added - former_users.among_ids(db, provider, added)
-    _require_users(db, provider, added)
-    added = added - members(db, row.id, only=added)
+    unknown = added - _existing_users(db, provider, added)
+    if unknown:
+        _note_unknown_members(db, provider, row, unknown)
+    added = added - unknown - members(db, row.id, only=added)
     if added:
         db.execute(insert(ScimMember), [{"group_id": row.id, "user_id": user_id} for user_id in added])
     # Someone may be removed who was never added, and yet has the group from a sign-in.
@@ -158,9 +160,11 @@ def _existing_users(db: Session, provider: Provider, user_ids: set[str]) -> set[
     return {user_id for user_id, provider_id in db.execute(found) if provider_id == provider.id}
 
 
-def _require_users(db: Session, provider: Provider, user_ids: set[str]) -> None:
-    if unknown := user_ids - _existing_users(db, provider, user_ids):
-        raise InvalidValueException(
-            detail=f"The member {text.clean(min(unknown), 60)!r} is not the id of one of this provider's users.",
-            remedy="Provision the user before the group that holds them. A group cannot hold another group.",
-        )
+def _note_unknown_members(db: Session, provider: Provider, row: ScimGroup, unknown: set[str]) -> None:
+    """The request succeeds all the same. Okta sends whole lists, so one bad member would stop every later change."""
+    tokens.note_problem(
+        db.get_one(ScimToken, provider.id),
+        cause=f"{text.count(len(unknown), 'member')} of {row.group_name} had no user here, such as "
+        f"{text.clean(min(unknown), 60)!r}. The rest of the request was applied.",
+        remedy="Provision the user before the group that holds them. A group cannot hold another group.",
+    )

@@ -1,5 +1,6 @@
 """Serving one SCIM request: the library works it out on a snapshot, and then we write what it changes."""
 
+import asyncio
 import re
 from dataclasses import replace
 from typing import Any
@@ -17,13 +18,14 @@ from authsrv.access.change import changing
 from authsrv.core.db.locks import hold_off_other_admins
 from authsrv.core.instance import Instance
 from authsrv.federation import given_access
-from authsrv.federation.scim import group_patches, schemas, search, tokens, users
+from authsrv.federation.scim import essentials, group_patches, schemas, search, tokens, users
 from authsrv.federation.scim.storage import Storage, Write, returns_members
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 
 _MAX_TRIES = 5
-_USUAL_REMEDY = "Correct the value or the attribute mapping at the provider. Nothing of this request was applied."
+_USUAL_REMEDY = "Correct the value or the attribute mapping at the provider."
+_PARTLY_APPLIED = "The deactivation, or the change of members, was applied all the same."
 # The library says only "invalid syntax at column 7".
 _WHAT_IS_INVALID = {"invalidFilter": "The filter cannot be used: ", "invalidPath": "A path cannot be used: "}
 
@@ -72,7 +74,7 @@ class _Handler(ScimHandler):
 
 
 async def serve(instance: Instance, unverified_token: str, request: ScimRequest) -> ScimResponse:
-    """Return the response, or raise a Refusal, after which nothing has changed."""
+    """Return the response, or raise a Refusal. After that, only what takes access away may have been applied."""
     database = instance.database
     summary = text.clean(f"{request.method} {request.path}", 120)
     try:
@@ -83,10 +85,30 @@ async def serve(instance: Instance, unverified_token: str, request: ScimRequest)
         refusal.reason = ""
         await database.write(_commit, unverified_token, summary, None)
     else:
-        await database.write(tokens.note_failure, unverified_token, summary, refusal)
-        if user_id := _may_have_deactivated(request):
+        if await _apply_essentials(instance, unverified_token, request, summary):
+            refusal.remedy = f"{refusal.remedy} {_PARTLY_APPLIED}"
+        elif user_id := _may_have_deactivated(request):
             await database.write(_note_refused_deactivation, unverified_token, user_id)
+        await database.write(tokens.note_failure, unverified_token, summary, refusal)
     raise refusal
+
+
+async def _apply_essentials(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> bool:
+    """Apply them together, or else each that can be. Return True if any was applied."""
+
+    async def succeeds(operations: list[essentials.Operation]) -> bool:
+        try:
+            await _carry_out(instance, unverified_token, essentials.as_request(request, operations), summary)
+        except (SCIMException, InputError):
+            return False
+        return True
+
+    operations = await asyncio.to_thread(essentials.operations_of, request)
+    if not operations:
+        return False
+    if await succeeds(operations):
+        return True
+    return any([await succeeds([operation]) for operation in operations[: essentials.MAX_TRIED_ALONE]])
 
 
 def _may_have_deactivated(request: ScimRequest) -> str | None:

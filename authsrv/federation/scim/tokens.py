@@ -55,5 +55,10 @@ def note_failure(db: Session, unverified: str, request: str, refusal: Refusal) -
     token = require(db, unverified)
     token.used_at = clock.now()
     token.last_request = request
+    note_problem(token, refusal.description, refusal.remedy)
+
+
+def note_problem(token: ScimToken, cause: str, remedy: str) -> None:
+    """Show something that went wrong in the token's last request on the provider's page."""
     token.failed_at = token.used_at
-    token.last_failure = {"request": request, "cause": text.clean(refusal.description, 600), "remedy": refusal.remedy}
+    token.last_failure = {"request": token.last_request, "cause": text.clean(cause, 600), "remedy": remedy}

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from authsrv import clock, resources
+from authsrv.access import entitlement
 from authsrv.access.facts import Facts, UserFacts
 from authsrv.core import keys
 from authsrv.core.instance import Instance
@@ -44,7 +45,8 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
     }
     if user and not is_sign_in_only:
         claims["username"] = user.name
-        claims["groups"] = list(user.groups)
+        claims["groups"] = entitlement.groups_to_claim(user, facts.resource)
+        claims["groups_truncated"] = len(claims["groups"]) < len(user.groups)
         # An app's addresses are unverified, so only its own resources get them.
         is_at_home = (user.app or "") == facts.resource.sign_in
         claims["email"] = user.email if facts.resource.pass_email and is_at_home else None
