@@ -29,3 +29,20 @@ def upgrade() -> None:
         op.add_column(table, sa.Column(column, sa.Text(), nullable=True))
         op.create_index(f"ix_{table}_{column}", table, [column])
     op.add_column("scim_groups", sa.Column("inherits_from", _JSON, nullable=False, server_default="[]"))
+    op.add_column("app_logins", sa.Column("last_revocation", sa.BigInteger(), nullable=False, server_default="0"))
+    op.create_table(
+        "app_revocations",
+        sa.Column(
+            "position", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), autoincrement=False, nullable=False
+        ),
+        sa.Column("provider_id", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=True),
+        sa.Column("organization", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["provider_id"], ["providers.id"], name=op.f("fk_app_revocations_provider_id"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("position", name=op.f("pk_app_revocations")),
+    )
+    for column in ("provider_id", "subject", "expires_at"):
+        op.create_index(f"ix_app_revocations_{column}", "app_revocations", [column])

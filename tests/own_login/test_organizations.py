@@ -241,3 +241,24 @@ async def test_a_read_only_refusal_sends_an_apps_user_to_their_account_by_way_of
 
     assert f"revoke the app at {account} " in await server.refusal(token, "add_note")
     assert "Connected apps" in (await shop.open(shop.world.person("ann"), account)).text
+
+
+@pytest.mark.parametrize("revoked", [{"subject": 7, "organization": "1"}, {"subject": 7}, {"organization": "1"}])
+async def test_a_login_that_began_before_a_revocation_cannot_give_what_was_revoked(shop, ann, client, revoked, time):
+    time.freeze()
+    login = await shop.begin(ann, shop.authorization_url(client))  # The app's view now reads the memberships.
+    await shop.post("revoke", **revoked)
+
+    page = await ann.get((await shop.complete(login)).json()["redirect_to"])
+
+    assert (page.status, page.location) == (400, None)
+    assert "Begin again" in page.text
+    assert await shop.is_active(await shop.connect(ann, client))
+
+
+@pytest.mark.parametrize("revoked", [{"subject": 8}, {"subject": 7, "organization": "3"}, {"organization": "3"}])
+async def test_another_revocation_leaves_a_login_under_way(shop, ann, client, revoked):
+    login = await shop.begin(ann, shop.authorization_url(client))
+    await shop.post("revoke", **revoked)
+
+    assert (await ann.get((await shop.complete(login)).json()["redirect_to"])).status == 303

@@ -1,18 +1,17 @@
 """What an app does with its secret, apart from completing logins: listing and ending its users' grants."""
 
-import json
 from collections.abc import Iterable, Mapping
 
 from sqlalchemy import ColumnElement, Text, delete, literal_column, select
 from sqlalchemy.orm import Session, joinedload
 
-from authsrv import clock
 from authsrv.access import revocation
 from authsrv.clients import lookup
 from authsrv.core.db.locks import hold_off_new_grants
-from authsrv.core.db.models import AppLogin, BrowserSession, Grant, PendingRequest, Provider, User
+from authsrv.core.db.models import BrowserSession, Grant, PendingRequest, Provider, User
 from authsrv.core.db.statements import among
 from authsrv.federation import given_access, providers
+from authsrv.federation.own_login import logins
 from authsrv.federation.own_login.messages import Revocation
 from authsrv.protocol import redirects, secret, text
 from authsrv.protocol.errors import Refusal
@@ -80,25 +79,11 @@ def revoke(db: Session, provider: Provider, which: Revocation) -> int:
     if which.grant:
         conditions.append(Grant.id == which.grant)
     else:
-        _void_logins(db, provider, which)
+        logins.void_earlier(db, provider, which)
         _void_consent_pages(db, provider, which)
     if which.subject and not which.organization and not which.grant:
         db.execute(delete(BrowserSession).where(BrowserSession.user_id == _user_id(provider, which.subject)))
     return revocation.revoke_grants(db, given_access.actor(provider), f"{provider.label} revoked it", *conditions)
-
-
-def _void_logins(db: Session, provider: Provider, which: Revocation) -> None:
-    completed = select(AppLogin.digest, AppLogin.answer).where(
-        AppLogin.provider_id == provider.id, AppLogin.subject.is_not(None), AppLogin.expires_at > clock.now()
-    )
-    if which.subject:
-        completed = completed.where(AppLogin.subject == which.subject)
-    void = [
-        digest
-        for digest, answer in db.execute(completed)
-        if _is_affected(which, json.loads(answer or "{}").get("organizations", ()))
-    ]
-    db.execute(delete(AppLogin).where(among(db, AppLogin.digest, void)))
 
 
 def _void_consent_pages(db: Session, provider: Provider, which: Revocation) -> None:

@@ -5,22 +5,24 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.accounts import editing, users
+from authsrv.core.db import state
 from authsrv.core.db.locks import lock_name
-from authsrv.core.db.models import AppLogin, Provider, SignIn, User
+from authsrv.core.db.models import AppLogin, AppRevocation, Provider, SignIn, User
 from authsrv.core.db.statements import enforce_quotas
 from authsrv.federation import given_access
-from authsrv.federation.own_login.messages import Completion
+from authsrv.federation.own_login.messages import Completion, Revocation
 from authsrv.protocol import redirects, secret, text
 from authsrv.protocol.errors import Refusal
 
 LIFETIME = 1800
 MAX_PER_NETWORK = 1000
 MAX_TOTAL = 20_000
+_REVOCATION_POSITION = "app_revocation_position"
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?")
 
 
@@ -70,6 +72,7 @@ def begin(db: Session, provider: Provider, browser: Browser, then: str) -> str:
             network=browser.network,
             host=text.clean(browser.host),
             then=then,
+            last_revocation=int(state.get(db, _REVOCATION_POSITION) or 0),
             expires_at=clock.now() + LIFETIME,
         )
     )
@@ -114,7 +117,7 @@ def redeem(db: Session, provider: Provider, login_id: str, code: str, browser: B
         raise _expired(begin_again=None)
     is_same_browser = login.browser_digest == secret.digest(browser.cookie)
     begin_again = login.then if is_same_browser else None
-    if login.expires_at <= clock.now():
+    if login.expires_at <= clock.now() or _is_voided(db, login):
         raise _expired(begin_again)
     if login.code_digest != secret.digest(code):
         raise _used(begin_again)
@@ -137,7 +140,7 @@ def find_signed_in(db: Session, provider: Provider, ticket: str, browser_cookie:
     login = db.scalar(select(AppLogin).where(AppLogin.ticket_digest == secret.digest(ticket)))
     if login is None or login.provider_id != provider.id or login.expires_at <= clock.now():
         return None
-    if login.browser_digest != secret.digest(browser_cookie) or login.then != then:
+    if login.browser_digest != secret.digest(browser_cookie) or login.then != then or _is_voided(db, login):
         return None
     user = find_user(db, provider, login.subject or "")
     if user is None:
@@ -154,8 +157,35 @@ def find_signed_in(db: Session, provider: Provider, ticket: str, browser_cookie:
 
 def require_not_voided(db: Session, login_digest: str) -> None:
     """Call this under the grant lock. The app may have revoked the user since the ticket was read."""
-    if db.get(AppLogin, login_digest) is None:
+    login = db.get(AppLogin, login_digest)
+    if login is None or _is_voided(db, login):
         raise _expired(begin_again=None)
+
+
+def void_earlier(db: Session, provider: Provider, which: Revocation) -> None:
+    """Void the logins that have begun by now, completed or not: a view may already have read what is being revoked."""
+    db.add(
+        AppRevocation(
+            position=state.advance(db, _REVOCATION_POSITION),
+            provider_id=provider.id,
+            subject=which.subject,
+            organization=which.organization,
+            expires_at=clock.now() + 2 * LIFETIME,  # A login's time begins anew when its code is redeemed.
+        )
+    )
+
+
+def _is_voided(db: Session, login: AppLogin) -> bool:
+    if login.subject is None:
+        return False
+    on_offer = [organization.id for organization in answer_of(login).organizations or ()]
+    voiding = select(AppRevocation.position).where(
+        AppRevocation.position > login.last_revocation,
+        AppRevocation.provider_id == login.provider_id,
+        or_(AppRevocation.subject.is_(None), AppRevocation.subject == login.subject),
+        or_(AppRevocation.organization.is_(None), AppRevocation.organization.in_(on_offer)),
+    )
+    return db.scalar(voiding.limit(1)) is not None
 
 
 def close(db: Session, login_digest: str) -> None:

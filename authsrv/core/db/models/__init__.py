@@ -6,6 +6,7 @@ from authsrv.core.db.models.connections import Connection, ConnectionLink, Servi
 from authsrv.core.db.models.grants import Approval, Code, Grant, PendingRequest, PushedRequest, Revocation
 from authsrv.core.db.models.people import (
     AppLogin,
+    AppRevocation,
     Authenticator,
     BrowserSession,
     Group,
@@ -28,6 +29,7 @@ __all__ = [
     "AfterSignIn",
     "ApiKey",
     "AppLogin",
+    "AppRevocation",
     "Approval",
     "Attempt",
     "AuditEntry",

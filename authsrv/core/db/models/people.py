@@ -13,7 +13,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from authsrv import clock
-from authsrv.core.db.models.base import AfterSignIn, Base, Expiring, owner
+from authsrv.core.db.models.base import SERIAL, AfterSignIn, Base, Expiring, owner
 from authsrv.protocol import secret
 
 
@@ -174,6 +174,18 @@ class AppLogin(Expiring, Base):
     ticket_digest: Mapped[str | None] = mapped_column(unique=True)
     """Set once the right browser has opened the code. The ticket lets it load the consent page."""
     signed_in_at: Mapped[float] = mapped_column(default=0)
+    last_revocation: Mapped[int] = mapped_column(default=0, server_default="0")
+    """The position of the newest AppRevocation when it began. Any later one may void it."""
+
+
+class AppRevocation(Expiring, Base):
+    """An app's revocation, kept for as long as a login that began before it could still be used."""
+
+    __tablename__ = "app_revocations"
+    position: Mapped[int] = mapped_column(SERIAL, primary_key=True, autoincrement=False)
+    provider_id: Mapped[str] = owner("providers.id")
+    subject: Mapped[str | None] = mapped_column(index=True)
+    organization: Mapped[str | None]
 
 
 class Identity(Base):
