@@ -5,8 +5,12 @@ authsrv resource add http://localhost:8000/mcp --sign-in shop
 APP_SECRET=... uvicorn fastapi_shop:app --port 8000
 """
 
+import asyncio
+import logging
 import os
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from html import escape
 from typing import Annotated
 from urllib.parse import urlencode
@@ -17,7 +21,7 @@ from mcp.server import MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.middleware.sessions import SessionMiddleware
 
-from authsrv.guard import Guard, OwnLogin, caller
+from authsrv.guard import Guard, OwnLogin, UnreachableError, caller
 
 ISSUER = os.environ.get("ISSUER", "http://localhost:9000")
 RESOURCE = os.environ.get("RESOURCE", "http://localhost:8000/mcp")
@@ -26,11 +30,35 @@ RESOURCE = os.environ.get("RESOURCE", "http://localhost:8000/mcp")
 passwords = {"demo": secrets.token_urlsafe(12)}
 roles = {"demo": {"acme": "owner", "globex": "guest"}}
 orders = {"acme": ["40 anvils"], "globex": ["12 globes"]}
+pending_revocations: list[tuple[str, str]] = []
 print(f"Sign in as demo with the password {passwords['demo']}", flush=True)
 
 own_login = OwnLogin(issuer=ISSUER, provider="shop", secret=os.environ["APP_SECRET"])
 mcp = MCPServer("shop")
-app = FastAPI(lifespan=lambda _: mcp.session_manager.run())
+
+
+async def send_revocations() -> None:
+    """Tell authsrv of each membership that has ended, however long it is down."""
+    while True:
+        try:
+            while pending_revocations:
+                user, organization = pending_revocations[0]
+                await own_login.arevoke(subject=user, organization=organization)
+                pending_revocations.pop(0)
+        except Exception as error:
+            logging.warning("A revocation is kept for the next try: %s", error)
+        await asyncio.sleep(0.5)
+
+
+@asynccontextmanager
+async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    sending = asyncio.create_task(send_revocations())
+    async with mcp.session_manager.run():
+        yield
+    sending.cancel()
+
+
+app = FastAPI(lifespan=lifespan)
 app.add_middleware(SessionMiddleware, secret_key=secrets.token_urlsafe())
 app.add_middleware(Guard, issuer=ISSUER, resource=RESOURCE, other_paths="pass")
 any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
@@ -40,7 +68,9 @@ app.mount("/mcp", mcp.streamable_http_app(streamable_http_path="/", transport_se
 @mcp.tool()
 def list_orders() -> list[str]:
     """List the orders of the organization that this connection is for."""
-    return orders[caller().organization]
+    who = caller()
+    # The membership is checked too, since authsrv cannot end a grant while it is down.
+    return orders[who.organization] if who.organization in roles[who.external_id] else []
 
 
 @mcp.tool()
@@ -60,6 +90,11 @@ def signed_in_user(request: Request) -> str:
 User = Annotated[str, Depends(signed_in_user)]
 
 
+@app.exception_handler(UnreachableError)
+def authsrv_is_down(request: Request, error: UnreachableError) -> HTMLResponse:
+    return HTMLResponse("Connecting apps does not work just now. Try again in a minute.", 503)
+
+
 @app.get("/mcp-login")
 async def mcp_login(user: User, login: str = "") -> RedirectResponse:
     """authsrv sends the browser here whenever an MCP client asks for access."""
@@ -71,8 +106,8 @@ async def mcp_login(user: User, login: str = "") -> RedirectResponse:
 
 @app.post("/leave")
 async def leave(user: User, organization: Annotated[str, Form()]) -> RedirectResponse:
-    roles[user].pop(organization, None)
-    await own_login.arevoke(subject=user, organization=organization)
+    if roles[user].pop(organization, None):
+        pending_revocations.append((user, organization))  # In a real database, in the same transaction.
     return RedirectResponse("/", 303)
 
 

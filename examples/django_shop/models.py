@@ -1,5 +1,7 @@
 from django.conf import settings
 from django.db import models
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
 
 
 class Organization(models.Model):
@@ -14,3 +16,16 @@ class Membership(models.Model):
 class Order(models.Model):
     organization = models.ForeignKey(Organization, models.CASCADE)
     item = models.CharField(max_length=100)
+
+
+class PendingRevocation(models.Model):
+    """A membership that has ended, of which authsrv has yet to hear."""
+
+    user_id = models.BigIntegerField()
+    organization_id = models.BigIntegerField()
+
+
+@receiver(post_delete, sender=Membership)
+def note_ended_membership(instance: Membership, **_: object) -> None:
+    """This runs in the transaction that deletes it, also when its user or its organization is deleted."""
+    PendingRevocation.objects.create(user_id=instance.user_id, organization_id=instance.organization_id)

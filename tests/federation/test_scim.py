@@ -115,12 +115,11 @@ async def test_another_providers_token_sees_and_gains_nothing(world, provider, c
             await other.http.delete(path),
         ]
         assert [answer.status_code for answer in answers] == [404] * 4
-    adding = {"op": "add", "path": "members", "value": scim.members(user_id)}
-    await other.patch(f"/Groups/{own_group}", adding)
-    assert await other.member_ids(own_group) == set()
     for clashing in (scim.user(), scim.user(userName="robert"), scim.user("cat", "c1"), scim.user(userName="ALICE")):
         assert error_of(await other.http.post("/Users", json=clashing)) == (409, "uniqueness")
     assert stored(world) == before
+    await other.change_members(own_group, "add", user_id)
+    assert await other.member_ids(own_group) == set()
 
 
 async def test_an_account_made_by_scim_belongs_to_its_provider_alone(world, provider, corp, directory, bob):

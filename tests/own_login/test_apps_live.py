@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import uuid
+from functools import partial
 
 import httpx2
 import pytest
@@ -20,8 +21,9 @@ from tests.support.browser import look, sign_in
 from tests.support.guarded import bearer
 from tests.support.own_login import query_of
 from tests.support.people import Person
-from tests.support.processes import ROOT, free_port, wait_until
+from tests.support.processes import ROOT, free_port, stop, wait_until
 from tests.support.sdk import ACCEPT, RawSession, static_app
+from tests.support.stdio import eventually
 
 ENDS_WITHIN = 2
 EXAMPLES = f"{ROOT}:{ROOT / 'examples'}"
@@ -129,9 +131,46 @@ async def test_the_fastapi_example_signs_in_and_ends_a_membership(live, http):
     demo.http.follow_redirects = True
     for organization in ("acme", "globex"):
         await demo.submit(await demo.get(f"http://localhost:{port}/"), "/leave", organization=organization)
-    await asyncio.sleep(ENDS_WITHIN)
-    assert (await session.send("ping")).status_code == 401
+    await eventually(partial(is_refused, session))
     assert "Join an organization first" in (await demo.get(app.authorization_url())).text
+
+
+async def is_refused(session):
+    return (await session.send("ping")).status_code == 401
+
+
+@pytest.mark.parametrize("example", ["django", "fastapi"])
+async def test_an_example_loses_no_revocation_and_serves_its_pages_in_an_outage(live, http, example):
+    port = free_port()
+    secret = register(live, port)
+    live.serve()
+    if example == "django":
+        env = live.env | {"PYTHONPATH": EXAMPLES}
+        printed = subprocess.check_output([sys.executable, "-m", "django_shop"], cwd=live.folder, env=env, text=True)
+        url = live.serve_app("django_shop.asgi", port=port, APP_SECRET=secret, PYTHONPATH=EXAMPLES)
+        organization, leave = "1", "/leave/1"
+    else:
+        url = live.serve_app("examples.fastapi_shop", port=port, APP_SECRET=secret)
+        printed = live.logs[port].read_text()
+        organization, leave = "acme", "/leave"
+    demo = Person(http(follow_redirects=True), "demo", re.search(r"password (\S+)", printed)[1])
+    app = static_app(live, http(), url)
+    login = await demo.get(app.authorization_url())
+    consent = await demo.submit(login, "", username=demo.name, password=demo.password)
+    demo.http.follow_redirects = False
+    code = (await demo.decide(consent, organization=organization)).returned["code"]
+    session = await RawSession(http(), url, (await app.redeem(code)).json()["access_token"]).open()
+    assert await session.call("list_orders") == "40 anvils"
+    stop(live.processes[live.port])
+
+    home = await demo.get(f"http://localhost:{port}/")
+    left = await demo.submit(home, leave, organization=organization)
+
+    assert (home.status, left.status in (302, 303)) == (200, True)
+    assert (await demo.get(f"http://localhost:{port}/mcp-login?login=x")).status == 503
+    assert "anvils" not in (await session.send("tools/call", {"name": "list_orders", "arguments": {}})).text
+    live.serve(port=live.port)
+    await eventually(partial(is_refused, session))
 
 
 async def test_the_helper_takes_ids_as_apps_have_them_and_explains_failures(live, http):

@@ -195,7 +195,7 @@ async def test_a_declined_user_reads_why_and_can_tell_the_client(world, shop, an
 
 
 async def test_markup_in_every_name_stays_text(world, shop, ann, client, url, root, api):
-    await post(api, "providers/change", name="shop", label="<img src=x>")
+    await post(api, "providers/set", name="shop", label="<img src=x>")
     organizations = [{"id": MARKUP + number, "name": MARKUP} for number in "12"]
     names = {"subject": MARKUP, "username": MARKUP, "email": MARKUP, "organizations": organizations}
 

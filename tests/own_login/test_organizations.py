@@ -214,7 +214,7 @@ async def test_grants_have_no_maximum_age_until_one_is_set(shop, ann, client, ap
         tokens = (await client.refresh(tokens)).json()
     assert await shop.is_active(tokens)
 
-    await post(api, "providers/change", name="shop", max_age="1d")
+    await post(api, "providers/set", name="shop", max_age="1d")
     assert not await shop.is_active(tokens)
     tokens = await shop.connect(ann, client)
     time.advance(DAY + 1)
