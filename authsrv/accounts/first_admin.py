@@ -22,11 +22,13 @@ def require_setup_token(db: Session, instance: Instance, unverified_token: str) 
         raise _setup_closed()
 
 
-def set_up(db: Session, instance: Instance, unverified_token: str, name: str, password_hash: str | None) -> User:
+def set_up(
+    db: Session, instance: Instance, unverified_token: str, name: str, email: str, password_hash: str | None
+) -> User:
     require_setup_token(db, instance, unverified_token)
     if not insert_new(db, State, name=editing.SETUP_CLOSED, value="yes"):  # Another request was quicker.
         raise _setup_closed()
-    admin = editing.add(db, "setup", name, password_hash, role="admin")
+    admin = editing.add(db, "setup", name, password_hash, role="admin", email=email)
     if password_hash is None:
         # They have no way in yet, so their link becomes an invitation, which lasts until they add one.
         invitations.store(db, admin, unverified_token)

@@ -102,14 +102,18 @@ def _set_label(identity: Identity, label: str) -> None:
     identity.label_key = users.email_key(identity.label)
 
 
-def link(db: Session, provider: Provider, person: Profile, user: User) -> Identity:
-    """For a user who has just signed in to both accounts."""
+def require_linkable(db: Session, provider: Provider, person: Profile, user: User) -> None:
     if find(db, provider, person.subject) or find_provisioned(db, provider, person.external_id):
         raise InputError(f"that {provider.label} account already belongs to an account here; ask your admin")
     if of_user_at(db, user, provider):
         raise InputError(f"you have already linked another {provider.label} account; unlink it first")
     if manager := owner(sign_in_methods.of(db, user).identities):
         raise InputError(f"{manager.label} manages your account, so no other provider can be linked to it")
+
+
+def link(db: Session, provider: Provider, person: Profile, user: User) -> Identity:
+    """For a user who has just signed in to both accounts."""
+    require_linkable(db, provider, person, user)
     identity = add(db, events.actor(user), provider, user, person.subject, person.label)
     record(db, identity, person)
     return identity

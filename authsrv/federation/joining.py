@@ -1,7 +1,8 @@
 """Finding the one account of a person whom an identity provider vouches for, or making it.
 
 An address leads only to an invitation that nobody has used. Any other account that has it stops a second from being
-made, and its owner must sign in to it to link the provider.
+made, and its owner must sign in to it to link the provider. So does one with the same name, unless the person says
+that it is not theirs.
 """
 
 from collections.abc import Sequence
@@ -21,14 +22,25 @@ from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal
 
 
-class AddressTaken(Refusal):
-    """The person may join, but an account here already has their verified address."""
+class MayHaveAccount(Refusal):
+    """The person may join, but an account here has their verified address, or their name."""
 
 
-def admit(db: Session, provider: Provider, person: Profile, issued_at: float | None = None) -> Identity:
-    """Return the person's identity, and record the sign-in. Refuse if they have no account and may not join."""
+class NameTaken(MayHaveAccount):
+    """Only the name is the same, so the person may also say that the account is someone else's."""
+
+
+def admit(
+    db: Session, provider: Provider, person: Profile, issued_at: float | None = None, *, is_namesake: bool = False
+) -> Identity:
+    """Return the person's identity, and record the sign-in. Refuse if they have no account and may not join.
+
+    With `is_namesake`, the person has said that the account here which has their name is not theirs.
+    """
     may_join = profile.evaluate_access(provider, person.domains, person.groups).may_join
-    identity = identities.find(db, provider, person.subject) or _first_sign_in(db, provider, person, may_join)
+    identity = identities.find(db, provider, person.subject) or _first_sign_in(
+        db, provider, person, may_join, is_namesake
+    )
     if identity:
         attempts.about(user=identity.user.name)
         identities.record(db, identity, person, issued_at)
@@ -74,7 +86,9 @@ def claimable_invitation(db: Session, provider: Provider, with_address: Sequence
     return user if is_unused and in_join_domain and user.role == "user" and not user.disabled else None
 
 
-def _first_sign_in(db: Session, provider: Provider, person: Profile, may_join: bool) -> Identity | None:
+def _first_sign_in(
+    db: Session, provider: Provider, person: Profile, may_join: bool, is_namesake: bool
+) -> Identity | None:
     hold_off_others_joining(db, provider, person.email)
     if identity := identities.find(db, provider, person.subject):
         return identity
@@ -101,6 +115,8 @@ def _first_sign_in(db: Session, provider: Provider, person: Profile, may_join: b
 
     if person.userinfo_failure and person.userinfo_failure.status == 503 and not person.email:
         raise person.userinfo_failure  # A later try may bring the address of an account that is here already.
+    if not is_namesake and (namesake := _possibly_their_account(db, provider, person)):
+        raise _name_taken(provider, person, namesake)
     name = _free_name(db, provider, person)
     user = editing.add(db, actor, name, None, email=person.email, display_name=person.display_name)
     identity = identities.add(db, actor, provider, user, person.subject, person.label)
@@ -114,6 +130,20 @@ def _refuse_if_provisioned_otherwise(db: Session, provider: Provider, person: Pr
     same_name = select(ScimUser).where(ScimUser.provider_id == provider.id, ScimUser.name_key.in_(names))
     if provisioned := db.scalar(same_name.limit(1)):
         raise _unmatched(provider, person, "a provisioned user has that name", provisioned.external_id)
+
+
+def _possibly_their_account(db: Session, provider: Provider, person: Profile) -> User | None:
+    """An account with the person's name, to which they could link the provider."""
+    by_name = [users.find(db, name) for name in (person.username, person.email) if name]
+    by_mailbox = users.find(db, person.email.partition("@")[0]) if person.email else None
+    if by_mailbox and not by_mailbox.email:
+        by_name.append(by_mailbox)
+    for user in filter(None, by_name):
+        linked = sign_in_methods.of(db, user).identities
+        can_link = not identities.owner(linked) and all(identity.provider_id != provider.id for identity in linked)
+        if can_link and user.app is None:
+            return user
+    return None
 
 
 def _free_name(db: Session, provider: Provider, person: Profile) -> str:
@@ -159,7 +189,7 @@ def _deleted_by_provider(provider: Provider, person: Profile) -> Refusal:
 
 def _address_taken(provider: Provider, person: Profile, with_address: Sequence[User]) -> Refusal:
     """The person has shown that the address is theirs. They learn only that it is in use."""
-    return AddressTaken(
+    return MayHaveAccount(
         "access_denied",
         f"An account here already has the address {person.email}. Sign in to it as you usually do, and you can link "
         f"{provider.label} to it. If you were invited and have never signed in, open your invitation's link.",
@@ -167,6 +197,18 @@ def _address_taken(provider: Provider, person: Profile, with_address: Sequence[U
         remedy="The user must sign in to that account and link the provider. If they cannot: `authsrv user recover`.",
         detail=f"the account is {', '.join(user.name for user in with_address)}",
         sent=person.email or "",
+        status=409,
+    )
+
+
+def _name_taken(provider: Provider, person: Profile, namesake: User) -> Refusal:
+    return NameTaken(
+        "access_denied",
+        f"An account here is already named {namesake.name}. If it is yours, sign in to it as you usually do, and you "
+        f"can link {provider.label} to it. If you were invited and have never signed in, open your invitation's link.",
+        reason="name has an account",
+        remedy=f"The user must sign in with {provider.label} in a browser, and say whether that account is theirs.",
+        sent=person.label,
         status=409,
     )
 

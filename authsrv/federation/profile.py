@@ -1,8 +1,9 @@
 """What an identity provider says about a person, and what access the provider's rules give them."""
 
+import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from authsrv.accounts import users
@@ -52,6 +53,15 @@ class Profile:
     @property
     def label(self) -> str:
         return self.email or self.username or self.subject
+
+
+def to_json(person: Profile) -> str:
+    """All that linking needs, for `from_json`."""
+    return json.dumps(asdict(replace(person, userinfo_failure=None, claims={})))
+
+
+def from_json(stored: str) -> Profile:
+    return Profile(**json.loads(stored))
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ Reason = Literal[
     "signed out",
     "may not join",
     "address has an account",
+    "name has an account",
     "provisioned user does not match",
     "bad logout token",
     "wrong app secret",

@@ -4,14 +4,16 @@ import asyncio
 
 import pytest
 
+from authsrv.accounts import first_admin
 from authsrv.accounts import users as accounts
 from authsrv.core.db.models import Identity, User
 from authsrv.manage import users
 from tests.federation.conftest import users_by_name
 from tests.support.apps import claims_of
 from tests.support.console import do, open_form, post
-from tests.support.people import Person
-from tests.support.upstream import BOB, stranger
+from tests.support.people import PASSWORD, Person
+from tests.support.tools import add_rule
+from tests.support.upstream import BOB, confirm_link, stranger
 
 
 async def invite(world, **changes):
@@ -218,3 +220,76 @@ async def test_after_signing_out_the_provider_is_asked_to_let_them_choose(
     assert idp.last_authorization["prompt"] == prompt
     assert "login_hint" not in idp.last_authorization
     assert not any("choose" in name for name in bob.http.cookies)
+
+
+async def test_the_first_admin_is_asked_for_an_address_and_so_gets_no_second_account(world, corp, bob):
+    token = await world.instance.database.read(first_admin.setup_token, world.instance)
+    admin = stranger(world)
+    page = await admin.get(f"/setup?token={token}")
+    assert "email" in page.form("/setup")[1]
+    await admin.submit(page, "/setup", username="root", password=PASSWORD, email="bob@corp.test")
+
+    assert "You already have an account" in (await corp.sign_in(bob, "corp", **BOB)).text
+    assert set(users_by_name(world)) == {"alice", "root"}
+
+
+@pytest.mark.parametrize("claims", [BOB, BOB | {"preferred_username": "bob@corp.test"}])
+async def test_a_clash_of_names_offers_to_sign_in_and_link(world, corp, claims):
+    bob = world.add_user("bob")
+
+    page = await corp.sign_in(bob, "corp", **claims)
+    assert "already named bob" in page.text
+    offer = await bob.get((await bob.sign_in(page)).location)
+    callback = corp.approve(await corp.press_button(bob, offer, "corp", "/account/link"), dict(claims))
+    await confirm_link(bob, await bob.get(callback))
+
+    assert set(users_by_name(world)) == {"alice", "bob"}
+    assert [identity.user_id for identity in world.rows(Identity)] == [users_by_name(world)["bob"].id]
+
+
+async def test_a_namesake_gets_an_account_by_saying_so_and_an_admin_can_still_merge_them(world, cli, corp, bob):
+    world.add_user("bob")
+    page = await corp.sign_in(bob, "corp", **BOB)
+
+    redirect = await bob.submit(page, "/sign-in/provider")
+    assert (await bob.get(corp.approve(redirect.location, dict(BOB)))).status == 303
+
+    assert [(twin["name"], twin["first_account"]) for twin in cli("twin", "list", "--json")] == [("bob (corp)", "bob")]
+    cli("twin", "merge", "bob (corp)", "bob")
+    assert [identity.user_id for identity in world.rows(Identity)] == [users_by_name(world)["bob"].id]
+
+
+async def test_any_two_accounts_can_be_merged_and_no_restriction_is_lost(world, cli, corp, bob):
+    await corp.sign_in(bob, "corp", **BOB)
+    cli("user", "join", "bob", "interns", "chess")
+    add_rule(world, "delete_*", "deny", groups=["interns"])
+
+    cli("twin", "merge", "bob", "alice")
+
+    assert users_by_name(world)["alice"].groups == ["interns"]
+    assert [identity.user_id for identity in world.rows(Identity)] == [users_by_name(world)["alice"].id]
+    assert "two different" in cli.fails("twin", "merge", "alice", "Alice")
+
+
+async def test_linking_names_the_account_and_asks_first(world, corp, bob):
+    await bob.submit(await bob.get(await invite(world)), "/invitation", without_password="yes")
+
+    page = await corp.begin_linking(bob, "corp", sub="p1", email="private@home.test", email_verified=True)
+
+    assert "private@home.test Will sign in here as Robert" in page.text
+    assert "only an admin can unlink it" in page.text
+    assert world.rows(Identity) == []
+    another = await corp.press_button(bob, page, "corp", "/account/link")
+    assert "prompt=" in another
+    await confirm_link(bob, await bob.get(corp.approve(another, dict(BOB))))
+    assert [identity.label for identity in world.rows(Identity)] == ["bob@corp.test"]
+
+
+async def test_only_the_session_that_began_a_link_can_confirm_it(world, corp):
+    alice, carol = stranger(world, "alice"), world.add_user("carol")
+    page = await corp.begin_linking(alice, "corp", **BOB)
+    carols_page = await corp.begin_linking(carol, "corp", sub="c1")
+
+    stolen = await carol.submit(carols_page, "/account/link/confirm", state=page.form("/confirm")[1]["state"])
+
+    assert (stolen.status, world.rows(Identity)) == (400, [])

@@ -34,7 +34,7 @@ def put(world, kind, wanted):
 
 
 def add_twins(world, first, provider_name):
-    """Add a user, and the second account that release 0.1.0 made when they came through a provider."""
+    """Add a user, and the second account that was made when they came through a provider."""
 
     def add(op):
         email = f"{first}@corp.test"
@@ -136,6 +136,14 @@ class Upstream:
         """Sign in through this provider, and return the page that answers the callback."""
         return await person.get(await self.callback_url(person, name, claims, url=url))
 
-    async def link(self, person, name, **claims):
+    async def begin_linking(self, person, name, **claims):
+        """Return the page that asks whether to link the account."""
         authorization_url = await self.press_button(person, await person.open("/account"), name, "/account/link")
         return await person.get(self.approve(authorization_url, claims))
+
+    async def link(self, person, name, **claims):
+        return await confirm_link(person, await self.begin_linking(person, name, **claims))
+
+
+async def confirm_link(person, page):
+    return await person.submit(page, "/account/link/confirm") if page.has_form("/account/link/confirm") else page

@@ -28,7 +28,7 @@ async def setup_form(visitor: AnyVisitor) -> Response:
     if await visitor.instance.database.read(invitations.exists, token):
         return await _invitation_page(visitor, token)
     await visitor.instance.database.read(first_admin.require_setup_token, visitor.instance, token)
-    return visitor.page("setup.html", token=token, username="", problem=None)
+    return visitor.page("setup.html", token=token, username="", email="", problem=None)
 
 
 @router.post("/setup")
@@ -37,18 +37,21 @@ async def set_up(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
     token = form.get("token") or ""
     name = form.get("username") or ""
+    email = form.get("email") or ""
     # Check the token before hashing, so that a stranger cannot make us hash.
     await instance.database.read(first_admin.require_setup_token, instance, token)
 
     def create(db: Session, password_hash: str | None) -> str:
-        user = first_admin.set_up(db, instance, token, name, password_hash)
+        user = first_admin.set_up(db, instance, token, name, email, password_hash)
         return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:
         password_hash = await _hash_new_password(visitor, form)
         cookie = await instance.database.write(create, password_hash)
     except InputError as error:
-        return visitor.page("setup.html", 400, token=token, username=name, problem=failures.sentence(error))
+        return visitor.page(
+            "setup.html", 400, token=token, username=name, email=email, problem=failures.sentence(error)
+        )
     return visitor.redirect_with_session(cookie, "/admin" if password_hash else "/account")
 
 

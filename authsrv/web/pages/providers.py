@@ -11,7 +11,7 @@ from authsrv import clock
 from authsrv.accounts import sessions, sign_in_methods
 from authsrv.accounts.sign_in_methods import signed_out
 from authsrv.core import redirect_state
-from authsrv.core.db.models import BrowserSession, Provider
+from authsrv.core.db.models import BrowserSession, Provider, SignIn, User
 from authsrv.core.records import attempts
 from authsrv.federation import identities, joining, profile, providers
 from authsrv.federation.profile import Profile, Prompt
@@ -26,6 +26,9 @@ from authsrv.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 router = APIRouter()
 
+_LINK = "link"
+"""The destination of the state that waits for a link to be confirmed."""
+
 
 async def redirect_to_provider(visitor: Visitor, name: str, intent: dict[str, str], login_hint: str = "") -> Response:
     """Redirect to the named provider, and store `intent` with the OAuth `state` for the callback to read.
@@ -35,6 +38,8 @@ async def redirect_to_provider(visitor: Visitor, name: str, intent: dict[str, st
       then     the path to go to afterwards
       session  for "link" and "test", the id of the session that must still be signed in
       again    present if the provider must make the user sign in again
+      choose   present if the provider must let the user choose an account
+      namesake present if the user has said that the account here with their name is someone else's
     """
     instance = visitor.instance
     network = visitor.device.source.network
@@ -46,7 +51,7 @@ async def redirect_to_provider(visitor: Visitor, name: str, intent: dict[str, st
     prompt: Prompt = ""
     if "again" in intent:
         prompt = "login"
-    elif intent["to"] == "sign in" and visitor.chooses_account:
+    elif "choose" in intent:
         prompt = "select_account"
         login_hint = ""  # With a hint, Entra and Google skip the choice.
     url = await providers.authorization_url(instance, provider, ticket, prompt=prompt, login_hint=login_hint[:254])
@@ -59,6 +64,10 @@ async def sign_in(visitor: AnyVisitor) -> Response:
     intent = {"to": "sign in", "then": visitor.unseal(form.get("then"))}
     if form.get("again"):
         intent["again"] = "yes"
+    if form.get("namesake"):
+        intent["namesake"] = "yes"
+    elif visitor.chooses_account:
+        intent["choose"] = "yes"
     in_attempt = resume_attempt(intent["then"], "identity provider")
     name = form.require("provider")
     response = await redirect_to_provider(visitor, name, intent, form.get("hint") or "")
@@ -91,9 +100,10 @@ async def link(visitor: AnyVisitor) -> Response:
     then = visitor.unseal(form.get("then"), otherwise="/account?done=linked")
     session = await require_fresh_sign_in(visitor, retry_path(visitor, form.get("then")))
     attempts.about(stage="identity provider", user=session.user.name)
-    return await redirect_to_provider(
-        visitor, form.require("provider"), {"to": "link", "then": then, "session": session.id}
-    )
+    intent = {"to": "link", "then": then, "session": session.id}
+    if form.get("choose"):
+        intent["choose"] = "yes"
+    return await redirect_to_provider(visitor, form.require("provider"), intent)
 
 
 @router.get("/providers/{name}/callback")
@@ -129,10 +139,11 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
         # OpenID Connect Core §3.1.3.7: the provider has ignored `max_age`, so ask outright for a new sign-in.
         return await redirect_to_provider(visitor, provider.name, intent | {"again": "yes"})
 
-    linking_to = session if intent["to"] == "link" else None
+    if session and intent["to"] == "link":
+        return await _ask_before_linking(visitor, provider, person, session, intent)
     try:
-        cookie = await instance.database.write(_start_session, visitor, provider.name, person, linking_to)
-    except joining.AddressTaken as refusal:
+        cookie = await instance.database.write(_start_session, visitor, provider.name, person, "namesake" in intent)
+    except joining.MayHaveAccount as refusal:
         then = _link_path(visitor, provider, intent["then"])
         page = await ask_to_sign_in(visitor, then, refusal=refusal, linking=provider, start_again=intent["then"])
         return visitor.choosing_account_next(page)
@@ -152,20 +163,67 @@ def _require_new_sign_in(provider: Provider, person: Profile, asked_at: float) -
         raise remote.bad_response("it was asked for a fresh sign-in, and reported an old one")
 
 
-def _start_session(
-    db: Session, visitor: Visitor, provider_name: str, person: Profile, linking_to: BrowserSession | None
-) -> str:
-    provider = providers.require(db, provider_name)  # Its rules may have changed while we were talking to it.
+async def _ask_before_linking(
+    visitor: Visitor, provider: Provider, person: Profile, session: BrowserSession, intent: dict[str, str]
+) -> Response:
+    """The browser may be signed in at the provider with another account than the user means, such as a private one."""
+    kept = intent | {"person": profile.to_json(person), "provider": provider.name}
+
+    def prepare(db: Session) -> tuple[str, bool]:
+        user = sign_in_methods.recheck(db, session)
+        identities.require_linkable(db, provider, person, user)
+        network = visitor.device.source.network
+        ticket = redirect_state.create(db, visitor.instance.keys, visitor.browser, network, _LINK, kept)
+        return ticket.state, sign_in_methods.of(db, user).count == 0
+
+    state, is_first_method = await visitor.instance.database.write(prepare)
+    return visitor.page(
+        "confirm_link.html",
+        provider=provider,
+        person=person,
+        name=session.user.name,
+        is_first_method=is_first_method,
+        state=state,
+        sealed_then=visitor.seal(intent["then"]),
+    )
+
+
+@router.post("/account/link/confirm")
+async def confirm_link(visitor: AnyVisitor) -> Response:
+    database = visitor.instance.database
+    form = await visitor.form()
+    render.offer_on_error(visitor.request, "Back to your account", "/account")
+    attempts.about(stage="identity provider")
+    intent = await database.write(redirect_state.consume, form.get("state") or "", visitor.browser, _LINK)
+    session = visitor.any_session
+    if session is None or session.id != intent["session"]:
+        raise signed_out()
+    in_attempt = resume_attempt(intent["then"], "identity provider")
+    cookie = await database.write(_link, visitor, intent["provider"], profile.from_json(intent["person"]), session)
+    if in_attempt:
+        attempts.passed("sign-in", f"linked {intent['provider']}, from {visitor.device.source.address}")
+    return visitor.redirect_with_session(cookie, intent["then"])
+
+
+def _link(db: Session, visitor: Visitor, provider_name: str, person: Profile, session: BrowserSession) -> str:
+    provider = providers.require(db, provider_name)
     how = identities.sign_in_of(provider, person)
-    if linking_to:
-        joining.hold_off_others_joining(db, provider, None)
-        user = identities.link(db, provider, person, sign_in_methods.recheck(db, linking_to)).user
-        # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
-        # one-time link and so records no method.
-        if linking_to.methods and not how.is_strong:
-            how = linking_to.sign_in
-    else:
-        user = joining.admit(db, provider, person).user
+    joining.hold_off_others_joining(db, provider, None)
+    user = identities.link(db, provider, person, sign_in_methods.recheck(db, session)).user
+    # Keep the session's own sign-in, unless the provider's had a second factor or the session came from a
+    # one-time link and so records no method.
+    if session.methods and not how.is_strong:
+        how = session.sign_in
+    return _start_confirmed_session(db, visitor, user, how)
+
+
+def _start_session(db: Session, visitor: Visitor, provider_name: str, person: Profile, is_namesake: bool) -> str:
+    provider = providers.require(db, provider_name)  # Its rules may have changed while we were talking to it.
+    user = joining.admit(db, provider, person, is_namesake=is_namesake).user
+    return _start_confirmed_session(db, visitor, user, identities.sign_in_of(provider, person))
+
+
+def _start_confirmed_session(db: Session, visitor: Visitor, user: User, how: SignIn) -> str:
     try:
         return sessions.start(db, user, visitor.device, how)
     except Refusal as refusal:

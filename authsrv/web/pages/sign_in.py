@@ -11,7 +11,7 @@ from starlette.responses import Response
 from authsrv.accounts import passkeys, sessions
 from authsrv.core.db.models import Provider, User
 from authsrv.core.records import attempts, events
-from authsrv.federation import providers
+from authsrv.federation import joining, providers
 from authsrv.oauth import openid
 from authsrv.oauth.authorize import authorization
 from authsrv.protocol import text
@@ -59,6 +59,7 @@ async def ask_to_sign_in(
         providers=[provider for provider in offered if linking is None or provider.id != linking.id],
         linking=linking,
         start_again=start_again,
+        as_namesake=visitor.seal(start_again) if isinstance(refusal, joining.NameTaken) else None,
         is_new=needs_setup,
         passkey=passkeys.can_be_used(instance.settings) and passkeys.request_options(instance, visitor.browser),
     )
