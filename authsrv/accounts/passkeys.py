@@ -66,10 +66,13 @@ def request_options(instance: Instance, bound_to: str) -> dict[str, Any]:
 
 
 def creation_options(db: Session, instance: Instance, browser: str, user: User) -> dict[str, Any]:
-    """Return the options for `navigator.credentials.create()`, which makes a passkey."""
+    """Return the options for `navigator.credentials.create()`, which makes a passkey.
+
+    A user who has a passkey must have passed `verify_for_change` to be given these.
+    """
     host = instance.settings.issuer_url.host
     return {
-        "challenge": _new_challenge(instance, f"{browser} {user.id}"),
+        "challenge": _new_challenge(instance, _creation_binding(db, browser, user)),
         "rp": {"id": host, "name": instance.settings.brand_name or host},
         "user": {"id": secret.encode(user.id.encode()), "name": user.name, "displayName": user.name},
         "pubKeyCredParams": [{"type": "public-key", "alg": algorithm} for algorithm in _ALGORITHMS],
@@ -80,6 +83,29 @@ def creation_options(db: Session, instance: Instance, browser: str, user: User) 
         },
         "excludeCredentials": [{"type": "public-key", "id": passkey.credential_id} for passkey in of(db, user)],
     }
+
+
+def _creation_binding(db: Session, browser: str, user: User) -> str:
+    """Options that were given for a first passkey are of no use once the user has one."""
+    return f"{browser} {user.id} {'another' if of(db, user) else 'first'}"
+
+
+def change_options(instance: Instance, browser: str, change: str) -> dict[str, Any]:
+    """Like `request_options`, for one change to the user's passkeys: "add", or the id of one to remove."""
+    return request_options(instance, f"{browser} change {change}")
+
+
+def verify_for_change(
+    db: Session, instance: Instance, browser: str, change: str, user: User, unverified_credential: str
+) -> None:
+    """A fresh session is not enough: an agent may control it, and would then approve calls with a passkey of its own."""
+    if not unverified_credential:
+        raise InputError(
+            "that needs one of your passkeys. If you have lost them, ask your admin to recover your account"
+        )
+    owner, _ = verify(db, instance, f"{browser} change {change}", unverified_credential)
+    if owner.id != user.id:
+        raise InputError(f"that passkey is for another account; use one of {user.name}'s")
 
 
 @contextmanager
@@ -109,7 +135,7 @@ def register(db: Session, instance: Instance, browser: str, user: User, name: st
         credential = jsontext.load_object(unverified_credential.encode())
         verified = webauthn.verify_registration_response(
             credential=credential,
-            expected_challenge=_consume_challenge(db, instance, f"{browser} {user.id}", credential),
+            expected_challenge=_consume_challenge(db, instance, _creation_binding(db, browser, user), credential),
             expected_rp_id=instance.settings.issuer_url.host,
             expected_origin=instance.settings.issuer_url.origin,
             require_user_verification=True,

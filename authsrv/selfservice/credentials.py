@@ -3,7 +3,7 @@
 from sqlalchemy.orm import Session
 
 from authsrv.access.change import changing
-from authsrv.accounts import sign_in_methods
+from authsrv.accounts import passkeys, sign_in_methods
 from authsrv.clients import rulebook
 from authsrv.core.db.models import BrowserSession, Passkey, User
 from authsrv.core.instance import Instance
@@ -11,6 +11,14 @@ from authsrv.core.records import events
 from authsrv.federation import identities
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
+
+
+def remove_passkey(
+    db: Session, instance: Instance, session: BrowserSession, passkey_id: str, browser: str, unverified_credential: str
+) -> None:
+    user = sign_in_methods.recheck(db, session)
+    passkeys.verify_for_change(db, instance, browser, passkey_id, user, unverified_credential)
+    remove(db, instance, session, "passkey", passkey_id)
 
 
 def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, which: str) -> None:
@@ -23,8 +31,8 @@ def remove(db: Session, instance: Instance, session: BrowserSession, kind: str, 
         user.password_hash = None
     elif kind == "authenticator" and had.authenticator:
         db.delete(had.authenticator)
-    elif kind == "passkey" and (passkeys := [passkey for passkey in had.passkeys if passkey.id == which]):
-        db.delete(passkeys[0])
+    elif kind == "passkey" and (chosen := [passkey for passkey in had.passkeys if passkey.id == which]):
+        db.delete(chosen[0])
     elif kind == "identity" and (linked := [identity for identity in had.identities if identity.id == which]):
         if linked[0].anchors or linked[0].provisioned:
             raise InputError(f"your account here comes from {linked[0].provider.label}, so only an admin can unlink it")

@@ -234,3 +234,25 @@ async def test_linking_that_began_before_the_account_was_secured_does_not_finish
     await Phone.enrol(stranger(world, "alice"))
 
     assert (await thief.get(corp.approve(sent, {"sub": "thief", "amr": ["mfa"]}))).status == 403
+
+
+async def test_a_fresh_session_cannot_add_or_remove_a_passkey_without_one(world, alice):
+    own, agents = SoftwarePasskey(), SoftwarePasskey()
+    before_the_first = await alice.open("/account")
+    await own.register(alice)
+    page = await alice.get("/account")
+    bobs = SoftwarePasskey()
+    await bobs.register(world.add_user("bob"))
+
+    assert not page.has_form("/account/passkeys")
+    assert (await agents.register(alice, before_the_first)).status == 400
+    for credential in ("", bobs.answer(page, form=-1), own.answer(page, form=0)):
+        assert (await alice.submit(page, "/account/passkeys/another", credential=credential)).status == 400
+    for credential in ("", bobs.answer(page), own.answer(page, form=-1)):
+        assert (await alice.submit(page, "/account/remove", credential=credential)).status == 400
+    assert len(world.rows(Passkey)) == 2
+
+    assert (await SoftwarePasskey().register(alice, await own.allow_another(alice))).status == 303
+    page = await alice.get("/account")
+    assert (await alice.submit(page, "/account/remove", credential=own.answer(page))).status == 303
+    assert (await own.sign_in(world.person("alice"))).status == 400

@@ -43,9 +43,9 @@ class SoftwarePasskey:
         self.sign_count = 0
         self.user_handle = None
 
-    def answer(self, page, origin="https://auth.test", verified=True, host="auth.test"):
+    def answer(self, page, origin="https://auth.test", verified=True, host="auth.test", form=0):
         """Return the credential, as JSON, that a browser would post for the page's passkey form."""
-        options = json.loads(next(attrs["data-passkey"] for _, attrs in page.tags if "data-passkey" in attrs))
+        options = json.loads([attrs["data-passkey"] for _, attrs in page.tags if "data-passkey" in attrs][form])
         creating = "user" in options
         self.sign_count += 1
         ceremony = "webauthn.create" if creating else "webauthn.get"
@@ -84,6 +84,11 @@ class SoftwarePasskey:
     async def register(self, person, page=None):
         page = page or await person.open("/account")
         return await person.submit(page, "/account/passkeys", credential=self.answer(page), name="Laptop")
+
+    async def allow_another(self, person):
+        """Return the page on which another passkey can be registered."""
+        page = await person.open("/account")
+        return await person.submit(page, "/account/passkeys/another", credential=self.answer(page, form=-1))
 
     async def sign_in(self, person, page=None, **changes):
         page = page or await person.get("/account")

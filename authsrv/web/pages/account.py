@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
@@ -74,7 +75,10 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
         "methods": methods,
         "unlocked": not methods.is_too_old(sign_in) and not methods.needs_second_factor(sign_in),
         "linkable": [provider for provider in offered if provider not in linked_providers],
-        "passkey": passkeys_work and passkeys.creation_options(db, instance, visitor.browser, user),
+        "passkey": passkeys_work
+        and not methods.passkeys
+        and passkeys.creation_options(db, instance, visitor.browser, user),
+        "passkey_to_confirm": partial(passkeys.change_options, instance, visitor.browser),
         "calls": own_calls.of(db, user, limit=_CALLS_ON_ACCOUNT_PAGE)[0],
         "apps": account.connected_apps(db, user),
         "sessions": [(session, _describe_device(session.user_agent)) for session in account.browser_sessions(db, user)],
@@ -120,8 +124,16 @@ async def remove_sign_in_method(visitor: AnyVisitor) -> Response:
     form = await visitor.form()
     visitor.require_signed_in()
     session = await require_fresh_sign_in(visitor, "/account")
+    kind = form.require("kind")
+    which = form.get("id") or ""
     try:
-        await instance.database.write(credentials.remove, instance, session, form.require("kind"), form.get("id") or "")
+        if kind == "passkey":
+            credential = form.get("credential") or ""
+            await instance.database.write(
+                credentials.remove_passkey, instance, session, which, visitor.browser, credential
+            )
+        else:
+            await instance.database.write(credentials.remove, instance, session, kind, which)
     except InputError as error:
         return await _account_page(visitor, failures.sentence(error), 400)
     return render.go_to(visitor.request, "/account?done=removed")

@@ -1,6 +1,7 @@
 """The pages where a user gives a second factor, or sets one up."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import urlencode
 
 import segno
@@ -207,6 +208,21 @@ async def renew_recovery_codes(visitor: AnyVisitor) -> Response:
 
     recovery_codes = await visitor.instance.database.write(renew)
     return visitor.page("recovery_codes.html", codes=recovery_codes, next="/account")
+
+
+@router.post("/account/passkeys/another")
+async def offer_another_passkey(visitor: AnyVisitor) -> Response:
+    instance = visitor.instance
+    form = await visitor.form()
+    session = await require_fresh_sign_in(visitor, "/account")
+    render.offer_on_error(visitor.request, "Back to your account", "/account")
+
+    def confirm(db: Session) -> dict[str, Any]:
+        user = sign_in_methods.recheck(db, session)
+        passkeys.verify_for_change(db, instance, visitor.browser, "add", user, form.get("credential") or "")
+        return passkeys.creation_options(db, instance, visitor.browser, user)
+
+    return visitor.page("another_passkey.html", passkey=await instance.database.write(confirm))
 
 
 @router.post("/account/passkeys")
