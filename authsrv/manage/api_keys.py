@@ -1,5 +1,6 @@
 """Keys for the admin API."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import computed_field
@@ -8,7 +9,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.core.db.models import ApiKey
+from authsrv.accounts import users
+from authsrv.core.db.models import ApiKey, User
 from authsrv.core.db.statements import insert_new
 from authsrv.core.protections import PROTECTS
 from authsrv.core.records import differences
@@ -63,6 +65,20 @@ def _require(db: Session, name: str) -> ApiKey:
     return key
 
 
+def _maker_id(op: Operation) -> str | None:
+    """None for the command line."""
+    kind, _, name = op.actor.partition(":")
+    if kind == "user":
+        return users.require(op.db, name).id
+    acting_key = op.db.get(ApiKey, name) if kind == "api-key" else None
+    return acting_key.maker_id if acting_key else None
+
+
+def made_by(db: Session, user: User) -> Sequence[str]:
+    """The names of the keys that this user has made or replaced, and of those that such keys have."""
+    return db.scalars(select(ApiKey.name).where(ApiKey.maker_id == user.id).order_by(ApiKey.name)).all()
+
+
 def add(op: Operation, wanted: NewApiKey) -> str:
     """Returns the key, which is not stored."""
     name = text.clean(wanted.name, 80)
@@ -70,7 +86,8 @@ def add(op: Operation, wanted: NewApiKey) -> str:
     expires_at = inputs.parse_future_expiry(wanted.expires, "key")
     if not name:
         raise InputError("an API key needs a name")
-    if not insert_new(op.db, ApiKey, name=name, digest=secret.digest(key), role=wanted.role, expires_at=expires_at):
+    columns = {"digest": secret.digest(key), "role": wanted.role, "expires_at": expires_at, "maker_id": _maker_id(op)}
+    if not insert_new(op.db, ApiKey, name=name, **columns):
         raise InputError(f"there is already an API key {name!r}")
     added = differences.between("API key", name, None, _as_input(_require(op.db, name)))
     op.changed("api_key.add", name, added, role=wanted.role)
@@ -101,6 +118,7 @@ def _rotate(op: Operation, given: ByName) -> Outcome:
     """Make a new key with the same name, role and expiry. The old one stops at once."""
     key = _require(op.db, given.name)
     op.secrets["key"] = secret.new(_PREFIX)
+    key.maker_id = _maker_id(op)
     key.digest = secret.digest(op.secrets["key"])
     op.changed("api_key.rotate", key.name, differences.of_secret("API key", key.name, "key"))
     if ApiKeyView.model_validate(key).expired:

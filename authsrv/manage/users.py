@@ -28,6 +28,7 @@ from authsrv.core.records.differences import SecretChange
 from authsrv.federation import given_access, identities, joining, profile, providers
 from authsrv.federation.profile import Access
 from authsrv.federation.scim import former_users
+from authsrv.manage import api_keys
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, STRICT, ByName, Flag, ask
@@ -59,7 +60,7 @@ class Recovery(ByName):
     )
     unlink: Annotated[bool, ask("Unlink their identity providers", "That ends the grants made through those.")] = False
     revoke: Annotated[
-        bool, ask("Revoke their apps and personal access tokens", "Do this if the account was stolen.")
+        bool, ask("Revoke their apps, personal access tokens and API keys", "Do this if the account was stolen.")
     ] = False
 
 
@@ -260,7 +261,7 @@ def reset(op: Operation, name: str) -> str:
 def _reset(op: Operation, given: ByName) -> Outcome:
     """Void a user's password, and make a link that signs them in."""
     op.secrets["link"] = reset(op, given.name)
-    _note_live_grants(op, users.require(op.db, given.name))
+    _note_live_credentials(op, users.require(op.db, given.name))
     doing = f"Resetting voids the password of {given.name}, signs them out, makes a one-time link, and"
     return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
 
@@ -288,10 +289,27 @@ def _recover(op: Operation, given: Recovery) -> Outcome:
     op.secrets["link"] = reset(op, user.name)
     if given.revoke:
         op.change.revoke("the account was recovered", Grant.user_id == user.id)
+        _revoke_api_keys(op, user)
     else:
-        _note_live_grants(op, user)
+        _note_live_credentials(op, user)
     doing = f"Recovering voids the password of {given.name} and what you chose, makes a one-time link, and"
     return Outcome(doing, id=given.name, advice=_LINK_ADVICE)
+
+
+def _revoke_api_keys(op: Operation, user: User) -> None:
+    names = api_keys.made_by(op.db, user)
+    for name in names:
+        api_keys.remove(op, name)
+    if names:
+        op.notes.append(f"This removes the API keys that they made: {text.clean(', '.join(names), 600)}.")
+    if names or user.role == "admin":
+        op.notes.append(f"See what else was done in their name: `authsrv audit list --actor {events.actor(user)}`.")
+
+
+def _note_api_keys(op: Operation, user: User) -> None:
+    if names := api_keys.made_by(op.db, user):
+        listed = text.clean(", ".join(names), 600)
+        op.notes.append(f"The API keys that they made keep working: {listed}. Replace or remove those.")
 
 
 def _require_enabled(user: User) -> None:
@@ -308,7 +326,7 @@ def _other_methods(db: Session, user: User) -> dict[str, object]:
     }
 
 
-def _note_live_grants(op: Operation, user: User) -> None:
+def _note_live_credentials(op: Operation, user: User) -> None:
     kinds = op.db.scalars(select(Grant.kind).where(revocation.live(), Grant.user_id == user.id)).all()
     tokens = kinds.count(grant_kinds.PERSONAL_TOKEN.name)
     if kinds:
@@ -317,6 +335,7 @@ def _note_live_grants(op: Operation, user: User) -> None:
             f"{text.count(tokens, 'personal access token')}. If the account was stolen, recover it and revoke them: "
             "choose that in the form, or give `--revoke`."
         )
+    _note_api_keys(op, user)
 
 
 @KIND.action_on(ByName, "disable", "Disable the user", "Disabling {} signs them out, and")
@@ -327,12 +346,13 @@ def disable(op: Operation, name: str, *, name_others: bool = True) -> None:
         _keep_an_admin(op.db, user)
     op.show(editing.set_disabled(op.db, op.actor, user, True))
     if name_others:
-        _note_other_accounts(op, user)
+        _note_remaining_access(op, user)
 
 
-def _note_other_accounts(op: Operation, user: User) -> None:
+def _note_remaining_access(op: Operation, user: User) -> None:
     if others := _with_same_email(op.db, user):
         op.notes.append(f"{user.email} is also the address of {others}, whose access goes on. Disable that too.")
+    _note_api_keys(op, user)
 
 
 @KIND.action_on(ByName, "enable", "Enable the user", "Enabling {}", previewed=False)
@@ -352,7 +372,7 @@ def enable(op: Operation, name: str) -> None:
 def remove(op: Operation, name: str) -> None:
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
-    _note_other_accounts(op, user)
+    _note_remaining_access(op, user)
     for identity in sign_in_methods.of(op.db, user).identities:
         former_users.add(op.db, identity, keep_out=False)
     removal = differences.between("user", user.name, editing.settings(user), None)

@@ -46,3 +46,22 @@ def upgrade() -> None:
     )
     for column in ("provider_id", "subject", "expires_at"):
         op.create_index(f"ix_app_revocations_{column}", "app_revocations", [column])
+    op.add_column("api_keys", sa.Column("maker_id", sa.Text(), nullable=True))
+    op.create_index("ix_api_keys_maker_id", "api_keys", ["maker_id"])
+    _find_makers_of_api_keys()
+
+
+def _find_makers_of_api_keys() -> None:
+    """From the audit log, as far as it goes back. A key that another key made has that one's maker."""
+    connection = op.get_bind()
+    entries = "SELECT actor, target FROM audit WHERE action IN ('api_key.add', 'api_key.rotate') ORDER BY id"
+    makers: dict[str, str | None] = {}
+    for actor, key_name in connection.execute(sa.text(entries)).all():
+        kind, _, name = actor.partition(":")
+        if kind == "user":
+            makers[key_name] = connection.scalar(sa.text("SELECT id FROM users WHERE name = :name"), {"name": name})
+        else:
+            makers[key_name] = makers.get(name) if kind == "api-key" else None
+    for key_name, maker_id in makers.items():
+        setting = sa.text("UPDATE api_keys SET maker_id = :maker_id WHERE name = :name")
+        connection.execute(setting, {"maker_id": maker_id, "name": key_name})

@@ -6,8 +6,9 @@ from authsrv.accounts import first_admin
 from authsrv.manage import providers
 from authsrv.protocol import text
 from tests.support import agents
-from tests.support.console import do, post
+from tests.support.console import do, post, shown_once
 from tests.support.factors import SoftwarePasskey
+from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
 from tests.support.services import Service, submit_link
 from tests.support.upstream import BOB, CLIENT_ID, SECRET, Upstream, put, stranger
@@ -157,3 +158,19 @@ async def test_the_account_page_says_that_a_server_without_scopes_is_wholly_open
 )
 def test_a_length_of_time_is_not_rounded_by_much(hours, words):
     assert text.describe_duration(hours * 3600) == words
+
+
+async def test_recovering_a_stolen_admin_revokes_the_api_keys_that_they_made(world, cli, root):
+    cli("api-key", "add", "deploy")
+    cli("api-key", "add", "monitor")
+    stolen = shown_once(await do(root, "api-keys", name="backdoor", role="admin"))
+    await do(root, "api-keys/rotate", at={"name": "monitor"})
+    made = await world.http.post("/admin/api/v1/api-keys", json={"name": "spare"}, headers=bearer(stolen))
+
+    assert "keep working: backdoor, monitor, spare" in cli("user", "recover", "root")
+    assert "removes the API keys that they made: backdoor, monitor, spare" in cli("user", "recover", "root", "--revoke")
+
+    assert [key["name"] for key in cli("api-key", "list", "--json")] == ["deploy"]
+    assert (
+        await world.http.get("/admin/api/v1/users", headers=bearer(made.json()["secrets"]["key"]))
+    ).status_code == 401

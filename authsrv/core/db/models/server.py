@@ -64,6 +64,8 @@ class ApiKey(Base):
     role: Mapped[str]
     created_at: Mapped[float] = mapped_column(default=clock.now)
     expires_at: Mapped[float | None]
+    maker_id: Mapped[str | None] = mapped_column(index=True)
+    """The user who was last shown it, or who was behind the API key that was. It outlasts that user."""
 
 
 class Webhook(Base):
