@@ -98,7 +98,7 @@ def change_options(instance: Instance, browser: str, change: str) -> dict[str, A
 def verify_for_change(
     db: Session, instance: Instance, browser: str, change: str, user: User, unverified_credential: str
 ) -> None:
-    """A fresh session is not enough: an agent may control it, and would then approve calls with a passkey of its own."""
+    """A fresh session is not enough: an agent that controls it could add a passkey, and approve its own calls."""
     if not unverified_credential:
         raise InputError(
             "that needs one of your passkeys. If you have lost them, ask your admin to recover your account"

@@ -120,7 +120,7 @@ async def test_a_passkey_signs_in_only_with_user_verification_our_origin_and_a_n
     account = await person.get("/account")
     await person.submit(account, "/rename-passkey", name="<b>Desk</b>")
     assert world.rows(Passkey)[0].name == "<b>Desk</b>"
-    await person.submit(account, "/remove")
+    await key.remove(person)
     assert (await key.sign_in(stranger(world))).status == 400
 
 
@@ -201,7 +201,7 @@ async def test_with_passwords_off_a_link_leads_to_a_passkey(start):
     await key.register(alice)
 
     assert (await key.sign_in(stranger(world))).status == 303
-    assert "last way to sign in" in (await alice.submit(await alice.get("/account"), "/remove")).text
+    assert "last way to sign in" in (await key.remove(alice)).text
 
 
 @pytest.mark.parametrize("password", ["password", "Password123!", "1234567890", "qwertyuiop", "aaaaaaaaaaaa"])

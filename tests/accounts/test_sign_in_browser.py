@@ -71,8 +71,12 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
     await press("Use a passkey")
     await press("alice", "link")
     await expect(page.get_by_label("Name of this passkey")).to_have_value("Laptop")
+    await press("Use your passkey to add another")
+    await expect(page.get_by_role("heading", name="Add another passkey")).to_be_visible()
+    await look(page, "another-passkey")
     await press("Add a passkey")
     await expect(page.get_by_role("alert")).to_contain_text("already has a passkey")
+    await press("Cancel", "link")
 
     await press("Set up", "link")
     await look(page, "authenticator")

@@ -8,6 +8,7 @@ import httpx
 import pyotp
 import pytest
 from fastapi.routing import APIRoute, iter_route_contexts
+from joserfc import jwt
 
 from authsrv import clock
 from authsrv.core.db.models import ApiKey, Grant, Submission
@@ -17,6 +18,7 @@ from tests.support.console import open_form, post, shown_once
 from tests.support.factors import SoftwarePasskey
 from tests.support.people import PASSWORD, Page
 from tests.support.site import PROVIDER, Form, Site
+from tests.support.upstream import rsa_key
 from tests.support.world import DAY, RESOURCE, World, password_hash
 
 # What a person must type or press for a form to have an effect. Any other form is sent as it stands, with a sample in
@@ -42,6 +44,7 @@ TYPED = {
     "/admin/do/tool-rules": {"url": RESOURCE, "verdict": "deny"},
     "/admin/do/tool-rules/change": {"pattern": "edited"},
     "/admin/do/tools/default": {"verdict": "deny"},
+    "/admin/do/twins/merge": {"into": "erin"},
     "/admin/do/users/change": {"email": "edited@example.com"},
     "/admin/do/webhooks": {"url": "https://hooks.test/new"},
     "/admin/do/webhooks/change": {"name": "Edited"},
@@ -52,7 +55,7 @@ TYPED = {
     "/setup": {"password": PASSWORD},
     "/sign-in": {"username": "bob", "password": PASSWORD},
 }
-CHANGE_NOTHING = {"/authorize", "/logout", "/device", "/admin/resources/check"}
+CHANGE_NOTHING = {"/account/passkeys/another", "/authorize", "/logout", "/device", "/admin/resources/check"}
 # These tables record requests, and not what the requests do.
 NO_EFFECT = {"submissions", "single_use", "attempts", "steps", "tallies", "throttles"}
 
@@ -65,6 +68,8 @@ def computed_fields(site, form):
         return {"credential": SoftwarePasskey().answer(form.page)}
     if form.path.startswith("/approvals/"):
         return {"decision": "allow"}
+    if form.path == "/account/passkeys/another":
+        return {"credential": site.passkey.answer(form.page, form=-1)}
     if form.path == "/sign-in/passkey":
         return {"credential": site.passkey.answer(form.page)}
     return {"/second-factor": {"code": site.phone.code(1)}, "/device": {"user_code": site.user_code}}.get(form.path, {})
@@ -82,6 +87,21 @@ async def forms_that_clients_post(site):
     page = await person.get("/admin")
     request = dict(parse_qsl(urlsplit(site.world.publish().authorization_url()).query))
     return [Form(person, page, "/authorize", request), Form(person, page, "/logout", {"state": "x"})]
+
+
+async def form_after_the_provider(site):
+    """No link leads to the page that asks whether to link an account."""
+    carl = site.world.add_user("carl")
+    sent = await carl.submit(await carl.open("/account"), "/account/link", provider="corp")
+    asked = dict(parse_qsl(urlsplit(sent.location).query))
+    key = rsa_key("upstream")
+    now = int(clock.now())
+    claims = {"iss": PROVIDER, "aud": "id", "sub": "c1", "iat": now, "exp": now + 300, "nonce": asked["nonce"]}
+    id_token = jwt.encode({"alg": "RS256", "kid": key.kid}, claims | {"auth_time": now}, key)
+    site.world.hosts.serve(f"{PROVIDER}/token_endpoint", {"access_token": "x", "id_token": id_token})
+    site.world.hosts.serve(f"{PROVIDER}/jwks_uri", {"keys": [key.as_dict(private=False)]})
+    page = await carl.get(f"{asked['redirect_uri']}?code=c&state={asked['state']}")
+    return Form(carl, page, *page.form("/account/link/confirm"))
 
 
 async def send(world, form, fields, cookies):
@@ -125,7 +145,7 @@ async def test_every_post_route_acts_once_and_answers_the_same_in_turn_and_in_pa
     time.freeze()
     world = await start(rate_limits=False)
     site = await Site.furnish(world)
-    forms = await site.forms() + await forms_that_clients_post(site)
+    forms = await site.forms() + await forms_that_clients_post(site) + [await form_after_the_provider(site)]
     original = site.rows()
     routes = form_routes(world)
     assert len(routes) > 70

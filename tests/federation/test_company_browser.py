@@ -94,6 +94,9 @@ async def test_someone_with_an_account_links_it_and_reaches_the_client(live, bro
     await sign_in(page, "Robert")
     await look(page, "offer-to-link")
     await page.get_by_role("button", name="Link").click()
+    await expect(page.get_by_role("heading", name="Link this account?")).to_be_visible()
+    await look(page, "confirm-link")
+    await page.get_by_role("button", name="Link it").click()
     await expect(page.get_by_role("button", name="Allow")).to_be_visible()
 
     await page.get_by_role("button", name="Switch account").click()

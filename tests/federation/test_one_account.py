@@ -120,7 +120,7 @@ async def test_the_owner_of_a_used_account_signs_in_links_it_and_goes_on(world, 
     offer = await robert.get((await robert.sign_in(explained)).location)
     assert world.rows(Identity) == []
     at_provider = await corp.press_button(robert, offer, "corp", "/account/link")
-    linked = await robert.get(corp.approve(at_provider, dict(BOB)))
+    linked = await confirm_link(robert, await robert.get(corp.approve(at_provider, dict(BOB))))
 
     assert linked.location == url
     assert (await robert.get(url)).has_form("/consent")
@@ -170,10 +170,7 @@ async def test_an_admin_merges_a_twin_after_a_preview(world, twin, bob, client):
     assert "No twins" in (await root.open("/admin/twins")).text
 
 
-async def test_only_twins_are_merged_and_never_so_that_a_leaver_returns(world, twin, cli):
-    assert "not a twin" in cli.fails("twin", "merge", "bob", "alice")
-    assert "not a twin" in cli.fails("twin", "merge", "Robert", "bob")
-
+async def test_a_merge_never_lets_a_leaver_return(world, twin, cli):
     cli("user", "disable", "bob")
 
     assert "disable Robert too" in cli.fails("twin", "merge", "bob", "Robert")

@@ -39,7 +39,9 @@ async def test_a_provider_signs_the_user_in_and_never_stands_in_for_consent(worl
 async def test_an_identity_is_an_issuer_and_a_subject(world, provider, bob):
     await provider().sign_in(bob, "corp", **BOB)
 
-    await provider("other").sign_in(stranger(world), "other", **BOB | {"email": "robert@corp.test"})
+    await provider("other").sign_in(
+        stranger(world), "other", **BOB | {"email": "robert@corp.test", "preferred_username": "robert"}
+    )
 
     assert len({session.user_id for session in world.rows(BrowserSession)}) == 2
 

@@ -90,6 +90,10 @@ class SoftwarePasskey:
         page = await person.open("/account")
         return await person.submit(page, "/account/passkeys/another", credential=self.answer(page, form=-1))
 
+    async def remove(self, person):
+        page = await person.get("/account")
+        return await person.submit(page, "/account/remove", credential=self.answer(page))
+
     async def sign_in(self, person, page=None, **changes):
         page = page or await person.get("/account")
         return await person.submit(page, "/sign-in/passkey", credential=self.answer(page, **changes))
