@@ -55,7 +55,7 @@ TYPED = {
     "/setup": {"password": PASSWORD},
     "/sign-in": {"username": "bob", "password": PASSWORD},
 }
-CHANGE_NOTHING = {"/account/passkeys/another", "/authorize", "/logout", "/device", "/admin/resources/check"}
+CHANGE_NOTHING = {"/authorize", "/logout", "/device", "/admin/resources/check"}
 # These tables record requests, and not what the requests do.
 NO_EFFECT = {"submissions", "single_use", "attempts", "steps", "tallies", "throttles"}
 
