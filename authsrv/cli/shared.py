@@ -64,10 +64,24 @@ def settings(context: typer.Context) -> Iterator["Settings"]:
 def instance(context: typer.Context) -> Iterator["Instance"]:
     from authsrv.core.instance import open_instance
 
-    with settings(context) as loaded, open_instance(loaded) as opened:
-        if opened.keys.are_new and loaded.database_url is None:  # The command may have been run in the wrong folder.
-            print(f"Created a new database in {loaded.data_dir.resolve()}.", file=sys.stderr)
-        yield opened if context.info_name in ("serve", "share") else _as_last_served(opened)
+    serves = context.info_name in ("serve", "share")
+    with settings(context) as loaded:
+        may_create = serves or (loaded.is_data_dir_given and context.info_name != "backup")
+        if not may_create:
+            _require_existing_database(loaded)
+        with open_instance(loaded) as opened:
+            if opened.keys.are_new and loaded.database_url is None:
+                print(f"Created a new database in {loaded.data_dir.resolve()}.", file=sys.stderr)
+            yield opened if serves else _as_last_served(opened)
+
+
+def _require_existing_database(loaded: "Settings") -> None:
+    """A command that is run in the wrong folder, as by cron, must not succeed on a new and empty database."""
+    if loaded.database_url is None and not loaded.sqlite_file.exists():
+        raise InputError(
+            f"there is no database at {loaded.sqlite_file.resolve()}. Run this in the server's folder, or name its "
+            "data with --data-dir or AUTHSRV_DATABASE_URL. To begin a new one, run `authsrv serve`"
+        )
 
 
 def _as_last_served(opened: "Instance") -> "Instance":

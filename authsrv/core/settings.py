@@ -99,12 +99,22 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.issuer = urls.parse_issuer(self.issuer or f"http://localhost:{self.port}")
-        self.data_dir = self.data_dir.expanduser()
+        if self.is_data_dir_given:
+            self.data_dir = self.data_dir.expanduser()
         self.database_url = _from_file("database_url", self.database_url, self.database_url_file)
         self.secret_key = _from_file("secret_key", self.secret_key, self.secret_key_file)
         if self.secret_key is not None and len(self.secret_key.get_secret_value()) < 32:
             raise InputError("the secret key needs 32 characters or more; make one with `openssl rand -hex 32`")
         return self
+
+    @property
+    def is_data_dir_given(self) -> bool:
+        return "data_dir" in self.model_fields_set
+
+    @property
+    def sqlite_file(self) -> Path:
+        """The database, if no URL names another."""
+        return self.data_dir / "authsrv.db"
 
     @cached_property
     def issuer_url(self) -> urls.Url:

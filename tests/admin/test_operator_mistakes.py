@@ -2,6 +2,7 @@
 
 from urllib.parse import parse_qs, urlsplit
 
+import pytest
 from starlette.responses import JSONResponse
 
 from authsrv.core.db import state
@@ -15,10 +16,21 @@ async def test_a_backup_from_the_wrong_folder_spares_the_good_one(cli, tmp_path,
     good = file.read_bytes()
     monkeypatch.delenv("AUTHSRV_DATABASE_URL", raising=False)
 
-    said = cli.fails("backup", file, "--data-dir", tmp_path / "typo")
-    assert "another database" in said
-    assert f"Created a new database in {tmp_path}/typo" in said
+    assert f"no database at {tmp_path}/typo" in cli.fails("backup", file, "--data-dir", tmp_path / "typo")
+    cli("user", "list", "--data-dir", tmp_path / "other")
+    assert "another database" in cli.fails("backup", file, "--data-dir", tmp_path / "other")
     assert file.read_bytes() == good
+
+
+@pytest.mark.parametrize("command", [("policy", "default", "deny"), ("backup", "x"), ("user", "list"), ("export",)])
+async def test_a_command_in_the_wrong_folder_fails_and_makes_nothing(cli, tmp_path, monkeypatch, command):
+    for name in ("AUTHSRV_DATABASE_URL", "AUTHSRV_DATA_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+
+    assert f"no database at {elsewhere}/data/authsrv.db" in cli.fails(*command)
+    assert list(elsewhere.iterdir()) == []
 
 
 async def test_links_use_the_issuer_that_was_last_served(world, cli, monkeypatch):
