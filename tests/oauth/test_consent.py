@@ -140,7 +140,7 @@ async def test_switching_account_returns_to_the_request(world, client, alice):
     assert "bob" in (await alice.open(signed_out.location)).text
 
 
-async def test_pages_cannot_be_framed_or_cached_and_leave_a_popup_its_opener(client, alice):
+async def test_pages_cannot_be_framed_cached_or_rewritten_and_leave_a_popup_its_opener(client, alice):
     for page in (
         await alice.get("/account"),
         await alice.open(client.authorization_url()),
@@ -149,7 +149,7 @@ async def test_pages_cannot_be_framed_or_cached_and_leave_a_popup_its_opener(cli
         headers = page.response.headers
         assert "frame-ancestors 'none'" in headers["content-security-policy"]
         assert "form-action" not in headers["content-security-policy"]
-        assert headers["cache-control"] == "no-store"
+        assert headers["cache-control"] == "no-store, no-transform"
         assert headers["referrer-policy"] == "same-origin"
         assert "cross-origin-opener-policy" not in headers
 

@@ -29,7 +29,8 @@ HEADERS = {
     _CSP: "default-src 'none'; style-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "x-frame-options": "DENY",
     "x-content-type-options": "nosniff",
-    "cache-control": "no-store",
+    # Without no-transform, Cloudflare replaces each email address, such as the recipient that an approver must check.
+    "cache-control": "no-store, no-transform",
     # no-referrer would make Chrome post `Origin: null`.
     "referrer-policy": "same-origin",
 }
