@@ -98,3 +98,13 @@ def test_the_manuals_test_of_the_readmes_server_passes(tmp_path):
     (tmp_path / "test_server.py").write_text(test)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
+
+
+def test_nothing_reads_as_advice_to_install_a_package_by_our_name():
+    """On the public index, that name is a stranger's."""
+    advice = re.compile(r"(install|uvx|uv add|pipx run)\s+((either|the package|-\S+)\s+)*[`'\"]?authsrv", re.IGNORECASE)
+    folders = ("authsrv", "docs", "examples", "packaging", "templates")
+    files = [*ROOT.glob("*.md"), *(path for folder in folders for path in (ROOT / folder).rglob("*.*"))]
+    texts = [path for path in files if path.suffix in (".md", ".py", ".html") and path.is_file()]
+    assert len(texts) > 300
+    assert [path for path in texts if advice.search(path.read_text())] == []

@@ -20,7 +20,7 @@ _SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[^:]*://(?:[^@]*@)?+)(?P<hosts>
 
 def locate(settings: Settings) -> URL:
     if settings.database_url is None:
-        url = URL.create("sqlite", database=str(settings.data_dir / "authsrv.db"))
+        url = URL.create("sqlite", database=str(settings.sqlite_file))
     else:
         url = _parse_url(settings.database_url.get_secret_value().strip())
     if url.get_backend_name() in ("postgres", "postgresql"):
@@ -72,7 +72,7 @@ def _connect_postgresql(url: URL, options: dict[str, Any], *, writes: bool, migr
     try:
         engine = create_engine(url, pool_pre_ping=True, connect_args=arguments, **options)
     except ImportError:
-        raise InputError("PostgreSQL needs its driver: install authsrv with the extra [postgres]") from None
+        raise InputError("PostgreSQL needs its driver. In your clone, run: pip install '.[postgres]'") from None
 
     @event.listens_for(engine, "begin")
     def limit_waits(connection: Connection) -> None:
