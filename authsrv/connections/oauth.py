@@ -1,5 +1,6 @@
 """authsrv as the OAuth client of a service."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -205,7 +206,15 @@ def _has_ended_the_grant(refusal: TokenRefusal) -> bool:
     return refusal.remote_error in _GRANT_ENDED_ERRORS
 
 
-async def revoke(instance: Instance, service: Service, credential: Credential) -> bool:
+async def revoke_all(instance: Instance, service: Service, credentials: Sequence[Credential | None]) -> bool:
+    """Return True only if the service confirms each revocation. None stands for a credential that was not kept."""
+    # A service may issue the same token again, and would refuse to revoke it twice.
+    distinct = {one.refresh_token or one.value: one for one in credentials if one}
+    confirmed = await asyncio.gather(*(_revoke(instance, service, one) for one in distinct.values()))
+    return all(confirmed) and None not in credentials
+
+
+async def _revoke(instance: Instance, service: Service, credential: Credential) -> bool:
     """Ask the service to revoke the credential (RFC 7009). Return True only if the service confirms it."""
     if service.api_key:
         return False

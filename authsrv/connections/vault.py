@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
@@ -18,6 +19,7 @@ REFRESH_AHEAD = 120
 """A token is due for refresh this many seconds before it expires, or halfway through its life if that is later."""
 REFRESH_WITHOUT_EXPIRY = 900
 """A token is due for refresh after this many seconds if the service did not say when it expires."""
+MAX_REPLACED = 20
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,17 @@ def _encryption_context(connection: Connection) -> str:
     return f"connection {connection.user_id} {connection.service_id} {connection.organization.id}".rstrip()
 
 
-def store(keys: Keys, connection: Connection, credential: Credential) -> None:
-    """Encrypt the credential into the connection, and set its scopes, when it expires and when to refresh it."""
-    plaintext = json.dumps([credential.value, credential.refresh_token]).encode()
+def write(keys: Keys, connection: Connection, credential: Credential, replaced: Sequence[Credential | None]) -> None:
+    if len(replaced) > MAX_REPLACED:
+        replaced = [None, *replaced[-MAX_REPLACED:]]
+    replaced_tokens = [one and [one.value, one.refresh_token] for one in replaced]
+    plaintext = json.dumps([credential.value, credential.refresh_token, replaced_tokens]).encode()
     connection.credential_encrypted = keys.encrypt(plaintext, _encryption_context(connection))
+
+
+def store(keys: Keys, connection: Connection, credential: Credential, replaced: Sequence[Credential | None]) -> None:
+    """Encrypt the credential into the connection, and set its scopes, when it expires and when to refresh it."""
+    write(keys, connection, credential, replaced)
     if credential.reported_scopes is not None:
         connection.scopes = granted_scopes.of(connection.scopes, credential.reported_scopes)
     connection.good_until = None
@@ -77,11 +86,14 @@ def put(
 ) -> Connection:
     """Make the user's connection, or replace its credential. `scopes` are those that were asked for."""
     connection = find(db, user, service, organization.id)
+    replaced = []
+    if connection and not service.api_key:
+        replaced = [*read_replaced(keys, connection), read(keys, connection)]
     connection = connection or Connection(user_id=user.id, service_id=service.id, service=service, resource_ids=[])
     connection.organization = organization
     connection.scopes = list(scopes)
     connection.created_at = clock.now()
-    store(keys, connection, credential)
+    store(keys, connection, credential, replaced)
     db.add(connection)
     return connection
 
@@ -93,10 +105,24 @@ def allow_resource(db: Session, user: User, connection: Connection, resource: Re
     events.audit(db, events.actor(user), "connection.add", connection.service.name, **details)
 
 
+def _decrypt(keys: Keys, connection: Connection) -> list[Any]:
+    return list(json.loads(keys.decrypt(connection.credential_encrypted, _encryption_context(connection))))
+
+
 def read(keys: Keys, connection: Connection) -> Credential:
-    plaintext = keys.decrypt(connection.credential_encrypted, _encryption_context(connection))
-    value, refresh_token = json.loads(plaintext)
+    value, refresh_token = _decrypt(keys, connection)[:2]
     return Credential(value, refresh_token)
+
+
+def read_replaced(keys: Keys, connection: Connection) -> list[Credential | None]:
+    """The credentials from the user's earlier approvals. None stands for any that were not kept.
+
+    They are revoked when the connection is removed, and no sooner: at Google, revoking one ends the newer one too.
+    """
+    stored = _decrypt(keys, connection)
+    if len(stored) == 2:  # Stored by a release that kept none.
+        return [None]
+    return [tokens and Credential(*tokens) for tokens in stored[2]]
 
 
 def has_expired(connection: Connection) -> bool:

@@ -1,5 +1,6 @@
 """One opened authsrv: what a server or a command holds for as long as it runs."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ class Instance:
     uptime: Uptime = field(default_factory=Uptime)
     timeline: Buffer = field(default_factory=Buffer)
     password_queue: PasswordQueue = field(default_factory=PasswordQueue)
+    refreshes: set[asyncio.Task[None]] = field(default_factory=set)
+    """Refreshes of connections that are under way. Each outlasts its request, and a shutdown waits for it."""
 
     @cached_property
     def fetcher(self) -> "Fetcher":

@@ -4,6 +4,7 @@ If the user has not connected the service, the resource gets the link by which t
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from authsrv.core import single_use
 from authsrv.core.db.database import FetchFirst
 from authsrv.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.core.instance import Instance
+from authsrv.core.keys import Keys
 from authsrv.core.outbound import fetch
 from authsrv.core.records import attempts, events
 from authsrv.oauth import resource_auth
@@ -32,7 +34,9 @@ from authsrv.protocol import scopes, secret, text, urls
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
 
-LEASE = 60
+log = logging.getLogger(__name__)
+
+LEASE = fetch.SPENDING_DEADLINE + 60
 """How long one process has to refresh a connection. A second refresh with the same token may lose the connection."""
 PAUSE_AFTER_FAILURE = 5
 MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
@@ -224,54 +228,81 @@ def _refresh_if_due(instance: Instance, service: Service, connection: Connection
     if not is_due or connection.failed_at + PAUSE_AFTER_FAILURE > now:
         return
     if connection.refreshing_until > now:
-        raise FetchFirst(partial(asyncio.sleep, 0.1))
+        began_at = connection.refreshing_until - LEASE
+        if vault.has_expired(connection) or now < began_at + MAX_WAIT_FOR_REFRESH:
+            raise FetchFirst(partial(asyncio.sleep, 0.1))
+        return
     connection.refreshing_until = now + LEASE
-    # Shielded, since the new token must be stored even if this request is cancelled.
-    raise FetchFirst(lambda: asyncio.shield(_refresh(instance, service, connection)), commit=True)
+    raise FetchFirst(partial(_begin_refresh, instance, service, connection), commit=True)
+
+
+async def _begin_refresh(instance: Instance, service: Service, leased: Connection) -> None:
+    """The request waits only so long. The refresh goes on, since the service may already have spent the old token."""
+    task = asyncio.create_task(_refresh(instance, service, leased))
+    instance.refreshes.add(task)
+    task.add_done_callback(instance.refreshes.discard)
+    await asyncio.wait([task], timeout=MAX_WAIT_FOR_REFRESH)
+    if task.done():
+        task.result()
+    else:
+        task.add_done_callback(_log_late_failure)
+
+
+def _log_late_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and task.exception():
+        log.warning("A connection could not be refreshed: %s", task.exception())
 
 
 async def _refresh(instance: Instance, service: Service, leased: Connection) -> None:
     try:
         fresh = await upkeep.refresh(instance, service, vault.read(instance.keys, leased))
     except Refusal as refusal:
-        await instance.database.write(_record_failure, leased)
+        await instance.database.write(_record_failure, instance.keys, leased)
         if vault.has_expired(leased):
             raise
         events.report(refusal)
         return
     while True:
         try:
-            still_connected = await instance.database.write(_record_refresh, instance, service, leased, fresh)
+            unwanted = await instance.database.write(_record_refresh, instance, service, leased, fresh)
             break
         except SQLAlchemyError:
             # The old token is spent, so a database that is briefly unavailable is waited for.
             if clock.now() > leased.refreshing_until:
                 raise
             await asyncio.sleep(0.5)
-    if fresh and not still_connected:
-        await oauth.revoke(instance, service, fresh)
+    await oauth.revoke_all(instance, service, unwanted)
 
 
-def _record_failure(db: Session, leased: Connection) -> None:
+def _is_unchanged(keys: Keys, connection: Connection, leased: Connection) -> bool:
+    return vault.read(keys, connection) == vault.read(keys, leased)
+
+
+def _record_failure(db: Session, keys: Keys, leased: Connection) -> None:
     connection = db.get(Connection, leased.id, with_for_update=True)
-    if connection and connection.credential_encrypted == leased.credential_encrypted:
+    if connection and _is_unchanged(keys, connection, leased):
         connection.refreshing_until = 0
         connection.failed_at = clock.now()
 
 
 def _record_refresh(
     db: Session, instance: Instance, service: Service, leased: Connection, fresh: Credential | None
-) -> bool:
-    """`fresh` is None if the service has ended the grant. Returns False if the user has removed the connection."""
+) -> list[Credential | None]:
+    """`fresh` is None if the service has ended the grant. Returns the credentials that are left to revoke."""
+    keys = instance.keys
     connection = db.get(Connection, leased.id, with_for_update=True)
-    if connection is None:
-        return False
-    if connection.credential_encrypted != leased.credential_encrypted:
-        return True  # The user has connected again meanwhile, and that credential stays.
+    if connection is None:  # The user has removed it meanwhile.
+        return [fresh]
+    replaced = vault.read_replaced(keys, connection)
+    if not _is_unchanged(keys, connection, leased):
+        # The user has connected again meanwhile, and that credential stays.
+        if fresh:
+            vault.write(keys, connection, vault.read(keys, connection), [*replaced, fresh])
+        return []
     if fresh:
-        vault.store(instance.keys, connection, fresh)
-    else:
-        user = db.get_one(User, connection.user_id)
-        events.audit(db, events.SERVER, "connection.remove", service.name, user=user.name, why="ended there")
-        db.delete(connection)
-    return True
+        vault.store(keys, connection, fresh, replaced)
+        return []
+    user = db.get_one(User, connection.user_id)
+    events.audit(db, events.SERVER, "connection.remove", service.name, user=user.name, why="ended there")
+    db.delete(connection)
+    return replaced

@@ -60,14 +60,15 @@ def begin(db: Session, user: User, service_id: str, resource_id: str, organizati
 
 
 async def remove(instance: Instance, user: User, connection_id: str) -> bool:
-    """Forget the credential, and then ask the service to revoke it. Returns True if the service did."""
+    """Forget the credential, and then ask the service to revoke it and those it replaced. Returns True if it did."""
 
-    def forget(db: Session) -> tuple[Service, vault.Credential]:
+    def forget(db: Session) -> tuple[Service, list[vault.Credential | None]]:
         connection = db.get(Connection, connection_id, with_for_update=True)
         if connection is None or connection.user_id != user.id:
             raise NotFoundError("you have no such connection")
         events.audit(db, events.actor(user), "connection.remove", connection.service.name, user=user.name)
         db.delete(connection)
-        return connection.service, vault.read(instance.keys, connection)
+        keys = instance.keys
+        return connection.service, [*vault.read_replaced(keys, connection), vault.read(keys, connection)]
 
-    return await oauth.revoke(instance, *await instance.database.write(forget))
+    return await oauth.revoke_all(instance, *await instance.database.write(forget))

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 from dataclasses import replace
 from urllib.parse import parse_qsl, urlsplit
 
@@ -10,8 +11,10 @@ from sqlalchemy.exc import OperationalError
 from authsrv.connections import granted_scopes, vault
 from authsrv.connections.presets import PRESETS
 from authsrv.core.db.models import AuditEntry, Connection, ConnectionLink
+from authsrv.core.outbound import fetch
 from authsrv.guard import Guard, connections
 from authsrv.guard.testing import FakeIssuer
+from authsrv.jobs import schedule
 from authsrv.manage import configuration, services, users
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
@@ -216,6 +219,88 @@ async def test_a_token_is_refreshed_once_before_it_expires(short_lived, ask, crm
     answers = await asyncio.gather(*(ask() for _ in range(10)))
     assert {answer["credential"] for answer in answers} == {crm.issued[1]["access_token"]}
     assert crm.refreshes == 1
+
+
+@pytest.fixture
+def slow_answer(crm, monkeypatch):
+    """The service rotates the refresh token at once, and answers only when the returned event is set."""
+    answer_now = threading.Event()
+
+    def refresh(request, form):
+        if form["refresh_token"] != crm.issued[-1]["refresh_token"]:
+            return crm.send(request, {"error": "invalid_grant"}, 400)
+        issued = crm.issue()
+        answer_now.wait(30)
+        crm.send(request, issued)
+
+    crm.refresh = refresh
+    monkeypatch.setattr(fetch, "DEADLINE", 1)
+    monkeypatch.setattr("authsrv.guard_api.connections.MAX_WAIT_FOR_REFRESH", 0.2)
+    return answer_now
+
+
+async def test_a_refresh_that_is_answered_late_keeps_the_connection(short_lived, slow_answer, ask, crm, time):
+    time.advance(300)
+    meanwhile = [await ask(), await ask()]
+    await asyncio.sleep(fetch.DEADLINE + 0.2)
+    slow_answer.set()
+    time.advance(110)
+    while (late := await ask())["status"] == 503:
+        await asyncio.sleep(0.05)
+
+    assert [answer["credential"] for answer in meanwhile] == [crm.issued[0]["access_token"]] * 2
+    assert late.get("credential") == crm.issued[1]["access_token"]
+    assert crm.refreshes == 1
+
+
+async def test_a_server_that_stops_stores_the_refresh_that_is_under_way(
+    short_lived, slow_answer, ask, crm, time, world
+):
+    async with schedule.running(world.instance):
+        time.advance(300)
+        await ask()
+        asyncio.get_running_loop().call_later(0.3, slow_answer.set)
+
+    [connection] = world.rows(Connection)
+    assert vault.read(world.instance.keys, connection).refresh_token == crm.issued[1]["refresh_token"]
+
+
+async def remove_connection(person):
+    removed = await person.submit(await person.get("/account"), "/connections/remove")
+    return (await person.get(removed.location)).text
+
+
+async def test_removing_a_connection_revokes_the_grants_that_it_replaced(short_lived, ask, crm, alice, time):
+    await crm.connect(alice, (await ask(scope="write"))["url"])
+    time.advance(300)
+    await ask()
+    assert crm.revoked == []  # At some services that would end the new grant too.
+
+    assert "revoked at the service" in await remove_connection(alice)
+
+    first, _, refreshed = (issued["refresh_token"] for issued in crm.issued)
+    assert {form["token"] for form in crm.revoked} == {first, refreshed}
+
+
+async def test_a_removal_claims_no_revocation_that_was_not_confirmed(connected, ask, crm, alice):
+    await crm.connect(alice, (await ask(scope="write"))["url"])
+
+    def revoke_only_the_newest(request):
+        is_newest = crm.form(request)["token"] == crm.issued[-1]["refresh_token"]
+        crm.send(request, {}, 200 if is_newest else 503)
+
+    crm.host.answers["/revoke"] = revoke_only_the_newest
+
+    assert "remove it there too" in await remove_connection(alice)
+
+
+async def test_a_removal_claims_no_revocation_of_grants_that_were_not_kept(connected, ask, crm, alice, monkeypatch):
+    monkeypatch.setattr(vault, "MAX_REPLACED", 1)
+    for scope in ("write", "admin"):
+        await crm.connect(alice, (await ask(scope=scope))["url"])
+
+    assert "remove it there too" in await remove_connection(alice)
+    assert len(crm.revoked) == 2
 
 
 @pytest.mark.parametrize("failure", [(503, "busy"), (401, "invalid_client")])

@@ -114,7 +114,8 @@ async def test_the_next_address_is_tried_when_one_is_down():
     assert (await get(fetcher)).body == b"{}"
 
 
-async def test_concurrent_fetches_are_bounded():
+@pytest.mark.parametrize(("host_count", "most"), [(1, 8), (100, 32)])
+async def test_concurrent_fetches_are_bounded(host_count, most):
     fetcher, hosts = with_fake_network()
     running = peak = 0
 
@@ -127,8 +128,50 @@ async def test_concurrent_fetches_are_bounded():
         return await hosts.resolve(host)
 
     fetcher.resolver = slow
-    await asyncio.gather(*(get(fetcher) for _ in range(100)))
-    assert peak == 32
+    urls = [f"https://app{number % host_count}.test/doc" for number in range(100)]
+    for url in urls:
+        hosts.serve(url, b"{}")
+    await asyncio.gather(*(get(fetcher, url) for url in urls))
+    assert peak == most
+
+
+@pytest.mark.parametrize("flood", ["one vendor", "strangers' documents"])
+async def test_requests_that_hang_hold_up_no_other_host(flood):
+    fetcher, hosts = with_fake_network()
+
+    async def resolve(host):
+        await asyncio.sleep(0 if host == "app.test" else 60)
+        return await hosts.resolve(host)
+
+    def hang(number):
+        if flood == "one vendor":
+            return fetcher.ask("https://slow.test/token", {}, private=False)
+        return get(fetcher, f"https://slow{number}.test/doc")
+
+    fetcher.resolver = resolve
+    hanging = [asyncio.create_task(hang(number)) for number in range(40)]
+    await asyncio.sleep(0)
+
+    answers = await asyncio.gather(*(fetcher.ask(URL, {}, private=False) for _ in range(10)))
+
+    assert [answer.status for answer in answers] == [200] * 10
+    assert not any(task.done() for task in hanging)
+    for task in hanging:
+        task.cancel()
+    await asyncio.wait(hanging)
+
+
+async def test_a_deadline_starts_when_the_request_has_its_turn():
+    fetcher, _ = with_fake_network()
+
+    async def request(seconds, lasting):
+        async with fetcher.open("GET", URL, {}, None, private=False, seconds=seconds) as response:
+            await asyncio.sleep(lasting)
+            return response.status_code
+
+    ahead = [request(seconds=30, lasting=1.2) for _ in range(32)]
+
+    assert await asyncio.gather(*ahead, request(seconds=1, lasting=0)) == [200] * 33
 
 
 async def test_tls_is_verified_for_each_name_on_one_server(host):

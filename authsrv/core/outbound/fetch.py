@@ -9,11 +9,12 @@ import socket
 import ssl
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Any
+from weakref import WeakValueDictionary
 
 import httpx
 from cachetools import TTLCache
@@ -25,9 +26,15 @@ from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError, Refusal
 
 DEADLINE = 5.0
+SPENDING_DEADLINE = 120.0
+"""For a request that spends a code or a refresh token, whose answer cannot be asked for again."""
 CHECK_USER_AGENT = "authsrv-check"
 """`authsrv check` sends this, and the server leaves the refusals that it provokes out of its charts."""
-MAX_CONCURRENT = 32
+MAX_PER_HOST = 32
+"""Requests at once to one host that an admin configured."""
+MAX_UNTRUSTED = 32
+MAX_UNTRUSTED_PER_HOST = 8
+"""Requests at once to URLs that anyone may have chosen. They are counted apart, so they never hold up the others."""
 FAILURES_BEFORE_PAUSE = 3
 PAUSE = 30
 
@@ -90,11 +97,34 @@ class _Failures:
     last: Refusal
 
 
+class _Slots:
+    """Bounds the requests that are under way, to each host and in all. One that hangs holds up only its own host."""
+
+    def __init__(self, per_host: int, total: int | None = None) -> None:
+        self._per_host = per_host
+        self._total = asyncio.Semaphore(total) if total else nullcontext()
+        self._by_host: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def take(self, host: str) -> AsyncIterator[None]:
+        of_host = self._by_host.setdefault(host, asyncio.Semaphore(self._per_host))
+        async with AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(DEADLINE):
+                    await held.enter_async_context(of_host)
+                    await held.enter_async_context(self._total)
+            except TimeoutError:
+                detail = f"too many requests are waiting for an answer, so this one to {host} was not sent"
+                raise FetchError("unreachable", detail, transient=True) from None
+            yield
+
+
 class Fetcher:
     def __init__(self, settings: Settings) -> None:
         self.resolver: Resolver = resolve
         self._settings = settings
-        self._slots = asyncio.Semaphore(MAX_CONCURRENT)
+        self._configured_slots = _Slots(MAX_PER_HOST)
+        self._untrusted_slots = _Slots(MAX_UNTRUSTED_PER_HOST, MAX_UNTRUSTED)
         self._running: dict[str, asyncio.Task[None]] = {}
         self._failures: TTLCache[str, _Failures] = TTLCache(1000, PAUSE, clock.ticks)
 
@@ -108,7 +138,7 @@ class Fetcher:
         headers = {"accept": accept}
         if etag:
             headers["if-none-match"] = etag
-        async with self.open("GET", raw_url, headers, None, private=False) as response:
+        async with self.open("GET", raw_url, headers, None, private=False, untrusted=True) as response:
             if response.status_code == 304 and etag:
                 return Fetched(None, response.headers)
             _require_ok(response.status_code)
@@ -121,12 +151,19 @@ class Fetcher:
                 _require_ok(response.status_code)
 
     async def ask(
-        self, raw_url: str, headers: dict[str, str], body: bytes | None = None, *, private: bool, method: str = ""
+        self,
+        raw_url: str,
+        headers: dict[str, str],
+        body: bytes | None = None,
+        *,
+        private: bool,
+        method: str = "",
+        seconds: float | None = None,
     ) -> Answer:
         """Send a request to a URL that an admin configured, and return the answer whatever its status."""
         if not method:
             method = "GET" if body is None else "POST"
-        async with self.open(method, raw_url, headers, body, private=private) as response:
+        async with self.open(method, raw_url, headers, body, private=private, seconds=seconds) as response:
             return Answer(response.status_code, response.headers, await read(response, 2**20))
 
     @asynccontextmanager
@@ -139,18 +176,21 @@ class Fetcher:
         *,
         private: bool,
         seconds: float | None = None,
+        untrusted: bool = False,
     ) -> AsyncIterator[httpx.Response]:
         """Send a request, and yield the response with its body unread. Redirects are not followed.
 
-        `private` allows private addresses and plain http, for this request only.
+        `private` allows private addresses and plain http, for this request only. `seconds` replaces the usual deadline
+        for the answer, but not for finding the host and connecting to it.
         """
         url = _parse(raw_url, private)
         headers = {"user-agent": "authsrv"} | headers | {"host": url.authority, "accept-encoding": "identity"}
         deadline = seconds or DEADLINE
+        slots = self._untrusted_slots if untrusted else self._configured_slots
         try:
             # One deadline covers the whole exchange, because httpx's timeouts restart at each byte received.
-            async with asyncio.timeout(deadline), self._slots:
-                permitted = await self._permitted_addresses(url, private)
+            async with slots.take(url.authority), asyncio.timeout(deadline):
+                permitted = await asyncio.wait_for(self._permitted_addresses(url, private), DEADLINE)
                 response = await self._send(method, url, permitted, headers, body)
                 async with aclosing(response):
                     yield response
@@ -192,7 +232,7 @@ class Fetcher:
         if self._settings.fetch_proxy:
             hosts = [name]  # Through a proxy, httpx verifies the certificate against the host in the CONNECT request.
 
-        async def send_to(host: str, connect_timeout: float | None) -> httpx.Response:
+        async def send_to(host: str, connect_timeout: float) -> httpx.Response:
             target = httpx.URL(scheme=url.scheme, host=host, port=url.port, raw_path=url.target.encode())
             extensions = {"sni_hostname": name, "timeout": {"connect": connect_timeout}}
             return await self.transport.handle_async_request(
@@ -204,7 +244,7 @@ class Fetcher:
                 return await send_to(host, DEADLINE / 3)
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 continue
-        return await send_to(hosts[-1], None)
+        return await send_to(hosts[-1], DEADLINE)
 
     async def once(self, key: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `work`, or wait for it if it is already running under the same key.

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 from cachetools import TTLCache
 
 from authsrv import clock
-from authsrv.core.outbound.fetch import Answer, Fetcher, FetchError
+from authsrv.core.outbound.fetch import SPENDING_DEADLINE, Answer, Fetcher, FetchError
 from authsrv.protocol import jsontext, jwt, text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.reasons import Reason
@@ -131,11 +131,17 @@ class OAuthClient:
         self._recently_fetched: TTLCache[str, bool] = TTLCache(200, KEY_REFETCH_INTERVAL, clock.ticks)
 
     async def ask(
-        self, server: RemoteServer, url: str, headers: dict[str, str], body: bytes | None = None, method: str = ""
+        self,
+        server: RemoteServer,
+        url: str,
+        headers: dict[str, str],
+        body: bytes | None = None,
+        method: str = "",
+        seconds: float | None = None,
     ) -> Answer:
         """Send a request and return the answer. Refuse if the server is unreachable, overloaded or failing."""
         try:
-            answer = await self._fetcher.ask(url, headers, body, private=server.private, method=method)
+            answer = await self._fetcher.ask(url, headers, body, private=server.private, method=method, seconds=seconds)
         except FetchError as error:
             detail = f"{url}: {error.detail}"
             if error.transient:
@@ -217,7 +223,7 @@ class OAuthClient:
     async def token(self, server: RemoteServer, url: str, registration: Registration, **form: str) -> dict[str, Any]:
         """Send a token request and return the response. Raise `TokenRefusal` if it is an error response."""
         headers, body = registration.sign(form)
-        answer = await self.ask(server, url, headers, body)
+        answer = await self.ask(server, url, headers, body, seconds=SPENDING_DEADLINE)
         reply: dict[str, Any] = _parse(server, url, answer, dict)
         if answer.status != 200 or "error" in reply:  # GitHub and Slack send their errors with status 200.
             error = text.clean(str(reply.get("error")), 80)

@@ -35,7 +35,7 @@ _DONE_MESSAGES = {
     "linked": "The account is linked, and you can sign in with it.",
     "removed": "It is removed.",
     "disconnected": "The connection is removed, and revoked at the service.",
-    "forgotten": "The connection is removed here. The service has not revoked it, so remove it there too.",
+    "forgotten": "The connection is removed here. Its access may live on at the service, so remove it there too.",
 }
 # Patterns to look for in a User-Agent. Order matters: Edge's also names Chrome, and Chrome's also names Safari.
 _BROWSERS = {"Edg": "Edge", "Firefox": "Firefox", "Chrome": "Chrome", "Safari": "Safari"}
