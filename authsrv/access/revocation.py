@@ -123,6 +123,15 @@ def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:
     carry_out(db, actor, plan)
 
 
+def make_read_only(db: Session, actor: str, grant_ids: Collection[str]) -> None:
+    """Limit these grants to tools that read. Their tokens end, and so does whatever was got in exchange for those."""
+    _lock(db, grant_ids)
+    plan = Plan(renewed=set(grant_ids))
+    plan.end_exchanged(db, grant_ids, lock=True)
+    db.connection().execute(update(Grant).where(among(db, Grant.id, grant_ids)).values(read_only=True))
+    carry_out(db, actor, plan)
+
+
 def revoke_token(db: Session, actor: str, grant_id: str, resource_key: str, claims: jwt.Claims) -> None:
     """Revoke one access token, and end whatever was got in exchange for any token of its grant."""
     plan = Plan()

@@ -100,7 +100,9 @@ class Login:
             params["scope"] = scope
         return params
 
-    async def by_browser(self, name: str, scopes: Sequence[str], say: Say, *, offline: bool = False) -> dict[str, Any]:
+    async def by_browser(
+        self, name: str, scopes: Sequence[str], say: Say, *, offline: bool = False, unsafe_without_iss: bool = False
+    ) -> dict[str, Any]:
         """Run the authorization code flow, and return the token response. `offline` asks for a refresh token."""
         state = secret.new()
         verifier = secret.new()
@@ -126,6 +128,8 @@ class Login:
         self.authorization_response = response
         if response.get("iss") not in (None, self.survey.endpoint("issuer")):
             raise InputError("the answer came from another issuer")
+        if not response.get("iss") and self.survey.advertises_iss and not unsafe_without_iss:  # RFC 9207 §2.4
+            raise InputError("the answer does not name its issuer, though the server's metadata says that it will")
         if not response.get("code"):
             raise InputError(
                 f"the sign-in was refused: {response.get('error')}. {response.get('error_description') or ''}"

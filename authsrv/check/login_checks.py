@@ -112,7 +112,10 @@ async def sign_in(context: LoginContext) -> None:
         raise BlockedError("needs metadata for this resource and issuer") from None
     skip_unless(context.client_id or context.survey.endpoint("registration_endpoint"), "registration, or --client-id")
     try:
-        context.tokens = await context.login.by_browser("authsrv check", context.scopes, context.say, offline=True)
+        # The next check reports a missing iss. These tokens go only to the server that is being checked.
+        context.tokens = await context.login.by_browser(
+            "authsrv check", context.scopes, context.say, offline=True, unsafe_without_iss=True
+        )
     except InputError as error:
         raise FailedError(str(error)) from None
     context.first_refresh_token = context.tokens.get("refresh_token")

@@ -25,18 +25,21 @@ def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.
 
 def explain(context: typer.Context, client_id: str, resource: OneResource = None, json: shared.Json = False) -> None:
     """Explain one client's verdict. Fetches nothing."""
-    from authsrv.manage import policy
+    from authsrv.manage import verdicts
 
     with shared.instance(context) as instance, instance.database.snapshot() as db:
-        decision, judged_for = policy.explain(db, instance.settings.issuer, client_id, resource)
-    record = {
+        explanation = verdicts.explain(db, instance.settings.issuer, client_id, resource)
+    decision = explanation.decision
+    record: dict[str, object] = {
         "verdict": decision.verdict,
         "rule": decision.rule.pattern if decision.rule else None,
         "rule_id": decision.rule.id if decision.rule else None,
         "why": decision.why,
-        "resource": judged_for.url if judged_for else None,
+        "resource": explanation.resource.url if explanation.resource else None,
         "groups": [" or ".join(rule.groups) for rule in decision.binding if rule.groups],
         "scopes": sorted({name for rule in decision.binding for name in rule.scopes if decision.permits(name)}),
         "lost": [f"{rule} ({rule.id})" for rule in decision.matched if rule is not decision.rule],
     }
-    shared.show(record, json, "" if judged_for else "Rules that name resources count only with --resource.")
+    if len(explanation.by_resource) > 1:
+        record["by_resource"] = {url: one.verdict for url, one in explanation.by_resource.items()}
+    shared.show(record, json)

@@ -32,7 +32,7 @@ _ROWS_THAT_SET_WIDTHS = 500
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="List at most this many.")]
 Since = Annotated[str, typer.Option(metavar="TIME", help="From this date, ISO time, or age such as 1h.")]
-Until = Annotated[str, typer.Option(metavar="TIME", help="Up to this time. A date includes that day.")]
+Until = Annotated[str, typer.Option(metavar="TIME", help="Up to and including this day, minute or second.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 Confirm = Annotated[bool, typer.Option("--confirm", help="Go ahead even if this stops a server.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]

@@ -62,7 +62,7 @@ async def _verify_authorization(request: Request, state: GuardState) -> Verified
     if scheme.lower() == "dpop":
         proof = state.proofs.verify(request.scope, request.headers, unverified_token)
         token = await _verify_token(state, unverified_token, proof.jkt)
-        state.proofs.spend(proof, require_nonce=request.options.dpop_nonces)
+        state.proofs.spend(proof, token.caller.subject, require_nonce=request.options.dpop_nonces)
         return token
     if scheme.lower() != "bearer":
         raise refusals.no_token()

@@ -1,17 +1,53 @@
 """DPoP at the guard (RFC 9449 §7)."""
 
 import hashlib
+import heapq
+from collections import Counter
 from functools import partial
 
-from cachetools import TTLCache
 from starlette.types import Scope
 
 from authsrv import clock
+from authsrv.guard import refusals
 from authsrv.guard.inbound import Headers
 from authsrv.protocol import dpop, secret, urls
 from authsrv.protocol.errors import InputError
 
-MAX_SPENT_PROOFS = 100_000
+MAX_SPENT_PROOFS = 200_000
+RESERVED_PROOFS = 50_000
+"""This much of the room is kept for callers who have spent few proofs, so that one who floods is refused alone."""
+FEW_PROOFS = 500
+
+
+class _SpentProofs:
+    """Remembers each proof until it expires. One that was forgotten sooner could be replayed."""
+
+    def __init__(self) -> None:
+        self._ids: set[bytes] = set()
+        self._by_expiry: list[tuple[float, bytes, str]] = []
+        self._count_by_caller: Counter[str] = Counter()
+
+    def add(self, proof: dpop.Proof, caller: str) -> None:
+        self._forget_expired()
+        proof_id = hashlib.sha256(f"{proof.jkt} {proof.jti}".encode(errors="replace")).digest()[:16]
+        if proof_id in self._ids:
+            raise dpop.refused("its jti has been used before", 401)
+        reserved = RESERVED_PROOFS if self._count_by_caller[caller] >= FEW_PROOFS else 0
+        if len(self._ids) >= MAX_SPENT_PROOFS - reserved:
+            raise refusals.too_many_proofs()
+        self._ids.add(proof_id)
+        self._count_by_caller[caller] += 1
+        seconds_left = proof.good_until - clock.now() + 1
+        heapq.heappush(self._by_expiry, (clock.ticks() + seconds_left, proof_id, caller))
+
+    def _forget_expired(self) -> None:
+        now = clock.ticks()
+        while self._by_expiry and self._by_expiry[0][0] < now:
+            _, proof_id, caller = heapq.heappop(self._by_expiry)
+            self._ids.remove(proof_id)
+            self._count_by_caller[caller] -= 1
+            if not self._count_by_caller[caller]:
+                del self._count_by_caller[caller]
 
 
 class ProofChecker:
@@ -19,7 +55,7 @@ class ProofChecker:
         self._resource = urls.resource_key(resource)
         self._origin = urls.parse(resource).origin
         self._nonce_mac = partial(secret.mac, nonce_key)
-        self._spent: TTLCache[bytes, bool] = TTLCache(maxsize=MAX_SPENT_PROOFS, ttl=2 * dpop.WINDOW, timer=clock.ticks)
+        self._spent = _SpentProofs()
 
     def verify(self, scope: Scope, headers: Headers, unverified_token: str) -> dpop.Proof:
         """Check the request's proof, except for its nonce and for replay, which `spend` does."""
@@ -35,13 +71,10 @@ class ProofChecker:
         except InputError as error:
             raise dpop.refused(error, 401) from None
 
-    def spend(self, proof: dpop.Proof, *, require_nonce: bool) -> None:
+    def spend(self, proof: dpop.Proof, caller: str, *, require_nonce: bool) -> None:
         """Refuse a replay. Call it only once the token is known to be good, so that strangers cannot fill the cache."""
         if require_nonce:
             nonces = dpop.nonces(self._nonce_mac, clock.now())
             if proof.nonce not in nonces:
                 raise dpop.needs_nonce(nonces[0], 401)
-        proof_id = hashlib.sha256(f"{proof.jkt} {proof.jti}".encode(errors="replace")).digest()[:16]
-        if proof_id in self._spent:
-            raise dpop.refused("its jti has been used before", 401)
-        self._spent[proof_id] = True
+        self._spent.add(proof, caller)

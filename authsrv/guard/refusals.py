@@ -112,6 +112,17 @@ def unreachable() -> Refusal:
     )
 
 
+def too_many_proofs() -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        "This server has had too many DPoP proofs to check another for replay. Try again shortly.",
+        reason="bad DPoP proof",
+        remedy="Find the client that floods it, or run more workers.",
+        status=503,
+        retry_after=10,
+    )
+
+
 def rules_unavailable(remedy: str) -> Refusal:
     return Refusal(
         "temporarily_unavailable",

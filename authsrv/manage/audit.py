@@ -1,17 +1,21 @@
 """The audit log, which can only be read."""
 
+import json
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Text, cast, func, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv import resources
 from authsrv.accounts import users
-from authsrv.core.db.models import AuditEntry, Resource
+from authsrv.core.db.models import AuditEntry, Client, Resource
 from authsrv.core.records.differences import describe_value
 from authsrv.manage.base import listing
 from authsrv.manage.base.kind import Kind
 from authsrv.manage.base.listing import EventSearch, Listing, Moment, Page, View
+
+_MAX_NAMESAKES = 500
+_MAX_SOUGHT_IN_DETAILS = 10
 
 
 class AuditView(View):
@@ -48,31 +52,47 @@ class AuditSearch(EventSearch):
     target: str = ""
 
 
-def _as_logged(db: Session, typed: str) -> str:
-    """The log has a user's name in one spelling, and a resource by its URL. Return that for what was typed."""
-    if not typed:
-        return typed
-    if user := users.find(db, typed):
-        return user.name
-    return db.scalar(select(Resource.url).where(resources.named(typed)).limit(1)) or typed
+def _is_actor(typed: str) -> ColumnElement[bool]:
+    return AuditEntry.actor == typed if ":" in typed else AuditEntry.actor.in_([typed, f"user:{typed}"])
+
+
+def _as_logged(db: Session, typed: str) -> list[str]:
+    """The console shows a resource and a client by its name, and the log has its URL or id."""
+    resource_urls = db.scalars(select(Resource.url).where(resources.named(typed)))
+    client_ids = db.scalars(select(Client.id).where(func.lower(Client.name) == func.lower(typed)).limit(_MAX_NAMESAKES))
+    return [typed, *resource_urls, *client_ids]
+
+
+def _mentions(db: Session, words: str) -> ColumnElement[bool]:
+    """A user's name and an action are found by index. Anything else is looked for in every column."""
+    if user := users.find(db, words):
+        return or_(_is_actor(user.name), AuditEntry.target == user.name, AuditEntry.user == user.name)
+    is_that_action = AuditEntry.action == words.lower()
+    if db.scalar(select(1).where(is_that_action).limit(1)):
+        return is_that_action
+    names = _as_logged(db, words)
+    escaped_in_json = json.dumps(words)[1:-1]
+    in_details = dict.fromkeys([escaped_in_json, *names[:_MAX_SOUGHT_IN_DETAILS]])
+    return or_(
+        AuditEntry.target.in_(names),
+        *(
+            column.icontains(words, autoescape=True)
+            for column in (AuditEntry.actor, AuditEntry.action, AuditEntry.target)
+        ),
+        *(cast(AuditEntry.details, Text).icontains(name, autoescape=True) for name in in_details),
+    )
 
 
 def search_entries(db: Session, search: AuditSearch) -> Page[AuditView]:
-    words = search.words
-    as_logged = _as_logged(db, words)
-    filters = {name: value.strip() for name in ("actor", "action", "target") if (value := getattr(search, name))}
-    matching = listing.first_that_matches(
-        db,
-        search,
-        AuditEntry.action == words.lower(),
-        AuditEntry.actor == words,
-        AuditEntry.target == words,
-        AuditEntry.actor == f"user:{words}",
-        AuditEntry.target == as_logged,
-        AuditEntry.actor == f"user:{as_logged}",
-    )
+    matching = [_mentions(db, search.words)] if search.words else []
+    if actor := search.actor.strip():
+        matching.append(_is_actor(actor))
+    if action := search.action.strip():
+        matching.append(AuditEntry.action == action)
+    if target := search.target.strip():
+        matching.append(AuditEntry.target.in_(_as_logged(db, target)))
     within = search.within(AuditEntry.at)
-    query = select(AuditEntry).filter_by(**filters).where(*matching, *within)
+    query = select(AuditEntry).where(*matching, *within)
     # In the order of ids, a range long ago would be reached only by reading every later entry.
     order = (AuditEntry.at, AuditEntry.id) if within else (AuditEntry.id,)
     return listing.page(db, AuditView, query, search, *order, newest=True)

@@ -1,6 +1,5 @@
 """Trust policy: rules, the default verdict and the switches."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, field, replace
 from typing import Annotated, Any
@@ -26,8 +25,8 @@ from authsrv.manage.base.kind import Kind, Section
 from authsrv.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.manage.base.operation import Operation
 from authsrv.protocol import grant_types, patterns, policy, scopes, secret, text
-from authsrv.protocol.errors import InputError, NotFoundError, Refusal
-from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
+from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.policy import Rule, Subject, Verdict
 
 SWITCHES = {
     "registration": ("open", "token", "off"),
@@ -95,13 +94,6 @@ class RuleView(View):
     expires_at: Moment | None
     approved: bool
     grants: list[str]
-
-
-class DecisionView(View):
-    verdict: Verdict
-    rule: RuleView | None
-    why: str
-    matched: list[RuleView]
 
 
 def _search(db: Session, search: Search) -> Page[RuleView]:
@@ -387,22 +379,6 @@ def _new_registration_token(op: Operation, given: Nothing) -> Outcome:
     op.changed("policy.registration_token", "policy", differences.of_secret("policy", "", "registration_token"))
     advice = "It is shown once. Clients send it to /register as a bearer token."
     return Outcome("Making a token stops any earlier one, and", advice=advice)
-
-
-def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) -> tuple[Decision, Resource | None]:
-    """Decide on a client without fetching anything. With no resource, it assumes the one that /authorize would."""
-    client_id = client_id.strip()
-    resource = resources.require_typed(db, resource_url) if resource_url else resources.lookup(db, None)
-    if lookup.is_document_id(client_id) and db.get(Client, client_id) is None:
-        client_id = re.sub("^https://", "https://", client_id, flags=re.IGNORECASE)
-        try:
-            lookup.check_document_id(db, issuer, client_id)
-        except Refusal as refusal:
-            raise InputError(refusal.description) from None
-        subject = Subject("document", client_id)
-    else:
-        subject = rulebook.subject(lookup.require_typed(db, client_id))
-    return rulebook.load(db).decide(subject, resource), resource
 
 
 def _as_input(rule: Rule) -> NewRule:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import get_args
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -14,12 +15,12 @@ from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
 from authsrv.protocol.judge import Judge
 from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import Asker, Limiter, Rulebook
+from authsrv.protocol.tool_rules import Asker, Cause, Limiter, Rulebook
 from authsrv.tools import approvals, enforcement, rulebooks
 
 REPLAYED_DAYS = 7
 MAX_REPLAYED = 200_000
-_CAUSES_FROM_RULES = ("rule", "default", "review", "read-only")
+_CAUSES_FROM_RULES = (*get_args(Cause), "approval", "approval denied", "no approval")
 _VERBS = {"deny": "refused", "ask": "asked about", "allow": "allowed"}
 
 
@@ -101,7 +102,7 @@ def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_
     if not replayed:
         return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
     effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
-    effect = " and ".join(effects) or "refused no calls"
+    effect = " and ".join(effects) or "decided no call differently"
     period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
     return f"At {url}, this would have {effect} {period}."
 

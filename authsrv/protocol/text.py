@@ -101,24 +101,28 @@ def parse_expiry(typed: str, now: float) -> float:
         raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
 
 
-def parse_past_time(typed: str, now: float, *, end_of_day: bool = False) -> float:
+def parse_past_time(typed: str, now: float, *, to_its_end: bool = False) -> float:
     """Parse an age such as `1h`, or an ISO date or time, into a Unix time. A time without a zone is in UTC.
 
-    A date stands for the start of that day, or with `end_of_day` for its end.
+    The result is the start of the day, minute or second that was written, or with `to_its_end` its end.
     """
     spelling = typed.strip().lower()
     is_age = _DURATION.fullmatch(spelling) and not spelling.isdecimal()  # A bare number is more likely a year or date.
     if is_age:
         return now - parse_duration(spelling)
     try:
-        moment = datetime.fromisoformat(spelling.upper())
+        moment = datetime.fromisoformat(spelling.removesuffix(" utc").upper())
         seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
         raise InputError(
             f"{typed!r} is not a time; write an age such as 1h, a date as YYYY-MM-DD, or an ISO time"
         ) from None
-    is_date = len(spelling) <= len("YYYY-MM-DD")
-    return seconds + 86400 if is_date and end_of_day else seconds
+    if not to_its_end:
+        return seconds
+    if len(spelling) <= len("YYYY-MM-DD"):
+        return seconds + 86400
+    has_seconds = re.search(r"[t ]\d\d:?\d\d:?\d\d", spelling)
+    return math.floor(seconds) + (1 if has_seconds else 60)
 
 
 def count(number: int, noun: str) -> str:

@@ -34,7 +34,10 @@ PRESETS = {
     ),
     "spiffe": Preset("", {"sub": r"spiffe://[^/*]+/"}, "sub=spiffe://example.com/billing/*"),
     # A whole subject, or a prefix of at least two parts: org:acme:* passes, and org:* does not.
-    "oidc": Preset("", {"sub": r"[^*]+$|[^:/*]+[:/]+[^:/*]+[:/]"}, "sub=THE_SUBJECT"),
+    # In the subjects of Kubernetes and AWS, the owner comes later than that.
+    "oidc": Preset(
+        "", {"sub": r"[^*]+$|(?!system:[^:]*:\*|arn:([^:]*:){0,3}\*)[^:/*]+[:/]+[^:/*]+[:/]"}, "sub=THE_SUBJECT"
+    ),
 }
 
 
@@ -44,14 +47,16 @@ def check(preset: str, conditions: Mapping[str, Sequence[str]]) -> None:
             # After a separator only: repo:acme* would also admit acme-evil.
             if "*" in value and not re.fullmatch(r"[^*]*[:/]\*", value):
                 raise InputError(f"{name}={value}: a * may stand only at the end, after a colon or a slash")
-    patterns = PRESETS[preset].owner_patterns
-    names_an_owner = [
-        name
-        for name, values in conditions.items()
-        if name in patterns and values and all(re.match(patterns[name], value) for value in values)
-    ]
-    if not names_an_owner:
+    if not names_an_owner(preset, conditions):
         raise InputError(f"a workload needs a condition on its subject or its owner, such as {PRESETS[preset].example}")
+
+
+def names_an_owner(preset: str, conditions: Mapping[str, Sequence[str]]) -> bool:
+    patterns = PRESETS[preset].owner_patterns
+    return any(
+        name in patterns and values and all(re.match(patterns[name], value) for value in values)
+        for name, values in conditions.items()
+    )
 
 
 def unmet(conditions: Mapping[str, Sequence[str]], claims: jwt.Claims) -> str | None:

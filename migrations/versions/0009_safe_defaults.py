@@ -49,6 +49,11 @@ def upgrade() -> None:
     op.add_column("api_keys", sa.Column("maker_id", sa.Text(), nullable=True))
     op.create_index("ix_api_keys_maker_id", "api_keys", ["maker_id"])
     _find_makers_of_api_keys()
+    op.add_column("audit", sa.Column("user", sa.Text(), nullable=True))
+    audit = sa.table("audit", sa.column("user", sa.Text()), sa.column("details", _JSON))
+    named_user = audit.c.details["user"].as_string()
+    op.execute(audit.update().where(named_user.is_not(None)).values(user=named_user))
+    op.create_index("ix_audit_user", "audit", ["user"])
 
 
 def _find_makers_of_api_keys() -> None:

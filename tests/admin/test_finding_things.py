@@ -2,6 +2,7 @@
 
 import ast
 import re
+from datetime import UTC, datetime
 
 import pytest
 
@@ -255,6 +256,76 @@ async def test_the_audit_log_is_searched_by_names_as_people_type_them(api, typed
     found = (await api.get("/audit", params={"q": typed})).json()["items"]
 
     assert {entry["target"] for entry in found} == {target}
+
+
+async def test_a_users_name_finds_all_that_they_did_and_that_was_done_to_them(world, root, api, client):
+    await client.connect(root)
+    for name in ("one", "two"):
+        await do(root, "groups", name=name)
+    await post(api, "grants/revoke", user="root")
+    await post(api, "users", name="rooted")
+
+    found = (await api.get("/audit", params={"q": "Root"})).json()["items"]
+    exported = (await root.get("/admin/audit.csv?q=root")).response.text
+
+    actions = [entry["action"] for entry in found]
+    assert actions == ["grant.revoke", "group.put", "group.put", "consent.allow", "user.sign_in", "user.add"]
+    assert len(exported.splitlines()) == len(actions) + 1
+
+
+@pytest.mark.parametrize(
+    "search",
+    [{"q": "Zoë's Editor"}, {"target": "Zoë's editor"}, {"q": "notes:read", "actor": "alice"}, {"q": "consent.al"}],
+)
+async def test_whatever_a_column_of_the_audit_log_shows_can_be_searched_for(world, api, alice, search):
+    await (await world.register(client_name="Zoë's editor")).connect(alice)
+
+    found = (await api.get("/audit", params=search)).json()["items"]
+
+    assert "consent.allow" in [entry["action"] for entry in found]
+    assert "user.sign_in" not in [entry["action"] for entry in found]
+
+
+@pytest.mark.parametrize("written", ["%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M:%S UTC", "%Y-%m-%d %H:%M"])
+async def test_a_rows_own_time_finds_it_as_since_and_as_until(api, time, written):
+    time.freeze()
+    time.advance(120.5 - time.time() % 60)
+    await post(api, "groups", name="sought")
+    moment = datetime.fromtimestamp(time.time(), UTC).strftime(written)
+    time.advance(60 if written.endswith("%M") else 1)
+    await post(api, "groups", name="later")
+
+    found = (await api.get("/audit", params={"since": moment, "until": moment})).json()["items"]
+
+    assert [entry["target"] for entry in found] == ["sought"]
+
+
+async def test_a_clients_verdict_is_given_for_each_resource(world, root, api, cli, alice):
+    wiki, vault = "https://wiki.test/mcp", "https://vault.test/mcp"
+    for url in (wiki, vault):
+        await post(api, "resources", url=url)
+    await post(api, "policy/set", default="deny")
+    await post(api, "rules", pattern="app.test", verdict="allow", resources=[RESOURCE, wiki])
+    await post(api, "rules", pattern="app.test", verdict="deny", resources=[vault])
+    client = world.publish()
+    await client.connect(alice)
+    refused = await alice.open(client.authorization_url(resource=vault, scope=None))
+    await api.get("/attempts")
+
+    for path in ("/admin/clients/show?client_id=", "/admin/rules?test="):
+        page = await root.open(path + client.id)
+        assert re.search(f"allow [^/]* For {RESOURCE}, {wiki} deny [^/]* For {vault}", page.text), page.text
+    verdicts = {RESOURCE: "allow", wiki: "allow", vault: "deny"}
+    assert cli("policy", "test", client.id, "--json")["by_resource"] == verdicts
+    assert (await api.get("/policy/test", params={"client_id": client.id})).json()["by_resource"] == verdicts
+    [attempt] = (await api.get("/attempts?outcome=refused")).json()["items"]
+    [see_the_rule] = [
+        link for link in links(await root.get(f"/admin/attempts/show?id={attempt['id']}")) if "test=" in link
+    ]
+    explained = (await root.get(see_the_rule)).text
+    assert refused.status == 403
+    assert re.search(f"deny [^/]* For {vault}", explained)
+    assert f"For {RESOURCE}" not in explained
 
 
 @pytest.mark.parametrize("spelling", ["dryrun", "dry-run", "dryRun", "DRY_RUN"])

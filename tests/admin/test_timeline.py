@@ -6,6 +6,7 @@ from authsrv.core.db.models import Attempt, Step
 from authsrv.core.records import timeline
 from authsrv.guard import reporter
 from authsrv.jobs import schedule
+from tests.support.console import post
 from tests.support.guarded import call
 from tests.support.world import DOCUMENT, RESOURCE
 
@@ -266,3 +267,18 @@ async def test_the_allow_button_names_one_client_only(world, cli, alice):
     page = await world.add_user("root", role="admin").open(f"/admin/attempts/show?id={attempt['id']}")
 
     assert "pattern=https%3A%2F%2Fapp.test%2F%252A" in page.response.text
+
+
+@pytest.mark.parametrize("where", ["outside an attempt", "at one forwarded URL"])
+async def test_a_reference_leads_to_its_own_person(world, api, client, where):
+    await post(api, "resources/set", url=RESOURCE, groups=["finance"])
+    url = "/admin" if where == "outside an attempt" else client.authorization_url()
+    references = {}
+    for name in ("ann", "ben", "cem"):
+        references[name] = (await world.add_user(name).open(url)).response.headers["authsrv-reference"]
+        if name == "ben":
+            await api.get("/attempts")  # Two are stored in one batch, and the third in another.
+
+    assert {name: (await latest(api, q=reference))["user"] for name, reference in references.items()} == {
+        name: name for name in references
+    }

@@ -45,6 +45,19 @@ async def test_the_default_can_be_ask(cli, agent, alice, rule):
     assert await agent.runs("add_note")
 
 
+async def test_a_preview_counts_the_calls_that_a_rule_asked_about(agent, rule, alice, cli):
+    rule_id = await rule()
+    links = [await agent.asks(arguments={"id": number}) for number in range(3)]
+    await decide(alice, links[0], "deny")
+    await agent.says(arguments={"id": 0})
+    await agent.server.settle()
+
+    assert "would have allowed 4 calls by 1 user" in cli("tool", "rule", "remove", rule_id, "--dry-run")
+    adding = ("tool", "rule", "add", RESOURCE, "delete_*", "--dry-run", "--verdict")
+    assert "would have refused 4 calls by 1 user" in cli(*adding, "deny")
+    assert "would have decided no call differently" in cli(*adding, "ask")
+
+
 async def test_the_commands_add_explain_and_export_a_rule_that_asks(cli, agent, fran, tmp_path):
     assert await agent.runs()
     await agent.server.settle()

@@ -277,3 +277,10 @@ async def test_authsrv_and_its_guard_score_100(live, http, browser):
     await look(page, "resource-check")
     await page.get_by_role("button", name="Run the checks").click()
     await expect(page.get_by_role("heading", name="Score 100, tier 1")).to_be_visible()
+
+
+async def test_the_token_command_refuses_an_answer_without_the_iss_that_was_promised(stack, check, cli):
+    good, bad = Deployment(stack), Deployment(stack, "iss-returned")
+
+    assert (await asyncio.to_thread(cli, "token", good.url)).count(".") == 2
+    assert "does not name its issuer" in await asyncio.to_thread(cli.fails, "token", bad.url)

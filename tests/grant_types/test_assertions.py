@@ -205,6 +205,8 @@ async def test_a_cluster_that_cannot_be_reached_is_trusted_by_its_keys(world, cl
         "--preset kubernetes --issuer https://k.test --claim sub=system:serviceaccount:*",
         "--preset spiffe --issuer https://s.test --claim sub=spiffe://*",
         "--issuer https://x.test --claim sub=*",
+        "--issuer https://k.test --claim sub=system:serviceaccount:*",
+        "--issuer https://a.test --claim sub=arn:aws:iam::*",
     ],
 )
 async def test_a_workload_must_name_its_subject_or_owner(cli, flags):

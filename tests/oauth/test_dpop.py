@@ -54,6 +54,26 @@ async def test_a_bound_token_works_only_with_a_new_proof_by_its_key(world, bound
     assert (await world.introspect(token))["cnf"] == {"jkt": KEY.thumbprint()}
 
 
+async def test_a_guard_that_is_full_of_proofs_forgets_none_and_refuses_the_flooder(
+    world, bound, guarded, client, time, monkeypatch
+):
+    for name, value in {"MAX_SPENT_PROOFS": 5, "RESERVED_PROOFS": 2, "FEW_PROOFS": 2}.items():
+        monkeypatch.setattr(f"authsrv.guard.dpop.{name}", value, raising=False)
+    server = guarded()
+    token = bound["access_token"]
+    code = await world.add_user("bob").approve(client.authorization_url())
+    bobs = (await client.redeem(code, headers=proof(KEY, TOKEN_URL))).json()["access_token"]
+    proofs = [proof(KEY, RESOURCE, token=token) for _ in range(7)]
+
+    flood = [(await call(server, token, one)).status_code for one in proofs]
+
+    assert (await call(server, token, proofs[0])).status_code == 401
+    assert flood == [200] * 3 + [503] * 4
+    assert (await call(server, bobs, proof(KEY, RESOURCE, token=bobs))).status_code == 200
+    time.advance(305)
+    assert (await call(server, token, proof(KEY, RESOURCE, token=token))).status_code == 200
+
+
 async def test_a_public_clients_refresh_token_is_bound_too(client, bound):
     for changes in BAD_PROOFS:
         answer = await client.refresh(bound, headers=proof(KEY, TOKEN_URL, **changes))

@@ -6,6 +6,7 @@ import pytest
 from joserfc import jwt
 from joserfc.jwk import KeySet
 
+from authsrv.manage import resources
 from authsrv.protocol.errors import InputError
 from authsrv.web.pages import brand
 from tests.support.apps import claims_of, refusal
@@ -59,6 +60,26 @@ async def test_with_a_resource_the_token_opens_that_resource_too(world, client, 
     assert (await guarded().call(refreshed["access_token"])).status_code == 200
     assert "notes:write" not in refreshed["scope"]
     assert (await userinfo(world, tokens["access_token"])).status_code == 200
+
+
+@pytest.mark.parametrize(("pass_email", "boxes"), [(False, {"email"}), (True, set())])
+async def test_consent_has_no_box_for_what_the_token_holds_anyway(world, client, bob, pass_email, boxes):
+    plain = "https://plain.test/mcp"
+    world.manage(resources.add, resources.NewResource(plain, pass_email=pass_email))
+    page = await bob.open(client.authorization_url(scope=OPENID_SCOPES, resource=plain))
+
+    tokens = (await client.redeem((await bob.decide(page, scope=[])).returned["code"], resource=plain)).json()
+
+    assert set(page.checkboxes) == boxes
+    assert "your full name, your user name and groups" in page.text
+    assert ("will see your email address" in page.text) == pass_email
+    for claims in (claims_of(tokens["access_token"]), (await userinfo(world, tokens["access_token"])).json()):
+        assert claims["groups"] == ["eng"]
+        assert ("email" in claims) == pass_email
+
+
+async def test_consent_says_what_a_token_holds_even_without_openid(client, bob):
+    assert "your user name and groups" in (await bob.open(client.authorization_url())).text
 
 
 async def test_personal_data_needs_openid_and_stays_under_an_admins_ceiling(world, client, bob):

@@ -29,7 +29,7 @@ async def test_it_is_offered_only_where_tools_are_known_and_a_guard_enforces(wor
     assert not await is_offered()
 
 
-async def test_the_choice_stays_with_the_grant_and_shows_on_the_account_page(learned, client, alice, token):
+async def test_the_choice_stays_with_the_grant_and_shows_on_the_account_page(learned, client, alice):
     tokens = await connect_read_only(client, alice, state="read")
     read_only = (await client.refresh(tokens)).json()["access_token"]
 
@@ -37,8 +37,24 @@ async def test_the_choice_stays_with_the_grant_and_shows_on_the_account_page(lea
     assert await learned.runs(read_only, "read_note")
     for name in ("add_note", "never_seen"):
         assert "only tools that read" in await learned.refusal(read_only, name)
-    assert await learned.runs(token, "add_note")
-    assert "Only tools that read for 1 of its 2 sign-ins" in (await alice.get("/account")).text
+    assert "Only tools that read To change that" in (await alice.get("/account")).text
+
+
+async def test_the_choice_binds_that_users_earlier_grants_of_that_client_and_no_others(world, learned, client, alice):
+    earlier = await client.connect(alice, state="all")
+    of_another_user = await client.connect(world.add_user("bob"))
+    of_another_client = await (await world.register()).connect(alice)
+    assert "also limits its earlier sign-ins" in (await alice.open(client.authorization_url(state="read"))).text
+
+    await connect_read_only(client, alice, state="read")
+    await learned.settle()
+
+    assert (await learned.call(earlier["access_token"], call("add_note"))).status_code == 401
+    refreshed = (await client.refresh(earlier)).json()["access_token"]
+    assert "only tools that read" in await learned.refusal(refreshed, "add_note")
+    assert await learned.runs(refreshed, "read_note")
+    for tokens in (of_another_user, of_another_client):
+        assert await learned.runs(tokens["access_token"], "add_note")
 
 
 async def test_the_next_consent_page_keeps_it_ticked(learned, client, alice):

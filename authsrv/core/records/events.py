@@ -33,7 +33,7 @@ def actor(user: User) -> str:
 
 def audit(db: Session, actor: str, action: str, target: str, **details: object) -> None:
     """Add an audit entry in the same transaction as the change that it describes. Never pass a secret."""
-    db.add(AuditEntry(actor=actor, action=action, target=target, details=details))
+    db.add(AuditEntry(actor=actor, action=action, target=target, details=details, user=details.get("user")))
 
 
 def audit_many(db: Session, actor: str, action: str, entries: Sequence[tuple[str, dict[str, object]]]) -> None:

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.core.db.models import Attempt, Step, Tally
-from authsrv.core.db.statements import dialect_insert, insert_new
+from authsrv.core.db.statements import among, dialect_insert, insert_new
 from authsrv.core.records.attempts import RecordedStep, Trail
 
 LIFETIME = 30 * 86400
@@ -57,9 +57,7 @@ class Buffer:
 
 def store(db: Session, trails: list[Trail]) -> None:
     """Write a batch of trails, update the daily tallies and enforce the quotas."""
-    by_attempt: dict[str, list[Trail]] = {}
-    for trail in trails:
-        by_attempt.setdefault(trail.attempt_id or "", []).append(trail)
+    by_attempt = _group_by_attempt(db, trails)
 
     def registrations_first(attempt_id: str) -> tuple[bool, str]:
         """A registration is stored first, so that a later attempt in the same batch can adopt its steps."""
@@ -77,6 +75,20 @@ def store(db: Session, trails: list[Trail]) -> None:
             # Refused attempts have their own quota, since anyone can start any number of attempts and abandon them.
             trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), Attempt.reason.is_not(None))
             trim(db, MAX_ANONYMOUS // 2, Attempt.user.is_(None), Attempt.reason.is_(None))
+
+
+def _group_by_attempt(db: Session, trails: list[Trail]) -> dict[str, list[Trail]]:
+    """An attempt is one user's. Whoever else opens the same URL, as after switching accounts, gets their own."""
+    ids = {trail.attempt_id for trail in trails if trail.attempt_id}
+    owners = dict(db.execute(select(Attempt.id, Attempt.user).where(among(db, Attempt.id, ids))).all())
+    by_attempt: dict[str, list[Trail]] = {}
+    for trail in trails:
+        attempt_id = trail.attempt_id or ""
+        owners[attempt_id] = owners.get(attempt_id) or trail.user
+        if trail.user and trail.user != owners[attempt_id]:
+            attempt_id = trail.id_for(attempt_id, trail.user)
+        by_attempt.setdefault(attempt_id, []).append(trail)
+    return by_attempt
 
 
 def trim(db: Session, keep: int, *conditions: ColumnElement[bool]) -> None:

@@ -62,13 +62,13 @@ class Search(BaseModel):
 
 class EventSearch(Search):
     since: str = Field("", max_length=60, description="A date, an ISO time, or an age such as 1h.")
-    until: str = Field("", max_length=60, description="Likewise. A date includes that day.")
+    until: str = Field("", max_length=60, description="Likewise. It includes its day, minute or second.")
 
     def within(self, column: Any) -> list[ColumnElement[bool]]:
         """The conditions that the time in this column is in the range."""
         now = clock.now()
         start = text.parse_past_time(self.since, now) if self.since.strip() else None
-        end = text.parse_past_time(self.until, now, end_of_day=True) if self.until.strip() else None
+        end = text.parse_past_time(self.until, now, to_its_end=True) if self.until.strip() else None
         if start is not None and end is not None and start > end:
             raise InputError("since is later than until; swap them")
         conditions = []

@@ -72,6 +72,7 @@ class Question:
     withheld: list[Withheld]
     identifies: bool
     """The client will learn who the user is."""
+    shows_display_name: bool
     exchange_targets: list[str]
     """The servers that the resource may call for the user."""
     limited: bool
@@ -129,10 +130,11 @@ def question(db: Session, pending: PendingRequest) -> Question:
         resource=None if resource.id == resources.OPENID else resource.url,
         resource_name=resource.name,
         resource_description=resource.description,
-        passes_email=resource.pass_email,
+        passes_email=_passes_email(pending),
         offers=_offers(db, pending),
         withheld=withheld(pending),
         identifies=OPENID in pending.offered_scopes,
+        shows_display_name="profile" in _scopes_without_a_box(pending),
         exchange_targets=_labels(db, list(resource.exchanges)),
         limited=bool(resource.scopes),
         read_only=_read_only_offer(db, pending),
@@ -159,6 +161,20 @@ def _labels(db: Session, resource_keys: list[str]) -> list[str]:
     return [known[key].label if key in known else key for key in resource_keys]
 
 
+def _passes_email(pending: PendingRequest) -> bool:
+    return pending.resource.pass_email and (pending.user.app or "") == pending.resource.sign_in
+
+
+def _scopes_without_a_box(pending: PendingRequest) -> set[str]:
+    """These come with Allow. A token for a resource has the user's name and groups, which no box could withhold."""
+    scopes = {OPENID}
+    if pending.resource_id != resources.OPENID:
+        scopes |= {"profile", "groups"}
+    if _passes_email(pending):
+        scopes.add("email")
+    return scopes.intersection(pending.offered_scopes)
+
+
 def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
     held = {name for scopes in db.scalars(select(Grant.scopes).where(*_earlier_grants(pending))) for name in scopes}
     new = set(pending.asked_scopes) - held if held else set()
@@ -170,7 +186,7 @@ def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
     return [
         Offer(name, described[name], name in ticked, name in new)
         for name in pending.offered_scopes
-        if name in described
+        if name in described and name not in _scopes_without_a_box(pending)
     ]
 
 
@@ -235,7 +251,9 @@ def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | No
 
 
 def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list[str]:
-    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name == OPENID]
+    chosen = [
+        name for name in pending.offered_scopes if name in answer.ticked or name in _scopes_without_a_box(pending)
+    ]
     if _lacks_access(pending, chosen):
         raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
     return chosen
@@ -341,6 +359,19 @@ def _record_answer(db: Session, instance: Instance, pending: PendingRequest, ans
     chosen = _chosen_scopes(db, pending, answer)
     grant = _make_grant(db, instance, pending, chosen, organization, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
+    if answer.read_only:
+        _limit_earlier_grants(db, pending)
+
+
+def _limit_earlier_grants(db: Session, pending: PendingRequest) -> None:
+    """The app would otherwise go on writing with a token that it already has."""
+    writing = db.scalars(select(Grant.id).where(*_earlier_grants(pending), ~Grant.read_only)).all()
+    if writing:
+        actor = events.actor(pending.user)
+        events.audit(
+            db, actor, "grant.read_only", pending.client_id, resource=pending.resource.url, grants=len(writing)
+        )
+        revocation.make_read_only(db, actor, writing)
 
 
 def _code(instance: Instance, pending: PendingRequest) -> str:

@@ -100,6 +100,9 @@ def _with_issuer(db: Session, issuer: str) -> Sequence[Workload]:
 
 
 def _require_conditions_met(workload: Workload, claims: jwt.Claims) -> None:
+    if not workloads.names_an_owner(workload.preset, workload.claims):  # An earlier release may have stored it.
+        remedy = f"The workload {workload.name} would admit a whole platform. Give it a condition that names an owner."
+        raise bad_assertion("its subject is not one that is trusted", remedy, sent=claims["sub"])
     if name := workloads.unmet(workload.claims, claims):
         remedy = f"To admit it, widen the workload {workload.name}."
         if name == "sub" and workloads.has_github_ids(claims["sub"]):

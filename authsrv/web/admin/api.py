@@ -17,7 +17,17 @@ from authsrv import resources
 from authsrv.clients import lookup, rulebook
 from authsrv.core.db.models import ApiKey
 from authsrv.jobs import schedule
-from authsrv.manage import api_keys, attempts, clients, configuration, feeds, overview, policy, snippets, tools
+from authsrv.manage import (
+    api_keys,
+    attempts,
+    clients,
+    configuration,
+    feeds,
+    overview,
+    snippets,
+    tools,
+    verdicts,
+)
 from authsrv.manage.base import inputs, omissions
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.kind import Action
@@ -278,12 +288,10 @@ async def show_policy(request: Request) -> Any:
     return await _read(request, lambda db: rulebook.load(db).options)
 
 
-@router.get("/policy/test", operation_id="policy-test", response_model=policy.DecisionView)
+@router.get("/policy/test", operation_id="policy-test", response_model=verdicts.DecisionView)
 async def explain_client(request: Request, client_id: str, resource: str = "") -> Any:
     issuer = requests.instance(request).settings.issuer
-    return await _read(
-        request, lambda db: policy.DecisionView.model_validate(policy.explain(db, issuer, client_id, resource)[0])
-    )
+    return await _read(request, lambda db: verdicts.explain(db, issuer, client_id, resource).view())
 
 
 @router.get("/tools/show", operation_id="tool")

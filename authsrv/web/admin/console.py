@@ -18,7 +18,7 @@ from authsrv.clients import lookup, rulebook
 from authsrv.core.outbound.remote import Remote
 from authsrv.core.records import attempts
 from authsrv.jobs import schedule
-from authsrv.manage import calls, configuration, overview, policy, snippets
+from authsrv.manage import calls, configuration, overview, snippets, verdicts
 from authsrv.manage.attempts import detail as attempt_detail
 from authsrv.manage.base import inputs
 from authsrv.manage.base.listing import Search
@@ -179,15 +179,14 @@ async def rules(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         tested = asked(visitor, "test")
         resource = asked(visitor, "resource")
-        decision = None
+        groups = []
         problem = None
         try:
             if tested:
-                decision, judged_for = policy.explain(db, visitor.instance.settings.issuer, tested, resource)
-                resource = judged_for.url if judged_for else ""
+                groups = verdicts.explain(db, visitor.instance.settings.issuer, tested, resource).grouped()
         except InputError as error:
             problem = failures.sentence(error)
-        test = {"tested": tested, "resource": resource, "decision": decision, "problem": problem}
+        test = {"tested": tested, "resource": resource, "verdicts": groups, "problem": problem}
         known = {
             "options": rulebook.load(db).options,
             "resources": search_resources(db, Search(limit=500)).items,

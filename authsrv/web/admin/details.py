@@ -12,7 +12,7 @@ from authsrv.accounts import sign_in_methods, users
 from authsrv.clients import lookup, reviews, rulebook
 from authsrv.federation import providers
 from authsrv.federation.presets import PRESETS
-from authsrv.manage import attempts, audit, grants, overview, own_login, policy, provisioning, snippets
+from authsrv.manage import attempts, audit, grants, overview, own_login, provisioning, snippets, verdicts
 from authsrv.manage.base.listing import Search
 from authsrv.manage.clients import ClientDetail
 from authsrv.manage.users import UserView, access_from_providers, groups_from_providers
@@ -72,7 +72,7 @@ async def client(visitor: Staff) -> Response:
         return {
             "client": found,
             "metadata": json.dumps({name: value for name, value in shown.items() if value} | found.details, indent=2),
-            "decision": policy.explain(db, visitor.instance.settings.issuer, found.client_id, None)[0],
+            "verdicts": verdicts.explain(db, visitor.instance.settings.issuer, found.client_id, None).grouped(),
             "history": audit.search_entries(db, own_changes).items,
         } | names_of(db, [found])
 

@@ -27,6 +27,8 @@ class AuditEntry(Base):
     action: Mapped[str]
     target: Mapped[str]
     details: Mapped[dict[str, Any]]
+    user: Mapped[str | None] = mapped_column(index=True)
+    """The user whom the details name, so that a search finds what was done to their grants and connections."""
     position: Mapped[int | None]
     """Its place in the feed, given when the feed is next read. Ids will not do: a lower one may commit later."""
 
