@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from starlette.responses import Response
 
 from authsrv.guard import approval_check, callbacks, cors, inbound, refusals, tool_checks
-from authsrv.guard.issuer import UnreachableError
+from authsrv.guard.issuer import ServerTooOldError, UnreachableError
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
 from authsrv.guard.tokens import VerifiedToken
@@ -76,6 +76,8 @@ async def _verify_token(state: GuardState, unverified_token: str, jkt: str | Non
         return await state.tokens.check(unverified_token, jkt)
     except InputError as error:
         raise refusals.bad_token(error) from None
+    except ServerTooOldError:
+        raise refusals.server_too_old() from None
     except UnreachableError:
         raise refusals.unreachable() from None
 

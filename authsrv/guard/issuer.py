@@ -16,7 +16,7 @@ from authsrv.protocol.errors import InputError
 TIMEOUT = 3.0
 _HANGING_FOR = 5
 """How long one timeout counts as an outage. While there is traffic, the next poll confirms or ends it sooner."""
-# Below the 5 seconds of uvicorn, Node and authsrv 0.1.0, so that no connection is reused just as it is closed.
+# Below the 5 seconds of uvicorn and Node, so that no connection is reused just as it is closed.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
 _Purpose = Literal["call", "background"]
 
@@ -37,6 +37,10 @@ class UnreachableError(Exception):
 def error_description(body: dict[str, Any]) -> str:
     """authsrv's description of an error, made safe to show and without its full stop."""
     return text.clean(str(body.get("error_description")), 400).rstrip(".")
+
+
+class ServerTooOldError(UnreachableError):
+    """authsrv is of a release that this guard cannot work with."""
 
 
 class Issuer:

@@ -112,6 +112,16 @@ def unreachable() -> Refusal:
     )
 
 
+def server_too_old() -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        "The token cannot be checked, because the authorization server is too old for this server's guard.",
+        reason="issuer unreachable",
+        remedy="Upgrade authsrv.",
+        status=503,
+    )
+
+
 def too_many_proofs() -> Refusal:
     return Refusal(
         "temporarily_unavailable",

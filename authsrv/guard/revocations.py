@@ -8,7 +8,7 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer import Issuer, ServerTooOldError, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol import jwt
@@ -32,6 +32,7 @@ class _Page(msgspec.Struct):
     cursor: str
     more: bool
     tools_version: str | None = None
+    """Absent only if the server is too old for this guard."""
     has_tool_rules: bool = False
 
 
@@ -51,6 +52,7 @@ class Revocations:
         self._tool_rules = tool_rules
         self._on_revoked = on_revoked
         self._cursor = ""
+        self._is_server_too_old = False
         self._failed_at = -math.inf
         self._outdated_at = -math.inf
         self._pruned_at = clock.ticks()
@@ -76,12 +78,18 @@ class Revocations:
         """Wait until the list is current. Return False during an outage.
 
         A list that is still arriving is no outage, and nothing may be decided on it: that raises UnreachableError.
+        So does a server that is too old.
         """
         arrived_at = clock.ticks()
         just_failed = arrived_at - self._failed_at <= MAX_AGE
         retrying = self.failing and self.poll.running
-        if just_failed or retrying:  # Requests do not queue behind an issuer that is down.
-            return not self.failing
+        if not just_failed and not retrying:  # Requests do not queue behind an issuer that is down.
+            await self._wait_for_poll(arrived_at)
+        if self._is_server_too_old:
+            raise ServerTooOldError
+        return not self.failing
+
+    async def _wait_for_poll(self, arrived_at: float) -> None:
         try:
             async with asyncio.timeout(LONGEST_WAIT):
                 await self.poll.wait()
@@ -89,7 +97,6 @@ class Revocations:
                     await self.poll.wait()
         except TimeoutError:
             raise UnreachableError("the list of revocations is still arriving") from None
-        return not self.failing
 
     async def _poll(self) -> None:
         try:
@@ -105,6 +112,11 @@ class Revocations:
             self.failing = True
             self._failed_at = clock.ticks()
             self._tool_rules.note_outage()
+            return
+        if page.tools_version is None and not self._is_server_too_old:
+            log.error("Every request is refused, because authsrv is too old for this guard. Upgrade authsrv.")
+        self._is_server_too_old = page.tools_version is None
+        if page.tools_version is None:
             return
         await self._tool_rules.follow(page.tools_version, page.has_tool_rules, asked_at)
         if asked_at >= self._outdated_at:
@@ -123,7 +135,6 @@ class Revocations:
         return await self._fetch_page()
 
     async def _fetch_page(self) -> _Page:
-        # Release 0.1.0 of the server ignores `resource`, and sends the entries of every resource.
         body = await self._issuer.download("/revocations", {"cursor": self._cursor, "resource": self._resource})
         return msgspec.json.decode(body, type=_Page)
 

@@ -44,7 +44,7 @@ class RuleFollower:
         """`enforces` is False for a Verifier, which never sees a call. It then only follows whether there are rules."""
         self.reporting = SharedTask(self._report)
         self.is_reported_to = False
-        """Whether tools and calls can be reported. That needs the secret, and a server later than 0.1.0."""
+        """Whether tools and calls can be reported. That needs the secret."""
         self.reviews_changes = False
         self.sent = SentTools()
         self._issuer = issuer
@@ -83,9 +83,9 @@ class RuleFollower:
             self._logged_problem = problem
             log.error("%s %s", consequence, problem)
 
-    async def follow(self, version: str | None, has_rules: bool, asked_at: float) -> None:
-        """Take what a poll that began at `asked_at` has said. A server of 0.1.0 gives no version."""
-        self.is_reported_to = self._enforces and version is not None and self._issuer.secret is not None
+    async def follow(self, version: str, has_rules: bool, asked_at: float) -> None:
+        """Take what a poll that began at `asked_at` has said."""
+        self.is_reported_to = self._enforces and self._issuer.secret is not None
         if self.is_reported_to:
             await self._update(version, has_rules, asked_at)
         elif self._enforces:
@@ -101,7 +101,7 @@ class RuleFollower:
         if self._has_fallback:
             self._problem = None
 
-    async def _update(self, version: str | None, has_rules: bool, asked_at: float) -> None:
+    async def _update(self, version: str, has_rules: bool, asked_at: float) -> None:
         if self._fetched and self._fetched.version == version:
             self._problem = None
         elif clock.ticks() >= self._retry_at:
