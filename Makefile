@@ -4,10 +4,13 @@ unexport PYTHONDONTWRITEBYTECODE  # Tests start many processes, and each would c
 # The python3.N with the highest N on PATH.
 NEWEST ?= $(shell for n in $$(seq 20 -1 11); do command -v python3.$$n && break; done)
 FUZZED ?= urls documents messages challenges arguments shown_text tool_patterns server_files logins replies times
+RELEASES := .venv-0.1.0/.ready .venv-0.2.0/.ready
+COMMIT_0.1.0 := 72782c8
+COMMIT_0.2.0 := 00e9847
 PYTEST := $(BIN)/pytest -q
 
 .PHONY: run demo test lint format conformance check-install mutations test-postgres faults bench node
-.PHONY: test-slow test-lowest test-newest fuzz bench-share
+.PHONY: test-slow test-lowest test-newest fuzz bench-share release-check
 
 run: .venv/.run
 	$(BIN)/authsrv serve $(ARGS)
@@ -18,16 +21,16 @@ demo: .venv/.examples
 test: .venv/.dev node
 	$(PYTEST) -n 2 -m 'not slow' $(ARGS)
 
-test-slow: .venv/.dev .venv-mcp1/.ready .venv-0.1.0/.ready node
+test-slow: .venv/.dev .venv-mcp1/.ready $(RELEASES) node
 	$(PYTEST) -n 3 -m slow $(ARGS)
 
-test-postgres: .venv/.dev .venv-mcp1/.ready .venv-0.1.0/.ready node
+test-postgres: .venv/.dev .venv-mcp1/.ready $(RELEASES) node
 	$(BIN)/python -m tests.support.postgres $(PYTEST) -n 3 $(ARGS)
 
-test-lowest: .venv-lowest/.ready .venv-mcp1/.ready .venv-0.1.0/.ready node
+test-lowest: .venv-lowest/.ready .venv-mcp1/.ready $(RELEASES) node
 	.venv-lowest/bin/python -m tests.support.postgres .venv-lowest/bin/pytest -q -n 3 $(ARGS)
 
-test-newest: .venv-mcp1/.ready .venv-0.1.0/.ready node
+test-newest: .venv-mcp1/.ready $(RELEASES) node
 	$(NEWEST) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet --editable '.[dev]'
 	.venv-newest/bin/python --version
@@ -65,6 +68,10 @@ check-install: .venv/.dev
 mutations: .venv/.dev .venv-mcp1/.ready node
 	$(BIN)/python -m tests.mutations $(ARGS)
 
+# What is too slow for every change. Run it, and .ci/run, before a release.
+release-check: export FORBID_SKIPS = 1
+release-check: check-install faults test-lowest mutations
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "authsrv needs Python 3.11+: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -96,11 +103,11 @@ $(BIN)/python:
 	.venv-mcp-proxy/bin/pip install --quiet mcp-proxy 'mcp<2'
 	@touch $@
 
-# The last release, whose guards and servers must work with this one's.
+# Earlier releases, whose guards and data must work with this one.
 # pip 23 takes a URL after @ only if it has a host.
-.venv-0.1.0/.ready:
-	$(PYTHON) -m venv --clear .venv-0.1.0
-	.venv-0.1.0/bin/pip install --quiet 'authsrv[postgres] @ git+file://localhost$(CURDIR)@72782c8' 'mcp>=2.2'
+$(RELEASES): .venv-%/.ready:
+	$(PYTHON) -m venv --clear .venv-$*
+	.venv-$*/bin/pip install --quiet 'authsrv[postgres] @ git+file://localhost$(CURDIR)@$(COMMIT_$*)' 'mcp>=2.2'
 	@touch $@
 
 # npm brings its own Node 24. Without npm, the tests that need Node skip and say so.

@@ -12,6 +12,8 @@ from authsrv.jobs import schedule
 from benchmarks.population import populate
 from tests.support.world import RESOURCE
 
+pytestmark = pytest.mark.sql
+
 GRANTS = 1200
 CLIENTS = 10
 

@@ -9,6 +9,8 @@ from tests.support import agents
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.world import DOCUMENT, RESOURCE, document
 
+pytestmark = pytest.mark.sql
+
 MACHINE = {"grants": ["client_credentials"], "resources": [RESOURCE], "scopes": ["notes:read", "notes:write"]}
 
 

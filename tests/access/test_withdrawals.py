@@ -13,6 +13,8 @@ from tests.support.apps import claims_of
 from tests.support.upstream import stranger
 from tests.support.world import RESOURCE
 
+pytestmark = pytest.mark.sql
+
 # Each sets the grant up, and returns a function that asks for another token, which would work but for the withdrawal.
 
 

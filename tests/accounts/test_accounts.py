@@ -46,6 +46,7 @@ async def test_an_unknown_user_gets_the_same_reply_after_the_same_work(alice, mo
     assert len(verified) == 2
 
 
+@pytest.mark.sql
 async def test_parallel_guesses_stay_within_the_limit_and_only_delay_the_owner(world, alice, time):
     page = await alice.get("/account")
     time.freeze()
@@ -142,6 +143,7 @@ def setup_link(world):
         return f"/setup?token={first_admin.setup_token(db, world.instance)}"
 
 
+@pytest.mark.sql
 async def test_setup_needs_the_link_and_makes_one_admin_once(world, alice):
     link = setup_link(world)
     page = await alice.get(link)
@@ -184,6 +186,7 @@ async def test_an_offices_typos_do_not_add_up(world, time, monkeypatch):
     assert [(await guess(person, name)).status for name in "ab"] == [400, 400]
 
 
+@pytest.mark.sql
 async def test_a_crowd_with_the_right_password_waits_its_turn(world, monkeypatch):
     monkeypatch.setattr(passwords, "matches", lambda password_hash, password: password == PASSWORD)
     names = [f"user{number}" for number in range(110)]
@@ -197,6 +200,7 @@ async def test_a_crowd_with_the_right_password_waits_its_turn(world, monkeypatch
     assert {answer.status for answer in answers} == {303}
 
 
+@pytest.mark.sql
 async def test_a_full_queue_says_that_it_is_load(world, monkeypatch):
     monkeypatch.setattr(PasswordQueue, "MAX_WAITING", 1)
     crowd = [world.person("alice") for _ in range(12)]

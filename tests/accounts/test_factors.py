@@ -21,6 +21,7 @@ async def after_password(world, url="/account", name="alice"):
     return person, await person.get(redirect.location)
 
 
+@pytest.mark.sql
 async def test_a_code_is_asked_for_after_the_password_and_works_once(world, alice, client, time):
     time.freeze()
     phone = await Phone.enrol(alice)
@@ -54,6 +55,7 @@ async def test_a_recovery_code_works_once_however_it_is_typed(world, alice):
     assert (await second.submit(other_page, "/second-factor", code=phone.recovery_codes[1])).status == 400
 
 
+@pytest.mark.sql
 async def test_guesses_at_a_code_are_throttled_whatever_the_browser(world, alice, time):
     time.freeze()
     phone = await Phone.enrol(alice)

@@ -141,6 +141,7 @@ async def first_that_acts(site, route, forms, original):
     raise AssertionError(f"no form on any page makes {route.path} act: {problems[:2]}")
 
 
+@pytest.mark.sql
 async def test_every_post_route_acts_once_and_answers_the_same_in_turn_and_in_parallel(start, time):
     time.freeze()
     world = await start(rate_limits=False)
@@ -309,6 +310,7 @@ async def test_an_api_request_that_is_on_its_way_does_nothing_once_its_key_is_re
     assert "thieves" not in world.dump()
 
 
+@pytest.mark.sql
 async def test_an_idempotency_key_makes_an_api_request_act_once_for_each_api_key(world, api, time):
     async def add_client(http, name="Wiki", query=""):
         body = {"name": name, "redirect_uris": [CALLBACK]}

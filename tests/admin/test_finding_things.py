@@ -12,6 +12,8 @@ from tests.support.apps import CALLBACK
 from tests.support.console import do, open_form, post
 from tests.support.world import DAY, RESOURCE
 
+pytestmark = pytest.mark.sql
+
 
 def links(page):
     return [found["href"] for tag, found in page.tags if tag == "a"]

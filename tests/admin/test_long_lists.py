@@ -2,11 +2,14 @@
 
 import gc
 
+import pytest
 from sqlalchemy import Engine, event
 
 from authsrv.core.db import engine, state
 from authsrv.manage import kinds
 from benchmarks.population import populate
+
+pytestmark = pytest.mark.sql
 
 
 def test_a_long_list_takes_a_few_statements_a_page(world, cli):

@@ -10,6 +10,8 @@ from tests.support.console import post
 from tests.support.guarded import call
 from tests.support.world import DOCUMENT, RESOURCE
 
+pytestmark = pytest.mark.sql
+
 
 async def latest(api, **search):
     listed = (await api.get("/attempts", params=search)).json()["items"]

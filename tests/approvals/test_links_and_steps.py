@@ -132,6 +132,7 @@ async def test_a_call_of_several_steps_is_asked_about_once(world, modern, alice,
     assert text_of(await other_worker.send(requestState=second)) == "the result"
 
 
+@pytest.mark.sql
 async def test_a_step_runs_once(modern, state):
     await asyncio.gather(*(modern.send(requestState=state) for _ in range(5)))
 

@@ -43,6 +43,7 @@ async def test_an_approved_call_runs_once_and_is_then_asked_about_again(agent, a
     assert "The approval is spent" in (await alice.get(asked)).text
 
 
+@pytest.mark.sql
 async def test_parallel_calls_share_one_link_and_one_run(agent, alice, rule):
     await rule()
     [link] = set(await asyncio.gather(*(agent.asks() for _ in range(8))))

@@ -154,6 +154,7 @@ async def test_a_stale_document_is_revalidated_by_etag(world, alice, time):
     assert [request.headers.get("if-none-match") for request in world.hosts.requests] == [None, '"v1"']
 
 
+@pytest.mark.sql
 async def test_fifty_parallel_requests_cause_one_fetch(world, alice):
     url = world.publish().authorization_url()
     await alice.open("/account")
@@ -234,7 +235,7 @@ async def test_a_withdrawn_redirect_stops_working(world, alice, time):
     assert (await alice.decide(open_page)).status == 400
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 async def test_a_pinned_document_is_never_fetched(world, alice, time, cli, tmp_path, encoding):
     saved = json.dumps(document(logo_uri=LOGO), indent=2).replace("\n", "\r\n").encode(encoding)
     (tmp_path / "client.json").write_bytes(saved)

@@ -214,6 +214,7 @@ async def short_lived(ask, crm, alice):
     await crm.connect(alice, (await ask())["url"])
 
 
+@pytest.mark.sql
 async def test_a_token_is_refreshed_once_before_it_expires(short_lived, ask, crm, time):
     time.advance(300)
     answers = await asyncio.gather(*(ask() for _ in range(10)))

@@ -180,6 +180,7 @@ async def test_a_user_pastes_an_api_key(live, http, browser, sdk):
     assert_kept_secret(live, traffic)
 
 
+@pytest.mark.sql
 async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
     issuer = live.serve()
     other_port = free_port()

@@ -10,6 +10,8 @@ from authsrv.protocol.errors import InputError
 from tests.support import postgres
 from tests.support.world import DAY, DOCUMENT, World
 
+pytestmark = pytest.mark.sql
+
 
 def restore(path, **settings):
     backup.restore(Settings(**settings), path, lambda *_: None)

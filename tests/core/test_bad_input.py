@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.apps import VERIFIER, refusal
 
+pytestmark = pytest.mark.sql
+
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 ODD_VALUES = [
     "",

@@ -10,6 +10,8 @@ from authsrv.jobs.job_clock import JobClock
 from authsrv.manage import grants
 from tests.support.world import DAY, World
 
+pytestmark = pytest.mark.sql
+
 
 async def run_jobs(world):
     await schedule.expire_rules(world.instance, world.job_clock)

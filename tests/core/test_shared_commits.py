@@ -6,6 +6,8 @@ from sqlalchemy import insert
 from authsrv.core.db.models import Group, Membership
 from authsrv.protocol.errors import malformed
 
+pytestmark = pytest.mark.sql
+
 
 def add_group(db, name):
     db.execute(insert(Group).values(name=name))

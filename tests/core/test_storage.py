@@ -13,6 +13,8 @@ from authsrv.core.settings import Settings
 from authsrv.protocol.errors import InputError
 from tests.support.world import World
 
+pytestmark = pytest.mark.sql
+
 
 def reopen(**settings):
     with open_instance(Settings(**settings)):

@@ -95,6 +95,7 @@ async def test_a_disabled_person_does_not_come_back_through_the_provider(world, 
     assert world.rows(Identity) == []
 
 
+@pytest.mark.sql
 async def test_two_providers_at_once_make_one_account(world, provider, corp):
     people = [stranger(world), stranger(world)]
     urls = [

@@ -92,6 +92,7 @@ async def test_a_provider_leaves_alone_a_group_that_an_admin_gave(world, provide
     assert users_by_name(world)["alice"].groups == ["eng"]
 
 
+@pytest.mark.sql
 async def test_first_sign_ins_and_logouts_do_not_lose_races(world, provider, client):
     corp = provider()
     people = [stranger(world) for _ in range(3)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from uuid import UUID
 
 import pytest
 
@@ -17,6 +18,10 @@ from tests.support.scim import Directory, error_of
 from tests.support.tools import add_rule
 from tests.support.upstream import BOB, CLIENT_ID, LOGOUT, SECRET, Upstream, add_twins, stranger
 from tests.support.world import DAY, RESOURCE, World
+
+pytestmark = pytest.mark.sql
+
+OBJECT_ID = str(UUID(int=1))
 
 NAME = "bob@corp.test"
 
@@ -148,7 +153,7 @@ async def test_creating_a_user_adopts_the_providers_own_identity(world, corp, di
 
 @pytest.mark.parametrize(
     ("claims", "external_id", "remedy"),
-    [({}, "object-id", "sign in once more"), ({"oid": "object-id"}, "mail-nickname", "oid claim as their externalId")],
+    [({}, OBJECT_ID, "sign in once more"), ({"oid": OBJECT_ID}, str(UUID(int=2)), "oid claim as their externalId")],
 )
 async def test_a_name_neither_adopts_an_identity_nor_makes_its_twin(
     world, provider, stack, bob, claims, external_id, remedy
@@ -160,9 +165,20 @@ async def test_a_name_neither_adopts_an_identity_nor_makes_its_twin(
     assert error_of(await directory.http.post("/Users", json=scim.user("bob", external_id))) == (409, "uniqueness")
     assert remedy in str(await last_attempt(world))
 
-    await entra.sign_in(stranger(world), "entra", sub="pairwise", oid="object-id")
-    await directory.add_user("bob", "object-id")
+    await entra.sign_in(stranger(world), "entra", sub="pairwise", oid=OBJECT_ID)
+    await directory.add_user("bob", OBJECT_ID)
     assert len(world.rows(User)) == 2
+
+
+async def test_entras_default_mapping_is_refused_with_the_mend(world, provider, stack):
+    provider("entra", Upstream(stack, "/tenant/v2.0"))
+    directory = await Directory.of(world, "entra")
+
+    refused = await directory.http.post("/Users", json=scim.user("bob", "bobs-mail-nickname"))
+
+    assert error_of(refused) == (400, "invalidValue")
+    assert "map objectId to externalId" in refused.json()["detail"]
+    assert len(world.rows(User)) == 1
 
 
 async def test_a_twin_is_provisioned_only_once_it_is_merged(world, directory, cli):

@@ -9,6 +9,8 @@ from tests.support.console import do, post
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import RESOURCE
 
+pytestmark = pytest.mark.sql
+
 BOB = {"sub": "b1", "email": "bob@corp.test", "email_verified": True}
 NAME = "bob@corp.test"
 

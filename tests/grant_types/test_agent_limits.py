@@ -137,6 +137,7 @@ async def test_a_denied_machines_document_is_not_fetched(world):
     assert world.hosts.lookups == []
 
 
+@pytest.mark.sql
 async def test_a_machine_can_be_disabled_while_it_gets_its_first_token(world, monkeypatch):
     machine = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
     under_way = threading.Event()

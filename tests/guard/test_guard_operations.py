@@ -245,7 +245,8 @@ async def test_lists_are_filtered_only_on_request(guarded, token):
     }
     app = JSONResponse({"jsonrpc": "2.0", "id": 1, "result": result})
 
-    assert (await guarded(app, **RULES).call(token, rpc("tools/list"))).content == app.body
+    unfiltered = (await guarded(app, **RULES).call(token, rpc("tools/list"))).json()["result"]
+    assert unfiltered == result | {"cacheScope": "private"}
     assert (await guarded(app, **RULES, filter_lists=True).call(token, rpc("tools/list"))).json()["result"] == {
         "tools": [{"name": "list_notes"}],
         "prompts": [],

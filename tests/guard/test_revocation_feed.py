@@ -16,6 +16,8 @@ from tests.support.guarded import bearer
 from tests.support.processes import web_host
 from tests.support.world import RESOURCE
 
+pytestmark = pytest.mark.sql
+
 WIKI = "https://wiki.test/mcp"
 
 

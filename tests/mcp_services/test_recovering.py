@@ -65,6 +65,7 @@ async def test_identity_headers_are_sent_if_they_are_asked_for(world, tracker, t
     assert tracker.received[0][1]["x-authsrv-username"] == "alice"
 
 
+@pytest.mark.sql
 async def test_a_401_refreshes_once_and_repeats_anything_but_a_call(tracker, says):
     tracker.access_tokens.clear()
     assert await asyncio.gather(*(says(rpc("tools/list")) for _ in range(5))) == ["alice-there"] * 5
@@ -158,6 +159,7 @@ async def test_a_retry_waits_for_the_demanded_scopes_before_it_is_sent(proxied, 
     assert methods(tracker) == ["tools/call"] * 2
 
 
+@pytest.mark.sql
 async def test_a_forgotten_registration_is_made_again_once(world, tracker, client, alice, says):
     others = [(await tracker.connect(client, world.add_user(name)))["access_token"] for name in ("bob", "carol")]
     tracker.clients.clear()
@@ -170,6 +172,7 @@ async def test_a_forgotten_registration_is_made_again_once(world, tracker, clien
     assert await says(call("whoami")) == "alice-there"
 
 
+@pytest.mark.sql
 async def test_a_new_user_is_not_sent_to_a_server_that_has_forgotten_us(world, tracker, client):
     tracker.clients.clear()
 

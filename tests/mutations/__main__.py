@@ -15,19 +15,23 @@ from tests.mutations import MUTATIONS, ROOT
 
 
 def is_caught(name):
-    path, check, without, test = MUTATIONS[name]
-    [module] = [file for file in (ROOT / "tests").rglob("test_*.py") if f"def test_{test}" in file.read_text()]
+    mutation = MUTATIONS[name]
+    try:
+        path, mutated = mutation.apply()
+        module = mutation.test_module()
+        if path.suffix == ".py":
+            compile(mutated, path, "exec")
+    except (LookupError, SyntaxError) as error:
+        print("OUTDATED", name, error, flush=True)
+        return False
     with tempfile.TemporaryDirectory() as folder:
         for part in ("authsrv", "migrations", "templates", "tests", "benchmarks", "examples"):
             shutil.copytree(ROOT / part, Path(folder, part), ignore=shutil.ignore_patterns("node_modules"))
         shutil.copy(ROOT / "pyproject.toml", folder)
         for installed in ("tests/node/node_modules", ".venv-mcp1"):  # Without these, some tests would skip.
             Path(folder, installed).symlink_to(ROOT / installed)
-        source = Path(folder, "authsrv", path)
-        source.write_text(source.read_text().replace(check, without))
-        if source.suffix == ".py":
-            compile(source.read_text(), path, "exec")
-        command = [sys.executable, "-m", "pytest", "-qx", module.relative_to(ROOT), "-k", f"test_{test}"]
+        Path(folder, path).write_text(mutated)
+        command = [sys.executable, "-m", "pytest", "-qx", module, "-k", f"test_{mutation.test}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
     caught = done.returncode == 1 and " failed" in done.stdout.splitlines()[-1]
     print("caught  " if caught else "SURVIVED", name, flush=True)

@@ -62,6 +62,7 @@ async def test_allowing_nothing_asks_again(client, alice):
     assert "code" in (await alice.decide(again, scope="notes:read")).returned
 
 
+@pytest.mark.sql
 async def test_loading_twice_and_clicking_twice_gives_one_grant(world, client, alice):
     first = await alice.open(client.authorization_url())
     second = await alice.open(client.authorization_url())

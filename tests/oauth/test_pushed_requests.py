@@ -20,6 +20,7 @@ def terminal(world):
 @pytest.mark.parametrize(
     "typed", [str, str.lower, lambda code: code.replace("-", ""), lambda code: code.replace("-", " \u2013 ")]
 )
+@pytest.mark.sql
 async def test_a_device_gets_tokens_once_its_user_has_typed_the_code_and_agreed(world, terminal, alice, typed):
     started = (await start_device(terminal)).json()
     assert refusal(await poll(terminal, started)) == (400, "authorization_pending")

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from joserfc.jwk import ECKey
 
 from authsrv.core.db.models import SigningKey
@@ -13,6 +14,8 @@ from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port
 from tests.support.sdk import RawSession, static_app
 from tests.support.world import RESOURCE
+
+pytestmark = pytest.mark.sql
 
 
 async def test_two_processes_agree_on_every_single_use(live, http):

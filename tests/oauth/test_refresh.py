@@ -7,6 +7,8 @@ from authsrv.jobs import sweep
 from tests.support.apps import claims_of, refusal
 from tests.support.world import DAY, World
 
+pytestmark = pytest.mark.sql
+
 FORWARDED = {"x-forwarded-for": "203.0.113.7"}
 ELSEWHERE = "198.51.100.99"
 

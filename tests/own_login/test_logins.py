@@ -87,6 +87,7 @@ async def test_a_replayed_code_is_refused_and_offers_to_begin_again(shop, ann, u
     assert (await shop.open(ann, replayed.attribute("next", "href"))).has_form("/consent")
 
 
+@pytest.mark.sql
 async def test_complete_works_once(shop, ann, url):
     login = await shop.begin(ann, url)
 

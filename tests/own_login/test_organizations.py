@@ -15,6 +15,8 @@ from tests.support.tools import ToolServer
 from tests.support.upstream import put
 from tests.support.world import DAY, RESOURCE
 
+pytestmark = pytest.mark.sql
+
 
 @pytest.fixture
 async def both(shop, ann, client):

@@ -1,30 +1,33 @@
-"""The names that a release offers to programs and operators. `python -m tests.releases.surface` prints today's."""
+"""The names that the manual offers to programs. `python -m tests.releases.surface` prints today's."""
 
 import dataclasses
 import inspect
 import json
+import re
 import tempfile
 from pathlib import Path
 
 import typer
 from fastapi.routing import iter_route_contexts
 
-from authsrv import cli, files, guard
-from authsrv.core.db.models import Base
+from authsrv import cli, guard
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
 from authsrv.guard import testing
 from authsrv.manage import configuration
 from authsrv.web.app import App
 
-
-def templates():
-    folder = files.shipped("templates")
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+_PAGE = re.compile(r"\w+ /(account|admin(?!/api/)|sign-in/|static/|logos/)")
+_NOT_IN_THE_MANUAL = re.compile(r"\._[a-z]|Caller\.(__init__|from_claims)|report_startup|UnreachableError\.")
 
 
-def columns():
-    return [f"{table.name}.{column.name}" for table in Base.metadata.sorted_tables for column in table.columns]
+def is_in_the_manual(part, name):
+    """Templates, columns, the forms of pages and the guard's helpers may change freely."""
+    if part == "routes":
+        return not _PAGE.match(name)
+    if part == "exports":
+        return not _NOT_IN_THE_MANUAL.search(name)
+    return part in ("settings", "commands", "configuration keys")
 
 
 def commands(command=None, path="authsrv"):
@@ -91,15 +94,13 @@ def exports():
 
 def surface():
     parts = {
-        "templates": templates(),
-        "columns": columns(),
         "settings": Settings.model_fields,
         "commands": commands(),
         "routes": routes(),
         "configuration keys": configuration_keys(),
         "exports": exports(),
     }
-    return {part: sorted(set(names)) for part, names in parts.items()}
+    return {part: sorted({name for name in names if is_in_the_manual(part, name)}) for part, names in parts.items()}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Guards and servers of different releases work together."""
+"""Guards, proxies and data of earlier releases, installed from git, with this one's."""
 
 import asyncio
+import json
 import sys
+import tomllib
 
 import pytest
 
+from tests.support.approvals import decide, link_in
 from tests.support.apps import CALLBACK, App
 from tests.support.console import post
 from tests.support.guarded import bearer
@@ -12,49 +15,183 @@ from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port, released_python, stop
 from tests.support.sdk import RawSession
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream
+from tests.support.world import RESOURCE
+
+UNGUARDED_SERVER = """
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+
+server = MCPServer("plain")
+
+@server.tool()
+def whoami(context: Context) -> str:
+    return context.request_context.request.headers["x-authsrv-username"]
+
+app = server.streamable_http_app()
+"""
 
 
-@pytest.mark.parametrize("older", ["guard", "server"])
-async def test_calls_reports_and_revocations_work_with_release_0_1_0(live, http, older):
-    del live.env["PYTHONPATH"]  # Each Python must find its own authsrv.
-    server_python = released_python() if older == "server" else sys.executable
-    guard_python = released_python() if older == "guard" else sys.executable
-    live.authsrv = [server_python, "-m", "authsrv"]
+def use_release(live, release):
+    """Run commands and the server with that release, or with this one if it is None, on a database of their own."""
+    live.env.pop("PYTHONPATH", None)  # Each Python must find its own authsrv.
     for name in [name for name in live.env if name.startswith("AUTHSRV_")]:
-        del live.env[name]  # The test's own database is of this release.
-    port = free_port()
-    url = f"http://localhost:{port}/mcp"
-    secret = live.cli("resource", "add", url, "--scope", "notes:read", "--json")["secret"]
-    live.cli("user", "add", "alice", "--group", "chess", "--password-stdin", stdin=PASSWORD)
-    client_id = live.cli("client", "add", "Test", "--public", "--redirect-uri", CALLBACK, "--json")["client_id"]
-    app = App(http(), live.serve(), url, client_id)
-    live.serve_copy("tests/servers/whoami.py", guard_python, port=port, SDK="mcp", GUARD=f'{{"secret": "{secret}"}}')
-    tokens = await app.connect(Person(http(), "alice", PASSWORD))
-    session = await RawSession(http(), url, tokens["access_token"]).open()
+        del live.env[name]
+    live.env["AUTHSRV_DATA_DIR"] = str(live.folder / "data")
+    live.authsrv = [released_python(release) if release else sys.executable, "-m", "authsrv"]
 
-    async def becomes_refused():
-        async with asyncio.timeout(30):
-            while (await session.send("ping")).status_code != 401:
-                await asyncio.sleep(0.1)
 
-    assert "alice" in await session.call("whoami")
+class Site:
+    """A server with a resource, its secret, and alice's tokens for it."""
+
+    @classmethod
+    async def start(cls, live, http):
+        site = cls()
+        site.port = free_port()
+        site.url = f"http://localhost:{site.port}/mcp"
+        site.secret = live.cli("resource", "add", site.url, "--scope", "notes:read", "--json")["secret"]
+        live.cli("user", "add", "alice", "--group", "chess", "--password-stdin", stdin=PASSWORD)
+        client_id = live.cli("client", "add", "Test", "--public", "--redirect-uri", CALLBACK, "--json")["client_id"]
+        site.app = App(http(), live.serve(), site.url, client_id)
+        site.tokens = await site.app.connect(Person(http(), "alice", PASSWORD))
+        return site
+
+    def serve_guard(self, live, python):
+        options = json.dumps({"secret": self.secret})
+        live.serve_copy("tests/servers/whoami.py", python, port=self.port, SDK="mcp", GUARD=options)
+
+
+async def becomes_refused(session):
+    async with asyncio.timeout(30):
+        while (await session.send("ping")).status_code != 401:
+            await asyncio.sleep(0.1)
+
+
+async def follows_revocations(live, site, session):
     live.cli("user", "leave", "alice", "chess")
-    await becomes_refused()
-    session.token = (await app.refresh(tokens)).json()["access_token"]
-    assert "alice" in await session.call("whoami")
-    if older == "guard":  # It ignores tool rules, and the operator is told so.
-        assert "release 0.1.0 reported" in live.cli("tool", "rule", "add", url, "whoami", "--verdict", "deny")
+    await becomes_refused(session)
+    session.token = (await site.app.refresh(site.tokens)).json()["access_token"]
+    assert (await session.send("ping")).status_code == 200
+
     live.cli("user", "disable", "alice")
-    await becomes_refused()
+    await becomes_refused(session)
     assert "Called a tool" in live.cli("attempt", "list")
-    assert "Cannot" not in live.logs[port].read_text()
+    assert "Cannot" not in live.logs[site.port].read_text()
+
+
+async def test_a_guard_of_0_1_0_follows_revocations_and_is_known_to_ignore_rules(live, http):
+    use_release(live, None)
+    site = await Site.start(live, http)
+    site.serve_guard(live, released_python("0.1.0"))
+    session = await RawSession(http(), site.url, site.tokens["access_token"]).open()
+
+    assert "alice" in await session.call("whoami")
+    await follows_revocations(live, site, session)
+    assert "release 0.1.0 reported" in live.cli("tool", "rule", "add", site.url, "whoami", "--verdict", "deny")
+
+
+@pytest.mark.parametrize("older", ["guard", "proxy", "server"])
+async def test_rules_approvals_the_log_and_revocations_work_with_release_0_2_0(live, http, older):
+    use_release(live, "0.2.0" if older == "server" else None)
+    site = await Site.start(live, http)
+    if older == "proxy":
+        port = free_port()
+        (live.folder / "plain.py").write_text(UNGUARDED_SERVER)
+        live.serve_app("plain", port=port)
+        proxy = [released_python("0.2.0"), "-m", "authsrv", "proxy", f"http://127.0.0.1:{port}/mcp"]
+        flags = ["--issuer", live.issuer, "--resource", site.url, "--port", str(site.port)]
+        live.spawn([*proxy, *flags], site.port, AUTHSRV_RESOURCE_SECRET=site.secret)
+    else:
+        site.serve_guard(live, released_python("0.2.0") if older == "guard" else sys.executable)
+    session = await RawSession(http(), site.url, site.tokens["access_token"]).open()
+    assert "whoami" in (await session.send("tools/list")).text
+    assert "alice" in await session.call("whoami")
+
+    async def reply_once(it_says):
+        async with asyncio.timeout(30):
+            while it_says not in (reply := await session.call("whoami")):
+                await asyncio.sleep(0.1)
+        return reply
+
+    live.cli("tool", "default", site.url, "ask")
+    await decide(Person(http(base_url=live.issuer), "alice", PASSWORD), link_in(await reply_once("approval")))
+    assert "alice" in await session.call("whoami")
+    said = live.cli("tool", "rule", "add", site.url, "whoami", "--verdict", "deny")
+    await reply_once("does not allow")
+
+    assert ("judges only tools" in said) == (older != "server")
+    await follows_revocations(live, site, session)
+    assert {call["outcome"] for call in live.cli("call", "list", "--json")} == {"ok", "waiting", "refused"}
+
+
+async def test_a_guard_refuses_a_server_of_0_1_0(live, http):
+    use_release(live, "0.1.0")
+    site = await Site.start(live, http)
+    site.serve_guard(live, sys.executable)
+
+    refused = await RawSession(http(), site.url, site.tokens["access_token"]).send("ping")
+
+    assert refused.status_code == 503
+    assert "too old" in refused.text
+    assert "Upgrade authsrv" in live.logs[site.port].read_text()
+
+
+RESTRICTIONS = f"""
+[policy]
+default = "deny"
+second_factor_groups = ["finance"]
+
+[[group]]
+name = "finance"
+
+[[resource]]
+url = "{RESOURCE}"
+groups = ["finance"]
+default_verdict = "review"
+require_dpop = true
+
+[[rule]]
+pattern = "app.test"
+verdict = "allow"
+groups = ["finance"]
+"""
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+async def test_what_a_release_restricted_is_still_restricted(live, http, release):
+    use_release(live, release)
+    (live.folder / "restrictions.toml").write_text(RESTRICTIONS)
+    live.cli("apply", "restrictions.toml")
+    live.cli("user", "add", "alice", "--password-stdin", stdin=PASSWORD)
+    client_id = live.cli("client", "add", "Test", "--public", "--redirect-uri", CALLBACK, "--json")["client_id"]
+    if release == "0.2.0":
+        live.cli("tool", "default", RESOURCE, "ask")
+        live.cli("tool", "rule", "add", RESOURCE, "delete_*", "--verdict", "deny", "--except-group", "finance")
+    before = tomllib.loads(live.cli("export"))
+
+    use_release(live, None)
+    app = App(http(), live.serve(), RESOURCE, client_id)
+
+    assert_contains(tomllib.loads(live.cli("export")), before)
+    refused = await Person(http(), "alice", PASSWORD).open(app.authorization_url(scope=None))
+    assert (refused.status, refused.has_form("/consent")) == (403, False)
+    if release == "0.2.0":
+        tested = [live.cli("tool", "test", RESOURCE, name, "--user", "alice", "--json") for name in ("delete_x", "x")]
+        assert [one["verdict"] for one in tested] == ["deny", "ask"]
+
+
+def assert_contains(now, before):
+    if isinstance(before, dict):
+        for name, value in before.items():
+            assert_contains(now[name], value)
+    elif isinstance(before, list):
+        for item_now, item_before in zip(now, before, strict=True):
+            assert_contains(item_now, item_before)
+    else:
+        assert now == before
 
 
 async def test_an_upgrade_finds_twins_and_lets_only_unused_invitations_be_claimed(live, http, stack):
-    del live.env["PYTHONPATH"]
-    for name in [name for name in live.env if name.startswith("AUTHSRV_")]:
-        del live.env[name]
-    live.authsrv = [released_python(), "-m", "authsrv"]
+    use_release(live, "0.1.0")
     corp = Upstream(stack)
     key = live.cli("api-key", "add", "test", "--role", "admin", "--json")["key"]
     api = http(base_url=f"{live.serve(rate_limits='off')}/admin/api/v1", headers=bearer(key))
@@ -77,7 +214,7 @@ async def test_an_upgrade_finds_twins_and_lets_only_unused_invitations_be_claime
     await come_by_provider("twinned")
 
     stop(live.processes[live.port])
-    live.authsrv = [sys.executable, "-m", "authsrv"]
+    use_release(live, None)
     live.serve(port=live.port, rate_limits="off")
 
     assert [await come_by_provider(name) for name in ("unused", "opened", "reset", "local")] == [303, 409, 409, 409]

@@ -21,6 +21,8 @@ from tests.support.tools import ToolServer
 from tests.support.vendor import Vendor
 from tests.support.world import DAY, World
 
+pytestmark = pytest.mark.sql
+
 RELEASES = Path(__file__).parent
 
 
@@ -101,6 +103,14 @@ async def test_what_0_2_0_added_still_works(open_release, source):
     assert "a member of corp/finance" in (await world.person("alice").open(link)).text
 
 
+async def test_the_audit_log_of_0_2_0_finds_what_was_done_to_a_user(open_release):
+    world, _ = await open_release(RELEASES / "0.2.0", after=60)
+
+    found = (await world.api().get("/audit", params={"q": "alice"})).json()["items"]
+
+    assert {"consent.allow", "user.add", "grant.revoke", "connection.release"} <= {entry["action"] for entry in found}
+
+
 def test_0_2_0_has_rows_in_every_table_that_it_added(tmp_path):
     def row_counts(release):
         (tmp_path / release).write_bytes(gzip.decompress((RELEASES / release / "authsrv.db.gz").read_bytes()))
@@ -122,3 +132,19 @@ def test_an_upgrade_is_announced_once_and_a_new_database_is_not(tmp_path, caplog
 
     [said] = [record.message for record in caplog.records if record.name == migrate.__name__]
     assert "Upgraded the database from schema 0001" in said
+
+
+def test_the_upgrade_finds_who_made_each_api_key(tmp_path):
+    file = tmp_path / "authsrv.db"
+    file.write_bytes(gzip.decompress((RELEASES / "0.2.0/authsrv.db.gz").read_bytes()))
+    with closing(sqlite3.connect(file)) as database, database:
+        [[key_name]] = database.execute("SELECT name FROM api_keys LIMIT 1")
+        made = [("user:alice", "a key that is gone"), ("api-key:a key that is gone", key_name)]
+        adding = "INSERT INTO audit (at, actor, action, target, details) VALUES (0, ?, 'api_key.add', ?, '{}')"
+        database.executemany(adding, made)
+
+    migrate.upgrade(engine.locate(Settings(data_dir=tmp_path)))
+
+    with closing(sqlite3.connect(file)) as database:
+        makers = database.execute("SELECT k.name, u.name FROM api_keys k JOIN users u ON u.id = k.maker_id").fetchall()
+    assert makers == [(key_name, "alice")]

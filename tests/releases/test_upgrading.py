@@ -52,7 +52,7 @@ async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, ki
         database["database_url"] = stack.enter_context(postgres.running()).url
     live = stack.enter_context(Live(tmp_path, database))
     del live.env["PYTHONPATH"]  # Each Python must find its own authsrv.
-    live.authsrv = [released_python(), "-m", "authsrv"]
+    live.authsrv = [released_python("0.1.0"), "-m", "authsrv"]
     secret = live.cli("resource", "add", RESOURCE, "--scope", "notes:read", "--json")["secret"]
     live.cli("user", "add", "alice", "--password-stdin", stdin=PASSWORD)
     live.cli("service", "add", "weather", "--api-key", "--resource", RESOURCE)

@@ -17,6 +17,8 @@ from tests.support.stdio import Session, scripted
 from tests.support.tools import add_rule
 from tests.support.world import ISSUER, RESOURCE
 
+pytestmark = pytest.mark.sql
+
 OLD = "https://old.test"
 FILES = f"{ISSUER}/files/mcp"
 

@@ -50,9 +50,9 @@ def mcp1_python():
     return str(found) if found.exists() else pytest.skip("needs mcp 1.x: run `make test`")
 
 
-def released_python():
-    found = ROOT / ".venv-0.1.0" / "bin" / "python"
-    return str(found) if found.exists() else pytest.skip("needs release 0.1.0: run `make test-slow`")
+def released_python(release):
+    found = ROOT / f".venv-{release}" / "bin" / "python"
+    return str(found) if found.exists() else pytest.skip(f"needs release {release}: run `make test-slow`")
 
 
 def wait_until(condition, what, seconds=60):

@@ -15,6 +15,8 @@ from tests.support.guarded import bearer, call, rpc
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import DAY, RESOURCE
 
+pytestmark = pytest.mark.sql
+
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
 

@@ -1,6 +1,7 @@
 """A user can let an app use only tools that read."""
 
 import httpx
+import pytest
 
 from authsrv.guard import Verifier
 from tests.support.agents import FRONT, exchange
@@ -8,6 +9,8 @@ from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer, call
 from tests.support.tools import ToolServer
 from tests.support.world import RESOURCE
+
+pytestmark = pytest.mark.sql
 
 
 async def connect_read_only(client, person, **changes):

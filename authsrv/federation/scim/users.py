@@ -1,6 +1,7 @@
 """Creating, changing and deleting a provisioned user, and the account that stands for them."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 
 MAX_ATTRIBUTE_BYTES = 16 * 1024
+_OBJECT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 class ChangedMeanwhileError(Exception):
@@ -66,9 +68,19 @@ def _display_name(sent: schemas.User) -> str:
     return sent.name.formatted or f"{sent.name.given_name or ''} {sent.name.family_name or ''}"
 
 
+def _require_object_id_from_entra(provider: Provider, wanted: _Wanted) -> None:
+    """Entra sends `mailNickname` by default. No sign-in has that, so a deactivation would miss the real account."""
+    expects_object_id = provider.preset == "entra" and profile.scim_claim(provider) == "oid"
+    if expects_object_id and not _OBJECT_ID.fullmatch(wanted.external_id or ""):
+        raise InvalidValueException(
+            detail="The externalId must be the user's object id. In Entra's user mappings, map objectId to externalId."
+        )
+
+
 def create(change: Change, provider: Provider, user_id: str, sent: schemas.User) -> None:
     db = change.db
     wanted = _check(provider, sent)
+    _require_object_id_from_entra(provider, wanted)
     joining.hold_off_others_joining(db, provider, wanted.email)
     name_key = users.name_key(wanted.name)
     rows.require_unique(db, ScimUser, provider, user_id, name_key=name_key, external_id=wanted.external_id)
