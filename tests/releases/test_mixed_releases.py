@@ -74,7 +74,7 @@ async def follows_revocations(live, site, session):
 
     live.cli("user", "disable", "alice")
     await becomes_refused(session)
-    assert "Called a tool" in live.cli("attempt", "list")
+    assert "tool call" in str(live.cli("attempt", "list", "--json"))
     assert "Cannot" not in live.logs[site.port].read_text()
 
 
@@ -182,7 +182,8 @@ async def test_what_a_release_restricted_is_still_restricted(live, http, release
 def assert_contains(now, before):
     if isinstance(before, dict):
         for name, value in before.items():
-            assert_contains(now[name], value)
+            if value not in ("", False, "alert"):  # An export now leaves out these defaults.
+                assert_contains(now[name], value)
     elif isinstance(before, list):
         for item_now, item_before in zip(now, before, strict=True):
             assert_contains(item_now, item_before)
