@@ -28,6 +28,7 @@ def upgrade() -> None:
     ):
         op.add_column(table, sa.Column(column, sa.Text(), nullable=True))
         op.create_index(f"ix_{table}_{column}", table, [column])
+    op.add_column("groups", sa.Column("former_inherits_from", _JSON, nullable=False, server_default="[]"))
     op.add_column("scim_groups", sa.Column("inherits_from", _JSON, nullable=False, server_default="[]"))
     op.add_column("app_logins", sa.Column("last_revocation", sa.BigInteger(), nullable=False, server_default="0"))
     op.create_table(

@@ -196,3 +196,40 @@ async def test_nobody_escapes_a_rule_by_having_many_groups(world, api, server, d
     assert (await server.call(earlier)).status_code == 401
     add_rule(world, "add_note", "deny", groups=many)
     assert "more groups than" in (await bob.open(client.authorization_url())).text
+
+
+async def test_one_bad_operation_stops_none_of_many_removals(directory):
+    ids = [await directory.add_user(f"user{number}", f"e{number}") for number in range(25)]
+    group_id = await directory.add_group("Finance", *ids)
+
+    await directory.try_patch(f"/Groups/{group_id}", {"op": "remove", "path": "members[value eq"}, *map(remove, ids))
+
+    assert not await directory.member_ids(group_id)
+
+
+async def test_a_group_that_is_mapped_by_its_id_stays_restricted_through_a_merge(world, api, directory, bob_id, runs):
+    await post(api, "providers/set", name="corp", group_map={"g1": ["temps"]})
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["temps"])
+
+    await push_again(directory, first, bob_id, externalId="g2")
+    assert not await runs("delete_note")
+
+    refused = await api.post("/groups/merge", json={"name": "corp/interns-2"})
+    assert "first map corp/interns instead" in refused.text
+    await post(api, "providers/set", name="corp", group_map={"corp/interns": ["temps"]})
+    await post(api, "groups/merge", name="corp/interns-2")
+    assert not await runs("delete_note")
+
+
+@pytest.mark.parametrize("third_id", ["g2", "g3"])
+async def test_what_a_group_has_inherited_outlasts_its_own_deletion(world, directory, bob_id, runs, third_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    second = await push_again(directory, first, bob_id, externalId="g2")
+    await directory.patch(f"/Groups/{second}", {"op": "replace", "path": "displayName", "value": "Trainees"})
+
+    await push_again(directory, second, bob_id, externalId=third_id, displayName="Trainees")
+
+    assert not await runs("delete_note")
+    assert await runs("read_note")

@@ -11,7 +11,7 @@ from scim2_server.requests import ScimRequest
 
 from authsrv.protocol import jsontext
 
-MAX_TRIED_ALONE = 20
+MAX_FAILED_TRIES = 60
 _PATCH_OP = "urn:ietf:params:scim:api:messages:2.0:PatchOp"
 _ONE_RESOURCE = re.compile("/(Users|Groups)/[0-9a-f]+/?", re.IGNORECASE)
 

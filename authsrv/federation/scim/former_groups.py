@@ -4,7 +4,7 @@ One with the same `externalId` is the same group. One with only the same name ma
 earlier group's restrictions, and what that group may do waits for an admin.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from sqlalchemy import Select, or_, select
@@ -20,10 +20,25 @@ from authsrv.protocol import text
 from authsrv.tools import rulebooks
 
 
-def remember(db: Session, row: ScimGroup) -> None:
+def remember(db: Session, row: ScimGroup) -> Group:
     group = db.get_one(Group, row.group_name)
     group.former_name_key = row.name_key
     group.former_external_id = row.external_id
+    group.former_inherits_from = [row.may_replace, *row.inherits_from] if row.may_replace else []
+    return group
+
+
+def matters(db: Session, provider: Provider, group: Group) -> bool:
+    """Whether any setting applied to the members of this deleted group."""
+    return _is_in_settings(db, provider, group) or bool(group.former_inherits_from)
+
+
+def _is_in_settings(db: Session, provider: Provider, group: Group) -> bool:
+    return bool(group_uses.of(db, group.name) or mapped_by_former_id(provider, group))
+
+
+def mapped_by_former_id(provider: Provider, group: Group) -> Sequence[str]:
+    return provider.group_map.get(profile.group_name(provider.preset, group.former_external_id or ""), ())
 
 
 def _unprovisioned(provider: Provider) -> Select[Group]:
@@ -32,19 +47,26 @@ def _unprovisioned(provider: Provider) -> Select[Group]:
 
 
 def take_back(db: Session, provider: Provider, row: ScimGroup) -> str | None:
-    """The name of our group that stood for this very one before, if there is one."""
-    if row.external_id is None:
+    """The name of our group that stood for this one before. A name is enough where there is no access to gain."""
+    group = None
+    if row.external_id:
+        group = db.scalar(_unprovisioned(provider).where(Group.former_external_id == row.external_id).limit(1))
+    if group is None:
+        namesakes = db.scalars(_unprovisioned(provider).where(Group.former_name_key == row.name_key)).all()
+        group = next((namesake for namesake in namesakes if not _is_in_settings(db, provider, namesake)), None)
+    if group is None:
         return None
-    group = db.scalar(_unprovisioned(provider).where(Group.former_external_id == row.external_id).limit(1))
-    if group:
-        forget(group, row)
-    return group.name if group else None
+    if group.former_inherits_from:
+        row.may_replace, *row.inherits_from = group.former_inherits_from
+    forget(group, row)
+    return group.name
 
 
 def forget(group: Group, row: ScimGroup) -> None:
     """The group stands for a directory's group again."""
     group.former_name_key = None
     group.former_external_id = None
+    group.former_inherits_from = []
     group.description = text.clean(row.display_name)
 
 
@@ -55,7 +77,7 @@ def inherit(change: Change, provider: Provider, row: ScimGroup, usual_name: str)
     if row.external_id:
         alike.append(Group.former_external_id == row.external_id)
     found = db.scalars(_unprovisioned(provider).where(or_(*alike))).all()
-    earlier = [group for group in found if group_uses.of(db, group.name)]
+    earlier = [group for group in found if matters(db, provider, group)]
     if not earlier:
         return
     row.may_replace = earlier[0].name
@@ -71,9 +93,9 @@ def inherit(change: Change, provider: Provider, row: ScimGroup, usual_name: str)
 
 
 def _led_to(provider: Provider, group: Group) -> list[str]:
-    """Its own name, and the local groups that the provider's map gave its members."""
-    external_id = profile.group_name(provider.preset, group.former_external_id or "")
-    return [group.name, *provider.group_map.get(group.name, ()), *provider.group_map.get(external_id, ())]
+    """Its own name, the local groups that the provider's map gave its members, and what it had inherited."""
+    mapped = [*provider.group_map.get(group.name, ()), *mapped_by_former_id(provider, group)]
+    return [group.name, *mapped, *group.former_inherits_from]
 
 
 def _inherit_second_factor(change: Change, row: ScimGroup) -> None:

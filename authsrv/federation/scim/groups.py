@@ -20,6 +20,7 @@ from authsrv.core.records import differences, events
 from authsrv.federation import bulk_access, given_access
 from authsrv.federation.scim import former_groups, former_users, rows, tokens
 from authsrv.protocol import secret, text
+from authsrv.protocol.errors import InputError
 
 MAX_DISPLAY_NAME = 256
 _MAX_NAME_BEFORE_NUMBER = 58
@@ -45,6 +46,8 @@ def create(change: Change, provider: Provider, group_id: str, names: Names, memb
     _set_names(db, provider, row, names)
     row.group_name = former_groups.take_back(db, provider, row) or _add_our_group(db, provider, row.display_name)
     db.add(row)
+    if row.inherits_from:
+        former_groups.republish_rules(db, row.inherits_from)
     former_groups.inherit(change, provider, row, _usual_name(provider, row.display_name))
     added = differences.between("group", row.group_name, None, _settings(row))
     events.audit_change(db, change.actor, "group.put", row.group_name, added)
@@ -71,21 +74,34 @@ def delete(change: Change, provider: Provider, group_id: str) -> None:
     group_uses.audit_widening(db, change.actor, row.group_name)
     change.watch(User, User.memberships.any(Membership.group_name == row.group_name))  # Those that an admin put in.
     db.execute(sql_delete(Membership).where(Membership.group_name == row.group_name))
+    group = former_groups.remember(db, row)
     former_groups.stop_inheriting(db, row)
     db.delete(row)
     db.flush()
     # While a setting names it, the empty group stays. Otherwise a new group could get its name, and so its access.
-    if group_uses.of(db, row.group_name):
-        former_groups.remember(db, row)
-    else:
+    if not former_groups.matters(db, provider, group):
         db.execute(sql_delete(Group).where(Group.name == row.group_name))
 
 
 def merge_into_earlier(change: Change, provider: Provider, row: ScimGroup, earlier: Group) -> None:
     """Have the earlier group of ours stand for the directory's group, in place of the one that it was given."""
+    still_given = {
+        name
+        for key in (earlier.name, *given_access.names_in_rules(provider, row))
+        for name in provider.group_map.get(key, ())
+    }
+    if lost := sorted(set(former_groups.mapped_by_former_id(provider, earlier)) - still_given):
+        raise InputError(
+            f"the map of {provider.label} gives {', '.join(lost)} by the old id {earlier.former_external_id}, and the "
+            f"members would lose that; first map {earlier.name} instead"
+        )
+    still_inherited = earlier.former_inherits_from
     former_groups.stop_inheriting(change.db, row)
     former_groups.forget(earlier, row)
     row.group_name = earlier.name
+    if still_inherited:
+        row.may_replace, *row.inherits_from = still_inherited
+        former_groups.republish_rules(change.db, row.inherits_from)
     bulk_access.apply_rules_to_provisioned(change, provider, bulk_access.members_of(row))
 
 

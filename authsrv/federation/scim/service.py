@@ -25,7 +25,8 @@ from authsrv.protocol.errors import InputError, Refusal
 
 _MAX_TRIES = 5
 _USUAL_REMEDY = "Correct the value or the attribute mapping at the provider."
-_PARTLY_APPLIED = "The deactivation, or the change of members, was applied all the same."
+_ESSENTIALS_APPLIED = "The deactivation, or the change of members, was applied all the same."
+_SOME_APPLIED = "Some changes of members were applied all the same, and some were not. Push the group again."
 # The library says only "invalid syntax at column 7".
 _WHAT_IS_INVALID = {"invalidFilter": "The filter cannot be used: ", "invalidPath": "A path cannot be used: "}
 
@@ -85,16 +86,16 @@ async def serve(instance: Instance, unverified_token: str, request: ScimRequest)
         refusal.reason = ""
         await database.write(_commit, unverified_token, summary, None)
     else:
-        if await _apply_essentials(instance, unverified_token, request, summary):
-            refusal.remedy = f"{refusal.remedy} {_PARTLY_APPLIED}"
+        if what_was_applied := await _apply_essentials(instance, unverified_token, request, summary):
+            refusal.remedy = f"{refusal.remedy} {what_was_applied}"
         elif user_id := _may_have_deactivated(request):
             await database.write(_note_refused_deactivation, unverified_token, user_id)
         await database.write(tokens.note_failure, unverified_token, summary, refusal)
     raise refusal
 
 
-async def _apply_essentials(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> bool:
-    """Apply them together, or else each that can be. Return True if any was applied."""
+async def _apply_essentials(instance: Instance, unverified_token: str, request: ScimRequest, summary: str) -> str:
+    """Apply them together, or else in halves, until the bad ones stand alone. Say what was applied, if anything."""
 
     async def succeeds(operations: list[essentials.Operation]) -> bool:
         try:
@@ -104,11 +105,20 @@ async def _apply_essentials(instance: Instance, unverified_token: str, request: 
         return True
 
     operations = await asyncio.to_thread(essentials.operations_of, request)
-    if not operations:
-        return False
-    if await succeeds(operations):
-        return True
-    return any([await succeeds([operation]) for operation in operations[: essentials.MAX_TRIED_ALONE]])
+    batches = [operations] if operations else []
+    applied = 0
+    failures = 0
+    while batches and failures < essentials.MAX_FAILED_TRIES:
+        batch = batches.pop()
+        if await succeeds(batch):
+            applied += len(batch)
+            continue
+        failures += 1
+        if half := len(batch) // 2:
+            batches += [batch[half:], batch[:half]]
+    if not applied:
+        return ""
+    return _ESSENTIALS_APPLIED if applied == len(operations) else _SOME_APPLIED
 
 
 def _may_have_deactivated(request: ScimRequest) -> str | None:

@@ -1,7 +1,6 @@
 """Creating, changing and deleting a provisioned user, and the account that stands for them."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,6 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 
 MAX_ATTRIBUTE_BYTES = 16 * 1024
-_OBJECT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 class ChangedMeanwhileError(Exception):
@@ -71,7 +69,7 @@ def _display_name(sent: schemas.User) -> str:
 def _require_object_id_from_entra(provider: Provider, wanted: _Wanted) -> None:
     """Entra sends `mailNickname` by default. No sign-in has that, so a deactivation would miss the real account."""
     expects_object_id = provider.preset == "entra" and profile.scim_claim(provider) == "oid"
-    if expects_object_id and not _OBJECT_ID.fullmatch(wanted.external_id or ""):
+    if expects_object_id and not profile.is_uuid(wanted.external_id or ""):
         raise InvalidValueException(
             detail="The externalId must be the user's object id. In Entra's user mappings, map objectId to externalId."
         )

@@ -72,6 +72,8 @@ class Group(Base):
     former_name_key: Mapped[str | None] = mapped_column(index=True)
     former_external_id: Mapped[str | None] = mapped_column(index=True)
     """These two are set while it stands for a directory's group that has been deleted there."""
+    former_inherits_from: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """What that group had inherited when it was deleted. The one that it may have replaced comes first."""
 
 
 class Invitation(Expiring, Base):
