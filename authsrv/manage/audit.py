@@ -53,7 +53,7 @@ class AuditSearch(EventSearch):
 
 
 def _is_actor(typed: str) -> ColumnElement[bool]:
-    return AuditEntry.actor == typed if ":" in typed else AuditEntry.actor.in_([typed, f"user:{typed}"])
+    return AuditEntry.actor.in_([typed, f"user:{typed}"])
 
 
 def _as_logged(db: Session, typed: str) -> list[str]:

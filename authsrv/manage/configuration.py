@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
@@ -176,14 +178,29 @@ class _Applying:
         return f"{self.section.table} {self.section.label(stored)}"
 
     def put_all(self, op: Operation, entries: Sequence[Any], as_written: Sequence[dict[str, Any]]) -> None:
+        added = []
         for number, (entry, written) in enumerate(zip(entries, as_written, strict=True), 1):
-            try:
-                self._put(op, entry, written)
-            except InputError as error:
-                raise InputError(f"{self.section.table} {number}: {error}") from None
+            with self._naming_entry(number):
+                key = self.section.key(op.db, entry, self.unlisted)
+                if key not in self.unlisted:
+                    added.append((number, key, entry, written))
+                self._put(op, key, entry, written)
+        unlisted_by_family = defaultdict(list)
+        for key, stored in self.unlisted.items():
+            unlisted_by_family[self.section.family(key)].append(stored)
+        for number, key, entry, written in added:
+            for stored in unlisted_by_family[self.section.family(key)]:
+                with self._naming_entry(number):
+                    omissions.refuse_loosening(op.db, self.section.as_input(stored), entry, written)
 
-    def _put(self, op: Operation, entry: Any, written: dict[str, Any]) -> None:
-        key = self.section.key(op.db, entry, self.unlisted)
+    @contextmanager
+    def _naming_entry(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.section.table} {number}: {error}") from None
+
+    def _put(self, op: Operation, key: Hashable, entry: Any, written: dict[str, Any]) -> None:
         if key in self.listed:
             raise InputError(f"it repeats an earlier {self.section.table}")
         stored = self.unlisted.pop(key, None)

@@ -425,4 +425,5 @@ KIND.section = Section(
     remove=discard,
     warn_if_kept=_warn_if_kept,
     protects=lambda db, rule: rule.verdict in ("deny", "review") or bool(rule.groups or rule.scopes),
+    family=lambda key: key[:2],
 )

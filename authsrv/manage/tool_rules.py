@@ -337,4 +337,5 @@ KIND.section = Section(
     remove=lambda op, row: remove(op, row.id),
     protects=lambda db, row: row.verdict != "allow" or row.per_minute is not None,
     part_of=lambda row: ("resource", row.resource.key),
+    family=lambda key: (key[0], key[1].pattern, key[1].verdict),
 )

@@ -275,6 +275,14 @@ async def test_a_users_name_finds_all_that_they_did_and_that_was_done_to_them(wo
     assert len(exported.splitlines()) == len(actions) + 1
 
 
+async def test_a_name_with_a_colon_is_found_as_an_actor(world, api):
+    await world.add_user("ops:kim").open("/account")
+
+    found = (await api.get("/audit", params={"actor": "ops:kim"})).json()["items"]
+
+    assert [entry["action"] for entry in found] == ["user.sign_in"]
+
+
 @pytest.mark.parametrize(
     "search",
     [{"q": "Zoë's Editor"}, {"target": "Zoë's editor"}, {"q": "notes:read", "actor": "alice"}, {"q": "consent.al"}],

@@ -112,3 +112,30 @@ async def test_an_app_with_its_own_login_is_never_pruned(api):
     await post(api, "providers", name="shop", app="https://shop.test/mcp-login")
 
     assert "would delete all of its users" in await apply(api, f"provider = []\n{BARE}", prune=True)
+
+
+@pytest.mark.parametrize("prune", [False, True])
+@pytest.mark.parametrize(
+    ("entry", "limit", "lifted"),
+    [
+        (f'[[tool_rule]]\nurl = "{RESOURCE}"\npattern = "pay"\nverdict = "ask"\n', "passkey", "false"),
+        (f'[[tool_rule]]\nurl = "{RESOURCE}"\npattern = "export"\nverdict = "allow"\n', "groups", "[]"),
+        ('[[rule]]\npattern = "app.test"\nverdict = "allow"\n', "resources", "[]"),
+    ],
+)
+async def test_a_rule_is_not_widened_by_leaving_its_limit_out(world, api, prune, entry, limit, lifted):
+    add_rule(world, "pay", "ask", passkey=True)
+    add_rule(world, "export", "allow", groups=["eng"])
+    await post(api, "rules", pattern="app.test", verdict="allow", resources=[RESOURCE])
+    top = "tool_rule = []\n" if "tool_rule" not in entry else ""
+
+    assert f"leaving out {limit}" in await apply(api, top + BARE + entry, prune)
+    assert await apply(api, f"{top}{BARE}{entry}{limit} = {lifted}\n", prune) == ""
+
+
+async def test_admins_only_together_with_groups_is_refused(api):
+    await post(api, "resources/set", url=RESOURCE, admins_only=True)
+    both = {"url": RESOURCE, "admins_only": True, "groups": ["eng"]}
+
+    assert "contradict" in await apply(api, BARE + 'admins_only = true\ngroups = ["eng"]\n')
+    assert "contradict" in (await api.post("/resources/change", json=both)).text

@@ -182,7 +182,7 @@ async def test_what_a_release_restricted_is_still_restricted(live, http, release
 def assert_contains(now, before):
     if isinstance(before, dict):
         for name, value in before.items():
-            if value not in ("", False, "alert"):  # An export now leaves out these defaults.
+            if value not in ("", False, "accept"):  # An export now leaves out these defaults.
                 assert_contains(now[name], value)
     elif isinstance(before, list):
         for item_now, item_before in zip(now, before, strict=True):

@@ -82,6 +82,8 @@ class Section:
     """Whether removing this thing would loosen a protection. A file that lacks the whole table cannot prune it."""
     part_of: Callable[[Any], tuple[str, Hashable] | None] = lambda stored: None
     """The table and key of the thing that it is removed with."""
+    family: Callable[[Any], Hashable] = lambda key: key
+    """For a key that holds limits too, the rest of it. A new entry may be a stored one whose limits were left out."""
 
 
 @dataclass

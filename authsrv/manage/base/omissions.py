@@ -17,13 +17,17 @@ def refuse_loosening(db: Session, stored: Any, wanted: Any, given_keys: Collecti
     problems = []
     for field in dataclasses.fields(stored):
         protects = next((item for item in get_args(annotations[field.name]) if isinstance(item, Protects)), None)
-        if protects is None or field.name in given_keys:
+        if protects is None:
+            continue
+        replacements = [other for other in protects.unless_given if getattr(wanted, other)]
+        if field.name in given_keys:
+            if replacements and getattr(wanted, field.name):
+                raise InputError(f"{field.name} and {replacements[0]} contradict each other; give one of them")
             continue
         present = getattr(stored, field.name)
         default = getattr(wanted, field.name)
         is_at_default = present == default or not (present or default)
-        is_replaced = any(getattr(wanted, other) for other in protects.unless_given)
-        if not is_at_default and not is_replaced and protects.when(db, stored):
+        if not is_at_default and not replacements and protects.when(db, stored):
             problems.append(
                 f"{field.name} (now {_shown(present)}; its default is {_shown(default or _empty(present))})"
             )
