@@ -10,6 +10,7 @@ from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.judge import Judge
 from authsrv.protocol.targets import Target, TargetKind
+from authsrv.protocol.tool_rules import Decision
 
 _KIND_OF_LIST: dict[str, TargetKind] = {
     "tools": "tool",
@@ -22,8 +23,8 @@ _LIST_KEY_PREFIXES = (b'"tools"', b'"prompts"', b'"resource', b'"skills"')
 _RESOURCE_UPDATED = "notifications/resources/updated"
 # The objects and lists that editing looks into.
 _READ_KEYS = frozenset(
-    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", jsonrpc.RELATED_TASK, *_KIND_OF_LIST)
-)
+    ("result", "params", "_meta", "task", "tasks", "notifications", "taskIds", jsonrpc.RELATED_TASK)
+).union(_KIND_OF_LIST, ["contents"])
 
 
 class Editor:
@@ -77,6 +78,8 @@ class Editor:
             return True
         if self._may_be_list_under_rules(payload):
             return True
+        if b'"contents"' in payload and self._may_need_contents_filtered():
+            return True
         if b"updated" in payload and b"notifications" in payload and self._is_restricted():
             return True
         if self._request.next_step and b"input_required" in payload:
@@ -100,12 +103,19 @@ class Editor:
         request = self._request
         if "tools/list" in request.list_methods or payload.find(b'"tools"') >= 0:
             return self._tool_rules.is_reported_to or self._is_restricted()
-        if request.list_methods or (self._may_be_resumed() and any(key in payload for key in _LIST_KEY_PREFIXES)):
-            return self._is_restricted()
-        if any(message.get("method") in jsonrpc.SKILL_READS for message in request.messages):  # A folder's entries.
+        if self._asked_for_list() or (self._may_be_resumed() and any(key in payload for key in _LIST_KEY_PREFIXES)):
             return self._is_restricted()
         # A server that wants to get round its pins could send the list on another stream, with the key escaped.
         return self._tool_rules.reviews_changes and payload.find(b"\\u00") >= 0
+
+    def _asked_for_list(self) -> bool:
+        """The read of a skill's folder gives a list too."""
+        reads_skill = any(message.get("method") in jsonrpc.SKILL_READS for message in self._request.messages)
+        return bool(self._request.list_methods) or reads_skill
+
+    def _may_need_contents_filtered(self) -> bool:
+        is_read = any(call.target.kind == "resource" for call in self._request.calls)
+        return (is_read or self._may_be_resumed()) and self._is_restricted() and self._judge().has_uri_patterns
 
     def _may_be_resumed(self) -> bool:
         return bool(self._request.scope["method"] == "GET")
@@ -132,6 +142,8 @@ class Editor:
                 self._observe_tools(result)
             if self._is_restricted():
                 self._hide_forbidden_entries(result)
+            if isinstance(result.get("contents"), list) and self._may_need_contents_filtered():
+                result["contents"] = [entry for entry in result["contents"] if not self._is_withheld_by_name(entry)]
             if self._request.options.filter_lists:
                 self._filter_lists(result, _KIND_OF_LIST)
             if self._request.options.permissions.limits_resources:
@@ -156,25 +168,35 @@ class Editor:
         except RulesUnavailableError:
             raise InputError("it must be filtered, and the guard cannot get the tool rules") from None
 
-    def _may_use(self, judge: Judge, kind: TargetKind, entry: Any) -> bool:
+    def _decide(self, judge: Judge, kind: TargetKind, entry: Any) -> Decision:
         name = _name_of(kind, entry)
         if not isinstance(name, str):
-            return False
+            return Decision(False, "spelling")
         target = Target(kind, name)
         caller = self._request.token_state
-        return judge.decide(target, caller.asker, self._tool_rules.has_accepted(target, caller.viewer)).allowed
+        return judge.decide(target, caller.asker, self._tool_rules.has_accepted(target, caller.viewer))
+
+    def _is_withheld_by_name(self, entry: Any) -> bool:
+        """The read of a folder may hold what is in it. Only a rule for that URI takes it out of an allowed read."""
+        decision = self._decide(self._judge(), "resource", entry)
+        if decision.rule is None or not decision.rule.pattern.startswith("resource:"):
+            return False
+        was_approved = self._request.asked_call is not None or self._may_be_resumed()
+        return not decision.allowed or (decision.asks is not None and not was_approved)
 
     def _is_forbidden_update(self, message: dict[str, Any]) -> bool:
         """The caller may have subscribed before the rule came."""
         if message.get("method") != _RESOURCE_UPDATED or not self._is_restricted():
             return False
-        return not self._may_use(self._judge(), "resource", message.get("params"))
+        return not self._decide(self._judge(), "resource", message.get("params")).allowed
 
     def _hide_forbidden_entries(self, result: dict[str, Any]) -> None:
+        """The result of an unknown method is the server's own, unless it lists tools."""
+        is_list = self._asked_for_list() or self._may_be_resumed()
         for key, kind in _KIND_OF_LIST.items():
-            if isinstance(result.get(key), list):
+            if isinstance(result.get(key), list) and (is_list or kind == "tool"):
                 judge = self._judge()
-                result[key] = [entry for entry in result[key] if self._may_use(judge, kind, entry)]
+                result[key] = [entry for entry in result[key] if _may_be_listed(key, self._decide(judge, kind, entry))]
                 result["cacheScope"] = "private"
 
     def _filter_lists(self, result: dict[str, Any], kind_of_list: dict[str, TargetKind]) -> None:
@@ -184,6 +206,11 @@ class Editor:
             if isinstance(result.get(key), list):
                 result[key] = [item for item in result[key] if permissions.may_use(kind, _name_of(kind, item), scopes)]
                 result["cacheScope"] = "private"  # Else a shared cache may give this list to another caller.
+
+
+def _may_be_listed(key: str, decision: Decision) -> bool:
+    """An entry of skills/list holds all that skills/get would give, so it would get round an approval."""
+    return decision.allowed and not (key == "skills" and decision.asks)
 
 
 def _name_of(kind: str, item: Any) -> object:

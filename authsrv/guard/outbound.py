@@ -15,7 +15,7 @@ from authsrv.protocol.errors import InputError
 
 # RFC 9111 §3.5: only these let a shared cache keep the response to a request that had a token.
 _LETS_SHARED_CACHES_STORE = re.compile(
-    rb"^(?!.*(?:no-store|private)).*(?:public|s-maxage|must-revalidate)", re.IGNORECASE
+    rb"^(?!.*(?:no-store|private(?!\s*=))).*(?:public|s-maxage|must-revalidate)", re.IGNORECASE
 )
 
 
@@ -119,7 +119,7 @@ class Reply:
             sealed = self._request.token_state.owner.seal_session_id(headers[b"mcp-session-id"])
             start = _with_header(start, b"mcp-session-id", sealed)
 
-        if _LETS_SHARED_CACHES_STORE.search(headers.get(b"cache-control", b"")):
+        if b"cache-control" in headers and _LETS_SHARED_CACHES_STORE.search(_all_cache_control(start)):
             start = _with_header(start, b"cache-control", b"private, no-cache")
         content_type = headers.get(b"content-type", b"").lower()
         is_json_rpc = self._request.messages and content_type.startswith(b"application/json")
@@ -190,6 +190,10 @@ def _in_place_of(body: bytes | HeldBody, rewritten: bytes) -> bytes | HeldBody:
 
 def _without_header(start: Message, name: bytes) -> Message:
     return {**start, "headers": [header for header in start["headers"] if header[0] != name]}
+
+
+def _all_cache_control(start: Message) -> bytes:
+    return b",".join(value for name, value in start["headers"] if name == b"cache-control")
 
 
 def _with_header(start: Message, name: bytes, value: bytes) -> Message:

@@ -17,6 +17,8 @@ from authsrv.protocol.judge import Judge
 from authsrv.protocol.targets import Target
 from authsrv.protocol.tool_rules import Cause, Decision
 
+_MAX_REFERENCES = 1000
+
 # For the model, which should neither try again nor look for a way round. They name no group and no rule.
 _NOT_ALLOWED = "Your admin does not allow it. Trying again or signing in again will not help."
 _WHY_REFUSED: dict[Cause, str] = {
@@ -85,6 +87,10 @@ def _judge_calls(request: Request, follower: RuleFollower, judge: Judge) -> dict
 
 def _judge_references(request: Request, judge: Judge, references: list[tuple[Message, Target]]) -> dict[OpenCall, str]:
     """A completion or a subscription is never asked about or counted. It is logged only if it is refused."""
+    if len(references) > _MAX_REFERENCES:
+        raise jsonrpc.RpcError(
+            jsonrpc.INVALID_PARAMS, f"One request may subscribe to at most {_MAX_REFERENCES:,} URIs."
+        )
     for message, target in references:
         decision = judge.decide(target, request.token_state.asker)
         if not decision.allowed:

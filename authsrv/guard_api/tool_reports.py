@@ -114,7 +114,7 @@ def _change(db: Session, resource: Resource, tool: Tool, sighting: Sighting, *, 
 
 def _set(tool: Tool, learned: KnownTool, sighting: Sighting) -> None:
     rulebooks.store_known(tool, learned)
-    tool.seen_by = sighting.subject
+    tool.seen_by = sighting.viewer
     tool.definition = sighting.definition
     tool.changed_at = clock.now()
 

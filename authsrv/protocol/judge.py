@@ -18,7 +18,7 @@ class Judge:
     def __init__(self, rulebook: Rulebook) -> None:
         self.rulebook = rulebook
         self._decide_cached = functools.lru_cache(_MAX_CACHED_DECISIONS)(self._decide)
-        self._has_uri_patterns = any(rule.pattern.startswith("resource:") for rule in rulebook.rules)
+        self.has_uri_patterns = any(rule.pattern.startswith("resource:") for rule in rulebook.rules)
         self._tools_by_page: dict[str, list[str]] = {}
         for name, tool in rulebook.tools.items():
             for page in tool.pages:
@@ -80,14 +80,19 @@ class Judge:
         return Decision(True, strictest.cause, strictest.rule, tuple(sorted(limits, key=_lowest_first)), asks)
 
     def _decide_read(self, target: Target, asker: Asker) -> Decision:
-        if self._has_uri_patterns and uris.could_lead_elsewhere(target.name):
+        if self.has_uri_patterns and uris.could_lead_elsewhere(target.name):
             return Decision(False, "spelling")
         matching = self.matching_rules(target, asker)
         is_named = any(rule.verdict and rule.pattern.startswith("resource:") for rule in matching)
         its_tools = self._tools_by_page.get(target.name, ())
-        if not is_named and any(self.decide(Target("tool", name), asker).allowed for name in its_tools):
+        if not is_named and any(self._may_use_accepted(name, asker) for name in its_tools):
             return Decision(True, "tool page", limits=_limits(matching))
         return self._decide_by(matching, target, asker, is_held=False)
+
+    def _may_use_accepted(self, tool: str, asker: Asker) -> bool:
+        """A held change does not count, since those who have the accepted definition go on using the tool."""
+        was_accepted = bool(self.rulebook.tools[tool].accepted_digest)
+        return self.decide(Target("tool", tool), asker, was_accepted).allowed
 
     def _decide_by(self, matching: list[ToolRule], target: Target, asker: Asker, *, is_held: bool) -> Decision:
         allowing = [rule for rule in matching if rule.verdict == "allow"]

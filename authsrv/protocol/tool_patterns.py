@@ -89,6 +89,9 @@ class Matcher:
             return True
         if rule.verdict == "allow" or rule.pattern in CLASS_PATTERNS:
             return False
+        # A server may have a tool named resource:list, and the rule may mean that one.
+        if self._is_tool_with_prefix and self._spelling.resembles_pattern(rule.pattern):
+            return True
         pattern = self._pattern_for_name(rule.pattern)
         return pattern is not None and self._spelling.resembles_pattern(pattern)
 
@@ -103,10 +106,7 @@ class Matcher:
     def _pattern_for_name(self, pattern: str) -> str | None:
         """The pattern without its prefix, or None if it is for another kind of target."""
         kind, rest = _parse_target(pattern)
-        if kind == self._kind:
-            return rest
-        # A server may have a tool named resource:list, and the rule may mean that one.
-        return pattern if self._is_tool_with_prefix else None
+        return rest if kind == self._kind else None
 
 
 def misses_every_tool(rule: ToolRule, known_tools: Mapping[str, KnownTool]) -> bool:

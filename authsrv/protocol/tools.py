@@ -5,6 +5,7 @@ The guard and authsrv both use `after_sighting`, so the guard acts at once as au
 
 import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
@@ -47,6 +48,16 @@ class Viewer(NamedTuple):
     client_id: str
     organization: str | None
 
+    @property
+    def key(self) -> str:
+        """The subject, and after a space what tells their clients apart. Empty if the subject cannot be stored."""
+        key = f"{self.subject} {secret.digest(repr((self.client_id, self.organization or '')))[:8]}"
+        return key if re.fullmatch(f"[ -~]{{1,{MAX_SUBJECT}}}", key) else ""
+
+
+def _subject_of(viewer_key: str) -> str:
+    return viewer_key.rpartition(" ")[0]
+
 
 class KnownTool(msgspec.Struct, frozen=True):
     tool_class: ToolClass
@@ -60,8 +71,8 @@ class KnownTool(msgspec.Struct, frozen=True):
     """The `ui://` URIs of its MCP App."""
     digest_before_hold: str = ""
     accepted_for: dict[str, str] = {}
-    """For each user who was sent a definition that is or was accepted, its digest. It stays good for that user until
-    they are sent the current one, since a server may word a tool differently for each user."""
+    """By `Viewer.key`, the digest of a definition that was sent and is or was accepted. It stays good for that user
+    until that viewer is sent the current one, since a server may word a tool differently for each user or client."""
 
     @property
     def accepted_digest(self) -> str:
@@ -69,7 +80,9 @@ class KnownTool(msgspec.Struct, frozen=True):
         return self.digest_before_hold if self.held else self.digest
 
     def accepts(self, subject: str, digest: str) -> bool:
-        return bool(digest) and digest in (self.accepted_digest, self.accepted_for.get(subject))
+        if digest == self.accepted_digest:
+            return bool(digest)
+        return any(accepted == digest and _subject_of(key) == subject for key, accepted in self.accepted_for.items())
 
 
 class Sighting(msgspec.Struct, frozen=True):
@@ -82,8 +95,8 @@ class Sighting(msgspec.Struct, frozen=True):
     """JSON in ASCII, which may be cut short."""
     in_first_list: bool
     pages: Annotated[tuple[_Page, ...], msgspec.Meta(max_length=MAX_PAGES)] = ()
-    subject: Annotated[str, msgspec.Meta(max_length=MAX_SUBJECT, pattern=r"^[ -~]*\Z")] = ""
-    """Who was sent it. Empty if that is not known."""
+    viewer: Annotated[str, msgspec.Meta(max_length=MAX_SUBJECT, pattern=r"^[ -~]*\Z")] = ""
+    """The `Viewer.key` of whoever was sent it. Empty if that is not known."""
     replaces: str = ""
     """The digest of the definition that this caller was sent before."""
 
@@ -123,9 +136,8 @@ def sighting_of(name: str, entries: list[dict[str, Any]], viewer: Viewer, *, in_
     definition = definitions[0] if len(definitions) == 1 else f"[{','.join(definitions)}]"
     definition = _without_own_id(definition, viewer)
     hinted = max(map(hinted_class, entries), key=CLASSES.index)
-    subject = viewer.subject if re.fullmatch(f"[ -~]{{1,{MAX_SUBJECT}}}", viewer.subject) else ""
     digest = secret.digest(definition)
-    return Sighting(name, hinted, digest, definition[:MAX_DEFINITION], in_first_list, _pages(entries[0]), subject)
+    return Sighting(name, hinted, digest, definition[:MAX_DEFINITION], in_first_list, _pages(entries[0]), viewer.key)
 
 
 def _without_own_id(definition: str, viewer: Viewer) -> str:
@@ -157,9 +169,10 @@ def _pinned_members(tool: dict[str, Any]) -> str:
 
 def _unparsed_member(raw: msgspec.Raw) -> object:
     """The guard leaves decimal numbers unparsed, and the long members of a large reply."""
-    if len(raw) > _MAX_PARSED_MEMBER:
-        return bytes(raw).decode(errors="backslashreplace")
-    return json.loads(bytes(raw))
+    if len(raw) <= _MAX_PARSED_MEMBER:
+        with suppress(ValueError):  # Python refuses an integer of thousands of digits.
+            return json.loads(bytes(raw))
+    return bytes(raw).decode(errors="backslashreplace")
 
 
 def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_changes: bool) -> KnownTool:
@@ -168,11 +181,11 @@ def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_chang
         unknown = KnownTool("destructive", sighting.hinted, sighting.digest, reviews_changes, sighting.pages)
         if not sighting.in_first_list:
             return unknown
-        return accept(replace(unknown, tool_class=sighting.hinted), sighting.subject)
+        return accept(replace(unknown, tool_class=sighting.hinted), sighting.viewer)
     if known.digest == sighting.digest:
-        return _without_replaced_definition(_with_pages(known, sighting.pages), sighting.subject)
+        return _without_replaced_definition(_with_pages(known, sighting.pages), sighting.viewer)
     has_changed_back = known.held and sighting.replaces == known.digest
-    is_accepted = bool(sighting.subject) and known.accepts(sighting.subject, sighting.digest)
+    is_accepted = bool(sighting.viewer) and known.accepts(_subject_of(sighting.viewer), sighting.digest)
     if reviews_changes and is_accepted and not has_changed_back:
         return known
     tool_class = known.tool_class
@@ -181,22 +194,22 @@ def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_chang
         tool_class = stricter(tool_class, sighting.hinted)
     changed = KnownTool(tool_class, sighting.hinted, sighting.digest, pages=sighting.pages or known.pages)
     if not reviews_changes:
-        return accept(changed, sighting.subject)
+        return accept(changed, sighting.viewer)
     return replace(changed, held=True, digest_before_hold=known.accepted_digest, accepted_for=known.accepted_for)
 
 
-def accept(known: KnownTool, subject: str) -> KnownTool:
-    """Accept the definition that was last seen, which `subject` was sent."""
-    accepted_for = known.accepted_for | ({subject: known.digest} if subject else {})
+def accept(known: KnownTool, viewer_key: str) -> KnownTool:
+    """Accept the definition that was last seen, which this viewer was sent."""
+    accepted_for = known.accepted_for | ({viewer_key: known.digest} if viewer_key else {})
     latest = dict(list(accepted_for.items())[-MAX_ACCEPTED_FOR:])
     return replace(known, held=False, digest_before_hold="", accepted_for=latest)
 
 
-def _without_replaced_definition(known: KnownTool, subject: str) -> KnownTool:
-    """The user has been sent the current definition, so an earlier one is no longer good for them."""
-    if known.held or known.accepted_for.get(subject) in (None, known.digest):
+def _without_replaced_definition(known: KnownTool, viewer_key: str) -> KnownTool:
+    """The viewer has been sent the current definition, so an earlier one is no longer good for them."""
+    if known.held or known.accepted_for.get(viewer_key) in (None, known.digest):
         return known
-    return replace(known, accepted_for=known.accepted_for | {subject: known.digest})
+    return replace(known, accepted_for=known.accepted_for | {viewer_key: known.digest})
 
 
 def _with_pages(known: KnownTool, pages: tuple[str, ...]) -> KnownTool:

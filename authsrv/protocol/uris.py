@@ -24,16 +24,34 @@ class UriPattern:
     _slashes: int | None
     """How many a normalized URI must have to match strictly. None for any number."""
     _has_query: bool
+    _path: re.Pattern[str]
+    _parameters: tuple[re.Pattern[str], ...]
 
     @classmethod
     def parse(cls, pattern: str) -> "UriPattern":
         glob = _VARIABLE.sub("*", pattern)
         slashes = None if _SPANS_SEGMENTS.search(pattern) else _normalize(_without_query(glob)).count("/")
-        return cls(_compile(glob), _compile(_normalize(glob)), slashes, _has_query=_without_query(glob) != glob)
+        path, parameters = _split_query(_normalize(glob))
+        has_query = _without_query(glob) != glob
+        return cls(
+            _compile(glob),
+            _compile(_normalize(glob)),
+            slashes,
+            has_query,
+            _compile(path),
+            tuple(map(_compile, parameters)),
+        )
 
     def matches_any(self, readings: set[str]) -> bool:
         """For a pattern that restricts. `readings` come from `likely_readings`."""
-        return any(map(self._normalized.match, readings))
+        if any(map(self._normalized.match, readings)):
+            return True
+        return self._has_query and any(map(self._has_path_and_parameters, readings))
+
+    def _has_path_and_parameters(self, reading: str) -> bool:
+        """A server reads the parameters in any order, and ignores those that it does not know."""
+        path, sent = _split_query(reading)
+        return self._path.match(path) is not None and all(any(map(wanted.match, sent)) for wanted in self._parameters)
 
     def matches_strictly(self, uri: str) -> bool:
         """Whether it matches without its query, and each `{name}` with one segment. Case and escapes may differ."""
@@ -51,8 +69,9 @@ class UriPattern:
 
 def could_lead_elsewhere(uri: str) -> bool:
     """Whether it has . or .. segments or control characters, so that no pattern can say what it names."""
-    path = _without_query(uri).replace(":", "/").strip()
-    return _CONTROL_CHARACTER.search(uri) is not None or urls.has_dot_segment(path)
+    # A server that takes all that follows its scheme for a path resolves them after a ? or a # too.
+    paths = (spelling.replace(":", "/").strip() for spelling in (_without_query(uri), uri))
+    return _CONTROL_CHARACTER.search(uri) is not None or any(map(urls.has_dot_segment, paths))
 
 
 def likely_readings(uri: str) -> set[str]:
@@ -75,6 +94,13 @@ def _compile(glob: str) -> re.Pattern[str]:
 def _without_query(uri: str) -> str:
     """The URI up to its query or fragment."""
     return re.split("[?#]", uri)[0]
+
+
+def _split_query(normalized: str) -> tuple[str, list[str]]:
+    """The path without a final slash, and each parameter. A fragment counts as one."""
+    path = _without_query(normalized)
+    parameters = re.split("[?#&;]", normalized[len(path) :].replace("+", " "))
+    return path.rstrip("/"), list(filter(None, parameters))
 
 
 def _normalize(uri: str) -> str:

@@ -15,7 +15,7 @@ from authsrv.core.records import events
 from authsrv.protocol import grant_types
 from authsrv.protocol.judge import Judge
 from authsrv.protocol.tool_rules import Asker
-from authsrv.protocol.tools import Sighting
+from authsrv.protocol.tools import Sighting, Viewer
 from authsrv.tools import rulebooks
 
 USER_DECIDES_WITHIN = 15 * 60
@@ -129,9 +129,10 @@ def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting]
     if not found:
         return
     judge = Judge(rulebooks.load(db, resource))
-    just_seen = {(sighting.subject, sighting.name): sighting.digest for sighting in sightings}
+    just_seen = {(sighting.viewer, sighting.name): sighting.digest for sighting in sightings}
     for approval in found:
-        seen_digest = just_seen.get((approval.subject, approval.target.name), approval.seen_digest)
+        viewer = Viewer(approval.subject, approval.grant.client_id, approval.grant.organization_id)
+        seen_digest = just_seen.get((viewer.key, approval.target.name), approval.seen_digest)
         asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only)
         if because := why_void(approval, judge, asker, seen_digest):
             void(db, approval, because)

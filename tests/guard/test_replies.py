@@ -45,3 +45,20 @@ async def test_whatever_needed_a_token_is_private(guarded, token):
     contents = [{"uri": "notes://1", "text": "public"}]
     assert response.json()["result"] == {"contents": contents, "cacheScope": "private", "ttlMs": 5}
     assert response.headers["cache-control"] == "private, no-cache"
+
+
+@pytest.mark.parametrize("lines", [["public, max-age=60", "no-transform"], ['s-maxage=60, private="set-cookie"']])
+async def test_no_spelling_of_cache_control_lets_a_shared_cache_keep_a_reply(guarded, token, lines):
+    app = answering("{}")
+    app.raw_headers += [(b"cache-control", line.encode()) for line in lines]
+
+    response = await guarded(app).call(token, rpc("resources/read", uri="notes://1"))
+
+    assert response.headers["cache-control"] == "private, no-cache"
+
+
+async def test_a_tool_with_a_huge_number_in_its_schema_passes(world, guarded, token):
+    schema = '{"maximum":%s}' % ("9" * 5000)
+    server = guarded(answering(f'{{"tools":[{{"name":"a","inputSchema":{schema}}}]}}'), secret=world.resource_secret)
+
+    assert schema in (await server.call(token, rpc("tools/list"))).text

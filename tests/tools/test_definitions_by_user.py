@@ -105,3 +105,41 @@ async def test_an_approval_is_void_once_its_caller_sees_what_another_saw_first(w
     await sees(learned, token, "Second.")
 
     assert await agent.asks("read_note") != link
+
+
+async def test_accepting_sticks_for_two_clients_of_one_user(world, reviewing, accept, alice, token):
+    other = (await (await world.register()).connect(alice))["access_token"]
+    await sees(reviewing, other, "For her other client.")
+    await accept()
+
+    for _ in range(2):
+        assert await sees(reviewing, token, FIRST)
+        assert await sees(reviewing, other, "For her other client.")
+
+
+async def test_her_other_clients_list_does_not_void_an_approval(world, learned, alice, token):
+    other = (await (await world.register()).connect(alice))["access_token"]
+    add_rule(world, "read_note", "ask")
+    await learned.settle()
+    agent = Agent(learned, token)
+    await decide(alice, await agent.asks("read_note"))
+
+    await sees(learned, other, "For her other client.")
+
+    assert await agent.runs("read_note")
+
+
+async def test_a_held_change_leaves_the_tools_page_to_those_who_still_use_it(world, cli, server, token, intern):
+    page = {"ui": {"resourceUri": "ui://chart"}}
+    server.offer(tool("chart", READS, _meta=page))
+    await server.listed(token)
+    await server.settle()
+    cli("resource", "set", RESOURCE, "--tool-changes", "review")
+    cli("tool", "default", RESOURCE, "deny")
+    add_rule(world, "chart", "allow")
+    await server.settle()
+
+    server.offer(tool("chart", READS, _meta=page, description="Changed."))
+    assert "chart" not in await server.listed(intern)
+
+    assert await server.reaches(token, "resources/read", uri="ui://chart")

@@ -243,3 +243,59 @@ async def test_the_console_says_when_a_guard_judges_only_tools(world, root, cli)
 
     assert "judges only tools" in (await root.open("/admin")).text
     assert "judges only tools" in cli("tool", "rule", "list")
+
+
+async def test_a_denied_query_is_denied_among_other_parameters(world, server, token):
+    add_rule(world, "resource:db://rows?table=pay", "deny")
+    await server.settle()
+
+    for rest in ("?table=pay#", "?table=pay&", "?x=1&table=pay", "/?table=p%61y&x=1", "#/../other"):
+        assert not await reads(server, token, f"db://rows{rest}"), rest
+    for uri in ("db://rows?table=notes", "db://rows?table=payers", "db://other?table=pay", "db://rows"):
+        assert await reads(server, token, uri), uri
+
+
+async def test_one_request_subscribes_to_a_bounded_number_of_uris(world, server, token):
+    add_rule(world, "resource:a://private/*", "deny")
+    await server.settle()
+    uris = {"resourceSubscriptions": [f"a://{number}" for number in range(501)]}
+
+    refused = await server.call(token, [rpc("subscriptions/listen", notifications=uris) | {"id": n} for n in (1, 2)])
+
+    assert (refused.status_code, "at most 1,000 URIs" in refused.text) == (400, True)
+
+
+async def test_a_tool_whose_name_has_a_prefix_is_never_let_in_by_it(world, api, server, token):
+    add_rule(world, "tool:wipe", "deny")
+    await server.settle()
+    assert not await server.runs(token, "tool:wipe")
+
+    await post(api, "tools/default", url=RESOURCE, verdict="deny")
+    add_rule(world, "resource:*", "allow")
+    add_rule(world, "tool:resource:list", "allow")
+    await server.settle()
+    assert [await server.runs(token, name) for name in ("resource:delete", "resource:list")] == [False, True]
+
+
+async def test_what_is_withheld_does_not_come_inside_another_result(world, server, token):
+    add_rule(world, "resource:skill://pay/*", "ask")
+    add_rule(world, "resource:file:///private/*", "deny")
+    await server.settle()
+    uris = ["skill://pay/SKILL.md", "file:///private/a", "file:///b"]
+    server.results["skills/list"] = {"skills": [{"uri": uri} for uri in uris]}
+    server.results["resources/read"] = {"contents": [{"uri": uri, "text": "x"} for uri in uris]}
+
+    skills = messages(await server.call(token, rpc("skills/list")))[-1]["result"]["skills"]
+    contents = messages(await server.call(token, rpc("resources/read", uri="file:///")))[-1]["result"]["contents"]
+
+    assert [entry["uri"] for entry in skills + contents] == ["file:///b", "file:///b"]
+
+
+async def test_the_result_of_an_unknown_method_is_not_taken_for_a_list(world, server, token):
+    add_rule(world, "delete_note", "deny")
+    await server.settle()
+    server.results["acme/inventory"] = {"resources": [{"id": 1, "visibility": "public"}]}
+
+    result = messages(await server.call(token, rpc("acme/inventory")))[-1]["result"]
+
+    assert result["resources"] == [{"id": 1, "visibility": "public"}]
