@@ -34,7 +34,7 @@ def run(port: int, mcp_port: int, cleanup: ExitStack) -> None:
     folder = cleanup.enter_context(tempfile.TemporaryDirectory())
     resource = f"http://localhost:{mcp_port}/mcp"
     env = {name: value for name, value in os.environ.items() if not name.startswith("AUTHSRV_")}
-    env |= {"ISSUER": f"http://localhost:{port}", "RESOURCE": resource}
+    env |= {"ISSUER": f"http://localhost:{port}", "RESOURCE": resource, "AUTHSRV_DATA_DIR": folder}
 
     def authsrv(*arguments: str) -> dict[str, str]:
         command = [sys.executable, "-m", "authsrv", *arguments, "--json"]

@@ -52,6 +52,21 @@ async def test_a_providers_group_decides_which_server_a_client_reaches(live, bro
     await look(page, "provider-test")
 
 
+async def test_a_passkey_is_removed_with_a_passkey(live, browser):
+    live.add_user("alice")
+    page = await browser.new_page()
+    await add_virtual_passkey(page)
+    await page.goto(f"{live.serve()}/account")
+    await sign_in(page, "alice")
+    await page.get_by_role("button", name="Add a passkey").click()
+    row = page.get_by_role("listitem").filter(has=page.get_by_label("Name of this passkey"))
+
+    await row.locator("summary").click()
+    await row.locator("form[data-passkey] button").click()
+
+    await expect(page.get_by_text("It is removed.")).to_be_visible()
+
+
 async def test_a_passkey_and_an_authenticator_app(live, browser):
     live.add_user("alice", groups=["ops"])
     live.cli("policy", "set", "second-factor-groups", "ops")
@@ -77,6 +92,7 @@ async def test_a_passkey_and_an_authenticator_app(live, browser):
     await press("Add a passkey")
     await expect(page.get_by_role("alert")).to_contain_text("already has a passkey")
     await press("Cancel", "link")
+    await look(page, "account-with-passkey")
 
     await press("Set up", "link")
     await look(page, "authenticator")
