@@ -23,7 +23,7 @@ from authsrv.core.records import attempts
 from authsrv.federation import providers
 from authsrv.federation.own_login import logins
 from authsrv.oauth import fetching
-from authsrv.oauth.authorize import consent
+from authsrv.oauth.authorize import consent, consent_question
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.protocol import grant_types, pkce, scopes, secret
 from authsrv.protocol.errors import Refusal, malformed
@@ -67,7 +67,7 @@ class Waiting:
     back: ReturnableRefusal | None
 
 
-Next = consent.Question | Approved | Waiting
+Next = consent_question.Question | Approved | Waiting
 
 
 def join_attempt(params: Params) -> str:
@@ -216,11 +216,11 @@ def _approve_or_ask(
     db: Session, instance: Instance, pending: PendingRequest, callback: Callback | None, params: Params
 ) -> Next:
     prompt = scopes.split(params.get("prompt"))
-    withheld = consent.withheld(pending)
+    withheld = consent_question.withheld(pending)
     if withheld:
         attempts.passed("withheld scopes", "; ".join(f"{scope.name}: {scope.why}" for scope in withheld))
     if callback is None:
-        return consent.question(db, pending)
+        return consent_question.question(db, pending)
     client_wants_a_page = "consent" in prompt or "select_account" in prompt
     # Without the page, the client would get too few scopes and ask again for ever, and the user would not learn why.
     must_explain = "none" not in prompt and any(scope.name in pending.asked_scopes for scope in withheld)
@@ -233,7 +233,7 @@ def _approve_or_ask(
             reason="silent request",
             remedy="The client must ask again without prompt=none.",
         )
-    return consent.question(db, pending)
+    return consent_question.question(db, pending)
 
 
 def _returnable(db: Session, client: Client, callback: Callback, params: Params, refusal: Refusal) -> ReturnableRefusal:

@@ -1,89 +1,36 @@
-"""The question that the user is asked, and what follows from the answer."""
+"""What follows from the user's answer at consent, or from an answer that is remembered."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from authsrv import clock, resources
+from authsrv import clock
 from authsrv.access import entitlement, facts, grant_kinds, revocation
 from authsrv.access.facts import GrantFacts
 from authsrv.access.grant_kinds import GrantKind
 from authsrv.access.refusals import denied
-from authsrv.clients import logos, lookup, rulebook
 from authsrv.core.db.locks import hold_off_revocations
-from authsrv.core.db.models import Code, Grant, Organization, PendingRequest, Provider, PushedRequest, Tool, User
+from authsrv.core.db.models import Code, Grant, Organization, PendingRequest, PushedRequest
 from authsrv.core.instance import Instance
 from authsrv.core.records import attempts, events
 from authsrv.federation import identities
 from authsrv.federation.own_login import logins
-from authsrv.oauth.authorize import connecting, warnings
+from authsrv.oauth.authorize import connecting
 from authsrv.oauth.authorize.callback import Callback, ReturnableRefusal
+from authsrv.oauth.authorize.consent_question import (
+    Question,
+    earlier_grants,
+    policy_decision,
+    question,
+    scopes_without_a_box,
+)
 from authsrv.protocol import redirects, secret
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.policy import Decision
-from authsrv.protocol.scopes import OPENID, PERSONAL, of_resource
-from authsrv.tools import enforcement
+from authsrv.protocol.scopes import of_resource
 
 CODE_LIFETIME = 300
-
-
-@dataclass(frozen=True)
-class Offer:
-    """One scope's checkbox."""
-
-    name: str
-    text: str
-    ticked: bool
-    new: bool
-    """The client has a grant already, and this scope is not in it."""
-
-
-@dataclass(frozen=True)
-class Withheld:
-    """A scope of the resource that this user cannot give this client."""
-
-    name: str
-    text: str
-    why: str
-
-
-@dataclass(frozen=True)
-class Question:
-    """All that the consent page shows."""
-
-    request_id: str
-    kind: str
-    label: str
-    name: str
-    logo_id: str | None
-    trust_label: Literal["trusted", "approved", "unknown"]
-    warnings: list[str]
-    redirect: redirects.Redirect | None
-    """Absent for a device."""
-    resource: str | None
-    """Absent when the client only wants to know who the user is."""
-    resource_name: str
-    resource_description: str
-    passes_email: bool
-    offers: list[Offer]
-    withheld: list[Withheld]
-    identifies: bool
-    """The client will learn who the user is."""
-    shows_display_name: bool
-    exchange_targets: list[str]
-    """The servers that the resource may call for the user."""
-    limited: bool
-    """The resource has scopes."""
-    read_only: bool | None
-    """Whether "only tools that read" starts ticked. None if it is not offered."""
-    user: User
-    signed_in_at_app: str | None
-    """The label of the app, for a user who came from its own login."""
-    organizations: list[Organization]
-    services: list[connecting.Needed]
 
 
 @dataclass(frozen=True)
@@ -103,109 +50,10 @@ class UnusableAnswerError(InputError):
     problem: str
 
 
-def _decision(db: Session, pending: PendingRequest) -> Decision:
-    return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
-
-
-def _earlier_grants(pending: PendingRequest) -> list[ColumnElement[bool]]:
-    """This user's live grants to this client for this resource."""
-    parties = (Grant.user_id == pending.user_id, Grant.client_id == pending.client_id)
-    return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
-
-
-def question(db: Session, pending: PendingRequest) -> Question:
-    client = pending.client
-    resource = pending.resource
-    redirect = redirects.parse(pending.redirect_uri) if pending.redirect_uri else None
-    trust_label = warnings.trust_label(_decision(db, pending))
-    return Question(
-        request_id=pending.id,
-        kind=client.kind,
-        label=lookup.label(client),
-        name=client.name,
-        logo_id=logos.id_for(db, client),
-        trust_label=trust_label,
-        warnings=warnings.about(db, client, resource, redirect, trusted=trust_label != "unknown"),
-        redirect=redirect,
-        resource=None if resource.id == resources.OPENID else resource.url,
-        resource_name=resource.name,
-        resource_description=resource.description,
-        passes_email=_passes_email(pending),
-        offers=_offers(db, pending),
-        withheld=withheld(pending),
-        identifies=OPENID in pending.offered_scopes,
-        shows_display_name="profile" in _scopes_without_a_box(pending),
-        exchange_targets=_labels(db, list(resource.exchanges)),
-        limited=bool(resource.scopes),
-        read_only=_read_only_offer(db, pending),
-        user=pending.user,
-        signed_in_at_app=db.get_one(Provider, pending.provider_id).label if pending.app_login else None,
-        organizations=[Organization(one["id"], one["name"]) for one in pending.organizations],
-        services=connecting.needed(db, pending),
-    )
-
-
-def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
-    """The user's last choice stays ticked, so that a step-up or a new sign-in does not undo it unnoticed."""
-    earlier = select(Grant.organization_id, Grant.read_only).where(*_earlier_grants(pending), Grant.parent_id.is_(None))
-    latest_by_organization = dict(db.execute(earlier.order_by(Grant.created_at)).all())
-    on_offer = [organization["id"] for organization in pending.organizations] or [""]
-    if any(latest_by_organization.get(organization_id) for organization_id in on_offer):
-        return True
-    knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
-    return False if knows_tools and enforcement.is_enforced(pending.resource) else None
-
-
-def _labels(db: Session, resource_keys: list[str]) -> list[str]:
-    known = resources.by_url(db, resource_keys)
-    return [known[key].label if key in known else key for key in resource_keys]
-
-
-def _passes_email(pending: PendingRequest) -> bool:
-    return pending.resource.pass_email and (pending.user.app or "") == pending.resource.sign_in
-
-
-def _scopes_without_a_box(pending: PendingRequest) -> set[str]:
-    """These come with Allow. A token for a resource has the user's name and groups, which no box could withhold."""
-    scopes = {OPENID}
-    if pending.resource_id != resources.OPENID:
-        scopes |= {"profile", "groups"}
-    if _passes_email(pending):
-        scopes.add("email")
-    return scopes.intersection(pending.offered_scopes)
-
-
-def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
-    held = {name for scopes in db.scalars(select(Grant.scopes).where(*_earlier_grants(pending))) for name in scopes}
-    new = set(pending.asked_scopes) - held if held else set()
-    # A client may step up by asking for the new scope alone, so what it already holds is ticked for it.
-    ticked = set(pending.asked_scopes) | (held if new else set())
-    if pending.resource.tick_all:
-        ticked.update(pending.resource.scopes)
-    described = pending.resource.scopes | PERSONAL
-    return [
-        Offer(name, described[name], name in ticked, name in new)
-        for name in pending.offered_scopes
-        if name in described and name not in _scopes_without_a_box(pending)
-    ]
-
-
-def withheld(pending: PendingRequest) -> list[Withheld]:
-    """Those that were not asked for are listed too, since a client that cannot step up never asks."""
-    found = []
-    for name, words in pending.resource.scopes.items():
-        if name in pending.offered_scopes:
-            continue
-        groups = entitlement.groups_lacking(pending.resource.scope_groups, name, pending.user.groups)
-        why = f"Only for the group {' or '.join(groups)}" if groups else "Your admin does not allow it for this app"
-        found.append(Withheld(name, words, why))
-    return found
-
-
 def _may_remember(db: Session, pending: PendingRequest) -> bool:
     # Any local program can use a client's loopback or app redirect, so those always ask.
     is_web = bool(pending.redirect_uri) and redirects.parse(pending.redirect_uri).kind == "web"
-    return is_web and _decision(db, pending).verdict == "trust"
+    return is_web and policy_decision(db, pending).verdict == "trust"
 
 
 def _lacks_access(pending: PendingRequest, chosen: Sequence[str]) -> bool:
@@ -222,7 +70,7 @@ def approve_if_remembered(db: Session, instance: Instance, pending: PendingReque
     organization = _chosen_organization(db, pending, None)
     asked = [name for name in pending.asked_scopes if name in pending.offered_scopes]
     same = select(Grant).where(
-        *_earlier_grants(pending),
+        *earlier_grants(pending),
         Grant.remembered,
         Grant.redirect_uri == pending.redirect_uri,
         Grant.organization_id == organization["id"],
@@ -251,9 +99,7 @@ def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | No
 
 
 def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list[str]:
-    chosen = [
-        name for name in pending.offered_scopes if name in answer.ticked or name in _scopes_without_a_box(pending)
-    ]
+    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name in scopes_without_a_box(pending)]
     if _lacks_access(pending, chosen):
         raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
     return chosen
@@ -349,7 +195,7 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, answer: Ans
 def _record_answer(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> None:
     pending.decision = "allow" if answer.allow else "deny"
     _close_what_led_here(db, pending)
-    forgetting = update(Grant).where(*_earlier_grants(pending), Grant.remembered).values(remembered=False)
+    forgetting = update(Grant).where(*earlier_grants(pending), Grant.remembered).values(remembered=False)
     if not answer.allow:
         db.execute(forgetting)
         events.audit(db, events.actor(pending.user), "consent.deny", pending.client_id)
@@ -365,7 +211,7 @@ def _record_answer(db: Session, instance: Instance, pending: PendingRequest, ans
 
 def _limit_earlier_grants(db: Session, pending: PendingRequest) -> None:
     """The app would otherwise go on writing with a token that it already has."""
-    writing = db.scalars(select(Grant.id).where(*_earlier_grants(pending), ~Grant.read_only)).all()
+    writing = db.scalars(select(Grant.id).where(*earlier_grants(pending), ~Grant.read_only)).all()
     if writing:
         actor = events.actor(pending.user)
         events.audit(

@@ -11,7 +11,7 @@ from authsrv.connections import oauth, upkeep
 from authsrv.core import redirect_state
 from authsrv.core.db.models import PendingRequest, Service
 from authsrv.core.records import attempts, events
-from authsrv.oauth.authorize import connecting, consent
+from authsrv.oauth.authorize import connecting, consent, consent_question
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.params import Params
@@ -33,7 +33,7 @@ class _Decided:
 
 def consent_page(
     visitor: Visitor,
-    question: consent.Question,
+    question: consent_question.Question,
     then: str | None,
     problem: str | None = None,
     answer: consent.Answer | None = None,
