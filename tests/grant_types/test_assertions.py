@@ -4,8 +4,9 @@ import json
 
 import pytest
 from joserfc.jwk import ECKey
+from sqlalchemy import update
 
-from authsrv.core.db.models import User
+from authsrv.core.db.models import User, Workload
 from authsrv.protocol import grant_types
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
@@ -212,6 +213,19 @@ async def test_a_cluster_that_cannot_be_reached_is_trusted_by_its_keys(world, cl
 async def test_a_workload_must_name_its_subject_or_owner(cli, flags):
     said = cli.fails("workload", "add", "ci", "--resource", RESOURCE, *flags.split())
     assert "its subject or its owner" in said or "may stand only" in said
+
+
+async def test_a_stored_workload_that_admits_a_whole_cluster_gets_no_token(world):
+    cluster = agents.Platform(world)
+    subject = "system:serviceaccount:billing:job"
+
+    def store(condition):
+        world.manage(lambda op: op.db.execute(update(Workload).values(preset="oidc", claims={"sub": [condition]})))
+
+    store("system:serviceaccount:billing:*")
+    assert (await cluster.ask(sub=subject)).status_code == 200
+    store("system:serviceaccount:*")
+    assert refusal(await cluster.ask(sub=subject)) == (400, "invalid_grant")
 
 
 async def test_two_secrets_live_during_a_rotation(world, cli, time):
