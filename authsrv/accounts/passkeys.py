@@ -103,7 +103,12 @@ def verify_for_change(
         raise InputError(
             "that needs one of your passkeys. If you have lost them, ask your admin to recover your account"
         )
-    owner, _ = verify(db, instance, f"{browser} change {change}", unverified_credential)
+    verify_own(db, instance, f"{browser} change {change}", user, unverified_credential)
+
+
+def verify_own(db: Session, instance: Instance, bound_to: str, user: User, unverified_credential: str) -> None:
+    """Like `verify`, for a passkey that must be this user's."""
+    owner, _ = verify(db, instance, bound_to, unverified_credential)
     if owner.id != user.id:
         raise InputError(f"that passkey is for another account; use one of {user.name}'s")
 

@@ -232,6 +232,4 @@ def decide(
 def _verify_passkey(db: Session, instance: Instance, user: User, bound_to: str, unverified_credential: str) -> None:
     if not unverified_credential:
         raise InputError("allowing this call needs a passkey, and your browser sent none")
-    owner, _ = passkeys.verify(db, instance, bound_to, unverified_credential)
-    if owner.id != user.id:
-        raise InputError(f"that passkey is for another account; use one of {user.name}'s")
+    passkeys.verify_own(db, instance, bound_to, user, unverified_credential)
