@@ -13,6 +13,7 @@ from authsrv.access.facts import ClientFacts, Facts, ResourceFacts, UserFacts
 from authsrv.access.grant_kinds import Ceiling, GrantKind
 from authsrv.access.refusals import NeedsReview, NeedsSecondFactor, denied
 from authsrv.accounts.users import MAX_GROUPS
+from authsrv.core.db.models import Resource, User
 from authsrv.protocol import grant_types, redirects, scopes, urls
 from authsrv.protocol.policy import Decision
 
@@ -73,6 +74,11 @@ def groups_to_claim(user: UserFacts, resource: ResourceFacts) -> list[str]:
     in_limits = {*resource.groups, *(name for names in resource.scope_groups.values() for name in names)}
     by_need = sorted(user.groups, key=lambda name: (name not in in_rules, name not in in_limits))
     return sorted(by_need[:MAX_GROUPS])
+
+
+def passes_email(user: UserFacts | User, resource: ResourceFacts | Resource) -> bool:
+    """Whether tokens have the user's address. An app's addresses are unverified, so only its own resources get them."""
+    return resource.pass_email and (user.app or "") == resource.sign_in
 
 
 def _check_groups_fit(user: UserFacts, resource: ResourceFacts) -> None:

@@ -99,7 +99,8 @@ def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | No
 
 
 def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list[str]:
-    chosen = [name for name in pending.offered_scopes if name in answer.ticked or name in scopes_without_a_box(pending)]
+    given = scopes_without_a_box(pending).union(answer.ticked)
+    chosen = [name for name in pending.offered_scopes if name in given]
     if _lacks_access(pending, chosen):
         raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
     return chosen

@@ -100,7 +100,7 @@ def question(db: Session, pending: PendingRequest) -> Question:
         resource=None if resource.id == resources.OPENID else resource.url,
         resource_name=resource.name,
         resource_description=resource.description,
-        passes_email=_passes_email(pending),
+        passes_email=entitlement.passes_email(pending.user, pending.resource),
         offers=_offers(db, pending),
         withheld=withheld(pending),
         identifies=OPENID in pending.offered_scopes,
@@ -131,16 +131,12 @@ def _labels(db: Session, resource_keys: list[str]) -> list[str]:
     return [known[key].label if key in known else key for key in resource_keys]
 
 
-def _passes_email(pending: PendingRequest) -> bool:
-    return pending.resource.pass_email and (pending.user.app or "") == pending.resource.sign_in
-
-
 def scopes_without_a_box(pending: PendingRequest) -> set[str]:
     """These come with Allow. A token for a resource has the user's name and groups, which no box could withhold."""
     scopes = {OPENID}
     if pending.resource_id != resources.OPENID:
         scopes |= {"profile", "groups"}
-    if _passes_email(pending):
+    if entitlement.passes_email(pending.user, pending.resource):
         scopes.add("email")
     return scopes.intersection(pending.offered_scopes)
 
@@ -153,10 +149,11 @@ def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
     if pending.resource.tick_all:
         ticked.update(pending.resource.scopes)
     described = pending.resource.scopes | PERSONAL
+    with_a_box = described.keys() - scopes_without_a_box(pending)
     return [
         Offer(name, described[name], name in ticked, name in new)
         for name in pending.offered_scopes
-        if name in described and name not in scopes_without_a_box(pending)
+        if name in with_a_box
     ]
 
 

@@ -47,9 +47,7 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
         claims["username"] = user.name
         claims["groups"] = entitlement.groups_to_claim(user, facts.resource)
         claims["groups_truncated"] = len(claims["groups"]) < len(user.groups)
-        # An app's addresses are unverified, so only its own resources get them.
-        is_at_home = (user.app or "") == facts.resource.sign_in
-        claims["email"] = user.email if facts.resource.pass_email and is_at_home else None
+        claims["email"] = user.email if entitlement.passes_email(user, facts.resource) else None
         claims["app"] = user.app
         claims["external_id"] = user.external_id
         claims["org_id"] = grant.organization_id
