@@ -56,14 +56,14 @@ def take_back(db: Session, provider: Provider, row: ScimGroup) -> str | None:
         group = next((namesake for namesake in namesakes if not _is_in_settings(db, provider, namesake)), None)
     if group is None:
         return None
-    if group.former_inherits_from:
-        row.may_replace, *row.inherits_from = group.former_inherits_from
-    forget(group, row)
+    resume(group, row)
     return group.name
 
 
-def forget(group: Group, row: ScimGroup) -> None:
-    """The group stands for a directory's group again."""
+def resume(group: Group, row: ScimGroup) -> None:
+    """The group stands for a directory's group again, and inherits what it did before. Republish the rules next."""
+    if group.former_inherits_from:
+        row.may_replace, *row.inherits_from = group.former_inherits_from
     group.former_name_key = None
     group.former_external_id = None
     group.former_inherits_from = []
@@ -109,6 +109,8 @@ def _inherit_second_factor(change: Change, row: ScimGroup) -> None:
 
 def republish_rules(db: Session, group_names: Collection[str]) -> None:
     """Call this when a group has begun or ceased to inherit from these."""
+    if not group_names:
+        return
     for resource in db.scalars(select(Resource).order_by(Resource.id)).all():
         if not set(resource.tool_groups).isdisjoint(group_names):
             rulebooks.lock(db, resource)
@@ -119,5 +121,4 @@ def stop_inheriting(db: Session, row: ScimGroup) -> None:
     inherited_from = row.inherits_from
     row.may_replace = None
     row.inherits_from = []
-    if inherited_from:
-        republish_rules(db, inherited_from)
+    republish_rules(db, inherited_from)

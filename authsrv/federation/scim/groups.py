@@ -46,8 +46,7 @@ def create(change: Change, provider: Provider, group_id: str, names: Names, memb
     _set_names(db, provider, row, names)
     row.group_name = former_groups.take_back(db, provider, row) or _add_our_group(db, provider, row.display_name)
     db.add(row)
-    if row.inherits_from:
-        former_groups.republish_rules(db, row.inherits_from)
+    former_groups.republish_rules(db, row.inherits_from)
     former_groups.inherit(change, provider, row, _usual_name(provider, row.display_name))
     added = differences.between("group", row.group_name, None, _settings(row))
     events.audit_change(db, change.actor, "group.put", row.group_name, added)
@@ -95,13 +94,10 @@ def merge_into_earlier(change: Change, provider: Provider, row: ScimGroup, earli
             f"the map of {provider.label} gives {', '.join(lost)} by the old id {earlier.former_external_id}, and the "
             f"members would lose that; first map {earlier.name} instead"
         )
-    still_inherited = earlier.former_inherits_from
     former_groups.stop_inheriting(change.db, row)
-    former_groups.forget(earlier, row)
+    former_groups.resume(earlier, row)
     row.group_name = earlier.name
-    if still_inherited:
-        row.may_replace, *row.inherits_from = still_inherited
-        former_groups.republish_rules(change.db, row.inherits_from)
+    former_groups.republish_rules(change.db, row.inherits_from)
     bulk_access.apply_rules_to_provisioned(change, provider, bulk_access.members_of(row))
 
 
