@@ -99,7 +99,7 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.issuer = urls.parse_issuer(self.issuer or f"http://localhost:{self.port}")
-        if self.is_data_dir_given:
+        if self.is_data_dir_given:  # Assigning the default would mark it as given.
             self.data_dir = self.data_dir.expanduser()
         self.database_url = _from_file("database_url", self.database_url, self.database_url_file)
         self.secret_key = _from_file("secret_key", self.secret_key, self.secret_key_file)

@@ -59,8 +59,10 @@ def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) 
         default_first = (Resource.is_default.desc(), Resource.is_gone, Resource.key)
         judged = list(db.scalars(select(Resource).where(resources.REGISTERED).order_by(*default_first)))
     book = rulebook.load(db)
-    first = judged[0] if judged else None
-    return Explanation(book.decide(subject, first), first, {one.url: book.decide(subject, one) for one in judged})
+    if not judged:
+        return Explanation(book.decide(subject, None), None, {})
+    by_resource = {resource.url: book.decide(subject, resource) for resource in judged}
+    return Explanation(by_resource[judged[0].url], judged[0], by_resource)
 
 
 def _subject(db: Session, issuer: str, client_id: str) -> Subject:

@@ -89,7 +89,7 @@ class Tool(Base):
     digest_before_hold: Mapped[str] = mapped_column(default="", server_default="")
     accepted_for: Mapped[dict[str, str]] = mapped_column(default=dict, server_default="{}")
     seen_by: Mapped[str] = mapped_column(default="", server_default="")
-    """The subject who was first sent the definition that was last seen."""
+    """The `Viewer.key` of whoever was first sent the definition that was last seen."""
     confirmed: Mapped[bool]
     """It was in the first list, or an admin has accepted it since."""
     definition: Mapped[str] = mapped_column(deferred=True)
