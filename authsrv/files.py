@@ -5,13 +5,15 @@ from pathlib import Path
 
 from authsrv.protocol.errors import InputError
 
-_PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parent
+BACKUP_START = b'{"format":"authsrv backup '
+"""How every backup begins. The proxy knows one by this, and keeps it from the servers that it runs."""
 
 
 def shipped(folder: str) -> Path:
     """A wheel has the folder inside the package; a checkout has it beside the package."""
-    inside = _PACKAGE / folder
-    return inside if inside.is_dir() else _PACKAGE.parent / folder
+    inside = PACKAGE / folder
+    return inside if inside.is_dir() else PACKAGE.parent / folder
 
 
 def read(path: Path) -> bytes:

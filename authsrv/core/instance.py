@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from authsrv.core import root_key
+from authsrv.core import data_folder, root_key
 from authsrv.core.db import engine, migrate, state
 from authsrv.core.db.database import Database
 from authsrv.core.keys import Keys
@@ -72,7 +72,7 @@ def open_instance(settings: Settings) -> Iterator[Instance]:
     """Works on an empty data folder, and beside other processes."""
     url = engine.locate(settings)
     migrate.upgrade(url)
-    with closing(Database(url)) as database:
+    with closing(Database(url, data_folder.session_info(settings))) as database:
         with database.snapshot() as session:
             is_new = state.get(session, root_key.STATE) is None
         with database.transaction() if is_new else database.snapshot() as session:

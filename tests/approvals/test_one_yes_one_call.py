@@ -1,7 +1,6 @@
 """What an approval is bound to, and what ends it."""
 
 import asyncio
-import gzip
 import json
 import re
 
@@ -15,6 +14,7 @@ from authsrv.protocol import approvals as limits
 from authsrv.tools import approvals
 from tests.support import agents
 from tests.support.approvals import Agent, decide, link_in, text_of
+from tests.support.backups import decrypted
 from tests.support.guarded import Guarded, bearer, call, rpc
 from tests.support.own_login import Shop
 from tests.support.tools import ToolServer, add_rule, tool
@@ -435,7 +435,7 @@ async def test_records_say_who_asked_and_decided_and_never_hold_the_arguments(
     [waiting] = cli("approval", "list", "--json")
     [delivery] = [json.loads(row.body) for row in world.rows(Delivery)]
     cli("backup", tmp_path / "backup.gz")
-    backup = gzip.decompress((tmp_path / "backup.gz").read_bytes()).decode()
+    backup = decrypted(tmp_path / "backup.gz", world.instance.settings).decode()
 
     assert (waiting["user"], waiting["tool"], waiting["approver_groups"]) == ("alice", "delete_note", [["finance"]])
     assert (delivery["type"], delivery["data"]["url"]) == ("approval.waiting", link)

@@ -1,7 +1,6 @@
 """Connections with the official client, Chromium, a real OAuth provider and several replicas."""
 
 import asyncio
-import gzip
 import json
 import time
 
@@ -17,6 +16,7 @@ from authsrv.core.db.models import Connection
 from authsrv.core.instance import open_instance
 from authsrv.core.settings import Settings
 from authsrv.manage import services
+from tests.support.backups import decrypted
 from tests.support.browser import look, sign_in, sign_in_at_provider
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person
@@ -91,7 +91,7 @@ def assert_kept_secret(live, traffic):
     with open_instance(Settings(**live.database)) as instance, instance.database.snapshot() as db:
         stored = [vault.read(instance.keys, connection) for connection in db.query(Connection)]
     live.cli("backup", "backup.gz")
-    written = [gzip.decompress((live.folder / "backup.gz").read_bytes()), traffic, live.cli("export").encode()]
+    written = [decrypted(live.folder / "backup.gz", Settings(**live.database)), traffic, live.cli("export").encode()]
     written += [log.read_bytes() for log in live.logs.values()]
     assert stored
     secrets = [credential.value for credential in stored]

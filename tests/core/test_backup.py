@@ -1,4 +1,6 @@
 import gzip
+import json
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from authsrv.core.settings import Settings
 from authsrv.manage import backup
 from authsrv.protocol.errors import InputError
 from tests.support import postgres
+from tests.support.backups import decrypted
 from tests.support.world import DAY, DOCUMENT, World
 
 pytestmark = pytest.mark.sql
@@ -31,7 +34,7 @@ async def test_a_backup_moves_to_postgresql_and_back(world, cli, alice, key, sta
     cli("client", "pin", DOCUMENT)
     cursor = (await world.http.get("/revocations")).json()["cursor"]
     assert "Keep the secret key too" in cli("backup", file)
-    assert key.encode() not in gzip.decompress(file.read_bytes())
+    assert key.encode() not in decrypted(file, world.instance.settings)
 
     server = stack.enter_context(postgres.running())
     for url in (server.url, f"sqlite:///{tmp_path}/moved.db"):
@@ -52,18 +55,22 @@ async def test_a_backup_moves_to_postgresql_and_back(world, cli, alice, key, sta
         backup.back_up(moved.instance, file, lambda *_: None)
 
 
-def tampered(raw):
-    return gzip.compress(gzip.decompress(raw).replace(b'"user"', b'"admin"'))
+def flipped(raw, position):
+    return raw[:position] + bytes([raw[position] ^ 1]) + raw[position:][1:]
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda raw: raw[: len(raw) // 2], "cut short"),
-        (lambda raw: gzip.compress(gzip.decompress(raw).rpartition(b"\n")[0] + b"\n"), "cut short"),
-        (tampered, "damaged"),
+        (lambda raw: raw[:60], "cut short"),
+        (lambda raw: raw[: raw.index(b"\n") + 1], "cut short"),
+        (lambda raw: raw[:-1], "cut short"),
+        (lambda raw: raw + b"\n", "damaged"),
+        (lambda raw: flipped(raw, -100), "damaged"),
+        (lambda raw: raw.replace(b'"has_folders":true', b'"has_folders":false'), "damaged"),
+        (lambda raw: raw.replace(b"backup 2", b"backup 9"), "from a newer authsrv"),
         (lambda raw: b"SQLite format 3", "not an authsrv backup"),
-        (lambda raw: b"", "not a backup"),
+        (lambda raw: b"", "not an authsrv backup"),
     ],
 )
 async def test_a_damaged_backup_is_refused_before_anything_is_written(cli, key, tmp_path, damage, message):
@@ -73,6 +80,25 @@ async def test_a_damaged_backup_is_refused_before_anything_is_written(cli, key, 
 
     with pytest.raises(InputError, match=message):
         restore(file, data_dir=tmp_path / "new", secret_key=key)
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda raw: raw[: len(raw) // 2],
+        lambda raw: gzip.compress(gzip.decompress(raw).rpartition(b"\n")[0] + b"\n"),
+        lambda raw: gzip.compress(gzip.decompress(raw).replace(b'"user"', b'"admin"')),
+        lambda raw: gzip.compress(gzip.decompress(raw).replace(b'"rows":[', b"\xff")),
+    ],
+)
+def test_a_damaged_backup_of_an_earlier_release_is_refused_too(tmp_path, damage):
+    release = Path(__file__).parents[1] / "releases/0.2.0"
+    (tmp_path / "backup").write_bytes(damage((release / "backup.gz").read_bytes()))
+    key = json.loads((release / "known.json").read_text())["secret_key"]
+
+    with pytest.raises(InputError, match="damaged or cut short"):
+        restore(tmp_path / "backup", data_dir=tmp_path / "new", secret_key=key)
     assert not (tmp_path / "new").exists()
 
 

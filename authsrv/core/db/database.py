@@ -49,7 +49,9 @@ class FetchFirst(Exception):
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, session_info: dict[str, object] | None = None) -> None:
+        """`session_info` is the `info` of every session."""
+        self._session_info = session_info
         self._is_sqlite = url.get_backend_name() == "sqlite"
         self._writer = engine.connect(url, writes=True)
         self._reader = engine.connect(url, writes=False)
@@ -63,7 +65,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[Session]:
         """A writing transaction on the calling thread. An exception rolls it back, unless it asks for a commit."""
-        with Session(self._writer, expire_on_commit=False) as db:
+        with Session(self._writer, expire_on_commit=False, info=self._session_info) as db:
             try:
                 yield db
                 db.commit()
@@ -99,7 +101,7 @@ class Database:
 
     def snapshot(self) -> Session:
         """A reading transaction on the calling thread. It sees one moment, and holds up no writer."""
-        return Session(self._reader)
+        return Session(self._reader, info=self._session_info)
 
     async def write(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` in a transaction of its own. It may be run more than once, so it must have no other effects."""
