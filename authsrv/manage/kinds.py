@@ -23,6 +23,7 @@ MODULES = {
     "workload": "workloads",
     "user": "users",
     "twin": "twins",
+    "folder": "folders",
     "review": "reviews",
     "approval": "approvals",
     "grant": "grants",

@@ -1,11 +1,13 @@
 """Giving a resource a new URL. Other settings name it by its key, so each of those must follow."""
 
 from typing import Any
+from urllib.parse import unquote
 
 from sqlalchemy import select
 
-from authsrv import resources
+from authsrv import resources, user_folders
 from authsrv.access.change import changing
+from authsrv.core import data_folder
 from authsrv.core.db.models import Client, Grant, Provider, Resource, RuleRow, Service
 from authsrv.core.records import differences
 from authsrv.manage.base.operation import Operation
@@ -31,6 +33,8 @@ def move(op: Operation, resource: Resource, url: str) -> None:
     with changing(op.db, op.actor) as change:
         change.revoke("the MCP server has a new URL", Grant.resource_id == resource.id)
     op.change.watch_rules()
+    if resource.served_path is not None:
+        _move_folders(op, old_url, url)
     resource.url = url
     resource.key = new_key
     resource.is_gone = False
@@ -49,3 +53,17 @@ def _rename_key(op: Operation, old_key: str, new_key: str) -> None:
     for acting in op.db.scalars(select(Resource)).all():
         if old_key in acting.exchanges:
             acting.exchanges = {new_key if key == old_key else key: names for key, names in acting.exchanges.items()}
+
+
+def _move_folders(op: Operation, old_url: str, new_url: str) -> None:
+    """A stdio server's folders are named after its path. If this is run twice, the second time finds nothing to do."""
+    old_name, new_name = (user_folders.server_name(unquote(urls.parse(url).path)) for url in (old_url, new_url))
+    for kind in user_folders.KINDS if old_name != new_name else ():
+        old = data_folder.of(op.db) / kind / old_name
+        new = old.with_name(new_name)
+        if old.exists() and new.exists():
+            op.notes.append(f"Users' earlier files stay in {old}, since {new} exists. Move those that they need.")
+        elif old.exists():
+            op.notes.append(f"Users' files move to {new}.")
+            if not op.invocation.is_dry_run:
+                old.rename(new)

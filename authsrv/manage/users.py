@@ -28,7 +28,7 @@ from authsrv.core.records.differences import SecretChange
 from authsrv.federation import given_access, identities, joining, profile, providers
 from authsrv.federation.profile import Access
 from authsrv.federation.scim import former_users
-from authsrv.manage import api_keys
+from authsrv.manage import api_keys, folders
 from authsrv.manage.base import listing
 from authsrv.manage.base.effects import Outcome
 from authsrv.manage.base.inputs import GROUPS, STRICT, ByName, Flag, ask
@@ -373,6 +373,7 @@ def remove(op: Operation, name: str) -> None:
     user = _require_locked(op, name)
     _keep_an_admin(op.db, user)
     _note_remaining_access(op, user)
+    folders.note_left_behind(op, user)
     for identity in sign_in_methods.of(op.db, user).identities:
         former_users.add(op.db, identity, keep_out=False)
     removal = differences.between("user", user.name, editing.settings(user), None)

@@ -42,6 +42,7 @@ def read_from(*path: str) -> Any:
     return Field(validation_alias=AliasPath(*path))
 
 
+T = TypeVar("T")
 V = TypeVar("V", bound=View)
 
 
@@ -127,9 +128,14 @@ def page_in_memory(view: type[V], rows: Sequence[object], search: Search) -> Pag
     """One page of a list that can never be long."""
     items = [view.model_validate(row) for row in rows]
     items = [item for item in items if search.words.lower() in str(list(item.model_dump().values())).lower()]
+    return page_by_position(items, search, lambda item: item)
+
+
+def page_by_position(found: Sequence[T], search: Search, view: Callable[[T], V]) -> Page[V]:
+    """One page of what a search has found outside the database."""
     start = _parse_cursor(search.cursor, [int])[0] if search.cursor else 0
     end = start + search.limit
-    return Page(items=items[start:end], next_cursor=_cursor([end]) if end < len(items) else None)
+    return Page(items=list(map(view, found[start:end])), next_cursor=_cursor([end]) if end < len(found) else None)
 
 
 def containing(search: Search, *columns: Any) -> list[ColumnElement[bool]]:

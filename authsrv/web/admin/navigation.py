@@ -25,6 +25,7 @@ SECTIONS = {
         Entry("users", "Users", "user"),
         Entry("twins", "Twins", "twin", in_menu=False),  # The overview links to it if there are any.
         Entry("groups", "Groups", "group"),
+        Entry("folders", "Folders", "folder"),
         Entry("providers", "Identity providers", "provider"),
     ],
     "Apps": [
