@@ -12,6 +12,8 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.cli import serve
+from authsrv.core import data_folder
+from authsrv.core.db import engine
 from authsrv.core.instance import Instance
 from authsrv.core.settings import Settings
 from authsrv.manage import built_in as registration
@@ -57,13 +59,17 @@ def check(plan: Plan, settings: Settings) -> list[Upstream]:
 
 
 def _build_proxy(plan: Plan, settings: Settings, seal_key: str = "") -> Proxy:
-    private_paths = filter(None, (settings.data_dir, settings.secret_key_file, settings.database_url_file))
-    return Proxy(plan.upstreams, plan.settings, seal_key, BuiltIn(built_in.new_secret, tuple(private_paths)))
+    key_and_url = list(filter(None, (settings.secret_key_file, settings.database_url_file)))
+    inside = BuiltIn(built_in.new_secret, [settings.data_dir, *key_and_url])
+    private_paths = [*plan.private_paths, *key_and_url, *engine.sqlite_files(settings)]
+    return Proxy(plan.upstreams, plan.settings, seal_key, inside, private_paths)
 
 
 def register(instance: Instance, upstreams: list[Upstream]) -> list[str]:
     """Return what the operator should know."""
     _refuse_clashes(instance, upstreams)
+    if any(upstream.command and upstream.command.keeps_files for upstream in upstreams):
+        instance.database.write_now(data_folder.claim)
     return serve.register(instance, list(map(_as_served, upstreams)))
 
 
@@ -114,7 +120,13 @@ def _for_console(upstream: Upstream) -> built_in.Upstream:
     command = upstream.command
     if command is None:
         return built_in.Upstream(url=upstream.behind)
-    return built_in.Upstream(command=str(command), variables=tuple(command.env), is_shared=command.is_shared)
+    return built_in.Upstream(
+        command=str(command),
+        variables=tuple(command.env),
+        is_shared=command.is_shared,
+        is_confined=command.is_confined,
+        shared_paths=tuple(upstream.confinement.shared if upstream.confinement else ()),
+    )
 
 
 class Combined:

@@ -77,16 +77,19 @@ def proxy(
     if os.environ.get("AUTHSRV_RESOURCE_SECRET") and not config:
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
     own = {"host": host, "port": port, "workers": workers, "keep_alive": keep_alive, "max_requests": max_requests}
-    source = plan.Source(config, given, shared.without_absent(own | context.obj.flags))
+    source = plan.Source(
+        config, given, shared.without_absent(own | context.obj.flags), server_config=context.obj.config
+    )
     planned = source.read()
     settings = planned.settings
-    upstreams = app.Proxy(planned.upstreams, settings).upstreams  # A mistake is reported here, and not by each worker.
+    # A mistake is reported here, and not by each worker.
+    upstreams = app.Proxy(planned.upstreams, settings, private_paths=planned.private_paths).upstreams
     if not settings.port:
         raise InputError("give a port to listen on: --port, or `port =` at the top of the file")
     shared.require_free(settings.host, settings.port)
     address = f"{settings.host}:{settings.port}"
     for upstream in upstreams:
         print(f"Guarding {upstream.behind} as {upstream.resource}  (listening on {address})", flush=True)
-        if upstream.warning:
-            print(f"Note: {upstream.warning}", flush=True)
+        for note in upstream.notes:
+            print(f"Note: {note}", flush=True)
     server.run(source, settings)

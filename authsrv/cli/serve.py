@@ -55,12 +55,12 @@ def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = 
     from authsrv.cli import combined
 
     with shared.settings(context) as settings:
-        plan = combined.fit(replace(proxy, base_url=settings.issuer).read(), settings)
+        plan = combined.fit(replace(proxy, base_url=settings.issuer, server_config=options.config).read(), settings)
         upstreams = combined.check(plan, settings)
     with shared.instance(context) as instance:
         _check_start(instance)
         notes = combined.register(instance, upstreams)
-        _announce(instance, [*filter(None, (upstream.warning for upstream in upstreams)), *notes], upstreams)
+        _announce(instance, [*(note for upstream in upstreams for note in upstream.notes), *notes], upstreams)
         server.run(instance, options.flags, options.config, partial(combined.mount, plan))
 
 

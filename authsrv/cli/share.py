@@ -57,6 +57,15 @@ def share(
     group: Annotated[list[str] | None, typer.Option(help="Only for users in these groups.")] = None,
     everyone: Annotated[bool, typer.Option("--everyone", help="For every user, as at a first start.")] = False,
     is_shared: Annotated[bool, typer.Option("--shared", help="Run one process for all users.")] = False,
+    writable: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A folder, file or socket that all users may change.")
+    ] = None,
+    readable: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A folder or file that all users may read.")
+    ] = None,
+    unconfined: Annotated[
+        bool, typer.Option("--unconfined", help="Let the command reach all that authsrv can, the secret key too.")
+    ] = False,
     timeout: Annotated[str | None, typer.Option(help="How long the server may take to answer; 120s.")] = None,
     idle_timeout: Annotated[str | None, typer.Option(help="When an unused process ends; 10m.")] = None,
     max_processes: Annotated[int | None, typer.Option(min=1, help="The most processes in all; 100.")] = None,
@@ -66,7 +75,8 @@ def share(
     """Put one MCP server behind sign-in, on one port. It is served at /mcp."""
     from authsrv.proxy import plan
 
-    options = {"name": name, "shared": is_shared, "timeout": timeout, "idle_timeout": idle_timeout}
+    options: dict[str, Any] = {"name": name, "shared": is_shared, "timeout": timeout, "idle_timeout": idle_timeout}
+    options |= {"writable": writable or None, "readable": readable or None, "unconfined": unconfined or None}
     who = {"groups": group or None, "everyone": everyone}
     upstream = _upstream(command, env or []) | shared.without_absent(options | who) | {"path": PATH}
     limits = {"max_processes": max_processes, "max_processes_per_user": max_processes_per_user}

@@ -168,11 +168,14 @@ def _names_in_environment() -> set[str]:
     return {name.lower() for name in names}
 
 
-def _read_config(path: Path | None) -> dict[str, Any]:
-    if path is None:
-        path = Path(os.environ.get(f"{PREFIX}CONFIG") or "authsrv.toml")
-        if not path.exists() and not os.environ.get(f"{PREFIX}CONFIG"):
-            return {}
+def config_file(named_by_flag: Path | None) -> Path:
+    return named_by_flag or Path(os.environ.get(f"{PREFIX}CONFIG") or "authsrv.toml")
+
+
+def _read_config(named_by_flag: Path | None) -> dict[str, Any]:
+    path = config_file(named_by_flag)
+    if not (named_by_flag or os.environ.get(f"{PREFIX}CONFIG") or path.exists()):
+        return {}
     values = {}
     for key, value in tomlfile.loads(files.read(path), str(path)).items():
         name = key.strip().lower().replace("-", "_").removeprefix(PREFIX.lower())

@@ -60,7 +60,7 @@ class Reporter:
             "gid": grant_id,
             "reason": failure.reason,
             "description": text.clean(failure.description),
-            "remedy": text.clean(failure.remedy),
+            "remedy": text.clean(failure.remedy, 1000),
             "detail": text.clean(failure.detail, 1000),
         }
         self._enqueue(event, duplicate_key=(grant_id, failure.reason, failure.remedy))

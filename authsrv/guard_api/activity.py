@@ -19,6 +19,7 @@ ReportedReason = Literal[
     "foreign origin",
     "command failed",
     "stray output",
+    "path denied",
     "process limit",
 ]
 Words = Annotated[str, Field(max_length=1000)]

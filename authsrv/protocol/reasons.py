@@ -145,6 +145,7 @@ Reason = Literal[
     # The proxy
     "command failed",
     "stray output",
+    "path denied",
     "process limit",
     # The console and the API
     "not an admin",

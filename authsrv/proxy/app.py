@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
@@ -18,6 +19,7 @@ from authsrv.guard.responses import json_response
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
+from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.forward import OLD_TRANSPORT
 from authsrv.proxy.plan import Settings
 from authsrv.proxy.pool import Pool, error_response
@@ -41,8 +43,11 @@ class Proxy:
         settings: Settings | None = None,
         spare_seal_key: str = "",
         built_in: BuiltIn | None = None,
+        private_paths: Sequence[Path] = (),
     ) -> None:
+        """`private_paths` are authsrv's own files outside the data folder, which no command may reach."""
         self.settings = settings or Settings()
+        self._private_paths = private_paths
         self._common = Common(
             settings=self.settings,
             pool=Pool(self.settings.max_requests),
@@ -65,9 +70,10 @@ class Proxy:
 
     def _build(self, upstreams: Sequence[Mapping[str, Any]]) -> dict[str, Upstream]:
         by_path: dict[str, Upstream] = {}
+        confiner = Confiner(self.settings.data_dir, self._private_paths)
         for number, options in enumerate(upstreams, 1):
             try:
-                upstream = Upstream(options, self._common)
+                upstream = Upstream(options, self._common, confiner)
                 if upstream.path in by_path:
                     raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:

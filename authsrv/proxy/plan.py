@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from authsrv import files
-from authsrv.core.settings import PREFIX, Duration, LogFormat
+from authsrv.core.settings import PREFIX, Duration, LogFormat, config_file
 from authsrv.protocol import text, tomlfile
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import mcp_servers
@@ -46,6 +46,8 @@ class Plan:
     upstreams: Sequence[Mapping[str, Any]]
     """The options of each, not yet validated."""
     settings_in_file: frozenset[str] = frozenset()
+    private_paths: Sequence[Path] = ()
+    """authsrv's own files, which no command may reach."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,16 @@ class Source:
     flags: Mapping[str, Any] = field(default_factory=dict)
     base_url: str | None = None
     """An upstream that names no resource is served beneath this."""
+    server_config: Path | None = None
+    """The server's settings file, if a flag names it."""
 
     def read(self) -> Plan:
+        # A proxy on its own may share its machine and its environment with the server.
+        variables = (os.environ.get(f"{PREFIX}{name}_FILE") for name in ("SECRET_KEY", "DATABASE_URL"))
+        private = (self.path, config_file(self.server_config), *variables)
+        return replace(self._read(), private_paths=[Path(path) for path in private if path])
+
+    def _read(self) -> Plan:
         if self.path is None:
             return Plan(_settings({}, self.flags), [_with_resource(self.upstream, self.base_url)])
         raw = files.read(self.path)

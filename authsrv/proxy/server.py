@@ -59,7 +59,7 @@ def _build(source: Source, spare_seal_key: str) -> Proxy:
     plan = source.read()
     logs.configure(plan.settings.log_format, records.request_id.get)
     process.release_large_blocks_when_freed()
-    proxy = Proxy(plan.upstreams, within_file_limit(plan.settings), spare_seal_key)
+    proxy = Proxy(plan.upstreams, within_file_limit(plan.settings), spare_seal_key, private_paths=plan.private_paths)
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, proxy, source, plan.settings)
     stop_on_signals(proxy)
@@ -109,6 +109,8 @@ def _reload(proxy: Proxy, source: Source, started_with: Settings) -> None:
         log.error("The file was not reloaded, and the earlier options stay: %s", error)
         return
     log.info("Reloaded %s: %s.", source.path, text.count(len(plan.upstreams), "upstream"))
+    for note in (note for upstream in proxy.upstreams for note in upstream.notes):
+        log.warning(note)
     changed = [name for name, value in plan.settings if value != getattr(started_with, name)]
     if changed:
         log.warning("These change only at a restart: %s.", ", ".join(changed))

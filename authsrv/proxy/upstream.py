@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.tools import Viewer
 from authsrv.proxy import credentials, plan, records
+from authsrv.proxy.confinement import confiner as confinement
+from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.confinement.policy import Policy
 from authsrv.proxy.forward import Forwarder
 from authsrv.proxy.pool import Pool
 from authsrv.proxy.stdio import command
@@ -42,7 +45,8 @@ class BuiltIn:
 
     new_secret: Callable[[str], str]
     """Makes the secret of a resource."""
-    private_paths: Sequence[Path]
+    secret_paths: Sequence[Path]
+    """The data folder, and the files of the secret key and the database's URL."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Common:
 
 
 class Upstream:
-    def __init__(self, options: Mapping[str, Any], common: Common) -> None:
+    def __init__(self, options: Mapping[str, Any], common: Common, confiner: Confiner) -> None:
         _refuse_unknown(options)
         self.name = text.clean(str(options.get("name", "")))
         self.description = text.clean(str(options.get("description", "")), 300)
@@ -69,15 +73,19 @@ class Upstream:
         self.url = ""
         self.command: Command | None = None
         self._pool = common.pool
+        self._confiner = confiner
         timeout = _parse_timeout(options.get("timeout", DEFAULT_TIMEOUT))
         self._app: ASGIApp
         if "command" in options:
             self.command = _parse_command(options, common, self.guard)
+            _add_to_confiner(self.command, confiner)
             self._app = Bridge(
-                self.resource, self.command, common.children, timeout, self._report, self._last_missed_change
+                self.resource, self.command, confiner, common.children, timeout, self._report, self._last_missed_change
             )
         else:
             self.url = _parse_url(options.get("url"))
+            if for_commands := sorted(command.CONFINEMENT_OPTIONS.intersection(options)):
+                raise InputError(f"{for_commands[0]} is for a command. authsrv does not confine a server at a URL")
             self._app = Forwarder(
                 self.url,
                 common.pool,
@@ -97,11 +105,28 @@ class Upstream:
         """The command or the URL, without a query, which may hold a key."""
         return str(self.command or self.url.partition("?")[0])
 
+    @cached_property
+    def confinement(self) -> Policy | None:
+        """What all users of a confined command can reach."""
+        return self._confiner.describe(self.command.line) if self.command and self.command.is_confined else None
+
     @property
-    def warning(self) -> str:
+    def notes(self) -> list[str]:
+        """What the operator should know of its command."""
+        notes = []
         if self.command and not self.command.is_found:
-            return f"The command {self.command.argv[0]} was not found, so calls will fail until it is installed."
-        return ""
+            notes.append(f"The command {self.command.argv[0]} was not found, so calls will fail until it is installed.")
+        if self.command and not self.command.is_confined:
+            notes.append(
+                "It is not confined. It can reach all that authsrv can: the secret key, and every user's files."
+            )
+        if self.command and self.confinement and "HOME" in self.command.env and "HOME" not in self.command.line.env:
+            notes.append("It is not given your HOME. To give it a file from there, add that to readable.")
+        if self.confinement and self.confinement.shared:
+            notes.append(f"All its users can read and change {', '.join(self.confinement.shared)}.")
+        if self.confinement:
+            notes += dict.fromkeys(self.confinement.notes)
+        return [f"{self.resource}: {text.reveal(note)}" for note in notes]
 
     def _serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         return self._pool.serve(self._app, scope, receive, send)
@@ -192,10 +217,17 @@ def _parse_command(options: Mapping[str, Any], common: Common, guard: Guard) -> 
     if parsed.services and not guard.options.tokens.secret:
         raise InputError(credentials.NEEDS_SECRET)
     if common.built_in:
-        parsed.refuse_exposing(common.built_in.private_paths)
-    elif data_dir.expanduser().exists() or parsed.names("{user_dir}"):  # A proxy on its own may have no data at all.
+        parsed.refuse_exposing(common.built_in.secret_paths)
+    elif data_dir.expanduser().exists() or parsed.keeps_files:  # A proxy on its own may have no data at all.
         parsed.refuse_exposing([data_dir])
     return parsed
+
+
+def _add_to_confiner(command: Command, confiner: Confiner) -> None:
+    if command.is_confined:
+        command.refuse_opening(confiner.private_paths)
+        confinement.landlock_version()  # It raises where the system cannot confine.
+    confiner.add(command.line)
 
 
 def _parse_url(given: object) -> str:

@@ -17,6 +17,9 @@ class Upstream:
     command: str = ""
     variables: tuple[str, ...] = ()
     is_shared: bool = False
+    is_confined: bool = False
+    shared_paths: tuple[str, ...] = ()
+    """What all users of the command can change."""
 
 
 _keys_by_secret_digest: dict[str, str] = {}

@@ -308,8 +308,8 @@ async def test_a_child_inherits_no_open_file(bridged, tmp_path):
 
 @pytest.mark.parametrize("how", ["notification", "leaving"])
 async def test_a_call_that_is_cancelled_while_its_child_starts_never_runs(bridged, tmp_path, how):
-    gate = tmp_path / "gate"
-    script = f"touch {gate}; while [ -e {gate} ]; do sleep 0.02; done; exec {shlex.join(scripted())}"
+    gate = tmp_path / "data/homes/mcp/alice/gate"
+    script = f"touch gate; while [ -e gate ]; do sleep 0.02; done; exec {shlex.join(scripted())}"
     session = (await bridged(command=["sh", "-c", script])).unopened()
     calling = asyncio.create_task(session.try_call("release"))
     await eventually(gate.exists)

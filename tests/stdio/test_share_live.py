@@ -18,8 +18,18 @@ from tests.support import nginx
 from tests.support.browser import look, sign_in
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, free_port, mcp1_python, node, script, stop, wait_until, web_host
-from tests.support.sdk import Approver, messages, official_client, static_app
-from tests.support.stdio import LEGACY, MODERN, Session, children_of, eventually, is_running, published, scripted
+from tests.support.sdk import Approver, messages, official_client
+from tests.support.stdio import (
+    LEGACY,
+    MODERN,
+    Session,
+    children_of,
+    eventually,
+    is_running,
+    published,
+    scripted,
+    token_of,
+)
 from tests.support.world import document
 
 SDK_SERVER = str(ROOT / "tests/servers/sdk_stdio.py")
@@ -31,11 +41,6 @@ def text(result):
 
 def approver(http, name="alice"):
     return Approver(Person(http(), name, PASSWORD))
-
-
-async def token_of(live, http, url, name="alice"):
-    tokens = await static_app(live, http(), url).connect(Person(http(), name, PASSWORD))
-    return {"authorization": f"Bearer {tokens['access_token']}"}
 
 
 async def check_with_login(live, http, url, **env):

@@ -55,6 +55,17 @@ def released_python(release):
     return str(found) if found.exists() else pytest.skip(f"needs release {release}: run `make test-slow`")
 
 
+def as_account(account):
+    """In a user namespace, the account that runs the tests can be root or an ordinary user."""
+    if (os.geteuid() == 0) == (account == "root"):
+        return []
+    number = 0 if account == "root" else 1000
+    prefix = ["unshare", f"--map-user={number}", f"--map-group={number}"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    return prefix
+
+
 def wait_until(condition, what, seconds=60):
     """The limit only ends a test that has hung; it measures nothing."""
     deadline = time.monotonic() + seconds

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import shutil
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, node
-from tests.support.sdk import ACCEPT, messages
+from tests.support.sdk import ACCEPT, messages, static_app
 
 LEGACY = "2025-11-25"
 MODERN = "2026-07-28"
@@ -21,6 +23,18 @@ def scripted(kind="legacy", *arguments):
 def published(name, *arguments):
     """The command of one of the MCP project's servers for Node."""
     return [node(), str(NODE_DIR / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"), *arguments]
+
+
+def install_obedient(folder):
+    """Put the server that runs any code into this folder. Return its path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(ROOT / "tests/servers/obedient_stdio.py", folder))
+
+
+async def token_of(live, http, url, name="alice"):
+    """The header of a user's token, for a new client."""
+    tokens = await static_app(live, http(), url).connect(Person(http(), name, PASSWORD))
+    return {"authorization": f"Bearer {tokens['access_token']}"}
 
 
 def is_running(pid):
@@ -122,3 +136,18 @@ class Session:
     def hold(self, id=1, **arguments):
         """A call that reports progress once, and then waits for the tool `release`."""
         return self.stream("tools/call", id, name="hold", arguments=arguments, _meta={"progressToken": "mine"})
+
+
+class Obedient(Session):
+    """A session with the server that runs any code."""
+
+    async def run(self, code):
+        """Return the `value` of the last statement, or an `error`."""
+        answer = await self.try_call("run", code=code)
+        assert "result" in answer, answer
+        return value_of(answer)
+
+    async def value(self, code):
+        outcome = await self.run(code)
+        assert "value" in outcome, outcome
+        return outcome["value"]

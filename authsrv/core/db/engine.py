@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import time
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -18,11 +19,23 @@ BUSY_SECONDS = 10
 _SEVERAL_HOSTS = re.compile(r"(?P<before>postgres[^:]*://(?:[^@]*@)?+)(?P<hosts>[^/?@]*,[^/?@]*)(?P<after>(?:[/?].*)?)")
 
 
-def locate(settings: Settings) -> URL:
+def _url_of(settings: Settings) -> URL:
     if settings.database_url is None:
-        url = URL.create("sqlite", database=str(settings.sqlite_file))
-    else:
-        url = _parse_url(settings.database_url.get_secret_value().strip())
+        return URL.create("sqlite", database=str(settings.sqlite_file))
+    return _parse_url(settings.database_url.get_secret_value().strip())
+
+
+def sqlite_files(settings: Settings) -> list[Path]:
+    """The database's file and its journals, which need not exist. There are none with PostgreSQL."""
+    url = _url_of(settings)
+    if url.get_backend_name() != "sqlite" or not url.database:
+        return []
+    journals = (Path(os.path.realpath(url.database) + suffix) for suffix in ("-wal", "-shm", "-journal"))
+    return [Path(url.database), *journals]
+
+
+def locate(settings: Settings) -> URL:
+    url = _url_of(settings)
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -13,6 +14,7 @@ from authsrv.protocol import jsonrpc
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message, RpcError, object_at
 from authsrv.proxy import credentials
+from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.stdio import failures, revisions
 from authsrv.proxy.stdio.calls import LISTEN, Call, Calls
 from authsrv.proxy.stdio.child import Child, Recipe
@@ -31,6 +33,7 @@ class Bridge:
         self,
         resource: str,
         command: Command,
+        confiner: Confiner,
         children: Children,
         timeout: int,
         report: Callable[[Caller, Refusal], None],
@@ -43,6 +46,7 @@ class Bridge:
         self._last_missed_change = last_missed_change
         self._resource = resource
         self._command = command
+        self._confiner = confiner
         self._children = children
         self._timeout = timeout
         self._report = report
@@ -104,9 +108,9 @@ class Bridge:
         outbox = Outbox(client, receive, send, may_stream=may_stream, is_batch=isinstance(body, list))
         self._retire_if_outdated(client)
         try:
-            child = self._children.get_or_start(
-                self._key(client), Recipe(self._command, self._timeout, found.by_service), client
-            )
+            recipe = Recipe(self._command, self._timeout, found.by_service)
+            child = self._children.get_or_start(self._key(client), recipe, self._confiner, client)
+            child.report = partial(self._report, client.caller)
             with closing(outbox):
                 await self._exchange(child, client, requests, outbox)
         except Refusal as failure:

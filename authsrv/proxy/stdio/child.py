@@ -11,8 +11,9 @@ from authsrv.guard import large_replies
 from authsrv.protocol import jsonrpc, jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message
+from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.records import log
-from authsrv.proxy.stdio import calls, failures, handshake, revisions
+from authsrv.proxy.stdio import calls, failures, handshake, revisions, starting
 from authsrv.proxy.stdio.calls import Calls
 from authsrv.proxy.stdio.command import Command
 from authsrv.proxy.stdio.outbox import rpc_error
@@ -21,6 +22,7 @@ from authsrv.proxy.stdio.revisions import Client, Server
 
 WAIT_FOR_START = 30
 """Then the caller is told why, before its own timeout. The process may go on starting, as when npx downloads it."""
+_MAX_ERROR_SIZE = 4096
 _READ_KEYS = frozenset(("result", "error", "params", "_meta", "inputRequests"))
 
 
@@ -39,6 +41,7 @@ class Child:
     def __init__(
         self,
         recipe: Recipe,
+        confiner: Confiner,
         first_client: Client,
         broadcast: Callable[[Message, int], None],
         on_end: Callable[["Child"], None],
@@ -53,6 +56,9 @@ class Child:
         self.cancelled_while_starting: set[tuple[object, ...]] = set()
         """The identities of clients, each with the id of a request that it no longer wants."""
         self._launch = recipe.command.launch_for(first_client.caller, recipe.credentials)
+        self.report: Callable[[Refusal], None] | None = None
+        """Puts a failure into the timeline of its latest caller."""
+        self._confiner = confiner
         self._broadcast = broadcast
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
@@ -138,14 +144,17 @@ class Child:
     # Starting
 
     def _new_process(self) -> Process:
-        return Process(self._launch, self._on_line, self._on_process_end)
+        return Process(self._launch, self._on_line, self._on_process_end, self._on_denial)
 
     async def _start(self, client: Client) -> None:
+        command = self.recipe.command
         try:
-            async with asyncio.timeout(self.recipe.start_within):
+            async with asyncio.timeout(self.recipe.start_within), starting.alone_in_home(command, self._launch):
                 server = await self._open(client, modern_first=client.is_modern)
         except TimeoutError:
             raise failures.not_ready(self._process, self.stray_line, self.recipe.start_within) from None
+        except (OSError, ValueError) as error:
+            raise failures.cannot_start(error, self._launch.argv[0], self._launch.cwd) from None
         if not server.is_modern:
             self._process.write_line(calls.encode({"method": "notifications/initialized"}))
         self.server = server
@@ -153,10 +162,8 @@ class Child:
         self._has_started_or_failed.set()
 
     async def _open(self, client: Client, *, modern_first: bool) -> Server:
-        try:
-            await self._process.start()
-        except (OSError, ValueError) as error:
-            raise failures.cannot_start(error, self._launch.argv[0], self._launch.cwd) from None
+        confined = await asyncio.to_thread(starting.prepare, self.recipe.command, self._launch, self._confiner)
+        await self._process.start(confined)
         user = "all users" if self.recipe.command.is_shared else client.caller.display_name
         log.info("Process %s of %s was started for %s.", self._process.pid, self.recipe.command.argv[0], user)
         capabilities = client.capabilities_for(modern_child=False, is_shared=self.recipe.command.is_shared)
@@ -199,6 +206,10 @@ class Child:
                 answer.set_result({})
         self._changed.set()
 
+    def _on_denial(self, detail: str, remedy: str) -> None:
+        if self.report:
+            self.report(failures.denied_path(detail, remedy))
+
     def _on_line(self, line: bytes) -> None:
         """Raises InputError for a line that is too large to read."""
         message = _parse(line)
@@ -208,6 +219,8 @@ class Child:
         elif message.get("method") == "ping" and "id" in message:
             self._process.write_line(calls.encode({"id": jsonrpc.request_id(message), "result": {}}))
         elif self.calls:
+            if len(line) < _MAX_ERROR_SIZE and (error := _error_text(message)):
+                self._process.look_for_denial(self._process.without_secrets(error))
             self.calls.receive(message, len(line))
         elif "method" not in message:
             answer = self._handshake_answers.get(jsonrpc.request_id(message))
@@ -216,6 +229,16 @@ class Child:
         elif "id" in message:
             refusal = rpc_error("No request is relayed before the first call.", revisions.METHOD_NOT_FOUND)
             self._process.write_line(calls.encode({"id": jsonrpc.request_id(message), **refusal}))
+
+
+def _error_text(message: Message) -> str:
+    """The SDKs turn a tool's exception into its result, and print nothing."""
+    result = jsonrpc.object_at(message, "result")
+    if result.get("isError"):
+        content = result.get("content")
+        first = content[0] if isinstance(content, list) and content else None
+        return str(first.get("text", "")) if isinstance(first, dict) else ""
+    return str(jsonrpc.object_at(message, "error").get("message", ""))
 
 
 def _parse(line: bytes) -> Message | None:

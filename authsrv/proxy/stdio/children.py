@@ -13,6 +13,7 @@ from authsrv.guard.context import Caller
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.jsonrpc import Message
 from authsrv.proxy import records
+from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.stdio import failures
 from authsrv.proxy.stdio.child import Child, Recipe
 from authsrv.proxy.stdio.outbox import Outbox
@@ -63,7 +64,7 @@ class Children:
     def running_for(self, key: Key) -> list[Child]:
         return self._by_key.get(key, [])
 
-    def get_or_start(self, key: Key, recipe: Recipe, client: Client) -> Child:
+    def get_or_start(self, key: Key, recipe: Recipe, confiner: Confiner, client: Client) -> Child:
         """Raises Refusal at a limit, and during a back-off."""
         if running := self._by_key.get(key):
             current = running[-1]
@@ -74,7 +75,7 @@ class Children:
         if failed and failed.recipe == recipe and failed.seconds_left > 0:
             raise failures.backing_off(failed.failure, failed.seconds_left)
         self._require_room(key)
-        child = Child(recipe, client, partial(self._broadcast, key), partial(self._on_end, key))
+        child = Child(recipe, confiner, client, partial(self._broadcast, key), partial(self._on_end, key))
         self._by_key.setdefault(key, []).append(child)
         self._not_stopped.add(child)
         records.PROCESSES.inc()

@@ -1,6 +1,6 @@
 """An upstream's command: its options, its placeholders, and the environment that it starts with."""
 
-import hashlib
+import errno
 import os
 import re
 import shlex
@@ -8,20 +8,26 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
 
+from authsrv import user_folders
 from authsrv.guard import config
 from authsrv.guard.context import Caller
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.proxy.confinement.arguments import USER_DIR, CommandLine
+from authsrv.proxy.confinement.spec import USER_ID
+from authsrv.user_folders import Folders
 
-OPTIONS = {"command", "args", "env", "cwd", "shared", "idle_timeout"}
+CONFINEMENT_OPTIONS = {"readable", "writable", "unconfined"}
+OPTIONS = {"command", "args", "env", "cwd", "shared", "idle_timeout", *CONFINEMENT_OPTIONS}
 DEFAULT_IDLE_TIMEOUT = 600
 # Without these, npx and uvx cannot download anything behind a company's own certificate authority.
 _CERTIFICATE_PATHS = ("NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
-_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER", *_CERTIFICATE_PATHS)
+_INHERITED = ("LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TZ", "USER", *_CERTIFICATE_PATHS)
+_INHERITED_IF_UNCONFINED = ("HOME", "TMPDIR")
 # ${NAME} is how Claude Code names a variable of its own environment, and ${env:NAME} how Cursor and VS Code do.
 _PLACEHOLDER = re.compile(
     r"\$\{(?:env:)?(?P<variable>\w+)\}|\{connection:(?P<service>[\w.-]+)\}|\{(?P<user>user_id|user_dir)\}"
@@ -29,7 +35,6 @@ _PLACEHOLDER = re.compile(
 _USER_PLACEHOLDER = re.compile(r"\{(?P<user>user_id|user_dir)\}")
 _MEANT_AS_PLACEHOLDER = re.compile(r"(?<!\$)\{ ?(user|org|connection)[\w:. -]*\}", re.IGNORECASE)
 _EDITORS_PLACEHOLDER = re.compile(r"\$\{(env:\w+|input:[\w-]+|userHome|workspaceFolder)\}")
-_PLAIN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _SHORTEST_SECRET = 8
 
 
@@ -40,10 +45,17 @@ class Launch:
     argv: list[str]
     env: dict[str, str] = field(repr=False)
     cwd: str | None
-    user_dir: Path | None
-    """The folder to create first, if the command names it."""
+    folders: Folders
     secrets: list[str] = field(repr=False)
     """What must be hidden in anything that the process prints."""
+
+    def require_runnable(self) -> None:
+        """Raise the OSError that starting it would. The launcher of a confined process could only print it."""
+        program = self.argv[0]
+        if not os.path.isdir(self.cwd or ".") or not _find(program, self.cwd, self.env, os.F_OK):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), program)
+        if not _find(program, self.cwd, self.env):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), program)
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,12 @@ class Command:
     cwd: str | None
     is_shared: bool
     idle_timeout: int
-    user_dirs: Path
-    """Holds each user's own folder."""
+    is_confined: bool
+    readable: tuple[str, ...]
+    writable: tuple[str, ...]
+    data_dir: Path
+    folder_name: str
+    """Its users' folders are kept under this name."""
     services: tuple[str, ...]
     """Those whose credentials `env` names."""
 
@@ -63,37 +79,69 @@ class Command:
         if sys.platform == "win32":
             raise InputError("a command needs Linux or macOS; on Windows, run authsrv in WSL")
         env = _parse_env(options.get("env", {}))
-        services = (match["service"] for value in env.values() for match in _PLACEHOLDER.finditer(value))
         command = cls(
             argv=_parse_argv(options["command"], options.get("args", [])),
             env=env,
             cwd=_parse_argument("cwd", options["cwd"]) if options.get("cwd") else None,
             is_shared=config.flag("shared", options.get("shared", False)),
             idle_timeout=_parse_idle_timeout(options.get("idle_timeout", DEFAULT_IDLE_TIMEOUT)),
-            # By the path alone, so that users keep their folders when a tunnel's host name changes.
-            user_dirs=data_dir.expanduser().resolve() / "users" / _folder_name(resource_path),
-            services=tuple(dict.fromkeys(service.lower() for service in services if service)),
+            is_confined=not config.flag("unconfined", options.get("unconfined", False)),
+            readable=_parse_paths("readable", options.get("readable", [])),
+            writable=_parse_paths("writable", options.get("writable", [])),
+            data_dir=data_dir.expanduser().resolve(),
+            folder_name=user_folders.server_name(resource_path),
+            services=tuple(dict.fromkeys(service for value in env.values() for service in _services_in(value))),
         )
-        if command.is_shared and (command.services or command.names("{user_id}") or command.names("{user_dir}")):
+        if command.is_shared and (command.services or command.names(USER_ID) or command.names(USER_DIR)):
             raise InputError("a shared process serves every user, so it cannot have a placeholder for one of them")
+        if not command.is_confined and (command.readable or command.writable):
+            raise InputError("an unconfined command reaches every file; remove unconfined, or readable and writable")
         return command
 
     def names(self, placeholder: str) -> bool:
-        return any(placeholder in value for value in (*self.argv, *self.env.values(), self.cwd or ""))
+        values = (*self.argv, *self.env.values(), self.cwd or "", *self.readable, *self.writable)
+        return any(placeholder in value for value in values)
 
     def __str__(self) -> str:
         return text.reveal(shlex.join(self.argv))
 
     @property
     def is_found(self) -> bool:
-        program = self.argv[0]
-        if os.sep in program:
-            program = os.path.join(self.cwd or ".", program)
-        return shutil.which(program, path=self.env.get("PATH")) is not None
+        return _find(self.argv[0], self.cwd, self.env) is not None
 
-    def refuse_exposing(self, private_paths: Iterable[Path]) -> None:
+    @property
+    def keeps_files(self) -> bool:
+        """Whether its users have folders in the data folder."""
+        return self.is_confined or self.names(USER_DIR)
+
+    @cached_property
+    def line(self) -> CommandLine:
+        """The command as confinement reads it. A variable that holds a credential is left out."""
+
+        def fill(match: re.Match[str]) -> str:
+            return os.environ[match["variable"]] if match["variable"] else match[0]
+
+        own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in self.env.items() if not _services_in(value)}
+        return CommandLine(self.argv, self._with_inherited(own_env), self.cwd, self.readable, self.writable)
+
+    def _with_inherited(self, own_env: dict[str, str]) -> dict[str, str]:
+        names = _INHERITED if self.is_confined else (*_INHERITED, *_INHERITED_IF_UNCONFINED)
+        # A file may pass ours on by name. That would undo what keeps its users apart.
+        is_ours = {name: own_env.get(name) == os.environ.get(name) for name in _INHERITED_IF_UNCONFINED}
+        kept = {name: value for name, value in own_env.items() if not is_ours.get(name)}
+        return {name: os.environ[name] for name in names if name in os.environ} | kept
+
+    def refuse_opening(self, private_paths: Iterable[Path]) -> None:
+        """Raise if `readable` or `writable` names one of these, or something in one."""
+        resolved = [path.expanduser().resolve() for path in private_paths]
+        for option, paths in (("readable", self.readable), ("writable", self.writable)):
+            for path in paths:
+                if any(map(Path(path).resolve().is_relative_to, resolved)):
+                    raise InputError(f"{option}: {path} is among authsrv's own files, which no server may reach")
+
+    def refuse_exposing(self, secret_paths: Iterable[Path]) -> None:
         """Raise if an argument is a folder that holds one of these. A server of files would give it to every user."""
-        resolved = [path.expanduser().resolve() for path in (*private_paths, self.user_dirs)]
+        resolved = [path.expanduser().resolve() for path in (*secret_paths, self.data_dir / user_folders.USER_DIRS)]
         for argument in self.argv[1:]:
             # A folder may also be named as in --root=DIR, or as in Docker's DIR:/mount and src=DIR,dst=/mount.
             parts = (part.partition(":")[0] for part in re.split("[=,]", argument))
@@ -102,51 +150,43 @@ class Command:
                 exposed = [path for path in resolved if path.is_relative_to(folder)]
                 if exposed:
                     raise InputError(
-                        f"the command's argument {argument!r} is a folder that holds {exposed[0]}, so users could read "
-                        "authsrv's secret key or each other's data. Name a narrower folder, or keep authsrv's data "
-                        "elsewhere with --data-dir"
+                        f"the command's argument {argument!r} is a folder that holds {exposed[0]}, which is "
+                        "authsrv's own. Name a narrower folder, or keep authsrv's data elsewhere with --data-dir"
                     )
 
     def launch_for(self, caller: Caller, credentials: Mapping[str, str]) -> Launch:
         """A variable is left out if it names a service for which there is no credential."""
-        user_id = _safe_id(caller.subject)
-        # Side by side and not nested, so that a user's own folder holds none of their organizations'.
-        folder = f"{user_id}+{_safe_id(caller.organization)}" if caller.organization else user_id
-        of_user = {"user_id": user_id, "user_dir": str(self.user_dirs / folder)}
+        owner = user_folders.owner_name(caller.subject, caller.organization)
+        folders = Folders(self.data_dir, self.folder_name, user_folders.SHARED_OWNER if self.is_shared else owner)
+        user_dir = folders.path(user_folders.USER_DIRS)
+        of_user = {"user_id": user_folders.safe_id(caller.subject), "user_dir": str(user_dir)}
 
         def fill(match: re.Match[str]) -> str:
             if match["user"]:
                 return of_user[match["user"]]
             return os.environ[match["variable"]] if match["variable"] else credentials[match["service"].lower()]
 
-        def can_be_filled(value: str) -> bool:
-            services = (match["service"] for match in _PLACEHOLDER.finditer(value))
-            return all(service.lower() in credentials for service in services if service)
-
-        own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in self.env.items() if can_be_filled(value)}
+        fillable = {name: value for name, value in self.env.items() if credentials.keys() >= set(_services_in(value))}
+        own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in fillable.items()}
         variables = (match["variable"] for value in self.env.values() for match in _PLACEHOLDER.finditer(value))
         passed_on = [os.environ[name] for name in variables if name]
         return Launch(
             argv=[_USER_PLACEHOLDER.sub(fill, argument) for argument in self.argv],
-            env={name: os.environ[name] for name in _INHERITED if name in os.environ} | own_env,
+            env=self._with_inherited(own_env),
             cwd=self.cwd and _USER_PLACEHOLDER.sub(fill, self.cwd),
-            user_dir=self.user_dirs / folder if self.names("{user_dir}") else None,
+            folders=folders,
             secrets=[*credentials.values(), *_likely_secrets([*own_env.values(), *passed_on])],
         )
 
 
-def _safe_id(given: str) -> str:
-    """An app or a workload's issuer chooses some ids. One that could mean something to a shell or in a path is hashed.
-
-    So is one with capitals, since some file systems ignore case. No plain id has a dot, so the two kinds never meet.
-    """
-    if _PLAIN_ID.fullmatch(given):
-        return given
-    return "x." + hashlib.sha256(given.encode(errors="surrogatepass")).hexdigest()[:32]
+def _services_in(value: str) -> list[str]:
+    return [match["service"].lower() for match in _PLACEHOLDER.finditer(value) if match["service"]]
 
 
-def _folder_name(resource_path: str) -> str:
-    return quote(resource_path.strip("/"), safe="").replace("%2F", "+") or "+"
+def _find(program: str, cwd: str | None, env: Mapping[str, str], mode: int = os.X_OK) -> str | None:
+    if os.sep in program:
+        program = os.path.join(cwd or ".", program)
+    return shutil.which(program, mode, env.get("PATH"))
 
 
 def _likely_secrets(values: Iterable[str]) -> list[str]:
@@ -190,6 +230,15 @@ def _parse_argument(option: str, given: object) -> str:
     return os.path.expanduser(value)
 
 
+def _parse_paths(option: str, given: object) -> tuple[str, ...]:
+    """A relative path starts from authsrv's working folder. One in a user's own folder is open already."""
+    paths = [_parse_argument(option, path).strip() for path in (given if isinstance(given, list) else [given])]
+    for path in paths:
+        if not path or "$" in path or "*" in path:
+            raise InputError(f"{option}: {path!r} is not a path; write each one out, with no variable or pattern")
+    return tuple(os.path.abspath(os.path.expanduser(path)) for path in paths if not path.startswith(USER_DIR))
+
+
 def _parse_env(given: object) -> dict[str, str]:
     if not isinstance(given, Mapping):
         raise InputError('env must map names to values, as in { API_URL = "https://api.example.com" }')
@@ -213,6 +262,10 @@ def _parse_text(option: str, given: object) -> str:
     value = str(given).lower() if isinstance(given, bool) else str(given)
     if "\0" in value:
         raise InputError(f"{option} holds a NUL character")
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        raise InputError(f"{option} holds a character that this locale lacks; set LC_ALL=C.UTF-8") from None
     if mistyped := _MEANT_AS_PLACEHOLDER.search(_PLACEHOLDER.sub("", value)):
         raise InputError(
             f"{option}: {mistyped[0]} is not a placeholder; there are {{user_id}}, {{user_dir}} and {{connection:NAME}}"

@@ -8,6 +8,10 @@ from authsrv.proxy.stdio.process import Process
 
 MAY_HAVE_RUN = "The request may have run."
 _TRY_BY_HAND = "Run the command by hand. A child gets few of authsrv's variables, so put those that it needs into env."
+_IF_CONFINED = (
+    "It is confined too: it has a home of its own, and cannot change its program's folder. So install a project first, "
+    "and add any other file that it needs to readable or writable."
+)
 
 
 def _failure(description: str, remedy: str, detail: str = "", status: int = 502) -> Refusal:
@@ -48,8 +52,11 @@ def ended(process: Process, stray_line: str, *, was_ready: bool) -> Refusal:
     if was_ready:
         remedy = "authsrv's log has what it printed. The next call starts it again."
         return _failure(f"The MCP server {how}.", remedy, _output(process, stray_line))
+    remedy = f"{_TRY_BY_HAND} {_IF_CONFINED}" if process.confined else _TRY_BY_HAND
+    if process.denial_remedies:
+        remedy = process.denial_remedies[-1]
     description = f"The MCP server {how} as it started.{_if_stray(stray_line)}"
-    return _failure(description, _TRY_BY_HAND, _output(process, stray_line))
+    return _failure(description, remedy, _output(process, stray_line))
 
 
 def not_ready(process: Process, stray_line: str, seconds: float) -> Refusal:
@@ -67,6 +74,11 @@ def stray_output(stray_line: str) -> Refusal:
     description = "The MCP server printed something other than JSON-RPC, which was skipped."
     remedy = "Have it print everything else to stderr."
     return Refusal("bad_gateway", description, reason="stray output", remedy=remedy, detail=f"stdout: {stray_line}")
+
+
+def denied_path(detail: str, remedy: str) -> Refusal:
+    description = "The MCP server is confined, and says that it was denied a path."
+    return Refusal("bad_gateway", description, reason="path denied", remedy=remedy, detail=detail)
 
 
 def silent(process: Process, stray_line: str, seconds: float) -> Refusal:

@@ -13,6 +13,8 @@ from authsrv import clock
 from authsrv.guard import large_replies
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.proxy.confinement import denials
+from authsrv.proxy.confinement.confiner import Confined
 from authsrv.proxy.records import log
 from authsrv.proxy.stdio.command import Launch
 
@@ -23,6 +25,8 @@ _MAX_LOG_LINE = 1000
 _MAX_UNREAD = 32 * 2**20
 """With this much waiting for its stdin, it is sent no further request. At three times as much, it is ended."""
 _KEPT_STDERR_LINES = 20
+_MAX_DENIALS = 200
+"""Of one process. Each costs us some looks at the file system."""
 _LAST_OUTPUT_WITHIN = 0.25
 _STDIN = 0
 _STDOUT = 1
@@ -39,8 +43,17 @@ def _keep_inherited_files_from_children() -> None:
 
 
 class Process(asyncio.SubprocessProtocol):
-    def __init__(self, launch: Launch, on_line: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
-        """`on_end` is called once, when no further line can come."""
+    def __init__(
+        self,
+        launch: Launch,
+        on_line: Callable[[bytes], None],
+        on_end: Callable[[], None],
+        on_denial: Callable[[str, str], None],
+    ) -> None:
+        """`on_end` is called once, when no further line can come.
+
+        `on_denial` is given the line of stderr, if any, that tells of a denied path, and the remedy.
+        """
         self.pid = 0
         self.is_ending = False
         """It has exited, or closed its stdin or stdout. Its last lines may be unread."""
@@ -49,7 +62,10 @@ class Process(asyncio.SubprocessProtocol):
         self.fault = ""
         """Why we have given it up, if we have."""
         self.last_stderr_lines: deque[str] = deque(maxlen=_KEPT_STDERR_LINES)
+        self.confined: Confined | None = None
+        self.denial_remedies: list[str] = []
         self._launch = launch
+        self._on_denial = on_denial
         self._on_line = on_line
         self._on_end = on_end
         self._transport: asyncio.SubprocessTransport | None = None
@@ -59,15 +75,15 @@ class Process(asyncio.SubprocessProtocol):
         self._stderr_line = b""
         self._minute_began_at = clock.ticks()
         self._lines_this_minute = 0
+        self._denials_looked_at = 0
 
-    async def start(self) -> None:
+    async def start(self, confined: Confined | None) -> None:
         """Raises OSError or ValueError. No shell is involved, and the process leads a group of its own."""
-        launch = self._launch
+        self.confined = confined
+        launch = confined or self._launch
         _keep_inherited_files_from_children()
-        if launch.user_dir:
-            launch.user_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         await asyncio.get_running_loop().subprocess_exec(
-            lambda: self, *launch.argv, env=launch.env, cwd=launch.cwd, start_new_session=True
+            lambda: self, *launch.argv, env=launch.env, cwd="/" if confined else launch.cwd, start_new_session=True
         )
 
     @property
@@ -155,7 +171,19 @@ class Process(asyncio.SubprocessProtocol):
         del lines[room_in_log:-_KEPT_STDERR_LINES]
         for line in lines:
             if line.strip():
-                self.last_stderr_lines.append(self.log_line("stderr", line))
+                shown = self.log_line("stderr", line)
+                line_before = self.last_stderr_lines[-1] if self.last_stderr_lines else ""
+                self.look_for_denial(shown, line_before, detail=f"stderr: {shown}")
+                self.last_stderr_lines.append(shown)
+
+    def look_for_denial(self, line: str, line_before: str = "", detail: str = "") -> None:
+        if self.confined is None or self._denials_looked_at >= _MAX_DENIALS or not denials.tells_of_denial(line):
+            return
+        self._denials_looked_at += 1
+        remedy = denials.remedy_for(line, line_before, self.confined)
+        if remedy and remedy not in self.denial_remedies:
+            self.denial_remedies.append(remedy)
+            self._on_denial(detail, remedy)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd != _STDERR:
