@@ -112,7 +112,8 @@ async def send(world, form, fields, cookies):
 
 
 def effect(site):
-    return {table.name: sorted(map(repr, rows)) for table, rows in site.rows().items() if table.name not in NO_EFFECT}
+    tables = {table.name: sorted(map(repr, rows)) for table, rows in site.rows().items() if table.name not in NO_EFFECT}
+    return tables | {"folders": site.folders()}
 
 
 def counts(rows_by_table):

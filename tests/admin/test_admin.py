@@ -16,6 +16,7 @@ from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, shown_once
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD
+from tests.support.site import add_folders
 from tests.support.tools import ToolServer, add_rule
 from tests.support.upstream import add_twins, put
 from tests.support.world import DAY, DOCUMENT, RESOURCE
@@ -250,6 +251,7 @@ async def test_every_list_pages_and_searches(world, root, api, alice, cli):
         await (await world.register()).connect(alice)
         await alice.open(world.publish(f"https://h{number}.test/c").authorization_url())
         add_rule(world, f"tool{number}", "deny")
+        add_folders(world, f"removed{number}")
     add_rule(world, "*_note", "ask")
     server = ToolServer(world)
     token = (await (await world.register()).connect(alice))["access_token"]

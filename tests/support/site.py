@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from sqlalchemy import delete, insert, select, update
 
+from authsrv import user_folders
 from authsrv.accounts import editing, first_admin
 from authsrv.core.db.models import Base, Service, State
 from tests.support import agents
@@ -46,6 +47,7 @@ class Site:
         site = cls()
         site.world = world
         site.api = world.api()
+        site.left_behind = add_folders(world, "removed-user")
         await site._add_settings()
         await site._add_clients()
         site.visits = [
@@ -195,6 +197,16 @@ class Site:
                     db.execute(insert(table), values)
 
         await self.world.instance.database.write(replace_all)
+        self.left_behind.create(user_folders.HOMES)
+
+    def folders(self):
+        return sorted(user_folders.existing(self.left_behind.data_dir))
+
+
+def add_folders(world, owner):
+    folders = user_folders.Folders(world.instance.settings.data_dir.resolve(), "files+mcp", owner)
+    folders.create(user_folders.HOMES)
+    return folders
 
 
 def _leads_somewhere_new(link):
