@@ -15,12 +15,12 @@ from sqlite3 import connect
 
 from sqlalchemy import insert
 
-from authsrv.core.db import state
-from authsrv.core.db.models import LoggedCall
 from authsrv.guard.call_log import CallLog
 from authsrv.guard.issuer import Issuer
 from authsrv.protocol.calls import Call
-from authsrv.tools import call_log
+from authsrv.server.core.db import state
+from authsrv.server.core.db.models import LoggedCall
+from authsrv.server.tools import call_log
 from benchmarks import load, peer
 from benchmarks.stage import stage
 from tests.support.world import DAY, RESOURCE, World

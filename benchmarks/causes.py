@@ -3,7 +3,7 @@
 import secrets
 from types import SimpleNamespace
 
-from authsrv.manage import clients, grants, keys, policy, users
+from authsrv.server.manage import clients, grants, keys, policy, users
 from tests.support.people import PASSWORD, Person
 from tests.support.sdk import static_app
 

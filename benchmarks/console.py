@@ -7,7 +7,7 @@ import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from authsrv.manage.catalog import LISTINGS
+from authsrv.server.manage.catalog import LISTINGS
 from benchmarks.population import populate
 from tests.support.world import RESOURCE, SCOPES, World
 

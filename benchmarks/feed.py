@@ -16,8 +16,8 @@ from urllib.parse import urlencode
 import uvloop
 from sqlalchemy import select, text, update
 
-from authsrv.access import revocation
-from authsrv.core.db.models import Grant, Resource
+from authsrv.server.access import revocation
+from authsrv.server.core.db.models import Grant, Resource
 from benchmarks import load
 from benchmarks.population import populate_widely
 from benchmarks.stage import stage

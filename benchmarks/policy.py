@@ -5,12 +5,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from authsrv.clients import rulebook
-from authsrv.core.db.models import RuleRow
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
 from authsrv.protocol import policy
 from authsrv.protocol.policy import VERDICTS, Subject
+from authsrv.server.clients import rulebook
+from authsrv.server.core.db.models import RuleRow
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
 
 SHAPES = [
     "app{}.example.com",

@@ -6,7 +6,7 @@ import time
 
 from sqlalchemy import insert
 
-from authsrv.core.db.models import Attempt, AuditEntry, Client, Grant, Group, Membership, Resource, RuleRow, User
+from authsrv.server.core.db.models import Attempt, AuditEntry, Client, Grant, Group, Membership, Resource, RuleRow, User
 
 REDIRECT = "http://localhost/cb"
 CODE_FLOW = {

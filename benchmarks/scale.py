@@ -4,10 +4,10 @@ import asyncio
 import random
 import sys
 
-from authsrv.core.db.models import Grant
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
-from authsrv.oauth.token.tokens import refresh_token
+from authsrv.server.core.db.models import Grant
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.oauth.token.tokens import refresh_token
 from benchmarks import load, peer
 from benchmarks.population import populate
 from benchmarks.stage import megabytes, stage

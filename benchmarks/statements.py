@@ -6,12 +6,12 @@ from pathlib import Path
 
 from sqlalchemy import bindparam, select
 
-from authsrv.access import facts
-from authsrv.core.db import prepared
-from authsrv.core.db.models import Resource
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
-from authsrv.manage import resources
+from authsrv.server.access import facts
+from authsrv.server.core.db import prepared
+from authsrv.server.core.db.models import Resource
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import resources
 from tests.support.operations import manage
 from tests.support.world import RESOURCE, SCOPES
 

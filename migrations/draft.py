@@ -5,7 +5,7 @@ import sys
 from alembic import command
 from sqlalchemy import create_engine
 
-from authsrv.core.db import migrate
+from authsrv.server.core.db import migrate
 
 if __name__ == "__main__":
     with create_engine("sqlite://").begin() as connection:

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from authsrv.core.db.models import Base
+from authsrv.server.core.db.models import Base
 
 context.configure(
     connection=context.config.attributes["connection"],

@@ -16,8 +16,6 @@ import atheris
 from pydantic import ValidationError
 
 with atheris.instrument_imports(include=["authsrv"]):
-    from authsrv.clients import metadata
-    from authsrv.federation.own_login.messages import Completion
     from authsrv.guard import inbound, large_replies
     from authsrv.guard.permissions import Permissions, UnlistedError
     from authsrv.protocol import approvals, jsontext, patterns, redirects, sse, text, tool_rules, tools
@@ -30,7 +28,9 @@ with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.protocol.tool_rules import Asker, Rulebook, ToolRule
     from authsrv.proxy import mcp_servers
     from authsrv.proxy.stdio.command import Command
-    from authsrv.web.pages import revealing
+    from authsrv.server.clients import metadata
+    from authsrv.server.federation.own_login.messages import Completion
+    from authsrv.server.web.pages import revealing
 
 CLIENT_ID = "https://app.test/c.json"
 PERMISSIONS = Permissions(["read"], {"drop": ["write"]}, {"p": ["write"]}, {"n://{id}/*": ["write"]}, None, "deny")

@@ -6,7 +6,7 @@ import typer
 
 from authsrv import cli
 from authsrv.check import report
-from authsrv.core.settings import Settings
+from authsrv.server.core.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference

@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from authsrv.core.outbound.remote import Remote, Reply
-from authsrv.core.outbound.survey import Survey, strings
+from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.survey import Survey, strings
 from authsrv.protocol import grant_types, redirects, secret, text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.params import Params

@@ -10,8 +10,8 @@ from authsrv.check.login import Login, Say, is_safe_token
 from authsrv.check.resource_checks import REMEDY_FOR_421
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, FailedError, require, skip_unless
 from authsrv.check.server_checks import send_authorization_request
-from authsrv.core.outbound.remote import Reply
-from authsrv.core.outbound.survey import ACCEPT, INITIALIZE, Survey
+from authsrv.outbound.remote import Reply
+from authsrv.outbound.survey import ACCEPT, INITIALIZE, Survey
 from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.urls import covers

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from authsrv.check import clients, login_checks, resource_checks, server_checks
 from authsrv.check.login import Say
 from authsrv.check.results import Result
-from authsrv.core.outbound import survey
-from authsrv.core.outbound.remote import Remote
+from authsrv.outbound import survey
+from authsrv.outbound.remote import Remote
 from authsrv.protocol import text
 
 READING = [*resource_checks.CHECKS, *server_checks.CHECKS]

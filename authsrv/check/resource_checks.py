@@ -3,8 +3,8 @@
 from urllib.parse import urlencode
 
 from authsrv.check.results import Checks, require, skip_unless
-from authsrv.core.outbound.remote import Reply
-from authsrv.core.outbound.survey import (
+from authsrv.outbound.remote import Reply
+from authsrv.outbound.survey import (
     ACCEPT,
     INITIALIZE,
     Survey,

@@ -6,8 +6,8 @@ from email.utils import parsedate_to_datetime
 from authsrv.check.login import REDIRECT_URI
 from authsrv.check.resource_checks import ORIGIN, allows_origin, is_secure
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, require, skip_unless
-from authsrv.core.outbound.remote import Remote, Reply
-from authsrv.core.outbound.survey import Survey, describe_failures
+from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.survey import Survey, describe_failures
 from authsrv.protocol import jwt, redirects, secret, urls
 from authsrv.protocol.errors import InputError
 

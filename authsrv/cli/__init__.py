@@ -12,9 +12,9 @@ import typer
 from typer.core import TyperGroup
 
 from authsrv.cli import shared
-from authsrv.manage import kinds
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.server.manage import kinds
 
 __all__ = ["main"]
 

@@ -40,9 +40,9 @@ def check(
 ) -> None:
     """Test any MCP server and its authorization server from outside. Exits with 1 if a MUST fails."""
     from authsrv.check import report
-    from authsrv.core.outbound import survey
-    from authsrv.core.outbound.remote import Remote
-    from authsrv.core.settings import load
+    from authsrv.outbound import survey
+    from authsrv.outbound.remote import Remote
+    from authsrv.server.core.settings import load
 
     async def run() -> "Report":
         url = survey.parse_target(mcp_url)

@@ -12,11 +12,6 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.cli import serve
-from authsrv.core import data_folder
-from authsrv.core.db import engine
-from authsrv.core.instance import Instance
-from authsrv.core.settings import Settings
-from authsrv.manage import built_in as registration
 from authsrv.protocol import addresses, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
@@ -24,9 +19,14 @@ from authsrv.proxy import server as proxy_server
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import Plan
 from authsrv.proxy.upstream import BuiltIn, Upstream
-from authsrv.resources import built_in
-from authsrv.web import app as web_app
-from authsrv.web import metrics, requests
+from authsrv.server.core import data_folder
+from authsrv.server.core.db import engine
+from authsrv.server.core.instance import Instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import built_in as registration
+from authsrv.server.resources import built_in
+from authsrv.server.web import app as web_app
+from authsrv.server.web import metrics, requests
 
 log = logging.getLogger("authsrv.proxy")
 

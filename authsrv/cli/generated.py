@@ -14,14 +14,14 @@ from pydantic.fields import FieldInfo
 
 from authsrv import files
 from authsrv.cli import keys, policy, records, shared, tools, users
-from authsrv.manage import kinds
-from authsrv.manage.base import inputs, operation
-from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.inputs import Flag
-from authsrv.manage.base.kind import Action, Kind
-from authsrv.manage.base.operation import Operation
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.server.manage import kinds
+from authsrv.server.manage.base import inputs, operation
+from authsrv.server.manage.base.effects import Outcome
+from authsrv.server.manage.base.inputs import Flag
+from authsrv.server.manage.base.kind import Action, Kind
+from authsrv.server.manage.base.operation import Operation
 
 # Commands that need more than a declaration can say, such as a password prompt or their own filters.
 _WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None]]] = {

@@ -14,8 +14,8 @@ def rotate_secret(
     finish: Annotated[bool, typer.Option("--finish", help="Accept only the current key from now on.")] = False,
 ) -> None:
     """Replace the secret key. Nobody is signed out, and servers may keep running."""
-    from authsrv.core import root_key
-    from authsrv.manage import keys
+    from authsrv.server.core import root_key
+    from authsrv.server.manage import keys
 
     with shared.instance(context) as instance:
         current = root_key.secret_key(instance.settings)

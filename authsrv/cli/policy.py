@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from authsrv.cli import shared
-from authsrv.clients import rulebook
+from authsrv.server.clients import rulebook
 
 OneResource = Annotated[str | None, typer.Option("--resource", help="For this resource only.")]
 
 
 def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.Json = False) -> None:
     """List the rules, the default and the switches."""
-    from authsrv.manage import policy
+    from authsrv.server.manage import policy
 
     with shared.snapshot(context) as db:
         book = rulebook.load(db)
@@ -25,7 +25,7 @@ def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.
 
 def explain(context: typer.Context, client_id: str, resource: OneResource = None, json: shared.Json = False) -> None:
     """Explain one client's verdict. Fetches nothing."""
-    from authsrv.manage import verdicts
+    from authsrv.server.manage import verdicts
 
     with shared.instance(context) as instance, instance.database.snapshot() as db:
         explanation = verdicts.explain(db, instance.settings.issuer, client_id, resource)

@@ -11,11 +11,11 @@ import typer
 from authsrv.cli import shared
 
 if TYPE_CHECKING:
-    from authsrv.core.instance import Instance
-    from authsrv.manage.base.effects import Outcome
-    from authsrv.manage.built_in import Served
     from authsrv.proxy.plan import Source
     from authsrv.proxy.upstream import Upstream
+    from authsrv.server.core.instance import Instance
+    from authsrv.server.manage.base.effects import Outcome
+    from authsrv.server.manage.built_in import Served
 
 
 def serve(
@@ -41,7 +41,7 @@ def serve(
 
 
 def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = None) -> None:
-    from authsrv.web import server
+    from authsrv.server.web import server
 
     options: shared.Options = context.obj
     options.flags |= shared.without_absent(flags)
@@ -74,9 +74,9 @@ def _check_start(instance: "Instance") -> None:
 
 def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
     """Record this start, and what it serves. Return what the operator should know."""
-    from authsrv.core.db import state
-    from authsrv.manage import built_in
-    from authsrv.manage.base import operation
+    from authsrv.server.core.db import state
+    from authsrv.server.manage import built_in
+    from authsrv.server.manage.base import operation
 
     def work(op: operation.Operation) -> "Outcome":
         outcome = built_in.register(op, served, last_issuer=state.get(op.db, shared.SERVED_AS))
@@ -87,7 +87,7 @@ def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
 
 
 def _announce(instance: "Instance", notes: list[str], upstreams: "Sequence[Upstream]" = ()) -> None:
-    from authsrv.accounts import first_admin
+    from authsrv.server.accounts import first_admin
 
     settings = instance.settings
     with instance.database.transaction() as db:

@@ -19,12 +19,12 @@ from authsrv.protocol.errors import InputError
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from authsrv.core.instance import Instance
-    from authsrv.core.records.differences import Difference
-    from authsrv.core.settings import Settings
-    from authsrv.manage.base.effects import Outcome
-    from authsrv.manage.base.listing import Listing
-    from authsrv.manage.base.operation import Work
+    from authsrv.server.core.instance import Instance
+    from authsrv.server.core.records.differences import Difference
+    from authsrv.server.core.settings import Settings
+    from authsrv.server.manage.base.effects import Outcome
+    from authsrv.server.manage.base.listing import Listing
+    from authsrv.server.manage.base.operation import Work
 
 ACTOR = "cli"
 SERVED_AS = "served_as"
@@ -52,7 +52,7 @@ def without_absent(flags: Mapping[str, Any]) -> dict[str, Any]:
 def settings(context: typer.Context) -> Iterator["Settings"]:
     from sqlalchemy.exc import DBAPIError
 
-    from authsrv.core.settings import load
+    from authsrv.server.core.settings import load
 
     try:
         yield load(context.obj.flags, context.obj.config)
@@ -62,7 +62,7 @@ def settings(context: typer.Context) -> Iterator["Settings"]:
 
 @contextmanager
 def instance(context: typer.Context) -> Iterator["Instance"]:
-    from authsrv.core.instance import open_instance
+    from authsrv.server.core.instance import open_instance
 
     serves = context.info_name in ("serve", "share")
     with settings(context) as loaded:
@@ -86,8 +86,8 @@ def _require_existing_database(loaded: "Settings") -> None:
 
 def _as_last_served(opened: "Instance") -> "Instance":
     """A command that is given no issuer prints links under the one that the server was given."""
-    from authsrv.core.db import state
-    from authsrv.core.settings import DEFAULT_ISSUER
+    from authsrv.server.core.db import state
+    from authsrv.server.core.settings import DEFAULT_ISSUER
 
     with opened.database.snapshot() as db:
         served = state.get(db, SERVED_AS)
@@ -97,7 +97,7 @@ def _as_last_served(opened: "Instance") -> "Instance":
 
 
 def perform(context: typer.Context, work: "Work", *, dry_run: bool = False, confirmed: bool = False) -> "Outcome":
-    from authsrv.manage.base import operation
+    from authsrv.server.manage.base import operation
 
     with instance(context) as opened:
         return operation.perform_now(opened, ACTOR, work, dry_run=dry_run, confirmed=confirmed)

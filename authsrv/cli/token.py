@@ -38,9 +38,9 @@ def token(
 ) -> None:
     """Sign in to an MCP server, and print an access token for curl or a script."""
     from authsrv.check.login import Login
-    from authsrv.core.outbound import survey
-    from authsrv.core.outbound.remote import Remote
-    from authsrv.core.settings import load
+    from authsrv.outbound import survey
+    from authsrv.outbound.remote import Remote
+    from authsrv.server.core.settings import load
 
     async def sign_in() -> dict[str, Any]:
         url = survey.parse_target(mcp_url)

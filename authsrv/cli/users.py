@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 from authsrv.cli import shared
-from authsrv.manage.base.effects import Outcome
-from authsrv.manage.base.operation import Operation
 from authsrv.protocol import secret, text
+from authsrv.server.manage.base.effects import Outcome
+from authsrv.server.manage.base.operation import Operation
 
 PasswordStdin = Annotated[bool, typer.Option("--password-stdin", help="Read the password from standard input.")]
 
 
 def _password(from_stdin: bool) -> tuple[str, dict[str, str]]:
     """Read or make up a password. Returns its hash, and what to print if it was made up."""
-    from authsrv.accounts import passwords
+    from authsrv.server.accounts import passwords
 
     if from_stdin:
         return passwords.make_hash(text.decode_file(sys.stdin.buffer.read(8192)).rstrip("\r\n")), {}
@@ -35,7 +35,7 @@ def add(
     json: shared.Json = False,
 ) -> None:
     """Add a user. Asks for a password; with no terminal, makes one up and prints it."""
-    from authsrv.manage import users
+    from authsrv.server.manage import users
 
     password_hash, made_up = _password(password_stdin)
 
@@ -48,7 +48,7 @@ def add(
 
 def passwd(context: typer.Context, name: str, password_stdin: PasswordStdin = False, json: shared.Json = False) -> None:
     """Set a user's password, and end their browser sessions."""
-    from authsrv.manage import users
+    from authsrv.server.manage import users
 
     password_hash, made_up = _password(password_stdin)
 

@@ -10,11 +10,10 @@ from typing import Any
 from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from authsrv import files
-from authsrv.core.settings import PREFIX, Duration, LogFormat, config_file
 from authsrv.protocol import text, tomlfile
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import mcp_servers
-from authsrv.serving import KEEP_ALIVE
+from authsrv.serving.settings import KEEP_ALIVE, PREFIX, Duration, LogFormat, config_file
 
 # The server's variables that mean the same here. Its host, port and workers do not, as both may share an environment.
 _FROM_ENVIRONMENT = ("keep_alive", "log_format", "access_log", "metrics_public", "metrics_token", "data_dir")

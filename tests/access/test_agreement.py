@@ -16,11 +16,11 @@ import pytest
 from joserfc.jwk import ECKey
 from sqlalchemy import delete, select, update
 
-from authsrv.access import grant_kinds
-from authsrv.core.db.models import Grant
-from authsrv.jobs import schedule
-from authsrv.manage import clients, resources, users
 from authsrv.protocol import grant_types
+from authsrv.server.access import grant_kinds
+from authsrv.server.core.db.models import Grant
+from authsrv.server.jobs import schedule
+from authsrv.server.manage import clients, resources, users
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.upstream import stranger

@@ -6,9 +6,9 @@ import threading
 import pytest
 from sqlalchemy import Engine, event
 
-from authsrv.access import entitlement, reconcile
-from authsrv.core.db.models import AuditEntry, Grant, Revocation
-from authsrv.jobs import schedule
+from authsrv.server.access import entitlement, reconcile
+from authsrv.server.core.db.models import AuditEntry, Grant, Revocation
+from authsrv.server.jobs import schedule
 from benchmarks.population import populate
 from tests.support.world import RESOURCE
 

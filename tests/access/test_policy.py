@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from authsrv.core.db.models import Grant
-from authsrv.jobs import rule_expiry
+from authsrv.server.core.db.models import Grant
+from authsrv.server.jobs import rule_expiry
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.people import PASSWORD, Person
 from tests.support.sdk import static_app

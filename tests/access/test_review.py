@@ -1,7 +1,7 @@
 import pytest
 from joserfc.jwk import ECKey
 
-from authsrv.clients import reviews
+from authsrv.server.clients import reviews
 from tests.support.apps import CALLBACK, refusal
 from tests.support.world import DAY, DOCUMENT, RESOURCE
 

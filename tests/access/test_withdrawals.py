@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from authsrv.access import grant_kinds
-from authsrv.manage import clients, resources, users
-from authsrv.oauth.grant_types.registry import GRANT_TYPES
 from authsrv.protocol import grant_types
+from authsrv.server.access import grant_kinds
+from authsrv.server.manage import clients, resources, users
+from authsrv.server.oauth.grant_types.registry import GRANT_TYPES
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.upstream import stranger

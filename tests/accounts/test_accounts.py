@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 from sqlalchemy import delete
 
-from authsrv.accounts import first_admin, passwords
-from authsrv.core.db.models import User
-from authsrv.core.limits import PasswordQueue
-from authsrv.manage import users
+from authsrv.server.accounts import first_admin, passwords
+from authsrv.server.core.db.models import User
+from authsrv.server.core.limits import PasswordQueue
+from authsrv.server.manage import users
 from tests.support.people import PASSWORD
 from tests.support.world import DAY, ISSUER, password_hash
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from authsrv.core.db.models import Authenticator, Passkey
-from authsrv.manage import providers, users
+from authsrv.server.core.db.models import Authenticator, Passkey
+from authsrv.server.manage import providers, users
 from tests.support.apps import claims_of, refusal
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.people import PASSWORD

@@ -2,9 +2,9 @@
 
 import pytest
 
-from authsrv.accounts import first_admin
-from authsrv.manage import providers
 from authsrv.protocol import text
+from authsrv.server.accounts import first_admin
+from authsrv.server.manage import providers
 from tests.support import agents
 from tests.support.console import do, post, shown_once
 from tests.support.factors import SoftwarePasskey

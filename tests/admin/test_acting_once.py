@@ -11,8 +11,8 @@ from fastapi.routing import APIRoute, iter_route_contexts
 from joserfc import jwt
 
 from authsrv import clock
-from authsrv.core.db.models import ApiKey, Grant, Submission
-from authsrv.manage import users
+from authsrv.server.core.db.models import ApiKey, Grant, Submission
+from authsrv.server.manage import users
 from tests.support.apps import CALLBACK
 from tests.support.console import open_form, post, shown_once
 from tests.support.factors import SoftwarePasskey

@@ -9,9 +9,9 @@ import sys
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from authsrv.core.records import events
-from authsrv.manage import api_keys, groups, providers, services, webhooks, workloads
-from authsrv.manage.catalog import ACTIONS, LISTINGS
+from authsrv.server.core.records import events
+from authsrv.server.manage import api_keys, groups, providers, services, webhooks, workloads
+from authsrv.server.manage.catalog import ACTIONS, LISTINGS
 from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, shown_once
 from tests.support.guarded import bearer

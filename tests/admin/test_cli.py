@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 
-from authsrv.core.db.models import BrowserSession, Client
-from authsrv.manage import kinds
-from authsrv.manage.catalog import ACTIONS
+from authsrv.server.core.db.models import BrowserSession, Client
+from authsrv.server.manage import kinds
+from authsrv.server.manage.catalog import ACTIONS
 from tests.support.apps import CALLBACK, claims_of, refusal
 from tests.support.people import PASSWORD, Person
 from tests.support.world import DOCUMENT, RESOURCE, document

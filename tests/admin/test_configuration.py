@@ -3,7 +3,7 @@ import tomllib
 import jsonschema
 import pytest
 
-from authsrv.core.db.models import AuditEntry
+from authsrv.server.core.db.models import AuditEntry
 from tests.support.apps import CALLBACK, refusal
 from tests.support.world import RESOURCE, World
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from authsrv.core.db.models import AuditEntry, Provider, Service
-from authsrv.core.records.differences import describe_value
-from authsrv.manage.catalog import ACTIONS
+from authsrv.server.core.db.models import AuditEntry, Provider, Service
+from authsrv.server.core.records.differences import describe_value
+from authsrv.server.manage.catalog import ACTIONS
 from tests.support.apps import CALLBACK
 from tests.support.console import do, open_form, post, shown_once
 from tests.support.upstream import rsa_key

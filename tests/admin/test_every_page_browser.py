@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from authsrv.manage import groups, resources, users
+from authsrv.server.manage import groups, resources, users
 from tests.support.browser import look
 from tests.support.console import post
 from tests.support.site import Site

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from authsrv.manage.base.listing import format_time
-from authsrv.web.admin import navigation
+from authsrv.server.manage.base.listing import format_time
+from authsrv.server.web.admin import navigation
 from tests.support.apps import CALLBACK
 from tests.support.console import do, open_form, post
 from tests.support.world import DAY, RESOURCE

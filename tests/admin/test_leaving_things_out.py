@@ -2,7 +2,7 @@
 
 import pytest
 
-from authsrv.core.db.models import ToolRuleRow
+from authsrv.server.core.db.models import ToolRuleRow
 from tests.support.apps import CALLBACK
 from tests.support.console import post
 from tests.support.tools import add_rule

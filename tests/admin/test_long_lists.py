@@ -5,8 +5,8 @@ import gc
 import pytest
 from sqlalchemy import Engine, event
 
-from authsrv.core.db import engine, state
-from authsrv.manage import kinds
+from authsrv.server.core.db import engine, state
+from authsrv.server.manage import kinds
 from benchmarks.population import populate
 
 pytestmark = pytest.mark.sql

@@ -5,7 +5,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from starlette.responses import JSONResponse
 
-from authsrv.core.db import state
+from authsrv.server.core.db import state
 from tests.support.guarded import rpc
 from tests.support.world import RESOURCE, World
 

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from authsrv.core.db.models import Attempt, Step
-from authsrv.core.records import timeline
 from authsrv.guard import reporter
-from authsrv.jobs import schedule
+from authsrv.server.core.db.models import Attempt, Step
+from authsrv.server.core.records import timeline
+from authsrv.server.jobs import schedule
 from tests.support.console import post
 from tests.support.guarded import call
 from tests.support.world import DOCUMENT, RESOURCE

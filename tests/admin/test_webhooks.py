@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from authsrv.jobs import webhooks
+from authsrv.server.jobs import webhooks
 from tests.support.world import DOCUMENT
 
 URL = "https://hooks.test/T0/secret-path"

@@ -9,7 +9,7 @@ from mcp.shared.exceptions import MCPError
 from playwright.async_api import expect
 from sqlalchemy import update
 
-from authsrv.core.db.models import Approval
+from authsrv.server.core.db.models import Approval
 from tests.support.approvals import decide, link_in
 from tests.support.browser import add_virtual_passkey, look, sign_in
 from tests.support.people import PASSWORD, Person

@@ -2,8 +2,8 @@
 
 import pytest
 
-from authsrv.core.db.models import Approval
-from authsrv.manage import resources
+from authsrv.server.core.db.models import Approval
+from authsrv.server.manage import resources
 from tests.support.approvals import Agent, decide
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer

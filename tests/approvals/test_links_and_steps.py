@@ -6,8 +6,8 @@ import json
 import pytest
 
 from authsrv.guard import approval_check
-from authsrv.manage import services
-from authsrv.tools import approvals
+from authsrv.server.manage import services
+from authsrv.server.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
 from tests.support.guarded import call, rpc
 from tests.support.services import tool as tool_with_connection

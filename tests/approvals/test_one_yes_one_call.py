@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from authsrv.core.db.models import Approval, AuditEntry, Delivery
 from authsrv.guard import issuer
-from authsrv.jobs import schedule
-from authsrv.manage import resources, tool_rules, webhooks
 from authsrv.protocol import approvals as limits
-from authsrv.tools import approvals
+from authsrv.server.core.db.models import Approval, AuditEntry, Delivery
+from authsrv.server.jobs import schedule
+from authsrv.server.manage import resources, tool_rules, webhooks
+from authsrv.server.tools import approvals
 from tests.support import agents
 from tests.support.approvals import Agent, decide, link_in, text_of
 from tests.support.backups import decrypted

@@ -10,10 +10,10 @@ import pytest
 from playwright.async_api import expect
 
 from authsrv.check import login_checks, report
-from authsrv.core.db.models import Client
-from authsrv.core.outbound import fetch
-from authsrv.core.outbound.remote import Remote
-from authsrv.core.settings import Settings
+from authsrv.outbound import fetch
+from authsrv.outbound.remote import Remote
+from authsrv.server.core.db.models import Client
+from authsrv.server.core.settings import Settings
 from tests.support.browser import look, sign_in
 from tests.support.deployment import ASM, PRM, Deployment
 from tests.support.people import PASSWORD, Person

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from joserfc.jwk import ECKey
 
-from authsrv.clients import lookup
-from authsrv.core.db.models import Client
+from authsrv.server.clients import lookup
+from authsrv.server.core.db.models import Client
 from tests.support.apps import refusal
 from tests.support.world import DAY, DOCUMENT, ISSUER, RESOURCE, document
 

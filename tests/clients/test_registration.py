@@ -4,9 +4,9 @@ import pytest
 from sqlalchemy import update
 
 from authsrv import clock
-from authsrv.clients import lookup
-from authsrv.core.db.models import Client
-from authsrv.jobs import sweep
+from authsrv.server.clients import lookup
+from authsrv.server.core.db.models import Client
+from authsrv.server.jobs import sweep
 from tests.support.apps import CALLBACK, refusal
 from tests.support.world import DAY
 

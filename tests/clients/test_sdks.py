@@ -8,8 +8,8 @@ import sys
 import pytest
 from mcp.client.oauth import RegisteredClient, ServerSettings
 
-from authsrv.core.db.models import Client
-from authsrv.manage import clients
+from authsrv.server.core.db.models import Client
+from authsrv.server.manage import clients
 from tests.support.apps import CALLBACK, claims_of
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, free_port, mcp1_python, node

@@ -8,16 +8,16 @@ import httpx
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from authsrv.connections import granted_scopes, vault
-from authsrv.connections.presets import PRESETS
-from authsrv.core.db.models import AuditEntry, Connection, ConnectionLink
-from authsrv.core.outbound import fetch
 from authsrv.guard import Guard, connections
 from authsrv.guard.testing import FakeIssuer
-from authsrv.jobs import schedule
-from authsrv.manage import configuration, services, users
+from authsrv.outbound import fetch
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
+from authsrv.server.connections import granted_scopes, vault
+from authsrv.server.connections.presets import PRESETS
+from authsrv.server.core.db.models import AuditEntry, Connection, ConnectionLink
+from authsrv.server.jobs import schedule
+from authsrv.server.manage import configuration, services, users
 from tests.support import agents
 from tests.support.guarded import bearer, call, rpc
 from tests.support.processes import web_host
@@ -236,7 +236,7 @@ def slow_answer(crm, monkeypatch):
 
     crm.refresh = refresh
     monkeypatch.setattr(fetch, "DEADLINE", 1)
-    monkeypatch.setattr("authsrv.guard_api.connections.MAX_WAIT_FOR_REFRESH", 0.2)
+    monkeypatch.setattr("authsrv.server.guard_api.connections.MAX_WAIT_FOR_REFRESH", 0.2)
     return answer_now
 
 

@@ -11,11 +11,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 from playwright.async_api import expect
 
-from authsrv.connections import vault
-from authsrv.core.db.models import Connection
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
-from authsrv.manage import services
+from authsrv.server.connections import vault
+from authsrv.server.core.db.models import Connection
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import services
 from tests.support.backups import decrypted
 from tests.support.browser import look, sign_in, sign_in_at_provider
 from tests.support.guarded import bearer

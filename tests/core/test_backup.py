@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from authsrv.core import root_key
-from authsrv.core.db.models import User
-from authsrv.core.settings import Settings
-from authsrv.manage import backup
 from authsrv.protocol.errors import InputError
+from authsrv.server.core import root_key
+from authsrv.server.core.db.models import User
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import backup
 from tests.support import postgres
 from tests.support.backups import decrypted
 from tests.support.world import DAY, DOCUMENT, World

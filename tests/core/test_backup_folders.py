@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import pytest
 
-from authsrv.core import data_folder, root_key
-from authsrv.core.settings import Settings
-from authsrv.manage import backup, backup_folders, backup_format
-from authsrv.manage.backup_format import Record
 from authsrv.protocol.errors import InputError
+from authsrv.server.core import data_folder, root_key
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import backup, backup_folders, backup_format
+from authsrv.server.manage.backup_format import Record
 from tests.support.world import World
 
 

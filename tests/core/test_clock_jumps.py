@@ -4,10 +4,10 @@ import pytest
 
 from authsrv import clock
 from authsrv.clock import SteadyClock
-from authsrv.core.db.models import AuditEntry, Grant, RuleRow, SigningKey
-from authsrv.jobs import schedule
-from authsrv.jobs.job_clock import JobClock
-from authsrv.manage import grants
+from authsrv.server.core.db.models import AuditEntry, Grant, RuleRow, SigningKey
+from authsrv.server.jobs import schedule
+from authsrv.server.jobs.job_clock import JobClock
+from authsrv.server.manage import grants
 from tests.support.world import DAY, World
 
 pytestmark = pytest.mark.sql

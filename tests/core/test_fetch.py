@@ -12,11 +12,11 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
-from authsrv.core.outbound import fetch
-from authsrv.core.outbound.fetch import Fetcher, FetchError
-from authsrv.core.outbound.oauth_client import OAuthClient, RemoteServer
-from authsrv.core.settings import Settings
+from authsrv.outbound import fetch
+from authsrv.outbound.fetch import Fetcher, FetchError
+from authsrv.outbound.oauth_client import OAuthClient, RemoteServer
 from authsrv.protocol.errors import Refusal
+from authsrv.server.core.settings import Settings
 from tests.support.processes import web_host
 from tests.support.world import PUBLIC_ADDRESS, Hosts
 

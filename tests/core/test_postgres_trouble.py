@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 import pytest
 from sqlalchemy import text
 
-from authsrv.core.db import engine, watchdog
-from authsrv.core.db.database import Database
-from authsrv.core.settings import Settings
+from authsrv.server.core.db import engine, watchdog
+from authsrv.server.core.db.database import Database
+from authsrv.server.core.settings import Settings
 from tests.support import postgres
 from tests.support.apps import refusal
 from tests.support.people import PASSWORD, Person

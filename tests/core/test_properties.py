@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from authsrv.clients import metadata
 from authsrv.protocol import addresses, redirects, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.server.clients import metadata
 from tests.support.world import DOCUMENT, document
 
 PIECES = ["a.test", "B.test", "localhost", "127.0.0.1", "127.1", "[::1]", "0x7f", ":80", ":", "@", "\\", "/", "/cb"]

@@ -1,8 +1,8 @@
 import pytest
 
-from authsrv.core import settings
-from authsrv.core.db import engine
 from authsrv.protocol.errors import InputError
+from authsrv.server.core import settings
+from authsrv.server.core.db import engine
 
 
 @pytest.fixture

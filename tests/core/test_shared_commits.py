@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from sqlalchemy import insert
 
-from authsrv.core.db.models import Group, Membership
 from authsrv.protocol.errors import malformed
+from authsrv.server.core.db.models import Group, Membership
 
 pytestmark = pytest.mark.sql
 

@@ -7,10 +7,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
-from authsrv.core.db.models import Base
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
 from authsrv.protocol.errors import InputError
+from authsrv.server.core.db.models import Base
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
 from tests.support.world import World
 
 pytestmark = pytest.mark.sql

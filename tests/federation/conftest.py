@@ -1,8 +1,8 @@
 import pytest
 
-from authsrv.core.db.models import User
-from authsrv.manage import providers
-from authsrv.manage.providers import NewProvider
+from authsrv.server.core.db.models import User
+from authsrv.server.manage import providers
+from authsrv.server.manage.providers import NewProvider
 from tests.support.scim import Directory
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
 

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from authsrv.accounts import first_admin
-from authsrv.accounts import users as accounts
-from authsrv.core.db.models import Identity, User
-from authsrv.manage import users
+from authsrv.server.accounts import first_admin
+from authsrv.server.accounts import users as accounts
+from authsrv.server.core.db.models import Identity, User
+from authsrv.server.manage import users
 from tests.federation.conftest import users_by_name
 from tests.support.apps import claims_of
 from tests.support.console import do, open_form, post

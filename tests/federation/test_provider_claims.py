@@ -3,8 +3,8 @@
 import pytest
 
 from authsrv import clock
-from authsrv.core.db.models import BrowserSession
-from authsrv.manage import resources
+from authsrv.server.core.db.models import BrowserSession
+from authsrv.server.manage import resources
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support import agents
 from tests.support.apps import claims_of

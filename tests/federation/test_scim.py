@@ -6,10 +6,10 @@ from uuid import UUID
 
 import pytest
 
-from authsrv.core.db.models import AuditEntry, Delivery, Group, Identity, ScimGroup, ScimMember, ScimUser, User
-from authsrv.core.settings import Settings
-from authsrv.federation.scim import search
-from authsrv.manage import backup, providers, resources, users
+from authsrv.server.core.db.models import AuditEntry, Delivery, Group, Identity, ScimGroup, ScimMember, ScimUser, User
+from authsrv.server.core.settings import Settings
+from authsrv.server.federation.scim import search
+from authsrv.server.manage import backup, providers, resources, users
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support import scim
 from tests.support.apps import claims_of, refusal

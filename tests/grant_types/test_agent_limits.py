@@ -8,12 +8,12 @@ import pytest
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.core.db.models import Client, PushedRequest, User
 from authsrv.guard import token_client
-from authsrv.manage import clients, providers, resources
-from authsrv.oauth.authorize import pushed_requests
-from authsrv.oauth.grant_types import shared_grant
 from authsrv.protocol import grant_types
+from authsrv.server.core.db.models import Client, PushedRequest, User
+from authsrv.server.manage import clients, providers, resources
+from authsrv.server.oauth.authorize import pushed_requests
+from authsrv.server.oauth.grant_types import shared_grant
 from tests.support import agents
 from tests.support.apps import CALLBACK, CHALLENGE, refusal
 from tests.support.upstream import BOB, LOGOUT, put, stranger

@@ -6,8 +6,8 @@ import pytest
 from joserfc.jwk import ECKey
 from sqlalchemy import update
 
-from authsrv.core.db.models import User, Workload
 from authsrv.protocol import grant_types
+from authsrv.server.core.db.models import User, Workload
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
 from tests.support.upstream import BOB, LOGOUT, rsa_key, stranger

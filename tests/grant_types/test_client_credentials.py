@@ -3,9 +3,9 @@ import json
 import pytest
 from joserfc.jwk import ECKey
 
-from authsrv.core.db.models import Grant, User
-from authsrv.manage import clients, grants, resources
 from authsrv.protocol.jwt import OVERTIME
+from authsrv.server.core.db.models import Grant, User
+from authsrv.server.manage import clients, grants, resources
 from tests.support.apps import claims_of, refusal
 from tests.support.world import ISSUER, RESOURCE
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from authsrv.core.db.models import LoggedCall
+from authsrv.server.core.db.models import LoggedCall
 from tests.support.approvals import decide, link_in, text_of
 from tests.support.guarded import rpc
 from tests.support.tools import ToolServer, add_rule

@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.guard import ExchangeError, exchange_token
 from authsrv.guard import tokens as guard_tokens
-from authsrv.jobs import schedule
-from authsrv.manage import clients, grants, resources, users
 from authsrv.protocol import jwt
+from authsrv.server.jobs import schedule
+from authsrv.server.manage import clients, grants, resources, users
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer, call, rpc

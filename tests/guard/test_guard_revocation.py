@@ -7,12 +7,12 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from authsrv import clock
-from authsrv.access import revocation
-from authsrv.core.db import state
 from authsrv.guard import tokens as guard_tokens
-from authsrv.guard_api import revocation_feed
-from authsrv.jobs import sweep
-from authsrv.manage import grants
+from authsrv.server.access import revocation
+from authsrv.server.core.db import state
+from authsrv.server.guard_api import revocation_feed
+from authsrv.server.jobs import sweep
+from authsrv.server.manage import grants
 from benchmarks import causes
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from authsrv import clock
-from authsrv.access import revocation
 from authsrv.guard import issuer, revocations
-from authsrv.guard_api import revocation_feed
-from authsrv.manage import grants, resources
+from authsrv.server.access import revocation
+from authsrv.server.guard_api import revocation_feed
+from authsrv.server.manage import grants, resources
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer
 from tests.support.processes import web_host

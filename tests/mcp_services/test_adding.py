@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from authsrv.core.db.models import AuditEntry, Connection, Delivery, Service
+from authsrv.server.core.db.models import AuditEntry, Connection, Delivery, Service
 from tests.support.console import do, post
 from tests.support.vendor import LOGIN, MCP, RESOURCE_METADATA, Vendor, answer
 from tests.support.world import RESOURCE

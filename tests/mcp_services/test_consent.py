@@ -2,7 +2,7 @@
 
 import pytest
 
-from authsrv.core.db.models import Connection, Grant
+from authsrv.server.core.db.models import Connection, Grant
 from tests.support import agents
 from tests.support.apps import CALLBACK, claims_of
 from tests.support.console import post

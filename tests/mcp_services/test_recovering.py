@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from authsrv.connections import upkeep
-from authsrv.core.db.models import Connection
 from authsrv.protocol import secret
+from authsrv.server.connections import upkeep
+from authsrv.server.core.db.models import Connection
 from tests.support import agents
 from tests.support.approvals import OPENS_LINKS, Agent, text_of
 from tests.support.apps import refusal

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from authsrv.core.db.models import Grant
-from authsrv.manage import users
+from authsrv.server.core.db.models import Grant
+from authsrv.server.manage import users
 from tests.support.world import RESOURCE
 
 MARKUP = '<script>alert(1)</script><img src=x>"'

@@ -6,9 +6,9 @@ import pytest
 from joserfc import jwt
 from joserfc.jwk import KeySet
 
-from authsrv.manage import resources
 from authsrv.protocol.errors import InputError
-from authsrv.web.pages import brand
+from authsrv.server.manage import resources
+from authsrv.server.web.pages import brand
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer
 from tests.support.world import RESOURCE

@@ -5,9 +5,9 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
-from authsrv.core.db.models import PushedRequest
-from authsrv.oauth.authorize import pushed_requests
 from authsrv.protocol import grant_types
+from authsrv.server.core.db.models import PushedRequest
+from authsrv.server.oauth.authorize import pushed_requests
 from tests.support.agents import poll, start_device, type_code
 from tests.support.apps import refusal
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from joserfc.jwk import ECKey
 
-from authsrv.core.db.models import SigningKey
+from authsrv.server.core.db.models import SigningKey
 from tests.support.apps import CALLBACK, App
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port

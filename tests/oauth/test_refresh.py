@@ -2,8 +2,8 @@ import pytest
 from sqlalchemy import update
 
 from authsrv import clock
-from authsrv.core.db.models import Client, Code, Grant, PendingRequest
-from authsrv.jobs import sweep
+from authsrv.server.core.db.models import Client, Code, Grant, PendingRequest
+from authsrv.server.jobs import sweep
 from tests.support.apps import claims_of, refusal
 from tests.support.world import DAY, World
 

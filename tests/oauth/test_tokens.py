@@ -3,8 +3,8 @@ from joserfc import jwt
 from joserfc.jwk import KeySet
 from sqlalchemy import update
 
-from authsrv.core.db.models import Client, User
-from authsrv.manage import clients, resources, users
+from authsrv.server.core.db.models import Client, User
+from authsrv.server.manage import clients, resources, users
 from tests.support.apps import refusal
 from tests.support.world import ISSUER, RESOURCE
 

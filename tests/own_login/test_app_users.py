@@ -2,8 +2,8 @@
 
 import pytest
 
-from authsrv.core.db.models import User
-from authsrv.manage import resources
+from authsrv.server.core.db.models import User
+from authsrv.server.manage import resources
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
 from tests.support.console import post

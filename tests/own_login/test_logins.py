@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from authsrv.core.db.models import AppLogin, Grant, User
-from authsrv.federation.own_login import logins
+from authsrv.server.core.db.models import AppLogin, Grant, User
+from authsrv.server.federation.own_login import logins
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
 from tests.support.console import post

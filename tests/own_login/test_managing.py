@@ -1,7 +1,7 @@
 import pytest
 
-from authsrv.core.db.models import AuditEntry, Provider, User
 from authsrv.guard import InputError, OwnLogin
+from authsrv.server.core.db.models import AuditEntry, Provider, User
 from tests.support.console import do, open_form, shown_once
 from tests.support.world import RESOURCE
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from authsrv.core.db.models import Grant
-from authsrv.manage import resources, services
+from authsrv.server.core.db.models import Grant
+from authsrv.server.manage import resources, services
 from tests.guard.test_guard_ownership import CarelessServer
 from tests.support import agents
 from tests.support.apps import claims_of, refusal

@@ -1,8 +1,8 @@
 import re
 from typing import get_args
 
-from authsrv.guard_api.activity import Event
 from authsrv.protocol.reasons import Reason
+from authsrv.server.guard_api.activity import Event
 from tests.mutations import ROOT
 
 

@@ -11,11 +11,11 @@ import typer
 from fastapi.routing import iter_route_contexts
 
 from authsrv import cli, guard
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
 from authsrv.guard import testing
-from authsrv.manage import configuration
-from authsrv.web.app import App
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import configuration
+from authsrv.server.web.app import App
 
 _PAGE = re.compile(r"\w+ /(account|admin(?!/api/)|sign-in/|static/|logos/)")
 _NOT_IN_THE_MANUAL = re.compile(r"\._[a-z]|Caller\.(__init__|from_claims)|report_startup|UnreachableError\.")

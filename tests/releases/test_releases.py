@@ -10,9 +10,9 @@ import pyotp
 import pytest
 
 from authsrv import clock
-from authsrv.core.db import engine, migrate
-from authsrv.core.settings import Settings
-from authsrv.manage import backup
+from authsrv.server.core.db import engine, migrate
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import backup
 from tests.support.approvals import Agent
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer

@@ -7,8 +7,8 @@ import sys
 import pytest
 from sqlalchemy import MetaData, NullPool, create_engine, select
 
-from authsrv.core.db import engine, migrate
-from authsrv.core.settings import Settings
+from authsrv.server.core.db import engine, migrate
+from authsrv.server.core.settings import Settings
 from tests.support import postgres
 from tests.support.apps import CALLBACK, App
 from tests.support.guarded import bearer

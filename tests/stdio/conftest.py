@@ -6,11 +6,11 @@ import pytest
 import uvicorn
 
 from authsrv.cli import combined
-from authsrv.core.settings import Settings as ServerSettings
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import Settings, Source
 from authsrv.proxy.stdio import process
+from authsrv.server.core.settings import Settings as ServerSettings
 from authsrv.serving.process import uvicorn_options
 from tests.support.stdio import LEGACY, Session, scripted
 from tests.support.world import ISSUER, RESOURCE

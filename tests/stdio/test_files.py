@@ -6,10 +6,10 @@ import re
 import pytest
 
 from authsrv.cli import combined
-from authsrv.manage import resources
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import Source
+from authsrv.server.manage import resources
 from tests.support.processes import ROOT
 from tests.support.world import ISSUER
 

@@ -9,8 +9,8 @@ import pytest
 from playwright.async_api import expect
 
 from authsrv.cli import combined
-from authsrv.core import root_key
 from authsrv.protocol.errors import InputError
+from authsrv.server.core import root_key
 from tests.support.browser import look, sign_in
 from tests.support.processes import as_account
 from tests.support.stdio import Obedient, install_obedient, token_of

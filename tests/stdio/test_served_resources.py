@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from authsrv.cli import combined
-from authsrv.core.db import state
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
+from authsrv.server.core.db import state
 from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, post
 from tests.support.people import PASSWORD, Person

@@ -6,8 +6,8 @@ from joserfc import jwt
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.manage import providers, resources, workloads
 from authsrv.protocol import grant_types, secret
+from authsrv.server.manage import providers, resources, workloads
 from tests.support.apps import present
 from tests.support.upstream import CLIENT_ID, Upstream, put
 from tests.support.world import RESOURCE

@@ -2,8 +2,8 @@
 
 import json
 
-from authsrv.core import root_key
-from authsrv.manage import backup_format
+from authsrv.server.core import root_key
+from authsrv.server.manage import backup_format
 
 
 def decrypted(path, settings):

@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 from sqlalchemy import NullPool, create_engine, make_url
 
-from authsrv.core.db import engine, migrate
-from authsrv.core.settings import Settings
+from authsrv.server.core.db import engine, migrate
+from authsrv.server.core.settings import Settings
 
 POSTGRES = os.environ.get("TEST_POSTGRES_URL")
 

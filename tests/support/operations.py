@@ -1,7 +1,7 @@
 """Calling a function of `authsrv.manage` directly, which is quicker than the command line for arranging a test."""
 
-from authsrv.manage.base import operation
-from authsrv.manage.base.effects import Outcome
+from authsrv.server.manage.base import operation
+from authsrv.server.manage.base.effects import Outcome
 
 
 def manage(instance, function, *args, **kwargs):

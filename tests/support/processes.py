@@ -17,9 +17,9 @@ from pathlib import Path
 import pytest
 import trustme
 
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
-from authsrv.manage import resources, users
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage import resources, users
 from tests.support import operations
 from tests.support.people import PASSWORD
 from tests.support.world import SCOPES, password_hash

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from sqlalchemy import delete, insert, select, update
 
 from authsrv import user_folders
-from authsrv.accounts import editing, first_admin
-from authsrv.core.db.models import Base, Service, State
+from authsrv.server.accounts import editing, first_admin
+from authsrv.server.core.db.models import Base, Service, State
 from tests.support import agents
 from tests.support.apps import CALLBACK
 from tests.support.console import post

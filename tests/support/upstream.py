@@ -11,8 +11,8 @@ from joserfc import jwt
 from joserfc.jwk import RSAKey
 
 from authsrv import clock
-from authsrv.federation import identities, providers
-from authsrv.manage import users
+from authsrv.server.federation import identities, providers
+from authsrv.server.manage import users
 from tests.support.apps import present
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import web_host

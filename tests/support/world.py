@@ -9,13 +9,13 @@ from ipaddress import ip_address
 import httpx
 from sqlalchemy import select
 
-from authsrv.accounts import passwords
-from authsrv.core.db.models import ApiKey, Base
-from authsrv.core.instance import open_instance
-from authsrv.core.settings import Settings
-from authsrv.jobs.job_clock import JobClock
-from authsrv.manage import api_keys, clients, policy, resources, users
-from authsrv.web.app import App as Server
+from authsrv.server.accounts import passwords
+from authsrv.server.core.db.models import ApiKey, Base
+from authsrv.server.core.instance import open_instance
+from authsrv.server.core.settings import Settings
+from authsrv.server.jobs.job_clock import JobClock
+from authsrv.server.manage import api_keys, clients, policy, resources, users
+from authsrv.server.web.app import App as Server
 from tests.support import operations
 from tests.support.apps import CALLBACK, App, present
 from tests.support.people import PASSWORD, Person

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from authsrv import clock
-from authsrv.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
 from authsrv.guard import call_log
-from authsrv.jobs import schedule
-from authsrv.manage import users
+from authsrv.server.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
+from authsrv.server.jobs import schedule
+from authsrv.server.manage import users
 from tests.support.guarded import bearer, call, rpc
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import DAY, RESOURCE
@@ -174,7 +174,7 @@ async def test_a_flood_of_refused_calls_cannot_push_the_log_out(world, api, serv
 
 
 async def test_a_resource_has_a_bounded_number_of_senders(world, monkeypatch):
-    monkeypatch.setattr("authsrv.tools.call_log.MAX_SENDERS", 2)
+    monkeypatch.setattr("authsrv.server.tools.call_log.MAX_SENDERS", 2)
     for digit in "123":
         await send_calls(world, 0, 1, sender=digit * 24)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from starlette.responses import Response
 
-from authsrv.core.db.models import LoggedCall
+from authsrv.server.core.db.models import LoggedCall
 from tests.support.approvals import decide, link_in, text_of
 from tests.support.console import post
 from tests.support.guarded import bearer, rpc

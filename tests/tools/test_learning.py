@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from authsrv.guard_api import tool_reports
-from authsrv.jobs import webhooks
 from authsrv.protocol import tools
+from authsrv.server.guard_api import tool_reports
+from authsrv.server.jobs import webhooks
 from tests.support.console import do
 from tests.support.guarded import bearer, call
 from tests.support.tools import READS, WRITES, ToolServer, add_rule, tool

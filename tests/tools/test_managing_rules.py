@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from authsrv.core.db.models import ToolRuleRow
 from authsrv.protocol import tool_rules
+from authsrv.server.core.db.models import ToolRuleRow
 from tests.support.console import do, open_form, post
 from tests.support.guarded import bearer
 from tests.support.tools import add_rule

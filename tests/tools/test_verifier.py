@@ -6,8 +6,8 @@ from fastmcp import FastMCP
 from mcp.server import MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
 
-from authsrv.core.db.models import Resource, ToolRuleRow
 from authsrv.guard import Verifier
+from authsrv.server.core.db.models import Resource, ToolRuleRow
 from tests.support.console import do, open_form
 from tests.support.guarded import bearer
 from tests.support.stdio import eventually

@@ -1,1 +1,0 @@
-"""Requests that the server makes to other hosts."""

@@ -1,8 +1,0 @@
-"""An identity provider as a server to call. It stands apart so that commands which call none need not import httpx."""
-
-from authsrv.core.db.models import Provider
-from authsrv.core.outbound.oauth_client import RemoteServer
-
-
-def remote_server(provider: Provider) -> RemoteServer:
-    return RemoteServer(provider.label, "identity provider", provider.allow_private)

@@ -1,0 +1,1 @@
+"""Requests to other hosts, which the server and `authsrv check` both make."""

@@ -1,0 +1,155 @@
+"""Following discovery as clients do. This only gathers the servers' replies, for `check` or a service to judge."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from authsrv.outbound.remote import Remote, Reply
+from authsrv.protocol import challenges, urls
+from authsrv.protocol.errors import InputError
+
+INITIALIZE = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "initialize",
+    "params": {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "authsrv", "version": "1"}},
+}
+ACCEPT = {"accept": "application/json, text/event-stream"}
+_TOKEN_SCHEMES = ("bearer", "dpop")
+
+
+@dataclass
+class Survey:
+    """What discovery found. The fields of any step that was not reached are empty."""
+
+    url: str
+    remote: Remote
+    """Sends requests to the MCP server, and to the URLs that it gives."""
+    initial_reply: Reply
+    """The MCP server's reply to an `initialize` request with no token."""
+    challenges: list[challenges.Challenge]
+    resource_replies: list[Reply] = field(default_factory=list)
+    """A reply for each URL at which we looked for the resource's metadata. If it was found, it is in the last."""
+    resource_metadata: dict[str, Any] = field(default_factory=dict)
+    issuer: str = ""
+    """The first authorization server in the resource's metadata."""
+    issuer_replies: list[Reply] = field(default_factory=list)
+    """A reply for each URL at which we looked for the authorization server's metadata."""
+    server_metadata: dict[str, Any] = field(default_factory=dict)
+    issuer_remote: Remote | None = None
+    """Sends requests to the URLs that the authorization server gives."""
+
+    @property
+    def challenge(self) -> dict[str, str]:
+        """The parameters of the first Bearer or DPoP challenge."""
+        for challenge in self.challenges:
+            if challenge.scheme in _TOKEN_SCHEMES:
+                return challenge.params
+        return {}
+
+    @property
+    def has_challenge(self) -> bool:
+        return any(challenge.scheme in _TOKEN_SCHEMES for challenge in self.challenges)
+
+    @property
+    def advertises_iss(self) -> bool:
+        return self.server_metadata.get("authorization_response_iss_parameter_supported") is True
+
+    def endpoint(self, name: str) -> str:
+        """Return a URL from the authorization server's metadata, or "" if it has none by that name."""
+        value = self.server_metadata.get(name)
+        return value if isinstance(value, str) else ""
+
+    def listed(self, name: str) -> list[str]:
+        """Return a list of strings from the authorization server's metadata."""
+        return strings(self.server_metadata.get(name))
+
+
+def strings(value: object) -> list[str]:
+    """Return the strings in an untrusted JSON value that should be a list of them."""
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, str)]
+
+
+def parse_target(typed: str) -> str:
+    """Validate an MCP server's URL as someone typed it, and add the scheme if it is missing."""
+    url = typed.strip()
+    if "://" not in url:
+        scheme = "http" if url.startswith(("localhost", "127.", "[::1]")) else "https"
+        url = f"{scheme}://{url}"
+    try:
+        urls.parse(url)
+    except InputError as error:
+        raise InputError(f"the MCP server's URL cannot be used: {error}") from None
+    return url
+
+
+def resource_metadata_urls(url: str) -> list[str]:
+    """Return the URLs at which clients look for a resource's metadata, in order."""
+    parsed = urls.parse(url)
+    with_path = parsed.origin + urls.well_known(parsed, "oauth-protected-resource")
+    at_root = f"{parsed.origin}/.well-known/oauth-protected-resource"
+    return list(dict.fromkeys((with_path, at_root)))
+
+
+def server_metadata_urls(issuer: str) -> list[str]:
+    """Return the URLs at which clients look for an authorization server's metadata, in order."""
+    try:
+        parsed = urls.parse(issuer)
+    except InputError:
+        return [issuer]
+    candidates = [
+        parsed.origin + urls.well_known(parsed, "oauth-authorization-server"),
+        parsed.origin + urls.well_known(parsed, "openid-configuration"),
+        f"{issuer.rstrip('/')}/.well-known/openid-configuration",
+    ]
+    return list(dict.fromkeys(candidates))
+
+
+async def first_document(remote: Remote, candidates: list[str]) -> tuple[list[Reply], dict[str, Any]]:
+    """Try each URL until one serves a JSON object. Return every reply, and that object or else an empty one."""
+    replies = []
+    for url in dict.fromkeys(candidates):
+        reply = await remote.request("GET", url)
+        replies.append(reply)
+        if reply.status == 200 and reply.json:
+            return replies, reply.json
+    return replies, {}
+
+
+def describe_failures(replies: list[Reply]) -> str:
+    """Say what each URL answered when `first_document` found nothing."""
+    return "; ".join(f"{reply}, not with a JSON object" if reply.status == 200 else str(reply) for reply in replies)
+
+
+async def survey(remote: Remote, url: str) -> Survey:
+    """Go from the MCP server's 401 to its metadata, and from there to the authorization server's."""
+    result = await survey_resource(remote, url)
+    if result.issuer:
+        await survey_issuer(result)
+    return result
+
+
+async def survey_resource(remote: Remote, url: str) -> Survey:
+    """The first half of `survey`. It sends nothing to the authorization server."""
+    reply = await remote.request("POST", url, ACCEPT, json=INITIALIZE)
+    result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
+    if not reply.status:
+        return result
+
+    candidates = resource_metadata_urls(url)
+    if "resource_metadata" in result.challenge:
+        candidates.insert(0, result.challenge["resource_metadata"])
+    result.resource_replies, result.resource_metadata = await first_document(remote, candidates)
+
+    if issuers := strings(result.resource_metadata.get("authorization_servers")):
+        result.issuer = issuers[0]
+    return result
+
+
+async def survey_issuer(result: Survey) -> None:
+    """The second half: fill in what is found at `result.issuer`."""
+    metadata_remote = await result.remote.for_urls_from(result.resource_replies[-1].url)
+    candidates = server_metadata_urls(result.issuer)
+    result.issuer_replies, result.server_metadata = await first_document(metadata_remote, candidates)
+    result.issuer_remote = await metadata_remote.for_urls_from(result.issuer)

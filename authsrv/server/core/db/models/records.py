@@ -1,0 +1,130 @@
+"""What has happened: the audit log, the call log and the attempts."""
+
+from typing import Any
+
+from sqlalchemy import (
+    Index,
+    text,
+)
+from sqlalchemy.orm import Mapped, mapped_column
+
+from authsrv import clock
+from authsrv.server.core.db.models.base import SERIAL, Base, Expiring, owner
+
+_HAS_REFERENCE = text("reference IS NOT NULL")
+
+
+class AuditEntry(Base):
+    __tablename__ = "audit"
+    # A list is in the order of ids, or of times if it is limited to a range of those.
+    __table_args__ = (
+        *(Index(None, column, *order) for column in ("actor", "action", "target") for order in (["id"], ["at", "id"])),
+        Index(None, "position", "id"),
+    )
+    id: Mapped[int] = mapped_column(SERIAL, primary_key=True)
+    at: Mapped[float] = mapped_column(default=clock.now, index=True)
+    actor: Mapped[str]
+    action: Mapped[str]
+    target: Mapped[str]
+    details: Mapped[dict[str, Any]]
+    user: Mapped[str | None] = mapped_column(index=True)
+    """The user whom the details name, so that a search finds what was done to their grants and connections."""
+    position: Mapped[int | None]
+    """Its place in the feed, given when the feed is next read. Ids will not do: a lower one may commit later."""
+
+
+class LoggedCall(Base):
+    """One `tools/call`. Like an attempt, it holds names rather than references. `protocol.calls` explains them."""
+
+    __tablename__ = "calls"
+    __table_args__ = (
+        *(Index(None, *by, "at", "position") for by in ([], ["client_id"], ["resource"])),
+        # With their last columns, a search for two values reads no row that does not match.
+        Index(None, "user", "at", "position", "tool", "outcome"),
+        Index(None, "tool", "at", "position", "outcome"),
+        Index(None, "outcome", "at", "position", "tool"),
+        Index(None, "reference", sqlite_where=_HAS_REFERENCE, postgresql_where=_HAS_REFERENCE),
+    )
+    position: Mapped[int] = mapped_column(SERIAL, primary_key=True, autoincrement=False)
+    """In the order of arrival, with no gaps."""
+    at: Mapped[float]
+    subject: Mapped[str]
+    user: Mapped[str | None]
+    client_id: Mapped[str]
+    grant_id: Mapped[str | None]
+    resource: Mapped[str]
+    tool: Mapped[str]
+    outcome: Mapped[str]
+    cause: Mapped[str | None]
+    rule: Mapped[str | None]
+    reference: Mapped[str | None]
+    duration_ms: Mapped[float]
+    trace_id: Mapped[str | None]
+    organization: Mapped[str | None]
+    approval: Mapped[str | None]
+    decided_by: Mapped[str | None]
+    decided_with: Mapped[str | None]
+
+
+class CallSender(Expiring, Base):
+    """One process that sends calls for one resource."""
+
+    __tablename__ = "call_senders"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    next_number: Mapped[int]
+    """Its calls with lower numbers have been counted."""
+
+
+class CallTally(Expiring, Base):
+    """One day's count of one resource's calls with one outcome, or of those that its guards dropped."""
+
+    __tablename__ = "call_tallies"
+    __table_args__ = (Index(None, "resource", "day"),)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    resource: Mapped[str]
+    day: Mapped[int] = mapped_column(index=True)
+    outcome: Mapped[str]
+    count: Mapped[int]
+
+
+class Attempt(Expiring, Base):
+    """Holds names rather than references, since it must outlast, or do without, what it is about."""
+
+    __tablename__ = "attempts"
+    __table_args__ = tuple(
+        Index(None, *by, "updated_at", "id")
+        for by in ([], ["user"], ["client_id"], ["resource"], ["outcome"], ["reason"])
+    )
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user: Mapped[str | None]
+    client_id: Mapped[str | None]
+    resource: Mapped[str | None]
+    outcome: Mapped[str]
+    step: Mapped[str]
+    reason: Mapped[str | None]
+    updated_at: Mapped[float]
+
+
+class Step(Base):
+    """One line of an attempt's timeline."""
+
+    __tablename__ = "steps"
+    id: Mapped[int] = mapped_column(SERIAL, primary_key=True)
+    attempt_id: Mapped[str] = owner("attempts.id")
+    name: Mapped[str]
+    reference: Mapped[str] = mapped_column(index=True)
+    reason: Mapped[str | None]
+    facts: Mapped[dict[str, str]]
+    times: Mapped[int]
+    first_at: Mapped[float]
+    at: Mapped[float]
+
+
+class Tally(Expiring, Base):
+    """One day's count of connections, or of refusals for one reason."""
+
+    __tablename__ = "tallies"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[int]
+    kind: Mapped[str]
+    count: Mapped[int]

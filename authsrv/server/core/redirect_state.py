@@ -1,0 +1,82 @@
+"""The OAuth `state` of a browser that we redirect to an identity provider or a service."""
+
+from dataclasses import dataclass
+from urllib.parse import parse_qs, urlsplit
+
+from sqlalchemy import delete
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.protocol import secret
+from authsrv.protocol.errors import Refusal
+from authsrv.server.core.db.models import RedirectState
+from authsrv.server.core.db.statements import enforce_quotas
+from authsrv.server.core.keys import Keys
+
+LIFETIME = 600
+MAX_PER_NETWORK = 1000
+MAX_TOTAL = 20_000
+
+
+@dataclass(frozen=True)
+class RequestSecrets:
+    """The `state`, `nonce` and PKCE verifier of one request. The last two derive from `state`, and are not stored."""
+
+    state: str
+    nonce: str
+    verifier: str
+
+    @classmethod
+    def of(cls, keys: Keys, state: str) -> "RequestSecrets":
+        return cls(state, keys.mac("trip nonce", state), keys.mac("trip verifier", state))
+
+    @property
+    def pkce(self) -> dict[str, str]:
+        return {"code_challenge": secret.digest(self.verifier), "code_challenge_method": "S256"}
+
+
+def create(
+    db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]
+) -> RequestSecrets:
+    """Create a `state` that is bound to this browser and destination, and store `payload` with it."""
+    enforce_quotas(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
+    state = secret.new()
+    db.add(
+        RedirectState(
+            digest=secret.digest(state),
+            browser_digest=secret.digest(browser),
+            network=network,
+            destination=destination,
+            payload=payload,
+            expires_at=clock.now() + LIFETIME,
+        )
+    )
+    return RequestSecrets.of(keys, state)
+
+
+def is_spent(db: Session, url: str) -> bool:
+    """Return True if the URL has a `state` that can no longer be consumed."""
+    states = parse_qs(urlsplit(url).query).get("state", [])
+    return any(db.get(RedirectState, secret.digest(state)) is None for state in states)
+
+
+def consume(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str]:
+    """Consume a `state`, and return the payload that was stored with it.
+
+    Refuse if it is used or expired, or was created for another browser or another destination.
+    """
+    consume = delete(RedirectState).where(
+        RedirectState.digest == secret.digest(unverified_state),
+        RedirectState.browser_digest == secret.digest(browser),
+        RedirectState.destination == destination,
+        RedirectState.expires_at > clock.now(),
+    )
+    payload: dict[str, str] | None = db.scalar(consume.returning(RedirectState.payload))
+    if payload is None:
+        raise Refusal(
+            "invalid_request",
+            "This page has expired or has been used, or you started in another browser. Start again.",
+            reason="unknown state",
+            remedy="The user must start again, and finish within 10 minutes in the same browser.",
+        )
+    return payload

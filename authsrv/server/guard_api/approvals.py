@@ -1,0 +1,226 @@
+"""Answering a guard that asks whether a call may run: its approval is spent, or a person is asked for one.
+
+The verdict is worked out here again, from the caller's token and the stored rules. A guard's word is not taken for it.
+"""
+
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.protocol import secret, text
+from authsrv.protocol.approvals import Answer, Continuation, Question, canonical
+from authsrv.protocol.errors import InputError, malformed
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Asker, Conditions
+from authsrv.server.clients import lookup
+from authsrv.server.core.db.locks import lock_name
+from authsrv.server.core.db.models import Approval, Grant, Resource
+from authsrv.server.core.instance import Instance
+from authsrv.server.core.records import attempts, events
+from authsrv.server.oauth.token import stored_grants, token_lookup
+from authsrv.server.oauth.token.token_lookup import Token
+from authsrv.server.tools import approvals, rulebooks
+
+_TIME_TO_REPLY = 1
+"""The seconds that are left for the commit and the way back."""
+
+# For the model.
+_TOO_LATE = "The authorization server was too busy. The approval still holds, so try again."
+_SIGNED_OUT = "The app's access has ended or changed. Try again."
+_NOT_ALLOWED = "Your admin does not allow it."
+_NOT_A_STEP = "Its requestState has been used, has expired or is for another call. Send the call again without it."
+_NO_PERSON = "It needs a person's approval, and the caller is a machine. An admin must name an approver group."
+_NO_PASSKEY = "It needs the user's approval by passkey, and a user who signs in at an app can have none."
+_TOO_MANY = (
+    f"It needs a person's approval, and {approvals.MAX_WAITING} of your calls are waiting for one already. "
+    "Make no more until those are decided."
+)
+
+
+@dataclass(frozen=True)
+class _Call:
+    question: Question
+    token: Token
+    asker: Asker
+    judge: Judge
+    binding: str
+    arrived_at: float
+
+    @property
+    def is_too_late(self) -> bool:
+        """Whether the guard may give up before it hears the answer."""
+        return clock.ticks() - self.arrived_at > self.question.waits_for - _TIME_TO_REPLY
+
+    @property
+    def subject(self) -> str:
+        return str(self.token.claims["sub"])
+
+
+def answer(db: Session, instance: Instance, resource: Resource, question: Question, arrived_at: float) -> Answer:
+    """`arrived_at` is in the clock's ticks."""
+    token = token_lookup.find(db, instance, question.token)
+    if token is None or not token.is_access_token or not token.active or token.grant.resource_id != resource.id:
+        return Answer("refused", why=_SIGNED_OUT)
+    stored_grants.note_attempt(token.grant, token.facts)
+    user = token.facts.user
+    asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
+    binding = _binding(db, instance, token, question)
+    call = _Call(question, token, asker, rulebooks.judge(db, resource), binding, arrived_at)
+
+    has_accepted = call.judge.accepts(question.target, call.subject, question.seen_digest)
+    decision = call.judge.decide(question.target, asker, has_accepted)
+    if not decision.allowed:
+        return Answer("refused", why=_NOT_ALLOWED)
+    if decision.asks is None:  # The guard's rules are a moment behind.
+        return Answer("run")
+    # One caller's calls take turns from here, on every replica.
+    lock_name(db, "approvals", call.subject)
+    if question.continuation:
+        return _continue(db, call, question.continuation)
+    approval = _find_valid(db, call)
+    if approval is None:
+        return _ask_a_person(db, instance, call, decision.asks)
+    if approval.state == "allowed":
+        return Answer("refused", why=_TOO_LATE) if call.is_too_late else _spend(db, approval)
+    if approval.state == "denied":
+        return _decided(approval, Answer("denied", approval.id))
+    return _link_to(db, instance, approval)
+
+
+def _binding(db: Session, instance: Instance, token: Token, question: Question) -> str:
+    """A MAC and not a plain digest, since short arguments could be guessed from that."""
+    try:
+        arguments = canonical(question.arguments)
+    except InputError as error:
+        raise malformed(f"The call cannot be approved: {error}.") from None
+    if not question.target.can_be_shown:
+        raise malformed("The call cannot be approved: its name cannot be shown.")
+    grant = token.grant
+    personal_token = approvals.personal_token_behind(db, db.get_one(Grant, grant.id))
+    client = personal_token.id if personal_token else grant.client_id
+    caller = (token.claims["sub"], client, grant.actors, grant.organization_id)
+    return instance.keys.mac("approval", *caller, grant.resource_id, str(question.target), arguments)
+
+
+def _find_valid(db: Session, call: _Call) -> Approval | None:
+    """Lock and return this call's approval, unless it is used or void."""
+    is_open = Approval.state.in_(("waiting", "allowed", "denied"))
+    approval = db.scalar(approvals.unexpired().where(Approval.binding == call.binding, is_open).with_for_update())
+    if approval is None or approval.state == "denied":
+        return approval
+    if because := _why_void(approval, call):
+        approvals.void(db, approval, because)
+        return None
+    return approval
+
+
+def _why_void(approval: Approval, call: _Call) -> str | None:
+    is_decided = approval.state != "waiting"
+    if is_decided and not (approval.decider and approvals.may_decide(approval.decider, approval)):
+        return "whoever allowed it may no longer decide"
+    return approvals.why_void(approval, call.judge, call.asker, call.question.seen_digest)
+
+
+def _spend(db: Session, approval: Approval) -> Answer:
+    approval.state = "used"
+    approval.step = 1
+    approval.used_at = clock.now()
+    approval.expires_at = clock.now() + approvals.CONTINUE_WITHIN
+    spent = _decided(approval, Answer("run", approval.id, step=approval.step))
+    approvals.audit(db, events.GUARD, "use", approval, decided_by=spent.decided_by, decided_with=spent.decided_with)
+    return spent
+
+
+def _continue(db: Session, call: _Call, continuation: Continuation) -> Answer:
+    spent = approvals.unexpired().where(Approval.binding == call.binding, Approval.state == "used")
+    approval = db.scalar(spent.where(Approval.id == continuation.approval_id).with_for_update())
+    if approval is None or approval.step != continuation.step:
+        return Answer("refused", why=_NOT_A_STEP)
+    if because := _why_void(approval, call):
+        return Answer("refused", why=f"Its approval no longer counts, because {because}.")
+    if approval.step >= approvals.MAX_STEPS:
+        return Answer("refused", why=f"One approval covers at most {approvals.MAX_STEPS} steps of a call.")
+    if call.is_too_late:
+        return Answer("refused", why=_TOO_LATE)
+    approval.step += 1
+    return _decided(approval, Answer("run", approval.id, step=approval.step))
+
+
+def _decided(approval: Approval, answer: Answer) -> Answer:
+    answer.decided_by = approval.decider.name if approval.decider else ""
+    answer.decided_with = approval.decided_with or ""
+    return answer
+
+
+def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> Answer:
+    if why := _why_nobody_can_be_asked(db, call, conditions):
+        return Answer("refused", why=why)
+    lifetime = approvals.APPROVER_DECIDES_WITHIN if conditions.approver_groups else approvals.USER_DECIDES_WITHIN
+    approval = Approval(
+        id=secret.new_id(),
+        binding=call.binding,
+        state="waiting",
+        grant=db.get_one(Grant, call.token.grant.id),
+        subject=call.subject,
+        groups=sorted(call.asker.groups),
+        tool=str(call.question.target),
+        tool_digest=call.judge.digest_of(call.question.target),
+        seen_digest=call.question.seen_digest,
+        conditions=conditions,
+        expires_at=clock.now() + lifetime,
+    )
+    approval.arguments_encrypted = instance.keys.encrypt(call.question.arguments.encode(), approvals.place(approval))
+    db.add(approval)
+    _announce(db, instance, approval)
+    link = _link_to(db, instance, approval)
+    link.is_new = True
+    return link
+
+
+def _why_nobody_can_be_asked(db: Session, call: _Call, conditions: Conditions) -> str | None:
+    user = call.token.facts.user
+    if not conditions.approver_groups:
+        if user is None:
+            return _NO_PERSON
+        if conditions.passkey and user.app:
+            return _NO_PASSKEY
+    of_caller = approvals.waiting().where(Approval.subject == call.subject)
+    waiting = db.scalar(select(func.count()).select_from(of_caller.subquery())) or 0
+    return _TOO_MANY if waiting >= approvals.MAX_WAITING else None
+
+
+def _link_to(db: Session, instance: Instance, approval: Approval) -> Answer:
+    return Answer(
+        "waiting",
+        approval.id,
+        approvals.url(instance.settings.issuer, approval),
+        needs_approver=bool(approval.conditions.approver_groups),
+        ran_before=approvals.last_run_at(db, approval) is not None,
+    )
+
+
+def _announce(db: Session, instance: Instance, approval: Approval) -> None:
+    """To the audit log, the timeline and the webhooks. None of them gets the arguments."""
+    grant = approval.grant
+    conditions = approval.conditions
+    caller = approvals.caller_name(approval)
+    decider = conditions.approvers if conditions.approver_groups else caller
+    url = approvals.url(instance.settings.issuer, approval)
+    actor = events.actor(grant.user) if grant.user else f"client:{grant.client_id}"
+    approvals.audit(db, actor, "ask", approval)
+    attempts.passed("approval", f"asked {decider} to approve a call to {approval.tool}")
+    events.notify(
+        db,
+        "approval.waiting",
+        f"A call to {text.clean(approval.tool, 80)} at {grant.resource.label}, by {lookup.label(grant.client)} "
+        f"for {caller}, waits for the approval of {decider}: {url}",
+        id=approval.id,
+        url=url,
+        caller=caller,
+        client_id=grant.client_id,
+        resource=grant.resource.url,
+        tool=approval.tool,
+        approver_groups=conditions.approver_groups,
+    )

@@ -1,0 +1,81 @@
+"""The jobs that a running server repeats, and how often."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from authsrv.server.core.db.models import Attempt
+from authsrv.server.core.instance import Instance
+from authsrv.server.core.records import timeline
+from authsrv.server.jobs import key_rotation, rule_expiry, sweep, webhooks
+from authsrv.server.jobs.job_clock import JobClock
+
+log = logging.getLogger(__name__)
+
+
+async def beat(instance: Instance) -> None:
+    """Record that the server is up, so that time when it was not can be told apart."""
+    await instance.database.write(instance.uptime.beat)
+
+
+async def store_attempts(instance: Instance) -> None:
+    if trails := instance.timeline.take():
+        await instance.database.write(timeline.store, trails)
+
+
+async def expire_rules(instance: Instance, job_clock: JobClock) -> None:
+    steady_now = job_clock.now()
+    if await instance.database.read(rule_expiry.has_expired_rules, steady_now):
+        await instance.database.write(rule_expiry.expire_rules, steady_now)
+
+
+async def clean_up(instance: Instance, job_clock: JobClock) -> None:
+    now = job_clock.now()
+    await instance.database.write(job_clock.save)
+    await instance.database.write(key_rotation.rotate_if_due, instance, now)
+    await instance.database.write(timeline.trim, timeline.MAX_ATTEMPTS, Attempt.user.is_not(None))
+    while await instance.database.write(sweep.sweep, now, instance.settings.audit_retention):
+        pass
+    while await instance.database.write(sweep.sweep_calls, now, instance.settings):
+        pass
+
+
+async def _repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await job()
+        except SQLAlchemyError as error:
+            if not instance.uptime.interrupted:
+                log.error("The database is unavailable: %s", error)
+            instance.uptime.interrupted = True
+        except Exception:
+            log.exception("A background job failed, and will run again.")
+
+
+@asynccontextmanager
+async def running(instance: Instance) -> AsyncIterator[None]:
+    await beat(instance)
+    job_clock = await instance.database.read(JobClock)
+    every_seconds: dict[Callable[[], Awaitable[None]], float] = {
+        partial(beat, instance): 5,
+        partial(store_attempts, instance): 0.5,
+        partial(expire_rules, instance, job_clock): 0.5,
+        partial(webhooks.deliver_due, instance): 1,
+        partial(clean_up, instance, job_clock): 60,
+    }
+    if instance.database.watchdog:
+        every_seconds[instance.database.watchdog.check] = 1
+    tasks = [asyncio.create_task(_repeat(instance, job, seconds)) for job, seconds in every_seconds.items()]
+    yield
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    with suppress(SQLAlchemyError, TimeoutError):
+        async with asyncio.timeout(5):
+            await store_attempts(instance)
+    await asyncio.gather(*instance.refreshes, return_exceptions=True)

@@ -1,0 +1,169 @@
+"""What the consent page asks and tells the user."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from authsrv.protocol import redirects
+from authsrv.protocol.policy import Decision
+from authsrv.protocol.scopes import OPENID, PERSONAL
+from authsrv.server import resources
+from authsrv.server.access import entitlement, revocation
+from authsrv.server.clients import logos, lookup, rulebook
+from authsrv.server.core.db.models import Grant, Organization, PendingRequest, Provider, Tool, User
+from authsrv.server.oauth.authorize import connecting, warnings
+from authsrv.server.tools import enforcement
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One scope's checkbox."""
+
+    name: str
+    text: str
+    ticked: bool
+    new: bool
+    """The client has a grant already, and this scope is not in it."""
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A scope of the resource that this user cannot give this client."""
+
+    name: str
+    text: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """All that the consent page shows."""
+
+    request_id: str
+    kind: str
+    label: str
+    name: str
+    logo_id: str | None
+    trust_label: Literal["trusted", "approved", "unknown"]
+    warnings: list[str]
+    redirect: redirects.Redirect | None
+    """Absent for a device."""
+    resource: str | None
+    """Absent when the client only wants to know who the user is."""
+    resource_name: str
+    resource_description: str
+    passes_email: bool
+    offers: list[Offer]
+    withheld: list[Withheld]
+    identifies: bool
+    """The client will learn who the user is."""
+    shows_display_name: bool
+    exchange_targets: list[str]
+    """The servers that the resource may call for the user."""
+    limited: bool
+    """The resource has scopes."""
+    read_only: bool | None
+    """Whether "only tools that read" starts ticked. None if it is not offered."""
+    user: User
+    signed_in_at_app: str | None
+    """The label of the app, for a user who came from its own login."""
+    organizations: list[Organization]
+    services: list[connecting.Needed]
+
+
+def policy_decision(db: Session, pending: PendingRequest) -> Decision:
+    return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
+
+
+def earlier_grants(pending: PendingRequest) -> list[ColumnElement[bool]]:
+    """This user's live grants to this client for this resource."""
+    parties = (Grant.user_id == pending.user_id, Grant.client_id == pending.client_id)
+    return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
+
+
+def question(db: Session, pending: PendingRequest) -> Question:
+    client = pending.client
+    resource = pending.resource
+    redirect = redirects.parse(pending.redirect_uri) if pending.redirect_uri else None
+    trust_label = warnings.trust_label(policy_decision(db, pending))
+    return Question(
+        request_id=pending.id,
+        kind=client.kind,
+        label=lookup.label(client),
+        name=client.name,
+        logo_id=logos.id_for(db, client),
+        trust_label=trust_label,
+        warnings=warnings.about(db, client, resource, redirect, trusted=trust_label != "unknown"),
+        redirect=redirect,
+        resource=None if resource.id == resources.OPENID else resource.url,
+        resource_name=resource.name,
+        resource_description=resource.description,
+        passes_email=entitlement.passes_email(pending.user, pending.resource),
+        offers=_offers(db, pending),
+        withheld=withheld(pending),
+        identifies=OPENID in pending.offered_scopes,
+        shows_display_name="profile" in scopes_without_a_box(pending),
+        exchange_targets=_labels(db, list(resource.exchanges)),
+        limited=bool(resource.scopes),
+        read_only=_read_only_offer(db, pending),
+        user=pending.user,
+        signed_in_at_app=db.get_one(Provider, pending.provider_id).label if pending.app_login else None,
+        organizations=[Organization(one["id"], one["name"]) for one in pending.organizations],
+        services=connecting.needed(db, pending),
+    )
+
+
+def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
+    """The user's last choice stays ticked, so that a step-up or a new sign-in does not undo it unnoticed."""
+    earlier = select(Grant.organization_id, Grant.read_only).where(*earlier_grants(pending), Grant.parent_id.is_(None))
+    latest_by_organization = dict(db.execute(earlier.order_by(Grant.created_at)).all())
+    on_offer = [organization["id"] for organization in pending.organizations] or [""]
+    if any(latest_by_organization.get(organization_id) for organization_id in on_offer):
+        return True
+    knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
+    return False if knows_tools and enforcement.is_enforced(pending.resource) else None
+
+
+def _labels(db: Session, resource_keys: list[str]) -> list[str]:
+    known = resources.by_url(db, resource_keys)
+    return [known[key].label if key in known else key for key in resource_keys]
+
+
+def scopes_without_a_box(pending: PendingRequest) -> set[str]:
+    """These come with Allow. A token for a resource has the user's name and groups, which no box could withhold."""
+    scopes = {OPENID}
+    if pending.resource_id != resources.OPENID:
+        scopes |= {"profile", "groups"}
+    if entitlement.passes_email(pending.user, pending.resource):
+        scopes.add("email")
+    return scopes.intersection(pending.offered_scopes)
+
+
+def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
+    held = {name for scopes in db.scalars(select(Grant.scopes).where(*earlier_grants(pending))) for name in scopes}
+    new = set(pending.asked_scopes) - held if held else set()
+    # A client may step up by asking for the new scope alone, so what it already holds is ticked for it.
+    ticked = set(pending.asked_scopes) | (held if new else set())
+    if pending.resource.tick_all:
+        ticked.update(pending.resource.scopes)
+    described = pending.resource.scopes | PERSONAL
+    with_a_box = described.keys() - scopes_without_a_box(pending)
+    return [
+        Offer(name, described[name], name in ticked, name in new)
+        for name in pending.offered_scopes
+        if name in with_a_box
+    ]
+
+
+def withheld(pending: PendingRequest) -> list[Withheld]:
+    """Those that were not asked for are listed too, since a client that cannot step up never asks."""
+    found = []
+    for name, words in pending.resource.scopes.items():
+        if name in pending.offered_scopes:
+            continue
+        groups = entitlement.groups_lacking(pending.resource.scope_groups, name, pending.user.groups)
+        why = f"Only for the group {' or '.join(groups)}" if groups else "Your admin does not allow it for this app"
+        found.append(Withheld(name, words, why))
+    return found

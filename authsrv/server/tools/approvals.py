@@ -1,0 +1,140 @@
+"""Stored approvals: who may decide one, and what voids it.
+
+An approval is `waiting`, then `allowed` or `denied`, and an allowed one is then `used`. Until it is used or denied, it
+can become `void`. Its state is changed only while its row is locked.
+"""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Select, func, select
+from sqlalchemy.orm import Session, contains_eager
+
+from authsrv import clock
+from authsrv.protocol import grant_types
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Asker
+from authsrv.protocol.tools import Sighting, Viewer
+from authsrv.server.core.db.models import Approval, Grant, Resource, User
+from authsrv.server.core.records import events
+from authsrv.server.tools import rulebooks
+
+USER_DECIDES_WITHIN = 15 * 60
+APPROVER_DECIDES_WITHIN = 60 * 60
+USE_WITHIN = 15 * 60
+DENIED_FOR = 15 * 60
+CONTINUE_WITHIN = 60 * 60
+"""From a call's first step to its last."""
+MAX_STEPS = 20
+MAX_WAITING = 10
+"""For one user or machine."""
+REVOKED = "the app's access was revoked"
+
+
+def unexpired() -> Select[Approval]:
+    return select(Approval).where(Approval.expires_at > clock.now())
+
+
+def waiting() -> Select[Approval]:
+    """Those that can still be decided."""
+    return unexpired().join(Approval.grant).where(Approval.state == "waiting", Grant.revoked_at.is_(None))
+
+
+def url(issuer: str, approval: Approval) -> str:
+    return f"{issuer}/approvals/{approval.id}"
+
+
+def place(approval: Approval) -> str:
+    """What its arguments are encrypted for."""
+    return f"approval {approval.id}"
+
+
+def caller_name(approval: Approval) -> str:
+    return approval.grant.user_name or approval.subject
+
+
+def last_run_at(db: Session, approval: Approval) -> float | None:
+    """When the very same call last ran under another approval, if that was within the hour."""
+    return db.scalar(select(func.max(Approval.used_at)).where(Approval.binding == approval.binding))
+
+
+def may_decide(user: User, approval: Approval) -> bool:
+    """A role gives no say: an admin decides only as the caller, or as a member of the approver groups."""
+    if user.disabled:
+        return False
+    is_caller = user.id == approval.subject
+    conditions = approval.conditions
+    if conditions.approver_groups:
+        # An app can sign in as any of its users, and they must not read the calls of other organizations.
+        is_someone_else = not is_caller and not _shares_address(user, approval.grant.user)
+        return user.app is None and is_someone_else and conditions.admit_approver(user.groups)
+    return is_caller
+
+
+def _shares_address(user: User, caller: User | None) -> bool:
+    """Staff who call at an app's resource do so under a second account."""
+    if caller is None or not caller.email or not user.email:
+        return False
+    return user.email.casefold() == caller.email.casefold()
+
+
+def personal_token_behind(db: Session, grant: Grant) -> Grant | None:
+    """The personal access token that the call began with, however many exchanges ago."""
+    if grant.client_id != grant_types.PERSONAL_CLIENT_ID:
+        return None
+    while grant.parent_id and (parent := db.get(Grant, grant.parent_id)):
+        grant = parent
+    return grant
+
+
+def audit(db: Session, actor: str, action: str, approval: Approval, **details: object) -> None:
+    grant = approval.grant
+    call = {"caller": caller_name(approval), "client": grant.client_id, "resource": grant.resource.url}
+    if grant.organization_id:
+        call["organization"] = grant.organization_id
+    events.audit(db, actor, f"approval.{action}", approval.id, tool=approval.tool, **call, **details)
+
+
+def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -> str | None:
+    """What has changed since it was asked for, such that it no longer counts.
+
+    `seen_digest` is of the definition that the caller has now. If that is not known, anyone's sighting counts.
+    """
+    if approval.grant.revoked_at is not None:
+        return REVOKED
+    if approval.seen_digest and seen_digest:
+        has_changed = seen_digest != approval.seen_digest
+    else:
+        has_changed = approval.tool_digest not in ("", judge.digest_of(approval.target))
+    if has_changed:
+        return "the tool changed"
+    has_accepted = judge.accepts(approval.target, approval.subject, seen_digest)
+    if judge.decide(approval.target, asker, has_accepted).asks != approval.conditions:
+        return "the rules for the tool changed"
+    return None
+
+
+def void(db: Session, approval: Approval, because: str) -> None:
+    approval.state = "void"
+    approval.void_because = because
+    approval.arguments_encrypted = None
+    audit(db, events.SERVER, "void", approval, why=because)
+
+
+def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting] = ()) -> None:
+    """Call this when the resource's rulebook has changed. A change that is later undone then still voids."""
+    undecided_or_unused = unexpired().where(Approval.state.in_(("waiting", "allowed")))
+    of_resource = undecided_or_unused.join(Approval.grant).where(Grant.resource_id == resource.id)
+    locking = of_resource.options(contains_eager(Approval.grant)).order_by(Approval.id).with_for_update(of=Approval)
+    found = db.scalars(locking).all()
+    if not found:
+        return
+    judge = Judge(rulebooks.load(db, resource))
+    just_seen = {(sighting.viewer, sighting.name): sighting.digest for sighting in sightings}
+    for approval in found:
+        viewer = Viewer(approval.subject, approval.grant.client_id, approval.grant.organization_id)
+        seen_digest = just_seen.get((viewer.key, approval.target.name), approval.seen_digest)
+        asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only)
+        if because := why_void(approval, judge, asker, seen_digest):
+            void(db, approval, because)
+        elif not approval.tool_digest:
+            approval.tool_digest = judge.digest_of(approval.target)  # The tool may have been seen for the first time.

@@ -1,0 +1,34 @@
+"""Tool rules that cannot be doing what they were meant to."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from authsrv.protocol import tool_patterns
+from authsrv.protocol.tool_rules import Rulebook
+from authsrv.server.core.db.models import Group, Membership, Resource
+from authsrv.server.core.db.statements import among
+from authsrv.server.tools import rulebooks
+
+MAX_DOUBTS = 10
+
+
+def about(db: Session, resource: Resource) -> list[str]:
+    return list(islice(_each(db, rulebooks.load(db, resource)), MAX_DOUBTS))
+
+
+def _each(db: Session, rulebook: Rulebook) -> Iterator[str]:
+    named = {name for rule in rulebook.rules for name in (*rule.groups, *rule.approver_groups)}
+    has_members = exists().where(Membership.group_name == Group.name)
+    inhabited = set(db.scalars(select(Group.name).where(among(db, Group.name, named), has_members)))
+    for rule in rulebook.rules:
+        label = f"The rule “{rule}” ({rule.id})"
+        if rule.approver_groups and inhabited.isdisjoint(rule.approver_groups):
+            yield f"{label} lets nobody approve: nobody is in {' or '.join(rule.approver_groups)}."
+        if rule.groups and inhabited.isdisjoint(rule.groups):
+            yield f"{label} holds for nobody: nobody is in {' or '.join(rule.groups)}."
+    for rule in rulebook.rules:
+        if tool_patterns.misses_every_tool(rule, rulebook.tools):
+            yield f"The rule “{rule}” ({rule.id}) matches no known tool."

@@ -1,0 +1,121 @@
+"""A resource's rulebook as it is stored, and letting its guards know when it changes."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache, cached
+from sqlalchemy import Row, exists, or_, select
+from sqlalchemy.orm import Session
+
+from authsrv.protocol import secret
+from authsrv.protocol.judge import Judge
+from authsrv.protocol.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.tools import KnownTool
+from authsrv.server.core.db import state
+from authsrv.server.core.db.models import Resource, Tool, ToolRuleRow
+from authsrv.server.tools import inherited_rules
+
+LAST_CHANGE = "tools_last_change"
+"""In the state table. It is replaced whenever any resource's version is, so that the feed need read only this."""
+_HAS_RULES = or_(
+    Resource.tool_default != "allow",
+    Resource.tool_changes == "review",
+    exists().where(ToolRuleRow.resource_id == Resource.id),
+)
+_KNOWN_TOOL_COLUMNS = [getattr(Tool, name) for name in KnownTool.__struct_fields__]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the public feed says of a resource's rulebook."""
+
+    version: str = ""
+    has_rules: bool = False
+
+
+def as_rule(row: ToolRuleRow) -> ToolRule:
+    return ToolRule(
+        id=row.id,
+        pattern=row.pattern,
+        verdict=row.verdict,
+        groups=tuple(row.groups),
+        except_groups=tuple(row.except_groups),
+        clients=tuple(row.clients),
+        per_minute=row.per_minute,
+        approver_groups=tuple(row.approver_groups),
+        passkey=row.passkey,
+    )
+
+
+def as_known(tool: Tool | Row[Any]) -> KnownTool:
+    return msgspec.convert(tool, KnownTool, from_attributes=True)
+
+
+def store_known(tool: Tool, known: KnownTool) -> None:
+    for name, value in msgspec.to_builtins(known).items():
+        setattr(tool, name, list(value) if isinstance(value, tuple) else value)
+
+
+def describe_rule(db: Session, rule_id: str | None) -> str | None:
+    """A rule in words, or its id if it has been removed."""
+    row = db.get(ToolRuleRow, rule_id) if rule_id else None
+    return str(as_rule(row)) if row else rule_id
+
+
+def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
+    query = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id)
+    return tuple(map(as_rule, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id))))
+
+
+def load(db: Session, resource: Resource) -> Rulebook:
+    known = select(Tool.name, *_KNOWN_TOOL_COLUMNS).where(Tool.resource_id == resource.id)
+    return Rulebook(
+        version=resource.tools_version,
+        default=resource.tool_default,
+        reviews_changes=resource.tool_changes == "review",
+        awaits_first_list=resource.first_listed_at is None,
+        rules=inherited_rules.with_inherited(db, rules_of(db, resource), resource.tool_default),
+        tools={row.name: as_known(row) for row in db.execute(known)},
+    )
+
+
+@cached(LRUCache(16), key=lambda db, resource: (resource.id, resource.tools_version), lock=threading.Lock())
+def judge(db: Session, resource: Resource) -> Judge:
+    """Do not call this after changing the rulebook in the same transaction."""
+    return Judge(load(db, resource))
+
+
+def has_rules(db: Session, resource: Resource) -> bool:
+    """A default other than `allow` counts as a rule, and so does the review of changes."""
+    return db.scalar(select(Resource.id).where(Resource.id == resource.id, _HAS_RULES)) is not None
+
+
+def with_rules(db: Session) -> Sequence[Resource]:
+    return db.scalars(select(Resource).where(Resource.tools_version != "", _HAS_RULES).order_by(Resource.key)).all()
+
+
+def lock(db: Session, resource: Resource) -> None:
+    """Call this before changing a resource's tools or rules, since its guards report changes too."""
+    db.flush()
+    db.refresh(resource, with_for_update={"key_share": True})
+
+
+def mark_changed(db: Session, resource: Resource) -> None:
+    """Make the resource's guards fetch its rulebook again."""
+    resource.tools_version = secret.new_id()
+    state.put(db, LAST_CHANGE, resource.tools_version)
+
+
+def publish(db: Session, resource: Resource, rulebook: Rulebook) -> None:
+    """Call this with the resource's new rulebook, when its rules may name other groups than before."""
+    resource.tool_groups = sorted({name for rule in rulebook.rules for name in (*rule.groups, *rule.except_groups)})
+    mark_changed(db, resource)
+
+
+def summaries(db: Session) -> dict[str, Summary]:
+    """By the resource's key. One whose rulebook has never changed is left out."""
+    changed = select(Resource.key, Resource.tools_version, _HAS_RULES).where(Resource.tools_version != "")
+    return {key: Summary(version, bool(has_any)) for key, version, has_any in db.execute(changed)}

@@ -1,0 +1,68 @@
+"""Offering the groups, resources and scopes that exist, so that a form's user picks them and does not type them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.server import resources
+from authsrv.server.core.db.models import Group, Provider, Resource
+from authsrv.server.web.admin import forms
+from authsrv.server.web.admin.forms import Field, Option
+
+MAX_OPTIONS = 250
+"""Any others must be typed."""
+# The policy's options are declared below `manage`, where there is no `Form` to annotate them with.
+_PICKS_BY_NAME = {"second_factor_groups": "groups"}
+
+
+def with_options(db: Session, fields: list[Field]) -> list[Field]:
+    own_scopes = [forms.parse_pair(line)[0] for field in fields if field.widget == "pairs" for line in field.lines]
+    offered = []
+    for field in fields:
+        picks = field.layout.picks or _PICKS_BY_NAME.get(field.name, "")
+        options = list(islice(_options(db, picks, own_scopes), MAX_OPTIONS))
+        offered.append(replace(field, options=_ticked(field, options)) if options else field)
+    return offered
+
+
+def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Option]:
+    if picks == "groups":
+        yield from (Option(group.name, group.name, group.description) for group in _groups(db))
+    elif picks == "apps":
+        apps = db.scalars(select(Provider).where(Provider.login_url != "").order_by(Provider.name))
+        yield from (Option(app.name, app.label) for app in apps)
+    elif picks == "resources":
+        yield from (Option(one.key, one.label, one.url if one.name else "") for one in _resources(db))
+    elif picks == "scopes":
+        described = {name: words for resource in _resources(db) for name, words in resource.scopes.items()}
+        yield from (Option(name, name, described[name]) for name in sorted(described))
+    elif picks == "own scopes":
+        yield from (Option(name, name) for name in own_scopes)
+    elif picks == "scope groups":
+        groups = _groups(db)[: MAX_OPTIONS // max(len(own_scopes), 1)]
+        for scope in own_scopes:
+            yield from (Option(f"{scope} = {group.name}", group.name, heading=scope) for group in groups)
+    elif picks == "resource scopes":
+        for resource in _resources(db):
+            for scope in resource.scopes or [""]:
+                yield Option(f"{resource.key} = {scope}".strip(), scope or "All of it", heading=resource.label)
+
+
+def _groups(db: Session) -> Sequence[Group]:
+    return db.scalars(select(Group).order_by(Group.name).limit(MAX_OPTIONS)).all()
+
+
+def _resources(db: Session) -> Sequence[Resource]:
+    return db.scalars(select(Resource).where(resources.REGISTERED).order_by(Resource.key).limit(MAX_OPTIONS)).all()
+
+
+def _ticked(field: Field, options: list[Option]) -> list[Option]:
+    """Tick the field's values, and put those first. A value that is not on offer is added, so that it is not lost."""
+    values = field.items
+    known = {option.value for option in options}
+    unlisted = [Option(value, value, ticked=True) for value in values if value not in known]
+    listed = [replace(option, ticked=option.value in values) for option in options]
+    return unlisted + sorted(listed, key=lambda option: (option.heading, not option.ticked))

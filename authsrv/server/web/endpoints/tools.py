@@ -1,0 +1,103 @@
+"""The endpoints at which a guard gets its tool rules, asks for approvals, and reports tools and calls."""
+
+from typing import TypeVar
+
+import msgspec
+from sqlalchemy.orm import Session
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from authsrv import clock
+from authsrv.protocol import text
+from authsrv.protocol.approvals import Question
+from authsrv.protocol.calls import Batch
+from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.tools import ToolReport
+from authsrv.server.core.db.models import Resource
+from authsrv.server.core.records import attempts
+from authsrv.server.guard_api import approvals, tool_reports, verifiers
+from authsrv.server.oauth import resource_auth
+from authsrv.server.oauth.resource_auth import ResourceSecret
+from authsrv.server.tools import call_log, rulebooks
+from authsrv.server.web import requests
+from authsrv.server.web.endpoints.base import endpoint, reply
+
+T = TypeVar("T")
+MAX_REPORT = 4 * 2**20
+
+
+def routes(base: str) -> list[Route]:
+    return [
+        endpoint(f"{base}/tool-rules", POST=give_rulebook),
+        endpoint(f"{base}/tools", POST=receive_tools),
+        endpoint(f"{base}/calls", POST=receive_calls),
+        endpoint(f"{base}/approvals", POST=answer_question),
+        endpoint(f"{base}/verifiers", POST=note_verifier),
+    ]
+
+
+def _resource(db: Session, request: Request) -> Resource:
+    offered = ResourceSecret(requests.query(request).get("resource"), requests.bearer(request))
+    return resource_auth.authenticate(db, offered)
+
+
+async def _admit(request: Request) -> Resource:
+    """Check the secret before any body is read. As at introspection, only failures count toward the rate limit."""
+    attempts.about(stage="guard")
+    instance = requests.instance(request)
+    try:
+        return await instance.database.read(_resource, request)
+    except Refusal:
+        instance.limits.tokens.take(requests.source(request).network)
+        raise
+
+
+async def _read_report(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await requests.body(request, MAX_REPORT), type=kind)
+    except (ValueError, RecursionError) as error:
+        raise malformed(f"The body is not a guard's report: {text.clean(str(error))}") from None
+
+
+async def give_rulebook(request: Request) -> Response:
+    await _admit(request)
+    rulebook = await requests.instance(request).database.read(lambda db: rulebooks.load(db, _resource(db, request)))
+    return reply(msgspec.json.encode(rulebook))
+
+
+async def receive_tools(request: Request) -> Response:
+    await _admit(request)
+    report = await _read_report(request, ToolReport)
+    await requests.instance(request).database.write(lambda db: tool_reports.receive(db, _resource(db, request), report))
+    return reply({})
+
+
+async def receive_calls(request: Request) -> Response:
+    instance = requests.instance(request)
+    resource = await _admit(request)
+    batch = await _read_report(request, Batch)
+    grant_ids = await instance.database.read(call_log.grant_ids, resource, batch)
+    for part in call_log.parts(resource, batch, grant_ids):
+        await instance.database.write_together(call_log.store, part, instance.settings.call_max_rows)
+    return reply({})
+
+
+async def answer_question(request: Request) -> Response:
+    arrived_at = clock.ticks()
+    instance = requests.instance(request)
+    await _admit(request)
+    question = await _read_report(request, Question)
+    answer = await instance.database.write(
+        lambda db: approvals.answer(db, instance, _resource(db, request), question, arrived_at)
+    )
+    return reply(msgspec.json.encode(answer))
+
+
+async def note_verifier(request: Request) -> Response:
+    attempts.about(stage="guard")
+    instance = requests.instance(request)
+    instance.limits.tokens.take(requests.source(request).network)
+    resource_id = await instance.database.read(verifiers.resource_id_of, instance, requests.bearer(request))
+    await instance.database.write(verifiers.note, resource_id)
+    return reply({})

@@ -1,0 +1,42 @@
+"""The MCP servers that a user may use, and how to connect to each."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from authsrv.protocol import text
+from authsrv.server.access import reach
+from authsrv.server.clients import lookup
+from authsrv.server.manage import snippets
+from authsrv.server.web import requests
+from authsrv.server.web.pages.sign_in import ask_to_sign_in
+from authsrv.server.web.pages.visitor import AnyVisitor
+
+router = APIRouter()
+_PAGE_SIZE = 50
+
+
+@router.get("/servers")
+async def show(visitor: AnyVisitor) -> Response:
+    if visitor.user is None:
+        return await ask_to_sign_in(visitor, "/servers")
+    query = requests.query(visitor.request)
+    words = text.clean(query.get("q") or "")
+    usable = [entry for entry in await visitor.instance.database.read(reach.of, visitor.user) if entry.allowed]
+    matching = [entry for entry in usable if _mentions(entry, words)]
+    keys = [entry.resource.key for entry in matching]
+    start = keys.index(query.require("from")) if query.get("from") in keys else 0
+    end = start + _PAGE_SIZE
+    return visitor.page(
+        "servers.html",
+        servers=matching[start:end],
+        total=len(usable),
+        words=words,
+        next_key=keys[end] if end < len(keys) else None,
+        steps_for=snippets.to_connect,
+        label=lookup.label,
+    )
+
+
+def _mentions(entry: reach.Reach, words: str) -> bool:
+    resource = entry.resource
+    return words.casefold() in f"{resource.name} {resource.description} {resource.url}".casefold()
