@@ -17,7 +17,7 @@ from sqlalchemy import insert
 
 from authsrv.guard.call_log import CallLog
 from authsrv.guard.issuer import Issuer
-from authsrv.protocol.calls import Call
+from authsrv.protocol.mcp.calls import Call
 from authsrv.server.core.db import state
 from authsrv.server.core.db.models import LoggedCall
 from authsrv.server.tools import call_log

@@ -3,7 +3,10 @@
 import secrets
 from types import SimpleNamespace
 
-from authsrv.server.manage import clients, grants, keys, policy, users
+from authsrv.server.manage.apps import clients, policy
+from authsrv.server.manage.people import users
+from authsrv.server.manage.records import grants
+from authsrv.server.manage.system import keys
 from tests.support.people import PASSWORD, Person
 from tests.support.sdk import static_app
 

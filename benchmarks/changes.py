@@ -9,7 +9,7 @@ import time
 
 from sqlalchemy import text
 
-from authsrv.server.manage import api_keys
+from authsrv.server.manage.system import api_keys
 from benchmarks import peer
 from benchmarks.population import populate_widely
 from benchmarks.stage import on_each_database, stage

@@ -5,8 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from authsrv.protocol import policy
-from authsrv.protocol.policy import VERDICTS, Subject
+from authsrv.protocol.oauth import policy
+from authsrv.protocol.oauth.policy import VERDICTS, Subject
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import RuleRow
 from authsrv.server.core.instance import open_instance

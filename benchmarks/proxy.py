@@ -8,7 +8,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from authsrv.server.manage import tool_rules
+from authsrv.server.manage.servers import tool_rules
 from authsrv.serving.process import raise_file_limit
 from benchmarks import load
 from benchmarks.stage import megabytes, stage

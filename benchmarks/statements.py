@@ -11,7 +11,7 @@ from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.instance import open_instance
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support.operations import manage
 from tests.support.world import RESOURCE, SCOPES
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from authsrv.server.manage import keys
 from authsrv.server.manage.base.inputs import Nothing
+from authsrv.server.manage.system import keys
 from tests.support import postgres
 from tests.support.apps import claims_of
 from tests.support.people import PASSWORD, Person

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests import lowest
 from tests.support.apps import CALLBACK, App
 from tests.support.people import PASSWORD, Person

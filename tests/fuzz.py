@@ -18,14 +18,16 @@ from pydantic import ValidationError
 with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.guard import inbound, large_replies
     from authsrv.guard.permissions import Permissions, UnlistedError
-    from authsrv.protocol import approvals, jsontext, patterns, redirects, sse, text, tool_rules, tools
-    from authsrv.protocol import challenges as challenge_headers
+    from authsrv.protocol import jsontext, text
     from authsrv.protocol import urls as url_rules
     from authsrv.protocol.errors import InputError
-    from authsrv.protocol.jsonrpc import RpcError
-    from authsrv.protocol.judge import Judge
-    from authsrv.protocol.targets import Target
-    from authsrv.protocol.tool_rules import Asker, Rulebook, ToolRule
+    from authsrv.protocol.mcp import approvals, sse, tool_rules, tools
+    from authsrv.protocol.mcp.jsonrpc import RpcError
+    from authsrv.protocol.mcp.judge import Judge
+    from authsrv.protocol.mcp.targets import Target
+    from authsrv.protocol.mcp.tool_rules import Asker, Rulebook, ToolRule
+    from authsrv.protocol.oauth import challenges as challenge_headers
+    from authsrv.protocol.oauth import patterns, redirects
     from authsrv.proxy import mcp_servers
     from authsrv.proxy.stdio.command import Command
     from authsrv.server.clients import metadata

@@ -11,9 +11,10 @@ from typing import Any
 
 from authsrv.outbound.remote import Remote, Reply
 from authsrv.outbound.survey import Survey, strings
-from authsrv.protocol import grant_types, redirects, secret, text, urls
+from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import grant_types, redirects
+from authsrv.protocol.oauth.params import Params
 
 BROWSER_TIMEOUT = 300
 REDIRECT_URI = "http://127.0.0.1{}/callback"

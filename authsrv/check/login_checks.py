@@ -12,8 +12,8 @@ from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, Faile
 from authsrv.check.server_checks import send_authorization_request
 from authsrv.outbound.remote import Reply
 from authsrv.outbound.survey import ACCEPT, INITIALIZE, Survey
-from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import grant_types, jwt
 from authsrv.protocol.urls import covers
 
 CHECKS = Checks()

@@ -13,8 +13,9 @@ from authsrv.outbound.survey import (
     resource_metadata_urls,
     strings,
 )
-from authsrv.protocol import jsontext, jwt, secret, urls
+from authsrv.protocol import jsontext, secret, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 from authsrv.protocol.urls import covers
 
 CHECKS = Checks()

@@ -8,8 +8,9 @@ from authsrv.check.resource_checks import ORIGIN, allows_origin, is_secure
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, require, skip_unless
 from authsrv.outbound.remote import Remote, Reply
 from authsrv.outbound.survey import Survey, describe_failures
-from authsrv.protocol import jwt, redirects, secret, urls
+from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt, redirects
 
 CHECKS = Checks()
 _CODE_FLOW_ENDPOINTS = ("authorization_endpoint", "token_endpoint")

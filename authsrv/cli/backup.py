@@ -13,8 +13,8 @@ from authsrv.cli import shared
 from authsrv.protocol import text
 
 if TYPE_CHECKING:
-    from authsrv.server.manage.backup import Progress
-    from authsrv.server.manage.backup_folders import Contents
+    from authsrv.server.manage.system.backup import Progress
+    from authsrv.server.manage.system.backup_folders import Contents
 
 DatabaseOnly = Annotated[bool, typer.Option("--database-only", help="Leave out users' folders.")]
 _FIRST_PROGRESS_AFTER = 1
@@ -69,7 +69,7 @@ def _show(done: str, contents: "Contents") -> None:
 def backup(context: typer.Context, file: Path, database_only: DatabaseOnly = False) -> None:
     """Write an encrypted copy of the database and of users' folders. The server may be running."""
     from authsrv.server.core import root_key
-    from authsrv.server.manage import backup
+    from authsrv.server.manage.system import backup
 
     with shared.instance(context) as instance, _progress() as progress:
         contents = backup.back_up(instance, file, progress, with_folders=not database_only)
@@ -82,7 +82,7 @@ def backup(context: typer.Context, file: Path, database_only: DatabaseOnly = Fal
 
 def restore(context: typer.Context, file: Path, database_only: DatabaseOnly = False) -> None:
     """Load a backup into an empty SQLite or PostgreSQL database. Needs the secret key that it was made with."""
-    from authsrv.server.manage import backup
+    from authsrv.server.manage.system import backup
 
     with shared.settings(context) as settings, _progress() as progress:
         contents = backup.restore(settings, file, progress, with_folders=not database_only)

@@ -23,7 +23,7 @@ from authsrv.server.core import data_folder
 from authsrv.server.core.db import engine
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import built_in as registration
+from authsrv.server.manage.servers import built_in as registration
 from authsrv.server.resources import built_in
 from authsrv.server.web import app as web_app
 from authsrv.server.web import metrics, requests

@@ -15,7 +15,7 @@ def export(
     schema: Annotated[bool, typer.Option("--schema", help="Print the file's JSON Schema instead.")] = False,
 ) -> None:
     """Print the configuration as TOML, without secrets or users."""
-    from authsrv.server.manage import configuration
+    from authsrv.server.manage.system import configuration
 
     if schema:
         print(json_module.dumps(configuration.schema(), indent=2))
@@ -34,7 +34,7 @@ def apply(
 ) -> None:
     """Make the server match a file from `authsrv export`, in one transaction."""
     from authsrv import files
-    from authsrv.server.manage import configuration
+    from authsrv.server.manage.system import configuration
 
     wanted = configuration.parse(files.read(file), str(file))
     outcome = shared.perform(

@@ -15,7 +15,7 @@ def rotate_secret(
 ) -> None:
     """Replace the secret key. Nobody is signed out, and servers may keep running."""
     from authsrv.server.core import root_key
-    from authsrv.server.manage import keys
+    from authsrv.server.manage.system import keys
 
     with shared.instance(context) as instance:
         current = root_key.secret_key(instance.settings)

@@ -13,7 +13,7 @@ OneResource = Annotated[str | None, typer.Option("--resource", help="For this re
 
 def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.Json = False) -> None:
     """List the rules, the default and the switches."""
-    from authsrv.server.manage import policy
+    from authsrv.server.manage.apps import policy
 
     with shared.snapshot(context) as db:
         book = rulebook.load(db)
@@ -25,7 +25,7 @@ def list_rules(context: typer.Context, limit: shared.Limit = None, json: shared.
 
 def explain(context: typer.Context, client_id: str, resource: OneResource = None, json: shared.Json = False) -> None:
     """Explain one client's verdict. Fetches nothing."""
-    from authsrv.server.manage import verdicts
+    from authsrv.server.manage.apps import verdicts
 
     with shared.instance(context) as instance, instance.database.snapshot() as db:
         explanation = verdicts.explain(db, instance.settings.issuer, client_id, resource)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from authsrv.cli import shared
-from authsrv.protocol import calls, jsontext, text
+from authsrv.protocol import jsontext, text
+from authsrv.protocol.mcp import calls
 
 if TYPE_CHECKING:
     from authsrv.server.core.instance import Instance
-    from authsrv.server.manage.feeds import Feed
+    from authsrv.server.manage.records.feeds import Feed
 
 Cursor = Annotated[str, typer.Option(help="Go on after the line that had this cursor.")]
 Wait = Annotated[bool, typer.Option(help="At the end of the log, wait for more.")]
@@ -29,7 +30,7 @@ def list_grants(
     json: shared.Json = False,
 ) -> None:
     """List live grants."""
-    from authsrv.server.manage import grants
+    from authsrv.server.manage.records import grants
 
     which = grants.Which(None, user, client, resource)
     with shared.snapshot(context) as db, grants.every(db, which) as found:
@@ -48,7 +49,7 @@ def list_audit(
     json: shared.Json = False,
 ) -> None:
     """List the newest entries."""
-    from authsrv.server.manage import audit
+    from authsrv.server.manage.records import audit
 
     filters = {"actor": actor or "", "action": action or "", "target": target or "", "since": since, "until": until}
     with shared.snapshot(context) as db:
@@ -74,7 +75,7 @@ def list_calls(
     json: shared.Json = False,
 ) -> None:
     """List the newest tool calls."""
-    from authsrv.server.manage.calls import KIND
+    from authsrv.server.manage.records.calls import KIND
     from authsrv.server.tools import call_log, rulebooks
 
     filters = {"q": search, "user": user, "resource": resource, "tool": tool, "client": client, "outcome": outcome}
@@ -94,7 +95,7 @@ def list_calls(
 
 def follow_calls(context: typer.Context, cursor: Cursor = "", wait: Wait = True) -> None:
     """Print the call log as JSON lines, oldest first, and then each new call."""
-    from authsrv.server.manage import feeds
+    from authsrv.server.manage.records import feeds
 
     with shared.instance(context) as instance:
         asyncio.run(_follow(instance, feeds.CALLS, cursor, wait))
@@ -102,14 +103,14 @@ def follow_calls(context: typer.Context, cursor: Cursor = "", wait: Wait = True)
 
 def follow_audit(context: typer.Context, cursor: Cursor = "", wait: Wait = True) -> None:
     """Print the audit log as JSON lines, oldest first, and then each new entry."""
-    from authsrv.server.manage import feeds
+    from authsrv.server.manage.records import feeds
 
     with shared.instance(context) as instance:
         asyncio.run(_follow(instance, feeds.AUDIT, cursor, wait))
 
 
 async def _follow(instance: "Instance", feed: "Feed", cursor: str, wait: bool) -> None:
-    from authsrv.server.manage import feeds
+    from authsrv.server.manage.records import feeds
 
     while True:
         page = await feeds.read(instance, feed, feeds.Following(cursor=cursor[:100]))
@@ -136,7 +137,7 @@ def list_attempts(
     json: shared.Json = False,
 ) -> None:
     """List the latest attempts. With --json, each has its steps."""
-    from authsrv.server.manage import attempts
+    from authsrv.server.manage.records import attempts
 
     with shared.snapshot(context) as db:
         found = islice(attempts.KIND.listing.read_all(db, q=search, outcome=outcome, since=since, until=until), limit)
@@ -149,7 +150,7 @@ def list_attempts(
 
 def show_attempt(context: typer.Context, reference: str, json: shared.Json = False) -> None:
     """Explain one attempt, given its id or the reference from an error page."""
-    from authsrv.server.manage import attempts
+    from authsrv.server.manage.records import attempts
 
     with shared.snapshot(context) as db:
         record = attempts.detail(db, reference).model_dump(mode="json")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from authsrv.proxy.upstream import Upstream
     from authsrv.server.core.instance import Instance
     from authsrv.server.manage.base.effects import Outcome
-    from authsrv.server.manage.built_in import Served
+    from authsrv.server.manage.servers.built_in import Served
 
 
 def serve(
@@ -75,8 +75,8 @@ def _check_start(instance: "Instance") -> None:
 def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
     """Record this start, and what it serves. Return what the operator should know."""
     from authsrv.server.core.db import state
-    from authsrv.server.manage import built_in
     from authsrv.server.manage.base import operation
+    from authsrv.server.manage.servers import built_in
 
     def work(op: operation.Operation) -> "Outcome":
         outcome = built_in.register(op, served, last_issuer=state.get(op.db, shared.SERVED_AS))

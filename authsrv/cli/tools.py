@@ -21,14 +21,14 @@ def list_tools(
     json: shared.Json = False,
 ) -> None:
     """List the tools that guards have seen."""
-    from authsrv.server.manage import tools
+    from authsrv.server.manage.servers import tools
 
     shared.show_listing(context, tools.KIND.listing, json, limit, url=url, held=held)
 
 
 def show_tool(context: typer.Context, url: Url, name: Name, json: shared.Json = False) -> None:
     """Show a tool's definition, and how it last changed."""
-    from authsrv.server.manage import tools
+    from authsrv.server.manage.servers import tools
 
     with shared.snapshot(context) as db:
         tool = tools.detail(db, url, name)
@@ -48,7 +48,7 @@ def explain(
     json: shared.Json = False,
 ) -> None:
     """Explain the verdict on one call."""
-    from authsrv.server.manage import tools
+    from authsrv.server.manage.servers import tools
 
     with shared.snapshot(context) as db:
         explanation = tools.explain(db, url, name, user, client)
@@ -58,7 +58,7 @@ def explain(
 def list_rules(context: typer.Context, url: AnyUrl = "", limit: shared.Limit = None, json: shared.Json = False) -> None:
     """List the tool rules, and say whether a guard enforces them."""
     from authsrv.server import resources
-    from authsrv.server.manage import tool_rules
+    from authsrv.server.manage.servers import tool_rules
     from authsrv.server.tools import doubts, enforcement, rulebooks
 
     shared.show_listing(context, tool_rules.KIND.listing, json, limit, url=url)

@@ -35,7 +35,7 @@ def add(
     json: shared.Json = False,
 ) -> None:
     """Add a user. Asks for a password; with no terminal, makes one up and prints it."""
-    from authsrv.server.manage import users
+    from authsrv.server.manage.people import users
 
     password_hash, made_up = _password(password_stdin)
 
@@ -48,7 +48,7 @@ def add(
 
 def passwd(context: typer.Context, name: str, password_stdin: PasswordStdin = False, json: shared.Json = False) -> None:
     """Set a user's password, and end their browser sessions."""
-    from authsrv.server.manage import users
+    from authsrv.server.manage.people import users
 
     password_hash, made_up = _password(password_stdin)
 

@@ -12,9 +12,10 @@ from authsrv.guard.issuer import UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
-from authsrv.protocol import approvals, jsonrpc, text
-from authsrv.protocol.approvals import Answer, Continuation, Question
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.mcp import approvals, jsonrpc
+from authsrv.protocol.mcp.approvals import Answer, Continuation, Question
 
 HOLD = 20.0
 """The seconds for which a call waits for the decision, if its client has just opened the link."""

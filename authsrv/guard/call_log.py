@@ -10,9 +10,10 @@ from authsrv import clock
 from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
-from authsrv.protocol import calls, secret
-from authsrv.protocol.calls import Batch, Call
-from authsrv.protocol.tool_rules import Limiter, ToolRule
+from authsrv.protocol import secret
+from authsrv.protocol.mcp import calls
+from authsrv.protocol.mcp.calls import Batch, Call
+from authsrv.protocol.mcp.tool_rules import Limiter, ToolRule
 
 MAX_QUEUED = 20_000
 GATHER_FOR = 0.5

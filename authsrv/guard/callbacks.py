@@ -3,8 +3,8 @@
 from authsrv import clock
 from authsrv.guard import tool_checks
 from authsrv.guard.request import GuardState, Request
-from authsrv.protocol import jsonrpc
-from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message
 
 METHOD = "events/subscribe"
 _FOLDED_METHOD = jsonrpc.fold(METHOD)

@@ -15,8 +15,9 @@ from authsrv.guard.issuer import ServerTooOldError, UnreachableError
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
 from authsrv.guard.tokens import VerifiedToken
-from authsrv.protocol import jsonrpc, scopes
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.oauth import scopes
 
 Check = Callable[[Request, GuardState], Response | Awaitable[Response | None] | None]
 

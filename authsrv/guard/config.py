@@ -3,8 +3,9 @@
 import ssl
 from collections.abc import Iterable, Mapping, Sequence
 
-from authsrv.protocol import scopes, text, urls
+from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import scopes
 
 Names = str | Iterable[str]
 ScopeMap = Mapping[str, Names]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
-from authsrv.protocol import jwt, scopes
+from authsrv.protocol.oauth import jwt, scopes
 
 SCOPE_KEY = "authsrv.caller"
 

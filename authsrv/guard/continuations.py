@@ -8,9 +8,9 @@ each step through once, and only for the same tool and arguments.
 import json
 
 from authsrv.guard.ownership import Owner
-from authsrv.protocol.approvals import Continuation
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.mcp.approvals import Continuation
+from authsrv.protocol.mcp.jsonrpc import Message
 
 
 def wrap(result: Message, owner: Owner, next_step: Continuation) -> None:

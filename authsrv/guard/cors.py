@@ -7,8 +7,9 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from authsrv.guard import config
-from authsrv.protocol import redirects, urls
+from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import redirects
 
 ALLOWED_HEADERS = (
     "Authorization, Content-Type, DPoP, Last-Event-ID, MCP-Protocol-Version, Mcp-Session-Id, Mcp-Method, Mcp-Name"

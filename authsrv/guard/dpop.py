@@ -10,8 +10,9 @@ from starlette.types import Scope
 from authsrv import clock
 from authsrv.guard import refusals
 from authsrv.guard.inbound import Headers
-from authsrv.protocol import dpop, secret, urls
+from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import dpop
 
 MAX_SPENT_PROOFS = 200_000
 RESERVED_PROOFS = 50_000

@@ -6,11 +6,12 @@ from typing import Any
 from authsrv.guard import continuations, large_replies
 from authsrv.guard.request import Request
 from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
-from authsrv.protocol import jsonrpc, jsontext
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.targets import Target, TargetKind
-from authsrv.protocol.tool_rules import Decision
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.targets import Target, TargetKind
+from authsrv.protocol.mcp.tool_rules import Decision
 
 _KIND_OF_LIST: dict[str, TargetKind] = {
     "tools": "tool",

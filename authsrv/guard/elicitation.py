@@ -16,8 +16,8 @@ from starlette.types import Send
 from authsrv import clock
 from authsrv.guard import context
 from authsrv.guard.context import Caller
-from authsrv.protocol import jsonrpc
-from authsrv.protocol.jsonrpc import Message, object_at
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message, object_at
 
 SCOPE_KEY = "authsrv.request"
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from authsrv.protocol import approvals, jwt, secret
-from authsrv.protocol.approvals import Answer, Question
+from authsrv.protocol import secret
+from authsrv.protocol.mcp import approvals
+from authsrv.protocol.mcp.approvals import Answer, Question
+from authsrv.protocol.oauth import jwt
 
 
 @dataclass

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from authsrv.protocol import jsonrpc
 from authsrv.protocol.errors import malformed
-from authsrv.protocol.jsonrpc import INVALID_REQUEST, Message, RpcError
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, Message, RpcError
 
 Headers = dict[bytes, bytes]
 

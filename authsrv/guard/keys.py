@@ -6,8 +6,9 @@ from authsrv import clock
 from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.log import log
-from authsrv.protocol import jsontext, jwt
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 
 FRESH_FOR = 300
 # Anyone can make up a kid, so an unknown one causes a fetch only this often.

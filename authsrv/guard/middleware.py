@@ -24,10 +24,11 @@ from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
 from authsrv.guard.resource_metadata import ResourceMetadata
 from authsrv.guard.tokens import TokenChecker
 from authsrv.guard.tool_checks import ToolRefusal
-from authsrv.protocol import jsonrpc, text
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.jsonrpc import RpcError
-from authsrv.protocol.tool_rules import Limiter
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import RpcError
+from authsrv.protocol.mcp.tool_rules import Limiter
 
 _CANCEL_WITHIN = 5
 _ADVICE_FOR_421 = (

@@ -6,11 +6,12 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.context import Caller
-from authsrv.protocol import jsonrpc, secret, text, tools
-from authsrv.protocol.calls import Call, Outcome
-from authsrv.protocol.jsonrpc import Message
-from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import ToolRule
+from authsrv.protocol import secret, text
+from authsrv.protocol.mcp import jsonrpc, tools
+from authsrv.protocol.mcp.calls import Call, Outcome
+from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import ToolRule
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")  # W3C Trace Context §3.2
 _ABSENT = msgspec.Raw(b"null")

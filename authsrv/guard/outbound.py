@@ -10,8 +10,9 @@ from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
 from authsrv.guard.rule_follower import RuleFollower
-from authsrv.protocol import jsontext, sse
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import sse
 
 # RFC 9111 §3.5: only these let a shared cache keep the response to a request that had a token.
 _LETS_SHARED_CACHES_STORE = re.compile(

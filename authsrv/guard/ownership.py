@@ -13,8 +13,9 @@ from cachetools import TTLCache
 from authsrv import clock
 from authsrv.guard.context import Caller
 from authsrv.guard.log import log
-from authsrv.protocol import jsonrpc, secret
-from authsrv.protocol.jsonrpc import Message, RpcError, object_at
+from authsrv.protocol import secret
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at
 
 MAX_KNOWN_TASKS = 100_000
 TASK_KNOWN_FOR = 7 * 86400

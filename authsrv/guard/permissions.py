@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Set
 
 from authsrv.guard import config
-from authsrv.protocol import jsonrpc, targets, text, uris
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import Message, RpcError
-from authsrv.protocol.uris import UriPattern
+from authsrv.protocol.mcp import jsonrpc, targets, uris
+from authsrv.protocol.mcp.jsonrpc import Message, RpcError
+from authsrv.protocol.mcp.uris import UriPattern
 
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
 _METHOD_THAT_USES = {"tool": "tools/call", "prompt": "prompts/get", "resource": "resources/read"}

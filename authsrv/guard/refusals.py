@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from authsrv.guard.context import Caller
 from authsrv.guard.tokens import WrongAudienceError
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.jsonrpc import INVALID_REQUEST, RpcError
+from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, RpcError
+from authsrv.protocol.oauth import jwt
 
 NO_TOKEN = "unauthorized"
 

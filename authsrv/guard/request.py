@@ -14,11 +14,11 @@ from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
 from authsrv.guard.tokens import OpenRequest, TokenChecker, VerifiedToken
 from authsrv.protocol import jsontext
-from authsrv.protocol.approvals import Continuation
-from authsrv.protocol.calls import Outcome
-from authsrv.protocol.jsonrpc import Message
-from authsrv.protocol.tool_rules import Asker, Limiter
-from authsrv.protocol.tools import Viewer
+from authsrv.protocol.mcp.approvals import Continuation
+from authsrv.protocol.mcp.calls import Outcome
+from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.tool_rules import Asker, Limiter
+from authsrv.protocol.mcp.tools import Viewer
 
 
 class ClientDisconnectedError(Exception):

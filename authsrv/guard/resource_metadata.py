@@ -11,7 +11,8 @@ from authsrv import clock
 from authsrv.guard import cors, refusals, responses
 from authsrv.guard.issuer import Issuer, UnreachableError
 from authsrv.guard.options import Options
-from authsrv.protocol import jwt, urls
+from authsrv.protocol import urls
+from authsrv.protocol.oauth import jwt
 
 _NAME = "oauth-protected-resource"
 _ISSUER_METADATA_PATH = "/.well-known/oauth-authorization-server"

@@ -7,8 +7,10 @@ from starlette.types import Scope
 
 from authsrv.guard import refusals
 from authsrv.guard.options import Options
-from authsrv.protocol import jsonrpc, jsontext, jwt
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.oauth import jwt
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -11,7 +11,7 @@ from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer import Issuer, ServerTooOldError, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.rule_follower import RuleFollower
-from authsrv.protocol import jwt
+from authsrv.protocol.oauth import jwt
 
 # Unless authsrv is down, no request is decided on a list older than this: a revocation has 2 seconds.
 MAX_AGE = 1.9

@@ -16,11 +16,11 @@ from authsrv.guard.issuer import TIMEOUT, Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.seen_tools import SeenTools
 from authsrv.guard.sent_tools import SentTools
-from authsrv.protocol import tools
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import Asker, Rulebook
-from authsrv.protocol.tools import Viewer
+from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import Asker, Rulebook
+from authsrv.protocol.mcp.tools import Viewer
 
 RETRY_AFTER = 5
 CONFIRM_EVERY = 300

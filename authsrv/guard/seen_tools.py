@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from authsrv import clock
 from authsrv.guard.sent_tools import SentTools
-from authsrv.protocol import tools
-from authsrv.protocol.tool_rules import Rulebook
-from authsrv.protocol.tools import KnownTool, Sighting, Viewer
+from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.tool_rules import Rulebook
+from authsrv.protocol.mcp.tools import KnownTool, Sighting, Viewer
 
 
 class SeenTools:

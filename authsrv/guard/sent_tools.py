@@ -6,9 +6,9 @@ import sys
 from cachetools import LRUCache
 
 from authsrv import clock
-from authsrv.protocol import tools
-from authsrv.protocol.tool_rules import Rulebook
-from authsrv.protocol.tools import Viewer
+from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.tool_rules import Rulebook
+from authsrv.protocol.mcp.tools import Viewer
 
 MAX_REMEMBERED = 200_000
 """Definitions, for all callers together. A caller who is forgotten counts as never having listed the tools."""

@@ -18,10 +18,12 @@ from authsrv.guard import Guard, Verifier, config
 from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
 from authsrv.guard.issuer import Issuer
 from authsrv.guard.tokens import TokenChecker
-from authsrv.protocol import grant_types, jwt, secret, tool_rules, tools, urls
-from authsrv.protocol.approvals import Question
+from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.mcp import tool_rules, tools
+from authsrv.protocol.mcp.approvals import Question
+from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.oauth import grant_types, jwt
 
 __all__ = ["FakeIssuer"]
 

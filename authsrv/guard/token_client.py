@@ -10,8 +10,9 @@ from cachetools import LRUCache, TTLCache
 from authsrv import clock
 from authsrv.guard.issuer import Issuer, UnreachableError, error_description
 from authsrv.guard.revocations import Revocations
-from authsrv.protocol import grant_types, jwt, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import grant_types, jwt
 
 MAX_REFUSED_A_MINUTE = 1000
 _MAX_IN_FLIGHT = 50

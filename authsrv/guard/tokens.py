@@ -20,8 +20,9 @@ from authsrv.guard.permissions import with_implied
 from authsrv.guard.revocations import MAX_AGE, Revocations
 from authsrv.guard.rule_follower import RuleFollower
 from authsrv.guard.token_client import TokenClient
-from authsrv.protocol import grant_types, jwt, text
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import grant_types, jwt
 
 MAX_CACHED_TOKENS = 5000
 POLL_EVERY = 1

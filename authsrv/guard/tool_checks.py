@@ -10,12 +10,12 @@ from authsrv.guard.context import account_url
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
 from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
-from authsrv.protocol import jsonrpc, targets
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.jsonrpc import Message
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import Cause, Decision
+from authsrv.protocol.mcp import jsonrpc, targets
+from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import Cause, Decision
 
 _MAX_REFERENCES = 1000
 

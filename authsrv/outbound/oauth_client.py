@@ -10,8 +10,9 @@ from cachetools import TTLCache
 
 from authsrv import clock
 from authsrv.outbound.fetch import SPENDING_DEADLINE, Answer, Fetcher, FetchError
-from authsrv.protocol import jsontext, jwt, text, urls
+from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import jwt
 from authsrv.protocol.reasons import Reason
 
 CACHED_FOR = 600

@@ -13,9 +13,10 @@ from urllib.parse import urlencode
 from authsrv import clock
 from authsrv.outbound import fetch
 from authsrv.outbound.fetch import Fetcher, FetchError, FetchSettings
-from authsrv.protocol import addresses, jsonrpc, jsontext, text, urls
+from authsrv.protocol import addresses, jsontext, text, urls
 from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import jsonrpc
 
 MAX_BODY = 256 * 1024
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from authsrv.outbound.remote import Remote, Reply
-from authsrv.protocol import challenges, urls
+from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import challenges
 
 INITIALIZE = {
     "jsonrpc": "2.0",

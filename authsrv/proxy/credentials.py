@@ -14,7 +14,7 @@ from authsrv.guard.context import Caller, account_url
 from authsrv.guard.responses import rpc_error_response
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.mcp.jsonrpc import Message
 
 OPTIONS = {"credential_env", "credential_header", "connection", "tool_connections"}
 NEEDS_SECRET = "a connection needs the resource's secret: name its variable in secret_env"

@@ -14,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from authsrv.guard import NoConnectionError, context, elicitation, large_replies
-from authsrv.protocol import certificates, challenges, jsontext, text, urls
+from authsrv.protocol import certificates, jsontext, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import challenges
 from authsrv.proxy import records
 from authsrv.proxy.credentials import Credentials, RequestCredentials, no_connection_response
 from authsrv.proxy.pool import Pool, error_response

@@ -18,7 +18,7 @@ from authsrv.guard import Caller, Guard, UnreachableError, config
 from authsrv.guard.background import SharedTask
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.tools import Viewer
+from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import credentials, plan, records
 from authsrv.proxy.confinement import confiner as confinement
 from authsrv.proxy.confinement.confiner import Confiner

@@ -16,11 +16,13 @@ import pytest
 from joserfc.jwk import ECKey
 from sqlalchemy import delete, select, update
 
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.access import grant_kinds
 from authsrv.server.core.db.models import Grant
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import clients, resources, users
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.upstream import stranger

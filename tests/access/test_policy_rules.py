@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from authsrv.protocol import lookalikes, patterns, policy, urls
+from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.policy import VERDICTS, Rule, Subject
+from authsrv.protocol.oauth import lookalikes, patterns, policy
+from authsrv.protocol.oauth.policy import VERDICTS, Rule, Subject
 
 ID = "0123456789abcdef01234567"
 DOCUMENT = Subject("document", "https://x.a.test/p/c.json")

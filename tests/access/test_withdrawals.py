@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.access import grant_kinds
-from authsrv.server.manage import clients, resources, users
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
 from authsrv.server.oauth.grant_types.registry import GRANT_TYPES
 from tests.support import agents
 from tests.support.apps import claims_of

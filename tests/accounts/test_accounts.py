@@ -7,7 +7,7 @@ from sqlalchemy import delete
 from authsrv.server.accounts import first_admin, passwords
 from authsrv.server.core.db.models import User
 from authsrv.server.core.limits import PasswordQueue
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.support.people import PASSWORD
 from tests.support.world import DAY, ISSUER, password_hash
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from authsrv.server.core.db.models import Authenticator, Passkey
-from authsrv.server.manage import providers, users
+from authsrv.server.manage.people import providers, users
 from tests.support.apps import claims_of, refusal
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.people import PASSWORD

@@ -4,7 +4,7 @@ import pytest
 
 from authsrv.protocol import text
 from authsrv.server.accounts import first_admin
-from authsrv.server.manage import providers
+from authsrv.server.manage.people import providers
 from tests.support import agents
 from tests.support.console import do, post, shown_once
 from tests.support.factors import SoftwarePasskey

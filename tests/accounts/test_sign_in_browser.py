@@ -6,7 +6,8 @@ import json
 import pyotp
 from playwright.async_api import expect
 
-from authsrv.server.manage import clients, resources
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.servers import resources
 from tests.support.browser import add_virtual_passkey, look, sign_in, sign_in_at_provider
 from tests.support.processes import script, web_host
 from tests.support.sdk import official_client, static_app

@@ -12,7 +12,7 @@ from joserfc import jwt
 
 from authsrv import clock
 from authsrv.server.core.db.models import ApiKey, Grant, Submission
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.support.apps import CALLBACK
 from tests.support.console import open_form, post, shown_once
 from tests.support.factors import SoftwarePasskey

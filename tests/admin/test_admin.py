@@ -10,8 +10,11 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from authsrv.server.core.records import events
-from authsrv.server.manage import api_keys, groups, providers, services, webhooks, workloads
+from authsrv.server.manage.apps import workloads
 from authsrv.server.manage.catalog import ACTIONS, LISTINGS
+from authsrv.server.manage.people import groups, providers
+from authsrv.server.manage.servers import services
+from authsrv.server.manage.system import api_keys, webhooks
 from tests.support.apps import CALLBACK, refusal
 from tests.support.console import do, shown_once
 from tests.support.guarded import bearer

@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from authsrv.server.manage import groups
+from authsrv.server.manage.people import groups
 from tests.support.browser import sign_in
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,8 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from authsrv.server.manage import groups, resources, users
+from authsrv.server.manage.people import groups, users
+from authsrv.server.manage.servers import resources
 from tests.support.browser import look
 from tests.support.console import post
 from tests.support.site import Site

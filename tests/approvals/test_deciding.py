@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.server.core.db.models import Approval
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support.approvals import Agent, decide
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer

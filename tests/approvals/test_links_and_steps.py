@@ -6,7 +6,7 @@ import json
 import pytest
 
 from authsrv.guard import approval_check
-from authsrv.server.manage import services
+from authsrv.server.manage.servers import services
 from authsrv.server.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
 from tests.support.guarded import call, rpc

@@ -7,10 +7,11 @@ import re
 import pytest
 
 from authsrv.guard import issuer
-from authsrv.protocol import approvals as limits
+from authsrv.protocol.mcp import approvals as limits
 from authsrv.server.core.db.models import Approval, AuditEntry, Delivery
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import resources, tool_rules, webhooks
+from authsrv.server.manage.servers import resources, tool_rules
+from authsrv.server.manage.system import webhooks
 from authsrv.server.tools import approvals
 from tests.support import agents
 from tests.support.approvals import Agent, decide, link_in, text_of

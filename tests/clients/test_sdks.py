@@ -9,7 +9,7 @@ import pytest
 from mcp.client.oauth import RegisteredClient, ServerSettings
 
 from authsrv.server.core.db.models import Client
-from authsrv.server.manage import clients
+from authsrv.server.manage.apps import clients
 from tests.support.apps import CALLBACK, claims_of
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, free_port, mcp1_python, node

@@ -17,7 +17,9 @@ from authsrv.server.connections import granted_scopes, vault
 from authsrv.server.connections.presets import PRESETS
 from authsrv.server.core.db.models import AuditEntry, Connection, ConnectionLink
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import configuration, services, users
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import services
+from authsrv.server.manage.system import configuration
 from tests.support import agents
 from tests.support.guarded import bearer, call, rpc
 from tests.support.processes import web_host

@@ -15,7 +15,7 @@ from authsrv.server.connections import vault
 from authsrv.server.core.db.models import Connection
 from authsrv.server.core.instance import open_instance
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import services
+from authsrv.server.manage.servers import services
 from tests.support.backups import decrypted
 from tests.support.browser import look, sign_in, sign_in_at_provider
 from tests.support.guarded import bearer

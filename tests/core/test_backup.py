@@ -8,7 +8,7 @@ from authsrv.protocol.errors import InputError
 from authsrv.server.core import root_key
 from authsrv.server.core.db.models import User
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import backup
+from authsrv.server.manage.system import backup
 from tests.support import postgres
 from tests.support.backups import decrypted
 from tests.support.world import DAY, DOCUMENT, World

@@ -9,8 +9,8 @@ import pytest
 from authsrv.protocol.errors import InputError
 from authsrv.server.core import data_folder, root_key
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import backup, backup_folders, backup_format
-from authsrv.server.manage.backup_format import Record
+from authsrv.server.manage.system import backup, backup_folders, backup_format
+from authsrv.server.manage.system.backup_format import Record
 from tests.support.world import World
 
 

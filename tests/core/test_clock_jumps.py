@@ -7,7 +7,7 @@ from authsrv.clock import SteadyClock
 from authsrv.server.core.db.models import AuditEntry, Grant, RuleRow, SigningKey
 from authsrv.server.jobs import schedule
 from authsrv.server.jobs.job_clock import JobClock
-from authsrv.server.manage import grants
+from authsrv.server.manage.records import grants
 from tests.support.world import DAY, World
 
 pytestmark = pytest.mark.sql

@@ -9,12 +9,12 @@ from contextlib import closing
 import pytest
 from sqlalchemy import event
 
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 from authsrv.server.core import root_key
 from authsrv.server.core.db import engine
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import api_keys
+from authsrv.server.manage.system import api_keys
 from tests.support.apps import refusal
 from tests.support.guarded import bearer
 from tests.support.world import DAY, RESOURCE, World

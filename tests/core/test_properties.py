@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from authsrv.protocol import addresses, redirects, text, urls
+from authsrv.protocol import addresses, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import redirects
 from authsrv.server.clients import metadata
 from tests.support.world import DOCUMENT, document
 

@@ -1,8 +1,8 @@
 import pytest
 
 from authsrv.server.core.db.models import User
-from authsrv.server.manage import providers
-from authsrv.server.manage.providers import NewProvider
+from authsrv.server.manage.people import providers
+from authsrv.server.manage.people.providers import NewProvider
 from tests.support.scim import Directory
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
 

@@ -7,7 +7,7 @@ import pytest
 from authsrv.server.accounts import first_admin
 from authsrv.server.accounts import users as accounts
 from authsrv.server.core.db.models import Identity, User
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.federation.conftest import users_by_name
 from tests.support.apps import claims_of
 from tests.support.console import do, open_form, post

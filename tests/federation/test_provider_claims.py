@@ -4,7 +4,7 @@ import pytest
 
 from authsrv import clock
 from authsrv.server.core.db.models import BrowserSession
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support import agents
 from tests.support.apps import claims_of

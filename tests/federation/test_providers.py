@@ -8,7 +8,7 @@ import pytest
 
 from authsrv import clock
 from authsrv.server.core.db.models import BrowserSession, Grant, RedirectState
-from authsrv.server.manage import providers, users
+from authsrv.server.manage.people import providers, users
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support.apps import claims_of, refusal
 from tests.support.people import Person

@@ -9,7 +9,9 @@ import pytest
 from authsrv.server.core.db.models import AuditEntry, Delivery, Group, Identity, ScimGroup, ScimMember, ScimUser, User
 from authsrv.server.core.settings import Settings
 from authsrv.server.federation.scim import search
-from authsrv.server.manage import backup, providers, resources, users
+from authsrv.server.manage.people import providers, users
+from authsrv.server.manage.servers import resources
+from authsrv.server.manage.system import backup
 from tests.federation.conftest import last_attempt, users_by_name
 from tests.support import scim
 from tests.support.apps import claims_of, refusal

@@ -9,9 +9,11 @@ from joserfc.jwk import ECKey
 
 from authsrv import clock
 from authsrv.guard import token_client
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import Client, PushedRequest, User
-from authsrv.server.manage import clients, providers, resources
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.people import providers
+from authsrv.server.manage.servers import resources
 from authsrv.server.oauth.authorize import pushed_requests
 from authsrv.server.oauth.grant_types import shared_grant
 from tests.support import agents

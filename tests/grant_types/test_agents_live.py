@@ -13,7 +13,9 @@ from mcp.client import oauth
 from mcp.client.streamable_http import streamable_http_client
 from playwright.async_api import expect
 
-from authsrv.server.manage import clients, grants, resources
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.records import grants
+from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import CALLBACK
 from tests.support.browser import look, sign_in

@@ -6,7 +6,7 @@ import pytest
 from joserfc.jwk import ECKey
 from sqlalchemy import update
 
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import User, Workload
 from tests.support import agents
 from tests.support.apps import claims_of, refusal

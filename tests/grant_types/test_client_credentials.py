@@ -3,9 +3,11 @@ import json
 import pytest
 from joserfc.jwk import ECKey
 
-from authsrv.protocol.jwt import OVERTIME
+from authsrv.protocol.oauth.jwt import OVERTIME
 from authsrv.server.core.db.models import Grant, User
-from authsrv.server.manage import clients, grants, resources
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.records import grants
+from authsrv.server.manage.servers import resources
 from tests.support.apps import claims_of, refusal
 from tests.support.world import ISSUER, RESOURCE
 

@@ -4,7 +4,8 @@ import pytest
 from starlette.responses import JSONResponse
 
 from authsrv.guard import ExchangeError, exchange_token
-from authsrv.server.manage import resources, users
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
 from tests.support.agents import FRONT, exchange, personal_token
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import call

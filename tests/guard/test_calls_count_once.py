@@ -12,9 +12,12 @@ from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.guard import ExchangeError, exchange_token
 from authsrv.guard import tokens as guard_tokens
-from authsrv.protocol import jwt
+from authsrv.protocol.oauth import jwt
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import clients, grants, resources, users
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.people import users
+from authsrv.server.manage.records import grants
+from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer, call, rpc

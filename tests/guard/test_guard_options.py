@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from authsrv.guard import Guard, tokens
 from authsrv.guard.options import Options
 from authsrv.protocol.errors import InputError
-from authsrv.server.manage import grants
+from authsrv.server.manage.records import grants
 from tests.support.guarded import PING, bearer, call, challenge, rpc
 from tests.support.world import ISSUER, RESOURCE
 

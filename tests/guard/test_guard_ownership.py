@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
-from authsrv.protocol import sse
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import sse
 from tests.support.guarded import bearer, call, rpc
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import ROOT, mcp1_python

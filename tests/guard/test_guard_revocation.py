@@ -12,7 +12,7 @@ from authsrv.server.access import revocation
 from authsrv.server.core.db import state
 from authsrv.server.guard_api import revocation_feed
 from authsrv.server.jobs import sweep
-from authsrv.server.manage import grants
+from authsrv.server.manage.records import grants
 from benchmarks import causes
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer

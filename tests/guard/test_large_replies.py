@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from authsrv.guard import large_replies, outbound
-from authsrv.protocol import jsonrpc
+from authsrv.protocol.mcp import jsonrpc
 from tests.support.guarded import bearer, call, rpc
 from tests.support.sdk import messages
 

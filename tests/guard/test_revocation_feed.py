@@ -10,7 +10,8 @@ from authsrv import clock
 from authsrv.guard import issuer, revocations
 from authsrv.server.access import revocation
 from authsrv.server.guard_api import revocation_feed
-from authsrv.server.manage import grants, resources
+from authsrv.server.manage.records import grants
+from authsrv.server.manage.servers import resources
 from tests.support.apps import claims_of
 from tests.support.guarded import bearer
 from tests.support.processes import web_host

@@ -12,7 +12,7 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from authsrv.server.manage import grants
+from authsrv.server.manage.records import grants
 from tests.servers.features import SCHEMA
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person

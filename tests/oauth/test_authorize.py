@@ -1,7 +1,7 @@
 import pytest
 
 from authsrv.server.core.db.models import Grant, PendingRequest
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import CALLBACK, CHALLENGE, claims_of, refusal
 from tests.support.world import ISSUER, RESOURCE

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from authsrv.server.core.db.models import Grant
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.support.world import RESOURCE
 
 MARKUP = '<script>alert(1)</script><img src=x>"'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support.agents import new_key, proof
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import PING, challenge

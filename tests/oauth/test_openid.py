@@ -7,7 +7,7 @@ from joserfc import jwt
 from joserfc.jwk import KeySet
 
 from authsrv.protocol.errors import InputError
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from authsrv.server.web.pages import brand
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer

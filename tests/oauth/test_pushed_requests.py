@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import PushedRequest
 from authsrv.server.oauth.authorize import pushed_requests
 from tests.support.agents import poll, start_device, type_code

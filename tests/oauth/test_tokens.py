@@ -4,7 +4,9 @@ from joserfc.jwk import KeySet
 from sqlalchemy import update
 
 from authsrv.server.core.db.models import Client, User
-from authsrv.server.manage import clients, resources, users
+from authsrv.server.manage.apps import clients
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
 from tests.support.apps import refusal
 from tests.support.world import ISSUER, RESOURCE
 

@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.server.core.db.models import User
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import claims_of, refusal
 from tests.support.console import post

@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.server.core.db.models import Grant
-from authsrv.server.manage import resources, services
+from authsrv.server.manage.servers import resources, services
 from tests.guard.test_guard_ownership import CarelessServer
 from tests.support import agents
 from tests.support.apps import claims_of, refusal

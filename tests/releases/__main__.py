@@ -10,7 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from authsrv import clock
-from authsrv.server.manage import backup, services
+from authsrv.server.manage.servers import services
+from authsrv.server.manage.system import backup
 from tests.support import agents
 from tests.support.approvals import Agent
 from tests.support.console import post

@@ -14,7 +14,7 @@ from authsrv import cli, guard
 from authsrv.guard import testing
 from authsrv.server.core.instance import open_instance
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import configuration
+from authsrv.server.manage.system import configuration
 from authsrv.server.web.app import App
 
 _PAGE = re.compile(r"\w+ /(account|admin(?!/api/)|sign-in/|static/|logos/)")

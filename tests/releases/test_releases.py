@@ -12,7 +12,7 @@ import pytest
 from authsrv import clock
 from authsrv.server.core.db import engine, migrate
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import backup
+from authsrv.server.manage.system import backup
 from tests.support.approvals import Agent
 from tests.support.apps import claims_of, refusal
 from tests.support.guarded import bearer

@@ -9,7 +9,7 @@ from authsrv.cli import combined
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import Source
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support.processes import ROOT
 from tests.support.world import ISSUER
 

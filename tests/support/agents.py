@@ -6,8 +6,11 @@ from joserfc import jwt
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.protocol import grant_types, secret
-from authsrv.server.manage import providers, resources, workloads
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import grant_types
+from authsrv.server.manage.apps import workloads
+from authsrv.server.manage.people import providers
+from authsrv.server.manage.servers import resources
 from tests.support.apps import present
 from tests.support.upstream import CLIENT_ID, Upstream, put
 from tests.support.world import RESOURCE

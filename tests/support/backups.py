@@ -3,7 +3,7 @@
 import json
 
 from authsrv.server.core import root_key
-from authsrv.server.manage import backup_format
+from authsrv.server.manage.system import backup_format
 
 
 def decrypted(path, settings):

@@ -2,7 +2,7 @@
 
 from urllib.parse import parse_qsl, urlsplit
 
-from authsrv.server.manage import providers
+from authsrv.server.manage.people import providers
 from tests.support.apps import present
 from tests.support.guarded import bearer
 from tests.support.world import SCOPES

@@ -19,7 +19,8 @@ import trustme
 
 from authsrv.server.core.instance import open_instance
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import resources, users
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
 from tests.support import operations
 from tests.support.people import PASSWORD
 from tests.support.world import SCOPES, password_hash

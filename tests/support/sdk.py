@@ -10,7 +10,7 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
-from authsrv.server.manage import clients
+from authsrv.server.manage.apps import clients
 from tests.support.apps import CALLBACK, App
 from tests.support.guarded import bearer
 

@@ -6,7 +6,7 @@ import json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from authsrv.server.manage import tool_rules
+from authsrv.server.manage.servers import tool_rules
 from tests.support.guarded import Guarded, call, rpc
 from tests.support.sdk import messages
 from tests.support.world import RESOURCE

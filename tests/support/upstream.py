@@ -12,7 +12,7 @@ from joserfc.jwk import RSAKey
 
 from authsrv import clock
 from authsrv.server.federation import identities, providers
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.support.apps import present
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import web_host

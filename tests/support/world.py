@@ -14,7 +14,10 @@ from authsrv.server.core.db.models import ApiKey, Base
 from authsrv.server.core.instance import open_instance
 from authsrv.server.core.settings import Settings
 from authsrv.server.jobs.job_clock import JobClock
-from authsrv.server.manage import api_keys, clients, policy, resources, users
+from authsrv.server.manage.apps import clients, policy
+from authsrv.server.manage.people import users
+from authsrv.server.manage.servers import resources
+from authsrv.server.manage.system import api_keys
 from authsrv.server.web.app import App as Server
 from tests.support import operations
 from tests.support.apps import CALLBACK, App, present

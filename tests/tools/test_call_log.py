@@ -10,7 +10,7 @@ from authsrv import clock
 from authsrv.guard import call_log
 from authsrv.server.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import users
+from authsrv.server.manage.people import users
 from tests.support.guarded import bearer, call, rpc
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import DAY, RESOURCE

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from authsrv.protocol import tools
+from authsrv.protocol.mcp import tools
 from authsrv.server.guard_api import tool_reports
 from authsrv.server.jobs import webhooks
 from tests.support.console import do

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from authsrv.protocol import tool_rules
+from authsrv.protocol.mcp import tool_rules
 from authsrv.server.core.db.models import ToolRuleRow
 from tests.support.console import do, open_form, post
 from tests.support.guarded import bearer

@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 
 from authsrv.guard import Guard
 from authsrv.guard.testing import FakeIssuer
-from authsrv.server.manage import resources
+from authsrv.server.manage.servers import resources
 from tests.support.guarded import PING, bearer, call, rpc
 from tests.support.sdk import messages
 from tests.support.tools import READS, ToolServer, add_rule, tool

@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 from authsrv.guard import NoConnectionError, context, elicitation
 from authsrv.guard.context import Caller
 from authsrv.guard.responses import json_response, rpc_errors
-from authsrv.protocol import jsonrpc
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.jsonrpc import Message, RpcError, object_at
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at
 from authsrv.proxy import credentials
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.stdio import failures, revisions

@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from authsrv.protocol import jsonrpc, jsontext, secret
-from authsrv.protocol.jsonrpc import Message, object_at
+from authsrv.protocol import jsontext, secret
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message, object_at
 from authsrv.proxy.stdio import revisions
 from authsrv.proxy.stdio.outbox import Outbox, rpc_error
 from authsrv.proxy.stdio.revisions import SUBSCRIPTION_KEY, Client, Server

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from authsrv import clock
 from authsrv.guard import large_replies
-from authsrv.protocol import jsonrpc, jsontext
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.records import log
 from authsrv.proxy.stdio import calls, failures, handshake, revisions, starting

@@ -11,7 +11,7 @@ from cachetools import TTLCache
 from authsrv import clock
 from authsrv.guard.context import Caller
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.jsonrpc import Message
+from authsrv.protocol.mcp.jsonrpc import Message
 from authsrv.proxy import records
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.stdio import failures

@@ -6,7 +6,7 @@ A child keeps to the era of its first request. So we open in the era of the clie
 import asyncio
 from collections.abc import Callable
 
-from authsrv.protocol.jsonrpc import Message, object_at
+from authsrv.protocol.mcp.jsonrpc import Message, object_at
 from authsrv.proxy.stdio import revisions
 from authsrv.proxy.stdio.revisions import MODERN, Server
 

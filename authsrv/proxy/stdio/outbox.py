@@ -5,9 +5,10 @@ import asyncio
 from starlette.types import Receive, Send
 
 from authsrv.guard import large_replies
-from authsrv.protocol import jsonrpc, jsontext
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import Message, object_at
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import Message, object_at
 from authsrv.proxy.stdio import failures, revisions
 from authsrv.proxy.stdio.revisions import Client
 

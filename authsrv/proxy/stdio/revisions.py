@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from authsrv.guard.context import Caller
-from authsrv.protocol import jsonrpc, jsontext, secret
+from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, Message, RpcError, object_at
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, Message, RpcError, object_at
 
 MODERN = jsonrpc.STATELESS_SINCE
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")

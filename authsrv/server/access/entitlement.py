@@ -7,8 +7,9 @@ disagree. It is pure: it reads no database and no clock.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from authsrv.protocol import grant_types, redirects, scopes, urls
-from authsrv.protocol.policy import Decision
+from authsrv.protocol import urls
+from authsrv.protocol.oauth import grant_types, redirects, scopes
+from authsrv.protocol.oauth.policy import Decision
 from authsrv.server import resources
 from authsrv.server.access import grant_kinds, refusals
 from authsrv.server.access.facts import ClientFacts, Facts, ResourceFacts, UserFacts

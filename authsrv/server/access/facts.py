@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.policy import Subject
+from authsrv.protocol.oauth.policy import Subject
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import Client, Membership, Provider, Resource, SignIn, User

@@ -8,9 +8,9 @@ again whenever an admin changes something, long after its request has gone.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from authsrv.protocol import grant_types, patterns
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.policy import Decision
+from authsrv.protocol.oauth import grant_types, patterns
+from authsrv.protocol.oauth.policy import Decision
 from authsrv.server.access import refusals
 from authsrv.server.access.facts import ClientFacts, Facts, ProviderFacts, ResourceFacts
 

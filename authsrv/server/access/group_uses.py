@@ -3,7 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol.tool_rules import ToolRule
+from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Provider, Resource, ToolRuleRow
 from authsrv.server.core.records import events

@@ -12,9 +12,9 @@ from functools import cached_property
 from sqlalchemy import ColumnElement, Text, cast, false, or_, select, true
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import patterns, policy
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.policy import Decision, Rule, Verdict
+from authsrv.protocol.oauth import patterns, policy
+from authsrv.protocol.oauth.policy import Decision, Rule, Verdict
 from authsrv.protocol.reasons import Reason
 from authsrv.server.access import entitlement, facts
 from authsrv.server.access.diff import Diff

@@ -7,8 +7,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import grant_types
 from authsrv.server import resources
 from authsrv.server.access import entitlement, facts, grant_kinds, revocation
 from authsrv.server.access.facts import ClientFacts, Facts, GrantFacts, UserFacts

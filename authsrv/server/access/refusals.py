@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from authsrv.protocol import grant_types
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import grant_types
 from authsrv.protocol.reasons import Reason
 from authsrv.server.access.facts import ClientFacts, ResourceFacts
 

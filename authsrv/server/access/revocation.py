@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, and_, case, func, insert, null, select, up
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt
+from authsrv.protocol.oauth import jwt
 from authsrv.server.core.db import state, statements
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Grant, Resource, Revocation, User

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import jsontext, patterns, redirects, secret, text
+from authsrv.protocol import jsontext, secret, text
+from authsrv.protocol.oauth import patterns, redirects
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Grant
 from authsrv.server.core.records import events

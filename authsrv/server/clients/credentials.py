@@ -7,9 +7,9 @@ from authlib.oauth2.rfc6749.util import extract_basic_authorization
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import InputError, Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import jwt
+from authsrv.protocol.oauth.params import Params
 from authsrv.protocol.reasons import Reason
 from authsrv.server.clients import metadata
 from authsrv.server.core import single_use

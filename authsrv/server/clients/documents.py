@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.outbound.fetch import Fetcher, FetchError
-from authsrv.protocol import caching, jsontext, jwt
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import caching, jwt
 from authsrv.protocol.reasons import Reason
 from authsrv.server.clients import changes, lookup, metadata
 from authsrv.server.core.db.models import Client

@@ -8,9 +8,10 @@ from typing import Any
 from authlib.oauth2.rfc7591 import ClientMetadataClaims
 from joserfc.errors import JoseError
 
-from authsrv.protocol import jsontext, jwt, redirects, text, urls
+from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.grant_types import CLIENT_CREDENTIALS, CODE, DEVICE, JWT_BEARER, REFRESH
+from authsrv.protocol.oauth import jwt, redirects
+from authsrv.protocol.oauth.grant_types import CLIENT_CREDENTIALS, CODE, DEVICE, JWT_BEARER, REFRESH
 from authsrv.server.core.db.models import Client
 
 MAX_REDIRECTS = 64

@@ -13,9 +13,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import patterns, policy, secret
-from authsrv.protocol.grant_types import DEVICE
-from authsrv.protocol.policy import Decision, Rule, Subject, Verdict
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import patterns, policy
+from authsrv.protocol.oauth.grant_types import DEVICE
+from authsrv.protocol.oauth.policy import Decision, Rule, Subject, Verdict
 from authsrv.server.core.db import prepared, state
 from authsrv.server.core.db.models import Client, RuleRow, State
 from authsrv.server.core.protections import PROTECTS, Protects

@@ -13,8 +13,9 @@ from authsrv.outbound import survey
 from authsrv.outbound.fetch import Fetcher, FetchError
 from authsrv.outbound.remote import Remote, Reply
 from authsrv.outbound.survey import Survey
-from authsrv.protocol import scopes, text, urls
+from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import scopes
 from authsrv.server.core.db.models import Service
 
 USER_AGENT = "authsrv"

@@ -9,9 +9,10 @@ from urllib.parse import quote
 from authsrv.outbound import oauth_client
 from authsrv.outbound.fetch import Answer
 from authsrv.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
-from authsrv.protocol import jsontext, redirects, text, urls
+from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.connections import registration
 from authsrv.server.connections.discovery import Discovery
 from authsrv.server.connections.presets import PRESETS

@@ -12,7 +12,8 @@ from urllib.parse import parse_qs
 from authsrv.outbound.fetch import FetchError
 from authsrv.outbound.oauth_client import Registration
 from authsrv.outbound.remote import Remote, Reply
-from authsrv.protocol import grant_types, redirects, secret, text
+from authsrv.protocol import secret, text
+from authsrv.protocol.oauth import grant_types, redirects
 from authsrv.server.connections.discovery import USER_AGENT, Discovery, SetUpError, UnreachableError
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.instance import Instance

@@ -14,7 +14,8 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jsontext, jwt, secret
+from authsrv.protocol import jsontext, secret
+from authsrv.protocol.oauth import jwt
 from authsrv.server.core import root_key
 from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import SigningKey

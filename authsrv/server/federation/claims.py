@@ -4,7 +4,8 @@ import json
 import unicodedata
 
 from authsrv import clock
-from authsrv.protocol import jwt, text
+from authsrv.protocol import text
+from authsrv.protocol.oauth import jwt
 from authsrv.server.core.db.models import Provider
 from authsrv.server.federation import profile
 from authsrv.server.federation.profile import Profile

@@ -4,8 +4,8 @@ from typing import Any
 
 from authsrv import clock
 from authsrv.outbound import oauth_client
-from authsrv.protocol import redirects
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.redirect_state import RequestSecrets

@@ -7,8 +7,9 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session, selectinload
 
 from authsrv import clock
-from authsrv.protocol import jwt, secret, text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 from authsrv.server.access import grant_kinds
 from authsrv.server.access.change import Change, changing
 from authsrv.server.accounts import invitations, sign_in_methods, users

@@ -8,9 +8,10 @@ from joserfc.errors import JoseError
 
 from authsrv import clock
 from authsrv.outbound import oauth_client
-from authsrv.protocol import jsontext, jwt, redirects
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import jwt, redirects
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.redirect_state import RequestSecrets

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from authsrv.protocol import jsontext, jwt
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import jwt
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import NotFoundError, Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.redirect_state import RequestSecrets

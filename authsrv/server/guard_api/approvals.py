@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol import secret, text
-from authsrv.protocol.approvals import Answer, Continuation, Question, canonical
 from authsrv.protocol.errors import InputError, malformed
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.tool_rules import Asker, Conditions
+from authsrv.protocol.mcp.approvals import Answer, Continuation, Question, canonical
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.tool_rules import Asker, Conditions
 from authsrv.server.clients import lookup
 from authsrv.server.core.db.locks import lock_name
 from authsrv.server.core.db.models import Approval, Grant, Resource

@@ -15,9 +15,10 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.outbound import fetch
-from authsrv.protocol import scopes, secret, text, urls
+from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import scopes
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.access import grant_kinds, revocation
 from authsrv.server.access.refusals import denied
 from authsrv.server.connections import links, oauth, upkeep, vault

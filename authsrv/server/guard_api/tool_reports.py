@@ -7,8 +7,9 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import text, tools
-from authsrv.protocol.tools import KnownTool, Sighting, ToolReport
+from authsrv.protocol import text
+from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.tools import KnownTool, Sighting, ToolReport
 from authsrv.server.core.db.models import AuditEntry, Resource, Tool
 from authsrv.server.core.records import events
 from authsrv.server.tools import approvals, definitions, rulebooks

@@ -8,7 +8,7 @@ from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt
+from authsrv.protocol.oauth import jwt
 from authsrv.server.core import keys
 from authsrv.server.core.db import state
 from authsrv.server.core.db.models import SigningKey

@@ -1,6 +1,7 @@
 """Every action and listing, by its path in the console and the API."""
 
-from authsrv.server.manage import configuration, kinds
+from authsrv.server.manage import kinds
+from authsrv.server.manage.system import configuration
 
 KINDS = {kind.path: kind for kind in kinds.load_all()}
 LISTINGS = {path: kind.listing for path, kind in KINDS.items()}

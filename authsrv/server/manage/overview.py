@@ -15,7 +15,7 @@ from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest, Service, Tally, Tool, User, Webhook
 from authsrv.server.core.records import timeline
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import groups, twins
+from authsrv.server.manage.people import groups, twins
 from authsrv.server.resources import REGISTERED
 from authsrv.server.tools import call_log, enforcement, rulebooks
 

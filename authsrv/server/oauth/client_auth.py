@@ -11,7 +11,8 @@ from sqlalchemy import bindparam, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt, secret
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import jwt
 from authsrv.server.clients import credentials, lookup, metadata
 from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import Client

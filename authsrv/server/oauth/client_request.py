@@ -9,8 +9,8 @@ from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 from sqlalchemy.orm import Session
 
 from authsrv.protocol.addresses import Source
-from authsrv.protocol.dpop import Proof
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.dpop import Proof
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.clients import credentials
 from authsrv.server.clients.credentials import Credentials
 from authsrv.server.core.instance import Instance

@@ -6,7 +6,8 @@ from typing import Any
 from authlib.oidc.discovery import OpenIDProviderMetadata
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import jwt, scopes, urls
+from authsrv.protocol import urls
+from authsrv.protocol.oauth import jwt, scopes
 from authsrv.server.clients import rulebook
 from authsrv.server.clients.metadata import AUTH_METHODS, NONE
 from authsrv.server.core.settings import Settings

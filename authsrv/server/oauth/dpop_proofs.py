@@ -3,8 +3,8 @@
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import dpop
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import dpop
 from authsrv.server.core import single_use
 from authsrv.server.core.instance import Instance
 

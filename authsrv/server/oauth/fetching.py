@@ -8,8 +8,8 @@ from dataclasses import replace
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import jwt
 from authsrv.server.access import revocation
 from authsrv.server.access.change import changing
 from authsrv.server.clients import changes, documents, lookup

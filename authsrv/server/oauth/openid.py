@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import jwt, redirects, scopes
-from authsrv.protocol.dpop import Proof
 from authsrv.protocol.errors import InputError, Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import jwt, redirects, scopes
+from authsrv.protocol.oauth.dpop import Proof
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.db.models import BrowserSession, Client
 from authsrv.server.core.instance import Instance

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server import resources
 from authsrv.server.clients import credentials
 from authsrv.server.core.db.models import Resource

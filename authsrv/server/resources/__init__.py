@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import scopes, secret, text, urls
+from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+from authsrv.protocol.oauth import scopes
 from authsrv.server.core.db.models import Client, Resource
 from authsrv.server.core.db.statements import insert_new
 from authsrv.server.core.records import attempts

@@ -7,8 +7,8 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import redirects
-from authsrv.protocol.scopes import OPENID, PERSONAL
+from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.scopes import OPENID, PERSONAL
 from authsrv.server import resources
 from authsrv.server.access import grant_kinds, revocation
 from authsrv.server.accounts import editing, passwords, sessions, sign_in_methods

@@ -8,11 +8,11 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
-from authsrv.protocol import redirects
-from authsrv.protocol.approvals import load
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import Conditions
+from authsrv.protocol.mcp.approvals import load
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import Conditions
+from authsrv.protocol.oauth import redirects
 from authsrv.server.accounts import passkeys
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.db.models import Approval, Grant, Tool, User

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv.server import resources
 from authsrv.server.clients import lookup
 from authsrv.server.core.db.models import Client, Grant, LoggedCall, User
-from authsrv.server.manage.calls import CallSearch, CallView, search_calls
+from authsrv.server.manage.records.calls import CallSearch, CallView, search_calls
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, secret, text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import grant_types
 from authsrv.server import resources
 from authsrv.server.access import entitlement, facts, revocation
 from authsrv.server.access.facts import ClientFacts, Facts, GrantFacts

@@ -10,10 +10,10 @@ from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
-from authsrv.protocol import grant_types
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.tool_rules import Asker
-from authsrv.protocol.tools import Sighting, Viewer
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.tool_rules import Asker
+from authsrv.protocol.mcp.tools import Sighting, Viewer
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import Approval, Grant, Resource, User
 from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks

@@ -12,8 +12,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import calls, text, tools
-from authsrv.protocol.calls import Batch, Call
+from authsrv.protocol import text
+from authsrv.protocol.mcp import calls, tools
+from authsrv.protocol.mcp.calls import Batch, Call
 from authsrv.server.core.db import prepared, state
 from authsrv.server.core.db.models import CallSender, CallTally, Grant, LoggedCall, Resource, Revocation
 from authsrv.server.core.db.statements import among, insert_new

@@ -6,7 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from authsrv.protocol import text, tools
+from authsrv.protocol import text
+from authsrv.protocol.mcp import tools
 
 MAX_LINES = 3000
 _SENTENCE_END = re.compile(r"(?<=[.!?] )")

@@ -6,8 +6,8 @@ from itertools import islice
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import tool_patterns
-from authsrv.protocol.tool_rules import Rulebook
+from authsrv.protocol.mcp import tool_patterns
+from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.server.core.db.models import Group, Membership, Resource
 from authsrv.server.core.db.statements import among
 from authsrv.server.tools import rulebooks

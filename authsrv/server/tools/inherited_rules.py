@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol.tool_rules import ToolRule
+from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server.core.db.models import ScimGroup
 
 

@@ -11,9 +11,9 @@ from sqlalchemy import Row, exists, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import secret
-from authsrv.protocol.judge import Judge
-from authsrv.protocol.tool_rules import Rulebook, ToolRule
-from authsrv.protocol.tools import KnownTool
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.mcp.tools import KnownTool
 from authsrv.server.core.db import state
 from authsrv.server.core.db.models import Resource, Tool, ToolRuleRow
 from authsrv.server.tools import inherited_rules

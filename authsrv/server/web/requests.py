@@ -6,7 +6,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from authsrv.protocol import addresses
 from authsrv.protocol.errors import malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.instance import Instance
 
 MAX_URL = 8 * 1024

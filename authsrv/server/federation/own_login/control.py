@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from sqlalchemy import ColumnElement, Text, delete, literal_column, select
 from sqlalchemy.orm import Session, joinedload
 
-from authsrv.protocol import redirects, secret, text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import redirects
 from authsrv.server.access import revocation
 from authsrv.server.clients import lookup
 from authsrv.server.core.db.locks import hold_off_new_grants

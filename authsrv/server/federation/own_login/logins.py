@@ -9,8 +9,9 @@ from sqlalchemy import delete, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import redirects, secret, text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import redirects
 from authsrv.server.accounts import editing, users
 from authsrv.server.core.db import state
 from authsrv.server.core.db.locks import lock_name

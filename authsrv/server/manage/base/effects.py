@@ -9,7 +9,7 @@ from pydantic import Field, computed_field
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import text
-from authsrv.protocol.policy import Verdict
+from authsrv.protocol.oauth.policy import Verdict
 from authsrv.server.access import policy_diff, reconcile
 from authsrv.server.clients import lookup
 from authsrv.server.core.records.differences import Difference

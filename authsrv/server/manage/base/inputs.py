@@ -13,8 +13,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 from authsrv import clock
-from authsrv.protocol import jsontext, jwt, text, urls
+from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 
 Choice = TypeVar("Choice", bound=str)
 STRICT = ConfigDict(extra="forbid")

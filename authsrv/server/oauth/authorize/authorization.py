@@ -13,10 +13,11 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, pkce, scopes, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
-from authsrv.protocol.policy import Subject
+from authsrv.protocol.oauth import grant_types, pkce, scopes
+from authsrv.protocol.oauth.params import Params
+from authsrv.protocol.oauth.policy import Subject
 from authsrv.server import resources
 from authsrv.server.access import entitlement, facts
 from authsrv.server.access.refusals import NeedsReview, NeedsSecondFactor

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from authsrv.protocol import redirects
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import redirects
 from authsrv.server.core.db.models import Client
 
 

@@ -7,9 +7,10 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import redirects, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.scopes import of_resource
+from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.scopes import of_resource
 from authsrv.server.access import entitlement, facts, grant_kinds, revocation
 from authsrv.server.access.facts import GrantFacts
 from authsrv.server.access.grant_kinds import GrantKind

@@ -6,9 +6,9 @@ from typing import Literal
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import redirects
-from authsrv.protocol.policy import Decision
-from authsrv.protocol.scopes import OPENID, PERSONAL
+from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.policy import Decision
+from authsrv.protocol.oauth.scopes import OPENID, PERSONAL
 from authsrv.server import resources
 from authsrv.server.access import entitlement, revocation
 from authsrv.server.clients import logos, lookup, rulebook

@@ -7,8 +7,9 @@ import unicodedata
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import grant_types, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.access import facts, grant_kinds
 from authsrv.server.access.facts import ClientFacts
 from authsrv.server.accounts import throttle

@@ -6,9 +6,10 @@ A device's request (RFC 8628) also comes that way, so `device` shares the functi
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import dpop, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import dpop
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.clients import documents, lookup, metadata, rulebook
 from authsrv.server.core.db.models import Client, PushedRequest
 from authsrv.server.core.db.statements import enforce_quotas, insert_new

@@ -6,8 +6,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import lookalikes, redirects, text, urls
-from authsrv.protocol.policy import Decision
+from authsrv.protocol import text, urls
+from authsrv.protocol.oauth import lookalikes, redirects
+from authsrv.protocol.oauth.policy import Decision
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Resource
 

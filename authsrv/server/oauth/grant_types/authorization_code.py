@@ -6,7 +6,8 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, pkce, secret
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import grant_types, pkce
 from authsrv.server.access import grant_kinds
 from authsrv.server.access.facts import Facts
 from authsrv.server.core.db.models import Code

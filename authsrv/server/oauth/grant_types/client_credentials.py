@@ -2,7 +2,7 @@
 
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.access import grant_kinds
 from authsrv.server.clients import credentials, metadata, rulebook
 from authsrv.server.oauth.client_auth import KnownClient

@@ -10,8 +10,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import PushedRequest, Resource
 from authsrv.server.core.records import attempts
 from authsrv.server.oauth.client_auth import KnownClient

@@ -9,8 +9,8 @@ from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import dpop, grant_types, jwt, scopes
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import dpop, grant_types, jwt, scopes
 from authsrv.server import resources
 from authsrv.server.access import facts, grant_kinds, refusals
 from authsrv.server.access.facts import ProviderFacts, ResourceFacts

@@ -1,8 +1,8 @@
 """What the two grant types that bring a JWT assertion share (RFC 7523 §2.1): `id_jag` and `workload`."""
 
-from authsrv.protocol import grant_types, jwt
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth import grant_types, jwt
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.federation import oidc
 from authsrv.server.oauth.grant_types.base import invalid_grant
 

@@ -8,7 +8,7 @@ from functools import partial
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.clients import metadata
 from authsrv.server.clients.credentials import Credentials
 from authsrv.server.core.db.models import Client

@@ -6,8 +6,8 @@ from functools import partial
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, scopes
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import grant_types, scopes
 from authsrv.server.access import grant_kinds
 from authsrv.server.access.facts import Facts
 from authsrv.server.core.records import attempts

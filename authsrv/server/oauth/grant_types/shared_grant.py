@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import scopes, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import scopes
 from authsrv.server import resources
 from authsrv.server.access import entitlement, facts
 from authsrv.server.access.facts import ClientFacts, ResourceFacts

@@ -5,8 +5,8 @@ from dataclasses import replace
 from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import grant_types
 from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.oauth import grant_types
 from authsrv.server.access import grant_kinds
 from authsrv.server.clients.credentials import Credentials
 from authsrv.server.core.db.models import Resource

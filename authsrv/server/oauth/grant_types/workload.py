@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.outbound.oauth_client import RemoteServer
-from authsrv.protocol import grant_types, jwt, urls, workloads
+from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import grant_types, jwt, workloads
 from authsrv.server import resources
 from authsrv.server.access import grant_kinds
 from authsrv.server.clients import metadata

@@ -6,7 +6,8 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt, scopes, secret
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import jwt, scopes
 from authsrv.server.access import entitlement, grant_kinds, revocation
 from authsrv.server.access.entitlement import Entitlement
 from authsrv.server.clients import metadata

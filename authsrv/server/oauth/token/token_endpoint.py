@@ -5,7 +5,7 @@ from contextlib import suppress
 from authlib.oauth2 import OAuth2Error
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import dpop
+from authsrv.protocol.oauth import dpop
 from authsrv.server.access.entitlement import Entitlement
 from authsrv.server.clients import metadata
 from authsrv.server.oauth import client_auth, dpop_proofs

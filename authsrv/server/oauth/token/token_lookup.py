@@ -7,8 +7,8 @@ from authlib.oauth2.rfc6749 import TokenMixin
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import jwt
 from authsrv.server.access import entitlement, revocation
 from authsrv.server.access.facts import Facts
 from authsrv.server.core.instance import Instance

@@ -9,8 +9,9 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import grant_types, jwt, secret
+from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import grant_types, jwt
 from authsrv.server import resources
 from authsrv.server.access import entitlement
 from authsrv.server.access.facts import Facts, UserFacts

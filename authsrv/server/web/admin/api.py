@@ -19,13 +19,17 @@ from authsrv.server import resources
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.db.models import ApiKey
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import api_keys, attempts, clients, configuration, feeds, overview, snippets, tools, verdicts
+from authsrv.server.manage import overview
+from authsrv.server.manage.apps import clients, verdicts
 from authsrv.server.manage.base import inputs, omissions
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.kind import Action
 from authsrv.server.manage.base.listing import Listing, Page
 from authsrv.server.manage.base.operation import Operation, Work
 from authsrv.server.manage.catalog import ACTIONS, LISTINGS
+from authsrv.server.manage.records import attempts, feeds
+from authsrv.server.manage.servers import snippets, tools
+from authsrv.server.manage.system import api_keys, configuration
 from authsrv.server.tools import enforcement
 from authsrv.server.web import failures, requests, submissions
 

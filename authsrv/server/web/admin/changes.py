@@ -10,7 +10,7 @@ from cryptography.exceptions import InvalidTag
 from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server import resources
 from authsrv.server.accounts import sessions
 from authsrv.server.accounts.sign_in_methods import signed_out

@@ -20,12 +20,16 @@ from authsrv.server import resources
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.records import attempts
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import calls, configuration, overview, snippets, verdicts
-from authsrv.server.manage.attempts import detail as attempt_detail
+from authsrv.server.manage import overview
+from authsrv.server.manage.apps import verdicts
 from authsrv.server.manage.base import inputs
 from authsrv.server.manage.base.listing import Search
 from authsrv.server.manage.catalog import LISTINGS
-from authsrv.server.manage.resources import search_resources
+from authsrv.server.manage.records import calls
+from authsrv.server.manage.records.attempts import detail as attempt_detail
+from authsrv.server.manage.servers import snippets
+from authsrv.server.manage.servers.resources import search_resources
+from authsrv.server.manage.system import configuration
 from authsrv.server.web import failures, requests, submissions
 from authsrv.server.web.pages import render
 from authsrv.server.web.pages.providers import redirect_to_provider

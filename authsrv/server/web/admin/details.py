@@ -6,17 +6,21 @@ from typing import Any
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.protocol import patterns
+from authsrv.protocol.oauth import patterns
 from authsrv.server import resources
 from authsrv.server.access import reach
 from authsrv.server.accounts import sign_in_methods, users
 from authsrv.server.clients import lookup, reviews, rulebook
 from authsrv.server.federation import providers
 from authsrv.server.federation.presets import PRESETS
-from authsrv.server.manage import attempts, audit, grants, overview, own_login, provisioning, snippets, verdicts
+from authsrv.server.manage import overview
+from authsrv.server.manage.apps import verdicts
+from authsrv.server.manage.apps.clients import ClientDetail
 from authsrv.server.manage.base.listing import Search
-from authsrv.server.manage.clients import ClientDetail
-from authsrv.server.manage.users import UserView, access_from_providers, groups_from_providers
+from authsrv.server.manage.people import own_login, provisioning
+from authsrv.server.manage.people.users import UserView, access_from_providers, groups_from_providers
+from authsrv.server.manage.records import attempts, audit, grants
+from authsrv.server.manage.servers import snippets
 from authsrv.server.resources import built_in
 from authsrv.server.tools import call_log, enforcement, rulebooks
 from authsrv.server.web.admin.console import Staff, asked, names_of, page, show_page, staff_router

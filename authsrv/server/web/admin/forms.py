@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.manage.base import inputs
 from authsrv.server.manage.base.inputs import Form
 

@@ -6,13 +6,14 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
-from authsrv.protocol import calls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import calls
 from authsrv.server import resources
 from authsrv.server.core.db.models import LoggedCall, Resource, ToolRuleRow
-from authsrv.server.manage import overview, tools
+from authsrv.server.manage import overview
 from authsrv.server.manage.base.listing import Search
-from authsrv.server.manage.resources import search_resources
+from authsrv.server.manage.servers import tools
+from authsrv.server.manage.servers.resources import search_resources
 from authsrv.server.tools import call_log, doubts, enforcement, rulebooks
 from authsrv.server.web import failures
 from authsrv.server.web.admin.console import Staff, asked, names_of, show_list, show_page, staff_router

@@ -15,7 +15,7 @@ from authsrv.server.core import keys
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.settings import Settings
 from authsrv.server.guard_api import revocation_feed
-from authsrv.server.manage import configuration
+from authsrv.server.manage.system import configuration
 from authsrv.server.oauth import discovery
 from authsrv.server.web import requests
 from authsrv.server.web.endpoints.base import endpoint, reply

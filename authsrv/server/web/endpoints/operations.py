@@ -10,7 +10,7 @@ from starlette.routing import Route
 from authsrv.protocol.errors import Refusal
 from authsrv.server.core import root_key
 from authsrv.server.core.db import state
-from authsrv.server.manage import api_keys
+from authsrv.server.manage.system import api_keys
 from authsrv.server.web import requests
 from authsrv.server.web.endpoints.base import endpoint, reply
 from authsrv.server.web.metrics import REGISTRY

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.records import attempts
 from authsrv.server.core.records.attempts import Trail
 from authsrv.server.guard_api import activity, connections

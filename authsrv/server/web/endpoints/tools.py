@@ -10,10 +10,10 @@ from starlette.routing import Route
 
 from authsrv import clock
 from authsrv.protocol import text
-from authsrv.protocol.approvals import Question
-from authsrv.protocol.calls import Batch
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.tools import ToolReport
+from authsrv.protocol.mcp.approvals import Question
+from authsrv.protocol.mcp.calls import Batch
+from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import attempts
 from authsrv.server.guard_api import approvals, tool_reports, verifiers

@@ -6,8 +6,9 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.protocol import jwt, secret
-from authsrv.protocol.params import Params
+from authsrv.protocol import secret
+from authsrv.protocol.oauth import jwt
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.access.refusals import NeedsSecondFactor
 from authsrv.server.core.db.models import BrowserSession, Provider, PushedRequest
 from authsrv.server.core.records import attempts, events

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.connections import oauth, upkeep
 from authsrv.server.core import redirect_state
 from authsrv.server.core.db.models import PendingRequest, Service

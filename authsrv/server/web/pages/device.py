@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import PushedRequest
 from authsrv.server.core.records import attempts, events
 from authsrv.server.oauth.authorize import authorization, device_authorization, pushed_requests

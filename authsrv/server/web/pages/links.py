@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.accounts import editing, first_admin, invitations, passwords, sessions, sign_in_methods
 from authsrv.server.core.records import events
 from authsrv.server.federation import providers

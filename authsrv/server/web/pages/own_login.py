@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.accounts import sessions
 from authsrv.server.core.db.models import Provider, SignIn
 from authsrv.server.core.records import attempts

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError, NotFoundError
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.access.refusals import NeedsSecondFactor
 from authsrv.server.selfservice import personal_tokens
 from authsrv.server.web import failures, requests

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.protocol import jwt
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth import jwt
 from authsrv.server.accounts import sessions, sign_in_methods
 from authsrv.server.accounts.sign_in_methods import signed_out
 from authsrv.server.core import redirect_state

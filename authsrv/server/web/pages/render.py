@@ -17,7 +17,7 @@ from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.server.core.records import differences, events
 from authsrv.server.core.settings import Settings
-from authsrv.server.manage import audit
+from authsrv.server.manage.records import audit
 from authsrv.server.oauth.authorize.callback import ReturnableRefusal
 from authsrv.server.web import failures, requests
 from authsrv.server.web.admin import navigation

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from authsrv.protocol import text
 from authsrv.server.access import reach
 from authsrv.server.clients import lookup
-from authsrv.server.manage import snippets
+from authsrv.server.manage.servers import snippets
 from authsrv.server.web import requests
 from authsrv.server.web.pages.sign_in import ask_to_sign_in
 from authsrv.server.web.pages.visitor import AnyVisitor

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.accounts import passkeys, sessions
 from authsrv.server.core.db.models import Provider, User
 from authsrv.server.core.records import attempts, events

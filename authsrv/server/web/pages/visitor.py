@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.params import Params
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.accounts import sessions
 from authsrv.server.accounts.sign_in_methods import signed_out
 from authsrv.server.clients import rulebook

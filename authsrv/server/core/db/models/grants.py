@@ -13,8 +13,8 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
-from authsrv.protocol.targets import Target
-from authsrv.protocol.tool_rules import Conditions
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import Conditions
 from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, owner
 from authsrv.server.core.db.models.clients import Client
 from authsrv.server.core.db.models.people import User

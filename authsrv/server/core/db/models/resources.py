@@ -10,7 +10,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
-from authsrv.protocol.tools import ToolClass
+from authsrv.protocol.mcp.tools import ToolClass
 from authsrv.server.core.db.models.base import Base, owner
 
 

@@ -1,0 +1,1 @@
+"""MCP's messages, and the rules on what may be called."""

@@ -1,0 +1,1 @@
+"""Clients, workloads, and the policy that judges them."""

@@ -1,0 +1,477 @@
+"""Clients. An admin adds and changes static ones; the others describe themselves."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic.dataclasses import dataclass
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.protocol import secret, text
+from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.oauth import grant_types, redirects, scopes
+from authsrv.server import resources
+from authsrv.server.clients import changes, documents, lookup, metadata
+from authsrv.server.core.db.models import Client, Grant, User
+from authsrv.server.core.instance import Instance
+from authsrv.server.core.protections import PROTECTS, Protects
+from authsrv.server.core.records import differences
+from authsrv.server.core.records.differences import Difference
+from authsrv.server.manage.base import inputs, leaks, listing
+from authsrv.server.manage.base.effects import Outcome
+from authsrv.server.manage.base.inputs import RARE, RESOURCES, SCOPES, STRICT, Flag, ask, long_text, target
+from authsrv.server.manage.base.kind import Kind, Section
+from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, View, read_from
+from authsrv.server.manage.base.operation import Operation
+
+_REFRESHABLE = {grant_types.CODE, grant_types.DEVICE}
+
+
+def _signs_users_in(db: Session, stored: "StaticClient") -> bool:
+    return not set(_check_grants(stored)).isdisjoint(_REFRESHABLE)
+
+
+@dataclass(frozen=True, config=STRICT)
+class StaticClient:
+    name: Annotated[str, ask("Name", "Users see it at consent.")]
+    public: Annotated[bool, ask("It cannot keep a secret", "As with an app on a user's own device.")] = False
+    redirect_uris: Annotated[Sequence[str], ask("Redirect URIs"), Flag("--redirect-uri")] = ()
+    grants: Annotated[
+        Sequence[str],
+        ask("Grant types", "authorization_code if empty; or client_credentials, device_code, id_jag."),
+        Flag("--grant"),
+        RARE,
+    ] = ()
+    resources: Annotated[Sequence[str], ask("Only these resources"), Flag("--resource"), RESOURCES, PROTECTS] = ()
+    scopes: Annotated[Sequence[str], ask("At most these scopes"), Flag("--scope"), SCOPES, PROTECTS] = ()
+    refresh: Annotated[bool, ask("Give it refresh tokens"), RARE, Protects(when=_signs_users_in)] = True
+    unsafe_without_pkce: Annotated[bool, ask("Unsafe: waive PKCE", "That leaves it open to code injection."), RARE] = (
+        False
+    )
+    jwks_uri: Annotated[
+        str, ask("URL of its public keys", "To authenticate by private_key_jwt, not by a secret."), RARE
+    ] = ""
+    jwks: Annotated[
+        str,
+        ask("Or its public keys", "A JSON key set."),
+        Flag(help="A file of its public keys, in place of a secret.", from_file=True),
+        RARE,
+    ] = ""
+    client_id: Annotated[str, target("Client id"), Flag(omitted=True)] = ""
+    logout_uris: Annotated[
+        Sequence[str], ask("Logout URIs", "Where users may go after it signs them out."), Flag("--logout-uri"), RARE
+    ] = ()
+    require_dpop: Annotated[bool, ask("Require DPoP"), RARE, PROTECTS] = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class ClientChange(StaticClient):
+    revoke: Annotated[leaks.Revoke, RARE] = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class ByClient:
+    client_id: Annotated[str, target("Client")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class Retirement(ByClient):
+    revoke: leaks.Revoke = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class Pin(ByClient):
+    document: Annotated[
+        str,
+        long_text("Document", "Its JSON. Leave it empty to freeze the copy last fetched."),
+        Flag("--file", "The document; by default, the copy last fetched.", from_file=True),
+    ] = ""
+    revoke: leaks.Revoke = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class Rotation(ByClient):
+    keep_old: Annotated[str, ask("Keep the old one working for", "Such as 7d. Empty stops it at once.")] = ""
+    revoke: leaks.Revoke = False
+
+
+class ClientView(View):
+    client_id: str = read_from("id")
+    name: str
+    kind: Literal["document", "registered", "static"]
+    disabled: bool
+    pinned: bool
+    auth_methods: list[str]
+    redirect_uris: list[str]
+    created_at: Moment
+
+
+class ClientDetail(ClientView):
+    grant_types: list[str]
+    logout_uris: list[str]
+    jwks_uri: str | None
+    keys: list[dict[str, str]]
+    details: dict[str, Any]
+    only_resources: list[str] | None
+    only_scopes: list[str] | None
+    unsafe_without_pkce: bool
+    require_dpop: bool
+    built_in: bool
+    old_secret_until: Moment | None
+    changed: bool
+    expires_at: Moment | None
+    etag: str | None
+    fetched_at: Moment
+    fresh_until: Moment
+
+
+class ClientSearch(Search):
+    kind: Literal["", "document", "registered", "static"] = ""
+
+
+def search_clients(db: Session, search: ClientSearch) -> Page[ClientView]:
+    query = select(Client).where(*listing.containing(search, Client.id, Client.name))
+    if search.kind:
+        query = query.where(Client.kind == search.kind)
+    return listing.page(db, ClientView, query, search, Client.created_at, Client.id, newest=True)
+
+
+KIND = Kind(
+    "clients",
+    "MCP apps. Most need no entry: they publish a document or register themselves.",
+    Listing(ClientView, search_clients, "No clients yet. They appear here when they first connect.", ClientSearch),
+    key="client_id",
+    has_page=True,
+)
+
+
+def add(op: Operation, wanted: StaticClient) -> tuple[Client, str | None]:
+    """Returns the client and its secret, which is not stored."""
+    client_id = wanted.client_id.strip() or secret.new_id()
+    is_taken = op.db.get(Client, client_id) is not None or op.db.get(User, client_id) is not None
+    if is_taken or not re.fullmatch("[0-9a-f]{24}", client_id):
+        raise InputError("a client id must be 24 hexadecimal digits that nothing else has; leave it out to get one")
+    client = Client(id=client_id, kind="static", **_columns(op.db, wanted))
+    client_secret = None
+    if client.auth_methods[0] in metadata.SECRET_METHODS:
+        client_secret = secret.new("authsrv_cs_")
+        client.secret_digest = secret.digest(client_secret)
+    op.db.add(client)
+    op.db.flush()
+    added = _difference(client, None, as_input(client))
+    op.changed("client.add", client.id, added, name=client.name, redirect_uris=client.redirect_uris)
+    return client, client_secret
+
+
+def _label(client: Client) -> str:
+    return client.id if client.kind == "document" else f"{lookup.label(client)} ({client.id})"
+
+
+def _difference(client: Client, before: object, after: object) -> Difference:
+    return differences.between("client", _label(client), before, after)
+
+
+def _set_disabled(op: Operation, action: str, client: Client, disabled: bool) -> None:
+    op.changed(action, client.id, _difference(client, {"disabled": client.disabled}, {"disabled": disabled}))
+    client.disabled = disabled
+
+
+@KIND.action("add", "Add a static client", previewed=False)
+def _add(op: Operation, given: StaticClient) -> Outcome:
+    client, client_secret = add(op, given)
+    outcome = Outcome(f"Adding {client.name}", id=client.id, record=ClientView.record(client) | {"client_secret": None})
+    if client_secret:
+        op.secrets["client_secret"] = client_secret
+        outcome.advice = "The secret is shown once."
+    return outcome
+
+
+def as_input(client: Client) -> StaticClient:
+    return StaticClient(
+        name=client.name,
+        public=metadata.NONE in client.auth_methods,
+        redirect_uris=client.redirect_uris,
+        grants=[grant_types.SHORT.get(name, name) for name in client.grant_types if name != grant_types.REFRESH],
+        resources=client.only_resources or (),
+        scopes=client.only_scopes or (),
+        refresh=grant_types.REFRESH in client.grant_types or _REFRESHABLE.isdisjoint(client.grant_types),
+        unsafe_without_pkce=client.unsafe_without_pkce,
+        jwks_uri=client.jwks_uri or "",
+        jwks="" if client.jwks_uri else inputs.format_jwks(client.keys),
+        client_id=client.id,
+        require_dpop=client.require_dpop,
+        logout_uris=client.logout_uris,
+    )
+
+
+def change(op: Operation, wanted: StaticClient, *, revoke: bool = False) -> None:
+    client = lookup.require_typed(op.db, wanted.client_id)
+    if client.kind != "static" or client.built_in:
+        raise InputError("only a client that an admin added can be changed; the others describe themselves")
+    columns = _columns(op.db, wanted)
+    if columns["auth_methods"] != client.auth_methods:
+        raise InputError("how a client authenticates cannot change; add a new client")
+    before = as_input(client)
+    with changes.watching(op.db, client, op.actor, may_hold=False):
+        changed = op.set_fields(client, columns)
+        if "jwks_uri" in changed:
+            client.keys = columns.get("keys", [])
+            client.keys_fetched_at = 0
+            client.keys_fresh_until = 0
+    op.changed("client.edit", client.id, _difference(client, before, as_input(client)), **changed)
+    if "keys" in changed or "jwks_uri" in changed or revoke:
+        leaks.after_replacing(op, "key", Grant.client_id == client.id, revoke=revoke)
+
+
+def _current(db: Session, client_id: str) -> ClientChange:
+    return ClientChange(**vars(as_input(lookup.require_typed(db, client_id))))
+
+
+@KIND.action("change", "Change the client", current=_current, arguments=("client_id",))
+def _change(op: Operation, given: ClientChange) -> Outcome:
+    change(op, given, revoke=given.revoke)
+    return Outcome(f"Changing {given.name}", id=given.client_id)
+
+
+@KIND.action("rotate-secret", "Replace the client's secret")
+def _rotate_secret(op: Operation, given: Rotation) -> Outcome:
+    """Give a client a new secret."""
+    client = lookup.require_typed(op.db, given.client_id)
+    if client.secret_digest is None:
+        raise InputError("that client has no secret")
+    keep_for = text.parse_duration(given.keep_old.strip() or "0")
+    if keep_for and given.revoke:
+        raise InputError("a secret that has leaked must stop at once; do not keep the old one")
+    client.old_secret_digest = client.secret_digest if keep_for else None
+    client.old_secret_until = clock.now() + keep_for if keep_for else None
+    op.secrets["client_secret"] = secret.new("authsrv_cs_")
+    client.secret_digest = secret.digest(op.secrets["client_secret"])
+    old_one_lasts = {"old_secret_works_for": text.describe_duration(keep_for)} if keep_for else {}
+    replaced = differences.between("client", _label(client), {}, old_one_lasts, {"client_secret": "replaced"})
+    op.changed("client.secret", client.id, replaced, old_one_lasts=keep_for)
+    leaks.after_replacing(op, "secret", Grant.client_id == client.id, revoke=given.revoke)
+    when = f"after {given.keep_old}" if keep_for else "at once"
+    return Outcome(
+        f"Replacing the secret stops the old one {when}, and", id=client.id, advice="The secret is shown once."
+    )
+
+
+@KIND.action("retire-secret", "Stop the old secret")
+def _retire_secret(op: Operation, given: Retirement) -> Outcome:
+    """Stop a client's old secret now."""
+    client = lookup.require_typed(op.db, given.client_id)
+    client.old_secret_digest = None
+    client.old_secret_until = None
+    op.changed(
+        "client.retire_secret", client.id, differences.of_secret("client", _label(client), "old_secret", "removed")
+    )
+    leaks.after_replacing(op, "secret", Grant.client_id == client.id, revoke=given.revoke)
+    return Outcome(f"Stopping the old secret of {_label(client)}", advice="Only the newest secret works now.")
+
+
+@KIND.action_on(ByClient, "disable", "Disable the client", "Disabling {}")
+def disable(op: Operation, client_id: str) -> str:
+    """Refuse a client until it is enabled again, and end its grants."""
+    client = lookup.require_typed(op.db, client_id)
+    _set_disabled(op, "client.disable", client, True)
+    client.expires_at = None  # If its row expired, a document client would come back enabled.
+    return _label(client)
+
+
+@KIND.action_on(ByClient, "enable", "Enable the client", "Enabling {}", previewed=False)
+def enable(op: Operation, client_id: str) -> str:
+    """Admit a disabled client again. Its old grants stay ended."""
+    client = lookup.require_typed(op.db, client_id)
+    _set_disabled(op, "client.enable", client, False)
+    return _label(client)
+
+
+@KIND.action_on(ByClient, "remove", "Remove the client", "Removing {}")
+def remove(op: Operation, client_id: str) -> str:
+    """Remove a client, and end its grants. A document or registered client can come back, unless a rule denies it."""
+    client = lookup.require_typed(op.db, client_id)
+    removal = _difference(client, as_input(client) if client.kind == "static" else _described(client), None)
+    op.delete(client, "the app was removed", client.id, removal, name=client.name)
+    return _label(client)
+
+
+def _described(client: Client) -> dict[str, object]:
+    """What a client's own metadata has set."""
+    settings = ("name", "redirect_uris", "auth_methods", "grant_types", "jwks_uri", "pinned")
+    return {name: getattr(client, name) for name in settings} | {"jwks": inputs.format_jwks(client.keys)}
+
+
+@KIND.action("pin", "Pin the document", previewed=False)
+def pin(op: Operation, given: Pin) -> Outcome:
+    """Use a fixed copy of a client's document, and never fetch it. That earns the client no trust."""
+    url = given.client_id.strip()
+    lookup.check_document_id(op.db, op.instance.settings.issuer, url)
+    client = op.db.get(Client, url)
+    before = _described(client) if client else None
+    replaces_keys = False
+    if not given.document.strip():
+        client = lookup.require_typed(op.db, url)
+    elif client is None:
+        client = Client(id=url, kind="document")
+        _parse_document(given.document, url).apply(client)
+        op.db.add(client)
+    else:
+        keys_before = (client.jwks_uri, client.keys)
+        with changes.watching(op.db, client, op.actor, may_hold=False):
+            _parse_document(given.document, url).apply(client)
+        replaces_keys = any(keys_before) and keys_before != (client.jwks_uri, client.keys)
+    if replaces_keys or given.revoke:
+        leaks.after_replacing(op, "key", Grant.client_id == url, revoke=given.revoke)
+    op.set_fields(client, {"pinned": True, "expires_at": None, "etag": None, "fresh_until": 0})
+    op.db.flush()
+    op.changed("client.pin", url, _difference(client, before, _described(client)), redirect_uris=client.redirect_uris)
+    return Outcome(f"Pinning {url}", id=url, record=ClientView.record(client))
+
+
+@KIND.action_on(ByClient, "unpin", "Unpin the document", "Fetching {} again from now on")
+def unpin(op: Operation, url: str) -> None:
+    """Fetch a pinned client's document again, from its next use on."""
+    client = lookup.require_typed(op.db, url)
+    if not client.pinned:
+        raise InputError("that client is not pinned")
+    client.pinned = False
+    client.fetched_at = clock.now()  # The pinned copy counts as the last good one, should the first fetch fail.
+    op.changed("client.unpin", client.id, _difference(client, {"pinned": True}, {"pinned": False}))
+
+
+async def _fetch_document(instance: Instance, given: ByClient) -> None:
+    from authsrv.server.oauth import fetching  # It is slow to import, and no other command needs it.
+
+    try:
+        await fetching.freshen_document(instance, given.client_id.strip())
+    except Refusal as refusal:
+        raise InputError(f"{refusal.description} {refusal.detail} {refusal.remedy}") from None
+
+
+@KIND.action("refetch", "Fetch the document now", previewed=False, afterwards=_fetch_document)
+def _mark_stale(op: Operation, given: ByClient) -> Outcome:
+    client = lookup.require_typed(op.db, given.client_id)
+    if client.kind != "document" or client.pinned:
+        raise InputError("only a document that is not pinned can be fetched")
+    op.set_fields(client, {"fresh_until": 0, "keys_fresh_until": 0, "etag": None})
+    op.audit("client.refetch", client.id)
+    return Outcome("Fetching the document", id=given.client_id)
+
+
+def _key_in_file(db: Session, wanted: StaticClient, unmatched: Mapping[str, Client]) -> str:
+    """An entry with no id stands for the stored client of that name, if there is one."""
+    same_name = [client.id for client in unmatched.values() if client.name == text.clean(wanted.name, 80)]
+    return wanted.client_id.strip() or next(iter(same_name), wanted.name)
+
+
+def _put(op: Operation, wanted: StaticClient, client: Client | None) -> Client:
+    if client:
+        change(op, replace(wanted, client_id=client.id))
+        return client
+    client, client_secret = add(op, wanted)
+    if client_secret:
+        op.secrets[client.id] = client_secret
+    return client
+
+
+def _stored(db: Session) -> dict[str, Client]:
+    added_by_admins = select(Client).where(Client.kind == "static", ~Client.built_in).order_by(Client.id)
+    return {client.id: client for client in db.scalars(added_by_admins)}
+
+
+KIND.section = Section(
+    table="client",
+    input=StaticClient,
+    stored=_stored,
+    key=_key_in_file,
+    as_input=as_input,
+    label=_label,
+    put=_put,
+    remove=lambda op, client: remove(op, client.id),
+)
+
+
+def _columns(db: Session, wanted: StaticClient) -> dict[str, Any]:
+    """Check the settings, and return the columns that they set."""
+    if not text.clean(wanted.name):
+        raise InputError("a client needs a name")
+    if wanted.unsafe_without_pkce and wanted.public:
+        raise InputError("only a client with a secret can do without PKCE")
+    redirect_uris = _check_redirects(wanted.redirect_uris)
+    grants = _check_grants(wanted)
+    if grant_types.CODE in grants and not redirect_uris:
+        raise InputError("a client that users sign in to needs a redirect URI, such as http://127.0.0.1/callback")
+    if grant_types.CLIENT_CREDENTIALS in grants and wanted.public:
+        raise InputError("client_credentials is only for a client with a secret or a key")
+    jwks_uri, keys = _check_keys(wanted)
+    auth_methods = [metadata.NONE] if wanted.public else list(metadata.SECRET_METHODS)
+    if jwks_uri or keys:
+        auth_methods = [metadata.PRIVATE_KEY]
+    columns: dict[str, Any] = {
+        "jwks_uri": jwks_uri,
+        "name": text.clean(wanted.name, 80),
+        "redirect_uris": redirect_uris,
+        "logout_uris": _check_redirects(wanted.logout_uris),
+        "auth_methods": auth_methods,
+        "grant_types": grants,
+        "require_dpop": wanted.require_dpop,
+        "only_resources": [_resource_key(db, url, wanted) for url in wanted.resources] or None,
+        "only_scopes": [scopes.check_name(name) for name in scopes.split_typed(wanted.scopes)] or None,
+        "unsafe_without_pkce": wanted.unsafe_without_pkce,
+    }
+    if not jwks_uri:  # Otherwise the column holds the keys that were fetched from there.
+        columns["keys"] = keys
+    return columns
+
+
+def _resource_key(db: Session, url: str, wanted: StaticClient) -> str:
+    """A client that already has an id may name a resource that has since been removed. Dropping it would widen it."""
+    if wanted.client_id:
+        return inputs.resource_keys([url])[0]
+    return resources.require_typed(db, url).key
+
+
+def _check_keys(wanted: StaticClient) -> tuple[str | None, list[dict[str, str]]]:
+    jwks_uri = wanted.jwks_uri.strip() or None
+    keys = inputs.parse_jwks(wanted.jwks)
+    if jwks_uri and (keys or metadata.parse_keys({"jwks_uri": jwks_uri})[0] is None):
+        raise InputError("keys must be at an https URL, or else be given as a key set")
+    if wanted.public and (jwks_uri or keys):
+        raise InputError("a public client has no keys")
+    return jwks_uri, keys
+
+
+def _check_redirects(typed: Sequence[str]) -> list[str]:
+    if len(typed) > metadata.MAX_REDIRECTS:
+        raise InputError(f"a client may have at most {metadata.MAX_REDIRECTS} redirects")
+    checked = []
+    for uri in typed:
+        try:
+            checked.append(redirects.parse_registered(uri.strip()).uri)
+        except InputError as error:
+            raise InputError(f"{uri!r} cannot be a redirect: {error}") from None
+    return list(dict.fromkeys(checked))
+
+
+def _check_grants(wanted: StaticClient) -> list[str]:
+    grants = {grant_types.parse(name, *grant_types.SHORT) for name in wanted.grants} or {grant_types.CODE}
+    has_user = not grants.isdisjoint(_REFRESHABLE)
+    if grant_types.REFRESH in grants and not (has_user and wanted.refresh):
+        raise InputError(
+            "refresh_token goes only with authorization_code or device_code, and not if refresh tokens are off"
+        )
+    if has_user and wanted.refresh:
+        grants.add(grant_types.REFRESH)
+    return sorted(grants)
+
+
+def _parse_document(document: str, url: str) -> metadata.Metadata:
+    if len(document.encode()) > documents.MAX_BYTES:
+        raise InputError(f"the document is larger than {documents.MAX_BYTES // 1024} KiB")
+    try:
+        return metadata.parse_document(document.encode(), url)
+    except InputError as error:
+        raise InputError(f"the document cannot be used: {error}") from None

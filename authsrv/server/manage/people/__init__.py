@@ -1,0 +1,1 @@
+"""Users, groups, identity providers, and users' folders."""

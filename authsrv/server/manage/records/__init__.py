@@ -1,0 +1,1 @@
+"""What has happened: calls, approvals, attempts, grants and the audit log."""

@@ -1,0 +1,132 @@
+"""The call log, which can only be read."""
+
+from typing import Any
+
+from pydantic import Field
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import Session
+
+from authsrv.protocol.mcp import calls
+from authsrv.server import resources
+from authsrv.server.accounts import users
+from authsrv.server.core.db.models import LoggedCall, Resource
+from authsrv.server.manage.base import inputs, listing
+from authsrv.server.manage.base.kind import Kind
+from authsrv.server.manage.base.listing import EventSearch, Listing, Moment, Page, View
+
+_PROBED_ROWS = 2000
+_WHEN_EMPTY = (
+    "No calls match. Give names and ids whole, as `user list` and `tool list` show them, with no glob. "
+    "A guard or proxy that runs outside authsrv reports calls only from release 0.2.0 on, and if it has the secret."
+)
+
+
+class CallView(View):
+    at: Moment
+    user: str | None
+    tool: str
+    outcome: str
+    cause: str | None = Field(description="Why it was not run.")
+    resource: str
+    duration_ms: float
+    rule: str | None = Field(description="The id of the tool rule that decided.")
+    reference: str | None
+    client_id: str
+    grant_id: str | None
+    subject: str
+    trace_id: str | None
+    organization: str | None
+    approval: str | None = Field(description="The id of the approval that it waited for, spent or was denied by.")
+    decided_by: str | None
+    decided_with: str | None = Field(description="session or passkey.")
+
+
+class CallSearch(EventSearch, extra="forbid"):
+    q: str = Field("", max_length=600, description="A reference, or a whole user, tool, client id or resource.")
+    user: str = Field("", max_length=300)
+    resource: str = Field("", max_length=600)
+    tool: str = Field("", max_length=300)
+    client: str = Field("", max_length=600, description="A client's id.")
+    outcome: str = Field("", max_length=60, description=f"One of {', '.join(calls.OUTCOMES)}.")
+
+
+def _user_as_logged(db: Session, typed: str) -> str:
+    """The log may have a user who has since been removed or renamed."""
+    user = users.find(db, typed)
+    return user.name if user else typed
+
+
+def _resource_as_logged(db: Session, typed: str) -> str:
+    if "://" not in typed:
+        return db.scalar(select(Resource.url).where(resources.named(typed)).limit(1)) or typed
+    is_logged = db.scalar(select(1).where(LoggedCall.resource == typed).limit(1))
+    return typed if is_logged else resources.require_typed(db, typed).url
+
+
+def find_reference(db: Session, typed: str) -> str | None:
+    """The reference of a logged call, if this text has one."""
+    reference = listing.reference_in(typed)
+    if reference is None:
+        return None
+    return db.scalar(select(LoggedCall.reference).where(LoggedCall.reference == reference).limit(1))
+
+
+def _wanted_values(db: Session, search: CallSearch) -> list[tuple[Any, str]]:
+    """Each column that the search limits, with the value that it must have."""
+    user = search.user.strip()
+    resource = search.resource.strip()
+    outcome = search.outcome.strip()
+    wanted = [
+        (LoggedCall.user, user and _user_as_logged(db, user)),
+        (LoggedCall.tool, search.tool.strip()),
+        (LoggedCall.client_id, search.client.strip()),
+        (LoggedCall.outcome, outcome and inputs.require_choice("an outcome", outcome, calls.OUTCOMES)),
+        (LoggedCall.resource, resource and _resource_as_logged(db, resource)),
+    ]
+    if search.words:
+        wanted.insert(0, _meaning_of(db, search.words))
+    return [(column, value) for column, value in wanted if value]
+
+
+def _meaning_of(db: Session, words: str) -> tuple[Any, str]:
+    if reference := find_reference(db, words):
+        return LoggedCall.reference, reference
+    named_resource = db.scalar(select(Resource.url).where(resources.named(words)).limit(1))
+    candidates = [
+        (LoggedCall.user, _user_as_logged(db, words)),
+        (LoggedCall.client_id, words),
+        (LoggedCall.resource, named_resource or words),
+    ]
+    for column, value in candidates:
+        if db.scalar(select(1).where(column == value).limit(1)):
+            return column, value
+    return LoggedCall.tool, words
+
+
+def _by_best_index(db: Session, wanted: list[tuple[Any, str]], within: list[ColumnElement[bool]]) -> list[Any]:
+    """The conditions, written so that only the rarest value is looked up in its index.
+
+    SQLite does not know which value is rare, and might read every call to a resource to find one user's.
+    """
+
+    def matches(pair: tuple[Any, str]) -> int:
+        column, value = pair
+        some = select(1).where(column == value, *within).limit(_PROBED_ROWS)
+        return db.scalar(select(func.count()).select_from(some.subquery())) or 0
+
+    rarest_first = sorted(wanted, key=matches) if len(wanted) > 1 else wanted
+    indexed = [column == value for column, value in rarest_first[:1]]
+    return indexed + [column + "" == value for column, value in rarest_first[1:]]  # An expression has no index.
+
+
+def search_calls(db: Session, search: CallSearch, *also: ColumnElement[bool]) -> Page[CallView]:
+    within = search.within(LoggedCall.at)
+    query = select(LoggedCall).where(*_by_best_index(db, _wanted_values(db, search), within), *within, *also)
+    return listing.page(db, CallView, query, search, LoggedCall.at, LoggedCall.position, newest=True)
+
+
+KIND = Kind(
+    "calls",
+    "Who called which tool, and what came of it.",
+    Listing(CallView, search_calls, _WHEN_EMPTY, CallSearch),
+)

@@ -1,0 +1,1 @@
+"""MCP servers, with their tools, their rules and the services that they call."""

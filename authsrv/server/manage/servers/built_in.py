@@ -1,0 +1,128 @@
+"""Registering the resources of the built-in proxy as it starts. What an admin has set on them stays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import select
+
+from authsrv.protocol import urls
+from authsrv.protocol.errors import InputError
+from authsrv.server import resources
+from authsrv.server.accounts import users
+from authsrv.server.core.db.models import Resource
+from authsrv.server.manage.base.effects import Outcome
+from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.servers import resource_moves
+from authsrv.server.manage.servers import resources as manage_resources
+
+
+@dataclass(frozen=True)
+class Served:
+    url: str
+    name: str
+    description: str
+    base_scopes: Sequence[str]
+    all_scopes: Sequence[str]
+    groups: Sequence[str]
+    everyone: bool
+
+    @property
+    def who(self) -> dict[str, Any]:
+        """The settings by which its entry says who may use it. Empty if it does not say."""
+        if self.everyone:
+            return {"everyone": True}
+        return {"groups": users.check_groups(self.groups), "admins_only": False} if self.groups else {}
+
+
+def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -> Outcome:
+    """`last_issuer` is that of the last start, or None at an installation's first."""
+    marked = op.db.scalars(select(Resource).where(Resource.served_path.is_not(None))).all()
+    still_at_their_url = {urls.resource_key(wanted.url) for wanted in served}
+    unclaimed = {resource.served_path: resource for resource in marked if resource.key not in still_at_their_url}
+    for wanted in served:
+        path = _path(op, wanted.url)
+        resource = _find_or_move(op, wanted, unclaimed.pop(path, None))
+        if resource:
+            _complete(op, resource, wanted)
+        else:
+            _refuse_if_unclear(op, wanted, last_issuer and last_issuer + path)
+            resource = _add(op, wanted, is_first_start=last_issuer is None)
+        resource.served_path = path
+        resource.is_gone = False
+        _apply_who(op, resource, wanted)
+    for resource in unclaimed.values():
+        _mark_gone(op, resource)
+    return Outcome("Registering the proxy's resources")
+
+
+def _path(op: Operation, url: str) -> str:
+    key = urls.resource_key(url)
+    issuer = urls.resource_key(op.instance.settings.issuer)
+    return key.removeprefix(issuer) if key.startswith(f"{issuer}/") else urls.parse(key).path
+
+
+def _find_or_move(op: Operation, wanted: Served, served_before: Resource | None) -> Resource | None:
+    """`served_before` is the resource that we served at this path under another host name."""
+    found = resources.find(op.db, wanted.url)
+    if found and served_before:
+        raise InputError(
+            f"it is unclear which resource is meant: {served_before.url}, which authsrv has served at this path, or "
+            f"{found.url}. Remove the one whose settings you do not want, with `authsrv resource remove URL`"
+        )
+    if served_before:
+        resource_moves.move(op, served_before, wanted.url)
+    return found or served_before
+
+
+def _refuse_if_unclear(op: Operation, wanted: Served, last_url: str | None) -> None:
+    """A resource that is not marked may have a guard of its own, or have been served before marks were stored."""
+    earlier = resources.find(op.db, last_url) if last_url else None
+    if earlier:
+        raise InputError(
+            f"it is unclear whether {wanted.url} is the same server as {earlier.url}. If it is, keep its settings with "
+            f"`authsrv resource move {earlier.url} {wanted.url}`. If not, run `authsrv resource add {wanted.url}`"
+        )
+
+
+def _add(op: Operation, wanted: Served, *, is_first_start: bool) -> Resource:
+    scopes = dict.fromkeys(wanted.all_scopes, "")
+    who = wanted.who or {"admins_only": not is_first_start}
+    new = manage_resources.NewResource(
+        wanted.url, scopes, wanted.base_scopes, name=wanted.name, description=wanted.description, **who
+    )
+    return manage_resources.add(op, new)[0]
+
+
+def _complete(op: Operation, resource: Resource, wanted: Served) -> None:
+    """Without a scope that the guard demands, nobody could call what needs it."""
+    if missing := [name for name in wanted.all_scopes if name not in resource.scopes]:
+        manage_resources.change(op, resource.url, scopes=resource.scopes | dict.fromkeys(missing, ""))
+        op.notes.append(f"{resource.url} has gained {', '.join(missing)}, which its upstream's options name.")
+    if wanted.name and not resource.name:
+        manage_resources.change(op, resource.url, name=wanted.name)
+
+
+def _apply_who(op: Operation, resource: Resource, wanted: Served) -> None:
+    """Only when the entry has changed, so that a restart does not undo what an admin has set since."""
+    groups = wanted.who.get("groups", [])
+    entry_says = "everyone" if wanted.everyone else ", ".join(f"the group {name}" for name in groups)
+    if entry_says and entry_says != resource.served_for:
+        manage_resources.change(op, resource.url, **wanted.who)
+    elif entry_says and (resource.groups != groups or resource.admins_only):
+        op.notes.append(f"{resource.url} is listed for {entry_says}, but an admin has since changed that, which holds.")
+    elif resource.admins_only:
+        op.notes.append(
+            f"{resource.url} is only for admins. To open it, run `authsrv resource set {resource.url}` with "
+            "--everyone or --group GROUP."
+        )
+    resource.served_for = entry_says
+
+
+def _mark_gone(op: Operation, resource: Resource) -> None:
+    if not resource.is_gone:
+        resource.is_gone = True
+        op.notes.append(
+            f"{resource.url} is no longer served. If it has only a new name, its rules have not followed: remove the "
+            f"new resource, and run `authsrv resource move {resource.url} NEW_URL`."
+        )

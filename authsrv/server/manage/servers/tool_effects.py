@@ -1,0 +1,133 @@
+"""What follows from a change to a resource's tools or tool rules: its guards hear of it, and a dry run replays it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import get_args
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.protocol import text
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import Asker, Cause, Limiter, Rulebook
+from authsrv.server.core.db.models import Grant, LoggedCall, Membership, Resource
+from authsrv.server.core.db.statements import among
+from authsrv.server.manage.base.operation import Operation
+from authsrv.server.tools import approvals, enforcement, rulebooks
+
+REPLAYED_DAYS = 7
+MAX_REPLAYED = 200_000
+_CAUSES_FROM_RULES = (*get_args(Cause), "approval", "approval denied", "no approval")
+_VERBS = {"deny": "refused", "ask": "asked about", "allow": "allowed"}
+
+
+def watch(op: Operation, resource: Resource) -> None:
+    """Call this before changing anything that is part of the resource's rulebook."""
+    key = ("rulebook", resource.id)
+    if key not in op.last_steps:
+        rulebooks.lock(op.db, resource)
+        op.last_steps[key] = partial(_publish, op, resource, rulebooks.load(op.db, resource))
+
+
+def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
+    after = rulebooks.load(op.db, resource)
+    if after == before:
+        return
+    rulebooks.publish(op.db, resource, after)
+    approvals.void_outdated(op.db, resource)
+    op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
+    if after.has_rules and not before.has_rules and enforcement.has_verifier(resource):
+        op.require_confirmation(f"This stops {resource.url}. {enforcement.VERIFIER_STOPS}")
+    elif after.has_rules:
+        op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
+
+
+def preview_without_group(op: Operation, resource: Resource, group: str) -> None:
+    rulebook = rulebooks.load(op.db, resource)
+    op.preview_notes.append(partial(replay, url=resource.url, before=rulebook, after=rulebook, removed_group=group))
+
+
+@dataclass(slots=True)
+class _PastCall:
+    at: float
+    subject: str
+    tool: str
+    asker: Asker
+
+
+class _Replayer:
+    """Decides past calls by one rulebook, as one guard process would have."""
+
+    def __init__(self, rulebook: Rulebook, removed_group: str = "") -> None:
+        self._judge = Judge(rulebook)
+        self._limiter = Limiter()
+        self._removed_group = removed_group
+
+    def verdict(self, call: _PastCall) -> str:
+        asker = call.asker
+        if self._removed_group:
+            asker = asker._replace(groups=asker.groups - {self._removed_group})
+        decision = self._judge.decide(Target.parse(call.tool), asker)
+        is_limited = self._limiter.take(call.subject, decision.limits, call.at) is not None
+        return "deny" if is_limited else decision.verdict
+
+
+@dataclass
+class _Count:
+    calls: int = 0
+    subjects: set[str] = field(default_factory=set)
+
+    def add(self, call: _PastCall) -> None:
+        self.calls += 1
+        self.subjects.add(call.subject)
+
+    def __str__(self) -> str:
+        return f"{text.count(self.calls, 'call')} by {text.count(len(self.subjects), 'user')}"
+
+
+def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_group: str = "") -> str:
+    """Say which logged calls the change would have decided differently. Users count with today's groups."""
+    old = _Replayer(before)
+    new = _Replayer(after, removed_group)
+    changed_to = {verdict: _Count() for verdict in _VERBS}
+    replayed = 0
+    for call in _past_calls(db, url):
+        replayed += 1
+        verdict = new.verdict(call)
+        if verdict != old.verdict(call):
+            changed_to[verdict].add(call)
+    if not replayed:
+        return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
+    effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
+    effect = " and ".join(effects) or "decided no call differently"
+    period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
+    return f"At {url}, this would have {effect} {period}."
+
+
+def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
+    """Oldest first. A call that was refused for another cause, such as a scope, is left out."""
+    columns = (LoggedCall.at, LoggedCall.subject, LoggedCall.tool, LoggedCall.client_id, LoggedCall.grant_id)
+    recent = select(*columns).where(
+        LoggedCall.resource == url,
+        LoggedCall.at > clock.now() - REPLAYED_DAYS * 86400,
+        LoggedCall.cause.is_(None) | LoggedCall.cause.in_(_CAUSES_FROM_RULES),
+    )
+    newest_first = recent.order_by(LoggedCall.at.desc(), LoggedCall.position.desc()).limit(MAX_REPLAYED)
+    rows = db.connection().execute(newest_first).all()
+    groups = _groups_by_user(db, {subject for _, subject, *_ in rows})
+    grant_ids = {grant_id for *_, grant_id in rows if grant_id}
+    read_only = set(db.scalars(select(Grant.id).where(among(db, Grant.id, grant_ids), Grant.read_only)))
+    for at, subject, tool, client_id, grant_id in reversed(rows):
+        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only)
+        yield _PastCall(at, subject, tool, asker)
+
+
+def _groups_by_user(db: Session, user_ids: set[str]) -> dict[str, frozenset[str]]:
+    groups: dict[str, frozenset[str]] = {}
+    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
+    for user_id, group in db.execute(memberships):
+        groups[user_id] = groups.get(user_id, frozenset()) | {group}
+    return groups

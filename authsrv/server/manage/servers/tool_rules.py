@@ -1,0 +1,343 @@
+"""Tool rules: who may call which tools of a resource, and how often."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import field
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field
+from pydantic.dataclasses import dataclass
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, joinedload
+
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.mcp import tool_patterns, tool_rules
+from authsrv.protocol.mcp.tool_rules import ToolRule
+from authsrv.server import resources
+from authsrv.server.accounts import passkeys, users
+from authsrv.server.clients import lookup
+from authsrv.server.core.db.models import Resource, ToolRuleRow
+from authsrv.server.core.protections import PROTECTS, Protects
+from authsrv.server.core.records import differences
+from authsrv.server.manage.base import inputs, listing
+from authsrv.server.manage.base.effects import Outcome
+from authsrv.server.manage.base.inputs import GROUPS, RARE, RESOURCES, STRICT, ById, Flag, ask, target
+from authsrv.server.manage.base.kind import Kind, Section
+from authsrv.server.manage.base.listing import Listing, Page, Search, View, read_from
+from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.people import groups
+from authsrv.server.manage.servers import tool_effects
+from authsrv.server.tools import rulebooks
+
+MAX_CLIENTS = 50
+_MAX_CLIENT_ID = 600
+_LIMITS_WHO_MAY_CALL = Protects(when=lambda db, stored: stored.verdict in ("allow", "ask"))
+
+
+def _number_or_none(given: object) -> object:
+    if isinstance(given, bool):
+        raise InputError("write a number of calls")
+    return None if isinstance(given, str) and not given.strip() else given
+
+
+@dataclass(frozen=True, config=STRICT)
+class NewToolRule:
+    url: Annotated[str, ask("Resource"), RESOURCES]
+    pattern: Annotated[
+        str,
+        ask(
+            "Tools",
+            "A name, a glob such as delete_*, class:read, class:write (all but those) or class:destructive. "
+            "Or resource:URI, prompt:NAME or method:NAME.",
+        ),
+    ]
+    verdict: Annotated[
+        str | None,
+        Field(
+            title="Verdict", description="Empty for a rule that only limits calls.", examples=list(tool_rules.VERDICTS)
+        ),
+        Flag(help="allow, ask or deny. Leave it out of a rule that only limits calls."),
+        Protects(when=lambda db, stored: stored.verdict != "allow"),
+    ] = None
+    groups: Annotated[
+        Sequence[str],
+        ask("Only for users in these groups"),
+        Flag("--group", never_empty=True),
+        GROUPS,
+        _LIMITS_WHO_MAY_CALL,
+    ] = ()
+    except_groups: Annotated[
+        Sequence[str],
+        ask("Not for users in these groups"),
+        Flag("--except-group", never_empty=True),
+        GROUPS,
+        _LIMITS_WHO_MAY_CALL,
+    ] = ()
+    clients: Annotated[
+        Sequence[str],
+        ask("Only for these clients", "By their exact ids."),
+        Flag("--client", never_empty=True),
+        RARE,
+        _LIMITS_WHO_MAY_CALL,
+    ] = ()
+    per_minute: Annotated[
+        int | None,
+        ask("Calls a minute, for each user", "Each guard process counts by itself."),
+        BeforeValidator(_number_or_none),
+        Flag(metavar="N"),
+        PROTECTS,
+    ] = None
+    approver_groups: Annotated[
+        Sequence[str],
+        ask("Approvers", "For ask: a member of one of these groups decides, and never the caller."),
+        Flag("--approver-group", never_empty=True),
+        GROUPS,
+        PROTECTS,
+    ] = ()
+    passkey: Annotated[bool, ask("A yes needs a passkey", "For ask."), PROTECTS] = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class ToolRuleChange(NewToolRule):
+    url: Annotated[str, target("Resource"), Flag(omitted=True)]
+    id: Annotated[str, target("Id")] = field(kw_only=True)
+
+
+class ToolRuleView(View):
+    id: str
+    pattern: str
+    verdict: str | None
+    groups: list[str]
+    except_groups: list[str]
+    clients: list[str]
+    per_minute: int | None
+    approver_groups: list[str]
+    passkey: bool
+    resource: str = read_from("resource", "url")
+
+
+class ToolRuleSearch(Search):
+    url: str = Field("", max_length=600, description="Only the rules of this resource.")
+
+
+def _search(db: Session, search: ToolRuleSearch) -> Page[ToolRuleView]:
+    matching = listing.containing(search, ToolRuleRow.pattern, ToolRuleRow.id)
+    query = select(ToolRuleRow).options(joinedload(ToolRuleRow.resource)).where(*matching)
+    if search.url:
+        query = query.where(ToolRuleRow.resource_id == resources.require_typed(db, search.url).id)
+    return listing.page(db, ToolRuleView, query, search, ToolRuleRow.resource_id, ToolRuleRow.pattern, ToolRuleRow.id)
+
+
+KIND = Kind(
+    "tool-rules",
+    "Who may call which tools, and how often.",
+    Listing(ToolRuleView, _search, "No tool rules yet. Add one with `authsrv tool rule add`.", ToolRuleSearch),
+    key="id",
+)
+
+
+def _check(wanted: NewToolRule) -> ToolRule:
+    """The rule, with an empty id. Two rules that say the same are then equal."""
+    verdict = inputs.require_choice("a verdict", wanted.verdict, tool_rules.VERDICTS) if wanted.verdict else None
+    if verdict is None and wanted.per_minute is None:
+        raise InputError("a tool rule needs a verdict (--verdict), or a number of calls a minute (--per-minute)")
+    if wanted.per_minute is not None and not 1 <= wanted.per_minute <= tool_rules.MAX_PER_MINUTE:
+        raise InputError(f"a limit is 1 to {tool_rules.MAX_PER_MINUTE:,} calls a minute; for none at all, use deny")
+    if verdict == "deny" and wanted.per_minute:
+        raise InputError("a rule that denies allows no call to count; for a limit alone, give no verdict")
+    if verdict != "ask" and (wanted.approver_groups or wanted.passkey):
+        raise InputError("approver groups and a passkey are only for a rule with the verdict ask")
+    only = _check_groups(wanted.groups)
+    excepted = _check_groups(wanted.except_groups)
+    if both := sorted(set(only) & set(excepted)):
+        raise InputError(f"the rule cannot be both for the group {both[0]} and not for it")
+    return ToolRule(
+        id="",
+        pattern=tool_rules.parse_pattern(wanted.pattern),
+        verdict=verdict,
+        groups=only,
+        except_groups=excepted,
+        clients=_check_clients(wanted.clients),
+        per_minute=wanted.per_minute,
+        approver_groups=_check_groups(wanted.approver_groups),
+        passkey=wanted.passkey,
+    )
+
+
+def _check_groups(typed: Sequence[str]) -> tuple[str, ...]:
+    names = users.check_groups(typed)
+    if typed and not names:  # With no group, the rule would be for everyone.
+        raise InputError("a group's name is empty; give one, or leave it out")
+    return tuple(names)
+
+
+def _check_clients(typed: Sequence[str]) -> tuple[str, ...]:
+    client_ids = sorted({client_id.strip() for client_id in typed})
+    if len(client_ids) > MAX_CLIENTS:
+        raise InputError(f"a tool rule may name at most {MAX_CLIENTS} clients")
+    for client_id in client_ids:
+        is_one_word = len(client_id.split()) == 1 and client_id.isprintable()
+        if not is_one_word or "*" in client_id or len(client_id) > _MAX_CLIENT_ID:
+            raise InputError(f"{text.clean(client_id, 80)!r} is not a client's exact id; see `authsrv client list`")
+    return tuple(client_ids)
+
+
+def _content(row: ToolRuleRow) -> ToolRule:
+    return replace(rulebooks.as_rule(row), id="")
+
+
+def _columns(rule: ToolRule) -> dict[str, Any]:
+    return {
+        "pattern": rule.pattern,
+        "verdict": rule.verdict,
+        "groups": list(rule.groups),
+        "except_groups": list(rule.except_groups),
+        "clients": list(rule.clients),
+        "per_minute": rule.per_minute,
+        "approver_groups": list(rule.approver_groups),
+        "passkey": rule.passkey,
+    }
+
+
+def _as_input(row: ToolRuleRow) -> NewToolRule:
+    return NewToolRule(row.resource.url, **_columns(_content(row)))
+
+
+def _require(db: Session, typed: str) -> ToolRuleRow:
+    row = db.get(ToolRuleRow, typed.strip().lower())
+    if row is None:
+        raise NotFoundError(
+            f"there is no tool rule {text.clean(typed, 60)!r}; `authsrv tool rule list` shows their ids"
+        )
+    return row
+
+
+def _same_rule(db: Session, resource: Resource, rule: ToolRule) -> ToolRuleRow | None:
+    alike = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id, ToolRuleRow.pattern == rule.pattern)
+    return next((row for row in db.scalars(alike) if _content(row) == rule), None)
+
+
+def add(op: Operation, wanted: NewToolRule) -> ToolRuleRow:
+    """A rule that exists is not added again. No rule ever replaces another."""
+    resource = resources.require_typed(op.db, wanted.url)
+    rule = _check(wanted)
+    if existing := _same_rule(op.db, resource, rule):
+        op.notes.append("That rule exists already.")
+        return existing
+    tool_effects.watch(op, resource)
+    op.last_steps["number of tool rules", resource.id] = lambda: _check_number_of_rules(op.db, resource)
+    row = ToolRuleRow(resource=resource, **_columns(rule))
+    op.db.add(row)
+    op.db.flush()
+    op.changed(
+        "tool-rule.add", resource.url, differences.between("tool rule", str(rule), None, _as_input(row)), id=row.id
+    )
+    return row
+
+
+def _check_number_of_rules(db: Session, resource: Resource) -> None:
+    """This comes last, since a file adds its new rules before the old ones are pruned."""
+    if (db.scalar(select(func.count()).where(ToolRuleRow.resource_id == resource.id)) or 0) > tool_rules.MAX_RULES:
+        raise InputError(f"a resource may have at most {tool_rules.MAX_RULES:,} tool rules; use globs or classes")
+
+
+def _note_unknown_names(op: Operation, rule: ToolRule) -> None:
+    groups.note_unknown(op, [*rule.groups, *rule.except_groups, *rule.approver_groups])
+    op.notes += filter(None, (lookup.why_unknown(op.db, client_id) for client_id in rule.clients))
+
+
+def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
+    rule = _content(row)
+    _note_unknown_names(op, rule)
+    rulebook = rulebooks.load(op.db, row.resource)
+    if rule.is_for_tools and not rulebook.tools:
+        op.notes.append("No tools are known yet. Until an app lists them, each counts as destructive.")
+    elif tool_patterns.misses_every_tool(rule, rulebook.tools):
+        hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
+        op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
+    if rule.verdict == "allow" and rulebook.default == "allow":
+        op.notes.append(
+            "The default is allow, so allowing these tools changes nothing until the default is deny or ask. "
+            "A rule that asks or denies always wins over one that allows."
+        )
+    if rule.passkey and not passkeys.can_be_used(op.instance.settings):
+        op.notes.append("Passkeys do not work while the issuer's host is an IP address, so nobody could say yes.")
+    if rule.clients and rule.verdict != "allow":
+        op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
+
+
+@KIND.action("add", "Add a tool rule", arguments=("url", "pattern"), may_need_confirming=True)
+def _add(op: Operation, given: NewToolRule) -> Outcome:
+    """Allow, ask about, deny or limit calls to some of a resource's tools. The strictest rule that matches wins."""
+    row = add(op, given)
+    _note_surprises(op, row)
+    return Outcome(
+        f"Adding the rule “{_content(row)}”", id=row.id, record=ToolRuleView.record(row), advice=f"Its id is {row.id}."
+    )
+
+
+def _current(db: Session, rule_id: str) -> ToolRuleChange:
+    row = _require(db, rule_id)
+    return ToolRuleChange(**vars(_as_input(row)), id=row.id)
+
+
+@KIND.action("change", "Change the tool rule", current=_current, arguments=("id",))
+def _change(op: Operation, given: ToolRuleChange) -> Outcome:
+    row = _require(op.db, given.id)
+    if resources.require_typed(op.db, given.url) is not row.resource:
+        raise InputError("a tool rule stays with its resource; add another one there")
+    rule = _check(given)
+    if _same_rule(op.db, row.resource, rule) not in (None, row):
+        raise InputError("another rule says that already; remove this one")
+    tool_effects.watch(op, row.resource)
+    before = _as_input(row)
+    op.set_fields(row, _columns(rule))
+    difference = differences.between("tool rule", str(rule), before, _as_input(row))
+    op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
+    _note_surprises(op, row)
+    return Outcome("Changing the tool rule", id=row.id, record=ToolRuleView.record(row))
+
+
+@KIND.action_on(ById, "remove", "Remove the tool rule", "Removing the rule “{}”")
+def remove(op: Operation, rule_id: str) -> str:
+    row = _require(op.db, rule_id)
+    tool_effects.watch(op, row.resource)
+    label = str(_content(row))
+    op.changed(
+        "tool-rule.remove", row.resource.url, differences.between("tool rule", label, _as_input(row), None), id=row.id
+    )
+    op.db.delete(row)
+    return label
+
+
+def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
+    rows = db.scalars(select(ToolRuleRow).options(joinedload(ToolRuleRow.resource))).all()
+    in_order = sorted(rows, key=lambda row: (row.resource.key, row.pattern, str(_content(row))))
+    return {(row.resource.key, _content(row)): row for row in in_order}
+
+
+def _key(db: Session, wanted: NewToolRule, unmatched: Mapping[Any, Any]) -> Hashable:
+    return inputs.resource_keys([wanted.url])[0], _check(wanted)
+
+
+def _put(op: Operation, wanted: NewToolRule, stored: ToolRuleRow | None) -> ToolRuleRow:
+    if stored:
+        return stored
+    _note_unknown_names(op, _check(wanted))
+    return add(op, wanted)
+
+
+KIND.section = Section(
+    table="tool_rule",
+    input=NewToolRule,
+    stored=_stored,
+    key=_key,
+    as_input=_as_input,
+    label=lambda row: str(_content(row)),
+    put=_put,
+    remove=lambda op, row: remove(op, row.id),
+    protects=lambda db, row: row.verdict != "allow" or row.per_minute is not None,
+    part_of=lambda row: ("resource", row.resource.key),
+    family=lambda key: (key[0], key[1].pattern, key[1].verdict),
+)

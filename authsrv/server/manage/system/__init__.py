@@ -1,0 +1,1 @@
+"""Keys, webhooks, configuration files and backups."""
