@@ -15,8 +15,8 @@ from sqlite3 import connect
 
 from sqlalchemy import insert
 
-from authsrv.guard.call_log import CallLog
-from authsrv.guard.issuer import Issuer
+from authsrv.guard.issuer.call_log import CallLog
+from authsrv.guard.issuer.client import Issuer
 from authsrv.protocol.mcp.calls import Call
 from authsrv.server.core.db import state
 from authsrv.server.core.db.models import LoggedCall

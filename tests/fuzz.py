@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.protocol.oauth import challenges as challenge_headers
     from authsrv.protocol.oauth import patterns, redirects
     from authsrv.proxy import mcp_servers
-    from authsrv.proxy.stdio.command import Command
+    from authsrv.proxy.backends.stdio.command import Command
     from authsrv.server.clients import metadata
     from authsrv.server.federation.own_login.messages import Completion
     from authsrv.server.web.pages import revealing

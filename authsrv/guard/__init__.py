@@ -2,7 +2,7 @@
 
 from authsrv.guard.connections import NoConnectionError, require_connection
 from authsrv.guard.context import Caller, caller
-from authsrv.guard.issuer import UnreachableError
+from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.middleware import Guard
 from authsrv.guard.own_login import OwnLogin
 from authsrv.guard.token_exchange import ExchangeError, exchange_token

@@ -8,9 +8,9 @@ from typing import Any
 from authsrv import clock
 from authsrv.guard import config, elicitation
 from authsrv.guard.context import Caller, account_url, caller
-from authsrv.guard.issuer import UnreachableError, error_description
+from authsrv.guard.issuer.client import UnreachableError, error_description
+from authsrv.guard.issuer.tokens import checker_with_secret
 from authsrv.guard.log import log
-from authsrv.guard.tokens import checker_with_secret
 from authsrv.protocol import secret
 
 HOLD = 25.0

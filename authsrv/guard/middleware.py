@@ -10,20 +10,20 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
-from authsrv.guard.checks import CHECKS
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.connections import SignedOutError
-from authsrv.guard.dpop import ProofChecker
+from authsrv.guard.issuer.reporter import Reporter
+from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.log import log
 from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
 from authsrv.guard.other_paths import OtherPaths
 from authsrv.guard.outbound import Reply
 from authsrv.guard.ownership import Seals
-from authsrv.guard.reporter import Reporter
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
 from authsrv.guard.resource_metadata import ResourceMetadata
-from authsrv.guard.tokens import TokenChecker
-from authsrv.guard.tool_checks import ToolRefusal
+from authsrv.guard.steps.checks import CHECKS
+from authsrv.guard.steps.dpop import ProofChecker
+from authsrv.guard.steps.tool_checks import ToolRefusal
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc

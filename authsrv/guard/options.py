@@ -9,9 +9,10 @@ from types import MappingProxyType
 from typing import Self
 from urllib.parse import quote, unquote
 
-from authsrv.guard import config, cors
+from authsrv.guard import config
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.permissions import Permissions
+from authsrv.guard.steps import cors
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 

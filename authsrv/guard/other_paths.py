@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from starlette.types import Message, Scope, Send
 
 from authsrv.guard import context
+from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.log import log
-from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol import text
 
 _SEPARATOR = re.compile(r"[/\\]")

@@ -6,10 +6,10 @@ from starlette.types import Message, Send
 
 from authsrv.guard import large_replies, open_calls, responses
 from authsrv.guard.editing import Editor
+from authsrv.guard.issuer.rule_follower import RuleFollower
 from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
 from authsrv.guard.request import Request
-from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import sse

@@ -10,7 +10,7 @@ from uuid import UUID
 import httpx
 
 from authsrv.guard import config
-from authsrv.guard.issuer import UnreachableError, error_description
+from authsrv.guard.issuer.client import UnreachableError, error_description
 from authsrv.protocol import certificates, jsontext, urls
 from authsrv.protocol.errors import InputError
 

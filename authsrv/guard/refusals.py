@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from authsrv.guard.context import Caller
-from authsrv.guard.tokens import WrongAudienceError
+from authsrv.guard.issuer.tokens import WrongAudienceError
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, RpcError
 from authsrv.protocol.oauth import jwt

@@ -7,12 +7,12 @@ from starlette.authentication import AuthCredentials
 from starlette.types import Receive, Scope, Send
 
 from authsrv.guard import context, elicitation
-from authsrv.guard.dpop import ProofChecker
 from authsrv.guard.inbound import Headers
+from authsrv.guard.issuer.tokens import OpenRequest, TokenChecker, VerifiedToken
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
-from authsrv.guard.tokens import OpenRequest, TokenChecker, VerifiedToken
+from authsrv.guard.steps.dpop import ProofChecker
 from authsrv.protocol import jsontext
 from authsrv.protocol.mcp.approvals import Continuation
 from authsrv.protocol.mcp.calls import Outcome

@@ -16,8 +16,8 @@ from joserfc.jwk import ECKey
 from authsrv import clock
 from authsrv.guard import Guard, Verifier, config
 from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
-from authsrv.guard.issuer import Issuer
-from authsrv.guard.tokens import TokenChecker
+from authsrv.guard.issuer.client import Issuer
+from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import tool_rules, tools

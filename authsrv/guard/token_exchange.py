@@ -2,8 +2,8 @@
 
 from authsrv.guard import config
 from authsrv.guard.context import caller
-from authsrv.guard.issuer import UnreachableError
-from authsrv.guard.tokens import checker_with_secret
+from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.tokens import checker_with_secret
 from authsrv.protocol.errors import InputError
 
 

@@ -9,10 +9,10 @@ from starlette.authentication import AuthenticationError
 from authsrv import clock
 from authsrv.guard import config, context
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import UnreachableError
+from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.rule_follower import VERIFIER_STOPPED
+from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.options import TokenOptions
-from authsrv.guard.rule_follower import VERIFIER_STOPPED
-from authsrv.guard.tokens import TokenChecker
 from authsrv.protocol.errors import InputError
 
 _ANNOUNCE_EVERY = 300

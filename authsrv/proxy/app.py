@@ -19,11 +19,11 @@ from authsrv.guard.responses import json_response
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
+from authsrv.proxy.backends.forward import OLD_TRANSPORT
+from authsrv.proxy.backends.pool import Pool, error_response
+from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner
-from authsrv.proxy.forward import OLD_TRANSPORT
 from authsrv.proxy.plan import Settings
-from authsrv.proxy.pool import Pool, error_response
-from authsrv.proxy.stdio.children import Children
 from authsrv.proxy.upstream import BuiltIn, Common, Upstream
 from authsrv.serving import metrics
 

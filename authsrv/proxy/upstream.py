@@ -20,15 +20,15 @@ from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import credentials, plan, records
+from authsrv.proxy.backends.forward import Forwarder
+from authsrv.proxy.backends.pool import Pool
+from authsrv.proxy.backends.stdio import command
+from authsrv.proxy.backends.stdio.bridge import Bridge
+from authsrv.proxy.backends.stdio.children import Children
+from authsrv.proxy.backends.stdio.command import Command
 from authsrv.proxy.confinement import confiner as confinement
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.confinement.policy import Policy
-from authsrv.proxy.forward import Forwarder
-from authsrv.proxy.pool import Pool
-from authsrv.proxy.stdio import command
-from authsrv.proxy.stdio.bridge import Bridge
-from authsrv.proxy.stdio.children import Children
-from authsrv.proxy.stdio.command import Command
 
 DEFAULT_TIMEOUT = 120
 _PROBE_EVERY = 1

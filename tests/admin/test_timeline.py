@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from authsrv.guard import reporter
+from authsrv.guard.issuer import reporter
 from authsrv.server.core.db.models import Attempt, Step
 from authsrv.server.core.records import timeline
 from authsrv.server.jobs import schedule

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from authsrv.guard import issuer
+from authsrv.guard.issuer import client as issuer
 from authsrv.protocol.mcp import approvals as limits
 from authsrv.server.core.db.models import Approval, AuditEntry, Delivery
 from authsrv.server.jobs import schedule

@@ -8,7 +8,7 @@ import pytest
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.guard import token_client
+from authsrv.guard.issuer import token_client
 from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import Client, PushedRequest, User
 from authsrv.server.manage.apps import clients

@@ -11,7 +11,7 @@ from mcp import MCPError
 from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.guard import ExchangeError, exchange_token
-from authsrv.guard import tokens as guard_tokens
+from authsrv.guard.issuer import tokens as guard_tokens
 from authsrv.protocol.oauth import jwt
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.apps import clients

@@ -9,7 +9,8 @@ import pytest
 from fastapi import FastAPI
 from starlette.responses import JSONResponse, StreamingResponse
 
-from authsrv.guard import Guard, tokens
+from authsrv.guard import Guard
+from authsrv.guard.issuer import tokens
 from authsrv.guard.options import Options
 from authsrv.protocol.errors import InputError
 from authsrv.server.manage.records import grants

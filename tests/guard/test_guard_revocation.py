@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from authsrv import clock
-from authsrv.guard import tokens as guard_tokens
+from authsrv.guard.issuer import tokens as guard_tokens
 from authsrv.server.access import revocation
 from authsrv.server.core.db import state
 from authsrv.server.guard_api import revocation_feed

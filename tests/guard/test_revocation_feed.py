@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 from authsrv import clock
-from authsrv.guard import issuer, revocations
+from authsrv.guard.issuer import client as issuer
+from authsrv.guard.issuer import revocations
 from authsrv.server.access import revocation
 from authsrv.server.guard_api import revocation_feed
 from authsrv.server.manage.records import grants

@@ -2,7 +2,7 @@
 
 import re
 
-from authsrv.guard import reporter
+from authsrv.guard.issuer import reporter
 from tests.support.console import post
 from tests.support.guarded import call
 from tests.support.world import RESOURCE

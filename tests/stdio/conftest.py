@@ -8,8 +8,8 @@ import uvicorn
 from authsrv.cli import combined
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
+from authsrv.proxy.backends.stdio import process
 from authsrv.proxy.plan import Settings, Source
-from authsrv.proxy.stdio import process
 from authsrv.server.core.settings import Settings as ServerSettings
 from authsrv.serving.process import uvicorn_options
 from tests.support.stdio import LEGACY, Session, scripted

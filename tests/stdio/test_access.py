@@ -12,9 +12,9 @@ import nono_py
 import pytest
 
 from authsrv.protocol.errors import InputError
+from authsrv.proxy.backends.stdio import process
 from authsrv.proxy.confinement import confiner, seatbelt
 from authsrv.proxy.confinement.spec import Permission, Spec
-from authsrv.proxy.stdio import process
 from tests.support.stdio import Obedient, eventually, install_obedient, is_running, published
 from tests.support.world import ISSUER, RESOURCE
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from authsrv.proxy.stdio import child, process
+from authsrv.proxy.backends.stdio import child, process
 from tests.support.stdio import MODERN, eventually, is_running, scripted, value_of
 from tests.support.world import ISSUER, RESOURCE
 

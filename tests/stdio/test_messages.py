@@ -7,7 +7,7 @@ import pytest
 
 from authsrv.guard import large_replies
 from authsrv.protocol import jsontext
-from authsrv.proxy.stdio import child, handshake, outbox
+from authsrv.proxy.backends.stdio import child, handshake, outbox
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
 

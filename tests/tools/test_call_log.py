@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from authsrv import clock
-from authsrv.guard import call_log
+from authsrv.guard.issuer import call_log
 from authsrv.server.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.people import users

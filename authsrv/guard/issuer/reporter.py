@@ -7,7 +7,7 @@ from cachetools import TTLCache
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.refusals import SignedTokenRefusal
 from authsrv.protocol import text

@@ -12,10 +12,10 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import TIMEOUT, Issuer, UnreachableError
+from authsrv.guard.issuer.client import TIMEOUT, Issuer, UnreachableError
+from authsrv.guard.issuer.seen_tools import SeenTools
+from authsrv.guard.issuer.sent_tools import SentTools
 from authsrv.guard.log import log
-from authsrv.guard.seen_tools import SeenTools
-from authsrv.guard.sent_tools import SentTools
 from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target

@@ -10,16 +10,16 @@ from cachetools import FIFOCache
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.call_log import CallLog
 from authsrv.guard.context import Caller
-from authsrv.guard.issuer import Issuer, UnreachableError
-from authsrv.guard.keys import Keys
+from authsrv.guard.issuer.call_log import CallLog
+from authsrv.guard.issuer.client import Issuer, UnreachableError
+from authsrv.guard.issuer.keys import Keys
+from authsrv.guard.issuer.revocations import MAX_AGE, Revocations
+from authsrv.guard.issuer.rule_follower import RuleFollower
+from authsrv.guard.issuer.token_client import TokenClient
 from authsrv.guard.log import log
 from authsrv.guard.options import TokenOptions
 from authsrv.guard.permissions import with_implied
-from authsrv.guard.revocations import MAX_AGE, Revocations
-from authsrv.guard.rule_follower import RuleFollower
-from authsrv.guard.token_client import TokenClient
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import grant_types, jwt

@@ -8,8 +8,8 @@ from functools import partial
 from cachetools import LRUCache, TTLCache
 
 from authsrv import clock
-from authsrv.guard.issuer import Issuer, UnreachableError, error_description
-from authsrv.guard.revocations import Revocations
+from authsrv.guard.issuer.client import Issuer, UnreachableError, error_description
+from authsrv.guard.issuer.revocations import Revocations
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import grant_types, jwt

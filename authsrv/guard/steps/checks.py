@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from authsrv.guard import approval_check, callbacks, cors, inbound, refusals, tool_checks
-from authsrv.guard.issuer import ServerTooOldError, UnreachableError
+from authsrv.guard import inbound, refusals
+from authsrv.guard.issuer.client import ServerTooOldError, UnreachableError
+from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
-from authsrv.guard.tokens import VerifiedToken
+from authsrv.guard.steps import approval_check, callbacks, cors, tool_checks
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.oauth import scopes

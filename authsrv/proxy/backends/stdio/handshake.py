@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import Callable
 
 from authsrv.protocol.mcp.jsonrpc import Message, object_at
-from authsrv.proxy.stdio import revisions
-from authsrv.proxy.stdio.revisions import MODERN, Server
+from authsrv.proxy.backends.stdio import revisions
+from authsrv.proxy.backends.stdio.revisions import MODERN, Server
 
 PROBE_WITHIN = 3.0
 """Some legacy servers never answer a method that they do not know."""

@@ -4,7 +4,7 @@ import signal
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
-from authsrv.proxy.stdio.process import Process
+from authsrv.proxy.backends.stdio.process import Process
 
 MAY_HAVE_RUN = "The request may have run."
 _TRY_BY_HAND = "Run the command by hand. A child gets few of authsrv's variables, so put those that it needs into env."

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from authsrv import clock
-from authsrv.guard.sent_tools import SentTools
+from authsrv.guard.issuer.sent_tools import SentTools
 from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.protocol.mcp.tools import KnownTool, Sighting, Viewer

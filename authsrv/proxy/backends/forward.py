@@ -18,8 +18,8 @@ from authsrv.protocol import certificates, jsontext, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import challenges
 from authsrv.proxy import records
+from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.credentials import Credentials, RequestCredentials, no_connection_response
-from authsrv.proxy.pool import Pool, error_response
 from authsrv.proxy.records import log
 
 OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."

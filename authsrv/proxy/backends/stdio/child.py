@@ -12,14 +12,14 @@ from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.proxy.backends.stdio import calls, failures, handshake, revisions, starting
+from authsrv.proxy.backends.stdio.calls import Calls
+from authsrv.proxy.backends.stdio.command import Command
+from authsrv.proxy.backends.stdio.outbox import rpc_error
+from authsrv.proxy.backends.stdio.process import Process
+from authsrv.proxy.backends.stdio.revisions import Client, Server
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.records import log
-from authsrv.proxy.stdio import calls, failures, handshake, revisions, starting
-from authsrv.proxy.stdio.calls import Calls
-from authsrv.proxy.stdio.command import Command
-from authsrv.proxy.stdio.outbox import rpc_error
-from authsrv.proxy.stdio.process import Process
-from authsrv.proxy.stdio.revisions import Client, Server
 
 WAIT_FOR_START = 30
 """Then the caller is told why, before its own timeout. The process may go on starting, as when npx downloads it."""

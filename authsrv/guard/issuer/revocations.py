@@ -8,9 +8,9 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, ServerTooOldError, UnreachableError
+from authsrv.guard.issuer.client import Issuer, ServerTooOldError, UnreachableError
+from authsrv.guard.issuer.rule_follower import RuleFollower
 from authsrv.guard.log import log
-from authsrv.guard.rule_follower import RuleFollower
 from authsrv.protocol.oauth import jwt
 
 # Unless authsrv is down, no request is decided on a list older than this: a revocation has 2 seconds.

@@ -14,14 +14,14 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at
 from authsrv.proxy import credentials
+from authsrv.proxy.backends.stdio import failures, revisions
+from authsrv.proxy.backends.stdio.calls import LISTEN, Call, Calls
+from authsrv.proxy.backends.stdio.child import Child, Recipe
+from authsrv.proxy.backends.stdio.children import Children, Key
+from authsrv.proxy.backends.stdio.command import Command
+from authsrv.proxy.backends.stdio.outbox import Outbox, rpc_error
+from authsrv.proxy.backends.stdio.revisions import Client, Server
 from authsrv.proxy.confinement.confiner import Confiner
-from authsrv.proxy.stdio import failures, revisions
-from authsrv.proxy.stdio.calls import LISTEN, Call, Calls
-from authsrv.proxy.stdio.child import Child, Recipe
-from authsrv.proxy.stdio.children import Children, Key
-from authsrv.proxy.stdio.command import Command
-from authsrv.proxy.stdio.outbox import Outbox, rpc_error
-from authsrv.proxy.stdio.revisions import Client, Server
 
 _MAX_ID_LENGTH = 1000
 _MAX_EARLY_CANCELLATIONS = 1000

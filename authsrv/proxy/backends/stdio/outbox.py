@@ -9,8 +9,8 @@ from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message, object_at
-from authsrv.proxy.stdio import failures, revisions
-from authsrv.proxy.stdio.revisions import Client
+from authsrv.proxy.backends.stdio import failures, revisions
+from authsrv.proxy.backends.stdio.revisions import Client
 
 KEEP_ALIVE_EVERY = 15.0
 """Well below the 60 seconds of silence after which nginx gives a request up."""

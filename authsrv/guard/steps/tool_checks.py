@@ -7,9 +7,9 @@ from starlette.responses import Response
 
 from authsrv.guard import open_calls, refusals, responses
 from authsrv.guard.context import account_url
+from authsrv.guard.issuer.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import GuardState, Request
-from authsrv.guard.rule_follower import RuleFollower, RulesUnavailableError
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc, targets
 from authsrv.protocol.mcp.jsonrpc import Message

@@ -13,10 +13,10 @@ from authsrv import clock
 from authsrv.guard import large_replies
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.proxy.backends.stdio.command import Launch
 from authsrv.proxy.confinement import denials
 from authsrv.proxy.confinement.confiner import Confined
 from authsrv.proxy.records import log
-from authsrv.proxy.stdio.command import Launch
 
 GRACE = 2.0
 """The seconds that a process has to exit after its stdin is closed, and again after SIGTERM."""

@@ -8,7 +8,7 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.protocol import secret
 from authsrv.protocol.mcp import calls

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from authsrv import user_folders
+from authsrv.proxy.backends.stdio.command import Command, Launch
 from authsrv.proxy.confinement.arguments import USER_DIR
 from authsrv.proxy.confinement.confiner import Confined, Confiner
-from authsrv.proxy.stdio.command import Command, Launch
 
 _TRY_LOCK_EVERY = 0.05
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message, object_at
-from authsrv.proxy.stdio import revisions
-from authsrv.proxy.stdio.outbox import Outbox, rpc_error
-from authsrv.proxy.stdio.revisions import SUBSCRIPTION_KEY, Client, Server
+from authsrv.proxy.backends.stdio import revisions
+from authsrv.proxy.backends.stdio.outbox import Outbox, rpc_error
+from authsrv.proxy.backends.stdio.revisions import SUBSCRIPTION_KEY, Client, Server
 
 LISTEN = "subscriptions/listen"
 _MAX_QUESTIONS = 100

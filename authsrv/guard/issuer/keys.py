@@ -4,7 +4,7 @@ import math
 
 from authsrv import clock
 from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer import Issuer, UnreachableError
+from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError

@@ -7,11 +7,12 @@ import msgspec
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.guard import callbacks, continuations, elicitation, responses, tool_checks
-from authsrv.guard.issuer import UnreachableError
+from authsrv.guard import continuations, elicitation, responses
+from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.log import log
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
+from authsrv.guard.steps import callbacks, tool_checks
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import approvals, jsonrpc

@@ -13,11 +13,11 @@ from authsrv.guard.context import Caller
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp.jsonrpc import Message
 from authsrv.proxy import records
+from authsrv.proxy.backends.stdio import failures
+from authsrv.proxy.backends.stdio.child import Child, Recipe
+from authsrv.proxy.backends.stdio.outbox import Outbox
+from authsrv.proxy.backends.stdio.revisions import Client
 from authsrv.proxy.confinement.confiner import Confiner
-from authsrv.proxy.stdio import failures
-from authsrv.proxy.stdio.child import Child, Recipe
-from authsrv.proxy.stdio.outbox import Outbox
-from authsrv.proxy.stdio.revisions import Client
 
 MAX_BACK_OFF = 30
 _HEALTHY_AFTER = 60

@@ -1,0 +1,1 @@
+"""All that the guard learns from authsrv, and all that it reports there."""

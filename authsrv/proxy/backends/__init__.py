@@ -1,0 +1,1 @@
+"""What stands behind the guard of an upstream: an HTTP server, or a command."""
