@@ -57,7 +57,7 @@ async def microseconds(app, tokens):
     for scope in scopes:
         await app(scope, receive, send)
     if isinstance(app, Guard):
-        await app.tokens.call_log.flush()  # Sending the calls is part of their cost.
+        await app.link.call_log.flush()  # Sending the calls is part of their cost.
     spent = time.process_time() - start
     await asyncio.sleep(0)  # Let the guard poll for revocations.
     return spent / len(tokens) * 1e6
@@ -104,8 +104,8 @@ async def compare_with_rules(*, limited):
         apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
         one_token = [issuer.token(scopes=SCOPES, groups=GROUPS)] * 2000
         rounds = [[await microseconds(app, one_token) for app in apps.values()] for _ in range(15)]
-        assert guard.tokens.tool_rules.is_reported_to
-        assert len(guard.tokens.tool_rules.judge().rulebook.rules) == 1000
+        assert guard.link.tool_rules.is_reported_to
+        assert len(guard.link.tool_rules.judge().rulebook.rules) == 1000
         await guard.aclose()
     baseline, *totals = map(min, zip(*rounds, strict=True))
     ours, theirs = (total - baseline for total in totals)

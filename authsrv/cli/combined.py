@@ -106,7 +106,7 @@ def mount(plan: Plan, instance: Instance, server: ASGIApp) -> ASGIApp:
     plan = replace(plan, settings=proxy_server.within_file_limit(plan.settings))
     proxy = _build_proxy(plan, instance.settings, seal_key=instance.keys.mac("proxy seal"))
     for upstream in proxy.upstreams:
-        upstream.guard.tokens.issuer.call_in_process(server)
+        upstream.guard.link.client.call_in_process(server)
         built_in.upstreams_by_key[urls.resource_key(upstream.resource)] = _for_console(upstream)
     metrics.REGISTRY.register(records.REGISTRY)
     proxy_server.stop_on_signals(proxy)

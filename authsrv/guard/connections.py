@@ -9,7 +9,7 @@ from authsrv import clock
 from authsrv.guard import config, elicitation
 from authsrv.guard.context import Caller, account_url, caller
 from authsrv.guard.issuer.client import UnreachableError, error_description
-from authsrv.guard.issuer.tokens import checker_with_secret
+from authsrv.guard.issuer.link import link_with_secret
 from authsrv.guard.log import log
 from authsrv.protocol import secret
 
@@ -110,7 +110,7 @@ def _not_connected(who: Caller, found: dict[str, Any]) -> NotConnectedError:
 
 async def _look_up(who: Caller, wanted: Wanted) -> dict[str, Any]:
     """authsrv answers with the credential, or else with a link at which the user can connect."""
-    issuer = checker_with_secret(who, "require_connection").issuer
+    issuer = link_with_secret(who, "require_connection").client
     form = {"token": who._token, "service": wanted.service, "scope": " ".join(wanted.scopes)}
     if wanted.refused:
         form["refused"] = secret.digest(wanted.refused)

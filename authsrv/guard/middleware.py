@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.connections import SignedOutError
-from authsrv.guard.issuer.reporter import Reporter
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.log import log
 from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
@@ -110,12 +110,12 @@ class Guard:
 
     def _set_up(self, options: Options) -> None:
         self._options = options
-        self.tokens = TokenChecker(options.tokens, enforces_tool_rules=True)
-        self.reporter = Reporter(self.tokens.issuer)
+        self.link = IssuerLink(options.tokens, enforces_tool_rules=True)
+        self.reporter = self.link.reporter
         self.metadata = ResourceMetadata(options.tokens.resource_url, self.tokens.issuer)
         seals = Seals(options.seal_key, options.tokens.secret, options.tokens.resource)
         self._state = GuardState(
-            tokens=self.tokens,
+            link=self.link,
             proofs=ProofChecker(options.tokens.resource, seals.key),
             seals=seals,
             limiter=Limiter(),
@@ -126,6 +126,10 @@ class Guard:
         """For the proxy, which counts and logs them."""
         self._tool_names_compared: tuple[str, ...] = ()
         self._warned_of_421 = False
+
+    @property
+    def tokens(self) -> TokenChecker:
+        return self.link.tokens
 
     @property
     def options(self) -> Options:
@@ -141,13 +145,11 @@ class Guard:
 
     def report_startup(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""
-        self.reporter.report_startup()
-        self.tokens.keep_in_touch()
+        self.link.announce()
 
     async def aclose(self) -> None:
         """Stop the background jobs, and close the connections to authsrv. The lifespan's shutdown calls this."""
-        await self.reporter.sending.stop()
-        await self.tokens.close()
+        await self.link.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._startup_error:
@@ -210,12 +212,12 @@ class Guard:
                 raise
         finally:
             if request.watched:
-                self.tokens.unwatch(request.watched)
+                self.link.open_requests.discard(request.watched)
             if reply:
                 reply.release()
-            if self.tokens.tool_rules.is_reported_to:
+            if self.link.tool_rules.is_reported_to:
                 for call in request.calls:
-                    self.tokens.call_log.add(call.finish())
+                    self.link.call_log.add(call.finish())
 
         if response is None and reply and reply.failed:
             response = self._refuse(request, refusals.unreadable_reply())
@@ -286,7 +288,7 @@ class Guard:
         method = request.messages[0].get("method") if request.messages else None
         if method == "initialize" and self._state.elicitations:
             send = self._state.elicitations.note_capabilities(request.token.caller, request.messages, send)
-        reply = Reply(request, send, self.tokens.tool_rules)
+        reply = Reply(request, send, self.link.tool_rules)
         if method == "tools/list":
             tool_names = request.options.permissions.tool_names
             is_first_page = not jsonrpc.object_at(request.messages[0], "params").get("cursor")

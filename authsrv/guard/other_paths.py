@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from starlette.types import Message, Scope, Send
 
 from authsrv.guard import context
-from authsrv.guard.issuer.tokens import TokenChecker
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.protocol import text
 
@@ -79,10 +79,10 @@ def _readings(scope: Scope, app: object) -> set[Segments]:
 
 def _other_guards_resources(scope: Scope, app: object) -> set[Segments]:
     """Of the guards further in, and of one further out that has admitted the request."""
-    checkers = [getattr(inner, "tokens", None) for inner in _wrapped_apps(app)]
+    links = [getattr(inner, "link", None) for inner in _wrapped_apps(app)]
     if context.SCOPE_KEY in scope:
-        checkers.append(scope[context.SCOPE_KEY]._checked_by)
-    return {_segments(checker.options.resource_path) for checker in checkers if isinstance(checker, TokenChecker)}
+        links.append(scope[context.SCOPE_KEY]._checked_by)
+    return {_segments(link.options.resource_path) for link in links if isinstance(link, IssuerLink)}
 
 
 def _wrapped_apps(app: object) -> list[object]:

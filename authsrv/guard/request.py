@@ -8,7 +8,9 @@ from starlette.types import Receive, Scope, Send
 
 from authsrv.guard import context, elicitation
 from authsrv.guard.inbound import Headers
-from authsrv.guard.issuer.tokens import OpenRequest, TokenChecker, VerifiedToken
+from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.issuer.open_requests import OpenRequest
+from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.options import Options
 from authsrv.guard.ownership import Owner, Seals
@@ -29,7 +31,7 @@ class ClientDisconnectedError(Exception):
 class GuardState:
     """Lives as long as the guard, through every swap of its options."""
 
-    tokens: TokenChecker
+    link: IssuerLink
     proofs: ProofChecker
     seals: Seals
     limiter: Limiter

@@ -17,7 +17,7 @@ from authsrv import clock
 from authsrv.guard import Guard, Verifier, config
 from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
 from authsrv.guard.issuer.client import Issuer
-from authsrv.guard.issuer.tokens import TokenChecker
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import tool_rules, tools
@@ -35,8 +35,8 @@ class FakeIssuer:
         """`app` is a Guard, a Verifier, or a Starlette or FastAPI app that has added a Guard as middleware."""
         added_guards = [middleware for middleware in getattr(app, "user_middleware", ()) if middleware.cls is Guard]
         if isinstance(app, Guard | Verifier):
-            self.issuer = app.tokens.options.issuer
-            self.resource = app.tokens.options.resource
+            self.issuer = app.link.options.issuer
+            self.resource = app.link.options.resource
         elif added_guards:
             self.issuer = urls.parse_issuer(added_guards[0].kwargs["issuer"])
             self.resource = added_guards[0].kwargs["resource"].strip()
@@ -58,8 +58,8 @@ class FakeIssuer:
 
     def _install(self, transport: httpx.AsyncBaseTransport | None) -> None:
         Issuer.stand_in = transport
-        for checker in TokenChecker.instances:
-            checker.reset()
+        for link in IssuerLink.instances:
+            link.reset()
 
     def token(
         self, username: str = "alice", *, scopes: Sequence[str] = (), groups: Sequence[str] = (), **claims: Any
@@ -220,5 +220,5 @@ class FakeIssuer:
 
 
 def _poll_at_next_request() -> None:
-    for checker in TokenChecker.instances:
-        checker.revocations.mark_outdated()
+    for link in IssuerLink.instances:
+        link.tokens.revocations.mark_outdated()

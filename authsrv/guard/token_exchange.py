@@ -3,7 +3,7 @@
 from authsrv.guard import config
 from authsrv.guard.context import caller
 from authsrv.guard.issuer.client import UnreachableError
-from authsrv.guard.issuer.tokens import checker_with_secret
+from authsrv.guard.issuer.link import link_with_secret
 from authsrv.protocol.errors import InputError
 
 
@@ -15,7 +15,7 @@ async def exchange_token(resource: str, scopes: config.Names = ()) -> str:
     """An access token with which this server calls `resource` for its caller. It is cached while it is valid."""
     who = caller()
     scope = " ".join(config.scope_list("scopes", scopes))
-    token_client = checker_with_secret(who, "exchange_token").token_client
+    token_client = link_with_secret(who, "exchange_token").tokens.token_client
     try:
         return await token_client.exchange(who._token, resource, scope, who.claims["exp"])
     except InputError as error:

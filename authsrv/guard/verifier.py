@@ -8,12 +8,13 @@ from starlette.authentication import AuthenticationError
 
 from authsrv import clock
 from authsrv.guard import config, context
-from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.rule_follower import VERIFIER_STOPPED
 from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.options import TokenOptions
 from authsrv.protocol.errors import InputError
+from authsrv.single_flight import SharedTask
 
 _ANNOUNCE_EVERY = 300
 
@@ -48,10 +49,14 @@ class Verifier:
             connect_to=connect_to,
             ca_file=ca_file,
         )
-        self.tokens = TokenChecker(options)
+        self.link = IssuerLink(options, enforces_tool_rules=False)
         self._announcing = SharedTask(self._announce)
         self._announced_at = -math.inf
         self._latest_token = ""
+
+    @property
+    def tokens(self) -> TokenChecker:
+        return self.link.tokens
 
     async def verify_token(self, token: str) -> Any:
         """The SDK's AccessToken, or None. An outage raises, since None would make the client discard a good token."""
@@ -63,16 +68,16 @@ class Verifier:
             self._announced_at = clock.ticks()
             self._latest_token = verified.encoded
             self._announcing.start()
-        if self.tokens.tool_rules.has_rules is None:
+        if self.link.tool_rules.has_rules is None:
             raise UnreachableError("authsrv has not yet said whether this resource has tool rules")
-        if self.tokens.tool_rules.has_rules:
+        if self.link.tool_rules.has_rules:
             raise AuthenticationError(VERIFIER_STOPPED)  # Both SDKs answer 400, with this text.
         return context.load_sdk().access_token(verified.encoded, verified.caller)
 
     async def _announce(self) -> None:
         """Let authsrv warn before a first rule stops this server. A caller's token stands in for the secret."""
         with suppress(UnreachableError):
-            await self.tokens.issuer.upload("/verifiers", b"", bearer=self._latest_token)
+            await self.link.client.upload("/verifiers", b"", bearer=self._latest_token)
 
     def auth_settings(self) -> Any:
         """For the official SDK: `MCPServer(token_verifier=verifier, auth=verifier.auth_settings())`."""
@@ -80,8 +85,8 @@ class Verifier:
 
         return AuthSettings.model_validate(
             {
-                "issuer_url": self.tokens.options.issuer,
-                "resource_server_url": self.tokens.options.resource,
+                "issuer_url": self.link.options.issuer,
+                "resource_server_url": self.link.options.resource,
                 "required_scopes": self.scopes,
                 "validate_token_resource": True,
             }
@@ -100,9 +105,9 @@ class Verifier:
 
         # The issuer as parsed by the SDK's settings, which add no trailing slash.
         issuers = [self.auth_settings().issuer_url]
-        base_url = self.tokens.options.resource_url.origin
+        base_url = self.link.options.resource_url.origin
         return RemoteAuthProvider(Adapter(required_scopes=self.scopes), issuers, base_url)
 
     async def aclose(self) -> None:
         await self._announcing.stop()
-        await self.tokens.close()
+        await self.link.close()

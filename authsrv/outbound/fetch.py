@@ -11,7 +11,7 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,6 +25,7 @@ from authsrv import clock
 from authsrv.protocol import addresses, certificates, urls
 from authsrv.protocol.addresses import Address, Network
 from authsrv.protocol.errors import InputError, Refusal
+from authsrv.single_flight import SharedTasks
 
 DEADLINE = 5.0
 SPENDING_DEADLINE = 120.0
@@ -134,7 +135,7 @@ class Fetcher:
         self._settings = settings
         self._configured_slots = _Slots(MAX_PER_HOST)
         self._untrusted_slots = _Slots(MAX_UNTRUSTED_PER_HOST, MAX_UNTRUSTED)
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self._running: SharedTasks[None] = SharedTasks()
         self._failures: TTLCache[str, _Failures] = TTLCache(1000, PAUSE, clock.ticks)
 
     @cached_property
@@ -264,19 +265,16 @@ class Fetcher:
             failures = self._failures.get(key)
             if failures and failures.count >= FAILURES_BEFORE_PAUSE:
                 raise failures.last.with_traceback(None)
-            self._running[key] = asyncio.create_task(work())
-            self._running[key].add_done_callback(lambda task: self._finished(key, task))
-        await asyncio.shield(self._running[key])
+        await self._running.wait(key, partial(self._count_failures, key, work))
 
-    def _finished(self, key: str, task: asyncio.Task[None]) -> None:
-        del self._running[key]
+    async def _count_failures(self, key: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         earlier = self._failures.pop(key, None)
-        if task.cancelled():
-            return
-        error = task.exception()
-        if isinstance(error, Refusal):
+        try:
+            await work()
+        except Refusal as error:
             count = earlier.count + 1 if earlier else 1
             self._failures[key] = _Failures(count, error)
+            raise
 
 
 def _parse(raw_url: str, private: bool) -> urls.Url:

@@ -99,14 +99,12 @@ class Proxy:
 
     def _end_requests(self, *, calls_too: bool) -> None:
         for guard in [*self.guards, *self._retiring]:
-            for request in list(guard.tokens.open_requests):
-                if calls_too or not request.may_finish:
-                    guard.tokens.end(request, "the proxy is stopping")
+            guard.link.open_requests.end_all("the proxy is stopping", calls_too=calls_too)
 
     async def _retire(self, guard: Guard) -> None:
         """The guard follows revocations until its last request has ended."""
         await asyncio.sleep(30)  # A request that has just arrived is not among the open ones yet.
-        while guard.tokens.open_requests:  # noqa: ASYNC110
+        while guard.link.open_requests:  # noqa: ASYNC110
             await asyncio.sleep(5)
         await guard.aclose()
         del self._retiring[guard]

@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from authsrv import clock
 from authsrv.guard import Caller, Guard, UnreachableError, config
-from authsrv.guard.background import SharedTask
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.tools import Viewer
@@ -29,6 +28,7 @@ from authsrv.proxy.backends.stdio.command import Command
 from authsrv.proxy.confinement import confiner as confinement
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.confinement.policy import Policy
+from authsrv.single_flight import SharedTask
 
 DEFAULT_TIMEOUT = 120
 _PROBE_EVERY = 1
@@ -137,7 +137,7 @@ class Upstream:
 
     def _last_missed_change(self, caller: Caller) -> float:
         viewer = Viewer(caller.subject, caller.client_id, caller.organization)
-        return self.guard.tokens.tool_rules.sent.last_missed_change(viewer)
+        return self.guard.link.tool_rules.sent.last_missed_change(viewer)
 
     def take_over(self, earlier: "Upstream") -> None:
         """Go on with the earlier guard, and so with what it knows of tokens and tasks, if its options allow that."""

@@ -28,7 +28,7 @@ async def test_it_is_refused_by_default(world, tokens, method, has_secret):
     server = ToolServer(world, secret=world.resource_secret if has_secret else None)
 
     response = await server.call(tokens["access_token"], rpc(method, **SUBSCRIPTION))
-    await server.guard.tokens.call_log.flush()
+    await server.guard.link.call_log.flush()
 
     assert server.bodies == []
     assert "methods=" in response.json()["error"]["message"]

@@ -11,7 +11,7 @@ from mcp import MCPError
 from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.guard import ExchangeError, exchange_token
-from authsrv.guard.issuer import tokens as guard_tokens
+from authsrv.guard.issuer import link as guard_link
 from authsrv.protocol.oauth import jwt
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.apps import clients
@@ -60,7 +60,7 @@ class SlowTool:
 @pytest.fixture
 def under_way(guarded, time, monkeypatch):
     """Start a call. Its `polled` waits until the guard has judged it anew, and `reply` lets it end."""
-    monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(guard_link, "POLL_EVERY", 0.01)
 
     async def start(token, message=None, *, streams=False, **options):
         tool = SlowTool(streams)

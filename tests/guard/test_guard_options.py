@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.responses import JSONResponse, StreamingResponse
 
 from authsrv.guard import Guard
-from authsrv.guard.issuer import tokens
+from authsrv.guard.issuer import link
 from authsrv.guard.options import Options
 from authsrv.protocol.errors import InputError
 from authsrv.server.manage.records import grants
@@ -146,7 +146,7 @@ async def test_a_request_keeps_the_options_that_it_arrived_under(guarded, token)
 
 @pytest.mark.parametrize("ending", ["the app ends it", "its token is revoked"])
 async def test_an_open_stream_survives_a_swap_and_is_still_watched(world, guarded, token, monkeypatch, ending):
-    monkeypatch.setattr(tokens, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(link, "POLL_EVERY", 0.01)
     opened = asyncio.Event()
     finish = asyncio.Event()
 

@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from authsrv import clock
-from authsrv.guard.issuer import tokens as guard_tokens
+from authsrv.guard.issuer import link as guard_link
 from authsrv.server.access import revocation
 from authsrv.server.core.db import state
 from authsrv.server.guard_api import revocation_feed
@@ -96,7 +96,7 @@ async def test_introspection_sees_a_revocation_at_once_and_needs_the_right_secre
 
 @pytest.mark.parametrize("cause", ["revocation", "expiry"])
 async def test_an_open_stream_is_ended_on_both_sides(world, guarded, token, time, monkeypatch, cause):
-    monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(guard_link, "POLL_EVERY", 0.01)
     opened = asyncio.Event()
     closed = asyncio.Event()
 
@@ -209,12 +209,12 @@ async def test_revoking_the_signing_key_during_a_rotation_leaves_one_key(cli):
 
 
 async def test_a_request_just_after_the_guard_went_idle_is_watched_again(guarded, token, monkeypatch):
-    monkeypatch.setattr(guard_tokens, "POLL_EVERY", 0.01)
-    monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 0.05)
+    monkeypatch.setattr(guard_link, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(guard_link, "IDLE_AFTER", 0.05)
     guard = guarded()
     await guard.call(token)
     await asyncio.sleep(0.3)
-    monkeypatch.setattr(guard_tokens, "IDLE_AFTER", 60)
+    monkeypatch.setattr(guard_link, "IDLE_AFTER", 60)
     polls = len(guard.asked)
 
     await guard.call(token)

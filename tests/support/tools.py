@@ -97,10 +97,10 @@ class ToolServer(Guarded):
 
     async def settle(self):
         """Do now what the guard would do within a second or two: send its reports, and poll."""
-        tokens = self.guard.tokens
+        link = self.guard.link
         for _ in range(2):
-            await asyncio.wait_for(tokens.tool_rules.reporting.wait(), 30)
-            tokens.revocations.mark_outdated()
-            await tokens.revocations.catch_up()
-        await asyncio.wait_for(tokens.tool_rules.reporting.wait(), 30)
-        await tokens.call_log.flush()
+            await asyncio.wait_for(link.tool_rules.reporting.wait(), 30)
+            link.tokens.revocations.mark_outdated()
+            await link.tokens.revocations.catch_up()
+        await asyncio.wait_for(link.tool_rules.reporting.wait(), 30)
+        await link.call_log.flush()

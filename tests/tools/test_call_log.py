@@ -130,7 +130,7 @@ async def test_a_batch_whose_answer_was_lost_counts_once(world, api, server, tok
 
     await server.runs(token, "first")
     server.handle_async_request = lose_the_answer
-    await server.guard.tokens.call_log.flush()
+    await server.guard.link.call_log.flush()
     server.handle_async_request = pass_on
     await server.runs(token, "second")
     await server.settle()

@@ -186,7 +186,7 @@ async def test_a_change_is_held_by_other_guards_and_through_an_outage(world, rev
     reviewing.offer(CHANGED)
     time.advance(60)
     assert "read_note" not in await reviewing.listed(token)
-    await reviewing.guard.tokens.tool_rules.reporting.stop()
+    await reviewing.guard.link.tool_rules.reporting.stop()
 
     reviewing.issuer_is_down = False
     time.advance(2)

@@ -99,7 +99,7 @@ async def test_a_guard_without_traffic_goes_on_confirming_and_one_that_is_gone_i
     async def state():
         return (await api.get("/tools/enforcement", params={"url": RESOURCE})).json()["state"]
 
-    monkeypatch.setattr("authsrv.guard.issuer.tokens.IDLE_POLL_EVERY", 0.01)
+    monkeypatch.setattr("authsrv.guard.issuer.link.IDLE_POLL_EVERY", 0.01)
     server.guard.report_startup()
     for _ in range(2):
         async with asyncio.timeout(30):

@@ -3,12 +3,12 @@
 import math
 
 from authsrv import clock
-from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.log import log
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import jwt
+from authsrv.single_flight import SharedTask
 
 FRESH_FOR = 300
 # Anyone can make up a kid, so an unknown one causes a fetch only this often.
@@ -16,7 +16,7 @@ REFETCH_EVERY = 5
 RETRY_EVERY = 1
 
 
-class Keys:
+class IssuerKeys:
     def __init__(self, issuer: Issuer) -> None:
         self.by_id: dict[str, jwt.Key] = {}
         self.fetch = SharedTask(self._fetch)

@@ -1,14 +1,12 @@
 """Telling authsrv's attempt timeline what happened here. It needs the resource's secret, and never delays a request."""
 
-import asyncio
 from typing import Any
 
 from cachetools import TTLCache
 
 from authsrv import clock
-from authsrv.guard.background import SharedTask
-from authsrv.guard.issuer.client import Issuer, UnreachableError
-from authsrv.guard.log import log
+from authsrv.guard.issuer.client import Issuer
+from authsrv.guard.issuer.uploads import UploadLoop
 from authsrv.guard.refusals import SignedTokenRefusal
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
@@ -23,15 +21,16 @@ _REPORTED_REASONS: tuple[Reason, ...] = ("wrong audience", "missing scope", "unl
 
 class Reporter:
     def __init__(self, issuer: Issuer) -> None:
-        self.sending = SharedTask(self._send)
+        self.sending = UploadLoop("timeline", self._has_unsent, self._send, lambda: GATHER_FOR)
         self._issuer = issuer
         self._queue: list[dict[str, Any]] = []
         self._recently_queued: TTLCache[tuple[object, ...], bool] = TTLCache(maxsize=2000, ttl=300, timer=clock.ticks)
-        self._failing = False
+        self._has_to_announce = False
 
     def report_startup(self) -> None:
         """Send an empty report, so that authsrv hears from this resource, or a wrong secret is logged."""
         if self._issuer.secret:
+            self._has_to_announce = True
             self.sending.start()
 
     def report_tool_call(self, grant_id: object, tool: str) -> None:
@@ -72,17 +71,12 @@ class Reporter:
         self._queue.append(event)
         self.sending.start()
 
+    def _has_unsent(self) -> bool:
+        return self._has_to_announce or bool(self._queue)
+
     async def _send(self) -> None:
-        while True:
-            await asyncio.sleep(GATHER_FOR)
-            events = self._queue
-            self._queue = []
-            try:
-                await self._issuer.request("POST", "/activity", json={"events": events, "knows_tool_rules": True})
-                self._failing = False
-            except UnreachableError as error:
-                if not self._failing:
-                    log.warning("Cannot report to authsrv's timeline. Is secret= this resource's? %s", error)
-                self._failing = True
-            if not self._queue:
-                return
+        """Events that cannot be sent are dropped: the timeline only helps to explain failures."""
+        events = self._queue
+        self._queue = []
+        self._has_to_announce = False
+        await self._issuer.request("POST", "/activity", json={"events": events, "knows_tool_rules": True})

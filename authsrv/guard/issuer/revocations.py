@@ -7,11 +7,11 @@ from collections.abc import Callable
 import msgspec
 
 from authsrv import clock
-from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer.client import Issuer, ServerTooOldError, UnreachableError
 from authsrv.guard.issuer.rule_follower import RuleFollower
 from authsrv.guard.log import log
 from authsrv.protocol.oauth import jwt
+from authsrv.single_flight import SharedTask
 
 # Unless authsrv is down, no request is decided on a list older than this: a revocation has 2 seconds.
 MAX_AGE = 1.9

@@ -6,15 +6,16 @@ poll, so rules are as fresh as revocations, and no call waits for a lookup.
 
 import asyncio
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from authsrv import clock
-from authsrv.guard.background import SharedTask
 from authsrv.guard.issuer.client import TIMEOUT, Issuer, UnreachableError
 from authsrv.guard.issuer.seen_tools import SeenTools
 from authsrv.guard.issuer.sent_tools import SentTools
+from authsrv.guard.issuer.uploads import UploadLoop
 from authsrv.guard.log import log
 from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.judge import Judge
@@ -40,14 +41,15 @@ class RulesUnavailableError(Exception):
 
 
 class RuleFollower:
-    def __init__(self, issuer: Issuer, *, enforces: bool) -> None:
+    def __init__(self, issuer: Issuer, listeners: Sequence[Callable[[Judge, Judge], None]], *, enforces: bool) -> None:
         """`enforces` is False for a Verifier, which never sees a call. It then only follows whether there are rules."""
-        self.reporting = SharedTask(self._report)
+        self.reporting = UploadLoop("list of tools", self._has_news, self._report)
         self.is_reported_to = False
         """Whether tools and calls can be reported. That needs the secret."""
         self.reviews_changes = False
         self.sent = SentTools()
         self._issuer = issuer
+        self._listeners = listeners
         self._enforces = enforces
         self.has_rules: bool | None = None
         """None until authsrv has said."""
@@ -131,9 +133,13 @@ class RuleFollower:
         self._renew_judge()
 
     def _renew_judge(self) -> None:
-        if self._fetched:
-            self._judge = Judge(self._seen.laid_over(self._fetched))
-            self.reviews_changes = self._fetched.reviews_changes
+        if self._fetched is None:
+            return
+        earlier = self._judge
+        self._judge = Judge(self._seen.laid_over(self._fetched))
+        self.reviews_changes = self._fetched.reviews_changes
+        for listener in self._listeners:
+            listener(earlier, self._judge)
 
     def observe(self, listed: list[Any], viewer: Viewer, *, is_first_page: bool, is_last_page: bool) -> None:
         """Take in one page of a `tools/list` result. Whatever is new in it counts at once, and is reported."""
@@ -166,16 +172,14 @@ class RuleFollower:
         is_new = self._judge.rulebook.version != self._confirmed_version
         return is_new or clock.ticks() - self._confirmed_at > CONFIRM_EVERY
 
+    def _has_news(self) -> bool:
+        return not self._is_retired and (self._seen.has_unsent or self._needs_confirming())
+
     async def _report(self) -> None:
-        """Send the sightings, with the version that is in force here."""
-        while not self._is_retired and (self._seen.has_unsent or self._needs_confirming()):
-            sightings = self._seen.unsent(tools.MAX_SIGHTINGS)
-            report = tools.ToolReport(self._judge.rulebook.version, sightings, judges_every_request=True)
-            try:
-                await self._issuer.upload("/tools", msgspec.json.encode(report))
-            except UnreachableError:
-                await asyncio.sleep(RETRY_AFTER)
-                continue
-            self._seen.mark_stored(report.sightings)
-            self._confirmed_version = report.enforces
-            self._confirmed_at = clock.ticks()
+        """Send some of the sightings, with the version of the rules that is in force here."""
+        sightings = self._seen.unsent(tools.MAX_SIGHTINGS)
+        report = tools.ToolReport(self._judge.rulebook.version, sightings, judges_every_request=True)
+        await self._issuer.upload("/tools", msgspec.json.encode(report))
+        self._seen.mark_stored(report.sightings)
+        self._confirmed_version = report.enforces
+        self._confirmed_at = clock.ticks()

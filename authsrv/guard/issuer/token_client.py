@@ -1,7 +1,5 @@
 """The guard as a client of authsrv's token endpoint: for personal tokens, and for token exchange (RFC 8693)."""
 
-import asyncio
-import contextvars
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +11,7 @@ from authsrv.guard.issuer.revocations import Revocations
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import grant_types, jwt
+from authsrv.single_flight import SharedTasks
 
 MAX_REFUSED_A_MINUTE = 1000
 _MAX_IN_FLIGHT = 50
@@ -38,7 +37,7 @@ class TokenClient:
         self._why_refused: TTLCache[str, str] = TTLCache(maxsize=2000, ttl=2, timer=clock.ticks)
         # One entry for each refusal in the last minute. Only its length is read.
         self._recent_refusals: TTLCache[str, bool] = TTLCache(maxsize=MAX_REFUSED_A_MINUTE, ttl=60, timer=clock.ticks)
-        self._in_flight: dict[str, asyncio.Task[str]] = {}
+        self._in_flight: SharedTasks[str] = SharedTasks()
 
     async def exchange_personal_token(self, unverified: str) -> str:
         """Return a short-lived access token for this resource. Calls that come together share one exchange."""
@@ -48,14 +47,9 @@ class TokenClient:
             raise InputError(why_refused)
         if len(unverified) > _MAX_PERSONAL_TOKEN_LENGTH:
             raise InputError("it is too long")
-        if digest not in self._in_flight:
-            if not self._has_room_for(digest):
-                raise UnreachableError
-            # In a task of its own, so that a caller who leaves does not cancel it for the others.
-            exchanging = asyncio.create_task(self._exchange_personal(digest, unverified), context=contextvars.Context())
-            exchanging.add_done_callback(partial(self._finished, digest))
-            self._in_flight[digest] = exchanging
-        return await asyncio.shield(self._in_flight[digest])
+        if digest not in self._in_flight and not self._has_room_for(digest):
+            raise UnreachableError
+        return await self._in_flight.wait(digest, partial(self._exchange_personal, digest, unverified))
 
     async def _exchange_personal(self, digest: str, unverified: str) -> str:
         try:
@@ -67,11 +61,6 @@ class TokenClient:
             raise
         self._accepted[digest] = True
         return token
-
-    def _finished(self, digest: str, exchanging: asyncio.Task[str]) -> None:
-        del self._in_flight[digest]
-        if not exchanging.cancelled():
-            exchanging.exception()  # Marks it as seen, in case every caller has left.
 
     def _has_room_for(self, digest: str) -> bool:
         """Anyone can make up personal tokens. A flood of them must swamp neither authsrv nor those accepted before."""

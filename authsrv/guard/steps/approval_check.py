@@ -97,7 +97,7 @@ def _prepare(request: Request, state: GuardState, call: OpenCall) -> Question:
     question = Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
     question.waits_for = _ANSWER_WITHIN
     if call.target.kind == "tool":
-        question.seen_digest = state.tokens.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
+        question.seen_digest = state.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
     return question
 
 
@@ -113,8 +113,8 @@ def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
 
 
 async def _ask(state: GuardState, question: Question) -> Answer:
-    await state.tokens.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
-    answer = await state.tokens.issuer.request("POST", "/approvals", _ANSWER_WITHIN, json=msgspec.to_builtins(question))
+    await state.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
+    answer = await state.link.client.request("POST", "/approvals", _ANSWER_WITHIN, json=msgspec.to_builtins(question))
     return msgspec.convert(answer, Answer)
 
 

@@ -4,7 +4,6 @@ A check returns None to let the request go on. It raises Refusal or RpcError to 
 answer in the app's place. A check that must wait for something is `async def`.
 """
 
-import asyncio
 import codecs
 from collections.abc import Awaitable, Callable
 
@@ -49,7 +48,7 @@ async def authenticate(request: Request, state: GuardState) -> None:
     """Require a valid access token."""
     token = None
     if not request.options.require_dpop:  # The cache may hold bearer tokens from before DPoP was required.
-        token = state.tokens.cached_bearer(request.headers.get(b"authorization", b""))
+        token = state.link.tokens.cached_bearer(request.headers.get(b"authorization", b""))
     if token is None:
         token = await _verify_authorization(request, state)
     if token.guard_state is None:
@@ -75,7 +74,7 @@ async def _verify_authorization(request: Request, state: GuardState) -> Verified
 
 async def _verify_token(state: GuardState, unverified_token: str, jkt: str | None) -> VerifiedToken:
     try:
-        return await state.tokens.check(unverified_token, jkt)
+        return await state.link.tokens.check(unverified_token, jkt)
     except InputError as error:
         raise refusals.bad_token(error) from None
     except ServerTooOldError:
@@ -86,9 +85,7 @@ async def _verify_token(state: GuardState, unverified_token: str, jkt: str | Non
 
 def watch_token(request: Request, state: GuardState) -> None:
     """From here on, the request is cancelled if its token ends. A call that reaches the app is given more time."""
-    task = asyncio.current_task()
-    if task:
-        request.watched = state.tokens.watch(task, request.token)
+    request.watched = state.link.watch(request.token)
 
 
 async def read_body(request: Request, state: GuardState) -> None:

@@ -43,7 +43,7 @@ class ToolRefusal(Refusal):
 
 def check_tool_rules(request: Request, state: GuardState) -> None:
     """Refuse the whole request if it asks for anything that the caller may not. From here on, each call is logged."""
-    follower = state.tokens.tool_rules
+    follower = state.link.tool_rules
     is_restricted = follower.restricts(request.token_state.asker)
     if not is_restricted and not follower.is_reported_to:
         return

@@ -1,9 +1,12 @@
-"""Background jobs that many requests share."""
+"""Jobs that run once, however many requests wait for them."""
 
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 class SharedTask:
@@ -36,3 +39,28 @@ class SharedTask:
         if self._task and self.running:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+
+class SharedTasks(Generic[T]):
+    """Like SharedTask, with one job for each key. All who wait for a job get its result, or its exception."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, asyncio.Task[T]] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._running
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    async def wait(self, key: str, job: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Start the job, unless one is running under this key, and wait for the result."""
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(job())
+            self._running[key].add_done_callback(partial(self._forget, key))
+        return await asyncio.shield(self._running[key])
+
+    def _forget(self, key: str, task: asyncio.Task[T]) -> None:
+        del self._running[key]
+        if not task.cancelled():
+            task.exception()  # Marks it as seen, in case every caller has left.
