@@ -16,7 +16,7 @@ import atheris
 from pydantic import ValidationError
 
 with atheris.instrument_imports(include=["authsrv"]):
-    from authsrv.guard import inbound, large_replies
+    from authsrv.guard.http import inbound, large_replies
     from authsrv.guard.permissions import Permissions, UnlistedError
     from authsrv.protocol import jsontext, text
     from authsrv.protocol import urls as url_rules

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from authsrv import clock
-from authsrv.guard import config, elicitation
+from authsrv.guard import config
+from authsrv.guard.call import elicitation
 from authsrv.guard.context import Caller, account_url, caller
 from authsrv.guard.issuer.client import UnreachableError, error_description
 from authsrv.guard.issuer.link import link_with_secret

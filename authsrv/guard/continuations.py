@@ -7,7 +7,7 @@ each step through once, and only for the same tool and arguments.
 
 import json
 
-from authsrv.guard.ownership import Owner
+from authsrv.guard.call.ownership import Owner
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.approvals import Continuation
 from authsrv.protocol.mcp.jsonrpc import Message

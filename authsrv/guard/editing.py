@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from authsrv.guard import continuations, large_replies
+from authsrv.guard import continuations
+from authsrv.guard.call.request import Request
+from authsrv.guard.http import large_replies
 from authsrv.guard.issuer.rule_follower import RuleFollower, RulesUnavailableError
-from authsrv.guard.request import Request
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc

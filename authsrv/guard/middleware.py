@@ -9,21 +9,23 @@ from typing import Literal
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.guard import context, elicitation, refusals, resource_metadata, responses
+from authsrv.guard import context, refusals
+from authsrv.guard.call import elicitation
+from authsrv.guard.call.ownership import Seals
+from authsrv.guard.call.request import ClientDisconnectedError, GuardState, Request
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.connections import SignedOutError
+from authsrv.guard.http import resource_metadata, responses
+from authsrv.guard.http.dpop import ProofChecker
+from authsrv.guard.http.edge import CHECKS
+from authsrv.guard.http.other_paths import OtherPaths
+from authsrv.guard.http.outbound import Reply
+from authsrv.guard.http.resource_metadata import ResourceMetadata
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.log import log
 from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
-from authsrv.guard.other_paths import OtherPaths
-from authsrv.guard.outbound import Reply
-from authsrv.guard.ownership import Seals
-from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
-from authsrv.guard.resource_metadata import ResourceMetadata
-from authsrv.guard.steps.checks import CHECKS
-from authsrv.guard.steps.dpop import ProofChecker
-from authsrv.guard.steps.tool_checks import ToolRefusal
+from authsrv.guard.steps.rules import ToolRefusal
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc

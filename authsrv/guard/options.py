@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 
 from authsrv.guard import config
 from authsrv.guard.config import Names, ScopeMap
+from authsrv.guard.http import cors
 from authsrv.guard.permissions import Permissions
-from authsrv.guard.steps import cors
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 

@@ -14,12 +14,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from authsrv import clock
-from authsrv.guard import Guard, resource_metadata
-from authsrv.guard.responses import json_response
+from authsrv.guard import Guard
+from authsrv.guard.http import resource_metadata
+from authsrv.guard.http.responses import json_response
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
-from authsrv.proxy.backends.forward import OLD_TRANSPORT
+from authsrv.proxy.backends.http import OLD_TRANSPORT
 from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner

@@ -9,9 +9,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Scope
 
-from authsrv.guard import NoConnectionError, config, connections, elicitation
+from authsrv.guard import NoConnectionError, config, connections
+from authsrv.guard.call import elicitation
 from authsrv.guard.context import Caller, account_url
-from authsrv.guard.responses import rpc_error_response
+from authsrv.guard.http.responses import rpc_error_response
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.jsonrpc import Message

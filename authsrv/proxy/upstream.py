@@ -19,7 +19,7 @@ from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import credentials, plan, records
-from authsrv.proxy.backends.forward import Forwarder
+from authsrv.proxy.backends.http import Forwarder
 from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.backends.stdio import command
 from authsrv.proxy.backends.stdio.bridge import Bridge

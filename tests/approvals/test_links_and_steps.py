@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from authsrv.guard.steps import approval_check
+from authsrv.guard.steps import approval as approval_check
 from authsrv.server.manage.servers import services
 from authsrv.server.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from authsrv.guard import large_replies, outbound
+from authsrv.guard.http import large_replies, outbound
 from authsrv.protocol.mcp import jsonrpc
 from tests.support.guarded import bearer, call, rpc
 from tests.support.sdk import messages

@@ -58,7 +58,7 @@ async def test_a_guard_that_is_full_of_proofs_forgets_none_and_refuses_the_flood
     world, bound, guarded, client, time, monkeypatch
 ):
     for name, value in {"MAX_SPENT_PROOFS": 5, "RESERVED_PROOFS": 2, "FEW_PROOFS": 2}.items():
-        monkeypatch.setattr(f"authsrv.guard.steps.dpop.{name}", value, raising=False)
+        monkeypatch.setattr(f"authsrv.guard.http.dpop.{name}", value, raising=False)
     server = guarded()
     token = bound["access_token"]
     code = await world.add_user("bob").approve(client.authorization_url())

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from authsrv.guard import large_replies
+from authsrv.guard.http import large_replies
 from authsrv.protocol import jsontext
 from authsrv.proxy.backends.stdio import child, handshake, outbox
 from tests.support.sdk import messages

@@ -1,8 +1,8 @@
 """Subscriptions with a callback (SEP-3415). The server posts their events to the client's URL, past the guard."""
 
 from authsrv import clock
-from authsrv.guard.request import GuardState, Request
-from authsrv.guard.steps import tool_checks
+from authsrv.guard.call.request import GuardState, Request
+from authsrv.guard.steps import rules as tool_checks
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message
 

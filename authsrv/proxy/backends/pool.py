@@ -4,7 +4,7 @@ import aiohttp
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from authsrv.guard.responses import json_response
+from authsrv.guard.http.responses import json_response
 from authsrv.proxy import records
 
 CONNECT_TIMEOUT = 5

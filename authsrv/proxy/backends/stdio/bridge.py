@@ -7,9 +7,10 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from authsrv.guard import NoConnectionError, context, elicitation
+from authsrv.guard import NoConnectionError, context
+from authsrv.guard.call import elicitation
 from authsrv.guard.context import Caller
-from authsrv.guard.responses import json_response, rpc_errors
+from authsrv.guard.http.responses import json_response, rpc_errors
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at

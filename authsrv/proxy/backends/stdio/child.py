@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from authsrv import clock
-from authsrv.guard import large_replies
+from authsrv.guard.http import large_replies
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc

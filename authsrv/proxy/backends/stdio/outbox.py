@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import Receive, Send
 
-from authsrv.guard import large_replies
+from authsrv.guard.http import large_replies
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc

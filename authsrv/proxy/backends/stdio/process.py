@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import cast
 
 from authsrv import clock
-from authsrv.guard import large_replies
+from authsrv.guard.http import large_replies
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.backends.stdio.command import Launch

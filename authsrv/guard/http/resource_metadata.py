@@ -8,10 +8,10 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from authsrv import clock
-from authsrv.guard import refusals, responses
+from authsrv.guard import refusals
+from authsrv.guard.http import cors, responses
 from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.options import Options
-from authsrv.guard.steps import cors
 from authsrv.protocol import urls
 from authsrv.protocol.oauth import jwt
 

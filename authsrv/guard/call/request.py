@@ -6,15 +6,16 @@ from typing import Any
 from starlette.authentication import AuthCredentials
 from starlette.types import Receive, Scope, Send
 
-from authsrv.guard import context, elicitation
-from authsrv.guard.inbound import Headers
+from authsrv.guard import context
+from authsrv.guard.call import elicitation
+from authsrv.guard.call.open_calls import OpenCall
+from authsrv.guard.call.ownership import Owner, Seals
+from authsrv.guard.http.dpop import ProofChecker
+from authsrv.guard.http.inbound import Headers
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.open_requests import OpenRequest
 from authsrv.guard.issuer.tokens import VerifiedToken
-from authsrv.guard.open_calls import OpenCall
 from authsrv.guard.options import Options
-from authsrv.guard.ownership import Owner, Seals
-from authsrv.guard.steps.dpop import ProofChecker
 from authsrv.protocol import jsontext
 from authsrv.protocol.mcp.approvals import Continuation
 from authsrv.protocol.mcp.calls import Outcome

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from authsrv.guard import open_calls, refusals, responses
+from authsrv.guard import refusals
+from authsrv.guard.call import open_calls
+from authsrv.guard.call.open_calls import OpenCall
+from authsrv.guard.call.request import GuardState, Request
 from authsrv.guard.context import account_url
+from authsrv.guard.http import responses
 from authsrv.guard.issuer.rule_follower import RuleFollower, RulesUnavailableError
-from authsrv.guard.open_calls import OpenCall
-from authsrv.guard.request import GuardState, Request
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc, targets
 from authsrv.protocol.mcp.jsonrpc import Message

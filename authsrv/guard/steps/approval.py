@@ -7,12 +7,15 @@ import msgspec
 from starlette.responses import Response
 
 from authsrv import clock
-from authsrv.guard import continuations, elicitation, responses
+from authsrv.guard import continuations
+from authsrv.guard.call import elicitation
+from authsrv.guard.call.open_calls import OpenCall
+from authsrv.guard.call.request import ClientDisconnectedError, GuardState, Request
+from authsrv.guard.http import responses
 from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.log import log
-from authsrv.guard.open_calls import OpenCall
-from authsrv.guard.request import ClientDisconnectedError, GuardState, Request
-from authsrv.guard.steps import callbacks, tool_checks
+from authsrv.guard.steps import callbacks
+from authsrv.guard.steps import rules as tool_checks
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import approvals, jsonrpc

@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from authsrv import clock
 from authsrv.guard import refusals
-from authsrv.guard.inbound import Headers
+from authsrv.guard.http.inbound import Headers
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import dpop

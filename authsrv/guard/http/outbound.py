@@ -4,12 +4,13 @@ import re
 
 from starlette.types import Message, Send
 
-from authsrv.guard import large_replies, open_calls, responses
+from authsrv.guard.call import open_calls
+from authsrv.guard.call.request import Request
 from authsrv.guard.editing import Editor
+from authsrv.guard.http import large_replies, responses
+from authsrv.guard.http.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.issuer.rule_follower import RuleFollower
-from authsrv.guard.large_replies import LARGE, MAX_MESSAGE, HeldBody
 from authsrv.guard.log import log
-from authsrv.guard.request import Request
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import sse

@@ -9,12 +9,15 @@ from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 
-from authsrv.guard import inbound, refusals
+from authsrv.guard import refusals
+from authsrv.guard.call.request import ClientDisconnectedError, GuardState, Request, TokenState
+from authsrv.guard.http import cors, inbound
 from authsrv.guard.issuer.client import ServerTooOldError, UnreachableError
 from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.permissions import UnlistedError
-from authsrv.guard.request import ClientDisconnectedError, GuardState, Request, TokenState
-from authsrv.guard.steps import approval_check, callbacks, cors, tool_checks
+from authsrv.guard.steps import approval as approval_check
+from authsrv.guard.steps import callbacks
+from authsrv.guard.steps import rules as tool_checks
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.oauth import scopes

@@ -13,7 +13,9 @@ import httpx
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from authsrv.guard import NoConnectionError, context, elicitation, large_replies
+from authsrv.guard import NoConnectionError, context
+from authsrv.guard.call import elicitation
+from authsrv.guard.http import large_replies
 from authsrv.protocol import certificates, jsontext, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import challenges

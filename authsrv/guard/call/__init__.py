@@ -1,0 +1,1 @@
+"""What the steps work on: the request, the reply, and the backend between them."""
