@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,7 +13,6 @@ from authsrv.guard import context, refusals
 from authsrv.guard.call import elicitation
 from authsrv.guard.call.ownership import Seals
 from authsrv.guard.call.request import ClientDisconnectedError, GuardState, Request
-from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.connections import SignedOutError
 from authsrv.guard.http import resource_metadata, responses
 from authsrv.guard.http.dpop import ProofChecker
@@ -24,7 +23,7 @@ from authsrv.guard.http.resource_metadata import ResourceMetadata
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.log import log
-from authsrv.guard.options import DEFAULT_MAX_BODY, Options, require_swappable
+from authsrv.guard.options import Keywords, Options, require_swappable, takes_keywords_of
 from authsrv.guard.steps.rules import ToolRefusal
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
@@ -42,65 +41,12 @@ _ADVICE_FOR_421 = (
 class Guard:
     """Lets only callers with a valid token and the right scopes reach `app`. docs/guard.md explains each option."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        *,
-        issuer: str,
-        resource: str,
-        scopes: Names = (),
-        tools: ScopeMap | None = None,
-        prompts: ScopeMap | None = None,
-        resources: ScopeMap | None = None,
-        methods: ScopeMap | None = None,
-        implies: ScopeMap | None = None,
-        unlisted: Literal["allow", "deny"] = "allow",
-        filter_lists: bool = False,
-        origins: Names | None = None,
-        public: Names = (),
-        max_body: int = DEFAULT_MAX_BODY,
-        secret: str | None = None,
-        seal_key: str | bytes | None = None,
-        introspect: bool = False,
-        on_outage: Literal["continue", "refuse"] = "continue",
-        mirror_metadata: bool = False,
-        require_dpop: bool = False,
-        dpop_nonces: bool = False,
-        connect_to: str | None = None,
-        ca_file: str | None = None,
-        other_paths: Literal["guard", "pass"] = "guard",
-        nested_metadata: bool = False,
-    ) -> None:
+    @takes_keywords_of(Keywords)
+    def __init__(self, app: ASGIApp, **keywords: Any) -> None:
         self.app = app
         self._startup_error: InputError | None = None
         try:
-            options = Options.parse(
-                issuer=issuer,
-                resource=resource,
-                scopes=scopes,
-                tools=tools,
-                prompts=prompts,
-                resources=resources,
-                methods=methods,
-                implies=implies,
-                unlisted=unlisted,
-                filter_lists=filter_lists,
-                origins=origins,
-                public=public,
-                max_body=max_body,
-                secret=secret,
-                seal_key=seal_key,
-                introspect=introspect,
-                on_outage=on_outage,
-                mirror_metadata=mirror_metadata,
-                require_dpop=require_dpop,
-                dpop_nonces=dpop_nonces,
-                connect_to=connect_to,
-                ca_file=ca_file,
-                other_paths=other_paths,
-                nested_metadata=nested_metadata,
-            )
-            self._set_up(options)
+            self._set_up(Options.parse(**keywords))
         except InputError as error:
             # Starlette builds added middleware inside the lifespan call. uvicorn takes an exception there to mean
             # "no lifespan support" and starts anyway, so the error is kept for __call__ to fail the start-up with.

@@ -1,12 +1,13 @@
 """The guard's options, validated once and then frozen. docs/guard.md explains each."""
 
 import dataclasses
+import inspect
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from urllib.parse import quote, unquote
 
 from authsrv.guard import config
@@ -17,6 +18,58 @@ from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 
 DEFAULT_MAX_BODY = 16 * 2**20
+
+P = ParamSpec("P")
+T = TypeVar("T")
+First = TypeVar("First")
+Second = TypeVar("Second")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Keywords:
+    """The options as they are given, not yet validated. This is the only list of them and of their defaults."""
+
+    issuer: str
+    resource: str
+    scopes: Names = ()
+    tools: ScopeMap | None = None
+    prompts: ScopeMap | None = None
+    resources: ScopeMap | None = None
+    methods: ScopeMap | None = None
+    implies: ScopeMap | None = None
+    unlisted: Literal["allow", "deny"] = "allow"
+    filter_lists: bool = False
+    origins: Names | None = None
+    public: Names = ()
+    max_body: int = DEFAULT_MAX_BODY
+    secret: str | None = None
+    seal_key: str | bytes | None = None
+    introspect: bool = False
+    on_outage: Literal["continue", "refuse"] = "continue"
+    mirror_metadata: bool = False
+    require_dpop: bool = False
+    dpop_nonces: bool = False
+    connect_to: str | None = None
+    ca_file: str | None = None
+    other_paths: Literal["guard", "pass"] = "guard"
+    nested_metadata: bool = False
+
+
+KEYWORD_NAMES = frozenset(keyword.name for keyword in dataclasses.fields(Keywords))
+
+
+def _shows_keywords(method: Any) -> Any:
+    """For a method that ends in `**keywords`: let `help` and `inspect` list each keyword in its place."""
+    own = list(inspect.signature(method).parameters.values())[:-1]
+    method.__signature__ = inspect.Signature([*own, *inspect.signature(Keywords).parameters.values()])
+    return method
+
+
+def takes_keywords_of(
+    source: Callable[P, Keywords],
+) -> Callable[[Callable[Concatenate[First, Second, ...], T]], Callable[Concatenate[First, Second, P], T]]:
+    """For `Guard.__init__`. Like `_shows_keywords`, and editors and type checkers know the keywords too."""
+    return _shows_keywords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,34 +92,23 @@ class TokenOptions:
     """Decoded as in an ASGI scope, and with no trailing slash."""
 
     @classmethod
-    def parse(
-        cls,
-        *,
-        issuer: str,
-        resource: str,
-        implies: ScopeMap | None,
-        secret: str | None,
-        introspect: bool,
-        on_outage: str,
-        connect_to: str | None,
-        ca_file: str | None,
-    ) -> Self:
-        issuer = urls.parse_issuer(config.url("issuer", issuer))
-        resource = config.url("resource", resource)
+    def from_keywords(cls, given: Keywords) -> Self:
+        issuer = urls.parse_issuer(config.url("issuer", given.issuer))
+        resource = config.url("resource", given.resource)
         urls.parse_server(resource, "a resource")
         resource_url = urls.parse(resource)
-        if config.flag("introspect", introspect) and not secret:
+        if config.flag("introspect", given.introspect) and not given.secret:
             raise InputError("introspect needs secret=, the one that `authsrv resource add` printed")
-        implied = {name: tuple(scopes) for name, scopes in config.scope_map("implies", implies).items()}
+        implied = {name: tuple(scopes) for name, scopes in config.scope_map("implies", given.implies).items()}
         return cls(
             issuer=issuer,
             resource=resource,
             implies=MappingProxyType(implied),
-            secret=_parse_secret(secret),
-            introspect=introspect,
-            on_outage=config.choice("on_outage", on_outage, ("continue", "refuse")),
-            connect_to=config.connect_to(connect_to or issuer),
-            ca_file=str(ca_file) if ca_file else None,
+            secret=_parse_secret(given.secret),
+            introspect=given.introspect,
+            on_outage=config.choice("on_outage", given.on_outage, ("continue", "refuse")),
+            connect_to=config.connect_to(given.connect_to or issuer),
+            ca_file=str(given.ca_file) if given.ca_file else None,
             resource_url=resource_url,
             resource_path=unquote(resource_url.path).rstrip("/"),
         )
@@ -93,58 +135,26 @@ class Options:
     dpop_nonces: bool
 
     @classmethod
-    def parse(
-        cls,
-        *,
-        issuer: str,
-        resource: str,
-        scopes: Names = (),
-        tools: ScopeMap | None = None,
-        prompts: ScopeMap | None = None,
-        resources: ScopeMap | None = None,
-        methods: ScopeMap | None = None,
-        implies: ScopeMap | None = None,
-        unlisted: str = "allow",
-        filter_lists: bool = False,
-        origins: Names | None = None,
-        public: Names = (),
-        max_body: int = DEFAULT_MAX_BODY,
-        secret: str | None = None,
-        seal_key: str | bytes | None = None,
-        introspect: bool = False,
-        on_outage: str = "continue",
-        mirror_metadata: bool = False,
-        require_dpop: bool = False,
-        dpop_nonces: bool = False,
-        connect_to: str | None = None,
-        ca_file: str | None = None,
-        other_paths: str = "guard",
-        nested_metadata: bool = False,
-    ) -> Self:
+    @_shows_keywords
+    def parse(cls, **keywords: Any) -> Self:
         """Takes the same keywords as Guard, with the same defaults. Raises InputError for a mistake."""
-        tokens = TokenOptions.parse(
-            issuer=issuer,
-            resource=resource,
-            implies=implies,
-            secret=secret,
-            introspect=introspect,
-            on_outage=on_outage,
-            connect_to=connect_to,
-            ca_file=ca_file,
-        )
+        given = Keywords(**keywords)
+        tokens = TokenOptions.from_keywords(given)
         return cls(
             tokens=tokens,
-            seal_key=_parse_seal_key(seal_key),
-            permissions=Permissions(scopes, tools, prompts, resources, methods, unlisted),
-            filter_lists=config.flag("filter_lists", filter_lists),
-            origins=cors.parse_origins(origins),
-            public_paths=_parse_public_paths(public, tokens.resource_path),
-            passes_other_paths=_parse_other_paths(other_paths, tokens.resource_path),
-            nested_metadata=config.flag("nested_metadata", nested_metadata),
-            max_body=_parse_max_body(max_body),
-            mirror_metadata=config.flag("mirror_metadata", mirror_metadata),
-            require_dpop=config.flag("require_dpop", require_dpop),
-            dpop_nonces=config.flag("dpop_nonces", dpop_nonces),
+            seal_key=_parse_seal_key(given.seal_key),
+            permissions=Permissions(
+                given.scopes, given.tools, given.prompts, given.resources, given.methods, given.unlisted
+            ),
+            filter_lists=config.flag("filter_lists", given.filter_lists),
+            origins=cors.parse_origins(given.origins),
+            public_paths=_parse_public_paths(given.public, tokens.resource_path),
+            passes_other_paths=_parse_other_paths(given.other_paths, tokens.resource_path),
+            nested_metadata=config.flag("nested_metadata", given.nested_metadata),
+            max_body=_parse_max_body(given.max_body),
+            mirror_metadata=config.flag("mirror_metadata", given.mirror_metadata),
+            require_dpop=config.flag("require_dpop", given.require_dpop),
+            dpop_nonces=config.flag("dpop_nonces", given.dpop_nonces),
         )
 
 

@@ -12,7 +12,7 @@ from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.rule_follower import VERIFIER_STOPPED
 from authsrv.guard.issuer.tokens import TokenChecker
-from authsrv.guard.options import TokenOptions
+from authsrv.guard.options import Keywords, TokenOptions
 from authsrv.protocol.errors import InputError
 from authsrv.single_flight import SharedTask
 
@@ -39,7 +39,7 @@ class Verifier:
         ca_file: str | None = None,
     ) -> None:
         self.scopes = config.scope_list("scopes", scopes)
-        options = TokenOptions.parse(
+        given = Keywords(
             issuer=issuer,
             resource=resource,
             implies=implies,
@@ -49,7 +49,7 @@ class Verifier:
             connect_to=connect_to,
             ca_file=ca_file,
         )
-        self.link = IssuerLink(options, enforces_tool_rules=False)
+        self.link = IssuerLink(TokenOptions.from_keywords(given), enforces_tool_rules=False)
         self._announcing = SharedTask(self._announce)
         self._announced_at = -math.inf
         self._latest_token = ""

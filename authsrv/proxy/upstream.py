@@ -1,7 +1,6 @@
 """One upstream: its options, its guard, and the forwarder or bridge behind that."""
 
 import asyncio
-import inspect
 import math
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from authsrv import clock
 from authsrv.guard import Caller, Guard, UnreachableError, config
+from authsrv.guard.options import KEYWORD_NAMES
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.tools import Viewer
@@ -34,7 +34,7 @@ DEFAULT_TIMEOUT = 120
 _PROBE_EVERY = 1
 _PROBE_TIMEOUT = 2
 # Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
-_GUARD_OPTIONS = inspect.signature(Guard).parameters.keys() - {"app", "secret", "seal_key", "public", "other_paths"}
+_GUARD_OPTIONS = KEYWORD_NAMES - {"secret", "seal_key", "public", "other_paths"}
 _OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers", "groups", "everyone"}
 _OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
 
