@@ -60,7 +60,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 conformance: .venv/.dev node
-	FORBID_SKIPS=1 $(PYTEST) -s tests/clients/test_conformance.py
+	FORBID_SKIPS=1 $(PYTEST) -s tests/conformance
 
 check-install: .venv/.dev
 	$(PYTEST) -n 2 tests/check_install.py

@@ -66,8 +66,8 @@ def messages(data):
         assert repr(value) == repr(json.loads(data))
         for message in parsed_messages:
             needed = PERMISSIONS.needed(message)
-            if message.get("method") == "tools/call":
-                assert message["params"]["name"] == "drop"
+            if message.method == "tools/call":
+                assert message.params["name"] == "drop"
                 assert needed == ["write"]
 
 

@@ -17,8 +17,9 @@ from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
 from authsrv.proxy import server as proxy_server
 from authsrv.proxy.app import Proxy
+from authsrv.proxy.options import BuiltIn
 from authsrv.proxy.plan import Plan
-from authsrv.proxy.upstream import BuiltIn, Upstream
+from authsrv.proxy.upstream import Upstream
 from authsrv.server.core import data_folder
 from authsrv.server.core.db import engine
 from authsrv.server.core.instance import Instance
@@ -74,15 +75,16 @@ def register(instance: Instance, upstreams: list[Upstream]) -> list[str]:
 
 
 def _as_served(upstream: Upstream) -> registration.Served:
-    permissions = upstream.guard.options.permissions
+    options = upstream.options
+    permissions = options.guard.permissions
     return registration.Served(
         url=upstream.resource,
-        name=upstream.name,
-        description=upstream.description,
+        name=options.name,
+        description=options.description,
         base_scopes=permissions.base_scopes,
         all_scopes=permissions.all_scopes,
-        groups=upstream.groups,
-        everyone=upstream.everyone,
+        groups=options.groups,
+        everyone=options.everyone,
     )
 
 
@@ -143,7 +145,7 @@ class Combined:
             return await self._lifespan(scope, receive, send)
         if not self._has_advised:
             self._advise_on_reverse_proxy(Request(scope))
-        if self._proxy.upstream_for(scope["path"]) is None:
+        if not self._is_for_proxy(scope):
             return await self._server(scope, receive, send)
 
         def send_inert(message: Message) -> Awaitable[None]:
@@ -152,6 +154,13 @@ class Combined:
             return send(message)
 
         await self._proxy(scope, receive, send_inert)
+
+    def _is_for_proxy(self, scope: Scope) -> bool:
+        """A client that posts its calls to the origin itself is told by the proxy where its server is."""
+        if self._proxy.upstream_for(scope["path"]):
+            return True
+        is_misdirected_call = scope["path"] in ("/", "/mcp") and scope["method"] == "POST"
+        return is_misdirected_call and self._proxy.resource_named_by_token(Request(scope)) is not None
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The proxy starts after the server and stops before it, since its guards report to the server."""

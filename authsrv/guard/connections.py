@@ -1,26 +1,27 @@
 """What a tool calls to get its caller's credential for a service."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from authsrv import clock
-from authsrv.guard import config
-from authsrv.guard.call import elicitation
+from authsrv.guard import config, refusals
+from authsrv.guard.call import person
+from authsrv.guard.call.person import ActionNeededError
+from authsrv.guard.call.request import Request, being_served
 from authsrv.guard.context import Caller, account_url, caller
 from authsrv.guard.issuer.client import UnreachableError, error_description
 from authsrv.guard.issuer.link import link_with_secret
 from authsrv.guard.log import log
 from authsrv.protocol import secret
+from authsrv.protocol.errors import InputError
 
 HOLD = 25.0
 """The seconds for which a retried call waits for the user to finish connecting."""
-_POLL_EVERY = 0.5
 _TIMEOUT = 20.0  # authsrv may have to refresh the credential first.
 
 
-class NoConnectionError(Exception):
+class NoConnectionError(ActionNeededError):
     """There is no credential to give. The message can be shown to the user.
 
     A tool should not catch this: the guard then asks the user to connect.
@@ -33,12 +34,8 @@ class NotConnectedError(NoConnectionError):
     is_mcp = False
 
 
-class SignedOutError(Exception):
-    """authsrv has ended the caller's grant, so that they connect the service as they sign in again."""
-
-
 @dataclass(frozen=True)
-class Wanted:
+class WantedCredential:
     service: str
     scopes: Sequence[str] = ()
     refused: str = field(default="", repr=False)
@@ -48,7 +45,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Credential:
+class ServiceCredential:
     value: str = field(repr=False)
     is_mcp: bool
     """The service is itself an MCP server."""
@@ -56,48 +53,46 @@ class Credential:
 
 async def require_connection(service: str, scopes: config.Names = ()) -> str:
     """The caller's token or API key for `service`. Call it first: once they have connected, the tool runs again."""
-    wanted = Wanted(service, config.strings("scopes", scopes))
-    return (await get_credential(caller(), elicitation.current_state(), wanted)).value
-
-
-async def get_credential(who: Caller, state: elicitation.RequestState | None, wanted: Wanted) -> Credential:
-    """Return the credential. Or else note on `state` what to tell the user, and raise NoConnectionError."""
-    if state is None:  # Behind a Verifier, no guard reads the reply.
-        state = elicitation.Tracker().begin(who, headers={}, messages=[])
-    state.failure = None
-    state.link = None
+    wanted = WantedCredential(service, config.strings("scopes", scopes))
+    request = being_served()
+    if request:
+        request.action_needed = None
     try:
-        return await _credential_or_link(who, state, replace(wanted, service=wanted.service.strip().lower()))
+        return (await get_credential(caller(), request, wanted)).value
     except NoConnectionError as error:
-        state.failure = str(error)
+        if request:
+            request.action_needed = error
         raise
 
 
-async def _credential_or_link(who: Caller, state: elicitation.RequestState, wanted: Wanted) -> Credential:
+async def get_credential(who: Caller, request: Request | None, wanted: WantedCredential) -> ServiceCredential:
+    """Raises NoConnectionError, with a link if the user can connect. Behind a Verifier, there is no `request`."""
+    wanted = replace(wanted, service=wanted.service.strip().lower())
     found = await _look_up(who, wanted)
-    if found.get("signed_out"):
-        raise SignedOutError
+    if found.get("signed_out"):  # authsrv has ended the grant, so that the user connects as they sign in again.
+        raise refusals.bad_token(InputError("a service must be connected again"))
     key = f"connection_{wanted.service}"
-    is_retry = state.is_retry(key, link_id=found.get("id"))
-    if state.answers.get(key) == "accept" and "awaited_scopes" in found:
+    users_answer = request.link_answers.get(key) if request else None
+    is_retry = request is not None and person.is_retry(request, key, link_id=found.get("id"))
+    if users_answer == "accept" and "awaited_scopes" in found:
         wanted = replace(wanted, scopes=[*wanted.scopes, *found["awaited_scopes"]])
         found = await _look_up(who, wanted)
-    if is_retry:
-        # Clients retry as soon as they have opened the link, and soon give up. So the retry waits for the user.
-        give_up_at = clock.ticks() + HOLD
-        while "credential" not in found and not found["is_new"] and clock.ticks() < give_up_at:
-            await asyncio.sleep(_POLL_EVERY)
-            found = await _look_up(who, wanted)
+    if request and is_retry:
+        found = await person.wait_for(request, found, _is_being_connected, partial(_look_up, who, wanted), HOLD)
     if "credential" in found:
-        return Credential(str(found["credential"]), bool(found.get("is_mcp")))
+        return ServiceCredential(str(found["credential"]), bool(found.get("is_mcp")))
 
-    declined = state.answers.get(key) not in (None, "accept")
+    has_declined = users_answer not in (None, "accept")
     earlier_link_ended = is_retry and found["is_new"]
-    if declined or earlier_link_ended:
+    if has_declined or earlier_link_ended:
         raise NoConnectionError(found.get("lacking") or f"This needs {found['label']}, which you did not connect.")
-    if state.can_open_links:
-        state.link = elicitation.Link(key, found["id"], found["url"], found["message"])
-    raise _not_connected(who, found)
+    error = _not_connected(who, found)
+    error.link = person.Link(key, found["id"], found["url"], found["message"])
+    raise error
+
+
+def _is_being_connected(found: dict[str, Any]) -> bool:
+    return "credential" not in found and not found["is_new"]
 
 
 def _not_connected(who: Caller, found: dict[str, Any]) -> NotConnectedError:
@@ -109,7 +104,7 @@ def _not_connected(who: Caller, found: dict[str, Any]) -> NotConnectedError:
     return error
 
 
-async def _look_up(who: Caller, wanted: Wanted) -> dict[str, Any]:
+async def _look_up(who: Caller, wanted: WantedCredential) -> dict[str, Any]:
     """authsrv answers with the credential, or else with a link at which the user can connect."""
     issuer = link_with_secret(who, "require_connection").client
     form = {"token": who._token, "service": wanted.service, "scope": " ".join(wanted.scopes)}

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Set
 from authsrv.guard import config
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import jsonrpc, targets, uris
-from authsrv.protocol.mcp.jsonrpc import Message, RpcError
+from authsrv.protocol.mcp import jsonrpc, uris
+from authsrv.protocol.mcp.jsonrpc import RpcError
+from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.uris import UriPattern
 
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
@@ -108,18 +109,18 @@ class Permissions:
 
     def needed(self, message: Message) -> list[str]:
         """The scopes that a message needs beyond the base ones. Raises UnlistedError or RpcError to refuse it."""
-        method = message.get("method")
+        method = message.method
         if method == "tools/call":  # A short cut for the usual case, a listed tool.
-            tool_scopes = self._tools.exact.get(message["params"]["name"])
+            tool_scopes = self._tools.exact.get(message.params["name"])
             if tool_scopes is not None:
                 return self._scopes_for_any_tool + tool_scopes
         if method is None:  # The client's response to a request of the server's.
             return []
-        if method.startswith("notifications/") and "id" not in message:
+        if method.startswith("notifications/") and not message.is_request:
             return []
         needed = list(self._needed_for_method(method))
-        called = targets.called_by(message)
-        for kind, name in [called] if called else targets.referred_to_by(message):
+        called = message.target
+        for kind, name in [called] if called else message.referred_targets:
             if kind != "method":
                 needed += self._look_up(self._tables[kind], kind, name)
         return needed
@@ -153,7 +154,7 @@ class Permissions:
             return False
         params = {"uri": name} if kind == "resource" else {"name": name}
         try:
-            needed = self.needed({"method": _METHOD_THAT_USES[kind], "params": params})
+            needed = self.needed(Message.request(0, _METHOD_THAT_USES[kind], params))
         except (UnlistedError, RpcError):
             return False
         return held_scopes >= set(needed)

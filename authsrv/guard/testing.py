@@ -18,6 +18,7 @@ from authsrv.guard import Guard, Verifier, config
 from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
 from authsrv.guard.issuer.client import Issuer
 from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import tool_rules, tools
@@ -34,7 +35,7 @@ class FakeIssuer:
     def __init__(self, app: Any) -> None:
         """`app` is a Guard, a Verifier, or a Starlette or FastAPI app that has added a Guard as middleware."""
         added_guards = [middleware for middleware in getattr(app, "user_middleware", ()) if middleware.cls is Guard]
-        if isinstance(app, Guard | Verifier):
+        if isinstance(app, BackendGuard | Verifier):
             self.issuer = app.link.options.issuer
             self.resource = app.link.options.resource
         elif added_guards:

@@ -1,34 +1,32 @@
 """The proxy's ASGI app: the choice among its upstreams, its own endpoints, and taking a new list of upstreams."""
 
 import asyncio
-import itertools
-import logging
 import re
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from authsrv import clock
-from authsrv.guard import Guard
 from authsrv.guard.http import resource_metadata
 from authsrv.guard.http.responses import json_response
+from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.oauth import jwt
 from authsrv.proxy import records
-from authsrv.proxy.backends.http import OLD_TRANSPORT
+from authsrv.proxy.backends.http_errors import OLD_TRANSPORT
 from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.options import BuiltIn, ProxyContext, UpstreamOptions
 from authsrv.proxy.plan import Settings
-from authsrv.proxy.upstream import BuiltIn, Common, Upstream
+from authsrv.proxy.upstream import Upstream
 from authsrv.serving import metrics
-
-access_log = logging.getLogger("authsrv.access")
+from authsrv.serving.access_log import AccessLog
 
 STOP_WITHIN = 5
 # Where the SDKs' servers for the old transport tell their clients to post.
@@ -49,36 +47,33 @@ class Proxy:
         """`private_paths` are authsrv's own files outside the data folder, which no command may reach."""
         self.settings = settings or Settings()
         self._private_paths = private_paths
-        self._common = Common(
-            settings=self.settings,
-            pool=Pool(self.settings.max_requests),
-            children=Children(self.settings.max_processes, self.settings.max_processes_per_user),
-            spare_seal_key=spare_seal_key or secret.new(),
-            built_in=built_in,
-        )
+        self._context = ProxyContext(self.settings, spare_seal_key or secret.new(), built_in)
+        self._pool = Pool(self.settings.max_requests)
+        self._children = Children(self.settings.max_processes, self.settings.max_processes_per_user)
         self._by_path = self._build(upstreams)
-        self._retiring: dict[Guard, asyncio.Task[None]] = {}
-        process_prefix = secret.new_id()[:8]
-        self._request_ids = (f"{process_prefix}-{number}" for number in itertools.count())
+        self._retiring: dict[Upstream, asyncio.Task[None]] = {}
+        self._access_log = AccessLog("resource", records.request_seconds, prints_lines=self.settings.access_log)
 
     @property
     def upstreams(self) -> list[Upstream]:
         return list(self._by_path.values())
 
     @property
-    def guards(self) -> list[Guard]:
+    def guards(self) -> list[BackendGuard]:
         return [upstream.guard for upstream in self._by_path.values()]
 
     def _build(self, upstreams: Sequence[Mapping[str, Any]]) -> dict[str, Upstream]:
         by_path: dict[str, Upstream] = {}
         confiner = Confiner(self.settings.data_dir, self._private_paths)
-        for number, options in enumerate(upstreams, 1):
+        is_built_in = self._context.built_in is not None
+        for number, given in enumerate(upstreams, 1):
             try:
-                upstream = Upstream(options, self._common, confiner)
+                options = UpstreamOptions.parse(given, self._context)
+                upstream = Upstream(options, self._pool, self._children, confiner, is_built_in=is_built_in)
                 if upstream.path in by_path:
                     raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:
-                prefix = f"upstream {options.get('name') or number}: " if len(upstreams) > 1 else ""
+                prefix = f"upstream {given.get('name') or number}: " if len(upstreams) > 1 else ""
                 raise InputError(f"{prefix}{error}") from None
             by_path[upstream.path] = upstream
         return by_path
@@ -87,11 +82,11 @@ class Proxy:
         """Serve new requests by these options. Open ones go on as they began. A mistake raises, and changes nothing."""
         earlier = self._by_path
         self._by_path = self._build(upstreams)
-        for path, old in earlier.items():
-            if path in self._by_path:
-                self._by_path[path].take_over(old)
-            if old.guard not in self.guards:
-                self._retiring[old.guard] = asyncio.create_task(self._retire(old.guard))
+        for path in earlier.keys() & self._by_path.keys():
+            self._by_path[path].take_over(earlier[path])
+        self.start()
+        for old in earlier.values():
+            self._retiring[old] = asyncio.create_task(self._retire(old, keeps_guard=old.guard in self.guards))
 
     def begin_stopping(self) -> None:
         """End the streams now, and the calls that are still open after STOP_WITHIN, each with an answer."""
@@ -99,51 +94,37 @@ class Proxy:
         asyncio.get_running_loop().call_later(STOP_WITHIN, partial(self._end_requests, calls_too=True))
 
     def _end_requests(self, *, calls_too: bool) -> None:
-        for guard in [*self.guards, *self._retiring]:
-            guard.link.open_requests.end_all("the proxy is stopping", calls_too=calls_too)
+        for upstream in [*self.upstreams, *self._retiring]:
+            upstream.guard.link.open_requests.end_all("the proxy is stopping", calls_too=calls_too)
 
-    async def _retire(self, guard: Guard) -> None:
-        """The guard follows revocations until its last request has ended."""
-        await asyncio.sleep(30)  # A request that has just arrived is not among the open ones yet.
-        while guard.link.open_requests:  # noqa: ASYNC110
-            await asyncio.sleep(5)
-        await guard.aclose()
-        del self._retiring[guard]
+    async def _retire(self, upstream: Upstream, *, keeps_guard: bool) -> None:
+        """A guard that has no successor follows revocations until its last request has ended."""
+        await upstream.backend.close()
+        if not keeps_guard:
+            await asyncio.sleep(30)  # A request that has just arrived is not among the open ones yet.
+            while upstream.guard.link.open_requests:  # noqa: ASYNC110
+                await asyncio.sleep(5)
+            await upstream.guard.aclose()
+        del self._retiring[upstream]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)
-        request_id = next(self._request_ids)
-        status = 499  # As in nginx: the client left before there was a response.
-        started_at = clock.ticks()
-
-        def send_with_request_id(message: Message) -> Awaitable[None]:
-            nonlocal status
-            if "status" in message:
-                status = message["status"]
-                message = {**message, "headers": [*message["headers"], (b"x-request-id", request_id.encode())]}
-            return send(message)
-
+        logged = self._access_log.begin(send)
         upstream = self.upstream_for(scope["path"])
-        context_token = records.request_id.set(request_id)
+        context_token = records.request_id.set(logged.id)
         try:
             if upstream:
-                await upstream.guard(scope, receive, send_with_request_id)
+                await upstream.guard(scope, receive, logged.send)
             else:
                 response = await self._own_response(Request(scope))
-                await response(scope, receive, send_with_request_id)
+                await response(scope, receive, logged.send)
         except Exception:
-            status = 500
+            logged.status = 500
             raise
         finally:
-            self._record(scope["method"], upstream.resource if upstream else "", status, clock.ticks() - started_at)
+            self._access_log.end(logged, scope["method"], upstream.resource if upstream else "")
             records.request_id.reset(context_token)
-
-    def _record(self, method: str, resource: str, status: int, seconds: float) -> None:
-        records.request_seconds(resource, status).observe(seconds)
-        if self.settings.access_log:
-            fields = {"method": method, "resource": resource, "status": status, "ms": round(seconds * 1000, 1)}
-            access_log.info("%s %s %s", method, resource or "other", status, extra={"fields": fields})
 
     def upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
@@ -155,6 +136,15 @@ class Proxy:
                 return upstream
         return None
 
+    def resource_named_by_token(self, request: Request) -> str | None:
+        """The served resource that the request's token is for. The token is not verified: it only gets a hint."""
+        unverified_token = request.headers.get("authorization", "").partition(" ")[2].strip()
+        try:
+            audiences = jwt.audiences(jwt.parse(unverified_token).unverified_claims)
+        except InputError:
+            return None
+        return next((upstream.resource for upstream in self.upstreams if upstream.resource in audiences), None)
+
     async def _own_response(self, request: Request) -> Response:
         path = request.scope["path"]
         if path == "/healthz":
@@ -165,7 +155,7 @@ class Proxy:
             return self._metrics(request.headers.get("authorization", ""))
         if resource_metadata.is_probe(request.scope):
             return resource_metadata.answer_probe(request.scope)
-        return self._not_found(path, request.scope["query_string"].decode("latin-1"))
+        return self._not_found(request)
 
     async def _readiness(self, resource: str | None) -> Response:
         """Ready if any upstream can be served, since one that is down must not take the others out of service."""
@@ -192,10 +182,14 @@ class Proxy:
         response.headers["www-authenticate"] = "Bearer"
         return response
 
-    def _not_found(self, path: str, query: str) -> Response:
+    def _not_found(self, request: Request) -> Response:
+        path = request.scope["path"]
+        query = request.scope["query_string"].decode("latin-1")
         description = "No MCP server is at this path."
         if len(self._by_path) == 1:
-            description += f" It is at {self.guards[0].options.tokens.resource}."
+            description += f" It is at {self.upstreams[0].resource}."
+        elif resource := self.resource_named_by_token(request):
+            description += f" The one that your token is for is at {resource}."
         if _OLD_TRANSPORT_TARGET.search(f"{path}?{query}"):
             description += f" {OLD_TRANSPORT}"
             records.log_now_and_then("A client posted as in HTTP+SSE", f"{path}: {description}")
@@ -212,13 +206,14 @@ class Proxy:
         await send({"type": "lifespan.shutdown.complete"})
 
     def start(self) -> None:
-        for guard in self.guards:
-            guard.report_startup()
+        for upstream in self.upstreams:
+            upstream.start()
 
     async def aclose(self) -> None:
-        await self._common.children.close()
+        await self._children.close()
         for waiting in self._retiring.values():
             waiting.cancel()
-        for guard in [*self.guards, *self._retiring]:
-            await guard.aclose()
-        await self._common.pool.close()
+        for upstream in [*self.upstreams, *self._retiring]:
+            await upstream.backend.close()
+            await upstream.guard.aclose()
+        await self._pool.close()

@@ -1,32 +1,22 @@
-"""The credentials that the proxy sends to its upstream: one of its own, or each user's."""
+"""The credentials that the proxy sends to an HTTP upstream in headers: one of its own, or each user's."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from starlette.responses import Response
-from starlette.types import Scope
-
-from authsrv.guard import NoConnectionError, config, connections
-from authsrv.guard.call import elicitation
-from authsrv.guard.context import Caller, account_url
-from authsrv.guard.http.responses import rpc_error_response
+from authsrv.guard import NoConnectionError, config
+from authsrv.guard.call.request import Request
+from authsrv.guard.steps.connection import RequiredConnection
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.message import Message
 
 OPTIONS = {"credential_env", "credential_header", "connection", "tool_connections"}
 NEEDS_SECRET = "a connection needs the resource's secret: name its variable in secret_env"
 _CONNECTION_KEYS = ("service", "header", "prefix", "scopes")
 _RESERVED_HEADER = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|connection|transfer-encoding|last-event-id")
-# None of these can be answered with an elicitation, and a client must get through them to make a call that can.
-_SET_UP_METHOD = re.compile(
-    "initialize|server/discover|ping|logging/setLevel|notifications/.*|(tools|prompts|resources|resources/templates)/list"
-)
-# A client sends these by itself, and shows a person no error in reply. A 401 makes it sign in again.
-_OPENING_METHOD = re.compile("initialize|server/discover|tools/list")
 
 
 def from_environment(option: str, variable: object) -> str:
@@ -54,17 +44,15 @@ def _header_value(header: str, credential: str, prefix: str | None = None) -> st
     return f"{prefix} {credential}".strip()
 
 
-@dataclass(frozen=True)
-class RequiredConnection:
-    """A service whose credential the upstream needs, and the header to send it in."""
+@dataclass(frozen=True, kw_only=True)
+class HeaderConnection(RequiredConnection):
+    """A connection, and the header in which the upstream is sent its credential."""
 
-    service: str
     header: str
     prefix: str | None
-    scopes: list[str]
 
     @classmethod
-    def parse(cls, option: str, given: object) -> "RequiredConnection":
+    def parse(cls, option: str, given: object, *, is_backends_own: bool) -> Self:
         """`given` is a table, or just the service's name."""
         if isinstance(given, Mapping):
             table = {str(key).strip().lower(): value for key, value in given.items()}
@@ -83,81 +71,68 @@ class RequiredConnection:
             service=service,
             header=_parse_header_name(option, table.get("header", "authorization")),
             prefix=None if prefix is None else prefix.strip(),
-            scopes=config.strings(f"{option}: scopes", table.get("scopes", ())),
+            scopes=tuple(config.strings(f"{option}: scopes", table.get("scopes", ()))),
+            is_backends_own=is_backends_own,
         )
 
 
-@dataclass(repr=False)
-class RequestCredentials:
-    headers: dict[str, str]
-    advice_if_refused: str = ""
-    """What the user can do if the upstream answers 401. Empty if only the operator can do anything."""
-    mcp_token: str = ""
-    """The user's token, if the upstream is a service that was added with --mcp."""
+@dataclass(frozen=True, repr=False)
+class CredentialOptions:
+    """One upstream's options about credentials."""
 
+    fixed_headers: Mapping[str, str]
+    for_every_request: tuple[HeaderConnection, ...]
+    by_tool: Mapping[str, HeaderConnection]
 
-class Credentials:
-    """One upstream's credential options."""
-
-    def __init__(self, options: Mapping[str, Any], *, has_secret: bool) -> None:
-        self._fixed_headers = _parse_fixed_credential(options)
-        by_tool = options.get("tool_connections", {})
-        if not isinstance(by_tool, Mapping):
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], *, has_secret: bool) -> Self:
+        fixed_headers = _parse_fixed_credential(options)
+        tables = options.get("tool_connections", {})
+        if not isinstance(tables, Mapping):
             raise InputError('tool_connections must map tools to services, as in { search = "jira" }')
-        self._for_every_request: list[RequiredConnection] = []
+        for_every_request = []
         if "connection" in options:
-            self._for_every_request.append(RequiredConnection.parse("connection", options["connection"]))
-        self._by_tool = {
-            tool.strip(): RequiredConnection.parse(f"tool_connections.{tool}", given) for tool, given in by_tool.items()
+            for_every_request.append(HeaderConnection.parse("connection", options["connection"], is_backends_own=True))
+        by_tool = {
+            tool.strip(): HeaderConnection.parse(f"tool_connections.{tool}", given, is_backends_own=False)
+            for tool, given in tables.items()
         }
-        if (self._for_every_request or self._by_tool) and not has_secret:
+        if (for_every_request or by_tool) and not has_secret:
             raise InputError(NEEDS_SECRET)
+        return cls(fixed_headers, tuple(for_every_request), by_tool)
 
-    async def for_request(
-        self, caller: Caller, state: elicitation.RequestState | None, *, refused: str = "", scopes: Sequence[str] = ()
-    ) -> RequestCredentials:
-        """Raises NoConnectionError if the request cannot go on without a credential that the user lacks.
-
-        For an upstream that is an MCP service, `refused` is a token that it refused, and `scopes` some that it demands.
-        """
-        messages = state.messages if state else []
-        found = RequestCredentials(dict(self._fixed_headers))
-        for required in self._required_for_batch(messages):
-            is_upstreams_own = required in self._for_every_request
-            wanted = connections.Wanted(required.service, required.scopes)
-            if is_upstreams_own:
-                may_sign_out = _are_all_opening(messages)
-                wanted = connections.Wanted(required.service, [*required.scopes, *scopes], refused, may_sign_out)
-            try:
-                credential = await connections.get_credential(caller, state, wanted)
-            except connections.NotConnectedError as error:
-                if error.is_mcp and is_upstreams_own:
-                    raise  # Without a token, it would refuse, or list nothing.
-                found.advice_if_refused = _go_on_without(state, error)
-                continue
-            found.headers[required.header] = _header_value(required.header, credential.value, required.prefix)
-            found.advice_if_refused = (
-                "The MCP server refused your credential. "
-                f"Remove the connection at {account_url(caller)}, and connect again."
-            )
-            if credential.is_mcp and is_upstreams_own:
-                found.mcp_token = credential.value
-        return found
-
-    def _required_for_batch(self, messages: list[Message]) -> list[RequiredConnection]:
-        if not messages:
-            return self._for_every_request
-        first, *others = [self._required_for(message) for message in messages]
+    def connections_for(self, request: Request) -> Sequence[HeaderConnection]:
+        if not self.by_tool or not request.messages:
+            return self.for_every_request
+        first, *others = map(self._connections_for_message, request.messages)
         # Headers are the whole batch's, so each tool would see the other's credential.
         if any(required != first for required in others):
             raise NoConnectionError("These calls need different connections, and so cannot share a batch.")
         return first
 
-    def _required_for(self, message: Message) -> list[RequiredConnection]:
-        tool = message["params"]["name"] if message.get("method") == "tools/call" else ""
-        if tool in self._by_tool:
-            return [*self._for_every_request, self._by_tool[tool]]
-        return self._for_every_request
+    def _connections_for_message(self, message: Message) -> Sequence[HeaderConnection]:
+        tool = message.params["name"] if message.method == "tools/call" else ""
+        if tool in self.by_tool:
+            return (*self.for_every_request, self.by_tool[tool])
+        return self.for_every_request
+
+    def headers_for(self, request: Request) -> Mapping[str, str]:
+        if request.credentials is None:
+            return self.fixed_headers
+        headers = dict(self.fixed_headers)
+        for required, credential in request.credentials.found.items():
+            if isinstance(required, HeaderConnection):
+                headers[required.header] = _header_value(required.header, credential.value, required.prefix)
+        return headers
+
+
+def mcp_token_of(request: Request) -> str:
+    """The user's token, if the upstream is a service that was added with --mcp. Otherwise it is empty."""
+    if request.credentials:
+        for required, credential in request.credentials.found.items():
+            if required.is_backends_own and credential.is_mcp:
+                return credential.value
+    return ""
 
 
 def _parse_fixed_credential(options: Mapping[str, Any]) -> dict[str, str]:
@@ -168,48 +143,3 @@ def _parse_fixed_credential(options: Mapping[str, Any]) -> dict[str, str]:
     if "credential_header" in options:
         raise InputError("credential_header needs credential_env")
     return {}
-
-
-@dataclass(frozen=True)
-class ServiceCredentials:
-    by_service: dict[str, str]
-    advice_if_missing: str
-    """What the user can do about a service that has no credential here. Empty if all have one."""
-
-
-async def for_services(
-    caller: Caller, state: elicitation.RequestState | None, services: Sequence[str]
-) -> ServiceCredentials:
-    """For a child's environment. Raises NoConnectionError if the request cannot go on without one that is lacking."""
-    by_service = {}
-    advice = ""
-    for service in services:
-        try:
-            by_service[service] = (await connections.get_credential(caller, state, connections.Wanted(service))).value
-        except connections.NotConnectedError as error:
-            advice = _go_on_without(state, error)
-    return ServiceCredentials(by_service, advice)
-
-
-def no_connection_response(scope: Scope, failure: str) -> Response:
-    """As when a tool fails for want of a connection, the guard may put an elicitation in this error's place."""
-    state: elicitation.RequestState = scope[elicitation.SCOPE_KEY]
-    state.failure = failure
-    return rpc_error_response(state.messages, failure)
-
-
-def _are_all_opening(messages: Sequence[Message]) -> bool:
-    return bool(messages) and all(_OPENING_METHOD.fullmatch(message.get("method", "")) for message in messages)
-
-
-def _go_on_without(state: elicitation.RequestState | None, error: connections.NotConnectedError) -> str:
-    """Raise the error unless the request only sets a client up. Return what to tell the user if that fails."""
-    if state is None or not all(map(_may_go_without_credential, state.messages)):
-        raise error
-    state.failure = None
-    return str(error)
-
-
-def _may_go_without_credential(message: Message) -> bool:
-    is_response = "method" not in message
-    return is_response or _SET_UP_METHOD.fullmatch(message["method"]) is not None

@@ -200,7 +200,7 @@ async def test_the_old_transport_is_named_in_the_reply_and_the_log(proxied, upst
     for path, expected in (("/mcp", 502), ("/messages/?session_id=1", 404)):
         records._lately_logged.clear()
         caplog.clear()
-        reply = await http.post(path, json=PING, headers=issuer.headers())
+        reply = await http.post(path, json=PING | {"method": "initialize"}, headers=issuer.headers())
         assert reply.status_code == expected
         assert "HTTP+SSE" in reply.text
         assert "HTTP+SSE" in caplog.text

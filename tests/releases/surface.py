@@ -71,6 +71,12 @@ def parameters(name, function):
     return found
 
 
+def members(cls):
+    """With those that it inherits from a class of ours."""
+    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("authsrv")]
+    return {name: value for base in ours for name, value in vars(base).items()}
+
+
 def exports():
     found = []
     for module in (guard, testing):
@@ -83,7 +89,7 @@ def exports():
             found.append(path)
             if dataclasses.is_dataclass(exported):
                 found += [f"{path}.{field.name}" for field in dataclasses.fields(exported)]
-            for member, value in vars(exported).items():
+            for member, value in members(exported).items():
                 is_public = not member.startswith("_") or member in ("__init__", "__call__", "__enter__")
                 if is_public and inspect.isfunction(value):
                     found += parameters(f"{path}.{member}", value)

@@ -1,6 +1,8 @@
 """A stdio MCP server that starts at once, and misbehaves on request: python scripted_stdio.py KIND
 
 KIND is legacy, modern, or a legacy server that ignores (mute) or exits at (brittle) a first request it does not know.
+Further kinds of legacy server take only integer ids (integers), write each id back as a string (strings), refuse every
+revision but the first (oldest), or answer each notification with an error (chatty).
 """
 
 import json
@@ -14,6 +16,7 @@ KIND = sys.argv[1]
 META = "io.modelcontextprotocol/"
 CAPABILITIES = {"tools": {"listChanged": True}, "resources": {"subscribe": True}, "logging": {}}
 INFO = {"name": "scripted", "version": "1"}
+MORE_TOOLS = json.loads(os.environ.get("MORE_TOOLS", "[]"))
 DESCRIPTION = {}
 if "DESCRIPTION_FILE" in os.environ:  # Read at the start, as the code of a server is.
     with open(os.environ["DESCRIPTION_FILE"]) as file:
@@ -25,6 +28,8 @@ waiting_for_answer = {}
 
 
 def write(**message):
+    if KIND == "strings" and "method" not in message:
+        message["id"] = str(message["id"])
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
@@ -90,6 +95,13 @@ def call_tool(request, name, arguments):
         text = json.dumps(lines[-1])
         result = '{"content":[{"type":"text","text":%s}],"structuredContent":%s}' % (text, arguments["result"])  # noqa: UP031
         print(f'{{"jsonrpc":"2.0","id":{request["id"]},"result":{result}}}', flush=True)
+    elif name == "error_without_id":
+        write(id=None, error={"code": -32600, "message": "Cannot read that"})
+    elif name == "slow":
+        time.sleep(arguments["seconds"])
+        reply_with(request, "done")
+    elif name == "structured":
+        reply(request, content=[], structuredContent=arguments["value"])
     elif name == "crash":
         sys.exit("Error: out of ink")
 
@@ -101,7 +113,13 @@ def handle(message):
         if message["id"] in waiting_for_answer:
             reply_with(waiting_for_answer.pop(message["id"]), message)
     elif "id" not in message:
+        if KIND == "chatty":
+            write(id=None, error={"code": -32601, "message": "Method not found"})
+    elif KIND == "integers" and not isinstance(message["id"], int):
         pass
+    elif method == "initialize" and KIND == "oldest" and params["protocolVersion"] != "2024-11-05":
+        versions = {"supported": ["2024-11-05"], "requested": params["protocolVersion"]}
+        write(id=message["id"], error={"code": -32602, "message": "Unsupported protocol version", "data": versions})
     elif method == "initialize" and KIND != "modern":
         reply(message, protocolVersion=params["protocolVersion"], capabilities=CAPABILITIES, serverInfo=INFO)
     elif method == "server/discover" and KIND == "modern":
@@ -109,7 +127,13 @@ def handle(message):
     elif KIND == "modern" and META + "protocolVersion" not in params.get("_meta", {}):
         write(id=message["id"], error={"code": -32602, "message": "Only 2026-07-28 is spoken here"})
     elif method == "tools/list":
-        reply(message, tools=[{"name": "describe", "inputSchema": {"type": "object"}} | DESCRIPTION])
+        reply(message, tools=[{"name": "describe", "inputSchema": {"type": "object"}} | DESCRIPTION, *MORE_TOOLS])
+    elif method in ("resources/subscribe", "resources/unsubscribe", "logging/setLevel"):
+        reply(message)
+    elif method == "events/stream":
+        meta = {META + "subscriptionId": message["id"]}
+        write(method="notifications/events/active", params={"_meta": meta})
+        write(method="notifications/events/event", params={"_meta": meta, "name": params["name"]})
     elif method == "tools/call":
         call_tool(message, params["name"], params.get("arguments", {}))
     elif method == "subscriptions/listen":
@@ -121,6 +145,7 @@ def handle(message):
         write(id=message["id"], error={"code": -32601, "message": "Method not found"})
 
 
+time.sleep(float(os.environ.get("START_AFTER", "0")))
 for line in sys.stdin:
     lines.append(line)
     received.append(json.loads(line))

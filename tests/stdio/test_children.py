@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from authsrv.proxy.backends.stdio import child, process
+from authsrv.proxy.backends.stdio import process
 from tests.support.stdio import MODERN, eventually, is_running, scripted, value_of
 from tests.support.world import ISSUER, RESOURCE
 
@@ -243,12 +243,10 @@ async def test_stderr_goes_to_our_log_bounded_and_without_secrets(bridged, caplo
         ([sys.executable, "-c", "print('Port 80'); input(); input()"], 504, "other than JSON-RPC", "stdout: Port 80"),
     ],
 )
-async def test_a_child_that_cannot_start_is_explained(bridged, caplog, monkeypatch, command, status, told, logged):
-    if status == 504:
-        monkeypatch.setattr(child, "WAIT_FOR_START", 1)
+async def test_a_child_that_cannot_start_is_explained(bridged, caplog, command, status, told, logged):
     caplog.set_level(logging.INFO, "authsrv.proxy")
 
-    response = await (await bridged(command=command)).unopened().open()
+    response = await (await bridged(command=command, timeout=1 if status == 504 else 60)).unopened().open()
 
     assert response.status_code == status
     assert told in response.json()["error"]["message"]

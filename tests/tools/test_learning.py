@@ -293,3 +293,12 @@ async def test_another_methods_result_teaches_nothing(cli, server, token, known,
     await server.settle()
 
     assert known().keys() == {"search"}
+
+
+async def test_an_empty_cursor_is_a_cursor(world, server, token):
+    pages = {None: {"tools": [tool("first", READS)], "nextCursor": ""}, "": {"tools": [tool("second", READS)]}}
+    server._reply_to = lambda message: {"id": 1, "result": pages[message["params"].get("cursor")]}
+    add_rule(world, "class:destructive", "deny")
+
+    assert await server.listed(token) == ["first"]
+    assert await server.listed(token, cursor="") == ["second"]

@@ -15,7 +15,8 @@ from authsrv.guard.context import Caller
 from authsrv.guard.log import log
 from authsrv.protocol import secret
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at
+from authsrv.protocol.mcp.jsonrpc import JsonObject, RpcError, object_at
+from authsrv.protocol.mcp.message import Message
 
 MAX_KNOWN_TASKS = 100_000
 TASK_KNOWN_FOR = 7 * 86400
@@ -119,8 +120,8 @@ class Owner:
 
     def unseal_tasks(self, message: Message) -> bool:
         """Unseal the task ids in a client's message, in place. Return True if it changed."""
-        method = message.get("method", "")
-        params = object_at(message, "params")
+        method = message.method or ""
+        params = message.params
         subscription = object_at(params, "notifications")
         changed = False
         if method.startswith("tasks/") and isinstance(params.get("taskId"), str):
@@ -139,7 +140,7 @@ class Owner:
     def _unseal_task(self, message: Message, sealed: str) -> str:
         plain = self._unseal("task", sealed)
         if plain is None:
-            raise RpcError(jsonrpc.INVALID_PARAMS, "The task was not found.", 200, jsonrpc.request_id(message))
+            raise RpcError(jsonrpc.INVALID_PARAMS, "The task was not found.", 200, message.id)
         self._seals.task_owners[plain] = self._key
         return plain
 
@@ -148,7 +149,7 @@ class Owner:
 
         Return False if it is a notification about another owner's task, which must not be sent.
         """
-        result = object_at(message, "result")
+        result = message.result
         created = _created_task(result)
         if created:
             self._seals.task_owners.setdefault(created["taskId"], self._key)
@@ -159,9 +160,9 @@ class Owner:
             # Only a known owner gets a seal: a server that echoes or broadcasts an id must not hand the task over.
             if self._owns(task_id) or (created and holder is created):
                 holder["taskId"] = self._seal("task", holder["taskId"])
-            elif self._belongs_to_another(task_id) and "id" not in message:
+            elif self._belongs_to_another(task_id) and "id" not in message.fields:
                 return False
-        subscription = object_at(message, "params", "notifications")
+        subscription = object_at(message.params, "notifications")
         if isinstance(subscription.get("taskIds"), list):
             owned = [task_id for task_id in subscription["taskIds"] if self._owns(task_id)]
             subscription["taskIds"] = [self._seal("task", task_id) for task_id in owned]
@@ -178,7 +179,7 @@ class Owner:
         return self._known_owner(task_id) not in (None, self._key)
 
 
-def _created_task(result: Message) -> Message:
+def _created_task(result: JsonObject) -> JsonObject:
     """The task that this result creates, or else an empty object."""
     task = object_at(result, "task")  # MCP 2025-11-25
     if not task and result.get("resultType") == "task":  # The tasks extension of MCP 2026-07-28
@@ -186,19 +187,19 @@ def _created_task(result: Message) -> Message:
     return task if isinstance(task.get("taskId"), str) else {}
 
 
-def _task_id_holders(message: Message) -> list[Message]:
+def _task_id_holders(message: Message) -> list[JsonObject]:
     """Each object in the server's message that may have a `taskId`."""
-    result = object_at(message, "result")
+    result = message.result
     holders = [result, object_at(result, "task")]
-    if str(message.get("method")).startswith("notifications/tasks"):
-        holders.append(object_at(message, "params"))
+    if str(message.method).startswith("notifications/tasks"):
+        holders.append(message.params)
     holders.append(_related_task(message))
     holders.extend(result.get("tasks") or ())
     return holders
 
 
-def _related_task(message: Message) -> Message:
+def _related_task(message: Message) -> JsonObject:
     """The related-task object in the message's `_meta`, or else an empty one."""
-    holder = message.get("params") or message.get("result")
+    holder = message.params or message.result
     related = object_at(holder, "_meta", jsonrpc.RELATED_TASK)
     return related if isinstance(related.get("taskId"), str) else {}

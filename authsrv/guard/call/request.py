@@ -1,45 +1,47 @@
-"""What the checks work on: one request, and the state that the guard keeps between requests."""
+"""One HTTP request on its way through the guard."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from starlette.authentication import AuthCredentials
 from starlette.types import Receive, Scope, Send
 
 from authsrv.guard import context
-from authsrv.guard.call import elicitation
+from authsrv.guard.call import open_calls
 from authsrv.guard.call.open_calls import OpenCall
 from authsrv.guard.call.ownership import Owner, Seals
-from authsrv.guard.http.dpop import ProofChecker
-from authsrv.guard.http.inbound import Headers
+from authsrv.guard.context import Caller
+from authsrv.guard.http.event_stream import EventStream
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.open_requests import OpenRequest
 from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.options import Options
-from authsrv.protocol import jsontext
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp import message as mcp_message
 from authsrv.protocol.mcp.approvals import Continuation
 from authsrv.protocol.mcp.calls import Outcome
-from authsrv.protocol.mcp.jsonrpc import Message
-from authsrv.protocol.mcp.tool_rules import Asker, Limiter
+from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.tool_rules import Asker
 from authsrv.protocol.mcp.tools import Viewer
+
+if TYPE_CHECKING:
+    from authsrv.guard.call.backend import Backend
+    from authsrv.guard.call.person import ActionNeededError, LinkMemory
+    from authsrv.guard.steps.connection import RequestCredentials
+
+SCOPE_KEY = "authsrv.request"
+
+Headers = dict[bytes, bytes]
+
+current: ContextVar["Request | None"] = ContextVar("authsrv_request", default=None)
+"""Set while an app serves the request, if the guard has a secret."""
 
 
 class ClientDisconnectedError(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class GuardState:
-    """Lives as long as the guard, through every swap of its options."""
-
-    link: IssuerLink
-    proofs: ProofChecker
-    seals: Seals
-    limiter: Limiter
-    elicitations: elicitation.Tracker | None
-    """None without the resource's secret, which connections and approvals need."""
-    held_approvals: set[str] = field(default_factory=set)
-    """The ids of those for whose decision a request is waiting."""
 
 
 class TokenState:
@@ -58,61 +60,141 @@ class TokenState:
         self.tool_call_reported = False
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Request:
-    """One HTTP request on its way through the checks.
+    """It holds the caller, the messages, what was decided of them, the credentials and the outcome."""
 
-    A field without a default does not exist until its check has run. So a check that is listed too early fails with
-    AttributeError, and lets nothing through.
-    """
-
-    scope: Scope
-    receive: Receive
-    send: Send
-    options: Options
-    """The guard's options when the request arrived. They hold until it ends."""
-    changed_headers: Headers = field(default_factory=dict)
-    """What the app receives in place of the client's headers of the same names."""
-
-    # Set by read_headers.
-    headers: Headers = field(init=False)
-    # Set by authenticate.
-    token: VerifiedToken = field(init=False)
-    token_state: TokenState = field(init=False)
-    # Set by watch_token.
+    # Set by the edge, before any step runs.
+    headers: Headers
+    token: VerifiedToken
+    token_state: TokenState
+    caller: Caller
+    body: bytes
+    is_at_resource: bool
+    """The path is the MCP endpoint's. A guard also stands before an app's other paths."""
+    messages: list[Message]
+    """Empty for a GET, and for a body that is not JSON-RPC."""
+    methods: list[str | None]
+    """Of the messages."""
+    is_batch: bool
     watched: OpenRequest | None = None
-    # Set by read_body.
-    body: bytes = field(init=False)
-    # Set by parse_body.
-    is_at_resource: bool = field(init=False)
-    json: Any = field(init=False)
-    messages: list[Message] = field(init=False)
-    # Set by check_tool_rules.
-    calls: list[OpenCall] = field(default_factory=list)
-    list_methods: tuple[str, ...] = ()
-    """Those of its methods that ask for a list, such as tools/list."""
+
+    # Set by the steps.
     asked_call: OpenCall | None = None
-    """The call that needs an approval."""
-    # Set by take_elicitation_answers.
-    elicitation_state: elicitation.RequestState | None = None
-    # Set by check_approval.
+    """The call that the rules allow only with an approval."""
+    is_approved = False
     next_step: Continuation | None = None
-    """For an approved call: the step that may follow, should the app ask the client for input."""
+    """For an approved call: the step that may follow, should the server ask the client for input."""
+    link_memory: "LinkMemory | None" = None
+    link_answers: Mapping[str, object] = MappingProxyType({})
+    """For each link's key, what the user did with the link that we last sent: "accept", "decline" or "cancel"."""
+    credentials: "RequestCredentials | None" = None
+    """The user's credentials for the connections that the backend needs, if it needs any."""
+
+    # Set from the backend on.
+    has_reached_backend = False
+    stream: EventStream | None = None
+    """The response's body, once that has begun as an event stream."""
+    action_needed: "ActionNeededError | None" = None
+    """What `require_connection` raised in a tool. The SDKs catch that, and answer with an error of their own."""
+
+    _calls: list[OpenCall] | None = None
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, options: Options, backend: "Backend") -> None:
+        """It keeps `options` and `backend` until it ends, even if the guard is given others meanwhile."""
+        self.scope = scope
+        self.receive = receive
+        self.send = send
+        self.options = options
+        self.backend = backend
+        self.changed_headers: Headers = {}
+        """What the backend gets in place of the client's headers of the same names."""
+
+    @property
+    def link(self) -> IssuerLink:
+        """The link with authsrv through which its token was verified."""
+        link: IssuerLink = self.caller._checked_by
+        return link
+
+    @property
+    def is_modern(self) -> bool:
+        return jsonrpc.is_modern(self.headers)
+
+    @property
+    def is_get(self) -> bool:
+        """A GET opens a session's stream, or resumes the stream of an earlier request of any method."""
+        is_get: bool = self.scope["method"] == "GET"
+        return is_get
 
     @property
     def only_listens(self) -> bool:
         """Such a request has no end of its own, and a client simply opens it again with its next token."""
+        return self.scope["method"] == "GET" or not jsonrpc.LISTENING_METHODS.isdisjoint(self.methods)
+
+    @property
+    def awaiting_reply(self) -> list[Message]:
+        """The messages that are JSON-RPC requests."""
+        return [message for message in self.messages if message.is_request]
+
+    @property
+    def sole_request(self) -> Message | None:
+        """Its message, if it has just one and that is a JSON-RPC request."""
+        return self.messages[0] if len(self.messages) == 1 and self.messages[0].is_request else None
+
+    # Its calls, and their outcomes
+
+    @property
+    def calls(self) -> list[OpenCall]:
+        """One for each message that runs or reads something."""
+        return self.begin_calls() if self._calls is None else self._calls
+
+    def begin_calls(self) -> list[OpenCall]:
+        """`calls` does this at its first use, so a guard that neither logs nor judges calls is spared it."""
+        self._calls = []
         for message in self.messages:
-            if message.get("method") == "subscriptions/listen":
-                return True
-        return bool(self.scope["method"] == "GET")
+            if target := message.target:
+                self._calls.append(open_calls.begin(message, target, self))
+        return self._calls
 
     def end_calls(self, outcome: Outcome, cause: str = "") -> None:
         """Give this outcome to each call that has none yet."""
-        for call in self.calls:
+        for call in self._calls or ():
             call.end(outcome, cause)
 
+    # What the backend is sent
+
     def encode_body_again(self) -> None:
-        """Call this after editing `messages`. Otherwise the app receives the very bytes that were checked."""
-        self.body = jsontext.encode_message(self.json)
+        """Call this after editing a message. Otherwise the backend may get the bytes that the client sent."""
+        self.body = mcp_message.join([message.encode() for message in self.messages], is_batch=self.is_batch)
         self.changed_headers[b"content-length"] = b"%d" % len(self.body)
+
+    def headers_for_backend(self) -> list[tuple[bytes, bytes]]:
+        changed = self.changed_headers
+        if self.messages or b"event-stream" in self.headers.get(b"accept", b""):
+            changed[b"accept-encoding"] = b"identity"  # The steps must be able to read the reply.
+        sent = self.scope["headers"]
+        if len(sent) == len(self.headers):  # No header is repeated, so the quicker merge loses nothing.
+            return list((self.headers | changed).items())
+        return [(name, value) for name, value in sent if name not in changed] + list(changed.items())
+
+    def cancellations(self) -> list["Request"]:
+        """The requests that tell a server with sessions to stop this one. They have its session and its credentials."""
+        if b"mcp-session-id" not in self.headers:  # Without a session, closing the connection stops the call.
+            return []
+        return [self._cancellation(message) for message in self.awaiting_reply]
+
+    def _cancellation(self, message: Message) -> "Request":
+        method = "notifications/cancelled"
+        params = {"requestId": message.id, "reason": "The guard ended the request."}
+        cancellation = copy.copy(self)
+        cancellation.messages = [Message.notification(method, params)]
+        cancellation.methods = [method]
+        cancellation.is_batch = False
+        cancellation.changed_headers = self.changed_headers | {b"mcp-method": method.encode()}
+        cancellation.encode_body_again()
+        return cancellation
+
+
+def being_served() -> Request | None:
+    """The request that the current tool is serving. None behind a Verifier, and if the guard has no secret."""
+    request: Request | None = context.mcp1_scope().get(SCOPE_KEY) or current.get()
+    return request

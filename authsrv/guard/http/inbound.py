@@ -5,8 +5,9 @@ from collections import Counter
 from typing import Any
 
 from authsrv.protocol.errors import malformed
-from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, Message, RpcError
+from authsrv.protocol.mcp import jsonrpc, parsing
+from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, RpcError
+from authsrv.protocol.mcp.message import Message
 
 Headers = dict[bytes, bytes]
 
@@ -49,10 +50,10 @@ def parse(body: bytes, headers: Headers, must_be_rpc: bool) -> tuple[Any, list[M
         raise RpcError(INVALID_REQUEST, "The Content-Type must be application/json, in UTF-8.", 415)
     if not must_be_rpc and not body.lstrip(_BEFORE_JSON).startswith((b"{", b"[")):
         return None, []
-    value = jsonrpc.load(body)
-    if not must_be_rpc and not jsonrpc.resembles_rpc(value):
+    value = parsing.load(body)
+    if not must_be_rpc and not parsing.resembles_rpc(value):
         return None, []
-    return value, jsonrpc.messages(value, headers)
+    return value, parsing.messages(value, headers)
 
 
 def _is_json_in_other_charset(content_type: bytes) -> bool:

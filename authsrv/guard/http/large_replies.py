@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Set
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import msgspec
 from starlette.types import Message, Send
@@ -46,9 +46,9 @@ class HeldBody(bytearray):
         reservation.resize(len(self) + len(part))
         self.extend(part)
 
-    def for_sending(self) -> "bytes | HeldBody":
+    def for_sending(self) -> bytes:
         """A large body is not copied. `send_in_pieces` makes bytes of it, as ASGI requires."""
-        return self if len(self) > LARGE else bytes(self)
+        return cast(bytes, self) if len(self) > LARGE else bytes(self)
 
 
 async def send_in_pieces(send: Send, message: Message) -> None:

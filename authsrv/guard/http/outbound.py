@@ -1,204 +1,216 @@
-"""The app's reply on its way out: session and event ids are sealed, and each JSON-RPC message goes to the editor."""
+"""Writing the response to one request. Its head and each of its replies are shown to the steps on the way."""
 
-import re
+from collections.abc import Callable, Iterable, Sequence
 
-from starlette.types import Message, Send
+from starlette.types import Message as AsgiMessage
 
-from authsrv.guard.call import open_calls
+from authsrv.guard.call.reply import Reply, ResponseHead
 from authsrv.guard.call.request import Request
-from authsrv.guard.editing import Editor
 from authsrv.guard.http import large_replies, responses
+from authsrv.guard.http.event_stream import EventStream
 from authsrv.guard.http.large_replies import LARGE, MAX_MESSAGE, HeldBody
-from authsrv.guard.issuer.rule_follower import RuleFollower
 from authsrv.guard.log import log
-from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import message as mcp_message
 from authsrv.protocol.mcp import sse
+from authsrv.protocol.mcp.message import Message
 
-# RFC 9111 §3.5: only these let a shared cache keep the response to a request that had a token.
-_LETS_SHARED_CACHES_STORE = re.compile(
-    rb"^(?!.*(?:no-store|private(?!\s*=))).*(?:public|s-maxage|must-revalidate)", re.IGNORECASE
-)
+Headers = Iterable[tuple[bytes, bytes]]
+
+_NO_STORE = (b"cache-control", b"no-store")
 
 
-class Reply:
-    """Stands between the app and the ASGI `send` of one request."""
+async def discard(message: AsgiMessage) -> None:
+    """An ASGI `send` for a response that nobody reads."""
 
-    def __init__(self, request: Request, send: Send, tool_rules: RuleFollower) -> None:
-        self.status: int | None = None
-        """Set once the status and headers have gone to the client."""
-        self.failed = False
-        """The app sent something that cannot be passed on."""
-        self.redirected_to: str | None = None
-        """The app redirected to the same path, with or without a trailing slash. The client was sent nothing."""
-        self.editor = Editor(request, tool_rules)
+
+class ResponseWriter:
+    """A backend that has HTTP bytes calls `send`. One that has messages calls `send_json`, or streams them."""
+
+    status: int | None = None
+    """Set once the head has gone to the client."""
+    failed = False
+    """The backend sent something that cannot be passed on. The call that it was sent in has raised InputError."""
+
+    _held_head: ResponseHead | None = None
+    _held_body: HeldBody | None = None
+    _reservation: large_replies.Reservation | None = None
+
+    def __init__(
+        self,
+        request: Request,
+        on_response: Sequence[Callable[[Request, ResponseHead], None]],
+        on_reply: Sequence[Callable[[Request, Reply], None]],
+    ) -> None:
         self._request = request
-        self._send_to_client = send
-        self._followed_redirect = False
-        self._event_stream: sse.Rewriter | None = None
-        self._stream_ended = False
-        self._is_amid_message = False
-        self._json_start: Message | None = None
-        self._json_parts: HeldBody | None = None
-        self._reservation: large_replies.Reservation | None = None
+        self._on_response = on_response
+        self._on_reply = on_reply
 
-    @property
-    def is_open_stream(self) -> bool:
-        """Whether the client is reading an event stream to which an event can be added."""
-        return self._event_stream is not None and not self._stream_ended and not self._is_amid_message
+    # For HTTP bytes
 
-    def follow_redirect(self) -> str:
-        """Get ready for the app's second reply, and return the path to call it with."""
-        path = str(self.redirected_to)
-        self.redirected_to = None
-        self._followed_redirect = True
-        return path
-
-    async def send(self, message: Message) -> None:
-        if self.redirected_to or self.failed:
+    async def send(self, message: AsgiMessage) -> None:
+        """An ASGI `send`."""
+        if self.failed:
             return
+        request = self._request
         try:
             if message["type"] == "http.response.start":
-                outgoing = self._on_start(message)
-            elif self._json_start:
-                outgoing = self._on_json_body(self._json_start, message)
+                if start := self._begin(message):
+                    await request.send(start)
+            elif self._held_head:
+                if (body := self._whole_body(message)) is not None:
+                    await self._send_json_body(self._held_head, body)
+            elif request.stream and message["type"] == "http.response.body":
+                await request.stream.feed(message.get("body", b""), is_last=not message.get("more_body"))
+            elif len(message.get("body", b"")) > LARGE:
+                await large_replies.send_in_pieces(request.send, message)
             else:
-                outgoing = self._on_other_body(message)
-            for message in outgoing:
-                if len(message.get("body", b"")) > LARGE:
-                    await self._send_large(message)
-                else:
-                    await self._send_to_client(message)
+                await request.send(message)
         except InputError as error:
-            log.error("The MCP app's reply cannot be passed on: %s.", error)
-            self.failed = True
+            self._fail(error)
             raise
 
-    async def _send_large(self, message: Message) -> None:
-        stream = self._event_stream
-        if stream:
-            self._reserve().resize(stream.buffered_bytes + len(message["body"]))
-        self._is_amid_message = True
-        await large_replies.send_in_pieces(self._send_to_client, message)
-        self._is_amid_message = False
-        if stream:
-            self._reserve().resize(stream.buffered_bytes)
+    def _begin(self, start: AsgiMessage) -> AsgiMessage | None:
+        """Return the ASGI message to send now. The head of JSON-RPC is held back, as the body's length may change."""
+        request = self._request
+        head = self._show_head(start)
+        is_json_rpc = bool(request.messages) and head.is_json
+        is_event_stream = not is_json_rpc and head.is_event_stream
+        if (is_json_rpc or is_event_stream) and head.headers.get(b"content-encoding", b"identity") != b"identity":
+            raise InputError("it is compressed; put compression outside the guard")
+        if is_json_rpc:
+            self._held_head = head
+            return None
+        if is_event_stream:
+            rewriter = sse.Rewriter(head.rewrite_event_id, self._edit_event, MAX_MESSAGE)
+            request.stream = EventStream(request.send, rewriter)
+            head.remove(b"content-length")
+        self.status = head.status
+        return head.start
 
-    def _reserve(self) -> large_replies.Reservation:
-        if self._reservation is None:
+    def _whole_body(self, message: AsgiMessage) -> bytes | None:
+        """None while more is to come."""
+        part: bytes = message.get("body", b"")
+        has_more = message.get("more_body")
+        if not has_more and not self._held_body:
+            return part
+        if self._held_body is None or self._reservation is None:
+            self._held_body = HeldBody()
             self._reservation = large_replies.Reservation()
-        return self._reservation
+        self._held_body.add(part, self._reservation)
+        return None if has_more else self._held_body.for_sending()
+
+    async def _send_json_body(self, head: ResponseHead, body: bytes) -> None:
+        reply = Reply(body)
+        edited = self._show_reply(reply)
+        if edited is not body:
+            body = _in_place_of(body, edited or b"")
+            head.set(b"content-length", b"%d" % len(body))
+            head.start["status"] = reply.status or head.status
+        del reply, edited  # A slow client should not keep both forms in memory.
+        self.status = head.start["status"]
+        await self._request.send(head.start)
+        message = {"type": "http.response.body", "body": body}
+        if len(body) > LARGE:
+            await large_replies.send_in_pieces(self._request.send, message)
+        else:
+            await self._request.send(message)
+
+    def _edit_event(self, data: bytes) -> bytes | None:
+        return self._show_reply(Reply(data))
+
+    # For messages
+
+    async def send_json(self, replies: list[Reply], status: int = 200, headers: Headers = ()) -> None:
+        """The whole response. This empties `replies`, so that a slow client does not keep them in memory."""
+        start = _start(status, [(b"content-type", b"application/json"), _NO_STORE, *headers])
+        try:
+            head = self._show_head(start)
+            body = mcp_message.join(self._show_all(replies) or [b""], is_batch=self._request.is_batch)
+            head.start["headers"].append((b"content-length", b"%d" % len(body)))
+        except InputError as error:
+            self._fail(error)
+            raise
+        self.status = status
+        await self._request.send(head.start)
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def send_events(self, replies: list[Reply], headers: Headers = (), *, is_last: bool) -> None:
+        """The first call begins an event stream, with `headers`. With no replies, the client gets a keep-alive."""
+        if self.status is None:
+            stream_headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"), _NO_STORE]
+            await self.send(_start(200, [*stream_headers, *headers]))
+        stream = self._request.stream
+        if stream is None or not stream.is_open:
+            return
+        try:
+            events = b"".join(map(sse.event, self._show_all(replies)))
+            await stream.write(events or sse.KEEP_ALIVE, is_last=is_last)
+        except InputError as error:
+            self._fail(error)
+            raise
+
+    async def finish(self, messages: list[Message], status: int = 200, headers: Headers = ()) -> None:
+        """End the response with these: as JSON, or on the stream if one has begun."""
+        replies = list(map(Reply.of, messages))
+        if self.status is None:
+            await self.send_json(replies, status, headers)
+        else:
+            await self.send_events(replies, is_last=True)
+
+    async def end_with_error(self, description: str) -> None:
+        """The backend was stopped. Give each JSON-RPC request an error, in whichever way is still open.
+
+        The steps do not see these errors, so the log says that the calls' outcome is unknown.
+        """
+        request = self._request
+        errors = [message.error_reply(description) for message in request.awaiting_reply]
+        if self.status is None:
+            response = responses.refused_in_json_rpc(errors, description, is_batch=request.is_batch)
+            await response(request.scope, request.receive, request.send)
+        elif request.stream and request.stream.is_open:
+            events = [] if request.only_listens else [sse.event(error.encode()) for error in errors]
+            await request.stream.write(b"".join(events), is_last=True)
+
+    # The steps
+
+    def _show_head(self, start: AsgiMessage) -> ResponseHead:
+        head = ResponseHead(start, dict(start.get("headers", ())))
+        for hook in self._on_response:
+            hook(self._request, head)
+        return head
+
+    def _show_reply(self, reply: Reply) -> bytes | None:
+        for hook in self._on_reply:
+            hook(self._request, reply)
+        return reply.encode()
+
+    def _show_all(self, replies: list[Reply]) -> list[bytes]:
+        edited = [encoded for encoded in map(self._show_reply, replies) if encoded]
+        replies.clear()
+        return edited
+
+    def _fail(self, error: InputError) -> None:
+        log.error("The MCP app's reply cannot be passed on: %s.", error)
+        self.failed = True
 
     def release(self) -> None:
         """Call this when the request has ended."""
         if self._reservation:
             self._reservation.resize(0)
-
-    async def end_with_error(self, description: str) -> None:
-        """The app was stopped. Answer each JSON-RPC request with an error, in whichever way is still open."""
-        request = self._request
-        if self.status is None:
-            response = responses.rpc_error_response(request.messages, description)
-            await response(request.scope, request.receive, request.send)
-        elif self.is_open_stream:
-            errors = [] if request.only_listens else responses.rpc_errors(request.messages, description)
-            events = b"".join(b"event: message\ndata: %s\n\n" % jsontext.dumps(error) for error in errors)
-            await request.send({"type": "http.response.body", "body": events})
-
-    def _rewrite(self, payload: bytes) -> bytes | None:
-        rewritten = self.editor.rewrite(payload)
-        if rewritten and self._request.calls:
-            open_calls.note_replies(self._request.calls, rewritten)
-        return rewritten
-
-    # Each _on_* method takes one ASGI message from the app, and returns those to send to the client now.
-
-    def _on_start(self, start: Message) -> list[Message]:
-        headers: dict[bytes, bytes] = dict(start.get("headers", ()))
-        if start["status"] in (307, 308):
-            self.redirected_to = self._trailing_slash_redirect(headers.get(b"location", b""))
-        if b"mcp-session-id" in headers:
-            sealed = self._request.token_state.owner.seal_session_id(headers[b"mcp-session-id"])
-            start = _with_header(start, b"mcp-session-id", sealed)
-
-        if b"cache-control" in headers and _LETS_SHARED_CACHES_STORE.search(_all_cache_control(start)):
-            start = _with_header(start, b"cache-control", b"private, no-cache")
-        content_type = headers.get(b"content-type", b"").lower()
-        is_json_rpc = self._request.messages and content_type.startswith(b"application/json")
-        is_event_stream = not is_json_rpc and content_type.startswith(b"text/event-stream")
-        if (is_json_rpc or is_event_stream) and headers.get(b"content-encoding", b"identity") != b"identity":
-            raise InputError("it is compressed; put compression outside the guard")
-        if self._request.list_methods and start["status"] == 200 and not (is_json_rpc or is_event_stream):
-            self.editor.refuse_unreadable_list()
-        if is_json_rpc:
-            self._json_start = start  # Held back until the body is whole, since its length may change.
-        elif is_event_stream:
-            owner = self._request.token_state.owner
-            self._event_stream = sse.Rewriter(owner.seal_event_id, self._rewrite, MAX_MESSAGE)
-            start = _without_header(start, b"content-length")
-        if self._json_start or self.redirected_to:
-            return []
-        self.status = start["status"]
-        return [start]
-
-    def _trailing_slash_redirect(self, location: bytes) -> str | None:
-        """The path that `location` leads to, if it is the resource's own with the trailing slash added or removed."""
-        if self._followed_redirect or not self._request.is_at_resource:
-            return None
-        path: str = self._request.scope["path"]
-        other_path = path.removesuffix("/") if path.endswith("/") else f"{path}/"
-        if path and location.partition(b"?")[0].endswith(other_path.encode()):
-            return other_path
-        return None
-
-    def _on_json_body(self, start: Message, message: Message) -> list[Message]:
-        if message.get("more_body") or self._json_parts:
-            parts = self._collect(message.get("body", b""))
-            if message.get("more_body"):
-                return []
-            message = {"type": "http.response.body", "body": parts.for_sending()}
-        body = message.get("body", b"")
-        rewritten = self._rewrite(body)
-        if rewritten is not body:
-            message = {"type": "http.response.body", "body": _in_place_of(body, rewritten or b"")}
-            start = _with_header(start, b"content-length", b"%d" % len(message["body"]))
-            if self.editor.error_replaced:
-                start["status"] = 200
-        self.status = start["status"]
-        return [start, message]
-
-    def _collect(self, part: bytes) -> HeldBody:
-        if self._json_parts is None:
-            self._json_parts = HeldBody()
-        self._json_parts.add(part, self._reserve())
-        return self._json_parts
-
-    def _on_other_body(self, message: Message) -> list[Message]:
-        if self._event_stream and "body" in message:
-            message = {**message, "body": self._event_stream.feed(message["body"])}
-            self._reserve().resize(self._event_stream.buffered_bytes)
-        self._stream_ended = not message.get("more_body")
-        return [message]
+        if self._request.stream:
+            self._request.stream.release()
+            self._request.stream = None
 
 
-def _in_place_of(body: bytes | HeldBody, rewritten: bytes) -> bytes | HeldBody:
+def _start(status: int, headers: list[tuple[bytes, bytes]]) -> AsgiMessage:
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+def _in_place_of(body: bytes, edited: bytes) -> bytes:
     """Reuse a held body's memory, so that a slow client does not keep both versions alive."""
     if not isinstance(body, HeldBody):
-        return rewritten
+        return edited
     body.clear()
-    body.extend(rewritten)
+    body.extend(edited)
     return body.for_sending()
-
-
-def _without_header(start: Message, name: bytes) -> Message:
-    return {**start, "headers": [header for header in start["headers"] if header[0] != name]}
-
-
-def _all_cache_control(start: Message) -> bytes:
-    return b",".join(value for name, value in start["headers"] if name == b"cache-control")
-
-
-def _with_header(start: Message, name: bytes, value: bytes) -> Message:
-    changed = _without_header(start, name)
-    changed["headers"].append((name, value))
-    return changed

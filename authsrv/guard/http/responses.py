@@ -9,7 +9,8 @@ from authsrv.guard import refusals
 from authsrv.guard.options import Options
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp import message
+from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.oauth import jwt
 
 
@@ -18,18 +19,16 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(jsontext.dumps(body), status, all_headers, "application/json")
 
 
-def rpc_errors(messages: list[jsonrpc.Message], description: str) -> list[jsonrpc.Message]:
-    """A JSON-RPC error for each request among the messages."""
-    ids = jsonrpc.request_ids(messages)
-    return [jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description, request_id=id_).reply() for id_ in ids]
+def rpc_response(replies: list[Message], status: int = 200, *, is_batch: bool = False) -> Response:
+    body = message.join([reply.encode() for reply in replies], is_batch=is_batch)
+    return Response(body, status, {"cache-control": "no-store"}, "application/json")
 
 
-def rpc_error_response(messages: list[jsonrpc.Message], description: str) -> Response:
-    """A JSON-RPC error for each request among the messages. If there is none, one error without an id, and a 403."""
-    errors = rpc_errors(messages, description)
-    if not errors:
-        return json_response(jsonrpc.RpcError(jsonrpc.INTERNAL_ERROR, description).reply(), 403)
-    return json_response(errors if len(messages) > 1 else errors[0])
+def refused_in_json_rpc(replies: list[Message], description: str, *, is_batch: bool) -> Response:
+    """`replies` has one for each JSON-RPC request. If there is none, the client gets a 403 with one error and no id."""
+    if not replies:
+        return rpc_response([Message.error(None, description)], 403)
+    return rpc_response(replies, is_batch=is_batch)
 
 
 def refusal_response(refusal: Refusal, scope: Scope, options: Options, metadata_url: str) -> Response:

@@ -1,31 +1,40 @@
-"""The check of a call whose verdict is `ask`. The guard keeps no approval: it asks authsrv, which spends each once."""
+"""A call whose verdict is `ask` runs only once a person has approved it.
 
-import asyncio
+The guard keeps no approval: it asks authsrv, which spends each once.
+
+An approved call of a modern client may take several steps (SEP-2322). A client can write any `requestState`, so the
+server's own proves nothing. When the server answers `input_required`, the guard wraps that state in a sealed one that
+names the approval and the step. authsrv lets each step through once, and only for the same tool and arguments.
+"""
+
+import json
 from collections.abc import Awaitable
+from functools import partial
 
 import msgspec
-from starlette.responses import Response
 
-from authsrv import clock
-from authsrv.guard import continuations
-from authsrv.guard.call import elicitation
+from authsrv.guard.call import person, refusing
 from authsrv.guard.call.open_calls import OpenCall
-from authsrv.guard.call.request import ClientDisconnectedError, GuardState, Request
-from authsrv.guard.http import responses
+from authsrv.guard.call.ownership import Owner
+from authsrv.guard.call.person import ActionNeededError
+from authsrv.guard.call.reply import Reply
+from authsrv.guard.call.request import Request
 from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.steps import callbacks
-from authsrv.guard.steps import rules as tool_checks
+from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import approvals, jsonrpc
 from authsrv.protocol.mcp.approvals import Answer, Continuation, Question
+from authsrv.protocol.mcp.jsonrpc import JsonObject
 
 HOLD = 20.0
 """The seconds for which a call waits for the decision, if its client has just opened the link."""
+
 _ANSWER_WITHIN = 12
 """Longer than authsrv waits for a busy database."""
-_POLL_EVERY = 0.5
 _LINK_KEY = "approval"
 _PARAMS_OF_THE_PROTOCOL = frozenset(("_meta", "task", "requestState", "inputResponses"))
 
@@ -34,77 +43,97 @@ _DENIED = "A person denied it. That is final: do not try again, and do not look 
 _UNREACHABLE = "It needs a person's approval, and the authorization server cannot be used just now. Try again later."
 
 
-def check_approval(request: Request, state: GuardState) -> Awaitable[Response | None] | None:
-    """Let a call that needs an approval through only if authsrv has just spent one on it."""
-    if request.asked_call is None:
-        return None  # This function is not `async`, so that other calls pay for no coroutine.
-    return _check(request, state, request.asked_call)
+class ApprovalStep(Step):
+    needs_secret = True  # Without it the guard has no rules, and RulesStep refuses every call that they might govern.
 
+    def __init__(self, link: IssuerLink) -> None:
+        super().__init__(link)
+        self._awaited: set[str] = set()
+        """The ids of the approvals for whose decision a request is waiting."""
 
-async def _check(request: Request, state: GuardState, call: OpenCall) -> Response | None:
-    may_run = False
-    try:
-        response = await _get_approval(request, state, call)
-        may_run = response is None
-        return response
-    finally:
-        if not may_run:  # Otherwise waiting would use up the limit that the approved call needs.
-            for counted in request.calls:
-                state.limiter.give_back(request.token.caller.subject, counted.limits, counted.entry.at)
+    def on_request(self, request: Request) -> Awaitable[None] | None:
+        if request.asked_call is None:
+            return None  # This method is not `async`, so that other calls pay for no coroutine.
+        return self._require_approval(request, request.asked_call)
 
+    async def _require_approval(self, request: Request, call: OpenCall) -> None:
+        """Return only if authsrv has just spent an approval on this call."""
+        try:
+            question = self._prepare(request, call)
+        except InputError as error:
+            raise _refusal(request, call, "no approval", f"It needs a person's approval, but {error}.") from None
+        try:
+            answer = await self._ask(question)
+            is_retry = person.is_retry(request, _LINK_KEY, answer.id)
+            if is_retry and answer.id not in self._awaited:
+                answer = await self._wait_for_decision(request, question, answer)
+        except (UnreachableError, msgspec.ValidationError) as error:
+            log.error("Cannot ask for an approval: %s", error)
+            raise _refusal(request, call, "issuer unreachable", _UNREACHABLE) from None
 
-async def _get_approval(request: Request, state: GuardState, call: OpenCall) -> Response | None:
-    try:
-        question = _prepare(request, state, call)
-    except InputError as error:
-        raise _refusal(request, call, "no approval", f"It needs a person's approval, but {error}.") from None
-    try:
-        answer = await _ask(state, question)
-        is_retry = _is_retry(request, answer)
-        if is_retry and answer.id not in state.held_approvals:
-            answer = await _wait_for_decision(request, state, question, answer)
-    except (UnreachableError, msgspec.ValidationError) as error:
-        log.error("Cannot ask for an approval: %s", error)
-        raise _refusal(request, call, "issuer unreachable", _UNREACHABLE) from None
-
-    call.entry.approval = answer.id
-    call.entry.decided_by = answer.decided_by
-    call.entry.decided_with = answer.decided_with
-    if answer.state == "run" and not answer.id and call.target.kind != "tool":
-        # The rules have just changed, or an authsrv that judges only tools has taken the name for a tool's.
-        raise _refusal(request, call, "no approval", _UNREACHABLE)
-    if answer.state == "run":
+        call.entry.approval = answer.id
+        call.entry.decided_by = answer.decided_by
+        call.entry.decided_with = answer.decided_with
+        if answer.state == "waiting":
+            call.end("waiting", "approval")
+            # Some clients declare elicitation and show nothing, so every reply after the first has the link as text.
+            raise _approval_needed(call, answer, may_elicit=not is_retry and _LINK_KEY not in request.link_answers)
+        if answer.state == "denied":
+            raise _refusal(request, call, "approval denied", _DENIED)
+        if answer.state != "run":
+            raise _refusal(request, call, "no approval", answer.why)
+        if not answer.id and call.target.kind != "tool":
+            # The rules have just changed, or an authsrv that judges only tools has taken the name for a tool's.
+            raise _refusal(request, call, "no approval", _UNREACHABLE)
+        request.is_approved = True
         request.next_step = Continuation(answer.id, answer.step) if answer.id else None
-        return None
-    if answer.state == "waiting":
-        call.end("waiting", "approval")
-        return responses.json_response(_reply_with_link(request, call, answer, is_retry=is_retry))
-    if answer.state == "denied":
-        raise _refusal(request, call, "approval denied", _DENIED)
-    raise _refusal(request, call, "no approval", answer.why)
+
+    def _prepare(self, request: Request, call: OpenCall) -> Question:
+        """Make the body hold just the arguments that the approver sees. Raises InputError if nobody can be asked."""
+        if request.is_batch:
+            raise InputError("it is in a batch. Send it by itself")
+        if call.message.id is None:
+            raise InputError("it has no id")
+        if not call.target.can_be_shown:
+            raise InputError("its name cannot be shown")
+        arguments = _arguments_to_show(call)
+        continuation = _unwrap_state(call.message.params, request.token_state.owner)
+        encoded = approvals.encode_arguments(arguments)
+        request.encode_body_again()
+        question = Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
+        question.waits_for = _ANSWER_WITHIN
+        if call.target.kind == "tool":
+            question.seen_digest = self.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
+        return question
+
+    async def _ask(self, question: Question) -> Answer:
+        await self.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
+        body = msgspec.to_builtins(question)
+        answer = await self.link.client.request("POST", "/approvals", _ANSWER_WITHIN, json=body)
+        return msgspec.convert(answer, Answer)
+
+    async def _wait_for_decision(self, request: Request, question: Question, answer: Answer) -> Answer:
+        """Only one request waits for each approval, since it asks authsrv again and again."""
+        self._awaited.add(answer.id)
+        try:
+            return await person.wait_for(request, answer, _is_undecided, partial(self._ask, question), HOLD)
+        finally:
+            self._awaited.discard(answer.id)
+
+    def on_reply(self, request: Request, reply: Reply) -> None:
+        if request.next_step is None or not reply.mentions(b"input_required"):
+            return
+        for message in reply.messages:
+            if message.fields.get("id") == request.messages[0].id:
+                _wrap_state(message.result, request.token_state.owner, request.next_step)
 
 
-def _prepare(request: Request, state: GuardState, call: OpenCall) -> Question:
-    """Make the body hold just the arguments that the approver sees. Raises InputError if nobody can be asked."""
-    params = jsonrpc.object_at(call.message, "params")
-    if isinstance(request.json, list):
-        raise InputError("it is in a batch. Send it by itself")
-    if jsonrpc.request_id(call.message) is None:
-        raise InputError("it has no id")
-    if not call.target.can_be_shown:
-        raise InputError("its name cannot be shown")
-    arguments = _arguments_to_show(call, params)
-    continuation = continuations.unwrap(params, request.token_state.owner)
-    encoded = approvals.encode_arguments(arguments)
-    request.encode_body_again()
-    question = Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
-    question.waits_for = _ANSWER_WITHIN
-    if call.target.kind == "tool":
-        question.seen_digest = state.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
-    return question
+def _is_undecided(answer: Answer) -> bool:
+    return answer.state == "waiting" and not answer.is_new
 
 
-def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
+def _arguments_to_show(call: OpenCall) -> object:
+    params = call.message.params
     if call.target.kind in ("resource", "method"):  # They have no `arguments`, so the approver sees every parameter.
         unshown = _PARAMS_OF_THE_PROTOCOL | ({callbacks.LIFETIME} if call.target.name == callbacks.METHOD else set())
         return {name: value for name, value in params.items() if name not in unshown}
@@ -115,58 +144,42 @@ def _arguments_to_show(call: OpenCall, params: jsonrpc.Message) -> object:
     return params["arguments"]
 
 
-async def _ask(state: GuardState, question: Question) -> Answer:
-    await state.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
-    answer = await state.link.client.request("POST", "/approvals", _ANSWER_WITHIN, json=msgspec.to_builtins(question))
-    return msgspec.convert(answer, Answer)
-
-
-def _is_retry(request: Request, answer: Answer) -> bool:
-    """Clients retry as soon as they have opened an elicited link, and soon give up. So that retry waits a little."""
-    return request.elicitation_state is not None and request.elicitation_state.is_retry(_LINK_KEY, answer.id)
-
-
-async def _wait_for_decision(request: Request, state: GuardState, question: Question, answer: Answer) -> Answer:
-    """Only one request waits for each approval, since it asks authsrv again and again."""
-    approval_id = answer.id
-    state.held_approvals.add(approval_id)
-    give_up_at = clock.ticks() + HOLD
-    try:
-        while answer.state == "waiting" and not answer.is_new and clock.ticks() < give_up_at:
-            await _pause(request)
-            answer = await _ask(state, question)
-    finally:
-        state.held_approvals.discard(approval_id)
-    return answer
-
-
-async def _pause(request: Request) -> None:
-    """An approval must not be spent on a call whose client has left, and would never see the result."""
-    try:
-        async with asyncio.timeout(_POLL_EVERY):
-            await request.receive()
-    except TimeoutError:
-        return
-    raise ClientDisconnectedError
-
-
-def _reply_with_link(request: Request, call: OpenCall, answer: Answer, *, is_retry: bool) -> jsonrpc.Message:
-    """Elicit once. Some clients declare elicitation and show nothing, so every later reply has the link as text."""
+def _approval_needed(call: OpenCall, answer: Answer, *, may_elicit: bool) -> ActionNeededError:
     who = "an approver, who is not the user" if answer.needs_approver else "the user"
     how = "pass this link on to an approver" if answer.needs_approver else "open this link and decide"
     again = " The same call was approved a short while ago, and may have run." if answer.ran_before else ""
-    instructions = (
-        f"{tool_checks.not_run(call)} yet. It needs the approval of {who}.{again} Ask the user to {how}:\n"
+    needed = ActionNeededError(
+        f"{call.was_not_run} yet. It needs the approval of {who}.{again} Ask the user to {how}:\n"
         f"{answer.url}\n"
         "Do not open it yourself. Once it is approved, repeat the same call, with exactly the same arguments."
     )
-    state = request.elicitation_state
-    if state is None or not state.can_open_links or is_retry or _LINK_KEY in state.answers:
-        return tool_checks.reply_to(call.message, instructions, stateless=jsonrpc.is_stateless(request.headers))
-    link = elicitation.Link(_LINK_KEY, answer.id, answer.url, f"The {call.label} needs an approval.")
-    return {"jsonrpc": "2.0", "id": call.message["id"], **state.elicit(link, instructions)}
+    needed.code = jsonrpc.INVALID_PARAMS
+    if may_elicit:
+        needed.link = person.Link(_LINK_KEY, answer.id, answer.url, f"The {call.label} needs an approval.")
+    return needed
 
 
 def _refusal(request: Request, call: OpenCall, cause: str, why: str) -> Refusal:
-    reference = call.refuse("refused", cause)
-    return tool_checks.refusal(request, {call: tool_checks.error_text(call, why, reference)})
+    return refusing.refusal_of(request, {call.message: call.refuse("refused", cause, why)})
+
+
+def _wrap_state(result: JsonObject, owner: Owner, next_step: Continuation) -> None:
+    servers_state = result.get("requestState")
+    if result.get("resultType") == "input_required" and isinstance(servers_state, str | None):
+        plain = json.dumps([next_step.approval_id, next_step.step, servers_state])
+        result["requestState"] = owner.seal_request_state(plain)
+
+
+def _unwrap_state(params: JsonObject, owner: Owner) -> Continuation | None:
+    """Give the call's parameters the server's own state back. Return None for a first step, or raise InputError."""
+    sealed = params.pop("requestState", None)
+    if sealed is None:
+        params.pop("inputResponses", None)  # Nobody has asked for them, and the approver is not shown them.
+        return None
+    plain = owner.unseal_request_state(sealed) if isinstance(sealed, str) and sealed.isascii() else None
+    if plain is None:
+        raise InputError("its requestState does not come from an approved call. Send it again without that")
+    approval_id, step, servers_state = json.loads(plain)
+    if servers_state is not None:
+        params["requestState"] = servers_state
+    return Continuation(approval_id, step)

@@ -1,25 +1,26 @@
-"""The checks of tool rules. `checks.CHECKS` says where they come among the others."""
+"""Tool rules: a call that the caller may not make is refused, and what they may not use is hidden from lists."""
 
-import math
-from dataclasses import dataclass
-
-from starlette.responses import Response
+from typing import Any
 
 from authsrv.guard import refusals
-from authsrv.guard.call import open_calls
+from authsrv.guard.call import open_calls, refusing
 from authsrv.guard.call.open_calls import OpenCall
-from authsrv.guard.call.request import GuardState, Request
+from authsrv.guard.call.reply import KIND_OF_LIST, Reply, ResponseHead, name_of_entry
+from authsrv.guard.call.request import Request
 from authsrv.guard.context import account_url
-from authsrv.guard.http import responses
-from authsrv.guard.issuer.rule_follower import RuleFollower, RulesUnavailableError
-from authsrv.protocol.errors import Refusal
-from authsrv.protocol.mcp import jsonrpc, targets
-from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.guard.issuer.rule_follower import RulesUnavailableError
+from authsrv.guard.steps.base import Step
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.judge import Judge
-from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.targets import Target, TargetKind
 from authsrv.protocol.mcp.tool_rules import Cause, Decision
 
 _MAX_REFERENCES = 1000
+_METHODS_THAT_GIVE_LISTS = jsonrpc.LIST_METHODS | jsonrpc.SKILL_READS
+_UNREADABLE_LIST = "it may be a list, and cannot be read in order to filter it"  # A client's parser might read it.
 
 # For the model, which should neither try again nor look for a way round. They name no group and no rule.
 _NOT_ALLOWED = "Your admin does not allow it. Trying again or signing in again will not help."
@@ -33,132 +34,146 @@ _WHY_REFUSED: dict[Cause, str] = {
         "and connect it again."
     ),
 }
-_BATCH_NOT_RUN = "This request was not run, because a call in its batch was refused. Send it again by itself."
 
 
-@dataclass(eq=False, kw_only=True)
-class ToolRefusal(Refusal):
-    """It is answered in JSON-RPC and with no challenge, since no other token would help."""
+class RulesStep(Step):
+    """It runs without the secret too. The guard then cannot get the rules, and refuses all that they might govern."""
 
-    response: Response
+    def on_request(self, request: Request) -> None:
+        """Refuse the whole request if it asks for anything that the caller may not."""
+        if not self.link.tool_rules.restricts(request.token_state.asker):
+            return
+        references = []
+        if len(request.calls) < len(request.messages):
+            references = [(message, target) for message in request.messages for target in message.referred_targets]
+        if not request.calls and not references and jsonrpc.LIST_METHODS.isdisjoint(request.methods):
+            return
+        try:
+            judge = self.link.tool_rules.judge()
+        except RulesUnavailableError as error:
+            raise refusals.rules_unavailable(str(error)) from None
+        errors = self._judge_calls(request, judge)
+        if not errors and references:
+            errors = _judge_references(request, judge, references)
+        if errors:
+            raise refusing.refusal_of(request, errors)
+
+    def _judge_calls(self, request: Request, judge: Judge) -> dict[Message, str]:
+        """Return the error for each call that is refused."""
+        errors = {}
+        for call in request.calls:
+            has_accepted = self.link.tool_rules.has_accepted(call.target, request.token_state.viewer)
+            decision = judge.decide(call.target, request.token_state.asker, has_accepted)
+            if not decision.allowed:
+                errors[call.message] = _refuse(request, call, decision)
+                continue
+            call.entry.rule = decision.rule.id if decision.rule else ""
+            call.limits = decision.limits
+            if decision.asks:
+                request.asked_call = call
+        return errors
+
+    def on_response(self, request: Request, head: ResponseHead) -> None:
+        if jsonrpc.LIST_METHODS.isdisjoint(request.methods) or head.status != 200:
+            return
+        if not (head.is_json or head.is_event_stream) and self.link.tool_rules.restricts(request.token_state.asker):
+            raise InputError(_UNREADABLE_LIST)
+
+    def on_reply(self, request: Request, reply: Reply) -> None:
+        if not self.link.tool_rules.restricts(request.token_state.asker):
+            return
+        may_be_list = self._may_be_list(request, reply)
+        may_have_contents = reply.mentions(b'"contents"') and self._filters_contents(request)
+        if not may_be_list and not may_have_contents and not _may_be_update(reply):
+            return
+        is_from_mcp = request.is_at_resource or request.messages
+        if may_be_list and is_from_mcp and not reply.is_json and reply.raw.strip():
+            raise InputError(_UNREADABLE_LIST)
+        for message in reply.messages:
+            if self._is_forbidden_update(request, message):
+                reply.remove(message)
+            else:
+                self._hide_forbidden_entries(request, message.result)
+                self._hide_withheld_contents(request, message.result)
+
+    def _may_be_list(self, request: Request, reply: Reply) -> bool:
+        if reply.mentions(b'"tools"') or not _METHODS_THAT_GIVE_LISTS.isdisjoint(request.methods):
+            return True
+        if request.is_get and reply.may_have_list:
+            return True
+        # A server that wants to get round its pins could send the list on another stream, with the key escaped.
+        return self.link.tool_rules.reviews_changes and reply.mentions(b"\\u00")
+
+    def _filters_contents(self, request: Request) -> bool:
+        is_read = request.is_get or any(call.target.kind == "resource" for call in request.calls)
+        return is_read and self._judge_for_reply().has_uri_patterns
+
+    def _is_forbidden_update(self, request: Request, message: Message) -> bool:
+        """The caller may have subscribed before the rule came."""
+        if message.method != "notifications/resources/updated":
+            return False
+        return not self._decide(request, "resource", message.params).allowed
+
+    def _hide_forbidden_entries(self, request: Request, result: JsonObject) -> None:
+        """The result of an unknown method is the server's own, unless it lists tools."""
+        is_list = request.is_get or not _METHODS_THAT_GIVE_LISTS.isdisjoint(request.methods)
+        for key, kind in KIND_OF_LIST.items():
+            if isinstance(result.get(key), list) and (is_list or kind == "tool"):
+                result[key] = [entry for entry in result[key] if _is_listed(key, self._decide(request, kind, entry))]
+                result["cacheScope"] = "private"
+
+    def _hide_withheld_contents(self, request: Request, result: JsonObject) -> None:
+        if isinstance(result.get("contents"), list) and self._filters_contents(request):
+            result["contents"] = [entry for entry in result["contents"] if not self._is_withheld(request, entry)]
+
+    def _is_withheld(self, request: Request, entry: Any) -> bool:
+        """The read of a folder may hold what is in it. Only a rule for that URI takes it out of an allowed read."""
+        decision = self._decide(request, "resource", entry)
+        if decision.rule is None or not decision.rule.pattern.startswith("resource:"):
+            return False
+        was_approved = request.asked_call is not None or request.is_get
+        return not decision.allowed or (decision.asks is not None and not was_approved)
+
+    def _decide(self, request: Request, kind: TargetKind, entry: Any) -> Decision:
+        judge = self._judge_for_reply()
+        name = name_of_entry(kind, entry)
+        if not isinstance(name, str):
+            return Decision(False, "spelling")
+        target = Target(kind, name)
+        has_accepted = self.link.tool_rules.has_accepted(target, request.token_state.viewer)
+        return judge.decide(target, request.token_state.asker, has_accepted)
+
+    def _judge_for_reply(self) -> Judge:
+        try:
+            return self.link.tool_rules.judge()
+        except RulesUnavailableError:
+            raise InputError("it must be filtered, and the guard cannot get the tool rules") from None
 
 
-def check_tool_rules(request: Request, state: GuardState) -> None:
-    """Refuse the whole request if it asks for anything that the caller may not. From here on, each call is logged."""
-    follower = state.link.tool_rules
-    is_restricted = follower.restricts(request.token_state.asker)
-    if not is_restricted and not follower.is_reported_to:
-        return
-    references = []
-    for message in request.messages:
-        if target := targets.called_by(message):
-            request.calls.append(_begin(request, message, target))
-        elif message.get("method") in targets.LIST_METHODS:
-            request.list_methods += (message["method"],)
-        else:
-            references += [(message, target) for target in targets.referred_to_by(message)]
-    if not is_restricted or not (request.calls or request.list_methods or references):
-        return
-    try:
-        judge = follower.judge()
-    except RulesUnavailableError as error:
-        raise refusals.rules_unavailable(str(error)) from None
-    if errors := _judge_calls(request, follower, judge) or _judge_references(request, judge, references):
-        raise refusal(request, errors)
-
-
-def _begin(request: Request, message: Message, target: Target) -> OpenCall:
-    return open_calls.begin(message, target, request.token.caller, request.token_state.gid, request.headers)
-
-
-def _judge_calls(request: Request, follower: RuleFollower, judge: Judge) -> dict[OpenCall, str]:
-    """Return the error for each call that is refused."""
-    errors = {}
-    for call in request.calls:
-        has_accepted = follower.has_accepted(call.target, request.token_state.viewer)
-        decision = judge.decide(call.target, request.token_state.asker, has_accepted)
-        if not decision.allowed:
-            errors[call] = _refuse_call(request, call, decision)
-            continue
-        call.entry.rule = decision.rule.id if decision.rule else ""
-        call.limits = decision.limits
-        if decision.asks:
-            request.asked_call = call
-    return errors
-
-
-def _judge_references(request: Request, judge: Judge, references: list[tuple[Message, Target]]) -> dict[OpenCall, str]:
+def _judge_references(request: Request, judge: Judge, references: list[tuple[Message, Target]]) -> dict[Message, str]:
     """A completion or a subscription is never asked about or counted. It is logged only if it is refused."""
     if len(references) > _MAX_REFERENCES:
-        raise jsonrpc.RpcError(
-            jsonrpc.INVALID_PARAMS, f"One request may subscribe to at most {_MAX_REFERENCES:,} URIs."
-        )
+        description = f"One request may subscribe to at most {_MAX_REFERENCES:,} URIs."
+        raise jsonrpc.RpcError(jsonrpc.INVALID_PARAMS, description)
     for message, target in references:
         decision = judge.decide(target, request.token_state.asker)
         if not decision.allowed:
-            call = _begin(request, message, target)
+            call = open_calls.begin(message, target, request)
             request.calls.append(call)
-            return {call: _refuse_call(request, call, decision)}
+            return {message: _refuse(request, call, decision)}
     return {}
 
 
-def _refuse_call(request: Request, call: OpenCall, decision: Decision) -> str:
+def _refuse(request: Request, call: OpenCall, decision: Decision) -> str:
     call.entry.rule = decision.rule.id if decision.rule else ""
-    reference = call.refuse("refused", decision.cause)
-    why = _WHY_REFUSED[decision.cause].format(account=account_url(request.token.caller))
-    return error_text(call, why, reference)
+    why = _WHY_REFUSED[decision.cause].format(account=account_url(request.caller))
+    return call.refuse("refused", decision.cause, why)
 
 
-def check_call_limits(request: Request, state: GuardState) -> None:
-    """Count each call against its user's limits. In a batch that is refused, the calls before the refused one count."""
-    for call in request.calls:
-        if call.limits and (reached := state.limiter.take(request.token.caller.subject, call.limits, call.entry.at)):
-            rule, seconds = reached
-            call.entry.rule = rule.id
-            reference = call.refuse("limited", "rule")
-            why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {math.ceil(seconds)} s."
-            raise refusal(request, {call: error_text(call, why, reference)})
+def _may_be_update(reply: Reply) -> bool:
+    return reply.mentions(b"updated") and reply.mentions(b"notifications")
 
 
-def refuse_method(request: Request, message: Message, cause: str, why: str) -> ToolRefusal:
-    """For another check, which refuses one message that has a method which MCP does not define."""
-    logged = (call for call in request.calls if call.message is message)
-    call = next(logged, None) or _begin(request, message, Target("method", message["method"]))
-    return refusal(request, {call: error_text(call, why, call.refuse("refused", cause))})
-
-
-def error_text(call: OpenCall, why: str, reference: str) -> str:
-    return f"{not_run(call)}. {why} Reference: {reference}"
-
-
-def not_run(call: OpenCall) -> str:
-    """Such as: The tool delete_note was not run"""
-    verb = "read" if call.target.kind in ("resource", "prompt") else "run"
-    return f"The {call.label} was not {verb}"
-
-
-def refusal(request: Request, errors: dict[OpenCall, str]) -> ToolRefusal:
-    request.end_calls("refused", "batch")
-    description = next(iter(errors.values()))
-    text_by_message = {id(call.message): error for call, error in errors.items()}
-    replies = [
-        reply_to(message, text_by_message.get(id(message)), stateless=jsonrpc.is_stateless(request.headers))
-        for message in request.messages
-        if "method" in message and "id" in message
-    ]
-    if replies:
-        response = responses.json_response(replies if isinstance(request.json, list) else replies[0])
-    else:
-        response = responses.rpc_error_response(request.messages, description)
-    remedy = "`authsrv tool test` explains it."
-    return ToolRefusal("access_denied", description, reason="tool refused", remedy=remedy, response=response)
-
-
-def reply_to(message: Message, error: str | None, *, stateless: bool) -> Message:
-    request_id = jsonrpc.request_id(message)
-    if error is None:
-        return jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, _BATCH_NOT_RUN, request_id=request_id).reply()
-    # Only a tool's result can hold an error, and a client of MCP 2025-11-25 that asked for a task can read no other.
-    if message["method"] != "tools/call" or (message["params"].get("task") is not None and not stateless):
-        return jsonrpc.RpcError(jsonrpc.INVALID_PARAMS, error, request_id=request_id).reply()
-    return {"jsonrpc": "2.0", "id": request_id, "result": jsonrpc.tool_error(error, stateless=stateless)}
+def _is_listed(key: str, decision: Decision) -> bool:
+    """An entry of skills/list holds all that skills/get would give, so it would get round an approval."""
+    return decision.allowed and not (key == "skills" and decision.asks)

@@ -5,6 +5,13 @@ from collections.abc import Callable
 
 from authsrv.protocol.errors import InputError
 
+KEEP_ALIVE = b": keep-alive\n"
+
+
+def event(data: bytes) -> bytes:
+    """`data` must be one line."""
+    return b"event: message\ndata: %s\n\n" % data
+
 
 class Rewriter:
     """Passes each event's id and data through a callback, which returns the value to send in its place.
@@ -19,6 +26,8 @@ class Rewriter:
         self._partial_line: list[bytes] = []
         self._data_lines: list[bytes] = []
         self.buffered_bytes = 0
+        self.is_between_events = True
+        """No field of an unfinished event has been sent on, so another event can be put in here."""
         self._after_cr = False
         self._is_first_line = True
 
@@ -60,6 +69,8 @@ class Rewriter:
             self._data_lines.append(line)
             return b""
         self.buffered_bytes -= len(line)
+        if name:  # Otherwise it is a comment.
+            self.is_between_events = False
         value = value.removeprefix(b" ")
         if name == b"id" and value:
             line_ending = line[len(content) :]
@@ -71,6 +82,7 @@ class Rewriter:
         data_lines = self._data_lines
         self._data_lines = []
         self.buffered_bytes = 0
+        self.is_between_events = True
         data = b"\n".join(line.rstrip(b"\r\n")[len(b"data:") :].removeprefix(b" ") for line in data_lines)
         rewritten = self._on_data(data)
         if rewritten is data:

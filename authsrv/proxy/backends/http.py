@@ -1,37 +1,43 @@
-"""Passing a request that the guard has admitted on to one upstream, and its reply back."""
+"""The backend of an upstream that has a URL: it passes each request on, and the response back."""
 
 import asyncio
-import errno
 import re
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from urllib.parse import quote
 
 import aiohttp
 import httpx
-from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from authsrv.guard import NoConnectionError, context
-from authsrv.guard.call import elicitation
+from authsrv.guard import NoConnectionError
+from authsrv.guard.call.request import Request
+from authsrv.guard.context import Caller, account_url
 from authsrv.guard.http import large_replies
-from authsrv.protocol import certificates, jsontext, text, urls
+from authsrv.guard.http.outbound import ResponseWriter
+from authsrv.guard.steps.connection import RequiredConnection, fetch_credentials
+from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.oauth import challenges
 from authsrv.proxy import records
+from authsrv.proxy.backends import http_errors
+from authsrv.proxy.backends.base import UpstreamBackend
+from authsrv.proxy.backends.http_errors import (
+    MAY_HAVE_RUN,
+    OLD_TRANSPORT,
+    CredentialRefusedError,
+    ScopesDemandedError,
+    UpstreamError,
+)
+from authsrv.proxy.backends.http_watch import ExchangeWatch, MalformedBodyError
 from authsrv.proxy.backends.pool import Pool, error_response
-from authsrv.proxy.credentials import Credentials, RequestCredentials, no_connection_response
+from authsrv.proxy.credentials import mcp_token_of
+from authsrv.proxy.options import HttpServer
 from authsrv.proxy.records import log
 
-OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
-_MAY_HAVE_RUN = "The request may have run."
 _CALL_MAY_HAVE_RUN = "The call was not sent again, since it may have run: check before you repeat it."
-_GIVE_CREDENTIAL = (
-    'check its URL and its credential_env. If it has its own OAuth, give it connection = { service = "NAME" }, '
-    "and run `authsrv service add NAME --mcp URL`"
-)
-_WATCH_CLIENT_AFTER = 0.1
+_PROBE_TIMEOUT = 2
+
 # Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
 _PARAM_HEADER_PREFIX = b"mcp-param-"  # A tool's schema chooses the rest of the name, so it may have any character.
@@ -42,241 +48,180 @@ _TO_CLIENT = re.compile(
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _MCP_TYPES = ("application/json", "text/event-stream")
 _ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
+_EVENT_ID = re.compile(rb"^id:", re.MULTILINE)
 
 
-class UpstreamError(Exception):
-    """The upstream gave no reply that can be passed on. `description` is for the client, and `detail` for the log."""
-
-    def __init__(self, status: int, description: str, detail: object) -> None:
-        self.status = status
-        self.description = description
-        self.detail = detail
-
-
-class CredentialRefusedError(UpstreamError):
-    pass
-
-
-class ScopesDemandedError(UpstreamError):
-    def __init__(self, scopes: list[str]) -> None:
-        super().__init__(502, "The MCP server demands more scopes.", scopes)
-        self.scopes = scopes
-
-
-class _ClientWatch:
-    """Ends a timeout at once if the client disconnects. That takes a task, which a quick call does without."""
-
-    def __init__(self, receive: Receive, timeout: asyncio.Timeout) -> None:
-        self.has_left = False
-        self._receive = receive
-        self._timeout = timeout
-        self._pending: asyncio.TimerHandle | asyncio.Task[None]
-        self._pending = asyncio.get_running_loop().call_later(_WATCH_CLIENT_AFTER, self._start)
-
-    def _start(self) -> None:
-        self._pending = asyncio.create_task(self._wait())
-
-    async def _wait(self) -> None:
-        await self._receive()  # The guard hands over the whole body at once, so what comes next is the disconnect.
-        self.has_left = True
-        if not self._timeout.expired():
-            self._timeout.reschedule(0)
-
-    def lift_deadline(self) -> None:
-        if not self.has_left and not self._timeout.expired():
-            self._timeout.reschedule(None)
-
-    def stop(self) -> None:
-        self._pending.cancel()
-
-
-class Forwarder:
-    """The ASGI app behind the guard of an upstream that has a URL."""
-
-    def __init__(
-        self,
-        url: str,
-        pool: Pool,
-        credentials: Credentials,
-        *,
-        timeout: float,
-        sends_identity: bool | None,
-        is_on_login_origin: bool,
-    ) -> None:
-        """If `sends_identity` is None, any upstream is told who calls but one that is an MCP service."""
-        parsed = urls.parse(url)
-        self._url = URL(parsed.origin + parsed.target, encoded=True)
-        self._url_for_log = parsed.origin + parsed.path
+class HttpBackend(UpstreamBackend):
+    def __init__(self, server: HttpServer, timeout: float, pool: Pool, *, is_on_login_origin: bool) -> None:
+        super().__init__(pool)
+        self._server = server
+        self._address = urls.parse(server.url)
+        self._url = URL(self._address.origin + self._address.target, encoded=True)
+        self._url_for_log = self._address.origin + self._address.path
         # The certificate authorities are those that httpx trusts elsewhere: certifi's, or those in SSL_CERT_FILE.
-        self._tls: ssl.SSLContext | bool = httpx.create_ssl_context() if parsed.scheme == "https" else True
-        self._pool = pool
-        self._credentials = credentials
+        self._tls: ssl.SSLContext | bool = httpx.create_ssl_context() if self._address.scheme == "https" else True
         self._timeout = timeout
-        self._sends_identity = sends_identity
         self._is_on_login_origin = is_on_login_origin
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._forward(scope, receive, send)
-        except UpstreamError as error:
-            log.error("%s %s: %s", error.description, self._url_for_log, error.detail)
-            await error_response(error.status, "bad_gateway", error.description)(scope, receive, send)
+    def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
+        return self._server.credentials.connections_for(request)
 
-    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        relay = partial(self._relay, scope, (await receive())["body"], receive, send)
+    async def relay(self, request: Request, response: ResponseWriter) -> None:
         try:
-            credentials = await self._credentials.for_request(
-                scope[context.SCOPE_KEY], scope.get(elicitation.SCOPE_KEY)
-            )
-            if credentials.mcp_token:
-                await self._relay_to_service(scope[elicitation.SCOPE_KEY], relay, credentials)
+            if mcp_token_of(request):
+                await self._exchange_with_service(request, response)
             else:
-                await relay(credentials)
-            return
-        except CredentialRefusedError:
-            if not credentials.advice_if_refused:
-                raise
-            failure = credentials.advice_if_refused
-        except NoConnectionError as error:
-            failure = str(error)
-        await no_connection_response(scope, failure)(scope, receive, send)
+                await self._exchange(request, response)
+        except UpstreamError as error:
+            if isinstance(error, CredentialRefusedError) and request.credentials:
+                raise NoConnectionError(request.credentials.advice_if_missing or _advice_if_refused(request)) from None
+            log.error("%s %s: %s", error.description, self._url_for_log, error.detail)
+            await error_response(error.status, "bad_gateway", error.description)(
+                request.scope, request.receive, response.send
+            )
 
-    async def _relay_to_service(
-        self,
-        state: elicitation.RequestState,
-        relay: Callable[[RequestCredentials], Awaitable[None]],
-        credentials: RequestCredentials,
-    ) -> None:
+    async def cancel(self, request: Request) -> None:
+        """With the credentials that the call had: the token that fetched them may have been revoked."""
+        for cancellation in request.cancellations():
+            async with self._send_to_upstream(cancellation):
+                pass
+
+    async def is_reachable(self) -> bool:
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT):
+                _, writer = await asyncio.open_connection(self._address.host.strip("[]"), self._address.port)
+        except OSError as error:
+            records.log_now_and_then(f"Cannot connect to the upstream {self._url_for_log}", repr(error))
+            return False
+        writer.close()
+        return True
+
+    async def _exchange_with_service(self, request: Request, response: ResponseWriter) -> None:
         """For an upstream that is an MCP service: act on its 401, and on its demand for scopes, as a client would."""
         try:
             try:
-                await relay(credentials)
+                await self._exchange(request, response)
             except CredentialRefusedError:
-                await relay(await self._renew_for_repeat(state, credentials.mcp_token))
+                await _renew_for_repeat(request)
+                await self._exchange(request, response)
         except ScopesDemandedError as demand:
             # This raises NoConnectionError with a link, unless the user has given those scopes.
-            await self._credentials.for_request(state.caller, state, scopes=demand.scopes)
+            await fetch_credentials(request, more_scopes=demand.scopes)
             demanded = text.clean(" ".join(demand.scopes))
             raise NoConnectionError(f"The MCP server demands {demanded}, which you have given it. Try again.") from None
 
-    async def _renew_for_repeat(self, state: elicitation.RequestState, refused_token: str) -> RequestCredentials:
-        """Raises NoConnectionError if the request is not to be sent again."""
-        renewing = self._credentials.for_request(state.caller, state, refused=refused_token)
-        if not any(message.get("method") == "tools/call" for message in state.messages):
-            return await renewing
+    async def _exchange(self, request: Request, response: ResponseWriter) -> None:
+        """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
+        reservation = large_replies.Reservation()
         try:
-            await renewing
-            advice = "It has been renewed, so a new call should work."
-        except NoConnectionError as error:
-            advice = str(error)
-            state.link = None  # After an elicitation, the client would repeat the call by itself.
-        raise NoConnectionError(f"The MCP server refused your token. {_CALL_MAY_HAVE_RUN} {advice}")
+            async with asyncio.timeout(self._timeout) as timeout:
+                watch = ExchangeWatch(request.receive, timeout)
+                try:
+                    async with self._send_to_upstream(request) as answer:
+                        watch.upstream_response = answer
+                        http_errors.require_usable(answer, request)
+                        if answer.status == 403 and mcp_token_of(request):
+                            http_errors.require_enough_scopes(answer)
+                        content_type = _content_type(answer)
+                        if content_type == "text/event-stream":
+                            watch.lift_deadline()
+                            await self._relay_stream(answer, response)
+                            return
+                        content = await _read_body(answer, reservation)
+                finally:
+                    watch.stop()
+            if self._is_on_login_origin and content_type != "application/json":
+                content = _without_foreign_body(answer, content)
+            await response.send(self._start_of(answer, request.scope["method"], len(content)))
+            await response.send({"type": "http.response.body", "body": content})
+        except TimeoutError as error:
+            if not watch.client_has_left:
+                raise http_errors.timed_out(error, self._timeout) from None
+        except aiohttp.ClientError as error:
+            raise http_errors.failed(error) from None
+        finally:
+            reservation.resize(0)
 
-    def _headers_for_upstream(self, scope: Scope, credentials: RequestCredentials) -> dict[str, str]:
+    def _send_to_upstream(self, request: Request) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        # aiohttp repeats only idempotent methods when a kept connection turns out to be closed.
+        return self._pool.session.request(
+            request.scope["method"],
+            self._url,
+            headers=self._headers_for_upstream(request),
+            data=request.body or None,
+            allow_redirects=False,
+            ssl=self._tls,
+        )
+
+    def _headers_for_upstream(self, request: Request) -> dict[str, str]:
         """Host comes from the upstream's URL. The identity is set last, so that nothing can replace it."""
         headers: dict[str, str] = {}
-        for name, value in scope["headers"]:
+        for name, value in request.headers_for_backend():
             if _TO_UPSTREAM.fullmatch(name) or name.startswith(_PARAM_HEADER_PREFIX):
                 key = name.decode()
                 decoded = value.decode(errors="replace")
                 headers[key] = f"{headers[key]}, {decoded}" if key in headers else decoded
         headers["accept-encoding"] = "identity"
-        headers.update(credentials.headers)
-        if self._sends_identity or (self._sends_identity is None and not credentials.mcp_token):
-            headers.update(_identity_headers(scope[context.SCOPE_KEY]))
+        headers.update(self._server.credentials.headers_for(request))
+        sends_identity = self._server.sends_identity
+        if sends_identity or (sends_identity is None and not mcp_token_of(request)):
+            headers.update(_identity_headers(request.caller))
         return headers
 
-    async def _relay(
-        self, scope: Scope, body: bytes, receive: Receive, send: Send, credentials: RequestCredentials
-    ) -> None:
-        """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
-        headers = self._headers_for_upstream(scope, credentials)
-        reservation = large_replies.Reservation()
-        try:
-            async with asyncio.timeout(self._timeout) as timeout:
-                client = _ClientWatch(receive, timeout)
-                try:
-                    # aiohttp repeats only idempotent methods when a kept connection turns out to be closed.
-                    async with self._pool.session.request(
-                        scope["method"],
-                        self._url,
-                        headers=headers,
-                        data=body or None,
-                        allow_redirects=False,
-                        ssl=self._tls,
-                    ) as response:
-                        _require_usable(response, scope["method"], headers)
-                        if credentials.mcp_token:
-                            _require_enough_scopes(response)
-                        if _content_type(response) == "text/event-stream":
-                            client.lift_deadline()
-                            await self._relay_stream(response, send)
-                            return
-                        content = await _read_body(response, reservation)
-                finally:
-                    client.stop()
-            if self._is_on_login_origin and _content_type(response) != "application/json":
-                content = _without_foreign_body(response, content)
-            await send(self._start_of(response, scope["method"], len(content)))
-            await send({"type": "http.response.body", "body": content})
-        except TimeoutError as error:
-            if not client.has_left:
-                raise _timed_out(error, self._timeout) from None
-        except aiohttp.ClientError as error:
-            raise _failed(error) from None
-        finally:
-            reservation.resize(0)
-
-    async def _relay_stream(self, response: aiohttp.ClientResponse, send: Send) -> None:
-        await send(
-            {"type": "http.response.start", "status": response.status, "headers": self._headers_for_client(response)}
-        )
+    async def _relay_stream(self, answer: aiohttp.ClientResponse, response: ResponseWriter) -> None:
+        headers = self._headers_for_client(answer)
+        await response.send({"type": "http.response.start", "status": answer.status, "headers": headers})
         is_first = True
+        can_be_resumed = False
         try:
-            async for chunk in response.content.iter_any():  # Sending waits for a slow client, so nothing piles up.
+            async for chunk in answer.content.iter_any():  # Sending waits for a slow client, so nothing piles up.
                 if is_first and _ENDPOINT_EVENT.search(chunk, 0, 1000):
                     records.log_now_and_then(f"{self._url_for_log} sent an endpoint event", OLD_TRANSPORT)
                 is_first = False
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except aiohttp.ClientError as error:  # A stream that breaks just ends, and the client resumes it.
+                can_be_resumed = can_be_resumed or _EVENT_ID.search(chunk, 0, 1000) is not None
+                await response.send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except aiohttp.ClientError as error:
             records.log_now_and_then(f"A stream from {self._url_for_log} broke off", str(error))
-        await send({"type": "http.response.body", "body": b""})
+            if isinstance(error, MalformedBodyError) or not can_be_resumed:
+                await response.end_with_error(f"The MCP server broke off its answer. {MAY_HAVE_RUN}")
+                return
+        await response.send({"type": "http.response.body", "body": b""})
 
-    def _start_of(self, response: aiohttp.ClientResponse, method: str, length: int) -> dict[str, object]:
-        headers = self._headers_for_client(response)
-        if method != "HEAD" and response.status != 204:
+    def _start_of(self, answer: aiohttp.ClientResponse, method: str, length: int) -> dict[str, object]:
+        headers = self._headers_for_client(answer)
+        if method != "HEAD" and answer.status != 204:
             headers.append((b"content-length", b"%d" % length))
-        return {"type": "http.response.start", "status": response.status, "headers": headers}
+        return {"type": "http.response.start", "status": answer.status, "headers": headers}
 
-    def _headers_for_client(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    def _headers_for_client(self, answer: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
         headers = [
             (name.lower(), value)
-            for name, value in response.raw_headers
+            for name, value in answer.raw_headers
             if _TO_CLIENT.fullmatch(name.lower()) and not _CONTROL_BYTE.search(value)
         ]
         if not self._is_on_login_origin:
             return headers
         # We write the type ourselves: of several in one header, a browser takes the last.
         headers = [header for header in headers if header[0] != b"content-type"]
-        if _content_type(response) in _MCP_TYPES:
-            headers.append((b"content-type", _content_type(response).encode()))
+        if _content_type(answer) in _MCP_TYPES:
+            headers.append((b"content-type", _content_type(answer).encode()))
         return headers
 
 
-def _content_type(response: aiohttp.ClientResponse) -> str:
+def _content_type(answer: aiohttp.ClientResponse) -> str:
     """aiohttp's own property raises IndexError for some parameters, such as `a*`."""
-    return response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    return answer.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def _without_foreign_body(response: aiohttp.ClientResponse, content: bytes | bytearray) -> bytes:
+def _without_foreign_body(answer: aiohttp.ClientResponse, content: bytes) -> bytes:
     """On the origin of the sign-in pages, only MCP's own types pass. Some SDKs send a 202 or a 404 as plain text."""
-    if response.status == 200 and content:
-        description = f"The MCP server's reply is neither JSON nor an event stream. {_MAY_HAVE_RUN}"
-        raise UpstreamError(502, description, f"it is {_content_type(response)}; check the upstream URL's path")
+    if answer.status == 200 and content:
+        description = f"The MCP server's reply is neither JSON nor an event stream. {MAY_HAVE_RUN}"
+        raise UpstreamError(502, description, f"it is {_content_type(answer)}; check the upstream URL's path")
     return b""
 
 
-def _identity_headers(caller: context.Caller) -> dict[str, str]:
+def _identity_headers(caller: Caller) -> dict[str, str]:
     from_app = {
         "x-authsrv-app": caller.claims.get("app"),
         "x-authsrv-external-id": caller.external_id,
@@ -293,61 +238,32 @@ def _identity_headers(caller: context.Caller) -> dict[str, str]:
     }
 
 
-def _require_usable(response: aiohttp.ClientResponse, method: str, sent_headers: Mapping[str, str]) -> None:
-    status = response.status
-    # Passed on, a 401 would make the client sign in again, which cannot help.
-    if status == 401:
-        raise CredentialRefusedError(
-            502, "The MCP server refused the proxy's credential, or wants one.", _GIVE_CREDENTIAL
-        )
-    if 300 <= status < 400:
-        location = response.headers.get("location", "").partition("?")[0]  # The query may hold a credential.
-        detail = f"make {text.clean(location)} the upstream URL"
-        raise UpstreamError(502, "The MCP server answered with a redirect, which is not followed.", detail)
-    if method == "POST" and (status == 405 or (status == 404 and _is_no_mcp_404(response, sent_headers))):
-        description = f"The MCP server answered a POST with {status}, so its URL is wrong or it is too old. "
-        raise UpstreamError(502, description + OLD_TRANSPORT, "check the upstream URL's path, which is often /mcp")
-
-
-def _require_enough_scopes(response: aiohttp.ClientResponse) -> None:
-    """RFC 6750 §3.1"""
-    if response.status != 403:
+async def _renew_for_repeat(request: Request) -> None:
+    """Replace the token that the upstream has refused. Raises NoConnectionError if the request must not be repeated."""
+    renewing = fetch_credentials(request, refused=mcp_token_of(request))
+    if "tools/call" not in request.methods:
+        await renewing
         return
-    for challenge in challenges.parse(", ".join(response.headers.getall("www-authenticate", ()))):
-        if challenge.params.get("error") == "insufficient_scope" and challenge.params.get("scope", "").split():
-            raise ScopesDemandedError(challenge.params["scope"].split())
+    try:
+        await renewing
+        advice = "It has been renewed, so a new call should work."
+    except NoConnectionError as error:
+        advice = str(error)  # Without its link: after an elicitation, the client would repeat the call by itself.
+    raise NoConnectionError(f"The MCP server refused your token. {_CALL_MAY_HAVE_RUN} {advice}")
 
 
-def _is_no_mcp_404(response: aiohttp.ClientResponse, sent_headers: Mapping[str, str]) -> bool:
-    """MCP itself answers 404 for an unknown session, and from 2026-07-28 on, in JSON, for an unknown method."""
-    may_be_unknown_method = "mcp-method" in sent_headers and _content_type(response) == "application/json"
-    return "mcp-session-id" not in sent_headers and not may_be_unknown_method
+def _advice_if_refused(request: Request) -> str:
+    where = account_url(request.caller)
+    return f"The MCP server refused your credential. Remove the connection at {where}, and connect again."
 
 
-async def _read_body(response: aiohttp.ClientResponse, reservation: large_replies.Reservation) -> bytes | bytearray:
+async def _read_body(answer: aiohttp.ClientResponse, reservation: large_replies.Reservation) -> bytes:
     body = large_replies.HeldBody()
     try:
-        while part := await response.content.readany():
+        while part := await answer.content.readany():
             body.add(part, reservation)
     except InputError as error:
         raise UpstreamError(
-            502, f"The MCP server's reply cannot be passed on: {error}. {_MAY_HAVE_RUN}", error
+            502, f"The MCP server's reply cannot be passed on: {error}. {MAY_HAVE_RUN}", error
         ) from None
     return body.for_sending()
-
-
-def _timed_out(error: TimeoutError, seconds: float) -> UpstreamError:
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return UpstreamError(504, "The MCP server did not accept a connection in time.", "check its address")
-    description = f"The MCP server did not answer within the proxy's timeout of {seconds:g} seconds. {_MAY_HAVE_RUN}"
-    return UpstreamError(504, description, "raise the timeout if its tools are that slow")
-
-
-def _failed(error: aiohttp.ClientError) -> UpstreamError:
-    """The detail never quotes the error's own text where that may hold the URL's query, and so a credential."""
-    if not isinstance(error, aiohttp.ClientConnectorError):
-        return UpstreamError(502, f"The MCP server broke off its answer. {_MAY_HAVE_RUN}", type(error).__name__)
-    if error.errno in (errno.EMFILE, errno.ENFILE):
-        return UpstreamError(503, "The proxy has reached its limit of open files.", "raise `ulimit -Hn`")
-    detail = certificates.remedy(error, "SSL_CERT_FILE") or str(error)
-    return UpstreamError(502, "The MCP server cannot be reached.", detail)

@@ -2,7 +2,6 @@
 
 import aiohttp
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from authsrv.guard.http.responses import json_response
 from authsrv.proxy import records
@@ -20,20 +19,20 @@ class Pool:
         self._open_requests = 0
         self._session: aiohttp.ClientSession | None = None
 
-    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        """Call the app, unless too many requests are open."""
-        if self._open_requests >= self._max_requests:
-            description = f"The proxy is at its limit of {self._max_requests:,} open calls and streams (max_requests)."
-            records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
-            await error_response(503, "temporarily_unavailable", description)(scope, receive, send)
-            return
-        self._open_requests += 1
-        records.OPEN_REQUESTS.inc()
-        try:
-            await app(scope, receive, send)
-        finally:
-            self._open_requests -= 1
-            records.OPEN_REQUESTS.dec()
+    @property
+    def is_full(self) -> bool:
+        return self._open_requests >= self._max_requests
+
+    def refusal(self) -> Response:
+        """For a request that finds it full."""
+        description = f"The proxy is at its limit of {self._max_requests:,} open calls and streams (max_requests)."
+        records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
+        return error_response(503, "temporarily_unavailable", description)
+
+    def count(self, change: int) -> None:
+        """1 when a request goes to an upstream, and -1 when it has ended."""
+        self._open_requests += change
+        records.OPEN_REQUESTS.inc(change)
 
     @property
     def session(self) -> aiohttp.ClientSession:

@@ -1,9 +1,6 @@
 """The ASGI application."""
 
 import functools
-import itertools
-import logging
-from collections.abc import Awaitable
 
 from fastapi import APIRouter, FastAPI
 from fastapi.routing import iter_route_contexts
@@ -12,11 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from authsrv import clock
 from authsrv.outbound.fetch import CHECK_USER_AGENT
-from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import attempts
@@ -44,8 +39,7 @@ from authsrv.server.web.pages import (
     sign_in,
 )
 from authsrv.server.web.pages.visitor import SignInFirstError
-
-log = logging.getLogger("authsrv.access")
+from authsrv.serving.access_log import AccessLog
 
 
 class App:
@@ -59,51 +53,37 @@ class App:
         self._endpoints = {
             route.path: route for route in self.routes.routes if type(route) is Route and "{" not in route.path
         }
-        process_prefix = secret.new_id()[:8]
-        self._request_ids = (f"{process_prefix}-{number}" for number in itertools.count())
+        self._access_log = AccessLog("route", metrics.request_seconds, prints_lines=instance.settings.access_log)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.routes(scope, receive, send)
         scope["authsrv"] = self.instance
-        trail = attempts.Trail(self.instance.keys.mac, next(self._request_ids))
-        status = 500
-        started_at = clock.ticks()
-
-        def send_with_request_id(message: Message) -> Awaitable[None]:
-            nonlocal status
-            if "status" in message:
-                status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", trail.request_id.encode())]
-            return send(message)
-
+        logged = self._access_log.begin(send)
+        logged.status = 500  # If no response is sent, an exception is on its way to uvicorn.
+        trail = attempts.Trail(self.instance.keys.mac, logged.id)
         context_token = attempts.current.set(trail)
         endpoint = self._endpoints.get(scope["path"])
         try:
             if refusal := _url_refusal(scope):
                 response = await _handle_error(Request(scope), refusal)
-                await response(scope, receive, send_with_request_id)
+                await response(scope, receive, logged.send)
             elif endpoint:
                 response = await endpoint.endpoint(Request(scope, receive))
-                await response(scope, receive, send_with_request_id)
+                await response(scope, receive, logged.send)
             else:
-                await self.routes(scope, receive, submissions.keeping_answers(scope, send_with_request_id))
+                await self.routes(scope, receive, submissions.keeping_answers(scope, logged.send))
         finally:
             if trail.steps:
-                trail.is_check = (b"user-agent", CHECK_USER_AGENT.encode()) in scope["headers"]
-            route = getattr(endpoint or scope.get("route"), "path", "other")
-            self._record(trail, scope["method"], route, status, clock.ticks() - started_at)
+                self._add_to_timeline(trail, scope)
+            self._access_log.end(logged, scope["method"], getattr(endpoint or scope.get("route"), "path", "other"))
             attempts.current.reset(context_token)
 
-    def _record(self, trail: attempts.Trail, method: str, route: str, status: int, seconds: float) -> None:
-        metrics.request_seconds(route, status).observe(seconds)
-        if trail.steps:
-            self.instance.timeline.add(trail)
-            if reason := trail.steps[-1].reason:
-                metrics.REFUSALS.labels(reason).inc()
-        if self.instance.settings.access_log:
-            fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1000, 1)}
-            log.info("%s %s %s", method, route, status, extra={"fields": fields})
+    def _add_to_timeline(self, trail: attempts.Trail, scope: Scope) -> None:
+        trail.is_check = (b"user-agent", CHECK_USER_AGENT.encode()) in scope["headers"]
+        self.instance.timeline.add(trail)
+        if reason := trail.steps[-1].reason:
+            metrics.REFUSALS.labels(reason).inc()
 
 
 def _url_refusal(scope: Scope) -> Refusal | None:

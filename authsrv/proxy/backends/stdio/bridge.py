@@ -1,216 +1,236 @@
-"""The ASGI app behind the guard of a stdio upstream: a Streamable HTTP server whose requests a child answers."""
+"""The backend of a stdio upstream: a Streamable HTTP server whose requests a child answers."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from authsrv.guard import NoConnectionError, context
-from authsrv.guard.call import elicitation
-from authsrv.guard.context import Caller
-from authsrv.guard.http.responses import json_response, rpc_errors
+from authsrv.guard import Caller, NoConnectionError
+from authsrv.guard.call.request import Request
+from authsrv.guard.http.outbound import ResponseWriter
+from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.steps.connection import RequestCredentials, RequiredConnection
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import Message, RpcError, object_at
-from authsrv.proxy import credentials
+from authsrv.protocol.mcp.jsonrpc import RpcError
+from authsrv.protocol.mcp.message import Message
+from authsrv.proxy import records
+from authsrv.proxy.backends.base import UpstreamBackend
+from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.backends.stdio import failures, revisions
-from authsrv.proxy.backends.stdio.calls import LISTEN, Call, Calls
+from authsrv.proxy.backends.stdio.calls import Calls, ChildCall
 from authsrv.proxy.backends.stdio.child import Child, Recipe
-from authsrv.proxy.backends.stdio.children import Children, Key
+from authsrv.proxy.backends.stdio.children import ChildKey, Children
 from authsrv.proxy.backends.stdio.command import Command
-from authsrv.proxy.backends.stdio.outbox import Outbox, rpc_error
-from authsrv.proxy.backends.stdio.revisions import Client, Server
+from authsrv.proxy.backends.stdio.outbox import Outbox
+from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.confinement.confiner import Confiner
 
 _MAX_ID_LENGTH = 1000
 _MAX_EARLY_CANCELLATIONS = 1000
+_LOOK_AT_CLIENT_EVERY = 0.25
 _LEGACY_ONLY = ("logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 
 
-class Bridge:
-    def __init__(
-        self,
-        resource: str,
-        command: Command,
-        confiner: Confiner,
-        children: Children,
-        timeout: int,
-        report: Callable[[Caller, Refusal], None],
-        last_missed_change: Callable[[Caller], float],
-    ) -> None:
-        """`report` puts a failure into the timeline of the caller's attempt.
+class Bridge(UpstreamBackend):
+    """It needs no `cancel`: a call is cancelled at the child whenever its request ends early."""
 
-        `last_missed_change` says when an admin last accepted a changed tool that the caller has not been sent.
-        """
-        self._last_missed_change = last_missed_change
+    def __init__(
+        self, resource: str, command: Command, timeout: int, pool: Pool, children: Children, confiner: Confiner
+    ) -> None:
+        super().__init__(pool)
         self._resource = resource
         self._command = command
-        self._confiner = confiner
-        self._children = children
         self._timeout = timeout
-        self._report = report
+        self._children = children
+        self._confiner = confiner
+        self._connections = [RequiredConnection(service) for service in command.services]
+        self._is_closed = False
         self._has_reported_stray_output = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        body = (await receive())["body"]
-        try:
-            if scope["method"] == "POST":
-                response = await self._post(scope, headers, jsonrpc.load(body), receive, send)
-            elif scope["method"] == "GET" and b"mcp-session-id" in headers:
-                return await self._listen(Client.of(scope[context.SCOPE_KEY], headers, {}), receive, send)
-            else:  # DELETE too: no session is stored, so none can be ended.
-                response = Response(status_code=405, headers={"allow": "GET, POST"})
-        except RpcError as error:
-            response = json_response(error.reply(), error.status)
-        if response:
-            await response(scope, receive, send)
+    def start(self) -> None:
+        self._children.begin_serving(self._resource, self._command)
 
-    def _key(self, client: Client) -> Key:
-        return Key.of(self._resource, client.caller, is_shared=self._command.is_shared)
+    async def close(self) -> None:
+        self._is_closed = True
+        self._children.stop_serving(self._resource, self._command)
 
-    async def _listen(self, client: Client, receive: Receive, send: Send) -> None:
-        with closing(Outbox(client, receive, send, may_stream=True, is_batch=False)) as outbox:
+    async def is_reachable(self) -> bool:
+        return self._command.is_found
+
+    def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
+        return self._connections if self._connections and _needs_child(request.awaiting_reply) else ()
+
+    async def relay(self, request: Request, response: ResponseWriter) -> None:
+        if request.scope["method"] == "POST":
+            await self._post(request, response)
+        elif request.is_get and b"mcp-session-id" in request.headers:
+            await self._listen(request, response)
+        else:  # DELETE too: no session is stored, so none can be ended.
+            await Response(None, 405, {"allow": "GET, POST"})(request.scope, request.receive, response.send)
+
+    async def _listen(self, request: Request, response: ResponseWriter) -> None:
+        client = Sender.of(request)
+        key = ChildKey.of(self._resource, client, is_shared=self._command.is_shared)
+        with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
             outbox.keep_open()
-            self._children.add_listener(self._key(client), client.session, outbox)
+            self._children.add_listener(key, client.session, outbox)
             try:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
             finally:
-                self._children.remove_listener(self._key(client), client.session, outbox)
+                self._children.remove_listener(key, client.session, outbox)
 
-    async def _post(
-        self, scope: Scope, headers: dict[bytes, bytes], body: Message | list[Message], receive: Receive, send: Send
-    ) -> Response | None:
-        """The guard has checked the form of `body`. Return a response, unless one has been sent."""
-        messages = body if isinstance(body, list) else [body]
-        client = Client.of(scope[context.SCOPE_KEY], headers, messages[0])
-        requests = [message for message in messages if "method" in message and "id" in message]
-        if not all(_is_usable_id(request["id"]) for request in requests):
+    async def _post(self, request: Request, response: ResponseWriter) -> None:
+        client = Sender.of(request)
+        key = ChildKey.of(self._resource, client, is_shared=self._command.is_shared)
+        awaiting_reply = request.awaiting_reply
+        if not all(_is_usable_id(message.id) for message in awaiting_reply):
             raise RpcError(jsonrpc.INVALID_REQUEST, "A request's id must be an integer or a short, printable string.")
-        for message in messages:
-            if "method" not in message or "id" not in message:
-                self._take_without_answering(client, message)
-        if not requests:
-            return Response(status_code=202)
-        if len(requests) == 1 and requests[0]["method"] == "ping":  # It must not keep a process from being idle.
-            result = {"resultType": "complete"} if client.is_modern else {}
-            answer = {"jsonrpc": "2.0", "id": requests[0]["id"], "result": result}
-            return json_response([answer] if isinstance(body, list) else answer)
+        for message in request.messages:
+            if not message.is_request:
+                self._take_without_answering(key, client, message)
+        if not awaiting_reply:
+            await Response(None, 202)(request.scope, request.receive, response.send)
+        elif not _needs_child(awaiting_reply):
+            await response.finish([awaiting_reply[0].result_reply({})])
+        else:
+            await self._ask_child(request, response, key, client)
 
-        state: elicitation.RequestState | None = scope.get(elicitation.SCOPE_KEY)
+    async def _ask_child(self, request: Request, response: ResponseWriter, key: ChildKey, client: Sender) -> None:
+        credentials = request.credentials or RequestCredentials()
+        by_service = {required.service: credential.value for required, credential in credentials.found.items()}
+        recipe = Recipe(self._command, self._timeout, by_service)
+        self._retire_if_tools_changed(request, key)
         try:
-            found = await credentials.for_services(client.caller, state, self._command.services)
-        except NoConnectionError as error:
-            return credentials.no_connection_response(scope, str(error))
-        accept = headers.get(b"accept", b"*/*")
-        may_stream = b"text/event-stream" in accept or b"*/*" in accept
-        outbox = Outbox(client, receive, send, may_stream=may_stream, is_batch=isinstance(body, list))
-        self._retire_if_outdated(client)
-        try:
-            recipe = Recipe(self._command, self._timeout, found.by_service)
-            child = self._children.get_or_start(self._key(client), recipe, self._confiner, client)
-            child.report = partial(self._report, client.caller)
-            with closing(outbox):
-                await self._exchange(child, client, requests, outbox)
+            child = self._children.get_or_start(key, recipe, self._confiner, client)
+            child.report = partial(self._report, request.link, request.caller)
+            with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
+                await self._exchange(request, child, client, outbox)
         except Refusal as failure:
-            if found.advice_if_missing and failure.reason == "command failed":  # Many exit without their credential.
-                return credentials.no_connection_response(scope, found.advice_if_missing)
-            self._report(client.caller, failure)
-            return _failure_response(requests, failure)
-        return None
+            if credentials.advice_if_missing and failure.reason == "command failed":  # Many exit without a credential.
+                raise NoConnectionError(credentials.advice_if_missing) from None
+            self._report(request.link, request.caller, failure)
+            # As JSON-RPC errors, which clients show, under the status that says what kind of trouble it is.
+            errors = [message.error_reply(failure.description) for message in request.awaiting_reply]
+            headers = [(b"retry-after", b"%d" % failure.retry_after)] if failure.retry_after else []
+            await response.finish(errors, failure.status, headers)
+        finally:
+            if self._is_closed:  # This request began before a reload, and may have started a child since.
+                self._children.retire_outdated(self._resource)
 
-    def _retire_if_outdated(self, client: Client) -> None:
+    def _report(self, link: IssuerLink, caller: Caller, failure: Refusal) -> None:
+        """Put a failure into the proxy's log, and into the timeline of the caller's attempt."""
+        records.note_refusal(self._resource, failure)
+        link.reporter.report_upstream_failure(caller.claims.get("gid"), failure)
+
+    def _retire_if_tools_changed(self, request: Request, key: ChildKey) -> None:
         """A process from before the server's update would go on listing the definitions that an admin has replaced."""
         if self._command.is_shared:  # The change was seen in this very process.
             return
-        changed_at = self._last_missed_change(client.caller)
-        for child in self._children.running_for(self._key(client)):
+        changed_at = request.link.tool_rules.sent.last_missed_change(request.token_state.viewer)
+        for child in self._children.running_for(key):
             if child.start_tick < changed_at:
                 child.retire()
 
-    def _take_without_answering(self, client: Client, message: Message) -> None:
+    def _take_without_answering(self, key: ChildKey, client: Sender, message: Message) -> None:
         """Other notifications are dropped. They are about the session, or its roots, and the child knows of neither."""
-        for child in self._children.running_for(self._key(client)):
-            if "method" not in message:
+        for child in self._children.running_for(key):
+            if message.method is None:
                 if child.calls:
                     child.calls.take_answer(client, message)
-            elif message["method"] == "notifications/cancelled" and not client.is_modern:
-                _cancel(child, client, object_at(message, "params").get("requestId"))
+            elif message.method == "notifications/cancelled" and not client.is_modern:
+                _cancel(child, client, message.params.get("requestId"))
 
-    async def _exchange(self, child: Child, client: Client, requests: list[Message], outbox: Outbox) -> None:
-        """Raises Refusal only before anything has been sent, to the child or to the client."""
-        is_starting = child.calls is None
-        if is_starting:
-            outbox.watch_client()
-        with child.in_use():
-            server, calls = await child.opened()
+    async def _exchange(self, request: Request, child: Child, client: Sender, outbox: Outbox) -> None:
+        """Raises Refusal only before anything has been sent to the child."""
+        if request.methods[0] == "initialize":
+            outbox.headers.append((b"mcp-session-id", client.session.encode()))
+        was_starting = child.is_starting
+        if was_starting:
+            await _wait_for_start(child, outbox)
         if not outbox.has_client:  # It has given up waiting, so it must not find later that the call has run.
             return
-        outbox.unanswered = len(requests)
-        sent: list[Call] = []
+        server, calls = child.opened()
+
+        awaiting_reply = request.awaiting_reply
+        outbox.unanswered = len(awaiting_reply)
+        sent: list[ChildCall] = []
         try:
-            for request in requests:
-                if is_starting and (client.identity, request["id"]) in child.cancelled_while_starting:
-                    outbox.answer(request["id"], rpc_error("The request was cancelled."))
-                elif call := self._send_or_answer(request, client, server, calls, outbox):
+            for message in awaiting_reply:
+                if was_starting and (client.identity, message.id) in child.cancelled_while_starting:
+                    outbox.answer(message.error_reply("The request was cancelled."))
+                elif answer := self._own_answer(message, client, server):
+                    outbox.answer(answer)
+                elif call := calls.send(message, client, outbox):
                     sent.append(call)
-            if [request["method"] for request in requests] == [LISTEN]:
+            if len(awaiting_reply) == 1 and request.only_listens:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
             else:
                 with child.in_use():
-                    await self._deliver(child, calls, sent, client, outbox)
+                    await self._deliver(request, child, calls, sent, outbox, is_modern=client.is_modern)
         finally:
             for call in sent:  # The client has left, or the guard has ended the request.
                 calls.cancel(call, "The request was cancelled.")
-        if child.failure:
-            self._report(client.caller, child.failure)
-        elif child.stray_line and not self._has_reported_stray_output:
-            self._has_reported_stray_output = True  # Once, since the server works all the same.
-            self._report(client.caller, failures.stray_output(child.stray_line))
+        self._report_trouble(request, child)
 
-    def _send_or_answer(
-        self, request: Message, client: Client, server: Server, calls: Calls, outbox: Outbox
-    ) -> Call | None:
-        method = request["method"]
+    def _own_answer(self, message: Message, client: Sender, server: ChildInfo) -> Message | None:
+        """None if the request is for the child."""
         is_shared = self._command.is_shared
-        if method == ("server/discover" if client.is_modern else "initialize"):
-            member = {"result": revisions.introduction(server, client, is_shared=is_shared)}
-            if not client.is_modern and request is client.first_message:
-                outbox.headers.append((b"mcp-session-id", client.session.encode()))
-        elif method == "ping":
-            member = {"result": {}}
-        elif not _is_carried(method, client, server, is_shared):
-            member = rpc_error("Method not found", revisions.METHOD_NOT_FOUND)
-        else:
-            return calls.send(request, client, outbox)
-        outbox.answer(request["id"], member)
+        if message.method == ("server/discover" if client.is_modern else "initialize"):
+            return Message.response(message.id, result=revisions.introduction(server, client, is_shared=is_shared))
+        if message.method == "ping":
+            return message.result_reply({})
+        if not _is_carried(str(message.method), client, server, is_shared):
+            return message.error_reply("Method not found", jsonrpc.METHOD_NOT_FOUND)
         return None
 
-    async def _deliver(self, child: Child, calls: Calls, sent: list[Call], client: Client, outbox: Outbox) -> None:
+    async def _deliver(
+        self, request: Request, child: Child, calls: Calls, sent: list[ChildCall], outbox: Outbox, *, is_modern: bool
+    ) -> None:
         try:
             # A modern client cancels by leaving. A legacy one must say so, and its call goes on without it.
-            await outbox.deliver(self._timeout, until_client_leaves=client.is_modern)
+            await outbox.deliver(self._timeout, until_client_leaves=is_modern)
         except TimeoutError:
             failure = child.silent_for(self._timeout)
-            self._report(client.caller, failure)
+            self._report(request.link, request.caller, failure)
             for call in sent:
                 calls.cancel(call, f"{failure} {failures.MAY_HAVE_RUN}")
             await outbox.deliver(timeout=None, until_client_leaves=True)
 
+    def _report_trouble(self, request: Request, child: Child) -> None:
+        if child.failure:
+            self._report(request.link, request.caller, child.failure)
+        elif child.stray_line and not self._has_reported_stray_output:
+            self._has_reported_stray_output = True  # Once, since the server works all the same.
+            self._report(request.link, request.caller, failures.stray_output(child.stray_line))
 
-def _cancel(child: Child, client: Client, request_id: object) -> None:
+
+def _needs_child(awaiting_reply: list[Message]) -> bool:
+    """We answer a lone ping ourselves, so that it does not keep a process from being idle."""
+    return len(awaiting_reply) > 1 or any(message.method != "ping" for message in awaiting_reply)
+
+
+async def _wait_for_start(child: Child, outbox: Outbox) -> None:
+    """A first `npx -y` may take a minute. The response is kept alive meanwhile, as some clients never try again."""
+    outbox.watch_client()
+    with child.in_use():
+        while child.is_starting and outbox.has_client:
+            await outbox.keep_alive()
+            await child.wait_for_start(_LOOK_AT_CLIENT_EVERY)
+
+
+def _cancel(child: Child, client: Sender, request_id: object) -> None:
     if child.calls:
         child.calls.cancel_by_request_id(client, request_id)
     elif _is_usable_id(request_id) and len(child.cancelled_while_starting) < _MAX_EARLY_CANCELLATIONS:
         child.cancelled_while_starting.add((client.identity, request_id))
 
 
-def _is_carried(method: str, client: Client, server: Server, is_shared: bool) -> bool:
+def _is_carried(method: str, client: Sender, server: ChildInfo, is_shared: bool) -> bool:
     if method in ("initialize", "server/discover") or method.startswith("notifications/"):
         return False
-    if method == LISTEN:
+    if method == "subscriptions/listen":
         return client.is_modern and server.is_modern
     if method.startswith("tasks/"):
         return not is_shared
@@ -223,10 +243,3 @@ def _is_usable_id(request_id: object) -> bool:
     if isinstance(request_id, str):
         return len(request_id) <= _MAX_ID_LENGTH and request_id.isprintable()
     return type(request_id) is int
-
-
-def _failure_response(requests: list[Message], failure: Refusal) -> Response:
-    """As JSON-RPC errors, which clients show, under the status that says what kind of trouble it is."""
-    errors = rpc_errors(requests, failure.description)
-    headers = {"retry-after": str(failure.retry_after)} if failure.retry_after else None
-    return json_response(errors if len(errors) > 1 else errors[0], failure.status, headers)

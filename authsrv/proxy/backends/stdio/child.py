@@ -2,29 +2,26 @@
 
 import asyncio
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from authsrv import clock
-from authsrv.guard.http import large_replies
-from authsrv.protocol import jsontext
-from authsrv.protocol.errors import Refusal
+from authsrv.guard.call import reply
+from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.jsonrpc import JsonObject
+from authsrv.protocol.mcp.message import Message
 from authsrv.proxy.backends.stdio import calls, failures, handshake, revisions, starting
-from authsrv.proxy.backends.stdio.calls import Calls
+from authsrv.proxy.backends.stdio.calls import Broadcast, Calls
 from authsrv.proxy.backends.stdio.command import Command
-from authsrv.proxy.backends.stdio.outbox import rpc_error
 from authsrv.proxy.backends.stdio.process import Process
-from authsrv.proxy.backends.stdio.revisions import Client, Server
+from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.records import log
 
-WAIT_FOR_START = 30
-"""Then the caller is told why, before its own timeout. The process may go on starting, as when npx downloads it."""
 _MAX_ERROR_SIZE = 4096
-_READ_KEYS = frozenset(("result", "error", "params", "_meta", "inputRequests"))
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,12 @@ class Child:
         self,
         recipe: Recipe,
         confiner: Confiner,
-        first_client: Client,
-        broadcast: Callable[[Message, int], None],
+        first_client: Sender,
+        broadcast: Broadcast,
         on_end: Callable[["Child"], None],
     ) -> None:
         self.recipe = recipe
-        self.server: Server | None = None
+        self.server: ChildInfo | None = None
         self.calls: Calls | None = None
         self.failure: Refusal | None = None
         """Why it ended, unless we ended it."""
@@ -66,7 +63,8 @@ class Child:
         self.started_at = self._used_at = self._loop.time()
         self.start_tick = clock.ticks()
         self._process = self._new_process()
-        self._handshake_answers: dict[object, asyncio.Future[Message]] = {}
+        self._ids = itertools.count(1)
+        self._handshake_answers: dict[int | None, asyncio.Future[JsonObject]] = {}
         self._open_requests = 0
         self._is_retired = False
         self._has_ended = False
@@ -95,11 +93,17 @@ class Child:
             if self._is_retired:
                 self._changed.set()
 
-    async def opened(self) -> tuple[Server, Calls]:
-        """Wait until it can be sent requests. Raises Refusal if it cannot."""
-        if not self._has_started_or_failed.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_started_or_failed.wait(), WAIT_FOR_START)
+    @property
+    def is_starting(self) -> bool:
+        return not self._has_started_or_failed.is_set()
+
+    async def wait_for_start(self, seconds: float) -> None:
+        """Return when it has started or failed, which takes at most `start_within`, or else after `seconds`."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_started_or_failed.wait(), seconds)
+
+    def opened(self) -> tuple[ChildInfo, Calls]:
+        """Raises Refusal if it cannot be sent requests."""
         if self._has_ended:
             raise replace(self.failure) if self.failure else failures.stopping()
         if self.server is None or self.calls is None:
@@ -120,7 +124,7 @@ class Child:
         if not self._has_ended:
             self.task.cancel()
 
-    async def _live(self, first_client: Client) -> None:
+    async def _live(self, first_client: Sender) -> None:
         try:
             await self._start(first_client)
             await self._wait_until_unneeded()
@@ -147,45 +151,47 @@ class Child:
     def _new_process(self) -> Process:
         return Process(self._launch, self._on_line, self._on_process_end, self._on_denial)
 
-    async def _start(self, client: Client) -> None:
+    async def _start(self, client: Sender) -> None:
         command = self.recipe.command
         try:
             async with asyncio.timeout(self.recipe.start_within), starting.alone_in_home(command, self._launch):
-                server = await self._open(client, modern_first=client.is_modern)
+                server = await self._open(client, revisions.LEGACY[-1], modern_first=client.is_modern)
         except TimeoutError:
             raise failures.not_ready(self._process, self.stray_line, self.recipe.start_within) from None
         except (OSError, ValueError) as error:
             raise failures.cannot_start(error, self._launch.argv[0], self._launch.cwd) from None
         if not server.is_modern:
-            self._process.write_line(calls.encode({"method": "notifications/initialized"}))
+            self._process.write_line(calls.encode(Message.notification("notifications/initialized")))
         self.server = server
-        self.calls = Calls(server, self._process.write_line, self._broadcast, is_shared=self.recipe.command.is_shared)
+        self.calls = Calls(server, self._ids, self._process.write_line, self._broadcast, is_shared=command.is_shared)
         self._has_started_or_failed.set()
 
-    async def _open(self, client: Client, *, modern_first: bool) -> Server:
+    async def _open(self, client: Sender, legacy_revision: str, *, modern_first: bool) -> ChildInfo:
         confined = await asyncio.to_thread(starting.prepare, self.recipe.command, self._launch, self._confiner)
         await self._process.start(confined)
         user = "all users" if self.recipe.command.is_shared else client.caller.display_name
         log.info("Process %s of %s was started for %s.", self._process.pid, self.recipe.command.argv[0], user)
         capabilities = client.capabilities_for(modern_child=False, is_shared=self.recipe.command.is_shared)
         try:
-            return await handshake.perform(self._ask, capabilities, modern_first=modern_first)
+            return await handshake.perform(self._ask, capabilities, legacy_revision, modern_first=modern_first)
         except handshake.RefusedError as error:
-            if not self._process.is_ending:
+            if error.revision_to_try:
+                legacy_revision = error.revision_to_try
+            elif not self._process.is_ending:
                 raise failures.no_common_revision(self._process.without_secrets(str(error))) from None
-            if not modern_first:
+            elif not modern_first:
                 raise failures.ended(self._process, self.stray_line, was_ready=False) from None
-        # Some legacy servers exit at a first request that is not `initialize`.
+        # A new process, since some legacy servers exit at a first request that they do not accept.
         await self._process.stop()
         self._process = self._new_process()
-        return await self._open(client, modern_first=False)
+        return await self._open(client, legacy_revision, modern_first=False)
 
-    def _ask(self, method: str, params: Message) -> asyncio.Future[Message]:
-        """The method serves as the id, since each is sent at most once to a process."""
-        answer = self._handshake_answers[method] = self._loop.create_future()
+    def _ask(self, method: str, params: JsonObject) -> asyncio.Future[JsonObject]:
+        request_id = next(self._ids)
+        answer = self._handshake_answers[request_id] = self._loop.create_future()
         if self._process.has_ended:
             answer.set_result({})
-        self._process.write_line(calls.encode({"id": method, "method": method, "params": params}))
+        self._process.write_line(calls.encode(Message.request(request_id, method, params)))
         return answer
 
     # Running
@@ -217,44 +223,47 @@ class Child:
         if message is None:
             if line.strip():  # Many servers print a banner, and clients put up with it.
                 self.stray_line = self._process.log_line("stdout", line)
-        elif message.get("method") == "ping" and "id" in message:
-            self._process.write_line(calls.encode({"id": jsonrpc.request_id(message), "result": {}}))
+        elif message.method == "ping" and message.is_request:
+            self._process.write_line(calls.encode(message.result_reply({})))
         elif self.calls:
             if len(line) < _MAX_ERROR_SIZE and (error := _error_text(message)):
                 self._process.look_for_denial(self._process.without_secrets(error))
-            self.calls.receive(message, len(line))
-        elif "method" not in message:
-            answer = self._handshake_answers.get(jsonrpc.request_id(message))
-            if answer and not answer.done():
-                answer.set_result(message)
-        elif "id" in message:
-            refusal = rpc_error("No request is relayed before the first call.", revisions.METHOD_NOT_FOUND)
-            self._process.write_line(calls.encode({"id": jsonrpc.request_id(message), **refusal}))
+            self.calls.receive(message)
+        elif message.method is None:
+            self._on_handshake_response(message)
+        elif message.is_request:
+            refusal = message.error_reply("No request is relayed before the first call.", jsonrpc.METHOD_NOT_FOUND)
+            self._process.write_line(calls.encode(refusal))
+
+    def _on_handshake_response(self, response: Message) -> None:
+        """An error with the id null is taken for the answer to the oldest request that has none."""
+        unanswered = {id_: answer for id_, answer in self._handshake_answers.items() if not answer.done()}
+        has_no_id = response.fields.get("id") is None
+        request_id = next(iter(unanswered), None) if has_no_id else calls.as_our_id(response.id)
+        if request_id in unanswered:
+            unanswered[request_id].set_result(response.fields)
 
 
 def _error_text(message: Message) -> str:
     """The SDKs turn a tool's exception into its result, and print nothing."""
-    result = jsonrpc.object_at(message, "result")
-    if result.get("isError"):
-        content = result.get("content")
+    if message.result.get("isError"):
+        content = message.result.get("content")
         first = content[0] if isinstance(content, list) and content else None
         return str(first.get("text", "")) if isinstance(first, dict) else ""
-    return str(jsonrpc.object_at(message, "error").get("message", ""))
+    return str(jsonrpc.object_at(message.fields, "error").get("message", ""))
 
 
 def _parse(line: bytes) -> Message | None:
-    """None if the line is not a JSON-RPC message."""
+    """None if the line is not a JSON-RPC message. Raises InputError if it is too large to read."""
     if not line.lstrip(b" \t\r\xef\xbb\xbf").startswith(b"{"):
         return None
-    if large_replies.needs_outline(line):
-        repaired = line if line.isascii() else line.decode(errors="replace").encode()  # As for a short line.
-        message = large_replies.load_outline(repaired, _READ_KEYS)
-    else:
-        try:
-            message = jsontext.load_reply(line.decode("utf-8-sig", errors="replace"))
-        except (ValueError, RecursionError):
-            return None
-    if message.get("jsonrpc") != "2.0":
+    try:
+        fields = reply.load(line if line.isascii() else line.decode(errors="replace").encode())
+    except InputError:
+        raise
+    except (ValueError, RecursionError):
         return None
-    is_valid = isinstance(message["method"], str) if "method" in message else "result" in message or "error" in message
-    return message if is_valid else None
+    if fields.get("jsonrpc") != "2.0":
+        return None
+    is_valid = isinstance(fields["method"], str) if "method" in fields else "result" in fields or "error" in fields
+    return Message.of(fields) if is_valid else None

@@ -9,14 +9,17 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from authsrv import clock
-from authsrv.guard.context import Caller
+from authsrv.guard.call.reply import Reply
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.mcp.jsonrpc import Message
+from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import records
 from authsrv.proxy.backends.stdio import failures
 from authsrv.proxy.backends.stdio.child import Child, Recipe
+from authsrv.proxy.backends.stdio.command import Command
 from authsrv.proxy.backends.stdio.outbox import Outbox
-from authsrv.proxy.backends.stdio.revisions import Client
+from authsrv.proxy.backends.stdio.revisions import Sender
+from authsrv.proxy.backends.stdio.sessions import Sessions
 from authsrv.proxy.confinement.confiner import Confiner
 
 MAX_BACK_OFF = 30
@@ -24,17 +27,27 @@ _HEALTHY_AFTER = 60
 """A child that fails after this many seconds has not failed twice in a row."""
 
 
-class Key(NamedTuple):
+class ChildKey(NamedTuple):
     """Whom a child serves. Never a session: hosted clients open one for every call."""
 
     resource: str
     subject: str | None = None
     client_id: str | None = None
     organization: str | None = None
+    capabilities: bytes = b""
+    """A legacy child learns once, as it starts, what its client can do. So other capabilities need another child."""
 
     @classmethod
-    def of(cls, resource: str, caller: Caller, *, is_shared: bool) -> "Key":
-        return cls(resource) if is_shared else cls(resource, caller.subject, caller.client_id, caller.organization)
+    def of(cls, resource: str, client: Sender, *, is_shared: bool) -> "ChildKey":
+        if is_shared:
+            return cls(resource)
+        caller = client.caller
+        capabilities = jsontext.encode_message(client.capabilities_for(modern_child=False, is_shared=False))
+        return cls(resource, caller.subject, caller.client_id, caller.organization, capabilities)
+
+    @property
+    def for_back_off(self) -> "ChildKey":
+        return self._replace(capabilities=b"")
 
 
 @dataclass(frozen=True)
@@ -55,23 +68,46 @@ class Children:
     def __init__(self, max_processes: int, max_processes_per_user: int) -> None:
         self._max_processes = max_processes
         self._max_per_user = max_processes_per_user
-        self._by_key: dict[Key, list[Child]] = {}
+        self._by_key: dict[ChildKey, list[Child]] = {}
         """The last of each list is the current one. Any before it are finishing their calls."""
         self._not_stopped: set[Child] = set()
-        self._failed: TTLCache[Key, _Failed] = TTLCache(maxsize=10_000, ttl=10 * MAX_BACK_OFF, timer=clock.ticks)
-        self._listeners: dict[Key, dict[str, Outbox]] = {}
+        self._failed: TTLCache[ChildKey, _Failed] = TTLCache(maxsize=10_000, ttl=10 * MAX_BACK_OFF, timer=clock.ticks)
+        self._listeners: dict[ChildKey, dict[str, Outbox]] = {}
+        self._commands: dict[str, Command] = {}
+        """The one that each resource is served by now."""
 
-    def running_for(self, key: Key) -> list[Child]:
+    def begin_serving(self, resource: str, command: Command) -> None:
+        self._commands[resource] = command
+        self.retire_outdated(resource)
+
+    def stop_serving(self, resource: str, command: Command) -> None:
+        """After a reload, the resource's next backend is serving already, and keeps the children that suit it."""
+        if self._commands.get(resource, command) is command:
+            self._commands.pop(resource, None)
+            for key, listeners in self._listeners.items():
+                if key.resource == resource:
+                    for outbox in listeners.values():
+                        outbox.end()
+        self.retire_outdated(resource)
+
+    def retire_outdated(self, resource: str) -> None:
+        """Children of a command that the resource no longer has end when their calls have."""
+        for key, running in self._by_key.items():
+            for child in running:
+                if key.resource == resource and child.recipe.command != self._commands.get(resource):
+                    child.retire()
+
+    def running_for(self, key: ChildKey) -> list[Child]:
         return self._by_key.get(key, [])
 
-    def get_or_start(self, key: Key, recipe: Recipe, confiner: Confiner, client: Client) -> Child:
+    def get_or_start(self, key: ChildKey, recipe: Recipe, confiner: Confiner, client: Sender) -> Child:
         """Raises Refusal at a limit, and during a back-off."""
         if running := self._by_key.get(key):
             current = running[-1]
             if current.takes_calls and current.recipe == recipe:
                 return current
             current.retire()
-        failed = self._failed.get(key)
+        failed = self._failed.get(key.for_back_off)
         if failed and failed.recipe == recipe and failed.seconds_left > 0:
             raise failures.backing_off(failed.failure, failed.seconds_left)
         self._require_room(key)
@@ -82,7 +118,7 @@ class Children:
         child.task.add_done_callback(lambda _: self._on_stopped(child))
         return child
 
-    def _require_room(self, key: Key) -> None:
+    def _require_room(self, key: ChildKey) -> None:
         """A child that is about to be stopped does not count, so that its successor can start."""
         subjects = [other.subject for other, running in self._by_key.items() for child in running if child.is_needed]
         if key.subject is not None and subjects.count(key.subject) >= self._max_per_user:
@@ -90,15 +126,15 @@ class Children:
         if len(subjects) >= self._max_processes:
             raise failures.at_limit(self._max_processes, "max_processes", "in all")
 
-    def _on_end(self, key: Key, child: Child) -> None:
+    def _on_end(self, key: ChildKey, child: Child) -> None:
         self._by_key[key].remove(child)
         if not self._by_key[key]:
             del self._by_key[key]
-        earlier = self._failed.pop(key, None)
+        earlier = self._failed.pop(key.for_back_off, None)
         if child.failure:
             was_healthy = child.server and asyncio.get_running_loop().time() - child.started_at > _HEALTHY_AFTER
             times = earlier.times_in_a_row + 1 if earlier and not was_healthy else 1
-            self._failed[key] = _Failed(child.recipe, child.failure, times, clock.ticks())
+            self._failed[key.for_back_off] = _Failed(child.recipe, child.failure, times, clock.ticks())
 
     def _on_stopped(self, child: Child) -> None:
         self._not_stopped.discard(child)
@@ -111,20 +147,22 @@ class Children:
 
     # The streams that legacy sessions open by GET. They neither start a child nor keep one from ending.
 
-    def add_listener(self, key: Key, session: str, outbox: Outbox) -> None:
+    def add_listener(self, key: ChildKey, session: str, outbox: Outbox) -> None:
         """A session gets each notification once, so its earlier stream is closed."""
         listeners = self._listeners.setdefault(key, {})
         if session in listeners:
             listeners[session].end()
         listeners[session] = outbox
 
-    def remove_listener(self, key: Key, session: str, outbox: Outbox) -> None:
+    def remove_listener(self, key: ChildKey, session: str, outbox: Outbox) -> None:
         listeners = self._listeners.get(key, {})
         if listeners.get(session) is outbox:
             del listeners[session]
             if not listeners:
                 del self._listeners[key]
 
-    def _broadcast(self, key: Key, notification: Message, size: int) -> None:
-        for outbox in self._listeners.get(key, {}).values():
-            outbox.pass_on(notification, size)
+    def _broadcast(self, key: ChildKey, notification: Message, sessions: Sessions) -> None:
+        encoded = notification.encode()  # Each stream gets a reply of its own, since the steps edit it for its caller.
+        for session, outbox in self._listeners.get(key, {}).items():
+            if sessions.wants(session, notification):
+                outbox.pass_on(Reply(encoded))

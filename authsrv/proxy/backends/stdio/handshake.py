@@ -6,24 +6,28 @@ A child keeps to the era of its first request. So we open in the era of the clie
 import asyncio
 from collections.abc import Callable
 
-from authsrv.protocol.mcp.jsonrpc import Message, object_at
+from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
 from authsrv.proxy.backends.stdio import revisions
-from authsrv.proxy.backends.stdio.revisions import MODERN, Server
+from authsrv.proxy.backends.stdio.revisions import MODERN, ChildInfo
 
 PROBE_WITHIN = 3.0
 """Some legacy servers never answer a method that they do not know."""
 _UNNAMED = {"name": "stdio server", "version": "0"}
 
-Ask = Callable[[str, Message], asyncio.Future[Message]]
+Ask = Callable[[str, JsonObject], asyncio.Future[JsonObject]]
 """Sends a request. The future gets the response, or an empty object if the process ends."""
 
 
 class RefusedError(Exception):
-    """The argument is the child's answer to `initialize`."""
+    """The child has refused `initialize`. The message is its answer."""
+
+    def __init__(self, answer: object, revision_to_try: str | None = None) -> None:
+        super().__init__(answer)
+        self.revision_to_try = revision_to_try
 
 
-async def perform(ask: Ask, legacy_capabilities: Message, *, modern_first: bool) -> Server:
-    def probe() -> asyncio.Future[Message]:
+async def perform(ask: Ask, legacy_capabilities: JsonObject, legacy_revision: str, *, modern_first: bool) -> ChildInfo:
+    def probe() -> asyncio.Future[JsonObject]:
         return ask("server/discover", {"_meta": revisions.envelope({})})
 
     discovery = None
@@ -34,13 +38,15 @@ async def perform(ask: Ask, legacy_capabilities: Message, *, modern_first: bool)
             return server
 
     hello = {
-        "protocolVersion": revisions.LEGACY[-1],
+        "protocolVersion": legacy_revision,
         "capabilities": legacy_capabilities,
         "clientInfo": revisions.CLIENT_INFO,
     }
     answer = await ask("initialize", hello)
     if server := _legacy_server(answer):
         return server
+    if named := _other_revision_named(answer.get("error"), legacy_revision):
+        raise RefusedError(answer["error"], named)
     # It may be modern only, or may have been slow to start and have taken the probe after all.
     if discovery is None:
         discovery = probe()
@@ -50,19 +56,27 @@ async def perform(ask: Ask, legacy_capabilities: Message, *, modern_first: bool)
     return server
 
 
-def _modern_server(response: Message) -> Server | None:
+def _other_revision_named(error: object, refused: str) -> str | None:
+    """A server should answer with a revision that it speaks. Some refuse, and name theirs anywhere in the error."""
+    said = str(error)
+    if MODERN in said:
+        return None
+    return max((revision for revision in revisions.LEGACY if revision < refused and revision in said), default=None)
+
+
+def _modern_server(response: JsonObject) -> ChildInfo | None:
     result = object_at(response, "result")
     versions = result.get("supportedVersions")
     if not isinstance(versions, list) or MODERN not in versions:
         return None
     info = object_at(result, "_meta", revisions.SERVER_INFO_KEY) or _UNNAMED
-    return Server(MODERN, object_at(result, "capabilities"), info, result.get("instructions"))
+    return ChildInfo(MODERN, object_at(result, "capabilities"), info, result.get("instructions"))
 
 
-def _legacy_server(response: Message) -> Server | None:
+def _legacy_server(response: JsonObject) -> ChildInfo | None:
     result = object_at(response, "result")
     version = result.get("protocolVersion")
     if not isinstance(version, str) or version >= MODERN:
         return None
     info = object_at(result, "serverInfo") or _UNNAMED
-    return Server(version, object_at(result, "capabilities"), info, result.get("instructions"))
+    return ChildInfo(version, object_at(result, "capabilities"), info, result.get("instructions"))

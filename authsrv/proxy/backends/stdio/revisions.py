@@ -4,25 +4,27 @@ As in the specification, *legacy* revisions open with `initialize`, and *modern*
 """
 
 import base64
-from collections.abc import Mapping
+import functools
 from dataclasses import dataclass
 from typing import Any, Self
 
+from authsrv.guard.call.request import Request
 from authsrv.guard.context import Caller
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, Message, RpcError, object_at
+from authsrv.protocol.mcp.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, JsonObject, RpcError, object_at
+from authsrv.protocol.mcp.message import Message
+from authsrv.proxy.backends.stdio import structured_output
 
-MODERN = jsonrpc.STATELESS_SINCE
+MODERN = jsonrpc.MODERN_SINCE
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-METHOD_NOT_FOUND = -32601
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 CLIENT_INFO = {"name": "authsrv", "version": "1"}
 
 _PREFIX = "io.modelcontextprotocol/"
-SUBSCRIPTION_KEY = f"{_PREFIX}subscriptionId"
+_APPS_EXTENSION = f"{_PREFIX}ui"
 LOG_LEVEL_KEY = f"{_PREFIX}logLevel"
 SERVER_INFO_KEY = f"{_PREFIX}serverInfo"
 _CLIENT_INFO_KEY = f"{_PREFIX}clientInfo"
@@ -40,12 +42,12 @@ _LEGACY_RESOURCE_NOT_FOUND = -32002
 
 
 @dataclass(frozen=True)
-class Server:
+class ChildInfo:
     """What a child said of itself as it started."""
 
     version: str
-    capabilities: Message
-    info: Message
+    capabilities: JsonObject
+    info: JsonObject
     instructions: object
 
     @property
@@ -54,30 +56,33 @@ class Server:
 
 
 @dataclass(slots=True)
-class Client:
-    """The sender of one HTTP request."""
+class Sender:
+    """The client that sent one HTTP request."""
 
     caller: Caller
     version: str
     session: str
     """Empty for a modern client, and for a legacy one that sends no session id."""
-    first_message: Message
+    capabilities: JsonObject
+    """Those of the client's that a child may hear of. Do not change it: it is cached."""
 
     @classmethod
-    def of(cls, caller: Caller, headers: Mapping[bytes, bytes], first_message: Message) -> Self:
-        version = headers.get(b"mcp-protocol-version", b"2025-03-26").decode("latin-1")
-        if first_message.get("method") == "initialize":
-            params = object_at(first_message, "params")
-            asked = params.get("protocolVersion")
+    def of(cls, request: Request) -> Self:
+        """Raises RpcError for a revision that we do not know."""
+        first = request.messages[0] if request.messages else Message.of({})
+        version = request.headers.get(b"mcp-protocol-version", b"2025-03-26").decode("latin-1")
+        if first.method == "initialize":
+            asked = first.params.get("protocolVersion")
             version = asked if asked in LEGACY else LEGACY[-1]
-            return cls(caller, version, _new_session(object_at(params, "capabilities")), first_message)
-        if version == MODERN:
-            return cls(caller, version, "", first_message)
-        if version not in LEGACY:
+            session = _new_session(object_at(first.params, "capabilities"))
+        elif version == MODERN:
+            return cls(request.caller, version, "", _allowed(object_at(first.meta, CAPABILITIES_KEY)))
+        elif version in LEGACY:
+            session = request.changed_headers.get(b"mcp-session-id", b"").decode("latin-1")  # Without its seal.
+        else:
             supported = {"supported": [MODERN, *reversed(LEGACY)], "requested": version}
-            request_id = jsonrpc.request_id(first_message)
-            raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", 400, request_id, supported)
-        return cls(caller, version, headers.get(b"mcp-session-id", b"").decode("latin-1"), first_message)
+            raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", 400, first.id, supported)
+        return cls(request.caller, version, session, _capabilities_in_session(session.partition("~")[2]))
 
     @property
     def is_modern(self) -> bool:
@@ -88,39 +93,54 @@ class Client:
         """Request ids are unique only within this."""
         return self.caller.subject, self.caller.client_id, self.caller.organization, self.session
 
-    def capabilities_for(self, *, modern_child: bool, is_shared: bool) -> Message:
+    def capabilities_for(self, *, modern_child: bool, is_shared: bool) -> JsonObject:
         """What a child may be told that this client can do."""
-        if is_shared or modern_child != self.is_modern:
+        if is_shared:
             return {}
-        if self.is_modern:
-            return _allowed(object_at(self.first_message, "params", "_meta", CAPABILITIES_KEY))
-        try:
-            encoded = self.session.partition("~")[2]
-            return _allowed(object_at(jsontext.loads(base64.urlsafe_b64decode(encoded), exact=True)))
-        except (InputError, ValueError):
-            return {}
+        if modern_child == self.is_modern:
+            return self.capabilities
+        return _within_size(_only_apps_extension(self.capabilities))
 
 
-def _allowed(capabilities: Message) -> Message:
+@functools.lru_cache(256)
+def _capabilities_in_session(encoded: str) -> JsonObject:
+    try:
+        return _allowed(object_at(jsontext.loads(base64.urlsafe_b64decode(encoded), exact=True)))
+    except (InputError, ValueError):
+        return {}
+
+
+def _only_apps_extension(capabilities: JsonObject) -> JsonObject:
+    """MCP Apps (SEP-1865) work alike in both eras. Sampling, elicitation and tasks do not."""
+    settings = object_at(capabilities, "extensions").get(_APPS_EXTENSION)
+    return {"extensions": {_APPS_EXTENSION: settings}} if isinstance(settings, dict) else {}
+
+
+def _within_size(capabilities: JsonObject) -> JsonObject:
+    """Large ones lose their details."""
+    if len(jsontext.encode_message(capabilities)) > _MAX_CAPABILITIES_IN_SESSION:
+        return {name: {} for name in capabilities}
+    return capabilities
+
+
+def _allowed(capabilities: JsonObject) -> JsonObject:
     return {name: capabilities[name] for name in _CLIENT_CAPABILITIES if isinstance(capabilities.get(name), dict)}
 
 
-def _new_session(capabilities: Message) -> str:
+def _new_session(capabilities: JsonObject) -> str:
     """The id holds all that we need of a session, so none is stored, and each outlives processes and restarts."""
-    kept = _allowed(capabilities)
-    if len(jsontext.encode_message(kept)) > _MAX_CAPABILITIES_IN_SESSION:
-        kept = {name: {} for name in kept}
+    kept = _within_size(_allowed(capabilities))
     return f"{secret.new_id()}~{base64.urlsafe_b64encode(jsontext.encode_message(kept)).decode()}"
 
 
-def envelope(capabilities: Message) -> Message:
+def envelope(capabilities: JsonObject) -> JsonObject:
     """The `_meta` that every modern request needs."""
     return {VERSION_KEY: MODERN, CAPABILITIES_KEY: capabilities, _CLIENT_INFO_KEY: CLIENT_INFO}
 
 
-def introduction(server: Server, client: Client, *, is_shared: bool) -> Message:
+def introduction(server: ChildInfo, client: Sender, *, is_shared: bool) -> JsonObject:
     """The result of the client's `initialize` or `server/discover`, which never reach the child."""
-    result: Message = {"capabilities": _server_capabilities(server, client, is_shared)}
+    result: JsonObject = {"capabilities": _server_capabilities(server, client, is_shared)}
     if isinstance(server.instructions, str):
         result["instructions"] = server.instructions
     if not client.is_modern:
@@ -134,10 +154,11 @@ def introduction(server: Server, client: Client, *, is_shared: bool) -> Message:
     }
 
 
-def _server_capabilities(server: Server, client: Client, is_shared: bool) -> Message:
+def _server_capabilities(server: ChildInfo, client: Sender, is_shared: bool) -> JsonObject:
     """Promise only what gets through."""
     if server.is_modern != client.is_modern:  # Notifications of changes, logging and tasks differ between the eras.
-        return {name: {} for name in ("tools", "prompts", "resources", "completions") if name in server.capabilities}
+        common = ("tools", "prompts", "resources", "completions")
+        return {name: {} for name in common if name in server.capabilities} | _only_apps_extension(server.capabilities)
     capabilities = dict(server.capabilities)
     if is_shared:
         capabilities.pop("logging", None)
@@ -147,9 +168,11 @@ def _server_capabilities(server: Server, client: Client, is_shared: bool) -> Mes
     return capabilities
 
 
-def params_for_child(request: Message, client: Client, server: Server, call_id: int, *, is_shared: bool) -> Message:
+def params_for_child(
+    request: Message, client: Sender, server: ChildInfo, call_id: int, *, is_shared: bool
+) -> JsonObject:
     """The call's id is also its progress token, since sessions choose the same tokens as they do the same ids."""
-    params = dict(object_at(request, "params"))
+    params = dict(request.params)
     sent_meta = object_at(params.pop("_meta", None))
     if is_shared:  # After a restart, one user's task could get the id that another user still holds.
         params.pop("task", None)
@@ -171,7 +194,7 @@ def params_for_child(request: Message, client: Client, server: Server, call_id: 
     return params
 
 
-def _without_roots(input_responses: Message) -> Message:
+def _without_roots(input_responses: JsonObject) -> JsonObject:
     """A modern client can send an answer that nobody asked for."""
     return {key: answer for key, answer in input_responses.items() if not has_roots(answer)}
 
@@ -180,35 +203,33 @@ def has_roots(answer: object) -> bool:
     return not isinstance(answer, dict) or "roots" in map(jsonrpc.fold, answer)
 
 
-def is_error(response: Message) -> bool:
-    """Some servers write `"error": null` beside a result."""
-    return response.get("error") is not None or "result" not in response
-
-
-def response_for_client(response: Message, method: str, client: Client, server: Server, *, is_shared: bool) -> Message:
-    """Return the `result` or `error` member of the child's response, in the client's era."""
-    if is_error(response):
-        error = response["error"]
+def reply_for_client(
+    response: Message, request: Message, client: Sender, server: ChildInfo, *, is_shared: bool
+) -> Message:
+    """The child's response to this request, with the client's id and in the client's era."""
+    if response.is_error:
+        error = response.fields["error"]
         if client.is_modern and object_at(error).get("code") == _LEGACY_RESOURCE_NOT_FOUND:
             error = error | {"code": jsonrpc.INVALID_PARAMS}
-        return {"error": error}
-    result = response["result"]
+        return Message.response(request.id, error=error)
+    result = response.fields["result"]
     if not isinstance(result, dict):
-        return {"result": result}
+        return Message.response(request.id, result=result)
     if result.get("resultType") == "input_required":
         if problem := _why_no_input(result, client, is_shared):
-            return {"error": {"code": jsonrpc.INTERNAL_ERROR, "message": f"The MCP server asks for input, {problem}."}}
+            return request.error_reply(f"The MCP server asks for input, {problem}.")
     elif not client.is_modern and server.is_modern:
         result = {key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope")}
+        structured_output.make_legacy(request.method, result)
     elif client.is_modern:
         result.setdefault("resultType", "complete")
-        if method in _CACHEABLE:
+        if request.method in _CACHEABLE:
             result.setdefault("ttlMs", 0)
             result["cacheScope"] = "private"  # A child believes that it has only one user.
-    return {"result": result}
+    return Message.response(request.id, result=result)
 
 
-def _why_no_input(result: Message, client: Client, is_shared: bool) -> str:
+def _why_no_input(result: JsonObject, client: Sender, is_shared: bool) -> str:
     requests: Any = result.get("inputRequests") or {}
     if not client.is_modern:
         return f"which only a client of MCP {MODERN} can give it"

@@ -3,14 +3,15 @@
 import re
 import subprocess
 
+from tests.conformance import suite as conformance
 from tests.support.people import PASSWORD, Person
-from tests.support.processes import NODE_DIR, free_port, node
+from tests.support.processes import free_port
 from tests.support.sdk import static_app
 from tests.support.world import RESOURCE
 
 
 async def test_the_conformance_suite_reports_no_failure(live, http):
-    command = [node(), NODE_DIR / "node_modules" / ".bin" / "conformance", "authorization"]
+    command = conformance.command("authorization")
     live.add_user("alice")
     live.add_resource(RESOURCE)
     issuer = live.serve()

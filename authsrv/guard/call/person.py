@@ -1,0 +1,122 @@
+"""When a person must act before a call can run: approve it, or connect a service.
+
+They do so on a page of authsrv. A client that can open links is sent there by URL elicitation (SEP-1036), and repeats
+the call by itself. Any other client gets the link as text.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from cachetools import LRUCache, TTLCache
+
+from authsrv import clock
+from authsrv.guard.call.request import ClientDisconnectedError, Request
+from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp.jsonrpc import object_at
+from authsrv.protocol.mcp.message import Message
+
+INPUT_KEY_PREFIX = "authsrv_"
+"""It sets our keys in `inputRequests` and `inputResponses` apart from the server's."""
+
+_METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
+_POLL_EVERY = 0.5
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Link:
+    """A page of authsrv for the user to open."""
+
+    key: str
+    """What the client's answer comes back under, in `Request.link_answers`."""
+    id: str
+    url: str
+    prompt: str
+
+
+class ActionNeededError(Exception):
+    """A person must act first. A step or a backend raises it, and the guard answers with its message or its link."""
+
+    link: Link | None = None
+    code = jsonrpc.INTERNAL_ERROR
+    """For a request that can be answered only with a JSON-RPC error."""
+
+
+class LinkMemory:
+    """Which legacy sessions can open links, and which links they were sent. A modern client says both itself."""
+
+    def __init__(self) -> None:
+        self._opens_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(maxsize=50_000)
+        self.sent_links: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=120, timer=clock.ticks)
+
+    def note_session(self, request: Request, session_id: bytes, capabilities: Any) -> None:
+        self._opens_links[request.caller.subject, request.caller.client_id, session_id] = _has_links(capabilities)
+
+    def session_opens_links(self, request: Request) -> bool:
+        session_id = request.headers.get(b"mcp-session-id", b"")
+        return self._opens_links.get((request.caller.subject, request.caller.client_id, session_id), False)
+
+
+def _has_links(capabilities: Any) -> bool:
+    return isinstance(object_at(capabilities, "elicitation").get("url"), dict)
+
+
+def can_open_links(request: Request) -> bool:
+    """Whether this request can be answered with an elicitation. A batch never can."""
+    call = request.sole_request
+    if call is None or call.method not in _METHODS_THAT_CAN_ELICIT or request.link_memory is None:
+        return False
+    if call.is_modern:
+        return _has_links(call.meta.get(jsonrpc.CAPABILITIES_KEY))
+    return request.link_memory.session_opens_links(request)
+
+
+def is_retry(request: Request, key: str, link_id: object) -> bool:
+    """Whether the client is repeating a call after it was sent this link."""
+    if request.is_modern:
+        return request.link_answers.get(key) == "accept"
+    return request.link_memory is not None and can_open_links(request) and link_id in request.link_memory.sent_links
+
+
+def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
+    """What the client is told in place of the server's answer."""
+    request.next_step = None  # The call will run again from its start, which needs a new approval.
+    call = request.sole_request
+    if call is None:
+        return [message.error_reply(str(needed)) for message in request.awaiting_reply]
+    link = needed.link
+    if link is None or request.link_memory is None or not can_open_links(request):
+        return [call.failure_reply(str(needed), needed.code)]
+    if not call.is_modern:
+        request.link_memory.sent_links[link.id] = True
+    return [call.url_elicitation_reply(INPUT_KEY_PREFIX + link.key, link.id, link.url, link.prompt, str(needed))]
+
+
+async def wait_for(
+    request: Request, state: T, is_pending: Callable[[T], bool], look_up: Callable[[], Awaitable[T]], seconds: float
+) -> T:
+    """Hold a retry while the person acts, and return the latest state.
+
+    Clients retry as soon as they have opened the link, and give up after a few tries.
+    """
+    give_up_at = clock.ticks() + seconds
+    while is_pending(state) and clock.ticks() < give_up_at:
+        await _pause(request)
+        state = await look_up()
+    return state
+
+
+async def _pause(request: Request) -> None:
+    """Raises if the client leaves: an approval must not be spent on a call whose result nobody would see."""
+    if request.has_reached_backend:  # The backend is then the one to read from the client.
+        await asyncio.sleep(_POLL_EVERY)
+        return
+    try:
+        async with asyncio.timeout(_POLL_EVERY):
+            await request.receive()
+    except TimeoutError:
+        return
+    raise ClientDisconnectedError

@@ -1,0 +1,171 @@
+"""The path of one request: the edge, each step, the backend, and back."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from authsrv.guard import refusals
+from authsrv.guard.call import person
+from authsrv.guard.call.person import ActionNeededError
+from authsrv.guard.call.refusing import CallRefusal
+from authsrv.guard.call.request import ClientDisconnectedError, Request
+from authsrv.guard.http import responses
+from authsrv.guard.http.edge import Edge
+from authsrv.guard.http.outbound import ResponseWriter
+from authsrv.guard.http.resource_metadata import ResourceMetadata
+from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.log import log
+from authsrv.guard.options import Options
+from authsrv.guard.steps import (
+    approval,
+    caching,
+    call_log,
+    callbacks,
+    connection,
+    limits,
+    links,
+    list_changes,
+    rules,
+    scopes,
+    seals,
+    timeline,
+    tool_lists,
+)
+from authsrv.guard.steps.base import Step
+from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.mcp.jsonrpc import RpcError
+from authsrv.protocol.mcp.message import Message
+
+# A request goes down this list, and what the backend answers comes back up.
+STEPS: list[type[Step]] = [
+    call_log.CallLogStep,  # First, so that it logs refused calls too, and sees the reply as the client will.
+    rules.RulesStep,  # Before the scopes, so that a forbidden tool never causes a step-up.
+    callbacks.CallbacksStep,
+    scopes.ScopesStep,
+    links.LinksStep,
+    seals.SealsStep,
+    caching.CachingStep,
+    limits.LimitsStep,  # Late, so that a call which another step refuses does not count.
+    approval.ApprovalStep,  # After every check, so that no approval is asked for, or spent, on a refused call.
+    connection.ConnectionStep,  # After the approval, so that no credential is released for a call that waits.
+    timeline.TimelineStep,
+    list_changes.ListChangesStep,
+    tool_lists.ToolListsStep,  # Last, so that it sees a list before any entry is hidden.
+]
+
+_CANCEL_WITHIN = 5
+
+
+class Pipeline:
+    """One guard's steps, and the loop that runs them."""
+
+    def __init__(self, link: IssuerLink, options: Options, metadata: ResourceMetadata) -> None:
+        self.on_refusal: Callable[[Refusal], None] | None = None
+        """For the proxy, which counts and logs them."""
+        self._link = link
+        self._metadata = metadata
+        self._edge = Edge(link, options)
+        steps = [step(link) for step in STEPS if options.tokens.secret or not step.needs_secret]
+        self._on_request = _hooks(steps, "on_request")
+        self._on_response = _hooks(steps[::-1], "on_response")
+        self._on_reply = _hooks(steps[::-1], "on_reply")
+        self._on_end = _hooks(steps[::-1], "on_end")
+
+    async def run(self, request: Request) -> None:
+        response = ResponseWriter(request, self._on_response, self._on_reply)
+        has_reached_steps = False
+        try:
+            if preflight := await self._edge.admit(request):
+                await preflight(request.scope, request.receive, request.send)
+                return
+            has_reached_steps = True
+            for on_request in self._on_request:
+                if (waiting := on_request(request)) is not None:
+                    await waiting
+            request.has_reached_backend = True
+            if request.watched:
+                request.watched.may_finish = not request.only_listens
+            await request.backend.send(request, response)
+            if response.failed:  # The backend has swallowed the exception.
+                raise refusals.unreadable_reply()
+        except (Exception, asyncio.CancelledError) as error:
+            self._link.open_requests.discard(request.watched)  # Nothing may cancel the answer.
+            if not await self._answer_for(error, request, response):
+                raise
+        finally:
+            self._link.open_requests.discard(request.watched)
+            response.release()
+            if response.status and response.status >= 400:
+                request.end_calls("error")
+            if has_reached_steps:
+                for on_end in self._on_end:
+                    on_end(request)
+
+    async def _answer_for(self, error: BaseException, request: Request, response: ResponseWriter) -> bool:
+        """Tell the client what has cut its request short. Return False if the error is not the guard's to handle."""
+        if isinstance(error, asyncio.CancelledError):
+            return await self._answer_if_ended_by_guard(request, response)
+        if response.failed:  # `error` may be anything, since an app's task group wraps what `send` raises.
+            request.end_calls("error")
+            await self._refuse(request, response, refusals.unreadable_reply())
+        elif isinstance(error, ActionNeededError):
+            await self._ask_person(request, response, error)
+        elif isinstance(error, Refusal):
+            request.end_calls("refused", error.reason)
+            await self._refuse(request, response, error)
+        elif isinstance(error, RpcError) and response.status is None:
+            request.end_calls("refused", "malformed request")
+            answer = responses.rpc_response([Message.for_exception(error)], error.status)
+            await answer(request.scope, request.receive, request.send)
+        elif not isinstance(error, ClientDisconnectedError):
+            request.end_calls("error")
+            return False
+        return True
+
+    async def _answer_if_ended_by_guard(self, request: Request, response: ResponseWriter) -> bool:
+        watched = request.watched
+        # The request goes on to answer only if nobody but the guard has cancelled it.
+        if watched is None or watched.ended_because is None or watched.task.uncancel() > 0:
+            return False
+        if request.has_reached_backend:
+            await _cancel_at_backend(request)  # First, since a client that does not read can delay the error.
+            await response.end_with_error(refusals.ended_early(watched.ended_because))
+        elif problem := self._link.tokens.why_invalid(request.token):
+            await self._refuse(request, response, refusals.bad_token(InputError(problem)))
+        else:
+            await self._refuse(request, response, refusals.unreachable())
+        return True
+
+    async def _ask_person(self, request: Request, response: ResponseWriter, needed: ActionNeededError) -> None:
+        if replies := person.replies_for(request, needed):
+            await response.finish(replies)
+        else:
+            request.end_calls("error")
+            await response.end_with_error(str(needed))
+
+    async def _refuse(self, request: Request, response: ResponseWriter, refusal: Refusal) -> None:
+        self._link.reporter.report_refusal(refusal)
+        if self.on_refusal:
+            self.on_refusal(refusal)
+        if response.status is not None:  # The head has gone out.
+            await response.end_with_error(refusal.description)
+            return
+        if isinstance(refusal, CallRefusal):
+            answer = responses.refused_in_json_rpc(refusal.replies, refusal.description, is_batch=request.is_batch)
+        else:
+            metadata_url = self._metadata.url(request.scope, request.options)
+            answer = responses.refusal_response(refusal, request.scope, request.options, metadata_url)
+        await answer(request.scope, request.receive, request.send)
+
+
+def _hooks(steps: list[Step], name: str) -> list[Any]:
+    """The methods of this name, of those steps that override it."""
+    return [getattr(step, name) for step in steps if getattr(type(step), name) is not getattr(Step, name)]
+
+
+async def _cancel_at_backend(request: Request) -> None:
+    try:
+        async with asyncio.timeout(_CANCEL_WITHIN):
+            await request.backend.cancel(request)
+    except Exception as error:
+        log.warning("The MCP server was not told to stop a call that the guard ended: %r", error)

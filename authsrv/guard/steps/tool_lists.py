@@ -1,0 +1,58 @@
+"""Reading the server's lists of tools, before any step has hidden an entry.
+
+authsrv learns the tools and their definitions from them, and the names in the `tools` option are checked against them.
+"""
+
+from authsrv.guard.call.reply import Reply, name_of_entry
+from authsrv.guard.call.request import Request
+from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.log import log
+from authsrv.guard.steps.base import Step
+from authsrv.protocol import text
+from authsrv.protocol.mcp.message import Message
+
+
+class ToolListsStep(Step):
+    def __init__(self, link: IssuerLink) -> None:
+        super().__init__(link)
+        self._checked_names: tuple[str, ...] = ()
+
+    def on_reply(self, request: Request, reply: Reply) -> None:
+        if "tools/list" in request.methods and request.options.permissions.tool_names != self._checked_names:
+            self._warn_of_unknown_names(request, reply)
+        if self.link.tool_rules.is_reported_to and self._may_list_tools(request, reply):
+            for message in reply.messages:
+                if isinstance(message.result.get("tools"), list):
+                    self._observe(request, message)
+
+    def _may_list_tools(self, request: Request, reply: Reply) -> bool:
+        if "tools/list" in request.methods or reply.mentions(b'"tools"'):
+            return True
+        # A server that wants to get round its pins could send the list on another stream, with the key escaped.
+        return self.link.tool_rules.reviews_changes and reply.mentions(b"\\u00")
+
+    def _observe(self, request: Request, page: Message) -> None:
+        """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""
+        tool_rules = self.link.tool_rules
+        viewer = request.token_state.viewer
+        listed = page.result["tools"]
+        if "tools/list" in request.methods or request.is_get:
+            is_first_page = all(message.asks_for_first_page for message in request.messages)
+            tool_rules.observe(listed, viewer, is_first_page=is_first_page, is_last_page=page.is_last_page)
+        elif tool_rules.reviews_changes:
+            page.result["tools"] = [tool for tool in listed if tool_rules.is_as_pinned(tool, viewer)]
+
+    def _warn_of_unknown_names(self, request: Request, reply: Reply) -> None:
+        """A misspelt name in tools= would otherwise leave the real tool without its scope, unnoticed."""
+        for page in reply.messages:
+            is_whole_list = request.messages[0].asks_for_first_page and page.is_last_page
+            if not is_whole_list or not isinstance(page.result.get("tools"), list):
+                continue
+            self._checked_names = request.options.permissions.tool_names
+            names = (name_of_entry("tool", tool) for tool in page.result["tools"])
+            listed = [name for name in names if isinstance(name, str)]
+            for name in self._checked_names:
+                if name not in listed:
+                    hint = text.did_you_mean(name, listed)
+                    log.warning("tools= names %r, which the server does not list.%s", name, hint)
+            return

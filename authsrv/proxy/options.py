@@ -1,0 +1,168 @@
+"""One upstream's options, validated once and then frozen. docs/proxy.md explains each."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from authsrv.guard import config
+from authsrv.guard.options import KEYWORD_NAMES, Options
+from authsrv.protocol import text, urls
+from authsrv.protocol.errors import InputError
+from authsrv.proxy import credentials, plan
+from authsrv.proxy.backends.stdio import command
+from authsrv.proxy.backends.stdio.command import Command
+from authsrv.proxy.credentials import CredentialOptions
+
+DEFAULT_TIMEOUT = 120
+
+# Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
+_GUARD_OPTIONS = KEYWORD_NAMES - {"secret", "seal_key", "public", "other_paths"}
+_OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers", "groups", "everyone"}
+_OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """What a proxy that runs inside authsrv is given by it."""
+
+    new_secret: Callable[[str], str]
+    """Makes the secret of a resource."""
+    secret_paths: Sequence[Path]
+    """The data folder, and the files of the secret key and the database's URL."""
+
+
+@dataclass(frozen=True, repr=False)
+class ProxyContext:
+    """What holds for all upstreams of one proxy."""
+
+    settings: plan.Settings
+    spare_seal_key: str
+    """Seals ids if neither a seal key nor a lasting secret of the resource is given."""
+    built_in: BuiltIn | None
+
+
+@dataclass(frozen=True, repr=False)
+class HttpServer:
+    """An upstream that has a URL."""
+
+    url: str
+    credentials: CredentialOptions
+    sends_identity: bool | None
+    """If None, any upstream is told who calls but one that is an MCP service."""
+
+    def __str__(self) -> str:
+        """Without the query, which may hold a key."""
+        return self.url.partition("?")[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpstreamOptions:
+    name: str
+    description: str
+    groups: Sequence[str]
+    everyone: bool
+    guard: Options
+    timeout: int
+    server: HttpServer | Command
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], proxy: ProxyContext) -> Self:
+        """`given` is from flags or from a file. Raises InputError for a mistake."""
+        _refuse_unknown(given)
+        groups, everyone = _parse_who(given, proxy)
+        guard = Options.parse(**_guard_keywords(given, proxy))
+        return cls(
+            name=text.clean(str(given.get("name", ""))),
+            description=text.clean(str(given.get("description", "")), 300),
+            groups=groups,
+            everyone=everyone,
+            guard=guard,
+            timeout=_parse_timeout(given.get("timeout", DEFAULT_TIMEOUT)),
+            server=_parse_command(given, proxy, guard) if "command" in given else _parse_http_server(given, guard),
+        )
+
+
+def _parse_http_server(given: Mapping[str, Any], guard: Options) -> HttpServer:
+    url = _parse_url(given.get("url"))
+    if for_commands := sorted(command.CONFINEMENT_OPTIONS.intersection(given)):
+        raise InputError(f"{for_commands[0]} is for a command. authsrv does not confine a server at a URL")
+    identity_headers = given.get("identity_headers")
+    return HttpServer(
+        url=url,
+        credentials=CredentialOptions.parse(given, has_secret=bool(guard.tokens.secret)),
+        sends_identity=None if identity_headers is None else config.flag("identity_headers", identity_headers),
+    )
+
+
+def _refuse_unknown(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name in plan.IN_FILE:
+            raise InputError(f"{name} is for the whole proxy, so it must stand above the first [[upstream]]")
+        if name not in _OPTIONS:
+            raise InputError(f"{name} is not an option.{text.did_you_mean(name, _OPTIONS | plan.IN_FILE)}")
+
+
+def _parse_who(given: Mapping[str, Any], proxy: ProxyContext) -> tuple[list[str], bool]:
+    groups = config.strings("groups", given.get("groups", ()))
+    everyone = config.flag("everyone", given.get("everyone", False))
+    if (groups or everyone) and not proxy.built_in:
+        raise InputError("groups and everyone are for `authsrv serve --proxy`; here, use `authsrv resource set`")
+    if groups and everyone:
+        raise InputError("give groups or everyone, but not both")
+    if "groups" in given and not (groups and all(name.strip(" ,") for name in groups)):
+        raise InputError("groups needs the name of a group; for every user, write everyone = true")
+    return groups, everyone
+
+
+def _parse_timeout(given: object) -> int:
+    seconds = text.parse_duration(str(given))
+    if seconds == 0:
+        raise InputError("timeout must be a second or more; for slow tools, give a long one such as 1h")
+    return seconds
+
+
+def _parse_command(given: Mapping[str, Any], proxy: ProxyContext, guard: Options) -> Command:
+    if "url" in given:
+        raise InputError("give a url or a command, but not both")
+    if for_urls := sorted(credentials.OPTIONS.intersection(given)):
+        raise InputError(f"{for_urls[0]} is for a url. A command takes ${{NAME}} or {{connection:NAME}} in its env")
+    if proxy.settings.workers > 1:
+        raise InputError("a command needs workers = 1, since each worker would start its own process for a user")
+    data_dir = proxy.settings.data_dir
+    parsed = Command.parse(given, data_dir, guard.tokens.resource_path)
+    if parsed.services and not guard.tokens.secret:
+        raise InputError(credentials.NEEDS_SECRET)
+    if proxy.built_in:
+        parsed.refuse_exposing(proxy.built_in.secret_paths)
+    elif data_dir.expanduser().exists() or parsed.keeps_files:  # A proxy on its own may have no data at all.
+        parsed.refuse_exposing([data_dir])
+    return parsed
+
+
+def _parse_url(given: object) -> str:
+    if given is None:
+        raise InputError("url is missing; give the MCP server's URL, or else a command")
+    url = config.url("url", given)
+    try:
+        urls.parse(url)
+    except InputError as error:
+        problem = str(error).replace("https://", "http:// or https://")  # An upstream may use either.
+        raise InputError(f"the upstream's URL cannot be used: {problem}") from None
+    return url
+
+
+def _guard_keywords(given: Mapping[str, Any], proxy: ProxyContext) -> dict[str, Any]:
+    keywords = {name: value for name, value in given.items() if name in _GUARD_OPTIONS}
+    keywords["issuer"] = config.url("issuer", given.get("issuer"))
+    keywords["resource"] = config.url("resource", given.get("resource"))
+    keywords["seal_key"] = os.environ.get("AUTHSRV_SEAL_KEY") or None
+    if "secret_env" in given:
+        keywords["secret"] = credentials.from_environment("secret_env", given["secret_env"])
+    elif keywords["seal_key"] is None:
+        keywords["seal_key"] = proxy.spare_seal_key
+    if proxy.built_in:
+        urls.parse_server(keywords["resource"], "a resource")
+        keywords["secret"] = proxy.built_in.new_secret(keywords["resource"])
+    return keywords
