@@ -104,7 +104,7 @@ async def compare_with_rules(*, limited):
         apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
         one_token = [issuer.token(scopes=SCOPES, groups=GROUPS)] * 2000
         rounds = [[await microseconds(app, one_token) for app in apps.values()] for _ in range(15)]
-        assert guard.link.tool_rules.is_reported_to
+        assert guard.link.tool_rules.accepts_reports
         assert len(guard.link.tool_rules.judge().rulebook.rules) == 1000
         await guard.aclose()
     baseline, *totals = map(min, zip(*rounds, strict=True))

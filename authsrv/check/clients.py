@@ -31,7 +31,7 @@ _STRICT = (*_CHECKS_ISS, "issuer-spelling")
 
 
 @dataclass(frozen=True)
-class KnownClient:
+class ClientProfile:
     name: str
     stopped_by: tuple[str, ...]
     """The checks whose failure stops this client, besides those that stop every client."""
@@ -46,32 +46,32 @@ class KnownClient:
 
 
 CLIENTS = (
-    KnownClient("Python SDK 2", _CHECKS_ISS, document_needs=("iss-advertised", "public-clients")),
-    KnownClient("Python SDK 2, OAuthClientProvider", _STRICT),
-    KnownClient("Python SDK 1", _LOCAL),
-    KnownClient("FastMCP", _STRICT),
-    KnownClient("TypeScript SDK 1", _LOCAL),
-    KnownClient("TypeScript SDK 2", _STRICT),
-    KnownClient("mcp-remote", _STRICT, hindered_by=("challenge-on-every-method",)),
-    KnownClient("Inspector", _STRICT),
-    KnownClient(
+    ClientProfile("Python SDK 2", _CHECKS_ISS, document_needs=("iss-advertised", "public-clients")),
+    ClientProfile("Python SDK 2, OAuthClientProvider", _STRICT),
+    ClientProfile("Python SDK 1", _LOCAL),
+    ClientProfile("FastMCP", _STRICT),
+    ClientProfile("TypeScript SDK 1", _LOCAL),
+    ClientProfile("TypeScript SDK 2", _STRICT),
+    ClientProfile("mcp-remote", _STRICT, hindered_by=("challenge-on-every-method",)),
+    ClientProfile("Inspector", _STRICT),
+    ClientProfile(
         "Codex",
         _CHECKS_ISS,
         document="built in",
         document_needs=("public-clients",),
         hindered_by=("challenge-on-every-method",),
     ),
-    KnownClient("Claude Code", _CHECKS_ISS, document="built in", hindered_by=("resource-well-known",)),
-    KnownClient(
+    ClientProfile("Claude Code", _CHECKS_ISS, document="built in", hindered_by=("resource-well-known",)),
+    ClientProfile(
         "Gemini CLI",
         (*_CHECKS_ISS, "resource-exact", "same-origin"),
         document="never",
         hindered_by=("challenge-on-every-method",),
     ),
-    KnownClient("VS Code", _LOCAL, document="built in"),
-    KnownClient("Cursor", _LOCAL, document="built in"),
-    KnownClient("claude.ai", (), document="built in", document_needs=("public-clients",), hosted=True),
-    KnownClient("ChatGPT", (), document="built in", hosted=True),
+    ClientProfile("VS Code", _LOCAL, document="built in"),
+    ClientProfile("Cursor", _LOCAL, document="built in"),
+    ClientProfile("claude.ai", (), document="built in", document_needs=("public-clients",), hosted=True),
+    ClientProfile("ChatGPT", (), document="built in", hosted=True),
 )
 
 
@@ -82,7 +82,7 @@ class Expectation:
     why: str
 
 
-def expect(client: KnownClient, results: Sequence[Result], *, private: bool) -> Expectation:
+def expect(client: ClientProfile, results: Sequence[Result], *, private: bool) -> Expectation:
     """Predict whether the client would connect. `private` says that the MCP server has a private address."""
     failed = {result.name for result in results if result.status == "failed"}
     passed = {result.name for result in results if result.status == "passed"}

@@ -9,11 +9,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.remote import Remote
 from authsrv.outbound.survey import Survey, strings
 from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.oauth import grant_types, redirects
+from authsrv.protocol.oauth import code_flow, grant_types
+from authsrv.protocol.oauth.code_flow import CodeFlow
 from authsrv.protocol.oauth.params import Params
 
 BROWSER_TIMEOUT = 300
@@ -54,7 +56,7 @@ class Login:
     def resource(self) -> str:
         return str(self.survey.resource_metadata["resource"])
 
-    async def post(self, endpoint: str, **form: str) -> Reply:
+    async def post(self, endpoint: str, **form: str) -> FetchedReply:
         """Post a form, with our client credentials, to the endpoint that has this name in the server's metadata."""
         credentials = {"client_id": self.client_id}
         if client_secret := self.registration.get("client_secret"):
@@ -105,8 +107,6 @@ class Login:
         self, name: str, scopes: Sequence[str], say: Say, *, offline: bool = False, unsafe_without_iss: bool = False
     ) -> dict[str, Any]:
         """Run the authorization code flow, and return the token response. `offline` asks for a refresh token."""
-        state = secret.new()
-        verifier = secret.new()
         access_params = self._resource_and_scope(scopes)
         if offline and "offline_access" in self.survey.listed("scopes_supported"):
             access_params["scope"] = f"{access_params.get('scope', '')} offline_access".strip()
@@ -114,35 +114,24 @@ class Login:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             redirect_uri = REDIRECT_URI.format(f":{listener.getsockname()[1]}")
             await self._register(name, redirect_uri, grant_types.CODE)
-            request = {
-                "response_type": "code",
-                "client_id": self.client_id,
-                "redirect_uri": redirect_uri,
-                "state": state,
-                "code_challenge": secret.digest(verifier),
-                "code_challenge_method": "S256",
-                **access_params,
-            }
-            url = redirects.with_params(_require_web_url(self.survey.endpoint("authorization_endpoint")), request)
+            flow = CodeFlow(self.client_id, redirect_uri, state=secret.new(), verifier=secret.new())
+            url = flow.authorization_url(
+                _require_web_url(self.survey.endpoint("authorization_endpoint")), access_params
+            )
             say(f"Sign in at {url}\nIf the page shows an error, follow its link back to the app, or press Ctrl-C.")
-            response = await _wait_for_browser(listener, url, state)
+            response = await _wait_for_browser(listener, url, flow.state)
         self.authorization_response = response
-        if response.get("iss") not in (None, self.survey.endpoint("issuer")):
-            raise InputError("the answer came from another issuer")
-        if not response.get("iss") and self.survey.advertises_iss and not unsafe_without_iss:  # RFC 9207 §2.4
-            raise InputError("the answer does not name its issuer, though the server's metadata says that it will")
+        iss = response.get("iss")
+        if not code_flow.is_from_issuer(iss, self.survey.endpoint("issuer"), self.survey.server_metadata):
+            if iss:
+                raise InputError("the answer came from another issuer")
+            if not unsafe_without_iss:
+                raise InputError("the answer does not name its issuer, though the server's metadata says that it will")
         if not response.get("code"):
             raise InputError(
                 f"the sign-in was refused: {response.get('error')}. {response.get('error_description') or ''}"
             )
-        reply = await self.post(
-            "token_endpoint",
-            grant_type=grant_types.CODE,
-            resource=self.resource,
-            code=response.require("code"),
-            code_verifier=verifier,
-            redirect_uri=redirect_uri,
-        )
+        reply = await self.post("token_endpoint", resource=self.resource, **flow.token_request(response))
         return _require_tokens(reply)
 
     async def by_device(
@@ -185,7 +174,7 @@ def is_safe_token(value: object) -> bool:
     return isinstance(value, str) and value != "" and value.isascii() and value.isprintable() and " " not in value
 
 
-def _require_tokens(reply: Reply) -> dict[str, Any]:
+def _require_tokens(reply: FetchedReply) -> dict[str, Any]:
     if reply.status != 200 or not is_safe_token(reply.json.get("access_token")):
         raise InputError(f"no token was issued: {reply}")
     return reply.json

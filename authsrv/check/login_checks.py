@@ -10,7 +10,7 @@ from authsrv.check.login import Login, Say, is_safe_token
 from authsrv.check.resource_checks import REMEDY_FOR_421
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, FailedError, require, skip_unless
 from authsrv.check.server_checks import send_authorization_request
-from authsrv.outbound.remote import Reply
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.outbound.survey import ACCEPT, INITIALIZE, Survey
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import grant_types, jwt
@@ -47,7 +47,7 @@ class LoginContext:
     def headers(self, token: str = "") -> dict[str, str]:
         return ACCEPT | {"authorization": f"Bearer {token or self.tokens['access_token']}"}
 
-    async def initialize(self, token: str = "") -> Reply:
+    async def initialize(self, token: str = "") -> FetchedReply:
         """Send MCP's `initialize` request, and remember any session that it opens."""
         remote = self.survey.remote
         reply = await remote.request(
@@ -58,7 +58,7 @@ class LoginContext:
             self.sessions.append(session_id)
         return reply
 
-    async def refresh(self) -> Reply:
+    async def refresh(self) -> FetchedReply:
         reply = await self.signed_in.post(
             "token_endpoint",
             grant_type=grant_types.REFRESH,
@@ -74,7 +74,7 @@ class LoginContext:
             headers = self.headers() | {"mcp-session-id": self.sessions.pop()}
             await self.survey.remote.request("DELETE", self.survey.url, headers)
 
-    async def revoke(self) -> list[Reply]:
+    async def revoke(self) -> list[FetchedReply]:
         """End the MCP sessions, then revoke each token. Return the revocation endpoint's replies."""
         await self.end_sessions()
         replies = []

@@ -3,7 +3,7 @@
 from urllib.parse import urlencode
 
 from authsrv.check.results import Checks, require, skip_unless
-from authsrv.outbound.remote import Reply
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.outbound.survey import (
     ACCEPT,
     INITIALIZE,
@@ -23,7 +23,7 @@ ORIGIN = {"origin": "http://localhost:6274"}  # The MCP Inspector runs at this o
 _TRANSPORT = "MCP, Streamable HTTP"
 
 
-def is_tls_failure(reply: Reply) -> bool:
+def is_tls_failure(reply: FetchedReply) -> bool:
     return "[SSL" in reply.failure
 
 
@@ -36,7 +36,7 @@ def is_secure(url: str, *, allow_loopback: bool) -> bool:
     return allow_loopback if parsed.is_loopback else parsed.scheme == "https"
 
 
-def allows_origin(reply: Reply) -> bool:
+def allows_origin(reply: FetchedReply) -> bool:
     return reply.headers.get("access-control-allow-origin") in ("*", ORIGIN["origin"])
 
 

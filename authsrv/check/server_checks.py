@@ -6,7 +6,8 @@ from email.utils import parsedate_to_datetime
 from authsrv.check.login import REDIRECT_URI
 from authsrv.check.resource_checks import ORIGIN, allows_origin, is_secure
 from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, require, skip_unless
-from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.remote import Remote
 from authsrv.outbound.survey import Survey, describe_failures
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
@@ -33,7 +34,7 @@ def _origin(url: str) -> str | None:
     return None
 
 
-async def send_authorization_request(survey: Survey, client_id: str, redirect_uri: str) -> Reply:
+async def send_authorization_request(survey: Survey, client_id: str, redirect_uri: str) -> FetchedReply:
     """Send an authorization request. It has no cookie and nobody signs in, so it cannot result in a grant."""
     params = {
         "response_type": "code",

@@ -78,7 +78,7 @@ def options(
     data_dir: Annotated[Path | None, typer.Option(help="The data folder.")] = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    context.obj = shared.Options(config, {"data_dir": data_dir})
+    context.obj = shared.GlobalFlags(config, {"data_dir": data_dir})
 
 
 def _data_dir_first(arguments: list[str]) -> list[str]:

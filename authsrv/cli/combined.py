@@ -118,11 +118,11 @@ def mount(plan: Plan, instance: Instance, server: ASGIApp) -> ASGIApp:
     return Combined(instance.settings, server, proxy)
 
 
-def _for_console(upstream: Upstream) -> built_in.Upstream:
+def _for_console(upstream: Upstream) -> built_in.ShownUpstream:
     command = upstream.command
     if command is None:
-        return built_in.Upstream(url=upstream.behind)
-    return built_in.Upstream(
+        return built_in.ShownUpstream(url=upstream.behind)
+    return built_in.ShownUpstream(
         command=str(command),
         variables=tuple(command.env),
         is_shared=command.is_shared,

@@ -77,7 +77,7 @@ def proxy(
     if os.environ.get("AUTHSRV_RESOURCE_SECRET") and not config:
         given["secret_env"] = "AUTHSRV_RESOURCE_SECRET"
     own = {"host": host, "port": port, "workers": workers, "keep_alive": keep_alive, "max_requests": max_requests}
-    source = plan.Source(
+    source = plan.PlanSource(
         config, given, shared.without_absent(own | context.obj.flags), server_config=context.obj.config
     )
     planned = source.read()

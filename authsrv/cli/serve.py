@@ -11,7 +11,7 @@ import typer
 from authsrv.cli import shared
 
 if TYPE_CHECKING:
-    from authsrv.proxy.plan import Source
+    from authsrv.proxy.plan import PlanSource
     from authsrv.proxy.upstream import Upstream
     from authsrv.server.core.instance import Instance
     from authsrv.server.manage.base.effects import Outcome
@@ -35,15 +35,15 @@ def serve(
     flags = {"host": host, "port": port, "workers": workers, "issuer": issuer, "data_dir": data_dir}
     if proxy is None:
         return run(context, flags)
-    from authsrv.proxy.plan import Source
+    from authsrv.proxy.plan import PlanSource
 
-    run(context, flags, Source(proxy))
+    run(context, flags, PlanSource(proxy))
 
 
-def run(context: typer.Context, flags: dict[str, Any], proxy: "Source | None" = None) -> None:
+def run(context: typer.Context, flags: dict[str, Any], proxy: "PlanSource | None" = None) -> None:
     from authsrv.server.web import server
 
-    options: shared.Options = context.obj
+    options: shared.GlobalFlags = context.obj
     options.flags |= shared.without_absent(flags)
     if proxy is None:
         with shared.instance(context) as instance:

@@ -81,4 +81,4 @@ def share(
     upstream = _upstream(command, env or []) | shared.without_absent(options | who) | {"path": PATH}
     limits = {"max_processes": max_processes, "max_processes_per_user": max_processes_per_user}
     flags = {"issuer": url and _issuer(url), "host": host, "port": port, "data_dir": data_dir}
-    serve.run(context, flags, plan.Source(None, upstream, shared.without_absent(limits)))
+    serve.run(context, flags, plan.PlanSource(None, upstream, shared.without_absent(limits)))

@@ -39,7 +39,7 @@ ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings 
 
 
 @dataclass
-class Options:
+class GlobalFlags:
     config: Path | None
     flags: dict[str, Any]
 

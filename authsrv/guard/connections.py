@@ -72,7 +72,7 @@ async def get_credential(who: Caller, request: Request | None, wanted: WantedCre
     if found.get("signed_out"):  # authsrv has ended the grant, so that the user connects as they sign in again.
         raise refusals.bad_token(InputError("a service must be connected again"))
     key = f"connection_{wanted.service}"
-    users_answer = request.link_answers.get(key) if request else None
+    users_answer = request.elicitation_answers.get(key) if request else None
     is_retry = request is not None and person.is_retry(request, key, link_id=found.get("id"))
     if users_answer == "accept" and "awaited_scopes" in found:
         wanted = replace(wanted, scopes=[*wanted.scopes, *found["awaited_scopes"]])

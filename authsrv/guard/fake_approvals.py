@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from authsrv.protocol import secret
 from authsrv.protocol.mcp import approvals
-from authsrv.protocol.mcp.approvals import Answer, Question
+from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.oauth import jwt
 
 
@@ -39,7 +39,7 @@ class FakeApprovals:
             raise LookupError(f"{len(meant)} calls are waiting for an approval; give the link of one")
         meant[0].state = state
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: ApprovalQuestion) -> ApprovalAnswer:
         claims = jwt.parse(question.token).unverified_claims
         parties = (claims["sub"], claims["client_id"], claims.get("org_id"))
         binding = (*parties, question.tool, approvals.canonical(question.arguments))
@@ -48,24 +48,24 @@ class FakeApprovals:
             for approval in same:
                 if approval.id == continuation.approval_id and approval.step == continuation.step:
                     return _spend(approval)
-            return Answer("refused", why="Its requestState has been used, or is for another call.")
+            return ApprovalAnswer("refused", why="Its requestState has been used, or is for another call.")
 
         if same and same[-1].state == "allowed":
             return _spend(same[-1])
         if same and same[-1].state == "denied":
-            return Answer("denied", same[-1].id)
+            return ApprovalAnswer("denied", same[-1].id)
         if same and same[-1].state == "waiting":
-            return Answer("waiting", same[-1].id, same[-1].url)
+            return ApprovalAnswer("waiting", same[-1].id, same[-1].url)
         approval_id = secret.new_id()
         url = f"{self._issuer}/approvals/{approval_id}"
         arguments = json.loads(question.arguments)
         self._approvals.append(
             FakeApproval(claims.get("username"), question.tool, arguments, url, approval_id, binding)
         )
-        return Answer("waiting", approval_id, url, is_new=True)
+        return ApprovalAnswer("waiting", approval_id, url, is_new=True)
 
 
-def _spend(approval: FakeApproval) -> Answer:
+def _spend(approval: FakeApproval) -> ApprovalAnswer:
     approval.state = "used"
     approval.step += 1
-    return Answer("run", approval.id, step=approval.step)
+    return ApprovalAnswer("run", approval.id, step=approval.step)

@@ -84,8 +84,8 @@ class Guard(BackendGuard):
         except InputError as error:
             # Starlette builds added middleware inside the lifespan call. uvicorn takes an exception there to mean
             # "no lifespan support" and starts anyway, so the error is kept for __call__ to fail the start-up with.
-            # Only the calling function tells this case from Guard(...): the arguments are the same, and uvicorn
-            # imports the app with its event loop already running.
+            # Only the caller's name tells `add_middleware` from a direct Guard(...): the arguments are the same, and
+            # uvicorn imports the app with its event loop already running.
             if sys._getframe(1).f_code.co_name != "build_middleware_stack":
                 raise
             self._startup_error = error

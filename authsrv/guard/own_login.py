@@ -20,7 +20,7 @@ Id = str | int | UUID
 """It is sent as a string."""
 
 
-class Organization(TypedDict):
+class OrganizationDetails(TypedDict):
     id: Id
     name: str
     claims: NotRequired[Mapping[str, Any]]
@@ -30,7 +30,7 @@ class Details(TypedDict, total=False):
     username: str | None
     email: str | None
     claims: Mapping[str, Any]
-    organizations: Iterable[Organization]
+    organizations: Iterable[OrganizationDetails]
 
 
 class OwnLogin:
@@ -129,7 +129,7 @@ def _as_string(id_: object) -> str:
     return str(id_)
 
 
-def _as_member(organization: Organization) -> dict[str, object]:
+def _as_member(organization: OrganizationDetails) -> dict[str, object]:
     if not isinstance(organization, Mapping) or "id" not in organization:
         raise InputError('each organization is a dict with "id" and "name"; in Django, use .values("id", "name")')
     return {**organization, "id": _as_string(organization["id"])}

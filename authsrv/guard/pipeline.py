@@ -1,6 +1,7 @@
 """The path of one request: the edge, each step, the backend, and back."""
 
 import asyncio
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -16,41 +17,26 @@ from authsrv.guard.http.resource_metadata import ResourceMetadata
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.options import Options
-from authsrv.guard.steps import (
-    approval,
-    caching,
-    call_log,
-    callbacks,
-    connection,
-    limits,
-    links,
-    list_changes,
-    rules,
-    scopes,
-    seals,
-    timeline,
-    tool_lists,
-)
 from authsrv.guard.steps.base import Step
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.jsonrpc import RpcError
 from authsrv.protocol.mcp.message import Message
 
-# A request goes down this list, and what the backend answers comes back up.
-STEPS: list[type[Step]] = [
-    call_log.CallLogStep,  # First, so that it logs refused calls too, and sees the reply as the client will.
-    rules.RulesStep,  # Before the scopes, so that a forbidden tool never causes a step-up.
-    callbacks.CallbacksStep,
-    scopes.ScopesStep,
-    links.LinksStep,
-    seals.SealsStep,
-    caching.CachingStep,
-    limits.LimitsStep,  # Late, so that a call which another step refuses does not count.
-    approval.ApprovalStep,  # After every check, so that no approval is asked for, or spent, on a refused call.
-    connection.ConnectionStep,  # After the approval, so that no credential is released for a call that waits.
-    timeline.TimelineStep,
-    list_changes.ListChangesStep,
-    tool_lists.ToolListsStep,  # Last, so that it sees a list before any entry is hidden.
+# Each is `module:Class`, in steps/. A request goes down this list, and what the backend answers comes back up.
+STEPS = [
+    "call_log:CallLogStep",  # First, so that it logs refused calls too, and sees the reply as the client will.
+    "rules:RulesStep",  # Before the scopes, so that a forbidden tool never causes a step-up.
+    "callbacks:CallbacksStep",
+    "scopes:ScopesStep",
+    "elicitations:ElicitationsStep",
+    "seals:SealsStep",
+    "caching:CachingStep",
+    "limits:LimitsStep",  # Late, so that a call which another step refuses does not count.
+    "approval:ApprovalStep",  # After every check, so that no approval is asked for, or spent, on a refused call.
+    "connection:ConnectionStep",  # After the approval, so that no credential is released for a call that waits.
+    "timeline:TimelineStep",
+    "list_changes:ListChangesStep",
+    "tool_lists:ToolListsStep",  # Last, so that it sees a list before any entry is hidden.
 ]
 
 _CANCEL_WITHIN = 5
@@ -65,7 +51,8 @@ class Pipeline:
         self._link = link
         self._metadata = metadata
         self._edge = Edge(link, options)
-        steps = [step(link) for step in STEPS if options.tokens.secret or not step.needs_secret]
+        classes: list[type[Step]] = [pkgutil.resolve_name(f"authsrv.guard.steps.{name}") for name in STEPS]
+        steps = [step(link) for step in classes if options.tokens.secret or not step.needs_secret]
         self._on_request = _hooks(steps, "on_request")
         self._on_response = _hooks(steps[::-1], "on_response")
         self._on_reply = _hooks(steps[::-1], "on_reply")

@@ -22,7 +22,7 @@ from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import tool_rules, tools
-from authsrv.protocol.mcp.approvals import Question
+from authsrv.protocol.mcp.approvals import ApprovalQuestion
 from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.oauth import grant_types, jwt
 
@@ -209,7 +209,7 @@ class FakeIssuer:
         if endpoint == "tool-rules":
             return httpx.Response(200, content=msgspec.json.encode(self._rulebook_with_classes()))
         if endpoint == "approvals":
-            answer = self._approvals.answer(msgspec.json.decode(request.content, type=Question))
+            answer = self._approvals.answer(msgspec.json.decode(request.content, type=ApprovalQuestion))
             return httpx.Response(200, content=msgspec.json.encode(answer))
         if endpoint == "tools":
             self._learn(msgspec.json.decode(request.content, type=tools.ToolReport))

@@ -8,7 +8,7 @@ import asyncio
 import socket
 import ssl
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ from cachetools import TTLCache
 from pydantic import SecretStr
 
 from authsrv import clock
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.protocol import addresses, certificates, urls
 from authsrv.protocol.addresses import Address, Network
 from authsrv.protocol.errors import InputError, Refusal
@@ -61,20 +62,6 @@ class FetchError(Exception):
     """This may be shown to whoever caused the request."""
     remedy: str = ""
     """For the operator, if the cause is known better than `reason` tells."""
-
-
-@dataclass(frozen=True)
-class Fetched:
-    body: bytes | None
-    """None if the server answered 304 Not Modified."""
-    headers: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class Answer:
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
 
 
 async def resolve(host: str) -> list[Address]:
@@ -143,16 +130,16 @@ class Fetcher:
         """The transport is created on first use, since loading the certificates is slow."""
         return _transport(self._settings)
 
-    async def get(self, raw_url: str, *, accept: str, limit: int, etag: str | None = None) -> Fetched:
-        """Download at most `limit` bytes from an untrusted URL. Given an `etag`, the request is conditional."""
+    async def get(self, raw_url: str, *, accept: str, limit: int, etag: str | None = None) -> FetchedReply:
+        """Download at most `limit` bytes from an untrusted URL. Given an `etag`, the status may be 304."""
         headers = {"accept": accept}
         if etag:
             headers["if-none-match"] = etag
         async with self.open("GET", raw_url, headers, None, private=False, untrusted=True) as response:
             if response.status_code == 304 and etag:
-                return Fetched(None, response.headers)
+                return FetchedReply(raw_url, 304, response.headers)
             _require_ok(response.status_code)
-            return Fetched(await read(response, limit), response.headers)
+            return FetchedReply(raw_url, 200, response.headers, await read(response, limit))
 
     async def post(self, raw_url: str, body: bytes, headers: dict[str, str], *, private: bool) -> None:
         """Post to a URL that an admin configured, and require a 2xx status."""
@@ -169,12 +156,12 @@ class Fetcher:
         private: bool,
         method: str = "",
         seconds: float | None = None,
-    ) -> Answer:
+    ) -> FetchedReply:
         """Send a request to a URL that an admin configured, and return the answer whatever its status."""
         if not method:
             method = "GET" if body is None else "POST"
         async with self.open(method, raw_url, headers, body, private=private, seconds=seconds) as response:
-            return Answer(response.status_code, response.headers, await read(response, 2**20))
+            return FetchedReply(raw_url, response.status_code, response.headers, await read(response, 2**20))
 
     @asynccontextmanager
     async def open(

@@ -9,10 +9,11 @@ from urllib.parse import quote, urlencode
 from cachetools import TTLCache
 
 from authsrv import clock
-from authsrv.outbound.fetch import SPENDING_DEADLINE, Answer, Fetcher, FetchError
+from authsrv.outbound.fetch import SPENDING_DEADLINE, Fetcher, FetchError
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.oauth import jwt
+from authsrv.protocol.oauth import code_flow, jwt
 from authsrv.protocol.reasons import Reason
 
 CACHED_FOR = 600
@@ -66,9 +67,7 @@ class RemoteServer:
         )
 
     def check_iss(self, sent: str | None, issuer: str, metadata: Mapping[str, Any]) -> None:
-        """RFC 9207 §2.4: a callback's `iss` must match, and must be present if the metadata says that it will be."""
-        is_required = metadata.get("authorization_response_iss_parameter_supported") is True
-        if sent != issuer and (sent or is_required):
+        if not code_flow.is_from_issuer(sent, issuer, metadata):
             detail = "the answer does not name the issuer that the user was sent to"
             raise self.bad_response(detail, sent=sent or "", expected=issuer)
 
@@ -139,7 +138,7 @@ class OAuthClient:
         body: bytes | None = None,
         method: str = "",
         seconds: float | None = None,
-    ) -> Answer:
+    ) -> FetchedReply:
         """Send a request and return the answer. Refuse if the server is unreachable, overloaded or failing."""
         try:
             answer = await self._fetcher.ask(url, headers, body, private=server.private, method=method, seconds=seconds)
@@ -241,7 +240,7 @@ class OAuthClient:
         return reply
 
 
-def _is_rate_limit(answer: Answer) -> bool:
+def _is_rate_limit(answer: FetchedReply) -> bool:
     """GitHub also answers with 403, and tells that apart from other refusals by one of these headers or its message."""
     if answer.status != 403:
         return answer.status == 429
@@ -257,7 +256,7 @@ def access_token(server: RemoteServer, reply: Mapping[str, Any]) -> str:
     return token
 
 
-def _parse(server: RemoteServer, url: str, answer: Answer, kind: type) -> Any:
+def _parse(server: RemoteServer, url: str, answer: FetchedReply, kind: type) -> Any:
     try:
         value = jsontext.loads(answer.body)
     except InputError:

@@ -6,74 +6,22 @@ The fetcher gives each a deadline and a size limit.
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 from urllib.parse import urlencode
 
-from authsrv import clock
 from authsrv.outbound import fetch
 from authsrv.outbound.fetch import Fetcher, FetchError, FetchSettings
-from authsrv.protocol import addresses, jsontext, text, urls
+from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.protocol import addresses, jsontext, urls
 from authsrv.protocol.addresses import Address
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import jsonrpc
 
 MAX_BODY = 256 * 1024
 
 
 @dataclass(frozen=True)
-class Reply:
-    url: str
-    status: int
-    """The status is 0 if there was no answer, and `failure` then says why."""
-    headers: Mapping[str, str]
-    body: bytes = b""
-    failure: str = ""
-    remedy: str = ""
-    at: float = field(default_factory=clock.now)
-
-    @property
-    def json(self) -> dict[str, Any]:
-        """The body as a JSON object, or an empty one if it is anything else."""
-        try:
-            return jsontext.load_object(self.body)
-        except InputError:
-            return {}
-
-    @property
-    def is_redirect(self) -> bool:
-        return 300 <= self.status < 400
-
-    @property
-    def is_stream(self) -> bool:
-        return self.headers.get("content-type", "").startswith("text/event-stream")
-
-    @property
-    def may_pass(self) -> bool:
-        """It is a failure that a later try may not have."""
-        return self.status in (0, 408, 429) or self.status >= 500
-
-    def header_values(self, name: str) -> list[str]:
-        """Split a comma-separated header into its values, in lower case."""
-        return [value.strip() for value in self.headers.get(name, "").lower().split(",")]
-
-    def __str__(self) -> str:
-        url = self.url.partition("?")[0]
-        if self.failure:
-            return text.clean(f"{url}: {self.failure}", 500)
-        summary = f"{url} answered {self.status}"
-        error = " ".join(str(self.json[name]) for name in ("error", "error_description") if name in self.json)
-        error = str(jsonrpc.object_at(self.json, "error").get("message", error))
-        if self.is_redirect:
-            summary += f" to {self.headers.get('location')}"
-        elif error:
-            summary += f" ({error})"
-        return text.clean(summary, 500)
-
-
-@dataclass(frozen=True)
 class Remote:
-    """Sends requests, and reports a failure as a `Reply` instead of raising it."""
+    """Sends requests, and reports a failure as a `FetchedReply` instead of raising it."""
 
     fetcher: Fetcher
     private: bool
@@ -119,7 +67,7 @@ class Remote:
         json: object = None,
         form: Mapping[str, str] | None = None,
         seconds: float | None = None,
-    ) -> Reply:
+    ) -> FetchedReply:
         """Send a request and return the reply. If it is an event stream, only its headers are read."""
         request_headers = {"accept": "application/json", "user-agent": self.user_agent, **(headers or {})}
         body = None
@@ -133,9 +81,9 @@ class Remote:
             async with self.fetcher.open(
                 method, url, request_headers, body, private=self.private, seconds=seconds
             ) as response:
-                reply = Reply(url, response.status_code, response.headers)
+                reply = FetchedReply(url, response.status_code, response.headers)
                 if reply.is_stream:
                     return reply
                 return replace(reply, body=await fetch.read(response, MAX_BODY))
         except FetchError as error:
-            return Reply(url, 0, {}, failure=error.detail, remedy=error.remedy)
+            return FetchedReply(url, 0, {}, failure=error.detail, remedy=error.remedy)

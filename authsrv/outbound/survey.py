@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.remote import Remote
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import challenges
@@ -15,6 +16,7 @@ INITIALIZE = {
     "params": {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "authsrv", "version": "1"}},
 }
 ACCEPT = {"accept": "application/json, text/event-stream"}
+_LIST_TOOLS = {"jsonrpc": "2.0", "id": 2, "method": "tools/list"}
 _TOKEN_SCHEMES = ("bearer", "dpop")
 
 
@@ -25,15 +27,15 @@ class Survey:
     url: str
     remote: Remote
     """Sends requests to the MCP server, and to the URLs that it gives."""
-    initial_reply: Reply
+    initial_reply: FetchedReply
     """The MCP server's reply to an `initialize` request with no token."""
     challenges: list[challenges.Challenge]
-    resource_replies: list[Reply] = field(default_factory=list)
+    resource_replies: list[FetchedReply] = field(default_factory=list)
     """A reply for each URL at which we looked for the resource's metadata. If it was found, it is in the last."""
     resource_metadata: dict[str, Any] = field(default_factory=dict)
     issuer: str = ""
     """The first authorization server in the resource's metadata."""
-    issuer_replies: list[Reply] = field(default_factory=list)
+    issuer_replies: list[FetchedReply] = field(default_factory=list)
     """A reply for each URL at which we looked for the authorization server's metadata."""
     server_metadata: dict[str, Any] = field(default_factory=dict)
     issuer_remote: Remote | None = None
@@ -107,7 +109,7 @@ def server_metadata_urls(issuer: str) -> list[str]:
     return list(dict.fromkeys(candidates))
 
 
-async def first_document(remote: Remote, candidates: list[str]) -> tuple[list[Reply], dict[str, Any]]:
+async def first_document(remote: Remote, candidates: list[str]) -> tuple[list[FetchedReply], dict[str, Any]]:
     """Try each URL until one serves a JSON object. Return every reply, and that object or else an empty one."""
     replies = []
     for url in dict.fromkeys(candidates):
@@ -118,7 +120,7 @@ async def first_document(remote: Remote, candidates: list[str]) -> tuple[list[Re
     return replies, {}
 
 
-def describe_failures(replies: list[Reply]) -> str:
+def describe_failures(replies: list[FetchedReply]) -> str:
     """Say what each URL answered when `first_document` found nothing."""
     return "; ".join(f"{reply}, not with a JSON object" if reply.status == 200 else str(reply) for reply in replies)
 
@@ -137,6 +139,8 @@ async def survey_resource(remote: Remote, url: str) -> Survey:
     result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
     if not reply.status:
         return result
+    if reply.status == 200:
+        result.challenges = await _challenges_after_initialize(remote, reply)
 
     candidates = resource_metadata_urls(url)
     if "resource_metadata" in result.challenge:
@@ -146,6 +150,14 @@ async def survey_resource(remote: Remote, url: str) -> Survey:
     if issuers := strings(result.resource_metadata.get("authorization_servers")):
         result.issuer = issuers[0]
     return result
+
+
+async def _challenges_after_initialize(remote: Remote, initialized: FetchedReply) -> list[challenges.Challenge]:
+    """Some servers let anyone open a session, and name their scopes only when they refuse a later request."""
+    session_id = initialized.headers.get("mcp-session-id", "")
+    headers = ACCEPT | ({"mcp-session-id": session_id} if session_id and session_id.isascii() else {})
+    reply = await remote.request("POST", initialized.url, headers, json=_LIST_TOOLS)
+    return challenges.parse(reply.headers.get("www-authenticate", "")) if reply.status == 401 else []
 
 
 async def survey_issuer(result: Survey) -> None:

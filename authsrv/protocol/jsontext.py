@@ -45,6 +45,27 @@ _EXACT_DECODER = json.JSONDecoder(
 _REPLY_DECODER = json.JSONDecoder(parse_constant=msgspec.Raw, parse_float=msgspec.Raw, parse_int=_exact_integer)
 
 
+_QUICK_DECODER = msgspec.json.Decoder(float_hook=msgspec.Raw)
+_MAX_QUICK = 4096
+
+
+def _load_quickly(raw: bytes) -> Any:
+    """What the exact decoder would give, in a fraction of its time. None if that one must decide.
+
+    msgspec keeps only the last of two members with one name. Each member has a colon, so none was lost if the value has
+    as many colons, when it is written out again, as the input had. An integer of any length is an `int` here.
+    """
+    may_have_escaped_colon = raw.find(b"\\u003") >= 0
+    may_have_negative_zero = raw.find(b"-0") >= 0
+    if len(raw) > _MAX_QUICK or may_have_escaped_colon or may_have_negative_zero:
+        return None
+    try:
+        value = _QUICK_DECODER.decode(raw)
+        return value if msgspec.json.encode(value).count(b":") == raw.count(b":") else None
+    except (ValueError, RecursionError):
+        return None
+
+
 def _deeper_than(value: object, limit: int) -> bool:
     level = [value]
     for _ in range(limit):
@@ -90,7 +111,9 @@ def loads(raw: bytes, max_depth: int = MAX_DEPTH, *, exact: bool = False) -> Any
     if len(raw) > MAX_VALUES and _has_too_many_values(raw):
         raise InputError(f"the JSON holds more than {MAX_VALUES:,} values")
     try:
-        value = _decode(_EXACT_DECODER if exact else _DECODER, raw.decode().removeprefix("\ufeff"))
+        value = _load_quickly(raw) if exact else None
+        if value is None:
+            value = _decode(_EXACT_DECODER if exact else _DECODER, raw.decode().removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise InputError("the JSON is not encoded as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -124,11 +147,16 @@ def load_reply(source: bytes | str) -> Any:
 
 
 def encode_message(value: object) -> bytes:
-    """Compact JSON in UTF-8. Each `msgspec.Raw` in the value is written as it is."""
+    """Compact JSON in UTF-8. Each `msgspec.Raw` in the value is written as it is. Raises InputError."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # JavaScript writes half of a surrogate pair when it cuts a string short.
-        return _encode_with_escapes(value)
+        try:
+            return _encode_with_escapes(value)
+        except RecursionError:
+            raise InputError("it is nested too deeply") from None
+    except RecursionError:
+        raise InputError("it is nested too deeply") from None
 
 
 def _encode_with_escapes(value: object) -> bytes:

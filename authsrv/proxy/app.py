@@ -23,7 +23,7 @@ from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.options import BuiltIn, ProxyContext, UpstreamOptions
-from authsrv.proxy.plan import Settings
+from authsrv.proxy.plan import ProxySettings
 from authsrv.proxy.upstream import Upstream
 from authsrv.serving import metrics
 from authsrv.serving.access_log import AccessLog
@@ -39,13 +39,13 @@ class Proxy:
     def __init__(
         self,
         upstreams: Sequence[Mapping[str, Any]],
-        settings: Settings | None = None,
+        settings: ProxySettings | None = None,
         spare_seal_key: str = "",
         built_in: BuiltIn | None = None,
         private_paths: Sequence[Path] = (),
     ) -> None:
         """`private_paths` are authsrv's own files outside the data folder, which no command may reach."""
-        self.settings = settings or Settings()
+        self.settings = settings or ProxySettings()
         self._private_paths = private_paths
         self._context = ProxyContext(self.settings, spare_seal_key or secret.new(), built_in)
         self._pool = Pool(self.settings.max_requests)

@@ -17,7 +17,7 @@ def parse(source: str, file_name: str) -> list[dict[str, Any]]:
         hint = ". JSON allows no comments, and no comma after the last item" if "broken" in str(error) else ""
         raise InputError(f"{file_name}: {error}{hint}") from None
     servers = document.get("mcpServers") or document.get("servers")  # VS Code uses the second.
-    if not isinstance(servers, dict):
+    if not isinstance(servers, dict) or not servers:
         raise InputError(f'{file_name} needs "mcpServers", with at least one server in it')
     upstreams = []
     for name, entry in servers.items():
@@ -38,6 +38,6 @@ def _as_upstream(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     options = {
         key: value for key, value in entry.items() if key not in (*_FOR_CLIENTS, "headers") and value is not None
     }
-    if "url" in options:  # Most likely it is somebody else's server.
+    if "url" in options:  # Most likely it is somebody else's server, which should not learn who our users are.
         options.setdefault("identity_headers", False)
     return {"name": name} | options

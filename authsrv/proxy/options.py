@@ -37,7 +37,7 @@ class BuiltIn:
 class ProxyContext:
     """What holds for all upstreams of one proxy."""
 
-    settings: plan.Settings
+    settings: plan.ProxySettings
     spare_seal_key: str
     """Seals ids if neither a seal key nor a lasting secret of the resource is given."""
     built_in: BuiltIn | None

@@ -19,7 +19,7 @@ from authsrv.serving.settings import KEEP_ALIVE, PREFIX, Duration, LogFormat, co
 _FROM_ENVIRONMENT = ("keep_alive", "log_format", "access_log", "metrics_public", "metrics_token", "data_dir")
 
 
-class Settings(BaseModel, frozen=True, str_strip_whitespace=True):
+class ProxySettings(BaseModel, frozen=True, str_strip_whitespace=True):
     """The settings of the proxy as a whole. They hold until it is restarted."""
 
     host: str = "127.0.0.1"
@@ -36,12 +36,14 @@ class Settings(BaseModel, frozen=True, str_strip_whitespace=True):
     metrics_token: SecretStr | None = None
 
 
-IN_FILE = Settings.model_fields.keys() - {"metrics_token"}  # The file holds no secret, so that it can be committed.
+IN_FILE = ProxySettings.model_fields.keys() - {
+    "metrics_token"
+}  # The file holds no secret, so that it can be committed.
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
+    settings: ProxySettings
     upstreams: Sequence[Mapping[str, Any]]
     """The options of each, not yet validated."""
     settings_in_file: frozenset[str] = frozenset()
@@ -50,7 +52,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Source:
+class PlanSource:
     """Where a plan comes from. Each worker reads it for itself, at its start and at SIGHUP."""
 
     path: Path | None
@@ -126,11 +128,11 @@ def _normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     return {name.strip().lower().replace("-", "_"): value for name, value in table.items()}
 
 
-def _settings(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+def _settings(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> ProxySettings:
     variables = {name: os.environ.get(PREFIX + name.upper(), "").strip() for name in _FROM_ENVIRONMENT}
     given = {**from_file, **{name: value for name, value in variables.items() if value}, **flags}
     try:
-        return Settings.model_validate(given)
+        return ProxySettings.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None

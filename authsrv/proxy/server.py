@@ -16,7 +16,7 @@ from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
 from authsrv.proxy.app import STOP_WITHIN, Proxy
-from authsrv.proxy.plan import Settings, Source
+from authsrv.proxy.plan import PlanSource, ProxySettings
 from authsrv.proxy.records import log
 from authsrv.serving import logs, metrics, process
 
@@ -33,7 +33,7 @@ class _Supervisor(Multiprocess):
                     os.kill(worker.pid, signal.SIGHUP)
 
 
-def run(source: Source, settings: Settings) -> None:
+def run(source: PlanSource, settings: ProxySettings) -> None:
     logs.configure(settings.log_format, records.request_id.get)
     # Every worker gets the same spare key, so that a session works on any of them.
     config = uvicorn.Config(
@@ -54,7 +54,7 @@ def run(source: Source, settings: Settings) -> None:
         raise InputError("the proxy could not start; its log says why")
 
 
-def _build(source: Source, spare_seal_key: str) -> Proxy:
+def _build(source: PlanSource, spare_seal_key: str) -> Proxy:
     """uvicorn calls this in each worker, with the event loop running."""
     plan = source.read()
     logs.configure(plan.settings.log_format, records.request_id.get)
@@ -85,7 +85,7 @@ def _also_on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
     signal.signal(number, handle)
 
 
-def within_file_limit(settings: Settings) -> Settings:
+def within_file_limit(settings: ProxySettings) -> ProxySettings:
     """Each open request takes two files: the client's connection, and the upstream's."""
     files = process.raise_file_limit()
     room = max(1, (files - _FILES_FOR_THE_REST) // 2)
@@ -98,7 +98,7 @@ def within_file_limit(settings: Settings) -> Settings:
     return settings.model_copy(update={"max_requests": room})
 
 
-def _reload(proxy: Proxy, source: Source, started_with: Settings) -> None:
+def _reload(proxy: Proxy, source: PlanSource, started_with: ProxySettings) -> None:
     if source.path is None:
         log.warning("SIGHUP reloads the file given by --config, and there is none.")
         return

@@ -16,7 +16,7 @@ MAX_PIPELINED = 32
 _LINGER = 2
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     _is_receiving = False
     """A request has begun to arrive, and is not whole yet."""
     _unparsed_bytes = 0

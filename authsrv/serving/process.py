@@ -6,7 +6,7 @@ import platform
 import sys
 from typing import Any
 
-from authsrv.serving.connection import Connection
+from authsrv.serving.connection import HttpConnection
 
 _ENOUGH_FILES = 2**17
 
@@ -15,7 +15,7 @@ def uvicorn_options(host: str, port: int, keep_alive: int) -> dict[str, Any]:
     return {
         "host": host,
         "port": port,
-        "http": Connection,
+        "http": HttpConnection,
         "ws": "none",
         "timeout_keep_alive": keep_alive,
         # With the default of 5 seconds, a worker on a busy machine is killed while it loads, again and again.

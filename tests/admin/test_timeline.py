@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from authsrv.guard.issuer import reporter
-from authsrv.server.core.db.models import Attempt, Step
+from authsrv.server.core.db.models import Attempt, AttemptStep
 from authsrv.server.core.records import timeline
 from authsrv.server.jobs import schedule
 from tests.support.console import post
@@ -237,7 +237,7 @@ async def test_noise_is_merged_and_bounded_and_pushes_no_real_attempt_out(world,
     users = [attempt.user for attempt in world.rows(Attempt)]
     assert users.count("alice") == 1
     assert users.count(None) == 7
-    assert len(world.rows(Step)) < 60
+    assert len(world.rows(AttemptStep)) < 60
 
 
 async def test_a_resource_cannot_write_into_anothers_attempts(world, client, alice, reporting):

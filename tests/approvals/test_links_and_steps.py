@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from authsrv.guard.call import person
 from authsrv.guard.steps import approval as approval_check
 from authsrv.server.manage.servers import services
 from authsrv.server.tools import approvals
@@ -101,7 +102,7 @@ async def test_no_approval_is_spent_on_a_client_that_has_left(agent, alice, rule
     headers = [(b"authorization", f"Bearer {agent.token}".encode()), (b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers, "query_string": b""}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(approval_check, "_POLL_EVERY", 30)
+        patch.setattr(person, "_POLL_EVERY", 30)
         await agent.server.guard(scope, receive, send)
 
     assert agent.server.ran == []

@@ -23,15 +23,17 @@ def required_scenarios(mode, revision):
     return re.findall(r"^ +- (\S+)", section, re.MULTILINE)
 
 
-async def run(*arguments, env=None):
+async def run(*arguments):
     """Return, for each scenario that was run, its checks."""
     with tempfile.TemporaryDirectory() as folder:
         suite = await asyncio.create_subprocess_exec(
-            *command(*arguments, "--output-dir", folder), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
+            *command(*arguments, "--output-dir", folder), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         output, _ = await suite.communicate()
         reports = list(Path(folder).rglob("checks.json"))
         assert reports, output.decode()
+        for printed in Path(folder).rglob("std*.txt"):  # Of a client under test.
+            print(printed.read_text())
         return {
             _RESULTS_FOLDER.match(str(report.relative_to(folder)))[1]: json.loads(report.read_text())
             for report in reports
@@ -40,4 +42,8 @@ async def run(*arguments, env=None):
 
 def failures(checks):
     """A warning is a SHOULD that is not met, and counts too."""
-    return {check["id"]: check.get("errorMessage") for check in checks if check["status"] in ("FAILURE", "WARNING")}
+    return {
+        check["id"]: check.get("errorMessage") or check["description"]
+        for check in checks
+        if check["status"] in ("FAILURE", "WARNING")
+    }

@@ -58,4 +58,4 @@ async def test_every_required_scenario_passes(live, http, way, revision):
     failed = {name: found for name in required if (found := suite.failures(results[name]))}
     print(f"{way}, {revision}: {len(required) - len(failed)} of {len(required)} scenarios pass")
     assert len(required) >= 30
-    assert failed.keys() == FORBIDDEN_BY_US.get((way, revision), set()), failed
+    assert failed.keys() == FORBIDDEN_BY_US.get((way, revision), set()), json.dumps(failed, indent=2)

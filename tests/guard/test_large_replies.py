@@ -117,3 +117,12 @@ async def test_a_stream_with_an_event_that_is_too_large_ends_with_an_error(guard
     [reply] = messages(await guarded(app).call(token, call("export")))
 
     assert "may have run" in reply["error"]["message"]
+
+
+async def test_a_stream_that_finds_the_cap_reached_ends_with_an_error(guarded, token, monkeypatch):
+    monkeypatch.setattr(large_replies, "MAX_HELD", 0)
+    app = in_parts(b"data: %s\n\n" % result(text="x" * 2**21), "text/event-stream")
+
+    [reply] = messages(await guarded(app).call(token, call("export")))
+
+    assert "may have run" in reply["error"]["message"]

@@ -291,7 +291,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, toml, message):
     (tmp_path / "proxy.toml").write_text(toml)
 
     with pytest.raises(InputError) as raised:
-        proxy_app.Proxy(plan.Source(tmp_path / "proxy.toml").read().upstreams)
+        proxy_app.Proxy(plan.PlanSource(tmp_path / "proxy.toml").read().upstreams)
 
     assert message in str(raised.value)
 

@@ -3,15 +3,19 @@
 import asyncio
 import json
 import threading
+import tomllib
 
 import httpx
 import pytest
+import uvicorn
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from authsrv.guard.issuer import link
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
 from tests.support.guarded import PING, bearer, call, rpc
-from tests.support.processes import web_host
+from tests.support.processes import ROOT, web_host
 from tests.support.sdk import messages
 from tests.support.stdio import eventually
 from tests.support.world import ISSUER, RESOURCE
@@ -121,19 +125,20 @@ async def test_a_bad_chunk_size_ends_the_response_with_an_error(proxied, options
     assert "broke off its answer. The request may have run" in response.text
 
 
-async def test_a_stream_that_breaks_and_cannot_be_resumed_ends_with_an_error(proxied, options, upstream):
+@pytest.mark.parametrize(("sent", "told"), [(b":\n", "may have run"), (b'data: {"id":1,"result":"done"}\n\n', "done")])
+async def test_a_stream_that_breaks_and_cannot_be_resumed_has_one_answer(proxied, options, upstream, sent, told):
     def answer(request):
         body_of(request)
-        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: 99\r\n\r\n:\n")
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: 99\r\n\r\n" + sent)
         request.close_connection = True
 
     upstream.answers["/"] = answer
     _, issuer, http = proxied(options)
 
-    [error] = messages(await http.post("/mcp", json=call("export"), headers=issuer.headers()))
+    [reply] = messages(await http.post("/mcp", json=call("export"), headers=issuer.headers()))
 
-    assert error["id"] == 1
-    assert "may have run" in error["error"]["message"]
+    assert reply["id"] == 1
+    assert told in str(reply)
 
 
 async def test_a_call_to_the_root_is_told_of_its_tokens_own_server_and_no_other(proxied, options):
@@ -147,3 +152,13 @@ async def test_a_call_to_the_root_is_told_of_its_tokens_own_server_and_no_other(
     for headers in ({}, bearer("nonsense"), issuer.headers(aud="https://elsewhere.test"), issuer.headers(aud=[{}, 1])):
         without = await http.post("/", json=PING, headers=headers)
         assert (without.status_code, "https" in without.text) == (404, False)
+
+
+def test_no_uvicorn_is_installed_that_the_connection_class_has_not_been_tried_with():
+    """serving/connection.py overrides private methods of uvicorn's, which any minor release may change."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [allowed] = [found.specifier for found in map(Requirement, declared) if found.name == "uvicorn"]
+    installed = Version(uvicorn.__version__)
+
+    assert installed in allowed
+    assert f"{installed.major}.{installed.minor + 1}" not in allowed

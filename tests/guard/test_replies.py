@@ -62,3 +62,13 @@ async def test_a_tool_with_a_huge_number_in_its_schema_passes(world, guarded, to
     server = guarded(answering(f'{{"tools":[{{"name":"a","inputSchema":{schema}}}]}}'), secret=world.resource_secret)
 
     assert schema in (await server.call(token, rpc("tools/list"))).text
+
+
+async def test_escaping_letters_gets_nothing_past_the_steps(guarded, token):
+    body = rb'{"id":1,"result":{"\u0074ools":[{"name":"wipe"}],"t\u0061sk":{"t\u0061skId":"t"}}}'
+    site = guarded(Response(body, media_type="application/json"), filter_lists=True, tools={"wipe": ["admin"]})
+
+    result = (await site.call(token, rpc("tools/list"))).json()["result"]
+
+    assert result["tools"] == []
+    assert result["task"]["taskId"].startswith("t.")

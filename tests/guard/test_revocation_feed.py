@@ -71,13 +71,13 @@ async def test_a_list_longer_than_one_read_is_served_whole_and_compressed(world,
 
 async def test_many_polls_share_one_read_and_none_misses_an_earlier_commit(world, monkeypatch):
     reads = []
-    read_news = revocation_feed.Feed._read_news
+    read_news = revocation_feed.RevocationFeed._read_news
 
     def counted(feed, db):
         reads.append(1)
         return read_news(feed, db)
 
-    monkeypatch.setattr(revocation_feed.Feed, "_read_news", counted)
+    monkeypatch.setattr(revocation_feed.RevocationFeed, "_read_news", counted)
     assert await read_list(world) == []
     publish(world, 1)
 

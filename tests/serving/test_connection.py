@@ -137,7 +137,7 @@ async def test_a_large_head_gets_431(serve, packets):
     assert (await exchange(await serve(), *packets))[0] == 431
 
 
-@pytest.mark.parametrize("parser", ["httptools", connection.Connection], ids=["uvicorn's", "ours"])
+@pytest.mark.parametrize("parser", ["httptools", connection.HttpConnection], ids=["uvicorn's", "ours"])
 async def test_a_trailer_never_reaches_the_app_as_a_header(serve, stack, parser):
     async def tell_session(scope, receive, send):
         await Response(dict(scope["headers"]).get(b"mcp-session-id"))(scope, receive, send)

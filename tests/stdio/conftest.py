@@ -9,7 +9,7 @@ from authsrv.cli import combined
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.backends.stdio import process
-from authsrv.proxy.plan import Settings, Source
+from authsrv.proxy.plan import PlanSource, ProxySettings
 from authsrv.server.core.settings import Settings as ServerSettings
 from authsrv.serving.process import uvicorn_options
 from tests.support.stdio import LEGACY, Session, scripted
@@ -48,7 +48,7 @@ def bridged(stack, http, tmp_path, monkeypatch):
 
     async def start(kind="legacy", settings=None, **options):
         upstream = {"issuer": ISSUER, "resource": RESOURCE, "command": scripted(kind), "secret_env": "SECRET"} | options
-        proxy = Proxy([upstream], Settings(data_dir=tmp_path / "data", **settings or {}))
+        proxy = Proxy([upstream], ProxySettings(data_dir=tmp_path / "data", **settings or {}))
         issuer = stack.enter_context(FakeIssuer(proxy.guards[0]))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         config = uvicorn.Config(proxy, timeout_graceful_shutdown=1, **uvicorn_options("127.0.0.1", 0, 130))
@@ -74,7 +74,7 @@ def read(tmp_path, monkeypatch):
         (tmp_path / "file").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
         settings = ServerSettings(**{"issuer": ISSUER} | settings)
         return combined.check(
-            combined.fit(Source(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
+            combined.fit(PlanSource(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
         )
 
     return upstreams_of

@@ -452,7 +452,7 @@ async def test_a_denied_path_on_stderr_is_reported_with_its_remedy(obey, script,
     assert remedy in reports[0].remedy
 
 
-async def test_a_denied_path_in_a_tools_result_is_reported_too(bridged):
+async def test_a_denied_path_in_a_tools_result_accepts_reportso(bridged):
     served = await bridged(command=published("memory"))
     reports = []
     served.proxy.guards[0].reporter.report_upstream_failure = lambda _, failure: reports.append(failure)

@@ -8,7 +8,7 @@ import pytest
 from authsrv.cli import combined
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
-from authsrv.proxy.plan import Source
+from authsrv.proxy.plan import PlanSource
 from authsrv.server.manage.servers import resources
 from tests.support.processes import ROOT
 from tests.support.world import ISSUER
@@ -27,7 +27,7 @@ def test_a_desktop_clients_file_is_read_as_it_is(read, encoding):
     notes, wiki = read({"globalShortcut": "", "mcpServers": servers}, encoding)
 
     assert notes.resource == f"{ISSUER}/my-notes/mcp"
-    assert notes.name == "My Notes"
+    assert notes.options.name == "My Notes"
     assert notes.command.argv == ("npx", "-y", "a b", "3")
     assert wiki.behind == "https://wiki.test/mcp"
 
@@ -44,12 +44,12 @@ def test_a_proxy_on_its_own_takes_the_json_file_with_flags(tmp_path):
     (tmp_path / "mcp.json").write_text('{"mcpServers": {"time": {"command": "uvx mcp-server-time"}}}')
     flags = {"issuer": ISSUER, "resource": "https://mcp.test/"}
 
-    [upstream] = Proxy(Source(tmp_path / "mcp.json", flags).read().upstreams).upstreams
+    [upstream] = Proxy(PlanSource(tmp_path / "mcp.json", flags).read().upstreams).upstreams
 
     assert upstream.resource == "https://mcp.test/time/mcp"
     assert upstream.command.argv == ("uvx", "mcp-server-time")
     with pytest.raises(InputError, match="give --issuer, and --resource"):
-        Source(tmp_path / "mcp.json").read()
+        PlanSource(tmp_path / "mcp.json").read()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 from authsrv.guard.issuer import link
 from authsrv.proxy.backends.stdio import calls, outbox
+from tests.support.guarded import call
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, is_running, scripted
 from tests.support.world import ISSUER, RESOURCE
@@ -30,14 +31,38 @@ async def test_a_client_is_told_the_one_revision_that_its_server_speaks(bridged)
     assert response.json()["result"]["protocolVersion"] == "2024-11-05"
 
 
-@pytest.mark.parametrize(("shared", "told"), [(False, "Cannot read that"), (True, "names no request")])
-async def test_an_error_without_an_id_answers_the_only_call(bridged, shared, told):
-    session = await (await bridged(timeout=5, shared=shared)).session()
+async def test_an_error_without_an_id_answers_the_only_call(bridged):
+    session = await (await bridged(timeout=5)).session()
 
     answer = await session.try_call("error_without_id")
 
-    assert answer["id"] == 1
-    assert told in answer["error"]["message"]
+    assert (answer["id"], answer["error"]["message"]) == (1, "Cannot read that")
+
+
+async def test_in_a_shared_process_an_error_without_an_id_ends_nobodys_call(bridged, monkeypatch):
+    monkeypatch.setattr(calls, "WAIT_AFTER_NULL_ID", 0)
+    session = await (await bridged(timeout=1, shared=True)).session()
+
+    assert "timeout" in (await session.try_call("error_without_id"))["error"]["message"]
+
+
+async def test_a_reply_that_cannot_be_encoded_again_fails_only_its_call(bridged):
+    session = await (await bridged(timeout=5)).session()
+    pid = await session.pid()
+
+    answer = await session.try_call("raw", result='{"a":' * 600 + '"\\ud83d"' + "}" * 600)
+
+    assert "nested too deeply" in answer["error"]["message"]
+    assert await session.pid() == pid
+
+
+async def test_a_listening_notification_in_a_batch_does_not_lift_a_calls_timeout(bridged):
+    session = await (await bridged(timeout=1)).session()
+    batch = [call("hold"), {"jsonrpc": "2.0", "method": "subscriptions/listen"}]
+
+    response = await asyncio.wait_for(session.post(batch), 10)
+
+    assert "timeout" in response.json()[0]["error"]["message"]
 
 
 async def test_an_error_without_an_id_is_given_to_none_of_several_calls(bridged, monkeypatch):
@@ -100,8 +125,8 @@ async def test_the_apps_extension_crosses_between_the_eras(bridged):
     assert await told_capabilities(modern_client) == {"extensions": APPS}
 
     legacy_client = await (await bridged("modern")).session(capabilities=capabilities)
-    [call] = await legacy_client.received("tools/call")
-    assert call["params"]["_meta"][META + "clientCapabilities"] == {"extensions": APPS}
+    [sent] = await legacy_client.received("tools/call")
+    assert sent["params"]["_meta"][META + "clientCapabilities"] == {"extensions": APPS}
 
 
 async def heard(next_message):
@@ -173,7 +198,10 @@ async def test_a_legacy_client_gets_structured_output_as_an_object(bridged):
     assert await listed(modern) == schemas
     assert (await modern.try_call("structured", value=[1]))["result"]["structuredContent"] == [1]
 
+    rules = served.proxy.guards[0].link.tool_rules
+    pinned = rules.judge().rulebook.tools["tree"].digest
     for_legacy = await listed(legacy)
+    assert rules.judge().rulebook.tools["tree"].digest == pinned
     result = (await legacy.try_call("structured", value=[1, [2]]))["result"]
     assert result == {"structuredContent": {"result": [1, [2]]}, "content": [{"type": "text", "text": "[1,[2]]"}]}
     validator = jsonschema.Draft202012Validator(for_legacy["tree"])

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from authsrv.guard.http import large_replies
-from authsrv.protocol import jsontext
 from authsrv.proxy.backends.stdio import child, handshake, outbox
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
@@ -217,6 +216,9 @@ async def test_one_users_notifications_never_reach_another(bridged, shared):
     served = await bridged(shared=shared)
     alice, bob = await served.session("alice"), await served.session("bob")
 
+    for session in (alice, bob):
+        await session.send("resources/subscribe", uri="file:///alices")
+
     async with alice.stream() as to_alice, bob.stream() as to_bob:
         await alice.call("notify", method="notifications/resources/updated", params={"uri": "file:///alices"})
         logged = await alice.send("tools/call", name="notify", arguments={"method": "notifications/message"})
@@ -348,7 +350,7 @@ async def test_the_timeout_waits_for_a_persons_answer_and_then_goes_on(bridged):
 def test_a_byte_that_is_not_utf_8_does_not_make_a_large_line_unreadable():
     line = b'{"jsonrpc":"2.0","id":1,"result":{"small":"\xff","large":"\xff%s"}}' % (b"x" * 2**21)
 
-    result = json.loads(jsontext.encode_message(child._parse(line)))["result"]
+    result = json.loads(child._parse(line).encode())["result"]
     assert (result["small"], result["large"][:2]) == ("\ufffd", "\ufffdx")
 
 

@@ -5,13 +5,14 @@ import json
 
 import httpx
 import pytest
+from starlette.responses import Response
 
 from authsrv import clock
 from authsrv.guard.issuer import call_log
 from authsrv.server.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.people import users
-from tests.support.guarded import bearer, call, rpc
+from tests.support.guarded import Guarded, bearer, call, rpc
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import DAY, RESOURCE
 
@@ -320,3 +321,22 @@ async def test_a_log_is_followed_as_json_lines_and_resumed_from_any_line(world, 
     assert await follow("--cursor", second["cursor"]) == []
     name, _, position = second["cursor"].split(".")
     assert await follow("--cursor", f"{name}.00000000.{position}") == [first, second]  # As after a restore.
+
+
+@pytest.mark.parametrize("odd", ['"\\ud83d"', "NaN"])
+async def test_a_reply_that_is_not_strict_json_has_its_outcome(world, cli, token, odd):
+    server = ToolServer(world)
+    server.streams = True  # Its events are written by `json.dumps`, which allows both.
+    value = json.loads(odd)
+    for server.answer in ({"result": {"x": value}}, {"result": {"x": value, "isError": True}}, {"error": {"x": value}}):
+        await server.call(token, call("read_note"))
+    await server.settle()
+
+    assert [one["outcome"] for one in cli("call", "list", "--json")] == ["error", "error", "ok"]
+
+
+async def test_a_reply_whose_outcome_cannot_be_read_passes_all_the_same(world, cli, token):
+    body = '{"id":1,"result":' + '{"a":' * 600 + '"\\ud83d"' + "}" * 601
+    server = Guarded(world, Response(body, media_type="application/json"), secret=world.resource_secret)
+
+    assert (await server.call(token, call("read_note"))).text == body

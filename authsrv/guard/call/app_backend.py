@@ -34,11 +34,12 @@ class AppBackend(Backend):
             return discard(message) if redirected_to else response.send(message)
 
         token_state = request.token_state
-        previous_caller = context.current.set(request.caller)
-        previous_request = requests.current.set(request) if request.link_memory else None
-        previous_sdk_user = None
+        caller_reset = context.current.set(request.caller)
+        # Only `require_connection` reads this one, and that needs a guard with a secret.
+        request_reset = requests.current.set(request) if request.elicitation_memory else None
+        sdk_user_reset = None
         if token_state.sdk_auth_context:
-            previous_sdk_user = token_state.sdk_auth_context.set(token_state.scope_entries["user"])
+            sdk_user_reset = token_state.sdk_auth_context.set(token_state.scope_entries["user"])
         try:
             await self._app(_scope_for(request), _receive_for(request), send_unless_redirected)
             if redirected_to:
@@ -46,11 +47,11 @@ class AppBackend(Backend):
                 scope = {**_scope_for(request), "path": redirected_to, "raw_path": redirected_to.encode()}
                 await self._app(scope, _receive_for(request), response.send)
         finally:
-            context.current.reset(previous_caller)
-            if previous_request:
-                requests.current.reset(previous_request)
-            if previous_sdk_user:
-                previous_sdk_user.var.reset(previous_sdk_user)
+            context.current.reset(caller_reset)
+            if request_reset:
+                requests.current.reset(request_reset)
+            if sdk_user_reset:
+                sdk_user_reset.var.reset(sdk_user_reset)
         if response.status == 421 and not self._has_warned_of_421:
             self._has_warned_of_421 = True
             log.error(_ADVICE_FOR_421)
@@ -72,7 +73,7 @@ def _trailing_slash_redirect(request: Request, start: Message) -> str | None:
 
 def _scope_for(request: Request) -> Scope:
     scope = {**request.scope, **request.token_state.scope_entries, "headers": request.headers_for_backend()}
-    if request.link_memory:
+    if request.elicitation_memory:
         scope[requests.SCOPE_KEY] = request
     return scope
 

@@ -31,7 +31,7 @@ class Link:
     """A page of authsrv for the user to open."""
 
     key: str
-    """What the client's answer comes back under, in `Request.link_answers`."""
+    """What the client's answer comes back under, in `Request.elicitation_answers`."""
     id: str
     url: str
     prompt: str
@@ -45,7 +45,7 @@ class ActionNeededError(Exception):
     """For a request that can be answered only with a JSON-RPC error."""
 
 
-class LinkMemory:
+class ElicitationMemory:
     """Which legacy sessions can open links, and which links they were sent. A modern client says both itself."""
 
     def __init__(self) -> None:
@@ -67,18 +67,22 @@ def _has_links(capabilities: Any) -> bool:
 def can_open_links(request: Request) -> bool:
     """Whether this request can be answered with an elicitation. A batch never can."""
     call = request.sole_request
-    if call is None or call.method not in _METHODS_THAT_CAN_ELICIT or request.link_memory is None:
+    if call is None or call.method not in _METHODS_THAT_CAN_ELICIT or request.elicitation_memory is None:
         return False
     if call.is_modern:
         return _has_links(call.meta.get(jsonrpc.CAPABILITIES_KEY))
-    return request.link_memory.session_opens_links(request)
+    return request.elicitation_memory.session_opens_links(request)
 
 
 def is_retry(request: Request, key: str, link_id: object) -> bool:
     """Whether the client is repeating a call after it was sent this link."""
     if request.is_modern:
-        return request.link_answers.get(key) == "accept"
-    return request.link_memory is not None and can_open_links(request) and link_id in request.link_memory.sent_links
+        return request.elicitation_answers.get(key) == "accept"
+    return (
+        request.elicitation_memory is not None
+        and can_open_links(request)
+        and link_id in request.elicitation_memory.sent_links
+    )
 
 
 def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
@@ -88,10 +92,10 @@ def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
     if call is None:
         return [message.error_reply(str(needed)) for message in request.awaiting_reply]
     link = needed.link
-    if link is None or request.link_memory is None or not can_open_links(request):
+    if link is None or request.elicitation_memory is None or not can_open_links(request):
         return [call.failure_reply(str(needed), needed.code)]
     if not call.is_modern:
-        request.link_memory.sent_links[link.id] = True
+        request.elicitation_memory.sent_links[link.id] = True
     return [call.url_elicitation_reply(INPUT_KEY_PREFIX + link.key, link.id, link.url, link.prompt, str(needed))]
 
 

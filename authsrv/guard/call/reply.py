@@ -1,7 +1,8 @@
 """What the backend sends back, as the steps see it: the head of the HTTP response, and each body or event."""
 
 import hashlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -32,6 +33,8 @@ _READ_KEYS = frozenset(
 )
 """In a large reply, only the objects and lists under these keys are parsed. Other large values stay as bytes."""
 
+_ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
+
 
 class ResponseHead(msgspec.Struct):
     """The status and headers of the backend's response."""
@@ -39,6 +42,8 @@ class ResponseHead(msgspec.Struct):
     start: AsgiMessage
     headers: dict[bytes, bytes]
     """For reading. Of a header that is repeated, it has the last."""
+    is_json: bool
+    is_event_stream: bool
     rewrite_event_id: Callable[[bytes], bytes] = bytes
     """If the response is an event stream, each event's id is passed through this."""
 
@@ -46,14 +51,6 @@ class ResponseHead(msgspec.Struct):
     def status(self) -> int:
         status: int = self.start["status"]
         return status
-
-    @property
-    def is_json(self) -> bool:
-        return self.headers.get(b"content-type", b"").lower().startswith(b"application/json")
-
-    @property
-    def is_event_stream(self) -> bool:
-        return self.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
 
     def all_values(self, name: bytes) -> bytes:
         return b",".join(value for other, value in self.start["headers"] if other == name)
@@ -68,25 +65,28 @@ class ResponseHead(msgspec.Struct):
         self.start["headers"].append((name, value))
 
 
-class Reply:
+class Reply(msgspec.Struct, eq=False):
     """One JSON body, or the data of one event: a JSON-RPC message, or a batch of them.
 
     It is parsed when a step first reads `messages`. Edits to those reach the client. If no step changes anything,
     the client gets the very bytes that the backend sent.
     """
 
+    raw: bytes
     status: int | None = None
     """Set it to change the HTTP status, if that has not gone out yet."""
 
     _messages: list[Message] | None = None
-    _members: list[Any]
+    _members: Sequence[Any] = ()
     """The JSON values of the messages, and any others that a batch has."""
-    _is_batch = False
-    _unedited = b""
+    _is_batch: bool = False
+    _unedited: bytes = b""
     """The fingerprint of `_members` as `raw` has them. Empty if nothing was parsed."""
 
-    def __init__(self, raw: bytes) -> None:
-        self.raw = raw
+    _has_escaped_letters: bool = False
+
+    def __post_init__(self) -> None:
+        self._has_escaped_letters = self.raw.find(b"\\u00") >= 0 and _ESCAPED_LETTER.search(self.raw) is not None
 
     @classmethod
     def of(cls, message: Message) -> Self:
@@ -99,8 +99,11 @@ class Reply:
         return reply
 
     def mentions(self, text: bytes) -> bool:
-        """A quick look at the bytes, by which a step can spare most replies from being parsed."""
-        return self.raw.find(text) >= 0
+        """A quick look at the bytes, by which a step can spare most replies from being parsed.
+
+        It is always True if the reply escapes ASCII letters, as a server could in order to get a list past the steps.
+        """
+        return self._has_escaped_letters or self.raw.find(text) >= 0
 
     @property
     def may_have_list(self) -> bool:

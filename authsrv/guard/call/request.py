@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Mapping
 from contextvars import ContextVar
-from types import MappingProxyType
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from starlette.authentication import AuthCredentials
 from starlette.types import Receive, Scope, Send
@@ -29,7 +29,7 @@ from authsrv.protocol.mcp.tools import Viewer
 
 if TYPE_CHECKING:
     from authsrv.guard.call.backend import Backend
-    from authsrv.guard.call.person import ActionNeededError, LinkMemory
+    from authsrv.guard.call.person import ActionNeededError, ElicitationMemory
     from authsrv.guard.steps.connection import RequestCredentials
 
 SCOPE_KEY = "authsrv.request"
@@ -60,54 +60,58 @@ class TokenState:
         self.tool_call_reported = False
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """It holds the caller, the messages, what was decided of them, the credentials and the outcome."""
 
+    scope: Scope
+    receive: Receive
+    send: Send
+    options: Options
+    backend: "Backend"
+    """The request keeps its options and its backend, even if the guard is given others before it ends."""
+    changed_headers: Headers = field(default_factory=dict)
+    """What the backend gets in place of the client's headers of the same names."""
+
     # Set by the edge, before any step runs.
-    headers: Headers
-    token: VerifiedToken
-    token_state: TokenState
-    caller: Caller
-    body: bytes
-    is_at_resource: bool
+    headers: Headers = field(init=False)
+    token: VerifiedToken = field(init=False)
+    token_state: TokenState = field(init=False)
+    caller: Caller = field(init=False)
+    body: bytes = field(init=False)
+    is_at_resource: bool = field(init=False)
     """The path is the MCP endpoint's. A guard also stands before an app's other paths."""
-    messages: list[Message]
+    messages: list[Message] = field(init=False)
     """Empty for a GET, and for a body that is not JSON-RPC."""
-    methods: list[str | None]
+    methods: list[str | None] = field(init=False)
     """Of the messages."""
-    is_batch: bool
+    is_batch: bool = field(init=False)
     watched: OpenRequest | None = None
 
     # Set by the steps.
     asked_call: OpenCall | None = None
     """The call that the rules allow only with an approval."""
-    is_approved = False
+    is_approved: bool = False
     next_step: Continuation | None = None
     """For an approved call: the step that may follow, should the server ask the client for input."""
-    link_memory: "LinkMemory | None" = None
-    link_answers: Mapping[str, object] = MappingProxyType({})
+    elicitation_memory: "ElicitationMemory | None" = None
+    """None if the guard has no secret. It then has no approvals or connections to send the user to."""
+    elicitation_answers: Mapping[str, object] = field(default_factory=dict)
     """For each link's key, what the user did with the link that we last sent: "accept", "decline" or "cancel"."""
     credentials: "RequestCredentials | None" = None
     """The user's credentials for the connections that the backend needs, if it needs any."""
 
+    step_state: dict[object, Any] = field(default_factory=dict)
+    """What a step keeps for itself between its hooks, with the step as the key."""
+
     # Set from the backend on.
-    has_reached_backend = False
+    has_reached_backend: bool = False
     stream: EventStream | None = None
     """The response's body, once that has begun as an event stream."""
     action_needed: "ActionNeededError | None" = None
     """What `require_connection` raised in a tool. The SDKs catch that, and answer with an error of their own."""
 
     _calls: list[OpenCall] | None = None
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, options: Options, backend: "Backend") -> None:
-        """It keeps `options` and `backend` until it ends, even if the guard is given others meanwhile."""
-        self.scope = scope
-        self.receive = receive
-        self.send = send
-        self.options = options
-        self.backend = backend
-        self.changed_headers: Headers = {}
-        """What the backend gets in place of the client's headers of the same names."""
 
     @property
     def link(self) -> IssuerLink:

@@ -43,7 +43,7 @@ def is_allowed(origin: str, listed: Set[str] | None, resource: urls.Url) -> bool
     if listed is not None:
         return origin.lower() in listed or origin == resource.origin
     # The guard honours no cookie, so a foreign page gains nothing by calling a public server. A server on loopback
-    # is different: the page would reach what its author cannot.
+    # is different: a remote site could reach it through the user's browser.
     if _NON_HTTP_ORIGIN.fullmatch(origin):  # An app's own scheme, or a browser extension's.
         return redirects.is_app_scheme(origin.partition(":")[0]) and not resource.is_loopback
     try:

@@ -52,17 +52,18 @@ class EventStream:
                 await self._send(b"", is_last=False)
 
     async def _send(self, body: bytes, *, is_last: bool) -> None:
-        if self._own_events and self._rewriter.is_between_events:
+        if self._own_events and self._rewriter.is_between_events and not is_last:
             body += b"".join(self._own_events)
             self._own_events.clear()
         self._has_ended = is_last
-        self._reservation.resize(self._rewriter.buffered_bytes + len(body))
+        unfinished = 0 if is_last else self._rewriter.buffered_bytes
+        self._reservation.resize(unfinished + len(body))
         message = {"type": "http.response.body", "body": body, "more_body": not is_last}
         if len(body) > LARGE:
             self._is_amid_message = True
             await large_replies.send_in_pieces(self._send_to_client, message)
             self._is_amid_message = False
-            self._reservation.resize(self._rewriter.buffered_bytes)
+            self._reservation.resize(unfinished)
         else:
             await self._send_to_client(message)
 

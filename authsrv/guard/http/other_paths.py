@@ -78,7 +78,7 @@ def _readings(scope: Scope, app: object) -> set[Segments]:
 
 
 def _other_guards_resources(scope: Scope, app: object) -> set[Segments]:
-    """Of the guards further in, and of one further out that has admitted the request."""
+    """The resource paths of the guards that this one wraps, and of an outer guard that admitted the request."""
     links = [getattr(inner, "link", None) for inner in _wrapped_apps(app)]
     if context.SCOPE_KEY in scope:
         links.append(scope[context.SCOPE_KEY]._checked_by)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import msgspec
 from starlette.types import Message as AsgiMessage
 
 from authsrv.guard.call.reply import Reply, ResponseHead
@@ -20,31 +21,38 @@ Headers = Iterable[tuple[bytes, bytes]]
 _NO_STORE = (b"cache-control", b"no-store")
 
 
+class _Envelope(msgspec.Struct, gc=False):
+    id: str | int | None = None
+    method: str | None = None
+
+
+_ENVELOPE = msgspec.json.Decoder(_Envelope)
+
+
 async def discard(message: AsgiMessage) -> None:
     """An ASGI `send` for a response that nobody reads."""
 
 
-class ResponseWriter:
+class ResponseWriter(msgspec.Struct, eq=False):
     """A backend that has HTTP bytes calls `send`. One that has messages calls `send_json`, or streams them."""
+
+    _request: Request
+    _on_response: Sequence[Callable[[Request, ResponseHead], None]]
+    _on_reply: Sequence[Callable[[Request, Reply], None]]
 
     status: int | None = None
     """Set once the head has gone to the client."""
-    failed = False
+    failed: bool = False
     """The backend sent something that cannot be passed on. The call that it was sent in has raised InputError."""
 
+    last_edit: Callable[[Reply], None] | None = None
+    """A backend may set this, to adapt each reply to the client after the steps have seen it as the server wrote it."""
+
+    _answered_ids: tuple[object, ...] = ()
+    """Of the requests whose responses an event stream has carried."""
     _held_head: ResponseHead | None = None
     _held_body: HeldBody | None = None
     _reservation: large_replies.Reservation | None = None
-
-    def __init__(
-        self,
-        request: Request,
-        on_response: Sequence[Callable[[Request, ResponseHead], None]],
-        on_reply: Sequence[Callable[[Request, Reply], None]],
-    ) -> None:
-        self._request = request
-        self._on_response = on_response
-        self._on_reply = on_reply
 
     # For HTTP bytes
 
@@ -74,14 +82,14 @@ class ResponseWriter:
         """Return the ASGI message to send now. The head of JSON-RPC is held back, as the body's length may change."""
         request = self._request
         head = self._show_head(start)
-        is_json_rpc = bool(request.messages) and head.is_json
-        is_event_stream = not is_json_rpc and head.is_event_stream
-        if (is_json_rpc or is_event_stream) and head.headers.get(b"content-encoding", b"identity") != b"identity":
+        is_json_rpc = head.is_json and request.messages
+        is_compressed = b"content-encoding" in head.headers and head.headers[b"content-encoding"] != b"identity"
+        if is_compressed and (is_json_rpc or head.is_event_stream):
             raise InputError("it is compressed; put compression outside the guard")
         if is_json_rpc:
             self._held_head = head
             return None
-        if is_event_stream:
+        if head.is_event_stream:
             rewriter = sse.Rewriter(head.rewrite_event_id, self._edit_event, MAX_MESSAGE)
             request.stream = EventStream(request.send, rewriter)
             head.remove(b"content-length")
@@ -103,11 +111,13 @@ class ResponseWriter:
     async def _send_json_body(self, head: ResponseHead, body: bytes) -> None:
         reply = Reply(body)
         edited = self._show_reply(reply)
+        new_status = reply.status
+        del reply  # What was parsed points into `body`, whose memory is reused below.
         if edited is not body:
             body = _in_place_of(body, edited or b"")
             head.set(b"content-length", b"%d" % len(body))
-            head.start["status"] = reply.status or head.status
-        del reply, edited  # A slow client should not keep both forms in memory.
+            head.start["status"] = new_status or head.status
+        del edited  # A slow client should not keep both forms in memory.
         self.status = head.start["status"]
         await self._request.send(head.start)
         message = {"type": "http.response.body", "body": body}
@@ -117,7 +127,16 @@ class ResponseWriter:
             await self._request.send(message)
 
     def _edit_event(self, data: bytes) -> bytes | None:
+        self._note_if_response(data)
         return self._show_reply(Reply(data))
+
+    def _note_if_response(self, event_data: bytes) -> None:
+        try:
+            envelope = _ENVELOPE.decode(event_data)
+        except (ValueError, RecursionError):
+            return
+        if envelope.method is None and len(self._answered_ids) < len(self._request.messages):
+            self._answered_ids += (envelope.id,)
 
     # For messages
 
@@ -164,7 +183,8 @@ class ResponseWriter:
         The steps do not see these errors, so the log says that the calls' outcome is unknown.
         """
         request = self._request
-        errors = [message.error_reply(description) for message in request.awaiting_reply]
+        unanswered = [message for message in request.awaiting_reply if message.id not in self._answered_ids]
+        errors = [message.error_reply(description) for message in unanswered]
         if self.status is None:
             response = responses.refused_in_json_rpc(errors, description, is_batch=request.is_batch)
             await response(request.scope, request.receive, request.send)
@@ -175,7 +195,10 @@ class ResponseWriter:
     # The steps
 
     def _show_head(self, start: AsgiMessage) -> ResponseHead:
-        head = ResponseHead(start, dict(start.get("headers", ())))
+        headers = dict(start.get("headers", ()))
+        content_type = headers.get(b"content-type", b"").lower()
+        is_json = content_type.startswith(b"application/json")
+        head = ResponseHead(start, headers, is_json, not is_json and content_type.startswith(b"text/event-stream"))
         for hook in self._on_response:
             hook(self._request, head)
         return head
@@ -183,6 +206,8 @@ class ResponseWriter:
     def _show_reply(self, reply: Reply) -> bytes | None:
         for hook in self._on_reply:
             hook(self._request, reply)
+        if self.last_edit:
+            self.last_edit(reply)
         return reply.encode()
 
     def _show_all(self, replies: list[Reply]) -> list[bytes]:

@@ -44,8 +44,8 @@ class RuleFollower:
     def __init__(self, issuer: Issuer, listeners: Sequence[Callable[[Judge, Judge], None]], *, enforces: bool) -> None:
         """`enforces` is False for a Verifier, which never sees a call. It then only follows whether there are rules."""
         self.reporting = UploadLoop("list of tools", self._has_news, self._report)
-        self.is_reported_to = False
-        """Whether tools and calls can be reported. That needs the secret."""
+        self.accepts_reports = False
+        """Whether authsrv takes reports of tools and calls from this guard. That needs the secret."""
         self.reviews_changes = False
         self.sent = SentTools()
         self._issuer = issuer
@@ -87,8 +87,8 @@ class RuleFollower:
 
     async def follow(self, version: str, has_rules: bool, asked_at: float) -> None:
         """Take what a poll that began at `asked_at` has said."""
-        self.is_reported_to = self._enforces and self._issuer.secret is not None
-        if self.is_reported_to:
+        self.accepts_reports = self._enforces and self._issuer.secret is not None
+        if self.accepts_reports:
             await self._update(version, has_rules, asked_at)
         elif self._enforces:
             self._problem = f"It has no secret. {_GIVE_THE_SECRET}"

@@ -27,7 +27,7 @@ from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import approvals, jsonrpc
-from authsrv.protocol.mcp.approvals import Answer, Continuation, Question
+from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Continuation
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 
 HOLD = 20.0
@@ -77,7 +77,9 @@ class ApprovalStep(Step):
         if answer.state == "waiting":
             call.end("waiting", "approval")
             # Some clients declare elicitation and show nothing, so every reply after the first has the link as text.
-            raise _approval_needed(call, answer, may_elicit=not is_retry and _LINK_KEY not in request.link_answers)
+            raise _approval_needed(
+                call, answer, may_elicit=not is_retry and _LINK_KEY not in request.elicitation_answers
+            )
         if answer.state == "denied":
             raise _refusal(request, call, "approval denied", _DENIED)
         if answer.state != "run":
@@ -88,7 +90,7 @@ class ApprovalStep(Step):
         request.is_approved = True
         request.next_step = Continuation(answer.id, answer.step) if answer.id else None
 
-    def _prepare(self, request: Request, call: OpenCall) -> Question:
+    def _prepare(self, request: Request, call: OpenCall) -> ApprovalQuestion:
         """Make the body hold just the arguments that the approver sees. Raises InputError if nobody can be asked."""
         if request.is_batch:
             raise InputError("it is in a batch. Send it by itself")
@@ -100,19 +102,23 @@ class ApprovalStep(Step):
         continuation = _unwrap_state(call.message.params, request.token_state.owner)
         encoded = approvals.encode_arguments(arguments)
         request.encode_body_again()
-        question = Question(request.token.encoded, str(call.target), encoded, continuation, names_any_target=True)
+        question = ApprovalQuestion(
+            request.token.encoded, str(call.target), encoded, continuation, names_any_target=True
+        )
         question.waits_for = _ANSWER_WITHIN
         if call.target.kind == "tool":
             question.seen_digest = self.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
         return question
 
-    async def _ask(self, question: Question) -> Answer:
+    async def _ask(self, question: ApprovalQuestion) -> ApprovalAnswer:
         await self.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
         body = msgspec.to_builtins(question)
         answer = await self.link.client.request("POST", "/approvals", _ANSWER_WITHIN, json=body)
-        return msgspec.convert(answer, Answer)
+        return msgspec.convert(answer, ApprovalAnswer)
 
-    async def _wait_for_decision(self, request: Request, question: Question, answer: Answer) -> Answer:
+    async def _wait_for_decision(
+        self, request: Request, question: ApprovalQuestion, answer: ApprovalAnswer
+    ) -> ApprovalAnswer:
         """Only one request waits for each approval, since it asks authsrv again and again."""
         self._awaited.add(answer.id)
         try:
@@ -128,7 +134,7 @@ class ApprovalStep(Step):
                 _wrap_state(message.result, request.token_state.owner, request.next_step)
 
 
-def _is_undecided(answer: Answer) -> bool:
+def _is_undecided(answer: ApprovalAnswer) -> bool:
     return answer.state == "waiting" and not answer.is_new
 
 
@@ -144,7 +150,7 @@ def _arguments_to_show(call: OpenCall) -> object:
     return params["arguments"]
 
 
-def _approval_needed(call: OpenCall, answer: Answer, *, may_elicit: bool) -> ActionNeededError:
+def _approval_needed(call: OpenCall, answer: ApprovalAnswer, *, may_elicit: bool) -> ActionNeededError:
     who = "an approver, who is not the user" if answer.needs_approver else "the user"
     how = "pass this link on to an approver" if answer.needs_approver else "open this link and decide"
     again = " The same call was approved a short while ago, and may have run." if answer.ran_before else ""

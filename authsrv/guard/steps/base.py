@@ -11,8 +11,10 @@ from authsrv.guard.issuer.link import IssuerLink
 class Step:
     """One feature on the path of a call. Override the hooks that it needs; the others cost nothing.
 
-    A guard makes one of each step, which then serves all its requests at once. So keep what belongs to one request
-    on the request. `on_request` runs in the order of `pipeline.STEPS`, and the other hooks in the reverse order.
+    A guard makes one of each step, which then serves all its requests at once. Keep what outlasts a request on the
+    step, and what belongs to one request in `request.step_state[self]`.
+
+    `on_request` runs in the order of `pipeline.STEPS`, and the other hooks in the reverse order.
     """
 
     needs_secret: ClassVar[bool] = False
@@ -20,6 +22,7 @@ class Step:
 
     def __init__(self, link: IssuerLink) -> None:
         self.link = link
+        """For reaching authsrv, and the rules."""
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
         """Called once the token is verified and the body is parsed. It may be `async def`.
@@ -38,6 +41,9 @@ class Step:
 
         Read or edit `reply.messages`. On a resumed stream they answer an earlier request, so recognise them by their
         shape and not by their id. Raise InputError if the reply must not be passed on.
+
+        A server may write any value anywhere. In a reply of over 1 MiB, a large value such as `content` stays unparsed,
+        as a `msgspec.Raw`, unless `call/reply.py` lists its key.
         """
 
     def on_end(self, request: Request) -> None:

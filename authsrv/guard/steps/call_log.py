@@ -5,6 +5,7 @@ import msgspec
 from authsrv.guard.call.reply import Reply
 from authsrv.guard.call.request import Request
 from authsrv.guard.steps.base import Step
+from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.calls import Outcome
 
 _ABSENT = msgspec.Raw(b"null")
@@ -45,8 +46,8 @@ class CallLogStep(Step):
             return
         try:
             skimmed = _SKIMMER.decode(encoded)
-        except (ValueError, RecursionError):
-            return
+        except (ValueError, RecursionError):  # Python writes NaN, and JavaScript half of a surrogate pair.
+            skimmed = _skim_leniently(reply)
         for message in (skimmed,) if isinstance(skimmed, _SkimmedMessage) else skimmed:
             outcome = _outcome_of(message)
             is_about_whole_request = message.id is None and message.result is None
@@ -55,9 +56,26 @@ class CallLogStep(Step):
                     call.end(outcome)
 
     def on_end(self, request: Request) -> None:
-        if self.link.tool_rules.is_reported_to:
+        if self.link.tool_rules.accepts_reports:
             for call in request.calls:
                 self.link.call_log.add(call.finish())
+
+
+def _skim_leniently(reply: Reply) -> list[_SkimmedMessage]:
+    try:
+        messages = reply.messages
+    except InputError:  # It is too large for that, and passes all the same.
+        return []
+    skimmed = []
+    for message in messages:
+        if message.method is None and not message.is_error:
+            result = message.result
+            task = _SkimmedTask() if result.get("task") else None
+            of_result = _SkimmedResult(result.get("isError") is True, result.get("resultType"), task)
+            skimmed.append(_SkimmedMessage(message.id, of_result))
+        elif "error" in message.fields:
+            skimmed.append(_SkimmedMessage(message.id, error=msgspec.Raw(b"{}")))
+    return skimmed
 
 
 def _outcome_of(message: _SkimmedMessage) -> Outcome | None:

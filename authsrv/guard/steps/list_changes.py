@@ -7,7 +7,7 @@ from authsrv.guard.steps.base import Step
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.message import Message
-from authsrv.protocol.mcp.rule_changes import RuleChange
+from authsrv.protocol.mcp.rule_changes import RulebookChange
 
 
 class ListChangesStep(Step):
@@ -19,7 +19,8 @@ class ListChangesStep(Step):
         link.rule_listeners.append(self._on_rules_changed)
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
-        if request.is_at_resource and head.is_event_stream and head.status == 200:
+        is_stream = head.is_event_stream and head.status == 200 and request.is_at_resource
+        if is_stream and jsonrpc.LIST_METHODS.isdisjoint(request.methods):  # A list on its way has the change already.
             self._streaming.add(request)
 
     def on_end(self, request: Request) -> None:
@@ -28,7 +29,7 @@ class ListChangesStep(Step):
     def _on_rules_changed(self, before: Judge, after: Judge) -> None:
         if not self._streaming:
             return
-        change = RuleChange(before, after)
+        change = RulebookChange(before, after)
         for request in self._one_stream_for_each_session():
             for list_name in change.lists_changed_for(request.token_state.asker):
                 notification = _notification(request, list_name)

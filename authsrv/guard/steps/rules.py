@@ -43,10 +43,11 @@ class RulesStep(Step):
         """Refuse the whole request if it asks for anything that the caller may not."""
         if not self.link.tool_rules.restricts(request.token_state.asker):
             return
+        calls = request.calls
         references = []
-        if len(request.calls) < len(request.messages):
+        if len(calls) < len(request.messages):
             references = [(message, target) for message in request.messages for target in message.referred_targets]
-        if not request.calls and not references and jsonrpc.LIST_METHODS.isdisjoint(request.methods):
+        if not calls and not references and jsonrpc.LIST_METHODS.isdisjoint(request.methods):
             return
         try:
             judge = self.link.tool_rules.judge()
@@ -74,9 +75,9 @@ class RulesStep(Step):
         return errors
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
-        if jsonrpc.LIST_METHODS.isdisjoint(request.methods) or head.status != 200:
+        if head.is_json or head.is_event_stream or jsonrpc.LIST_METHODS.isdisjoint(request.methods):
             return
-        if not (head.is_json or head.is_event_stream) and self.link.tool_rules.restricts(request.token_state.asker):
+        if head.status == 200 and self.link.tool_rules.restricts(request.token_state.asker):
             raise InputError(_UNREADABLE_LIST)
 
     def on_reply(self, request: Request, reply: Reply) -> None:
@@ -99,10 +100,7 @@ class RulesStep(Step):
     def _may_be_list(self, request: Request, reply: Reply) -> bool:
         if reply.mentions(b'"tools"') or not _METHODS_THAT_GIVE_LISTS.isdisjoint(request.methods):
             return True
-        if request.is_get and reply.may_have_list:
-            return True
-        # A server that wants to get round its pins could send the list on another stream, with the key escaped.
-        return self.link.tool_rules.reviews_changes and reply.mentions(b"\\u00")
+        return request.is_get and reply.may_have_list
 
     def _filters_contents(self, request: Request) -> bool:
         is_read = request.is_get or any(call.target.kind == "resource" for call in request.calls)

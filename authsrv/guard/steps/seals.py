@@ -22,7 +22,8 @@ class SealsStep(Step):
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
         owner = request.token_state.owner
-        head.rewrite_event_id = owner.seal_event_id
+        if head.is_event_stream:
+            head.rewrite_event_id = owner.seal_event_id
         if b"mcp-session-id" in head.headers:
             head.set(b"mcp-session-id", owner.seal_session_id(head.headers[b"mcp-session-id"]))
 

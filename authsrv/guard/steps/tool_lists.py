@@ -20,16 +20,10 @@ class ToolListsStep(Step):
     def on_reply(self, request: Request, reply: Reply) -> None:
         if "tools/list" in request.methods and request.options.permissions.tool_names != self._checked_names:
             self._warn_of_unknown_names(request, reply)
-        if self.link.tool_rules.is_reported_to and self._may_list_tools(request, reply):
+        if self.link.tool_rules.accepts_reports and ("tools/list" in request.methods or reply.mentions(b'"tools"')):
             for message in reply.messages:
                 if isinstance(message.result.get("tools"), list):
                     self._observe(request, message)
-
-    def _may_list_tools(self, request: Request, reply: Reply) -> bool:
-        if "tools/list" in request.methods or reply.mentions(b'"tools"'):
-            return True
-        # A server that wants to get round its pins could send the list on another stream, with the key escaped.
-        return self.link.tool_rules.reviews_changes and reply.mentions(b"\\u00")
 
     def _observe(self, request: Request, page: Message) -> None:
         """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""

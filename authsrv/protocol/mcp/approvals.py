@@ -21,7 +21,7 @@ class Continuation(msgspec.Struct, frozen=True):
     step: int
 
 
-class Question(msgspec.Struct):
+class ApprovalQuestion(msgspec.Struct):
     """What a guard sends to /approvals: may this call run now?"""
 
     token: str
@@ -42,7 +42,7 @@ class Question(msgspec.Struct):
         return Target.parse(self.tool) if self.names_any_target else Target("tool", self.tool)
 
 
-class Answer(msgspec.Struct, omit_defaults=True):
+class ApprovalAnswer(msgspec.Struct, omit_defaults=True):
     state: Literal["run", "waiting", "denied", "refused"]
     """With `run`, the approval has been spent. With `refused`, nobody can be asked."""
     id: str = ""

@@ -112,7 +112,7 @@ class Message(msgspec.Struct, eq=False):
     def referred_targets(self) -> list[Target]:
         """What a client's message completes the arguments of, or subscribes to. Either reveals some of its content."""
         if self.method == "resources/subscribe":
-            return [Target("resource", self.params["uri"])]
+            return [Target("resource", self.params.get("uri", ""))]
         if self.method == "completion/complete":
             ref = self.params["ref"]
             is_prompt = ref.get("type") == "ref/prompt"

@@ -37,6 +37,8 @@ _TARGET_PARAMS = {
     "resources/read": "uri",
     **dict.fromkeys(TASK_METHODS, "taskId"),
 }
+_METHODS_WITH_URI = frozenset(("resources/subscribe", "resources/unsubscribe", *SKILL_READS))
+
 # The keys that authorization may depend on, for each kind of object.
 _MESSAGE_KEYS = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
 _PARAMS_KEYS = frozenset(("name", "uri", "arguments", "_meta", "taskId", "task", "ref", "notifications"))
@@ -139,7 +141,7 @@ def _mirrored_param(method: str, params: JsonObject, headers: Mapping[bytes, byt
 
 
 def _check_other_params(method: str, params: JsonObject) -> None:
-    if method in ("resources/subscribe", "resources/unsubscribe") or (method in SKILL_READS and "uri" in params):
+    if method in _METHODS_WITH_URI and "uri" in params:  # Without one, it is for the server to say what is wrong.
         _require_string(params, "uri")
     elif method == "completion/complete":
         ref = _require_object(params.get("ref"), _REF_KEYS, "params.ref")

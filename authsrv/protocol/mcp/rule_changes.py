@@ -8,7 +8,7 @@ _ALL_LISTS = frozenset(("tools", "prompts", "resources"))
 _LISTS_BY_KIND = {"tool": {"tools"}, "prompt": {"prompts"}, "resource": {"resources"}, "method": set()}
 
 
-class RuleChange:
+class RulebookChange:
     """It compares rules, and not the verdicts on every entry, so it may name a list that comes out the same."""
 
     def __init__(self, before: Judge, after: Judge) -> None:

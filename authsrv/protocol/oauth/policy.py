@@ -48,7 +48,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Decision:
+class PolicyDecision:
     verdict: Verdict
     rule: Rule | None
     why: str
@@ -71,7 +71,7 @@ class Decision:
         """An admin wrote the winning rule for this very client. An approval from review does not count."""
         return self.rule is not None and patterns.is_exact(self.rule.pattern) and not self.rule.approved
 
-    def allows_all_of(self, earlier: "Decision") -> bool:
+    def allows_all_of(self, earlier: "PolicyDecision") -> bool:
         """True only if whatever `earlier` allowed a grant is sure to be allowed still."""
         if (self.verdict, self.rule, list(self.binding)) == (earlier.verdict, earlier.rule, list(earlier.binding)):
             return True
@@ -117,7 +117,7 @@ def patterns_for(subject: Subject) -> list[str]:
     return [subject.id]
 
 
-def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | None, now: float) -> Decision:
+def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | None, now: float) -> PolicyDecision:
     """The verdict on one client at one resource, which is given by its key."""
 
     def matching(candidates: Sequence[str]) -> list[Rule]:
@@ -150,17 +150,17 @@ def decide(rules: Rules, default: Verdict, subject: Subject, resource: str | Non
     return decision
 
 
-def _strictness(judged: Rule | Decision) -> int:
+def _strictness(judged: Rule | PolicyDecision) -> int:
     return VERDICTS.index(judged.verdict)
 
 
-def _choose(matched: list[Rule], default: Verdict) -> Decision:
+def _choose(matched: list[Rule], default: Verdict) -> PolicyDecision:
     """`matched` has the most specific pattern first."""
     if not matched:
-        return Decision(default, None, "no rule matches, so the default applies")
+        return PolicyDecision(default, None, "no rule matches, so the default applies")
     for rule in matched:
         if rule.verdict == "deny":
-            return Decision("deny", rule, f"the rule {rule} matches, and a deny always wins", (), matched)
+            return PolicyDecision("deny", rule, f"the rule {rule} matches, and a deny always wins", (), matched)
 
     # An approval outranks its pattern's other rules; else it could never overcome the review rule that caused it.
     nearest = [rule for rule in matched if rule.pattern == matched[0].pattern]
@@ -168,10 +168,10 @@ def _choose(matched: list[Rule], default: Verdict) -> Decision:
     winner = max(nearest, key=_strictness)
     tied = [rule for rule in nearest if rule.verdict == winner.verdict]
     why = "the strictest of the most specific rules" if len(nearest) > 1 else "the most specific rule"
-    return Decision(winner.verdict, winner, f"{winner} is {why} that matches", tied, matched)
+    return PolicyDecision(winner.verdict, winner, f"{winner} is {why} that matches", tied, matched)
 
 
-def _worst(by_redirect: list[Decision]) -> Decision:
+def _worst(by_redirect: list[PolicyDecision]) -> PolicyDecision:
     """Take the worst verdict, and never more than allow, since anyone can register any redirect."""
     worst = max(by_redirect, key=_strictness)
     worst = replace(

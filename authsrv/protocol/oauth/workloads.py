@@ -12,7 +12,7 @@ from authsrv.protocol.oauth import jwt
 
 
 @dataclass(frozen=True)
-class Preset:
+class WorkloadPreset:
     issuer: str
     """Empty where the admin supplies it."""
     owner_patterns: Mapping[str, str]
@@ -21,21 +21,21 @@ class Preset:
 
 
 PRESETS = {
-    "github-actions": Preset(
+    "github-actions": WorkloadPreset(
         "https://token.actions.githubusercontent.com",
         {"sub": r"repo:[^/*]+/", "repository": r"[^/*]+/"}
         | dict.fromkeys(("repository_owner", "repository_owner_id", "repository_id"), r"[^*]+$"),
         "repository_owner_id=12345",
     ),
-    "kubernetes": Preset(
+    "kubernetes": WorkloadPreset(
         "",
         {"sub": r"system:serviceaccount:[^:*]+:", "kubernetes.io.namespace": r"[^*]+$"},
         "sub=system:serviceaccount:NAMESPACE:NAME",
     ),
-    "spiffe": Preset("", {"sub": r"spiffe://[^/*]+/"}, "sub=spiffe://example.com/billing/*"),
+    "spiffe": WorkloadPreset("", {"sub": r"spiffe://[^/*]+/"}, "sub=spiffe://example.com/billing/*"),
     # A whole subject, or a prefix of at least two parts: org:acme:* passes, and org:* does not.
     # In the subjects of Kubernetes and AWS, the owner comes later than that.
-    "oidc": Preset(
+    "oidc": WorkloadPreset(
         "", {"sub": r"[^*]+$|(?!system:[^:]*:\*|arn:([^:]*:){0,3}\*)[^:/*]+[:/]+[^:/*]+[:/]"}, "sub=THE_SUBJECT"
     ),
 }

@@ -47,7 +47,8 @@ def require_usable(response: aiohttp.ClientResponse, request: Request) -> None:
         detail = f"make {text.clean(location)} the upstream URL"
         raise UpstreamError(502, "The MCP server answered with a redirect, which is not followed.", detail)
     # After any other request these pass: a client then starts a new session, or falls back to `initialize`.
-    if status in (404, 405) and request.methods == ["initialize"] and b"mcp-session-id" not in request.headers:
+    opens_session = request.methods == ["initialize"] and not request.is_modern
+    if status in (404, 405) and opens_session and b"mcp-session-id" not in request.headers:
         description = f"The MCP server answered a POST with {status}, so its URL is wrong or it is too old. "
         raise UpstreamError(502, description + OLD_TRANSPORT, "check the upstream URL's path, which is often /mcp")
 

@@ -49,6 +49,6 @@ class ExchangeWatch:
 
 def _fail_if_malformed(response: aiohttp.ClientResponse) -> None:
     """At a bad chunk size, aiohttp's C parser closes the connection but never wakes the reader of the body."""
-    protocol = response.connection and response.connection.protocol
-    if protocol and protocol.exception() and not response.content.exception():
+    protocol = response.connection.protocol if response.connection else None
+    if protocol is not None and protocol.exception() and not response.content.exception():
         response.content.set_exception(MalformedBodyError("it is not valid HTTP"))

@@ -39,7 +39,7 @@ _NEWER_FORMS: dict[str, Callable[[list[int]], tuple[str, list[int]]]] = {
 }
 
 
-class _Call:
+class _SystemCall:
     """A system call that waits for its answer."""
 
     def __init__(self, listener: Listener, notification: Notification, name: str) -> None:
@@ -127,7 +127,7 @@ class Answers:
         self._writable = {permission.path for permission in permissions if permission.access != "read"}
         self._data_paths = _with_companions(spec.data_files)
         self._data_names = _with_companions(map(os.path.basename, spec.data_files))
-        self._handlers: dict[str, Callable[[_Call], None]] = {
+        self._handlers: dict[str, Callable[[_SystemCall], None]] = {
             "fchmodat2": self._change_mode,
             "utimensat": self._change_times,
             "inotify_add_watch": self._watch,
@@ -145,9 +145,9 @@ class Answers:
                 notification = self._listener.recv()
                 if notification.nr not in names:
                     names[notification.nr] = seccompy.syscall_name(notification.nr)
-                self._answer(_Call(self._listener, notification, names[notification.nr]))
+                self._answer(_SystemCall(self._listener, notification, names[notification.nr]))
 
-    def _answer(self, call: _Call) -> None:
+    def _answer(self, call: _SystemCall) -> None:
         try:
             self._handlers[call.name](call)
         except OSError as error:
@@ -157,7 +157,7 @@ class Answers:
 
     # Processes
 
-    def _act_on_process(self, index: int, call: _Call) -> None:
+    def _act_on_process(self, index: int, call: _SystemCall) -> None:
         """0 is the caller or its group. A negative number is a group by its leader, and we lead the child's."""
         target = call.integer(index)
         if target not in (0, -os.getpid()) and not descendants.includes(abs(target)):
@@ -169,7 +169,7 @@ class Answers:
     # Metadata
 
     @contextmanager
-    def _file_to_change(self, call: _Call) -> Iterator[str]:
+    def _file_to_change(self, call: _SystemCall) -> Iterator[str]:
         with _pinned(call.path_at(0), follow=not call.integer(3) & _AT_SYMLINK_NOFOLLOW) as file:
             real_path = _real_path(file)
             is_writable = paths.is_within(real_path, self._writable) or self._data_paths.fullmatch(real_path)
@@ -178,18 +178,18 @@ class Answers:
                 raise _refusal(errno.EPERM)
             yield file
 
-    def _change_mode(self, call: _Call) -> None:
+    def _change_mode(self, call: _SystemCall) -> None:
         with self._file_to_change(call) as file:
             os.chmod(file, stat.S_IMODE(call.args[2] & 0xFFFF) & ~stat.S_ISUID)
         call.succeed()
 
-    def _change_times(self, call: _Call) -> None:
+    def _change_times(self, call: _SystemCall) -> None:
         times = call.memory(2, _TWO_TIMESPECS).ljust(_TWO_TIMESPECS, b"\0") if call.args[2] else None
         with self._file_to_change(call) as file:
             check(libc.utimensat(_AT_FDCWD, file.encode(), times, 0))
         call.succeed()
 
-    def _watch(self, call: _Call) -> None:
+    def _watch(self, call: _SystemCall) -> None:
         """A watch tells the names of the files that change in a folder."""
         events = call.integer(2)
         with ExitStack() as stack:
@@ -203,7 +203,7 @@ class Answers:
 
     # Data files and listable folders, which Landlock cannot allow without all that is beside or beneath them
 
-    def _path_if_readable(self, call: _Call, index: int) -> str:
+    def _path_if_readable(self, call: _SystemCall, index: int) -> str:
         """Empty if the process's memory cannot be read. Landlock then judges the call alone."""
         try:
             return call.path_at(index)
@@ -220,7 +220,7 @@ class Answers:
             return None
         return f"{pinned_folder}/{name}"
 
-    def _open(self, call: _Call) -> None:
+    def _open(self, call: _SystemCall) -> None:
         flags = call.integer(2)
         path = self._path_if_readable(call, 0)
         with ExitStack() as stack:
@@ -254,7 +254,7 @@ class Answers:
         os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
         return descriptor
 
-    def _remove(self, call: _Call) -> None:
+    def _remove(self, call: _SystemCall) -> None:
         with ExitStack() as stack:
             file = self._data_file(self._path_if_readable(call, 0), stack)
             if file is None or call.integer(2):
@@ -262,7 +262,7 @@ class Answers:
             os.unlink(file)
         call.succeed()
 
-    def _rename(self, call: _Call) -> None:
+    def _rename(self, call: _SystemCall) -> None:
         with ExitStack() as stack:
             old = self._data_file(self._path_if_readable(call, 0), stack)
             new = self._data_file(self._path_if_readable(call, 2), stack)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from authsrv.proxy.confinement import paths, programs
-from authsrv.proxy.confinement.programs import Code
+from authsrv.proxy.confinement.programs import ProgramFiles
 from authsrv.proxy.confinement.spec import USER_ID
 
 USER_DIR = "{user_dir}"
@@ -75,7 +75,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Needs:
-    code: Code
+    code: ProgramFiles
     places: list[Place] = field(default_factory=list)
     uses_our_cwd: bool = False
     """It has no `cwd`, and names something in authsrv's."""
@@ -127,7 +127,7 @@ def _alternatives(value: str) -> list[str]:
 
 class _Reader:
     def __init__(self, command: CommandLine) -> None:
-        self.needs = Needs(Code(command.env.get("PATH", os.defpath)))
+        self.needs = Needs(ProgramFiles(command.env.get("PATH", os.defpath)))
         self._code = self.needs.code
         self._code.add_system()
         self._has_own_cwd = command.cwd is not None

@@ -41,7 +41,7 @@ def _launchers_env() -> dict[str, str]:
 
 @functools.cache
 def landlock_version() -> int:
-    """Confine a process for trial. Raises InputError if the system cannot. It is 0 on macOS, which has Seatbelt."""
+    """The version of Landlock, found by confining a test process; 0 on macOS. Raises InputError if that fails."""
     trial = subprocess.run(  # noqa: S603
         _launcher(), env=_launchers_env(), capture_output=True, text=True, timeout=_TRIAL_TIMEOUT, check=False
     )
@@ -103,7 +103,7 @@ class Confiner:
         for kind in (user_folders.HOMES, user_folders.TEMPORARY):
             folders.create(kind)
         home = str(folders.path(user_folders.HOMES))
-        # The program may have been installed or upgraded since. Its data is as the start's notes said.
+        # The program may have been installed or upgraded since. Its data paths stay those found at start-up.
         needs = replace(_needs_of(command), places=self._at_start(command).places)
         policy = self._policy(needs, folders.user_id)
         policy.permissions += [Permission(os.path.realpath(folders.path(kind)), "full") for kind in user_folders.KINDS]
@@ -156,7 +156,7 @@ def _needs_of(command: CommandLine) -> Needs:
 
 def _our_own_needs() -> Needs:
     """authsrv and the launcher run unconfined, so their code matters most."""
-    code = programs.Code()
+    code = programs.ProgramFiles()
     code.add_program(sys.executable)
     for path in (files.PACKAGE, files.shipped("templates"), files.shipped("migrations")):
         code.add_library(str(path))
@@ -173,7 +173,7 @@ def _our_own_needs() -> Needs:
 
 
 def _is_in_writable_folder(file: str, policy: Policy) -> bool:
-    """Then Landlock allows its companions too, and the supervisor need not be asked."""
+    """Then Landlock allows the files beside it too, such as a journal, and the supervisor need not be asked."""
     folder = os.path.dirname(file)
     return any(
         permission.access != "read" and not permission.exceptions and paths.is_within(folder, {permission.path})

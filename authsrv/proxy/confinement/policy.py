@@ -65,7 +65,7 @@ class Policy:
     def _allow_public_part(self, folder: str) -> None:
         self._allow(folder, "read", paths.not_for_every_account(folder))
 
-    def _allow_code(self, code: programs.Code, *, is_for_launch: bool) -> None:
+    def _allow_code(self, code: programs.ProgramFiles, *, is_for_launch: bool) -> None:
         for path in sorted(code.installed | code.projects):
             if self.is_private(path):
                 self._note_private(path)
@@ -118,7 +118,7 @@ class Policy:
             return
         self.names_socket |= stat.S_ISSOCK(os.stat(path).st_mode)
         personal = list(_personal_files(place))
-        protected = (*self.around.unchangeable, *self.around.only_read, *personal)
+        protected = (*self.around.unchangeable, *self.around.implicitly_readable, *personal)
         permission = self._allow(path, "full" if place.is_explicit else "write", protected)
         if permission.exceptions:
             self._allow_reading(path, personal)
@@ -174,5 +174,7 @@ def _our_files_among(needs: Needs) -> Iterator[str]:
     """No shared folder is searched, since a user could then spoil it with a file that looks like ours."""
     for project in needs.code.projects:
         yield from surroundings.our_files_in(project)
-    only_read = (paths.real(place.path) for place in needs.places if not place.is_to_be_written)
-    yield from filter(surroundings.has_our_variables, (f"{path}/.env" for path in (*needs.code.installed, *only_read)))
+    implicitly_readable = (paths.real(place.path) for place in needs.places if not place.is_to_be_written)
+    yield from filter(
+        surroundings.has_our_variables, (f"{path}/.env" for path in (*needs.code.installed, *implicitly_readable))
+    )

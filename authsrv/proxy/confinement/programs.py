@@ -54,7 +54,7 @@ def _holds_unrelated_files(folder: str) -> bool:
 
 
 @dataclass
-class Code:
+class ProgramFiles:
     """What a process must read in order to run. Every path is a real one."""
 
     search_path: str = ""

@@ -24,8 +24,8 @@ class Surroundings:
         self.projects: set[str] = set()
         """The folders of all commands' scripts."""
         self.unchangeable: set[str] = set()
-        """Those two, and the paths that decide what is run or where authsrv's files lie, such as links."""
-        self.only_read: set[str] = set()
+        """`installed` and `projects`, and the paths that decide what is run or where our files lie, such as links."""
+        self.implicitly_readable: set[str] = set()
         """The settings and certificates that commands name."""
         self.shared: set[str] = set()
         """The places that users can write to, and so may have left links in."""
@@ -50,11 +50,11 @@ class Surroundings:
             elif place.is_to_be_written:
                 self.shared.add(paths.real(place.path))
             elif not place.is_explicit:
-                self.only_read.add(paths.real(place.path))
+                self.implicitly_readable.add(paths.real(place.path))
 
 
 def our_files_in(folder: str) -> Iterator[str]:
-    """The backups, and files of authsrv's variables, that the operator keeps in a folder."""
+    """The backups, and the .env files with AUTHSRV_ variables, that the operator keeps in a folder."""
     for entry in paths.entries(folder):
         if entry.is_dir(follow_symlinks=False):
             if "backup" in entry.name.lower() and any(map(_is_backup, paths.entries(entry.path))):

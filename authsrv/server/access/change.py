@@ -44,7 +44,7 @@ class Change:
         if ids:
             known.update(facts.read_all(self.db, model, among(self.db, model.id, ids)))
 
-    def watch_rules(self) -> rulebook.Rulebook:
+    def watch_rules(self) -> rulebook.PolicyRules:
         """Lock the rules and keep them. Call it before changing a rule or an option. Returns the rules as they were."""
         if self.diff.rules_before is None:
             rulebook.lock(self.db)
@@ -72,7 +72,7 @@ class Change:
         for row in self.db.connection().execute(updating.returning(*GRANT_COLUMNS)):
             self.diff.updated_grants[row.id] = GrantRow(*row)
 
-    def finish(self) -> reconcile.Result:
+    def finish(self) -> reconcile.Reconciliation:
         """Revoke what the change calls for, in the same transaction."""
         if self.diff.may_affect_grants():
             hold_off_new_grants(self.db)

@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Text, cast
 
 from authsrv.server.access import facts
 from authsrv.server.access.facts import ClientFacts, ProviderFacts, ResourceFacts, UserFacts
-from authsrv.server.clients.rulebook import Options, Rulebook
+from authsrv.server.clients.rulebook import PolicyOptions, PolicyRules
 from authsrv.server.core.db.models import Grant, User
 
 Conditions = Sequence[ColumnElement[bool]]
@@ -57,8 +57,8 @@ class Diff:
     before: dict[Any, dict[str, Any]] = field(default_factory=_by_model)
     """For each model, the facts of the rows that were written, by id."""
     after: dict[Any, dict[str, Any]] = field(default_factory=_by_model)
-    rules_before: Rulebook | None = None
-    rules_after: Rulebook | None = None
+    rules_before: PolicyRules | None = None
+    rules_after: PolicyRules | None = None
     updated_grants: dict[str, GrantRow] = field(default_factory=dict)
     revoked: list[tuple[str, Conditions]] = field(default_factory=list)
     renewed: list[Conditions] = field(default_factory=list)
@@ -159,7 +159,7 @@ _WIDENINGS: dict[type, dict[str, Callable[[Any, Any], bool]]] = {
         "tool_groups": _shrank,
     },
     ProviderFacts: {"vouch_clients": _grew, "vouch_resources": _grew},
-    Options: {
+    PolicyOptions: {
         "default": _judged_elsewhere,
         "same_origin_redirects": _turned_off,
         "refuse_loopback_only": _turned_off,

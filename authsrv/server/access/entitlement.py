@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from authsrv.protocol import urls
 from authsrv.protocol.oauth import grant_types, redirects, scopes
-from authsrv.protocol.oauth.policy import Decision
+from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.server import resources
 from authsrv.server.access import grant_kinds, refusals
 from authsrv.server.access.facts import ClientFacts, Facts, ResourceFacts, UserFacts
@@ -91,7 +91,7 @@ def _check_groups_fit(user: UserFacts, resource: ResourceFacts) -> None:
         )
 
 
-def _policy_decision(facts: Facts, kind: GrantKind) -> Decision:
+def _policy_decision(facts: Facts, kind: GrantKind) -> PolicyDecision:
     decision = facts.rules.decide(facts.client.subject, facts.resource, facts.now)
     if kind.delegated and decision.rule is None:
         # An admin listed the exchange pair, which outweighs a default verdict but not a rule.
@@ -99,7 +99,7 @@ def _policy_decision(facts: Facts, kind: GrantKind) -> Decision:
     return decision
 
 
-def check_verdict(decision: Decision) -> None:
+def check_verdict(decision: PolicyDecision) -> None:
     """The steps of `judge` that refuse every grant of a client at a resource, unless the grant is delegated.
 
     Reconciliation runs them once for all those grants.
@@ -114,7 +114,7 @@ def check_enabled(client: ClientFacts) -> None:
         raise denied("An admin has disabled this app.", reason="client disabled", remedy="Enable the client.")
 
 
-def check_policy(decision: Decision, user: UserFacts | None, resource: ResourceFacts | None) -> None:
+def check_policy(decision: PolicyDecision, user: UserFacts | None, resource: ResourceFacts | None) -> None:
     """A step of `judge` that is also run early, so that a denied client causes no fetch."""
     if decision.verdict == "deny":
         raise denied(
@@ -173,7 +173,7 @@ def _check_client_may_use_resource(client: ClientFacts, resource: ResourceFacts)
         raise refusals.resource_not_allowed(client, resource)
 
 
-def _check_redirects(facts: Facts, decision: Decision) -> None:
+def _check_redirects(facts: Facts, decision: PolicyDecision) -> None:
     """Apply the two policy switches about redirects. They do not bind a client that an admin added or named."""
     client = facts.client
     options = facts.rules.options
@@ -200,7 +200,7 @@ def _check_redirects(facts: Facts, decision: Decision) -> None:
             )
 
 
-def _allowed_scopes(facts: Facts, kind: GrantKind, decision: Decision, ceiling: Ceiling) -> list[str]:
+def _allowed_scopes(facts: Facts, kind: GrantKind, decision: PolicyDecision, ceiling: Ceiling) -> list[str]:
     """Drop the scopes that may not be given, and refuse if that leaves no access."""
     wanted = facts.grant.scopes
     if kind.shared and not wanted:
@@ -258,7 +258,7 @@ def _check_sign_in(facts: Facts) -> None:
         )
 
 
-def _check_reviewed(decision: Decision) -> None:
+def _check_reviewed(decision: PolicyDecision) -> None:
     if decision.verdict == "review":
         raise NeedsReview(
             "access_denied",

@@ -104,7 +104,7 @@ class Facts:
     """None for a machine, which acts as itself."""
     client: ClientFacts
     resource: ResourceFacts
-    rules: rulebook.Rulebook
+    rules: rulebook.PolicyRules
     now: float
     provider: ProviderFacts | None = None
     """The identity provider that the user signed in with."""

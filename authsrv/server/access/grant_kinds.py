@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth import grant_types, patterns
-from authsrv.protocol.oauth.policy import Decision
+from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.server.access import refusals
 from authsrv.server.access.facts import ClientFacts, Facts, ProviderFacts, ResourceFacts
 
@@ -22,7 +22,7 @@ Ceiling = Sequence[str] | None
 class GrantKind:
     name: str
     """As stored in `grants.kind`."""
-    check: Callable[[Facts, Decision], Ceiling]
+    check: Callable[[Facts, PolicyDecision], Ceiling]
     """Refuses a grant that lacks what this kind needs. Otherwise it returns the ceiling on its scopes."""
     refreshable: bool = False
     lasts_until_its_end: bool = False
@@ -38,12 +38,12 @@ def require_grant_type(of_client: Sequence[str], grant_type: str) -> None:
         raise refusals.grant_type_not_allowed(grant_type, "Add a static client with that --grant.")
 
 
-def _check_consent(facts: Facts, decision: Decision) -> Ceiling:
+def _check_consent(facts: Facts, decision: PolicyDecision) -> Ceiling:
     require_grant_type(facts.client.grant_types, grant_types.CODE)
     return facts.client.only_scopes
 
 
-def require_device_flow(client: ClientFacts, decision: Decision) -> None:
+def require_device_flow(client: ClientFacts, decision: PolicyDecision) -> None:
     """Anyone can send a victim a device code, so the client must both declare this flow and have an admin's trust."""
     if client.kind == "registered":
         # This flow uses no redirect, so a rule that matched the host of one proves nothing.
@@ -56,7 +56,7 @@ def require_device_flow(client: ClientFacts, decision: Decision) -> None:
         )
 
 
-def _check_device(facts: Facts, decision: Decision) -> Ceiling:
+def _check_device(facts: Facts, decision: PolicyDecision) -> Ceiling:
     require_device_flow(facts.client, decision)
     return facts.client.only_scopes
 
@@ -67,7 +67,7 @@ def client_credentials_not_allowed() -> Refusal:
     )
 
 
-def _check_machine(facts: Facts, decision: Decision) -> Ceiling:
+def _check_machine(facts: Facts, decision: PolicyDecision) -> Ceiling:
     client = facts.client
     if client.kind == "static" and grant_types.CLIENT_CREDENTIALS in client.grant_types:
         return _named_by_an_admin(facts, decision)
@@ -76,7 +76,7 @@ def _check_machine(facts: Facts, decision: Decision) -> Ceiling:
     raise client_credentials_not_allowed()
 
 
-def _named_by_an_admin(facts: Facts, decision: Decision) -> Ceiling:
+def _named_by_an_admin(facts: Facts, decision: PolicyDecision) -> Ceiling:
     """A machine has no user to limit it, so it gets no resource and no scope that an admin has not named."""
     if not facts.client.only_resources:
         raise refusals.resource_not_allowed(facts.client, facts.resource)
@@ -107,7 +107,7 @@ def require_vouching_for_resource(provider: ProviderFacts, resource_key: str) ->
         )
 
 
-def _check_id_jag(facts: Facts, decision: Decision) -> Ceiling:
+def _check_id_jag(facts: Facts, decision: PolicyDecision) -> Ceiling:
     client = facts.client
     provider = facts.provider or ProviderFacts("", "A removed identity provider", (), ())
     require_vouching_for_client(provider, client.id)
@@ -131,7 +131,7 @@ def require_exchange_listed(actor: ResourceFacts | None, target: ResourceFacts) 
     return actor.exchanges[target.key]
 
 
-def _check_exchange(facts: Facts, decision: Decision) -> Ceiling:
+def _check_exchange(facts: Facts, decision: PolicyDecision) -> Ceiling:
     target = facts.resource
     listed = require_exchange_listed(facts.acting_resource, target)
     if facts.user is not None:
@@ -148,7 +148,7 @@ def _check_exchange(facts: Facts, decision: Decision) -> Ceiling:
     return [name for name in listed if not target.scope_groups.get(name)]
 
 
-def _check_personal_token(facts: Facts, decision: Decision) -> Ceiling:
+def _check_personal_token(facts: Facts, decision: PolicyDecision) -> Ceiling:
     if not facts.resource.personal_tokens or facts.resource.require_dpop or facts.resource.sign_in:
         raise refusals.denied(
             "This MCP server does not take personal access tokens.",

@@ -14,13 +14,13 @@ from sqlalchemy.orm import Session
 
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth import patterns, policy
-from authsrv.protocol.oauth.policy import Decision, Rule, Verdict
+from authsrv.protocol.oauth.policy import PolicyDecision, Rule, Verdict
 from authsrv.protocol.reasons import Reason
 from authsrv.server.access import entitlement, facts
 from authsrv.server.access.diff import Diff
 from authsrv.server.access.facts import ClientFacts, ResourceFacts
 from authsrv.server.clients import rulebook
-from authsrv.server.clients.rulebook import Rulebook
+from authsrv.server.clients.rulebook import PolicyRules
 from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.server.core.db.statements import among
 
@@ -109,7 +109,7 @@ def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
     return result
 
 
-def _add_narrowings(result: PolicyDiff, client_id: str, decisions: dict[_ResourceGroup, Decision]) -> None:
+def _add_narrowings(result: PolicyDiff, client_id: str, decisions: dict[_ResourceGroup, PolicyDecision]) -> None:
     refused_at: dict[Reason, list[_ResourceGroup]] = {}
     for group, decision in decisions.items():
         try:
@@ -127,7 +127,7 @@ def _add_narrowings(result: PolicyDiff, client_id: str, decisions: dict[_Resourc
         result.refused[key].client_ids.add(client_id)
 
 
-def _changed_patterns(before: Rulebook, after: Rulebook) -> set[str]:
+def _changed_patterns(before: PolicyRules, after: PolicyRules) -> set[str]:
     every = before.rules.keys() | after.rules.keys()
     return {pattern for pattern in every if before.rules.get(pattern) != after.rules.get(pattern)}
 

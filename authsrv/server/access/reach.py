@@ -59,7 +59,7 @@ def of(db: Session, user: User) -> list[Reach]:
     return sorted(found, key=lambda reach: reach.resource.label.casefold())
 
 
-def _resources_with_an_app(db: Session, book: rulebook.Rulebook, user: UserFacts) -> set[str] | None:
+def _resources_with_an_app(db: Session, book: rulebook.PolicyRules, user: UserFacts) -> set[str] | None:
     """The keys of the resources for which a rule or an admin gives this user some app. None stands for all."""
     limits: list[Sequence[str] | None] = []
     for rule in book.all():

@@ -19,7 +19,7 @@ from authsrv.server.access import entitlement, facts, grant_kinds, policy_diff, 
 from authsrv.server.access.diff import CASE_COLUMNS, GRANT_COLUMNS, Diff, GrantRow, only_widens
 from authsrv.server.access.entitlement import Entitlement
 from authsrv.server.access.facts import Facts, GrantFacts, UserFacts
-from authsrv.server.access.revocation import Narrowing, Plan
+from authsrv.server.access.revocation import Narrowing, RevocationPlan
 from authsrv.server.accounts.users import MAX_GROUPS
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Grant, Provider, Resource, SignIn, User
@@ -32,8 +32,8 @@ _IS_DELEGATED = Grant.kind.in_([kind.name for kind in grant_kinds.BY_NAME.values
 
 
 @dataclass(frozen=True)
-class Result:
-    plan: Plan
+class Reconciliation:
+    plan: RevocationPlan
     verdict_changes: list[policy_diff.VerdictChange]
 
 
@@ -52,10 +52,10 @@ class _Outcome:
     """A tool rule has come to name one of the user's groups."""
 
 
-def plan(db: Session, diff: Diff) -> Result:
+def plan(db: Session, diff: Diff) -> Reconciliation:
     now = clock.now()
     policy = policy_diff.compare(db, diff, now)
-    planned = Plan()
+    planned = RevocationPlan()
     for why, which in diff.revoked:
         planned.end_matching(db, why, *which)
     for (reason, _), pairs in policy.refused.items():
@@ -69,7 +69,7 @@ def plan(db: Session, diff: Diff) -> Result:
         planned.outdated -= ids
     planned.end_exchanged(db, [*planned.ended, *planned.narrowed, *(planned.renewed - planned.outdated)])
     planned.renew_exchanged(db)
-    return Result(planned, policy.verdict_changes)
+    return Reconciliation(planned, policy.verdict_changes)
 
 
 def _affected_grants(db: Session, diff: Diff, policy: policy_diff.PolicyDiff) -> list[GrantRow]:
@@ -101,7 +101,7 @@ def exchanged_by(db: Session, resource_ids: Sequence[str]) -> ColumnElement[bool
     return Grant.parent_id.in_(their_callers)
 
 
-def _judge_all(db: Session, diff: Diff, grants: list[GrantRow], planned: Plan, now: float) -> None:
+def _judge_all(db: Session, diff: Diff, grants: list[GrantRow], planned: RevocationPlan, now: float) -> None:
     """Judge each distinct case once. Grants are the same case if they differ only in who the user is, and in times."""
     judge = _Judge(db, diff, grants, now)
     outcomes: dict[tuple[object, ...], _Outcome] = {}
@@ -204,7 +204,7 @@ class _Judge:
         except Refusal:
             return None
 
-    def _facts(self, grant: GrantRow, held: GrantFacts, known: dict[Any, Any], rules: rulebook.Rulebook) -> Facts:
+    def _facts(self, grant: GrantRow, held: GrantFacts, known: dict[Any, Any], rules: rulebook.PolicyRules) -> Facts:
         acting_resource_id = self.resource_id_by_url.get(grant.actors.partition(" ")[0])
         return Facts(
             grant=held,

@@ -42,7 +42,7 @@ class Narrowing:
 
 
 @dataclass
-class Plan:
+class RevocationPlan:
     """What is to happen to which grants, by id. A preview shows a plan, and `carry_out` makes it so."""
 
     ended: dict[str, str] = field(default_factory=dict)
@@ -107,7 +107,7 @@ def live() -> ColumnElement[bool]:
 def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]) -> int:
     """End every grant that matches, and return how many ended. An admin's action uses `Change.revoke` instead."""
     hold_off_new_grants(db)
-    plan = Plan()
+    plan = RevocationPlan()
     plan.end_matching(db, why, *which)
     plan.end_exchanged(db, list(plan.ended))
     carry_out(db, actor, plan)
@@ -117,7 +117,7 @@ def revoke_grants(db: Session, actor: str, why: str, *which: ColumnElement[bool]
 def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:
     """End one grant. It does not take the grant lock, so the caller may already hold the grant's row."""
     _lock(db, [grant_id])
-    plan = Plan()
+    plan = RevocationPlan()
     plan.end_matching(db, why, Grant.id == grant_id)
     plan.end_exchanged(db, [grant_id], lock=True)
     carry_out(db, actor, plan)
@@ -126,7 +126,7 @@ def revoke_grant(db: Session, actor: str, why: str, grant_id: str) -> None:
 def make_read_only(db: Session, actor: str, grant_ids: Collection[str]) -> None:
     """Limit these grants to tools that read. Their tokens end, and so does whatever was got in exchange for those."""
     _lock(db, grant_ids)
-    plan = Plan(renewed=set(grant_ids))
+    plan = RevocationPlan(renewed=set(grant_ids))
     plan.end_exchanged(db, grant_ids, lock=True)
     db.connection().execute(update(Grant).where(among(db, Grant.id, grant_ids)).values(read_only=True))
     carry_out(db, actor, plan)
@@ -134,7 +134,7 @@ def make_read_only(db: Session, actor: str, grant_ids: Collection[str]) -> None:
 
 def revoke_token(db: Session, actor: str, grant_id: str, resource_key: str, claims: jwt.Claims) -> None:
     """Revoke one access token, and end whatever was got in exchange for any token of its grant."""
-    plan = Plan()
+    plan = RevocationPlan()
     plan.end_exchanged(db, [grant_id], lock=True)
     carry_out(db, actor, plan)
     was_exchanged = "act" in claims
@@ -142,7 +142,7 @@ def revoke_token(db: Session, actor: str, grant_id: str, resource_key: str, clai
     events.audit(db, actor, "token.revoke", grant_id)
 
 
-def carry_out(db: Session, actor: str, plan: Plan) -> None:
+def carry_out(db: Session, actor: str, plan: RevocationPlan) -> None:
     now = clock.now()
     connection = db.connection()
     # Moving `expires_at` lets the sweeper delete the row sooner. It is indexed, which makes that too slow for many.
@@ -200,7 +200,7 @@ def _lock(db: Session, grant_ids: Collection[str]) -> None:
         db.connection().execute(select(func.count()).select_from(locked.subquery()))
 
 
-def _audit(db: Session, actor: str, plan: Plan) -> None:
+def _audit(db: Session, actor: str, plan: RevocationPlan) -> None:
     ids = [*plan.ended, *plan.narrowed]
     if len(ids) > MANY_GRANTS:
         events.audit(

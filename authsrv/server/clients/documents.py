@@ -63,7 +63,7 @@ async def download(fetcher: Fetcher, url: str, etag: str | None) -> Download:
     try:
         fetched = await fetcher.get(url, accept="application/json", limit=MAX_BYTES, etag=etag)
         lifetime = caching.lifetime(fetched.headers, clock.now())
-        if fetched.body is None:
+        if fetched.status == 304:
             return Download(None, etag, lifetime)
         # Some hosts serve their users' uploads as text or images. An upload must not pass for that host's own client.
         media_type = fetched.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -80,7 +80,7 @@ async def download_keys(fetcher: Fetcher, url: str) -> tuple[list[dict[str, str]
     """Fetch a client's key set. Return its usable keys, and the number of seconds for which to cache them."""
     try:
         fetched = await fetcher.get(url, accept=jwt.KEY_SET_TYPES, limit=MAX_BYTES)
-        keys = jwt.public_keys(jsontext.load_object(fetched.body or b""))
+        keys = jwt.public_keys(jsontext.load_object(fetched.body))
     except (FetchError, InputError) as error:
         raise _refusal("key set", url, error) from None
     return keys, caching.lifetime(fetched.headers, clock.now())

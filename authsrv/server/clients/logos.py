@@ -52,7 +52,7 @@ async def freshen(instance: Instance, client_id: str) -> None:
             return
         try:
             fetched = await instance.fetcher.get(source, accept=", ".join(_SIGNATURES), limit=MAX_BYTES)
-            image = fetched.body or b""
+            image = fetched.body
         except FetchError:
             image = b""
         await instance.database.write(_store, client_id, source, image)

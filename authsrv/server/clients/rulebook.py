@@ -16,7 +16,7 @@ from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.oauth import patterns, policy
 from authsrv.protocol.oauth.grant_types import DEVICE
-from authsrv.protocol.oauth.policy import Decision, Rule, Subject, Verdict
+from authsrv.protocol.oauth.policy import PolicyDecision, Rule, Subject, Verdict
 from authsrv.server.core.db import prepared, state
 from authsrv.server.core.db.models import Client, RuleRow, State
 from authsrv.server.core.protections import PROTECTS, Protects
@@ -46,7 +46,7 @@ class _Resource(Protocol):
 
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
-class Options:
+class PolicyOptions:
     default: Annotated[
         Verdict,
         Field(title="Default verdict", description="For clients that no rule matches."),
@@ -76,13 +76,13 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Rulebook:
+class PolicyRules:
     """One version of the rules and options. It never changes; a change of policy makes a new one."""
 
-    options: Options
+    options: PolicyOptions
     rules: policy.Rules
 
-    def decide(self, subject: Subject, resource: _Resource | None, now: float | None = None) -> Decision:
+    def decide(self, subject: Subject, resource: _Resource | None, now: float | None = None) -> PolicyDecision:
         now = clock.now() if now is None else now
         default = self.options.default
         if resource and resource.default_verdict:
@@ -94,7 +94,7 @@ class Rulebook:
         return self._decide_before_any_expiry(default, subject, key)
 
     @cached_property
-    def _decide_before_any_expiry(self) -> Callable[[Verdict, Subject, str | None], Decision]:
+    def _decide_before_any_expiry(self) -> Callable[[Verdict, Subject, str | None], PolicyDecision]:
         # No rule has expired yet, so any earlier time decides alike, and the time can stay out of the cache's key.
         return lru_cache(2048)(partial(policy.decide, self.rules, now=0))
 
@@ -125,7 +125,7 @@ def subject(client: Client) -> Subject:
     return Subject(client.kind, client.id, tuple(client.redirect_uris), bool(client.changed))
 
 
-def load(db: Session) -> Rulebook:
+def load(db: Session) -> PolicyRules:
     """The present rules. It reads their version each time, so a change by any process counts from the next request."""
     [(version,)] = prepared.run(db, _READ_VERSION)
     return load_version(db, version)
@@ -133,11 +133,13 @@ def load(db: Session) -> Rulebook:
 
 # A version is random, so one that was rolled back, or is another database's, is never met again.
 @cached(LRUCache(4), key=lambda db, version: version, lock=threading.Lock())
-def load_version(db: Session, version: str | None) -> Rulebook:
+def load_version(db: Session, version: str | None) -> PolicyRules:
     if version is None:
-        return Rulebook(Options(), {})
+        return PolicyRules(PolicyOptions(), {})
     rows = db.execute(select(*(getattr(RuleRow, field.name) for field in fields(Rule))))
-    return Rulebook(Options(**json.loads(state.get(db, _OPTIONS) or "{}")), policy.index(Rule(*row) for row in rows))
+    return PolicyRules(
+        PolicyOptions(**json.loads(state.get(db, _OPTIONS) or "{}")), policy.index(Rule(*row) for row in rows)
+    )
 
 
 def was_ever_changed(db: Session) -> bool:
@@ -149,10 +151,12 @@ def lock(db: Session) -> None:
     state.advance(db, _LOCK)  # Updating the row locks it.
 
 
-def mark_changed(db: Session, options: Options | None = None) -> None:
+def mark_changed(db: Session, options: PolicyOptions | None = None) -> None:
     """Start a new version, so that every process reads the rules again. Stores the options, if given."""
     if options:
-        checked = TypeAdapter(Options).validate_python(asdict(options))  # An unknown verdict would let everyone in.
+        checked = TypeAdapter(PolicyOptions).validate_python(
+            asdict(options)
+        )  # An unknown verdict would let everyone in.
         state.put(db, _OPTIONS, json.dumps(asdict(checked)))
     db.flush()
     state.put(db, _VERSION, secret.new_id())

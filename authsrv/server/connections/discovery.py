@@ -11,7 +11,8 @@ import msgspec
 
 from authsrv.outbound import survey
 from authsrv.outbound.fetch import Fetcher, FetchError
-from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.remote import Remote
 from authsrv.outbound.survey import Survey
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError
@@ -28,7 +29,7 @@ class SetUpError(InputError):
     """The message is for the operator, since it may tell of private addresses."""
 
 
-class UnreachableError(SetUpError):
+class ServiceUnreachableError(SetUpError):
     pass
 
 
@@ -149,7 +150,7 @@ def _choose_issuer(found: Survey, pinned: Discovery | None, accepting: str) -> s
     else:
         named = [urls.parse(found.url).origin]  # MCP 2025-03-26 had no metadata for a resource.
         if pinned and not _is_same_issuer(named[0], pinned.issuer):  # It had metadata, which a bot filter may hide.
-            raise UnreachableError(f"its metadata is gone: {survey.describe_failures(found.resource_replies)}")
+            raise ServiceUnreachableError(f"its metadata is gone: {survey.describe_failures(found.resource_replies)}")
     if not named:
         raise SetUpError("its metadata names no authorization server")
     for issuer in named:
@@ -177,10 +178,10 @@ def _check_server_metadata(found: Survey) -> None:
         raise SetUpError(f"{found.issuer} does not take PKCE with S256")
 
 
-def _require_no_outage(replies: list[Reply]) -> None:
+def _require_no_outage(replies: list[FetchedReply]) -> None:
     for reply in replies:
         if reply.may_pass:
-            raise UnreachableError(f"{reply}. {reply.remedy}".rstrip(". "))
+            raise ServiceUnreachableError(f"{reply}. {reply.remedy}".rstrip(". "))
 
 
 async def _require_permitted(fetcher: Fetcher, name: str, endpoint: str, is_private: bool) -> None:

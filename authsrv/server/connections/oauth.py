@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import quote
 
 from authsrv.outbound import oauth_client
-from authsrv.outbound.fetch import Answer
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.outbound.oauth_client import Registration, RemoteServer, TokenRefusal
 from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import Refusal
-from authsrv.protocol.oauth import redirects
+from authsrv.protocol.oauth.code_flow import CodeFlow
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.connections import registration
 from authsrv.server.connections.discovery import Discovery
@@ -118,14 +118,7 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     """Return the URL at the service where the user approves the connection."""
     server = await _authorization_server(instance, service)
     endpoint = server.metadata["authorization_endpoint"]
-    params = {
-        "response_type": "code",
-        "client_id": server.registration.client_id,
-        "state": ticket.state,
-        **ticket.pkce,
-        "redirect_uri": redirect_uri(instance.settings.issuer, service.name),
-        **server.resource,
-    }
+    params = dict(server.resource)
     unique_scopes = dict.fromkeys([*scopes, *server.refresh_scopes])
     if scope := PRESETS[service.preset].scope_separator.join(unique_scopes):
         params["scope"] = scope
@@ -135,7 +128,11 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     is_offline = "offline_access" in (unique_scopes if service.mcp else scopes)
     if is_offline and "prompt=" not in endpoint and not is_microsoft:
         params["prompt"] = "consent"
-    return redirects.with_params(endpoint, params)
+    return _code_flow(instance, service, server, ticket).authorization_url(endpoint, params)
+
+
+def _code_flow(instance: Instance, service: Service, server: _AuthorizationServer, ticket: RequestSecrets) -> CodeFlow:
+    return ticket.code_flow(server.registration.client_id, redirect_uri(instance.settings.issuer, service.name))
 
 
 async def _request_token(instance: Instance, server: _AuthorizationServer, **form: str) -> Credential:
@@ -179,14 +176,8 @@ async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, c
             detail=f"{callback.get('error')}: {callback.get('error_description') or ''}",
             status=403,
         )
-    return await _request_token(
-        instance,
-        server,
-        grant_type="authorization_code",
-        code_verifier=ticket.verifier,
-        code=callback.require("code"),
-        redirect_uri=redirect_uri(instance.settings.issuer, service.name),
-    )
+    form = _code_flow(instance, service, server, ticket).token_request(callback)
+    return await _request_token(instance, server, **form)
 
 
 async def refresh(instance: Instance, service: Service, old: Credential) -> Credential | None:
@@ -236,7 +227,7 @@ async def _revoke(instance: Instance, service: Service, credential: Credential) 
 
 async def _revoke_at_github(
     instance: Instance, server: _AuthorizationServer, url_template: str, credential: Credential
-) -> Answer:
+) -> FetchedReply:
     """Revoke through GitHub's own API, which takes a DELETE with Basic authentication and a JSON body."""
     url = url_template.replace("{client_id}", quote(server.registration.client_id, safe=""))
     headers, _ = replace(server.registration, by_basic=True).sign({})

@@ -10,11 +10,13 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from authsrv.outbound.fetch import FetchError
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.outbound.oauth_client import Registration
-from authsrv.outbound.remote import Remote, Reply
+from authsrv.outbound.remote import Remote
 from authsrv.protocol import secret, text
 from authsrv.protocol.oauth import grant_types, redirects
-from authsrv.server.connections.discovery import USER_AGENT, Discovery, SetUpError, UnreachableError
+from authsrv.server.connections.discovery import USER_AGENT, Discovery, ServiceUnreachableError, SetUpError
+from authsrv.server.connections.leases import REGISTERING
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.settings import Settings
@@ -85,7 +87,7 @@ def read(instance: Instance, service: Service) -> Registered | None:
 
 def store(instance: Instance, service: Service, registered: Registered | None) -> None:
     service.registration_encrypted = None
-    service.registering_until = 0
+    REGISTERING.release(service)
     if registered:
         service.registration_encrypted = instance.keys.encrypt(json.dumps(asdict(registered)).encode(), _place(service))
 
@@ -120,7 +122,7 @@ async def register(instance: Instance, name: str, discovery: Discovery, scopes: 
         reply = await remote.request("POST", endpoint, json=metadata | _scope_member(needed))
 
     if reply.may_pass:
-        raise UnreachableError(f"the registration failed: {reply}")
+        raise ServiceUnreachableError(f"the registration failed: {reply}")
     if reply.status not in (200, 201):
         raise SetUpError(f"{reply}, so it seems to admit only clients that it has listed. {advice}")
     return _parse_registration(reply, metadata)
@@ -130,7 +132,7 @@ def _scope_member(scopes: Sequence[str]) -> dict[str, str]:
     return {"scope": " ".join(dict.fromkeys(scopes))} if scopes else {}
 
 
-def _parse_registration(reply: Reply, sent: dict[str, Any]) -> Registered:
+def _parse_registration(reply: FetchedReply, sent: dict[str, Any]) -> Registered:
     """RFC 7591 §3.2.1: the server may change what we asked for."""
     client_id = reply.json.get("client_id")
     client_secret = reply.json.get("client_secret") or None

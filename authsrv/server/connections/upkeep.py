@@ -12,23 +12,20 @@ from authsrv import clock
 from authsrv.outbound import oauth_client
 from authsrv.outbound.fetch import FetchError
 from authsrv.outbound.oauth_client import TokenRefusal
-from authsrv.outbound.remote import Reply
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
-from authsrv.server.connections import discovery, oauth, registration
-from authsrv.server.connections.discovery import Discovery, NewServerError, SetUpError, UnreachableError
+from authsrv.server.connections import discovery, leases, oauth, registration
+from authsrv.server.connections.discovery import Discovery, NewServerError, ServiceUnreachableError, SetUpError
+from authsrv.server.connections.leases import REGISTERING
 from authsrv.server.connections.registration import Registered
 from authsrv.server.connections.vault import Credential
 from authsrv.server.core.db.models import Connection, Service
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import events
 
-LEASE = 20
-"""How long one process has to register again."""
 PAUSE_AFTER_REFUSAL = 300
 MAX_CHECKS = 10
 """Of one registration, in 15 minutes and one process. The TypeScript SDK allows an address 50 token requests in all."""
-_POLL_EVERY = 0.1
 _checks: TTLCache[str, Iterator[int]] = TTLCache(1000, 900, clock.ticks)
 
 
@@ -69,7 +66,7 @@ async def refresh(instance: Instance, service: Service, old: Credential) -> Cred
 
 def _refusal(service: Service, error: SetUpError) -> Refusal:
     remote = oauth.remote_server(service)
-    if isinstance(error, UnreachableError):
+    if isinstance(error, ServiceUnreachableError):
         return remote.unreachable(str(error))
     if not isinstance(error, NewServerError):
         return remote.bad_response(str(error), f"`authsrv check {service.mcp}` shows what a client finds there.")
@@ -88,7 +85,7 @@ def _lock_if_unchanged(db: Session, seen: Service) -> Service:
     """Refuse if an admin has pointed the service elsewhere since it was read."""
     service = db.get(Service, seen.id, with_for_update={"key_share": True})
     if service is None or service.token_destination != seen.token_destination:
-        raise UnreachableError("an admin has just changed the service")
+        raise ServiceUnreachableError("an admin has just changed the service")
     return service
 
 
@@ -146,9 +143,8 @@ async def _is_refused(instance: Instance, service: Service, registered: Register
     try:
         answer = await instance.fetcher.ask(url, headers, body, private=found.is_private)
     except FetchError as error:
-        raise UnreachableError(f"{url}: {error.detail}") from None
-    error_code = Reply(url, answer.status, answer.headers, answer.body).json.get("error")
-    return oauth_client.refuses_client(answer.status, error_code)
+        raise ServiceUnreachableError(f"{url}: {error.detail}") from None
+    return oauth_client.refuses_client(answer.status, answer.json.get("error"))
 
 
 async def _register_again(instance: Instance, seen: Service) -> Service:
@@ -159,16 +155,16 @@ async def _register_again(instance: Instance, seen: Service) -> Service:
             break
         if service.registration_encrypted != seen.registration_encrypted:
             return service
-        if service.registering_until > clock.now() + LEASE:
+        if REGISTERING.seconds_left(service) > REGISTERING.seconds:
             raise SetUpError("it refused to register us again a few minutes ago")
-        await asyncio.sleep(_POLL_EVERY)
+        await asyncio.sleep(leases.POLL_EVERY)
     try:
         registered = await registration.register(instance, service.name, Discovery.of(service), service.base_scopes)
         # If a new client is refused too, then the old one was not forgotten, and its connections must stay.
         if await _is_refused(instance, service, registered):
             raise SetUpError("its token endpoint refuses every client that it registers")
     except SetUpError as error:
-        pause = 0 if isinstance(error, UnreachableError) else PAUSE_AFTER_REFUSAL
+        pause = 0 if isinstance(error, ServiceUnreachableError) else PAUSE_AFTER_REFUSAL
         await instance.database.write(_end_lease, seen, pause)
         raise
     return await instance.database.write(_replace_registration, instance, seen, registered)
@@ -176,14 +172,12 @@ async def _register_again(instance: Instance, seen: Service) -> Service:
 
 def _take_lease(db: Session, seen: Service) -> tuple[Service, bool]:
     service = _lock_if_unchanged(db, seen)
-    if service.registration_encrypted != seen.registration_encrypted or service.registering_until > clock.now():
-        return service, False
-    service.registering_until = clock.now() + LEASE
-    return service, True
+    is_still_needed = service.registration_encrypted == seen.registration_encrypted
+    return service, is_still_needed and REGISTERING.take(service)
 
 
 def _end_lease(db: Session, seen: Service, pause: float) -> None:
-    _lock_if_unchanged(db, seen).registering_until = clock.now() + pause
+    REGISTERING.release(_lock_if_unchanged(db, seen), after=pause)
 
 
 def _replace_registration(db: Session, instance: Instance, seen: Service, registered: Registered) -> Service:

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, joinedload
 
 from authsrv import clock
 from authsrv.server.connections import granted_scopes
+from authsrv.server.connections.leases import REFRESHING
 from authsrv.server.core.db.locks import lock_name
 from authsrv.server.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.server.core.keys import Keys
@@ -65,7 +66,7 @@ def store(keys: Keys, connection: Connection, credential: Credential, replaced: 
         connection.scopes = granted_scopes.of(connection.scopes, credential.reported_scopes)
     connection.good_until = None
     connection.refresh_at = None
-    connection.refreshing_until = 0
+    REFRESHING.release(connection)
     connection.failed_at = 0
     if credential.expires_in is not None:
         connection.good_until = clock.now() + credential.expires_in

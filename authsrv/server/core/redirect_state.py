@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.oauth.code_flow import CodeFlow
 from authsrv.server.core.db.models import RedirectState
 from authsrv.server.core.db.statements import enforce_quotas
 from authsrv.server.core.keys import Keys
@@ -30,9 +31,8 @@ class RequestSecrets:
     def of(cls, keys: Keys, state: str) -> "RequestSecrets":
         return cls(state, keys.mac("trip nonce", state), keys.mac("trip verifier", state))
 
-    @property
-    def pkce(self) -> dict[str, str]:
-        return {"code_challenge": secret.digest(self.verifier), "code_challenge_method": "S256"}
+    def code_flow(self, client_id: str, redirect_uri: str) -> CodeFlow:
+        return CodeFlow(client_id, redirect_uri, self.state, self.verifier)
 
 
 def create(

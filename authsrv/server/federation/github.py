@@ -4,7 +4,6 @@ from typing import Any
 
 from authsrv import clock
 from authsrv.outbound import oauth_client
-from authsrv.protocol.oauth import redirects
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
@@ -20,18 +19,13 @@ _MAX_PAGES = 20
 async def authorization_url(
     instance: Instance, provider: Provider, ticket: RequestSecrets, *, prompt: Prompt, login_hint: str
 ) -> str:
-    params = {
-        "client_id": provider.client_id,
-        "redirect_uri": profile.redirect_uri(instance.settings.issuer, provider.name),
-        "scope": " ".join(provider.scopes),
-        "state": ticket.state,
-        "allow_signup": "false",
-    }
+    params = {"scope": " ".join(provider.scopes), "allow_signup": "false"}
     if prompt:
         params["prompt"] = "select_account"
     if login_hint:
         params["login"] = login_hint
-    return redirects.with_params(f"{provider.issuer}/login/oauth/authorize", params | ticket.pkce)
+    flow = profile.code_flow(instance, provider, ticket)
+    return flow.authorization_url(f"{provider.issuer}/login/oauth/authorize", params)
 
 
 async def identify(instance: Instance, provider: Provider, ticket: RequestSecrets, callback: Params) -> Profile:
@@ -41,9 +35,7 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
         remote,
         f"{provider.issuer}/login/oauth/access_token",
         oauth_client.Registration(provider.client_id, profile.client_secret(instance, provider), by_basic=False),
-        code=callback.require("code"),
-        redirect_uri=profile.redirect_uri(instance.settings.issuer, provider.name),
-        code_verifier=ticket.verifier,
+        **profile.code_flow(instance, provider, ticket).token_request(callback),
     )
     token = oauth_client.access_token(remote, reply)
     user = await instance.oauth_client.json(remote, f"{provider.api_url}/user", token=token)

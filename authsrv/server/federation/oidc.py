@@ -10,7 +10,7 @@ from authsrv import clock
 from authsrv.outbound import oauth_client
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.oauth import jwt, redirects
+from authsrv.protocol.oauth import jwt
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
@@ -35,14 +35,7 @@ async def _discover(instance: Instance, provider: Provider) -> dict[str, Any]:
 async def authorization_url(
     instance: Instance, provider: Provider, ticket: RequestSecrets, *, prompt: Prompt, login_hint: str
 ) -> str:
-    params = {
-        "response_type": "code",
-        "client_id": provider.client_id,
-        "redirect_uri": profile.redirect_uri(instance.settings.issuer, provider.name),
-        "scope": " ".join(provider.scopes),
-        "state": ticket.state,
-        "nonce": ticket.nonce,
-    }
+    params = {"scope": " ".join(provider.scopes), "nonce": ticket.nonce}
     if provider.preset != "google":
         # OpenID Connect Core §3.1.2.1: `max_age` also obliges the provider to return `auth_time`.
         params["max_age"] = str(provider.max_age)
@@ -50,7 +43,7 @@ async def authorization_url(
         params["login_hint"] = login_hint
     metadata = await _discover(instance, provider)
     params |= _prompt_params(provider, metadata, prompt)
-    return redirects.with_params(metadata["authorization_endpoint"], params | ticket.pkce)
+    return profile.code_flow(instance, provider, ticket).authorization_url(metadata["authorization_endpoint"], params)
 
 
 def _prompt_params(provider: Provider, metadata: dict[str, Any], prompt: Prompt) -> dict[str, str]:
@@ -101,10 +94,7 @@ async def identify(instance: Instance, provider: Provider, ticket: RequestSecret
         remote,
         metadata["token_endpoint"],
         oauth_client.Registration.at(metadata, provider.client_id, profile.client_secret(instance, provider)),
-        grant_type="authorization_code",
-        code=callback.require("code"),
-        redirect_uri=profile.redirect_uri(instance.settings.issuer, provider.name),
-        code_verifier=ticket.verifier,
+        **profile.code_flow(instance, provider, ticket).token_request(callback),
     )
     id_claims = await _verify_id_token(instance, provider, ticket, str(reply.get("id_token")))
     access_token = oauth_client.access_token(remote, reply)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Preset:
+class ProviderPreset:
     label: str = ""
     issuer: str = "{}"
     """A format string. The tenant or host that an operator may give instead of a URL goes in place of `{}`."""
@@ -24,8 +24,8 @@ class Preset:
 
 
 PRESETS = {
-    "oidc": Preset(),
-    "google": Preset(
+    "oidc": ProviderPreset(),
+    "google": ProviderPreset(
         label="Google",
         issuer="https://accounts.google.com",
         open_to_all=True,
@@ -33,7 +33,7 @@ PRESETS = {
         selects_accounts=True,
         sends_logout=False,
     ),
-    "entra": Preset(
+    "entra": ProviderPreset(
         label="Microsoft",
         issuer="https://login.microsoftonline.com/{}/v2.0",
         scopes=("openid", "profile", "email", "User.Read"),
@@ -43,21 +43,21 @@ PRESETS = {
         selects_accounts=True,
         sends_logout=False,
     ),
-    "okta": Preset(
+    "okta": ProviderPreset(
         label="Okta", issuer="https://{}", scopes=("openid", "profile", "email", "groups"), sends_logout=False
     ),
-    "keycloak": Preset(label="Keycloak"),
-    "authentik": Preset(label="authentik"),
-    "zitadel": Preset(label="ZITADEL", issuer="https://{}", groups_claim="urn:zitadel:iam:org:project:roles"),
-    "auth0": Preset(label="Auth0", issuer="https://{}"),
-    "adfs": Preset(
+    "keycloak": ProviderPreset(label="Keycloak"),
+    "authentik": ProviderPreset(label="authentik"),
+    "zitadel": ProviderPreset(label="ZITADEL", issuer="https://{}", groups_claim="urn:zitadel:iam:org:project:roles"),
+    "auth0": ProviderPreset(label="Auth0", issuer="https://{}"),
+    "adfs": ProviderPreset(
         label="AD FS",
         issuer="https://{}/adfs",
         scopes=("openid", "profile", "email", "allatclaims"),
         has_userinfo=False,
         sends_logout=False,
     ),
-    "github": Preset(
+    "github": ProviderPreset(
         label="GitHub",
         issuer="https://github.com",
         scopes=("read:org", "user:email"),

@@ -9,9 +9,11 @@ from typing import Any, Literal
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.oauth import jwt
+from authsrv.protocol.oauth.code_flow import CodeFlow
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.instance import Instance
+from authsrv.server.core.redirect_state import RequestSecrets
 from authsrv.server.federation.presets import PRESETS
 
 Prompt = Literal["", "login", "select_account"]
@@ -149,3 +151,7 @@ def logout_uri(issuer: str, name: str) -> str:
 def client_secret(instance: Instance, provider: Provider) -> str | None:
     encrypted = provider.secret_encrypted
     return instance.keys.decrypt(encrypted, f"provider {provider.id}").decode() if encrypted else None
+
+
+def code_flow(instance: Instance, provider: Provider, ticket: RequestSecrets) -> CodeFlow:
+    return ticket.code_flow(provider.client_id, redirect_uri(instance.settings.issuer, provider.name))

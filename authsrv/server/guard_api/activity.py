@@ -35,14 +35,14 @@ class Event(BaseModel):
     expected: Words = ""
 
 
-class Report(BaseModel):
+class ActivityReport(BaseModel):
     events: Annotated[list[OnErrorOmit[Event]], Field(max_length=50)]
     """An event that this release cannot read is left out, since the guard may be of a later one."""
     knows_tool_rules: bool = False
     """A guard of release 0.1.0 does not send this."""
 
 
-def receive(db: Session, instance: Instance, resource: Resource, report: Report) -> list[Trail]:
+def receive(db: Session, instance: Instance, resource: Resource, report: ActivityReport) -> list[Trail]:
     resource.heard_at = clock.now()
     resource.is_gone = False  # Another guard has taken it over from the built-in proxy.
     if not report.knows_tool_rules:

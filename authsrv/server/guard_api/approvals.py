@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, malformed
-from authsrv.protocol.mcp.approvals import Answer, Continuation, Question, canonical
+from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Continuation, canonical
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Asker, Conditions
 from authsrv.server.clients import lookup
@@ -41,7 +41,7 @@ _TOO_MANY = (
 
 @dataclass(frozen=True)
 class _Call:
-    question: Question
+    question: ApprovalQuestion
     token: Token
     asker: Asker
     judge: Judge
@@ -58,11 +58,13 @@ class _Call:
         return str(self.token.claims["sub"])
 
 
-def answer(db: Session, instance: Instance, resource: Resource, question: Question, arrived_at: float) -> Answer:
+def answer(
+    db: Session, instance: Instance, resource: Resource, question: ApprovalQuestion, arrived_at: float
+) -> ApprovalAnswer:
     """`arrived_at` is in the clock's ticks."""
     token = token_lookup.find(db, instance, question.token)
     if token is None or not token.is_access_token or not token.active or token.grant.resource_id != resource.id:
-        return Answer("refused", why=_SIGNED_OUT)
+        return ApprovalAnswer("refused", why=_SIGNED_OUT)
     stored_grants.note_attempt(token.grant, token.facts)
     user = token.facts.user
     asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
@@ -72,9 +74,9 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     has_accepted = call.judge.accepts(question.target, call.subject, question.seen_digest)
     decision = call.judge.decide(question.target, asker, has_accepted)
     if not decision.allowed:
-        return Answer("refused", why=_NOT_ALLOWED)
+        return ApprovalAnswer("refused", why=_NOT_ALLOWED)
     if decision.asks is None:  # The guard's rules are a moment behind.
-        return Answer("run")
+        return ApprovalAnswer("run")
     # One caller's calls take turns from here, on every replica.
     lock_name(db, "approvals", call.subject)
     if question.continuation:
@@ -83,13 +85,13 @@ def answer(db: Session, instance: Instance, resource: Resource, question: Questi
     if approval is None:
         return _ask_a_person(db, instance, call, decision.asks)
     if approval.state == "allowed":
-        return Answer("refused", why=_TOO_LATE) if call.is_too_late else _spend(db, approval)
+        return ApprovalAnswer("refused", why=_TOO_LATE) if call.is_too_late else _spend(db, approval)
     if approval.state == "denied":
-        return _decided(approval, Answer("denied", approval.id))
+        return _decided(approval, ApprovalAnswer("denied", approval.id))
     return _link_to(db, instance, approval)
 
 
-def _binding(db: Session, instance: Instance, token: Token, question: Question) -> str:
+def _binding(db: Session, instance: Instance, token: Token, question: ApprovalQuestion) -> str:
     """A MAC and not a plain digest, since short arguments could be guessed from that."""
     try:
         arguments = canonical(question.arguments)
@@ -123,40 +125,40 @@ def _why_void(approval: Approval, call: _Call) -> str | None:
     return approvals.why_void(approval, call.judge, call.asker, call.question.seen_digest)
 
 
-def _spend(db: Session, approval: Approval) -> Answer:
+def _spend(db: Session, approval: Approval) -> ApprovalAnswer:
     approval.state = "used"
     approval.step = 1
     approval.used_at = clock.now()
     approval.expires_at = clock.now() + approvals.CONTINUE_WITHIN
-    spent = _decided(approval, Answer("run", approval.id, step=approval.step))
+    spent = _decided(approval, ApprovalAnswer("run", approval.id, step=approval.step))
     approvals.audit(db, events.GUARD, "use", approval, decided_by=spent.decided_by, decided_with=spent.decided_with)
     return spent
 
 
-def _continue(db: Session, call: _Call, continuation: Continuation) -> Answer:
+def _continue(db: Session, call: _Call, continuation: Continuation) -> ApprovalAnswer:
     spent = approvals.unexpired().where(Approval.binding == call.binding, Approval.state == "used")
     approval = db.scalar(spent.where(Approval.id == continuation.approval_id).with_for_update())
     if approval is None or approval.step != continuation.step:
-        return Answer("refused", why=_NOT_A_STEP)
+        return ApprovalAnswer("refused", why=_NOT_A_STEP)
     if because := _why_void(approval, call):
-        return Answer("refused", why=f"Its approval no longer counts, because {because}.")
+        return ApprovalAnswer("refused", why=f"Its approval no longer counts, because {because}.")
     if approval.step >= approvals.MAX_STEPS:
-        return Answer("refused", why=f"One approval covers at most {approvals.MAX_STEPS} steps of a call.")
+        return ApprovalAnswer("refused", why=f"One approval covers at most {approvals.MAX_STEPS} steps of a call.")
     if call.is_too_late:
-        return Answer("refused", why=_TOO_LATE)
+        return ApprovalAnswer("refused", why=_TOO_LATE)
     approval.step += 1
-    return _decided(approval, Answer("run", approval.id, step=approval.step))
+    return _decided(approval, ApprovalAnswer("run", approval.id, step=approval.step))
 
 
-def _decided(approval: Approval, answer: Answer) -> Answer:
+def _decided(approval: Approval, answer: ApprovalAnswer) -> ApprovalAnswer:
     answer.decided_by = approval.decider.name if approval.decider else ""
     answer.decided_with = approval.decided_with or ""
     return answer
 
 
-def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> Answer:
+def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> ApprovalAnswer:
     if why := _why_nobody_can_be_asked(db, call, conditions):
-        return Answer("refused", why=why)
+        return ApprovalAnswer("refused", why=why)
     lifetime = approvals.APPROVER_DECIDES_WITHIN if conditions.approver_groups else approvals.USER_DECIDES_WITHIN
     approval = Approval(
         id=secret.new_id(),
@@ -191,8 +193,8 @@ def _why_nobody_can_be_asked(db: Session, call: _Call, conditions: Conditions) -
     return _TOO_MANY if waiting >= approvals.MAX_WAITING else None
 
 
-def _link_to(db: Session, instance: Instance, approval: Approval) -> Answer:
-    return Answer(
+def _link_to(db: Session, instance: Instance, approval: Approval) -> ApprovalAnswer:
+    return ApprovalAnswer(
         "waiting",
         approval.id,
         approvals.url(instance.settings.issuer, approval),

@@ -21,7 +21,8 @@ from authsrv.protocol.oauth import scopes
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.access import grant_kinds, revocation
 from authsrv.server.access.refusals import denied
-from authsrv.server.connections import links, oauth, upkeep, vault
+from authsrv.server.connections import leases, links, oauth, upkeep, vault
+from authsrv.server.connections.leases import REFRESHING
 from authsrv.server.connections.vault import Credential
 from authsrv.server.core import single_use
 from authsrv.server.core.db.database import FetchFirst
@@ -37,8 +38,6 @@ from authsrv.server.oauth.token.token_lookup import Token
 
 log = logging.getLogger(__name__)
 
-LEASE = fetch.SPENDING_DEADLINE + 60
-"""How long one process has to refresh a connection. A second refresh with the same token may lose the connection."""
 PAUSE_AFTER_FAILURE = 5
 MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
 MAX_SCOPES = 50
@@ -228,13 +227,11 @@ def _refresh_if_due(instance: Instance, service: Service, connection: Connection
     is_due = connection.refresh_at is not None and connection.refresh_at <= now
     if not is_due or connection.failed_at + PAUSE_AFTER_FAILURE > now:
         return
-    if connection.refreshing_until > now:
-        began_at = connection.refreshing_until - LEASE
-        if vault.has_expired(connection) or now < began_at + MAX_WAIT_FOR_REFRESH:
-            raise FetchFirst(partial(asyncio.sleep, 0.1))
-        return
-    connection.refreshing_until = now + LEASE
-    raise FetchFirst(partial(_begin_refresh, instance, service, connection), commit=True)
+    if REFRESHING.take(connection):
+        raise FetchFirst(partial(_begin_refresh, instance, service, connection), commit=True)
+    held_for = REFRESHING.seconds - REFRESHING.seconds_left(connection)
+    if vault.has_expired(connection) or held_for < MAX_WAIT_FOR_REFRESH:
+        raise FetchFirst(partial(asyncio.sleep, leases.POLL_EVERY))
 
 
 async def _begin_refresh(instance: Instance, service: Service, leased: Connection) -> None:
@@ -269,7 +266,7 @@ async def _refresh(instance: Instance, service: Service, leased: Connection) -> 
             break
         except SQLAlchemyError:
             # The old token is spent, so a database that is briefly unavailable is waited for.
-            if clock.now() > leased.refreshing_until:
+            if REFRESHING.seconds_left(leased) < 0:
                 raise
             await asyncio.sleep(0.5)
     await oauth.revoke_all(instance, service, unwanted)
@@ -282,7 +279,7 @@ def _is_unchanged(keys: Keys, connection: Connection, leased: Connection) -> boo
 def _record_failure(db: Session, keys: Keys, leased: Connection) -> None:
     connection = db.get(Connection, leased.id, with_for_update=True)
     if connection and _is_unchanged(keys, connection, leased):
-        connection.refreshing_until = 0
+        REFRESHING.release(connection)
         connection.failed_at = clock.now()
 
 

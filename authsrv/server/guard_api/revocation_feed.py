@@ -55,7 +55,7 @@ _ROWS_BETWEEN = (
 )
 
 
-class _Entry(NamedTuple):
+class _FeedEntry(NamedTuple):
     position: int
     expires_at: float
     json: bytes
@@ -74,19 +74,19 @@ class _News:
     starts_over: bool
     """The database was restored or replaced, so the entries follow no earlier ones."""
     read_to: int
-    entries: list[tuple[str | None, _Entry]]
+    entries: list[tuple[str | None, _FeedEntry]]
     """Each with its resource's key."""
     tools_last_change: str
-    rulebooks: dict[str, rulebooks.Summary]
+    rulebooks: dict[str, rulebooks.RulebookSummary]
 
 
 @dataclass(frozen=True)
-class Page:
+class RevocationPage:
     body: bytes
     is_gzipped: bool
 
 
-class Feed:
+class RevocationFeed:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._epoch = ""
@@ -95,19 +95,21 @@ class Feed:
         self._read_to = 0
         """The position up to which the copy is whole."""
         self._swept_to = 0.0
-        self._all: list[_Entry] = []
-        self._by_resource: dict[str | None, list[_Entry]] = defaultdict(list)
+        self._all: list[_FeedEntry] = []
+        self._by_resource: dict[str | None, list[_FeedEntry]] = defaultdict(list)
         """Under None are the entries that every resource gets, such as signing keys."""
         self._tools_last_change = ""
-        self._rulebooks: dict[str, rulebooks.Summary] = {}
-        self._pages: LRUCache[tuple[object, ...], Page] = LRUCache(_MAX_CACHED_BYTES, lambda page: len(page.body) + 500)
+        self._rulebooks: dict[str, rulebooks.RulebookSummary] = {}
+        self._pages: LRUCache[tuple[object, ...], RevocationPage] = LRUCache(
+            _MAX_CACHED_BYTES, lambda page: len(page.body) + 500
+        )
         self._one_read_at_a_time = asyncio.Lock()
         self._read_at = -math.inf
         self._reads_begun = 0
         self._last_read_ended = 0
         self._last_failure: SQLAlchemyError | None = None
 
-    async def page(self, cursor: str, resource_key: str | None, accepts_gzip: bool) -> Page:
+    async def page(self, cursor: str, resource_key: str | None, accepts_gzip: bool) -> RevocationPage:
         """The entries after the cursor: those of one resource, or with None all of them."""
         if not self._has_full_page_after(self._position(cursor), resource_key):
             await self._catch_up()
@@ -133,7 +135,7 @@ class Feed:
         entries = self._all if resource_key is None else self._by_resource.get(resource_key, [])
         return position > 0 and len(entries) - bisect_right(entries, position, key=_position_of) > PAGE
 
-    def _build_page(self, after: int, resource_key: str | None, accepts_gzip: bool) -> Page:
+    def _build_page(self, after: int, resource_key: str | None, accepts_gzip: bool) -> RevocationPage:
         if resource_key is None:
             sources = [self._all]
         else:
@@ -150,13 +152,13 @@ class Feed:
             b",".join(entry.json for entry in entries),
         )
         if accepts_gzip and len(body) > _COMPRESS_OVER:
-            return Page(gzip.compress(body, compresslevel=1), is_gzipped=True)
-        return Page(body, is_gzipped=False)
+            return RevocationPage(gzip.compress(body, compresslevel=1), is_gzipped=True)
+        return RevocationPage(body, is_gzipped=False)
 
     def _members_on_tools(self, resource_key: str | None) -> bytes:
         if resource_key is None:
             return b""
-        summary = self._rulebooks.get(resource_key, rulebooks.Summary())
+        summary = self._rulebooks.get(resource_key, rulebooks.RulebookSummary())
         return b'"tools_version":"%s","has_tool_rules":%s,' % (
             summary.version.encode(),
             jsontext.dumps(summary.has_rules),
@@ -193,7 +195,7 @@ class Feed:
         if after < newest:
             rows = prepared.run(db, _ROWS_BETWEEN, after=after, newest=newest, limit=ROWS_PER_READ)
         entries = [
-            (resource_key, _Entry(position, expires_at, _encode(revoked_id, expires_at, renewed_as)))
+            (resource_key, _FeedEntry(position, expires_at, _encode(revoked_id, expires_at, renewed_as)))
             for position, expires_at, revoked_id, renewed_as, resource_key in rows
         ]
         read_to = rows[-1][0] if len(rows) == ROWS_PER_READ else newest

@@ -10,7 +10,7 @@ from authsrv.server import resources
 
 
 @dataclass(frozen=True)
-class Upstream:
+class ShownUpstream:
     """What the console shows."""
 
     url: str = ""
@@ -23,7 +23,7 @@ class Upstream:
 
 
 _keys_by_secret_digest: dict[str, str] = {}
-upstreams_by_key: dict[str, Upstream] = {}
+upstreams_by_key: dict[str, ShownUpstream] = {}
 
 
 def new_secret(resource_url: str) -> str:

@@ -25,7 +25,7 @@ MAX_LISTED = 50
 
 
 @dataclass(frozen=True)
-class App:
+class CallingClient:
     """The client that makes the call."""
 
     kind: str
@@ -37,14 +37,14 @@ class App:
 
 
 @dataclass(frozen=True)
-class Summary:
+class ApprovalSummary:
     """What the caller may see of an approval too. It has no arguments."""
 
     id: str
     state: str
     tool: str
     target: Target
-    app: App
+    app: CallingClient
     resource: str
     resource_name: str
     user: str | None
@@ -59,7 +59,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Details:
+class ApprovalDetails:
     """What only those who may decide get to see."""
 
     arguments: dict[str, Any]
@@ -72,13 +72,13 @@ class Details:
     has_passkey: bool
 
 
-def _app(db: Session, grant: Grant) -> App:
+def _app(db: Session, grant: Grant) -> CallingClient:
     client = grant.client
     if token := approvals.personal_token_behind(db, grant):
-        return App("personal", token.label, token.label, None)
+        return CallingClient("personal", token.label, token.label, None)
     redirect = redirects.parse(grant.redirect_uri) if grant.redirect_uri else None
     place = redirect.place if redirect and redirect.kind == "web" else None
-    return App(client.kind, lookup.label(client), client.name, place)
+    return CallingClient(client.kind, lookup.label(client), client.name, place)
 
 
 def _name_to_show(user: User) -> str:
@@ -91,11 +91,11 @@ def _is_revoked(approval: Approval) -> bool:
     return approval.state in ("waiting", "allowed") and approval.grant.revoked_at is not None
 
 
-def _summary(db: Session, approval: Approval, viewer: User) -> Summary:
+def _summary(db: Session, approval: Approval, viewer: User) -> ApprovalSummary:
     grant = approval.grant
     is_revoked = _is_revoked(approval)
     state = "void" if is_revoked else approval.state
-    return Summary(
+    return ApprovalSummary(
         id=approval.id,
         state=state,
         tool=approval.tool,
@@ -114,7 +114,7 @@ def _summary(db: Session, approval: Approval, viewer: User) -> Summary:
     )
 
 
-def waiting_for(db: Session, user: User) -> list[Summary]:
+def waiting_for(db: Session, user: User) -> list[ApprovalSummary]:
     """The user's own calls that wait, and those that they may decide as an approver. The oldest come first."""
     concerns_user = or_(Approval.subject == user.id, Approval.approver_groups.in_(_approver_groups_met(db, user)))
     query = approvals.waiting().where(concerns_user).options(contains_eager(Approval.grant))
@@ -177,7 +177,9 @@ def needs_second_factor(db: Session, approval_id: str, user: User) -> bool:
     return _require(db, approval_id, user).grant.resource.second_factor and user.app is None
 
 
-def read(db: Session, instance: Instance, approval_id: str, user: User) -> tuple[Summary, Details | None]:
+def read(
+    db: Session, instance: Instance, approval_id: str, user: User
+) -> tuple[ApprovalSummary, ApprovalDetails | None]:
     approval = _require(db, approval_id, user)
     summary = _summary(db, approval, user)
     if not summary.can_decide:
@@ -185,7 +187,7 @@ def read(db: Session, instance: Instance, approval_id: str, user: User) -> tuple
     grant = approval.grant
     target = approval.target
     tool = db.get(Tool, (grant.resource_id, target.name)) if target.kind == "tool" else None
-    return summary, Details(
+    return summary, ApprovalDetails(
         arguments=load(instance.keys.decrypt(approval.arguments_encrypted or "", approvals.place(approval))),
         trust_label=warnings.trust_label(rulebook.load(db).decide(rulebook.subject(grant.client), grant.resource)),
         through=grant.actors.split(),

@@ -31,7 +31,7 @@ _WHAT_TO_DO = (
 
 
 @dataclass(frozen=True)
-class Status:
+class EnforcementStatus:
     state: Literal["confirmed", "behind", "unconfirmed"]
     """`behind` is a running guard that has yet to fetch the current rules."""
     confirmed_at: float | None
@@ -56,7 +56,7 @@ def judges_only_tools(resource: Resource) -> bool:
     return heard_at is not None and (heard_at == resource.confirmed_at or heard_at > clock.now() - SILENT_AFTER)
 
 
-def status(resource: Resource) -> Status:
+def status(resource: Resource) -> EnforcementStatus:
     confirmed_at = resource.confirmed_at
     old_guard_heard_at = resource.old_guard_heard_at or 0
     old_guard = (
@@ -64,26 +64,28 @@ def status(resource: Resource) -> Status:
         "It ignores tool rules, so upgrade it if it still runs."
     )
     if has_verifier(resource):
-        return Status("unconfirmed", confirmed_at, VERIFIER_STOPS)
+        return EnforcementStatus("unconfirmed", confirmed_at, VERIFIER_STOPS)
     if old_guard_heard_at > (confirmed_at or 0):
-        return Status("unconfirmed", confirmed_at, old_guard)
+        return EnforcementStatus("unconfirmed", confirmed_at, old_guard)
     if confirmed_at is None:
-        return Status("unconfirmed", None, f"No guard has confirmed that it enforces tool rules here. {_WHAT_TO_DO}")
+        return EnforcementStatus(
+            "unconfirmed", None, f"No guard has confirmed that it enforces tool rules here. {_WHAT_TO_DO}"
+        )
     ago = _ago(confirmed_at)
     if confirmed_at < clock.now() - SILENT_AFTER:
         advice = f"No guard has confirmed the tool rules since {ago}. If the server is running, check it. {_WHAT_TO_DO}"
-        return Status("unconfirmed", confirmed_at, advice)
+        return EnforcementStatus("unconfirmed", confirmed_at, advice)
 
     warning = f" {old_guard}" if old_guard_heard_at > clock.now() - _MENTION_OLD_GUARD_FOR else ""
     only_tools = judges_only_tools(resource)
     if only_tools:
         warning += f" {_ONLY_TOOLS}"
     if resource.confirmed_version == resource.tools_version:
-        return Status(
+        return EnforcementStatus(
             "confirmed", confirmed_at, f"A guard confirmed the current tool rules {ago}.{warning}", only_tools
         )
     advice = f"A guard confirmed the earlier tool rules {ago}, and takes any change within 2 seconds."
-    return Status("behind", confirmed_at, advice + warning, only_tools)
+    return EnforcementStatus("behind", confirmed_at, advice + warning, only_tools)
 
 
 def in_doubt(db: Session) -> list[Resource]:

@@ -29,7 +29,7 @@ _KNOWN_TOOL_COLUMNS = [getattr(Tool, name) for name in KnownTool.__struct_fields
 
 
 @dataclass(frozen=True)
-class Summary:
+class RulebookSummary:
     """What the public feed says of a resource's rulebook."""
 
     version: str = ""
@@ -115,7 +115,7 @@ def publish(db: Session, resource: Resource, rulebook: Rulebook) -> None:
     mark_changed(db, resource)
 
 
-def summaries(db: Session) -> dict[str, Summary]:
+def summaries(db: Session) -> dict[str, RulebookSummary]:
     """By the resource's key. One whose rulebook has never changed is left out."""
     changed = select(Resource.key, Resource.tools_version, _HAS_RULES).where(Resource.tools_version != "")
-    return {key: Summary(version, bool(has_any)) for key, version, has_any in db.execute(changed)}
+    return {key: RulebookSummary(version, bool(has_any)) for key, version, has_any in db.execute(changed)}

@@ -35,7 +35,7 @@ _CLAIM = "authsrv.claim"
 
 
 @dataclass(frozen=True)
-class Answer:
+class StoredResponse:
     status: int
     headers: list[tuple[str, str]]
     body: str
@@ -62,19 +62,21 @@ class _Claim:
     has_acted: bool = True
 
 
-async def earlier_answer(instance: Instance, submission_id: str) -> Answer | None:
+async def earlier_answer(instance: Instance, submission_id: str) -> StoredResponse | None:
     """Return the answer to this submission, waiting for it if need be. Return None if it has not been made before."""
     give_up_at = clock.ticks() + _MAX_WAIT
     while submission := await instance.database.read(_find, submission_id):
         if submission.answer_encrypted:
-            return Answer(**json.loads(instance.keys.decrypt(submission.answer_encrypted, _place(submission_id))))
+            return StoredResponse(
+                **json.loads(instance.keys.decrypt(submission.answer_encrypted, _place(submission_id)))
+            )
         if clock.ticks() >= give_up_at:
             raise _refusal("This was sent before, and has not finished. See whether it took effect before you retry.")
         await asyncio.sleep(_POLL_INTERVAL)
     return None
 
 
-async def begin(request: Request, submission_id: str, context: dict[str, str]) -> Answer | None:
+async def begin(request: Request, submission_id: str, context: dict[str, str]) -> StoredResponse | None:
     """Claim the submission for this request and return None, or else return the answer that another request got."""
     instance = requests.instance(request)
     while not await instance.database.write(_claim, submission_id):
@@ -123,7 +125,7 @@ async def _settle(instance: Instance, claim: _Claim, messages: list[Message]) ->
         if claim.has_acted and start["status"] < 400:
             headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in start["headers"]]
             body = b"".join(chunk.get("body", b"") for chunk in chunks).decode()
-            answer = Answer(start["status"], headers, body, claim.context)
+            answer = StoredResponse(start["status"], headers, body, claim.context)
             await instance.database.write(_store, instance, claim.id, answer)
         else:
             await instance.database.write(_release, claim.id)
@@ -147,7 +149,7 @@ def _claim(db: Session, submission_id: str) -> bool:
     return True
 
 
-def _store(db: Session, instance: Instance, submission_id: str, answer: Answer) -> None:
+def _store(db: Session, instance: Instance, submission_id: str, answer: StoredResponse) -> None:
     encrypted = instance.keys.encrypt(json.dumps(asdict(answer)).encode(), _place(submission_id))
     stored = {"answer_encrypted": encrypted, "expires_at": clock.now() + ANSWER_LIFETIME}
     db.execute(update(Submission).where(Submission.id == submission_id).values(stored))

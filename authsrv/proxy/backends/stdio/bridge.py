@@ -18,7 +18,7 @@ from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import records
 from authsrv.proxy.backends.base import UpstreamBackend
 from authsrv.proxy.backends.pool import Pool
-from authsrv.proxy.backends.stdio import failures, revisions
+from authsrv.proxy.backends.stdio import failures, revisions, structured_output
 from authsrv.proxy.backends.stdio.calls import Calls, ChildCall
 from authsrv.proxy.backends.stdio.child import Child, Recipe
 from authsrv.proxy.backends.stdio.children import ChildKey, Children
@@ -92,10 +92,10 @@ class Bridge(UpstreamBackend):
                 self._take_without_answering(key, client, message)
         if not awaiting_reply:
             await Response(None, 202)(request.scope, request.receive, response.send)
-        elif not _needs_child(awaiting_reply):
-            await response.finish([awaiting_reply[0].result_reply({})])
-        else:
+        elif _needs_child(awaiting_reply):
             await self._ask_child(request, response, key, client)
+        else:
+            await response.finish([_reply_to_ping(awaiting_reply[0], client)], 404 if client.is_modern else 200)
 
     async def _ask_child(self, request: Request, response: ResponseWriter, key: ChildKey, client: Sender) -> None:
         credentials = request.credentials or RequestCredentials()
@@ -106,7 +106,7 @@ class Bridge(UpstreamBackend):
             child = self._children.get_or_start(key, recipe, self._confiner, client)
             child.report = partial(self._report, request.link, request.caller)
             with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
-                await self._exchange(request, child, client, outbox)
+                await self._exchange(request, response, child, client, outbox)
         except Refusal as failure:
             if credentials.advice_if_missing and failure.reason == "command failed":  # Many exit without a credential.
                 raise NoConnectionError(credentials.advice_if_missing) from None
@@ -142,9 +142,11 @@ class Bridge(UpstreamBackend):
             elif message.method == "notifications/cancelled" and not client.is_modern:
                 _cancel(child, client, message.params.get("requestId"))
 
-    async def _exchange(self, request: Request, child: Child, client: Sender, outbox: Outbox) -> None:
+    async def _exchange(
+        self, request: Request, response: ResponseWriter, child: Child, client: Sender, outbox: Outbox
+    ) -> None:
         """Raises Refusal only before anything has been sent to the child."""
-        if request.methods[0] == "initialize":
+        if request.methods[0] == "initialize" and not client.is_modern:
             outbox.headers.append((b"mcp-session-id", client.session.encode()))
         was_starting = child.is_starting
         if was_starting:
@@ -152,6 +154,8 @@ class Bridge(UpstreamBackend):
         if not outbox.has_client:  # It has given up waiting, so it must not find later that the call has run.
             return
         server, calls = child.opened()
+        if server.is_modern and not client.is_modern:
+            response.last_edit = structured_output.make_legacy
 
         awaiting_reply = request.awaiting_reply
         outbox.unanswered = len(awaiting_reply)
@@ -164,7 +168,7 @@ class Bridge(UpstreamBackend):
                     outbox.answer(answer)
                 elif call := calls.send(message, client, outbox):
                     sent.append(call)
-            if len(awaiting_reply) == 1 and request.only_listens:
+            if len(awaiting_reply) == 1 and awaiting_reply[0].method in jsonrpc.LISTENING_METHODS:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
             else:
                 with child.in_use():
@@ -180,7 +184,7 @@ class Bridge(UpstreamBackend):
         if message.method == ("server/discover" if client.is_modern else "initialize"):
             return Message.response(message.id, result=revisions.introduction(server, client, is_shared=is_shared))
         if message.method == "ping":
-            return message.result_reply({})
+            return _reply_to_ping(message, client)
         if not _is_carried(str(message.method), client, server, is_shared):
             return message.error_reply("Method not found", jsonrpc.METHOD_NOT_FOUND)
         return None
@@ -209,6 +213,12 @@ class Bridge(UpstreamBackend):
 def _needs_child(awaiting_reply: list[Message]) -> bool:
     """We answer a lone ping ourselves, so that it does not keep a process from being idle."""
     return len(awaiting_reply) > 1 or any(message.method != "ping" for message in awaiting_reply)
+
+
+def _reply_to_ping(ping: Message, client: Sender) -> Message:
+    if client.is_modern:  # MCP 2026-07-28 has no ping.
+        return ping.error_reply("Method not found", jsonrpc.METHOD_NOT_FOUND)
+    return ping.result_reply({})
 
 
 async def _wait_for_start(child: Child, outbox: Outbox) -> None:

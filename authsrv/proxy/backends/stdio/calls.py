@@ -7,10 +7,12 @@ import asyncio
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from authsrv.guard.call.reply import Reply
 from authsrv.protocol import secret
+from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import METHOD_NOT_FOUND, SUBSCRIPTION_KEY, JsonObject, object_at
 from authsrv.protocol.mcp.message import Message
@@ -108,22 +110,26 @@ class Calls:
 
     def _note_in_session(self, request: Message, session: str, params: JsonObject) -> Message | None:
         """Keep one session's wishes from undoing another's. Return our own answer, if the child must not be told."""
+        uri = str(params.get("uri"))
         if request.method == "logging/setLevel":
             params["level"] = self._sessions.set_level(session, params.get("level"))
         elif request.method == "resources/subscribe":
-            if not self._sessions.subscribe(session, params["uri"]):
+            if not self._sessions.subscribe(session, uri):
                 return request.error_reply("This session has too many subscriptions. End some first.")
         elif request.method == "resources/unsubscribe":
-            self._sessions.unsubscribe(session, params["uri"])
-            if self._sessions.has_subscriber(params["uri"]):
+            self._sessions.unsubscribe(session, uri)
+            if self._sessions.has_subscriber(uri):
                 return request.result_reply({})
         return None
 
     def cancel(self, call: ChildCall, description: str) -> None:
         """Tell the child to stop, and answer the client with an error. A call that has ended is left alone."""
+        self._cancel_with(call, call.request.error_reply(description))
+
+    def _cancel_with(self, call: ChildCall, reply: Message) -> None:
         if call.id in self._calls:
             self._write(Message.notification("notifications/cancelled", {"requestId": call.id}))
-            self._end(call, call.request.error_reply(description))
+            self._end(call, reply)
 
     def cancel_by_request_id(self, client: Sender, request_id: object) -> None:
         for call in list(self._calls.values()):
@@ -154,8 +160,7 @@ class Calls:
                 self._end(call, call.request.error_reply(description))
 
     def _end(self, call: ChildCall, reply: Message) -> None:
-        if self._calls.pop(call.id, None) is None:
-            return
+        del self._calls[call.id]
         call.outbox.answer(reply)
         for our_id, question in list(self._questions.items()):
             if question.call is call:
@@ -165,10 +170,12 @@ class Calls:
     # From the child
 
     def receive(self, message: Message) -> None:
-        if message.is_request:
-            self._on_request(message)
-        elif message.method is not None:
-            self._on_notification(message)
+        if message.method is not None:
+            with suppress(InputError):  # It cannot be encoded again. That must not end the other calls.
+                if message.is_request:
+                    self._on_request(message)
+                else:
+                    self._on_notification(message)
         elif message.fields.get("id") is None:
             self._on_response_without_id(message)
         else:
@@ -184,22 +191,22 @@ class Calls:
         if call.only_listens:
             _replace_subscription_id(response.result, call)
         if call.request.method == "resources/subscribe" and response.is_error:
-            self._sessions.unsubscribe(call.client.session, call.request.params["uri"])
+            self._sessions.unsubscribe(call.client.session, str(call.request.params.get("uri")))
         reply = revisions.reply_for_client(response, call.request, call.client, self._server, is_shared=self._is_shared)
         self._end(call, reply)
 
     def _on_response_without_id(self, response: Message) -> None:
-        """JSON-RPC §5: a server that cannot read a request answers with the id null. With one call, it is that one."""
+        """JSON-RPC §5: a server that cannot read a request answers with the id null. With one call, it is that one.
+
+        Not in a shared process, where another user could cause such an error in order to end the call.
+        """
         error = object_at(response.fields, "error")
-        in_flight = self.in_flight
         # A server that has read a request's method has read its id, so that error is about a notification.
-        if not error or error.get("code") == METHOD_NOT_FOUND or len(in_flight) != 1:
+        if self._is_shared or len(self._calls) != 1 or not error or error.get("code") == METHOD_NOT_FOUND:
             return
-        [call] = in_flight
+        [call] = self._calls.values()
         reply = Message.response(call.request.id, error=error)
-        if self._is_shared:  # Its text may be left over from another user's call.
-            reply = call.request.error_reply("The MCP server answered with an error that names no request.")
-        asyncio.get_running_loop().call_later(WAIT_AFTER_NULL_ID, self._end, call, reply)
+        asyncio.get_running_loop().call_later(WAIT_AFTER_NULL_ID, self._cancel_with, call, reply)
 
     def _on_request(self, request: Message) -> None:
         """stdio does not say which call a request belongs to, so it is relayed only when there is just one."""

@@ -52,8 +52,8 @@ class Outbox:
 
     def answer(self, message: Message) -> None:
         """Queue the response to one of the requests."""
-        reply = Reply.of(message)
         try:
+            reply = Reply.of(message)
             self._reservation.resize(self._waiting_bytes + len(reply.raw))
             self._waiting_bytes += len(reply.raw)
         except InputError as error:

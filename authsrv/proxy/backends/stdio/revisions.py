@@ -15,10 +15,10 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import CAPABILITIES_KEY, VERSION_KEY, JsonObject, RpcError, object_at
 from authsrv.protocol.mcp.message import Message
-from authsrv.proxy.backends.stdio import structured_output
 
 MODERN = jsonrpc.MODERN_SINCE
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+_SUPPORTED = (MODERN, *reversed(LEGACY))
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 CLIENT_INFO = {"name": "authsrv", "version": "1"}
@@ -71,16 +71,17 @@ class Sender:
         """Raises RpcError for a revision that we do not know."""
         first = request.messages[0] if request.messages else Message.of({})
         version = request.headers.get(b"mcp-protocol-version", b"2025-03-26").decode("latin-1")
-        if first.method == "initialize":
+        if first.method == "initialize" and VERSION_KEY not in first.meta:
             asked = first.params.get("protocolVersion")
             version = asked if asked in LEGACY else LEGACY[-1]
             session = _new_session(object_at(first.params, "capabilities"))
         elif version == MODERN:
+            _require_envelope(first)
             return cls(request.caller, version, "", _allowed(object_at(first.meta, CAPABILITIES_KEY)))
         elif version in LEGACY:
             session = request.changed_headers.get(b"mcp-session-id", b"").decode("latin-1")  # Without its seal.
         else:
-            supported = {"supported": [MODERN, *reversed(LEGACY)], "requested": version}
+            supported = {"supported": _SUPPORTED, "requested": version}
             raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", 400, first.id, supported)
         return cls(request.caller, version, session, _capabilities_in_session(session.partition("~")[2]))
 
@@ -100,6 +101,13 @@ class Sender:
         if modern_child == self.is_modern:
             return self.capabilities
         return _within_size(_only_apps_extension(self.capabilities))
+
+
+def _require_envelope(message: Message) -> None:
+    """A modern child would refuse such a request, but it sees only the `_meta` that we write."""
+    if message.is_request and not (VERSION_KEY in message.meta and CAPABILITIES_KEY in message.meta):
+        description = f"params._meta must have {VERSION_KEY} and {CAPABILITIES_KEY}."
+        raise RpcError(jsonrpc.INVALID_PARAMS, description, 400, message.id)
 
 
 @functools.lru_cache(256)
@@ -147,7 +155,7 @@ def introduction(server: ChildInfo, client: Sender, *, is_shared: bool) -> JsonO
         return result | {"protocolVersion": min(client.version, server.version), "serverInfo": server.info}
     return result | {
         "resultType": "complete",
-        "supportedVersions": [MODERN],
+        "supportedVersions": _SUPPORTED,
         "ttlMs": 0,
         "cacheScope": "private",
         "_meta": {SERVER_INFO_KEY: server.info},
@@ -220,7 +228,6 @@ def reply_for_client(
             return request.error_reply(f"The MCP server asks for input, {problem}.")
     elif not client.is_modern and server.is_modern:
         result = {key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope")}
-        structured_output.make_legacy(request.method, result)
     elif client.is_modern:
         result.setdefault("resultType", "complete")
         if request.method in _CACHEABLE:

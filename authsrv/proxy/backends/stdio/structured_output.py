@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from authsrv.guard.call.reply import Reply
 from authsrv.protocol import jsontext
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 
@@ -16,14 +17,20 @@ _KEYWORDS_WITH_DATA = ("const", "default", "enum", "examples")
 _KEYWORDS_WITH_NAMES = ("$defs", "definitions", "dependentSchemas", "patternProperties", "properties")
 
 
-def make_legacy(method: str | None, result: JsonObject) -> None:
-    """Edit the result in place."""
-    if method == "tools/list" and isinstance(result.get("tools"), list):
-        for tool in result["tools"]:
+def make_legacy(reply: Reply) -> None:
+    """This must come after the steps: a tool is pinned as the child defines it, whichever client has listed it."""
+    if not reply.mentions(b'"outputSchema"') and not reply.mentions(b'"structuredContent"'):
+        return
+    for message in reply.messages:
+        result = message.result
+        if "structuredContent" in result:
+            _wrap_value(result)
+        for tool in result["tools"] if isinstance(result.get("tools"), list) else ():
             if isinstance(tool, dict) and "outputSchema" in tool:
-                _wrap_schema(tool)
-    elif method == "tools/call" and "structuredContent" in result:
-        _wrap_value(result)
+                try:
+                    _wrap_schema(tool)
+                except RecursionError:
+                    del tool["outputSchema"]
 
 
 def _wrap_schema(tool: JsonObject) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.server.core.db.models import Attempt, Step, Tally
+from authsrv.server.core.db.models import Attempt, AttemptStep, Tally
 from authsrv.server.core.db.statements import among, dialect_insert, insert_new
 from authsrv.server.core.records.attempts import RecordedStep, Trail
 
@@ -137,17 +137,21 @@ def _adopt_registration(db: Session, attempt: Attempt, first_trail: Trail) -> No
     """Move the steps of a client's registration into the attempt that makes its first authorization request."""
     registration_id = first_trail.id_for("registration", attempt.client_id or "")
     if registration_id != attempt.id and any(step.name == "request" for step in first_trail.steps):
-        db.execute(update(Step).where(Step.attempt_id == registration_id).values(attempt_id=attempt.id))
+        db.execute(update(AttemptStep).where(AttemptStep.attempt_id == registration_id).values(attempt_id=attempt.id))
         db.execute(delete(Attempt).where(Attempt.id == registration_id))
 
 
-def _merge_steps(db: Session, attempt_id: str, recorded_steps: list[RecordedStep], counts: Counter[str]) -> list[Step]:
+def _merge_steps(
+    db: Session, attempt_id: str, recorded_steps: list[RecordedStep], counts: Counter[str]
+) -> list[AttemptStep]:
     """Merge new steps with the stored ones, and return them all, oldest first. New outcomes are added to `counts`."""
-    steps = {step.reference: step for step in db.scalars(select(Step).where(Step.attempt_id == attempt_id))}
+    steps = {
+        step.reference: step for step in db.scalars(select(AttemptStep).where(AttemptStep.attempt_id == attempt_id))
+    }
     for recorded in recorded_steps:
         step = steps.get(recorded.reference)
         if step is None:
-            step = Step(
+            step = AttemptStep(
                 attempt_id=attempt_id,
                 name=recorded.name,
                 reference=recorded.reference,
@@ -168,7 +172,7 @@ def _merge_steps(db: Session, attempt_id: str, recorded_steps: list[RecordedStep
     return sorted(steps.values(), key=lambda step: step.at)
 
 
-def _outcome(steps: list[Step]) -> str:
+def _outcome(steps: list[AttemptStep]) -> str:
     if steps[-1].reason:
         return "refused"
     if any(step.name in ("token", "tool call") and not step.reason for step in steps):

@@ -15,7 +15,7 @@ from authsrv.server.core.db.models import BrowserSession, Grant, PendingRequest,
 from authsrv.server.core.db.statements import among
 from authsrv.server.federation import given_access, providers
 from authsrv.server.federation.own_login import logins
-from authsrv.server.federation.own_login.messages import Revocation
+from authsrv.server.federation.own_login.messages import RevocationRequest
 
 SECRET_PREFIX = "authsrv_app_"
 MAX_LISTED = 500
@@ -69,7 +69,7 @@ def _of_user(provider: Provider, subject: str) -> ColumnElement[bool]:
     return Grant.user_id == _user_id(provider, subject)
 
 
-def revoke(db: Session, provider: Provider, which: Revocation) -> int:
+def revoke(db: Session, provider: Provider, which: RevocationRequest) -> int:
     """End the grants that match, and whatever could still become such a grant. Returns how many grants ended."""
     hold_off_new_grants(db)
     conditions = [Grant.provider_id == provider.id]
@@ -87,7 +87,7 @@ def revoke(db: Session, provider: Provider, which: Revocation) -> int:
     return revocation.revoke_grants(db, given_access.actor(provider), f"{provider.label} revoked it", *conditions)
 
 
-def _void_consent_pages(db: Session, provider: Provider, which: Revocation) -> None:
+def _void_consent_pages(db: Session, provider: Provider, which: RevocationRequest) -> None:
     unanswered = select(PendingRequest.id, PendingRequest.organizations).where(
         PendingRequest.provider_id == provider.id, PendingRequest.decision.is_(None)
     )
@@ -97,5 +97,5 @@ def _void_consent_pages(db: Session, provider: Provider, which: Revocation) -> N
     db.execute(delete(PendingRequest).where(among(db, PendingRequest.id, void)))
 
 
-def _is_affected(which: Revocation, on_offer: Iterable[Mapping[str, object]]) -> bool:
+def _is_affected(which: RevocationRequest, on_offer: Iterable[Mapping[str, object]]) -> bool:
     return which.organization is None or any(organization["id"] == which.organization for organization in on_offer)

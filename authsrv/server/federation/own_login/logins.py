@@ -18,7 +18,7 @@ from authsrv.server.core.db.locks import lock_name
 from authsrv.server.core.db.models import AppLogin, AppRevocation, Provider, SignIn, User
 from authsrv.server.core.db.statements import enforce_quotas
 from authsrv.server.federation import given_access
-from authsrv.server.federation.own_login.messages import Completion, Revocation
+from authsrv.server.federation.own_login.messages import Completion, RevocationRequest
 
 LIFETIME = 1800
 MAX_PER_NETWORK = 1000
@@ -163,7 +163,7 @@ def require_not_voided(db: Session, login_digest: str) -> None:
         raise _expired(begin_again=None)
 
 
-def void_earlier(db: Session, provider: Provider, which: Revocation) -> None:
+def void_earlier(db: Session, provider: Provider, which: RevocationRequest) -> None:
     """Void the logins that have begun by now, completed or not: a view may already have read what is being revoked."""
     db.add(
         AppRevocation(

@@ -34,17 +34,17 @@ Id = Annotated[str, BeforeValidator(_check_id)]
 Name = Annotated[str, AfterValidator(lambda given: text.clean(given, 100))]
 
 
-class Message(BaseModel, extra="forbid"):
+class OwnLoginMessage(BaseModel, extra="forbid"):
     pass
 
 
-class OfferedOrganization(Message):
+class OfferedOrganization(OwnLoginMessage):
     id: Id
     name: Name
     claims: dict[str, Any] | None = None
 
 
-class Completion(Message):
+class Completion(OwnLoginMessage):
     login: Annotated[str, Field(max_length=200)]
     subject: Id | None = None
     username: Name | None = None
@@ -76,7 +76,7 @@ class Completion(Message):
         return jsontext.dumps(claims).decode() if claims else ""
 
 
-class Revocation(Message):
+class RevocationRequest(OwnLoginMessage):
     subject: Id | None = None
     organization: Id | None = None
     grant: Id | None = None

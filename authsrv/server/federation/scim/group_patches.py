@@ -24,7 +24,9 @@ class _Listed:
     ids: set[str]
 
 
-def apply(storage: Storage, group_id: str, patch: PatchOp[schemas.Group], *, return_members: bool) -> schemas.Group:
+def apply(
+    storage: Storage, group_id: str, patch: PatchOp[schemas.GroupResource], *, return_members: bool
+) -> schemas.GroupResource:
     row = rows.require(storage.db, storage.provider, ScimGroup, group_id)
     operations = [(operation, _as_listed(operation)) for operation in patch.operations or ()]
     on_whole_list = [operation for operation, listed in operations if not listed and _touches_members(operation)]
@@ -43,11 +45,11 @@ def apply(storage: Storage, group_id: str, patch: PatchOp[schemas.Group], *, ret
             has |= listed.ids
         elif _touches_members(operation):
             group.members = as_members(has)
-            PatchOp[schemas.Group](operations=[operation]).patch(group)
+            PatchOp[schemas.GroupResource](operations=[operation]).patch(group)
             has = member_ids(group)
             group.members = None
         else:
-            PatchOp[schemas.Group](operations=[operation]).patch(group)
+            PatchOp[schemas.GroupResource](operations=[operation]).patch(group)
     storage.update_group(row, group, added=has - had, removed=(had | named_for_removal) - has)
     group.members = as_members(has) if return_members else None
     return group

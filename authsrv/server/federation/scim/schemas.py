@@ -30,6 +30,10 @@ from scim2_models import (
 PAGE_SIZE = 200
 
 
+# "User" is the name of SCIM's resource type, and not of a class.
+_UserReference = Reference["User"]  # type: ignore[name-defined]
+
+
 class Email(ComplexAttribute):
     # The library's own class refuses domains such as corp.local, which directories use.
     value: str | None = None
@@ -37,7 +41,7 @@ class Email(ComplexAttribute):
     primary: bool | None = None
 
 
-class User(Resource[Any]):
+class UserResource(Resource[Any]):
     """A person who signs in through this identity provider."""
 
     __schema__ = URN("urn:ietf:params:scim:schemas:core:2.0:User")
@@ -51,10 +55,10 @@ class User(Resource[Any]):
 
 class Member(ComplexAttribute):
     value: Annotated[str | None, CaseExact.true] = None
-    ref: Reference["User"] | None = Field(None, serialization_alias="$ref", validation_alias="$ref")
+    ref: _UserReference | None = Field(None, serialization_alias="$ref", validation_alias="$ref")
 
 
-class Group(Resource[Any]):
+class GroupResource(Resource[Any]):
     """A group of users. It cannot hold other groups."""
 
     __schema__ = URN("urn:ietf:params:scim:schemas:core:2.0:Group")
@@ -69,7 +73,7 @@ _BEARER = AuthenticationScheme(
     description="The token from `authsrv provider scim-token NAME`.",
 )
 DESCRIPTION = ScimProvider(
-    models=[User, Group],
+    models=[UserResource, GroupResource],
     config=ServiceProviderConfig(
         patch=Patch(supported=True),
         bulk=Bulk(supported=False, max_operations=0, max_payload_size=0),

@@ -36,7 +36,7 @@ class _Service(ScimService):
         self, base_url: str, resource: Resource[Any], response_parameters: ResponseParameters[Any]
     ) -> ScimResponse:
         """The documents of Entra and Okta show the user in the reply. For a group, they allow no content."""
-        if isinstance(resource, schemas.Group):
+        if isinstance(resource, schemas.GroupResource):
             return super().patch_response(base_url, resource, response_parameters)
         published = self.publish(base_url, resource)
         return self.resource_response(published, Context.RESOURCE_REPLACEMENT_RESPONSE, response_parameters)

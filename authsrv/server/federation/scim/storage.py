@@ -62,11 +62,11 @@ class Storage(ScimStorage):
 
     def create(self, resource_type: ResourceType, resource: Resource[Any]) -> Resource[Any]:
         new_id = secret.new_id()
-        if isinstance(resource, schemas.User):
+        if isinstance(resource, schemas.UserResource):
             if resource.active is None:
                 resource.active = True
             self.write = lambda change, provider: users.create(change, provider, new_id, resource)
-        elif isinstance(resource, schemas.Group):
+        elif isinstance(resource, schemas.GroupResource):
             names = _names(resource)
             ids = member_ids(resource)
             self.write = lambda change, provider: groups.create(change, provider, new_id, names, ids)
@@ -78,16 +78,16 @@ class Storage(ScimStorage):
         self, resource_type: ResourceType, resource: Resource[Any], *, expected_version: str | None = None
     ) -> Resource[Any]:
         row = rows.require(self.db, self.provider, _model(resource_type), str(resource.id))
-        if isinstance(resource, schemas.User):
+        if isinstance(resource, schemas.UserResource):
             self.write = lambda change, provider: users.update(change, provider, row.id, row.version, resource)
-        elif isinstance(resource, schemas.Group):
+        elif isinstance(resource, schemas.GroupResource):
             had = groups.members(self.db, row.id)
             has = member_ids(resource)
             self.update_group(row, resource, added=has - had, removed=had - has)
         resource.meta = _meta(str(resource_type.name), row.created_at, clock.now())
         return resource
 
-    def update_group(self, row: ScimGroup, group: schemas.Group, *, added: set[str], removed: set[str]) -> None:
+    def update_group(self, row: ScimGroup, group: schemas.GroupResource, *, added: set[str], removed: set[str]) -> None:
         keeps_names = _names(group) == groups.Names(row.display_name, row.external_id)
         names = None if keeps_names else _names(group)
         self.write = lambda change, provider: groups.update(change, provider, row.id, names, added, removed)
@@ -99,15 +99,15 @@ class Storage(ScimStorage):
     def _resource(self, row: ScimUser | ScimGroup, *, with_members: bool) -> Resource[Any]:
         if isinstance(row, ScimGroup):
             return as_group(row, groups.members(self.db, row.id) if with_members else ())
-        user = schemas.User.model_validate(row.attributes)
+        user = schemas.UserResource.model_validate(row.attributes)
         user.id = row.id
         user.external_id = row.external_id
         user.meta = _meta("User", row.created_at, row.modified_at)
         return user
 
 
-def as_group(row: ScimGroup, ids: Iterable[str]) -> schemas.Group:
-    return schemas.Group(
+def as_group(row: ScimGroup, ids: Iterable[str]) -> schemas.GroupResource:
+    return schemas.GroupResource(
         id=row.id,
         external_id=row.external_id,
         display_name=row.display_name,
@@ -120,7 +120,7 @@ def as_members(ids: Iterable[str]) -> list[schemas.Member]:
     return [schemas.Member.model_validate({"value": user_id, "$ref": f"Users/{user_id}"}) for user_id in sorted(ids)]
 
 
-def member_ids(group: schemas.Group) -> set[str]:
+def member_ids(group: schemas.GroupResource) -> set[str]:
     return {member.value or "" for member in group.members or ()}
 
 
@@ -130,7 +130,7 @@ def returns_members(parameters: ResponseParameters[Any] | None) -> bool:
     return "members" not in [str(path).lower() for path in excluded or ()]
 
 
-def _names(group: schemas.Group) -> groups.Names:
+def _names(group: schemas.GroupResource) -> groups.Names:
     return groups.Names(group.display_name or "", group.external_id)
 
 

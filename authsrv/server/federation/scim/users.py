@@ -27,7 +27,7 @@ class ChangedMeanwhileError(Exception):
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _CheckedUser:
     """A SCIM user that has been checked."""
 
     name: str
@@ -38,7 +38,7 @@ class _Wanted:
     attributes: dict[str, Any]
 
 
-def _check(provider: Provider, sent: schemas.User, *, is_leaver: bool = False) -> _Wanted:
+def _check(provider: Provider, sent: schemas.UserResource, *, is_leaver: bool = False) -> _CheckedUser:
     """A leaver's name and addresses may be anything. Entra, for one, lengthens the name as it deactivates them."""
     attributes = sent.model_dump(include={"user_name", "name", "display_name", "active", "emails"})
     if len(json.dumps(attributes)) > MAX_ATTRIBUTE_BYTES:
@@ -50,7 +50,7 @@ def _check(provider: Provider, sent: schemas.User, *, is_leaver: bool = False) -
     email = next((address for address, kind in addresses if kind != "home"), None)  # Users type those in themselves.
     if email is None and profile.domain_of(name) in provider.join_domains:
         email = profile.usable_email(name)
-    return _Wanted(
+    return _CheckedUser(
         name=name,
         external_id=rows.check_external_id(sent.external_id),
         display_name=_display_name(sent),
@@ -60,13 +60,13 @@ def _check(provider: Provider, sent: schemas.User, *, is_leaver: bool = False) -
     )
 
 
-def _display_name(sent: schemas.User) -> str:
+def _display_name(sent: schemas.UserResource) -> str:
     if sent.display_name or sent.name is None:
         return sent.display_name or ""
     return sent.name.formatted or f"{sent.name.given_name or ''} {sent.name.family_name or ''}"
 
 
-def _require_object_id_from_entra(provider: Provider, wanted: _Wanted) -> None:
+def _require_object_id_from_entra(provider: Provider, wanted: _CheckedUser) -> None:
     """Entra sends `mailNickname` by default. No sign-in has that, so a deactivation would miss the real account."""
     expects_object_id = provider.preset == "entra" and profile.scim_claim(provider) == "oid"
     if expects_object_id and not profile.is_uuid(wanted.external_id or ""):
@@ -75,7 +75,7 @@ def _require_object_id_from_entra(provider: Provider, wanted: _Wanted) -> None:
         )
 
 
-def create(change: Change, provider: Provider, user_id: str, sent: schemas.User) -> None:
+def create(change: Change, provider: Provider, user_id: str, sent: schemas.UserResource) -> None:
     db = change.db
     wanted = _check(provider, sent)
     _require_object_id_from_entra(provider, wanted)
@@ -100,7 +100,7 @@ def create(change: Change, provider: Provider, user_id: str, sent: schemas.User)
     given_access.apply_rules(change, identity)
 
 
-def update(change: Change, provider: Provider, user_id: str, version: int, sent: schemas.User) -> None:
+def update(change: Change, provider: Provider, user_id: str, version: int, sent: schemas.UserResource) -> None:
     db = change.db
     wanted = _check(provider, sent, is_leaver=sent.active is False)
     joining.hold_off_others_joining(db, provider, wanted.email)
@@ -155,7 +155,7 @@ def delete(change: Change, provider: Provider, user_id: str) -> None:
         identities.unlink(change, identity)
 
 
-def _store(row: ScimUser, wanted: _Wanted) -> None:
+def _store(row: ScimUser, wanted: _CheckedUser) -> None:
     row.name_key = users.name_key(wanted.name)
     row.external_id = wanted.external_id
     row.email_keys = wanted.email_keys
@@ -171,7 +171,7 @@ def _signed_in_as(db: Session, provider: Provider, external_id: str | None) -> I
     return db.scalar(matching.order_by(Identity.heard_at.desc()).limit(1))
 
 
-def _own_identity(db: Session, provider: Provider, wanted: _Wanted) -> Identity | None:
+def _own_identity(db: Session, provider: Provider, wanted: _CheckedUser) -> Identity | None:
     """The identity of a person who has signed in through this provider before it provisioned them."""
     identity = _signed_in_as(db, provider, wanted.external_id)
     if identity is None:
@@ -192,7 +192,7 @@ def _own_identity(db: Session, provider: Provider, wanted: _Wanted) -> Identity 
     return identity
 
 
-def _require_no_unmatched_sign_in(db: Session, provider: Provider, wanted: _Wanted) -> None:
+def _require_no_unmatched_sign_in(db: Session, provider: Provider, wanted: _CheckedUser) -> None:
     """Make no second account for someone who seems to have signed in already. A name alone must not adopt theirs."""
     keys = [users.email_key(label) for label in (wanted.name, wanted.email) if label]
     same_label = select(Identity).where(Identity.provider_id == provider.id, Identity.label_key.in_(keys))
@@ -207,7 +207,7 @@ def _require_no_unmatched_sign_in(db: Session, provider: Provider, wanted: _Want
         )
 
 
-def _new_identity(change: Change, provider: Provider, user_id: str, wanted: _Wanted) -> Identity:
+def _new_identity(change: Change, provider: Provider, user_id: str, wanted: _CheckedUser) -> Identity:
     db = change.db
     _require_no_unmatched_sign_in(db, provider, wanted)
     user = joining.claimable_invitation(db, provider, users.with_email(db, wanted.email))
@@ -245,7 +245,7 @@ def _others_with(db: Session, provider: Provider, email: str | None, but: User |
     return others
 
 
-def _check_new_external_id(db: Session, identity: Identity, wanted: _Wanted) -> None:
+def _check_new_external_id(db: Session, identity: Identity, wanted: _CheckedUser) -> None:
     """It decides who signs in to the account. So it is fixed once the account is used, or an admin has promoted it."""
     user = identity.user
     if identity.has_signed_in and wanted.external_id and wanted.external_id == identity.external_id:
@@ -275,7 +275,7 @@ def _rename(change: Change, identity: Identity, earlier_name_key: str, name: str
     user.name_key = users.name_key(name)
 
 
-def _update_details(change: Change, identity: Identity, wanted: _Wanted) -> None:
+def _update_details(change: Change, identity: Identity, wanted: _CheckedUser) -> None:
     user = identity.user
     email = wanted.email if identity.anchors and wanted.email else user.email
     if email and users.email_key(email) != user.email_key:

@@ -152,7 +152,7 @@ def _identity(rule: Rule) -> tuple[str, str, tuple[str, ...]]:
     return rule.pattern, rule.verdict, tuple(rule.resources)
 
 
-def _twin(book: rulebook.Rulebook, rule: Rule) -> Rule | None:
+def _twin(book: rulebook.PolicyRules, rule: Rule) -> Rule | None:
     return next((stored for stored in book.rules.get(rule.pattern, ()) if _identity(stored) == _identity(rule)), None)
 
 
@@ -234,7 +234,7 @@ def _change(op: Operation, given: RuleChange) -> Outcome:
     if twin and twin.id != stored.id:
         raise InputError(f"there is a rule {rule} for the same resources already; change or remove that one")
     others = policy.index(other for other in before.all() if other.id != stored.id)
-    op.notes += _notes_on_surprises(op.db, rule, rulebook.Rulebook(before.options, others))
+    op.notes += _notes_on_surprises(op.db, rule, rulebook.PolicyRules(before.options, others))
     if _as_input(replace(rule, note=stored.note)) != _as_input(stored):
         _discard_approvals(op, rule)
     _replace(op, "rule.change", stored, rule)
@@ -257,7 +257,7 @@ def _note_unknown_names(op: Operation, rule: Rule) -> None:
             op.notes.append(f"No resource has the scope {name}.{text.did_you_mean(name, known)}")
 
 
-def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.Rulebook) -> list[str]:
+def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.PolicyRules) -> list[str]:
     """Say where a rule will not do what its author may think."""
     notes = []
     host = patterns.host_of(rule.pattern)
@@ -290,7 +290,7 @@ def _notes_on_surprises(db: Session, rule: Rule, before: rulebook.Rulebook) -> l
     return notes
 
 
-def _require(book: rulebook.Rulebook, typed: str) -> Rule:
+def _require(book: rulebook.PolicyRules, typed: str) -> Rule:
     """Find a rule by its id, or by its pattern if only one rule has that."""
     found = [rule for rule in book.all() if rule.id == typed.strip()]
     if (not found and not typed.strip().isalnum()) or typed.strip().lower() in book.rules:
@@ -331,7 +331,7 @@ def store_options(op: Operation, **changes: Any) -> None:
     current=lambda db, _: rulebook.load(db).options,
     arguments=(),
 )
-def _change_options(op: Operation, given: rulebook.Options) -> Outcome:
+def _change_options(op: Operation, given: rulebook.PolicyOptions) -> Outcome:
     store_options(op, **asdict(given))
     return Outcome("Changing the policy")
 

@@ -22,7 +22,7 @@ from authsrv.server.manage.base.operation import Operation
 
 
 @dataclass(frozen=True, config=STRICT)
-class Approval(ByClient):
+class ClientApproval(ByClient):
     trust: Annotated[bool, ask("Trust it", "Consent then says so, and is remembered.")] = False
     version: Annotated[
         str, target("Version of the request"), Flag(help="From `review list`: refuse if the request has changed since.")
@@ -56,7 +56,7 @@ KIND = Kind("reviews", "Clients that wait for an admin.", Listing(ReviewView, _s
 
 
 @KIND.action("approve", "Approve the client")
-def approve(op: Operation, given: Approval) -> Outcome:
+def approve(op: Operation, given: ClientApproval) -> Outcome:
     """Let a client use the resources that were asked for."""
     book = op.change.watch_rules()
     review = _require(op.db, given.client_id)

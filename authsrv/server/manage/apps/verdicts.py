@@ -7,7 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol.errors import InputError, Refusal
-from authsrv.protocol.oauth.policy import Decision, Subject, Verdict
+from authsrv.protocol.oauth.policy import PolicyDecision, Subject, Verdict
 from authsrv.server import resources
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.db.models import Client, Resource
@@ -25,16 +25,16 @@ class DecisionView(View):
 
 
 @dataclass(frozen=True)
-class Explanation:
+class ClientExplanation:
     """A client's verdict for one resource, and for every resource if none was named."""
 
-    decision: Decision
+    decision: PolicyDecision
     resource: Resource | None
-    by_resource: dict[str, Decision]
+    by_resource: dict[str, PolicyDecision]
 
-    def grouped(self) -> list[tuple[Decision, list[str]]]:
+    def grouped(self) -> list[tuple[PolicyDecision, list[str]]]:
         """Each distinct decision, with the URLs of the resources that it holds for."""
-        groups: dict[tuple[str, str], tuple[Decision, list[str]]] = {}
+        groups: dict[tuple[str, str], tuple[PolicyDecision, list[str]]] = {}
         for url, decision in self.by_resource.items():
             groups.setdefault((decision.verdict, decision.why), (decision, []))[1].append(url)
         return list(groups.values()) or [(self.decision, [])]
@@ -50,7 +50,7 @@ class Explanation:
         )
 
 
-def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) -> Explanation:
+def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) -> ClientExplanation:
     """Decide on a client without fetching anything. With no resource named, the default or first one leads."""
     subject = _subject(db, issuer, client_id.strip())
     if resource_url:
@@ -60,9 +60,9 @@ def explain(db: Session, issuer: str, client_id: str, resource_url: str | None) 
         judged = list(db.scalars(select(Resource).where(resources.REGISTERED).order_by(*default_first)))
     book = rulebook.load(db)
     if not judged:
-        return Explanation(book.decide(subject, None), None, {})
+        return ClientExplanation(book.decide(subject, None), None, {})
     by_resource = {resource.url: book.decide(subject, resource) for resource in judged}
-    return Explanation(by_resource[judged[0].url], judged[0], by_resource)
+    return ClientExplanation(by_resource[judged[0].url], judged[0], by_resource)
 
 
 def _subject(db: Session, issuer: str, client_id: str) -> Subject:

@@ -18,7 +18,7 @@ MAX_VERDICTS_LISTED = 500
 
 
 @dataclass(frozen=True)
-class VerdictChange:
+class ShownVerdictChange:
     client_id: str
     name: str
     resource: str | None
@@ -33,7 +33,7 @@ class Effect:
     grants_renewed: Annotated[int, Field(description="They go on, but their current access tokens are revoked.")] = 0
     users_cut_off: int = 0
     verdicts_changed: int = 0
-    clients: Annotated[list[VerdictChange], Field(description="The first 500 verdicts that change.")] = field(
+    clients: Annotated[list[ShownVerdictChange], Field(description="The first 500 verdicts that change.")] = field(
         default_factory=list
     )
     notes: list[str] = field(default_factory=list)
@@ -95,7 +95,7 @@ def _each_pair(changes: list[policy_diff.VerdictChange]) -> Iterator[tuple[polic
             yield change, resource.url
 
 
-def effect_of(db: Session, result: reconcile.Result, notes: list[str]) -> Effect:
+def effect_of(db: Session, result: reconcile.Reconciliation, notes: list[str]) -> Effect:
     listed = list(itertools.islice(_each_pair(result.verdict_changes), MAX_VERDICTS_LISTED))
     names = lookup.names(db, [change.client_id for change, _ in listed])
     return Effect(
@@ -105,7 +105,7 @@ def effect_of(db: Session, result: reconcile.Result, notes: list[str]) -> Effect
         users_cut_off=len(result.plan.users_cut_off),
         verdicts_changed=sum(len(change.resources) or 1 for change in result.verdict_changes),
         clients=[
-            VerdictChange(change.client_id, names.get(change.client_id, ""), url, change.before, change.after)
+            ShownVerdictChange(change.client_id, names.get(change.client_id, ""), url, change.before, change.after)
             for change, url in listed
         ],
         notes=notes,

@@ -17,18 +17,20 @@ from authsrv.server.manage.base.operation import Operation
 
 
 @dataclass(frozen=True)
-class Status:
+class ProvisioningStatus:
     token: ScimToken | None
     claim: str
     users: int
     groups: int
 
 
-def status(db: Session, provider: Provider) -> Status:
+def status(db: Session, provider: Provider) -> ProvisioningStatus:
     def count(model: type[ScimUser | ScimGroup]) -> int:
         return db.scalar(select(func.count()).select_from(model).where(model.provider_id == provider.id)) or 0
 
-    return Status(db.get(ScimToken, provider.id), profile.scim_claim(provider), count(ScimUser), count(ScimGroup))
+    return ProvisioningStatus(
+        db.get(ScimToken, provider.id), profile.scim_claim(provider), count(ScimUser), count(ScimGroup)
+    )
 
 
 def _make_token(op: Operation, given: ByName) -> Outcome:

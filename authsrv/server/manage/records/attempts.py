@@ -10,7 +10,7 @@ from authsrv import clock
 from authsrv.protocol.errors import NotFoundError
 from authsrv.server import resources
 from authsrv.server.accounts import users
-from authsrv.server.core.db.models import Attempt, Client, Grant, Resource, Step
+from authsrv.server.core.db.models import Attempt, AttemptStep, Client, Grant, Resource
 from authsrv.server.manage.base import listing
 from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import EventSearch, Listing, Moment, Page, View
@@ -90,7 +90,9 @@ class AttemptSearch(EventSearch):
 def _search(db: Session, search: AttemptSearch) -> Page[AttemptView]:
     words = search.words
     user = users.find(db, words)
-    with_that_reference = db.scalar(select(Step.attempt_id).where(Step.reference == words.lower()).limit(1))
+    with_that_reference = db.scalar(
+        select(AttemptStep.attempt_id).where(AttemptStep.reference == words.lower()).limit(1)
+    )
     clients_with_that_name = select(Client.id).where(*listing.containing(search, Client.name))
     anywhere = listing.containing(search, Attempt.id, Attempt.user, Attempt.client_id, Attempt.resource, Attempt.reason)
     # Whatever a stranger can write comes last, so that it cannot hide the attempts that have a reason of that name.
@@ -122,13 +124,16 @@ KIND = Kind(
 def detail(db: Session, typed: str) -> AttemptDetail:
     """Find an attempt by its id, or by the reference on an error page."""
     wanted = listing.reference_in(typed) or typed.strip().lower()
-    referred = select(Step.attempt_id).where(Step.reference == wanted)
+    referred = select(AttemptStep.attempt_id).where(AttemptStep.reference == wanted)
     attempt = db.scalar(select(Attempt).where(or_(Attempt.id == wanted, Attempt.id.in_(referred))).limit(1))
     if attempt is None:
         if reference := calls.find_reference(db, typed):
             raise NotFoundError(f"{reference} is the reference of a tool call; see `authsrv call list {reference}`")
         raise NotFoundError(f"there is no attempt {typed.strip()!r}; it may have expired")
-    steps = [StepView.model_validate(step) for step in db.scalars(select(Step).where(Step.attempt_id == attempt.id))]
+    steps = [
+        StepView.model_validate(step)
+        for step in db.scalars(select(AttemptStep).where(AttemptStep.attempt_id == attempt.id))
+    ]
     found = AttemptDetail.model_validate(attempt)
     grant = db.scalar(select(Grant).where(Grant.attempt_id == attempt.id).order_by(Grant.created_at.desc()).limit(1))
     if grant:

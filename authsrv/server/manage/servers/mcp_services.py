@@ -13,7 +13,7 @@ from authsrv.server.manage.base.operation import Operation
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _WantedService:
     name: str
     url: str
     allow_private: bool
@@ -39,7 +39,7 @@ def forget(service: Service) -> None:
 
 def set_up(op: Operation, service: Service, *, needs_identity: bool, accepting: str = "") -> None:
     """A dry run discovers, and registers nothing."""
-    wanted = _Wanted(
+    wanted = _WantedService(
         name=service.name,
         url=service.mcp,
         allow_private=service.allow_private,
@@ -68,7 +68,7 @@ def set_up(op: Operation, service: Service, *, needs_identity: bool, accepting: 
         op.notes.append(_turned_away_note(instance, service, found.turned_away))
 
 
-async def _find(instance: Instance, wanted: _Wanted, pinned: Discovery | None) -> _Found:
+async def _find(instance: Instance, wanted: _WantedService, pinned: Discovery | None) -> _Found:
     found = await discovery.discover(
         instance.fetcher, wanted.url, allow_private=wanted.allow_private, pinned=pinned, accepting=wanted.accepting
     )

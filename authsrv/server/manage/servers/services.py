@@ -98,7 +98,7 @@ class NewService:
 
 
 @dataclass(frozen=True, config=STRICT)
-class Acceptance(ByName):
+class ServerAcceptance(ByName):
     server: Annotated[str, target("Authorization server"), Flag(help="As `service list` shows it under new_server.")]
 
 
@@ -279,7 +279,7 @@ standard_actions.declare(
 
 
 @KIND.action("accept", "Accept the new authorization server", arguments=("name", "server"))
-def accept(op: Operation, given: Acceptance) -> Outcome:
+def accept(op: Operation, given: ServerAcceptance) -> Outcome:
     """Accept the new authorization server that an MCP server names. Its users must all connect again."""
     service = _require(op.db, given.name)
     server = given.server.strip()

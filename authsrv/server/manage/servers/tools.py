@@ -37,7 +37,7 @@ class ByTool:
 
 
 @dataclass(frozen=True, config=STRICT)
-class Acceptance(ByTool):
+class ToolAcceptance(ByTool):
     tool_class: Annotated[
         str | None,
         Field(
@@ -135,7 +135,7 @@ def _settings(tool: Tool) -> dict[str, object]:
 
 
 @KIND.action("accept", "Accept the tool", arguments=("url", "name"))
-def accept(op: Operation, given: Acceptance) -> Outcome:
+def accept(op: Operation, given: ToolAcceptance) -> Outcome:
     """Accept a tool as it is now, and confirm or set its class."""
     resource = resources.require_typed(op.db, given.url)
     tool_effects.watch(op, resource)
@@ -187,7 +187,7 @@ class TestedCall(BaseModel, extra="forbid"):
     client: str = Field("", description="A client's id.")
 
 
-class Explanation(BaseModel):
+class ToolExplanation(BaseModel):
     """One verdict, as a guard would give it."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -203,7 +203,7 @@ class Explanation(BaseModel):
     notes: list[str]
 
 
-def explain(db: Session, url: str, name: str, user: str, client_id: str = "") -> Explanation:
+def explain(db: Session, url: str, name: str, user: str, client_id: str = "") -> ToolExplanation:
     """With no user, the caller is a machine, which is in no group."""
     resource = resources.require_typed(db, url)
     target = Target.parse(name.strip())
@@ -224,7 +224,7 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
     status = enforcement.status(resource)
     if status.state == "unconfirmed":
         notes.append(status.advice)
-    return Explanation(
+    return ToolExplanation(
         verdict=decision.verdict,
         why=_why(decision),
         rule=str(decision.rule) if decision.rule else None,

@@ -36,7 +36,7 @@ def _field_for(section: Section) -> tuple[str, Any, Any]:
 Configuration: Any = dataclasses.make_dataclass(
     "Configuration",
     [
-        ("policy", rulebook.Options | None, dataclasses.field(default=None)),
+        ("policy", rulebook.PolicyOptions | None, dataclasses.field(default=None)),
         *map(_field_for, SECTIONS),
     ],
     namespace={"__doc__": "authsrv's configuration file, for `authsrv apply`.", "__pydantic_config__": STRICT},
@@ -87,7 +87,7 @@ def parse(raw: bytes, name: str) -> ParsedFile:
     table = _as_json_values(tomlfile.loads(raw, name))
     if not table:
         raise InputError(f"{name} is empty")  # A failed export leaves it so, and pruning by it would remove everything.
-    _spell_choices(table.get("policy"), rulebook.Options)
+    _spell_choices(table.get("policy"), rulebook.PolicyOptions)
     for section in SECTIONS:
         entries = table.get(section.table)
         for entry in entries if isinstance(entries, list) else ():
@@ -95,7 +95,7 @@ def parse(raw: bytes, name: str) -> ParsedFile:
     try:
         return ParsedFile(_adapter(Configuration).validate_python(table), table)
     except ValidationError as error:
-        input_types = [Configuration, rulebook.Options, *(section.input for section in SECTIONS)]
+        input_types = [Configuration, rulebook.PolicyOptions, *(section.input for section in SECTIONS)]
         known_keys = [field.name for input_type in input_types for field in dataclasses.fields(input_type)]
         raise InputError(f"{name}: {inputs.explain(error, known_keys)}") from None
 
@@ -143,7 +143,7 @@ def apply(op: Operation, file: ParsedFile, *, prune: bool = False) -> Outcome:
 
 def _apply_policy(op: Operation, file: ParsedFile) -> None:
     stored = op.change.watch_rules().options
-    wanted = file.settings.policy or rulebook.Options()
+    wanted = file.settings.policy or rulebook.PolicyOptions()
     try:
         omissions.refuse_loosening(op.db, stored, wanted, file.as_written.get("policy", {}))
     except InputError as error:

@@ -4,7 +4,6 @@ These are functions rather than Authlib's code grant, which holds a request with
 across sign-in, a fetch and consent.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -31,45 +30,23 @@ from authsrv.server.federation.own_login import logins
 from authsrv.server.oauth import fetching
 from authsrv.server.oauth.authorize import consent, consent_question
 from authsrv.server.oauth.authorize.callback import Callback, ReturnableRefusal
+from authsrv.server.oauth.authorize.next_pages import AskForConsent, AwaitReview, NextPage, SendToClient
+from authsrv.server.oauth.authorize.request import SECONDS, AuthorizationRequest
 
 PENDING_LIFETIME = 1800
 MAX_PENDING_PER_USER = 100
-_SECONDS = re.compile("[0-9]{1,12}")
 
 
 @dataclass(frozen=True)
-class Asker:
-    """The signed-in user who brings a request, and how it reached them."""
+class SignedInUser:
+    """The signed-in user who brings a request."""
 
     user_id: str
     browser_digest: str
     sign_in: SignIn
-    push_digest: str | None = None
-    device: bool = False
     app_login: str | None = None
     """The digest of the login, if the user came from an app that has its own."""
     organizations: Sequence[dict[str, str]] = ()
-
-
-@dataclass(frozen=True)
-class Approved:
-    """Consent was remembered, so the browser goes straight back to the client."""
-
-    url: str
-
-
-@dataclass(frozen=True)
-class Waiting:
-    """An admin must review the client first."""
-
-    label: str
-    resource: str
-    resource_name: str
-    refusal: Refusal
-    back: ReturnableRefusal | None
-
-
-Next = consent_question.Question | Approved | Waiting
 
 
 def join_attempt(params: Params) -> str:
@@ -112,19 +89,20 @@ def check_pushed(db: Session, issuer: str, client: Client | None, params: Params
     resource_or_none(db, params)
 
 
-async def start(instance: Instance, asker: Asker, params: Params) -> Next:
-    client_id = params.require("client_id")
+async def start(instance: Instance, signed_in: SignedInUser, request: AuthorizationRequest) -> NextPage:
+    """Check a signed-in user's request. Then store it for consent, unless that is remembered or must wait."""
+    client_id = request.client_id
     if lookup.is_document_id(client_id):
-        if await instance.database.read(_needs_fetch, instance.settings.issuer, asker, params):
-            instance.limits.fetches.take(asker.user_id)
+        if await instance.database.read(_needs_fetch, instance.settings.issuer, signed_in, request.params):
+            instance.limits.fetches.take(signed_in.user_id)
             attempts.about(stage="document")
             await fetching.freshen_document(instance, client_id)
             attempts.passed("document", "fetched")
         await logos.freshen(instance, client_id)
-    return await instance.database.write(_begin, instance, asker, params)
+    return await instance.database.write(_begin, instance, signed_in, request)
 
 
-def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool:
+def _needs_fetch(db: Session, issuer: str, signed_in: SignedInUser, params: Params) -> bool:
     """Policy comes first: a denied client costs no lookup and no fetch."""
     client_id = params.require("client_id")
     lookup.check_document_id(db, issuer, client_id)
@@ -134,7 +112,7 @@ def _needs_fetch(db: Session, issuer: str, asker: Asker, params: Params) -> bool
     if resource is None and decision.verdict == "deny" and decision.rule is None and not _is_sign_in_only(db, params):
         resource_or_none(db, params)  # Refuse for this instead: a rule may admit the client at the right resource.
     attempts.about(stage="policy")
-    user_facts = facts.read_all(db, User, User.id == asker.user_id).get(asker.user_id)
+    user_facts = facts.read_all(db, User, User.id == signed_in.user_id).get(signed_in.user_id)
     resource_facts = facts.read_resource(db, resource.key) if resource else None
     entitlement.check_policy(decision, user_facts, resource_facts)
     return client is None or (documents.is_stale(client) and not client.disabled)
@@ -180,27 +158,30 @@ def callback_if_stored(db: Session, issuer: str, params: Params) -> Callback | N
     return _callback(issuer, client, params) if client else None
 
 
-def _begin(db: Session, instance: Instance, asker: Asker, params: Params) -> Next:
+def _begin(db: Session, instance: Instance, signed_in: SignedInUser, request: AuthorizationRequest) -> NextPage:
+    params = request.params
     attempts.about(stage="request")
-    user = db.get_one(User, asker.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
+    user = db.get_one(User, signed_in.user_id, with_for_update={"key_share": True})  # One user's requests take turns.
     hold_off_revocations(db)
-    if asker.app_login:
-        logins.require_not_voided(db, asker.app_login)
+    if signed_in.app_login:
+        logins.require_not_voided(db, signed_in.app_login)
     client = lookup.require(db, params.require("client_id"))
     # RFC 6749 §4.1.2.1: until the redirect is known good, errors stay on our page. A device has no redirect.
-    callback = None if asker.device else _callback(instance.settings.issuer, client, params)
-    fingerprint = secret.digest(f"{asker.user_id} {asker.browser_digest} {asker.app_login or ''}{params.encode()}")
+    callback = None if request.is_device else _callback(instance.settings.issuer, client, params)
+    fingerprint = secret.digest(
+        f"{signed_in.user_id} {signed_in.browser_digest} {signed_in.app_login or ''}{params.encode()}"
+    )
     try:
-        pending = _store_once(db, _check_request(db, asker, client, callback, params), asker, fingerprint)
+        pending = _store_once(db, _check_request(db, signed_in, client, callback, request), signed_in, fingerprint)
         attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
-        return _approve_or_ask(db, instance, pending, callback, params)
+        return _approve_or_ask(db, instance, pending, callback, request)
     except NeedsReview as refusal:
         resource = _resource(db, params)
         reviews.ask(db, user, client, resource, fingerprint)
         back = ReturnableRefusal(callback, refusal, redirect_at_once=False) if callback else None
-        return Waiting(lookup.label(client), resource.url, resource.name, refusal, back)
+        return AwaitReview(lookup.label(client), resource.url, resource.name, refusal, back)
     except NeedsSecondFactor as refusal:
-        if callback is None or "none" not in scopes.split(params.get("prompt")):
+        if callback is None or not request.is_silent:
             raise  # The page asks for the second factor, and then comes here again.
         raise _returnable(db, client, callback, params, _login_required()) from refusal
     except Refusal as refusal:
@@ -215,27 +196,26 @@ def _callback(issuer: str, client: Client, params: Params) -> Callback:
 
 
 def _approve_or_ask(
-    db: Session, instance: Instance, pending: PendingRequest, callback: Callback | None, params: Params
-) -> Next:
-    prompt = scopes.split(params.get("prompt"))
+    db: Session, instance: Instance, pending: PendingRequest, callback: Callback | None, request: AuthorizationRequest
+) -> NextPage:
     withheld = consent_question.withheld(pending)
     if withheld:
         attempts.passed("withheld scopes", "; ".join(f"{scope.name}: {scope.why}" for scope in withheld))
     if callback is None:
-        return consent_question.question(db, pending)
-    client_wants_a_page = "consent" in prompt or "select_account" in prompt
+        return AskForConsent(consent_question.question(db, pending))
+    client_wants_a_page = not request.prompt.isdisjoint(("consent", "select_account"))
     # Without the page, the client would get too few scopes and ask again for ever, and the user would not learn why.
-    must_explain = "none" not in prompt and any(scope.name in pending.asked_scopes for scope in withheld)
+    must_explain = not request.is_silent and any(scope.name in pending.asked_scopes for scope in withheld)
     if not client_wants_a_page and not must_explain and (code := consent.approve_if_remembered(db, instance, pending)):
-        return Approved(callback.url(code=code))
-    if "none" in prompt:
+        return SendToClient(callback.url(code=code))
+    if request.is_silent:
         raise Refusal(
             "consent_required",
             "The app asked to connect without showing you a page, but your approval is needed.",
             reason="silent request",
             remedy="The client must ask again without prompt=none.",
         )
-    return consent_question.question(db, pending)
+    return AskForConsent(consent_question.question(db, pending))
 
 
 def _returnable(db: Session, client: Client, callback: Callback, params: Params, refusal: Refusal) -> ReturnableRefusal:
@@ -260,17 +240,11 @@ def refuse_silent(db: Session, issuer: str, params: Params) -> NoReturn:
     raise _returnable(db, client, _callback(issuer, client, params), params, _login_required())
 
 
-def max_age(params: Params) -> int | None:
-    """How old a sign-in the client accepts (OpenID Connect Core §3.1.2.1). A malformed one is refused after sign-in."""
-    if "login" in " ".join(params.all("prompt")).split():
-        return 0
-    return min((int(sent) for sent in params.all("max_age") if _SECONDS.fullmatch(sent)), default=None)
-
-
 def _check_request(
-    db: Session, asker: Asker, client: Client, callback: Callback | None, params: Params
+    db: Session, signed_in: SignedInUser, client: Client, callback: Callback | None, request: AuthorizationRequest
 ) -> PendingRequest:
-    challenge = _check_form(client, params, pushed=bool(asker.push_digest)) if callback else None
+    params = request.params
+    challenge = _check_form(client, params, pushed=bool(request.push_digest)) if callback else None
     resource = _resource(db, params)
     sent = scopes.split(params.get("scope"))
     identity_scopes = [] if resource.sign_in else scopes.identity(sent)  # An app's users get no ID token.
@@ -280,18 +254,18 @@ def _check_request(
         attempts.passed("scopes", f"dropped, since the resource does not have them: {' '.join(unknown)}")
     pending = PendingRequest(
         attempt_id=attempt_id,
-        user_id=asker.user_id,
+        user_id=signed_in.user_id,
         client_id=client.id,
         resource_id=resource.id,
         redirect_uri=callback.redirect.uri if callback else "",
         jkt=params.get("dpop_jkt"),
-        push_digest=asker.push_digest,
+        push_digest=request.push_digest,
         state=params.get("state"),
         challenge=challenge,
         nonce=params.get("nonce"),
-        sign_in=asker.sign_in,
-        app_login=asker.app_login,
-        organizations=list(asker.organizations),
+        sign_in=signed_in.sign_in,
+        app_login=signed_in.app_login,
+        organizations=list(signed_in.organizations),
         asked_scopes=resources.known_or_default_scopes(sent, resource.scopes, resource.default_scopes)
         + identity_scopes,
     )
@@ -311,7 +285,7 @@ def _check_form(client: Client, params: Params, *, pushed: bool = False) -> str 
         raise unsupported("unsupported_response_type", "The response_type must be code.")
     if params.get("response_mode") not in (None, "query"):
         raise malformed("The response_mode must be query.")
-    if not _SECONDS.fullmatch(params.get("max_age") or "0"):
+    if not SECONDS.fullmatch(params.get("max_age") or "0"):
         raise malformed("The max_age must be a whole number of seconds.")
     prompt = scopes.split(params.get("prompt"))
     if "none" in prompt and len(prompt) > 1:
@@ -326,9 +300,9 @@ def _check_form(client: Client, params: Params, *, pushed: bool = False) -> str 
     return None if waived else pkce.require_s256(params)
 
 
-def _store_once(db: Session, pending: PendingRequest, asker: Asker, fingerprint: str) -> PendingRequest:
+def _store_once(db: Session, pending: PendingRequest, signed_in: SignedInUser, fingerprint: str) -> PendingRequest:
     """A request that is loaded twice is stored once, and so can give only one grant."""
-    pending.browser_digest = asker.browser_digest
+    pending.browser_digest = signed_in.browser_digest
     pending.expires_at = clock.now() + PENDING_LIFETIME
     pending.fingerprint = fingerprint
     same = select(PendingRequest.id).where(
@@ -339,7 +313,7 @@ def _store_once(db: Session, pending: PendingRequest, asker: Asker, fingerprint:
     pending.id = db.scalar(same.with_for_update()) or secret.new_id()
     pending = db.merge(pending)
     db.flush()
-    theirs = select(PendingRequest.id).where(PendingRequest.user_id == asker.user_id)
+    theirs = select(PendingRequest.id).where(PendingRequest.user_id == signed_in.user_id)
     surplus = theirs.order_by(PendingRequest.expires_at.desc()).offset(MAX_PENDING_PER_USER)
     db.execute(delete(PendingRequest).where(PendingRequest.id.in_(surplus)))
     return pending

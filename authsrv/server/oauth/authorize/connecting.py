@@ -27,14 +27,6 @@ class Needed:
     """Otherwise the user has connected it for another resource."""
 
 
-@dataclass(frozen=True)
-class Detour:
-    """The service at which the user must sign in next."""
-
-    service: Service
-    scopes: list[str]
-
-
 def _services(db: Session, pending: PendingRequest) -> list[Service]:
     mcp_servers = db.scalars(select(Service).where(Service.mcp != "").order_by(Service.name))
     return [service for service in mcp_servers if pending.resource.key in service.resources]
@@ -48,7 +40,7 @@ def _works(connection: Connection | None) -> bool:
 
 
 def needed(db: Session, pending: PendingRequest) -> list[Needed]:
-    """For any of the organizations on offer."""
+    """The services that the user must connect before this grant can be made, for any organization on offer."""
     services = _services(db, pending)
     if not services:
         return []
@@ -63,13 +55,16 @@ def needed(db: Session, pending: PendingRequest) -> list[Needed]:
     return found
 
 
-def next_detour(db: Session, pending: PendingRequest, organization: Organization) -> Detour | None:
-    """Call this once the user has chosen Allow. That also lets the resource use the connections that they have."""
+def next_service(db: Session, pending: PendingRequest, organization: Organization) -> tuple[Service, list[str]] | None:
+    """The service at which the user must sign in next, and the scopes to ask it for.
+
+    Call this once the user has chosen Allow. It also lets the resource use the connections that they have already.
+    """
     for service in _services(db, pending):
         connection = vault.find(db, pending.user, service, organization.id)
         if connection is None or not _works(connection):
             attempts.passed("connection", f"sent to {service.label}")
-            return Detour(service, links.scopes_to_request(service, connection))
+            return service, links.scopes_to_request(service, connection)
         if not vault.serves(connection, pending.resource):
             vault.allow_resource(db, pending.user, connection, pending.resource, pending.client_id)
     return None
@@ -84,7 +79,7 @@ def store(
     credential: Credential,
     scopes: Sequence[str],
 ) -> None:
-    """Keep what the user has brought back. `next_detour` then lets the resource use it."""
+    """Keep what the user has brought back. `next_service` then lets the resource use it."""
     service = db.get(Service, visited.id, with_for_update={"read": True}, populate_existing=True)
     if service is None or service.token_destination != visited.token_destination:
         raise InputError(f"an admin has just changed {visited.label}; connect again from the app")

@@ -24,7 +24,7 @@ from authsrv.server.federation.own_login import logins
 from authsrv.server.oauth.authorize import connecting
 from authsrv.server.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.server.oauth.authorize.consent_question import (
-    Question,
+    ConsentQuestion,
     earlier_grants,
     policy_decision,
     question,
@@ -35,7 +35,7 @@ CODE_LIFETIME = 300
 
 
 @dataclass(frozen=True)
-class Answer:
+class ConsentAnswer:
     allow: bool
     ticked: Sequence[str]
     read_only: bool
@@ -47,7 +47,7 @@ class Answer:
 class UnusableAnswerError(InputError):
     """The question is to be shown again, with `problem`."""
 
-    question: Question
+    question: ConsentQuestion
     problem: str
 
 
@@ -99,7 +99,7 @@ def _chosen_organization(db: Session, pending: PendingRequest, sent_id: str | No
     raise UnusableAnswerError(question(db, pending), "Choose one of your organizations.")
 
 
-def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list[str]:
+def _chosen_scopes(db: Session, pending: PendingRequest, answer: ConsentAnswer) -> list[str]:
     given = scopes_without_a_box(pending).union(answer.ticked)
     chosen = [name for name in pending.offered_scopes if name in given]
     if _lacks_access(pending, chosen):
@@ -107,18 +107,11 @@ def _chosen_scopes(db: Session, pending: PendingRequest, answer: Answer) -> list
     return chosen
 
 
-def check_allow(db: Session, pending: PendingRequest, answer: Answer) -> Organization:
+def check_allow(db: Session, pending: PendingRequest, answer: ConsentAnswer) -> Organization:
     """Refuse an Allow that could not make a grant now. Return the organization that it is for."""
     organization = _chosen_organization(db, pending, answer.organization_id)
     allowed_scopes(db, pending, _chosen_scopes(db, pending, answer))
     return Organization(organization["id"], organization["name"])
-
-
-def detour_before(db: Session, pending: PendingRequest, answer: Answer) -> connecting.Detour | None:
-    """The service that the user must connect before `decide` may act on this answer."""
-    if pending.decision is not None or not answer.allow or not connecting.needed(db, pending):
-        return None
-    return connecting.next_detour(db, pending, check_allow(db, pending, answer))
 
 
 def require_pending(db: Session, request_id: str, user_id: str, browser_digest: str) -> PendingRequest:
@@ -167,7 +160,7 @@ def _expired() -> Refusal:
     )
 
 
-def decide(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> str | None:
+def decide(db: Session, instance: Instance, pending: PendingRequest, answer: ConsentAnswer) -> str | None:
     """Act on the user's answer, and return where the browser goes next.
 
     That is None for a device, and when the client has already redeemed the code. The first answer stands: a browser
@@ -194,7 +187,7 @@ def decide(db: Session, instance: Instance, pending: PendingRequest, answer: Ans
     return callback.url(code=code) if callback and issued and issued.used_at is None else None
 
 
-def _record_answer(db: Session, instance: Instance, pending: PendingRequest, answer: Answer) -> None:
+def _record_answer(db: Session, instance: Instance, pending: PendingRequest, answer: ConsentAnswer) -> None:
     pending.decision = "allow" if answer.allow else "deny"
     _close_what_led_here(db, pending)
     forgetting = update(Grant).where(*earlier_grants(pending), Grant.remembered).values(remembered=False)

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol.oauth import redirects
-from authsrv.protocol.oauth.policy import Decision
+from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.protocol.oauth.scopes import OPENID, PERSONAL
 from authsrv.server import resources
 from authsrv.server.access import entitlement, revocation
@@ -18,7 +18,7 @@ from authsrv.server.tools import enforcement
 
 
 @dataclass(frozen=True)
-class Offer:
+class ScopeOffer:
     """One scope's checkbox."""
 
     name: str
@@ -38,7 +38,7 @@ class Withheld:
 
 
 @dataclass(frozen=True)
-class Question:
+class ConsentQuestion:
     """All that the consent page shows."""
 
     request_id: str
@@ -55,7 +55,7 @@ class Question:
     resource_name: str
     resource_description: str
     passes_email: bool
-    offers: list[Offer]
+    offers: list[ScopeOffer]
     withheld: list[Withheld]
     identifies: bool
     """The client will learn who the user is."""
@@ -73,7 +73,7 @@ class Question:
     services: list[connecting.Needed]
 
 
-def policy_decision(db: Session, pending: PendingRequest) -> Decision:
+def policy_decision(db: Session, pending: PendingRequest) -> PolicyDecision:
     return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
 
 
@@ -83,19 +83,19 @@ def earlier_grants(pending: PendingRequest) -> list[ColumnElement[bool]]:
     return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
 
 
-def question(db: Session, pending: PendingRequest) -> Question:
+def question(db: Session, pending: PendingRequest) -> ConsentQuestion:
     client = pending.client
     resource = pending.resource
     redirect = redirects.parse(pending.redirect_uri) if pending.redirect_uri else None
     trust_label = warnings.trust_label(policy_decision(db, pending))
-    return Question(
+    return ConsentQuestion(
         request_id=pending.id,
         kind=client.kind,
         label=lookup.label(client),
         name=client.name,
         logo_id=logos.id_for(db, client),
         trust_label=trust_label,
-        warnings=warnings.about(db, client, resource, redirect, trusted=trust_label != "unknown"),
+        warnings=warnings.for_consent_page(db, client, resource, redirect, trusted=trust_label != "unknown"),
         redirect=redirect,
         resource=None if resource.id == resources.OPENID else resource.url,
         resource_name=resource.name,
@@ -141,7 +141,7 @@ def scopes_without_a_box(pending: PendingRequest) -> set[str]:
     return scopes.intersection(pending.offered_scopes)
 
 
-def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
+def _offers(db: Session, pending: PendingRequest) -> list[ScopeOffer]:
     held = {name for scopes in db.scalars(select(Grant.scopes).where(*earlier_grants(pending))) for name in scopes}
     new = set(pending.asked_scopes) - held if held else set()
     # A client may step up by asking for the new scope alone, so what it already holds is ticked for it.
@@ -151,7 +151,7 @@ def _offers(db: Session, pending: PendingRequest) -> list[Offer]:
     described = pending.resource.scopes | PERSONAL
     with_a_box = described.keys() - scopes_without_a_box(pending)
     return [
-        Offer(name, described[name], name in ticked, name in new)
+        ScopeOffer(name, described[name], name in ticked, name in new)
         for name in pending.offered_scopes
         if name in with_a_box
     ]

@@ -1,6 +1,7 @@
 """Pushed authorization requests (RFC 9126): the client sends us its request itself, ahead of the user's browser.
 
-A device's request (RFC 8628) also comes that way, so `device` shares the functions that authenticate and store one.
+A device's request (RFC 8628) also comes that way, so `device_authorization.py` shares the functions
+that authenticate and store one.
 """
 
 from sqlalchemy.orm import Session
@@ -89,6 +90,7 @@ async def freshen_static_keys(request: ClientRequest) -> None:
 def authenticate_if_possible(db: Session, request: ClientRequest) -> Client | None:
     """Authenticate the client, unless that needs a fetch. Returns None if we have no fresh copy of its document.
 
+    A client whose keys would have to be fetched is returned unauthenticated.
     No user has signed in yet, and a stranger must never choose what we fetch. The token endpoint will authenticate it.
     """
     client_id = request.credentials.unverified_client_id

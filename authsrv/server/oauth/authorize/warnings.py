@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import text, urls
 from authsrv.protocol.oauth import lookalikes, redirects
-from authsrv.protocol.oauth.policy import Decision
+from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Resource
 
@@ -17,13 +17,13 @@ NEW_FOR = 7 * 86400
 MAX_COMPARED = 200
 
 
-def trust_label(decision: Decision) -> Literal["trusted", "approved", "unknown"]:
+def trust_label(decision: PolicyDecision) -> Literal["trusted", "approved", "unknown"]:
     if decision.rule and decision.rule.approved:
         return "approved"
     return "trusted" if decision.verdict == "trust" else "unknown"
 
 
-def about(
+def for_consent_page(
     db: Session, client: Client, resource: Resource, redirect: redirects.Redirect | None, trusted: bool
 ) -> list[str]:
     """The warnings for the consent page, with the gravest first. `redirect` is None for a device."""
@@ -57,13 +57,15 @@ def _imitated(
 ) -> str | None:
     """The trusted host or client that this one seems to imitate, if any."""
     book = rulebook.load(db)
-    place = host or (redirect.place if redirect and redirect.kind == "web" else None)
+    client_host = host or (redirect.place if redirect and redirect.kind == "web" else None)
 
     def is_elsewhere(trusted_host: str) -> bool:
-        return place is None or lookalikes.registrable_domain(place) != lookalikes.registrable_domain(trusted_host)
+        return client_host is None or lookalikes.registrable_domain(client_host) != lookalikes.registrable_domain(
+            trusted_host
+        )
 
     for trusted_host in filter(is_elsewhere, book.trusted_hosts[:MAX_COMPARED]):
-        by_host = place and lookalikes.host_imitates(place, trusted_host)
+        by_host = client_host and lookalikes.host_imitates(client_host, trusted_host)
         if by_host or lookalikes.name_imitates(client.name, lookalikes.brand(trusted_host)):
             return trusted_host
     known = select(Client).where(Client.kind != "registered", Client.expires_at.is_(None), Client.id != client.id)

@@ -19,7 +19,7 @@ from authsrv.server.oauth.token.stored_grants import Columns, StoredGrant
 ROTATIONS_KEPT = 8
 
 
-class RefreshToken(GrantType):
+class RefreshGrant(GrantType):
     GRANT_TYPE = grant_types.REFRESH
     ALWAYS_ADVERTISED = True
 

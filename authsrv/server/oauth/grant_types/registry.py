@@ -7,7 +7,7 @@ from authsrv.server.oauth.grant_types.base import GrantType
 # Each is a module in this package, and the class in it.
 NAMES = [
     "authorization_code:AuthorizationCode",
-    "refresh_token:RefreshToken",
+    "refresh_token:RefreshGrant",
     "client_credentials:ClientCredentials",
     "device_code:DeviceCode",
     "id_jag:IdJag",

@@ -277,7 +277,7 @@ async def show_snippets(request: Request, url: str) -> Any:
     return snippets.to_guard(requests.instance(request).settings.issuer, resource) + snippets.to_connect(resource)
 
 
-@router.get("/policy", operation_id="policy", response_model=rulebook.Options)
+@router.get("/policy", operation_id="policy", response_model=rulebook.PolicyOptions)
 async def show_policy(request: Request) -> Any:
     return await _read(request, lambda db: rulebook.load(db).options)
 
@@ -294,11 +294,11 @@ async def show_tool(request: Request, url: str, name: str) -> tools.ToolDetail:
 
 
 @router.get("/tools/test", operation_id="tool-test")
-async def explain_call(request: Request, call: Annotated[tools.TestedCall, Query()]) -> tools.Explanation:
+async def explain_call(request: Request, call: Annotated[tools.TestedCall, Query()]) -> tools.ToolExplanation:
     return await requests.instance(request).database.read(tools.explain, call.url, call.name, call.user, call.client)
 
 
-@router.get("/tools/enforcement", operation_id="tool-enforcement", response_model=enforcement.Status)
+@router.get("/tools/enforcement", operation_id="tool-enforcement", response_model=enforcement.EnforcementStatus)
 async def show_enforcement(request: Request, url: str) -> Any:
     """Whether a guard has confirmed the resource's current tool rules."""
     return await _read(request, lambda db: enforcement.status(resources.require_typed(db, url)))

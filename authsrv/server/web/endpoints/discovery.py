@@ -54,7 +54,7 @@ def routes(instance: Instance) -> list[Route]:
     return [
         *(endpoint(path, GET=metadata.serve) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
-        endpoint(f"{base}/revocations", GET=partial(revocations, revocation_feed.Feed(instance))),
+        endpoint(f"{base}/revocations", GET=partial(revocations, revocation_feed.RevocationFeed(instance))),
         endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
     ]
 
@@ -64,7 +64,7 @@ async def jwks(request: Request) -> Response:
     return reply({"keys": published}, headers={"cache-control": "no-cache"})
 
 
-async def revocations(feed: revocation_feed.Feed, request: Request) -> Response:
+async def revocations(feed: revocation_feed.RevocationFeed, request: Request) -> Response:
     query = requests.query(request)
     resource = query.get("resource")
     resource_key = urls.resource_key(resource) if resource else None

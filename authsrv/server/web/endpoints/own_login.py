@@ -14,12 +14,17 @@ from authsrv.protocol.errors import InputError, Refusal
 from authsrv.server.core.db.models import Provider
 from authsrv.server.core.records import attempts, events
 from authsrv.server.federation.own_login import control, logins
-from authsrv.server.federation.own_login.messages import Completion, Message, OfferedOrganization, Revocation
+from authsrv.server.federation.own_login.messages import (
+    Completion,
+    OfferedOrganization,
+    OwnLoginMessage,
+    RevocationRequest,
+)
 from authsrv.server.manage.base import inputs
 from authsrv.server.web import failures, requests
 from authsrv.server.web.endpoints.base import endpoint, reply
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=OwnLoginMessage)
 
 
 def routes(base: str) -> list[Route]:
@@ -72,7 +77,7 @@ async def complete(request: Request) -> Response:
 
 
 async def revoke(request: Request) -> Response:
-    which = await _read(request, Revocation)
+    which = await _read(request, RevocationRequest)
     ended = await requests.instance(request).database.write(
         lambda db: control.revoke(db, _provider(db, request), which)
     )
@@ -81,6 +86,6 @@ async def revoke(request: Request) -> Response:
 
 async def list_grants(request: Request) -> Response:
     await _admit(request)
-    subject = _parse(Revocation, {"subject": requests.query(request).require("subject")}).subject or ""
+    subject = _parse(RevocationRequest, {"subject": requests.query(request).require("subject")}).subject or ""
     read = requests.instance(request).database.read
     return reply({"grants": await read(lambda db: control.connected_apps(db, _provider(db, request), subject))})

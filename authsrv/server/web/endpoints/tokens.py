@@ -111,7 +111,7 @@ async def receive_activity(request: Request) -> Response:
     def receive(db: Session) -> list[Trail]:
         resource = resource_auth.authenticate(db, resource_secret)
         try:
-            return activity.receive(db, instance, resource, activity.Report.model_validate_json(body))
+            return activity.receive(db, instance, resource, activity.ActivityReport.model_validate_json(body))
         except ValidationError:
             raise malformed("The body is not a guard's report.") from None
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from authsrv import clock
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.mcp.approvals import Question
+from authsrv.protocol.mcp.approvals import ApprovalQuestion
 from authsrv.protocol.mcp.calls import Batch
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
@@ -87,7 +87,7 @@ async def answer_question(request: Request) -> Response:
     arrived_at = clock.ticks()
     instance = requests.instance(request)
     await _admit(request)
-    question = await _read_report(request, Question)
+    question = await _read_report(request, ApprovalQuestion)
     answer = await instance.database.write(
         lambda db: approvals.answer(db, instance, _resource(db, request), question, arrived_at)
     )

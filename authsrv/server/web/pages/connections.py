@@ -21,7 +21,7 @@ from authsrv.server.core.records import attempts
 from authsrv.server.selfservice import connections
 from authsrv.server.web import failures, requests
 from authsrv.server.web.endpoints.base import reply
-from authsrv.server.web.pages import consent, own_login, render
+from authsrv.server.web.pages import consent, next_page, own_login, render
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
@@ -113,12 +113,12 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
     def consume_state(db: Session) -> tuple[dict[str, str], Service]:
         service_id = db.scalar(select(Service.id).where(Service.name == name)) or ""
         stored = redirect_state.consume(db, state, visitor.browser, service_id)
-        if consent.PENDING_REQUEST not in stored:
+        if next_page.PENDING_REQUEST not in stored:
             links.require(db, stored["link"], visitor.signed_in)
         return stored, db.get_one(Service, service_id)
 
     stored, service = await instance.database.write(consume_state)
-    if consent.PENDING_REQUEST in stored:
+    if next_page.PENDING_REQUEST in stored:
         return await consent.come_back(visitor, service, stored, params)
     render.offer_on_error(visitor.request, "Try connecting again", f"/connect/{stored['link']}")
     credential = await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), params)

@@ -8,10 +8,10 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.db.models import PushedRequest
 from authsrv.server.core.records import attempts, events
-from authsrv.server.oauth.authorize import authorization, device_authorization, pushed_requests
+from authsrv.server.oauth.authorize import device_authorization, pushed_requests
+from authsrv.server.oauth.authorize.request import AuthorizationRequest
 from authsrv.server.web import failures, requests
-from authsrv.server.web.pages import own_login, render
-from authsrv.server.web.pages.authorize import ask_by_own_login, ask_consent
+from authsrv.server.web.pages import next_page, own_login, render
 from authsrv.server.web.pages.sign_in import ask_to_sign_in
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
 
@@ -64,9 +64,4 @@ async def consent(visitor: AnyVisitor) -> Response:
     push = await visitor.instance.database.read(lambda db: db.get(PushedRequest, digest))
     if push is None or push.decision:
         return render.go_to(visitor.request, "/device")
-    params = pushed_requests.params_of(push)
-    if app := await visitor.instance.database.read(authorization.app_for, params):
-        return await ask_by_own_login(visitor, app, params, here, push)
-    if visitor.our_users_session is None:
-        return await ask_to_sign_in(visitor, here, "your device")
-    return await ask_consent(visitor, visitor.our_users_session, params, here, push)
+    return await next_page.for_request(visitor, AuthorizationRequest.parse(pushed_requests.params_of(push), here, push))

@@ -52,11 +52,6 @@ class Visitor:
         return self.session.user if self.session else None
 
     @property
-    def our_users_session(self) -> BrowserSession | None:
-        """The session, unless it is that of an app's user, who has no access to our other resources."""
-        return self.session if self.session and self.session.user.app is None else None
-
-    @property
     def any_session(self) -> BrowserSession | None:
         return self.session or self.partial_session
 
@@ -131,7 +126,7 @@ class Visitor:
             raise submissions.already_done()
         raise submissions.ResentError(answer.response())
 
-    async def _is_of_no_use(self, answer: submissions.Answer, *, signed_in: bool) -> bool:
+    async def _is_of_no_use(self, answer: submissions.StoredResponse, *, signed_in: bool) -> bool:
         """Return True if the user is starting over from a page that their browser has kept."""
         location = dict(answer.headers).get("location", "")
         leads_to_another_site = location and not location.startswith(f"{self.instance.settings.issuer}/")
@@ -140,7 +135,7 @@ class Visitor:
         # A form that needs no session has its own proof in it, such as a password, which is checked anew.
         return not signed_in and not await self._may_see(answer)
 
-    async def _may_see(self, answer: submissions.Answer) -> bool:
+    async def _may_see(self, answer: submissions.StoredResponse) -> bool:
         """An answer is for the session that sent the form, or that the form began, while that lives with its role."""
         cookie_before = answer.context["session"]
         cookie_after = self._session_cookie_set_by(answer, otherwise=cookie_before)
@@ -155,7 +150,7 @@ class Visitor:
         began_session = cookie_after != cookie_before
         return began_session or session.user.role == answer.context["role"]
 
-    def _session_cookie_set_by(self, answer: submissions.Answer, otherwise: str) -> str:
+    def _session_cookie_set_by(self, answer: submissions.StoredResponse, otherwise: str) -> str:
         cookies = SimpleCookie()
         for name, value in answer.headers:
             if name == "set-cookie":

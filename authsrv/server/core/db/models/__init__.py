@@ -20,7 +20,15 @@ from authsrv.server.core.db.models.people import (
     Throttle,
     User,
 )
-from authsrv.server.core.db.models.records import Attempt, AuditEntry, CallSender, CallTally, LoggedCall, Step, Tally
+from authsrv.server.core.db.models.records import (
+    Attempt,
+    AttemptStep,
+    AuditEntry,
+    CallSender,
+    CallTally,
+    LoggedCall,
+    Tally,
+)
 from authsrv.server.core.db.models.resources import Resource, Tool, ToolRuleRow
 from authsrv.server.core.db.models.scim import FormerScimUser, Provisioned, ScimGroup, ScimMember, ScimToken, ScimUser
 from authsrv.server.core.db.models.server import (
@@ -41,6 +49,7 @@ __all__ = [
     "AppRevocation",
     "Approval",
     "Attempt",
+    "AttemptStep",
     "AuditEntry",
     "Authenticator",
     "Base",
@@ -84,7 +93,6 @@ __all__ = [
     "SigningKey",
     "SingleUse",
     "State",
-    "Step",
     "Submission",
     "Tally",
     "Throttle",

@@ -105,7 +105,7 @@ class Attempt(Expiring, Base):
     updated_at: Mapped[float]
 
 
-class Step(Base):
+class AttemptStep(Base):
     """One line of an attempt's timeline."""
 
     __tablename__ = "steps"

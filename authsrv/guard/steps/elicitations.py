@@ -9,24 +9,24 @@ from authsrv.protocol.mcp.jsonrpc import object_at
 from authsrv.protocol.mcp.message import Message
 
 
-class LinksStep(Step):
+class ElicitationsStep(Step):
     needs_secret = True
 
     def __init__(self, link: IssuerLink) -> None:
         super().__init__(link)
-        self._memory = person.LinkMemory()
+        self._memory = person.ElicitationMemory()
 
     def on_request(self, request: Request) -> None:
         """Take the client's answers to our elicitations out of its message."""
-        request.link_memory = self._memory
+        request.elicitation_memory = self._memory
         if len(request.messages) == 1 and "inputResponses" in request.messages[0].params:
-            request.link_answers = _take_answers(request.messages[0])
-            if request.link_answers:
+            request.elicitation_answers = _take_answers(request.messages[0])
+            if request.elicitation_answers:
                 request.encode_body_again()
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
         """A legacy client says what it can do only in `initialize`, whose response names the session."""
-        if request.methods == ["initialize"] and head.status == 200:
+        if "initialize" in request.methods and len(request.messages) == 1 and head.status == 200:
             capabilities = request.messages[0].params.get("capabilities")
             self._memory.note_session(request, head.headers.get(b"mcp-session-id", b""), capabilities)
 
