@@ -56,10 +56,11 @@ class Pipeline:
         self._on_request = _hooks(steps, "on_request")
         self._on_response = _hooks(steps[::-1], "on_response")
         self._on_reply = _hooks(steps[::-1], "on_reply")
+        self._on_plain_reply = _hooks([step for step in steps[::-1] if step.reads_plain_results], "on_reply")
         self._on_end = _hooks(steps[::-1], "on_end")
 
     async def run(self, request: Request) -> None:
-        response = ResponseWriter(request, self._on_response, self._on_reply)
+        response = ResponseWriter(request, self._on_response, self._on_reply, self._on_plain_reply)
         has_reached_steps = False
         try:
             if preflight := await self._edge.admit(request):

@@ -1,9 +1,10 @@
 """What the guard changes in a message, and what it must leave as it is."""
 
 import pytest
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
-from tests.support.guarded import bearer, rpc
+from authsrv.protocol.mcp import jsonrpc
+from tests.support.guarded import bearer, call, rpc
 
 NUMBERS = "[12345678901234567.89,1e999,1.50,-0]"
 
@@ -72,3 +73,15 @@ async def test_escaping_letters_gets_nothing_past_the_steps(guarded, token):
 
     assert result["tools"] == []
     assert result["task"]["taskId"].startswith("t.")
+
+
+async def test_a_tools_result_that_names_a_task_only_in_its_meta_is_sealed(guarded, token):
+    results = [{"task": {"taskId": "t"}}, {"content": [], "_meta": {jsonrpc.RELATED_TASK: {"taskId": "t"}}}]
+
+    async def app(scope, receive, send):
+        await JSONResponse({"jsonrpc": "2.0", "id": 1, "result": results.pop(0)})(scope, receive, send)
+
+    site = guarded(app)
+    created, finished = [(await site.call(token, call("export"))).json()["result"] for _ in range(2)]
+
+    assert finished["_meta"][jsonrpc.RELATED_TASK] == created["task"] != {"taskId": "t"}

@@ -13,6 +13,7 @@ from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.plain_response import PlainResponse
 from authsrv.protocol.mcp.targets import TargetKind
 
 KIND_OF_LIST: dict[str, TargetKind] = {
@@ -73,6 +74,8 @@ class Reply(msgspec.Struct, eq=False):
     """
 
     raw: bytes
+    plain: PlainResponse | None = None
+    """Set if the backend sent the usual result of a tool, and no step has parsed it."""
     status: int | None = None
     """Set it to change the HTTP status, if that has not gone out yet."""
 
@@ -82,11 +85,6 @@ class Reply(msgspec.Struct, eq=False):
     _is_batch: bool = False
     _unedited: bytes = b""
     """The fingerprint of `_members` as `raw` has them. Empty if nothing was parsed."""
-
-    _has_escaped_letters: bool = False
-
-    def __post_init__(self) -> None:
-        self._has_escaped_letters = self.raw.find(b"\\u00") >= 0 and _ESCAPED_LETTER.search(self.raw) is not None
 
     @classmethod
     def of(cls, message: Message) -> Self:
@@ -103,7 +101,7 @@ class Reply(msgspec.Struct, eq=False):
 
         It is always True if the reply escapes ASCII letters, as a server could in order to get a list past the steps.
         """
-        return self._has_escaped_letters or self.raw.find(text) >= 0
+        return self.raw.find(text) >= 0 or (self.raw.find(b"\\u00") >= 0 and bool(_ESCAPED_LETTER.search(self.raw)))
 
     @property
     def may_have_list(self) -> bool:
@@ -114,6 +112,7 @@ class Reply(msgspec.Struct, eq=False):
         """Empty if the reply is not JSON. Raises InputError if it is too large to read."""
         if self._messages is None:
             self._messages = self._parse()
+        self.plain = None  # The messages may now be edited.
         return self._messages
 
     @property

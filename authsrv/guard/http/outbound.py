@@ -15,6 +15,7 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import message as mcp_message
 from authsrv.protocol.mcp import sse
 from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.plain_response import as_plain_response
 
 Headers = Iterable[tuple[bytes, bytes]]
 
@@ -39,6 +40,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
     _request: Request
     _on_response: Sequence[Callable[[Request, ResponseHead], None]]
     _on_reply: Sequence[Callable[[Request, Reply], None]]
+    _on_plain_reply: Sequence[Callable[[Request, Reply], None]]
 
     status: int | None = None
     """Set once the head has gone to the client."""
@@ -66,7 +68,9 @@ class ResponseWriter(msgspec.Struct, eq=False):
                 if start := self._begin(message):
                     await request.send(start)
             elif self._held_head:
-                if (body := self._whole_body(message)) is not None:
+                is_whole = self._held_body is None and not message.get("more_body")
+                body = message.get("body", b"") if is_whole else self._collect(message)
+                if body is not None:
                     await self._send_json_body(self._held_head, body)
             elif request.stream and message["type"] == "http.response.body":
                 await request.stream.feed(message.get("body", b""), is_last=not message.get("more_body"))
@@ -96,17 +100,13 @@ class ResponseWriter(msgspec.Struct, eq=False):
         self.status = head.status
         return head.start
 
-    def _whole_body(self, message: AsgiMessage) -> bytes | None:
-        """None while more is to come."""
-        part: bytes = message.get("body", b"")
-        has_more = message.get("more_body")
-        if not has_more and not self._held_body:
-            return part
+    def _collect(self, message: AsgiMessage) -> bytes | None:
+        """Return the whole body, or None while more is to come."""
         if self._held_body is None or self._reservation is None:
             self._held_body = HeldBody()
             self._reservation = large_replies.Reservation()
-        self._held_body.add(part, self._reservation)
-        return None if has_more else self._held_body.for_sending()
+        self._held_body.add(message.get("body", b""), self._reservation)
+        return None if message.get("more_body") else self._held_body.for_sending()
 
     async def _send_json_body(self, head: ResponseHead, body: bytes) -> None:
         reply = Reply(body)
@@ -204,7 +204,8 @@ class ResponseWriter(msgspec.Struct, eq=False):
         return head
 
     def _show_reply(self, reply: Reply) -> bytes | None:
-        for hook in self._on_reply:
+        reply.plain = as_plain_response(reply.raw)
+        for hook in self._on_plain_reply if reply.plain else self._on_reply:
             hook(self._request, reply)
         if self.last_edit:
             self.last_edit(reply)

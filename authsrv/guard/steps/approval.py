@@ -45,6 +45,7 @@ _UNREACHABLE = "It needs a person's approval, and the authorization server canno
 
 class ApprovalStep(Step):
     needs_secret = True  # Without it the guard has no rules, and RulesStep refuses every call that they might govern.
+    reads_plain_results = False
 
     def __init__(self, link: IssuerLink) -> None:
         super().__init__(link)

@@ -19,6 +19,8 @@ class Step:
 
     needs_secret: ClassVar[bool] = False
     """If True, a guard that was not given the resource's secret leaves this step out."""
+    reads_plain_results: ClassVar[bool] = True
+    """If False, `on_reply` is spared the usual result of a tool, as `protocol/mcp/plain_response.py` describes it."""
 
     def __init__(self, link: IssuerLink) -> None:
         self.link = link

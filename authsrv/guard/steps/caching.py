@@ -13,6 +13,8 @@ _LETS_SHARED_CACHES_STORE = re.compile(
 
 
 class CachingStep(Step):
+    reads_plain_results = False
+
     def on_response(self, request: Request, head: ResponseHead) -> None:
         if b"cache-control" in head.headers and _LETS_SHARED_CACHES_STORE.search(head.all_values(b"cache-control")):
             head.set(b"cache-control", b"private, no-cache")

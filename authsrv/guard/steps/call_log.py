@@ -41,6 +41,11 @@ class CallLogStep(Step):
     def on_reply(self, request: Request, reply: Reply) -> None:
         """End the calls that this reply answers. It is only skimmed, so that it need not be parsed."""
         calls = request.calls
+        if reply.plain:
+            for call in calls:
+                if call.message.fields.get("id") == reply.plain.id:
+                    call.end("error" if reply.plain.result.is_error else "ok")
+            return
         encoded = reply.encode() if calls else None
         if not encoded:
             return

@@ -39,9 +39,12 @@ _WHY_REFUSED: dict[Cause, str] = {
 class RulesStep(Step):
     """It runs without the secret too. The guard then cannot get the rules, and refuses all that they might govern."""
 
+    reads_plain_results = False
+
     def on_request(self, request: Request) -> None:
         """Refuse the whole request if it asks for anything that the caller may not."""
-        if not self.link.tool_rules.restricts(request.token_state.asker):
+        tool_rules = self.link.tool_rules
+        if not tool_rules.restricts(request.token_state.asker):
             return
         calls = request.calls
         references = []
@@ -50,19 +53,19 @@ class RulesStep(Step):
         if not calls and not references and jsonrpc.LIST_METHODS.isdisjoint(request.methods):
             return
         try:
-            judge = self.link.tool_rules.judge()
+            judge = tool_rules.judge()
         except RulesUnavailableError as error:
             raise refusals.rules_unavailable(str(error)) from None
-        errors = self._judge_calls(request, judge)
+        errors = self._judge_calls(request, judge, calls)
         if not errors and references:
             errors = _judge_references(request, judge, references)
         if errors:
             raise refusing.refusal_of(request, errors)
 
-    def _judge_calls(self, request: Request, judge: Judge) -> dict[Message, str]:
+    def _judge_calls(self, request: Request, judge: Judge, calls: list[OpenCall]) -> dict[Message, str]:
         """Return the error for each call that is refused."""
         errors = {}
-        for call in request.calls:
+        for call in calls:
             has_accepted = self.link.tool_rules.has_accepted(call.target, request.token_state.viewer)
             decision = judge.decide(call.target, request.token_state.asker, has_accepted)
             if not decision.allowed:

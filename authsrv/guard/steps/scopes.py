@@ -12,6 +12,8 @@ from authsrv.protocol.oauth import scopes
 
 
 class ScopesStep(Step):
+    reads_plain_results = False
+
     def on_request(self, request: Request) -> None:
         """Require the base scopes, and those of every message in a batch."""
         permissions = request.options.permissions

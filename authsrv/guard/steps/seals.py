@@ -9,6 +9,8 @@ from authsrv.protocol.mcp import jsonrpc
 class SealsStep(Step):
     """`call/ownership.py` says what a seal is."""
 
+    reads_plain_results = False
+
     def on_request(self, request: Request) -> None:
         """Refuse an id of another user or client. The backend gets the ids without their seals."""
         owner = request.token_state.owner

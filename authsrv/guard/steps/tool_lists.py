@@ -13,6 +13,8 @@ from authsrv.protocol.mcp.message import Message
 
 
 class ToolListsStep(Step):
+    reads_plain_results = False
+
     def __init__(self, link: IssuerLink) -> None:
         super().__init__(link)
         self._checked_names: tuple[str, ...] = ()
