@@ -387,3 +387,33 @@ async def test_an_accepted_update_sticks_and_replaces_the_old_processes(live, ht
     await eventually(lambda: not is_running(old_pid))
     assert await bob.pid() == bobs_pid
     assert held() == []
+
+
+async def test_an_sdk_client_is_told_of_a_new_rule_and_gets_the_tools_that_its_capabilities_bring(live, http):
+    live.add_user("alice")
+    url = live.share("--", *published("everything"))
+    heard = []
+
+    async def hear(message):
+        heard.append(message)
+
+    async def sample(context, params):
+        raise AssertionError("no tool is called")
+
+    async def tool_names(client):
+        return {tool.name for tool in (await client.list_tools()).tools}
+
+    async with official_client(url, approver(http), mode="legacy") as client:
+        without_sampling = await tool_names(client)
+    options = {"mode": "legacy", "message_handler": hear, "sampling_callback": sample}
+    async with official_client(url, approver(http), **options) as client:
+        assert await tool_names(client) > without_sampling
+        heard.clear()
+
+        await asyncio.to_thread(live.cli, "tool", "rule", "add", url, "echo", "--verdict", "deny")
+
+        await eventually(lambda: any(isinstance(message, types.ToolListChangedNotification) for message in heard))
+        assert "echo" not in await tool_names(client)
+
+    misdirected = await http().post(live.issuer, json={}, headers=await token_of(live, http, url))
+    assert (misdirected.status_code, url in misdirected.text) == (404, True)
