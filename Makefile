@@ -60,7 +60,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 conformance: .venv/.dev node
-	FORBID_SKIPS=1 $(PYTEST) -n 2 tests/conformance/test_*.py tests/conformance/check_client_scenarios.py
+	FORBID_SKIPS=1 $(PYTEST) -n 2 tests/conformance/test_*.py tests/conformance/check_*.py
 
 check-install: .venv/.dev
 	$(PYTEST) -n 2 tests/check_install.py
