@@ -139,7 +139,7 @@ async def survey_resource(remote: Remote, url: str) -> Survey:
     result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
     if not reply.status:
         return result
-    if reply.status == 200:
+    if reply.status in (200, 400, 404):  # A server that speaks only MCP 2026-07-28 has no `initialize`.
         result.challenges = await _challenges_after_initialize(remote, reply)
 
     candidates = resource_metadata_urls(url)
@@ -153,7 +153,7 @@ async def survey_resource(remote: Remote, url: str) -> Survey:
 
 
 async def _challenges_after_initialize(remote: Remote, initialized: FetchedReply) -> list[challenges.Challenge]:
-    """Some servers let anyone open a session, and name their scopes only when they refuse a later request."""
+    """Some servers ask for no token at `initialize`, and name their scopes only when they refuse a later request."""
     session_id = initialized.headers.get("mcp-session-id", "")
     headers = ACCEPT | ({"mcp-session-id": session_id} if session_id and session_id.isascii() else {})
     reply = await remote.request("POST", initialized.url, headers, json=_LIST_TOOLS)
