@@ -344,6 +344,15 @@ async def test_readable_and_writable_widen_it_but_never_to_our_files(obey, tmp_p
     assert await session().run(open_to_read(f"/proc/{os.getpid()}/environ")) == DENIED
 
 
+async def test_a_child_keeps_no_capability_but_to_pass_over_the_modes_of_files(obey):
+    session = await obey()
+
+    status = await session().value("Path('/proc/self/status').read_text()")
+
+    permitted = status.partition("CapPrm:")[2].split()[0]
+    assert int(permitted, 16) == (2 if os.geteuid() == 0 else 0)
+
+
 async def test_a_link_that_a_user_leaves_in_a_shared_folder_opens_nothing_at_the_next_start(obey, tmp_path):
     inner = make(tmp_path, "work/out/report").parent
     session = await obey(inner.parent, inner)
