@@ -15,6 +15,7 @@ from authsrv.guard.call.open_calls import OpenCall
 from authsrv.guard.call.ownership import Owner, Seals
 from authsrv.guard.context import Caller
 from authsrv.guard.http.event_stream import EventStream
+from authsrv.guard.http.inbound import Headers
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.open_requests import OpenRequest
 from authsrv.guard.issuer.tokens import VerifiedToken
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from authsrv.guard.steps.connection import RequestCredentials
 
 SCOPE_KEY = "authsrv.request"
-
-Headers = dict[bytes, bytes]
 
 current: ContextVar["Request | None"] = ContextVar("authsrv_request", default=None)
 """Set while an app serves the request, if the guard has a secret."""

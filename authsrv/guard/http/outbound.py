@@ -17,7 +17,7 @@ from authsrv.protocol.mcp import sse
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.plain_response import as_plain_response
 
-Headers = Iterable[tuple[bytes, bytes]]
+HeaderList = Iterable[tuple[bytes, bytes]]
 
 _NO_STORE = (b"cache-control", b"no-store")
 
@@ -140,7 +140,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
 
     # For messages
 
-    async def send_json(self, replies: list[Reply], status: int = 200, headers: Headers = ()) -> None:
+    async def send_json(self, replies: list[Reply], status: int = 200, headers: HeaderList = ()) -> None:
         """The whole response. This empties `replies`, so that a slow client does not keep them in memory."""
         start = _start(status, [(b"content-type", b"application/json"), _NO_STORE, *headers])
         try:
@@ -154,7 +154,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
         await self._request.send(head.start)
         await self.send({"type": "http.response.body", "body": body})
 
-    async def send_events(self, replies: list[Reply], headers: Headers = (), *, is_last: bool) -> None:
+    async def send_events(self, replies: list[Reply], headers: HeaderList = (), *, is_last: bool) -> None:
         """The first call begins an event stream, with `headers`. With no replies, the client gets a keep-alive."""
         if self.status is None:
             stream_headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"), _NO_STORE]
@@ -169,7 +169,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
             self._fail(error)
             raise
 
-    async def finish(self, messages: list[Message], status: int = 200, headers: Headers = ()) -> None:
+    async def finish(self, messages: list[Message], status: int = 200, headers: HeaderList = ()) -> None:
         """End the response with these: as JSON, or on the stream if one has begun."""
         replies = list(map(Reply.of, messages))
         if self.status is None:
