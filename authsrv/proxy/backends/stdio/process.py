@@ -28,6 +28,7 @@ _KEPT_STDERR_LINES = 20
 _MAX_DENIALS = 200
 """Of one process. Each costs us some looks at the file system."""
 _LAST_OUTPUT_WITHIN = 0.25
+_LOOK_EVERY = 0.02
 _STDIN = 0
 _STDOUT = 1
 _STDERR = 2
@@ -225,19 +226,23 @@ class Process(asyncio.SubprocessProtocol):
                 stdin.close()
             await self._wait_for_exit()
             self._signal_group(signal.SIGTERM)
-            for _ in range(int(GRACE / 0.05)):
-                if not self._signal_group(0):
-                    break
-                await asyncio.sleep(0.05)
+            await self._wait_for_group()
         finally:
             self._signal_group(signal.SIGKILL)
             await self._wait_for_exit()
+            await self._wait_for_group()  # The others die in their own time. A confined server is one of them.
             self._transport.close()
             self._transport = None
 
     async def _wait_for_exit(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._exited.wait(), GRACE)
+
+    async def _wait_for_group(self) -> None:
+        for _ in range(int(GRACE / _LOOK_EVERY)):
+            if not self._signal_group(0):
+                return
+            await asyncio.sleep(_LOOK_EVERY)
 
     def _signal_group(self, number: int) -> bool:
         """Return False if the group has no process left."""
