@@ -105,7 +105,7 @@ async def test_every_refused_call_is_logged_with_its_cause(world, cli, token):
         ("limited", "rule", limiting),
         ("refused", "batch", None),
         ("refused", "rule", denying),
-        ("refused", "rule", denying),
+        ("refused", "long name", None),
     ]
     assert logged[-1]["tool"] == "delete_<U+D800><U+001B>".ljust(200, "x")
 

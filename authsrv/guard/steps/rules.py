@@ -11,14 +11,15 @@ from authsrv.guard.context import account_url
 from authsrv.guard.issuer.rule_follower import RulesUnavailableError
 from authsrv.guard.steps.base import Step
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp import jsonrpc, tools
 from authsrv.protocol.mcp.jsonrpc import JsonObject
-from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.judge import MAX_URI, Judge
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.targets import Target, TargetKind
 from authsrv.protocol.mcp.tool_rules import Cause, Decision
 
 _MAX_REFERENCES = 1000
+_MAX_REFERENCES_LENGTH = 200_000
 _METHODS_THAT_GIVE_LISTS = jsonrpc.LIST_METHODS | jsonrpc.SKILL_READS
 _UNREADABLE_LIST = "it may be a list, and cannot be read in order to filter it"  # A client's parser might read it.
 
@@ -29,6 +30,7 @@ _WHY_REFUSED: dict[Cause, str] = {
     "default": _NOT_ALLOWED,
     "review": "It is new, changed or not listed, and an admin must accept it first.",
     "spelling": "Its name could be mistaken for another. Spell it as the server lists it.",
+    "long name": f"A name may have at most {tools.MAX_NAME} characters, and a URI {MAX_URI:,}.",
     "read-only": (
         "The user let this app use only tools that read. To change that, the user must revoke the app at {account} "
         "and connect it again."
@@ -153,8 +155,12 @@ class RulesStep(Step):
 
 def _judge_references(request: Request, judge: Judge, references: list[tuple[Message, Target]]) -> dict[Message, str]:
     """A completion or a subscription is never asked about or counted. It is logged only if it is refused."""
-    if len(references) > _MAX_REFERENCES:
-        description = f"One request may subscribe to at most {_MAX_REFERENCES:,} URIs."
+    length = sum(len(target.name) for _, target in references)
+    if len(references) > _MAX_REFERENCES or length > _MAX_REFERENCES_LENGTH:
+        description = (
+            f"One request may subscribe to at most {_MAX_REFERENCES:,} URIs, "
+            f"of {_MAX_REFERENCES_LENGTH:,} characters in all."
+        )
         raise jsonrpc.RpcError(jsonrpc.INVALID_PARAMS, description)
     for message, target in references:
         decision = judge.decide(target, request.token_state.asker)

@@ -1,24 +1,47 @@
 """Deciding a call by a rulebook. The guard, approvals, `tool test` and dry runs all decide with this module."""
 
 import functools
+import threading
 
-from authsrv.protocol.mcp import tools, uris
+import msgspec
+from cachetools import FIFOCache
+
+from authsrv.protocol.mcp import jsonrpc, rule_index, tools, uris
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_patterns import Matcher, NameSpelling, UriSpelling
 from authsrv.protocol.mcp.tool_rules import Asker, Conditions, Decision, Rulebook, ToolRule
 from authsrv.protocol.mcp.tools import ToolClass
 
-_MAX_CACHED_DECISIONS = 20_000
+MAX_URI = 2000
+"""The longest that is judged, if any rule names a URI."""
 _MAX_RESEMBLED = 10
+_CACHE_SIZE = 200_000
+"""In matching rules. Each entry counts as `_ENTRY_SIZE` more."""
+_ENTRY_SIZE = 10
+
+
+class _Matches(msgspec.Struct, frozen=True):
+    """The rules that match one target for one asker."""
+
+    rules: list[ToolRule]
+    denying: list[ToolRule]
+    asking: list[ToolRule]
+    allowing: list[ToolRule]
+    limits: tuple[ToolRule, ...]
+    resembled_tools: list[str]
 
 
 class Judge:
-    """Decides by one rulebook, and remembers its decisions."""
+    """Decides by one rulebook, and remembers which rules match what. Threads may share it."""
 
     def __init__(self, rulebook: Rulebook) -> None:
         self.rulebook = rulebook
-        self._decide_cached = functools.lru_cache(_MAX_CACHED_DECISIONS)(self._decide)
-        self.has_uri_patterns = any(rule.pattern.startswith("resource:") for rule in rulebook.rules)
+        self._index = rule_index.index_of(rulebook.rules)
+        self.has_uri_patterns = self._index.has_uri_patterns
+        self._cache: FIFOCache[tuple[Target, Asker], _Matches] = FIFOCache(
+            _CACHE_SIZE, lambda matches: _ENTRY_SIZE + len(matches.rules) + len(matches.resembled_tools)
+        )
+        self._adding_to_cache = threading.Lock()
         self._tools_by_page: dict[str, list[str]] = {}
         for name, tool in rulebook.tools.items():
             for page in tool.pages:
@@ -26,9 +49,19 @@ class Judge:
 
     def decide(self, target: Target, asker: Asker, has_accepted: bool = False) -> Decision:
         """`has_accepted` says that the caller was last sent an accepted definition of this tool."""
-        if len(target.name) > tools.MAX_NAME:  # Such names would make the cache large.
-            return self._decide(target, asker, has_accepted)
-        return self._decide_cached(target, asker, has_accepted)
+        if target.kind == "resource":
+            return self._decide_read(target, asker)
+        if len(target.name) > tools.MAX_NAME:
+            return Decision(False, "long name")
+        matches = self._matches(target, asker)
+        if len(matches.resembled_tools) > _MAX_RESEMBLED:
+            return Decision(False, "spelling")
+        is_held = self.rulebook.reviews_changes and not has_accepted and self._awaits_review(target)
+        decision = self._decide_by(matches, target, asker, is_held=is_held)
+        if not matches.resembled_tools:
+            return decision
+        # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
+        return _strictest([decision, *(self.decide(Target("tool", name), asker) for name in matches.resembled_tools)])
 
     def accepts(self, target: Target, subject: str, digest: str) -> bool:
         """Whether this definition of a tool is accepted for this user."""
@@ -49,8 +82,44 @@ class Judge:
         return " ".join(self.rulebook.tools[known].digest for known in names)
 
     def matching_rules(self, target: Target, asker: Asker) -> list[ToolRule]:
-        matcher = self._matcher(target)
-        return [rule for rule in self.rulebook.rules if rule.applies_to(asker) and matcher.matches(rule)]
+        return self._matches(target, asker).rules
+
+    def misses_every_tool(self, rule: ToolRule) -> bool:
+        """Whether a rule for tools matches none of them, though some are known. Its pattern may be misspelt."""
+        return bool(self.rulebook.tools) and rule.is_for_tools and rule not in self._rules_that_match_a_tool
+
+    @functools.cached_property
+    def _rules_that_match_a_tool(self) -> set[ToolRule]:
+        matched: set[ToolRule] = set()
+        for name in self.rulebook.tools:
+            target = Target("tool", name)
+            matched.update(filter(self._matcher(target).matches, self._index.naming(target)))
+        one_of_each_class = {tool.tool_class: name for name, tool in self.rulebook.tools.items()}
+        for name in one_of_each_class.values():
+            matched.update(filter(self._matcher(Target("tool", name)).matches, self._index.for_classes))
+        return matched
+
+    def _matches(self, target: Target, asker: Asker) -> _Matches:
+        try:
+            return self._cache[target, asker]
+        except KeyError:
+            matches = self._find_matches(target, asker)
+        if len(target.name) <= tools.MAX_NAME:  # Long URIs would make the cache large.
+            with self._adding_to_cache:
+                self._cache[target, asker] = matches
+        return matches
+
+    def _find_matches(self, target: Target, asker: Asker) -> _Matches:
+        candidates = self._index.candidates(target, asker)
+        rules = list(filter(self._matcher(target).matches, candidates)) if candidates else []
+        return _Matches(
+            rules,
+            denying=[rule for rule in rules if rule.verdict not in (None, "allow", "ask")],
+            asking=[rule for rule in rules if rule.verdict == "ask"],
+            allowing=[rule for rule in rules if rule.verdict == "allow"],
+            limits=tuple(sorted((rule for rule in rules if rule.per_minute), key=_lowest_first)),
+            resembled_tools=self._resembled_tools(target),
+        )
 
     def _matcher(self, target: Target) -> Matcher:
         if target.kind == "resource":
@@ -60,46 +129,28 @@ class Judge:
             spelling.could_be_anything = True  # An alias leaves out the namespace, which is what globs often name.
         return Matcher(target, self.class_of(target), spelling)
 
-    def _decide(self, target: Target, asker: Asker, has_accepted: bool) -> Decision:
-        if target.kind == "resource":
-            return self._decide_read(target, asker)
-        # A server that is lax about spelling may run any tool that the name resembles, so each must be allowed too.
-        resembled = self._resembled_tools(target)
-        if len(resembled) > _MAX_RESEMBLED:
-            return Decision(False, "spelling")
-        is_held = self._awaits_review(target) and not has_accepted
-        decisions = [self._decide_by(self.matching_rules(target, asker), target, asker, is_held=is_held)]
-        decisions += [self.decide(Target("tool", other), asker) for other in resembled]
-        for decision in decisions:
-            if not decision.allowed:
-                return decision
-        limits = {rule for decision in decisions for rule in decision.limits}
-        asking = [decision for decision in decisions if decision.asks]
-        asks = Conditions.all_of([decision.asks for decision in asking if decision.asks]) if asking else None
-        strictest = (asking or decisions)[0]
-        return Decision(True, strictest.cause, strictest.rule, tuple(sorted(limits, key=_lowest_first)), asks)
-
     def _decide_read(self, target: Target, asker: Asker) -> Decision:
+        if self.has_uri_patterns and len(target.name) > MAX_URI:
+            return Decision(False, "long name")
         if self.has_uri_patterns and uris.could_lead_elsewhere(target.name):
             return Decision(False, "spelling")
-        matching = self.matching_rules(target, asker)
-        is_named = any(rule.verdict and rule.pattern.startswith("resource:") for rule in matching)
+        matches = self._matches(target, asker)
+        is_named = any(rule.verdict and rule.pattern.startswith("resource:") for rule in matches.rules)
         its_tools = self._tools_by_page.get(target.name, ())
         if not is_named and any(self._may_use_accepted(name, asker) for name in its_tools):
-            return Decision(True, "tool page", limits=_limits(matching))
-        return self._decide_by(matching, target, asker, is_held=False)
+            return Decision(True, "tool page", limits=matches.limits)
+        return self._decide_by(matches, target, asker, is_held=False)
 
     def _may_use_accepted(self, tool: str, asker: Asker) -> bool:
         """A held change does not count, since those who have the accepted definition go on using the tool."""
         was_accepted = bool(self.rulebook.tools[tool].accepted_digest)
         return self.decide(Target("tool", tool), asker, was_accepted).allowed
 
-    def _decide_by(self, matching: list[ToolRule], target: Target, asker: Asker, *, is_held: bool) -> Decision:
-        allowing = [rule for rule in matching if rule.verdict == "allow"]
-        asking = [rule for rule in matching if rule.verdict == "ask"]
-        denying = [rule for rule in matching if rule.verdict not in (None, "allow", "ask")]
-        if denying:
-            return Decision(False, "rule", denying[0])
+    def _decide_by(self, matches: _Matches, target: Target, asker: Asker, *, is_held: bool) -> Decision:
+        if matches.denying:
+            return Decision(False, "rule", matches.denying[0])
+        allowing = matches.allowing
+        asking = matches.asking
         is_named = bool(allowing) or (bool(asking) and any(map(self._matcher(target).matches_exactly, asking)))
         if not is_named and self.rulebook.default not in ("allow", "ask"):
             return Decision(False, "default")
@@ -107,7 +158,7 @@ class Judge:
             return Decision(False, "review")
         if asker.read_only and self.class_of(target) != "read":
             return Decision(False, "read-only")
-        limits = _limits(matching)
+        limits = matches.limits
         if asking:
             strictest = max(asking, key=lambda rule: (bool(rule.approver_groups), rule.passkey))
             return Decision(True, "rule", strictest, limits, Conditions.all_of(list(map(Conditions.of, asking))))
@@ -116,7 +167,7 @@ class Judge:
         return Decision(True, "default", None, limits, Conditions() if self.rulebook.default == "ask" else None)
 
     def _awaits_review(self, target: Target) -> bool:
-        if target.kind != "tool" or not self.rulebook.reviews_changes:
+        if target.kind != "tool":
             return False
         known = self.rulebook.tools.get(target.name)
         return known is None or known.held
@@ -124,12 +175,30 @@ class Judge:
     def _resembled_tools(self, target: Target) -> list[str]:
         if target.kind != "tool" or target.name in self.rulebook.tools:
             return []
-        spelling = NameSpelling(target.name, is_known=False)
-        return [known for known in self.rulebook.tools if spelling.resembles(known)]
+        aliased = jsonrpc.fold_fastmcp_alias(target.name)
+        folded = jsonrpc.fold(target.name)
+        if aliased is None:
+            return self._tools_by_folded_name.get(folded, [])
+        by_folded_name = self._tools_by_folded_name.items()
+        return [name for key, names in by_folded_name if key == folded or key.endswith(aliased) for name in names]
+
+    @functools.cached_property
+    def _tools_by_folded_name(self) -> dict[str, list[str]]:
+        by_folded_name: dict[str, list[str]] = {}
+        for name in self.rulebook.tools:
+            by_folded_name.setdefault(jsonrpc.fold(name), []).append(name)
+        return by_folded_name
 
 
-def _limits(matching: list[ToolRule]) -> tuple[ToolRule, ...]:
-    return tuple(sorted((rule for rule in matching if rule.per_minute), key=_lowest_first))
+def _strictest(decisions: list[Decision]) -> Decision:
+    for decision in decisions:
+        if not decision.allowed:
+            return decision
+    limits = {rule for decision in decisions for rule in decision.limits}
+    asking = [decision for decision in decisions if decision.asks]
+    asks = Conditions.all_of([decision.asks for decision in asking if decision.asks]) if asking else None
+    strictest = (asking or decisions)[0]
+    return Decision(True, strictest.cause, strictest.rule, tuple(sorted(limits, key=_lowest_first)), asks)
 
 
 def _lowest_first(rule: ToolRule) -> tuple[int | None, str]:

@@ -6,13 +6,12 @@ A rule that allows matches only the exact spelling. Any other also matches what 
 import fnmatch
 import functools
 import re
-from collections.abc import Mapping
 from typing import Protocol
 
 from authsrv.protocol.mcp import jsonrpc, uris
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import CLASS_PATTERNS, ToolRule
-from authsrv.protocol.mcp.tools import KnownTool, ToolClass
+from authsrv.protocol.mcp.tools import ToolClass
 from authsrv.protocol.mcp.uris import UriPattern
 
 _WILDCARD = re.compile(r"[*?]")
@@ -44,14 +43,14 @@ class NameSpelling:
         self.could_be_anything = False
 
     def matches_exactly(self, pattern: str) -> bool:
-        return _glob_matches(pattern, self._name) if _is_glob(pattern) else pattern == self._name
+        return _glob_matches(pattern, self._name) if is_glob(pattern) else pattern == self._name
 
     def resembles(self, other_name: str) -> bool:
         other = _fold(other_name)
         return other == self._folded or (self._aliased is not None and other.endswith(self._aliased))
 
     def resembles_pattern(self, pattern: str) -> bool:
-        if not _is_glob(pattern):
+        if not is_glob(pattern):
             return self.resembles(pattern)
         if self._is_known:  # It keeps its punctuation, so that delete_* does not catch a real tool named deleted_items.
             return _glob_matches(pattern.casefold(), self._lower_case)
@@ -85,10 +84,10 @@ class Matcher:
         self._spelling = spelling
 
     def matches(self, rule: ToolRule) -> bool:
-        if self.matches_exactly(rule):
-            return True
-        if rule.verdict == "allow" or rule.pattern in CLASS_PATTERNS:
-            return False
+        may_resemble = rule.verdict != "allow" and rule.pattern not in CLASS_PATTERNS
+        return (may_resemble and self._resembles(rule)) or self.matches_exactly(rule)
+
+    def _resembles(self, rule: ToolRule) -> bool:
         # A server may have a tool named resource:list, and the rule may mean that one.
         if self._is_tool_with_prefix and self._spelling.resembles_pattern(rule.pattern):
             return True
@@ -109,23 +108,18 @@ class Matcher:
         return rest if kind == self._kind else None
 
 
-def misses_every_tool(rule: ToolRule, known_tools: Mapping[str, KnownTool]) -> bool:
-    """Whether a rule for tools matches none of them, though some are known. Its pattern may be misspelt."""
-    matchers = (
-        Matcher(Target("tool", name), tool.tool_class, NameSpelling(name, is_known=True))
-        for name, tool in known_tools.items()
-    )
-    return bool(known_tools) and rule.is_for_tools and not any(matcher.matches(rule) for matcher in matchers)
-
-
 @functools.lru_cache(10_000)
 def _fold_glob(pattern: str) -> str:
     return "*".join(map(jsonrpc.fold, _WILDCARD.split(pattern)))
 
 
 def _glob_matches(pattern: str, name: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))  # Only * and ? are wildcards.
+    before, _, after = pattern.partition("*")
+    if is_glob(before + after) or before == pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))  # Only * and ? are wildcards.
+    # Most globs have one *, and are spared the 0.1 ms that fnmatch takes to compile each.
+    return name.startswith(before) and name[len(before) :].endswith(after)
 
 
-def _is_glob(pattern: str) -> bool:
+def is_glob(pattern: str) -> bool:
     return "*" in pattern or "?" in pattern

@@ -23,7 +23,7 @@ CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:destructive": ("destructive",),
 }
 
-Cause = Literal["rule", "default", "read-only", "review", "spelling", "tool page"]
+Cause = Literal["rule", "default", "read-only", "review", "spelling", "long name", "tool page"]
 
 
 class Asker(NamedTuple):
@@ -119,8 +119,7 @@ class Conditions:
         return "a member of " + ", and of ".join(" or ".join(groups) for groups in self.approver_groups)
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(msgspec.Struct, frozen=True):
     allowed: bool
     cause: Cause
     rule: ToolRule | None = None

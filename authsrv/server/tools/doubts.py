@@ -6,7 +6,7 @@ from itertools import islice
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol.mcp import tool_patterns
+from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.server.core.db.models import Group, Membership, Resource
 from authsrv.server.core.db.statements import among
@@ -29,6 +29,5 @@ def _each(db: Session, rulebook: Rulebook) -> Iterator[str]:
             yield f"{label} lets nobody approve: nobody is in {' or '.join(rule.approver_groups)}."
         if rule.groups and inhabited.isdisjoint(rule.groups):
             yield f"{label} holds for nobody: nobody is in {' or '.join(rule.groups)}."
-    for rule in rulebook.rules:
-        if tool_patterns.misses_every_tool(rule, rulebook.tools):
-            yield f"The rule “{rule}” ({rule.id}) matches no known tool."
+    for rule in filter(Judge(rulebook).misses_every_tool, rulebook.rules):
+        yield f"The rule “{rule}” ({rule.id}) matches no known tool."

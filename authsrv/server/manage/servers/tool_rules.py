@@ -12,7 +12,8 @@ from sqlalchemy.orm import Session, joinedload
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
-from authsrv.protocol.mcp import tool_patterns, tool_rules
+from authsrv.protocol.mcp import tool_rules
+from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.accounts import passkeys, users
@@ -251,9 +252,10 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
     rule = _content(row)
     _note_unknown_names(op, rule)
     rulebook = rulebooks.load(op.db, row.resource)
+    as_stored = rulebooks.as_rule(row)
     if rule.is_for_tools and not rulebook.tools:
         op.notes.append("No tools are known yet. Until an app lists them, each counts as destructive.")
-    elif tool_patterns.misses_every_tool(rule, rulebook.tools):
+    elif Judge(rulebook).misses_every_tool(as_stored):
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
     if rule.verdict == "allow" and rulebook.default == "allow":

@@ -249,6 +249,8 @@ def _why(decision: Decision) -> str:
         return f"the strictest rule that matches is: {decision.rule}"
     if decision.cause == "spelling":
         return "the name could be mistaken for another"
+    if decision.cause == "long name":
+        return "the name is too long to be judged"
     if decision.cause == "tool page":
         return "it is the page of a tool that the caller may use"
     if decision.cause == "review":
