@@ -83,6 +83,10 @@ class Pipeline:
         finally:
             self._link.open_requests.discard(request.watched)
             response.release()
+            if request.memory:
+                request.memory.resize(0)
+            if request.is_admitted:
+                request.backend.release(request)
             if response.status and response.status >= 400:
                 request.end_calls("error")
             if has_reached_steps:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from authsrv.guard.context import Caller
 from authsrv.guard.issuer.tokens import WrongAudienceError
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.jsonrpc import INVALID_REQUEST, RpcError
 from authsrv.protocol.oauth import jwt
@@ -122,14 +123,15 @@ def server_too_old() -> Refusal:
     )
 
 
-def too_many_proofs() -> Refusal:
-    return Refusal(
+def share_used_up(who: Caller, of_what: str, remedy: str) -> Refusal:
+    return SignedTokenRefusal(
         "temporarily_unavailable",
-        "This server has had too many DPoP proofs to check another for replay. Try again shortly.",
-        reason="bad DPoP proof",
-        remedy="Find the client that floods it, or run more workers.",
-        status=503,
-        retry_after=10,
+        f"You have used up your share of this server's {of_what}. Try again shortly.",
+        reason="share used up",
+        remedy=f"The caller is {text.clean(who.display_name)}. {remedy}",
+        status=429,
+        retry_after=5,
+        claims=dict(who.claims),
     )
 
 

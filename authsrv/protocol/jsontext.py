@@ -11,6 +11,7 @@ from authsrv.protocol.errors import InputError
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 _MAX_INTEGER_DIGITS = 100
+_BYTES_A_VALUE = 100
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
@@ -92,6 +93,12 @@ def _has_too_many_values(raw: bytes) -> bool:
 
 def _count_separators(raw: bytes) -> int:
     return raw.count(b",") + raw.count(b"[") + raw.count(b"{")
+
+
+def memory_when_parsed(raw: bytes) -> int:
+    """At most about this many bytes. One character beyond U+FFFF makes all in its string take four."""
+    bytes_a_character = 1 if raw.isascii() and b"\\u" not in raw else 4
+    return bytes_a_character * len(raw) + _BYTES_A_VALUE * min(_count_separators(raw), MAX_VALUES)
 
 
 def _decode(decoder: json.JSONDecoder, source: str) -> Any:

@@ -142,6 +142,7 @@ Reason = Literal[
     "unreadable reply",
     "tool refused",
     "tool rules unavailable",
+    "share used up",
     # The proxy
     "command failed",
     "stray output",

@@ -13,6 +13,8 @@ MAX_HEAD = 64 * 1024
 PERIOD = 20
 MIN_BYTES_A_PERIOD = 64 * 1024
 MAX_PIPELINED = 32
+READ_WITHIN = 90
+"""A connection is cut when its client has left our buffer full for this many seconds."""
 _LINGER = 2
 
 
@@ -23,6 +25,7 @@ class HttpConnection(HttpToolsProtocol):
     """What has arrived since the parser last gave a whole head or some of a body."""
     _bytes_this_period = 0
     _period_timer: asyncio.TimerHandle | None = None
+    _unread_timer: asyncio.TimerHandle | None = None
     _is_refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -32,7 +35,22 @@ class HttpConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_period()
         self._unset_keepalive_if_required()
+        self._stop_unread_timer()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        # Closing would wait for the buffer to empty, and so keep it for as long as the client likes.
+        self._unread_timer = self.loop.call_later(READ_WITHIN, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_unread_timer()
+
+    def _stop_unread_timer(self) -> None:
+        if self._unread_timer:
+            self._unread_timer.cancel()
+            self._unread_timer = None
 
     def data_received(self, data: bytes) -> None:
         if self._is_refused:

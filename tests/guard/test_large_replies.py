@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from authsrv.guard.http import large_replies, outbound
+from authsrv.guard.http import large_replies, memory, outbound
 from authsrv.protocol.mcp import jsonrpc
 from tests.support.guarded import bearer, call, rpc
 from tests.support.sdk import messages
@@ -46,7 +46,7 @@ async def test_task_ids_in_a_large_reply_are_sealed_and_the_rest_is_unchanged(gu
     assert reply["result"]["_meta"][jsonrpc.RELATED_TASK]["taskId"] == sealed
     assert reply["result"]["structuredContent"] == MANY_VALUES
     assert reply["result"]["text"] == "é" * 20_000
-    assert large_replies.Reservation.total == 0
+    assert memory.HELD.total == 0
 
 
 def test_an_outline_makes_no_object_for_what_is_not_read():
@@ -78,12 +78,13 @@ async def test_json_that_is_not_strict_is_edited_up_to_a_size_and_never_passed_o
     assert answers[1].status_code == 502
 
 
-async def test_clients_that_stop_reading_hold_no_more_than_the_cap_and_not_for_ever(
-    guarded, token, monkeypatch, caplog
+async def test_clients_that_stop_reading_hold_no_more_than_their_share_and_not_for_ever(
+    world, client, guarded, token, monkeypatch, caplog
 ):
     body = result(text="x" * 3 * 2**20)
     site = guarded(in_parts(body))
-    monkeypatch.setattr(large_replies, "MAX_HELD", 4 * 2**20)
+    monkeypatch.setattr(memory.HELD, "limit", 8 * 2**20)
+    bobs = (await client.connect(world.add_user("bob")))["access_token"]
     monkeypatch.setattr(large_replies, "READ_WITHIN", 2)
     stalled = asyncio.Event()
     unread = [{"type": "http.request", "body": json.dumps(call("export")).encode()}]
@@ -104,7 +105,8 @@ async def test_clients_that_stop_reading_hold_no_more_than_the_cap_and_not_for_e
     await stalled.wait()
 
     assert (await site.call(token, call("export"))).status_code == 502
-    assert "limit of 4 MiB of large replies" in caplog.text
+    assert "fill their share of 8 MiB" in caplog.text
+    assert (await site.call(bobs, call("export"))).content == body
     assert (await guarded(Response(result(), media_type="application/json")).call(token)).status_code == 200
     await first
     assert (await site.call(token, call("export"))).content == body
@@ -120,7 +122,7 @@ async def test_a_stream_with_an_event_that_is_too_large_ends_with_an_error(guard
 
 
 async def test_a_stream_that_finds_the_cap_reached_ends_with_an_error(guarded, token, monkeypatch):
-    monkeypatch.setattr(large_replies, "MAX_HELD", 0)
+    monkeypatch.setattr(memory.HELD, "limit", 0)
     app = in_parts(b"data: %s\n\n" % result(text="x" * 2**21), "text/event-stream")
 
     [reply] = messages(await guarded(app).call(token, call("export")))

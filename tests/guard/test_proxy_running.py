@@ -136,10 +136,10 @@ async def open_streams(site, stack, count):
     return statuses
 
 
-async def test_the_limit_on_open_files_is_raised_and_past_the_cap_the_refusal_names_it(site, stack):
+async def test_the_limit_on_open_files_is_raised_and_past_a_users_share_the_refusal_names_it(site, stack):
     site.start(before=["sh", "-c", 'ulimit -Sn 64; ulimit -Hn 320; exec "$@"', "sh"])
 
-    assert await open_streams(site, stack, 62) == [200] * 60 + [503] * 2
+    assert await open_streams(site, stack, 32) == [200] * 30 + [429] * 2
     assert "limit of 60 open calls and streams (max_requests)" in (await site.http.post("/mcp", json=PING)).text
     assert "lowers max_requests to 60" in site.log()
 

@@ -57,8 +57,7 @@ async def test_a_bound_token_works_only_with_a_new_proof_by_its_key(world, bound
 async def test_a_guard_that_is_full_of_proofs_forgets_none_and_refuses_the_flooder(
     world, bound, guarded, client, time, monkeypatch
 ):
-    for name, value in {"MAX_SPENT_PROOFS": 5, "RESERVED_PROOFS": 2, "FEW_PROOFS": 2}.items():
-        monkeypatch.setattr(f"authsrv.guard.http.dpop.{name}", value, raising=False)
+    monkeypatch.setattr("authsrv.guard.http.dpop.MAX_SPENT_PROOFS", 6)
     server = guarded()
     token = bound["access_token"]
     code = await world.add_user("bob").approve(client.authorization_url())
@@ -68,7 +67,7 @@ async def test_a_guard_that_is_full_of_proofs_forgets_none_and_refuses_the_flood
     flood = [(await call(server, token, one)).status_code for one in proofs]
 
     assert (await call(server, token, proofs[0])).status_code == 401
-    assert flood == [200] * 3 + [503] * 4
+    assert flood == [200] * 3 + [429] * 4
     assert (await call(server, bobs, proof(KEY, RESOURCE, token=bobs))).status_code == 200
     time.advance(305)
     assert (await call(server, token, proof(KEY, RESOURCE, token=token))).status_code == 200

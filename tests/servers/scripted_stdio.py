@@ -71,6 +71,14 @@ def call_tool(request, name, arguments):
         reply_with(request, None)
     elif name == "large":
         reply(request, content=[{"type": "text", "text": arguments["text"] * arguments["times"]}])
+    elif name == "long_line":
+        print(
+            arguments["line"].replace("ID", str(request["id"])).replace("LONG", "x" * arguments["length"]), flush=True
+        )
+    elif name == "flood":
+        reply_with(request, None)
+        while True:
+            getattr(sys, arguments["to"]).write(arguments["text"] * 10_000)
     elif name == "fork":
         code = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(99)"
         grandchild = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from authsrv.proxy.backends.stdio import process
-from tests.support.stdio import MODERN, eventually, is_running, scripted, value_of
+from authsrv.guard.http import large_replies
+from authsrv.proxy.backends.stdio import child, process
+from tests.support.stdio import LEGACY, MODERN, eventually, is_running, scripted, value_of
 from tests.support.world import ISSUER, RESOURCE
 
 
@@ -65,13 +66,19 @@ async def test_a_process_with_a_call_in_flight_is_not_idle(bridged):
         assert value_of(await next_message()) == {"note": "kept"}
 
 
-async def test_past_a_cap_on_processes_callers_get_503(bridged):
+async def test_past_a_cap_on_processes_that_are_all_busy_callers_get_503(bridged, stack):
     served = await bridged(settings={"max_processes": 3, "max_processes_per_user": 2})
-    first = await served.session(client_id="one")
-    await served.session(client_id="two")
 
+    async def busy_session(*user, **claims):
+        session = await served.session(*user, **claims)
+        next_message = await stack.enter_async_context(session.hold())
+        await next_message()
+        return session
+
+    first = await busy_session(client_id="one")
+    await busy_session(client_id="two")
     third_of_user = await served.unopened(client_id="three").open()
-    await served.session("bob")
+    await busy_session("bob")
     fourth_in_all = await served.unopened("carol").open()
 
     assert third_of_user.status_code == 503
@@ -81,6 +88,71 @@ async def test_past_a_cap_on_processes_callers_get_503(bridged):
     assert fourth_in_all.headers["retry-after"]
     await first.try_call("crash")
     await served.session("carol")
+
+
+async def test_at_a_cap_the_process_that_has_been_idle_longest_gives_way(bridged):
+    served = await bridged(settings={"max_processes": 3, "max_processes_per_user": 2})
+    bobs = await (await served.session("bob")).pid()
+    first = await (await served.session(client_id="one")).pid()
+    second = await (await served.session(client_id="two")).pid()
+
+    third = await (await served.session(client_id="three")).pid()
+    await eventually(lambda: not is_running(first))
+    assert is_running(bobs)
+
+    await served.session("carol")
+    await eventually(lambda: not is_running(bobs))
+    assert is_running(second)
+    assert is_running(third)
+
+
+async def test_a_process_ends_with_the_last_grant_that_used_it(bridged):
+    served = await bridged()
+    laptop = await served.session(gid="a" * 24)
+    phone = await served.session(gid="b" * 24)
+    pid = await laptop.pid()
+    bobs = await (await served.session("bob")).pid()
+
+    served.issuer._revoked.append("a" * 24)
+    await asyncio.sleep(1.5)
+    assert await phone.pid() == pid
+
+    served.issuer._revoked.append("b" * 24)
+    await eventually(lambda: not is_running(pid))
+    assert is_running(bobs)
+
+
+@pytest.mark.parametrize(("kind", "version"), [("legacy", LEGACY), ("modern", MODERN)])
+async def test_a_process_that_misses_its_timeout_is_replaced_only_if_it_misses_a_ping_too(
+    bridged, monkeypatch, kind, version
+):
+    session = await (await bridged(kind, timeout=2)).session(version=version)
+    pid = await session.pid()
+
+    assert "did not answer" in (await session.try_call("hold"))["error"]["message"]
+    assert await session.pid() == pid
+
+    monkeypatch.setattr(child, "PING_WITHIN", 0.3)
+    assert "did not answer" in (await session.try_call("slow", seconds=99))["error"]["message"]
+    assert await session.pid() != pid
+    await eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize(
+    ("to", "text"),
+    [("stdout", "\n"), ("stdout", "y"), ("stdout", '{"jsonrpc":"2.0","id":1,"result":{}}\n'), ("stderr", "y\n")],
+)
+async def test_a_flood_of_output_is_not_read_without_pause(bridged, monkeypatch, to, text):
+    monkeypatch.setattr(large_replies, "MAX_MESSAGE", 2**20)
+    served = await bridged()
+    session = await served.session()
+    [running] = served.proxy._children._not_stopped
+    pipe = running._process._output_pipe({"stdout": 1, "stderr": 2}[to])
+
+    await session.call("flood", to=to, text=text)
+
+    await eventually(lambda: not pipe.is_reading())
+    assert await (await served.session("bob")).pid()
 
 
 async def test_a_crash_fails_the_calls_in_flight_and_repeats_none(bridged):
@@ -267,13 +339,16 @@ async def test_a_child_that_never_answers_is_ended(bridged, caplog):
 
 async def test_a_child_that_reads_nothing_is_sent_no_more(bridged, monkeypatch):
     monkeypatch.setattr(process, "_MAX_UNREAD", 2**19)
-    session = await (await bridged(timeout=1)).session()
+    served = await bridged(timeout=2)
+    session = await served.session()
     await session.call("hang")
+    [running] = served.proxy._children._not_stopped
 
-    unanswered = await session.try_call("describe", padding="x" * 2**20)
+    unanswered = asyncio.create_task(session.try_call("describe", padding="x" * 2**20))
+    await eventually(lambda: running._process.is_clogged)
     refused = await session.send("tools/list")
 
-    assert "did not answer within the proxy's timeout" in unanswered["error"]["message"]
+    assert "did not answer within the proxy's timeout" in (await unanswered)["error"]["message"]
     assert refused.status_code == 503
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from authsrv.guard.http import large_replies
+from authsrv.guard.http import large_replies, memory
 from authsrv.proxy.backends.stdio import child, handshake, outbox
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
@@ -279,15 +279,27 @@ async def test_a_large_or_oddly_encoded_result_arrives_whole(bridged, text, time
     assert result["resultType"] == "complete"
 
 
-async def test_a_line_past_the_limit_ends_the_process(bridged, monkeypatch):
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"jsonrpc": "2.0", "id": ID, "result": {"text": "LONG"}}',  # As the Python SDK orders them.
+        '{"result":{"text":"LONG","id":1},"jsonrpc":"2.0","id":ID}',  # As the TypeScript SDK does.
+    ],
+)
+async def test_a_line_past_the_limit_fails_only_its_own_call(bridged, monkeypatch, line):
     monkeypatch.setattr(large_replies, "MAX_MESSAGE", 2**20)
-    session = await (await bridged()).session()
+    served = await bridged(shared=True)
+    alices = await served.session()
+    bobs = await served.session("bob")
 
-    refused = await session.try_call("large", text="x", times=2**21)
+    async with bobs.hold(note="kept") as next_message:
+        await next_message()
+        refused = await alices.try_call("long_line", line=line, length=2**21)
+        await alices.call("release")
 
+        assert value_of(await next_message()) == {"note": "kept"}
     assert "larger than 1 MiB" in refused["error"]["message"]
-    assert large_replies.Reservation.total == 0
-    assert await session.pid()
+    assert memory.HELD.total == 0
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,14 @@ class Backend(ABC):
         to have the guard answer instead.
         """
 
+    def admit(self, request: Request) -> None:
+        """Called once the caller is known, before the body is read. Raise Refusal if there is no room for it."""
+        return
+
+    def release(self, request: Request) -> None:
+        """Called when a request that was admitted has ended."""
+        return
+
     async def cancel(self, request: Request) -> None:
         """The guard has cancelled `send`. Tell the server to stop, if it would otherwise go on with the call."""
         return

@@ -8,11 +8,10 @@ import math
 import secrets
 from functools import cached_property
 
-from cachetools import TTLCache
-
 from authsrv import clock
 from authsrv.guard.context import Caller
 from authsrv.guard.log import log
+from authsrv.guard.shares import SharedCache
 from authsrv.protocol import secret
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject, RpcError, object_at
@@ -34,7 +33,7 @@ class Seals:
         self.key = secret.mac(root_key, "seal", resource).encode()
         self.key_id = secret.mac(self.key, "key id")[:_KEY_ID_LENGTH]
         # The server's task lists and notifications name tasks with no seal; only this can say whose they are.
-        self.task_owners: TTLCache[str, bytes] = TTLCache(MAX_KNOWN_TASKS, TASK_KNOWN_FOR, clock.ticks)
+        self.task_owners: SharedCache[str, bytes] = SharedCache(MAX_KNOWN_TASKS, TASK_KNOWN_FOR)
         self._warned_at = -math.inf
 
     def warn_of_foreign_key(self) -> None:
@@ -54,6 +53,7 @@ class Owner:
 
     def __init__(self, seals: Seals, caller: Caller) -> None:
         self._seals = seals
+        self._subject = caller.subject
         self._identity = [caller.claims["iss"], caller.subject, caller.client_id]
         if caller.organization:
             self._identity.append(caller.organization)
@@ -141,7 +141,7 @@ class Owner:
         plain = self._unseal("task", sealed)
         if plain is None:
             raise RpcError(jsonrpc.INVALID_PARAMS, "The task was not found.", 200, message.id)
-        self._seals.task_owners[plain] = self._key
+        self._seals.task_owners.put(self._subject, plain, self._key)
         return plain
 
     def seal_tasks(self, message: Message) -> bool:
@@ -151,8 +151,8 @@ class Owner:
         """
         result = message.result
         created = _created_task(result)
-        if created:
-            self._seals.task_owners.setdefault(created["taskId"], self._key)
+        if created and self._known_owner(created["taskId"]) is None:
+            self._seals.task_owners.put(self._subject, created["taskId"], self._key)
         if isinstance(result.get("tasks"), list):
             result["tasks"] = [task for task in result["tasks"] if self._owns(object_at(task).get("taskId"))]
         for holder in _task_id_holders(message):

@@ -9,10 +9,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cachetools import LRUCache, TTLCache
-
 from authsrv import clock
 from authsrv.guard.call.request import ClientDisconnectedError, Request
+from authsrv.guard.shares import SharedCache
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import object_at
 from authsrv.protocol.mcp.message import Message
@@ -49,15 +48,16 @@ class ElicitationMemory:
     """Which legacy sessions can open links, and which links they were sent. A modern client says both itself."""
 
     def __init__(self) -> None:
-        self._opens_links: LRUCache[tuple[str, str, bytes], bool] = LRUCache(maxsize=50_000)
-        self.sent_links: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=120, timer=clock.ticks)
+        self._opens_links: SharedCache[tuple[str, str, bytes], bool] = SharedCache(50_000)
+        self.sent_links: SharedCache[object, bool] = SharedCache(10_000, lifetime=120)
 
     def note_session(self, request: Request, session_id: bytes, capabilities: Any) -> None:
-        self._opens_links[request.caller.subject, request.caller.client_id, session_id] = _has_links(capabilities)
+        caller = request.caller
+        self._opens_links.put(caller.subject, (caller.subject, caller.client_id, session_id), _has_links(capabilities))
 
     def session_opens_links(self, request: Request) -> bool:
         session_id = request.headers.get(b"mcp-session-id", b"")
-        return self._opens_links.get((request.caller.subject, request.caller.client_id, session_id), False)
+        return bool(self._opens_links.get((request.caller.subject, request.caller.client_id, session_id)))
 
 
 def _has_links(capabilities: Any) -> bool:
@@ -81,7 +81,7 @@ def is_retry(request: Request, key: str, link_id: object) -> bool:
     return (
         request.elicitation_memory is not None
         and can_open_links(request)
-        and link_id in request.elicitation_memory.sent_links
+        and bool(request.elicitation_memory.sent_links.get(link_id))
     )
 
 
@@ -95,7 +95,7 @@ def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
     if link is None or request.elicitation_memory is None or not can_open_links(request):
         return [call.failure_reply(str(needed), needed.code)]
     if not call.is_modern:
-        request.elicitation_memory.sent_links[link.id] = True
+        request.elicitation_memory.sent_links.put(request.caller.subject, link.id, True)
     return [call.url_elicitation_reply(INPUT_KEY_PREFIX + link.key, link.id, link.url, link.prompt, str(needed))]
 
 

@@ -16,6 +16,7 @@ from authsrv.guard.call.ownership import Owner, Seals
 from authsrv.guard.context import Caller
 from authsrv.guard.http.event_stream import EventStream
 from authsrv.guard.http.inbound import Headers
+from authsrv.guard.http.memory import Reservation
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.open_requests import OpenRequest
 from authsrv.guard.issuer.tokens import VerifiedToken
@@ -86,6 +87,10 @@ class Request:
     """Of the messages."""
     is_batch: bool = field(init=False)
     watched: OpenRequest | None = None
+    is_admitted: bool = False
+    """The backend counts it as open."""
+    memory: Reservation | None = None
+    """For its body, unless that is small."""
 
     # Set by the steps.
     asked_call: OpenCall | None = None

@@ -2,22 +2,20 @@
 
 import hashlib
 import heapq
-from collections import Counter
 from functools import partial
 
 from starlette.types import Scope
 
 from authsrv import clock
 from authsrv.guard import refusals
+from authsrv.guard.context import Caller
 from authsrv.guard.http.inbound import Headers
+from authsrv.guard.shares import SharedCap
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import dpop
 
 MAX_SPENT_PROOFS = 200_000
-RESERVED_PROOFS = 50_000
-"""This much of the room is kept for callers who have spent few proofs, so that one who floods is refused alone."""
-FEW_PROOFS = 500
 
 
 class _SpentProofs:
@@ -26,29 +24,26 @@ class _SpentProofs:
     def __init__(self) -> None:
         self._ids: set[bytes] = set()
         self._by_expiry: list[tuple[float, bytes, str]] = []
-        self._count_by_caller: Counter[str] = Counter()
+        self._room = SharedCap(MAX_SPENT_PROOFS)
 
-    def add(self, proof: dpop.Proof, caller: str) -> None:
+    def add(self, proof: dpop.Proof, caller: Caller) -> None:
         self._forget_expired()
         proof_id = hashlib.sha256(f"{proof.jkt} {proof.jti}".encode(errors="replace")).digest()[:16]
         if proof_id in self._ids:
             raise dpop.refused("its jti has been used before", 401)
-        reserved = RESERVED_PROOFS if self._count_by_caller[caller] >= FEW_PROOFS else 0
-        if len(self._ids) >= MAX_SPENT_PROOFS - reserved:
-            raise refusals.too_many_proofs()
+        if not self._room.take(caller.subject):
+            remedy = "Have the client call less often, or run more workers."
+            raise refusals.share_used_up(caller, "memory of DPoP proofs", remedy)
         self._ids.add(proof_id)
-        self._count_by_caller[caller] += 1
         seconds_left = proof.good_until - clock.now() + 1
-        heapq.heappush(self._by_expiry, (clock.ticks() + seconds_left, proof_id, caller))
+        heapq.heappush(self._by_expiry, (clock.ticks() + seconds_left, proof_id, caller.subject))
 
     def _forget_expired(self) -> None:
         now = clock.ticks()
         while self._by_expiry and self._by_expiry[0][0] < now:
-            _, proof_id, caller = heapq.heappop(self._by_expiry)
+            _, proof_id, subject = heapq.heappop(self._by_expiry)
             self._ids.remove(proof_id)
-            self._count_by_caller[caller] -= 1
-            if not self._count_by_caller[caller]:
-                del self._count_by_caller[caller]
+            self._room.give_back(subject)
 
 
 class ProofChecker:
@@ -72,7 +67,7 @@ class ProofChecker:
         except InputError as error:
             raise dpop.refused(error, 401) from None
 
-    def spend(self, proof: dpop.Proof, caller: str, *, require_nonce: bool) -> None:
+    def spend(self, proof: dpop.Proof, caller: Caller, *, require_nonce: bool) -> None:
         """Refuse a replay. Call it only once the token is known to be good, so that strangers cannot fill the cache."""
         if require_nonce:
             nonces = dpop.nonces(self._nonce_mac, clock.now())

@@ -7,12 +7,13 @@ from starlette.responses import Response
 from authsrv.guard import refusals
 from authsrv.guard.call.ownership import Seals
 from authsrv.guard.call.request import ClientDisconnectedError, Request, TokenState
-from authsrv.guard.http import cors, inbound
+from authsrv.guard.http import cors, inbound, memory
 from authsrv.guard.http.dpop import ProofChecker
 from authsrv.guard.issuer.client import ServerTooOldError, UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.options import Options
+from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 
@@ -44,6 +45,8 @@ class Edge:
         request.token_state = token.guard_state
         request.caller = token.caller
         request.watched = self._link.watch(token)
+        request.backend.admit(request)
+        request.is_admitted = True
 
         await _read_body(request)
         _parse_body(request)
@@ -55,7 +58,7 @@ class Edge:
         if scheme.lower() == "dpop":
             proof = self._proofs.verify(request.scope, request.headers, unverified_token)
             token = await self._verify_token(unverified_token, proof.jkt)
-            self._proofs.spend(proof, token.caller.subject, require_nonce=request.options.dpop_nonces)
+            self._proofs.spend(proof, token.caller, require_nonce=request.options.dpop_nonces)
             return token
         if scheme.lower() != "bearer":
             raise refusals.no_token()
@@ -95,12 +98,15 @@ def _check_origin(request: Request) -> Response | None:
 
 
 async def _read_body(request: Request) -> None:
-    """Refuse a body that is larger than `max_body`."""
+    """Refuse a body that is larger than `max_body`, or than what is left of the caller's share of memory."""
     limit = request.options.max_body
     declared = request.headers.get(b"content-length", b"")
     # A body of under 1,000 bytes is as quickly read. Only 20 digits are converted, since int() raises on thousands.
-    if len(declared) > 3 and declared.isdigit() and int(declared[:20]) > limit:
+    expected = int(declared[:20]) if len(declared) > 3 and declared.isdigit() else 0
+    if expected > limit:
         raise refusals.body_too_large(limit)
+    if expected > memory.UNCOUNTED:
+        _reserve(request, 2 * expected)  # It will be held both as it was sent and parsed.
     parts = []
     size = 0
     while True:
@@ -114,9 +120,21 @@ async def _read_body(request: Request) -> None:
         parts.append(part)
         if not message.get("more_body"):
             break
+        if size > expected:
+            _reserve(request, 2 * size)
     request.body = b"".join(parts)
+    if size > memory.UNCOUNTED:
+        _reserve(request, size + jsontext.memory_when_parsed(request.body))
     if not request.body and inbound.lost_body_to_upgrade(request.headers):
         raise refusals.body_lost_to_upgrade()
+
+
+def _reserve(request: Request, size: int) -> None:
+    request.memory = request.memory or memory.Reservation(request.caller.subject)
+    # Whatever `max_body` allows can be sent while the caller holds nothing else.
+    if not request.memory.try_to_resize(min(size, memory.HELD.limit // 2)):
+        held = f"{memory.HELD.limit // 2**20} MiB of memory for requests and unread replies"
+        raise refusals.share_used_up(request.caller, held, "Have the client send fewer large requests at once.")
 
 
 def _parse_body(request: Request) -> None:

@@ -1,22 +1,30 @@
 """The body of a response that is an event stream."""
 
 import asyncio
+from contextlib import suppress
 
+from starlette.types import Message as AsgiMessage
 from starlette.types import Send
 
 from authsrv.guard.http import large_replies
-from authsrv.guard.http.large_replies import LARGE
+from authsrv.guard.http.large_replies import SENT_AT_ONCE
+from authsrv.guard.http.memory import Reservation
+from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import sse
 from authsrv.protocol.mcp.message import Message
+
+_BUFFERS = 512 * 1024
+"""What piles up on both sides of a stream while its client does not read."""
+_WITHOUT_ROOM_WITHIN = 0.1
 
 
 class EventStream:
     """Beside the backend's events, the guard can put in its own."""
 
-    def __init__(self, send: Send, rewriter: sse.Rewriter) -> None:
+    def __init__(self, send: Send, rewriter: sse.Rewriter, user: str) -> None:
         self._send_to_client = send
         self._rewriter = rewriter
-        self._reservation = large_replies.Reservation()
+        self._reservation = Reservation(user)
         self._writing = asyncio.Lock()
         self._has_ended = False
         self._is_amid_message = False
@@ -49,7 +57,8 @@ class EventStream:
     async def _send_own_events(self) -> None:
         async with self._writing:
             while self._own_events and self.is_open and self._rewriter.is_between_events:
-                await self._send(b"", is_last=False)
+                with suppress(InputError):  # The client does not read, and so would not learn of them anyway.
+                    await self._send(b"", is_last=False)
 
     async def _send(self, body: bytes, *, is_last: bool) -> None:
         if self._own_events and self._rewriter.is_between_events and not is_last:
@@ -57,15 +66,26 @@ class EventStream:
             self._own_events.clear()
         self._has_ended = is_last
         unfinished = 0 if is_last else self._rewriter.buffered_bytes
-        self._reservation.resize(unfinished + len(body))
         message = {"type": "http.response.body", "body": body, "more_body": not is_last}
-        if len(body) > LARGE:
+        if len(body) > SENT_AT_ONCE:
+            self._reservation.resize(unfinished + len(body) + _BUFFERS)
             self._is_amid_message = True
             await large_replies.send_in_pieces(self._send_to_client, message)
             self._is_amid_message = False
-            self._reservation.resize(unfinished)
-        else:
+        elif self._reservation.try_to_resize(unfinished + _BUFFERS):
             await self._send_to_client(message)
+        else:
+            await self._send_without_waiting(message)
+        self._reservation.resize(unfinished)
+
+    async def _send_without_waiting(self, message: AsgiMessage) -> None:
+        """A user whose share of memory is full keeps the streams that they read."""
+        try:
+            async with asyncio.timeout(_WITHOUT_ROOM_WITHIN):
+                await self._send_to_client(message)
+        except TimeoutError:
+            self._has_ended = True
+            raise InputError("the client does not read it, and the caller's share of memory is full") from None
 
     def release(self) -> None:
         self._has_ended = True

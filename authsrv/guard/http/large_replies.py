@@ -1,39 +1,26 @@
-"""Keeping the memory for large replies near their size, and under a cap."""
+"""Keeping the memory for large replies near their size."""
 
 import asyncio
 from collections.abc import Set
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import msgspec
 from starlette.types import Message, Send
 
+from authsrv.guard.http.memory import Reservation
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import InputError
 
 LARGE = 2**20
 MAX_MESSAGE = 64 * 2**20
-MAX_HELD = 512 * 2**20
-"""For the large replies that guards and proxies in one process have collected. Smaller ones always pass."""
+SENT_AT_ONCE = 64 * 1024
+"""As much as an HTTP server buffers without waiting for the client. A longer reply goes by `send_in_pieces`."""
 READ_WITHIN = 60
 """A client loses a large reply if it takes nothing of it for this many seconds."""
 _MAX_PARSED_WHOLE = 8 * 2**20
 _PIECE = 256 * 1024
 _SMALL_MEMBER = 16 * 1024
 _ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])
-
-
-class Reservation:
-    """One reply's share of MAX_HELD. Give it back with `resize(0)`."""
-
-    total: ClassVar[int] = 0
-    _size = 0
-
-    def resize(self, size: int) -> None:
-        counted = size if size > LARGE else 0
-        if counted > self._size and Reservation.total + counted - self._size > MAX_HELD:
-            raise InputError(f"this process already holds its limit of {MAX_HELD // 2**20} MiB of large replies")
-        Reservation.total += counted - self._size
-        self._size = counted
 
 
 class HeldBody(bytearray):
@@ -52,15 +39,20 @@ class HeldBody(bytearray):
 
 
 async def send_in_pieces(send: Send, message: Message) -> None:
-    """Sending waits for a slow client, so the server never has more than one piece in a buffer of its own."""
+    """Return when the client has taken nearly all of it. The server never has more than one piece in its buffer."""
     body = memoryview(message["body"])
     for start in range(0, len(body), _PIECE):
-        has_more = start + _PIECE < len(body) or message.get("more_body", False)
-        try:
-            async with asyncio.timeout(READ_WITHIN):
-                await send({**message, "body": bytes(body[start : start + _PIECE]), "more_body": has_more})
-        except TimeoutError:
-            raise InputError(f"the client has read none of it for {READ_WITHIN} seconds") from None
+        await _send_in_time(send, {**message, "body": bytes(body[start : start + _PIECE]), "more_body": True})
+    # A server waits for room before it writes, so only a further message waits for the last piece to leave.
+    await _send_in_time(send, {**message, "body": b""})
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
+    try:
+        async with asyncio.timeout(READ_WITHIN):
+            await send(message)
+    except TimeoutError:
+        raise InputError(f"the client has read none of it for {READ_WITHIN} seconds") from None
 
 
 def needs_outline(payload: bytes) -> bool:

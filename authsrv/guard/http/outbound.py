@@ -9,7 +9,8 @@ from authsrv.guard.call.reply import Reply, ResponseHead
 from authsrv.guard.call.request import Request
 from authsrv.guard.http import large_replies, responses
 from authsrv.guard.http.event_stream import EventStream
-from authsrv.guard.http.large_replies import LARGE, MAX_MESSAGE, HeldBody
+from authsrv.guard.http.large_replies import LARGE, MAX_MESSAGE, SENT_AT_ONCE, HeldBody
+from authsrv.guard.http.memory import Reservation
 from authsrv.guard.log import log
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import message as mcp_message
@@ -54,7 +55,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
     """Of the requests whose responses an event stream has carried."""
     _held_head: ResponseHead | None = None
     _held_body: HeldBody | None = None
-    _reservation: large_replies.Reservation | None = None
+    _reservation: Reservation | None = None
 
     # For HTTP bytes
 
@@ -74,7 +75,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
                     await self._send_json_body(self._held_head, body)
             elif request.stream and message["type"] == "http.response.body":
                 await request.stream.feed(message.get("body", b""), is_last=not message.get("more_body"))
-            elif len(message.get("body", b"")) > LARGE:
+            elif len(message.get("body", b"")) > (SENT_AT_ONCE if request.messages else LARGE):
                 await large_replies.send_in_pieces(request.send, message)
             else:
                 await request.send(message)
@@ -95,7 +96,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
             return None
         if head.is_event_stream:
             rewriter = sse.Rewriter(head.rewrite_event_id, self._edit_event, MAX_MESSAGE)
-            request.stream = EventStream(request.send, rewriter)
+            request.stream = EventStream(request.send, rewriter, request.caller.subject)
             head.remove(b"content-length")
         self.status = head.status
         return head.start
@@ -104,7 +105,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
         """Return the whole body, or None while more is to come."""
         if self._held_body is None or self._reservation is None:
             self._held_body = HeldBody()
-            self._reservation = large_replies.Reservation()
+            self._reservation = Reservation(self._request.caller.subject)
         self._held_body.add(message.get("body", b""), self._reservation)
         return None if message.get("more_body") else self._held_body.for_sending()
 
@@ -121,7 +122,7 @@ class ResponseWriter(msgspec.Struct, eq=False):
         self.status = head.start["status"]
         await self._request.send(head.start)
         message = {"type": "http.response.body", "body": body}
-        if len(body) > LARGE:
+        if len(body) > SENT_AT_ONCE:
             await large_replies.send_in_pieces(self._request.send, message)
         else:
             await self._request.send(message)

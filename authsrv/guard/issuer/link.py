@@ -39,6 +39,8 @@ class IssuerLink:
         self.polling = SharedTask(self._poll_while_in_use)
         self.rule_listeners: list[Callable[[Judge, Judge], None]] = []
         """Each is called with the old and the new judge when the rules, or what is known of the tools, change."""
+        self.poll_listeners: set[Callable[[], None]] = set()
+        """Each is called after every poll. While there are any, polling goes on without traffic."""
         self._idle_polling = SharedTask(self._poll_while_idle)
         self._start_afresh()
         self.instances.add(self)
@@ -94,13 +96,15 @@ class IssuerLink:
         """Runs while there is traffic, so that no request waits on a poll and no stream outlives its token."""
         self._keep_in_touch()
         loop = asyncio.get_running_loop()
-        while self.open_requests or clock.ticks() - self.tokens.last_used_at < IDLE_AFTER:
+        while self.open_requests or self.poll_listeners or clock.ticks() - self.tokens.last_used_at < IDLE_AFTER:
             poll = self.tokens.revocations.poll.start()
             self.tokens.keys.keep_fresh()
             self.call_log.sending.resume()
             next_poll_at = loop.time() + POLL_EVERY
             await asyncio.wait([poll], timeout=POLL_EVERY)
             self._end_requests()
+            for listener in list(self.poll_listeners):
+                listener()
             await asyncio.sleep(next_poll_at - loop.time())
 
     def _end_requests(self) -> None:

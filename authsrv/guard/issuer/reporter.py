@@ -8,6 +8,7 @@ from authsrv import clock
 from authsrv.guard.issuer.client import Issuer
 from authsrv.guard.issuer.uploads import UploadLoop
 from authsrv.guard.refusals import SignedTokenRefusal
+from authsrv.guard.shares import SharedCap
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.reasons import Reason
@@ -15,8 +16,13 @@ from authsrv.protocol.reasons import Reason
 GATHER_FOR = 0.5
 """The seconds for which events are collected before they are sent together."""
 _MAX_QUEUED = 50
-_MAX_QUEUED_WITHOUT_GRANT = 10  # Anyone can cause these, so they may fill only part of the queue.
-_REPORTED_REASONS: tuple[Reason, ...] = ("wrong audience", "missing scope", "unlisted operation", "foreign origin")
+_REPORTED_REASONS: tuple[Reason, ...] = (
+    "wrong audience",
+    "missing scope",
+    "unlisted operation",
+    "foreign origin",
+    "share used up",
+)
 
 
 class Reporter:
@@ -25,6 +31,7 @@ class Reporter:
         self._issuer = issuer
         self._queue: list[dict[str, Any]] = []
         self._recently_queued: TTLCache[tuple[object, ...], bool] = TTLCache(maxsize=2000, ttl=300, timer=clock.ticks)
+        self._room = SharedCap(_MAX_QUEUED)
         self._has_to_announce = False
 
     def report_startup(self) -> None:
@@ -41,8 +48,6 @@ class Reporter:
         if refusal.reason not in _REPORTED_REASONS:
             return
         grant_id = refusal.claims.get("gid") if isinstance(refusal, SignedTokenRefusal) else None
-        if not grant_id and len(self._queue) >= _MAX_QUEUED_WITHOUT_GRANT:
-            return
         event = {
             "gid": grant_id,
             "reason": refusal.reason,
@@ -65,7 +70,9 @@ class Reporter:
         self._enqueue(event, duplicate_key=(grant_id, failure.reason, failure.remedy))
 
     def _enqueue(self, event: dict[str, Any], duplicate_key: tuple[object, ...]) -> None:
-        if not self._issuer.secret or duplicate_key in self._recently_queued or len(self._queue) >= _MAX_QUEUED:
+        if not self._issuer.secret or duplicate_key in self._recently_queued:
+            return
+        if not self._room.take(str(event["gid"])):  # All who have no grant count as one.
             return
         self._recently_queued[duplicate_key] = True
         self._queue.append(event)
@@ -78,5 +85,6 @@ class Reporter:
         """Events that cannot be sent are dropped: the timeline only helps to explain failures."""
         events = self._queue
         self._queue = []
+        self._room = SharedCap(_MAX_QUEUED)
         self._has_to_announce = False
         await self._issuer.request("POST", "/activity", json={"events": events, "knows_tool_rules": True})

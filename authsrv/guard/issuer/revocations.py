@@ -68,11 +68,15 @@ class Revocations:
 
     def is_withdrawn(self, listed_id: str) -> bool:
         """Whether this id is revoked for a graver cause than renewal, itself or under an id that it was renewed as."""
+        return self.latest_id(listed_id) in self.revoked
+
+    def latest_id(self, listed_id: str) -> str:
+        """The id that a grant has now, however often it has been renewed."""
         followed = set()
         while listed_id in self._renewed_as and listed_id not in followed:
             followed.add(listed_id)
             listed_id = self._renewed_as[listed_id]
-        return listed_id in self.revoked
+        return listed_id
 
     async def catch_up(self) -> bool:
         """Wait until the list is current. Return False during an outage.

@@ -15,6 +15,7 @@ from authsrv.guard import NoConnectionError
 from authsrv.guard.call.request import Request
 from authsrv.guard.context import Caller, account_url
 from authsrv.guard.http import large_replies
+from authsrv.guard.http.memory import Reservation
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.guard.steps.connection import RequiredConnection, fetch_credentials
 from authsrv.protocol import jsontext, text, urls
@@ -66,7 +67,7 @@ class HttpBackend(UpstreamBackend):
     def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
         return self._server.credentials.connections_for(request)
 
-    async def relay(self, request: Request, response: ResponseWriter) -> None:
+    async def send(self, request: Request, response: ResponseWriter) -> None:
         try:
             if mcp_token_of(request):
                 await self._exchange_with_service(request, response)
@@ -112,7 +113,7 @@ class HttpBackend(UpstreamBackend):
 
     async def _exchange(self, request: Request, response: ResponseWriter) -> None:
         """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
-        reservation = large_replies.Reservation()
+        reservation = Reservation(request.caller.subject)
         try:
             async with asyncio.timeout(self._timeout) as timeout:
                 watch = ExchangeWatch(request.receive, timeout)
@@ -257,7 +258,7 @@ def _advice_if_refused(request: Request) -> str:
     return f"The MCP server refused your credential. Remove the connection at {where}, and connect again."
 
 
-async def _read_body(answer: aiohttp.ClientResponse, reservation: large_replies.Reservation) -> bytes:
+async def _read_body(answer: aiohttp.ClientResponse, reservation: Reservation) -> bytes:
     body = large_replies.HeldBody()
     try:
         while part := await answer.content.readany():

@@ -3,7 +3,9 @@
 import aiohttp
 from starlette.responses import Response
 
+from authsrv.guard import Caller, refusals
 from authsrv.guard.http.responses import json_response
+from authsrv.guard.shares import SharedCap
 from authsrv.proxy import records
 
 CONNECT_TIMEOUT = 5
@@ -15,24 +17,19 @@ _MAX_HEADER = 64 * 1024
 
 class Pool:
     def __init__(self, max_requests: int) -> None:
-        self._max_requests = max_requests
-        self._open_requests = 0
+        self._open_requests = SharedCap(max_requests)
         self._session: aiohttp.ClientSession | None = None
 
-    @property
-    def is_full(self) -> bool:
-        return self._open_requests >= self._max_requests
+    def admit(self, caller: Caller) -> None:
+        """Count a request as open. Raises Refusal if the caller's share is used up."""
+        if not self._open_requests.take(caller.subject):
+            limit = f"limit of {self._open_requests.limit:,} open calls and streams (max_requests)"
+            raise refusals.share_used_up(caller, limit, "If they need more, raise that, `ulimit -Hn` or --workers.")
+        records.OPEN_REQUESTS.inc()
 
-    def refusal(self) -> Response:
-        """For a request that finds it full."""
-        description = f"The proxy is at its limit of {self._max_requests:,} open calls and streams (max_requests)."
-        records.log_now_and_then("The proxy is full", f"{description} Raise that, `ulimit -Hn` or --workers.")
-        return error_response(503, "temporarily_unavailable", description)
-
-    def count(self, change: int) -> None:
-        """1 when a request goes to an upstream, and -1 when it has ended."""
-        self._open_requests += change
-        records.OPEN_REQUESTS.inc(change)
+    def release(self, caller: Caller) -> None:
+        self._open_requests.give_back(caller.subject)
+        records.OPEN_REQUESTS.dec()
 
     @property
     def session(self) -> aiohttp.ClientSession:

@@ -17,6 +17,7 @@ ReportedReason = Literal[
     "missing scope",
     "unlisted operation",
     "foreign origin",
+    "share used up",
     "command failed",
     "stray output",
     "path denied",

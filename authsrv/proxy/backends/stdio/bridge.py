@@ -62,7 +62,7 @@ class Bridge(UpstreamBackend):
     def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
         return self._connections if self._connections and _needs_child(request.awaiting_reply) else ()
 
-    async def relay(self, request: Request, response: ResponseWriter) -> None:
+    async def send(self, request: Request, response: ResponseWriter) -> None:
         if request.scope["method"] == "POST":
             await self._post(request, response)
         elif request.is_get and b"mcp-session-id" in request.headers:
@@ -102,9 +102,14 @@ class Bridge(UpstreamBackend):
         by_service = {required.service: credential.value for required, credential in credentials.found.items()}
         recipe = Recipe(self._command, self._timeout, by_service)
         self._retire_if_tools_changed(request, key)
+        running = self._children.running_for(key)
+        if running and running[-1].hang_check.running:
+            await running[-1].hang_check.wait()
         try:
             child = self._children.get_or_start(key, recipe, self._confiner, client)
             child.report = partial(self._report, request.link, request.caller)
+            if not self._command.is_shared:
+                child.grants.add(request.link, request.token_state.gid)
             with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
                 await self._exchange(request, response, child, client, outbox)
         except Refusal as failure:
@@ -200,6 +205,7 @@ class Bridge(UpstreamBackend):
             self._report(request.link, request.caller, failure)
             for call in sent:
                 calls.cancel(call, f"{failure} {failures.MAY_HAVE_RUN}")
+            child.hang_check.start()
             await outbox.deliver(timeout=None, until_client_leaves=True)
 
     def _report_trouble(self, request: Request, child: Child) -> None:

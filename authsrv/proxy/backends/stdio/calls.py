@@ -181,6 +181,9 @@ class Calls:
         else:
             self._on_response(message)
 
+    def awaits(self, response: Message) -> bool:
+        return self._find(response.id) is not None
+
     def _find(self, echoed_id: object) -> ChildCall | None:
         return self._calls.get(as_our_id(echoed_id))
 

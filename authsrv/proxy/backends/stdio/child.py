@@ -16,11 +16,15 @@ from authsrv.protocol.mcp.message import Message
 from authsrv.proxy.backends.stdio import calls, failures, handshake, revisions, starting
 from authsrv.proxy.backends.stdio.calls import Broadcast, Calls
 from authsrv.proxy.backends.stdio.command import Command
+from authsrv.proxy.backends.stdio.grants import GrantWatch
 from authsrv.proxy.backends.stdio.process import Process
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
+from authsrv.proxy.backends.stdio.stdout import StdoutReader
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.records import log
+from authsrv.single_flight import SharedTask
 
+PING_WITHIN = 5.0
 _MAX_ERROR_SIZE = 4096
 
 
@@ -56,6 +60,12 @@ class Child:
         self._launch = recipe.command.launch_for(first_client.caller, recipe.credentials)
         self.report: Callable[[Refusal], None] | None = None
         """Puts a failure into the timeline of its latest caller."""
+        self.grants = GrantWatch(self.retire)
+        self.hang_check = SharedTask(self._retire_if_hung)
+        """Start it when a call has timed out."""
+        self._has_responded = asyncio.Event()
+        # What a shared process holds or wastes is no user's.
+        self._user = f"process {id(self)}" if recipe.command.is_shared else first_client.caller.subject
         self._confiner = confiner
         self._broadcast = broadcast
         self._on_end = on_end
@@ -81,6 +91,11 @@ class Child:
     @property
     def is_needed(self) -> bool:
         return self.takes_calls or self._open_requests > 0
+
+    @property
+    def idle_since(self) -> float | None:
+        """In the event loop's time. None if it is starting, busy or about to end."""
+        return self._used_at if self.takes_calls and not self.is_starting and not self._open_requests else None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -133,6 +148,8 @@ class Child:
         finally:
             self._has_ended = True
             self._has_started_or_failed.set()
+            self._has_responded.set()
+            self.grants.stop()
             if self.calls:
                 self.calls.end_all(f"{self.failure or failures.stopping()} {failures.MAY_HAVE_RUN}")
             self._on_end(self)
@@ -149,7 +166,8 @@ class Child:
     # Starting
 
     def _new_process(self) -> Process:
-        return Process(self._launch, self._on_line, self._on_process_end, self._on_denial)
+        stdout = StdoutReader(self._user, self._on_line, self._on_skipped_line)
+        return Process(self._launch, self._user, stdout, self._on_process_end, self._on_denial)
 
     async def _start(self, client: Sender) -> None:
         command = self.recipe.command
@@ -207,6 +225,20 @@ class Child:
                 await asyncio.wait_for(self._changed.wait(), idle_timeout - idle_for)
         raise failures.ended(self._process, self.stray_line, was_ready=True)
 
+    async def _retire_if_hung(self) -> None:
+        """Any response shows that it is alive, even an error."""
+        if self.server and self.server.is_modern:  # MCP 2026-07-28 has no ping.
+            ping = Message.request(next(self._ids), "server/discover", {"_meta": revisions.envelope({})})
+        else:
+            ping = Message.request(next(self._ids), "ping", {})
+        self._has_responded.clear()
+        self._process.write_line(calls.encode(ping))
+        try:
+            await asyncio.wait_for(self._has_responded.wait(), PING_WITHIN)
+        except TimeoutError:
+            log.warning("Process %s has answered neither a call nor a ping, and is replaced.", self._process.pid)
+            self.retire()
+
     def _on_process_end(self) -> None:
         for answer in self._handshake_answers.values():
             if not answer.done():
@@ -217,17 +249,33 @@ class Child:
         if self.report:
             self.report(failures.denied_path(detail, remedy))
 
-    def _on_line(self, line: bytes) -> None:
-        """Raises InputError for a line that is too large to read."""
+    def _on_skipped_line(self, request_id: int | None, error: InputError) -> None:
+        """Only its own call fails, since the process may be serving others."""
+        description = f"The MCP server's reply cannot be passed on: {error}. {failures.MAY_HAVE_RUN}"
+        if request_id is None:
+            self.stray_line = self._process.log_line("stdout", f"(a line was skipped: {error})".encode())
+        else:
+            self._on_message(Message.error(request_id, description))
+
+    def _on_line(self, line: bytes) -> bool:
+        """Return whether it answers a call. Raises InputError for a line that is too large to read."""
         message = _parse(line)
         if message is None:
             if line.strip():  # Many servers print a banner, and clients put up with it.
                 self.stray_line = self._process.log_line("stdout", line)
-        elif message.method == "ping" and message.is_request:
+            return False
+        if self.calls and len(line) < _MAX_ERROR_SIZE and (error := _error_text(message)):
+            self._process.look_for_denial(self._process.without_secrets(error))
+        answers_a_call = message.method is None and self.calls is not None and self.calls.awaits(message)
+        self._on_message(message)
+        return answers_a_call
+
+    def _on_message(self, message: Message) -> None:
+        if message.method is None:
+            self._has_responded.set()
+        if message.method == "ping" and message.is_request:
             self._process.write_line(calls.encode(message.result_reply({})))
         elif self.calls:
-            if len(line) < _MAX_ERROR_SIZE and (error := _error_text(message)):
-                self._process.look_for_denial(self._process.without_secrets(error))
             self.calls.receive(message)
         elif message.method is None:
             self._on_handshake_response(message)

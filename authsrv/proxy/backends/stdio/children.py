@@ -120,11 +120,15 @@ class Children:
 
     def _require_room(self, key: ChildKey) -> None:
         """A child that is about to be stopped does not count, so that its successor can start."""
-        subjects = [other.subject for other, running in self._by_key.items() for child in running if child.is_needed]
-        if key.subject is not None and subjects.count(key.subject) >= self._max_per_user:
+        if key.subject is not None and not _make_room(self._needed(key.subject), self._max_per_user):
             raise failures.at_limit(self._max_per_user, "max_processes_per_user", "for each user")
-        if len(subjects) >= self._max_processes:
+        if not _make_room(self._needed(), self._max_processes):
             raise failures.at_limit(self._max_processes, "max_processes", "in all")
+
+    def _needed(self, subject: str | None = None) -> list[Child]:
+        """Of one user, or of all."""
+        chosen = (running for key, running in self._by_key.items() if subject in (None, key.subject))
+        return [child for running in chosen for child in running if child.is_needed]
 
     def _on_end(self, key: ChildKey, child: Child) -> None:
         self._by_key[key].remove(child)
@@ -166,3 +170,13 @@ class Children:
         for session, outbox in self._listeners.get(key, {}).items():
             if sessions.wants(session, notification):
                 outbox.pass_on(Reply(encoded))
+
+
+def _make_room(children: list[Child], limit: int) -> bool:
+    """At the limit, the one that has been idle longest gives way. Return False if all are busy."""
+    if len(children) < limit:
+        return True
+    idle_since = {child: child.idle_since for child in children if child.idle_since is not None}
+    if idle_since:
+        min(idle_since, key=idle_since.__getitem__).retire()
+    return bool(idle_since)

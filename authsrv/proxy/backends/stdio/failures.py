@@ -104,9 +104,10 @@ def backing_off(last: Refusal, seconds: int) -> Refusal:
 def at_limit(limit: int, setting: str, whose: str) -> Refusal:
     return Refusal(
         "temporarily_unavailable",
-        f"The limit of {text.count(limit, 'running MCP server')} {whose} is reached ({setting}). Try again later.",
+        f"The limit of {text.count(limit, 'running MCP server')} {whose} is reached ({setting}), and all are busy. "
+        "Try again later.",
         reason="process limit",
-        remedy=f"Raise {setting}, or lower idle_timeout.",
+        remedy=f"Raise {setting}.",
         status=503,
         retry_after=30,
     )

@@ -4,7 +4,7 @@ import asyncio
 
 from authsrv.guard.call.reply import Reply
 from authsrv.guard.call.request import Request
-from authsrv.guard.http import large_replies
+from authsrv.guard.http.memory import Reservation
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
@@ -41,7 +41,7 @@ class Outbox:
         self._json_status = 200
         self._waiting: list[Reply] = []
         self._waiting_bytes = 0
-        self._reservation = large_replies.Reservation()
+        self._reservation = Reservation(request.caller.subject)
         self._must_stream = False
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._sent_at = self._loop.time()
@@ -70,6 +70,8 @@ class Outbox:
         """Queue a notification, or a request of the child's. Return False if the client will not get it."""
         self._heard_at = self._loop.time()
         if not self.may_stream or not self.has_client or self._waiting_bytes > _MAX_WAITING:
+            return False
+        if not self._reservation.try_to_resize(self._waiting_bytes + len(reply.raw)):
             return False
         if is_question:
             self._open_questions += 1
@@ -164,5 +166,6 @@ class Outbox:
 
     async def _send_events(self, *, is_last: bool) -> None:
         self._must_stream = True
+        self._reservation.resize(0)  # The stream counts them from here on.
         await self._response.send_events(self._take_waiting(), self.headers, is_last=is_last)
         self._sent_at = self._loop.time()

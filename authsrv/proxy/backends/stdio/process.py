@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import cast
 
 from authsrv import clock
-from authsrv.guard.http import large_replies
+from authsrv.guard.http.memory import Reservation
 from authsrv.protocol import text
-from authsrv.protocol.errors import InputError
 from authsrv.proxy.backends.stdio.command import Launch
+from authsrv.proxy.backends.stdio.stdout import Pace, StdoutReader
 from authsrv.proxy.confinement import denials
 from authsrv.proxy.confinement.confiner import Confined
 from authsrv.proxy.records import log
@@ -47,11 +47,12 @@ class Process(asyncio.SubprocessProtocol):
     def __init__(
         self,
         launch: Launch,
-        on_line: Callable[[bytes], None],
+        user: str,
+        stdout: StdoutReader,
         on_end: Callable[[], None],
         on_denial: Callable[[str, str], None],
     ) -> None:
-        """`on_end` is called once, when no further line can come.
+        """It counts towards the shares of `user`. `on_end` is called once, when no further line can come.
 
         `on_denial` is given the line of stderr, if any, that tells of a denied path, and the remedy.
         """
@@ -67,12 +68,12 @@ class Process(asyncio.SubprocessProtocol):
         self.denial_remedies: list[str] = []
         self._launch = launch
         self._on_denial = on_denial
-        self._on_line = on_line
+        self._stdout = stdout
         self._on_end = on_end
         self._transport: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
-        self._stdout_line = large_replies.HeldBody()
-        self._reservation = large_replies.Reservation()
+        self._unread_input = Reservation(user)
+        self._pace = Pace.of(user)
         self._stderr_line = b""
         self._minute_began_at = clock.ticks()
         self._lines_this_minute = 0
@@ -110,6 +111,7 @@ class Process(asyncio.SubprocessProtocol):
             self._give_up("it does not read its input")
         else:
             stdin.write(line + b"\n")
+            self._unread_input.resize_regardless(stdin.get_write_buffer_size())
 
     def _give_up(self, fault: str) -> None:
         self.fault = fault
@@ -139,30 +141,32 @@ class Process(asyncio.SubprocessProtocol):
         self._transport = cast(asyncio.SubprocessTransport, transport)
         self.pid = self._transport.get_pid()
 
+    def resume_writing(self) -> None:
+        self._unread_input.resize(0)
+
     def pipe_data_received(self, fd: int, data: bytes) -> None:
+        began_at = clock.ticks()
+        useless = 1.0
         if fd != _STDOUT:
             self._read_stderr(data)
         elif not self.has_ended:
-            try:
-                self._read_stdout(data)
-            except InputError as error:
-                self._give_up(f"one of its messages cannot be read: {error}")
+            useless = self._stdout.feed(data)
+        if useless:
+            self._pause(fd, self._pace.pause_after(useless * (clock.ticks() - began_at)))
 
-    def _read_stdout(self, data: bytes) -> None:
-        *lines, rest = data.split(b"\n")
-        for line in lines:
-            if self._stdout_line:
-                self._stdout_line.add(line, self._reservation)
-                line = self._take_stdout_line()
-            self._on_line(line)
-        if rest:
-            self._stdout_line.add(rest, self._reservation)
+    def _output_pipe(self, fd: int) -> asyncio.ReadTransport | None:
+        pipe = self._transport.get_pipe_transport(fd) if self._transport else None
+        return None if pipe is None or pipe.is_closing() else cast(asyncio.ReadTransport, pipe)
 
-    def _take_stdout_line(self) -> bytes:
-        line = bytes(self._stdout_line)
-        self._stdout_line.clear()
-        self._reservation.resize(0)
-        return line
+    def _pause(self, fd: int, seconds: float) -> None:
+        is_last_output = self.is_ending and not self.has_ended
+        if seconds > 0 and not is_last_output and (pipe := self._output_pipe(fd)):
+            pipe.pause_reading()
+            asyncio.get_running_loop().call_later(seconds, self._resume, fd)
+
+    def _resume(self, fd: int) -> None:
+        if pipe := self._output_pipe(fd):
+            pipe.resume_reading()
 
     def _read_stderr(self, data: bytes) -> None:
         *lines, rest = (self._stderr_line + data).split(b"\n")
@@ -200,6 +204,8 @@ class Process(asyncio.SubprocessProtocol):
     def _end_soon(self) -> None:
         """Its last output and its status may still be on their way. But a grandchild can hold a pipe open for ever."""
         self.is_ending = True
+        self._resume(_STDOUT)
+        self._resume(_STDERR)
         asyncio.get_running_loop().call_later(_LAST_OUTPUT_WITHIN, self._end)
 
     def _end(self) -> None:
@@ -207,10 +213,8 @@ class Process(asyncio.SubprocessProtocol):
             return
         self.is_ending = self.has_ended = True
         self._read_stderr(b"\n")
-        unfinished = self._take_stdout_line()
         if not self.fault:
-            with suppress(InputError):
-                self._on_line(unfinished)
+            self._stdout.feed(b"\n")
         self._on_end()
 
     # Ending it
@@ -218,7 +222,7 @@ class Process(asyncio.SubprocessProtocol):
     async def stop(self) -> None:
         """MCP, stdio, Shutdown: close its stdin, then send SIGTERM, then SIGKILL. The signals go to the whole group."""
         self.is_ending = self.has_ended = True
-        self._take_stdout_line()
+        self._stdout.clear()
         if self._transport is None:  # Then `pid` is 0, which would signal our own group.
             return
         try:
@@ -229,6 +233,7 @@ class Process(asyncio.SubprocessProtocol):
             await self._wait_for_group()
         finally:
             self._signal_group(signal.SIGKILL)
+            self._unread_input.resize(0)
             await self._wait_for_exit()
             await self._wait_for_group()  # The others die in their own time. A confined server is one of them.
             self._transport.close()
