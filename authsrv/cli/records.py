@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from authsrv.cli import shared
-from authsrv.protocol import jsontext, text
+from authsrv.protocol import jsontext
 from authsrv.protocol.mcp import calls
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def list_calls(
 ) -> None:
     """List the newest tool calls."""
     from authsrv.server.manage.records.calls import KIND
-    from authsrv.server.tools import call_log, rulebooks
+    from authsrv.server.tools import call_tallies, rulebooks
 
     filters = {"q": search, "user": user, "resource": resource, "tool": tool, "client": client, "outcome": outcome}
     hidden = None if json else {"subject", "grant_id", "trace_id"}
@@ -88,9 +88,8 @@ def list_calls(
         shared.show_list(records, json, KIND.listing.when_empty)
         if next(found, None):
             print(f"These are the newest {limit:,}. Raise --limit for more.", file=sys.stderr)
-        if dropped := sum(day.dropped for day in call_log.days(db, _DAYS_OF_DROPS)):
-            lost = text.count(dropped, "call")
-            print(f"Guards dropped {lost} in the last {_DAYS_OF_DROPS} days, which the log lacks.", file=sys.stderr)
+        for loss in call_tallies.losses(db, _DAYS_OF_DROPS):
+            print(loss, file=sys.stderr)
 
 
 def follow_calls(context: typer.Context, cursor: Cursor = "", wait: Wait = True) -> None:

@@ -55,6 +55,33 @@ def upgrade() -> None:
     named_user = audit.c.details["user"].as_string()
     op.execute(audit.update().where(named_user.is_not(None)).values(user=named_user))
     op.create_index("ix_audit_user", "audit", ["user"])
+    _share_out_the_call_log()
+
+
+def _share_out_the_call_log() -> None:
+    op.add_column("call_tallies", sa.Column("user", sa.Text(), nullable=False, server_default=""))
+    op.add_column("calls", sa.Column("running_id", sa.Text(), nullable=True))
+    is_running = sa.text("running_id IS NOT NULL")
+    op.create_index(
+        "ix_calls_running_id", "calls", ["running_id"], sqlite_where=is_running, postgresql_where=is_running
+    )
+    op.create_index("ix_calls_subject_position", "calls", ["subject", "position"])
+    op.create_table(
+        "call_shares",
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("count", sa.BigInteger(), nullable=False),
+        sa.Column("pushed_out", sa.BigInteger(), nullable=False, server_default="0"),
+        sa.Column("pushed_out_at", sa.Double(), nullable=False, server_default="0"),
+        sa.PrimaryKeyConstraint("subject", name=op.f("pk_call_shares")),
+    )
+    op.create_index("ix_call_shares_count", "call_shares", ["count"])
+    op.execute(
+        "INSERT INTO call_shares (subject, name, count) "
+        'SELECT subject, coalesce(max("user"), subject), count(*) FROM calls GROUP BY subject'
+    )
+    if count := op.get_bind().scalar(sa.text("SELECT count(*) FROM calls")):
+        op.execute(f"INSERT INTO state (name, value) VALUES ('call_count', '{count:d}')")  # noqa: S608
 
 
 def _find_makers_of_api_keys() -> None:

@@ -2,17 +2,20 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import httpx
 import pytest
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from authsrv import clock
 from authsrv.guard.issuer import call_log
-from authsrv.server.core.db.models import AuditEntry, CallSender, Grant, LoggedCall
+from authsrv.protocol.mcp.calls import Call
+from authsrv.server.core.db.models import AuditEntry, CallSender, CallShare, Grant, LoggedCall
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.people import users
 from tests.support.guarded import Guarded, bearer, call, rpc
+from tests.support.stdio import eventually
 from tests.support.tools import ToolServer, add_rule
 from tests.support.world import DAY, RESOURCE
 
@@ -151,19 +154,137 @@ async def test_batches_that_overlap_or_race_count_once(world, api):
     assert today["dropped"] == 7
 
 
-async def test_what_a_full_queue_drops_is_counted_and_shown(world, root, server, token, monkeypatch):
-    monkeypatch.setattr(call_log, "MAX_QUEUED", 3)
+async def test_a_full_queue_drops_the_calls_of_whoever_fills_it_and_names_them(
+    world, root, cli, token, intern, monkeypatch
+):
+    monkeypatch.setattr(call_log, "MAX_QUEUED", 6)
     monkeypatch.setattr(call_log, "GATHER_FOR", 600)
+    server = ToolServer(world)
     for number in range(8):
         assert await server.runs(token, f"t{number}")
+    assert await server.runs(intern, "ivans")
     await server.settle()
 
-    assert logged_tools(world) == ["t0", "t1", "t2"]
+    assert logged_tools(world) == ["t0", "t1", "t2", "ivans"]
     for path in ("/admin", "/admin/calls", f"/admin/resources/show?url={RESOURCE}"):
-        assert "Guards dropped 5 calls" in (await root.open(path)).text
+        assert "Guards dropped 5 calls in 14 days, which the log lacks: 5 of alice." in (await root.open(path)).text
 
 
-async def test_a_flood_of_refused_calls_cannot_push_the_log_out(world, api, server, token):
+async def test_a_log_that_is_behind_slows_whoever_floods_it_and_drops_nothing(world, token, intern, monkeypatch):
+    monkeypatch.setattr(call_log, "BEHIND_AT", 10)
+    monkeypatch.setattr(call_log, "GATHER_FOR", 600)
+    monkeypatch.setattr(call_log, "MAX_DELAY", 600)
+    server = ToolServer(world)
+    for number in range(6):
+        await server.runs(token, f"t{number}")
+
+    slowed = asyncio.create_task(server.call(token, call("slowed")))
+    assert await server.runs(intern, "ivans")
+    assert not slowed.done()
+    await server.guard.link.call_log.flush()
+    await slowed
+    await server.settle()
+
+    assert logged_tools(world)[5:] == ["t5", "ivans", "slowed"]
+
+
+async def test_a_backlog_is_sent_in_large_batches_that_nginx_lets_through(world, server, token):
+    sizes = []
+    pass_on = server.handle_async_request
+
+    async def note_size(request):
+        if request.url.path == "/calls":
+            sizes.append((len(json.loads(request.content)["calls"]), len(request.content)))
+        return await pass_on(request)
+
+    server.handle_async_request = note_size
+    log = server.guard.link.call_log
+    for tool in ["short"] * 2500 + ["\U0001f600" * 200] * 2000:
+        log.add(Call(clock.ticks(), "s", "bob", "c", "", tool, "", "ok"))
+    await log.sending.wait()
+
+    assert [count for count, _ in sizes[:2]] == [500, 2000]
+    assert max(size for _, size in sizes) < 2**20
+    assert len(world.rows(LoggedCall)) == 4500
+
+
+async def test_in_a_full_log_whoever_has_the_most_loses_their_oldest(start):
+    world = await start(call_max_rows=100)
+    sent = 0
+    for user, count in (("alice", 10), ("carol", 45), ("mallory", 600), ("alice", 10)):
+        await send_calls(world, sent, count, subject=f"id of {user}", user=user)
+        sent += count
+
+    kept = Counter(row.user for row in world.rows(LoggedCall))
+    assert kept.total() == 100
+    assert kept["alice"] == 20
+    assert abs(kept["carol"] - kept["mallory"]) <= 4
+    assert {"t54", "t654"} <= set(logged_tools(world))
+    assert {share.name: share.count for share in world.rows(CallShare)} == kept
+    [loss] = (await world.api().get("/overview")).json()["call_losses"]
+    assert f"{600 - kept['mallory']} of mallory, {45 - kept['carol']} of carol." in loss
+
+
+@pytest.fixture
+async def slow_call(world, cli, token, monkeypatch):
+    """A call that runs until the test sets the event, and is in the log already."""
+    monkeypatch.setattr("authsrv.guard.steps.call_log.REPORT_AFTER", 0)
+    may_end = asyncio.Event()
+
+    async def app(scope, receive, send):
+        await may_end.wait()
+        await JSONResponse({"jsonrpc": "2.0", "id": 1, "result": {}})(scope, receive, send)
+
+    server = Guarded(world, app, secret=world.resource_secret)
+    calling = asyncio.create_task(server.call(token, call("slow")))
+    await eventually(lambda: logged_tools(world))
+
+    async def end():
+        may_end.set()
+        await calling
+        await server.guard.link.call_log.flush()
+
+    yield end
+    await end()
+
+
+async def outcomes(api, path):
+    return [one["outcome"] for one in (await api.get(path)).json()["items"]]
+
+
+async def test_a_running_call_is_in_the_log_and_in_the_feed_only_once_it_has_ended(world, api, slow_call, time):
+    assert await outcomes(api, "/calls") == ["unknown"]
+    [before] = world.rows(CallSender)
+    time.advance(100)
+    await eventually(lambda: world.rows(CallSender)[0].expires_at > before.expires_at + 90)
+    time.advance(100)
+    await schedule.clean_up(world.instance, world.job_clock)
+    assert await outcomes(api, "/calls/feed") == []
+
+    await slow_call()
+
+    assert await outcomes(api, "/calls") == await outcomes(api, "/calls/feed") == ["ok"]
+    assert sum(day["calls"] for day in (await api.get("/overview")).json()["call_days"]) == 1
+
+
+async def test_the_running_calls_of_a_guard_that_was_killed_reach_the_feed(world, api, time):
+    running = [clock.now(), "s", "bob", "c", "", "slow", "", "unknown", "", "", "", 0, None, "", "", "", 1]
+    batch = {"sender": "a" * 24, "first": 0, "dropped": 0, "calls": [], "running": [running], "sent_at": clock.now()}
+    for _ in range(2):
+        await world.http.post("/calls", json=batch, headers=bearer(world.resource_secret))
+
+    time.advance(130)
+    await schedule.clean_up(world.instance, world.job_clock)
+    assert await outcomes(api, "/calls/feed") == ["unknown"]
+
+    ended = [*running[:7], "ok", *running[8:]]  # It was only cut off, after all.
+    batch |= {"first": 1, "calls": [ended], "running": []}
+    await world.http.post("/calls", json=batch, headers=bearer(world.resource_secret))
+    assert await outcomes(api, "/calls") == ["ok"]
+    assert [share.count for share in world.rows(CallShare)] == [1]
+
+
+async def test_a_flood_of_refused_calls_cannot_push_the_users_own_calls_out(world, api, server, token):
     add_rule(world, "delete_note", "deny")
     for _ in range(4):
         await server.call(token, [call("delete_note") | {"id": number} for number in range(100)])

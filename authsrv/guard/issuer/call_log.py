@@ -1,6 +1,9 @@
-"""Sending calls to authsrv's call log, in batches from a bounded queue. It never delays a request."""
+"""Sending calls to authsrv's call log, in batches from a queue that users share."""
 
-from collections import deque
+import asyncio
+import itertools
+from collections import Counter, deque
+from contextlib import suppress
 
 import msgspec
 
@@ -8,14 +11,22 @@ from authsrv import clock
 from authsrv.guard.issuer.client import Issuer, UnreachableError
 from authsrv.guard.issuer.uploads import UploadLoop
 from authsrv.guard.log import log
-from authsrv.protocol import secret
+from authsrv.guard.shares import SharedCap
+from authsrv.protocol import secret, text
 from authsrv.protocol.mcp import calls
-from authsrv.protocol.mcp.calls import Batch, Call
+from authsrv.protocol.mcp.calls import Batch, Call, Receipt
 from authsrv.protocol.mcp.tool_rules import Limiter, ToolRule
 
-MAX_QUEUED = 20_000
+MAX_QUEUED = 60_000
+BEHIND_AT = 10_000
+"""Callers are slowed at this many, of which each one's own count twice. So whoever has the most waits first."""
+MAX_DELAY = 3
 GATHER_FOR = 0.5
-# No rule limits refused calls, so without this anyone could push the whole log out.
+_STORED_WITHIN = 20
+"""Longer than authsrv waits for a busy database."""
+_MAX_BYTES = 900_000
+"""Of a batch's calls. nginx refuses a body of over 1 MiB unless it is told otherwise."""
+# No rule limits refused calls, so without this a user could push their own earlier calls out of the log.
 _LIMITS_ON_REFUSALS = (ToolRule("logged refusals", "*", per_minute=300),)
 
 
@@ -24,57 +35,115 @@ class CallLog:
         self.sending = UploadLoop("call log", self._has_unsent, self._send_batch, self._seconds_to_gather)
         self._issuer = issuer
         self._queue: deque[Call] = deque()
-        self._dropped = 0
+        self._room = SharedCap(MAX_QUEUED)
+        self._running: dict[int, Call] = {}
+        """Those that wait to be reported as running."""
+        self._running_ids = itertools.count(1)
+        self._dropped: Counter[str] = Counter()
         self._refusals = Limiter()
         self._sender = ""
         self._next_number = 0
+        self._max_batch = Receipt().max_batch
         self._unconfirmed: Batch | None = None
         """It is sent as it is until authsrv has confirmed it."""
+        self._sent_at = 0.0
+        self._must_remind = False
+        self._progress = asyncio.Event()
 
     def add(self, call: Call) -> None:
+        """For a call that has ended."""
         if not self._queue:
             self.sending.start()
-        if call.cause and self._refusals.take(call.subject, _LIMITS_ON_REFUSALS, call.at):
-            self._dropped += 1
-        elif len(self._queue) >= MAX_QUEUED:
-            if not self._dropped:
-                log.warning("The call log's queue is full, so calls are dropped from it. authsrv will show how many.")
-            self._dropped += 1
-        else:
+        if call.running_id:  # It must not be dropped, or the log would have it as running.
+            if self._running.pop(call.running_id, None) is None:
+                self._room.take_regardless(call.subject)
             self._queue.append(call)
+        elif call.cause and self._refusals.take(call.subject, _LIMITS_ON_REFUSALS, call.at):
+            self._dropped[call.user or call.subject] += 1
+        elif self._room.take(call.subject):
+            self._queue.append(call)
+        else:
+            name = call.user or call.subject
+            if name not in self._dropped:
+                log.warning("The call log's queue has no more room for %s, whose calls are dropped.", text.clean(name))
+            self._dropped[name] += 1
+
+    def note_running(self, call: Call) -> None:
+        """Call this again and again for a call that takes long. The log then has it, even if we are killed."""
+        if not call.running_id and self._room.take(call.subject):
+            call.running_id = next(self._running_ids)
+            self._running[call.running_id] = msgspec.structs.replace(call, outcome="unknown")
+            self.sending.start()
+        elif not self._must_remind and clock.ticks() - self._sent_at > calls.REMIND_EVERY:
+            self._must_remind = True
+            self.sending.start()
+
+    def is_behind_for(self, subject: str) -> bool:
+        """Whether this user's next call should wait. None does while authsrv takes no calls, as that would not help."""
+        total = self._room.total
+        return 2 * total > BEHIND_AT and total + self._room.held_by(subject) > BEHIND_AT and not self.sending.is_failing
+
+    async def wait_for_room(self, subject: str) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(MAX_DELAY):
+                while self.is_behind_for(subject):
+                    await self._progress.wait()
 
     async def flush(self) -> None:
         await self.sending.flush()
 
     def discard(self) -> None:
         self._queue.clear()
-        self._dropped = 0
+        self._running.clear()
+        self._room = SharedCap(MAX_QUEUED)
+        self._dropped.clear()
         self._unconfirmed = None
 
     def _has_unsent(self) -> bool:
-        return bool(self._unconfirmed or self._queue or self._dropped)
+        return bool(self._unconfirmed or self._queue or self._running or self._dropped or self._must_remind)
 
     def _seconds_to_gather(self) -> float:
-        return GATHER_FOR if len(self._queue) < calls.MAX_BATCH else 0
+        return 0 if self._running or len(self._queue) >= Receipt().max_batch else GATHER_FOR
 
     async def _send_batch(self) -> None:
         if self._unconfirmed is None:
             self._unconfirmed = self._next_batch()
         batch = self._unconfirmed
-        batch.sent_at = clock.ticks()
+        batch.sent_at = self._sent_at = clock.ticks()
+        self._must_remind = False
         try:
-            await self._issuer.upload("/calls", msgspec.json.encode(batch))
+            receipt = await self._issuer.upload("/calls", msgspec.json.encode(batch), seconds=_STORED_WITHIN)
         except UnreachableError as error:
             if error.status in (400, 413):  # It would be refused for ever, and hold up all later calls.
-                batch.dropped += len(batch.calls)
+                self._dropped.update(call.user or call.subject for call in batch.calls)
+                self._max_batch = Receipt().max_batch
                 batch.calls = []
+                batch.running = []
             raise
         self._unconfirmed = None
+        with suppress(msgspec.DecodeError):
+            self._max_batch = msgspec.json.decode(receipt, type=Receipt).max_batch
 
     def _next_batch(self) -> Batch:
         self._sender = self._sender or secret.new_id()  # Not made earlier, since workers may be forked from one guard.
-        taken = [self._queue.popleft() for _ in range(min(len(self._queue), calls.MAX_BATCH))]
-        batch = Batch(self._sender, self._next_number, self._dropped, taken)
-        self._next_number += self._dropped + len(taken)
-        self._dropped = 0
+        running = _as_many_as_fit(list(itertools.islice(self._running.values(), self._max_batch)), _MAX_BYTES // 3)
+        ended = _as_many_as_fit(list(itertools.islice(self._queue, self._max_batch)), 2 * _MAX_BYTES // 3)
+        for call in running:
+            del self._running[call.running_id]
+        for _ in ended:
+            self._queue.popleft()
+        for subject, count in Counter(call.subject for call in (*running, *ended)).items():
+            self._room.give_back(subject, count)
+        batch = Batch(self._sender, self._next_number, self._dropped.total(), ended, running=running)
+        batch.dropped_by = dict(self._dropped.most_common(calls.MAX_NAMED_LOSSES))
+        self._next_number += batch.dropped + len(ended) + len(running)
+        self._dropped.clear()
+        self._progress.set()
+        self._progress = asyncio.Event()
         return batch
+
+
+def _as_many_as_fit(wanted: list[Call], size: int) -> list[Call]:
+    while len(wanted) > 100 and len(msgspec.json.encode(wanted)) > size:
+        wanted = wanted[: len(wanted) // 2]
+    return wanted

@@ -28,7 +28,7 @@ class UploadLoop(SharedTask):
         self._has_unsent = has_unsent
         self._send_next = send_next
         self._seconds_to_gather = seconds_to_gather
-        self._is_failing = False
+        self.is_failing = False
 
     def resume(self) -> None:
         """Start again, if the event loop that was sending has gone."""
@@ -54,10 +54,10 @@ class UploadLoop(SharedTask):
         try:
             await self._send_next()
         except UnreachableError as error:
-            if not self._is_failing:
+            if not self.is_failing:
                 cause = "It refused the secret: give the guard this resource's current one." if error.refused else error
                 log.warning("Cannot send to authsrv's %s. %s", self._destination, cause)
-            self._is_failing = True
+            self.is_failing = True
             return False
-        self._is_failing = False
+        self.is_failing = False
         return True

@@ -1,13 +1,22 @@
 """Putting each call, with its outcome, into authsrv's call log."""
 
+import asyncio
+from collections.abc import Awaitable
+
 import msgspec
 
+from authsrv import clock
 from authsrv.guard.call.reply import Reply
 from authsrv.guard.call.request import Request
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.steps.base import Step
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.calls import Outcome
+from authsrv.single_flight import SharedTask
 
+REPORT_AFTER = 0.5
+"""A call that has run for this many seconds is logged before it ends."""
+_LOOK_EVERY = 0.2
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -35,8 +44,32 @@ _SKIMMER = msgspec.json.Decoder(_SkimmedMessage | list[_SkimmedMessage])
 class CallLogStep(Step):
     needs_secret = True
 
-    def on_request(self, request: Request) -> None:
-        request.begin_calls()  # From here on their time runs, and they are logged even if they are refused.
+    def __init__(self, link: IssuerLink) -> None:
+        super().__init__(link)
+        self._open: set[Request] = set()
+        self._watching = SharedTask(self._report_long_calls)
+
+    def on_request(self, request: Request) -> Awaitable[None] | None:
+        if not request.begin_calls():  # From here on their time runs, and they are logged even if they are refused.
+            return None
+        if not self._open:
+            self._watching.start()
+        self._open.add(request)
+        if self.link.call_log.is_behind_for(request.caller.subject):
+            return self.link.call_log.wait_for_room(request.caller.subject)
+        return None
+
+    async def _report_long_calls(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            if not self._open:
+                return
+            begun_by = clock.ticks() - REPORT_AFTER
+            for request in self._open:
+                if request.has_reached_backend and self.link.tool_rules.accepts_reports:
+                    for call in request.calls:
+                        if call.entry.at <= begun_by:
+                            self.link.call_log.note_running(call.entry)
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         """End the calls that this reply answers. It is only skimmed, so that it need not be parsed."""
@@ -61,6 +94,7 @@ class CallLogStep(Step):
                     call.end(outcome)
 
     def on_end(self, request: Request) -> None:
+        self._open.discard(request)
         if self.link.tool_rules.accepts_reports:
             for call in request.calls:
                 self.link.call_log.add(call.finish())

@@ -8,7 +8,11 @@ Outcome = Literal["ok", "error", "continued", "unknown", "waiting", "refused", "
 """docs/tools.md says what each means."""
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 NOT_RUN: tuple[Outcome, ...] = ("refused", "limited")
-MAX_BATCH = 500
+MAX_BATCH = 2000
+MAX_NAMED_LOSSES = 100
+"""In one batch."""
+REMIND_EVERY = 30
+"""While a call that it has reported is running, a guard sends a batch at least this often."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=2**40)]
@@ -37,13 +41,15 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     approval: str = ""
     decided_by: str = ""
     decided_with: str = ""
+    running_id: _Count = 0
+    """Set once it has been reported as running. The report of its end then replaces that one."""
 
 
 class Batch(msgspec.Struct):
     """What a guard sends to /calls.
 
-    Each process numbers its calls, and a batch holds those from `first` on: the dropped ones, and then `calls`. authsrv
-    remembers how far it has come with each sender, so a batch that is sent again counts once.
+    Each process numbers its calls, and a batch holds those from `first` on: the dropped ones, `calls`, and then
+    `running`. authsrv remembers how far it has come with each sender, so a batch that is sent again counts once.
     """
 
     sender: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
@@ -52,3 +58,14 @@ class Batch(msgspec.Struct):
     calls: Annotated[list[Call], msgspec.Meta(max_length=MAX_BATCH)]
     sent_at: _Time = 0
     """This and each call's `at` may be by any clock, since only their difference counts."""
+    running: Annotated[list[Call], msgspec.Meta(max_length=MAX_BATCH)] = []
+    """Calls that have not ended, and would never be logged if the guard were killed."""
+    dropped_by: Annotated[dict[str, _Count], msgspec.Meta(max_length=MAX_NAMED_LOSSES)] = {}
+    """How many of the dropped calls were each user's, by name. A machine goes by its subject."""
+
+
+class Receipt(msgspec.Struct):
+    """What /calls answers."""
+
+    max_batch: Annotated[int, msgspec.Meta(ge=1)] = 500
+    """The most calls that this authsrv takes at once. Every release takes the default."""

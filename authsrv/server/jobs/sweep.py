@@ -41,9 +41,7 @@ def sweep_calls(db: Session, now: float, settings: Settings) -> bool:
     """Delete one batch of the calls that are too old, and of those past a bound that was lowered. Like `sweep`."""
     if not try_to_sweep(db):
         return False
-    too_old = _delete_batch(db, models.LoggedCall.at, now - settings.call_retention)
-    surplus = call_log.delete_up_to(db, call_log.newest_position(db) - settings.call_max_rows, most=BATCH)
-    return BATCH in (too_old, surplus)
+    return call_log.tidy(db, now, settings.call_retention, settings.call_max_rows, most=BATCH)
 
 
 def _delete_batch(db: Session, time_column: Any, cutoff: float) -> int:

@@ -17,7 +17,7 @@ from authsrv.server.core.records import timeline
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.people import groups, twins
 from authsrv.server.resources import REGISTERED
-from authsrv.server.tools import call_log, enforcement, rulebooks
+from authsrv.server.tools import call_tallies, enforcement, rulebooks
 
 DAYS = 14
 _HELD_TOOLS = select(func.count()).select_from(Tool).where(Tool.held)
@@ -35,7 +35,8 @@ class Overview(BaseModel):
     causes: dict[str, int]
     pending_reviews: int
     warnings: list[str]
-    call_days: list[call_log.CallDay]
+    call_days: list[call_tallies.CallDay]
+    call_losses: list[str]
     held_tools: int
 
 
@@ -65,7 +66,8 @@ def overview(db: Session, settings: Settings) -> Overview:
         ],
         causes=dict(causes.most_common(6)),
         pending_reviews=_count(db, _waiting_clients()),
-        call_days=call_log.days(db, DAYS),
+        call_days=call_tallies.days(db, DAYS),
+        call_losses=call_tallies.losses(db, DAYS),
         held_tools=_count(db, _HELD_TOOLS),
         warnings=_warnings(db, settings),
     )

@@ -1,14 +1,17 @@
-"""Storing the calls that guards report, within the log's bounds, and counting them for the charts."""
+"""Storing the calls that guards report.
+
+A call that takes long is reported twice. While it runs, its row has a negative position: searches find it, and the
+feed does not. The report of its end replaces that row. If none comes, the row gets its place in the feed as it is.
+"""
 
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, date, datetime
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from sqlalchemy import Insert, bindparam, delete, func, insert, select, update
-from sqlalchemy.dialects import postgresql, sqlite
+import msgspec
+from sqlalchemy import Insert, Row, bindparam, delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -16,21 +19,24 @@ from authsrv.protocol import text
 from authsrv.protocol.mcp import calls, tools
 from authsrv.protocol.mcp.calls import Batch, Call
 from authsrv.server.core.db import prepared, state
-from authsrv.server.core.db.models import CallSender, CallTally, Grant, LoggedCall, Resource, Revocation
-from authsrv.server.core.db.statements import among, insert_new
+from authsrv.server.core.db.models import CallSender, Grant, LoggedCall, Resource, Revocation
+from authsrv.server.core.db.statements import among, insert_new, insert_rows
+from authsrv.server.tools import call_shares, call_tallies
+from authsrv.server.tools.call_tallies import Counted, day_of
 
 POSITION = "call_position"
 """In the state table: the position of the newest call."""
-DROPPED = "dropped"
+_RUNNING_POSITION = "running_call_position"
 ROWS_PER_WRITE = 20
 """On SQLite, token requests wait for each write, so a batch is stored a part at a time."""
+_GUARD_IS_BEHIND = 500
+"""A batch of this many calls is stored at once, since a busy process takes long to come round to each part."""
 SENDER_LIFETIME = 86400
+SENDER_GONE_AFTER = 4 * calls.REMIND_EVERY
 MAX_SENDERS = 2000
 """For one resource."""
-TALLY_LIFETIME_DAYS = 90
 _MAX_CLIENT_ID = 600
-
-Row = dict[str, Any]
+_MAX_NAME = 300
 
 _ADVANCE_IF_NEXT = (
     update(CallSender)
@@ -38,38 +44,64 @@ _ADVANCE_IF_NEXT = (
     .values(next_number=bindparam("end"), expires_at=bindparam("until"))
     .returning(CallSender.id)
 )
-_INSERT = insert(LoggedCall)
-_OLDEST = select(LoggedCall.position).where(LoggedCall.position <= bindparam("last")).order_by(LoggedCall.position)
-_DELETE_OLDEST = delete(LoggedCall).where(LoggedCall.position.in_(_OLDEST.limit(bindparam("most"))))
+
+
+class _CallRow(NamedTuple):
+    """A `LoggedCall` without its position."""
+
+    at: float
+    subject: str
+    user: str | None
+    client_id: str
+    grant_id: str | None
+    resource: str
+    tool: str
+    outcome: str
+    cause: str | None
+    rule: str | None
+    reference: str | None
+    duration_ms: float
+    trace_id: str | None
+    organization: str | None
+    approval: str | None
+    decided_by: str | None
+    decided_with: str | None
+    running_id: str | None
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some of a batch's calls, with consecutive numbers from `first`: the dropped ones, and then the rows."""
+    """Some of a batch's calls, with consecutive numbers from `first`: either dropped ones, or rows."""
 
     sender: str
     resource_url: str
     first: int
-    dropped: int
-    rows: Sequence[Row]
+    rows: Sequence[_CallRow] = ()
+    are_running: bool = False
+    dropped: int = 0
+    dropped_by: Mapping[str, int] = field(default_factory=dict)
 
 
 def parts(resource: Resource, batch: Batch, grant_ids: Mapping[str, str]) -> Iterator[Part]:
     sender = f"{resource.id} {batch.sender}"
-    if batch.dropped:
-        yield Part(sender, resource.url, batch.first, batch.dropped, [])
+    if batch.dropped or not (batch.calls or batch.running):  # An empty batch says that its sender is alive.
+        yield Part(sender, resource.url, batch.first, dropped=batch.dropped, dropped_by=batch.dropped_by)
     now = clock.now()
-    for start in range(0, len(batch.calls), ROWS_PER_WRITE):
-        rows = []
-        for call in batch.calls[start : start + ROWS_PER_WRITE]:
-            age = min(max(batch.sent_at - call.at, 0), now)
-            rows.append(_row(call, resource, grant_ids, at=now - age))
-        yield Part(sender, resource.url, batch.first + batch.dropped + start, 0, rows)
+    first = batch.first + batch.dropped
+    for reported, are_running in ((batch.calls, False), (batch.running, True)):
+        size = len(reported) if are_running or len(reported) >= _GUARD_IS_BEHIND else ROWS_PER_WRITE
+        for start in range(0, len(reported), size or 1):
+            rows = []
+            for call in reported[start : start + size]:
+                age = min(max(batch.sent_at - call.at, 0), now)
+                rows.append(_row(call, sender, resource.url, grant_ids, at=now - age))
+            yield Part(sender, resource.url, first, rows, are_running)
+            first += len(rows)
 
 
 def grant_ids(db: Session, resource: Resource, batch: Batch) -> dict[str, str]:
     """A guard knows a grant only by its public id, which may have been replaced since the call."""
-    public_ids = {call.gid for call in batch.calls if call.gid.isalnum()}
+    public_ids = {call.gid for call in (*batch.calls, *batch.running) if call.gid.isalnum()}
     its_own = Grant.resource_id == resource.id
     found = dict(
         db.execute(select(Grant.public_id, Grant.id).where(among(db, Grant.public_id, public_ids), its_own)).all()
@@ -80,26 +112,31 @@ def grant_ids(db: Session, resource: Resource, batch: Batch) -> dict[str, str]:
     return found
 
 
-def _row(call: Call, resource: Resource, grant_ids: Mapping[str, str], at: float) -> Row:
-    return {
-        "at": at,
-        "subject": _bounded(call.subject, 300),
-        "user": _bounded(call.user or "", 300) or None,
-        "client_id": _bounded(call.client_id, _MAX_CLIENT_ID),
-        "grant_id": grant_ids.get(call.gid),
-        "resource": resource.url,
-        "tool": _bounded(call.tool, tools.MAX_NAME),
-        "outcome": call.outcome if call.outcome in calls.OUTCOMES else "unknown",
-        "cause": _bounded(call.cause, 40) or None,
-        "rule": _bounded(call.rule, 24) or None,
-        "reference": _bounded(call.reference, 10) or None,
-        "duration_ms": round(call.duration_ms, 1),
-        "trace_id": _bounded(call.trace_id, 32) or None,
-        "organization": _bounded(call.organization or "", 255) or None,
-        "approval": _bounded(call.approval, 24) or None,
-        "decided_by": _bounded(call.decided_by, 300) or None,
-        "decided_with": _bounded(call.decided_with, 20) or None,
-    }
+def _row(call: Call, sender: str, resource_url: str, grant_ids: Mapping[str, str], at: float) -> _CallRow:
+    return _CallRow(
+        at=at,
+        subject=_bounded(call.subject, _MAX_NAME),
+        user=_bounded_or_none(call.user, _MAX_NAME),
+        client_id=_bounded(call.client_id, _MAX_CLIENT_ID),
+        grant_id=grant_ids.get(call.gid),
+        resource=resource_url,
+        tool=_bounded(call.tool, tools.MAX_NAME),
+        outcome=call.outcome if call.outcome in calls.OUTCOMES else "unknown",
+        cause=_bounded_or_none(call.cause, 40),
+        rule=_bounded_or_none(call.rule, 24),
+        reference=_bounded_or_none(call.reference, 10),
+        duration_ms=round(call.duration_ms, 1),
+        trace_id=_bounded_or_none(call.trace_id, 32),
+        organization=_bounded_or_none(call.organization, 255),
+        approval=_bounded_or_none(call.approval, 24),
+        decided_by=_bounded_or_none(call.decided_by, _MAX_NAME),
+        decided_with=_bounded_or_none(call.decided_with, 20),
+        running_id=f"{sender} {call.running_id}" if call.running_id else None,
+    )
+
+
+def _bounded_or_none(unverified: str | None, limit: int) -> str | None:
+    return _bounded(unverified, limit) if unverified else None
 
 
 def _bounded(unverified: str, limit: int) -> str:
@@ -107,21 +144,62 @@ def _bounded(unverified: str, limit: int) -> str:
     return cut if cut.isprintable() else text.clean(cut, limit)
 
 
+def _lock(db: Session) -> None:
+    """It is held until commit, so no call ever appears behind one that a reader of the feed has seen."""
+    state.advance(db, POSITION, 0)
+
+
 def store(db: Session, part: Part, max_rows: int) -> None:
     """Store whatever of the part has not been counted before, and delete the calls that it pushes out."""
     counted = _take_numbers(db, part)
-    dropped = max(part.dropped - counted, 0)
-    rows = part.rows[max(counted - part.dropped, 0) :]
-    counts = Counter((int(row["at"] // 86400), row["outcome"]) for row in rows)
-    if dropped:
-        counts[int(clock.now() // 86400), DROPPED] = dropped
-    _add_to_tallies(db, part.resource_url, counts)
-    if rows and max_rows:
-        # The counter stays locked until commit, so no call ever appears behind one that a reader has seen.
+    if counted < part.dropped:
+        call_tallies.add(db, part.resource_url, _count_dropped(part, part.dropped - counted))
+    rows = part.rows[counted:]
+    if not rows or (part.are_running and not max_rows):
+        return
+    counts = Counter(Counted(day_of(row.at), row.outcome) for row in rows)
+    if part.are_running:
+        last = state.advance(db, _RUNNING_POSITION, len(rows))
+        _insert(db, rows, range(-last, -last + len(rows)))
+    elif max_rows:
         newest = state.advance(db, POSITION, len(rows))
-        positioned = [row | {"position": newest - len(rows) + number} for number, row in enumerate(rows, 1)]
-        db.connection().execute(_INSERT, positioned)
-        delete_up_to(db, newest - max_rows, most=len(rows))
+        counts.subtract(_delete_running(db, [row.running_id for row in rows if row.running_id]))
+        ended = [row._replace(running_id=None) if row.running_id else row for row in rows]
+        _insert(db, ended, range(newest - len(rows) + 1, newest + 1))
+        total = call_shares.add(db, ((row.subject, row.user) for row in rows))
+        call_shares.make_room(db, min(total - max_rows, len(rows)))
+    call_tallies.add(db, part.resource_url, counts)
+
+
+def _count_dropped(part: Part, total: int) -> Counter[Counted]:
+    today = day_of(clock.now())
+    counts: Counter[Counted] = Counter()
+    for user, count in (*part.dropped_by.items(), ("", total)):  # The rest are those of users who are not named.
+        counts[Counted(today, call_tallies.DROPPED, _bounded(user, _MAX_NAME))] += min(count, total - counts.total())
+    return +counts
+
+
+def _insert(db: Session, rows: Sequence[_CallRow], positions: range) -> None:
+    positioned = [(position, *row) for position, row in zip(positions, rows, strict=True)]
+    db.connection().execute(_inserting(db.get_bind().dialect.name), {"rows": msgspec.json.encode(positioned).decode()})
+
+
+@functools.cache
+def _inserting(dialect: str) -> Insert:
+    return insert_rows(dialect, LoggedCall, ("position", *_CallRow._fields))
+
+
+def _delete_running(db: Session, running_ids: list[str]) -> list[Counted]:
+    """Return what the deleted rows were counted as."""
+    if not running_ids:
+        return []
+    deleting = delete(LoggedCall).where(
+        among(db, LoggedCall.running_id, running_ids), LoggedCall.running_id.is_not(None)
+    )
+    columns = (LoggedCall.position, LoggedCall.subject, LoggedCall.at, LoggedCall.outcome)
+    deleted = db.connection().execute(deleting.returning(*columns)).all()
+    call_shares.subtract(db, (row.subject for row in deleted if row.position > 0))
+    return [Counted(day_of(row.at), row.outcome) for row in deleted]
 
 
 def _take_numbers(db: Session, part: Part) -> int:
@@ -148,62 +226,35 @@ def _forget_surplus_senders(db: Session, newest: str) -> None:
     db.execute(delete(CallSender).where(CallSender.id.in_(surplus)))
 
 
-def _add_to_tallies(db: Session, resource_url: str, counts: Counter[tuple[int, str]]) -> None:
-    tallies = [
-        {
-            "key": f"{day} {outcome} {resource_url}",
-            "resource": resource_url,
-            "day": day,
-            "outcome": outcome,
-            "count": count,
-            "expires_at": (day + TALLY_LIFETIME_DAYS) * 86400,
-        }
-        for (day, outcome), count in sorted(counts.items())
-    ]
-    if tallies:
-        db.connection().execute(_adding_to_tally(db.get_bind().dialect.name), tallies)
+def tidy(db: Session, now: float, retention: float, max_rows: int, *, most: int) -> bool:
+    """Delete some of the calls that are too old, or past a bound that was lowered. Return True if more may remain."""
+    _lock(db)
+    too_old = select(LoggedCall.position).where(LoggedCall.at < now - retention).limit(most)
+    deleting = delete(LoggedCall).where(LoggedCall.position.in_(too_old))
+    deleted = db.connection().execute(deleting.returning(LoggedCall.position, LoggedCall.subject)).all()
+    call_shares.subtract(db, (row.subject for row in deleted if row.position > 0))
+    abandoned = _abandoned(db, now)[:most]
+    if abandoned:
+        newest = state.advance(db, POSITION, len(abandoned))
+        moves = [{"old": row.position, "new": newest - number} for number, row in enumerate(abandoned)]
+        moving = update(LoggedCall).where(LoggedCall.position == bindparam("old")).values(position=bindparam("new"))
+        db.connection().execute(moving, moves)
+    surplus = call_shares.add(db, ((row.subject, row.user) for row in abandoned)) - max_rows
+    call_shares.make_room(db, min(surplus, most))
+    call_shares.forget_empty(db)
+    return max(len(deleted), len(abandoned), surplus) >= most
 
 
-@functools.cache
-def _adding_to_tally(dialect: str) -> Insert:
-    adding = sqlite.insert(CallTally) if dialect == "sqlite" else postgresql.insert(CallTally)
-    total = CallTally.count + adding.excluded["count"]
-    return adding.on_conflict_do_update(index_elements=[CallTally.key], set_={"count": total})
-
-
-def delete_up_to(db: Session, last_position: int, *, most: int) -> int:
-    """Delete some of the oldest calls, and return how many."""
-    return db.connection().execute(_DELETE_OLDEST, {"last": last_position, "most": most}).rowcount
+def _abandoned(db: Session, now: float) -> list[Row[Any]]:
+    """The running calls of guards that have fallen silent."""
+    columns = (LoggedCall.position, LoggedCall.subject, LoggedCall.user, LoggedCall.running_id)
+    running = db.connection().execute(select(*columns).where(LoggedCall.position < 0)).all()
+    if not running:
+        return []
+    heard_lately = CallSender.expires_at > now - SENDER_GONE_AFTER + SENDER_LIFETIME
+    alive = set(db.scalars(select(CallSender.id).where(heard_lately)))
+    return [row for row in running if row.running_id.rpartition(" ")[0] not in alive]
 
 
 def newest_position(db: Session) -> int:
     return int(state.get(db, POSITION) or 0)
-
-
-@dataclass
-class CallDay:
-    day: date
-    calls: int = 0
-    refused: int = 0
-    """Those of `calls` that were not run."""
-    dropped: int = 0
-    """Calls that guards could not report. They are not among `calls`."""
-
-
-def days(db: Session, count: int, resource: Resource | None = None) -> list[CallDay]:
-    """The last days in UTC, oldest first."""
-    today = int(clock.now() // 86400)
-    by_day = {
-        day: CallDay(datetime.fromtimestamp(day * 86400, UTC).date()) for day in range(today - count + 1, today + 1)
-    }
-    totals = select(CallTally.day, CallTally.outcome, func.sum(CallTally.count)).where(CallTally.day.in_(by_day))
-    if resource:
-        totals = totals.where(CallTally.resource == resource.url)
-    for day, outcome, total in db.execute(totals.group_by(CallTally.day, CallTally.outcome)):
-        if outcome == DROPPED:
-            by_day[day].dropped += int(total)
-            continue
-        by_day[day].calls += int(total)
-        if outcome in calls.NOT_RUN:
-            by_day[day].refused += int(total)
-    return list(by_day.values())

@@ -1,10 +1,22 @@
 """Statements that work alike on SQLite and PostgreSQL."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, Text, cast, delete, func, literal, select
+from sqlalchemy import (
+    ColumnElement,
+    SQLColumnExpression,
+    Text,
+    bindparam,
+    cast,
+    delete,
+    func,
+    literal,
+    literal_column,
+    select,
+    true,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -53,6 +65,24 @@ def _as_table(db: Session, values: Iterable[str]) -> ColumnElement[str]:
     # An array of printable strings is written as in JSON, but in braces.
     as_array = cast(literal("{" + as_json[1:-1] + "}", Text), postgresql.ARRAY(Text))
     return func.unnest(as_array).column_valued()
+
+
+def insert_rows(dialect: str, model: type[Base], names: Sequence[str]) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT of any number of rows, which come as one parameter: `rows`, a JSON array of arrays.
+
+    Python's SQLite driver gives up the interpreter's lock for every row of an `executemany`. While the event loop is
+    busy, getting it back takes milliseconds each time.
+    """
+    columns = [model.__table__.c[name] for name in names]
+    rows = bindparam("rows", type_=Text)
+    if dialect == "sqlite":
+        row = func.json_each(rows).table_valued("value").c.value
+        values = [func.json_extract(row, literal_column(f"'$[{place}]'")) for place in range(len(columns))]
+        # Without a WHERE, SQLite would take an ON CONFLICT for part of a join.
+        return sqlite.insert(model).from_select(columns, select(*values).where(true()), include_defaults=False)
+    element = func.jsonb_array_elements(cast(rows, postgresql.JSONB)).column_valued()
+    typed = [cast(element.op("->>")(literal_column(str(place))), column.type) for place, column in enumerate(columns)]
+    return postgresql.insert(model).from_select(columns, select(*typed), include_defaults=False)
 
 
 def new_id(db: Session) -> ColumnElement[str]:

@@ -22,7 +22,7 @@ from authsrv.server.manage.people.users import UserView, access_from_providers, 
 from authsrv.server.manage.records import attempts, audit, grants
 from authsrv.server.manage.servers import snippets
 from authsrv.server.resources import built_in
-from authsrv.server.tools import call_log, enforcement, rulebooks
+from authsrv.server.tools import call_tallies, enforcement, rulebooks
 from authsrv.server.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
 router = staff_router()
@@ -56,7 +56,8 @@ async def resource(visitor: Staff) -> Response:
             "in_use": in_use,
             "rulebook": rulebooks.load(db, found),
             "enforcement": enforcement.status(found),
-            "call_days": call_log.days(db, overview.DAYS, found),
+            "call_days": call_tallies.days(db, overview.DAYS, found),
+            "call_losses": call_tallies.losses(db, overview.DAYS, found),
             "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
             "upstream": built_in.upstreams_by_key.get(found.key),
             "steps": snippets.to_connect(found),

@@ -14,7 +14,7 @@ from authsrv.server.manage import overview
 from authsrv.server.manage.base.listing import Search
 from authsrv.server.manage.servers import tools
 from authsrv.server.manage.servers.resources import search_resources
-from authsrv.server.tools import call_log, doubts, enforcement, rulebooks
+from authsrv.server.tools import call_tallies, doubts, enforcement, rulebooks
 from authsrv.server.web import failures
 from authsrv.server.web.admin.console import Staff, asked, names_of, show_list, show_page, staff_router
 
@@ -79,7 +79,7 @@ async def list_calls(visitor: Staff) -> Response:
             "oldest": db.scalar(select(func.min(LoggedCall.at))),
             "outcomes": calls.OUTCOMES,
             "rules": {row.id: str(rulebooks.as_rule(row)) for row in db.scalars(deciding)},
-            "call_days": call_log.days(db, overview.DAYS),
+            "call_losses": call_tallies.losses(db, overview.DAYS),
         }
 
     return await show_list(visitor, "calls", gather)

@@ -12,7 +12,7 @@ from authsrv import clock
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.mcp.approvals import ApprovalQuestion
-from authsrv.protocol.mcp.calls import Batch
+from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import attempts
@@ -80,7 +80,7 @@ async def receive_calls(request: Request) -> Response:
     grant_ids = await instance.database.read(call_log.grant_ids, resource, batch)
     for part in call_log.parts(resource, batch, grant_ids):
         await instance.database.write_together(call_log.store, part, instance.settings.call_max_rows)
-    return reply({})
+    return reply(msgspec.json.encode(Receipt(MAX_BATCH)))
 
 
 async def answer_question(request: Request) -> Response:

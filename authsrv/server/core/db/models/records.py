@@ -12,6 +12,7 @@ from authsrv import clock
 from authsrv.server.core.db.models.base import SERIAL, Base, Expiring, owner
 
 _HAS_REFERENCE = text("reference IS NOT NULL")
+_HAS_RUNNING_ID = text("running_id IS NOT NULL")
 
 
 class AuditEntry(Base):
@@ -44,9 +45,11 @@ class LoggedCall(Base):
         Index(None, "tool", "at", "position", "outcome"),
         Index(None, "outcome", "at", "position", "tool"),
         Index(None, "reference", sqlite_where=_HAS_REFERENCE, postgresql_where=_HAS_REFERENCE),
+        Index(None, "running_id", sqlite_where=_HAS_RUNNING_ID, postgresql_where=_HAS_RUNNING_ID),
+        Index(None, "subject", "position"),
     )
     position: Mapped[int] = mapped_column(SERIAL, primary_key=True, autoincrement=False)
-    """In the order of arrival, with no gaps."""
+    """In the order of arrival. It is negative while the call runs, which keeps it out of the feed."""
     at: Mapped[float]
     subject: Mapped[str]
     user: Mapped[str | None]
@@ -64,6 +67,21 @@ class LoggedCall(Base):
     approval: Mapped[str | None]
     decided_by: Mapped[str | None]
     decided_with: Mapped[str | None]
+    running_id: Mapped[str | None]
+    """If its end has not been reported: the id of its sender, and that one's number for it."""
+
+
+class CallShare(Base):
+    """How much of the call log one user or machine has. Calls that are running do not count."""
+
+    __tablename__ = "call_shares"
+
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    count: Mapped[int] = mapped_column(index=True)
+    pushed_out: Mapped[int] = mapped_column(default=0, server_default="0")
+    """Their calls that were deleted before their time, because the log was full."""
+    pushed_out_at: Mapped[float] = mapped_column(default=0, server_default="0")
 
 
 class CallSender(Expiring, Base):
@@ -85,6 +103,8 @@ class CallTally(Expiring, Base):
     day: Mapped[int] = mapped_column(index=True)
     outcome: Mapped[str]
     count: Mapped[int]
+    user: Mapped[str] = mapped_column(default="", server_default="")
+    """Whose calls were dropped. Empty for other outcomes, and if the guard did not say."""
 
 
 class Attempt(Expiring, Base):
