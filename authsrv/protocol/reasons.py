@@ -117,6 +117,7 @@ Reason = Literal[
     "unknown connection link",
     "another user's connection link",
     "new authorization server",
+    "refresh unfinished",
     # Approvals
     "unknown approval",
     "not the approver",

@@ -56,6 +56,8 @@ def upgrade() -> None:
     op.execute(audit.update().where(named_user.is_not(None)).values(user=named_user))
     op.create_index("ix_audit_user", "audit", ["user"])
     _share_out_the_call_log()
+    for table in ("services", "connections", "connection_links", "approvals"):
+        op.add_column(table, sa.Column("version", sa.BigInteger(), nullable=False, server_default="0"))
 
 
 def _share_out_the_call_log() -> None:

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from authsrv.guard.call import person
 from authsrv.guard.steps import approval as approval_check
 from authsrv.server.manage.servers import services
 from authsrv.server.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
 from tests.support.guarded import call, rpc
 from tests.support.services import tool as tool_with_connection
+from tests.support.stdio import eventually
 from tests.support.tools import ToolServer, tool
 from tests.support.world import RESOURCE
 
@@ -42,10 +42,8 @@ def params_received(server):
     return json.loads(server.bodies[-1])["params"]
 
 
-async def until_asked(server, times):
-    async with asyncio.timeout(30):
-        while server.asked.count("/approvals") < times:
-            await asyncio.sleep(0.01)
+async def until_held(server):
+    await eventually(lambda: server.guard.link.poll_listeners)
 
 
 @pytest.mark.parametrize("capabilities", [None, {}, {"elicitation": {"form": {}}}])
@@ -60,10 +58,13 @@ async def test_a_client_without_url_elicitation_gets_the_link_as_text(modern, ca
 async def test_a_retry_after_an_elicitation_waits_for_the_decision(modern, alice):
     link = elicited(await modern.send(arguments={"n": 1e22}))
     retry = asyncio.create_task(modern.runs(arguments={"n": 1e22}, inputResponses=ACCEPTED))
-    await until_asked(modern.server, 3)
+    await until_held(modern.server)
+    polls = modern.server.asked.count("/revocations")
+    await eventually(lambda: modern.server.asked.count("/revocations") > polls + 1)
     await decide(alice, link)
 
     assert await retry
+    assert modern.server.asked.count("/approvals") == 3  # The call, its retry, and once after the decision.
     assert "inputResponses" not in params_received(modern.server)
 
 
@@ -101,9 +102,7 @@ async def test_no_approval_is_spent_on_a_client_that_has_left(agent, alice, rule
 
     headers = [(b"authorization", f"Bearer {agent.token}".encode()), (b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers, "query_string": b""}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(person, "_POLL_EVERY", 30)
-        await agent.server.guard(scope, receive, send)
+    await agent.server.guard(scope, receive, send)
 
     assert agent.server.ran == []
     assert await agent.runs()
@@ -208,7 +207,7 @@ async def test_only_one_retry_waits_for_each_approval(modern, alice, monkeypatch
     monkeypatch.setattr(approval_check, "HOLD", 3600)
     link = elicited(await modern.send())
     held = asyncio.create_task(modern.runs(inputResponses=ACCEPTED))
-    await until_asked(modern.server, 3)
+    await until_held(modern.server)
 
     assert await asyncio.wait_for(modern.asks(inputResponses=ACCEPTED), 30) == link
     await decide(alice, link)

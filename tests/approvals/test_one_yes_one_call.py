@@ -471,11 +471,11 @@ async def test_a_yes_survives_a_busy_database(world, agent, alice, asked, monkey
     monkeypatch.setattr(issuer, "TIMEOUT", 0.1)  # What other requests to authsrv may take.
     write = world.instance.database.write
 
-    async def write_after_waiting(*arguments):
+    async def write_after_waiting(*arguments, **keywords):
         async def wait_and_write():
             await asyncio.sleep(0.3)
             time.advance(delay)
-            return await write(*arguments)
+            return await write(*arguments, **keywords)
 
         return await asyncio.shield(wait_and_write())  # A server goes on with a request whose client has left.
 

@@ -14,6 +14,7 @@ from authsrv.outbound import fetch
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.server.connections import granted_scopes, vault
+from authsrv.server.connections.leases import REFRESHING
 from authsrv.server.connections.presets import PRESETS
 from authsrv.server.core.db.models import AuditEntry, Connection, ConnectionLink
 from authsrv.server.jobs import schedule
@@ -24,6 +25,7 @@ from tests.support import agents
 from tests.support.guarded import bearer, call, rpc
 from tests.support.processes import web_host
 from tests.support.services import OPENS_LINKS, Service, link_id, submit_link, tool
+from tests.support.stdio import eventually
 from tests.support.upstream import CLIENT_ID, SECRET, put, stranger
 from tests.support.world import ISSUER, RESOURCE
 
@@ -238,7 +240,7 @@ def slow_answer(crm, monkeypatch):
 
     crm.refresh = refresh
     monkeypatch.setattr(fetch, "DEADLINE", 1)
-    monkeypatch.setattr("authsrv.server.guard_api.connections.MAX_WAIT_FOR_REFRESH", 0.2)
+    monkeypatch.setattr("authsrv.server.guard_api.connection_refresh.MAX_WAIT_FOR_REFRESH", 0.2)
     return answer_now
 
 
@@ -266,6 +268,84 @@ async def test_a_server_that_stops_stores_the_refresh_that_is_under_way(
 
     [connection] = world.rows(Connection)
     assert vault.read(world.instance.keys, connection).refresh_token == crm.issued[1]["refresh_token"]
+
+
+async def test_a_refresh_whose_process_was_killed_is_not_blamed_on_the_service(
+    short_lived, ask, crm, time, world, monkeypatch
+):
+    monkeypatch.setattr("authsrv.server.guard_api.connection_refresh.MAX_WAIT_FOR_REFRESH", 0.2)
+    time.advance(400)
+    with world.instance.database.transaction() as db:
+        REFRESHING.take(db.query(Connection).one())
+
+    refused = await ask()
+    time.advance(REFRESHING.seconds)
+
+    assert refused["status"] == 503
+    assert "Another process of the authorization server began to renew" in refused["error_description"]
+    assert (await ask())["credential"] == crm.issued[1]["access_token"]
+
+
+async def credential_at(guard, token, service="crm"):
+    return (await guard.call(token, call("t", service=service))).json().get("result", {}).get("credential")
+
+
+async def catch_up(guard):
+    guard.guard.tokens.revocations.mark_outdated()
+    await guard.guard.tokens.revocations.catch_up()
+
+
+async def test_a_guard_keeps_a_credential_until_it_is_due(short_lived, guard, token, crm, time, world):
+    first = await asyncio.gather(*(credential_at(guard, token) for _ in range(20)))
+    time.advance(200)
+    assert {*first, await credential_at(guard, token)} == {crm.issued[0]["access_token"]}
+    assert guard.asked.count("/connections") == 1
+
+    time.advance(100)
+
+    assert await credential_at(guard, token) == crm.issued[1]["access_token"]
+    assert [entry.action for entry in world.rows(AuditEntry)].count("connection.release") == 1
+
+
+@pytest.mark.sql
+@pytest.mark.parametrize(
+    "change", ["connection removed", "service removed", "resource no longer named", "client id changed"]
+)
+async def test_a_kept_credential_ends_with_the_next_poll(connected, guard, token, crm, alice, world, change):
+    assert await credential_at(guard, token)
+
+    if change == "connection removed":
+        await remove_connection(alice)
+    elif change == "service removed":
+        world.manage(services.remove, "crm")
+    elif change == "resource no longer named":
+        world.add_resource("https://other.test/mcp")
+        put(world, services, replace(crm.wanted, resources=["https://other.test/mcp"]))
+    else:
+        put(world, services, replace(crm.wanted, client_id="another"))
+    await catch_up(guard)
+
+    assert await credential_at(guard, token) is None
+
+
+async def test_a_kept_credential_is_replaced_when_the_user_connects_again(connected, guard, token, ask, crm, alice):
+    await credential_at(guard, token)
+
+    await crm.connect(alice, (await ask(scope="write"))["url"])
+    await catch_up(guard)
+
+    assert await credential_at(guard, token) == crm.issued[1]["access_token"]
+
+
+async def test_a_task_that_outlives_its_token_gets_no_kept_credential(connected, guard, token, world):
+    await credential_at(guard, token)
+    who = (await guard.guard.tokens.check(token)).caller
+
+    world.manage(users.disable, "alice")
+    await catch_up(guard)
+
+    with pytest.raises(connections.NoConnectionError):
+        await connections.get_credential(who, None, connections.WantedCredential("crm"))
 
 
 async def remove_connection(person):
@@ -425,10 +505,8 @@ async def test_a_retry_is_held_while_the_user_connects(guard, token, crm, alice,
         patch.setattr(connections, "HOLD", 0.01)
         assert (await guard.call(token, call_2026(answer="accept"), **HEADERS_2026)).json()["result"] == asked
 
-    polls = len(guard.asked)
     retry = asyncio.create_task(guard.call(token, call_2026(answer="accept"), **HEADERS_2026))
-    while guard.asked[polls:].count("/connections") < 2 and not retry.done():
-        await asyncio.sleep(0.05)
+    await eventually(lambda: guard.guard.link.poll_listeners)
     await paste(alice, request["params"]["url"])
     result = (await retry).json()["result"]
     assert result["credential"] == KEY
@@ -534,13 +612,20 @@ def test_a_bad_connection_stops_the_proxy(options, cause):
         Proxy([{"url": "http://localhost:1", "issuer": ISSUER, "resource": RESOURCE} | options])
 
 
-async def test_a_2025_call_is_held_only_once_its_client_has_the_link(guard, token, ask, monkeypatch):
-    monkeypatch.setattr(connections, "HOLD", 0.01)
+async def test_a_2025_call_is_held_only_once_its_client_has_the_link(guard, token, ask, alice, monkeypatch):
+    monkeypatch.setattr(connections, "HOLD", 3600)
     session = (await guard.call(token, rpc("initialize", capabilities=OPENS_LINKS))).headers["mcp-session-id"]
     await ask("weather")
-    for total_requests in (1, 3):
-        await guard.call(token, call("t", service="weather"), mcp_session_id=session)
-        assert guard.asked.count("/connections") == total_requests
+
+    async def call_tool():
+        return (await guard.call(token, call("t", service="weather"), mcp_session_id=session)).json()
+
+    [elicitation] = (await asyncio.wait_for(call_tool(), 30))["error"]["data"]["elicitations"]
+    retry = asyncio.create_task(call_tool())
+    await eventually(lambda: guard.guard.link.poll_listeners)
+    await paste(alice, elicitation["url"])
+
+    assert (await retry)["result"]["credential"] == KEY
 
 
 async def test_a_link_lasts_until_the_callback(ask, crm, alice, time):

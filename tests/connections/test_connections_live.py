@@ -201,5 +201,5 @@ async def test_twenty_calls_across_two_replicas_refresh_once(live, http, stack):
     time.sleep(1)
 
     answers = await asyncio.gather(*map(ask, [issuer, f"http://localhost:{other_port}"] * 10))
-    assert answers == [{"credential": crm.issued[1]["access_token"]}] * 20
+    assert [answer["credential"] for answer in answers] == [crm.issued[1]["access_token"]] * 20
     assert crm.refreshes == 1

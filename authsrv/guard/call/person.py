@@ -5,7 +5,7 @@ the call by itself. Any other client gets the link as text.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,7 +20,6 @@ INPUT_KEY_PREFIX = "authsrv_"
 """It sets our keys in `inputRequests` and `inputResponses` apart from the server's."""
 
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
-_POLL_EVERY = 0.5
 
 T = TypeVar("T")
 
@@ -100,27 +99,46 @@ def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
 
 
 async def wait_for(
-    request: Request, state: T, is_pending: Callable[[T], bool], look_up: Callable[[], Awaitable[T]], seconds: float
+    request: Request,
+    state: T,
+    ends_of_wait: Callable[[T], Sequence[str] | None],
+    look_up: Callable[[], Awaitable[T]],
+    seconds: float,
 ) -> T:
     """Hold a retry while the person acts, and return the latest state.
 
-    Clients retry as soon as they have opened the link, and give up after a few tries.
+    Clients retry as soon as they have opened the link, and give up after a few tries. `ends_of_wait` gives the ids that
+    go on the revocation list when a state changes, or None for a state that is not waited on.
     """
     give_up_at = clock.ticks() + seconds
-    while is_pending(state) and clock.ticks() < give_up_at:
-        await _pause(request)
+    while (ids := ends_of_wait(state)) is not None and await _wait_until_listed(request, ids, give_up_at):
         state = await look_up()
     return state
 
 
-async def _pause(request: Request) -> None:
-    """Raises if the client leaves: an approval must not be spent on a call whose result nobody would see."""
-    if request.has_reached_backend:  # The backend is then the one to read from the client.
-        await asyncio.sleep(_POLL_EVERY)
-        return
+async def _wait_until_listed(request: Request, ids: Sequence[str], give_up_at: float) -> bool:
+    """Return False if the time is up first. With no ids, as from FakeIssuer, any poll ends the wait.
+
+    Raises if the client leaves: an approval must not be spent on a call whose result nobody would see.
+    """
+    link = request.link
+    is_listed = False
+
+    def look() -> None:
+        nonlocal is_listed
+        is_listed = not ids or link.tokens.revocations.lists_any(ids)
+        if (is_listed or clock.ticks() >= give_up_at) and not timeout.expired():
+            timeout.reschedule(0)
+
+    if clock.ticks() >= give_up_at:
+        return False
     try:
-        async with asyncio.timeout(_POLL_EVERY):
-            await request.receive()
+        async with asyncio.timeout(give_up_at - clock.ticks()) as timeout:
+            link.poll_listeners.add(look)
+            # Once the backend has the request, it is the one to read from the client.
+            await (asyncio.Event().wait() if request.has_reached_backend else request.receive())
     except TimeoutError:
-        return
+        return is_listed
+    finally:
+        link.poll_listeners.discard(look)
     raise ClientDisconnectedError

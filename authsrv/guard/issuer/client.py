@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from authsrv import clock
 from authsrv.guard import config
+from authsrv.guard.shares import Turns
 from authsrv.protocol import certificates, jsontext, text
 from authsrv.protocol.errors import InputError
 
@@ -18,6 +19,9 @@ _HANGING_FOR = 5
 """How long one timeout counts as an outage. While there is traffic, the next poll confirms or ends it sooner."""
 # Below the 5 seconds of uvicorn and Node, so that no connection is reused just as it is closed.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
+_AT_A_TIME = 8
+"""Requests for one user, so that nobody takes all the connections, or fills the queue at authsrv's database."""
+
 _Purpose = Literal["call", "background"]
 
 
@@ -57,6 +61,7 @@ class Issuer:
         self._pools: dict[_Purpose, httpx.AsyncBaseTransport] = {}
         self._pools_loop: asyncio.AbstractEventLoop | None = None
         self._timed_out_at = -math.inf
+        self._turns = Turns(_AT_A_TIME)
         self._tls = config.ca_file(ca_file) if ca_file else None
 
     def call_in_process(self, authsrv: ASGIApp) -> None:
@@ -99,6 +104,11 @@ class Issuer:
             return jsontext.load_object(body)
         except InputError as error:
             raise UnreachableError(f"{url}: {error}") from None
+
+    async def post_for(self, user: str, path: str, seconds: float | None = None, **options: Any) -> dict[str, Any]:
+        """As `request`, for a user's call. It waits for that user's turn."""
+        async with self._turns.of(user):
+            return await self.request("POST", path, seconds, **options)
 
     async def download(self, path: str, query: dict[str, str] | None = None) -> bytes:
         """GET for a background job. It is tried even while authsrv hangs, and so finds out when that has ended."""

@@ -9,6 +9,7 @@ from authsrv import clock
 from authsrv.guard.context import Caller
 from authsrv.guard.issuer.call_log import CallLog
 from authsrv.guard.issuer.client import Issuer
+from authsrv.guard.issuer.credentials import CredentialClient
 from authsrv.guard.issuer.open_requests import OpenRequest, OpenRequests
 from authsrv.guard.issuer.reporter import Reporter
 from authsrv.guard.issuer.rule_follower import RuleFollower
@@ -65,6 +66,7 @@ class IssuerLink:
     def _start_afresh(self) -> None:
         self.tool_rules = RuleFollower(self.client, self.rule_listeners, enforces=self.enforces_tool_rules)
         self.tokens = TokenChecker(self)
+        self.credentials = CredentialClient(self.client, self.tokens.revocations)
 
     def announce(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""

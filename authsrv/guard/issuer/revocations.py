@@ -1,8 +1,8 @@
-"""Following the issuer's list of revoked ids: those of tokens, grants and signing keys."""
+"""Following the issuer's list of revoked ids: those of tokens, grants, signing keys and outdated answers."""
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -65,6 +65,9 @@ class Revocations:
         """Make the next request wait for a poll that begins after now."""
         self._outdated_at = clock.ticks()
         self.known_as_of = -math.inf
+
+    def lists_any(self, ids: Iterable[str]) -> bool:
+        return not self.revoked.keys().isdisjoint(ids)
 
     def is_withdrawn(self, listed_id: str) -> bool:
         """Whether this id is revoked for a graver cause than renewal, itself or under an id that it was renewed as."""

@@ -53,7 +53,7 @@ class TokenClient:
 
     async def _exchange_personal(self, digest: str, unverified: str) -> str:
         try:
-            token = await self._post(grant_type=grant_types.PERSONAL, token=unverified, resource=self._resource)
+            token = await self._post(digest, grant_type=grant_types.PERSONAL, token=unverified, resource=self._resource)
         except InputError as error:
             self._why_refused[digest] = str(error)
             self._recent_refusals[secret.new_id()] = True
@@ -75,6 +75,7 @@ class TokenClient:
         if cached and self._is_reusable(cached.claims, subject_expires_at):
             return cached.encoded
         token = await self._post(
+            jwt.parse(subject_token).unverified_claims["sub"],  # The guard has verified it.
             grant_type=grant_types.EXCHANGE,
             resource=resource,
             scope=scope,
@@ -91,9 +92,9 @@ class TokenClient:
             return False
         return claims["gid"] not in self._revocations.revoked and claims["jti"] not in self._revocations.revoked
 
-    async def _post(self, **form: str) -> str:
+    async def _post(self, user: str, **form: str) -> str:
         try:
-            answer = await self._issuer.request("POST", "/token", data=form)
+            answer = await self._issuer.post_for(user, "/token", data=form)
         except UnreachableError as error:
             if error.answer is None:
                 raise

@@ -149,7 +149,7 @@ class TokenChecker:
     async def _introspect(self, token: VerifiedToken) -> None:
         outage_is_known = self.revocations.failing or self.issuer.is_hanging
         try:
-            answer = await self.issuer.request("POST", "/introspect", data={"token": token.encoded})
+            answer = await self.issuer.post_for(token.caller.subject, "/introspect", data={"token": token.encoded})
         except UnreachableError as error:
             if not outage_is_known:
                 log.error("Introspection failed: %s", error)

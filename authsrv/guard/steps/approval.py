@@ -64,7 +64,7 @@ class ApprovalStep(Step):
         except InputError as error:
             raise _refusal(request, call, "no approval", f"It needs a person's approval, but {error}.") from None
         try:
-            answer = await self._ask(question)
+            answer = await self._ask(request, question)
             is_retry = person.is_retry(request, _LINK_KEY, answer.id)
             if is_retry and answer.id not in self._awaited:
                 answer = await self._wait_for_decision(request, question, answer)
@@ -111,19 +111,19 @@ class ApprovalStep(Step):
             question.seen_digest = self.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
         return question
 
-    async def _ask(self, question: ApprovalQuestion) -> ApprovalAnswer:
+    async def _ask(self, request: Request, question: ApprovalQuestion) -> ApprovalAnswer:
         await self.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
         body = msgspec.to_builtins(question)
-        answer = await self.link.client.request("POST", "/approvals", _ANSWER_WITHIN, json=body)
+        answer = await self.link.client.post_for(request.caller.subject, "/approvals", _ANSWER_WITHIN, json=body)
         return msgspec.convert(answer, ApprovalAnswer)
 
     async def _wait_for_decision(
         self, request: Request, question: ApprovalQuestion, answer: ApprovalAnswer
     ) -> ApprovalAnswer:
-        """Only one request waits for each approval, since it asks authsrv again and again."""
+        """Only one request waits for each approval, since only one can spend it."""
         self._awaited.add(answer.id)
         try:
-            return await person.wait_for(request, answer, _is_undecided, partial(self._ask, question), HOLD)
+            return await person.wait_for(request, answer, _ends_of_wait, partial(self._ask, request, question), HOLD)
         finally:
             self._awaited.discard(answer.id)
 
@@ -135,8 +135,8 @@ class ApprovalStep(Step):
                 _wrap_state(message.result, request.token_state.owner, request.next_step)
 
 
-def _is_undecided(answer: ApprovalAnswer) -> bool:
-    return answer.state == "waiting" and not answer.is_new
+def _ends_of_wait(answer: ApprovalAnswer) -> list[str] | None:
+    return answer.ends_with if answer.state == "waiting" and not answer.is_new else None
 
 
 def _arguments_to_show(call: OpenCall) -> object:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from authsrv.guard import connections
 from authsrv.guard.call.request import Request
-from authsrv.guard.connections import NotConnectedError, ServiceCredential, WantedCredential
+from authsrv.guard.connections import NotConnectedError
+from authsrv.guard.issuer.credentials import ServiceCredential, WantedCredential
 from authsrv.guard.steps.base import Step
 
 # None of these can be answered with an elicitation, and a client must get through them to make a call that can.
@@ -48,10 +49,11 @@ async def fetch_credentials(request: Request, *, refused: str = "", more_scopes:
     """
     credentials = RequestCredentials()
     for required in request.backend.connections_for(request):
-        wanted = WantedCredential(required.service, required.scopes)
+        service = required.service.strip().lower()
+        wanted = WantedCredential(service, required.scopes)
         if required.is_backends_own:
             may_sign_out = bool(request.methods) and _OPENING_METHODS.issuperset(request.methods)
-            wanted = WantedCredential(required.service, [*required.scopes, *more_scopes], refused, may_sign_out)
+            wanted = WantedCredential(service, [*required.scopes, *more_scopes], refused, may_sign_out)
         try:
             credentials.found[required] = await connections.get_credential(request.caller, request, wanted)
         except NotConnectedError as error:

@@ -58,6 +58,8 @@ class ApprovalAnswer(msgspec.Struct, omit_defaults=True):
     """How many steps of the call have been let through, with this one."""
     decided_by: str = ""
     decided_with: str = ""
+    ends_with: list[str] = []
+    """With `waiting`: one of these ids goes on the revocation list when the wait is over."""
 
 
 class Number:

@@ -25,8 +25,6 @@ T = TypeVar("T")
 
 EPOCH = "revocation_epoch"
 """In the state table. A restore changes it, which makes guards read the whole list again."""
-POSITION = "revocation_position"
-"""In the state table: the position of the list's newest entry."""
 MANY_GRANTS = 1000
 """Past this many, one audit entry with the counts stands for all of them."""
 REVOCABLE_PAST_EXPIRY = 2 * jwt.LEEWAY + jwt.OVERTIME
@@ -228,7 +226,7 @@ def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnE
     """List the grants' public ids. Those with no token in use are left out, and their positions stay unused."""
     if not grant_ids:
         return
-    last_used_position = state.advance(db, POSITION, len(grant_ids)) - len(grant_ids)
+    last_used_position = state.advance(db, state.REVOCATION_POSITION, len(grant_ids)) - len(grant_ids)
     listed_until = Grant.tokens_expire_at + REVOCABLE_PAST_EXPIRY
     columns = {
         "position": func.row_number().over() + last_used_position,
@@ -248,7 +246,7 @@ def publish(db: Session, revoked_id: str, last_token_expires_at: float, resource
     """List the id of one token or signing key. This locks the list until commit, so take other locks first."""
     listed_until = last_token_expires_at + REVOCABLE_PAST_EXPIRY
     if listed_until > _surely_past(db):
-        position = state.advance(db, POSITION)
+        position = state.advance(db, state.REVOCATION_POSITION)
         db.execute(
             insert(Revocation).values(
                 position=position, revoked_id=revoked_id, expires_at=listed_until, resource_key=resource_key

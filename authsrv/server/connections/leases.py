@@ -6,9 +6,6 @@ from authsrv import clock
 from authsrv.outbound import fetch
 from authsrv.server.core.db.models import Connection, Service
 
-POLL_EVERY = 0.1
-"""How often those who wait look at the row again."""
-
 
 @dataclass(frozen=True)
 class Lease:

@@ -11,6 +11,7 @@ from authsrv.protocol.errors import Refusal
 from authsrv.server.connections import vault
 from authsrv.server.connections.vault import Credential
 from authsrv.server.core import redirect_state
+from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import lock_name
 from authsrv.server.core.db.models import Connection, ConnectionLink, Organization, Resource, Service, User
 from authsrv.server.core.keys import Keys
@@ -113,6 +114,7 @@ def begin_authorization(
 def consume(db: Session, link_id: str, user: User) -> ConnectionLink:
     """Delete the link and return it. Of any concurrent callers, all but one are refused."""
     link = require(db, link_id, db.get_one(User, user.id))
+    versions.outdate(db, ConnectionLink, ConnectionLink.id == link.id)
     if db.scalar(delete(ConnectionLink).where(ConnectionLink.id == link.id).returning(ConnectionLink.id)) is None:
         raise _unknown_link()
     return link

@@ -14,7 +14,7 @@ from authsrv.outbound.fetch import FetchError
 from authsrv.outbound.oauth_client import TokenRefusal
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
-from authsrv.server.connections import discovery, leases, oauth, registration
+from authsrv.server.connections import discovery, oauth, registration
 from authsrv.server.connections.discovery import Discovery, NewServerError, ServiceUnreachableError, SetUpError
 from authsrv.server.connections.leases import REGISTERING
 from authsrv.server.connections.registration import Registered
@@ -24,6 +24,7 @@ from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import events
 
 PAUSE_AFTER_REFUSAL = 300
+_LOOK_EVERY = 0.25
 MAX_CHECKS = 10
 """Of one registration, in 15 minutes and one process. The TypeScript SDK allows an address 50 token requests in all."""
 _checks: TTLCache[str, Iterator[int]] = TTLCache(1000, 900, clock.ticks)
@@ -157,7 +158,7 @@ async def _register_again(instance: Instance, seen: Service) -> Service:
             return service
         if REGISTERING.seconds_left(service) > REGISTERING.seconds:
             raise SetUpError("it refused to register us again a few minutes ago")
-        await asyncio.sleep(leases.POLL_EVERY)
+        await asyncio.sleep(_LOOK_EVERY)
     try:
         registered = await registration.register(instance, service.name, Discovery.of(service), service.base_scopes)
         # If a new client is refused too, then the old one was not forgotten, and its connections must stay.

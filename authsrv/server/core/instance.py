@@ -40,8 +40,8 @@ class Instance:
     uptime: Uptime = field(default_factory=Uptime)
     timeline: Buffer = field(default_factory=Buffer)
     password_queue: PasswordQueue = field(default_factory=PasswordQueue)
-    refreshes: set[asyncio.Task[None]] = field(default_factory=set)
-    """Refreshes of connections that are under way. Each outlasts its request, and a shutdown waits for it."""
+    refreshes: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    """Refreshes under way, by their connections' ids. Each outlasts its request, and a shutdown waits for it."""
 
     @cached_property
     def fetcher(self) -> "Fetcher":

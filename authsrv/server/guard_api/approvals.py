@@ -5,7 +5,7 @@ The verdict is worked out here again, from the caller's token and the stored rul
 
 from dataclasses import dataclass
 
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -15,6 +15,7 @@ from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Con
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Asker, Conditions
 from authsrv.server.clients import lookup
+from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import lock_name
 from authsrv.server.core.db.models import Approval, Grant, Resource
 from authsrv.server.core.instance import Instance
@@ -59,9 +60,15 @@ class _Call:
 
 
 def answer(
-    db: Session, instance: Instance, resource: Resource, question: ApprovalQuestion, arrived_at: float
-) -> ApprovalAnswer:
-    """`arrived_at` is in the clock's ticks."""
+    db: Session,
+    instance: Instance,
+    resource: Resource,
+    question: ApprovalQuestion,
+    arrived_at: float,
+    *,
+    may_write: bool,
+) -> ApprovalAnswer | None:
+    """`arrived_at` is in the clock's ticks. Returns None if the answer needs a write, and that is not allowed."""
     token = token_lookup.find(db, instance, question.token)
     if token is None or not token.is_access_token or not token.active or token.grant.resource_id != resource.id:
         return ApprovalAnswer("refused", why=_SIGNED_OUT)
@@ -77,6 +84,8 @@ def answer(
         return ApprovalAnswer("refused", why=_NOT_ALLOWED)
     if decision.asks is None:  # The guard's rules are a moment behind.
         return ApprovalAnswer("run")
+    if not may_write:
+        return None if question.continuation else _answer_again(db, instance, call, decision.asks)
     # One caller's calls take turns from here, on every replica.
     lock_name(db, "approvals", call.subject)
     if question.continuation:
@@ -89,6 +98,23 @@ def answer(
     if approval.state == "denied":
         return _decided(approval, ApprovalAnswer("denied", approval.id))
     return _link_to(db, instance, approval)
+
+
+def _answer_again(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> ApprovalAnswer | None:
+    """The answers that change nothing, and that a client can ask for any number of times."""
+    approval = db.scalar(_open_approval(call))
+    if approval is None:
+        why = _why_nobody_can_be_asked(db, call, conditions)
+        return ApprovalAnswer("refused", why=why) if why else None
+    if approval.state == "denied":
+        return _decided(approval, ApprovalAnswer("denied", approval.id))
+    is_waiting = approval.state == "waiting" and not _why_void(approval, call)
+    return _link_to(db, instance, approval) if is_waiting else None
+
+
+def _open_approval(call: _Call) -> Select[Approval]:
+    is_open = Approval.state.in_(("waiting", "allowed", "denied"))
+    return approvals.unexpired().where(Approval.binding == call.binding, is_open)
 
 
 def _binding(db: Session, instance: Instance, token: Token, question: ApprovalQuestion) -> str:
@@ -108,8 +134,7 @@ def _binding(db: Session, instance: Instance, token: Token, question: ApprovalQu
 
 def _find_valid(db: Session, call: _Call) -> Approval | None:
     """Lock and return this call's approval, unless it is used or void."""
-    is_open = Approval.state.in_(("waiting", "allowed", "denied"))
-    approval = db.scalar(approvals.unexpired().where(Approval.binding == call.binding, is_open).with_for_update())
+    approval = db.scalar(_open_approval(call).with_for_update())
     if approval is None or approval.state == "denied":
         return approval
     if because := _why_void(approval, call):
@@ -200,6 +225,7 @@ def _link_to(db: Session, instance: Instance, approval: Approval) -> ApprovalAns
         approvals.url(instance.settings.issuer, approval),
         needs_approver=bool(approval.conditions.approver_groups),
         ran_before=approvals.last_run_at(db, approval) is not None,
+        ends_with=[versions.id_of(approval)],
     )
 
 

@@ -1,45 +1,36 @@
 """Giving a user's credential at a service to the resource that is serving their call.
 
-If the user has not connected the service, the resource gets the link by which they can.
+If the user has not connected the service, the resource gets the link by which they can. Either answer has `ends_with`:
+the ids that go on the revocation list when the answer may have changed.
 """
 
-import asyncio
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from sqlalchemy import select
-from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.outbound import fetch
 from authsrv.protocol import secret, text, urls
-from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.errors import malformed
 from authsrv.protocol.oauth import scopes
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.access import grant_kinds, revocation
 from authsrv.server.access.refusals import denied
-from authsrv.server.connections import leases, links, oauth, upkeep, vault
-from authsrv.server.connections.leases import REFRESHING
-from authsrv.server.connections.vault import Credential
+from authsrv.server.connections import links, vault
 from authsrv.server.core import single_use
-from authsrv.server.core.db.database import FetchFirst
+from authsrv.server.core.db import versions
 from authsrv.server.core.db.models import Connection, Organization, Resource, Service, User
 from authsrv.server.core.instance import Instance
-from authsrv.server.core.keys import Keys
 from authsrv.server.core.records import attempts, events
+from authsrv.server.guard_api import connection_refresh
+from authsrv.server.guard_api.revocation_feed import RevocationFeed
 from authsrv.server.oauth import resource_auth
 from authsrv.server.oauth.client_request import Reply
 from authsrv.server.oauth.resource_auth import ResourceSecret
 from authsrv.server.oauth.token import stored_grants, token_lookup
 from authsrv.server.oauth.token.token_lookup import Token
 
-log = logging.getLogger(__name__)
-
-PAUSE_AFTER_FAILURE = 5
-MAX_WAIT_FOR_REFRESH = 2 * fetch.DEADLINE
 MAX_SCOPES = 50
 NEW_FOR = 30
 """A token that is refused within this many seconds of the user's connecting cannot have been good."""
@@ -55,11 +46,12 @@ class _Asked:
     connection: Connection | None
 
 
-async def serve(instance: Instance, offered: ResourceSecret | None, params: Params) -> Reply:
+async def serve(instance: Instance, feed: RevocationFeed, offered: ResourceSecret | None, params: Params) -> Reply:
     await instance.database.read(resource_auth.authenticate, offered)  # A stranger must not occupy the writer.
     if params.get("refused"):
         await instance.database.write(_expire_if_refused, instance, offered, params)
-    return await instance.database.write(_respond, instance, offered, params, clock.ticks() + MAX_WAIT_FOR_REFRESH)
+    wait_until = clock.ticks() + connection_refresh.MAX_WAIT_FOR_REFRESH
+    return await instance.database.write(_respond, instance, feed, offered, params, wait_until)
 
 
 def _parse(db: Session, instance: Instance, offered: ResourceSecret | None, params: Params) -> _Asked:
@@ -94,13 +86,18 @@ def _expire_if_refused(db: Session, instance: Instance, offered: ResourceSecret 
 
 
 def _respond(
-    db: Session, instance: Instance, offered: ResourceSecret | None, params: Params, wait_until: float
+    db: Session,
+    instance: Instance,
+    feed: RevocationFeed,
+    offered: ResourceSecret | None,
+    params: Params,
+    wait_until: float,
 ) -> Reply:
     asked = _parse(db, instance, offered, params)
     about_service: Reply = {"is_mcp": True} if asked.service.mcp else {}
     if asked.connection and vault.serves(asked.connection, asked.resource, asked.scopes):
-        credential = _release(db, instance, asked, asked.connection, wait_until)
-        return {"credential": credential} | about_service | _awaited_scopes(db, asked)
+        connection_refresh.require_fresh(db, instance, feed, asked.connection, wait_until)
+        return _release(db, instance, asked, asked.connection) | about_service | _awaited_scopes(db, asked)
     if asked.service.mcp and _was_refused_when_new(asked.connection):
         # Signing in again would only go round in a circle.
         why = f"{asked.service.label} refused a token that it had just issued. If that happens again, tell your admin."
@@ -138,16 +135,11 @@ def _awaited_scopes(db: Session, asked: _Asked) -> Reply:
     return {}
 
 
-def _release(db: Session, instance: Instance, asked: _Asked, connection: Connection, wait_until: float) -> str:
+def _release(db: Session, instance: Instance, asked: _Asked, connection: Connection) -> Reply:
     service = asked.service
     token = asked.token
-    if clock.ticks() < wait_until:
-        _refresh_if_due(instance, service, connection)
-    if vault.has_expired(connection):
-        raise oauth.remote_server(service).unreachable("its token has expired, and was not refreshed")
-
     connection.last_used_at = clock.now()
-    # A tool asks at every call, so the audit log has only the first time under each access token.
+    # Every worker of a guard asks, so the audit log has only the first time under each access token.
     if single_use.use(db, "release", connection.id, token.claims.get("jti", token.grant.id), until=token.claims["exp"]):
         events.audit(
             db,
@@ -158,7 +150,23 @@ def _release(db: Session, instance: Instance, asked: _Asked, connection: Connect
             client=token.grant.client_id,
             grant=token.grant.id,
         )
-    return vault.read(instance.keys, connection).value
+    return {
+        "credential": vault.read(instance.keys, connection).value,
+        "keep_for": _seconds_to_keep(connection),
+        "ends_with": [versions.id_of(connection), versions.id_of(service)],
+    }
+
+
+def _seconds_to_keep(connection: Connection) -> float:
+    """Until it is due for a refresh. If that has just failed, or is slow, until it is worth asking again."""
+    now = clock.now()
+    seconds: float = versions.KEPT_AT_MOST
+    if connection.refresh_at is not None:
+        is_due = connection.refresh_at <= now
+        seconds = min(seconds, connection_refresh.PAUSE_AFTER_FAILURE if is_due else connection.refresh_at - now)
+    if connection.good_until is not None:
+        seconds = min(seconds, connection.good_until - now)
+    return seconds
 
 
 def _require_live_token(db: Session, instance: Instance, resource: Resource, unverified: str) -> Token:
@@ -207,6 +215,7 @@ def _link_to_connect(db: Session, instance: Instance, asked: _Asked) -> Reply:
         "message": f"Connect {service.label}, so that {urls.parse(resource.url).authority} can use it for you.",
         "label": service.label,
         "is_new": is_new,
+        "ends_with": [versions.id_of(link), versions.id_of(service)],
     }
 
 
@@ -219,88 +228,3 @@ def _naming_missing_scopes(reply: Reply, connection: Connection | None, wanted: 
     lacking = f"{connection.service.label} has not granted {missing}, which this tool needs."
     attempts.passed("connection", lacking)
     return reply | {"message": f"{lacking} {reply['message']}", "lacking": lacking}
-
-
-def _refresh_if_due(instance: Instance, service: Service, connection: Connection) -> None:
-    """Leave the transaction to refresh the connection's token, or to wait for whoever is already doing so."""
-    now = clock.now()
-    is_due = connection.refresh_at is not None and connection.refresh_at <= now
-    if not is_due or connection.failed_at + PAUSE_AFTER_FAILURE > now:
-        return
-    if REFRESHING.take(connection):
-        raise FetchFirst(partial(_begin_refresh, instance, service, connection), commit=True)
-    held_for = REFRESHING.seconds - REFRESHING.seconds_left(connection)
-    if vault.has_expired(connection) or held_for < MAX_WAIT_FOR_REFRESH:
-        raise FetchFirst(partial(asyncio.sleep, leases.POLL_EVERY))
-
-
-async def _begin_refresh(instance: Instance, service: Service, leased: Connection) -> None:
-    """The request waits only so long. The refresh goes on, since the service may already have spent the old token."""
-    task = asyncio.create_task(_refresh(instance, service, leased))
-    instance.refreshes.add(task)
-    task.add_done_callback(instance.refreshes.discard)
-    await asyncio.wait([task], timeout=MAX_WAIT_FOR_REFRESH)
-    if task.done():
-        task.result()
-    else:
-        task.add_done_callback(_log_late_failure)
-
-
-def _log_late_failure(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and task.exception():
-        log.warning("A connection could not be refreshed: %s", task.exception())
-
-
-async def _refresh(instance: Instance, service: Service, leased: Connection) -> None:
-    try:
-        fresh = await upkeep.refresh(instance, service, vault.read(instance.keys, leased))
-    except Refusal as refusal:
-        await instance.database.write(_record_failure, instance.keys, leased)
-        if vault.has_expired(leased):
-            raise
-        events.report(refusal)
-        return
-    while True:
-        try:
-            unwanted = await instance.database.write(_record_refresh, instance, service, leased, fresh)
-            break
-        except SQLAlchemyError:
-            # The old token is spent, so a database that is briefly unavailable is waited for.
-            if REFRESHING.seconds_left(leased) < 0:
-                raise
-            await asyncio.sleep(0.5)
-    await oauth.revoke_all(instance, service, unwanted)
-
-
-def _is_unchanged(keys: Keys, connection: Connection, leased: Connection) -> bool:
-    return vault.read(keys, connection) == vault.read(keys, leased)
-
-
-def _record_failure(db: Session, keys: Keys, leased: Connection) -> None:
-    connection = db.get(Connection, leased.id, with_for_update=True)
-    if connection and _is_unchanged(keys, connection, leased):
-        REFRESHING.release(connection)
-        connection.failed_at = clock.now()
-
-
-def _record_refresh(
-    db: Session, instance: Instance, service: Service, leased: Connection, fresh: Credential | None
-) -> list[Credential | None]:
-    """`fresh` is None if the service has ended the grant. Returns the credentials that are left to revoke."""
-    keys = instance.keys
-    connection = db.get(Connection, leased.id, with_for_update=True)
-    if connection is None:  # The user has removed it meanwhile.
-        return [fresh]
-    replaced = vault.read_replaced(keys, connection)
-    if not _is_unchanged(keys, connection, leased):
-        # The user has connected again meanwhile, and that credential stays.
-        if fresh:
-            vault.write(keys, connection, vault.read(keys, connection), [*replaced, fresh])
-        return []
-    if fresh:
-        vault.store(keys, connection, fresh, replaced)
-        return []
-    user = db.get_one(User, connection.user_id)
-    events.audit(db, events.SERVER, "connection.remove", service.name, user=user.name, why="ended there")
-    db.delete(connection)
-    return replaced

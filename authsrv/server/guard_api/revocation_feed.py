@@ -28,7 +28,7 @@ from authsrv.protocol import jsontext
 from authsrv.server.access import revocation
 from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import Revocation, State
-from authsrv.server.core.db.state import SWEPT_TO
+from authsrv.server.core.db.state import REVOCATION_POSITION, SWEPT_TO
 from authsrv.server.core.instance import Instance
 from authsrv.server.tools import rulebooks
 
@@ -39,7 +39,7 @@ MIN_READ_INTERVAL = 0.1
 _COMPRESS_OVER = 4096
 _MAX_CACHED_BYTES = 32 * 2**20
 
-_MARK_NAMES = (revocation.EPOCH, revocation.POSITION, SWEPT_TO, rulebooks.LAST_CHANGE)
+_MARK_NAMES = (revocation.EPOCH, REVOCATION_POSITION, SWEPT_TO, rulebooks.LAST_CHANGE)
 _MARKS = select(State.name, State.value).where(or_(*(State.name == name for name in _MARK_NAMES)))
 _ROWS_BETWEEN = (
     select(
@@ -123,6 +123,19 @@ class RevocationFeed:
             self._pages[cache_key] = page
         return page
 
+    async def wait_until_listed(self, listed_id: str, after: int, give_up_at: float) -> None:
+        """Wait for an entry past the position `after`, at most until a time in the clock's ticks.
+
+        All who wait share the reads that polls cause, so any number of them cost the database the same.
+        """
+        quoted = f'"{listed_id}"'.encode()
+        while clock.ticks() < give_up_at:
+            await self._catch_up()
+            unseen = self._all[bisect_right(self._all, after, key=_position_of) :]
+            if any(quoted in entry.json for entry in unseen):
+                return
+            after = max(after, self._read_to)
+
     def _position(self, cursor: str) -> int:
         """A cursor from another database, or from before a restore, starts again at the beginning."""
         epoch, _, position = cursor.partition(".")
@@ -188,7 +201,7 @@ class RevocationFeed:
         """Positions are taken under a lock, so no entry ever appears behind one that was read."""
         marks: dict[str, str] = dict(prepared.run(db, _MARKS))
         epoch = self._instance.keys.mac("revocation epoch", marks.get(revocation.EPOCH, ""))[:8]
-        newest = int(marks.get(revocation.POSITION, 0))
+        newest = int(marks.get(REVOCATION_POSITION, 0))
         starts_over = epoch != self._epoch or newest < self._newest
         after = 0 if starts_over else self._read_to
         rows = []

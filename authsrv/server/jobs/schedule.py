@@ -78,4 +78,4 @@ async def running(instance: Instance) -> AsyncIterator[None]:
     with suppress(SQLAlchemyError, TimeoutError):
         async with asyncio.timeout(5):
             await store_attempts(instance)
-    await asyncio.gather(*instance.refreshes, return_exceptions=True)
+    await asyncio.gather(*instance.refreshes.values(), return_exceptions=True)

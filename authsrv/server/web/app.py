@@ -15,6 +15,7 @@ from authsrv.outbound.fetch import CHECK_USER_AGENT
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import attempts
+from authsrv.server.guard_api.revocation_feed import RevocationFeed
 from authsrv.server.jobs import schedule
 from authsrv.server.oauth.authorize.callback import ReturnableRefusal
 from authsrv.server.web import failures, metrics, requests, submissions
@@ -158,13 +159,14 @@ def paths(instance: Instance) -> list[str]:
 
 
 def _routes(instance: Instance) -> FastAPI:
+    feed = RevocationFeed(instance)
     path = instance.settings.issuer_url.path
     app = FastAPI(
         routes=[
-            *tokens.routes(path),
+            *tokens.routes(path, feed),
             *tools.routes(path),
             *own_login_endpoints.routes(path),
-            *discovery.routes(instance),
+            *discovery.routes(instance, feed),
             *registration.routes(path),
             *openid.routes(path),
             *scim.routes(path),

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
-from authsrv.server.core.db import engine, prepared
+from authsrv.server.core.db import engine, prepared, versions
 from authsrv.server.core.db.batching import Batcher, Job, JobFailedError
 from authsrv.server.core.db.watchdog import Watchdog
 
@@ -68,7 +68,7 @@ class Database:
         with Session(self._writer, expire_on_commit=False, info=self._session_info) as db:
             try:
                 yield db
-                db.commit()
+                _commit(db)
             except OperationalError:
                 self.last_write_failed = True
                 raise
@@ -83,7 +83,7 @@ class Database:
                 raise OperationalError(None, None, error.orig or error) from None
             except (Refusal, FetchFirst) as interruption:
                 if interruption.commit:
-                    db.commit()
+                    _commit(db)
                 raise
             self.last_write_failed = False
 
@@ -157,6 +157,11 @@ class Database:
     def _refuse_if_frozen(self) -> None:
         if self.watchdog and self.watchdog.is_frozen:
             raise PoolTimeoutError("the database does not answer")
+
+
+def _commit(db: Session) -> None:
+    versions.list_outdated(db)
+    db.commit()
 
 
 async def _with_fetches(run: Callable[[Job], Awaitable[Any]], work: Callable[[Session], T]) -> T:

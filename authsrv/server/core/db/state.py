@@ -9,6 +9,8 @@ from authsrv.server.core.db.statements import dialect_insert, insert_new
 
 SWEPT_TO = "swept_to"
 """The time by which expired rows were last deleted."""
+REVOCATION_POSITION = "revocation_position"
+"""The position of the revocation list's newest entry."""
 AUDIT_POSITION = "audit_position"
 """The last position that was given out in the audit log's feed."""
 _ADVANCE = (

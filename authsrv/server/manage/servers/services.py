@@ -16,6 +16,7 @@ from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.oauth import scopes
 from authsrv.server.connections import oauth, registration
 from authsrv.server.connections.presets import PRESETS
+from authsrv.server.core.db import versions
 from authsrv.server.core.db.models import Connection, ConnectionLink, RedirectState, Service
 from authsrv.server.core.protections import PROTECTS
 from authsrv.server.core.records import differences
@@ -207,6 +208,7 @@ def _find(db: Session, name: str) -> Service | None:
 
 
 def _disconnect_all(op: Operation, service: Service) -> None:
+    versions.outdate(op.db, Service, Service.id == service.id)
     op.db.execute(delete(RedirectState).where(RedirectState.destination == service.id))
     op.db.execute(delete(ConnectionLink).where(ConnectionLink.service_id == service.id))
     deleted = op.db.scalars(

@@ -47,14 +47,14 @@ class _Metadata:
         return self._response
 
 
-def routes(instance: Instance) -> list[Route]:
+def routes(instance: Instance, feed: revocation_feed.RevocationFeed) -> list[Route]:
     settings = instance.settings
     metadata = _Metadata(settings)
     base = settings.issuer_url.path
     return [
         *(endpoint(path, GET=metadata.serve) for path in discovery.paths(settings)),
         endpoint(f"{base}/jwks", GET=jwks),
-        endpoint(f"{base}/revocations", GET=partial(revocations, revocation_feed.RevocationFeed(instance))),
+        endpoint(f"{base}/revocations", GET=partial(revocations, feed)),
         endpoint(f"{base}/configuration.schema.json", GET=configuration_schema),
     ]
 

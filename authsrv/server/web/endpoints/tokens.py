@@ -1,5 +1,7 @@
 """The endpoints where clients and resources authenticate."""
 
+from functools import partial
+
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
 from starlette.requests import Request
@@ -11,6 +13,7 @@ from authsrv.protocol.oauth.params import Params
 from authsrv.server.core.records import attempts
 from authsrv.server.core.records.attempts import Trail
 from authsrv.server.guard_api import activity, connections
+from authsrv.server.guard_api.revocation_feed import RevocationFeed
 from authsrv.server.oauth import dpop_proofs, resource_auth
 from authsrv.server.oauth.authorize import device_authorization, pushed_requests
 from authsrv.server.oauth.client_request import ClientRequest, Reply
@@ -19,14 +22,14 @@ from authsrv.server.web import requests
 from authsrv.server.web.endpoints.base import endpoint, reply
 
 
-def routes(base: str) -> list[Route]:
+def routes(base: str, feed: RevocationFeed) -> list[Route]:
     return [
         endpoint(f"{base}/token", POST=token),
         endpoint(f"{base}/revoke", POST=revoke),
         endpoint(f"{base}/introspect", POST=introspect),
         endpoint(f"{base}/par", POST=push),
         endpoint(f"{base}/device_authorization", POST=authorize_device),
-        endpoint(f"{base}/connections", POST=give_connection),
+        endpoint(f"{base}/connections", POST=partial(give_connection, feed)),
         endpoint(f"{base}/activity", POST=receive_activity),
     ]
 
@@ -90,14 +93,16 @@ async def authorize_device(request: Request) -> Response:
     return reply(await device_authorization.serve(await _client_request(request)))
 
 
-async def give_connection(request: Request) -> Response:
+async def give_connection(feed: RevocationFeed, request: Request) -> Response:
     attempts.about(stage="connection")
     params = await requests.form(request)
     try:
         resource_secret = resource_auth.parse(params, requests.authorization(request))
-        return reply(await connections.serve(requests.instance(request), resource_secret, params))
-    except Refusal:
-        _count_as_token_request(request)  # As at introspection, only failures are counted.
+        return reply(await connections.serve(requests.instance(request), feed, resource_secret, params))
+    except Refusal as refusal:
+        # A guard asks for all its users from one address, so what one of them can cause must not count.
+        if refusal.reason == "wrong resource secret":
+            _count_as_token_request(request)
         raise
 
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from authsrv import clock
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.mcp.approvals import ApprovalQuestion
+from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
@@ -88,10 +88,12 @@ async def answer_question(request: Request) -> Response:
     instance = requests.instance(request)
     await _admit(request)
     question = await _read_report(request, ApprovalQuestion)
-    answer = await instance.database.write(
-        lambda db: approvals.answer(db, instance, _resource(db, request), question, arrived_at)
-    )
-    return reply(msgspec.json.encode(answer))
+
+    def answer(db: Session, *, may_write: bool) -> ApprovalAnswer | None:
+        return approvals.answer(db, instance, _resource(db, request), question, arrived_at, may_write=may_write)
+
+    found = await instance.database.read(answer, may_write=False)
+    return reply(msgspec.json.encode(found or await instance.database.write(answer, may_write=True)))
 
 
 async def note_verifier(request: Request) -> Response:

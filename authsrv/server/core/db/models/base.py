@@ -52,6 +52,12 @@ class Expiring:
     expires_at: Mapped[float] = mapped_column(index=True)
 
 
+class Versioned:
+    """Rows that guards rely on for a while. `db/versions.py` tells them when one changes."""
+
+    version: Mapped[int] = mapped_column(default=0, server_default="0")
+
+
 @dataclass(frozen=True)
 class SignIn:
     """When and how a user proved who they are."""

@@ -10,13 +10,13 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
-from authsrv.server.core.db.models.base import Base, Expiring, InOrganization, owner
+from authsrv.server.core.db.models.base import Base, Expiring, InOrganization, Versioned, owner
 from authsrv.server.core.db.models.clients import Client
 from authsrv.server.core.db.models.people import User
 from authsrv.server.core.db.models.resources import Resource
 
 
-class Service(Base):
+class Service(Versioned, Base):
     """A third party that tools call for their users."""
 
     __tablename__ = "services"
@@ -76,7 +76,7 @@ class Service(Base):
         return "registration" if self.registration_encrypted else "document"
 
 
-class Connection(InOrganization, Base):
+class Connection(InOrganization, Versioned, Base):
     """One user's credential at one service."""
 
     __tablename__ = "connections"
@@ -100,7 +100,7 @@ class Connection(InOrganization, Base):
     service: Mapped[Service] = relationship()
 
 
-class ConnectionLink(InOrganization, Expiring, Base):
+class ConnectionLink(InOrganization, Expiring, Versioned, Base):
     """A resource's request for a user's connection. Its id is in a URL, and is of no use to anyone else."""
 
     __tablename__ = "connection_links"

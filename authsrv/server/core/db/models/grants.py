@@ -15,7 +15,7 @@ from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import Conditions
-from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, owner
+from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, Versioned, owner
 from authsrv.server.core.db.models.clients import Client
 from authsrv.server.core.db.models.people import User
 from authsrv.server.core.db.models.resources import Resource
@@ -140,7 +140,7 @@ class Code(Expiring, Base):
 
 
 class Revocation(Expiring, Base):
-    """The opaque id of a grant, token or key whose access tokens no longer count."""
+    """The opaque id of a grant, token or key whose access tokens no longer count, or of a row's outdated version."""
 
     __tablename__ = "revocations"
     position: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
@@ -151,7 +151,7 @@ class Revocation(Expiring, Base):
     """The grant's new public id, if only its tokens' claims were out of date. A call under way may then finish."""
 
 
-class Approval(Expiring, Base):
+class Approval(Expiring, Versioned, Base):
     """The question whether one exact call may run, and what has come of it. Its id is in a URL, and is no secret."""
 
     __tablename__ = "approvals"
