@@ -642,3 +642,27 @@ async def test_losing_a_group_that_a_tool_rule_held_back_is_announced(world, api
     await directory.http.delete(f"/Groups/{group_id}")
     [delivery] = world.rows(Delivery)
     assert "tool-rule.widened" in delivery.body
+
+
+@pytest.mark.parametrize("count", [101, 2400])
+async def test_a_patch_of_too_many_operations_is_refused_unread_and_its_deactivation_applies(directory, count):
+    user_id = await directory.add_user()
+    emails = [{"op": "add", "path": "emails", "value": [{"value": f"{n}@corp.test"}]} for n in range(count)]
+
+    refused = await directory.try_patch(
+        f"/Users/{user_id}", *emails, {"op": "replace", "path": "active", "value": False}
+    )
+
+    assert refused.status_code == 400
+    assert "may have 100 operations" in refused.json()["detail"]
+    assert (await directory.read(f"/Users/{user_id}"))["active"] is False
+
+
+async def test_a_patch_may_name_many_members_one_at_a_time(directory):
+    user_id = await directory.add_user()
+    group_id = await directory.add_group("staff", user_id)
+    removals = [{"op": "remove", "path": f'members[value eq "{one}"]'} for one in (*range(200), user_id)]
+
+    await directory.patch(f"/Groups/{group_id}", *removals)
+
+    assert await directory.member_ids(group_id) == set()

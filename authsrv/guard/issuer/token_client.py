@@ -32,9 +32,9 @@ class TokenClient:
         self._resource = resource
         self._revocations = revocations
         self._exchanged: LRUCache[tuple[str, str, str], _ExchangedToken] = LRUCache(maxsize=2000)
+        self._why_refused: TTLCache[str, str] = TTLCache(maxsize=2000, ttl=2, timer=clock.ticks)
         # Personal tokens, by digest.
         self._accepted: LRUCache[str, bool] = LRUCache(maxsize=10_000)
-        self._why_refused: TTLCache[str, str] = TTLCache(maxsize=2000, ttl=2, timer=clock.ticks)
         # One entry for each refusal in the last minute. Only its length is read.
         self._recent_refusals: TTLCache[str, bool] = TTLCache(maxsize=MAX_REFUSED_A_MINUTE, ttl=60, timer=clock.ticks)
         self._in_flight: SharedTasks[str] = SharedTasks()
@@ -74,14 +74,22 @@ class TokenClient:
         cached = self._exchanged.get(cache_key)
         if cached and self._is_reusable(cached.claims, subject_expires_at):
             return cached.encoded
-        token = await self._post(
-            jwt.parse(subject_token).unverified_claims["sub"],  # The guard has verified it.
-            grant_type=grant_types.EXCHANGE,
-            resource=resource,
-            scope=scope,
-            subject_token=subject_token,
-            subject_token_type=grant_types.ACCESS_TOKEN,
-        )
+        # All users share this guard's rate limit at authsrv, so one who is refused must not use it up.
+        digest = secret.digest(repr(cache_key))
+        if why_refused := self._why_refused.get(digest):
+            raise InputError(why_refused)
+        try:
+            token = await self._post(
+                jwt.parse(subject_token).unverified_claims["sub"],  # The guard has verified it.
+                grant_type=grant_types.EXCHANGE,
+                resource=resource,
+                scope=scope,
+                subject_token=subject_token,
+                subject_token_type=grant_types.ACCESS_TOKEN,
+            )
+        except InputError as error:
+            self._why_refused[digest] = str(error)
+            raise
         self._exchanged[cache_key] = _ExchangedToken(token, jwt.parse(token).unverified_claims)
         return token
 

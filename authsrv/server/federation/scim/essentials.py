@@ -12,6 +12,9 @@ from scim2_server.requests import ScimRequest
 from authsrv.protocol import jsontext
 
 MAX_FAILED_TRIES = 60
+MAX_OPERATIONS = 100
+MAX_ON_MEMBERS = 5000
+MAX_VALUES_OF_USER = 1000
 _PATCH_OP = "urn:ietf:params:scim:api:messages:2.0:PatchOp"
 _ONE_RESOURCE = re.compile("/(Users|Groups)/[0-9a-f]+/?", re.IGNORECASE)
 
@@ -23,13 +26,35 @@ def operations_of(request: ScimRequest) -> list[Operation]:
     target = _ONE_RESOURCE.fullmatch(request.path)
     if target is None or request.method.upper() not in ("PUT", "PATCH"):
         return []
-    try:
-        body = _lower_case_keys(jsontext.load_reply(request.body or b""))
-    except (ValueError, RecursionError):
-        return []
+    body = _body_of(request)
     sent = [{"op": "replace", "value": body}] if request.method.upper() == "PUT" else body.get("operations")
     operations = [one for operation in (sent if isinstance(sent, list) else ()) for one in _with_paths(operation)]
     return _deactivation(operations) if target[1].lower() == "users" else _changes_to_members(operations)
+
+
+def require_few_operations(request: ScimRequest) -> None:
+    """Raises InputError. The library's time for an operation grows with those before it, unless it names members."""
+    if request.method.upper() != "PATCH":
+        return
+    is_group = request.path.lower().startswith("/groups/")
+    if not is_group and (request.body or b"").count(b"{") > MAX_VALUES_OF_USER:
+        raise InputError(f"a PATCH of a user may have {MAX_OPERATIONS} operations, with {MAX_VALUES_OF_USER:,} values")
+    sent = _body_of(request).get("operations")
+    if not isinstance(sent, list):
+        return
+    on_members = [one for one in sent if is_group and "members" in str(_lower_case_keys(one).get("path")).lower()]
+    if len(sent) - len(on_members) > MAX_OPERATIONS or len(on_members) > MAX_ON_MEMBERS:
+        raise InputError(
+            f"a PATCH may have {MAX_OPERATIONS} operations, and {MAX_ON_MEMBERS:,} more on a group's members. "
+            f"This one has {len(sent):,}"
+        )
+
+
+def _body_of(request: ScimRequest) -> dict[str, Any]:
+    try:
+        return _lower_case_keys(jsontext.load_reply(request.body or b""))
+    except (ValueError, RecursionError):
+        return {}
 
 
 def as_request(request: ScimRequest, operations: list[Operation]) -> ScimRequest:

@@ -152,6 +152,7 @@ async def _carry_out(instance: Instance, unverified_token: str, request: ScimReq
 
 def _work_out(db: Session, unverified_token: str, request: ScimRequest) -> tuple[ScimResponse, Storage]:
     storage = Storage(db, tokens.require(db, unverified_token).provider)
+    essentials.require_few_operations(request)
     try:
         return _Handler(storage, request).handle(request), storage
     except RecursionError:
