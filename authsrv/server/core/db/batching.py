@@ -11,6 +11,8 @@ from sqlalchemy.orm import Session
 MAX_BATCH = 64
 
 Job = Callable[[Session], Any]
+ALONE = object()
+"""In place of a job's result: it could not be run in a batch, and has changed nothing."""
 
 
 @dataclass(eq=False)

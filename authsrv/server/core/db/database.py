@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
 from authsrv.server.core.db import engine, prepared, versions
-from authsrv.server.core.db.batching import Batcher, Job, JobFailedError
+from authsrv.server.core.db.batching import ALONE, Batcher, Job, JobFailedError
 from authsrv.server.core.db.watchdog import Watchdog
 
 P = ParamSpec("P")
@@ -57,8 +57,13 @@ class Database:
         self._reader = engine.connect(url, writes=False)
         self._write_threads = ThreadPoolExecutor(1 if self._is_sqlite else _THREADS, "db-write")
         self._read_threads = ThreadPoolExecutor(_THREADS, "db-read")
-        self._write_batches = Batcher(lambda jobs: self._write_once(partial(_write_each, jobs=jobs)))
-        self._read_batches = Batcher(lambda jobs: self._read_once(partial(_read_each, jobs=jobs)))
+        write_each, read_each = _write_each, _read_each
+        if not self._is_sqlite:
+            from authsrv.server.core.db import pipelining  # It needs the extra `postgres`.
+
+            write_each = read_each = pipelining.run_each
+        self._write_batches = Batcher(lambda jobs: self._write_once(partial(write_each, jobs=jobs)))
+        self._read_batches = Batcher(lambda jobs: self._read_once(partial(read_each, jobs=jobs)))
         self.last_write_failed = False
         self.watchdog = None if self._is_sqlite else Watchdog(url, [self._writer, self._reader])
 
@@ -111,13 +116,13 @@ class Database:
         return await _with_fetches(self._read_once, lambda db: work(db, *args, **kwargs))
 
     async def write_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `write`, but on SQLite all who are waiting share one thread hop, one commit and one sync to disk."""
-        run = self._write_batches.run if self._is_sqlite else self._write_once
+        """Like `write`, but all who are waiting share one thread hop, one commit and one sync to disk."""
+        run = partial(_in_batch_or_alone, self._write_batches, self._write_once)
         return await _with_fetches(run, lambda db: work(db, *args, **kwargs))
 
     async def read_together(self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `read`, but on SQLite all who are waiting share one thread hop and one new snapshot."""
-        run = self._read_batches.run if self._is_sqlite else self._read_once
+        """Like `read`, but all who are waiting share one thread hop and one new snapshot."""
+        run = partial(_in_batch_or_alone, self._read_batches, self._read_once)
         return await _with_fetches(run, lambda db: work(db, *args, **kwargs))
 
     def close(self) -> None:
@@ -162,6 +167,11 @@ class Database:
 def _commit(db: Session) -> None:
     versions.list_outdated(db)
     db.commit()
+
+
+async def _in_batch_or_alone(batches: Batcher, run_alone: Callable[[Job], Awaitable[Any]], job: Job) -> Any:
+    result = await batches.run(job)
+    return await run_alone(job) if result is ALONE else result
 
 
 async def _with_fetches(run: Callable[[Job], Awaitable[Any]], work: Callable[[Session], T]) -> T:

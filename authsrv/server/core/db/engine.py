@@ -1,5 +1,6 @@
 """Finding the database and connecting to it."""
 
+import importlib
 import os
 import re
 import sqlite3
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, InvalidatePoolError
 
 from authsrv.protocol.errors import InputError
 from authsrv.server.core.settings import Settings
@@ -80,16 +81,26 @@ def _connect_postgresql(url: URL, options: dict[str, Any], *, writes: bool, migr
         defaults["target_session_attrs"] = "read-write"  # Of several hosts, the primary.
     arguments = {name: value for name, value in defaults.items() if name not in url.query}
     arguments["prepare_threshold"] = None
-    if not writes:
-        options["isolation_level"] = "REPEATABLE READ"  # A reader sees one moment, as on SQLite.
     try:
-        engine = create_engine(url, pool_pre_ping=True, connect_args=arguments, **options)
+        engine = create_engine(url, connect_args=arguments, **options)
+        importlib.import_module("greenlet")  # For `pipelining.py`.
     except ImportError:
         raise InputError("PostgreSQL needs its driver. In your clone, run: pip install '.[postgres]'") from None
+    isolation = "" if writes else " ISOLATION LEVEL REPEATABLE READ"  # A reader sees one moment, as on SQLite.
+    beginning = f"BEGIN{isolation}; SET LOCAL lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}"
+
+    @event.listens_for(engine, "checkout")
+    def begin_at_once(connection: Any, *_: object) -> None:
+        """One round trip begins the transaction, limits its waits, and shows that the connection still works."""
+        # Through libpq, since psycopg would send a BEGIN of its own first.
+        if problem := connection.pgconn.exec_(beginning.encode()).error_message:
+            raise InvalidatePoolError(problem.decode(errors="replace"))  # The pool then connects anew.
 
     @event.listens_for(engine, "begin")
-    def limit_waits(connection: Connection) -> None:
-        connection.exec_driver_sql(f"SET LOCAL lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}")
+    def begin_again(connection: Connection) -> None:
+        driver_connection: Any = connection.connection.driver_connection
+        if driver_connection.info.transaction_status.name == "IDLE":
+            connection.exec_driver_sql(beginning)
 
     return engine
 

@@ -16,14 +16,23 @@ T = TypeVar("T")
 Row = tuple[Any, ...]
 
 
+class Pipelined:
+    """Stands in for the session of a job that `pipelining.py` runs."""
+
+    def run(self, statement: Any, parameters: dict[str, object]) -> list[Row]:
+        raise NotImplementedError
+
+
 def run(db: Session, statement: Any, **parameters: object) -> list[Row]:
     """Run a statement on the driver's own cursor, which `python -m benchmarks.statements` shows to be worth it.
 
     The statement must be a constant, since it is compiled only once. SQLAlchemy converts no value in either direction,
     and pending ORM changes are not flushed first.
     """
+    if isinstance(db, Pipelined):
+        return db.run(statement, parameters)
     connection = db.connection()
-    sql, constants, order = _compile(statement, connection.dialect)
+    sql, constants, order = compile_once(statement, connection.dialect)
     values = constants | parameters
     driver_error = connection.dialect.loaded_dbapi.Error
     try:
@@ -35,7 +44,7 @@ def run(db: Session, statement: Any, **parameters: object) -> list[Row]:
 
 
 @functools.lru_cache(256)
-def _compile(statement: Any, dialect: Dialect) -> tuple[str, dict[str, Any], list[str] | None]:
+def compile_once(statement: Any, dialect: Dialect) -> tuple[str, dict[str, Any], list[str] | None]:
     compiled = statement.compile(dialect=dialect)
     return str(compiled), dict(compiled.params), compiled.positiontup
 

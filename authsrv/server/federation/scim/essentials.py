@@ -10,6 +10,7 @@ from typing import Any
 from scim2_server.requests import ScimRequest
 
 from authsrv.protocol import jsontext
+from authsrv.protocol.errors import InputError
 
 MAX_FAILED_TRIES = 60
 MAX_OPERATIONS = 100
