@@ -20,7 +20,7 @@ from authsrv.guard.issuer.client import Issuer
 from authsrv.protocol.mcp.calls import Call
 from authsrv.server.core.db import state
 from authsrv.server.core.db.models import LoggedCall
-from authsrv.server.tools import call_log
+from authsrv.server.tools import call_log, call_shares
 from benchmarks import load, peer
 from benchmarks.stage import stage
 from tests.support.world import DAY, RESOURCE, World
@@ -53,17 +53,20 @@ def made_up_call(chance):
 
 
 def fill(op, count):
-    """Calls from the last 29 days."""
+    """Add calls from the last 29 days, until the log has this many."""
     chance = random.Random(1)
     start = time.time() - 29 * DAY
-    for first in range(1, count + 1, SMALL):
+    newest = call_log.newest_position(op.db)
+    lacking = count - call_shares.add(op.db, [])
+    for first in range(1, lacking + 1, SMALL):
         rows = []
-        for position in range(first, first + SMALL):
-            row = made_up_call(chance) | {"position": position, "at": start + 29 * DAY * position / count}
-            reference = f"{position:010x}" if row["outcome"] == "refused" or position == 1000 else None
+        for number in range(first, min(first + SMALL, lacking + 1)):
+            row = made_up_call(chance) | {"position": newest + number, "at": start + 29 * DAY * number / lacking}
+            reference = f"{number:010x}" if row["outcome"] == "refused" or number == 1000 else None
             rows.append(row | {"resource": RESOURCE, "grant_id": row["subject"], "reference": reference})
         op.db.connection().execute(insert(LoggedCall), rows)
-    state.put(op.db, call_log.POSITION, str(count))
+        call_shares.add(op.db, [(row["subject"], row["user"]) for row in rows])
+    state.advance(op.db, call_log.POSITION, lacking)
 
 
 async def log_calls(issuer_url, secret, seconds):
