@@ -56,7 +56,7 @@ def remove_connection(op, name):
 
 
 def revoke_grants(op, name):
-    op.revoke("a benchmark", Grant.user_id == op.db.scalar(select(User.id).where(User.name == name)))
+    op.change.revoke("a benchmark", Grant.user_id == op.db.scalar(select(User.id).where(User.name == name)))
 
 
 async def time_changes(site, tokens):

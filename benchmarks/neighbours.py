@@ -15,8 +15,9 @@ from benchmarks.stage import megabytes
 from tests.support.stdio import scripted
 
 SECONDS = 10
-MOST_MORE_MIB = 700
-MOST_LEFT_MIB = 100
+MOST_MORE_MIB = 512
+MOST_LEFT_MIB = 50
+RETURNED_WITHIN = 15
 NOTES = "/notes/mcp"
 
 
@@ -113,12 +114,8 @@ async def measure(site, flood, flooders_tokens, tokens):
     async def has_all():
         return site.logged(LoggedCall.user == "bystander", LoggedCall.outcome == "ok") == logged_before + len(times)
 
-    async def has_returned():
-        return megabytes(site.pid) - before <= MOST_LEFT_MIB
-
     is_logged = await seconds_until(has_all, 5) is not None
-    await asyncio.sleep(3)
-    await seconds_until(has_returned, 30)
+    await asyncio.sleep(RETURNED_WITHIN)
     left = megabytes(site.pid) - before
     got = ", ".join(f"{statuses.count(status):,} × {status}" for status in set(statuses))  # noqa: RUF001
     print(

@@ -58,7 +58,7 @@ def _build(source: PlanSource, spare_seal_key: str) -> Proxy:
     """uvicorn calls this in each worker, with the event loop running."""
     plan = source.read()
     logs.configure(plan.settings.log_format, records.request_id.get)
-    process.release_large_blocks_when_freed()
+    process.return_freed_memory()
     proxy = Proxy(plan.upstreams, within_file_limit(plan.settings), spare_seal_key, private_paths=plan.private_paths)
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, proxy, source, plan.settings)

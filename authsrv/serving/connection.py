@@ -40,8 +40,15 @@ class HttpConnection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        # Closing would wait for the buffer to empty, and so keep it for as long as the client likes.
-        self._unread_timer = self.loop.call_later(READ_WITHIN, self.transport.abort)
+        self._unread_timer = self.loop.call_later(1, self._cut_if_unread, 1)
+
+    def _cut_if_unread(self, seconds: int) -> None:
+        """Closing would wait for the buffer to empty, and so keep it for as long as the client likes."""
+        was_given_up = self.transport.is_closing() and self.cycle is not None and not self.cycle.response_complete
+        if was_given_up or seconds >= READ_WITHIN:
+            self.transport.abort()
+        else:
+            self._unread_timer = self.loop.call_later(1, self._cut_if_unread, seconds + 1)
 
     def resume_writing(self) -> None:
         super().resume_writing()

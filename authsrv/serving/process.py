@@ -1,5 +1,6 @@
 """Setting a process up to serve, and uvicorn's options."""
 
+import asyncio
 import ctypes
 import gc
 import platform
@@ -9,6 +10,7 @@ from typing import Any
 from authsrv.serving.connection import HttpConnection
 
 _ENOUGH_FILES = 2**17
+_TRIM_EVERY = 10
 
 
 def uvicorn_options(host: str, port: int, keep_alive: int) -> dict[str, Any]:
@@ -46,14 +48,23 @@ def raise_file_limit() -> int:
     return soft
 
 
-def release_large_blocks_when_freed() -> None:
-    """Make glibc give blocks of 1 MiB or more back to the system when they are freed.
+def return_freed_memory() -> None:
+    """Make glibc give memory back to the system. Call it with the event loop running.
 
-    Otherwise it keeps the memory of large replies, and the 19 MiB of Argon2 for each thread that has ever hashed.
+    Otherwise it keeps that of large replies and of many connections, and the 19 MiB of Argon2 for each thread that has
+    ever hashed. Blocks of 1 MiB or more go back when they are freed, and smaller ones within seconds.
     """
-    if platform.libc_ver()[0] == "glibc":
-        m_mmap_threshold = -3  # M_MMAP_THRESHOLD in malloc.h
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    m_mmap_threshold = -3  # M_MMAP_THRESHOLD in malloc.h
+    libc.mallopt(m_mmap_threshold, 2**20)
+
+    def trim() -> None:
+        libc.malloc_trim(0)
+        asyncio.get_running_loop().call_later(_TRIM_EVERY, trim)
+
+    trim()
 
 
 def freeze_loaded_objects() -> None:

@@ -212,3 +212,15 @@ async def test_only_one_retry_waits_for_each_approval(modern, alice, monkeypatch
     assert await asyncio.wait_for(modern.asks(inputResponses=ACCEPTED), 30) == link
     await decide(alice, link)
     assert await held
+
+
+async def test_retries_that_are_held_in_vain_ask_only_once_and_still_see_the_decision(modern, alice, monkeypatch):
+    link = elicited(await modern.send())
+    with monkeypatch.context() as patch:
+        patch.setattr(approval_check, "HOLD", 0.01)
+        assert [await modern.asks(inputResponses=ACCEPTED) for _ in range(5)] == [link] * 5
+    assert modern.server.asked.count("/approvals") == 2
+
+    await decide(alice, link)
+
+    assert await modern.runs(inputResponses=ACCEPTED)

@@ -86,7 +86,7 @@ async def test_large_requests_at_once_are_refused_only_to_their_sender(
 
 
 async def test_past_their_share_a_user_loses_the_streams_that_they_do_not_read(guarded, alices, monkeypatch):
-    monkeypatch.setattr(memory.HELD, "limit", 4 * MIB)
+    monkeypatch.setattr(memory.HELD, "limit", 8 * MIB)
 
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})

@@ -18,6 +18,7 @@ from tests.support.apps import CALLBACK, VERIFIER, App
 from tests.support.guarded import call
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port, web_host
+from tests.support.stdio import eventually
 from tests.support.world import ISSUER, RESOURCE
 
 # As OpenJDK 17's default HttpClient sends it to a plain http URL. The body follows in a packet of its own.
@@ -250,3 +251,23 @@ async def test_javas_requests_register_redeem_a_code_and_call_a_tool_through_the
             assert (await read_response(reader))[0] == 200
     for _, writer in connections:
         writer.close()
+
+
+@pytest.mark.parametrize("app_gives_up", [True, False])
+async def test_a_connection_whose_client_does_not_read_is_cut(stack, monkeypatch, app_gives_up):
+    monkeypatch.setattr(connection, "READ_WITHIN", 3600 if app_gives_up else 1)
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"x" * 2**25, "more_body": app_gives_up})
+
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **process.uvicorn_options("127.0.0.1", 0, 130)))
+    serving = asyncio.create_task(server.serve([listener]))
+    unread = stack.enter_context(socket.create_connection(listener.getsockname()))
+    unread.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+
+    await eventually(lambda: server.server_state.connections)
+    await eventually(lambda: not server.server_state.connections)
+    server.should_exit = True
+    await serving

@@ -13,7 +13,7 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import sse
 from authsrv.protocol.mcp.message import Message
 
-_BUFFERS = 512 * 1024
+_BUFFERS = 2**20
 """What piles up on both sides of a stream while its client does not read."""
 _WITHOUT_ROOM_WITHIN = 0.1
 

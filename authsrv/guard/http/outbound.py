@@ -1,6 +1,7 @@
 """Writing the response to one request. Its head and each of its replies are shown to the steps on the way."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import msgspec
 from starlette.types import Message as AsgiMessage
@@ -191,7 +192,8 @@ class ResponseWriter(msgspec.Struct, eq=False):
             await response(request.scope, request.receive, request.send)
         elif request.stream and request.stream.is_open:
             events = [] if request.only_listens else [sse.event(error.encode()) for error in errors]
-            await request.stream.write(b"".join(events), is_last=True)
+            with suppress(InputError):  # The client does not read.
+                await request.stream.write(b"".join(events), is_last=True)
 
     # The steps
 

@@ -22,9 +22,10 @@ from authsrv.guard.call.request import Request
 from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
+from authsrv.guard.shares import SharedCache
 from authsrv.guard.steps import callbacks
 from authsrv.guard.steps.base import Step
-from authsrv.protocol import text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import approvals, jsonrpc
 from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Continuation
@@ -33,6 +34,8 @@ from authsrv.protocol.mcp.jsonrpc import JsonObject
 HOLD = 20.0
 """The seconds for which a call waits for the decision, if its client has just opened the link."""
 
+_ASK_AGAIN_AFTER = 60
+"""An approval may expire, which the revocation list does not tell."""
 _ANSWER_WITHIN = 12
 """Longer than authsrv waits for a busy database."""
 _LINK_KEY = "approval"
@@ -51,6 +54,8 @@ class ApprovalStep(Step):
         super().__init__(link)
         self._awaited: set[str] = set()
         """The ids of the approvals for whose decision a request is waiting."""
+        self._undecided: SharedCache[str, ApprovalAnswer] = SharedCache(10_000, lifetime=_ASK_AGAIN_AFTER)
+        """By the question's digest, for calls that were held in vain. Their next retry is held without asking."""
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
         if request.asked_call is None:
@@ -64,10 +69,7 @@ class ApprovalStep(Step):
         except InputError as error:
             raise _refusal(request, call, "no approval", f"It needs a person's approval, but {error}.") from None
         try:
-            answer = await self._ask(request, question)
-            is_retry = person.is_retry(request, _LINK_KEY, answer.id)
-            if is_retry and answer.id not in self._awaited:
-                answer = await self._wait_for_decision(request, question, answer)
+            answer, is_retry = await self._ask_or_wait(request, question)
         except (UnreachableError, msgspec.ValidationError) as error:
             log.error("Cannot ask for an approval: %s", error)
             raise _refusal(request, call, "issuer unreachable", _UNREACHABLE) from None
@@ -117,15 +119,31 @@ class ApprovalStep(Step):
         answer = await self.link.client.post_for(request.caller.subject, "/approvals", _ANSWER_WITHIN, json=body)
         return msgspec.convert(answer, ApprovalAnswer)
 
-    async def _wait_for_decision(
-        self, request: Request, question: ApprovalQuestion, answer: ApprovalAnswer
-    ) -> ApprovalAnswer:
-        """Only one request waits for each approval, since only one can spend it."""
+    async def _ask_or_wait(self, request: Request, question: ApprovalQuestion) -> tuple[ApprovalAnswer, bool]:
+        """Return the latest answer, and whether the client has opened the link."""
+        key = secret.digest(repr(question))
+        answer = self._undecided.get(key)
+        if answer is None or not self._may_hold(request, answer):
+            self._undecided.discard(key)
+            answer = await self._ask(request, question)
+        is_retry = person.is_retry(request, _LINK_KEY, answer.id)
+        if not self._may_hold(request, answer):
+            return answer, is_retry
+
         self._awaited.add(answer.id)
         try:
-            return await person.wait_for(request, answer, _ends_of_wait, partial(self._ask, request, question), HOLD)
+            latest = await person.wait_for(request, answer, _ends_of_wait, partial(self._ask, request, question), HOLD)
         finally:
             self._awaited.discard(answer.id)
+        if latest is not answer:
+            self._undecided.discard(key)
+        elif _ends_of_wait(answer) and self._undecided.get(key) is None:
+            self._undecided.put(request.caller.subject, key, answer)
+        return latest, is_retry
+
+    def _may_hold(self, request: Request, answer: ApprovalAnswer) -> bool:
+        """Only one request waits for each approval, since only one can spend it."""
+        return person.is_retry(request, _LINK_KEY, answer.id) and answer.id not in self._awaited
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if request.next_step is None or not reply.mentions(b"input_required"):

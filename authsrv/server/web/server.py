@@ -40,7 +40,7 @@ def _request_id() -> str | None:
 
 def _build(instance: Instance, mount: Mount | None) -> ASGIApp:
     process.raise_file_limit()
-    process.release_large_blocks_when_freed()
+    process.return_freed_memory()
     logs.configure(instance.settings.log_format, _request_id)
     app = mount(instance, App(instance)) if mount else App(instance)
     # A preview may keep a thread busy for seconds. A token request needs the interpreter's lock back many times, and

@@ -20,7 +20,7 @@ from authsrv.server.core.db.models import Approval, Connection, ConnectionLink, 
 
 KEPT_AT_MOST = 900
 """The seconds for which a guard may keep a credential."""
-_HELD_AT_MOST = 60
+_HELD_AT_MOST = 120
 _CLOCKS_MAY_DIFFER = 300
 _OUTDATED = "outdated versions"
 
