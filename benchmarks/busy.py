@@ -10,7 +10,7 @@ from benchmarks import calls
 from benchmarks.served import seconds_until, served, users
 from benchmarks.stage import on_each_database
 
-SECONDS = 12
+SECONDS = 60
 LOGGED_WITHIN = 5
 MOST_P99 = 1
 

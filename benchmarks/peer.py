@@ -16,8 +16,8 @@ from tests.support.world import RESOURCE
 
 ROUNDS = 5
 SECONDS = 2
-RELEASE = "0.1.0"
-RELEASE_COMMIT = "72782c8"
+RELEASE = "0.2.0"
+RELEASE_COMMIT = "00e9847"
 # The peer's cost divided by ours must reach these, and the release's divided by ours must reach the last.
 LEAST_AGAINST_PEER = {"client credentials": 0.5, "refresh": 0.4, "discovery": 1.0, "memory": 2.0}
 LEAST_AGAINST_RELEASE = 0.9

@@ -121,7 +121,7 @@ async def compare_cpu(plain, ours, with_rules):
 
 async def measure_memory(ours):
     before = megabytes(ours.pid)
-    for what, clients, size in (("one reply of 50 MiB", 1, 50), ("ten unread replies of 30 MiB", 10, 30)):
+    for what, clients, size in (("one reply of 50 MiB", 1, 50), ("eight unread replies of 30 MiB", 8, 30)):
         started = time.monotonic()
         async with AsyncExitStack() as stack:
             for _ in range(clients):

@@ -14,6 +14,8 @@ from benchmarks.stage import megabytes, stage
 from tests.support import postgres
 from tests.support.processes import free_port
 
+MOST_TIMES_SQLITE = 2.5
+
 
 def spread_tokens(live, client_id, users):
     """Hand the grants of 400 random users to the benchmark's client, so that refreshes land all over the table."""
@@ -47,11 +49,15 @@ async def measure(name, grants, replicas=1, **database):
 async def main():
     small = await measure("SQLite, 100,000 grants", 100_000)
     large = await measure("SQLite, 1,000,000 grants", 1_000_000)
+    on_postgres = []
     for replicas in (1, 2):
         with postgres.running(durable=True) as server:
-            await measure(f"PostgreSQL, {replicas} replica(s)", 10_000, replicas, database_url=server.url)
+            name = f"PostgreSQL, {replicas} replica(s)"
+            on_postgres.append(await measure(name, 100_000, replicas, database_url=server.url))
+    times_sqlite = on_postgres[0][0] / small[0]
     print(f"ten times the grants: {large[0] / small[0]:.2f} times the CPU, {large[1] - small[1]:+.0f} MiB")
-    return large[0] <= 1.3 * small[0] and large[1] < small[1] + 10
+    print(f"PostgreSQL: {times_sqlite:.2f} times the CPU of SQLite")
+    return large[0] <= 1.3 * small[0] and large[1] < small[1] + 10 and times_sqlite <= MOST_TIMES_SQLITE
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Hashable
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from authsrv import clock
 
@@ -56,34 +56,42 @@ class SharedCap:
         self.total -= amount
 
 
+class _Entry(NamedTuple, Generic[V]):
+    user: str
+    value: V
+    size: int
+    until: float
+
+
 class SharedCache(Generic[K, V]):
     """A cache in which each entry is some user's. When it is full, whoever has the most loses their oldest."""
 
     def __init__(self, limit: int, lifetime: float = math.inf) -> None:
-        self._limit = limit
         self._lifetime = lifetime
-        self._entries: dict[K, tuple[str, V, float]] = {}
+        self._sizes = SharedCap(limit)
+        self._entries: dict[K, _Entry[V]] = {}
         self._keys_by_user: dict[str, dict[K, None]] = {}
 
     def get(self, key: K) -> V | None:
         entry = self._entries.get(key)
-        return entry[1] if entry and clock.ticks() < entry[2] else None
+        return entry.value if entry and clock.ticks() < entry.until else None
 
-    def put(self, user: str, key: K, value: V) -> None:
+    def put(self, user: str, key: K, value: V, size: int = 1) -> None:
         self.discard(key)
-        if len(self._entries) >= self._limit:
-            most = max(self._keys_by_user.values(), key=len)
-            for oldest in list(islice(most, len(most) // 10 + 1)):  # Several, since finding the user takes time.
+        while self._entries and self._sizes.total + size > self._sizes.limit:
+            keys = self._keys_by_user[max(self._keys_by_user, key=self._sizes.held_by)]
+            for oldest in list(islice(keys, len(keys) // 10 + 1)):  # Several, since finding the user takes time.
                 self.discard(oldest)
-        self._entries[key] = (user, value, clock.ticks() + self._lifetime)
+        self._entries[key] = _Entry(user, value, size, clock.ticks() + self._lifetime)
         self._keys_by_user.setdefault(user, {})[key] = None
+        self._sizes.take_regardless(user, size)
 
     def discard(self, key: K) -> None:
         if entry := self._entries.pop(key, None):
-            user = entry[0]
-            del self._keys_by_user[user][key]
-            if not self._keys_by_user[user]:
-                del self._keys_by_user[user]
+            self._sizes.give_back(entry.user, entry.size)
+            del self._keys_by_user[entry.user][key]
+            if not self._keys_by_user[entry.user]:
+                del self._keys_by_user[entry.user]
 
 
 class Turns:

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import event
 
 from authsrv.server.core.db.models import Grant
 from tests.support.apps import refusal
@@ -38,17 +38,3 @@ async def test_two_uses_of_one_token_in_one_batch_are_seen_as_reuse(world, clien
 
     assert sorted(response.status_code for response in responses) == [200, 400]
     assert sum(grant.revoked_at is not None for grant in world.rows(Grant)) == 1
-
-
-async def test_a_grant_that_is_locked_holds_up_only_its_own_refresh(world, client, grants):
-    if world.instance.database.watchdog is None:
-        pytest.xfail("SQLite has one writer at a time")
-    grant_id = grants[0]["refresh_token"].removeprefix("authsrv_rt_")[:24]
-
-    with world.instance.database.transaction() as db:
-        db.scalar(select(Grant).where(Grant.id == grant_id).with_for_update())
-        held_up, *others = [asyncio.create_task(client.refresh(tokens)) for tokens in grants]
-        assert [response.status_code for response in await asyncio.gather(*others)] == [200] * 7
-        assert not held_up.done()
-
-    assert (await held_up).status_code == 200

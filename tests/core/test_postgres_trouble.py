@@ -98,6 +98,21 @@ async def test_pgbouncer_in_transaction_mode_serves_every_request(database, conn
         pool.dispose()
 
 
+async def test_a_grant_that_is_locked_holds_up_only_its_own_refresh(database, connected, http):
+    app, locked = await connected(database.url)
+    alice = Person(http(), "alice", PASSWORD)
+    others = [await app.connect(alice, state=str(number)) for number in range(5)]
+
+    with closing(Database(engine.locate(Settings(database_url=database.url)))) as db, db.transaction() as session:
+        session.execute(text("SELECT id FROM grants ORDER BY created_at LIMIT 1 FOR UPDATE"))
+        held_up = asyncio.create_task(app.refresh(locked))
+        responses = await asyncio.gather(*map(app.refresh, others))
+        assert [response.status_code for response in responses] == [200] * 5
+        assert not held_up.done()
+
+    assert (await held_up).status_code == 200
+
+
 async def test_a_busy_pgbouncer_costs_no_transaction_that_is_under_way(database, monkeypatch):
     monkeypatch.setattr(watchdog, "ANSWER_WITHIN", 0.3)
     url = engine.locate(Settings(database_url=database.behind_pgbouncer("default_pool_size = 1")))

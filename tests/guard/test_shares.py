@@ -35,6 +35,18 @@ def test_each_user_gets_half_of_what_the_others_leave():
     assert cap.take("c")
 
 
+def test_a_few_large_entries_push_out_nobody_elses_small_ones():
+    cache = SharedCache(100)
+    for number in range(10):
+        cache.put("bob", number, True)
+
+    for name in "abcde":
+        cache.put("alice", name, True, size=40)
+
+    assert all(map(cache.get, range(10)))
+    assert list(filter(cache.get, "abcde")) == ["d", "e"]
+
+
 def test_in_a_full_cache_whoever_has_the_most_loses_their_oldest():
     cache = SharedCache(100)
     cache.put("bob", "bobs", True)

@@ -3,9 +3,8 @@
 import math
 import sys
 
-from cachetools import LRUCache
-
 from authsrv import clock
+from authsrv.guard.shares import SharedCache
 from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.protocol.mcp.tools import Viewer
@@ -16,21 +15,21 @@ MAX_REMEMBERED = 200_000
 
 class SentTools:
     def __init__(self) -> None:
-        self._digests: LRUCache[Viewer, dict[str, str]] = LRUCache(MAX_REMEMBERED, lambda digests: len(digests) + 1)
+        self._digests: SharedCache[Viewer, dict[str, str]] = SharedCache(MAX_REMEMBERED)
         self._replaced: dict[str, tuple[float, str]] = {}
         """For each tool of which an admin accepted a change: when this guard heard of that, and the new digest."""
 
     def digest(self, viewer: Viewer, name: str) -> str:
         """Empty if it is not known."""
-        return self._digests.get(viewer, {}).get(name, "")
+        return (self._digests.get(viewer) or {}).get(name, "")
 
     def remember(self, viewer: Viewer, sent: dict[str, str]) -> None:
         """`sent` has the digest of each tool on one page of a list."""
-        digests = self._digests.pop(viewer, {})
+        digests = self._digests.get(viewer) or {}
         for name, digest in sent.items():
             if name in digests or len(digests) < tools.MAX_TOOLS:
                 digests[sys.intern(name)] = sys.intern(digest)
-        self._digests[viewer] = digests
+        self._digests.put(viewer.subject, viewer, digests, size=len(digests) + 1)
 
     def note_accepted_changes(self, before: Rulebook, after: Rulebook) -> None:
         self._replaced = {name: change for name, change in self._replaced.items() if name in after.tools}
