@@ -19,8 +19,8 @@ V = TypeVar("V")
 class SharedCap:
     """A limit on what all users hold together, such as open requests or bytes.
 
-    A user gets more only while they hold less than is still free. So one user alone gets half, two get a third each,
-    and the rest stays free for those who hold little.
+    A user gets more only while they hold less than is still free. So the first to flood gets at most half,
+    the next at most half of the rest, and so on. What is left stays free for those who hold little.
     """
 
     def __init__(self, limit: int, guaranteed: int = 0) -> None:
@@ -56,7 +56,7 @@ class SharedCap:
         self.total -= amount
 
 
-class _Entry(NamedTuple, Generic[V]):
+class _CacheEntry(NamedTuple, Generic[V]):
     user: str
     value: V
     size: int
@@ -69,7 +69,7 @@ class SharedCache(Generic[K, V]):
     def __init__(self, limit: int, lifetime: float = math.inf) -> None:
         self._lifetime = lifetime
         self._sizes = SharedCap(limit)
-        self._entries: dict[K, _Entry[V]] = {}
+        self._entries: dict[K, _CacheEntry[V]] = {}
         self._keys_by_user: dict[str, dict[K, None]] = {}
 
     def get(self, key: K) -> V | None:
@@ -82,7 +82,7 @@ class SharedCache(Generic[K, V]):
             keys = self._keys_by_user[max(self._keys_by_user, key=self._sizes.held_by)]
             for oldest in list(islice(keys, len(keys) // 10 + 1)):  # Several, since finding the user takes time.
                 self.discard(oldest)
-        self._entries[key] = _Entry(user, value, size, clock.ticks() + self._lifetime)
+        self._entries[key] = _CacheEntry(user, value, size, clock.ticks() + self._lifetime)
         self._keys_by_user.setdefault(user, {})[key] = None
         self._sizes.take_regardless(user, size)
 

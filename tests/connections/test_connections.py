@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx
 import pytest
+from sqlalchemy import delete
 from sqlalchemy.exc import OperationalError
 
 from authsrv.guard import Guard, connections
@@ -13,9 +14,11 @@ from authsrv.guard.testing import FakeIssuer
 from authsrv.outbound import fetch
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
+from authsrv.server.access import revocation
 from authsrv.server.connections import granted_scopes, vault
 from authsrv.server.connections.leases import REFRESHING
 from authsrv.server.connections.presets import PRESETS
+from authsrv.server.core.db import state
 from authsrv.server.core.db.models import AuditEntry, Connection, ConnectionLink
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.people import users
@@ -309,9 +312,17 @@ async def test_a_guard_keeps_a_credential_until_it_is_due(short_lived, guard, to
 
 @pytest.mark.sql
 @pytest.mark.parametrize(
-    "change", ["connection removed", "service removed", "resource no longer named", "client id changed"]
+    "change",
+    [
+        "connection removed",
+        "service removed",
+        "resource no longer named",
+        "secret replaced",
+        "restored",
+        "client id changed",
+    ],
 )
-async def test_a_kept_credential_ends_with_the_next_poll(connected, guard, token, crm, alice, world, change):
+async def test_a_kept_credential_ends_with_the_next_poll(connected, guard, token, crm, alice, world, cli, change):
     assert await credential_at(guard, token)
 
     if change == "connection removed":
@@ -321,11 +332,25 @@ async def test_a_kept_credential_ends_with_the_next_poll(connected, guard, token
     elif change == "resource no longer named":
         world.add_resource("https://other.test/mcp")
         put(world, services, replace(crm.wanted, resources=["https://other.test/mcp"]))
+    elif change == "secret replaced":
+        cli("resource", "rotate-secret", RESOURCE)
+    elif change == "restored":
+        with world.instance.database.transaction() as db:  # What a backup from before the connection leaves.
+            db.execute(delete(Connection))
+            state.put(db, revocation.EPOCH, "another")
     else:
         put(world, services, replace(crm.wanted, client_id="another"))
     await catch_up(guard)
 
     assert await credential_at(guard, token) is None
+
+
+async def test_a_dry_run_ends_no_kept_credential(connected, guard, token, cli):
+    cli("service", "remove", "crm", "--dry-run")
+    await catch_up(guard)
+
+    assert await credential_at(guard, token) == await credential_at(guard, token) is not None
+    assert guard.asked.count("/connections") == 1
 
 
 async def test_a_kept_credential_is_replaced_when_the_user_connects_again(connected, guard, token, ask, crm, alice):

@@ -35,6 +35,14 @@ def test_each_user_gets_half_of_what_the_others_leave():
     assert cap.take("c")
 
 
+def test_many_users_who_flood_leave_a_newcomer_the_guaranteed_amount():
+    cap = SharedCap(1000, guaranteed=3)
+
+    taken = [sum(cap.take(f"user{number}") for _ in range(1000)) for number in range(30)]
+
+    assert taken[-1] == 3
+
+
 def test_a_few_large_entries_push_out_nobody_elses_small_ones():
     cache = SharedCache(100)
     for number in range(10):

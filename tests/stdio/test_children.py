@@ -90,7 +90,7 @@ async def test_past_a_cap_on_processes_that_are_all_busy_callers_get_503(bridged
     await served.session("carol")
 
 
-async def test_at_a_cap_the_process_that_has_been_idle_longest_gives_way(bridged):
+async def test_at_a_cap_the_longest_idle_process_of_the_users_with_the_most_gives_way(bridged):
     served = await bridged(settings={"max_processes": 3, "max_processes_per_user": 2})
     bobs = await (await served.session("bob")).pid()
     first = await (await served.session(client_id="one")).pid()
@@ -100,10 +100,37 @@ async def test_at_a_cap_the_process_that_has_been_idle_longest_gives_way(bridged
     await eventually(lambda: not is_running(first))
     assert is_running(bobs)
 
-    await served.session("carol")
-    await eventually(lambda: not is_running(bobs))
-    assert is_running(second)
-    assert is_running(third)
+    carols = await (await served.session("carol")).pid()
+    assert list(map(is_running, (bobs, second, third))) == [True, False, True]
+
+    await served.session("dave")
+    assert list(map(is_running, (bobs, third, carols))) == [False, True, True]
+
+
+async def test_a_process_that_is_slow_to_end_counts_until_it_has_gone(bridged):
+    served = await bridged(settings={"max_processes_per_user": 1})
+    first = await served.session(client_id="one")
+    pid = await first.pid()
+    await first.call("hang")
+
+    await served.session(client_id="two")
+
+    assert not is_running(pid)
+
+
+async def test_a_hung_process_is_replaced_though_its_client_never_waits_for_the_timeout(bridged, monkeypatch):
+    monkeypatch.setattr(child, "PING_WITHIN", 0.3)
+    session = await (await bridged(timeout=2)).session()
+    pid = await session.pid()
+    await session.call("hang")
+
+    calling = asyncio.create_task(session.send("tools/call", id=7, name="describe", arguments={}))
+    await asyncio.sleep(0.5)
+    await session.send("notifications/cancelled", id=None, requestId=7)
+    await calling
+    await asyncio.sleep(2)
+
+    assert await session.pid() != pid
 
 
 async def test_a_process_ends_with_the_last_grant_that_used_it(bridged):

@@ -9,11 +9,12 @@ import pytest
 from starlette.responses import JSONResponse, Response
 
 from authsrv import clock
-from authsrv.guard.issuer import call_log
+from authsrv.guard.issuer import call_log, uploads
 from authsrv.protocol.mcp.calls import Call
 from authsrv.server.core.db.models import AuditEntry, CallSender, CallShare, Grant, LoggedCall
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.people import users
+from authsrv.server.tools import call_tallies
 from tests.support.guarded import Guarded, bearer, call, rpc
 from tests.support.stdio import eventually
 from tests.support.tools import ToolServer, add_rule
@@ -206,6 +207,29 @@ async def test_a_backlog_is_sent_in_large_batches_that_nginx_lets_through(world,
     assert [count for count, _ in sizes[:2]] == [500, 2000]
     assert max(size for _, size in sizes) < 2**20
     assert len(world.rows(LoggedCall)) == 4500
+
+
+@pytest.mark.parametrize("status", [400, 413])
+async def test_a_refused_batch_is_split_and_loses_only_the_call_that_cannot_pass(
+    world, api, server, token, monkeypatch, status
+):
+    monkeypatch.setattr(uploads, "RETRY_AFTER", 0)
+    pass_on = server.handle_async_request
+
+    async def refuse_some(request):
+        if request.url.path == "/calls" and (len(request.content) > 10_000 or b'"t77"' in request.content):
+            return httpx.Response(status)
+        return await pass_on(request)
+
+    server.handle_async_request = refuse_some
+    log = server.guard.link.call_log
+    for number in range(400):
+        log.add(Call(clock.ticks(), "s", "bob", "c", "", f"t{number}", "", "ok"))
+    await log.sending.wait()
+
+    assert logged_tools(world) == [f"t{number}" for number in range(400) if number != 77]
+    with world.instance.database.transaction() as db:
+        assert "1 of bob" in call_tallies.losses(db, 1)[0]
 
 
 async def test_in_a_full_log_whoever_has_the_most_loses_their_oldest(start):

@@ -44,8 +44,8 @@ class CallLog:
         self._sender = ""
         self._next_number = 0
         self._max_batch = Receipt().max_batch
-        self._unconfirmed: Batch | None = None
-        """It is sent as it is until authsrv has confirmed it."""
+        self._unconfirmed: deque[Batch] = deque()
+        """Each is sent under the same numbers until authsrv has confirmed it. There are several only after a split."""
         self._sent_at = 0.0
         self._must_remind = False
         self._progress = asyncio.Event()
@@ -97,7 +97,7 @@ class CallLog:
         self._running.clear()
         self._room = SharedCap(MAX_QUEUED)
         self._dropped.clear()
-        self._unconfirmed = None
+        self._unconfirmed.clear()
 
     def _has_unsent(self) -> bool:
         return bool(self._unconfirmed or self._queue or self._running or self._dropped or self._must_remind)
@@ -106,23 +106,32 @@ class CallLog:
         return 0 if self._running or len(self._queue) >= Receipt().max_batch else GATHER_FOR
 
     async def _send_batch(self) -> None:
-        if self._unconfirmed is None:
-            self._unconfirmed = self._next_batch()
-        batch = self._unconfirmed
+        if not self._unconfirmed:
+            self._unconfirmed.append(self._next_batch())
+        batch = self._unconfirmed[0]
         batch.sent_at = self._sent_at = clock.ticks()
         self._must_remind = False
         try:
             receipt = await self._issuer.upload("/calls", msgspec.json.encode(batch), seconds=_STORED_WITHIN)
         except UnreachableError as error:
-            if error.status in (400, 413):  # It would be refused for ever, and hold up all later calls.
-                self._dropped.update(call.user or call.subject for call in batch.calls)
-                self._max_batch = Receipt().max_batch
-                batch.calls = []
-                batch.running = []
+            if error.status not in (400, 413) or not self._is_next(batch):
+                raise
+            # As it is, it would be refused for ever, and hold up all later calls.
+            if len(batch.calls) + len(batch.running) > 1:
+                self._unconfirmed.insert(1, _split_off_second_half(batch))
+                return
+            self._dropped.update(call.user or call.subject for call in batch.calls)
+            batch.calls = []
+            batch.running = []
             raise
-        self._unconfirmed = None
+        if self._is_next(batch):
+            self._unconfirmed.popleft()
         with suppress(msgspec.DecodeError):
             self._max_batch = msgspec.json.decode(receipt, type=Receipt).max_batch
+
+    def _is_next(self, batch: Batch) -> bool:
+        """False if it was discarded while it was being sent."""
+        return bool(self._unconfirmed) and self._unconfirmed[0] is batch
 
     def _next_batch(self) -> Batch:
         self._sender = self._sender or secret.new_id()  # Not made earlier, since workers may be forked from one guard.
@@ -141,6 +150,17 @@ class CallLog:
         self._progress.set()
         self._progress = asyncio.Event()
         return batch
+
+
+def _split_off_second_half(batch: Batch) -> Batch:
+    """Every call keeps its number."""
+    half = (len(batch.calls) + len(batch.running)) // 2
+    running_kept = max(half - len(batch.calls), 0)
+    first = batch.first + batch.dropped + half
+    second = Batch(batch.sender, first, 0, batch.calls[half:], running=batch.running[running_kept:])
+    del batch.calls[half:]
+    del batch.running[running_kept:]
+    return second
 
 
 def _as_many_as_fit(wanted: list[Call], size: int) -> list[Call]:

@@ -48,6 +48,8 @@ class _KeptCredential:
     """Ids on the revocation list: of the connection, the service, the token, its grant and its key."""
     until: float
     """In the clock's ticks."""
+    list_restarts: int
+    """Those of the revocation list, when it was asked for."""
 
 
 class CredentialClient:
@@ -62,8 +64,10 @@ class CredentialClient:
         kept = self._kept.get((who._token, wanted.service))
         if kept is None or wanted.refused or not kept.scopes.issuperset(wanted.scopes):
             return None
-        has_ended = clock.ticks() >= kept.until or self._revocations.lists_any(kept.ends_with)
-        return None if has_ended or not self._revocations.is_current() else kept.credential
+        revocations = self._revocations
+        can_tell = revocations.is_current() and revocations.restarts == kept.list_restarts
+        has_ended = clock.ticks() >= kept.until or revocations.lists_any(kept.ends_with)
+        return kept.credential if can_tell and not has_ended else None
 
     async def ask(self, who: Caller, wanted: WantedCredential) -> dict[str, Any]:
         """authsrv answers with the credential, or else with a link at which the user can connect.
@@ -82,13 +86,15 @@ class CredentialClient:
         earlier = self._kept.get(key)
         self._kept.discard(key)  # Whatever comes of this, the earlier answer may be about to change.
         asked_at = clock.ticks()
+        restarts = self._revocations.restarts
         answer = await self._issuer.post_for(who.subject, "/connections", _TIMEOUT, data=form)
         is_about_to_change = "awaited_scopes" in answer  # The user has a link for more scopes.
         if "credential" in answer and "keep_for" in answer and not is_about_to_change:
             ends_with = (*answer["ends_with"], who.claims["jti"], who.claims["gid"], str(jwt.parse(who._token).kid))
             scopes = frozenset(wanted.scopes)
-            if earlier and earlier.ends_with == ends_with:
+            if earlier and (earlier.ends_with, earlier.list_restarts) == (ends_with, restarts):
                 scopes |= earlier.scopes
             until = min(asked_at + answer["keep_for"], clock.ticks() + who.claims["exp"] - clock.now())
-            self._kept.put(who.subject, key, _KeptCredential(ServiceCredential.of(answer), scopes, ends_with, until))
+            kept = _KeptCredential(ServiceCredential.of(answer), scopes, ends_with, until, restarts)
+            self._kept.put(who.subject, key, kept)
         return answer

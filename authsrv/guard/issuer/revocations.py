@@ -45,6 +45,8 @@ class Revocations:
         self.poll = SharedTask(self._poll)
         self.failing = False
         self.known_as_of = -math.inf
+        self.restarts = 0
+        """How often the list has begun anew, as after a restore. It then lacks what ended in between."""
         self._renewed_as: dict[str, str] = {}
         """The new id of each grant whose tokens were revoked only because their claims were out of date."""
         self._issuer = issuer
@@ -158,9 +160,18 @@ class Revocations:
             else:
                 self._renewed_as.pop(entry.id, None)
                 self._on_revoked(entry.id)
+        if _is_of_another_list(page.cursor, self._cursor):
+            self.restarts += 1
         self._cursor = page.cursor
 
     def _drop_expired_entries(self) -> None:
         cutoff = self._steady_clock.read() - jwt.LEEWAY
         self.revoked = {id_: expiry for id_, expiry in self.revoked.items() if expiry > cutoff}
         self._renewed_as = {old: new for old, new in self._renewed_as.items() if old in self.revoked}
+
+
+def _is_of_another_list(cursor: str, earlier: str) -> bool:
+    """A cursor is `EPOCH.POSITION`. A restore changes the epoch. Copying a database back lowers the position."""
+    epoch, _, position = cursor.partition(".")
+    earlier_epoch, _, earlier_position = earlier.partition(".")
+    return epoch != earlier_epoch or position.zfill(20) < earlier_position.zfill(20)

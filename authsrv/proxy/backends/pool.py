@@ -17,7 +17,7 @@ _MAX_HEADER = 64 * 1024
 
 class Pool:
     def __init__(self, max_requests: int) -> None:
-        self._open_requests = SharedCap(max_requests)
+        self._open_requests = SharedCap(max_requests, guaranteed=max_requests // 1000)
         self._session: aiohttp.ClientSession | None = None
 
     def admit(self, caller: Caller) -> None:

@@ -35,7 +35,7 @@ def day_of(moment: float) -> int:
 def add(db: Session, resource_url: str, counts: Counter[Counted]) -> None:
     rows = []
     for (day, outcome, user), count in sorted(counts.items()):
-        key = f"{day} {outcome} {resource_url} {user}".rstrip()
+        key = f"{day} {outcome} {resource_url} {user}" if user else f"{day} {outcome} {resource_url}"
         rows.append((key, resource_url, day, outcome, user, count, (day + LIFETIME_DAYS) * 86400))
     if rows:
         db.connection().execute(_adding(db.get_bind().dialect.name), {"rows": msgspec.json.encode(rows).decode()})

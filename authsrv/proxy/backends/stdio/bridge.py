@@ -103,8 +103,9 @@ class Bridge(UpstreamBackend):
         recipe = Recipe(self._command, self._timeout, by_service)
         self._retire_if_tools_changed(request, key)
         running = self._children.running_for(key)
-        if running and running[-1].hang_check.running:
-            await running[-1].hang_check.wait()
+        current = running[-1] if running and running[-1].takes_calls else None
+        if current and (current.hang_check.running or current.is_silent_for(self._timeout)):
+            await current.hang_check.wait()
         try:
             child = self._children.get_or_start(key, recipe, self._confiner, client)
             child.report = partial(self._report, request.link, request.caller)
@@ -173,6 +174,7 @@ class Bridge(UpstreamBackend):
                     outbox.answer(answer)
                 elif call := calls.send(message, client, outbox):
                     sent.append(call)
+                    child.note_request_sent()
             if len(awaiting_reply) == 1 and awaiting_reply[0].method in jsonrpc.LISTENING_METHODS:
                 await outbox.deliver(timeout=None, until_client_leaves=True)
             else:
@@ -201,7 +203,7 @@ class Bridge(UpstreamBackend):
             # A modern client cancels by leaving. A legacy one must say so, and its call goes on without it.
             await outbox.deliver(self._timeout, until_client_leaves=is_modern)
         except TimeoutError:
-            failure = child.silent_for(self._timeout)
+            failure = child.timeout_failure(self._timeout)
             self._report(request.link, request.caller, failure)
             for call in sent:
                 calls.cancel(call, f"{failure} {failures.MAY_HAVE_RUN}")

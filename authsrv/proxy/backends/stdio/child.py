@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from authsrv import clock
@@ -45,9 +45,11 @@ class Child:
         recipe: Recipe,
         confiner: Confiner,
         first_client: Sender,
+        slots: Sequence[asyncio.Semaphore],
         broadcast: Broadcast,
         on_end: Callable[["Child"], None],
     ) -> None:
+        """It holds each of `slots` from before its process starts until that has gone."""
         self.recipe = recipe
         self.server: ChildInfo | None = None
         self.calls: Calls | None = None
@@ -62,7 +64,8 @@ class Child:
         """Puts a failure into the timeline of its latest caller."""
         self.grants = GrantWatch(self.retire)
         self.hang_check = SharedTask(self._retire_if_hung)
-        """Start it when a call has timed out."""
+        """Start it when a call has timed out, or when `is_silent_for` a call's timeout."""
+        self._unanswered_since: float | None = None
         self._has_responded = asyncio.Event()
         # What a shared process holds or wastes is no user's.
         self._user = f"process {id(self)}" if recipe.command.is_shared else first_client.caller.subject
@@ -81,7 +84,7 @@ class Child:
         self._has_started_or_failed = asyncio.Event()
         self._changed = asyncio.Event()
         # In an empty context, so that it holds on to no request's caller.
-        self.task = asyncio.create_task(self._live(first_client), context=contextvars.Context())
+        self.task = asyncio.create_task(self._live(first_client, slots), context=contextvars.Context())
 
     @property
     def takes_calls(self) -> bool:
@@ -127,7 +130,15 @@ class Child:
             raise failures.clogged()
         return self.server, self.calls
 
-    def silent_for(self, seconds: float) -> Refusal:
+    def note_request_sent(self) -> None:
+        if self._unanswered_since is None:
+            self._unanswered_since = self._loop.time()
+
+    def is_silent_for(self, seconds: float) -> bool:
+        """Whether it has sent nothing since a request of that long ago, even one that its client has cancelled."""
+        return self._unanswered_since is not None and self._loop.time() - self._unanswered_since > seconds
+
+    def timeout_failure(self, seconds: float) -> Refusal:
         return failures.silent(self._process, self.stray_line, seconds)
 
     def retire(self) -> None:
@@ -139,8 +150,11 @@ class Child:
         if not self._has_ended:
             self.task.cancel()
 
-    async def _live(self, first_client: Sender) -> None:
+    async def _live(self, first_client: Sender, slots: Sequence[asyncio.Semaphore]) -> None:
+        held = AsyncExitStack()
         try:
+            for slot in slots:
+                await held.enter_async_context(slot)
             await self._start(first_client)
             await self._wait_until_unneeded()
         except Refusal as failure:
@@ -154,7 +168,8 @@ class Child:
                 self.calls.end_all(f"{self.failure or failures.stopping()} {failures.MAY_HAVE_RUN}")
             self._on_end(self)
             self._log_end()
-            await self._process.stop()
+            async with held:
+                await self._process.stop()
 
     def _log_end(self) -> None:
         if self.failure:
@@ -271,6 +286,7 @@ class Child:
         return answers_a_call
 
     def _on_message(self, message: Message) -> None:
+        self._unanswered_since = None
         if message.method is None:
             self._has_responded.set()
         if message.method == "ping" and message.is_request:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from cachetools import TTLCache
 
 from authsrv import clock
 from authsrv.guard.call.reply import Reply
+from authsrv.guard.shares import Turns
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp.message import Message
@@ -71,6 +73,8 @@ class Children:
         self._by_key: dict[ChildKey, list[Child]] = {}
         """The last of each list is the current one. Any before it are finishing their calls."""
         self._not_stopped: set[Child] = set()
+        self._slots = asyncio.Semaphore(max_processes)
+        self._slots_by_user = Turns(max_processes_per_user)
         self._failed: TTLCache[ChildKey, _Failed] = TTLCache(maxsize=10_000, ttl=10 * MAX_BACK_OFF, timer=clock.ticks)
         self._listeners: dict[ChildKey, dict[str, Outbox]] = {}
         self._commands: dict[str, Command] = {}
@@ -111,7 +115,8 @@ class Children:
         if failed and failed.recipe == recipe and failed.seconds_left > 0:
             raise failures.backing_off(failed.failure, failed.seconds_left)
         self._require_room(key)
-        child = Child(recipe, confiner, client, partial(self._broadcast, key), partial(self._on_end, key))
+        slots = [self._slots] if key.subject is None else [self._slots_by_user.of(key.subject), self._slots]
+        child = Child(recipe, confiner, client, slots, partial(self._broadcast, key), partial(self._on_end, key))
         self._by_key.setdefault(key, []).append(child)
         self._not_stopped.add(child)
         records.PROCESSES.inc()
@@ -119,16 +124,16 @@ class Children:
         return child
 
     def _require_room(self, key: ChildKey) -> None:
-        """A child that is about to be stopped does not count, so that its successor can start."""
+        """A child that is about to be stopped does not count. Its successor is accepted, and waits for its slot."""
         if key.subject is not None and not _make_room(self._needed(key.subject), self._max_per_user):
             raise failures.at_limit(self._max_per_user, "max_processes_per_user", "for each user")
         if not _make_room(self._needed(), self._max_processes):
             raise failures.at_limit(self._max_processes, "max_processes", "in all")
 
-    def _needed(self, subject: str | None = None) -> list[Child]:
+    def _needed(self, subject: str | None = None) -> dict[Child, ChildKey]:
         """Of one user, or of all."""
-        chosen = (running for key, running in self._by_key.items() if subject in (None, key.subject))
-        return [child for running in chosen for child in running if child.is_needed]
+        chosen = (key for key in self._by_key if subject in (None, key.subject))
+        return {child: key for key in chosen for child in self._by_key[key] if child.is_needed}
 
     def _on_end(self, key: ChildKey, child: Child) -> None:
         self._by_key[key].remove(child)
@@ -172,11 +177,13 @@ class Children:
                 outbox.pass_on(Reply(encoded))
 
 
-def _make_room(children: list[Child], limit: int) -> bool:
-    """At the limit, the one that has been idle longest gives way. Return False if all are busy."""
+def _make_room(children: dict[Child, ChildKey], limit: int) -> bool:
+    """At the limit an idle child gives way: the longest idle, of the users with the most. False if all are busy."""
     if len(children) < limit:
         return True
-    idle_since = {child: child.idle_since for child in children if child.idle_since is not None}
-    if idle_since:
-        min(idle_since, key=idle_since.__getitem__).retire()
-    return bool(idle_since)
+    owners = {child: key.subject or key.resource for child, key in children.items()}
+    counts = Counter(owners.values())
+    ranks = {child: (-counts[owners[child]], child.idle_since) for child in children if child.idle_since is not None}
+    if ranks:
+        min(ranks, key=ranks.__getitem__).retire()
+    return bool(ranks)

@@ -84,3 +84,4 @@ for _model in (Approval, Connection, ConnectionLink, Service):
     event.listen(_model, "before_update", _on_update)
     event.listen(_model, "before_delete", _on_change)
 event.listen(Connection, "after_insert", _outdate_links)
+event.listen(Session, "after_rollback", lambda db: db.info.pop(_OUTDATED, None))

@@ -19,7 +19,8 @@ from authsrv.server import resources
 from authsrv.server.access import reconcile
 from authsrv.server.accounts import users
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Resource, Tool
+from authsrv.server.core.db import versions
+from authsrv.server.core.db.models import Resource, Service, Tool
 from authsrv.server.core.db.statements import insert_new
 from authsrv.server.core.protections import PROTECTS, Protects
 from authsrv.server.core.records import differences
@@ -326,6 +327,8 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(op.secrets["secret"])
     resource.confirmed_at = None  # No guard can get its tool rules until it has the new secret.
+    its_services = [service.id for service in op.db.scalars(select(Service)) if resource.key in service.resources]
+    versions.outdate(op.db, Service, Service.id.in_(its_services))  # Nor may it keep users' credentials.
     op.changed("resource.secret", resource.url, differences.of_secret("resource", resource.url, "secret"))
     leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
     doing = "Replacing the secret stops the old one at once, and"
