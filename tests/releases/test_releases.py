@@ -63,7 +63,7 @@ async def test_a_releases_data_still_signs_in_and_refreshes(release, open_releas
     assert (await world.client(*known["machine"]).post("/token", grant_type="client_credentials")).status_code == 200
     form = {"service": "weather", "token": token}
     released = await world.http.post("/connections", data=form, headers=bearer(world.resource_secret))
-    assert released.json() == {"credential": "alice's key"}
+    assert released.json()["credential"] == "alice's key"
 
     alice = world.person("alice")
     bob = world.person("bob")

@@ -103,7 +103,8 @@ class CallLog:
         return bool(self._unconfirmed or self._queue or self._running or self._dropped or self._must_remind)
 
     def _seconds_to_gather(self) -> float:
-        return 0 if self._running or len(self._queue) >= Receipt().max_batch else GATHER_FOR
+        is_due = self._unconfirmed or self._running or len(self._queue) >= Receipt().max_batch
+        return 0 if is_due else GATHER_FOR
 
     async def _send_batch(self) -> None:
         if not self._unconfirmed:
