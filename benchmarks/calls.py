@@ -56,7 +56,7 @@ def fill(op, count):
     """Add calls from the last 29 days, until the log has this many."""
     chance = random.Random(1)
     start = time.time() - 29 * DAY
-    newest = call_log.newest_position(op.db)
+    newest = state.advance(op.db, call_log.POSITION, 0)  # It takes the log's lock first, as the server does.
     lacking = count - call_shares.add(op.db, [])
     for first in range(1, lacking + 1, SMALL):
         rows = []

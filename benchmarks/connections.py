@@ -37,7 +37,12 @@ def connect_everyone(site):
 
 
 async def compare_cpu(site, plain_tokens, vendor_tokens):
-    """They take turns. The CPU includes logging the calls, and the first round each token's first release."""
+    """They take turns, and the CPU includes logging the calls. Each token's first release is measured apart."""
+    cpu_before = load.cpu_seconds([site.pid])
+    for token in vendor_tokens:
+        assert "Added." in (await site.call("vendor", token)).text
+    first = (load.cpu_seconds([site.pid]) - cpu_before) / len(vendor_tokens) * 1e3
+    print(f"a token's first call with a connection {first:.1f} ms")
 
     async def cost(name, tokens):
         cpu_before, calls_before = load.cpu_seconds([site.pid]), site.calls_made
