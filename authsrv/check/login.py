@@ -192,7 +192,8 @@ async def _wait_for_browser(listener: socket.socket, url: str, state: str) -> Pa
 
     async def handle_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, EOFError, IndexError, Refusal, asyncio.LimitOverrunError), closing(writer):
-            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 10)
+            async with asyncio.timeout(10):
+                head = await reader.readuntil(b"\r\n\r\n")
             request_target = head.split(b" ")[1]
             params = Params.parse(request_target.partition(b"?")[2])
             state_matches = secret.same(params.get("state") or "", state)
@@ -204,7 +205,8 @@ async def _wait_for_browser(listener: socket.socket, url: str, state: str) -> Pa
     try:
         # With some browsers, such as the text-mode ones, `webbrowser.open` blocks until the browser exits.
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-        return await asyncio.wait_for(response, BROWSER_TIMEOUT)
+        async with asyncio.timeout(BROWSER_TIMEOUT):
+            return await response
     except TimeoutError:
         raise InputError(f"nobody signed in within {text.describe_duration(BROWSER_TIMEOUT)}") from None
     finally:

@@ -200,6 +200,8 @@ async def resource_well_known(survey: Survey) -> None:
 def resource_spelling(survey: Survey) -> None:
     skip_unless(survey.resource_metadata, "the resource's metadata")
     declared = survey.resource_metadata.get("resource")
+    require(declared is not None, "the metadata has no resource")
+    require(isinstance(declared, str), "the metadata's resource is not a string")
     require(covers(str(declared), survey.url), f"the metadata says {declared}, and the server is at {survey.url}")
 
 

@@ -21,6 +21,7 @@ __all__ = ["main"]
 # Commands that belong to no managed kind. Each is the function of that name in this module of the package.
 _SINGLE_COMMANDS = {
     "serve": "serve",
+    "status": "status",
     "share": "share",
     "proxy": "proxy",
     "check": "check",

@@ -40,12 +40,12 @@ def check(
 ) -> None:
     """Test any MCP server and its authorization server from outside. Exits with 1 if a MUST fails."""
     from authsrv.check import report
-    from authsrv.outbound import survey
     from authsrv.outbound.remote import Remote
     from authsrv.server.core.settings import load
 
+    url = shared.mcp_url(context, mcp_url)
+
     async def run() -> "Report":
-        url = survey.parse_target(mcp_url)
         remote = await Remote.at(url, load(context.obj.flags, context.obj.config))
         return await report.run(remote, url, say if login else None, client_id.strip(), scope or ())
 

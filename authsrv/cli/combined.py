@@ -1,148 +1,136 @@
-"""The server and the proxy in one process and on one port, for `authsrv share` and `authsrv serve --proxy`."""
+"""The server and the proxy in one process and on one port, and keeping what the proxy serves up to date."""
 
 import asyncio
+import functools
 import logging
-import signal
-import sys
-from collections.abc import Awaitable, Iterable
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
 
+from sqlalchemy.exc import SQLAlchemyError
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from authsrv.cli import serve
-from authsrv.protocol import addresses, urls
+from authsrv import clock
+from authsrv.cli import live_file
+from authsrv.cli.live_file import ServedFile
+from authsrv.protocol import addresses, secret, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.proxy import records
 from authsrv.proxy import server as proxy_server
-from authsrv.proxy.app import Proxy
-from authsrv.proxy.options import BuiltIn
-from authsrv.proxy.plan import Plan
+from authsrv.proxy.app import Lineup
+from authsrv.proxy.credentials import CredentialOptions, HeaderConnection
+from authsrv.proxy.options import HttpServer, StoredUpstream
+from authsrv.proxy.plan import Plan, ProxySettings
 from authsrv.proxy.upstream import Upstream
-from authsrv.server.core import data_folder
-from authsrv.server.core.db import engine
 from authsrv.server.core.instance import Instance
-from authsrv.server.core.settings import Settings
-from authsrv.server.manage.servers import built_in as registration
+from authsrv.server.manage.servers import health
 from authsrv.server.resources import built_in
-from authsrv.server.web import app as web_app
+from authsrv.server.resources.stored import StoredRow
 from authsrv.server.web import metrics, requests
 
 log = logging.getLogger("authsrv.proxy")
 
-_SETTINGS_THAT_APPLY = {"max_requests", "max_processes", "max_processes_per_user"}
-_OPTIONS_WITHOUT_USE = ("secret_env", "connect_to", "ca_file", "mirror_metadata")
 # The sign-in pages and the console are on this origin too, so a browser must never run what an upstream sends.
 _INERT = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox; default-src 'none'")]
-
-
-def fit(plan: Plan, settings: Settings) -> Plan:
-    """Give the plan the server's issuer and settings. Raises InputError for what cannot hold in one process."""
-    if not_used := sorted(plan.settings_in_file - _SETTINGS_THAT_APPLY):
-        raise InputError(f"remove {not_used[0]} from the proxy's file: with --proxy, the server's own setting holds")
-    for options in plan.upstreams:
-        if not_used := [name for name in _OPTIONS_WITHOUT_USE if name in options]:
-            raise InputError(f"remove {not_used[0]} from the proxy's file: with --proxy, the guard is inside authsrv")
-        if urls.parse_issuer(str(options.get("issuer", settings.issuer))) != settings.issuer:
-            raise InputError(f"the proxy's file names another issuer than this server, which is {settings.issuer}")
-    from_server = {"workers": settings.workers, "data_dir": settings.data_dir, "access_log": settings.access_log}
-    return replace(
-        plan,
-        settings=plan.settings.model_copy(update=from_server),
-        upstreams=[{**options, "issuer": settings.issuer} for options in plan.upstreams],
-    )
-
-
-def check(plan: Plan, settings: Settings) -> list[Upstream]:
-    """Report any mistake before the database is touched."""
-    return _build_proxy(plan, settings).upstreams
-
-
-def _build_proxy(plan: Plan, settings: Settings, seal_key: str = "") -> Proxy:
-    key_and_url = list(filter(None, (settings.secret_key_file, settings.database_url_file)))
-    inside = BuiltIn(built_in.new_secret, [settings.data_dir, *key_and_url])
-    private_paths = [*plan.private_paths, *key_and_url, *engine.sqlite_files(settings)]
-    return Proxy(plan.upstreams, plan.settings, seal_key, inside, private_paths)
-
-
-def register(instance: Instance, upstreams: list[Upstream]) -> list[str]:
-    """Return what the operator should know."""
-    _refuse_clashes(instance, upstreams)
-    if any(upstream.command and upstream.command.keeps_files for upstream in upstreams):
-        instance.database.write_now(data_folder.claim)
-    return serve.register(instance, list(map(_as_served, upstreams)))
-
-
-def _as_served(upstream: Upstream) -> registration.Served:
-    options = upstream.options
-    permissions = options.guard.permissions
-    return registration.Served(
-        url=upstream.resource,
-        name=options.name,
-        description=options.description,
-        base_scopes=permissions.base_scopes,
-        all_scopes=permissions.all_scopes,
-        groups=options.groups,
-        everyone=options.everyone,
-    )
-
-
-def _refuse_clashes(instance: Instance, upstreams: Iterable[Upstream]) -> None:
-    """All of a first segment that we use is ours, such as /admin, since cookies and later releases may need it."""
-    base = instance.settings.issuer_url.path
-    ours = {"/.well-known"}
-    for path in web_app.paths(instance):
-        if path.startswith(f"{base}/"):
-            ours.add(f"{base}/{path.removeprefix(base).split('/')[1]}")
-    for upstream in upstreams:
-        is_beneath_ours = any(f"{upstream.path}/".startswith(f"{path}/") for path in ours - {f"{base}/"})
-        if is_beneath_ours or upstream.path in ("", base):
-            raise InputError(
-                f"{upstream.resource} clashes with one of authsrv's own paths. Give that upstream another name or path"
-            )
-
-
-def mount(plan: Plan, instance: Instance, server: ASGIApp) -> ASGIApp:
-    """Called in each worker, with the event loop running."""
-    plan = replace(plan, settings=proxy_server.within_file_limit(plan.settings))
-    proxy = _build_proxy(plan, instance.settings, seal_key=instance.keys.mac("proxy seal"))
-    for upstream in proxy.upstreams:
-        upstream.guard.link.client.call_in_process(server)
-        built_in.upstreams_by_key[urls.resource_key(upstream.resource)] = _for_console(upstream)
-    metrics.REGISTRY.register(records.REGISTRY)
-    proxy_server.stop_on_signals(proxy)
-    # Children are in sessions of their own, so the end of the terminal reaches them only if we stop in good order.
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
-    return Combined(instance.settings, server, proxy)
-
-
-def _for_console(upstream: Upstream) -> built_in.ShownUpstream:
-    command = upstream.command
-    if command is None:
-        return built_in.ShownUpstream(url=upstream.behind)
-    return built_in.ShownUpstream(
-        command=str(command),
-        variables=tuple(command.env),
-        is_shared=command.is_shared,
-        is_confined=command.is_confined,
-        shared_paths=tuple(upstream.confinement.shared if upstream.confinement else ()),
-    )
 
 
 class Combined:
     """An ASGI app that gives the upstreams' paths to the proxy, and all others to the server."""
 
-    def __init__(self, settings: Settings, server: ASGIApp, proxy: Proxy) -> None:
-        self._settings = settings
+    def __init__(self, instance: Instance, server: ASGIApp, file: ServedFile | None) -> None:
+        self._instance = instance
+        self._settings = instance.settings
         self._server = server
-        self._proxy = proxy
+        self._file = file
+        self._plan = file.plan if file else live_file.fit(Plan(ProxySettings(), []), instance.settings)
+        self._stored: list[StoredUpstream] = []
+        within_limit = replace(self._plan, settings=proxy_server.within_file_limit(self._plan.settings), upstreams=[])
+        self.proxy = live_file.build_proxy(within_limit, instance.settings, instance.keys.mac("proxy seal"))
+        self._one_change_at_a_time = asyncio.Lock()
+        self._file_mistake = ""
+        self._report_id = secret.new_id()
+        self._last_report: object = None
+        self._reported_at = -math.inf
         self._has_advised = False
+        _export_metrics()
+
+    def start(self) -> list[Callable[[], Awaitable[None]]]:
+        """Return the jobs that must be repeated from now on."""
+        self._switch_to(self.proxy.prepare(self._plan.upstreams))
+        return [self.follow_file, self.report]
+
+    async def aclose(self) -> None:
+        await self.proxy.aclose()
+        with suppress(SQLAlchemyError, TimeoutError):
+            async with asyncio.timeout(2):
+                await self._instance.database.write(health.withdraw_report, self._report_id)
+
+    # What is served
+
+    async def serve_stored(self, rows: Sequence[StoredRow]) -> None:
+        issuer = self._settings.issuer
+        async with self._one_change_at_a_time:
+            self._stored = [_as_upstream(row, issuer) for row in rows if urls.covers(issuer, row.resource)]
+            self._switch_to(await self._prepare(self._plan))
+
+    async def follow_file(self) -> None:
+        if self._file is None or not self._file.is_due():
+            return
+        try:
+            async with self._one_change_at_a_time:
+                await self._reload(self._file)
+            self._file_mistake = ""
+        except InputError as error:
+            self._file_mistake = text.clean(str(error), 1000)
+            log.error("The file was not reloaded, and the earlier servers stay: %s", self._file_mistake)
+        except SQLAlchemyError:
+            self._file.ask_for_reload()
+            raise
+
+    async def _reload(self, file: ServedFile) -> None:
+        plan = live_file.fit(await asyncio.to_thread(file.source.read, may_be_empty=True), self._settings)
+        lineup = await self._prepare(plan)
+        new = [upstream for upstream in _from_file(lineup) if upstream.entry not in self._plan.upstreams]
+        notes = await asyncio.to_thread(lambda: [note for upstream in new for note in upstream.notes])
+        notes += await asyncio.to_thread(live_file.register, self._instance, _from_file(lineup))
+        if changed := [name for name, value in plan.settings if value != getattr(file.plan.settings, name)]:
+            notes.append(f"These change only at a restart: {', '.join(changed)}.")
+        self._plan = plan
+        self._switch_to(lineup)
+        log.info("Reloaded %s: %s.", file.source.path, text.count(len(plan.upstreams), "upstream"))
+        for note in notes:
+            log.warning(note)
+
+    async def _prepare(self, plan: Plan) -> Lineup:
+        """Where both have a path, the file comes first. Registering it then says that this is a mistake."""
+        in_file = {str(entry.get("resource")) for entry in plan.upstreams}
+        stored = [upstream for upstream in self._stored if upstream.resource not in in_file]
+        return await asyncio.to_thread(self.proxy.prepare, [*plan.upstreams, *stored])
+
+    def _switch_to(self, lineup: Lineup) -> None:
+        for upstream in set(lineup.upstreams).difference(self.proxy.upstreams):
+            upstream.guard.link.client.call_in_process(self._server)
+        self.proxy.switch_to(lineup)
+        shown = {urls.resource_key(one.resource): live_file.for_console(one) for one in _from_file(lineup)}
+        built_in.upstreams_by_key = shown
+
+    async def report(self) -> None:
+        """Store how the upstreams are doing, for the console and for `authsrv status`."""
+        states = self.proxy.states()
+        is_new = (states, self._file_mistake) != self._last_report
+        if is_new or clock.ticks() - self._reported_at > health.REPORT_EVERY:
+            by_key = {urls.resource_key(url): state for url, state in states.items()}
+            mistake = self._file_mistake
+            await self._instance.database.write(health.store_report, self._report_id, mistake, by_key)
+            self._last_report = (states, mistake)
+            self._reported_at = clock.ticks()
+
+    # Requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._lifespan(scope, receive, send)
         if not self._has_advised:
             self._advise_on_reverse_proxy(Request(scope))
         if not self._is_for_proxy(scope):
@@ -153,30 +141,14 @@ class Combined:
                 message = {**message, "headers": [*message["headers"], *_INERT]}
             return send(message)
 
-        await self._proxy(scope, receive, send_inert)
+        await self.proxy(scope, receive, send_inert)
 
     def _is_for_proxy(self, scope: Scope) -> bool:
         """A client that posts its calls to the origin itself is told by the proxy where its server is."""
-        if self._proxy.upstream_for(scope["path"]):
+        if self.proxy.upstream_for(scope["path"]):
             return True
         is_misdirected_call = scope["path"] in ("/", "/mcp") and scope["method"] == "POST"
-        return is_misdirected_call and self._proxy.resource_named_by_token(Request(scope)) is not None
-
-    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The proxy starts after the server and stops before it, since its guards report to the server."""
-
-        async def receive_and_stop_proxy() -> Message:
-            message = await receive()
-            if message["type"] == "lifespan.shutdown":
-                await self._proxy.aclose()
-            return message
-
-        async def start_proxy_and_send(message: Message) -> None:
-            if message["type"] == "lifespan.startup.complete":
-                self._proxy.start()
-            await send(message)
-
-        await self._server(scope, receive_and_stop_proxy, start_proxy_and_send)
+        return is_misdirected_call and self.proxy.resource_named_by_token(Request(scope)) is not None
 
     def _advise_on_reverse_proxy(self, request: Request) -> None:
         if request.client is None or not requests.has_proxy_header(request):
@@ -192,3 +164,23 @@ class Combined:
         if self._settings.issuer_url.is_loopback:
             advice += f" Clients cannot sign in at {self._settings.issuer} from elsewhere, so give the public URL too."
         log.warning(advice)
+
+
+@functools.cache
+def _export_metrics() -> None:
+    metrics.REGISTRY.register(records.REGISTRY)
+
+
+def _from_file(lineup: Lineup) -> list[Upstream]:
+    return [upstream for upstream in lineup.upstreams if not isinstance(upstream.entry, StoredUpstream)]
+
+
+def _as_upstream(row: StoredRow, issuer: str) -> StoredUpstream:
+    connection = HeaderConnection(service=row.service, header=row.service_header, prefix=None, is_backends_own=True)
+    server = HttpServer(
+        url=row.destination.url,
+        credentials=CredentialOptions(dict(row.destination.headers), (connection,) if row.service else (), {}),
+        sends_identity=row.identity_headers,
+        address_rule="public or private" if row.destination.allow_private else "public",
+    )
+    return StoredUpstream(issuer, row.resource, server, row.timeout)

@@ -35,6 +35,7 @@ _WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None]]] = {
     "tool rule": {"list": tools.list_rules},
     "attempt": {"list": records.list_attempts, "show": records.show_attempt},
 }
+_READS_CLIENT_SECRET = "Read the client secret from standard input."
 _HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties it."
 
 
@@ -42,7 +43,7 @@ def group(name: str) -> typer.Typer:
     kind = kinds.load(name)
     app = typer.Typer(name=name.split()[-1], help=kind.help, no_args_is_help=True, add_completion=False)
     commands = {"list": _list_command(kind)}
-    commands |= {action.command: _action_command(action) for action in kind.actions}
+    commands |= {action.command: _action_command(action) for action in kind.actions if action.has_command}
     commands |= _WRITTEN_BY_HAND.get(name, {})
     for command, function in sorted(commands.items()):
         app.command(command)(function)
@@ -93,7 +94,7 @@ class _Field:
 
     def parse(self, typed: Any, action: Action) -> Any:
         if self.is_secret:
-            return _read_secret()
+            return _read_secret(str(self.info.title))
         if self.flag.from_file:
             return _read_file(typed)
         if self.is_repeated:
@@ -169,7 +170,7 @@ def _argument(field: _Field, action: Action) -> inspect.Parameter:
 def _option(field: _Field, action: Action) -> inspect.Parameter:
     """An option that is left out is None. The field then keeps its default, or under `set` its present value."""
     if field.is_secret:
-        from_stdin = typer.Option("--secret-stdin", help="Read the client secret from standard input.")
+        from_stdin = typer.Option(field.flag.from_stdin, help=field.flag.help or _READS_CLIENT_SECRET)
         return _parameter(field.name, Annotated[bool | None, from_stdin], default=None)
     spelling = field.flag.name or f"--{field.name.replace('_', '-')}"
     value_type: Any = str
@@ -187,9 +188,9 @@ def _option(field: _Field, action: Action) -> inspect.Parameter:
     return _parameter(field.name, Annotated[value_type | None, declared], default=None)
 
 
-def _read_secret() -> str:
+def _read_secret(title: str) -> str:
     if sys.stdin.isatty():
-        return str(typer.prompt("Client secret", hide_input=True, err=True))
+        return str(typer.prompt(title, hide_input=True, err=True))
     secret = text.decode_file(sys.stdin.buffer.read(8192)).strip()
     if not secret:
         raise InputError("standard input holds no secret")

@@ -27,7 +27,7 @@ def serve(
     data_dir: Annotated[Path | None, typer.Option(help="The data folder.")] = None,
     config: shared.ConfigOption = None,
     proxy: Annotated[
-        Path | None, typer.Option(help="Also serve the upstreams in this TOML or mcpServers JSON file.")
+        Path | None, typer.Option(help="Also serve the upstreams in this TOML or JSON file, and follow its changes.")
     ] = None,
 ) -> None:
     """Migrate the database, then serve."""
@@ -41,27 +41,28 @@ def serve(
 
 
 def run(context: typer.Context, flags: dict[str, Any], proxy: "PlanSource | None" = None) -> None:
+    from authsrv.cli import front
     from authsrv.server.web import server
 
     options: shared.GlobalFlags = context.obj
     options.flags |= shared.without_absent(flags)
-    if proxy is None:
-        with shared.instance(context) as instance:
-            _check_start(instance)
-            notes = register(instance, [])
-            _announce(instance, notes)
-            server.run(instance, options.flags, options.config)
-        return
-    from authsrv.cli import combined
+    file = None
+    upstreams: list[Upstream] = []
+    if proxy:
+        from authsrv.cli import live_file
 
-    with shared.settings(context) as settings:
-        plan = combined.fit(replace(proxy, base_url=settings.issuer, server_config=options.config).read(), settings)
-        upstreams = combined.check(plan, settings)
+        with shared.settings(context) as settings:
+            file = live_file.ServedFile(
+                replace(proxy, base_url=settings.issuer, server_config=options.config), settings
+            )
+            upstreams = live_file.check(file.plan, settings)
     with shared.instance(context) as instance:
         _check_start(instance)
-        notes = combined.register(instance, upstreams)
+        notes = live_file.register(instance, upstreams) if file else register(instance, [])
         _announce(instance, [*(note for upstream in upstreams for note in upstream.notes), *notes], upstreams)
-        server.run(instance, options.flags, options.config, partial(combined.mount, plan))
+        server.run(
+            instance, options.flags, options.config, partial(front.mount, file), reloads=bool(proxy and proxy.path)
+        )
 
 
 def _check_start(instance: "Instance") -> None:
@@ -86,18 +87,20 @@ def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
     return operation.perform_now(instance, shared.ACTOR, work).effect.notes
 
 
-def _announce(instance: "Instance", notes: list[str], upstreams: "Sequence[Upstream]" = ()) -> None:
+def _announce(instance: "Instance", notes: list[str], upstreams: "Sequence[Upstream]") -> None:
     from authsrv.server.accounts import first_admin
+    from authsrv.server.resources import stored
 
     settings = instance.settings
     with instance.database.transaction() as db:
         token = first_admin.setup_token(db, instance)
+        served = [(row.resource, row.destination.url.partition("?")[0]) for row in stored.read_all(db, instance)]
     print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
     if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
         print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)
     if token:
         print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)
-    for upstream in upstreams:
-        print(f"Give clients this URL: {upstream.resource}  (behind it: {upstream.behind})", flush=True)
+    for url, behind in [*((upstream.resource, upstream.behind) for upstream in upstreams), *served]:
+        print(f"Give clients this URL: {url}  (behind it: {behind})", flush=True)
     for note in notes:
         print(f"Note: {note}", flush=True)

@@ -109,6 +109,19 @@ def snapshot(context: typer.Context) -> Iterator["Session"]:
         yield db
 
 
+def mcp_url(context: typer.Context, typed: str) -> str:
+    """For a command that takes any MCP server's URL, and so needs no database unless it is given a short name."""
+    from authsrv.outbound import survey
+    from authsrv.protocol import short_names
+
+    if short_names.as_typed(typed) in (None, "localhost"):
+        return survey.parse_target(typed)
+    from authsrv.server import resources
+
+    with snapshot(context) as db:
+        return resources.require_typed(db, typed).url
+
+
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
@@ -166,13 +179,15 @@ def show_outcome(outcome: "Outcome", as_json: bool) -> None:
     effect = outcome.effect
     if as_json:
         diff = [asdict(difference) for difference in outcome.diff]
-        show(outcome.record | outcome.secrets | asdict(effect) | {"diff": diff, "dry_run": outcome.dry_run}, as_json)
+        about_change = asdict(effect) | {"diff": diff, "dry_run": outcome.dry_run}
+        show(outcome.record | outcome.secrets | _found_upstreams(outcome) | about_change, as_json)
         return
     if outcome.secrets:
         show(outcome.record | outcome.secrets, as_json)
         print()
     for difference in outcome.diff:
         _show_difference(difference)
+    _show_upstreams(outcome)
     print(text.clean(outcome.summary, 2000))
     if effect.clients:
         print("\nThese clients change verdict:")
@@ -187,6 +202,18 @@ def show_outcome(outcome: "Outcome", as_json: bool) -> None:
         print(" ".join(filter(None, ("Done.", outcome.advice, outcome.next_step))))
 
 
+def _found_upstreams(outcome: "Outcome") -> dict[str, object]:
+    return {"upstreams": [asdict(findings) for findings in outcome.upstreams]} if outcome.upstreams else {}
+
+
+def _show_upstreams(outcome: "Outcome") -> None:
+    for findings in outcome.upstreams:
+        print(text.clean(str(findings), 2000))
+        if findings.tools and len(outcome.upstreams) == 1:
+            show_list(({"tool": name, "class": tool_class} for name, tool_class in findings.tools.items()), False, "")
+        print()
+
+
 def _show_difference(difference: "Difference") -> None:
     print(text.clean(str(difference), 4000))
     if difference.change != "changed":  # Otherwise that line has the fields.
@@ -199,7 +226,10 @@ def show_added(outcome: "Outcome", as_json: bool) -> None:
     effect = outcome.effect
     touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
     remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice, outcome.next_step]
-    show(outcome.record | outcome.secrets, as_json, " ".join(filter(None, remarks)))
+    if not as_json:
+        _show_upstreams(outcome)
+    found = _found_upstreams(outcome) if as_json else {}
+    show(outcome.record | outcome.secrets | found, as_json, " ".join(filter(None, remarks)))
     if as_json:
         for note in effect.notes:
             print(f"Note: {note}", file=sys.stderr)

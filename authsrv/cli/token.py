@@ -7,7 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-McpUrl = Annotated[str, typer.Argument(help="The URL that clients connect to.")]
+from authsrv.cli import shared
+
+McpUrl = Annotated[
+    str, typer.Argument(help="The URL that clients connect to, or the short name of one of your resources.")
+]
 Scopes = Annotated[list[str] | None, typer.Option(help="A scope, beside those that the server asks for.")]
 ClientId = Annotated[
     str, typer.Option(help="A public client with the redirect http://127.0.0.1/callback, in place of registering.")
@@ -42,8 +46,9 @@ def token(
     from authsrv.outbound.remote import Remote
     from authsrv.server.core.settings import load
 
+    url = shared.mcp_url(context, mcp_url)
+
     async def sign_in() -> dict[str, Any]:
-        url = survey.parse_target(mcp_url)
         settings = load(context.obj.flags, context.obj.config)
         discovered = await survey.survey(await Remote.at(url, settings), url)
         login = Login.at(discovered, client_id.strip())

@@ -7,8 +7,8 @@ import typer
 
 from authsrv.cli import shared
 
-Url = Annotated[str, typer.Argument(help="The resource.")]
-AnyUrl = Annotated[str, typer.Argument(help="The resource. Leave it out for all.")]
+Url = Annotated[str, typer.Argument(help="The resource's URL or short name.")]
+AnyUrl = Annotated[str, typer.Argument(help="The resource's URL or short name. Leave it out for every one.")]
 Name = Annotated[str, typer.Argument(help="The tool's name.")]
 _SIGNS = {"same": " ", "added": "+", "removed": "-"}
 
@@ -63,7 +63,8 @@ def list_rules(context: typer.Context, url: AnyUrl = "", limit: shared.Limit = N
 
     shared.show_listing(context, tool_rules.KIND.listing, json, limit, url=url)
     with shared.snapshot(context) as db:
-        for resource in [resources.require_typed(db, url)] if url else rulebooks.with_rules(db):
+        is_for_one = url.strip().lower() not in ("", resources.ALL)
+        for resource in [resources.require_typed(db, url)] if is_for_one else rulebooks.with_rules(db):
             advice = enforcement.status(resource).advice
             said = [
                 f"\nThe default of {resource.url} is {resource.tool_default}. {advice}",

@@ -25,6 +25,7 @@ from authsrv.protocol.mcp.message import Message
 # Each is `module:Class`, in steps/. A request goes down this list, and what the backend answers comes back up.
 STEPS = [
     "call_log:CallLogStep",  # First, so that it logs refused calls too, and sees the reply as the client will.
+    "pause:PauseStep",
     "rules:RulesStep",  # Before the scopes, so that a forbidden tool never causes a step-up.
     "callbacks:CallbacksStep",
     "scopes:ScopesStep",
@@ -122,6 +123,9 @@ class Pipeline:
         if request.has_reached_backend:
             await _cancel_at_backend(request)  # First, since a client that does not read can delay the error.
             await response.end_with_error(refusals.ended_early(watched.ended_because))
+        elif (reason := self._link.tokens.revocations.pause_reason) is not None:
+            request.end_calls("refused", "paused")
+            await self._refuse(request, response, refusals.paused(reason))
         elif problem := self._link.tokens.why_invalid(request.token):
             await self._refuse(request, response, refusals.bad_token(InputError(problem)))
         else:

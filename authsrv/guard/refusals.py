@@ -135,6 +135,27 @@ def share_used_up(who: Caller, of_what: str, remedy: str) -> Refusal:
     )
 
 
+def why_paused(reason: str) -> str:
+    """It follows "because"."""
+    return (
+        f"an admin has paused this MCP server ({reason.rstrip('.')})"
+        if reason
+        else "an admin has paused this MCP server"
+    )
+
+
+def paused(reason: str) -> Refusal:
+    # Never 401: the token is good, and works again when the pause ends.
+    return Refusal(
+        "temporarily_unavailable",
+        f"Nothing can be done, because {why_paused(reason)}. Try again later; there is no need to sign in again.",
+        reason="paused",
+        remedy="`authsrv resource resume` ends the pause.",
+        status=503,
+        retry_after=30,
+    )
+
+
 def rules_unavailable(remedy: str) -> Refusal:
     return Refusal(
         "temporarily_unavailable",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from starlette.authentication import AuthenticationError
 
 from authsrv import clock
-from authsrv.guard import config, context
+from authsrv.guard import config, context, refusals
 from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.rule_follower import VERIFIER_STOPPED
@@ -68,6 +68,8 @@ class Verifier:
             self._announced_at = clock.ticks()
             self._latest_token = verified.encoded
             self._announcing.start()
+        if (reason := self.tokens.revocations.pause_reason) is not None:
+            raise AuthenticationError(refusals.paused(reason).description)
         if self.link.tool_rules.has_rules is None:
             raise UnreachableError("authsrv has not yet said whether this resource has tool rules")
         if self.link.tool_rules.has_rules:

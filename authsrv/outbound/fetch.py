@@ -47,9 +47,12 @@ Resolver = Callable[[str], Awaitable[list[Address]]]
 class FetchSettings(Protocol):
     """The operator's settings for all outbound requests."""
 
-    fetch_allow_networks: tuple[Network, ...]
-    fetch_ca_file: Path | None
-    fetch_proxy: SecretStr | None
+    @property
+    def fetch_allow_networks(self) -> tuple[Network, ...]: ...
+    @property
+    def fetch_ca_file(self) -> Path | None: ...
+    @property
+    def fetch_proxy(self) -> SecretStr | None: ...
 
 
 @dataclass(eq=False)
@@ -69,14 +72,23 @@ async def resolve(host: str) -> list[Address]:
     return list(dict.fromkeys(ip_address(info[4][0]) for info in infos))
 
 
-def _transport(settings: FetchSettings) -> httpx.AsyncBaseTransport:
-    # A bare transport has no cookie jar, follows no redirect and reads no proxy from the environment.
-    context = httpx.create_ssl_context(trust_env=False)
+def is_permitted(address: Address, settings: FetchSettings, *, private: bool) -> bool:
+    allowed = [*settings.fetch_allow_networks, *(addresses.PRIVATE if private else ())]
+    return addresses.is_public(address) or addresses.within(addresses.unwrap(address), allowed)
+
+
+def add_certificate_authorities(context: ssl.SSLContext, settings: FetchSettings) -> None:
     try:
         if settings.fetch_ca_file:
             context.load_verify_locations(settings.fetch_ca_file.expanduser())
     except OSError as error:
         raise InputError(f"fetch_ca_file: cannot load {settings.fetch_ca_file}: {error}") from None
+
+
+def _transport(settings: FetchSettings) -> httpx.AsyncBaseTransport:
+    # A bare transport has no cookie jar, follows no redirect and reads no proxy from the environment.
+    context = httpx.create_ssl_context(trust_env=False)
+    add_certificate_authorities(context, settings)
     proxy = settings.fetch_proxy.get_secret_value().strip() if settings.fetch_proxy else None
     try:
         # We connect by IP address, so the pool is keyed by address. With keep-alive, a TLS connection that was
@@ -187,7 +199,8 @@ class Fetcher:
         try:
             # One deadline covers the whole exchange, because httpx's timeouts restart at each byte received.
             async with slots.take(url.authority), asyncio.timeout(deadline):
-                permitted = await asyncio.wait_for(self._permitted_addresses(url, private), DEADLINE)
+                async with asyncio.timeout(DEADLINE):
+                    permitted = await self._permitted_addresses(url, private)
                 response = await self._send(method, url, permitted, headers, body)
                 async with aclosing(response):
                     yield response
@@ -211,11 +224,8 @@ class Fetcher:
         resolved = [url.address] if url.address else await self.resolver(url.host)
         if not resolved:
             raise FetchError("unreachable", f"{url.host} has no address", transient=True)
-        allowed = list(self._settings.fetch_allow_networks)
-        if private:
-            allowed += addresses.PRIVATE
         for address in resolved:
-            if not addresses.is_public(address) and not addresses.within(addresses.unwrap(address), allowed):
+            if not is_permitted(address, self._settings, private=private):
                 # This is marked transient so that an outsider cannot tell it from a network failure.
                 raise FetchError("barred address", f"{url.host} is at {address}, which is not public", transient=True)
         return resolved

@@ -224,8 +224,8 @@ class OAuthClient:
         """Send a token request and return the response. Raise `TokenRefusal` if it is an error response."""
         headers, body = registration.sign(form)
         answer = await self.ask(server, url, headers, body, seconds=SPENDING_DEADLINE)
-        reply: dict[str, Any] = _parse(server, url, answer, dict)
-        if answer.status != 200 or "error" in reply:  # GitHub and Slack send their errors with status 200.
+        reply: dict[str, Any] = answer.json if answer.status == 400 else _parse(server, url, answer, dict)
+        if answer.status not in (200, 201) or "error" in reply:  # GitHub and Slack send their errors with status 200.
             error = text.clean(str(reply.get("error")), 80)
             message = f"{reply.get('error')}: {reply.get('error_description', '')}"
             # An error message may quote the secret that was refused, and this one goes to the log.

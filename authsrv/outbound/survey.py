@@ -74,6 +74,14 @@ def strings(value: object) -> list[str]:
     return [item for item in value if isinstance(item, str)]
 
 
+def resource_named_in(metadata: dict[str, Any]) -> str | None:
+    """The `resource` of a resource's metadata. Some servers put it in a list, and some leave it out."""
+    named = metadata.get("resource")
+    if isinstance(named, list) and len(named) == 1:
+        [named] = named
+    return str(named) if named else None
+
+
 def parse_target(typed: str) -> str:
     """Validate an MCP server's URL as someone typed it, and add the scheme if it is missing."""
     url = typed.strip()

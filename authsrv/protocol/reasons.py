@@ -72,6 +72,7 @@ Reason = Literal[
     "needs review",
     "user outside the group",
     "admins only",
+    "guest",
     "too many groups",
     "user of another sign-in",
     "no scope allowed",
@@ -144,6 +145,7 @@ Reason = Literal[
     "tool refused",
     "tool rules unavailable",
     "share used up",
+    "paused",
     # The proxy
     "command failed",
     "stray output",

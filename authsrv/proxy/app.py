@@ -2,11 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,15 +17,17 @@ from authsrv.guard.http.responses import json_response
 from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp.health import ServerState
 from authsrv.protocol.oauth import jwt
 from authsrv.proxy import records
 from authsrv.proxy.backends.http_errors import OLD_TRANSPORT
+from authsrv.proxy.backends.network import Network
 from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner
-from authsrv.proxy.options import BuiltIn, ProxyContext, UpstreamOptions
+from authsrv.proxy.options import BuiltIn, Entry, ProxyContext, StoredUpstream
 from authsrv.proxy.plan import ProxySettings
-from authsrv.proxy.upstream import Upstream
+from authsrv.proxy.upstream import SharedParts, Upstream
 from authsrv.serving import metrics
 from authsrv.serving.access_log import AccessLog
 
@@ -33,12 +36,24 @@ STOP_WITHIN = 5
 _OLD_TRANSPORT_TARGET = re.compile(r"/messages?/?\?|[?&]session_?id=", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class Lineup:
+    """The upstreams that a proxy serves, or is about to."""
+
+    by_path: dict[str, Upstream]
+    confiner: Confiner | None = None
+
+    @property
+    def upstreams(self) -> list[Upstream]:
+        return list(self.by_path.values())
+
+
 class Proxy:
     """An ASGI app with one guard for each upstream."""
 
     def __init__(
         self,
-        upstreams: Sequence[Mapping[str, Any]],
+        upstreams: Sequence[Entry],
         settings: ProxySettings | None = None,
         spare_seal_key: str = "",
         built_in: BuiltIn | None = None,
@@ -47,46 +62,73 @@ class Proxy:
         """`private_paths` are authsrv's own files outside the data folder, which no command may reach."""
         self.settings = settings or ProxySettings()
         self._private_paths = private_paths
-        self._context = ProxyContext(self.settings, spare_seal_key or secret.new(), built_in)
-        self._pool = Pool(self.settings.max_requests)
-        self._children = Children(self.settings.max_processes, self.settings.max_processes_per_user)
-        self._by_path = self._build(upstreams)
+        self._shared = SharedParts(
+            ProxyContext(self.settings, spare_seal_key or secret.new(), built_in),
+            Pool(self.settings.max_requests),
+            Network(self.settings),
+            Children(self.settings.max_processes, self.settings.max_processes_per_user),
+        )
+        self._lineup = Lineup({})
+        self._lineup = self.prepare(upstreams)
         self._retiring: dict[Upstream, asyncio.Task[None]] = {}
         self._access_log = AccessLog("resource", records.request_seconds, prints_lines=self.settings.access_log)
 
     @property
     def upstreams(self) -> list[Upstream]:
-        return list(self._by_path.values())
+        return self._lineup.upstreams
 
     @property
     def guards(self) -> list[BackendGuard]:
-        return [upstream.guard for upstream in self._by_path.values()]
+        return [upstream.guard for upstream in self.upstreams]
 
-    def _build(self, upstreams: Sequence[Mapping[str, Any]]) -> dict[str, Upstream]:
+    def states(self) -> dict[str, ServerState]:
+        """By each resource's URL."""
+        processes = self._shared.children.count_by_resource()
+        states = {upstream.resource: upstream.backend.health.state for upstream in self.upstreams}
+        return states | {
+            url: replace(states[url], processes=count) for url, count in processes.items() if url in states
+        }
+
+    def prepare(self, entries: Sequence[Entry]) -> Lineup:
+        """Build what has changed, and disturb nothing. It reads files, and so blocks. A mistake raises InputError."""
+        current = self._lineup
+        unchanged = {_identity(upstream.entry): upstream for upstream in current.upstreams}
+        confiner = current.confiner
+        # Each command's confinement depends on all the others.
+        if confiner is None or _commands(entries) != _commands([upstream.entry for upstream in current.upstreams]):
+            confiner = Confiner(self.settings.data_dir, self._private_paths)
+            unchanged = {key: upstream for key, upstream in unchanged.items() if not upstream.command}
         by_path: dict[str, Upstream] = {}
-        confiner = Confiner(self.settings.data_dir, self._private_paths)
-        is_built_in = self._context.built_in is not None
-        for number, given in enumerate(upstreams, 1):
+        for number, entry in enumerate(entries, 1):
             try:
-                options = UpstreamOptions.parse(given, self._context)
-                upstream = Upstream(options, self._pool, self._children, confiner, is_built_in=is_built_in)
+                upstream = unchanged.get(_identity(entry))
+                if upstream is None or upstream.entry != entry:
+                    upstream = Upstream(entry, self._shared, confiner, current.confiner)
                 if upstream.path in by_path:
                     raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:
-                prefix = f"upstream {given.get('name') or number}: " if len(upstreams) > 1 else ""
-                raise InputError(f"{prefix}{error}") from None
+                name = entry.resource if isinstance(entry, StoredUpstream) else entry.get("name") or number
+                raise InputError(f"upstream {name}: {error}" if len(entries) > 1 else str(error)) from None
             by_path[upstream.path] = upstream
-        return by_path
+        return Lineup(by_path, confiner)
 
-    def replace_upstreams(self, upstreams: Sequence[Mapping[str, Any]]) -> None:
-        """Serve new requests by these options. Open ones go on as they began. A mistake raises, and changes nothing."""
-        earlier = self._by_path
-        self._by_path = self._build(upstreams)
-        for path in earlier.keys() & self._by_path.keys():
-            self._by_path[path].take_over(earlier[path])
-        self.start()
-        for old in earlier.values():
-            self._retiring[old] = asyncio.create_task(self._retire(old, keeps_guard=old.guard in self.guards))
+    def switch_to(self, lineup: Lineup) -> None:
+        """Serve new requests by what was last prepared. Open ones go on as they began."""
+        earlier = self._lineup.by_path
+        self._lineup = lineup
+        for path, upstream in lineup.by_path.items():
+            if upstream is not earlier.get(path):
+                if path in earlier:
+                    upstream.take_over(earlier[path])
+                upstream.start()
+        for path, old in earlier.items():
+            successor = lineup.by_path.get(path)
+            if successor is not old:
+                keeps_guard = successor is not None and successor.guard is old.guard
+                self._retiring[old] = asyncio.create_task(self._retire(old, keeps_guard=keeps_guard))
+
+    def replace_upstreams(self, entries: Sequence[Entry]) -> None:
+        self.switch_to(self.prepare(entries))
 
     def begin_stopping(self) -> None:
         """End the streams now, and the calls that are still open after STOP_WITHIN, each with an answer."""
@@ -99,7 +141,7 @@ class Proxy:
 
     async def _retire(self, upstream: Upstream, *, keeps_guard: bool) -> None:
         """A guard that has no successor follows revocations until its last request has ended."""
-        await upstream.backend.close()
+        await upstream.stop()
         if not keeps_guard:
             await asyncio.sleep(30)  # A request that has just arrived is not among the open ones yet.
             while upstream.guard.link.open_requests:  # noqa: ASYNC110
@@ -128,10 +170,12 @@ class Proxy:
 
     def upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
-        if upstream := self._by_path.get(path.rstrip("/")):
+        by_path = self._lineup.by_path
+        upstream = by_path.get(path.rstrip("/"))
+        if upstream or "/.well-known/" not in path:
             return upstream
         # Every guard serves metadata at the root. That goes to the resource which is the origin itself, if one is.
-        for upstream in (self._by_path.get(""), *self._by_path.values()):
+        for upstream in (by_path.get(""), *by_path.values()):
             if upstream and upstream.guard.metadata.serves(path, upstream.guard.options):
                 return upstream
         return None
@@ -159,7 +203,7 @@ class Proxy:
 
     async def _readiness(self, resource: str | None) -> Response:
         """Ready if any upstream can be served, since one that is down must not take the others out of service."""
-        upstreams = [upstream for upstream in self._by_path.values() if resource in (None, upstream.resource)]
+        upstreams = [upstream for upstream in self.upstreams if resource in (None, upstream.resource)]
         if not upstreams:
             return error_response(404, "not_found", "The proxy has no such resource.")
         await asyncio.gather(*(upstream.probe() for upstream in upstreams))
@@ -186,7 +230,7 @@ class Proxy:
         path = request.scope["path"]
         query = request.scope["query_string"].decode("latin-1")
         description = "No MCP server is at this path."
-        if len(self._by_path) == 1:
+        if len(self.upstreams) == 1:
             description += f" It is at {self.upstreams[0].resource}."
         elif resource := self.resource_named_by_token(request):
             description += f" The one that your token is for is at {resource}."
@@ -210,10 +254,17 @@ class Proxy:
             upstream.start()
 
     async def aclose(self) -> None:
-        await self._children.close()
         for waiting in self._retiring.values():
             waiting.cancel()
-        for upstream in [*self.upstreams, *self._retiring]:
-            await upstream.backend.close()
-            await upstream.guard.aclose()
-        await self._pool.close()
+        upstreams = [*self.upstreams, *self._retiring]
+        await asyncio.gather(self._shared.children.close(), *(upstream.stop() for upstream in upstreams))
+        await asyncio.gather(*(guard.aclose() for guard in {upstream.guard for upstream in upstreams}))
+        await self._shared.network.close()
+
+
+def _identity(entry: Entry) -> str:
+    return entry.resource if isinstance(entry, StoredUpstream) else str(entry.get("resource"))
+
+
+def _commands(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not isinstance(entry, StoredUpstream) and "command" in entry]

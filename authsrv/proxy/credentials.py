@@ -1,7 +1,6 @@
 """The credentials that the proxy sends to an HTTP upstream in headers: one of its own, or each user's."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,39 +8,23 @@ from typing import Any, Self
 from authsrv.guard import NoConnectionError, config
 from authsrv.guard.call.request import Request
 from authsrv.guard.steps.connection import RequiredConnection
-from authsrv.protocol import text
+from authsrv.protocol import credential_headers, text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.message import Message
+from authsrv.proxy import variables
 
-OPTIONS = {"credential_env", "credential_header", "connection", "tool_connections"}
+OPTIONS = {"credential_env", "credential_header", "headers", "connection", "tool_connections"}
 NEEDS_SECRET = "a connection needs the resource's secret: name its variable in secret_env"
 _CONNECTION_KEYS = ("service", "header", "prefix", "scopes")
-_RESERVED_HEADER = re.compile("x-authsrv-.*|mcp-.*|content-.*|accept.*|host|connection|transfer-encoding|last-event-id")
+_SET_BY_CLIENTS = ("accept", "content-type")
+"""Clients' files often list these among their headers. The proxy passes on each request's own."""
 
 
 def from_environment(option: str, variable: object) -> str:
     value = os.environ.get(str(variable), "").strip()
-    if not value or not _is_one_ascii_line(value):
+    if not value or not credential_headers.is_one_ascii_line(value):
         raise InputError(f"{option}: the environment variable {variable} is empty, or is not one line of ASCII")
     return value
-
-
-def _is_one_ascii_line(value: object) -> bool:
-    return isinstance(value, str) and value.isascii() and value.isprintable()
-
-
-def _parse_header_name(option: str, given: object) -> str:
-    header = str(given).strip().lower()
-    if not re.fullmatch(r"[a-z0-9-]+", header) or _RESERVED_HEADER.fullmatch(header):
-        raise InputError(f"{option}: {header!r} is not the name of a header that can carry a credential")
-    return header
-
-
-def _header_value(header: str, credential: str, prefix: str | None = None) -> str:
-    """Without a prefix, a credential in Authorization gets "Bearer", unless it starts with a scheme of its own."""
-    if prefix is None:
-        prefix = "Bearer" if header == "authorization" and " " not in credential else ""
-    return f"{prefix} {credential}".strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +48,11 @@ class HeaderConnection(RequiredConnection):
         if not isinstance(service, str) or not service.strip():
             raise InputError(f'{option} must name a service, as in {{ service = "github", header = "authorization" }}')
         prefix = table.get("prefix")
-        if prefix is not None and not _is_one_ascii_line(prefix):
+        if prefix is not None and not credential_headers.is_one_ascii_line(prefix):
             raise InputError(f"{option}: the prefix must be a word, such as Bearer")
         return cls(
             service=service,
-            header=_parse_header_name(option, table.get("header", "authorization")),
+            header=credential_headers.parse_name(option, table.get("header", "authorization")),
             prefix=None if prefix is None else prefix.strip(),
             scopes=tuple(config.strings(f"{option}: scopes", table.get("scopes", ()))),
             is_backends_own=is_backends_own,
@@ -86,7 +69,7 @@ class CredentialOptions:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], *, has_secret: bool) -> Self:
-        fixed_headers = _parse_fixed_credential(options)
+        fixed_headers = _parse_headers(options.get("headers", {})) | _parse_fixed_credential(options)
         tables = options.get("tool_connections", {})
         if not isinstance(tables, Mapping):
             raise InputError('tool_connections must map tools to services, as in { search = "jira" }')
@@ -122,7 +105,9 @@ class CredentialOptions:
         headers = dict(self.fixed_headers)
         for required, credential in request.credentials.found.items():
             if isinstance(required, HeaderConnection):
-                headers[required.header] = _header_value(required.header, credential.value, required.prefix)
+                headers[required.header] = credential_headers.value_for(
+                    required.header, credential.value, required.prefix
+                )
         return headers
 
 
@@ -135,11 +120,27 @@ def mcp_token_of(request: Request) -> str:
     return ""
 
 
+def _parse_headers(given: object) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise InputError('headers must map names to values, as in { x-api-key = "${KEY}" }')
+    headers = {}
+    for name, template in given.items():
+        if name.strip().lower() in _SET_BY_CLIENTS:
+            continue
+        header = credential_headers.parse_name("headers", name)
+        if not isinstance(template, str | int):
+            raise InputError(f"headers: {header} needs a string")
+        headers[header] = variables.fill_all(f"headers: {header}", str(template)).strip()
+        if not credential_headers.is_one_ascii_line(headers[header]):
+            raise InputError(f"headers: {header} is not one line of ASCII")
+    return headers
+
+
 def _parse_fixed_credential(options: Mapping[str, Any]) -> dict[str, str]:
-    header = _parse_header_name("credential_header", options.get("credential_header", "authorization"))
+    header = credential_headers.parse_name("credential_header", options.get("credential_header", "authorization"))
     if "credential_env" in options:
         credential = from_environment("credential_env", options["credential_env"])
-        return {header: _header_value(header, credential)}
+        return {header: credential_headers.value_for(header, credential)}
     if "credential_header" in options:
         raise InputError("credential_header needs credential_env")
     return {}

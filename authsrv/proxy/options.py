@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ from authsrv.guard import config
 from authsrv.guard.options import KEYWORD_NAMES, Options
 from authsrv.protocol import text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.proxy import credentials, plan
+from authsrv.proxy import credentials, plan, variables
+from authsrv.proxy.backends.network import AddressRule
 from authsrv.proxy.backends.stdio import command
 from authsrv.proxy.backends.stdio.command import Command
 from authsrv.proxy.credentials import CredentialOptions
@@ -27,8 +28,8 @@ _OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
 class BuiltIn:
     """What a proxy that runs inside authsrv is given by it."""
 
-    new_secret: Callable[[str], str]
-    """Makes the secret of a resource."""
+    secret_for: Callable[[str], str]
+    """Gives the secret of a resource."""
     secret_paths: Sequence[Path]
     """The data folder, and the files of the secret key and the database's URL."""
 
@@ -51,10 +52,27 @@ class HttpServer:
     credentials: CredentialOptions
     sends_identity: bool | None
     """If None, any upstream is told who calls but one that is an MCP service."""
+    address_rule: AddressRule = "any"
+    shown_url: str = ""
+    """In place of `url`, if variables have been filled into that."""
 
     def __str__(self) -> str:
         """Without the query, which may hold a key."""
-        return self.url.partition("?")[0]
+        return (self.shown_url or self.url).partition("?")[0]
+
+
+@dataclass(frozen=True)
+class StoredUpstream:
+    """An upstream from authsrv's database. It can only be a URL, and it names no variable of the environment."""
+
+    issuer: str
+    resource: str
+    server: HttpServer = field(repr=False)
+    timeout: str
+
+
+Entry = Mapping[str, Any] | StoredUpstream
+"""What an upstream is built from. A mapping is from flags or from a file, and is not yet validated."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +86,18 @@ class UpstreamOptions:
     server: HttpServer | Command
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], proxy: ProxyContext) -> Self:
-        """`given` is from flags or from a file. Raises InputError for a mistake."""
+    def _of_stored(cls, stored: StoredUpstream, proxy: ProxyContext) -> Self:
+        guard = Options.parse(**_guard_keywords({"issuer": stored.issuer, "resource": stored.resource}, proxy))
+        timeout = _parse_timeout(stored.timeout or DEFAULT_TIMEOUT)
+        return cls(
+            name="", description="", groups=(), everyone=False, guard=guard, timeout=timeout, server=stored.server
+        )
+
+    @classmethod
+    def parse(cls, given: Entry, proxy: ProxyContext) -> Self:
+        """Raises InputError for a mistake."""
+        if isinstance(given, StoredUpstream):
+            return cls._of_stored(given, proxy)
         _refuse_unknown(given)
         groups, everyone = _parse_who(given, proxy)
         guard = Options.parse(**_guard_keywords(given, proxy))
@@ -91,6 +119,7 @@ def _parse_http_server(given: Mapping[str, Any], guard: Options) -> HttpServer:
     identity_headers = given.get("identity_headers")
     return HttpServer(
         url=url,
+        shown_url=str(given["url"]).strip() if "${" in str(given["url"]) else "",
         credentials=CredentialOptions.parse(given, has_secret=bool(guard.tokens.secret)),
         sends_identity=None if identity_headers is None else config.flag("identity_headers", identity_headers),
     )
@@ -144,7 +173,7 @@ def _parse_command(given: Mapping[str, Any], proxy: ProxyContext, guard: Options
 def _parse_url(given: object) -> str:
     if given is None:
         raise InputError("url is missing; give the MCP server's URL, or else a command")
-    url = config.url("url", given)
+    url = config.url("url", variables.fill_all("url", given) if isinstance(given, str) else given)
     try:
         urls.parse(url)
     except InputError as error:
@@ -164,5 +193,5 @@ def _guard_keywords(given: Mapping[str, Any], proxy: ProxyContext) -> dict[str, 
         keywords["seal_key"] = proxy.spare_seal_key
     if proxy.built_in:
         urls.parse_server(keywords["resource"], "a resource")
-        keywords["secret"] = proxy.built_in.new_secret(keywords["resource"])
+        keywords["secret"] = proxy.built_in.secret_for(keywords["resource"])
     return keywords

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +12,21 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from authsrv import files
 from authsrv.protocol import text, tomlfile
+from authsrv.protocol.addresses import Network
 from authsrv.protocol.errors import InputError
-from authsrv.proxy import mcp_servers
 from authsrv.serving.settings import KEEP_ALIVE, PREFIX, Duration, LogFormat, config_file
 
 # The server's variables that mean the same here. Its host, port and workers do not, as both may share an environment.
-_FROM_ENVIRONMENT = ("keep_alive", "log_format", "access_log", "metrics_public", "metrics_token", "data_dir")
+_FROM_ENVIRONMENT = (
+    "keep_alive",
+    "log_format",
+    "access_log",
+    "metrics_public",
+    "metrics_token",
+    "data_dir",
+    "fetch_proxy",
+    "fetch_ca_file",
+)
 
 
 class ProxySettings(BaseModel, frozen=True, str_strip_whitespace=True):
@@ -34,11 +44,14 @@ class ProxySettings(BaseModel, frozen=True, str_strip_whitespace=True):
     access_log: bool = False
     metrics_public: bool = False
     metrics_token: SecretStr | None = None
+    fetch_proxy: SecretStr | None = None
+    fetch_ca_file: Path | None = None
+    fetch_allow_networks: tuple[Network, ...] = ()
+    """Only stored upstreams are limited in their addresses, so only the server sets this."""
 
 
-IN_FILE = ProxySettings.model_fields.keys() - {
-    "metrics_token"
-}  # The file holds no secret, so that it can be committed.
+# These are secret, or the server's.
+IN_FILE = ProxySettings.model_fields.keys() - {"metrics_token", "fetch_proxy", "fetch_ca_file", "fetch_allow_networks"}
 
 
 @dataclass(frozen=True)
@@ -64,11 +77,17 @@ class PlanSource:
     server_config: Path | None = None
     """The server's settings file, if a flag names it."""
 
-    def read(self) -> Plan:
+    def read(self, *, may_be_empty: bool = False) -> Plan:
+        """A file with no server is taken for a mistake at the start. At a reload it stops the last one."""
+        plan = self._read()
+        if not plan.upstreams and not may_be_empty:
+            raise InputError(
+                f'{self.path} needs "mcpServers" with a server that is not disabled, or at least one [[upstream]] table'
+            )
         # A proxy on its own may share its machine and its environment with the server.
         variables = (os.environ.get(f"{PREFIX}{name}_FILE") for name in ("SECRET_KEY", "DATABASE_URL"))
         private = (self.path, config_file(self.server_config), *variables)
-        return replace(self._read(), private_paths=[Path(path) for path in private if path])
+        return replace(plan, private_paths=[Path(path) for path in private if path])
 
     def _read(self) -> Plan:
         if self.path is None:
@@ -78,7 +97,11 @@ class PlanSource:
             source = text.decode_file(raw)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
-        if source.lstrip().startswith("{") or self.path.suffix.lower() == ".json":
+        if not source.strip():
+            raise InputError(f"{self.path} is empty")
+        if source.lstrip().startswith(("{", "/")) or self.path.suffix.lower() in (".json", ".jsonc"):
+            from authsrv.proxy import mcp_servers
+
             return self._from_json(mcp_servers.parse(source, str(self.path)))
         return self._from_toml(_normalize_keys(tomlfile.loads(raw, str(self.path))))
 
@@ -101,10 +124,11 @@ class PlanSource:
                 "the rest goes in the file"
             )
         settings = {name: shared.pop(name) for name in IN_FILE if name in shared}
-        tables = shared.pop("upstream", None)
+        tables = shared.pop("upstream", [])
         if isinstance(tables, dict):  # Written as [upstream], with single brackets.
             tables = [tables]
-        if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        is_misspelt = not tables and any(isinstance(value, list | dict) for value in shared.values())
+        if is_misspelt or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise InputError(f"{self.path} needs at least one [[upstream]] table")
         upstreams = [_with_resource(shared | _normalize_keys(table), self.base_url) for table in tables]
         return Plan(_settings(settings, self.flags), upstreams, frozenset(settings))
@@ -117,11 +141,19 @@ def _with_resource(options: Mapping[str, Any], base_url: str | None) -> Mapping[
     if base_url is None or "resource" in options:
         return options
     others = dict(options)
-    slug = "-".join(re.findall("[a-z0-9_]+", str(options.get("name", "")).lower()))
+    slug = _slug(str(options.get("name", "")))
     path = others.pop("path", slug and f"{slug}/mcp")
     if not isinstance(path, str) or not path:
-        raise InputError('each upstream needs a name with letters from a to z, or a path such as path = "/notes"')
+        raise InputError('each upstream needs a name with letters in it, or a path such as path = "/notes"')
     return others | {"resource": f"{base_url.strip().rstrip('/')}/{path.strip().strip('/')}"}
+
+
+def _slug(name: str) -> str:
+    """A name with no ASCII letter or digit is written in Punycode, as in a host name."""
+    if ascii_words := re.findall("[a-z0-9_]+", name.lower()):
+        return "-".join(ascii_words)
+    letters = "".join(re.findall(r"\w+", unicodedata.normalize("NFC", name).lower()))
+    return letters and f"xn--{letters.encode('punycode').decode()}"
 
 
 def _normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:

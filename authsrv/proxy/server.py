@@ -1,16 +1,12 @@
 """Running the proxy under uvicorn, and reading its file again at SIGHUP."""
 
 import asyncio
-import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import uvicorn
-from uvicorn.supervisors import Multiprocess
 
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
@@ -22,15 +18,6 @@ from authsrv.serving import logs, metrics, process
 
 _FILES_FOR_THE_REST = 200
 """For requests that are being refused, for idle connections, and for those to authsrv."""
-
-
-class _Supervisor(Multiprocess):
-    def handle_hup(self) -> None:
-        """uvicorn would restart the workers, and so end their streams."""
-        for worker in self.processes:
-            with suppress(ProcessLookupError):
-                if worker.pid:
-                    os.kill(worker.pid, signal.SIGHUP)
 
 
 def run(source: PlanSource, settings: ProxySettings) -> None:
@@ -45,7 +32,7 @@ def run(source: PlanSource, settings: ProxySettings) -> None:
     )
     if settings.workers > 1:
         with metrics.shared_by_workers():
-            _Supervisor(config, sockets=[config.bind_socket()]).run()
+            process.ReloadingSupervisor(config, sockets=[config.bind_socket()]).run()
         return
     server = uvicorn.Server(config)
     with suppress(KeyboardInterrupt):
@@ -62,27 +49,9 @@ def _build(source: PlanSource, spare_seal_key: str) -> Proxy:
     proxy = Proxy(plan.upstreams, within_file_limit(plan.settings), spare_seal_key, private_paths=plan.private_paths)
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, proxy, source, plan.settings)
-    stop_on_signals(proxy)
+    process.before_stopping(proxy.begin_stopping)
     process.freeze_loaded_objects()
     return proxy
-
-
-def stop_on_signals(proxy: Proxy) -> None:
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        _also_on_signal(stop_signal, proxy.begin_stopping)
-
-
-def _also_on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
-    """uvicorn tells an app of a shutdown only after it has cancelled the open requests, which is too late to answer."""
-    loop = asyncio.get_running_loop()
-    uvicorns_handler = signal.getsignal(number)
-
-    def handle(*arguments: Any) -> None:
-        loop.call_soon_threadsafe(action)
-        if callable(uvicorns_handler):
-            uvicorns_handler(*arguments)
-
-    signal.signal(number, handle)
 
 
 def within_file_limit(settings: ProxySettings) -> ProxySettings:
@@ -103,7 +72,7 @@ def _reload(proxy: Proxy, source: PlanSource, started_with: ProxySettings) -> No
         log.warning("SIGHUP reloads the file given by --config, and there is none.")
         return
     try:
-        plan = source.read()
+        plan = source.read(may_be_empty=True)
         proxy.replace_upstreams(plan.upstreams)
     except InputError as error:
         log.error("The file was not reloaded, and the earlier options stay: %s", error)

@@ -3,14 +3,44 @@
 import asyncio
 import ctypes
 import gc
+import os
 import platform
+import signal
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+from uvicorn.supervisors import Multiprocess
 
 from authsrv.serving.connection import HttpConnection
 
 _ENOUGH_FILES = 2**17
 _TRIM_EVERY = 10
+
+
+class ReloadingSupervisor(Multiprocess):
+    """It passes SIGHUP on to its workers. uvicorn's own would restart them, and so end their streams."""
+
+    def handle_hup(self) -> None:
+        for worker in self.processes:
+            with suppress(ProcessLookupError):
+                if worker.pid:
+                    os.kill(worker.pid, signal.SIGHUP)
+
+
+def before_stopping(action: Callable[[], None]) -> None:
+    """uvicorn tells an app of a shutdown only after it has cancelled the open requests, which is too late to answer."""
+    loop = asyncio.get_running_loop()
+    uvicorns_handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def handle(number: int, frame: Any) -> None:
+        loop.call_soon_threadsafe(action)
+        if callable(uvicorns_handler := uvicorns_handlers[signal.Signals(number)]):
+            uvicorns_handler(number, frame)
+
+    for stop_signal in uvicorns_handlers:
+        signal.signal(stop_signal, handle)
 
 
 def uvicorn_options(host: str, port: int, keep_alive: int) -> dict[str, Any]:

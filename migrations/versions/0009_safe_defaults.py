@@ -1,5 +1,9 @@
 """Add what the safe defaults of release 0.3.0 need"""
 
+import itertools
+import re
+from urllib.parse import urlsplit
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -58,6 +62,63 @@ def upgrade() -> None:
     _share_out_the_call_log()
     for table in ("services", "connections", "connection_links", "approvals"):
         op.add_column(table, sa.Column("version", sa.BigInteger(), nullable=False, server_default="0"))
+    _add_stored_upstreams()
+    _give_short_names()
+    _add_settings_of_services()
+    op.add_column("groups", sa.Column("only_resources", _JSON, nullable=True))
+    op.add_column("tool_rules", sa.Column("users", _JSON, nullable=False, server_default="[]"))
+
+
+def _add_stored_upstreams() -> None:
+    for column in ("upstream", "credential_header", "timeout", "pause_reason"):
+        op.add_column("resources", sa.Column(column, sa.Text(), nullable=False, server_default=""))
+    for column in ("allow_private", "identity_headers"):
+        op.add_column("resources", sa.Column(column, sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("resources", sa.Column("credential_encrypted", sa.Text(), nullable=True))
+    op.add_column("resources", sa.Column("paused_at", sa.Double(), nullable=True))
+    op.create_table(
+        "proxy_reports",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("file_mistake", sa.Text(), nullable=False),
+        sa.Column("servers", _JSON, nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_proxy_reports")),
+    )
+    op.create_index("ix_proxy_reports_expires_at", "proxy_reports", ["expires_at"])
+
+
+def _give_short_names() -> None:
+    """Of resources that would get the same one, those under the last issuer come first, and then the oldest."""
+    op.add_column("resources", sa.Column("short_name", sa.Text(), nullable=True))
+    connection = op.get_bind()
+    issuer = connection.scalar(sa.text("SELECT value FROM state WHERE name = 'served_as'"))
+    rows = connection.execute(sa.text("SELECT id, name, url FROM resources WHERE id != 'openid' ORDER BY created_at"))
+    taken = {"all", "none"}
+    for row in sorted(rows, key=lambda row: not row.url.startswith(f"{issuer}/")):
+        wanted = _short_name_for(row.name, row.url.removeprefix(issuer or ""))
+        numbered = (f"{wanted}-{number}" for number in itertools.count(2))
+        short_name = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+        taken.add(short_name)
+        setting = sa.text("UPDATE resources SET short_name = :short_name WHERE id = :id")
+        connection.execute(setting, {"short_name": short_name, "id": row.id})
+    op.create_index("ix_resources_short_name", "resources", ["short_name"], unique=True)
+
+
+def _short_name_for(name: str, url: str) -> str:
+    parts = urlsplit(url.lower())
+    for source in (name.lower(), *parts.path.split("/"), *(parts.hostname or "").split(".")[:-1]):
+        slug = "-".join(re.findall("[a-z0-9]+", source))[:24].rstrip("-")
+        if slug and not re.fullmatch(r"mcp|api|www|v?\d+", slug):
+            return slug
+    return "server"
+
+
+def _add_settings_of_services() -> None:
+    op.add_column("services", sa.Column("params", _JSON, nullable=False, server_default="{}"))
+    op.add_column("services", sa.Column("accept_issuer", sa.Text(), nullable=False, server_default=""))
+    op.add_column("services", sa.Column("unsafe_without_pkce", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.execute("UPDATE services SET unsafe_without_pkce = true WHERE mcp != ''")  # So it was for all of them.
+    op.add_column("connections", sa.Column("times_refused", sa.BigInteger(), nullable=False, server_default="0"))
 
 
 def _share_out_the_call_log() -> None:

@@ -5,7 +5,7 @@ import socket
 import pytest
 import uvicorn
 
-from authsrv.cli import combined
+from authsrv.cli import live_file
 from authsrv.guard.testing import FakeIssuer
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.backends.stdio import process
@@ -73,8 +73,8 @@ def read(tmp_path, monkeypatch):
     def upstreams_of(content, encoding="utf-8", **settings):
         (tmp_path / "file").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
         settings = ServerSettings(**{"issuer": ISSUER} | settings)
-        return combined.check(
-            combined.fit(PlanSource(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
+        return live_file.check(
+            live_file.fit(PlanSource(tmp_path / "file", base_url=settings.issuer).read(), settings), settings
         )
 
     return upstreams_of

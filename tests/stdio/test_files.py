@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from authsrv.cli import combined
+from authsrv.cli import live_file
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import PlanSource
@@ -81,13 +81,15 @@ def test_a_proxy_on_its_own_takes_the_json_file_with_flags(tmp_path):
         (TIME + "idle_timeout = 0", "a second or more"),
         (TIME + TIME, "upstream time: its resource has the same path"),
         ("port = 8000\n" + TIME, "remove port"),
-        (TIME.replace('time"\nc', '時間"\nc'), "needs a name with letters"),
+        (TIME.replace('time"\nc', '?!"\nc'), "needs a name with letters"),
         (TIME.replace("uvx", "'uvx"), "no closing quotation"),
         ('[[upstream]]\nname = "time"', "give the MCP server's URL, or else a command"),
-        ('{"mcpServers": {"a": {"command": "a"},}}', "line 1, column 39"),
+        ('{"mcpServers": {"a": {"command": "a"} "b"}}', 'line 1: Unexpected """ at column 39'),
+        ('{"mcpServers": {"a": {"command": "a"}, "a": {}}}', 'Duplicate key "a"'),
+        ("{" + '"a": {' * 5000, "nested too deeply"),
         ({"mcpServers": {}}, 'needs "mcpServers"'),
         ({"mcpServers": {"a": {"type": "sse", "url": "https://a.test/sse"}}}, "HTTP+SSE"),
-        ({"mcpServers": {"a": {"url": "https://a.test", "headers": {"x-key": "k"}}}}, "credential_env"),
+        ({"mcpServers": {"a": {"command": "a", "headers": {"x-key": "k"}}}}, "headers is for a url"),
         ({"mcpServers": {"a": {"comand": "a"}}}, "Did you mean command?"),
     ],
     ids=lambda value: json.dumps(value)[-24:],
@@ -130,16 +132,16 @@ def test_a_narrower_folder_is_accepted_unless_it_holds_the_secret_key(read, tmp_
 )
 async def test_a_path_that_clashes_with_ours_is_refused(world, read, path):
     with pytest.raises(InputError, match="clashes with one of authsrv's own paths"):
-        combined.register(world.instance, read(TIME + f'path = "{path}"'))
+        live_file.register(world.instance, read(TIME + f'path = "{path}"'))
 
 
 async def test_a_restart_adds_what_the_file_needs_and_keeps_what_admins_set(world, read, cli):
     url = f"{ISSUER}/tokens"
     content = TIME + 'path = "/tokens"\nscopes = ["time:read"]\n'
-    combined.register(world.instance, read(content))
+    live_file.register(world.instance, read(content))
     world.manage(resources.change, url, name="Clock", groups=["staff"])
 
-    notes = combined.register(world.instance, read(content + 'tools = { set = "time:write" }'))
+    notes = live_file.register(world.instance, read(content + 'tools = { set = "time:write" }'))
 
     [stored] = [resource for resource in cli("resource", "list", "--json") if resource["url"] == url]
     assert stored["name"] == "Clock"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from authsrv.cli import combined
+from authsrv.cli import live_file
 from authsrv.protocol.errors import InputError
 from authsrv.server.core import root_key
 from tests.support.browser import look, sign_in
@@ -37,18 +37,18 @@ async def test_a_replica_with_another_data_folder_is_refused_with_the_mend(world
     same = {"database_url": url, "secret_key": root_key.secret_key(settings)}
     sharing = await World.start(stack, data_dir=settings.data_dir, **same)
     apart = await World.start(stack, data_dir=tmp_path / "another folder", **same)
-    combined.register(world.instance, read(TIME))
+    live_file.register(world.instance, read(TIME))
 
-    combined.register(sharing.instance, read(TIME))
-    combined.register(apart.instance, read(TIME + "unconfined = true"))
+    live_file.register(sharing.instance, read(TIME))
+    live_file.register(apart.instance, read(TIME + "unconfined = true"))
     with pytest.raises(InputError, match="Give every replica the same folder") as refused:
-        combined.register(apart.instance, read(TIME))
+        live_file.register(apart.instance, read(TIME))
     subprocess.run(["sh", "-c", str(refused.value).partition("run: ")[2]], check=True)
-    combined.register(apart.instance, read(TIME))
+    live_file.register(apart.instance, read(TIME))
 
 
 async def test_a_served_resource_takes_its_folders_along_when_it_moves(world, read, cli, data):
-    combined.register(world.instance, read(TIME))
+    live_file.register(world.instance, read(TIME))
     make(data / "homes/time+mcp/alice")
     move = ["resource", "move", f"{ISSUER}/time/mcp", f"{ISSUER}/clock/mcp"]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from authsrv.cli import combined
+from authsrv.cli import live_file
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.server.core.db import state
@@ -30,7 +30,7 @@ def start_serving(world, read):
     def register(issuer=ISSUER, **upstreams):
         toml = "".join(f'[[upstream]]\nname = "{name}"\ncommand = "a"\n{more}\n' for name, more in upstreams.items())
         settings = world.instance.settings.model_copy(update={"issuer": issuer})
-        return " ".join(combined.register(replace(world.instance, settings=settings), read(toml, issuer=issuer)))
+        return " ".join(live_file.register(replace(world.instance, settings=settings), read(toml, issuer=issuer)))
 
     return register
 

@@ -55,7 +55,8 @@ class TokenState:
         user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk else caller
         self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
         self.gid = str(caller.claims.get("gid"))
-        self.asker = Asker(frozenset(caller.groups), caller.client_id, bool(caller.claims.get("read_only")))
+        is_read_only = bool(caller.claims.get("read_only"))
+        self.asker = Asker(frozenset(caller.groups), caller.client_id, is_read_only, caller.subject)
         self.viewer = Viewer(caller.subject, caller.client_id, caller.organization)
         self.tool_call_reported = False
 

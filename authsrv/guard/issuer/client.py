@@ -115,11 +115,13 @@ class Issuer:
         request = httpx.Request("GET", self.url + path, params=query, headers={"accept-encoding": "gzip"})
         return await self._send(request, "background")
 
-    async def upload(self, path: str, body: bytes, bearer: str | None = None, seconds: float = 0) -> bytes:
+    async def upload(
+        self, path: str, body: bytes, bearer: str | None = None, seconds: float = 0, **query: str
+    ) -> bytes:
         """POST JSON as the resource, for a background job. If it is slow, that is no sign that authsrv hangs."""
         headers = {"authorization": f"Bearer {bearer or self.secret}", "content-type": "application/json"}
         # Named, so that another resource's secret is refused and does not bring that resource's rules.
-        query = {"resource": self.resource}
+        query["resource"] = self.resource
         request = httpx.Request("POST", self.url + path, params=query, content=body, headers=headers)
         return await self._send(request, "background", own_timeout=seconds or TIMEOUT)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from authsrv import clock
+from authsrv.guard import refusals
 from authsrv.guard.context import Caller
 from authsrv.guard.issuer.call_log import CallLog
 from authsrv.guard.issuer.client import Issuer
@@ -112,7 +113,9 @@ class IssuerLink:
     def _end_requests(self) -> None:
         revocations = self.tokens.revocations
         is_in_outage = revocations.failing and not revocations.is_current()
-        if is_in_outage and self.options.on_outage == "refuse":
+        if revocations.pause_reason is not None:
+            self.open_requests.end_all(refusals.why_paused(revocations.pause_reason))
+        elif is_in_outage and self.options.on_outage == "refuse":
             self.open_requests.end_all("the authorization server cannot be reached")
         else:
             self.open_requests.end_those_without_a_valid_token(self.tokens)

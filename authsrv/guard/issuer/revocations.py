@@ -34,6 +34,7 @@ class _Page(msgspec.Struct):
     tools_version: str | None = None
     """Absent only if the server is too old for this guard."""
     has_tool_rules: bool = False
+    pause_reason: str | None = None
 
 
 class Revocations:
@@ -45,6 +46,8 @@ class Revocations:
         self.poll = SharedTask(self._poll)
         self.failing = False
         self.known_as_of = -math.inf
+        self.pause_reason: str | None = None
+        """None unless an admin has paused the resource."""
         self.restarts = 0
         """How often the list has begun anew, as after a restore. It then lacks what ended in between."""
         self._renewed_as: dict[str, str] = {}
@@ -127,12 +130,21 @@ class Revocations:
         self._is_server_too_old = page.tools_version is None
         if page.tools_version is None:
             return
-        await self._tool_rules.follow(page.tools_version, page.has_tool_rules, asked_at)
+        await self._follow_rules_and_pause(page, page.tools_version, asked_at)
         if asked_at >= self._outdated_at:
             self.known_as_of = asked_at  # The list is at least as new as the request for its last page.
         if asked_at - self._pruned_at > _PRUNE_EVERY:
             self._drop_expired_entries()
             self._pruned_at = asked_at
+
+    async def _follow_rules_and_pause(self, page: _Page, version: str, asked_at: float) -> None:
+        """A pause begins at once. It ends only when the rules that were made during it are in force."""
+        has_rules = page.has_tool_rules
+        if page.pause_reason is not None:
+            self.pause_reason = page.pause_reason
+            has_rules = bool(self._tool_rules.has_rules)  # A paused resource is always said to have some.
+        await self._tool_rules.follow(version, has_rules, asked_at)
+        self.pause_reason = page.pause_reason
 
     async def _fetch_with_one_retry(self) -> _Page:
         """One failure is no outage: the connection may have gone stale, or this process been too busy to read it."""

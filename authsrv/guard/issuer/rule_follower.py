@@ -20,7 +20,7 @@ from authsrv.guard.log import log
 from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import Asker, Rulebook
+from authsrv.protocol.mcp.tool_rules import FEATURES, Asker, Rulebook
 from authsrv.protocol.mcp.tools import Viewer
 
 RETRY_AFTER = 5
@@ -117,7 +117,8 @@ class RuleFollower:
 
     async def _fetch(self, has_rules: bool) -> None:
         try:
-            fetched = msgspec.json.decode(await self._issuer.upload("/tool-rules", b""), type=Rulebook)
+            body = await self._issuer.upload("/tool-rules", b"", enforces=",".join(FEATURES))
+            fetched = msgspec.json.decode(body, type=Rulebook)
         except (UnreachableError, msgspec.DecodeError) as error:
             is_wrong_secret = isinstance(error, UnreachableError) and error.refused
             self._problem = f"authsrv refused its secret. {_GIVE_THE_SECRET}" if is_wrong_secret else f"{error}."

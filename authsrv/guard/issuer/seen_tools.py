@@ -25,7 +25,7 @@ class SeenTools:
         self, rulebook: Rulebook, listed: list[Any], viewer: Viewer, is_first_page: bool, is_last_page: bool
     ) -> bool:
         """Compare a page with a rulebook that came from `laid_over`. Return True if anything differs."""
-        entries_by_name = _by_name(listed)
+        entries_by_name = tools.by_name(listed)
         if not entries_by_name:
             return False
         in_first_list = self._is_in_first_list(rulebook, is_first_page, is_last_page)
@@ -91,12 +91,3 @@ class SeenTools:
             del self._stored_at[name]
             del self._tools[name]
         return bool(names)
-
-
-def _by_name(listed: list[Any]) -> dict[str, list[dict[str, Any]]]:
-    entries: dict[str, list[dict[str, Any]]] = {}
-    for entry in listed:
-        name = entry.get("name") if isinstance(entry, dict) else None
-        if isinstance(name, str) and tools.is_usable_name(name):
-            entries.setdefault(name, []).append(entry)
-    return entries

@@ -38,9 +38,10 @@ class Judge:
         self.rulebook = rulebook
         self._index = rule_index.index_of(rulebook.rules)
         self.has_uri_patterns = self._index.has_uri_patterns
-        self._cache: FIFOCache[tuple[Target, Asker], _Matches] = FIFOCache(
+        self._cache: FIFOCache[tuple[object, ...], _Matches] = FIFOCache(
             _CACHE_SIZE, lambda matches: _ENTRY_SIZE + len(matches.rules) + len(matches.resembled_tools)
         )
+        self._named_users = frozenset(user for rule in rulebook.rules for user in rule.users)
         self._adding_to_cache = threading.Lock()
         self._tools_by_page: dict[str, list[str]] = {}
         for name, tool in rulebook.tools.items():
@@ -100,13 +101,15 @@ class Judge:
         return matched
 
     def _matches(self, target: Target, asker: Asker) -> _Matches:
+        subject = asker.subject if asker.subject in self._named_users else ""  # So that all other users share entries.
+        key = (target, asker.groups, asker.client_id, subject)
         try:
-            return self._cache[target, asker]
+            return self._cache[key]
         except KeyError:
             matches = self._find_matches(target, asker)
         if len(target.name) <= tools.MAX_NAME:  # Long URIs would make the cache large.
             with self._adding_to_cache:
-                self._cache[target, asker] = matches
+                self._cache[key] = matches
         return matches
 
     def _find_matches(self, target: Target, asker: Asker) -> _Matches:

@@ -17,6 +17,8 @@ VERDICTS = ("allow", "ask", "deny")
 MAX_RULES = 2000
 """For one resource."""
 MAX_PER_MINUTE = 100_000
+FEATURES = ("pause", "users")
+"""What a guard of this release tells authsrv that it enforces. One of 0.2.0 names nothing, and enforces neither."""
 CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:read": ("read",),
     "class:write": ("write", "destructive"),
@@ -32,6 +34,7 @@ class Asker(NamedTuple):
     groups: frozenset[str]
     client_id: str
     read_only: bool = False
+    subject: str = ""
 
 
 class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,8 +48,14 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     per_minute: int | None = None
     approver_groups: tuple[str, ...] = ()
     passkey: bool = False
+    users: tuple[str, ...] = ()
+    """Their ids."""
+    user_names: tuple[str, ...] = ()
+    """Only for showing the rule."""
 
     def applies_to(self, asker: Asker) -> bool:
+        if self.users and asker.subject not in self.users:
+            return False
         if self.groups and asker.groups.isdisjoint(self.groups):
             return False
         if self.clients and asker.client_id not in self.clients:
@@ -63,6 +72,8 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         words = [self.verdict or "limit", self.pattern]
         if self.per_minute:
             words.append(f"to {self.per_minute:,} a minute")
+        if self.users:
+            words.append(f"for the user {' or '.join(self.user_names)}")
         if self.groups:
             words.append(f"for {', '.join(self.groups)}")
         if self.except_groups:

@@ -120,6 +120,16 @@ def is_usable_name(name: str) -> bool:
     return 0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()
 
 
+def by_name(listed: list[Any]) -> dict[str, list[dict[str, Any]]]:
+    """The entries of a `tools/list` result, under each usable name."""
+    entries: dict[str, list[dict[str, Any]]] = {}
+    for entry in listed:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        if isinstance(name, str) and is_usable_name(name):
+            entries.setdefault(name, []).append(entry)
+    return entries
+
+
 def hinted_class(tool: dict[str, Any]) -> ToolClass:
     """MCP's schema: `readOnlyHint` defaults to false. `destructiveHint` counts only then, and defaults to true."""
     annotations = object_at(tool, "annotations")

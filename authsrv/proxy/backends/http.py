@@ -3,12 +3,12 @@
 import asyncio
 import re
 import ssl
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
-import httpx
 from yarl import URL
 
 from authsrv.guard import NoConnectionError
@@ -17,12 +17,16 @@ from authsrv.guard.context import Caller, account_url
 from authsrv.guard.http import large_replies
 from authsrv.guard.http.memory import Reservation
 from authsrv.guard.http.outbound import ResponseWriter
+from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.steps.connection import RequiredConnection, fetch_credentials
+from authsrv.outbound import tool_listing
+from authsrv.outbound.tool_listing import ListingError, OpenResponse
 from authsrv.protocol import jsontext, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import records
 from authsrv.proxy.backends import http_errors
-from authsrv.proxy.backends.base import UpstreamBackend
+from authsrv.proxy.backends.base import AUTHSRV_ITSELF, UpstreamBackend
 from authsrv.proxy.backends.http_errors import (
     MAY_HAVE_RUN,
     OLD_TRANSPORT,
@@ -31,13 +35,15 @@ from authsrv.proxy.backends.http_errors import (
     UpstreamError,
 )
 from authsrv.proxy.backends.http_watch import ExchangeWatch, MalformedBodyError
+from authsrv.proxy.backends.network import Network, Route
 from authsrv.proxy.backends.pool import Pool, error_response
 from authsrv.proxy.credentials import mcp_token_of
 from authsrv.proxy.options import HttpServer
 from authsrv.proxy.records import log
 
 _CALL_MAY_HAVE_RUN = "The call was not sent again, since it may have run: check before you repeat it."
-_PROBE_TIMEOUT = 2
+_PROBE_TIMEOUT = 3
+_LIST_WITHIN = 30
 
 # Allowlists. They match no underscore, which CGI and WSGI servers do not tell from a dash.
 _TO_UPSTREAM = re.compile(rb"accept|content-type|last-event-id|user-agent|traceparent|tracestate|mcp-[a-z0-9-]+")
@@ -47,20 +53,26 @@ _TO_CLIENT = re.compile(
 )
 # aiohttp takes these in a header, and uvicorn will not send them.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_OWN_HEADERS = {"user-agent": "authsrv", "accept-encoding": "identity"}
 _MCP_TYPES = ("application/json", "text/event-stream")
 _ENDPOINT_EVENT = re.compile(rb"^event: ?endpoint\r?$", re.MULTILINE)
 _EVENT_ID = re.compile(rb"^id:", re.MULTILINE)
 
 
 class HttpBackend(UpstreamBackend):
-    def __init__(self, server: HttpServer, timeout: float, pool: Pool, *, is_on_login_origin: bool) -> None:
-        super().__init__(pool)
+    list_every = 600
+
+    def __init__(
+        self, server: HttpServer, timeout: float, pool: Pool, network: Network, *, is_on_login_origin: bool
+    ) -> None:
+        super().__init__(pool, needs_users_credential=bool(server.credentials.for_every_request))
+        self._network = network
+        self._fixed_route = None if network.http_proxy else Route(server.address_rule)
         self._server = server
         self._address = urls.parse(server.url)
         self._url = URL(self._address.origin + self._address.target, encoded=True)
-        self._url_for_log = self._address.origin + self._address.path
-        # The certificate authorities are those that httpx trusts elsewhere: certifi's, or those in SSL_CERT_FILE.
-        self._tls: ssl.SSLContext | bool = httpx.create_ssl_context() if self._address.scheme == "https" else True
+        self._url_for_log = str(server)
+        self._tls: ssl.SSLContext | bool = network.tls if self._address.scheme == "https" else True
         self._timeout = timeout
         self._is_on_login_origin = is_on_login_origin
 
@@ -76,6 +88,8 @@ class HttpBackend(UpstreamBackend):
         except UpstreamError as error:
             if isinstance(error, CredentialRefusedError) and request.credentials:
                 raise NoConnectionError(request.credentials.advice_if_missing or _advice_if_refused(request)) from None
+            is_refused = isinstance(error, CredentialRefusedError)
+            self.health.note("needs sign-in" if is_refused else "failing", f"{error.description} ({error.detail})")
             log.error("%s %s: %s", error.description, self._url_for_log, error.detail)
             await error_response(error.status, "bad_gateway", error.description)(
                 request.scope, request.receive, response.send
@@ -84,18 +98,37 @@ class HttpBackend(UpstreamBackend):
     async def cancel(self, request: Request) -> None:
         """With the credentials that the call had: the token that fetched them may have been revoked."""
         for cancellation in request.cancellations():
-            async with self._send_to_upstream(cancellation):
+            async with self._send_to_upstream(cancellation, await self._find_route()):
                 pass
 
-    async def is_reachable(self) -> bool:
+    async def why_unreachable(self) -> str:
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
-                _, writer = await asyncio.open_connection(self._address.host.strip("[]"), self._address.port)
+                await self._network.knock(self._address, self._server.address_rule)
         except OSError as error:
-            records.log_now_and_then(f"Cannot connect to the upstream {self._url_for_log}", repr(error))
-            return False
-        writer.close()
-        return True
+            return f"Cannot connect to {self._url_for_log}: {error.strerror or str(error) or 'it does not answer'}."
+        return ""
+
+    async def list_tools(self, link: IssuerLink) -> tuple[Viewer, list[Any]]:
+        try:
+            async with asyncio.timeout(_LIST_WITHIN):
+                return AUTHSRV_ITSELF, await tool_listing.over_http(self._exchange_as_authsrv)
+        except TimeoutError:
+            raise ListingError(f"did not list its tools within {_LIST_WITHIN} seconds") from None
+
+    @asynccontextmanager
+    async def _exchange_as_authsrv(
+        self, method: str, headers: dict[str, str], body: bytes | None
+    ) -> AsyncIterator[OpenResponse]:
+        all_headers = {**headers, **_OWN_HEADERS, **self._server.credentials.fixed_headers}
+        try:
+            async with self._open(await self._find_route(), method, all_headers, body) as answer:
+                yield OpenResponse(answer.status, answer.headers, answer.content.iter_any())
+        except aiohttp.ClientError as error:
+            raise ListingError(f"gave no answer: {http_errors.failed(error).detail}") from None
+
+    async def _find_route(self) -> Route:
+        return await self._network.find_route(self._address, self._server.address_rule)
 
     async def _exchange_with_service(self, request: Request, response: ResponseWriter) -> None:
         """For an upstream that is an MCP service: act on its 401, and on its demand for scopes, as a client would."""
@@ -113,14 +146,16 @@ class HttpBackend(UpstreamBackend):
 
     async def _exchange(self, request: Request, response: ResponseWriter) -> None:
         """Send the request once, and pass the response on. The timeout ends when it is whole, or a stream begins."""
+        route = self._fixed_route or await self._find_route()
         reservation = Reservation(request.caller.subject)
         try:
             async with asyncio.timeout(self._timeout) as timeout:
                 watch = ExchangeWatch(request.receive, timeout)
                 try:
-                    async with self._send_to_upstream(request) as answer:
+                    async with self._send_to_upstream(request, route) as answer:
                         watch.upstream_response = answer
                         http_errors.require_usable(answer, request)
+                        self._note_health(answer.status)
                         if answer.status == 403 and mcp_token_of(request):
                             http_errors.require_enough_scopes(answer)
                         content_type = _content_type(answer)
@@ -143,15 +178,22 @@ class HttpBackend(UpstreamBackend):
         finally:
             reservation.resize(0)
 
-    def _send_to_upstream(self, request: Request) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def _note_health(self, status: int) -> None:
+        """A 4xx is about the request."""
+        if status < 300:
+            self.health.note_call()
+        elif status >= 500:
+            self.health.note("failing", f"The MCP server answered a request with {status}.")
+
+    def _send_to_upstream(self, request: Request, route: Route) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._open(route, request.scope["method"], self._headers_for_upstream(request), request.body or None)
+
+    def _open(
+        self, route: Route, method: str, headers: dict[str, str], body: bytes | None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         # aiohttp repeats only idempotent methods when a kept connection turns out to be closed.
-        return self._pool.session.request(
-            request.scope["method"],
-            self._url,
-            headers=self._headers_for_upstream(request),
-            data=request.body or None,
-            allow_redirects=False,
-            ssl=self._tls,
+        return self._network.session(route.rule).request(
+            method, self._url, headers=headers, data=body, allow_redirects=False, ssl=self._tls, proxy=route.http_proxy
         )
 
     def _headers_for_upstream(self, request: Request) -> dict[str, str]:

@@ -5,14 +5,14 @@ import errno
 import aiohttp
 
 from authsrv.guard.call.request import Request
-from authsrv.protocol import certificates, text
+from authsrv.protocol import certificates, credential_headers, text
 from authsrv.protocol.oauth import challenges
 
 OLD_TRANSPORT = "The proxy does not carry the old HTTP+SSE transport; the MCP server must speak Streamable HTTP."
 MAY_HAVE_RUN = "The request may have run."
 _GIVE_CREDENTIAL = (
-    'check its URL and its credential_env. If it has its own OAuth, give it connection = { service = "NAME" }, '
-    "and run `authsrv service add NAME --mcp URL`"
+    "check its URL and its key, which is credential_env in a file and --credential-stdin otherwise. If it has its own "
+    'OAuth, run `authsrv service add NAME --mcp URL`, and in a file give it connection = { service = "NAME" }'
 )
 
 
@@ -42,6 +42,8 @@ def require_usable(response: aiohttp.ClientResponse, request: Request) -> None:
         raise CredentialRefusedError(
             502, "The MCP server refused the proxy's credential, or wants one.", _GIVE_CREDENTIAL
         )
+    if status == credential_headers.LOOP_DETECTED:
+        raise UpstreamError(502, "The MCP server's URL leads back to this proxy.", "change the upstream's URL")
     if 300 <= status < 400:
         location = response.headers.get("location", "").partition("?")[0]  # The query may hold a credential.
         detail = f"make {text.clean(location)} the upstream URL"
@@ -71,6 +73,8 @@ def timed_out(error: TimeoutError, seconds: float) -> UpstreamError:
 
 def failed(error: aiohttp.ClientError) -> UpstreamError:
     """The detail never quotes the error's own text where that may hold the URL's query, and so a credential."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return UpstreamError(502, "The MCP server cannot be reached.", f"AUTHSRV_FETCH_PROXY answered {error.status}")
     if not isinstance(error, aiohttp.ClientConnectorError):
         return UpstreamError(502, f"The MCP server broke off its answer. {MAY_HAVE_RUN}", type(error).__name__)
     if error.errno in (errno.EMFILE, errno.ENFILE):

@@ -73,9 +73,13 @@ class Confiner:
         self.private_paths = (data_dir, *(data_dir / kind for kind in user_folders.KINDS), *private_paths)
         self._needs_at_start: list[tuple[CommandLine, Needs]] = []
 
-    def add(self, command: CommandLine) -> None:
-        """Every command is added before any is started, those that are not confined too."""
-        self._needs_at_start.append((command, _needs_of(command)))
+    def add(self, command: CommandLine, earlier: "Confiner | None" = None) -> None:
+        """Every command is added before any is started, those that are not confined too.
+
+        One that `earlier` had before a reload keeps its paths, which its processes may have tampered with since.
+        """
+        known = (needs for added, needs in (earlier._needs_at_start if earlier else ()) if added == command)
+        self._needs_at_start.append((command, next(known, None) or _needs_of(command)))
 
     @functools.cached_property
     def _own_needs(self) -> Needs:

@@ -112,6 +112,11 @@ def _grew_from_some(old: Collection[str] | None, new: Collection[str] | None) ->
     return bool(old) and set(old or ()) <= set(new or ())
 
 
+def _lists_more(old: Collection[str] | None, new: Collection[str] | None) -> bool:
+    """For lists where None means "no limit"."""
+    return new is None or (old is not None and _grew(old, new))
+
+
 def _admits_more_groups(old: Collection[str], new: Collection[str]) -> bool:
     return not new or _grew_from_some(old, new)
 
@@ -138,7 +143,7 @@ def _bears_on_no_grant(old: object, new: object) -> bool:
 
 
 _WIDENINGS: dict[type, dict[str, Callable[[Any, Any], bool]]] = {
-    UserFacts: {"disabled": _turned_off, "confirmed_until": _ends_later},
+    UserFacts: {"disabled": _turned_off, "confirmed_until": _ends_later, "only_resources": _lists_more},
     ClientFacts: {
         "grant_types": _grew,
         "disabled": _turned_off,

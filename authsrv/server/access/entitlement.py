@@ -42,6 +42,7 @@ def judge(facts: Facts) -> Entitlement:
     if facts.user:
         _check_whose_user(facts.user, facts.resource, facts.acting_resource)
         _check_groups_fit(facts.user, facts.resource)
+        _check_guest(facts.user, facts.resource)
     _check_admins_only(facts.user, facts.resource)
     if not kind.delegated:
         _check_client_may_use_resource(client, facts.resource)
@@ -150,6 +151,18 @@ def _check_admins_only(user: UserFacts | None, resource: ResourceFacts) -> None:
             reason="admins only",
             remedy=f"Say who may use it: `authsrv resource set {resource.url}`, with --everyone or --group.",
         )
+
+
+def _check_guest(user: UserFacts, resource: ResourceFacts) -> None:
+    if user.only_resources is None or resource.key in user.only_resources or resource.key == resources.OPENID:
+        return
+    raise denied(
+        "Your account may use only certain MCP servers, and this is not one of them. Ask your admin.",
+        reason="guest",
+        remedy="A group of theirs has a list: add the resource to it with `authsrv group set NAME --only RESOURCE`.",
+        sent=resource.url,
+        expected=" ".join(sorted(user.only_resources)) or "none",
+    )
 
 
 def _check_whose_user(user: UserFacts, resource: ResourceFacts, acting: ResourceFacts | None) -> None:

@@ -4,12 +4,14 @@ A field is read from the column of the same name. A change to any field that is 
 affected grants again, so a new field needs nothing else to take effect on current tokens.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, select
+from sqlalchemy import ColumnElement, Text, bindparam, cast, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -17,7 +19,7 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth.policy import Subject
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db import prepared
-from authsrv.server.core.db.models import Client, Membership, Provider, Resource, SignIn, User
+from authsrv.server.core.db.models import Client, Group, Membership, Provider, Resource, SignIn, User
 from authsrv.server.core.db.prepared import RowReader
 
 
@@ -46,6 +48,8 @@ class UserFacts:
     disabled: bool
     confirmed_until: float | None
     groups: tuple[str, ...]
+    only_resources: frozenset[str] | None
+    """For a guest: the keys of the resources that their groups list. None if no group of theirs has such a list."""
 
 
 @dataclass(frozen=True)
@@ -118,20 +122,23 @@ RESOURCES = RowReader(ResourceFacts, Resource)
 PROVIDERS = RowReader(ProviderFacts, Provider)
 READERS: dict[Any, RowReader[Any]] = {User: USERS, Client: CLIENTS, Resource: RESOURCES, Provider: PROVIDERS}
 
+_GROUP_COLUMNS = (Membership.group_name, cast(Group.only_resources, Text))
+
 # One row for each of the user's groups, or a single row.
 _PARTIES = (
-    select(*CLIENTS.columns, *RESOURCES.columns, *USERS.columns, Membership.group_name, rulebook.VERSION_QUERY)
+    select(*CLIENTS.columns, *RESOURCES.columns, *USERS.columns, *_GROUP_COLUMNS, rulebook.VERSION_QUERY)
     .select_from(Client)
     .join(Resource, Resource.id == bindparam("resource_id"))
     .outerjoin(User, User.id == bindparam("user_id"))
     .outerjoin(Membership, Membership.user_id == User.id)
+    .outerjoin(Group, Group.name == Membership.group_name)
     .where(Client.id == bindparam("client_id"))
 )
 _CLIENT_PART = slice(0, len(CLIENTS.columns))
 _RESOURCE_PART = slice(_CLIENT_PART.stop, _CLIENT_PART.stop + len(RESOURCES.columns))
 _USER_PART = slice(_RESOURCE_PART.stop, _RESOURCE_PART.stop + len(USERS.columns))
-_GROUP_COLUMN = _USER_PART.stop
-_VERSION_COLUMN = _GROUP_COLUMN + 1
+_GROUP_PART = slice(_USER_PART.stop, _USER_PART.stop + len(_GROUP_COLUMNS))
+_VERSION_COLUMN = _GROUP_PART.stop
 
 _PROVIDER_BY_ID = select(*PROVIDERS.columns).where(Provider.id == bindparam("id"))
 _RESOURCE_BY_KEY = select(*RESOURCES.columns).where(Resource.key == bindparam("key"))
@@ -155,10 +162,7 @@ def read(
             remedy="None, unless it was removed by mistake.",
         )
     first = rows[0]
-    user = None
-    if user_id:
-        groups = sorted(row[_GROUP_COLUMN] for row in rows if row[_GROUP_COLUMN])
-        user = USERS.build(first[_USER_PART], groups=tuple(groups))
+    user = _user_facts(first[_USER_PART], (row[_GROUP_PART] for row in rows)) if user_id else None
     provider_id = grant.sign_in.provider_id if grant.sign_in else None
     return Facts(
         grant=grant,
@@ -170,6 +174,23 @@ def read(
         provider=read_provider(db, provider_id) if provider_id else None,
         acting_resource=read_resource(db, acting_resource_key) if acting_resource_key else None,
     )
+
+
+def _user_facts(columns: Sequence[Any], group_rows: Iterable[Sequence[Any]]) -> UserFacts:
+    groups = []
+    only_resources = None
+    for name, listed in group_rows:
+        if name:
+            groups.append(name)
+        if listed is not None:
+            only_resources = _parse_keys(listed).union(only_resources or ())
+    user: UserFacts = USERS.build(columns, groups=tuple(sorted(groups)), only_resources=only_resources)
+    return user
+
+
+@functools.lru_cache(256)
+def _parse_keys(json_text: str) -> frozenset[str]:
+    return frozenset(json.loads(json_text))
 
 
 def read_provider(db: Session, provider_id: str) -> ProviderFacts | None:
@@ -189,8 +210,8 @@ def read_all(db: Session, model: Any, *which: ColumnElement[bool]) -> dict[str, 
     rows = connection.execute(select(*reader.columns).where(*which))
     if model is not User:
         return {row.id: reader.build(row) for row in rows}
-    groups: dict[str, list[str]] = {}
-    memberships = select(Membership.user_id, Membership.group_name).join(User).where(*which)
-    for user_id, group in connection.execute(memberships):
-        groups.setdefault(user_id, []).append(group)
-    return {row.id: reader.build(row, groups=tuple(sorted(groups.get(row.id, ())))) for row in rows}
+    group_rows: dict[str, list[Sequence[Any]]] = {}
+    memberships = select(Membership.user_id, *_GROUP_COLUMNS).select_from(Membership).join(User).join(Group)
+    for user_id, *group in connection.execute(memberships.where(*which)):
+        group_rows.setdefault(user_id, []).append(group)
+    return {row.id: _user_facts(row, group_rows.get(row.id, ())) for row in rows}

@@ -4,15 +4,16 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol.mcp.tool_rules import ToolRule
+from authsrv.server.access.change import Change
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Provider, Resource, ToolRuleRow
+from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ToolRuleRow, User
 from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks
 
 
 def of(db: Session, name: str) -> list[str]:
     """The settings that name this group."""
-    uses = []
+    uses = ["its own list of the only MCP servers that its members may use"] if is_for_guests(db, name) else []
     for resource in db.scalars(select(Resource).order_by(Resource.key)):
         if name in resource.groups:
             uses.append(f"the resource {resource.label}")
@@ -37,7 +38,23 @@ def of(db: Session, name: str) -> list[str]:
 
 def restricts(db: Session, name: str) -> bool:
     """Whether a user could gain something by leaving this group."""
-    return name in rulebook.load(db).options.second_factor_groups or bool(restricting_tool_rules(db, name))
+    needs_second_factor = name in rulebook.load(db).options.second_factor_groups
+    return needs_second_factor or is_for_guests(db, name) or bool(restricting_tool_rules(db, name))
+
+
+def is_for_guests(db: Session, name: str) -> bool:
+    return db.scalar(select(Group.only_resources).where(Group.name == name)) is not None
+
+
+def limit_members(change: Change, group: Group, only_resources: list[str] | None) -> None:
+    """Set the only resources that the group's members may use, so that their other grants end."""
+    if only_resources == group.only_resources:
+        return
+    change.db.flush()
+    change.db.refresh(group, with_for_update=True)  # So that nobody joins while its members are being read.
+    members = select(Membership.user_id).where(Membership.group_name == group.name).correlate(None)
+    change.watch(User, User.id.in_(members))
+    group.only_resources = only_resources
 
 
 def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolRule]]:
@@ -57,6 +74,8 @@ def _restricts(rule: ToolRule, group: str) -> bool:
 
 def audit_widening(db: Session, actor: str, name: str) -> None:
     """Call this when a group is removed."""
+    if is_for_guests(db, name):
+        events.audit(db, actor, "group.widen", name, why="it was removed, so its members are no longer guests")
     for resource, rule in restricting_tool_rules(db, name):
         why = f"the group {name} was removed, so the rule no longer holds its members back"
         events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)

@@ -99,6 +99,8 @@ def _why_not(refusal: Refusal) -> str:
             return f"It is only for {refusal.expected}."
         case "admins only":
             return "It is only for admins."
+        case "guest":
+            return "Their groups limit them to other MCP servers."
         case "no scope allowed":
             return "Each of its scopes needs a group that they are not in."
         case "sign-in too old":

@@ -4,6 +4,8 @@ The first one that is found is pinned. Whoever controls the MCP server's metadat
 and our users sent anywhere.
 """
 
+import re
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +60,8 @@ class Discovery(msgspec.Struct, frozen=True):
     auth_methods: list[str]
     sends_iss: bool
     takes_documents: bool
+    stated_issuer: str = ""
+    """What its metadata names in place of `issuer`, and an admin has accepted. It may hold `{tenantid}`."""
 
     @classmethod
     def of(cls, service: Service) -> "Discovery":
@@ -70,24 +74,43 @@ class Discovery(msgspec.Struct, frozen=True):
     def origins(self) -> set[str]:
         return {urls.parse(url).origin for url in (self.issuer, *self.endpoints.values())}
 
+    def issuer_to_expect(self, sent: str | None) -> str:
+        """The `iss` that an authorization response must have (RFC 9207). A template admits any tenant."""
+        pattern = re.escape(self.stated_issuer).replace(re.escape("{tenantid}"), "[0-9a-fA-F-]+")
+        return sent if sent and re.fullmatch(pattern, sent) else self.issuer
+
     @property
     def refresh_scopes(self) -> list[str]:
         """SEP-2207: a server that lists offline_access may issue no refresh token without it."""
         return [scopes.OFFLINE_ACCESS] if scopes.OFFLINE_ACCESS in self.server_scopes else []
 
 
+@dataclass(frozen=True)
+class Leniency:
+    """What an admin has allowed for one service."""
+
+    allow_private: bool
+    accept_issuer: str
+    unsafe_without_pkce: bool
+
+    @classmethod
+    def of(cls, service: Service) -> "Leniency":
+        return cls(service.allow_private, service.accept_issuer, service.unsafe_without_pkce)
+
+
 async def discover(
-    fetcher: Fetcher, url: str, *, allow_private: bool, pinned: Discovery | None, accepting: str = ""
+    fetcher: Fetcher, url: str, leniency: Leniency, *, pinned: Discovery | None, accepting: str = ""
 ) -> Discovery:
     """Raises NewServerError, having sent nothing there, for a server that is neither pinned nor being accepted."""
-    remote = await Remote(fetcher, allow_private, USER_AGENT).for_urls_from(url)
+    remote = await Remote(fetcher, leniency.allow_private, USER_AGENT).for_urls_from(url)
     found = await survey.survey_resource(remote, url)
     resource = _resource(found)
     if pinned and urls.resource_key(resource) == urls.resource_key(pinned.resource):
         resource = pinned.resource  # The users' grants are for this spelling.
     found.issuer = _choose_issuer(found, pinned, accepting)
     await survey.survey_issuer(found)
-    _check_server_metadata(found)
+    _check_server_metadata(found, leniency)
+    names_itself = _is_same_issuer(found.endpoint("issuer"), found.issuer)
 
     endpoints = {name: found.endpoint(name) for name in _ENDPOINTS if found.endpoint(name) or name in _NEEDED_ENDPOINTS}
     is_private = found.issuer_remote is not None and found.issuer_remote.private
@@ -96,7 +119,8 @@ async def discover(
     resource_scopes = _usable_scopes(survey.strings(found.resource_metadata.get("scopes_supported")))
     discovery = Discovery(
         resource=resource,
-        issuer=found.endpoint("issuer"),
+        issuer=found.endpoint("issuer") if names_itself else found.issuer,
+        stated_issuer="" if names_itself else found.endpoint("issuer"),
         endpoints=endpoints,
         was_private=remote.private,
         is_private=is_private,
@@ -136,7 +160,8 @@ def _resource(found: Survey) -> str:
                 "A server that needs no sign-in needs no service, and one that takes a key needs --api-key"
             )
         return found.url
-    named = str(found.resource_metadata.get("resource"))
+    # With none named, we ask for tokens for the URL that we call, which can be no other server's.
+    named = survey.resource_named_in(found.resource_metadata) or found.url
     if not urls.covers(named, found.url):
         raise SetUpError(
             f"its metadata is for {text.clean(named)}, and not for {found.url}. If that is it, use that URL"
@@ -165,15 +190,29 @@ def _choose_issuer(found: Survey, pinned: Discovery | None, accepting: str) -> s
     return named[0]
 
 
-def _check_server_metadata(found: Survey) -> None:
+def _check_server_metadata(found: Survey, leniency: Leniency) -> None:
     if not found.server_metadata:
         _require_no_outage(found.issuer_replies)
         raise SetUpError(f"its authorization server has no metadata: {survey.describe_failures(found.issuer_replies)}")
     # RFC 8414 §3.3
-    if not _is_same_issuer(found.endpoint("issuer"), found.issuer):
-        raise SetUpError(f"the metadata of {found.issuer} names another issuer, {text.clean(found.endpoint('issuer'))}")
-    # A server that lists no method is tried all the same: Entra ID is one, and checks S256.
+    stated = text.clean(found.endpoint("issuer"), 500)
+    if not stated:
+        raise SetUpError(f"the metadata of {found.issuer} names no issuer")
+    if (
+        not _is_same_issuer(found.endpoint("issuer"), found.issuer)
+        and found.endpoint("issuer") != leniency.accept_issuer
+    ):
+        raise SetUpError(
+            f"it names the authorization server {found.issuer}, whose metadata names another issuer, {stated}. If both "
+            f"are the vendor's, accept that one with --accept-issuer {shlex.quote(stated)}"
+        )
+    # MCP, Authorization Code Protection: a client must not go on if the metadata names no method.
     methods = found.listed("code_challenge_methods_supported")
+    if not methods and not leniency.unsafe_without_pkce:
+        raise SetUpError(
+            f"the metadata of {found.issuer} does not say that it checks PKCE. If you know that it does, as Entra ID "
+            "does, give --unsafe-without-pkce"
+        )
     if methods and "S256" not in methods:
         raise SetUpError(f"{found.issuer} does not take PKCE with S256")
 

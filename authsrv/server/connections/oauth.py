@@ -22,6 +22,7 @@ from authsrv.server.core.db.models import Service
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.redirect_state import RequestSecrets
 
+_GOOGLE = "accounts.google.com"
 # The errors by which a service says that a refresh token will never work again.
 _GRANT_ENDED_ERRORS = (
     "invalid_grant",  # RFC 6749 §5.2
@@ -118,7 +119,10 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     """Return the URL at the service where the user approves the connection."""
     server = await _authorization_server(instance, service)
     endpoint = server.metadata["authorization_endpoint"]
-    params = dict(server.resource)
+    params = service.params | server.resource
+    if urls.parse(endpoint).host == _GOOGLE and "access_type=" not in endpoint:
+        # Google gives a refresh token only for offline access, and only when it shows its consent page.
+        params = {"access_type": "offline", "prompt": "consent"} | params
     unique_scopes = dict.fromkeys([*scopes, *server.refresh_scopes])
     if scope := PRESETS[service.preset].scope_separator.join(unique_scopes):
         params["scope"] = scope
@@ -127,7 +131,7 @@ async def authorization_url(instance: Instance, service: Service, ticket: Reques
     is_microsoft = service.preset == "microsoft" or urls.parse(endpoint).host.startswith("login.microsoftonline.")
     is_offline = "offline_access" in (unique_scopes if service.mcp else scopes)
     if is_offline and "prompt=" not in endpoint and not is_microsoft:
-        params["prompt"] = "consent"
+        params.setdefault("prompt", "consent")
     return _code_flow(instance, service, server, ticket).authorization_url(endpoint, params)
 
 
@@ -165,7 +169,10 @@ def _parse_expires_in(value: object) -> int | None:
 async def redeem(instance: Instance, service: Service, ticket: RequestSecrets, callback: Params) -> Credential:
     """Check the parameters that the service sent to our redirect URI, and exchange the code for a credential."""
     server = await _authorization_server(instance, service)
-    if issuer := server.metadata.get("issuer", service.issuer):  # A service that is given by its endpoints has none.
+    issuer = server.metadata.get("issuer", service.issuer)
+    if service.mcp:
+        issuer = Discovery.of(service).issuer_to_expect(callback.get("iss"))
+    if issuer:  # A service that is given by its endpoints has none.
         server.remote.check_iss(callback.get("iss"), issuer, server.metadata)
     if not callback.get("code"):
         raise Refusal(
@@ -189,6 +196,13 @@ async def refresh(instance: Instance, service: Service, old: Credential) -> Cred
         if _has_ended_the_grant(refusal):
             return None
         raise
+
+
+def may_have_ended_the_grant(refusal: Refusal) -> bool:
+    """Some services answer a dead refresh token with `invalid_request`, or with an error of their own."""
+    if not isinstance(refusal, TokenRefusal) or refusal.remote_status != 400:
+        return False
+    return refusal.remote_error not in ("invalid_client", "unauthorized_client")  # These are about us, not the user.
 
 
 def _has_ended_the_grant(refusal: TokenRefusal) -> bool:

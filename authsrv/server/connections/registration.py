@@ -59,7 +59,7 @@ def _client_metadata(settings: Settings, name: str) -> dict[str, Any]:
 
 def document(settings: Settings, name: str) -> dict[str, Any]:
     identity = {"client_id": document_url(settings.issuer, name), "client_uri": settings.issuer}
-    return identity | _client_metadata(settings, name)
+    return identity | _client_metadata(settings, name) | {"token_endpoint_auth_methods_supported": ["none"]}
 
 
 async def can_use_document(instance: Instance, discovery: Discovery) -> bool:
@@ -112,7 +112,8 @@ async def register(instance: Instance, name: str, discovery: Discovery, scopes: 
     # RFC 8414 §2: a server that lists no method takes Basic.
     method = next((name for name in _AUTH_METHODS if name in discovery.auth_methods), "client_secret_basic")
     metadata = _client_metadata(instance.settings, name) | {"token_endpoint_auth_method": method}
-    metadata["application_type"] = "web"
+    # SEP-837: a server that follows OpenID Connect refuses a loopback redirect to a web client.
+    metadata["application_type"] = "native" if instance.settings.issuer_url.is_loopback else "web"
     remote = Remote(instance.fetcher, discovery.is_private, USER_AGENT)
     needed = [*scopes, *discovery.refresh_scopes]
     # Some servers let a client ask only for the scopes that it registered, and a tool may come to need any of them.

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cachetools import TTLCache
 from sqlalchemy import delete
@@ -15,7 +16,13 @@ from authsrv.outbound.oauth_client import TokenRefusal
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
 from authsrv.server.connections import discovery, oauth, registration
-from authsrv.server.connections.discovery import Discovery, NewServerError, ServiceUnreachableError, SetUpError
+from authsrv.server.connections.discovery import (
+    Discovery,
+    Leniency,
+    NewServerError,
+    ServiceUnreachableError,
+    SetUpError,
+)
 from authsrv.server.connections.leases import REGISTERING
 from authsrv.server.connections.registration import Registered
 from authsrv.server.connections.vault import Credential
@@ -93,7 +100,8 @@ def _lock_if_unchanged(db: Session, seen: Service) -> Service:
 async def _discover_again(instance: Instance, service: Service) -> Service:
     pinned = Discovery.of(service)
     try:
-        found = await discovery.discover(instance.fetcher, service.mcp, allow_private=pinned.was_private, pinned=pinned)
+        leniency = replace(Leniency.of(service), allow_private=pinned.was_private)
+        found = await discovery.discover(instance.fetcher, service.mcp, leniency, pinned=pinned)
     except NewServerError as error:
         if error.server != service.new_server:
             await instance.database.write(_note_new_server, service, error.server)

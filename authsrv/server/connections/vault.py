@@ -21,6 +21,8 @@ REFRESH_AHEAD = 120
 REFRESH_WITHOUT_EXPIRY = 900
 """A token is due for refresh after this many seconds if the service did not say when it expires."""
 MAX_REPLACED = 20
+GIVE_UP_AFTER = 2
+"""When a refresh has got 400 this often in a row, and the token has expired, the user must connect again."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def store(keys: Keys, connection: Connection, credential: Credential, replaced: 
     connection.refresh_at = None
     REFRESHING.release(connection)
     connection.failed_at = 0
+    connection.times_refused = 0
     if credential.expires_in is not None:
         connection.good_until = clock.now() + credential.expires_in
         if credential.refresh_token:
@@ -132,7 +135,9 @@ def has_expired(connection: Connection) -> bool:
 
 def covers(connection: Connection | None, scopes: Sequence[str]) -> bool:
     """Return True if the connection can serve these scopes without the user authorizing at the service again."""
-    if connection is None or (has_expired(connection) and connection.refresh_at is None):
+    if connection is None:
+        return False
+    if has_expired(connection) and (connection.refresh_at is None or connection.times_refused >= GIVE_UP_AFTER):
         return False
     return connection.service.api_key or set(scopes) <= set(connection.scopes)
 

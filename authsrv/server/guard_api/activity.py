@@ -43,9 +43,12 @@ class ActivityReport(BaseModel):
     """A guard of release 0.1.0 does not send this."""
 
 
-def receive(db: Session, instance: Instance, resource: Resource, report: ActivityReport) -> list[Trail]:
+def receive(
+    db: Session, instance: Instance, resource: Resource, report: ActivityReport, *, is_built_in: bool
+) -> list[Trail]:
     resource.heard_at = clock.now()
-    resource.is_gone = False  # Another guard has taken it over from the built-in proxy.
+    if not is_built_in:  # Another guard has taken it over.
+        resource.is_gone = False
     if not report.knows_tool_rules:
         resource.old_guard_heard_at = resource.heard_at
     trails = []

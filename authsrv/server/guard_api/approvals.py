@@ -74,7 +74,8 @@ def answer(
         return ApprovalAnswer("refused", why=_SIGNED_OUT)
     stored_grants.note_attempt(token.grant, token.facts)
     user = token.facts.user
-    asker = Asker(frozenset(user.groups if user else ()), token.grant.client_id, token.grant.read_only)
+    groups = frozenset(user.groups if user else ())
+    asker = Asker(groups, token.grant.client_id, token.grant.read_only, user.id if user else "")
     binding = _binding(db, instance, token, question)
     call = _Call(question, token, asker, rulebooks.judge(db, resource), binding, arrived_at)
 

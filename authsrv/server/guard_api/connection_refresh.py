@@ -90,8 +90,10 @@ async def _refresh(instance: Instance, service: Service, leased: Connection) -> 
     try:
         fresh = await upkeep.refresh(instance, service, vault.read(instance.keys, leased))
     except Refusal as refusal:
-        await instance.database.write(_record_failure, instance.keys, leased)
-        if vault.has_expired(leased):
+        is_refused = oauth.may_have_ended_the_grant(refusal)
+        await instance.database.write(_record_failure, instance.keys, leased, is_refused)
+        must_connect_again = is_refused and leased.times_refused + 1 >= vault.GIVE_UP_AFTER
+        if vault.has_expired(leased) and not must_connect_again:
             raise
         events.report(refusal)
         return
@@ -111,11 +113,12 @@ def _is_unchanged(keys: Keys, connection: Connection, leased: Connection) -> boo
     return vault.read(keys, connection) == vault.read(keys, leased)
 
 
-def _record_failure(db: Session, keys: Keys, leased: Connection) -> None:
+def _record_failure(db: Session, keys: Keys, leased: Connection, is_refused: bool) -> None:
     connection = db.get(Connection, leased.id, with_for_update=True)
     if connection and _is_unchanged(keys, connection, leased):
         REFRESHING.release(connection)
         connection.failed_at = clock.now()
+        connection.times_refused = connection.times_refused + 1 if is_refused else 0
 
 
 def _record_refresh(

@@ -3,7 +3,8 @@
 Each process keeps a copy of the list, with every entry already encoded. No poll gets its last page until the copy has
 been compared with the database after that poll arrived, so the copy hides no revocation. Polls share that comparison.
 
-A page for one resource also says which version of its tool rules is current, and whether it has any.
+A page for one resource also says which version of its tool rules is current, whether it has any, and whether
+the resource is paused.
 """
 
 import asyncio
@@ -172,10 +173,11 @@ class RevocationFeed:
         if resource_key is None:
             return b""
         summary = self._rulebooks.get(resource_key, rulebooks.RulebookSummary())
-        return b'"tools_version":"%s","has_tool_rules":%s,' % (
-            summary.version.encode(),
-            jsontext.dumps(summary.has_rules),
-        )
+        members = {"tools_version": summary.version, "has_tool_rules": summary.has_rules}
+        if summary.pause_reason is not None:
+            # A guard of 0.2.0 knows no pause. It is told that there are rules, and is given one that denies all.
+            members |= {"has_tool_rules": True, "pause_reason": summary.pause_reason}
+        return jsontext.dumps(members)[1:-1] + b","
 
     async def _catch_up(self) -> None:
         """Wait for a read of the database that has not begun yet. All who are waiting share its outcome."""

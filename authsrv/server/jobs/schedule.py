@@ -44,7 +44,7 @@ async def clean_up(instance: Instance, job_clock: JobClock) -> None:
         pass
 
 
-async def _repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:
@@ -70,7 +70,7 @@ async def running(instance: Instance) -> AsyncIterator[None]:
     }
     if instance.database.watchdog:
         every_seconds[instance.database.watchdog.check] = 1
-    tasks = [asyncio.create_task(_repeat(instance, job, seconds)) for job, seconds in every_seconds.items()]
+    tasks = [asyncio.create_task(repeat(instance, job, seconds)) for job, seconds in every_seconds.items()]
     yield
     for task in tasks:
         task.cancel()

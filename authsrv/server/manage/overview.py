@@ -16,6 +16,7 @@ from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.server.core.records import timeline
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.people import groups, twins
+from authsrv.server.manage.servers import health
 from authsrv.server.resources import REGISTERED
 from authsrv.server.tools import call_tallies, enforcement, rulebooks
 
@@ -93,10 +94,20 @@ def _any(db: Session, query: Any) -> bool:
     return db.scalar(query.limit(1)) is not None
 
 
+def _about_served(db: Session) -> list[str]:
+    warnings = [f"The file was not reloaded, and the earlier servers stay: {why}" for why in health.file_mistakes(db)]
+    served = db.scalars(select(Resource).where(Resource.served_path.is_not(None), ~Resource.is_gone)).all()
+    states = health.states(db, served)
+    for state in ("failing", "paused"):
+        if names := sorted(str(resource.short_name) for resource in served if states[resource.key].health == state):
+            warnings.append(f"{state.capitalize()}: {text.clean(', '.join(names), 300)}. See `authsrv resource list`.")
+    return warnings
+
+
 def _warnings(db: Session, settings: Settings) -> list[str]:
     keys = db.scalars(select(Resource.key).where(REGISTERED).limit(100))
     has_public_resource = any(not key.startswith(("http://", "https://localhost", "https://127.")) for key in keys)
-    warnings = []
+    warnings = _about_served(db)
     if settings.issuer_url.is_loopback and has_public_resource:
         warnings.append(
             "The issuer is on loopback, so only clients on this machine can connect. "

@@ -36,6 +36,11 @@ def parse(params: Params, authorization: str | None) -> ResourceSecret | None:
     return offered if offered.unverified_secret.startswith(resources.SECRET_PREFIX) else None
 
 
+def is_built_in(offered: ResourceSecret | None) -> bool:
+    """Whether it comes from the proxy in this process."""
+    return offered is not None and built_in.key_for_secret(offered.unverified_secret) is not None
+
+
 def _by_secret(db: Session, unverified_secret: str) -> Resource | None:
     if key := built_in.key_for_secret(unverified_secret):
         return resources.lookup(db, key)

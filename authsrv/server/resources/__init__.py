@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import secret, text, urls
+from authsrv.protocol import secret, short_names, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 from authsrv.protocol.oauth import scopes
 from authsrv.server.core.db.models import Client, Resource
@@ -15,17 +15,25 @@ from authsrv.server.core.records import attempts
 SECRET_PREFIX = "authsrv_rs_"
 OPENID = "openid"
 """The id and key of a built-in row. Its grants only tell a client who the user is, and open no MCP server."""
-REGISTERED = Resource.id != OPENID
-"""The condition that leaves that row out of a query."""
+ALL = short_names.ALL
+"""The id, key and URL of another built-in row. Its tool rules hold on every resource."""
+REGISTERED = Resource.id.not_in((OPENID, ALL))
+"""The condition that leaves those rows out of a query."""
 
 
 def openid(db: Session) -> Resource:
-    """The built-in row, which is made when it is first needed."""
-    if db.get(Resource, OPENID) is None:
-        insert_new(
-            db, Resource, id=OPENID, key=OPENID, url="OpenID sign-in", scopes={}, default_scopes=[], secret_digest=""
-        )
-    return db.get_one(Resource, OPENID)
+    return _built_in_row(db, OPENID, url="OpenID sign-in", secret_digest="")
+
+
+def row_for_all(db: Session) -> Resource:
+    return _built_in_row(db, ALL, url=ALL, name="all MCP servers", secret_digest=ALL)
+
+
+def _built_in_row(db: Session, row_id: str, **columns: str) -> Resource:
+    """It is made when it is first needed."""
+    if db.get(Resource, row_id) is None:
+        insert_new(db, Resource, id=row_id, key=row_id, scopes={}, default_scopes=[], **columns)
+    return db.get_one(Resource, row_id)
 
 
 def is_sign_in_only(db: Session, sent: Sequence[str], asked: Sequence[str]) -> bool:
@@ -39,8 +47,18 @@ def find(db: Session, url: str) -> Resource | None:
     return db.scalar(select(Resource).where(Resource.key == urls.resource_key(url)))
 
 
+def by_short_name(db: Session, short_name: str) -> Resource | None:
+    return db.scalar(select(Resource).where(Resource.short_name == short_name))
+
+
 def require_typed(db: Session, typed: str) -> Resource:
-    """Find a resource by the URL that an operator typed."""
+    """Find a resource by the URL or the short name that an operator typed."""
+    if short_name := short_names.as_typed(typed):
+        if resource := by_short_name(db, short_name):
+            return resource
+        known = db.scalars(select(Resource.short_name).where(REGISTERED).limit(500))
+        hint = text.did_you_mean(short_name, filter(None, known)) or " See `authsrv resource list`."
+        raise NotFoundError(f"there is no resource {text.clean(short_name, 60)}.{hint}")
     urls.parse_server(typed.strip(), "a resource")
     resource = find(db, typed.strip())
     if resource is None:
@@ -122,8 +140,8 @@ def _some_urls(db: Session) -> list[str]:
 
 
 def named(typed: str) -> ColumnElement[bool]:
-    """The condition that a resource has this name, in any case."""
-    return func.lower(Resource.name) == func.lower(typed)
+    """The condition that a resource has this name or short name, in any case."""
+    return (func.lower(Resource.name) == func.lower(typed)) | (Resource.short_name == typed.lower())
 
 
 def by_url(db: Session, urls_or_keys: Iterable[str]) -> dict[str, Resource]:

@@ -1,4 +1,4 @@
-"""The resources whose proxy runs in this very process, by `authsrv share` or `authsrv serve --proxy`.
+"""The resources whose proxy runs in this very process.
 
 Nothing of this is stored. So the proxy's secrets never leave the process, and no row can ever name a command.
 """
@@ -22,15 +22,19 @@ class ShownUpstream:
     """What all users of the command can change."""
 
 
+_secrets_by_key: dict[str, str] = {}
 _keys_by_secret_digest: dict[str, str] = {}
 upstreams_by_key: dict[str, ShownUpstream] = {}
+"""Those of the file or the command line."""
 
 
-def new_secret(resource_url: str) -> str:
+def secret_for(resource_url: str) -> str:
     """It works beside the resource's stored secret, and only in this process."""
-    new = secret.new(resources.SECRET_PREFIX)
-    _keys_by_secret_digest[secret.digest(new)] = urls.resource_key(resource_url)
-    return new
+    key = urls.resource_key(resource_url)
+    if key not in _secrets_by_key:
+        _secrets_by_key[key] = secret.new(resources.SECRET_PREFIX)
+        _keys_by_secret_digest[secret.digest(_secrets_by_key[key])] = key
+    return _secrets_by_key[key]
 
 
 def key_for_secret(unverified_secret: str) -> str | None:

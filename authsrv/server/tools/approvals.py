@@ -133,7 +133,7 @@ def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting]
     for approval in found:
         viewer = Viewer(approval.subject, approval.grant.client_id, approval.grant.organization_id)
         seen_digest = just_seen.get((viewer.key, approval.target.name), approval.seen_digest)
-        asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only)
+        asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only, approval.subject)
         if because := why_void(approval, judge, asker, seen_digest):
             void(db, approval, because)
         elif not approval.tool_digest:

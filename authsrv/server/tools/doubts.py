@@ -6,9 +6,10 @@ from itertools import islice
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
+from authsrv.protocol import short_names
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Rulebook
-from authsrv.server.core.db.models import Group, Membership, Resource
+from authsrv.server.core.db.models import Group, Membership, Resource, ToolRuleRow
 from authsrv.server.core.db.statements import among
 from authsrv.server.tools import rulebooks
 
@@ -29,5 +30,6 @@ def _each(db: Session, rulebook: Rulebook) -> Iterator[str]:
             yield f"{label} lets nobody approve: nobody is in {' or '.join(rule.approver_groups)}."
         if rule.groups and inhabited.isdisjoint(rule.groups):
             yield f"{label} holds for nobody: nobody is in {' or '.join(rule.groups)}."
-    for rule in filter(Judge(rulebook).misses_every_tool, rulebook.rules):
+    for_all = set(db.scalars(select(ToolRuleRow.id).where(ToolRuleRow.resource_id == short_names.ALL)))
+    for rule in filter(Judge(rulebook).misses_every_tool, (rule for rule in rulebook.rules if rule.id not in for_all)):
         yield f"The rule “{rule}” ({rule.id}) matches no known tool."

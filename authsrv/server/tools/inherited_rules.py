@@ -24,7 +24,7 @@ def _extend(rule: ToolRule, heir: str, earlier_groups: set[str], default: str) -
     if rule.verdict == "ask" and default == "deny" and (is_for_them or excepts_them):
         # Here a rule that asks also lets callers in, so neither being under it nor being outside it is safe.
         yield rule
-        yield ToolRule(rule.id, rule.pattern, "deny", groups=(heir,), clients=rule.clients)
+        yield ToolRule(rule.id, rule.pattern, "deny", groups=(heir,), clients=rule.clients, users=rule.users)
     elif rule.verdict == "allow":
         yield replace(rule, except_groups=(*rule.except_groups, heir)) if excepts_them else rule
         if is_for_them and rule.per_minute:

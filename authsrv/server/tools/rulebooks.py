@@ -1,7 +1,7 @@
 """A resource's rulebook as it is stored, and letting its guards know when it changes."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,13 @@ from cachetools import LRUCache, cached
 from sqlalchemy import Row, exists, or_, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import secret
+from authsrv.protocol import secret, short_names
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.mcp.tools import KnownTool
 from authsrv.server.core.db import state
-from authsrv.server.core.db.models import Resource, Tool, ToolRuleRow
+from authsrv.server.core.db.models import Resource, Tool, ToolRuleRow, User
+from authsrv.server.core.db.statements import among
 from authsrv.server.tools import inherited_rules
 
 LAST_CHANGE = "tools_last_change"
@@ -24,6 +25,7 @@ _HAS_RULES = or_(
     Resource.tool_default != "allow",
     Resource.tool_changes == "review",
     exists().where(ToolRuleRow.resource_id == Resource.id),
+    exists().where(ToolRuleRow.resource_id == short_names.ALL),
 )
 _KNOWN_TOOL_COLUMNS = [getattr(Tool, name) for name in KnownTool.__struct_fields__]
 
@@ -34,9 +36,28 @@ class RulebookSummary:
 
     version: str = ""
     has_rules: bool = False
+    pause_reason: str | None = None
+    """None unless the resource is paused."""
 
 
-def as_rule(row: ToolRuleRow) -> ToolRule:
+def as_rule(db: Session, row: ToolRuleRow) -> ToolRule:
+    return as_rules(db, [row])[0]
+
+
+def as_rules(db: Session, rows: Sequence[ToolRuleRow]) -> list[ToolRule]:
+    names = user_names(db, {user_id for row in rows for user_id in row.users})
+    return [_as_rule(row, names) for row in rows]
+
+
+def user_names(db: Session, user_ids: Collection[str]) -> dict[str, str]:
+    """By id. For a user who has been removed, the id stands in."""
+    if not user_ids:
+        return {}
+    names = dict(db.execute(select(User.id, User.name).where(among(db, User.id, user_ids))).all())
+    return {user_id: names.get(user_id, user_id) for user_id in user_ids}
+
+
+def _as_rule(row: ToolRuleRow, names_by_id: Mapping[str, str]) -> ToolRule:
     return ToolRule(
         id=row.id,
         pattern=row.pattern,
@@ -47,6 +68,8 @@ def as_rule(row: ToolRuleRow) -> ToolRule:
         per_minute=row.per_minute,
         approver_groups=tuple(row.approver_groups),
         passkey=row.passkey,
+        users=tuple(row.users),
+        user_names=tuple(sorted(names_by_id[user_id] for user_id in row.users)),
     )
 
 
@@ -62,12 +85,13 @@ def store_known(tool: Tool, known: KnownTool) -> None:
 def describe_rule(db: Session, rule_id: str | None) -> str | None:
     """A rule in words, or its id if it has been removed."""
     row = db.get(ToolRuleRow, rule_id) if rule_id else None
-    return str(as_rule(row)) if row else rule_id
+    return str(as_rule(db, row)) if row else rule_id
 
 
 def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
-    query = select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id)
-    return tuple(map(as_rule, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id))))
+    """Its own, and those for all resources."""
+    query = select(ToolRuleRow).where(ToolRuleRow.resource_id.in_((resource.id, short_names.ALL)))
+    return tuple(as_rules(db, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id)).all()))
 
 
 def load(db: Session, resource: Resource) -> Rulebook:
@@ -117,5 +141,8 @@ def publish(db: Session, resource: Resource, rulebook: Rulebook) -> None:
 
 def summaries(db: Session) -> dict[str, RulebookSummary]:
     """By the resource's key. One whose rulebook has never changed is left out."""
-    changed = select(Resource.key, Resource.tools_version, _HAS_RULES).where(Resource.tools_version != "")
-    return {key: RulebookSummary(version, bool(has_any)) for key, version, has_any in db.execute(changed)}
+    columns = (Resource.key, Resource.tools_version, _HAS_RULES, Resource.paused_at, Resource.pause_reason)
+    return {
+        key: RulebookSummary(version, bool(has_any), None if paused_at is None else reason)
+        for key, version, has_any, paused_at, reason in db.execute(select(*columns).where(Resource.tools_version != ""))
+    }

@@ -38,11 +38,11 @@ def _request_id() -> str | None:
     return trail.request_id if trail else None
 
 
-def _build(instance: Instance, mount: Mount | None) -> ASGIApp:
+def _build(instance: Instance, mount: Mount) -> ASGIApp:
     process.raise_file_limit()
     process.return_freed_memory()
     logs.configure(instance.settings.log_format, _request_id)
-    app = mount(instance, App(instance)) if mount else App(instance)
+    app = mount(instance, App(instance))
     # A preview may keep a thread busy for seconds. A token request needs the interpreter's lock back many times, and
     # by default would wait 5 ms for it each time.
     sys.setswitchinterval(0.001)
@@ -50,13 +50,14 @@ def _build(instance: Instance, mount: Mount | None) -> ASGIApp:
     return app
 
 
-def worker(mount: Mount | None = None) -> ASGIApp:
+def worker(mount: Mount) -> ASGIApp:
     """Build the application in one of several worker processes, from the environment variables that `run` set."""
     instance = _worker_resources.enter_context(open_instance(configuration.load({})))
     return _build(instance, mount)
 
 
-def run(instance: Instance, flags: Mapping[str, object], config: Path | None, mount: Mount | None = None) -> None:
+def run(instance: Instance, flags: Mapping[str, object], config: Path | None, mount: Mount, *, reloads: bool) -> None:
+    """`reloads` says that the app handles SIGHUP."""
     if instance.settings.workers == 1:
         uvicorn.run(partial(_build, instance, mount), factory=True, workers=1, **_uvicorn_options(instance))
         return
@@ -69,4 +70,5 @@ def run(instance: Instance, flags: Mapping[str, object], config: Path | None, mo
         options = _uvicorn_options(instance)
         workers = uvicorn.Config(partial(worker, mount), factory=True, workers=instance.settings.workers, **options)
         with suppress(KeyboardInterrupt):
-            Multiprocess(workers, sockets=[workers.bind_socket()]).run()
+            supervisor = process.ReloadingSupervisor if reloads else Multiprocess
+            supervisor(workers, sockets=[workers.bind_socket()]).run()

@@ -1,8 +1,10 @@
 """The backend of a stdio upstream: a Streamable HTTP server whose requests a child answers."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 
@@ -15,10 +17,11 @@ from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import RpcError
 from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import records
 from authsrv.proxy.backends.base import UpstreamBackend
 from authsrv.proxy.backends.pool import Pool
-from authsrv.proxy.backends.stdio import failures, revisions, structured_output
+from authsrv.proxy.backends.stdio import failures, own_listing, revisions, structured_output
 from authsrv.proxy.backends.stdio.calls import Calls, ChildCall
 from authsrv.proxy.backends.stdio.child import Child, Recipe
 from authsrv.proxy.backends.stdio.children import ChildKey, Children
@@ -36,10 +39,12 @@ _LEGACY_ONLY = ("logging/setLevel", "resources/subscribe", "resources/unsubscrib
 class Bridge(UpstreamBackend):
     """It needs no `cancel`: a call is cancelled at the child whenever its request ends early."""
 
+    list_every = math.inf  # Each list takes a new process, and users' own lists show what changes.
+
     def __init__(
         self, resource: str, command: Command, timeout: int, pool: Pool, children: Children, confiner: Confiner
     ) -> None:
-        super().__init__(pool)
+        super().__init__(pool, needs_users_credential=bool(command.services))
         self._resource = resource
         self._command = command
         self._timeout = timeout
@@ -56,8 +61,12 @@ class Bridge(UpstreamBackend):
         self._is_closed = True
         self._children.stop_serving(self._resource, self._command)
 
-    async def is_reachable(self) -> bool:
-        return self._command.is_found
+    async def why_unreachable(self) -> str:
+        return "" if self._command.is_found else f"The command {self._command.argv_as_written[0]} was not found."
+
+    async def list_tools(self, link: IssuerLink) -> tuple[Viewer, list[Any]]:
+        recipe = Recipe(self._command, self._timeout, {})
+        return await own_listing.list_tools(recipe, link, self._children, self._confiner)
 
     def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
         return self._connections if self._connections and _needs_child(request.awaiting_reply) else ()
@@ -109,8 +118,9 @@ class Bridge(UpstreamBackend):
         try:
             child = self._children.get_or_start(key, recipe, self._confiner, client)
             child.report = partial(self._report, request.link, request.caller)
+            child.access.follow(request.link)
             if not self._command.is_shared:
-                child.grants.add(request.link, request.token_state.gid)
+                child.access.add_grant(request.token_state.gid)
             with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
                 await self._exchange(request, response, child, client, outbox)
         except Refusal as failure:
@@ -127,6 +137,8 @@ class Bridge(UpstreamBackend):
 
     def _report(self, link: IssuerLink, caller: Caller, failure: Refusal) -> None:
         """Put a failure into the proxy's log, and into the timeline of the caller's attempt."""
+        if failure.reason == "command failed" and not self._connections:  # Else it may be one user's credential.
+            self.health.note("failing", f"{failure.description} {failure.remedy}")
         records.note_refusal(self._resource, failure)
         link.reporter.report_upstream_failure(caller.claims.get("gid"), failure)
 
@@ -160,6 +172,7 @@ class Bridge(UpstreamBackend):
         if not outbox.has_client:  # It has given up waiting, so it must not find later that the call has run.
             return
         server, calls = child.opened()
+        self.health.note_call()
         if server.is_modern and not client.is_modern:
             response.last_edit = structured_output.make_legacy
 

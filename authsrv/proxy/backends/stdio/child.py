@@ -14,9 +14,9 @@ from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy.backends.stdio import calls, failures, handshake, revisions, starting
+from authsrv.proxy.backends.stdio.access import AccessWatch
 from authsrv.proxy.backends.stdio.calls import Broadcast, Calls
 from authsrv.proxy.backends.stdio.command import Command
-from authsrv.proxy.backends.stdio.grants import GrantWatch
 from authsrv.proxy.backends.stdio.process import Process
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.backends.stdio.stdout import StdoutReader
@@ -62,7 +62,7 @@ class Child:
         self._launch = recipe.command.launch_for(first_client.caller, recipe.credentials)
         self.report: Callable[[Refusal], None] | None = None
         """Puts a failure into the timeline of its latest caller."""
-        self.grants = GrantWatch(self.retire)
+        self.access = AccessWatch(self.retire, self._stop_at_once)
         self.hang_check = SharedTask(self._retire_if_hung)
         """Start it when a call has timed out, or when `is_silent_for` a call's timeout."""
         self._unanswered_since: float | None = None
@@ -77,7 +77,7 @@ class Child:
         self.start_tick = clock.ticks()
         self._process = self._new_process()
         self._ids = itertools.count(1)
-        self._handshake_answers: dict[int | None, asyncio.Future[JsonObject]] = {}
+        self._own_answers: dict[int | None, asyncio.Future[JsonObject]] = {}
         self._open_requests = 0
         self._is_retired = False
         self._has_ended = False
@@ -118,7 +118,8 @@ class Child:
     async def wait_for_start(self, seconds: float) -> None:
         """Return when it has started or failed, which takes at most `start_within`, or else after `seconds`."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_started_or_failed.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._has_started_or_failed.wait()
 
     def opened(self) -> tuple[ChildInfo, Calls]:
         """Raises Refusal if it cannot be sent requests."""
@@ -150,6 +151,11 @@ class Child:
         if not self._has_ended:
             self.task.cancel()
 
+    def _stop_at_once(self) -> None:
+        """It gets no time to finish what it is doing."""
+        self._process.terminate()
+        self.stop()
+
     async def _live(self, first_client: Sender, slots: Sequence[asyncio.Semaphore]) -> None:
         held = AsyncExitStack()
         try:
@@ -163,7 +169,7 @@ class Child:
             self._has_ended = True
             self._has_started_or_failed.set()
             self._has_responded.set()
-            self.grants.stop()
+            self.access.stop()
             if self.calls:
                 self.calls.end_all(f"{self.failure or failures.stopping()} {failures.MAY_HAVE_RUN}")
             self._on_end(self)
@@ -206,7 +212,7 @@ class Child:
         log.info("Process %s of %s was started for %s.", self._process.pid, self.recipe.command.argv[0], user)
         capabilities = client.capabilities_for(modern_child=False, is_shared=self.recipe.command.is_shared)
         try:
-            return await handshake.perform(self._ask, capabilities, legacy_revision, modern_first=modern_first)
+            return await handshake.perform(self.ask, capabilities, legacy_revision, modern_first=modern_first)
         except handshake.RefusedError as error:
             if error.revision_to_try:
                 legacy_revision = error.revision_to_try
@@ -219,9 +225,10 @@ class Child:
         self._process = self._new_process()
         return await self._open(client, legacy_revision, modern_first=False)
 
-    def _ask(self, method: str, params: JsonObject) -> asyncio.Future[JsonObject]:
+    def ask(self, method: str, params: JsonObject) -> asyncio.Future[JsonObject]:
+        """Send a request of authsrv's own. The future gets the response, or an empty object if the process ends."""
         request_id = next(self._ids)
-        answer = self._handshake_answers[request_id] = self._loop.create_future()
+        answer = self._own_answers[request_id] = self._loop.create_future()
         if self._process.has_ended:
             answer.set_result({})
         self._process.write_line(calls.encode(Message.request(request_id, method, params)))
@@ -237,7 +244,8 @@ class Child:
                 return
             self._changed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), idle_timeout - idle_for)
+                async with asyncio.timeout(idle_timeout - idle_for):
+                    await self._changed.wait()
         raise failures.ended(self._process, self.stray_line, was_ready=True)
 
     async def _retire_if_hung(self) -> None:
@@ -249,13 +257,14 @@ class Child:
         self._has_responded.clear()
         self._process.write_line(calls.encode(ping))
         try:
-            await asyncio.wait_for(self._has_responded.wait(), PING_WITHIN)
+            async with asyncio.timeout(PING_WITHIN):
+                await self._has_responded.wait()
         except TimeoutError:
             log.warning("Process %s has answered neither a call nor a ping, and is replaced.", self._process.pid)
             self.retire()
 
     def _on_process_end(self) -> None:
-        for answer in self._handshake_answers.values():
+        for answer in self._own_answers.values():
             if not answer.done():
                 answer.set_result({})
         self._changed.set()
@@ -291,17 +300,20 @@ class Child:
             self._has_responded.set()
         if message.method == "ping" and message.is_request:
             self._process.write_line(calls.encode(message.result_reply({})))
-        elif self.calls:
+        elif self.calls and not self._answers_us(message):
             self.calls.receive(message)
         elif message.method is None:
-            self._on_handshake_response(message)
+            self._on_own_response(message)
         elif message.is_request:
             refusal = message.error_reply("No request is relayed before the first call.", jsonrpc.METHOD_NOT_FOUND)
             self._process.write_line(calls.encode(refusal))
 
-    def _on_handshake_response(self, response: Message) -> None:
+    def _answers_us(self, message: Message) -> bool:
+        return message.method is None and calls.as_our_id(message.id) in self._own_answers
+
+    def _on_own_response(self, response: Message) -> None:
         """An error with the id null is taken for the answer to the oldest request that has none."""
-        unanswered = {id_: answer for id_, answer in self._handshake_answers.items() if not answer.done()}
+        unanswered = {id_: answer for id_, answer in self._own_answers.items() if not answer.done()}
         has_no_id = response.fields.get("id") is None
         request_id = next(iter(unanswered), None) if has_no_id else calls.as_our_id(response.id)
         if request_id in unanswered:

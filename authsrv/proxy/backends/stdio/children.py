@@ -104,6 +104,12 @@ class Children:
     def running_for(self, key: ChildKey) -> list[Child]:
         return self._by_key.get(key, [])
 
+    def count_by_resource(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for key, running in self._by_key.items():
+            counts[key.resource] += len(running)
+        return counts
+
     def get_or_start(self, key: ChildKey, recipe: Recipe, confiner: Confiner, client: Sender) -> Child:
         """Raises Refusal at a limit, and during a back-off."""
         if running := self._by_key.get(key):

@@ -17,6 +17,7 @@ from authsrv.guard import config
 from authsrv.guard.context import Caller
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
+from authsrv.proxy import variables
 from authsrv.proxy.confinement.arguments import USER_DIR, CommandLine
 from authsrv.proxy.confinement.spec import USER_ID
 from authsrv.user_folders import Folders
@@ -28,13 +29,11 @@ DEFAULT_IDLE_TIMEOUT = 600
 _CERTIFICATE_PATHS = ("NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
 _INHERITED = ("LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TZ", "USER", *_CERTIFICATE_PATHS)
 _INHERITED_IF_UNCONFINED = ("HOME", "TMPDIR")
-# ${NAME} is how Claude Code names a variable of its own environment, and ${env:NAME} how Cursor and VS Code do.
 _PLACEHOLDER = re.compile(
-    r"\$\{(?:env:)?(?P<variable>\w+)\}|\{connection:(?P<service>[\w.-]+)\}|\{(?P<user>user_id|user_dir)\}"
+    variables.REFERENCE.pattern + r"|\{connection:(?P<service>[\w.-]+)\}|\{(?P<user>user_id|user_dir)\}"
 )
 _USER_PLACEHOLDER = re.compile(r"\{(?P<user>user_id|user_dir)\}")
 _MEANT_AS_PLACEHOLDER = re.compile(r"(?<!\$)\{ ?(user|org|connection)[\w:. -]*\}", re.IGNORECASE)
-_EDITORS_PLACEHOLDER = re.compile(r"\$\{(env:\w+|input:[\w-]+|userHome|workspaceFolder)\}")
 _SHORTEST_SECRET = 8
 
 
@@ -60,7 +59,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class Command:
-    argv: tuple[str, ...]
+    argv: tuple[str, ...] = field(repr=False)
+    argv_as_written: tuple[str, ...]
+    """Its variables are not filled in, since they may hold secrets."""
     env: Mapping[str, str] = field(repr=False)
     cwd: str | None
     is_shared: bool
@@ -79,10 +80,12 @@ class Command:
         if sys.platform == "win32":
             raise InputError("a command needs Linux or macOS; on Windows, run authsrv in WSL")
         env = _parse_env(options.get("env", {}))
+        argv = _parse_argv(options["command"], options.get("args", []))
         command = cls(
-            argv=_parse_argv(options["command"], options.get("args", [])),
+            argv=tuple(_fill_argument("command", word, env) for word in argv),
+            argv_as_written=argv,
             env=env,
-            cwd=_parse_argument("cwd", options["cwd"]) if options.get("cwd") else None,
+            cwd=_fill_argument("cwd", _parse_argument("cwd", options["cwd"]), {}) if options.get("cwd") else None,
             is_shared=config.flag("shared", options.get("shared", False)),
             idle_timeout=_parse_idle_timeout(options.get("idle_timeout", DEFAULT_IDLE_TIMEOUT)),
             is_confined=not config.flag("unconfined", options.get("unconfined", False)),
@@ -103,7 +106,17 @@ class Command:
         return any(placeholder in value for value in values)
 
     def __str__(self) -> str:
-        return text.reveal(shlex.join(self.argv))
+        return text.reveal(shlex.join(self.argv_as_written))
+
+    @property
+    def unfilled_references(self) -> list[str]:
+        """Those in its arguments that name a variable of its own `env`."""
+        return [
+            match[0]
+            for word in self.argv
+            for match in variables.REFERENCE.finditer(word)
+            if match["variable"] in self.env
+        ]
 
     @property
     def is_found(self) -> bool:
@@ -119,7 +132,7 @@ class Command:
         """The command as confinement reads it. A variable that holds a credential is left out."""
 
         def fill(match: re.Match[str]) -> str:
-            return os.environ[match["variable"]] if match["variable"] else match[0]
+            return variables.value_of(match, "env") if match["variable"] else match[0]
 
         own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in self.env.items() if not _services_in(value)}
         return CommandLine(self.argv, self._with_inherited(own_env), self.cwd, self.readable, self.writable)
@@ -142,7 +155,7 @@ class Command:
     def refuse_exposing(self, secret_paths: Iterable[Path]) -> None:
         """Raise if an argument is a folder that holds one of these. A server of files would give it to every user."""
         resolved = [path.expanduser().resolve() for path in (*secret_paths, self.data_dir / user_folders.USER_DIRS)]
-        for argument in self.argv[1:]:
+        for argument, as_written in zip(self.argv[1:], self.argv_as_written[1:], strict=True):
             # A folder may also be named as in --root=DIR, or as in Docker's DIR:/mount and src=DIR,dst=/mount.
             parts = (part.partition(":")[0] for part in re.split("[=,]", argument))
             for name in filter(None, (argument, *parts)):
@@ -150,7 +163,7 @@ class Command:
                 exposed = [path for path in resolved if path.is_relative_to(folder)]
                 if exposed:
                     raise InputError(
-                        f"the command's argument {argument!r} is a folder that holds {exposed[0]}, which is "
+                        f"the command's argument {as_written!r} is a folder that holds {exposed[0]}, which is "
                         "authsrv's own. Name a narrower folder, or keep authsrv's data elsewhere with --data-dir"
                     )
 
@@ -164,12 +177,13 @@ class Command:
         def fill(match: re.Match[str]) -> str:
             if match["user"]:
                 return of_user[match["user"]]
-            return os.environ[match["variable"]] if match["variable"] else credentials[match["service"].lower()]
+            return variables.value_of(match, "env") if match["variable"] else credentials[match["service"].lower()]
 
         fillable = {name: value for name, value in self.env.items() if credentials.keys() >= set(_services_in(value))}
         own_env = {name: _PLACEHOLDER.sub(fill, value) for name, value in fillable.items()}
-        variables = (match["variable"] for value in self.env.values() for match in _PLACEHOLDER.finditer(value))
-        passed_on = [os.environ[name] for name in variables if name]
+        templates = (*self.env.values(), *self.argv_as_written)
+        names = (match["variable"] for template in templates for match in variables.REFERENCE.finditer(template))
+        passed_on = [os.environ.get(name, "") for name in names]
         return Launch(
             argv=[_USER_PLACEHOLDER.sub(fill, argument) for argument in self.argv],
             env=self._with_inherited(own_env),
@@ -225,9 +239,18 @@ def _parse_argument(option: str, given: object) -> str:
     value = _parse_text(option, given)
     if "{connection:" in value:
         raise InputError(f"{option}: a credential may stand only in env, since any process can read these")
-    if editors := _EDITORS_PLACEHOLDER.search(value):
+    if editors := variables.EDITORS_OWN.search(value):
         raise InputError(f"{option}: {editors[0]} is not filled in here; write its value, or pass a secret in env")
     return os.path.expanduser(value)
+
+
+def _fill_argument(option: str, template: str, own_env: Mapping[str, str]) -> str:
+    """A variable of its own `env` is left for the program, as mcp-remote and `sh -c` expect."""
+
+    def fill(reference: re.Match[str]) -> str:
+        return reference[0] if reference["variable"] in own_env else variables.value_of(reference, option)
+
+    return os.path.expanduser(variables.REFERENCE.sub(fill, template))
 
 
 def _parse_paths(option: str, given: object) -> tuple[str, ...]:
@@ -246,12 +269,8 @@ def _parse_env(given: object) -> dict[str, str]:
     for name, value in given.items():
         if not re.fullmatch(r"[\w.-]+", name.strip(), re.ASCII):
             raise InputError(f"env: {name!r} is not the name of a variable")
-        env[name.strip()] = template = _parse_text(f"env: {name}", value)
-        if editors := _EDITORS_PLACEHOLDER.search(_PLACEHOLDER.sub("", template)):
-            raise InputError(f"env: {name}: {editors[0]} is not filled in here; write ${{NAME}} for a variable")
-        for match in _PLACEHOLDER.finditer(template):
-            if match["variable"] and match["variable"] not in os.environ:
-                raise InputError(f"env: {name} needs the variable {match['variable']}, which is not set for authsrv")
+        env[name.strip()] = _parse_text(f"env: {name}", value)
+        variables.require_fillable(f"env: {name}", env[name.strip()])
     return env
 
 

@@ -219,6 +219,10 @@ class Process(asyncio.SubprocessProtocol):
 
     # Ending it
 
+    def terminate(self) -> None:
+        if self._transport is not None:
+            self._signal_group(signal.SIGTERM)
+
     async def stop(self) -> None:
         """MCP, stdio, Shutdown: close its stdin, then send SIGTERM, then SIGKILL. The signals go to the whole group."""
         self.is_ending = self.has_ended = True
@@ -241,7 +245,8 @@ class Process(asyncio.SubprocessProtocol):
 
     async def _wait_for_exit(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), GRACE)
+            async with asyncio.timeout(GRACE):
+                await self._exited.wait()
 
     async def _wait_for_group(self) -> None:
         for _ in range(int(GRACE / _LOOK_EVERY)):

@@ -84,6 +84,7 @@ def inherit(change: Change, provider: Provider, row: ScimGroup, usual_name: str)
     row.inherits_from = sorted({*row.inherits_from, *(name for group in earlier for name in _led_to(provider, group))})
     republish_rules(db, row.inherits_from)
     _inherit_second_factor(change, row)
+    _inherit_guest_lists(change, row)
     change.audit("group.inherit", row.group_name, restrictions_of=row.inherits_from)
     summary = (
         f"{provider.label} has pushed {row.group_name}, which has the name of {row.may_replace}. It has that group's "
@@ -105,6 +106,14 @@ def _inherit_second_factor(change: Change, row: ScimGroup) -> None:
     groups = sorted({*options.second_factor_groups, row.group_name})
     rulebook.mark_changed(change.db, replace(options, second_factor_groups=groups))
     change.audit("policy.set", "policy", second_factor_groups=groups)
+
+
+def _inherit_guest_lists(change: Change, row: ScimGroup) -> None:
+    group = change.db.get_one(Group, row.group_name)
+    limited = select(Group.only_resources).where(Group.name.in_(row.inherits_from), Group.only_resources.is_not(None))
+    lists = change.db.scalars(limited).all()
+    if lists and group.only_resources is None:
+        group_uses.limit_members(change, group, sorted({key for keys in lists for key in keys or ()}))
 
 
 def republish_rules(db: Session, group_names: Collection[str]) -> None:

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, computed_field
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import text
+from authsrv.protocol.mcp.tools import ToolClass
 from authsrv.protocol.oauth.policy import Verdict
 from authsrv.server.access import policy_diff, reconcile
 from authsrv.server.clients import lookup
@@ -24,6 +25,24 @@ class ShownVerdictChange:
     resource: str | None
     before: Verdict
     after: Verdict
+
+
+@dataclass(frozen=True)
+class UpstreamFindings:
+    """What authsrv found at an upstream's URL."""
+
+    upstream: str
+    problem: Annotated[str, Field(description="Empty if it answers as an MCP server.")] = ""
+    sign_in: Literal["none", "oauth", "key", "unknown"] = "unknown"
+    tools: Annotated[dict[str, ToolClass] | None, Field(description="Null if it did not list them.")] = None
+
+    def __str__(self) -> str:
+        if self.problem:
+            return f"{self.upstream} does not answer as an MCP server. {self.problem}"
+        how = {"oauth": "has an OAuth of its own", "key": "takes a key"}.get(self.sign_in, "needs no sign-in")
+        if self.tools is None:
+            return f"{self.upstream} answers, and {how}. Its tools are learned once it lets someone in."
+        return f"{self.upstream} answers, and {how}. It has {text.count(len(self.tools), 'tool')}."
 
 
 @dataclass
@@ -61,6 +80,9 @@ class Outcome:
     secrets: dict[str, str] = field(default_factory=dict)
     """Shown this once."""
     diff: Annotated[list[Difference], Field(description="Each thing that changes, with its fields.")] = field(
+        default_factory=list
+    )
+    upstreams: Annotated[list[UpstreamFindings], Field(description="Each upstream that was looked at.")] = field(
         default_factory=list
     )
     dry_run: bool = False

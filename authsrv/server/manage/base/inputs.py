@@ -53,17 +53,24 @@ class Flag:
     """For a mapping: makes it from the values of the repeated option."""
     from_file: bool = False
     """The option names a file that holds the value."""
+    from_stdin: str = "--secret-stdin"
+    """For a secret: the option that has it read from standard input."""
     omitted: bool = False
     never_empty: bool = False
     """In a command that adds, an empty value is refused."""
+
+
+Picks = Literal[
+    "", "apps", "groups", "resources", "resources or all", "resource scopes", "scopes", "own scopes", "scope groups"
+]
 
 
 @plain_dataclass(frozen=True)
 class Form:
     """How a field is shown in the console."""
 
-    picks: Literal["", "apps", "groups", "resources", "scopes", "own scopes", "scope groups", "resource scopes"] = ""
-    """Its values are picked from those that exist."""
+    picks: Picks = ""
+    """Its values are picked from those that exist. A field that picks resources takes short names too."""
     first: bool = False
     """It goes at the top, since it decides which other fields are shown."""
     omitted: bool = False

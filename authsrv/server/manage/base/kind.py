@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from sqlalchemy.orm import Session
 
 from authsrv.server.core.instance import Instance
-from authsrv.server.manage.base import inputs, operation
+from authsrv.server.manage.base import inputs, operation, resource_names
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.listing import Listing
 from authsrv.server.manage.base.operation import Operation, Work
@@ -37,6 +37,8 @@ class Action:
     afterwards: Callable[[Instance, Any], Coroutine[Any, Any, None]] | None = None
     """Whatever needs the network. It runs after the commit, and not in a dry run."""
     command_line_only: bool = False
+    has_command: bool = True
+    """False for a shorter form of another action, which the command line does not need."""
     may_need_confirming: bool = False
     """It takes --confirm, for `Operation.require_confirmation`."""
     key: str = ""
@@ -84,6 +86,8 @@ class Section:
     """The table and key of the thing that it is removed with."""
     family: Callable[[Any], Hashable] = lambda key: key
     """For a key that holds limits too, the rest of it. A new entry may be a stored one whose limits were left out."""
+    as_entry: Callable[[Any], Any] | None = None
+    """For the export, if that differs from `as_input`."""
 
 
 @dataclass
@@ -115,7 +119,7 @@ class Kind:
                     title=title,
                     help=inspect.getdoc(run) or f"{title}.",
                     input=run.__annotations__["given"],
-                    run=run,
+                    run=lambda op, given: run(op, resource_names.as_urls(op.db, given)),
                     key=self.key,
                     **options,
                 )

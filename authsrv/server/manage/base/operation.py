@@ -16,7 +16,7 @@ from authsrv.server.core.db.models import Client, Resource, User
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import events
 from authsrv.server.core.records.differences import Difference
-from authsrv.server.manage.base.effects import Outcome, effect_of
+from authsrv.server.manage.base.effects import Outcome, UpstreamFindings, effect_of
 
 T = TypeVar("T")
 
@@ -45,6 +45,7 @@ class Operation:
     secrets: dict[str, str] = field(default_factory=dict)
     """New secrets, which are shown this once."""
     diff: list[Difference] = field(default_factory=list)
+    upstreams: list[UpstreamFindings] = field(default_factory=list)
     lost_secret: str = ""
     """Why a stored secret has been erased with no new one given. The console asks for it; elsewhere this is a note."""
     to_confirm: list[str] = field(default_factory=list)
@@ -155,9 +156,10 @@ def _record(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
     with recording(db, invocation.actor) as change:
         op = Operation(invocation, change)
         outcome = invocation.work(op)
-        for step in op.last_steps.values():
-            step()
+        while op.last_steps:  # A step may add another.
+            op.last_steps.pop(next(iter(op.last_steps)))()
         outcome.diff = op.diff
+        outcome.upstreams = op.upstreams
         if op.lost_secret:
             op.notes.append(f"{op.lost_secret} It has none now.")
         return op, outcome
@@ -182,7 +184,7 @@ def _try_out(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
 
 def _preview(db: Session, op: Operation, outcome: Outcome) -> Outcome:
     """The second half, on a snapshot: judge the grants as if the change had been made."""
-    notes = [*(make_note(db) for make_note in op.preview_notes), *op.notes]
+    notes = [*filter(None, (make_note(db) for make_note in op.preview_notes)), *op.notes]
     outcome.effect = effect_of(db, reconcile.plan(db, op.change.diff), notes)
     outcome.dry_run = True
     outcome.needs_confirming = bool(op.to_confirm)

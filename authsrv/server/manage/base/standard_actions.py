@@ -25,11 +25,12 @@ def declare(
     put: Callable[[Operation, Any], Any],
     remove: Callable[[Operation, str], None],
     addresses: Callable[[str, Any], dict[str, str]] = lambda issuer, row: {},
+    prune: Callable[[Operation, Any], None] | None = None,
 ) -> None:
     """Give the kind its three actions, and its `table` in the configuration file.
 
     `put` adds or changes the row that its input names, and returns it. `addresses` gives the URLs of ours that the
-    operator must register at the other end.
+    operator must register at the other end. `prune` takes the place of `remove` for a row that a file leaves out.
     """
     a_noun = f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
 
@@ -70,5 +71,5 @@ def declare(
         as_input=as_input,
         label=lambda row: row.name,
         put=lambda op, wanted, row: put(op, wanted),
-        remove=lambda op, row: remove(op, row.name),
+        remove=prune or (lambda op, row: remove(op, row.name)),
     )

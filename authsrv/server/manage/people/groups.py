@@ -1,6 +1,8 @@
 """Groups. One also comes into being when a user joins it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -8,19 +10,21 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import text
+from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.server import resources
 from authsrv.server.access import group_uses
 from authsrv.server.accounts import users
-from authsrv.server.core.db.models import Group, Membership, Provider, ScimGroup, User
+from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
+from authsrv.server.core.protections import PROTECTS
 from authsrv.server.core.records import differences
 from authsrv.server.federation.scim import former_groups
 from authsrv.server.federation.scim import groups as scim_groups
-from authsrv.server.manage.base import listing
+from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import STRICT, ByName, ask
+from authsrv.server.manage.base.inputs import RESOURCES, STRICT, ByName, Flag, ask
 from authsrv.server.manage.base.kind import Kind, Section
-from authsrv.server.manage.base.listing import Listing, Page, Search, View
+from authsrv.server.manage.base.listing import Listing, Page, Search, View, read_from
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.servers import tool_effects
 
@@ -31,11 +35,27 @@ _MAX_COMPARED = 2000
 class NewGroup:
     name: Annotated[str, ask("Name")]
     description: Annotated[str, ask("Description")] = ""
+    only: Annotated[
+        Sequence[str],
+        ask(
+            "Its members may use only these MCP servers",
+            "For guests. It gives no access. With none, there is no limit.",
+        ),
+        Flag(
+            "--only",
+            "Its members may use no resource but these. `none` is an empty list.",
+            "RESOURCE",
+            never_empty=True,
+        ),
+        RESOURCES,
+        PROTECTS,
+    ] = ()
 
 
 class GroupView(View):
     name: str
     description: str
+    only: list[str] | None = read_from("only_resources")
     may_replace: str | None = Field(None, description="The earlier group whose name it has. Merge it, or detach it.")
 
 
@@ -73,7 +93,8 @@ def note_unknown(op: Operation, named: Iterable[str], *, outcome: str = "") -> N
 
 
 def _as_input(group: Group) -> NewGroup:
-    return NewGroup(group.name, group.description)
+    only = [short_names.NONE] if group.only_resources == [] else group.only_resources or ()
+    return NewGroup(group.name, group.description, only)
 
 
 def _require(db: Session, typed: str, *, locked: bool = False) -> Group:
@@ -90,19 +111,47 @@ def put(op: Operation, wanted: NewGroup) -> Group:
     stored = op.db.get(Group, name)
     before = _as_input(stored) if stored else None
     group = op.db.merge(Group(name=name, description=text.clean(wanted.description)))
+    _set_only(op, group, wanted.only)
     op.changed("group.put", name, differences.between("group", name, before, _as_input(group)))
     return group
 
 
+def _set_only(op: Operation, group: Group, typed: Sequence[str]) -> None:
+    keys = inputs.resource_keys(url for url in typed if url != short_names.NONE)
+    for key in set(keys).difference(group.only_resources or ()):
+        op.last_steps["listed resource", key] = partial(_require_resource, op.db, key)
+    group_uses.limit_members(op.change, group, keys if typed else None)
+
+
+def _require_resource(db: Session, key: str) -> None:
+    """This comes last, since a file adds its resources after its groups."""
+    resources.require_typed(db, key)
+
+
+def forget_resource(op: Operation, resource: Resource) -> None:
+    """Call this when it is removed, so that guests do not get whatever is next given its URL."""
+    for group in op.db.scalars(select(Group).where(Group.only_resources.is_not(None))).all():
+        if resource.key in (group.only_resources or ()):
+            before = _as_input(group)
+            group.only_resources = [key for key in group.only_resources or () if key != resource.key]
+            op.changed("group.put", group.name, differences.between("group", group.name, before, _as_input(group)))
+            if not group.only_resources:
+                op.notes.append(
+                    f"The members of {group.name} could use only {resource.label}, and now can use nothing."
+                )
+
+
 @KIND.action("add", "Add a group", previewed=False)
 def _add(op: Operation, given: NewGroup) -> Outcome:
-    """Add a group. One that exists keeps its description, unless you give another."""
+    """Add a group. One that exists keeps the settings that you do not give."""
     stored = op.db.get(Group, _check_name(given.name))
     if stored and given.description.strip():
         op.notes.append(f"The group {stored.name} existed already. Its description was “{stored.description}”.")
     elif stored:
-        op.notes.append(f"The group {stored.name} existed already, and is unchanged.")
-        given = _as_input(stored)
+        op.notes.append(f"The group {stored.name} existed already{'' if given.only else ', and is unchanged'}.")
+        given = replace(given, description=stored.description)
+    if stored and not given.only:
+        given = replace(given, only=_as_input(stored).only)
     return Outcome(f"Adding {given.name}", record=GroupView.record(put(op, given)))
 
 
@@ -168,6 +217,8 @@ def _detach(op: Operation, typed: str) -> None:
 
 
 def note_widening(op: Operation, name: str) -> None:
+    if group_uses.is_for_guests(op.db, name):
+        op.notes.append(f"This widens access. The members of {name} will no longer be held to its list of MCP servers.")
     restricting = group_uses.restricting_tool_rules(op.db, name)
     for resource in dict.fromkeys(resource for resource, _ in restricting):
         rules = text.clean("; ".join(str(rule) for owner, rule in restricting if owner is resource), 600)
@@ -176,17 +227,17 @@ def note_widening(op: Operation, name: str) -> None:
     group_uses.audit_widening(op.db, op.actor, name)
 
 
-def _not_provisioned(db: Session) -> dict[str, Group]:
-    """A configuration file neither lists nor prunes the groups that come by SCIM, or came."""
+def _for_file(db: Session) -> dict[str, Group]:
+    """A configuration file has no group that comes by SCIM, or came, unless it is for guests."""
     is_ours = Group.name.not_in(select(ScimGroup.group_name)) & Group.former_name_key.is_(None)
-    query = select(Group).where(is_ours).order_by(Group.name)
+    query = select(Group).where(is_ours | Group.only_resources.is_not(None)).order_by(Group.name)
     return {group.name: group for group in db.scalars(query)}
 
 
 KIND.section = Section(
     table="group",
     input=NewGroup,
-    stored=_not_provisioned,
+    stored=_for_file,
     key=lambda db, wanted, unmatched: _check_name(wanted.name),
     as_input=_as_input,
     label=lambda group: group.name,

@@ -20,6 +20,7 @@ from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import Listing, Page, Search, View
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people.users import disable
+from authsrv.server.manage.servers import tool_rules
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -119,6 +120,7 @@ def _merge(op: Operation, given: Merge) -> Outcome:
     if restricting:
         editing.set_groups(db, op.actor, first, [*first.groups, *restricting])
         op.notes.append(f"{first.name} joins {', '.join(restricting)}, since rules hold those groups back.")
+    tool_rules.pass_on_restrictions(op, twin, first)
     op.notes.append(
         f"Tools know {twin.name} by its own subject, {twin.id}, and {first.name} by {first.id}. Whatever they keep for "
         "the twin stays with the twin, as do its password, passkeys, connections and the other groups that you gave it."

@@ -58,7 +58,8 @@ def _user_as_logged(db: Session, typed: str) -> str:
 
 def _resource_as_logged(db: Session, typed: str) -> str:
     if "://" not in typed:
-        return db.scalar(select(Resource.url).where(resources.named(typed)).limit(1)) or typed
+        short_name_first = (Resource.short_name == typed.lower()).desc()
+        return db.scalar(select(Resource.url).where(resources.named(typed)).order_by(short_name_first)) or typed
     is_logged = db.scalar(select(1).where(LoggedCall.resource == typed).limit(1))
     return typed if is_logged else resources.require_typed(db, typed).url
 

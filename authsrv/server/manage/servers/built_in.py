@@ -1,4 +1,4 @@
-"""Registering the resources of the built-in proxy as it starts. What an admin has set on them stays."""
+"""Registering the built-in proxy's resources, at its start and at each reload. What an admin has set stays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from authsrv.protocol import urls
+from authsrv.protocol import short_names, urls
 from authsrv.protocol.errors import InputError
 from authsrv.server import resources
 from authsrv.server.accounts import users
@@ -15,6 +15,7 @@ from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.servers import resource_moves
 from authsrv.server.manage.servers import resources as manage_resources
+from authsrv.server.manage.servers.resource_settings import NewResource
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,19 @@ class Served:
 def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -> Outcome:
     """`last_issuer` is that of the last start, or None at an installation's first."""
     marked = op.db.scalars(select(Resource).where(Resource.served_path.is_not(None))).all()
+    paths = {_path(op, wanted.url) for wanted in served}
+    for stored in marked:
+        if stored.upstream:
+            _keep_stored(op, stored, paths)
     still_at_their_url = {urls.resource_key(wanted.url) for wanted in served}
-    unclaimed = {resource.served_path: resource for resource in marked if resource.key not in still_at_their_url}
+    unclaimed = {
+        resource.served_path: resource
+        for resource in marked
+        if not resource.upstream and resource.key not in still_at_their_url
+    }
     for wanted in served:
         path = _path(op, wanted.url)
-        resource = _find_or_move(op, wanted, unclaimed.pop(path, None))
+        resource = _find_or_move(op, wanted, unclaimed.pop(path, None)) or _claim_by_name(op, wanted, unclaimed, paths)
         if resource:
             _complete(op, resource, wanted)
         else:
@@ -60,6 +69,32 @@ def _path(op: Operation, url: str) -> str:
     key = urls.resource_key(url)
     issuer = urls.resource_key(op.instance.settings.issuer)
     return key.removeprefix(issuer) if key.startswith(f"{issuer}/") else urls.parse(key).path
+
+
+def _keep_stored(op: Operation, resource: Resource, paths_in_file: set[str]) -> None:
+    if resource.served_path in paths_in_file:
+        raise InputError(
+            f"{resource.served_path} is served from the database already. Give the file's server another name, or run "
+            f"`authsrv resource remove {resource.short_name}`"
+        )
+    resource_moves.follow_issuer(op, resource)
+
+
+def _short_name(op: Operation, wanted: Served) -> str:
+    """Never from the host, which differs between staging and production."""
+    return short_names.derive(wanted.name, _path(op, wanted.url))
+
+
+def _claim_by_name(
+    op: Operation, wanted: Served, unclaimed: dict[str | None, Resource], paths_in_file: set[str]
+) -> Resource | None:
+    """The settings that wait under its short name at another path, as after `apply` on a new installation."""
+    resource = resources.by_short_name(op.db, _short_name(op, wanted))
+    if resource is None or resource.served_path in paths_in_file or unclaimed.get(resource.served_path) is not resource:
+        return None
+    del unclaimed[resource.served_path]
+    resource_moves.move(op, resource, wanted.url)
+    return resource
 
 
 def _find_or_move(op: Operation, wanted: Served, served_before: Resource | None) -> Resource | None:
@@ -88,9 +123,9 @@ def _refuse_if_unclear(op: Operation, wanted: Served, last_url: str | None) -> N
 def _add(op: Operation, wanted: Served, *, is_first_start: bool) -> Resource:
     scopes = dict.fromkeys(wanted.all_scopes, "")
     who = wanted.who or {"admins_only": not is_first_start}
-    new = manage_resources.NewResource(
-        wanted.url, scopes, wanted.base_scopes, name=wanted.name, description=wanted.description, **who
-    )
+    short_name = manage_resources.free_short_name(op.db, _short_name(op, wanted))
+    names: dict[str, Any] = {"name": wanted.name, "short_name": short_name, "description": wanted.description}
+    new = NewResource(wanted.url, scopes, wanted.base_scopes, **names, **who)
     return manage_resources.add(op, new)[0]
 
 
@@ -113,7 +148,7 @@ def _apply_who(op: Operation, resource: Resource, wanted: Served) -> None:
         op.notes.append(f"{resource.url} is listed for {entry_says}, but an admin has since changed that, which holds.")
     elif resource.admins_only:
         op.notes.append(
-            f"{resource.url} is only for admins. To open it, run `authsrv resource set {resource.url}` with "
+            f"{resource.url} is only for admins. To open it, run `authsrv resource set {resource.short_name}` with "
             "--everyone or --group GROUP."
         )
     resource.served_for = entry_says

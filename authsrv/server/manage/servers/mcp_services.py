@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from authsrv.protocol.errors import InputError
 from authsrv.server.connections import discovery, registration
-from authsrv.server.connections.discovery import Discovery, NewServerError
+from authsrv.server.connections.discovery import Discovery, Leniency, NewServerError
 from authsrv.server.connections.registration import Registered
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.instance import Instance
@@ -16,7 +16,7 @@ from authsrv.server.manage.base.operation import Operation
 class _WantedService:
     name: str
     url: str
-    allow_private: bool
+    leniency: Leniency
     accepting: str
     client_id: str
     scopes: tuple[str, ...]
@@ -42,7 +42,7 @@ def set_up(op: Operation, service: Service, *, needs_identity: bool, accepting: 
     wanted = _WantedService(
         name=service.name,
         url=service.mcp,
-        allow_private=service.allow_private,
+        leniency=Leniency.of(service),
         accepting=accepting,
         client_id=service.client_id,
         scopes=tuple(service.scopes),
@@ -70,7 +70,7 @@ def set_up(op: Operation, service: Service, *, needs_identity: bool, accepting: 
 
 async def _find(instance: Instance, wanted: _WantedService, pinned: Discovery | None) -> _Found:
     found = await discovery.discover(
-        instance.fetcher, wanted.url, allow_private=wanted.allow_private, pinned=pinned, accepting=wanted.accepting
+        instance.fetcher, wanted.url, wanted.leniency, pinned=pinned, accepting=wanted.accepting
     )
     if not wanted.needs_identity:
         return _Found(found)

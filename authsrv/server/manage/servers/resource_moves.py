@@ -11,9 +11,10 @@ from authsrv.protocol.errors import InputError
 from authsrv.server import resources
 from authsrv.server.access.change import changing
 from authsrv.server.core import data_folder
-from authsrv.server.core.db.models import Client, Grant, Provider, Resource, RuleRow, Service
+from authsrv.server.core.db.models import Client, Grant, Group, Provider, Resource, RuleRow, Service
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base.operation import Operation
+from authsrv.server.resources import stored
 from authsrv.server.tools import rulebooks
 
 _LISTS_OF_KEYS: tuple[Any, ...] = (
@@ -21,6 +22,7 @@ _LISTS_OF_KEYS: tuple[Any, ...] = (
     Client.only_resources,
     Provider.vouch_resources,
     Service.resources,
+    Group.only_resources,
 )
 
 
@@ -41,8 +43,17 @@ def move(op: Operation, resource: Resource, url: str) -> None:
     resource.is_gone = False
     _rename_key(op, old_key, new_key)
     rulebooks.mark_changed(op.db, resource)
+    if resource.upstream:
+        stored.mark_changed(op.db)
     op.changed("resource.move", url, differences.between("resource", url, {"url": old_url}, {"url": url}))
     op.notes.append(f"{old_url} is now {url}, with all of its settings. Its grants end, so clients must connect again.")
+
+
+def follow_issuer(op: Operation, resource: Resource) -> None:
+    """Move a stored upstream to its path under the present issuer, unless it is there."""
+    url = f"{op.instance.settings.issuer}{resource.served_path}"
+    if urls.resource_key(url) != resource.key:
+        move(op, resource, url)
 
 
 def _rename_key(op: Operation, old_key: str, new_key: str) -> None:

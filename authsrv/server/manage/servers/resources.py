@@ -1,166 +1,62 @@
 """Resources: the MCP servers that tokens are issued for."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import field, fields, replace
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from authsrv.protocol import secret, text, urls
+from authsrv.outbound import survey
+from authsrv.protocol import secret, short_names, text, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import tool_rules
-from authsrv.protocol.oauth import policy, scopes
+from authsrv.protocol.mcp.health import Health
 from authsrv.protocol.oauth.policy import Verdict
 from authsrv.server import resources
 from authsrv.server.access import reconcile
-from authsrv.server.accounts import users
-from authsrv.server.clients import rulebook
 from authsrv.server.core.db import versions
 from authsrv.server.core.db.models import Resource, Service, Tool
 from authsrv.server.core.db.statements import insert_new
-from authsrv.server.core.protections import PROTECTS, Protects
 from authsrv.server.core.records import differences
-from authsrv.server.core.records.differences import Difference
-from authsrv.server.manage.base import inputs, leaks, listing
+from authsrv.server.core.records.differences import Difference, SecretChange
+from authsrv.server.manage.base import leaks, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import GROUPS, RARE, STRICT, Flag, Form, ask, target
+from authsrv.server.manage.base.inputs import STRICT, Flag, ask, target
 from authsrv.server.manage.base.kind import Kind, Section
 from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people import groups, own_login
-from authsrv.server.manage.servers import resource_moves, tool_effects
-from authsrv.server.resources import built_in
+from authsrv.server.manage.servers import (
+    health,
+    pausing,
+    resource_entries,
+    resource_moves,
+    resource_settings,
+    tool_effects,
+    upstream_settings,
+    upstreams,
+)
+from authsrv.server.manage.servers.resource_settings import NewResource, as_input
+from authsrv.server.manage.servers.upstream_settings import PastedUpstream
+from authsrv.server.resources import built_in, stored
 from authsrv.server.tools import rulebooks
-
-TOOL_CHANGES = ("accept", "review")
-MAX_URL_LENGTH = 512
-# All of them may go into one token, which must stay under 8 KiB.
-MAX_SCOPE_CHARACTERS = 1500
-
-
-def _parse_scope_flags(items: list[str]) -> dict[str, str]:
-    return {name: words for name, _, words in (item.partition("=") for item in items)}
-
-
-def _parse_exchange_flags(items: list[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for item in items:
-        url, _, scope = item.partition("=")
-        found.setdefault(url, []).append(scope)
-    return found
-
-
-def _is_stricter_than_the_servers(db: Session, stored: "NewResource") -> bool:
-    return policy.VERDICTS.index(stored.default_verdict) > policy.VERDICTS.index(rulebook.load(db).options.default)
-
-
-@dataclass(frozen=True, config=STRICT)
-class NewResource:
-    url: Annotated[str, ask("URL", "The one that clients connect to, such as https://notes.example.com/mcp.")]
-    name: Annotated[str, ask("Name", "Users see it at consent, and in their list of servers.")] = field(
-        default="", kw_only=True
-    )
-    description: Annotated[str, ask("Description", "One line on what it is for.")] = field(default="", kw_only=True)
-    scopes: Annotated[
-        Mapping[str, str],
-        ask("Scopes", "Such as: notes:read = Read your notes"),
-        Flag("--scope", "A scope, and its words at consent.", "NAME[=TEXT]", _parse_scope_flags),
-    ] = field(default_factory=dict)
-    default_scopes: Annotated[
-        Sequence[str],
-        ask("Default scopes", "Ticked when a client names none; all if empty."),
-        Flag("--default-scope"),
-        Form(picks="own scopes"),
-    ] = ()
-    tick_all: Annotated[
-        bool, ask("Tick every scope at consent", "For clients that cannot ask for more scopes later.")
-    ] = field(default=False, kw_only=True)
-    groups: Annotated[
-        Sequence[str],
-        ask("Only for users in these groups"),
-        Flag("--group"),
-        GROUPS,
-        Protects(unless_given=("admins_only", "everyone")),
-    ] = ()
-    admins_only: Annotated[
-        bool,
-        ask("Only for admins", "That keeps machines out too. With neither this nor a group, it is for everyone."),
-        Protects(unless_given=("groups", "everyone")),
-    ] = field(default=False, kw_only=True)
-    everyone: Annotated[bool, ask("For every user", "It lifts --admins-only and --group."), Form(omitted=True)] = field(
-        default=False, kw_only=True
-    )
-    scope_groups: Annotated[
-        Mapping[str, Sequence[str]],
-        ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
-        Flag(
-            "--scope-group",
-            "Give a scope only to a group.",
-            "SCOPE=GROUP",
-            partial(inputs.parse_pairs, "--scope-group"),
-        ),
-        Form(picks="scope groups"),
-        PROTECTS,
-    ] = field(default_factory=dict)
-    default_verdict: Annotated[
-        str | None,
-        Field(title="Default verdict", description="Empty for the server's.", examples=list(policy.VERDICTS)),
-        RARE,
-        Protects(when=_is_stricter_than_the_servers),
-    ] = None
-    is_default: Annotated[bool, ask("Assume this resource when a client names none"), Flag("--default"), RARE] = False
-    algorithm: Annotated[
-        Literal["ES256", "RS256"], ask("Signing algorithm", "RS256 is for verifiers without ES256."), RARE
-    ] = "ES256"
-    second_factor: Annotated[bool, ask("Require a passkey or second factor"), PROTECTS] = False
-    require_dpop: Annotated[bool, ask("Require DPoP", "Few MCP clients can do it yet."), RARE, PROTECTS] = False
-    personal_tokens: Annotated[bool, ask("Let users make personal access tokens for it"), RARE] = False
-    pass_email: Annotated[
-        bool, ask("Put the user's email address into tokens", "Consent says so. The app can read it too."), RARE
-    ] = field(default=False, kw_only=True)
-    sign_in: Annotated[
-        str,
-        ask("Its users sign in at this app", "Only that app's users may then use it. Empty for our own users."),
-        Flag(metavar="PROVIDER"),
-        Form(picks="apps", rare=True),
-        PROTECTS,
-    ] = field(default="", kw_only=True)
-    tool_changes: Annotated[
-        str,
-        Field(
-            title="New and changed tools",
-            description="With review, each is hidden until an admin accepts it.",
-            examples=list(TOOL_CHANGES),
-        ),
-        Flag(metavar="accept|review"),
-        PROTECTS,
-    ] = field(default="accept", kw_only=True)
-    tool_default: Annotated[
-        str,
-        Field(title="Calls that no rule matches", examples=list(tool_rules.VERDICTS)),
-        Flag(metavar="allow|ask|deny"),
-        PROTECTS,
-    ] = field(default="allow", kw_only=True)
-    exchanges: Annotated[
-        Mapping[str, Sequence[str]],
-        ask("It may call these resources for its users", "With these scopes: https://mail.example.com/mcp = mail:read"),
-        Flag("--exchange", "It may call that resource for its users.", "URL[=SCOPE]", _parse_exchange_flags),
-        Form(picks="resource scopes", rare=True),
-    ] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, config=STRICT)
 class ByUrl:
-    url: Annotated[str, target("Resource")]
+    url: Annotated[str, target("Resource"), Flag(help="Its URL or short name.", metavar="RESOURCE")]
 
 
 @dataclass(frozen=True, config=STRICT)
 class ResourceMove(ByUrl):
-    new_url: Annotated[str, ask("New URL")]
+    new_url: Annotated[str, ask("New URL", "For a server that has an upstream, a new short name.")]
+
+
+@dataclass(frozen=True, config=STRICT)
+class ResourcePause(ByUrl):
+    reason: Annotated[str, ask("Reason", "Callers are told it, and anyone can read it.")] = ""
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -169,9 +65,12 @@ class ResourceRotation(ByUrl):
 
 
 class ResourceView(View):
+    short_name: str
     url: str
+    health: Health = "unknown"
     name: str
     description: str
+    upstream: str = Field(description="If authsrv serves it from the database.")
     scopes: dict[str, str]
     default_scopes: list[str]
     tick_all: bool
@@ -199,41 +98,91 @@ class ResourceView(View):
 
 def search_resources(db: Session, search: Search) -> Page[ResourceView]:
     without_slash = Search(q=search.words.rstrip("/"))  # A URL is often pasted with one at its end.
-    matching = listing.containing(without_slash, Resource.url, Resource.name, Resource.description)
+    matching = listing.containing(without_slash, Resource.url, Resource.name, Resource.short_name, Resource.description)
     query = select(Resource).where(resources.REGISTERED, *matching)
-    return listing.page(db, ResourceView, query, search, Resource.key)
+    page = listing.page(db, ResourceView, query, search, Resource.key)
+    rows = resources.by_url(db, (item.url for item in page.items))
+    states = health.states(db, set(rows.values()))
+    for item in page.items:
+        item.health = states[rows[item.url].key].health
+    return page
 
 
 KIND = Kind(
     "resources",
     "MCP servers that tokens are issued for.",
-    Listing(ResourceView, search_resources, "No resources yet. Add one with `authsrv resource add URL`."),
+    Listing(ResourceView, search_resources, "No resources yet. Add one with `authsrv resource add`."),
     key="url",
     has_page=True,
 )
 
 
-def add(op: Operation, wanted: NewResource) -> tuple[Resource, str]:
+def add(op: Operation, wanted: NewResource, *, from_file: bool = False) -> tuple[Resource, str]:
     """Returns the resource and its secret, which is not stored."""
-    url = _check_url(wanted.url)
-    columns = _columns(wanted) | _who_may_use(wanted, None)
+    identity = _identity_of_new(op, wanted, from_file=from_file)
+    url = identity["url"]
+    is_served = "served_path" in identity
+    if is_served and not (wanted.everyone or wanted.groups or from_file):
+        wanted = replace(wanted, admins_only=True)
+    columns = resource_settings.columns(wanted) | resource_settings.who_may_use(wanted, None)
     resource_secret = secret.new(resources.SECRET_PREFIX)
     _note_unknown_groups(op, columns)
     if wanted.is_default:
         _clear_default(op)
-    if not insert_new(
-        op.db, Resource, url=url, key=urls.resource_key(url), secret_digest=secret.digest(resource_secret), **columns
-    ):
+    digest = secret.digest(resource_secret)
+    if not insert_new(op.db, Resource, key=urls.resource_key(url), secret_digest=digest, **identity, **columns):
         raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
     resource = resources.require_typed(op.db, url)
+    hidden = upstreams.store(op, resource, wanted, from_file=from_file)
     _check_sign_in_last(op, resource)
     if rulebooks.has_rules(op.db, resource):
-        rulebooks.mark_changed(op.db, resource)
-        op.notes.append("Its guard needs the secret, or else it answers every tool call with 503.")
-    op.changed(
-        "resource.add", url, _difference(resource, None), **{name: value for name, value in columns.items() if value}
-    )
+        rulebooks.publish(op.db, resource, rulebooks.load(op.db, resource))
+        if not is_served:
+            op.notes.append("Its guard needs the secret, or else it answers every tool call with 503.")
+    if resource.is_gone:
+        op.notes.append(f"{resource.short_name} has no upstream. Its settings wait until the proxy's file serves it.")
+    details = {name: value for name, value in columns.items() if value}
+    op.changed("resource.add", url, _difference(resource, None, hidden), **details)
     return resource, resource_secret
+
+
+def _identity_of_new(op: Operation, wanted: NewResource, *, from_file: bool) -> dict[str, Any]:
+    """The columns that say where it is. A file may name a server that the proxy's own file has yet to serve."""
+    name = short_names.as_typed(wanted.url)
+    has_upstream = bool(wanted.upstream.strip())
+    if name is None and not has_upstream:
+        url = resource_settings.check_url(wanted.url)
+        if existing := resources.find(op.db, url):
+            raise InputError(f"that resource is already registered, as {existing.url}")
+        if wanted.short_name.strip():
+            return {"url": url, "short_name": _require_free(op.db, wanted.short_name)}
+        parsed = urls.parse(url)
+        return {
+            "url": url,
+            "short_name": free_short_name(op.db, short_names.derive(wanted.name, parsed.path, parsed.host)),
+        }
+    if not has_upstream and not from_file:
+        raise InputError(f"give the URL that clients connect to; or to have authsrv serve {name}, give its --upstream")
+    path = upstream_settings.served_path(wanted.url)
+    return {
+        "url": op.instance.settings.issuer + path,
+        "short_name": _require_free(op.db, wanted.short_name.strip() or wanted.url),
+        "served_path": path,
+        "is_gone": not has_upstream,
+    }
+
+
+def free_short_name(db: Session, wanted: str) -> str:
+    """It, or else it with a number."""
+    alike = select(Resource.short_name).where(Resource.short_name.startswith(wanted))
+    return short_names.first_free(wanted, set(db.scalars(alike)))
+
+
+def _require_free(db: Session, typed: str) -> str:
+    name = short_names.parse(typed)
+    if other := resources.by_short_name(db, name):
+        raise InputError(f"{name} is already the short name of {other.url}; choose another, or change that resource")
+    return name
 
 
 def _check_sign_in_last(op: Operation, resource: Resource) -> None:
@@ -241,8 +190,8 @@ def _check_sign_in_last(op: Operation, resource: Resource) -> None:
     op.last_steps["sign-in", resource.id] = partial(own_login.check_sign_in, op.db, resource)
 
 
-def _difference(resource: Resource, before: NewResource | None) -> Difference:
-    return differences.between("resource", resource.url, before, as_input(resource))
+def _difference(resource: Resource, before: NewResource | None, hidden: dict[str, SecretChange]) -> Difference:
+    return differences.between("resource", resource.url, before, as_input(resource), hidden)
 
 
 def _clear_default(op: Operation) -> None:
@@ -257,31 +206,67 @@ def _note_unknown_groups(op: Operation, columns: dict[str, Any]) -> None:
 
 @KIND.action("add", "Add a resource", previewed=False)
 def _add(op: Operation, given: NewResource) -> Outcome:
-    """Register an MCP server by the URL that clients connect to."""
-    resource, op.secrets["secret"] = add(op, given)
-    advice = "The secret is shown once. The guard needs it for tool rules, the logs, connections and token exchange."
-    return Outcome(f"Adding {resource.label}", id=resource.url, record=ResourceView.record(resource), advice=advice)
+    """Register a guarded MCP server by its URL. Or give a short name and --upstream, and authsrv serves it."""
+    resource, resource_secret = add(op, given)
+    if resource.upstream:
+        advice = f"Give clients this URL: {resource.url}"
+        if resource.admins_only and not given.admins_only:
+            op.notes.append("It is only for admins, until you open it to groups (--group) or to everyone (--everyone).")
+    else:
+        op.secrets["secret"] = resource_secret
+        advice = (
+            "The secret is shown once. The guard needs it for tool rules, the logs, connections and token exchange."
+        )
+    record = ResourceView.record(resource)
+    del record["health"]
+    return Outcome(f"Adding {resource.label}", id=resource.url, record=record, advice=advice)
 
 
-def as_input(resource: Resource) -> NewResource:
-    stored = [setting.name for setting in fields(NewResource) if setting.name != "everyone"]
-    return NewResource(**{name: getattr(resource, name) for name in stored})
+@KIND.action("serve", "Add an MCP server", has_command=False)
+def _serve(op: Operation, given: PastedUpstream) -> Outcome:
+    """Paste the URL of an MCP server. authsrv looks at what is there, and then serves it behind sign-in."""
+    settings = dict(vars(given))
+    short_name = settings.pop("short_name").strip() or _short_name_for_pasted(op.db, given)
+    return _add(op, NewResource(short_name, **settings))
 
 
-def _store(op: Operation, resource: Resource, wanted: NewResource) -> None:
+def _short_name_for_pasted(db: Session, given: PastedUpstream) -> str:
+    """A vendor's host says more than its path."""
+    host = urls.parse(survey.parse_target(given.upstream)).host
+    derived = short_names.derive(given.name, "", host)
+    return free_short_name(db, f"{derived}-mcp" if derived in upstream_settings.OWN_PATHS else derived)
+
+
+def _store(op: Operation, resource: Resource, wanted: NewResource, *, from_file: bool = False) -> None:
     """The URL stays as it was first spelt, since it is every token's audience."""
     if wanted.is_default and not resource.is_default:
         _clear_default(op)
     before = as_input(resource)
-    columns = _columns(wanted) | _who_may_use(wanted, resource)
+    columns = resource_settings.columns(wanted) | resource_settings.who_may_use(wanted, resource)
+    if wanted.short_name.strip().lower() not in ("", resource.short_name):
+        columns["short_name"] = _require_free(op.db, wanted.short_name)
     if any(columns[name] != getattr(resource, name) for name in ("tool_default", "tool_changes")):
         tool_effects.watch(op, resource)
     changed = op.set_fields(resource, columns)
+    if wanted.upstream.strip() and not resource.upstream:
+        _take_over_from_file(op, resource)
+    hidden = upstreams.store(op, resource, wanted, from_file=from_file)
     _check_sign_in_last(op, resource)
     if changed.get("tool_changes") == "accept":
         _release_held_tools(op, resource)
+    if "short_name" in changed and resource.upstream:
+        op.notes.append(f"Its URL stays {resource.url}. `authsrv resource move` changes that.")
     _note_unknown_groups(op, changed)
-    op.changed("resource.change", resource.url, _difference(resource, before), **changed)
+    op.changed("resource.change", resource.url, _difference(resource, before, hidden), **changed)
+
+
+def _take_over_from_file(op: Operation, resource: Resource) -> None:
+    if resource.served_path is None:
+        raise InputError(f"{resource.url} has a guard of its own. To have authsrv serve it, add it under a short name")
+    if not resource.is_gone:
+        raise InputError("authsrv serves it from its file or command; take it out of that first")
+    resource.is_gone = False
+    resource_moves.follow_issuer(op, resource)
 
 
 def _release_held_tools(op: Operation, resource: Resource) -> None:
@@ -315,9 +300,41 @@ def _move(op: Operation, given: ResourceMove) -> Outcome:
     resource = resources.require_typed(op.db, given.url)
     if resource.key in built_in.upstreams_by_key:
         raise InputError("authsrv is serving it at that URL; change its file or command first")
-    resource_moves.move(op, resource, _check_url(given.new_url))
-    resource.served_path = None
+    if resource.upstream:
+        resource.served_path = upstream_settings.served_path(given.new_url)
+        if short_names.parse(given.new_url) != resource.short_name:
+            resource.short_name = _require_free(op.db, given.new_url)
+        resource_moves.follow_issuer(op, resource)
+    else:
+        resource_moves.move(op, resource, resource_settings.check_url(given.new_url))
+        resource.served_path = None
     return Outcome(f"Moving {given.url.strip()} to {resource.url}", id=resource.url)
+
+
+@KIND.action("pause", "Pause the resource")
+def _pause(op: Operation, given: ResourcePause) -> Outcome:
+    """Stop an MCP server within 2 seconds: its calls, its streams and its processes. Nobody has to connect again."""
+    resource = resources.require_typed(op.db, given.url)
+    pausing.pause(op, resource, given.reason)
+    return Outcome(f"Pausing {resource.label} stops all its calls, and", id=resource.url)
+
+
+@KIND.action("resume", "Resume the resource")
+def _resume(op: Operation, given: ByUrl) -> Outcome:
+    """Let a paused MCP server be used again."""
+    resource = resources.require_typed(op.db, given.url)
+    pausing.resume(op, resource)
+    return Outcome(f"Resuming {resource.label}", id=resource.url)
+
+
+@KIND.action("inspect", "Look at the upstream again")
+def _inspect(op: Operation, given: ByUrl) -> Outcome:
+    """Look at a resource's upstream again. If it has an OAuth of its own and no service yet, add that."""
+    resource = resources.require_typed(op.db, given.url)
+    if not resource.upstream:
+        raise InputError(f"{resource.short_name} has no stored upstream; `authsrv check` tests any MCP server")
+    upstreams.inspect(op, resource, as_input(resource))
+    return Outcome(f"Looking at {resource.label}", id=resource.url)
 
 
 @KIND.action("rotate-secret", "Replace the resource's secret")
@@ -327,13 +344,13 @@ def _rotate_secret(op: Operation, given: ResourceRotation) -> Outcome:
     op.secrets["secret"] = secret.new(resources.SECRET_PREFIX)
     resource.secret_digest = secret.digest(op.secrets["secret"])
     resource.confirmed_at = None  # No guard can get its tool rules until it has the new secret.
-    its_services = [service.id for service in op.db.scalars(select(Service)) if resource.key in service.resources]
+    its_services = [service.id for service in stored.services_of(op.db, resource)]
     versions.outdate(op.db, Service, Service.id.in_(its_services))  # Nor may it keep users' credentials.
     op.changed("resource.secret", resource.url, differences.of_secret("resource", resource.url, "secret"))
     leaks.after_replacing(op, "secret", reconcile.exchanged_by(op.db, [resource.id]), revoke=given.revoke)
     doing = "Replacing the secret stops the old one at once, and"
     advice = "The secret is shown once. Give it to the guard, and restart that."
-    return Outcome(doing, id=given.url, record={"url": given.url}, advice=advice)
+    return Outcome(doing, id=given.url, record={"url": resource.url}, advice=advice)
 
 
 @KIND.action_on(ByUrl, "remove", "Remove the resource", "Removing {}")
@@ -343,20 +360,27 @@ def remove(op: Operation, url: str) -> str:
     removal = differences.between("resource", resource.url, as_input(resource), None)
     rulebooks.mark_changed(op.db, resource)
     if resource.key in built_in.upstreams_by_key:
-        op.notes.append("Take it out of authsrv's file or command too, or the next start adds it again, for admins.")
+        op.notes.append("Take it out of authsrv's file or command too, or the next reload adds it again, for admins.")
+    if resource.upstream:
+        for service in stored.services_of(op.db, resource):
+            upstreams.detach(op, resource, service)
+        stored.mark_changed(op.db)
+    groups.forget_resource(op, resource)
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
 
 
 def _put(op: Operation, wanted: NewResource, resource: Resource | None) -> Resource:
     if resource:
-        _store(op, resource, wanted)
-    else:
-        resource, op.secrets[wanted.url.strip()] = add(op, wanted)
+        _store(op, resource, wanted, from_file=True)
+        return resource
+    resource, resource_secret = add(op, wanted, from_file=True)
+    if resource.served_path is None:
+        op.secrets[resource.url] = resource_secret
     return resource
 
 
-def _stored(db: Session) -> dict[str, Resource]:
+def _all_by_key(db: Session) -> dict[str, Resource]:
     registered = select(Resource).where(resources.REGISTERED).order_by(Resource.key)
     return {resource.key: resource for resource in db.scalars(registered)}
 
@@ -364,84 +388,11 @@ def _stored(db: Session) -> dict[str, Resource]:
 KIND.section = Section(
     table="resource",
     input=NewResource,
-    stored=_stored,
-    key=lambda db, wanted, unmatched: urls.resource_key(_check_url(wanted.url)),
+    stored=_all_by_key,
+    key=lambda db, wanted, unmatched: resource_entries.key_of(db, wanted),
     as_input=as_input,
+    as_entry=resource_entries.as_entry,
     label=lambda resource: resource.url,
     put=_put,
     remove=lambda op, resource: remove(op, resource.url),
 )
-
-
-def _check_url(typed: str) -> str:
-    url = typed.strip()
-    urls.parse_server(url, "a resource")
-    if len(url) > MAX_URL_LENGTH:
-        raise InputError(f"a resource's URL may have at most {MAX_URL_LENGTH} characters")
-    return url
-
-
-def _columns(wanted: NewResource) -> dict[str, Any]:
-    """Check the settings, and return the columns that they set."""
-    scope_groups = {name.strip(): users.check_groups(names) for name, names in wanted.scope_groups.items()}
-    without_groups = [name for name, names in scope_groups.items() if not names]
-    if without_groups:
-        raise InputError(f"name the groups that may have the scope {without_groups[0]}")
-    defaults = scopes.split_typed(wanted.default_scopes)
-    if wanted.require_dpop and wanted.personal_tokens:
-        raise InputError("a personal access token cannot do DPoP, so a resource cannot have both")
-    return {
-        "name": text.clean(wanted.name, 80),
-        "description": text.clean(wanted.description, 300),
-        "tick_all": wanted.tick_all,
-        "pass_email": wanted.pass_email,
-        "sign_in": wanted.sign_in.strip().lower(),
-        "tool_changes": inputs.require_choice("tool_changes", wanted.tool_changes, TOOL_CHANGES),
-        "tool_default": inputs.require_choice("tool_default", wanted.tool_default, tool_rules.VERDICTS),
-        "scopes": _check_scopes(wanted.scopes, defaults, list(scope_groups)),
-        "default_scopes": defaults,
-        "scope_groups": scope_groups,
-        "default_verdict": policy.parse_verdict(wanted.default_verdict) if wanted.default_verdict else None,
-        "is_default": wanted.is_default,
-        "algorithm": wanted.algorithm,
-        "second_factor": wanted.second_factor,
-        "require_dpop": wanted.require_dpop,
-        "personal_tokens": wanted.personal_tokens,
-        "exchanges": {
-            inputs.resource_keys([url])[0]: [scopes.check_name(name) for name in scopes.split_typed(names)]
-            for url, names in wanted.exchanges.items()
-        },
-    }
-
-
-def _who_may_use(wanted: NewResource, stored: Resource | None) -> dict[str, Any]:
-    """Everyone, admins, or groups. A change keeps the other settings, so a new choice takes the stored one's place."""
-    groups = users.check_groups(wanted.groups)
-    has_new_groups = bool(groups) and (stored is None or groups != stored.groups)
-    has_become_admins_only = wanted.admins_only and not (stored and stored.admins_only)
-    if wanted.everyone + has_new_groups + has_become_admins_only > 1:
-        raise InputError("a resource is for everyone, for admins only, or for groups; choose one")
-    return {
-        "groups": [] if wanted.everyone or has_become_admins_only else groups,
-        "admins_only": wanted.admins_only and not wanted.everyone and not has_new_groups,
-    }
-
-
-def _check_scopes(described: Mapping[str, str], defaults: Sequence[str], for_groups: Sequence[str]) -> dict[str, str]:
-    known = {
-        scopes.check_name(name.strip()): text.clean(words)
-        for names, words in described.items()
-        for name in names.strip(", ").split(",")
-    }
-    reserved = [name for name in known if name in scopes.IDENTITY]
-    if reserved:
-        raise InputError(f"{reserved[0]} is a scope of OpenID Connect; give yours a prefix, as in notes:{reserved[0]}")
-    if len(" ".join(known)) > MAX_SCOPE_CHARACTERS:
-        raise InputError(f"a resource's scope names may come to at most {MAX_SCOPE_CHARACTERS:,} characters")
-    for name in [*defaults, *for_groups]:
-        if name not in known:
-            use = "is a default scope" if name in defaults else "needs a group"
-            raise InputError(
-                f"{name!r} {use}, but is not one of the resource's scopes.{text.did_you_mean(name, known)}"
-            )
-    return known

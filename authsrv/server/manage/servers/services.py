@@ -1,23 +1,24 @@
 """Services: the third parties that tools call for their users."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import field, replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.outbound import survey
-from authsrv.protocol import secret, text
+from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.oauth import scopes
 from authsrv.server.connections import oauth, registration
 from authsrv.server.connections.presets import PRESETS
 from authsrv.server.core.db import versions
-from authsrv.server.core.db.models import Connection, ConnectionLink, RedirectState, Service
+from authsrv.server.core.db.models import Connection, ConnectionLink, RedirectState, Resource, Service
 from authsrv.server.core.protections import PROTECTS
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base import client_secrets, inputs, listing, standard_actions
@@ -37,12 +38,22 @@ from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import View
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.servers import mcp_services
+from authsrv.server.manage.servers.upstream_settings import AcceptIssuer, WithoutPkce
+from authsrv.server.resources import stored as stored_upstreams
 
 _URLS = ("issuer", "authorize_url", "token_url", "revoke_url")
 _WHO_GETS_SECRETS = {"api_key", "issuer", "token_url", "revoke_url", "client_id", "mcp", "always_register"}
+_DISCOVERY_DEPENDS_ON = {"allow_private", "accept_issuer", "unsafe_without_pkce"}
+_OUR_PARAMS = re.compile(
+    "client_(id|secret)|code_challenge.*|nonce|re(direct_uri|quest.*|source|sponse_.*)|scope|state"
+)
 _OAUTH = Form(not_for=("api-key",))
 _RARE_OAUTH = Form(rare=True, not_for=("api-key",))
 _NO_PRESET = Form(not_for=("api-key", "github", "google", "microsoft", "slack", "atlassian", "mcp"))
+
+
+def _parse_param_flags(items: list[str]) -> dict[str, str]:
+    return {name: values[-1] for name, values in inputs.parse_pairs("--param", items).items()}
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -96,6 +107,14 @@ class NewService:
         _RARE_OAUTH,
         PROTECTS,  # Users' credentials hang on the registration.
     ] = False
+    accept_issuer: Annotated[AcceptIssuer, _RARE_OAUTH] = ""
+    unsafe_without_pkce: Annotated[WithoutPkce, _RARE_OAUTH] = False
+    params: Annotated[
+        Mapping[str, str],
+        ask("More parameters for its sign-in page", "Such as: access_type = offline"),
+        Flag("--param", "A parameter to add to each authorization request.", "NAME=VALUE", _parse_param_flags),
+        _RARE_OAUTH,
+    ] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -136,8 +155,11 @@ def _endpoints(wanted: NewService, preset: str) -> dict[str, str]:
         return found
     if wanted.always_register:
         raise InputError("only a service that is an MCP server (--mcp) can be registered at")
+    if wanted.accept_issuer.strip() or wanted.unsafe_without_pkce:
+        raise InputError("accept_issuer and unsafe_without_pkce are only for a service that is an MCP server (--mcp)")
     if wanted.api_key:
-        if any(found.values()) or wanted.client_id.strip() or wanted.client_secret.strip() or wanted.scopes:
+        of_oauth = (wanted.client_id.strip(), wanted.client_secret.strip(), wanted.scopes, wanted.params)
+        if any(found.values()) or any(of_oauth):
             raise InputError("a service that takes an API key has no endpoints, client or scopes")
         return found
     tenant = wanted.tenant.strip().lower()
@@ -194,7 +216,18 @@ def _columns(wanted: NewService) -> dict[str, Any]:
         "allow_private": wanted.allow_private,
         "mcp": inputs.check_url("the MCP server's URL", wanted.mcp, wanted.allow_private) if wanted.mcp else "",
         "always_register": wanted.always_register,
+        "accept_issuer": text.clean(wanted.accept_issuer, 500),
+        "unsafe_without_pkce": wanted.unsafe_without_pkce,
+        "params": _check_params(wanted.params),
     }
+
+
+def _check_params(typed: Mapping[str, str]) -> dict[str, str]:
+    params = {name.strip(): text.clean(value, 500) for name, value in typed.items()}
+    for name in params:
+        if not re.fullmatch(r"[\w.:-]{1,60}", name, re.ASCII) or _OUR_PARAMS.fullmatch(name.lower()):
+            raise InputError(f"{text.clean(name, 60)!r} cannot be added: authsrv sets it itself, or it is not a name")
+    return params
 
 
 def as_input(service: Service) -> NewService:
@@ -207,10 +240,15 @@ def _find(db: Session, name: str) -> Service | None:
     return db.scalar(select(Service).where(Service.name == name.strip().lower()).with_for_update())
 
 
-def _disconnect_all(op: Operation, service: Service) -> None:
+def forget_links(op: Operation, service: Service) -> None:
+    """End every attempt to connect that is under way."""
     versions.outdate(op.db, Service, Service.id == service.id)
     op.db.execute(delete(RedirectState).where(RedirectState.destination == service.id))
     op.db.execute(delete(ConnectionLink).where(ConnectionLink.service_id == service.id))
+
+
+def disconnect_all(op: Operation, service: Service) -> None:
+    forget_links(op, service)
     deleted = op.db.scalars(
         delete(Connection).where(Connection.service_id == service.id).returning(Connection.id)
     ).all()
@@ -229,18 +267,47 @@ def put(op: Operation, wanted: NewService) -> Service:
     redirected = stored is not None and not _WHO_GETS_SECRETS.isdisjoint(changed)
     if redirected:
         # Otherwise whoever can change the service could have users' tokens sent elsewhere.
-        _disconnect_all(op, service)
+        disconnect_all(op, service)
     hidden = client_secrets.store(op, service, wanted.client_secret, oauth.secret_place(service), redirected=redirected)
+    if stored and (hidden or changed):  # It may have been our settings that the service refused.
+        op.db.execute(update(Connection).where(Connection.service_id == service.id).values(times_refused=0))
     if "mcp" in changed:
         mcp_services.forget(service)
-    if service.mcp and (stored is None or redirected or "allow_private" in changed):
+    if service.mcp and (stored is None or redirected or not _DISCOVERY_DEPENDS_ON.isdisjoint(changed)):
         mcp_services.set_up(op, service, needs_identity=stored is None or redirected)
     difference = differences.between("service", service.name, before, as_input(service), hidden)
     op.changed("service.change" if stored else "service.add", service.name, difference, **changed)
     op.db.add(service)
+    if changed:
+        _tell_upstreams(op, service)
     if service.client_id and service.secret_encrypted is None and not hidden:
         op.notes.append(f"{service.label} has no client secret. Most services need one.")
     return service
+
+
+def is_at(service: Service, url: str) -> bool:
+    """Whether it is the MCP server at this URL."""
+    return bool(service.mcp) and urls.resource_key(service.mcp) == urls.resource_key(url)
+
+
+def _tell_upstreams(op: Operation, service: Service) -> None:
+    """A stored upstream is sent each user's credential at the service that names it."""
+    if stored_upstreams.were_ever_stored(op.db):
+        stored_upstreams.mark_changed(op.db)
+    for resource in op.db.scalars(select(Resource).where(Resource.upstream != "", Resource.key.in_(service.resources))):
+        op.last_steps["service of", resource.id] = partial(check_upstream, op.db, resource)
+
+
+def check_upstream(db: Session, resource: Resource) -> None:
+    naming = stored_upstreams.services_of(db, resource)
+    if len(naming) > 1:
+        names = " and ".join(service.name for service in naming)
+        raise InputError(f"{resource.short_name} is sent one credential, so {names} cannot both name it")
+    if naming and naming[0].mcp and not is_at(naming[0], resource.upstream):
+        raise InputError(
+            f"the tokens of {naming[0].name} are for {naming[0].mcp}, and {resource.short_name} would send them to "
+            f"{resource.upstream}"
+        )
 
 
 def _require(db: Session, name: str) -> Service:
@@ -253,9 +320,26 @@ def _require(db: Session, name: str) -> Service:
 def remove(op: Operation, name: str) -> None:
     """Remove a service, and forget its users' connections."""
     service = _require(op.db, name)
-    _disconnect_all(op, service)
+    disconnect_all(op, service)
     op.changed("service.remove", service.name, differences.between("service", service.name, as_input(service), None))
     op.db.delete(service)
+    _tell_upstreams(op, service)
+
+
+def _prune(op: Operation, name: str) -> None:
+    """A file need not list the service that one of its upstreams has made for itself."""
+    service = _find(op.db, name)
+    if service is None:
+        return
+    if op.db.scalar(select(Resource.id).where(Resource.upstream != "", Resource.key.in_(service.resources)).limit(1)):
+        op.notes.append(f"The service {name} is kept, since a served resource signs in by it.")
+    else:
+        remove(op, name)
+
+
+def _prune_last(op: Operation, service: Service) -> None:
+    """After the resources have been pruned."""
+    op.last_steps["prune service", service.id] = partial(_prune, op, service.name)
 
 
 def _addresses(issuer: str, service: Service) -> dict[str, str]:
@@ -277,6 +361,7 @@ standard_actions.declare(
     put=put,
     remove=remove,
     addresses=_addresses,
+    prune=_prune_last,
 )
 
 
@@ -288,7 +373,7 @@ def accept(op: Operation, given: ServerAcceptance) -> Outcome:
     if not service.mcp or not server or server == service.authorization_server:
         raise InputError(f"{service.label} has named no new authorization server")
     before = {"authorization_server": service.authorization_server}
-    _disconnect_all(op, service)
+    disconnect_all(op, service)
     if service.secret_encrypted:
         service.secret_encrypted = None
         op.notes.append(

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import shlex
 from collections.abc import Collection, Iterable
 from urllib.parse import quote, urlencode
@@ -54,17 +53,9 @@ def _without(names: Iterable[str], left_out: Collection[str]) -> list[str]:
     return [name for name in names if name not in left_out]
 
 
-def _short_name(resource: Resource) -> str:
-    """The name under which a client lists the server. It is safe in a shell, and cannot be read as an option."""
-    from_name = "-".join(re.findall("[a-z0-9]+", resource.name.lower()))[:40].rstrip("-")
-    url = urls.parse(resource.url)
-    from_url = _without(re.findall("[a-z][a-z0-9]*", f"{url.path} {url.host}".lower()), ["mcp"])
-    return from_name or next(iter(from_url), "server")
-
-
 def to_connect(resource: Resource) -> list[Snippet]:
     url = resource.url
-    name = _short_name(resource)
+    name = str(resource.short_name)  # It is safe in a shell, and cannot be read as an option.
     # Each link opens the client's own dialog, which shows the URL and asks. None holds a command (SEP-1024).
     cursor_config = base64.b64encode(json.dumps({"url": url}).encode()).decode()
     cursor_link = f"cursor://anysphere.cursor-deeplink/mcp/install?{urlencode({'name': name, 'config': cursor_config})}"

@@ -13,6 +13,7 @@ from authsrv.protocol import text
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import Asker, Cause, Limiter, Rulebook
+from authsrv.server import resources
 from authsrv.server.core.db.models import Grant, LoggedCall, Membership, Resource
 from authsrv.server.core.db.statements import among
 from authsrv.server.manage.base.operation import Operation
@@ -25,24 +26,49 @@ _VERBS = {"deny": "refused", "ask": "asked about", "allow": "allowed"}
 
 
 def watch(op: Operation, resource: Resource) -> None:
-    """Call this before changing anything that is part of the resource's rulebook."""
+    """Call this before changing anything that is part of the resource's rulebook, or of every resource's."""
+    if resource.id != resources.ALL:
+        return _watch(op, resource, is_one_of_all=False)
+    for each in op.db.scalars(select(Resource).where(resources.REGISTERED).order_by(Resource.id)).all():
+        _watch(op, each, is_one_of_all=True)
+
+
+def _watch(op: Operation, resource: Resource, *, is_one_of_all: bool) -> None:
     key = ("rulebook", resource.id)
     if key not in op.last_steps:
         rulebooks.lock(op.db, resource)
-        op.last_steps[key] = partial(_publish, op, resource, rulebooks.load(op.db, resource))
+        op.last_steps[key] = partial(_publish, op, resource, rulebooks.load(op.db, resource), is_one_of_all)
 
 
-def _publish(op: Operation, resource: Resource, before: Rulebook) -> None:
+def _publish(op: Operation, resource: Resource, before: Rulebook, is_one_of_all: bool) -> None:
+    """Of a change to every resource, the operator is told only where it matters."""
     after = rulebooks.load(op.db, resource)
     if after == before:
         return
     rulebooks.publish(op.db, resource, after)
     approvals.void_outdated(op.db, resource)
-    op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after))
-    if after.has_rules and not before.has_rules and enforcement.has_verifier(resource):
-        op.require_confirmation(f"This stops {resource.url}. {enforcement.VERIFIER_STOPS}")
-    elif after.has_rules:
+    op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after, is_quiet=is_one_of_all))
+    if consequence := _what_stops(resource, before, after, is_one_of_all):
+        op.require_confirmation(consequence)
+    elif after.has_rules and not is_one_of_all:
         op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
+
+
+def _what_stops(resource: Resource, before: Rulebook, after: Rulebook, is_one_of_all: bool) -> str:
+    if resource.served_path is not None:
+        return ""
+    if after.has_rules and not before.has_rules:
+        if enforcement.has_verifier(resource):
+            return f"This stops {resource.url}. {enforcement.VERIFIER_STOPS}"
+        if is_one_of_all and not enforcement.is_enforced(resource):
+            return f"This stops {resource.url}, unless its guard has the secret. None has said that it has."
+    new_rules = set(after.rules).difference(before.rules)
+    if enforcement.judges_only_tools(resource) and any(rule.users for rule in new_rules):
+        return (
+            f"The guard of {resource.url} is of release 0.2.0, and cannot tell users apart. There, a user's deny "
+            "or ask denies everyone, their limit holds for everyone, and their allow for nobody."
+        )
+    return ""
 
 
 def preview_without_group(op: Operation, resource: Resource, group: str) -> None:
@@ -88,8 +114,13 @@ class _Count:
         return f"{text.count(self.calls, 'call')} by {text.count(len(self.subjects), 'user')}"
 
 
-def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_group: str = "") -> str:
-    """Say which logged calls the change would have decided differently. Users count with today's groups."""
+def replay(
+    db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_group: str = "", is_quiet: bool = False
+) -> str:
+    """Say which logged calls the change would have decided differently. Users count with today's groups.
+
+    With `is_quiet`, say nothing if there are none.
+    """
     old = _Replayer(before)
     new = _Replayer(after, removed_group)
     changed_to = {verdict: _Count() for verdict in _VERBS}
@@ -99,6 +130,8 @@ def replay(db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_
         verdict = new.verdict(call)
         if verdict != old.verdict(call):
             changed_to[verdict].add(call)
+    if is_quiet and not any(count.calls for count in changed_to.values()):
+        return ""
     if not replayed:
         return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
     effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
@@ -121,7 +154,7 @@ def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
     grant_ids = {grant_id for *_, grant_id in rows if grant_id}
     read_only = set(db.scalars(select(Grant.id).where(among(db, Grant.id, grant_ids), Grant.read_only)))
     for at, subject, tool, client_id, grant_id in reversed(rows):
-        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only)
+        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only, subject)
         yield _PastCall(at, subject, tool, asker)
 
 

@@ -1,16 +1,18 @@
 """Tool rules: who may call which tools of a resource, and how often."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import field
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session, joinedload
+from sqlalchemy import Text, func, select
+from sqlalchemy import cast as sql_cast
+from sqlalchemy.orm import Session, joinedload, object_session
 
-from authsrv.protocol import text
+from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.mcp import tool_rules
 from authsrv.protocol.mcp.judge import Judge
@@ -18,12 +20,12 @@ from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.accounts import passkeys, users
 from authsrv.server.clients import lookup
-from authsrv.server.core.db.models import Resource, ToolRuleRow
+from authsrv.server.core.db.models import Resource, ToolRuleRow, User
 from authsrv.server.core.protections import PROTECTS, Protects
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import GROUPS, RARE, RESOURCES, STRICT, ById, Flag, ask, target
+from authsrv.server.manage.base.inputs import GROUPS, RARE, STRICT, ById, Flag, Form, ask, target
 from authsrv.server.manage.base.kind import Kind, Section
 from authsrv.server.manage.base.listing import Listing, Page, Search, View, read_from
 from authsrv.server.manage.base.operation import Operation
@@ -32,6 +34,7 @@ from authsrv.server.manage.servers import tool_effects
 from authsrv.server.tools import rulebooks
 
 MAX_CLIENTS = 50
+MAX_USERS = 50
 _MAX_CLIENT_ID = 600
 _LIMITS_WHO_MAY_CALL = Protects(when=lambda db, stored: stored.verdict in ("allow", "ask"))
 
@@ -44,7 +47,12 @@ def _number_or_none(given: object) -> object:
 
 @dataclass(frozen=True, config=STRICT)
 class NewToolRule:
-    url: Annotated[str, ask("Resource"), RESOURCES]
+    url: Annotated[
+        str,
+        ask("Resource"),
+        Flag(help="Its URL or short name, or all.", metavar="RESOURCE"),
+        Form(picks="resources or all"),
+    ]
     pattern: Annotated[
         str,
         ask(
@@ -68,6 +76,12 @@ class NewToolRule:
         GROUPS,
         _LIMITS_WHO_MAY_CALL,
     ] = ()
+    users: Annotated[
+        Sequence[str],
+        ask("Only for these users", "By their names."),
+        Flag("--user", never_empty=True),
+        _LIMITS_WHO_MAY_CALL,
+    ] = field(default=(), kw_only=True)
     except_groups: Annotated[
         Sequence[str],
         ask("Not for users in these groups"),
@@ -110,6 +124,7 @@ class ToolRuleView(View):
     pattern: str
     verdict: str | None
     groups: list[str]
+    users: list[str]
     except_groups: list[str]
     clients: list[str]
     per_minute: int | None
@@ -126,8 +141,27 @@ def _search(db: Session, search: ToolRuleSearch) -> Page[ToolRuleView]:
     matching = listing.containing(search, ToolRuleRow.pattern, ToolRuleRow.id)
     query = select(ToolRuleRow).options(joinedload(ToolRuleRow.resource)).where(*matching)
     if search.url:
-        query = query.where(ToolRuleRow.resource_id == resources.require_typed(db, search.url).id)
-    return listing.page(db, ToolRuleView, query, search, ToolRuleRow.resource_id, ToolRuleRow.pattern, ToolRuleRow.id)
+        query = query.where(ToolRuleRow.resource_id.in_((_resource_id(db, search.url), resources.ALL)))
+    page = listing.page(db, ToolRuleView, query, search, ToolRuleRow.resource_id, ToolRuleRow.pattern, ToolRuleRow.id)
+    for item in page.items:
+        item.users = _user_names(db, item.users)
+    return page
+
+
+def _user_names(db: Session, user_ids: Sequence[str]) -> list[str]:
+    return sorted(rulebooks.user_names(db, user_ids).values())
+
+
+def _record(db: Session, row: ToolRuleRow) -> dict[str, Any]:
+    return ToolRuleView.record(row) | {"users": _user_names(db, row.users)}
+
+
+def _is_all(typed: str) -> bool:
+    return short_names.as_typed(typed) == resources.ALL
+
+
+def _resource_id(db: Session, typed: str) -> str:
+    return resources.ALL if _is_all(typed) else resources.require_typed(db, typed).id
 
 
 KIND = Kind(
@@ -138,7 +172,7 @@ KIND = Kind(
 )
 
 
-def _check(wanted: NewToolRule) -> ToolRule:
+def _check(db: Session, wanted: NewToolRule) -> ToolRule:
     """The rule, with an empty id. Two rules that say the same are then equal."""
     verdict = inputs.require_choice("a verdict", wanted.verdict, tool_rules.VERDICTS) if wanted.verdict else None
     if verdict is None and wanted.per_minute is None:
@@ -153,6 +187,7 @@ def _check(wanted: NewToolRule) -> ToolRule:
     excepted = _check_groups(wanted.except_groups)
     if both := sorted(set(only) & set(excepted)):
         raise InputError(f"the rule cannot be both for the group {both[0]} and not for it")
+    named_users = _check_users(db, wanted.users)
     return ToolRule(
         id="",
         pattern=tool_rules.parse_pattern(wanted.pattern),
@@ -163,7 +198,19 @@ def _check(wanted: NewToolRule) -> ToolRule:
         per_minute=wanted.per_minute,
         approver_groups=_check_groups(wanted.approver_groups),
         passkey=wanted.passkey,
+        users=tuple(sorted(named_users)),
+        user_names=tuple(sorted(named_users.values())),
     )
+
+
+def _check_users(db: Session, typed: Sequence[str]) -> dict[str, str]:
+    """Each user's name by their id. A rule holds the id, so that a new name frees nobody from it."""
+    if len(typed) > MAX_USERS:
+        raise InputError(f"a tool rule may name at most {MAX_USERS} users; put them in a group")
+    # A removed user is shown and exported by their id. It stays in the rule, which would otherwise be for everyone.
+    is_id = re.compile("[0-9a-f]{24}").fullmatch
+    user_ids = [name if is_id(name) and not users.find(db, name) else users.require(db, name).id for name in typed]
+    return rulebooks.user_names(db, user_ids)
 
 
 def _check_groups(typed: Sequence[str]) -> tuple[str, ...]:
@@ -185,7 +232,7 @@ def _check_clients(typed: Sequence[str]) -> tuple[str, ...]:
 
 
 def _content(row: ToolRuleRow) -> ToolRule:
-    return replace(rulebooks.as_rule(row), id="")
+    return replace(rulebooks.as_rule(cast(Session, object_session(row)), row), id="")
 
 
 def _columns(rule: ToolRule) -> dict[str, Any]:
@@ -193,6 +240,7 @@ def _columns(rule: ToolRule) -> dict[str, Any]:
         "pattern": rule.pattern,
         "verdict": rule.verdict,
         "groups": list(rule.groups),
+        "users": list(rule.users),
         "except_groups": list(rule.except_groups),
         "clients": list(rule.clients),
         "per_minute": rule.per_minute,
@@ -202,7 +250,10 @@ def _columns(rule: ToolRule) -> dict[str, Any]:
 
 
 def _as_input(row: ToolRuleRow) -> NewToolRule:
-    return NewToolRule(row.resource.url, **_columns(_content(row)))
+    rule = _content(row)
+    settings = _columns(rule)
+    settings["users"] = list(rule.user_names)
+    return NewToolRule(row.resource.url, **settings)
 
 
 def _require(db: Session, typed: str) -> ToolRuleRow:
@@ -221,8 +272,8 @@ def _same_rule(db: Session, resource: Resource, rule: ToolRule) -> ToolRuleRow |
 
 def add(op: Operation, wanted: NewToolRule) -> ToolRuleRow:
     """A rule that exists is not added again. No rule ever replaces another."""
-    resource = resources.require_typed(op.db, wanted.url)
-    rule = _check(wanted)
+    resource = resources.row_for_all(op.db) if _is_all(wanted.url) else resources.require_typed(op.db, wanted.url)
+    rule = _check(op.db, wanted)
     if existing := _same_rule(op.db, resource, rule):
         op.notes.append("That rule exists already.")
         return existing
@@ -252,13 +303,16 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
     rule = _content(row)
     _note_unknown_names(op, rule)
     rulebook = rulebooks.load(op.db, row.resource)
-    as_stored = rulebooks.as_rule(row)
-    if rule.is_for_tools and not rulebook.tools:
-        op.notes.append("No tools are known yet. Until an app lists them, each counts as destructive.")
+    as_stored = rulebooks.as_rule(op.db, row)
+    is_for_all = row.resource_id == resources.ALL
+    if is_for_all:
+        op.notes.append("It holds on every MCP server, and on those that are added later.")
+    elif rule.is_for_tools and not rulebook.tools:
+        op.notes.append("No tools are known yet. Until they are listed, each counts as destructive.")
     elif Judge(rulebook).misses_every_tool(as_stored):
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
-    if rule.verdict == "allow" and rulebook.default == "allow":
+    if rule.verdict == "allow" and rulebook.default == "allow" and not is_for_all:
         op.notes.append(
             "The default is allow, so allowing these tools changes nothing until the default is deny or ask. "
             "A rule that asks or denies always wins over one that allows."
@@ -275,7 +329,7 @@ def _add(op: Operation, given: NewToolRule) -> Outcome:
     row = add(op, given)
     _note_surprises(op, row)
     return Outcome(
-        f"Adding the rule “{_content(row)}”", id=row.id, record=ToolRuleView.record(row), advice=f"Its id is {row.id}."
+        f"Adding the rule “{_content(row)}”", id=row.id, record=_record(op.db, row), advice=f"Its id is {row.id}."
     )
 
 
@@ -284,12 +338,12 @@ def _current(db: Session, rule_id: str) -> ToolRuleChange:
     return ToolRuleChange(**vars(_as_input(row)), id=row.id)
 
 
-@KIND.action("change", "Change the tool rule", current=_current, arguments=("id",))
+@KIND.action("change", "Change the tool rule", current=_current, arguments=("id",), may_need_confirming=True)
 def _change(op: Operation, given: ToolRuleChange) -> Outcome:
     row = _require(op.db, given.id)
-    if resources.require_typed(op.db, given.url) is not row.resource:
+    if _resource_id(op.db, given.url) != row.resource_id:
         raise InputError("a tool rule stays with its resource; add another one there")
-    rule = _check(given)
+    rule = _check(op.db, given)
     if _same_rule(op.db, row.resource, rule) not in (None, row):
         raise InputError("another rule says that already; remove this one")
     tool_effects.watch(op, row.resource)
@@ -298,7 +352,7 @@ def _change(op: Operation, given: ToolRuleChange) -> Outcome:
     difference = differences.between("tool rule", str(rule), before, _as_input(row))
     op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
     _note_surprises(op, row)
-    return Outcome("Changing the tool rule", id=row.id, record=ToolRuleView.record(row))
+    return Outcome("Changing the tool rule", id=row.id, record=_record(op.db, row))
 
 
 @KIND.action_on(ById, "remove", "Remove the tool rule", "Removing the rule “{}”")
@@ -313,6 +367,19 @@ def remove(op: Operation, rule_id: str) -> str:
     return label
 
 
+def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
+    """Call this when two accounts are merged."""
+    for row in op.db.scalars(select(ToolRuleRow).where(sql_cast(ToolRuleRow.users, Text).contains(twin.id))).all():
+        if (row.verdict == "allow" and not row.per_minute) or first.id in row.users:
+            continue
+        tool_effects.watch(op, row.resource)
+        before = _as_input(row)
+        row.users = sorted([*row.users, first.id])
+        difference = differences.between("tool rule", str(_content(row)), before, _as_input(row))
+        op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
+        op.notes.append(f"{first.name} comes under the tool rule “{_content(row)}”.")
+
+
 def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
     rows = db.scalars(select(ToolRuleRow).options(joinedload(ToolRuleRow.resource))).all()
     in_order = sorted(rows, key=lambda row: (row.resource.key, row.pattern, str(_content(row))))
@@ -320,13 +387,13 @@ def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
 
 
 def _key(db: Session, wanted: NewToolRule, unmatched: Mapping[Any, Any]) -> Hashable:
-    return inputs.resource_keys([wanted.url])[0], _check(wanted)
+    return resources.ALL if _is_all(wanted.url) else inputs.resource_keys([wanted.url])[0], _check(db, wanted)
 
 
 def _put(op: Operation, wanted: NewToolRule, stored: ToolRuleRow | None) -> ToolRuleRow:
     if stored:
         return stored
-    _note_unknown_names(op, _check(wanted))
+    _note_unknown_names(op, _check(op.db, wanted))
     return add(op, wanted)
 
 

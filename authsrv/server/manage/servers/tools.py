@@ -207,8 +207,8 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
     """With no user, the caller is a machine, which is in no group."""
     resource = resources.require_typed(db, url)
     target = Target.parse(name.strip())
-    groups = users.require(db, user).groups if user.strip() else []
-    asker = Asker(frozenset(groups), client_id.strip())
+    caller = users.require(db, user) if user.strip() else None
+    asker = Asker(frozenset(caller.groups if caller else ()), client_id.strip(), subject=caller.id if caller else "")
     judge = Judge(rulebooks.load(db, resource))
     decision = judge.decide(target, asker)
     notes = []
@@ -224,6 +224,8 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
     status = enforcement.status(resource)
     if status.state == "unconfirmed":
         notes.append(status.advice)
+    if resource.paused_at is not None:
+        notes.append("The server is paused, so no call runs now.")
     return ToolExplanation(
         verdict=decision.verdict,
         why=_why(decision),

@@ -19,11 +19,12 @@ from authsrv.server.clients import rulebook
 from authsrv.server.core.records import differences
 from authsrv.server.manage import kinds
 from authsrv.server.manage.apps import policy
-from authsrv.server.manage.base import inputs, omissions
+from authsrv.server.manage.base import inputs, omissions, resource_names
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.inputs import STRICT, ask, long_text
 from authsrv.server.manage.base.kind import Action, Section
 from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.servers import resource_entries
 
 SECTIONS = [kind.section for kind in kinds.load_all() if kind.section]
 
@@ -65,10 +66,13 @@ def schema() -> dict[str, Any]:
 def export(db: Session) -> str:
     """The same configuration always gives the same text. Secrets and users are not in it."""
     parts = [tomli_w.dumps({"policy": dataclasses.asdict(rulebook.load(db).options)})]
+    short_names = resource_names.of_served(db)  # Their URLs are under this issuer, and the file may go to another.
     for section in SECTIONS:
         for stored in section.stored(db).values():
+            entry = (section.as_entry or section.as_input)(stored)
+            entry = resource_names.translate(entry, lambda url: short_names.get(url, url))
             # tomli_w would write a short list of tables inline. So each is written alone, and given a new header.
-            _, _, body = tomli_w.dumps({section.table: _without_defaults(section.as_input(stored))}).partition("\n")
+            _, _, body = tomli_w.dumps({section.table: _without_defaults(entry)}).partition("\n")
             parts.append(f"[[{section.table}]]\n{body}")
     return "\n".join(parts)
 
@@ -126,7 +130,9 @@ def apply(op: Operation, file: ParsedFile, *, prune: bool = False) -> Outcome:
     if sum(resource.is_default for resource in file.settings.resource) > 1:
         raise InputError("only one resource may have is_default")
     # What exists is read before anything changes, since applying one section may add to another.
-    applying = [_Applying(section, dict(section.stored(op.db))) for section in SECTIONS]
+    file = _with_who_may_use(op.db, file)
+    urls_by_name = resource_entries.urls_by_short_name(op, file.settings.resource)
+    applying = [_Applying(section, dict(section.stored(op.db)), urls_by_name) for section in SECTIONS]
     if file.settings.policy or prune:
         _apply_policy(op, file)
     for part in applying:
@@ -139,6 +145,16 @@ def apply(op: Operation, file: ParsedFile, *, prune: bool = False) -> Outcome:
     else:
         op.notes += _notes_on_unlisted(applying)
     return Outcome("Applying the file")
+
+
+def _with_who_may_use(db: Session, file: ParsedFile) -> ParsedFile:
+    """A served resource whose entry does not say who may use it is for admins, as if the entry said that."""
+    entries = list(file.settings.resource)
+    written = file.as_written.get("resource", [])
+    for position, entry in enumerate(entries):
+        if "admins_only" not in written[position] and resource_entries.is_for_admins_by_default(db, entry):
+            entries[position] = dataclasses.replace(entry, admins_only=True)
+    return dataclasses.replace(file, settings=dataclasses.replace(file.settings, resource=entries))
 
 
 def _apply_policy(op: Operation, file: ParsedFile) -> None:
@@ -173,6 +189,8 @@ class _Applying:
     section: Section
     unlisted: dict[Hashable, Any]
     """The stored things that no entry has matched so far."""
+    urls_by_short_name: dict[str, str]
+    """Of the file's resources, which an entry may name before they are added."""
     listed: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def name(self, stored: Any) -> str:
@@ -180,8 +198,9 @@ class _Applying:
 
     def put_all(self, op: Operation, entries: Sequence[Any], as_written: Sequence[dict[str, Any]]) -> None:
         added = []
-        for number, (entry, written) in enumerate(zip(entries, as_written, strict=True), 1):
+        for number, (given, written) in enumerate(zip(entries, as_written, strict=True), 1):
             with self._naming_entry(number):
+                entry = resource_names.as_urls(op.db, given, self.urls_by_short_name)
                 key = self.section.key(op.db, entry, self.unlisted)
                 if key not in self.unlisted:
                     added.append((number, key, entry, written))

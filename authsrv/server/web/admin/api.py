@@ -19,7 +19,7 @@ from authsrv.server import resources
 from authsrv.server.clients import lookup, rulebook
 from authsrv.server.core.db.models import ApiKey
 from authsrv.server.jobs import schedule
-from authsrv.server.manage import overview
+from authsrv.server.manage import overview, status
 from authsrv.server.manage.apps import clients, verdicts
 from authsrv.server.manage.base import inputs, omissions
 from authsrv.server.manage.base.effects import Outcome
@@ -258,6 +258,12 @@ async def _read(request: Request, work: Callable[[Session], Any]) -> Any:
 async def show_overview(request: Request) -> overview.Overview:
     instance = requests.instance(request)
     return await instance.database.read(overview.overview, instance.settings)
+
+
+@router.get("/status", operation_id="status")
+async def show_status(request: Request) -> status.InstallationStatus:
+    instance = requests.instance(request)
+    return await instance.database.read(status.status, instance.settings)
 
 
 @router.get("/attempts/{id}", operation_id="attempt")

@@ -96,6 +96,7 @@ def names_of(db: Session, things: Iterable[object]) -> dict[str, Any]:
             "resource",
             "resources",
             "only_resources",
+            "only",
             "exchanges",
         ):
             value = getattr(thing, field, None) or ()

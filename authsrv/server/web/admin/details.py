@@ -20,8 +20,8 @@ from authsrv.server.manage.base.listing import Search
 from authsrv.server.manage.people import own_login, provisioning
 from authsrv.server.manage.people.users import UserView, access_from_providers, groups_from_providers
 from authsrv.server.manage.records import attempts, audit, grants
-from authsrv.server.manage.servers import snippets
-from authsrv.server.resources import built_in
+from authsrv.server.manage.servers import health, snippets
+from authsrv.server.resources import built_in, stored
 from authsrv.server.tools import call_tallies, enforcement, rulebooks
 from authsrv.server.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
@@ -60,6 +60,8 @@ async def resource(visitor: Staff) -> Response:
             "call_losses": call_tallies.losses(db, overview.DAYS, found),
             "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
             "upstream": built_in.upstreams_by_key.get(found.key),
+            "state": health.states(db, [found])[found.key],
+            "services": stored.services_of(db, found) if found.upstream else [],
             "steps": snippets.to_connect(found),
         } | names_of(db, [found, *rules[:_MAX_LISTED], *in_use.items])
 

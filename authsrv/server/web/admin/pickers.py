@@ -36,6 +36,9 @@ def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Opt
         yield from (Option(app.name, app.label) for app in apps)
     elif picks == "resources":
         yield from (Option(one.key, one.label, one.url if one.name else "") for one in _resources(db))
+    elif picks == "resources or all":
+        yield Option(resources.ALL, "All MCP servers, later ones too")
+        yield from _options(db, "resources", own_scopes)
     elif picks == "scopes":
         described = {name: words for resource in _resources(db) for name, words in resource.scopes.items()}
         yield from (Option(name, name, described[name]) for name in sorted(described))

@@ -78,7 +78,7 @@ async def list_calls(visitor: Staff) -> Response:
         return _choices(db) | {
             "oldest": db.scalar(select(func.min(LoggedCall.at))),
             "outcomes": calls.OUTCOMES,
-            "rules": {row.id: str(rulebooks.as_rule(row)) for row in db.scalars(deciding)},
+            "rules": {rule.id: str(rule) for rule in rulebooks.as_rules(db, db.scalars(deciding).all())},
             "call_losses": call_tallies.losses(db, overview.DAYS),
         }
 

@@ -116,9 +116,10 @@ async def receive_activity(request: Request) -> Response:
     def receive(db: Session) -> list[Trail]:
         resource = resource_auth.authenticate(db, resource_secret)
         try:
-            return activity.receive(db, instance, resource, activity.ActivityReport.model_validate_json(body))
+            report = activity.ActivityReport.model_validate_json(body)
         except ValidationError:
             raise malformed("The body is not a guard's report.") from None
+        return activity.receive(db, instance, resource, report, is_built_in=resource_auth.is_built_in(resource_secret))
 
     for trail in await instance.database.write(receive):
         instance.timeline.add(trail)

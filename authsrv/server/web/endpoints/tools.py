@@ -13,13 +13,14 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
+from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import attempts
 from authsrv.server.guard_api import approvals, tool_reports, verifiers
 from authsrv.server.oauth import resource_auth
 from authsrv.server.oauth.resource_auth import ResourceSecret
-from authsrv.server.tools import call_log, rulebooks
+from authsrv.server.tools import call_log, older_guards, rulebooks
 from authsrv.server.web import requests
 from authsrv.server.web.endpoints.base import endpoint, reply
 
@@ -62,8 +63,13 @@ async def _read_report(request: Request, kind: type[T]) -> T:
 
 async def give_rulebook(request: Request) -> Response:
     await _admit(request)
-    rulebook = await requests.instance(request).database.read(lambda db: rulebooks.load(db, _resource(db, request)))
-    return reply(msgspec.json.encode(rulebook))
+    enforced_features = (requests.query(request).get("enforces") or "").split(",")
+
+    def load(db: Session) -> Rulebook:
+        resource = _resource(db, request)
+        return older_guards.fit(rulebooks.load(db, resource), resource, enforced_features)
+
+    return reply(msgspec.json.encode(await requests.instance(request).database.read(load)))
 
 
 async def receive_tools(request: Request) -> Response:

@@ -30,7 +30,7 @@ from authsrv.server.core.db.models.records import (
     LoggedCall,
     Tally,
 )
-from authsrv.server.core.db.models.resources import Resource, Tool, ToolRuleRow
+from authsrv.server.core.db.models.resources import ProxyReport, Resource, Tool, ToolRuleRow
 from authsrv.server.core.db.models.scim import FormerScimUser, Provisioned, ScimGroup, ScimMember, ScimToken, ScimUser
 from authsrv.server.core.db.models.server import (
     ApiKey,
@@ -80,6 +80,7 @@ __all__ = [
     "Provider",
     "ProviderSession",
     "Provisioned",
+    "ProxyReport",
     "PushedRequest",
     "RedirectState",
     "Resource",

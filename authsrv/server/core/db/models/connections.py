@@ -39,10 +39,16 @@ class Service(Versioned, Base):
     """The keys of those that may use it."""
     allow_private: Mapped[bool]
 
+    params: Mapped[dict[str, str]] = mapped_column(default=dict, server_default="{}")
+    """Added to each authorization request."""
     mcp: Mapped[str] = mapped_column(default="", server_default="")
     """The URL of the MCP server that it is, if it is one. The columns below are only for such a service."""
     always_register: Mapped[bool] = mapped_column(default=False, server_default=false())
     """We register there even if it takes client metadata documents."""
+    accept_issuer: Mapped[str] = mapped_column(default="", server_default="")
+    """The issuer that its authorization server's metadata may name in place of its own URL."""
+    unsafe_without_pkce: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """That metadata need not name PKCE."""
     discovery: Mapped[dict[str, Any]] = mapped_column(default=dict, server_default="{}")
     """A `connections.discovery.Discovery`, of the authorization server that an admin has accepted."""
     new_server: Mapped[str] = mapped_column(default="", server_default="")
@@ -95,6 +101,8 @@ class Connection(InOrganization, Versioned, Base):
     refreshing_until: Mapped[float] = mapped_column(default=0)
     """Until then, one process is refreshing it, and no other may."""
     failed_at: Mapped[float] = mapped_column(default=0)
+    times_refused: Mapped[int] = mapped_column(default=0, server_default="0")
+    """How often in a row the service has answered its refresh token with 400."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     last_used_at: Mapped[float | None]
     service: Mapped[Service] = relationship()

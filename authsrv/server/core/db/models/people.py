@@ -69,6 +69,8 @@ class Group(Base):
     __tablename__ = "groups"
     name: Mapped[str] = mapped_column(primary_key=True)
     description: Mapped[str] = mapped_column(default="")
+    only_resources: Mapped[list[str] | None]
+    """If it is set, a member may use no resource but those whose keys their groups list here."""
     former_name_key: Mapped[str | None] = mapped_column(index=True)
     former_external_id: Mapped[str | None] = mapped_column(index=True)
     """These two are set while it stands for a directory's group that has been deleted there."""

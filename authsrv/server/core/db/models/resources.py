@@ -1,5 +1,7 @@
 """MCP servers, their tools and their tool rules."""
 
+from typing import Any
+
 from sqlalchemy import (
     CheckConstraint,
     Index,
@@ -11,7 +13,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.mcp.tools import ToolClass
-from authsrv.server.core.db.models.base import Base, owner
+from authsrv.server.core.db.models.base import Base, Expiring, owner
 
 
 class Resource(Base):
@@ -19,6 +21,8 @@ class Resource(Base):
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     url: Mapped[str]
     key: Mapped[str] = mapped_column(unique=True)
+    short_name: Mapped[str | None] = mapped_column(unique=True, index=True)
+    """Only the built-in rows have none."""
     name: Mapped[str] = mapped_column(default="", server_default="")
     description: Mapped[str] = mapped_column(default="", server_default="")
     scopes: Mapped[dict[str, str]]
@@ -52,6 +56,16 @@ class Resource(Base):
     """Who may use it, as the proxy's file or command last said. An admin's change holds until that says otherwise."""
     is_gone: Mapped[bool] = mapped_column(default=False, server_default=false())
     """The built-in proxy has served it, and no longer does."""
+    upstream: Mapped[str] = mapped_column(default="", server_default="")
+    """The URL of the MCP server behind it, if the built-in proxy serves it from this row. Never a command."""
+    allow_private: Mapped[bool] = mapped_column(default=False, server_default=false())
+    credential_encrypted: Mapped[str | None]
+    """The key that the upstream is sent for every user."""
+    credential_header: Mapped[str] = mapped_column(default="", server_default="")
+    identity_headers: Mapped[bool] = mapped_column(default=False, server_default=false())
+    timeout: Mapped[str] = mapped_column(default="", server_default="")
+    paused_at: Mapped[float | None]
+    pause_reason: Mapped[str] = mapped_column(default="", server_default="")
     tool_default: Mapped[str] = mapped_column(default="allow", server_default="allow")
     tool_changes: Mapped[str] = mapped_column(default="accept", server_default="accept")
     tool_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
@@ -72,6 +86,11 @@ class Resource(Base):
     @property
     def label(self) -> str:
         return self.name or self.url
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the built-in proxy serves it, from a file or from this row."""
+        return self.served_path is not None and not self.is_gone
 
 
 class Tool(Base):
@@ -116,8 +135,21 @@ class ToolRuleRow(Base):
     verdict: Mapped[str | None]
     groups: Mapped[list[str]]
     except_groups: Mapped[list[str]]
+    users: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """Their ids."""
     clients: Mapped[list[str]]
     per_minute: Mapped[int | None]
     approver_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     passkey: Mapped[bool] = mapped_column(default=False, server_default=false())
     resource: Mapped[Resource] = relationship()
+
+
+class ProxyReport(Expiring, Base):
+    """What one running process says of the servers that it serves. It renews this until it ends."""
+
+    __tablename__ = "proxy_reports"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    file_mistake: Mapped[str]
+    """Why it has not taken up the last change to its file. Empty if it has."""
+    servers: Mapped[dict[str, Any]]
+    """A `protocol.mcp.health.ServerState` for each resource's key."""

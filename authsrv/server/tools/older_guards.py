@@ -1,0 +1,29 @@
+"""The rulebook for a guard that cannot enforce all of it. Such a guard ignores what it does not know."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
+from authsrv.server.core.db.models import Resource
+
+
+def fit(rulebook: Rulebook, resource: Resource, enforced_features: Collection[str]) -> Rulebook:
+    """The result never allows a call that the whole rulebook would not."""
+    if resource.paused_at is not None and "pause" not in enforced_features:
+        return replace(rulebook, default="deny", rules=(ToolRule("paused", "*", "deny"),))
+    if "users" not in enforced_features:
+        return replace(rulebook, rules=tuple(kept for rule in rulebook.rules for kept in _without_users(rule)))
+    return rulebook
+
+
+def _without_users(rule: ToolRule) -> Iterator[ToolRule]:
+    """The guard would apply it to everyone. So a limit holds for all, a permission for none, and a question denies."""
+    if not rule.users:
+        yield rule
+        return
+    for_everyone = replace(rule, users=(), user_names=(), approver_groups=(), passkey=False)
+    if rule.verdict not in (None, "allow"):
+        yield replace(for_everyone, verdict="deny", per_minute=None)
+    elif rule.per_minute:
+        yield replace(for_everyone, verdict=None)

@@ -1,0 +1,148 @@
+"""`serve --proxy` follows its file, and learns its commands' tools by itself."""
+
+import asyncio
+import json
+
+import pytest
+
+from authsrv import user_folders
+from authsrv.cli import live_file
+from authsrv.proxy.plan import PlanSource
+from tests.support.console import post
+from tests.support.guarded import bearer
+from tests.support.stdio import Session, eventually, is_running, scripted
+
+
+def command(**options):
+    program, *args = scripted()
+    return {"command": program, "args": args, "everyone": True} | options
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(servers):
+        (tmp_path / "new").write_text(servers if isinstance(servers, str) else json.dumps({"mcpServers": servers}))
+        (tmp_path / "new").replace(tmp_path / "servers.json")
+
+    return write_file
+
+
+@pytest.fixture
+def serve(world, start_serving, write, tmp_path):
+    async def start(servers):
+        write(servers)
+        settings = world.instance.settings
+        file = live_file.ServedFile(PlanSource(tmp_path / "servers.json", base_url=settings.issuer), settings)
+        live_file.register(world.instance, live_file.check(file.plan, settings))
+        return await start_serving(world, file)
+
+    return start
+
+
+async def session_at(serving, name):
+    return Session(serving.http, f"/{name}/mcp", bearer(await serving.token(name)))
+
+
+async def once_it_warns(serving, words):
+    async def warns():
+        return words in str((await serving.api.get("/overview")).json()["warnings"])
+
+    await eventually(warns)
+
+
+async def test_a_change_keeps_calls_and_untouched_processes(serve, write):
+    serving = await serve({"same": command(), "changed": command(), "removed": command()})
+    sessions = {name: await session_at(serving, name) for name in ("same", "changed", "removed")}
+    pids = {name: await session.pid() for name, session in sessions.items()}
+    under_way = asyncio.create_task(sessions["changed"].call("slow", seconds=1))
+
+    write({"same": command(), "changed": command(env={"NEW": "yes"}), "added": command(everyone=False)})
+
+    assert (await serving.once("added", health="ready"))["who"] == "admins"
+    assert await under_way == "done"
+    assert await sessions["same"].pid() == pids["same"]
+    assert (await sessions["changed"].call("describe"))["env"]["NEW"] == "yes"
+    assert (await sessions["removed"].send("ping")).status_code == 404
+    await eventually(lambda: not is_running(pids["removed"]) and not is_running(pids["changed"]))
+    assert await serving.status("removed") == {}
+    await serving.once("same", processes=1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ('{"mcpServers": {', "the JSON is broken"),
+        ("", "servers.json is empty"),
+        ({"other": command(), "bad": {"comand": "a"}}, "Did you mean command?"),
+        ({"other": command(), "admin": command()}, "clashes with one of"),
+        ({"other": command(), "wiki": command()}, "served from the database already"),
+    ],
+)
+async def test_a_mistake_is_logged_shown_and_changes_nothing(serve, write, stand_in, caplog, mistake, words):
+    serving = await serve({"time": command()})
+    await serving.add("wiki", stand_in().url)
+    session = await session_at(serving, "time")
+    pid = await session.pid()
+
+    write(mistake)
+
+    await once_it_warns(serving, words)
+    assert words in caplog.text
+    assert await session.pid() == pid
+    assert await serving.status("other") == {}
+    assert await serving.says("wiki", await serving.token("wiki")) == "notes"
+
+
+async def test_the_last_server_can_be_disabled_and_a_mended_file_clears_the_warning(serve, write):
+    serving = await serve({"time": command()})
+    session = await session_at(serving, "time")
+    write("{")
+    await once_it_warns(serving, "not reloaded")
+
+    write({"time": command(disabled=True)})
+
+    async def has_no_warning():
+        return "not reloaded" not in (await serving.api.get("/overview")).text
+
+    await eventually(has_no_warning)
+    assert (await session.send("ping")).status_code == 404
+
+
+@pytest.mark.parametrize("options", [{}, {"shared": True}, {"args": scripted("modern")[1:]}])
+async def test_a_commands_tools_are_learned_by_a_process_that_leaves_nothing(world, serve, options):
+    serving = await serve({"time": command(**options)})
+
+    assert await serving.once_learned("time")
+
+    await serving.once("time", health="ready", processes=0)
+    owners = {folders.owner for folders in user_folders.existing(world.instance.settings.data_dir)}
+    assert owners <= {user_folders.SHARED_OWNER}
+
+
+async def test_a_command_that_cannot_start_is_failing_before_anyone_calls(serve):
+    serving = await serve({"absent": {"command": "no-such-program"}, "exits": {"command": "false"}})
+
+    assert "no-such-program was not found" in (await serving.once("absent", health="failing"))["why"]
+    assert "exit" in (await serving.once("exits", health="failing"))["why"]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+async def test_a_pause_ends_a_call_and_the_process_and_starts_none(serve, is_shared):
+    serving = await serve({"time": command(shared=is_shared)})
+    session = await session_at(serving, "time")
+    pid = await session.pid()
+    busy = asyncio.create_task(session.send("tools/call", name="slow", arguments={"seconds": 99}))
+    await asyncio.sleep(0.1)
+
+    await post(serving.api, "resources/pause", url="time", reason="It leaks")
+
+    assert "It leaks" in (await busy).text
+    await eventually(lambda: not is_running(pid))
+    assert "It leaks" in str(await session.try_call("describe"))
+    await serving.once("time", health="paused", why="It leaks", processes=0)
+    await post(serving.api, "resources/resume", url="time")
+
+    async def runs():
+        return "paused" not in str(await session.try_call("describe"))
+
+    await eventually(runs)
