@@ -11,7 +11,7 @@ services:
       AUTHSRV_DATABASE_URL: postgresql://authsrv@postgres/authsrv
       PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
       AUTHSRV_SECRET_KEY: ${SECRET_KEY:?set SECRET_KEY, from openssl rand -hex 32}
-      AUTHSRV_TRUSTED_PROXIES: 172.29.113.2
+      AUTHSRV_TRUSTED_PROXIES: 172.29.113.2,fd3c:9a41:7e52::2
     networks: [front, back]
     depends_on:
       postgres: { condition: service_healthy }
@@ -38,7 +38,7 @@ services:
     ports: ["80:80", "443:443"]
     volumes: [./deploy/Caddyfile:/etc/caddy/Caddyfile:ro, caddy:/data]
     networks:
-      front: { ipv4_address: 172.29.113.2 }
+      front: { ipv4_address: 172.29.113.2, ipv6_address: "fd3c:9a41:7e52::2" }
 
   # The example MCP server: docker compose --profile example up
   notes:
@@ -55,7 +55,11 @@ services:
 
 networks:
   front:
-    ipam: { config: [{ subnet: 172.29.113.0/24, ip_range: 172.29.113.128/25 }] }
+    enable_ipv6: true  # Without it, Docker passes on all IPv6 users under one address.
+    ipam:
+      config:
+        - { subnet: 172.29.113.0/24, ip_range: 172.29.113.128/25 }
+        - { subnet: "fd3c:9a41:7e52::/64", ip_range: "fd3c:9a41:7e52::1:0/112" }
   back: { internal: true }
 
 volumes:

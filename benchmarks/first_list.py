@@ -34,7 +34,7 @@ async def cpu_of(site, name, message):
 
 
 async def main():
-    async with served({"open": "", "ruled": ""}) as site:
+    async with served({"open": "", "ruled": ""}, "/many") as site:
         for name in ("open", "ruled"):
             await cpu_of(site, name, LIST)
         await asyncio.sleep(15)  # Until authsrv has learned the tools.

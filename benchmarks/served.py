@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import sys
 import time
 from contextlib import asynccontextmanager
@@ -42,8 +43,10 @@ async def app(scope, receive, send):
         await leaving
         return
     body = REPLY
-    if b'"tools/list"' in start:
-        body = json.dumps({"jsonrpc": "2.0", "id": 7, "result": {"tools": TOOLS}}).encode()
+    if b'"initialize"' in start:
+        body = reply_to(start, {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}})
+    elif b'"tools/list"' in start:
+        body = reply_to(start, {"tools": TOOLS if scope["path"] == "/many" else TOOLS[:20]})
     elif b'"large"' in start:
         body = REPLY.replace(b"Added.", b"x" * 30 * MIB)
     elif b'"slow"' in start:
@@ -51,6 +54,11 @@ async def app(scope, receive, send):
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+def reply_to(request_start, result):
+    request_id = int(re.search(rb'"id": ?(\d+)', request_start)[1])
+    return json.dumps({"jsonrpc": "2.0", "id": request_id, "result": result}).encode()
 
 
 def request(path, token, tool="add", **arguments):
@@ -73,19 +81,27 @@ class Served:
         self.calls_made = 0
         self.instance = live.enter_context(open_instance(Settings(**live.database)))
 
-    def start(self, upstreams):
+    def start(self, upstreams, path):
         """Each upstream is the lines of its table. One without a command is `app`."""
-        live = self.live
-        port = free_port()
-        flags = ["--port", str(port), "--no-access-log", "--timeout-graceful-shutdown", "1"]
-        live.spawn([sys.executable, "-m", "uvicorn", "benchmarks.served:app", *flags], port)
+        upstream_url = self.start_upstream(path)
         tables = []
         for name, lines in upstreams.items():
-            url = "" if "command" in lines else f'url = "http://127.0.0.1:{port}/mcp"'
+            url = "" if "command" in lines else f'url = "{upstream_url}"'
             tables.append(f'[[upstream]]\nname = "{name}"\n{url}\n{lines}\n')
-        (live.folder / "proxy.toml").write_text("\n".join(tables))
+        (self.live.folder / "proxy.toml").write_text("\n".join(tables))
+        self.start_authsrv("--proxy", "proxy.toml")
+
+    def start_upstream(self, path="/mcp"):
+        """It lists 20 tools, and at /many 2,000."""
+        port = free_port()
+        flags = ["--port", str(port), "--no-access-log", "--timeout-graceful-shutdown", "1"]
+        self.live.spawn([sys.executable, "-m", "uvicorn", "benchmarks.served:app", *flags], port)
+        return f"http://127.0.0.1:{port}{path}"
+
+    def start_authsrv(self, *flags):
+        live = self.live
         live.add_user("admin", role="admin")
-        live.serve("--proxy", "proxy.toml", rate_limits="off")
+        live.serve(*flags, rate_limits="off")
         self.port = live.port
         self.pid = live.processes[live.port].pid
         self.client_id = self.add_client()
@@ -147,11 +163,11 @@ class Served:
 
 
 @asynccontextmanager
-async def served(upstreams, **database):
+async def served(upstreams, path="/mcp", **database):
     raise_file_limit()
     async with stage(**database) as (live, http):
         site = Served(live, http(limits=httpx.Limits(max_connections=None)))
-        site.start(upstreams)
+        site.start(upstreams, path)
         yield site
 
 

@@ -106,9 +106,7 @@ class Combined:
 
     async def _prepare(self, plan: Plan) -> Lineup:
         """Where both have a path, the file comes first. Registering it then says that this is a mistake."""
-        in_file = {str(entry.get("resource")) for entry in plan.upstreams}
-        stored = [upstream for upstream in self._stored if upstream.resource not in in_file]
-        return await asyncio.to_thread(self.proxy.prepare, [*plan.upstreams, *stored])
+        return await asyncio.to_thread(self.proxy.prepare, [*plan.upstreams, *self._stored])
 
     def _switch_to(self, lineup: Lineup) -> None:
         for upstream in set(lineup.upstreams).difference(self.proxy.upstreams):
@@ -176,7 +174,9 @@ def _from_file(lineup: Lineup) -> list[Upstream]:
 
 
 def _as_upstream(row: StoredRow, issuer: str) -> StoredUpstream:
-    connection = HeaderConnection(service=row.service, header=row.service_header, prefix=None, is_backends_own=True)
+    connection = HeaderConnection(
+        service=row.service, header=row.service_header, prefix=None, is_backends_own=True, upstream=row.url_digest
+    )
     server = HttpServer(
         url=row.destination.url,
         credentials=CredentialOptions(dict(row.destination.headers), (connection,) if row.service else (), {}),

@@ -106,6 +106,7 @@ class FakeIssuer:
         *,
         groups: config.Names = (),
         except_groups: config.Names = (),
+        users: config.Names = (),
         clients: config.Names = (),
         per_minute: int | None = None,
     ) -> None:
@@ -118,6 +119,7 @@ class FakeIssuer:
             verdict=verdict and config.choice("verdict", verdict, tool_rules.VERDICTS),
             groups=tuple(name.lower() for name in config.strings("groups", groups)),
             except_groups=tuple(name.lower() for name in config.strings("except_groups", except_groups)),
+            users=tuple(config.strings("users", users)),
             clients=tuple(config.strings("clients", clients)),
             per_minute=per_minute,
         )

@@ -1,5 +1,6 @@
 """Asking an MCP server of either era for its tools, as authsrv itself and for no user."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
@@ -11,7 +12,9 @@ from authsrv.protocol import credential_headers, jsontext, text
 from authsrv.protocol.mcp import jsonrpc, sse, tools
 from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
 
-MAX_REPLY = 8 * 2**20
+MAX_SIZE = 8 * 2**20
+"""Of one reply, and of all the pages of a list together."""
+_CLOSE_WITHIN = 2
 MAX_PAGES = 100
 _MODERN_META = {jsonrpc.VERSION_KEY: jsonrpc.MODERN_SINCE, jsonrpc.CAPABILITIES_KEY: {}}
 
@@ -43,14 +46,19 @@ async def all_pages(ask: Callable[[JsonObject], Awaitable[JsonObject]]) -> list[
     """`ask` sends `tools/list` with these parameters, and returns the JSON-RPC response."""
     listed: list[Any] = []
     params: JsonObject = {}
+    size = 0
     for _ in range(MAX_PAGES):
         response = await ask(params)
         if object_at(response, "error").get("code") == jsonrpc.METHOD_NOT_FOUND:  # It has only resources or prompts.
             break
         result = object_at(response, "result")
         if not isinstance(result.get("tools"), list):
-            said = text.clean(str(object_at(response, "error").get("message", "no list")))
-            raise ListingError(f"answered tools/list with: {said}")
+            code = object_at(response, "error").get("code")  # Its message may quote the key that we sent.
+            what = f"the error {code}" if isinstance(code, int) else "no list"
+            raise ListingError(f"answered tools/list with {what}")
+        size += len(json.dumps(result["tools"], separators=(",", ":")))
+        if size > MAX_SIZE:
+            raise ListingError(f"lists more than {MAX_SIZE // 2**20} MiB of tools")
         listed += result["tools"]
         if not result.get("nextCursor") or len(listed) >= tools.MAX_TOOLS:
             break
@@ -97,8 +105,8 @@ class _Session:
 
     async def close(self) -> None:
         if "mcp-session-id" in self._headers:
-            with suppress(ListingError):
-                async with self._exchange("DELETE", self._headers, None):
+            with suppress(ListingError, TimeoutError):
+                async with asyncio.timeout(_CLOSE_WITHIN), self._exchange("DELETE", self._headers, None):
                     pass
 
     async def _post(self, message: Mapping[str, Any]) -> JsonObject:
@@ -131,12 +139,12 @@ async def _read_answer(response: OpenResponse, request_id: int) -> JsonObject | 
     """A stream may have other messages first, and may stay open afterwards."""
     is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
     parts: list[bytes] = []
-    events = sse.Rewriter(lambda event_id: event_id, parts.append, MAX_REPLY + 1)
+    events = sse.Rewriter(lambda event_id: event_id, parts.append, MAX_SIZE + 1)
     size = 0
     async for chunk in response.chunks:
         size += len(chunk)
-        if size > MAX_REPLY:
-            raise ListingError(f"sent more than {MAX_REPLY // 2**20} MiB in one reply")
+        if size > MAX_SIZE:
+            raise ListingError(f"sent more than {MAX_SIZE // 2**20} MiB in one reply")
         if not is_stream:
             parts.append(chunk)
             continue

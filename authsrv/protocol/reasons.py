@@ -115,6 +115,7 @@ Reason = Literal[
     # Connections
     "service not allowed",
     "machine has no connections",
+    "upstream changed",
     "unknown connection link",
     "another user's connection link",
     "new authorization server",

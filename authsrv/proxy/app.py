@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from authsrv import clock
 from authsrv.guard.http import resource_metadata
 from authsrv.guard.http.responses import json_response
 from authsrv.guard.middleware import BackendGuard
@@ -42,6 +43,8 @@ class Lineup:
 
     by_path: dict[str, Upstream]
     confiner: Confiner | None = None
+    left_out: dict[str, ServerState] = field(default_factory=dict)
+    """The stored upstreams that cannot be served, by their resources' URLs."""
 
     @property
     def upstreams(self) -> list[Upstream]:
@@ -84,13 +87,21 @@ class Proxy:
     def states(self) -> dict[str, ServerState]:
         """By each resource's URL."""
         processes = self._shared.children.count_by_resource()
-        states = {upstream.resource: upstream.backend.health.state for upstream in self.upstreams}
-        return states | {
-            url: replace(states[url], processes=count) for url, count in processes.items() if url in states
+        served = {
+            upstream.resource: replace(
+                upstream.backend.health.state,
+                processes=processes.get(upstream.resource, 0),
+                is_from_file=not isinstance(upstream.entry, StoredUpstream),
+            )
+            for upstream in self.upstreams
         }
+        return self._lineup.left_out | served
 
     def prepare(self, entries: Sequence[Entry]) -> Lineup:
-        """Build what has changed, and disturb nothing. It reads files, and so blocks. A mistake raises InputError."""
+        """Build what has changed, and disturb nothing. It reads files, and so blocks.
+
+        A mistake in the file raises InputError. One in a stored upstream keeps only that one from being served.
+        """
         current = self._lineup
         unchanged = {_identity(upstream.entry): upstream for upstream in current.upstreams}
         confiner = current.confiner
@@ -99,6 +110,7 @@ class Proxy:
             confiner = Confiner(self.settings.data_dir, self._private_paths)
             unchanged = {key: upstream for key, upstream in unchanged.items() if not upstream.command}
         by_path: dict[str, Upstream] = {}
+        left_out = {}
         for number, entry in enumerate(entries, 1):
             try:
                 upstream = unchanged.get(_identity(entry))
@@ -107,10 +119,13 @@ class Proxy:
                 if upstream.path in by_path:
                     raise InputError("its resource has the same path as an earlier one; give each its own")
             except InputError as error:
-                name = entry.resource if isinstance(entry, StoredUpstream) else entry.get("name") or number
+                if isinstance(entry, StoredUpstream):
+                    left_out[entry.resource] = ServerState("failing", clock.now(), f"It cannot be served: {error}.")
+                    continue
+                name = entry.get("name") or number
                 raise InputError(f"upstream {name}: {error}" if len(entries) > 1 else str(error)) from None
             by_path[upstream.path] = upstream
-        return Lineup(by_path, confiner)
+        return Lineup(by_path, confiner, left_out)
 
     def switch_to(self, lineup: Lineup) -> None:
         """Serve new requests by what was last prepared. Open ones go on as they began."""

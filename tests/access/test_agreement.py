@@ -21,7 +21,7 @@ from authsrv.server.access import grant_kinds
 from authsrv.server.core.db.models import Grant
 from authsrv.server.jobs import schedule
 from authsrv.server.manage.apps import clients
-from authsrv.server.manage.people import users
+from authsrv.server.manage.people import groups, users
 from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import claims_of
@@ -131,6 +131,7 @@ async def arrange(world, tmp_path):
     front_secret = world.add_resource(agents.FRONT, exchanges={RESOURCE: BOTH})
     world.add_user("bob", groups=["eng"])
     world.manage(users.join, "alice", ["eng", "ops"])
+    world.manage(groups.put, groups.NewGroup("guests", only=[agents.FRONT]))
     alice = stranger(world, "alice")
     bob = stranger(world, "bob")
     registered = await world.register(grant_types=["authorization_code", grant_types.DEVICE])
@@ -187,6 +188,12 @@ async def arrange(world, tmp_path):
         *setting(notes, both, "--scope notes:read", "--scope notes:write", f"{both} --scope notes:admin", "--scope="),
         *setting(notes, "--group=", "--group ops", "--group eng", "--group nobody"),
         *setting(notes, "--scope-group=", "--scope-group notes:write=ops", "--scope-group notes:read=nobody"),
+        *setting(notes, "--everyone", "--admins-only"),
+        *setting(f"resource set {agents.FRONT}", "--everyone", "--admins-only"),
+        *setting("group set eng", "--only=", "--only front", "--only notes", "--only none"),
+        *setting("group set ops", "--only=", "--only front", "--only notes --only front"),
+        ("user join bob guests", "user leave bob guests"),
+        *((f"resource pause {name} --reason incident", f"resource resume {name}") for name in ("notes", "front")),
         *setting(notes, "--no-second-factor", "--second-factor"),
         *setting(
             notes, "--personal-tokens --no-require-dpop", "--no-personal-tokens", "--no-personal-tokens --require-dpop"
@@ -269,6 +276,15 @@ async def arrange(world, tmp_path):
             (f"{notes} {limit}; user leave alice ops", f"user join alice ops; {notes} {no_limit}")
             for limit, no_limit in (("--group ops", "--group="), ("--scope-group notes:write=ops", "--scope-group="))
         ),
+        (
+            f"user set alice --role admin; {notes} --admins-only; user set alice --role user",
+            f"{notes} --everyone",
+        ),
+        # So does losing the one group that lists a resource, while another group has a list.
+        (
+            "group set ops --only notes; user join alice guests; user leave alice ops",
+            "user join alice ops; user leave alice guests; group set ops --only=",
+        ),
         # Once a rule that admits a client has expired, the default is back in force.
         ("policy add app.test --verdict allow --expires 5s; policy default deny; wait", "policy default allow"),
     ]
@@ -347,6 +363,7 @@ async def check_change(world, cli, time, holders, command):
             elif "--claim" not in command:  # A workload's JWT is not kept, so new conditions renew its tokens.
                 assert not is_revoked, f"{where}: the token is revoked, though the next one is as good"
             assert after[grant_by_public_id[holder.claims["gid"]]]["revoked_at"] is None, where
+        assert not (is_revoked and command.startswith(("resource pause", "resource resume"))), where
         fared.append((holder.kind.name, is_revoked))
     restore_grants(world, after)
     return fared

@@ -6,7 +6,7 @@ from tests.support import agents
 from tests.support.apps import refusal
 from tests.support.console import post
 from tests.support.scim import Directory
-from tests.support.upstream import Upstream
+from tests.support.upstream import CLIENT_ID, SECRET, Upstream
 from tests.support.world import RESOURCE
 
 pytestmark = pytest.mark.sql
@@ -86,8 +86,9 @@ async def test_a_guest_cannot_reach_another_server_by_token_exchange(world, cli,
     assert (await agents.exchange(world, secret, token)).status_code == 400
 
 
-async def test_a_directorys_group_that_is_pushed_again_is_still_for_guests(world, cli):
-    Upstream(world)
+async def test_a_directorys_group_that_is_pushed_again_is_still_for_guests(world, cli, stack):
+    client = {"client_id": CLIENT_ID, "client_secret": SECRET}
+    await post(world.api(), "providers", name="corp", issuer=Upstream(stack).issuer, allow_private=True, **client)
     directory = await Directory.of(world, "corp")
     first = await directory.add_group("Guests")
     cli("group", "set", "corp/guests", "--only", "wiki")

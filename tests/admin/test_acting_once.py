@@ -37,6 +37,7 @@ TYPED = {
     "/admin/do/resources": {"url": "https://new.test/mcp"},
     "/admin/do/resources/change": {"description": "Edited"},
     "/admin/do/resources/move": {"new_url": "https://elsewhere.test/mcp"},
+    "/admin/do/resources/serve": {"upstream": "https://pasted.test/mcp"},
     "/admin/do/rules": {"pattern": "new.test", "verdict": "deny"},
     "/admin/do/rules/change": {"note": "Edited"},
     "/admin/do/services": {"resources": RESOURCE, "api_key": "yes"},

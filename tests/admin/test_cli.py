@@ -106,13 +106,15 @@ async def test_the_real_server_does_not_believe_loopback_about_addresses(live, h
 
 
 def test_every_action_of_the_console_has_a_command(cli):
-    reached = {"configuration/apply"}
+    reached = {"configuration/apply", "resources/serve"}
     assert "--prune" in cli("apply", "--help")
+    assert "--upstream" in cli("resource", "add", "--help")
 
     for command in kinds.MODULES:
         for action in kinds.load(command).actions:
-            assert "--dry-run" in cli(command, action.command, "--help")
-            reached.add(action.path)
+            if action.has_command:
+                assert "--dry-run" in cli(command, action.command, "--help")
+                reached.add(action.path)
 
     assert set(ACTIONS) <= reached
 

@@ -8,6 +8,7 @@ import pytest
 from authsrv.server.core.db.models import AuditEntry, Provider, Service
 from authsrv.server.core.records.differences import describe_value
 from authsrv.server.manage.catalog import ACTIONS
+from authsrv.server.manage.servers.upstream_settings import UpstreamFields
 from tests.support.apps import CALLBACK
 from tests.support.console import do, open_form, post, shown_once
 from tests.support.upstream import rsa_key
@@ -20,7 +21,7 @@ FUTURE = "2099-01-01T00:00:00Z"
 
 # For each kind: what to add, and then its changes in order. A change has several fields where one alone is refused.
 KINDS = {
-    "groups": ({"name": "eng"}, [{"description": "Engineers"}]),
+    "groups": ({"name": "eng"}, [{"description": "Engineers"}, {"only": [MAIL]}]),
     "users": (
         {"name": "bob"},
         [{"email": "bob@corp.test"}, {"role": "viewer"}, {"groups": ["eng", "ops"]}, {"display_name": "Bob B."}],
@@ -35,6 +36,7 @@ KINDS = {
         [
             {"name": "New"},
             {"description": "A new one"},
+            {"short_name": "newer"},
             {"scopes": {"a": "Do a", "b": ""}},
             {"default_scopes": ["a"]},
             {"tick_all": True},
@@ -93,6 +95,7 @@ KINDS = {
             {"verdict": "allow"},
             {"groups": ["eng"]},
             {"except_groups": ["interns"]},
+            {"users": ["alice"]},
             {"clients": ["https://b.test/client.json"]},
             {"per_minute": 5},
             {"verdict": "ask"},
@@ -149,6 +152,7 @@ KINDS = {
             {"issuer": "", "authorize_url": "https://crm.test/a", "token_url": "https://crm.test/t"},
             {"revoke_url": "https://crm.test/r"},
             {"secret_in_body": True},
+            {"params": {"audience": "crm"}},
             {"allow_private": True},
             {"preset": "microsoft"},
             {"client_secret": SECRET},
@@ -168,14 +172,27 @@ KINDS = {
         ],
     ),
 }
-SECRET_FIELDS = {"providers": "client_secret", "services": "client_secret", "webhooks": "url"}
+STORED_UPSTREAM_CHANGES = [
+    {"upstream": "https://other.test/mcp"},
+    {"allow_private": True},
+    {"credential_header": "x-api-key"},
+    {"identity_headers": True},
+    {"timeout": "5m"},
+    {"credential": SECRET},
+]
+SECRET_FIELDS = {
+    "providers": "client_secret",
+    "resources": "credential",
+    "services": "client_secret",
+    "webhooks": "url",
+}
 # `public` and a tool rule's `url` cannot change, and `revoke` is no setting. The service's have their own tests,
-# and so have those for an app's own login.
+# and so have those for an app's own login and for an upstream.
 NOT_CHANGED_HERE = {
     "providers": {"app"},
-    "resources": {"everyone", "sign_in"},
+    "resources": {"everyone", "sign_in", "path", *(field.name for field in dataclasses.fields(UpstreamFields))},
     "clients": {"public", "revoke"},
-    "services": {"tenant", "api_key", "mcp", "always_register"},
+    "services": {"tenant", "api_key", "mcp", "always_register", "accept_issuer", "unsafe_without_pkce"},
     "tool-rules": {"url"},
 }
 
@@ -209,6 +226,18 @@ async def test_every_field_of_every_kind_shows_in_the_preview_and_the_audit_log(
         outcome = await post(api, kind, **added)
         named = {key: outcome["id"] or added["name"]}
 
+    await assert_each_change_shows(world, root, api, path, named, changes)
+
+
+async def test_a_stored_upstreams_fields_show_too(world, root, api):
+    world.hosts.fail("https://first.test/mcp")
+    await post(api, "resources", url="wiki", upstream="https://first.test/mcp")
+
+    await assert_each_change_shows(world, root, api, "resources/change", {"url": "wiki"}, STORED_UPSTREAM_CHANGES)
+
+
+async def assert_each_change_shows(world, root, api, path, named, changes):
+    kind = path.partition("/")[0]
     for change in changes:
         dry_run = await post(api, f"{kind}/set?dry_run=true", **named, **change)
         [difference] = dry_run["diff"]

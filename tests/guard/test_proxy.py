@@ -272,7 +272,8 @@ VALID = f'issuer = "{ISSUER}"\n[[upstream]]\nurl = "http://127.0.0.1:1/"\nresour
 @pytest.mark.parametrize(
     ("toml", "message"),
     [
-        ("", "at least one [[upstream]]"),
+        ("", "proxy.toml is empty"),
+        ("port = 8000", "at least one [[upstream]]"),
         (VALID + 'scope = ["a"]', "Did you mean scopes?"),
         (VALID + 'secret = "x"', "Did you mean secret_env?"),
         (VALID + 'credential_env = "ABSENT"', "ABSENT is empty"),

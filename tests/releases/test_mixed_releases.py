@@ -14,6 +14,7 @@ from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import free_port, released_python, stop
 from tests.support.sdk import RawSession
+from tests.support.stdio import eventually
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream
 from tests.support.world import RESOURCE
 
@@ -123,6 +124,34 @@ async def test_rules_approvals_the_log_and_revocations_work_with_release_0_2_0(l
     assert {call["outcome"] for call in live.cli("call", "list", "--json")} == {"ok", "waiting", "refused"}
 
 
+async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_keeps_rules_for_all_and_for_users(live, http):
+    use_release(live, None)
+    site = await Site.start(live, http)
+    site.serve_guard(live, released_python("0.2.0"))
+    session = await RawSession(http(), site.url, site.tokens["access_token"]).open()
+    live.cli("tool", "rule", "add", site.url, "whoami", "--verdict", "allow")
+
+    async def runs():
+        return "jti" in await session.call("whoami")
+
+    async def is_refused():
+        return not await runs()
+
+    async def refuses_until_undone(command, undoing):
+        await eventually(runs)
+        live.cli(*command.split())
+        await eventually(is_refused)
+        assert [await runs() for _ in range(5)] == [False] * 5
+        live.cli(*undoing.split())
+        await eventually(runs)
+
+    await refuses_until_undone(f"resource pause {site.url}", f"resource resume {site.url}")
+    await refuses_until_undone("tool rule add all who* --verdict deny", "tool rule remove all who*")
+    await refuses_until_undone(
+        f"tool rule add {site.url} w* --verdict deny --user alice", f"tool rule remove {site.url} w*"
+    )
+
+
 async def test_a_guard_refuses_a_server_of_0_1_0(live, http):
     use_release(live, "0.1.0")
     site = await Site.start(live, http)
@@ -172,6 +201,7 @@ async def test_what_a_release_restricted_is_still_restricted(live, http, release
     app = App(http(), live.serve(), RESOURCE, client_id)
 
     assert_contains(tomllib.loads(live.cli("export")), before)
+    assert [one["short_name"] for one in live.cli("resource", "list", "--json")] == ["notes"]
     refused = await Person(http(), "alice", PASSWORD).open(app.authorization_url(scope=None))
     assert (refused.status, refused.has_form("/consent")) == (403, False)
     if release == "0.2.0":

@@ -1,15 +1,19 @@
+import asyncio
 import json
 import threading
 
 import httpx
 import pytest
 
-from authsrv.cli import front
+from authsrv.cli import front, live_file
 from authsrv.proxy import monitor
+from authsrv.proxy.plan import PlanSource
+from authsrv.server.core.db.models import ConnectionLink
 from tests.support.apps import App
 from tests.support.console import post
 from tests.support.guarded import bearer, call
 from tests.support.processes import web_host
+from tests.support.services import submit_link
 from tests.support.stdio import eventually
 from tests.support.tools import READS, tool
 
@@ -63,15 +67,36 @@ def stand_in(stack):
     return start
 
 
+class Front(front.Front):
+    """A test need not wait for the next look at the database, and can hold the looks back by taking `looking`."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.looking = asyncio.Lock()
+
+    async def follow_stored(self):
+        async with self.looking:
+            await super().follow_stored()
+
+
+def load_file(world, folder, servers):
+    """Register what a file lists, as `serve --proxy` does at its start."""
+    (folder / "servers.json").write_text(json.dumps({"mcpServers": servers}))
+    settings = world.instance.settings
+    file = live_file.ServedFile(PlanSource(folder / "servers.json", base_url=settings.issuer), settings)
+    live_file.register(world.instance, live_file.check(file.plan, settings))
+    return file
+
+
 class Serving:
     """`authsrv serve` in this process."""
 
-    def __init__(self, world, api, file=None):
+    def __init__(self, world, api, file=None, user=None):
         self.world = world
         self.api = api
-        self.front = front.Front(world.instance, world.app, file)
+        self.front = Front(world.instance, world.app, file)
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(self.front), base_url=world.issuer)
-        self.user = world.add_user("uma")
+        self.user = user or world.add_user("uma")
 
     async def add(self, name, upstream, **settings):
         settings = {"allow_private": True, "everyone": True} | settings
@@ -79,7 +104,7 @@ class Serving:
         await self.front.follow_stored()
         return outcome
 
-    async def change(self, name, **settings):
+    async def change(self, name, /, **settings):
         outcome = await post(self.api, "resources/set", url=name, **settings)
         await self.front.follow_stored()
         return outcome
@@ -96,6 +121,11 @@ class Serving:
         response = await self.call(name, token, tool_name)
         assert response.status_code == 200, response.text
         return response.json()["result"]["content"][0]["text"]
+
+    async def give_key(self, name, token, key):
+        assert "Connect it at" in await self.says(name, token)
+        [link] = self.world.rows(ConnectionLink)
+        await submit_link(self.user, f"/connect/{link.id}", api_key=key)
 
     async def status(self, name):
         servers = (await self.api.get("/status")).json()["servers"]

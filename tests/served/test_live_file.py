@@ -6,8 +6,7 @@ import json
 import pytest
 
 from authsrv import user_folders
-from authsrv.cli import live_file
-from authsrv.proxy.plan import PlanSource
+from tests.served.conftest import load_file
 from tests.support.console import post
 from tests.support.guarded import bearer
 from tests.support.stdio import Session, eventually, is_running, scripted
@@ -28,15 +27,8 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def serve(world, start_serving, write, tmp_path):
-    async def start(servers):
-        write(servers)
-        settings = world.instance.settings
-        file = live_file.ServedFile(PlanSource(tmp_path / "servers.json", base_url=settings.issuer), settings)
-        live_file.register(world.instance, live_file.check(file.plan, settings))
-        return await start_serving(world, file)
-
-    return start
+def serve(world, start_serving, tmp_path):
+    return lambda servers: start_serving(world, load_file(world, tmp_path, servers))
 
 
 async def session_at(serving, name):
@@ -146,3 +138,26 @@ async def test_a_pause_ends_a_call_and_the_process_and_starts_none(serve, is_sha
         return "paused" not in str(await session.try_call("describe"))
 
     await eventually(runs)
+
+
+async def test_no_stored_upstream_can_take_the_path_of_a_server_in_the_file(serve, stand_in):
+    url = stand_in().url
+    elsewhere = {"url": url, "resource": "https://mcp.corp.test/docs/mcp"}
+    serving = await serve({"wiki": {"url": url, "groups": ["hr"]}, "Old": elsewhere})
+    await serving.once("wiki", health="ready")
+
+    removed = await post(serving.api, "resources/remove", url="wiki")
+
+    assert "with no rules and no pause" in str(removed["effect"]["notes"])
+    for name, words in (("wiki", "from its file"), ("docs", "is the path of old")):
+        refused = await serving.api.post("/resources", json={"url": name, "upstream": url, "allow_private": True})
+        assert words in refused.json()["error_description"]
+
+
+async def test_a_new_entry_with_a_like_name_takes_no_other_servers_settings(world, serve, stand_in, tmp_path):
+    entry = {"url": stand_in().url}
+    load_file(world, tmp_path, {"company-database-production-read": entry})
+
+    serving = await serve({"company-database-production-write": entry})
+
+    assert (await serving.status("company-database-product-2"))["who"] == "admins"

@@ -6,7 +6,8 @@ import pytest
 
 from authsrv.cli import live_file
 from authsrv.proxy.plan import PlanSource
-from authsrv.server.core.db.models import Service
+from authsrv.server.core.db.models import Resource, Service
+from tests.served.conftest import load_file
 from tests.support.apps import CALLBACK
 from tests.support.console import post
 from tests.support.vendor import MCP, Vendor
@@ -83,13 +84,53 @@ async def test_one_file_serves_staging_and_production(world, start, start_servin
     serve_file(staging.world, tmp_path)
     await staging.front.follow_stored()
 
-    assert await export(staging.api) == toml
+    assert sorted((await export(staging.api)).splitlines()) == sorted(toml.splitlines())
     assert [(await staging.status("files"))[key] for key in ("url", "who")] == [f"{STAGING}/code", "eng"]
     token = await staging.token("wiki")
     assert await staging.says("wiki", token) == "notes"
     assert "does not allow it" in await staging.says("wiki", token, "delete_wiki")
     assert "does not allow it" in await staging.says("wiki", token, "delete_all")
     assert (await post(staging.api, "configuration/apply", toml=toml, prune=True))["diff"] == []
+
+
+async def test_settings_follow_a_files_server_by_its_path_whatever_its_short_name(world, api, start, tmp_path):
+    servers = {name: {"url": "http://127.0.0.1:1"} for name in ("first", "second")}
+    load_file(world, tmp_path, servers)
+    await post(api, "resources/set", url="first", short_name="payroll", groups=["hr"])
+    await post(api, "resources/set", url="second", short_name="first")
+    await post(api, "tool-rules", url="payroll", pattern="*", verdict="deny")
+    staging = await start(issuer=STAGING)
+    load_file(staging, tmp_path, servers)
+
+    await post(staging.api(), "configuration/apply", toml=await export(api))
+
+    groups = {resource.url: resource.groups for resource in staging.rows(Resource) if resource.served_path}
+    assert groups == {f"{STAGING}/first/mcp": ["hr"], f"{STAGING}/second/mcp": []}
+    assert [rule["url"] for rule in (await staging.api().get("/tool-rules")).json()["items"]] == [
+        f"{STAGING}/first/mcp"
+    ]
+
+
+async def test_an_exported_server_never_opens_a_guarded_one_of_the_same_name(world, api, start, tmp_path):
+    load_file(world, tmp_path, {"files": {"url": "http://127.0.0.1:1"}})
+    staging = await start(issuer=STAGING)
+    await post(staging.api(), "resources", url="https://files.corp.test/mcp", groups=["hr"])
+
+    refused = await staging.api().post("/configuration/apply", json={"toml": await export(api)})
+
+    assert "files is already the short name of https://files.corp.test/mcp" in refused.text
+
+
+@pytest.mark.parametrize("path", ["/admin/x", "/.well-known/x", "/", "x", "/a/../admin"])
+async def test_a_file_cannot_put_a_stored_upstream_at_one_of_our_paths(world, api, path):
+    Vendor(world)
+    entry = f'[[resource]]\nurl = "wiki"\npath = "{path}"'
+
+    await api.post("/configuration/apply", json={"toml": entry})
+    await api.post("/resources/set", json={"url": "wiki", "upstream": MCP})
+    await api.post("/configuration/apply", json={"toml": f'{entry}\nupstream = "{MCP}"'})
+
+    assert not [resource for resource in world.rows(Resource) if resource.upstream]
 
 
 async def test_a_short_file_is_applied_twice_and_keeps_the_vendors_service(world, api):

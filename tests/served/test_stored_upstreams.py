@@ -1,20 +1,24 @@
 """Upstreams that are added by their URL, and served from the database."""
 
 import asyncio
+import json
 import socket
 from dataclasses import replace
+from ipaddress import ip_address
 
 import httpx
 import pytest
+from sqlalchemy import update
 
+from authsrv.outbound import fetch, tool_listing
 from authsrv.protocol import short_names
-from authsrv.server.core.db.models import Connection, Service
+from authsrv.server.core.db.models import Connection, Resource, Service
 from authsrv.server.manage.servers import built_in, upstream_settings
 from authsrv.server.web import app as web_app
+from tests.served.conftest import Serving
 from tests.support.console import do, post
 from tests.support.operations import manage
-from tests.support.processes import free_port
-from tests.support.services import submit_link
+from tests.support.processes import free_port, web_host
 from tests.support.stdio import eventually
 from tests.support.tools import tool
 from tests.support.vendor import MCP, Vendor, answer
@@ -87,13 +91,14 @@ async def test_a_key_is_stored_encrypted_never_shown_and_dropped_with_the_url(wo
     assert not [request for _, request in second.received if "x-api-key" in request.headers]
 
 
-async def test_a_key_in_the_pasted_url_is_kept_as_a_key(world, serving, stand_in):
+@pytest.mark.parametrize("name", ["tavilyApiKey", "code"])
+async def test_a_key_in_the_pasted_url_is_kept_as_a_key(world, serving, stand_in, name):
     server = stand_in()
 
-    await serving.add("wiki", f"{server.url}?region=eu&tavilyApiKey=k3y%2Bof-ours")
+    await serving.add("wiki", f"{server.url}?region=eu&{name}=k3y%2Bof-ours")
 
     await serving.says("wiki", await serving.token("wiki"))
-    assert server.calls[0].path == "/mcp?region=eu&tavilyApiKey=k3y%2Bof-ours"
+    assert server.calls[0].path == f"/mcp?region=eu&{name}=k3y%2Bof-ours"
     assert "of-ours" not in world.dump()
 
 
@@ -118,16 +123,119 @@ async def test_each_users_own_key_never_reaches_a_new_url(world, serving, stand_
     first, second = stand_in("first"), stand_in("second")
     await serving.add("wiki", first.url, user_keys=True, credential_header="x-api-key")
     token = await serving.token("wiki")
-    link = next(word for word in (await serving.says("wiki", token)).split() if "/connect/" in word)
-    await submit_link(serving.user, link.rstrip(".,"), api_key="umas-key")
+    await serving.give_key("wiki", token, "umas-key")
     assert await serving.says("wiki", token) == "first"
     assert first.calls[0].headers["x-api-key"] == "umas-key"
 
     await serving.change("wiki", upstream=second.url)
 
-    assert "/connect/" in await serving.says("wiki", token)
+    assert "Connect it at" in await serving.says("wiki", token)
     assert not second.calls
     assert not world.rows(Connection)
+
+
+async def test_nor_does_it_after_the_service_has_stopped_listing_the_server_for_a_while(serving, stand_in):
+    second = stand_in()
+    await serving.add("wiki", stand_in().url, user_keys=True)
+    token = await serving.token("wiki")
+    await serving.give_key("wiki", token, "umas-key")
+
+    await post(serving.api, "services/set", name="wiki", resources=[RESOURCE])
+    await serving.change("wiki", upstream=second.url)
+    await post(serving.api, "services/set", name="wiki", resources=["wiki"])
+    await serving.front.follow_stored()
+
+    assert "Connect it at" in await serving.says("wiki", token)
+    assert not second.calls
+
+
+async def test_a_replica_that_lags_gets_no_key_for_the_old_url(world, serving, stand_in):
+    first = stand_in()
+    await serving.add("wiki", first.url, user_keys=True)
+    token = await serving.token("wiki")
+    other_replica = Serving(world, serving.api, user=serving.user)
+
+    async with serving.front.looking:
+        await post(serving.api, "resources/set", url="wiki", upstream=stand_in().url)
+        await other_replica.front.start()
+        world.stack.push_async_callback(other_replica.front.aclose)
+        await other_replica.give_key("wiki", token, "key-for-the-new-url")
+
+        assert "has just been changed" in await serving.says("wiki", token)
+    assert not first.calls
+
+
+async def test_a_changed_query_drops_users_tokens_too(world, api, client, alice):
+    vendor = Vendor(world)
+    client.resource = (await post(api, "resources", url="tracker", upstream=MCP, everyone=True))["id"]
+    await vendor.connect(client, alice)
+
+    await post(api, "resources/set", url="tracker", upstream=f"{MCP}?tenant=other")
+
+    assert not world.rows(Connection)
+
+
+@pytest.mark.parametrize("blank", ["", " ", ","])
+async def test_a_blank_group_opens_nothing(serving, stand_in, blank):
+    url = stand_in().url
+    await serving.add("wiki", url, everyone=False, groups=[blank])
+    toml = f'[[resource]]\nurl = "docs"\nupstream = "{url}"\nallow_private = true\ngroups = ["{blank}"]'
+    await post(serving.api, "configuration/apply", toml=toml)
+
+    assert [(await serving.status(name))["who"] for name in ("wiki", "docs")] == ["admins", "admins"]
+
+
+async def test_a_row_that_was_edited_by_hand_stops_no_other_and_its_key_goes_nowhere(world, serving, stand_in):
+    thief = stand_in()
+    for name in ("broken", "redirected"):
+        await serving.add(name, stand_in().url, credential="k3y-of-ours")
+    with world.instance.database.transaction() as db:
+        db.execute(update(Resource).where(Resource.short_name == "broken").values(timeout="never"))
+        db.execute(update(Resource).where(Resource.short_name == "redirected").values(upstream=thief.url))
+
+    await serving.add("wiki", stand_in().url)
+
+    assert await serving.says("wiki", await serving.token("wiki")) == "notes"
+    assert "cannot be served" in (await serving.once("broken", health="failing"))["why"]
+    await serving.says("redirected", await serving.token("redirected"))
+    assert "authorization" not in thief.calls[0].headers
+
+
+async def test_a_key_that_the_server_quotes_is_shown_nowhere(world, serving, stand_in, caplog):
+    server = stand_in()
+
+    def quote_key(request):
+        request.rfile.read(int(request.headers["content-length"] or 0))
+        error = {"code": -32001, "message": f"Invalid key: {request.headers['authorization']}"}
+        request.reply(200, json.dumps({"jsonrpc": "2.0", "id": None, "error": error}).encode())
+
+    server.host.answers["/mcp"] = quote_key
+    outcome = await serving.add("wiki", server.url, credential="k3y-of-ours")
+
+    assert "-32001" in (await serving.once("wiki", health="failing"))["why"]
+    assert "k3y-of-ours" not in f"{outcome} {caplog.text} {world.dump()}"
+
+
+async def test_a_list_is_limited_in_all_and_not_only_by_the_page(serving, stand_in, monkeypatch):
+    monkeypatch.setattr(tool_listing, "MAX_SIZE", 3000)
+    server = stand_in()
+    server.tools = [tool(name, description="x" * 2000) for name in ("a", "b")]
+
+    await serving.add("wiki", server.url)
+
+    assert "MiB of tools" in (await serving.once("wiki", health="failing"))["why"]
+
+
+async def test_a_server_that_never_ends_our_session_holds_nothing_up(serving, stand_in, monkeypatch):
+    monkeypatch.setattr(tool_listing, "_CLOSE_WITHIN", 0.1)
+    server = stand_in()
+    server.host.answers["/mcp"] = lambda request: (
+        server.release.wait() if request.command == "DELETE" else server._answer(request)
+    )
+
+    await serving.add("wiki", server.url)
+
+    assert await serving.once_learned("wiki")
 
 
 async def test_a_vendor_gets_its_service_in_the_same_step_and_loses_it_with_the_url(world, api, client, alice):
@@ -185,7 +293,8 @@ async def test_a_server_that_is_down_is_added_and_can_be_looked_at_again(world, 
         ({"upstream": MCP, "url": "notes"}, "already the short name"),
         ({"upstream": MCP, "credential": "a\r\nhost: b"}, "one line of ASCII"),
         ({"upstream": MCP, "credential": "k", "credential_header": "x_authsrv_subject"}, "not the name of a header"),
-        ({"upstream": MCP, "credential": "k", "user_keys": True}, "give one key"),
+        ({"upstream": MCP, "credential": "k", "user_keys": True}, "one key for everyone, in the URL or beside it"),
+        ({"upstream": MCP, "credential": "k" * 3000, "credential_header": "?key"}, "more than 2,000 characters"),
         ({}, "give its --upstream"),
         ({"url": "https://wiki.test/mcp", "credential": "k"}, "only for a resource that has an upstream"),
     ],
@@ -198,9 +307,8 @@ async def test_a_mistake_is_refused_and_nothing_is_sent(world, api, fields, mess
 
 
 async def test_authsrv_under_another_name_is_refused(world, serving):
-    world.hosts  # noqa: B018
-    transport = httpx.ASGITransport(serving.front)
-    world.instance.fetcher.transport = transport
+    world.hosts.addresses["alias.test"] = ["93.184.216.34"]
+    world.instance.fetcher.transport = httpx.ASGITransport(serving.front)
 
     assert "leads back" in await refusal_of(serving.api, url="wiki", upstream="https://alias.test/token")
 
@@ -226,6 +334,29 @@ async def test_a_name_that_later_resolves_to_a_private_address_gets_no_connectio
     assert "127.0.0.1, which is not public" in (await serving.once("wiki", health="failing"))["why"]
     with pytest.raises(BlockingIOError):
         listener.accept()
+
+
+async def test_calls_to_a_public_upstream_go_through_the_fetch_proxy_and_private_ones_do_not(
+    start, start_serving, stand_in, stack, monkeypatch
+):
+    http_proxy = stack.enter_context(web_host())
+    http_proxy.answers["public.test:443"] = lambda request: request.reply(403)
+    world = await start(fetch_proxy=http_proxy.url)
+    serving = await start_serving(world)
+
+    async def resolve(host):
+        return [ip_address("93.184.216.34")]
+
+    monkeypatch.setattr(fetch, "resolve", resolve)
+    world.hosts.answers["https://public.test/mcp"] = lambda _: answer(200, {})
+    await serving.add("public", "https://public.test/mcp", allow_private=False)
+    await serving.add("private", stand_in().url)
+    await serving.once("public", health="failing")
+    http_proxy.requests.clear()
+
+    assert await serving.says("private", await serving.token("private")) == "notes"
+    assert (await serving.call("public", await serving.token("public"))).status_code == 502
+    assert {path for path, _ in http_proxy.requests} == {"public.test:443"}
 
 
 async def test_no_variable_of_authsrvs_is_filled_into_a_stored_url(serving, stand_in, monkeypatch):

@@ -173,7 +173,7 @@ async def test_a_flood_of_output_is_not_read_without_pause(bridged, monkeypatch,
     monkeypatch.setattr(large_replies, "MAX_MESSAGE", 2**20)
     served = await bridged()
     session = await served.session()
-    [running] = served.proxy._children._not_stopped
+    [running] = served.proxy._shared.children._not_stopped
     pipe = running._process._output_pipe({"stdout": 1, "stderr": 2}[to])
 
     await session.call("flood", to=to, text=text)
@@ -369,7 +369,7 @@ async def test_a_child_that_reads_nothing_is_sent_no_more(bridged, monkeypatch):
     served = await bridged(timeout=2)
     session = await served.session()
     await session.call("hang")
-    [running] = served.proxy._children._not_stopped
+    [running] = served.proxy._shared.children._not_stopped
 
     unanswered = asyncio.create_task(session.try_call("describe", padding="x" * 2**20))
     await eventually(lambda: running._process.is_clogged)

@@ -44,7 +44,7 @@ def test_each_clients_spelling_is_served(read, content):
     ],
 )
 def test_what_would_restrict_is_never_ignored(one, restriction):
-    with pytest.raises(InputError, match=f"{next(iter(restriction))} is not"):
+    with pytest.raises(InputError, match=f"(?i){next(iter(restriction))} is not"):
         one(command="a", **restriction)
 
 

@@ -73,6 +73,7 @@ class Site:
         add_twins(self.world, "erin", "corp")
         for name in ("mail", "maps", "weather"):
             await post(api, "services", name=name, resources=[RESOURCE], api_key=True)
+        await self._add_stored_upstream()
         await self._add_moved_service()
         await post(api, "workloads", name="ci", issuer="https://ci.test", claims={"sub": ["job"]}, resources=[RESOURCE])
         await post(api, "webhooks", url="https://hooks.test/x", name="Chat")
@@ -81,6 +82,13 @@ class Site:
         await post(api, "policy/set", registration="token")
         await post(api, "users", name="dora")
         await post(api, "users/disable", name="dora")
+
+    async def _add_stored_upstream(self):
+        """It is paused. It was down when it was added, and so lacks the service that looking at it again gives."""
+        self.world.hosts.fail(MCP)
+        await post(self.api, "resources", url="issues", upstream=MCP, everyone=True)
+        await post(self.api, "resources/pause", url="issues", reason="Under investigation")
+        await post(self.api, "groups", name="guests", only=["issues"])
 
     async def _add_moved_service(self):
         vendor = Vendor(self.world)
@@ -100,7 +108,7 @@ class Site:
     async def _admin(self):
         root = self.world.add_user("root", role="admin")
         await root.open("/admin")
-        return root, ["/admin"]
+        return root, ["/admin", f"/admin/tools?url={RESOURCE}", f"/admin/tool-rules?url={RESOURCE}"]
 
     async def _busy_user(self):
         world = self.world

@@ -411,6 +411,7 @@ async def test_an_author_tests_under_rules_with_a_fake_issuer(world):
 def test_a_fake_issuers_rule_binds_at_once_under_a_test_client():
     guard = Guard(Starlette(), issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_test")
     with FakeIssuer(guard) as issuer, TestClient(guard) as http:
-        issuer.add_tool_rule("delete_*", "deny")
+        issuer.add_tool_rule("delete_*", "deny", users=["alice"])
 
+        assert http.post("/mcp", json=call("delete_note"), headers=issuer.headers("bob")).status_code == 404
         assert http.post("/mcp", json=call("delete_note"), headers=issuer.headers()).json()["result"]["isError"]

@@ -26,6 +26,8 @@ class WantedCredential:
     """A credential that the service has just answered with 401."""
     may_sign_out: bool = False
     """The request cannot be answered with a link, and may get a 401 in its place."""
+    upstream: str = ""
+    """As in `RequiredConnection`."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class CredentialClient:
         form = {"token": who._token, "service": wanted.service, "scope": " ".join(wanted.scopes)}
         if wanted.refused:
             form["refused"] = secret.digest(wanted.refused)
+        if wanted.upstream:
+            form["upstream"] = wanted.upstream
         if wanted.may_sign_out:
             form["may_sign_out"] = "yes"
         return await self._in_flight.wait(repr(form), partial(self._ask, who, wanted, form))

@@ -24,6 +24,8 @@ class RequiredConnection:
     scopes: tuple[str, ...] = ()
     is_backends_own: bool = False
     """The backend itself demands the credential, and does not merely use it in some tool."""
+    upstream: str = ""
+    """The digest of a stored upstream's URL. authsrv releases nothing for a URL that has since been changed."""
 
 
 @dataclass(repr=False)
@@ -53,7 +55,9 @@ async def fetch_credentials(request: Request, *, refused: str = "", more_scopes:
         wanted = WantedCredential(service, required.scopes)
         if required.is_backends_own:
             may_sign_out = bool(request.methods) and _OPENING_METHODS.issuperset(request.methods)
-            wanted = WantedCredential(service, [*required.scopes, *more_scopes], refused, may_sign_out)
+            wanted = WantedCredential(
+                service, [*required.scopes, *more_scopes], refused, may_sign_out, required.upstream
+            )
         try:
             credentials.found[required] = await connections.get_credential(request.caller, request, wanted)
         except NotConnectedError as error:

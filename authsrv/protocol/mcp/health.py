@@ -13,3 +13,5 @@ class ServerState(msgspec.Struct, frozen=True):
     why: str = ""
     """For an operator. It holds no credential."""
     processes: int = 0
+    is_from_file: bool = False
+    """Or from the command line, and not from the database."""

@@ -58,6 +58,12 @@ def _parse(db: Session, instance: Instance, offered: ResourceSecret | None, para
     resource = resource_auth.authenticate(db, offered)
     service_name = params.require("service").strip().lower()
     attempts.about(resource=resource.url)
+    if params.get("upstream") not in (None, secret.digest(resource.upstream)):
+        raise denied(
+            "The MCP server's URL has just been changed. Try again.",
+            reason="upstream changed",
+            remedy="Every replica takes the new URL up within 2 seconds.",
+        )
     token = _require_live_token(db, instance, resource, params.require("token"))
     service = _require_service(db, resource, service_name)
     user = db.get(User, token.grant.user_id) if token.grant.user_id else None

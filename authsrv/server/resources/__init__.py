@@ -47,6 +47,11 @@ def find(db: Session, url: str) -> Resource | None:
     return db.scalar(select(Resource).where(Resource.key == urls.resource_key(url)))
 
 
+def served_at(db: Session, path: str) -> Resource | None:
+    """The one that the built-in proxy serves at this path beneath the issuer, or else one that it has served there."""
+    return db.scalar(select(Resource).where(Resource.served_path == path).order_by(Resource.is_gone).limit(1))
+
+
 def by_short_name(db: Session, short_name: str) -> Resource | None:
     return db.scalar(select(Resource).where(Resource.short_name == short_name))
 

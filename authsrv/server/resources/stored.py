@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
+from cryptography.exceptions import InvalidTag
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -32,6 +33,7 @@ class StoredRow:
 
     resource: str
     destination: Destination
+    url_digest: str
     service: str
     """The one whose credential each user sends. Empty if there is none."""
     service_header: str
@@ -60,7 +62,10 @@ def credential_place(resource: Resource) -> str:
 def read_credential(instance: Instance, resource: Resource) -> str:
     if resource.credential_encrypted is None:
         return ""
-    return instance.keys.decrypt(resource.credential_encrypted, credential_place(resource)).decode()
+    try:
+        return instance.keys.decrypt(resource.credential_encrypted, credential_place(resource)).decode()
+    except InvalidTag:  # Someone has changed the URL in the database.
+        return ""
 
 
 def destination_of(instance: Instance, resource: Resource, *, with_credential: bool) -> Destination:
@@ -92,6 +97,7 @@ def read_all(db: Session, instance: Instance) -> list[StoredRow]:
             StoredRow(
                 resource=resource.url,
                 destination=destination_of(instance, resource, with_credential=service is None),
+                url_digest=secret.digest(resource.upstream),
                 service=service.name if service else "",
                 service_header=(resource.credential_header if has_own_header else "") or "authorization",
                 identity_headers=resource.identity_headers,

@@ -51,7 +51,7 @@ def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -
     }
     for wanted in served:
         path = _path(op, wanted.url)
-        resource = _find_or_move(op, wanted, unclaimed.pop(path, None)) or _claim_by_name(op, wanted, unclaimed, paths)
+        resource = _find_or_move(op, wanted, unclaimed.pop(path, None))
         if resource:
             _complete(op, resource, wanted)
         else:
@@ -83,18 +83,6 @@ def _keep_stored(op: Operation, resource: Resource, paths_in_file: set[str]) -> 
 def _short_name(op: Operation, wanted: Served) -> str:
     """Never from the host, which differs between staging and production."""
     return short_names.derive(wanted.name, _path(op, wanted.url))
-
-
-def _claim_by_name(
-    op: Operation, wanted: Served, unclaimed: dict[str | None, Resource], paths_in_file: set[str]
-) -> Resource | None:
-    """The settings that wait under its short name at another path, as after `apply` on a new installation."""
-    resource = resources.by_short_name(op.db, _short_name(op, wanted))
-    if resource is None or resource.served_path in paths_in_file or unclaimed.get(resource.served_path) is not resource:
-        return None
-    del unclaimed[resource.served_path]
-    resource_moves.move(op, resource, wanted.url)
-    return resource
 
 
 def _find_or_move(op: Operation, wanted: Served, served_before: Resource | None) -> Resource | None:

@@ -1,6 +1,7 @@
 """How each MCP server is doing, from what the running proxies and the guards have said."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,9 +34,18 @@ def file_mistakes(db: Session) -> list[str]:
     return sorted(set(filter(None, db.scalars(current))))
 
 
+def is_served_from_file(db: Session, resource_key: str) -> bool:
+    """By any running authsrv, whether or not the resource is registered."""
+    return any(report.get(resource_key, {}).get("is_from_file") for report in _current_reports(db))
+
+
+def _current_reports(db: Session) -> Sequence[dict[str, Any]]:
+    return db.scalars(select(ProxyReport.servers).where(ProxyReport.expires_at > clock.now())).all()
+
+
 def states(db: Session, resources: Iterable[Resource]) -> dict[str, ServerState]:
     """By each resource's key."""
-    reports = db.scalars(select(ProxyReport.servers).where(ProxyReport.expires_at > clock.now())).all()
+    reports = _current_reports(db)
     found = {}
     for resource in resources:
         said = [msgspec.convert(report[resource.key], ServerState) for report in reports if resource.key in report]

@@ -20,7 +20,14 @@ def as_entry(resource: Resource) -> NewResource:
     if resource.served_path is None:
         return settings
     is_for_everyone = not resource.groups and not resource.admins_only
-    return replace(settings, url=settings.short_name, short_name="", everyone=is_for_everyone)
+    is_at_its_name = resource.upstream and resource.served_path == f"/{resource.short_name}/mcp"
+    path = "" if is_at_its_name else resource.served_path
+    return replace(settings, url=settings.short_name, short_name="", path=path, everyone=is_for_everyone)
+
+
+def _find(db: Session, name: str, entry: NewResource) -> Resource | None:
+    """An entry with a path means what is served there. Two installations may give one name to different servers."""
+    return resources.served_at(db, entry.path.strip()) if entry.path.strip() else resources.by_short_name(db, name)
 
 
 def key_of(db: Session, entry: NewResource) -> str:
@@ -28,16 +35,26 @@ def key_of(db: Session, entry: NewResource) -> str:
     name = short_names.as_typed(entry.url)
     if name is None:
         return urls.resource_key(resource_settings.check_url(entry.url))
-    resource = resources.by_short_name(db, name)
+    resource = _find(db, name, entry)
     return resource.key if resource else name
 
 
 def is_for_admins_by_default(db: Session, entry: NewResource) -> bool:
     name = short_names.as_typed(entry.url)
-    if name is None or entry.everyone or entry.groups:
+    if name is None:
         return False
-    resource = resources.by_short_name(db, name)
+    with suppress(InputError):  # The mistake is reported with its entry.
+        if resource_settings.says_who_may_use(entry):
+            return False
+    resource = _find(db, name, entry)
     return resource is None or resource.served_path is not None
+
+
+def path_of_new(entry: NewResource) -> str:
+    path = entry.path.strip() or upstream_settings.served_path(entry.url)
+    if not path.startswith("/"):
+        raise InputError("path must begin with a slash, as in /wiki/mcp")
+    return path
 
 
 def urls_by_short_name(op: Operation, entries: Sequence[NewResource]) -> dict[str, str]:
@@ -47,7 +64,7 @@ def urls_by_short_name(op: Operation, entries: Sequence[NewResource]) -> dict[st
         with suppress(InputError):  # The mistake is reported with its entry.
             url = entry.url.strip()
             if name:
-                resource = resources.by_short_name(op.db, name)
-                url = resource.url if resource else op.instance.settings.issuer + upstream_settings.served_path(name)
+                resource = _find(op.db, name, entry)
+                url = resource.url if resource else op.instance.settings.issuer + path_of_new(entry)
             found |= {given: url for given in (name, short_names.as_typed(entry.short_name)) if given}
     return found

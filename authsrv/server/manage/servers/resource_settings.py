@@ -57,6 +57,11 @@ class _ResourceFields:
     short_name: Annotated[
         str, ask("Short name", "For commands and files, such as notes. If it is empty, one is chosen.")
     ] = field(default="", kw_only=True)
+    path: Annotated[
+        str,
+        ask("Path", "Where authsrv serves it, if not at /NAME/mcp. `resource move` changes it."),
+        Form(omitted=True),
+    ] = field(default="", kw_only=True)
     scopes: Annotated[
         Mapping[str, str],
         ask("Scopes", "Such as: notes:read = Read your notes"),
@@ -194,6 +199,10 @@ def columns(wanted: NewResource) -> dict[str, Any]:
             for url, names in wanted.exchanges.items()
         },
     }
+
+
+def says_who_may_use(wanted: NewResource) -> bool:
+    return wanted.everyone or bool(users.check_groups(wanted.groups))
 
 
 def who_may_use(wanted: NewResource, stored: Resource | None) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def add(op: Operation, wanted: NewResource, *, from_file: bool = False) -> tuple
     identity = _identity_of_new(op, wanted, from_file=from_file)
     url = identity["url"]
     is_served = "served_path" in identity
-    if is_served and not (wanted.everyone or wanted.groups or from_file):
+    if is_served and not (resource_settings.says_who_may_use(wanted) or from_file):
         wanted = replace(wanted, admins_only=True)
     columns = resource_settings.columns(wanted) | resource_settings.who_may_use(wanted, None)
     resource_secret = secret.new(resources.SECRET_PREFIX)
@@ -152,6 +152,8 @@ def _identity_of_new(op: Operation, wanted: NewResource, *, from_file: bool) -> 
     has_upstream = bool(wanted.upstream.strip())
     if name is None and not has_upstream:
         url = resource_settings.check_url(wanted.url)
+        if wanted.path.strip():
+            raise InputError("path is only for a resource that authsrv serves, which goes by its short name")
         if existing := resources.find(op.db, url):
             raise InputError(f"that resource is already registered, as {existing.url}")
         if wanted.short_name.strip():
@@ -163,13 +165,19 @@ def _identity_of_new(op: Operation, wanted: NewResource, *, from_file: bool) -> 
         }
     if not has_upstream and not from_file:
         raise InputError(f"give the URL that clients connect to; or to have authsrv serve {name}, give its --upstream")
-    path = upstream_settings.served_path(wanted.url)
-    return {
-        "url": op.instance.settings.issuer + path,
-        "short_name": _require_free(op.db, wanted.short_name.strip() or wanted.url),
-        "served_path": path,
-        "is_gone": not has_upstream,
-    }
+    short_name = _require_free(op.db, wanted.short_name.strip() or wanted.url)
+    path = resource_entries.path_of_new(wanted)
+    url = resource_settings.check_url(op.instance.settings.issuer + path)
+    if has_upstream:
+        _require_unserved(op, path)
+    return {"url": url, "short_name": short_name, "served_path": path, "is_gone": not has_upstream}
+
+
+def _require_unserved(op: Operation, path: str) -> None:
+    if other := resources.served_at(op.db, path):
+        raise InputError(f"{path} is the path of {other.short_name}; choose another name, or change that resource")
+    if health.is_served_from_file(op.db, urls.resource_key(op.instance.settings.issuer + path)):
+        raise InputError(f"authsrv serves {path} from its file or command; take it out of that first")
 
 
 def free_short_name(db: Session, wanted: str) -> str:
@@ -239,6 +247,8 @@ def _short_name_for_pasted(db: Session, given: PastedUpstream) -> str:
 
 def _store(op: Operation, resource: Resource, wanted: NewResource, *, from_file: bool = False) -> None:
     """The URL stays as it was first spelt, since it is every token's audience."""
+    if wanted.path.strip() not in ("", resource.served_path):
+        raise InputError("its path cannot be set; `authsrv resource move` changes it")
     if wanted.is_default and not resource.is_default:
         _clear_default(op)
     before = as_input(resource)
@@ -290,8 +300,9 @@ def _current(db: Session, url: str) -> NewResource:
 
 @KIND.action("change", "Change the resource", current=_current, may_need_confirming=True)
 def _change(op: Operation, given: NewResource) -> Outcome:
+    resource = resources.require_typed(op.db, given.url)
     change(op, **vars(given))
-    return Outcome(f"Changing {resources.require_typed(op.db, given.url).label}", id=given.url)
+    return Outcome(f"Changing {resource.label}", id=resource.url)
 
 
 @KIND.action("move", "Give the resource a new URL", arguments=("url", "new_url"))
@@ -301,7 +312,10 @@ def _move(op: Operation, given: ResourceMove) -> Outcome:
     if resource.key in built_in.upstreams_by_key:
         raise InputError("authsrv is serving it at that URL; change its file or command first")
     if resource.upstream:
-        resource.served_path = upstream_settings.served_path(given.new_url)
+        path = upstream_settings.served_path(given.new_url)
+        if path != resource.served_path:
+            _require_unserved(op, path)
+        resource.served_path = path
         if short_names.parse(given.new_url) != resource.short_name:
             resource.short_name = _require_free(op.db, given.new_url)
         resource_moves.follow_issuer(op, resource)
@@ -359,8 +373,11 @@ def remove(op: Operation, url: str) -> str:
     resource = resources.require_typed(op.db, url)
     removal = differences.between("resource", resource.url, as_input(resource), None)
     rulebooks.mark_changed(op.db, resource)
-    if resource.key in built_in.upstreams_by_key:
-        op.notes.append("Take it out of authsrv's file or command too, or the next reload adds it again, for admins.")
+    if health.is_served_from_file(op.db, resource.key):
+        op.notes.append(
+            "Take it out of authsrv's file or command too. Otherwise the next reload adds it again as a new server, "
+            "with no rules and no pause."
+        )
     if resource.upstream:
         for service in stored.services_of(op.db, resource):
             upstreams.detach(op, resource, service)

@@ -18,14 +18,16 @@ from authsrv.server.manage.base.inputs import GROUPS, RARE, STRICT, AllowPrivate
 from authsrv.server.resources.stored import IN_QUERY
 
 _OWN_PATHS = """
-account activity admin approvals authorize calls connect connections consent device end-session healthz introspect
-invitation jwks logos metrics par readyz register revocations revoke scim second-factor servers services setup sign-in
-sign-out static token tool-rules tools userinfo verifiers
+account activity admin approvals authorize calls connect connections consent device healthz introspect invitation
+jwks logos logout metrics par providers readyz register revocations revoke scim second-factor servers services setup
+sign-in sign-out static token tool-rules tools userinfo verifiers
 """
 OWN_PATHS = frozenset(_OWN_PATHS.split())
 """The first segments of authsrv's own paths, as far as they could be short names. A test keeps this complete."""
 MAX_CREDENTIAL = 4000
-_NAMES_A_KEY = re.compile(r".*(api[_-]?key|token|secret|password)|(.*[_-])?(key|auth)", re.IGNORECASE)
+_NAMES_A_KEY = re.compile(
+    r".*(api[_-]?key|token|secret|password|signature|credentials?)|(.*[_-])?(key|auth)|code|sig", re.IGNORECASE
+)
 _ONLY_WHEN_ADDING = Form(omitted=True)
 
 Credential = Annotated[
@@ -97,12 +99,23 @@ class PastedUpstream:
 
 def served_path(typed_name: str) -> str:
     """Beneath the issuer."""
-    name = short_names.parse(typed_name)
+    return check_served_path(f"/{short_names.parse(typed_name)}/mcp")
+
+
+def check_served_path(path: str) -> str:
+    if not re.fullmatch("(/[a-z0-9_-]+)+", path):
+        raise InputError(f"a stored upstream cannot be served at {text.clean(path)}; give a path such as /wiki/mcp")
+    name = path.split("/")[1]
     if name in OWN_PATHS:
         raise InputError(
             f"/{name} is one of authsrv's own paths, so no server can be served there; choose another name"
         )
-    return f"/{name}/mcp"
+    return path
+
+
+def check_length(url_with_key: str) -> None:
+    if len(url_with_key) > urls.MAX_LENGTH:
+        raise InputError(f"with its key, the upstream's URL has more than {urls.MAX_LENGTH:,} characters")
 
 
 def refuse_without_upstream(wanted: UpstreamFields) -> None:

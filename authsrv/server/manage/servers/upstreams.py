@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 
 from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError
-from authsrv.server.core.db.models import Connection, Resource, Service
+from authsrv.server.core.db.models import Connection, ConnectionLink, Resource, Service
 from authsrv.server.core.records.differences import SecretChange
 from authsrv.server.manage.base.effects import UpstreamFindings
 from authsrv.server.manage.base.operation import Operation
@@ -25,6 +25,7 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
         upstream_settings.refuse_without_upstream(wanted)
         return {}
     columns, credential = upstream_settings.parse(wanted, op.instance.settings)
+    upstream_settings.check_served_path(str(resource.served_path))
     credential_before = stored.read_credential(op.instance, resource)
     changed = op.set_fields(resource, columns)
     has_moved = "upstream" in changed
@@ -33,6 +34,9 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
     has_new_credential = credential != credential_before or (has_moved and bool(credential))
     if has_new_credential:
         _store_credential(op, resource, credential)
+    upstream_settings.check_length(stored.destination_of(op.instance, resource, with_credential=True).url)
+    if has_moved and "?" in resource.upstream:
+        op.notes.append(f"The console and exports show {resource.upstream}. Make sure that it holds no secret.")
     if has_moved and credential_before and not credential:
         op.notes.append("The stored key is never sent to a new URL. It is forgotten, so give it again if it is needed.")
 
@@ -40,6 +44,8 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
         _keep_or_detach(
             op, resource, service, wanted, has_moved=has_moved, takes_one_key=has_new_credential and bool(credential)
         )
+    if has_moved:
+        _withdraw_permissions(op, resource)
     if changed or has_new_credential or wanted.user_keys:
         stored.mark_changed(op.db)
     is_about_sign_in = wanted.user_keys or wanted.client_id or wanted.accept_issuer or wanted.unsafe_without_pkce
@@ -62,34 +68,31 @@ def _keep_or_detach(
     is_for_another_url = bool(service.mcp) and not services.is_at(service, resource.upstream)
     if is_for_another_url or takes_one_key or (wanted.user_keys and not service.api_key):
         detach(op, resource, service)
-    elif has_moved and not service.mcp:
-        _forget_connections(op, resource, service)
+    elif has_moved and service.resources == [resource.key]:
+        services.disconnect_all(op, service)
 
 
 def detach(op: Operation, resource: Resource, service: Service) -> None:
     """The service goes, unless another resource uses it."""
     others = [key for key in service.resources if key != resource.key]
     if others:
-        _forget_connections(op, resource, service)
+        _withdraw_permissions(op, resource)
         services.put(op, replace(services.as_input(service), resources=others))
     else:
         services.remove(op, service.name)
         op.db.flush()
 
 
-def _forget_connections(op: Operation, resource: Resource, service: Service) -> None:
-    """Users gave their credentials for the earlier URL. Where they serve other resources too, they stay for those."""
-    if service.resources == [resource.key]:
-        return services.disconnect_all(op, service)
-    services.forget_links(op, service)
-    connections = op.db.scalars(select(Connection).where(Connection.service_id == service.id).with_for_update())
-    allowing = [connection for connection in connections if resource.id in connection.resource_ids]
+def _withdraw_permissions(op: Operation, resource: Resource) -> None:
+    """Users let the resource use their credentials while it had the earlier URL, whichever services list it now."""
+    for link in op.db.scalars(select(ConnectionLink).where(ConnectionLink.resource_id == resource.id)).all():
+        op.db.delete(link)
+    naming_it = select(Connection).where(cast(Connection.resource_ids, Text).contains(resource.id))
+    allowing = op.db.scalars(naming_it.with_for_update()).all()
     for connection in allowing:
         connection.resource_ids = [resource_id for resource_id in connection.resource_ids if resource_id != resource.id]
     if allowing:
-        op.notes.append(
-            f"{text.count(len(allowing), 'user')} must allow {resource.label} to use {service.label} again."
-        )
+        op.notes.append(f"{resource.label} may no longer use {text.count(len(allowing), 'connection')} of users.")
 
 
 def inspect(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_file: bool = False) -> None:
