@@ -139,16 +139,16 @@ async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_keeps_rules_for_al
 
     async def refuses_until_undone(command, undoing):
         await eventually(runs)
-        live.cli(*command.split())
+        made = live.cli(*command.split(), "--json")
         await eventually(is_refused)
         assert [await runs() for _ in range(5)] == [False] * 5
-        live.cli(*undoing.split())
+        live.cli(*undoing.format(**made).split())
         await eventually(runs)
 
     await refuses_until_undone(f"resource pause {site.url}", f"resource resume {site.url}")
-    await refuses_until_undone("tool rule add all who* --verdict deny", "tool rule remove all who*")
+    await refuses_until_undone("tool rule add all who* --verdict deny", "tool rule remove {id}")
     await refuses_until_undone(
-        f"tool rule add {site.url} w* --verdict deny --user alice", f"tool rule remove {site.url} w*"
+        f"tool rule add {site.url} w* --verdict deny --user alice --confirm", "tool rule remove {id}"
     )
 
 

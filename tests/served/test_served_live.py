@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from functools import partial
 
 import pytest
 from playwright.async_api import expect
@@ -67,11 +68,37 @@ async def paste(page, issuer, url, name):
     await page.goto(f"{issuer}/admin/resources")
     await page.get_by_role("link", name="Add an MCP server").first.click()
     await page.get_by_label("Its URL").fill(url)
-    await page.get_by_label("Name", exact=True).fill(name)
+    await page.locator("[name=name]").fill(name)
     await page.locator("[name=allow_private]").check()
     await page.get_by_label("For every user").check()
     await look(page, "serve-form")
     await page.locator("form button.primary").click()
+
+
+class Alice:
+    """She allows whatever the SDK opens, and signs in at the vendor if she is sent there."""
+
+    def __init__(self, page, trips, vendors_issuer):
+        self.page = page
+        self.trips = trips
+        self.vendors_issuer = vendors_issuer
+        self.tasks = []
+
+    async def __call__(self, url):
+        self.tasks.append(self.trips.create_task(self.allow(url)))
+
+    async def allow(self, url):
+        page = self.page
+        allow = page.get_by_role("button", name="Allow")
+        await page.goto(url)
+        await sign_in(page, "alice")
+        await expect(allow).to_be_visible()
+        goes_to_vendor = await page.get_by_text("After Allow, you sign in at Tracker").count()
+        await allow.click()
+        if goes_to_vendor:
+            await page.wait_for_url(f"{self.vendors_issuer}/authorize*")
+            await sign_in(page, "alice-there")
+            await allow.click()
 
 
 async def test_an_admin_pastes_two_urls_and_a_user_calls_each_through_either_replica(
@@ -79,7 +106,9 @@ async def test_an_admin_pastes_two_urls_and_a_user_calls_each_through_either_rep
 ):
     vendor = live.enter_context(Live(tmp_path_factory.mktemp("vendor"), new_database()))
     vendor.add_user("alice-there")
-    vendor.serve()
+    vendors_port = free_port()
+    # On localhost, it would share our cookies.
+    vendor.serve(port=vendors_port, issuer=f"http://127.0.0.1:{vendors_port}")
     vendors_url = vendor.serve_app("tests.servers.whoami", SDK="mcp")
     vendor.add_resource(vendors_url)
     port = free_port()
@@ -97,7 +126,7 @@ async def test_an_admin_pastes_two_urls_and_a_user_calls_each_through_either_rep
     await console.goto(f"{issuer}/admin")
     await sign_in(console, "root")
     await paste(console, issuer, wiki_url, "Wiki")
-    await expect(console.get_by_role("listitem").filter(has_text="read_page")).to_contain_text("read_pageread")
+    await expect(console.get_by_role("listitem").filter(has_text="read_page")).to_contain_text("read_page read")
     await look(console, "serve-preview")
     await console.get_by_role("button", name="Confirm").click()
     await expect(console.get_by_text(f"{issuer}/wiki/mcp").first).to_be_visible()
@@ -106,33 +135,16 @@ async def test_an_admin_pastes_two_urls_and_a_user_calls_each_through_either_rep
     await console.get_by_role("button", name="Confirm").click()
     await expect(console.get_by_text("Each user signs in with their own account")).to_be_visible()
 
-    page = await browser.new_page()
-
-    class Alice:
-        def __init__(self):
-            self.tasks = []
-
-        async def __call__(self, url):
-            self.tasks.append(asyncio.create_task(self.allow(url)))
-
-        async def allow(self, url):
-            await page.goto(url)
-            if await page.get_by_label("Password").count():
-                await sign_in(page, "alice")
-            goes_to_vendor = await page.get_by_text("After Allow, you sign in at Tracker").count()
-            await page.get_by_role("button", name="Allow").click()
-            if goes_to_vendor:
-                await page.wait_for_url(f"{vendor.issuer}/authorize*")
-                await sign_in(page, "alice-there")
-                await page.get_by_role("button", name="Allow").click()
-
     for _ in range(2):
         replicas.reverse()
         cut_connections()
         for name, tool, expected in (("wiki", "read_page", "a page"), ("tracker", "whoami", "alice-there")):
-            await eventually(lambda name=name: is_served(page, f"{issuer}/{name}/mcp"))
-            async with official_client(f"{issuer}/{name}/mcp", Alice(), seconds=120) as client:
-                assert expected in (await client.call_tool(tool)).content[0].text
+            page = await browser.new_page()
+            await eventually(partial(is_served, page, f"{issuer}/{name}/mcp"))
+            async with asyncio.TaskGroup() as trips:
+                alice = Alice(page, trips, vendor.issuer)
+                async with official_client(f"{issuer}/{name}/mcp", alice) as client:
+                    assert expected in (await client.call_tool(tool)).content[0].text
 
     await console.goto(f"{issuer}/admin/resources")
     await look(console, "resources-served")
@@ -156,11 +168,10 @@ async def is_served(page, url):
 async def test_pausing_under_load_runs_no_call_in_between_and_loses_no_grant(live, http, stand_in):
     server = stand_in()
     live.add_user("alice")
-    url = live.cli("resource", "add", "wiki", "--upstream", server.url, "--allow-private", "--everyone", "--json")[
-        "url"
-    ]
     key = live.cli("api-key", "add", "test", "--role", "admin", "--json")["key"]
     api = http(base_url=f"{live.serve(rate_limits='off')}/admin/api/v1", headers=bearer(key))
+    added = live.cli("resource", "add", "wiki", "--upstream", server.url, "--allow-private", "--everyone", "--json")
+    url = added["url"]
     app = static_app(live, http(), url)
     alice = Person(http(), "alice", PASSWORD)
     grants = [await app.connect(alice, scope=None) for _ in range(8)]

@@ -106,7 +106,7 @@ async def test_settings_follow_a_files_server_by_its_path_whatever_its_short_nam
 
     groups = {resource.url: resource.groups for resource in staging.rows(Resource) if resource.served_path}
     assert groups == {f"{STAGING}/first/mcp": ["hr"], f"{STAGING}/second/mcp": []}
-    assert [rule["url"] for rule in (await staging.api().get("/tool-rules")).json()["items"]] == [
+    assert [rule["resource"] for rule in (await staging.api().get("/tool-rules")).json()["items"]] == [
         f"{STAGING}/first/mcp"
     ]
 
