@@ -67,7 +67,7 @@ async def paste(page, issuer, url, name):
     """Fill in the console's form, and stop at its preview."""
     await page.goto(f"{issuer}/admin/resources")
     await page.get_by_role("link", name="Add an MCP server").first.click()
-    await page.get_by_label("Its URL").fill(url)
+    await page.get_by_label("The server's own URL").fill(url)
     await page.locator("[name=name]").fill(name)
     await page.locator("[name=allow_private]").check()
     await page.get_by_label("For every user").check()

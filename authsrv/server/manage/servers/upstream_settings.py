@@ -81,7 +81,7 @@ class UpstreamFields:
 class PastedUpstream:
     """The settings that a new stored upstream usually needs."""
 
-    upstream: Annotated[str, ask("Its URL", "Such as https://mcp.vendor.example/mcp.")]
+    upstream: Annotated[str, ask("The server's own URL", "Such as https://mcp.vendor.example/mcp.")]
     allow_private: AllowPrivate = False
     name: Annotated[str, ask("Name", "Users see it at consent, and in their list of servers.")] = ""
     short_name: Annotated[str, ask("Short name", "It is served at /NAME/mcp. If it is empty, one is chosen.")] = ""
