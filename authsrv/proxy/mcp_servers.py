@@ -1,10 +1,11 @@
 """Reading the JSON in which MCP clients list their servers, as a list of upstreams."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import json5
+import rapidjson
 
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
@@ -41,18 +42,39 @@ def parse(source: str, file_name: str) -> list[dict[str, Any]]:
     return upstreams
 
 
+class _Decoder(rapidjson.Decoder):
+    """It refuses a repeated key. The usual reading keeps the last, and would drop a server or a restriction."""
+
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
+
+    def end_object(self, pairs: Any) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f'Duplicate key "{key}"')
+        return dict(pairs)
+
+
 def _load(source: str, file_name: str) -> dict[str, Any]:
     """Editors allow comments, and a comma after the last item."""
     try:
-        document = json5.loads(source, allow_duplicate_keys=False)
+        document = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(source)
     except RecursionError:
         raise InputError(f"{file_name}: the JSON is nested too deeply") from None
     except ValueError as error:
-        where = re.sub(r"^<string>:(\d+)", r"line \1:", str(error))
-        raise InputError(f"{file_name}: the JSON is broken: {text.clean(where)}") from None
+        raise InputError(f"{file_name}: the JSON is broken: {text.clean(_with_line(str(error), source))}") from None
     if not isinstance(document, dict):
         raise InputError(f"{file_name}: the JSON is not an object")
     return document
+
+
+def _with_line(message: str, source: str) -> str:
+    """rapidjson gives the place as a count of bytes."""
+    place = re.match(r"Parse error at offset (\d+)", message)
+    if place is None:
+        return message
+    line = source.encode()[: int(place[1])].count(b"\n") + 1
+    return f"line {line}{message[place.end() :]}"
 
 
 def _servers_in(document: dict[str, Any], file_name: str) -> dict[str, Any]:

@@ -241,4 +241,4 @@ def test_an_installation_that_serves_nothing_loads_nothing_of_the_proxy(live):
     imported = live.logs[live.port].read_text()
 
     assert "authsrv.cli.front" in imported
-    assert [name for name in ("aiohttp", "json5", "authsrv.proxy", "authsrv.guard") if name in imported] == []
+    assert [name for name in ("aiohttp", "rapidjson", "authsrv.proxy", "authsrv.guard") if name in imported] == []

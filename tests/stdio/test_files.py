@@ -84,7 +84,7 @@ def test_a_proxy_on_its_own_takes_the_json_file_with_flags(tmp_path):
         (TIME.replace('time"\nc', '?!"\nc'), "needs a name with letters"),
         (TIME.replace("uvx", "'uvx"), "no closing quotation"),
         ('[[upstream]]\nname = "time"', "give the MCP server's URL, or else a command"),
-        ('{"mcpServers": {"a": {"command": "a"} "b"}}', 'line 1: Unexpected """ at column 39'),
+        ('{"mcpServers": {\n"天气": {"command": "a"} "b"\n\n\n\n}}', "line 2: Missing a comma"),
         ('{"mcpServers": {"a": {"command": "a"}, "a": {}}}', 'Duplicate key "a"'),
         ("{" + '"a": {' * 5000, "nested too deeply"),
         ({"mcpServers": {}}, 'needs "mcpServers"'),
