@@ -5,7 +5,8 @@ import threading
 from contextlib import ExitStack, closing
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, text
+from sqlalchemy.exc import OperationalError
 
 from authsrv.server.core.db import engine, watchdog
 from authsrv.server.core.db.database import Database
@@ -79,6 +80,17 @@ async def test_a_frozen_database_gives_503_and_then_recovers(database, connected
         assert (await app.http.get(f"{app.issuer}/healthz")).status_code == 200
 
     await refresh_once_recovered(app, tokens)
+
+
+def test_a_connection_that_breaks_as_soon_as_it_is_made_counts_as_an_outage(database):
+    pool = engine.connect(engine.locate(Settings(database_url=database.url)), writes=True)
+
+    @event.listens_for(pool, "connect")
+    def break_it(connection, _):
+        database.execute(f"SELECT pg_terminate_backend({connection.info.backend_pid}, 10000)")
+
+    with pytest.raises(OperationalError):
+        pool.connect()
 
 
 async def test_pgbouncer_in_transaction_mode_serves_every_request(database, connected):

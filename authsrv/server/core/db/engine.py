@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, InvalidatePoolError
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from authsrv.protocol.errors import InputError
 from authsrv.server.core.settings import Settings
@@ -90,11 +91,16 @@ def _connect_postgresql(url: URL, options: dict[str, Any], *, writes: bool, migr
     beginning = f"BEGIN{isolation}; SET LOCAL lock_timeout = {0 if migrating else BUSY_SECONDS * 1000}"
 
     @event.listens_for(engine, "checkout")
-    def begin_at_once(connection: Any, *_: object) -> None:
+    def begin_at_once(connection: Any, entry: ConnectionPoolEntry, _: object) -> None:
         """One round trip begins the transaction, limits its waits, and shows that the connection still works."""
         # Through libpq, since psycopg would send a BEGIN of its own first.
-        if problem := connection.pgconn.exec_(beginning.encode()).error_message:
-            raise InvalidatePoolError(problem.decode(errors="replace"))  # The pool then connects anew.
+        problem = connection.pgconn.exec_(beginning.encode()).error_message.decode(errors="replace")
+        if not problem:
+            entry.info["has_worked"] = True
+        elif entry.info.get("has_worked"):
+            raise InvalidatePoolError(problem)  # The pool then connects anew.
+        else:  # PgBouncer accepts connections while the database is down.
+            raise engine.dialect.loaded_dbapi.OperationalError(problem)
 
     @event.listens_for(engine, "begin")
     def begin_again(connection: Connection) -> None:
