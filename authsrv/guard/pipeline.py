@@ -8,7 +8,7 @@ from typing import Any
 from authsrv.guard import refusals
 from authsrv.guard.call import person
 from authsrv.guard.call.person import ActionNeededError
-from authsrv.guard.call.refusing import CallRefusal
+from authsrv.guard.call.refusing import CallRefusal, in_json_rpc
 from authsrv.guard.call.request import ClientDisconnectedError, Request
 from authsrv.guard.http import responses
 from authsrv.guard.http.edge import Edge
@@ -125,7 +125,7 @@ class Pipeline:
             await response.end_with_error(refusals.ended_early(watched.ended_because))
         elif (reason := self._link.tokens.revocations.pause_reason) is not None:
             request.end_calls("refused", "paused")
-            await self._refuse(request, response, refusals.paused(reason))
+            await self._refuse(request, response, in_json_rpc(request, refusals.paused(reason)))
         elif problem := self._link.tokens.why_invalid(request.token):
             await self._refuse(request, response, refusals.bad_token(InputError(problem)))
         else:

@@ -9,6 +9,7 @@ from authsrv.guard.steps import approval as approval_check
 from authsrv.server.manage.servers import services
 from authsrv.server.tools import approvals
 from tests.support.approvals import OPENS_LINKS, Agent, decide, link_in, text_of
+from tests.support.console import post
 from tests.support.guarded import call, rpc
 from tests.support.services import tool as tool_with_connection
 from tests.support.stdio import eventually
@@ -212,6 +213,17 @@ async def test_only_one_retry_waits_for_each_approval(modern, alice, monkeypatch
     assert await asyncio.wait_for(modern.asks(inputResponses=ACCEPTED), 30) == link
     await decide(alice, link)
     assert await held
+
+
+async def test_a_pause_ends_a_retry_that_waits_and_tells_the_model_why(modern, api, monkeypatch):
+    monkeypatch.setattr(approval_check, "HOLD", 3600)
+    elicited(await modern.send())
+    held = asyncio.create_task(modern.send(inputResponses=ACCEPTED))
+    await until_held(modern.server)
+
+    await post(api, "resources/pause", url=RESOURCE, reason="Incident")
+
+    assert "paused this MCP server (Incident)" in text_of(await held)
 
 
 async def test_retries_that_are_held_in_vain_ask_only_once_and_still_see_the_decision(modern, alice, monkeypatch):

@@ -182,10 +182,11 @@ async def test_pausing_under_load_runs_no_call_in_between_and_loses_no_grant(liv
         while True:
             for _ in range(10):
                 response = await connection.post(url, json=call("read_note"), headers=bearer(tokens["access_token"]))
-                assert response.status_code == 200, response.text
-                replies.append(
-                    "paused" if "paused" in response.text else response.json()["result"]["content"][0]["text"]
-                )
+                if "an admin has paused this MCP server" in response.text:
+                    assert response.status_code in (200, 503)  # 503 if the pause came before the body was read.
+                    replies.append("paused")
+                else:
+                    replies.append(response.raise_for_status().json()["result"]["content"][0]["text"])
             tokens = (await app.refresh(tokens)).raise_for_status().json()
 
     async def until_a_hundred_in_a_row(reply):

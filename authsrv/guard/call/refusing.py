@@ -27,3 +27,11 @@ def refusal_of(request: Request, errors: dict[Message, str]) -> CallRefusal:
     description = next(iter(errors.values()))
     remedy = "`authsrv tool test` explains it."
     return CallRefusal("access_denied", description, reason="tool refused", remedy=remedy, replies=replies)
+
+
+def in_json_rpc(request: Request, refusal: Refusal) -> Refusal:
+    """The same refusal as a reply to each JSON-RPC request. Clients show those, and hide the body of an HTTP error."""
+    if not request.awaiting_reply:
+        return refusal
+    replies = [message.failure_reply(refusal.description) for message in request.awaiting_reply]
+    return CallRefusal(**vars(refusal), replies=replies)
