@@ -70,7 +70,7 @@ def overview(db: Session, settings: Settings) -> Overview:
         call_days=call_tallies.days(db, DAYS),
         call_losses=call_tallies.losses(db, DAYS),
         held_tools=_count(db, _HELD_TOOLS),
-        warnings=_warnings(db, settings),
+        warnings=[*_failing_or_paused(db), *installation_warnings(db, settings)],
     )
 
 
@@ -94,20 +94,20 @@ def _any(db: Session, query: Any) -> bool:
     return db.scalar(query.limit(1)) is not None
 
 
-def _about_served(db: Session) -> list[str]:
-    warnings = [f"The file was not reloaded, and the earlier servers stay: {why}" for why in health.file_mistakes(db)]
+def _failing_or_paused(db: Session) -> list[str]:
+    warnings = []
     served = db.scalars(select(Resource).where(Resource.served_path.is_not(None), ~Resource.is_gone)).all()
     states = health.states(db, served)
     for state in ("failing", "paused"):
         if names := sorted(str(resource.short_name) for resource in served if states[resource.key].health == state):
-            warnings.append(f"{state.capitalize()}: {text.clean(', '.join(names), 300)}. See `authsrv resource list`.")
+            warnings.append(f"{state.capitalize()}: {text.clean(', '.join(names), 300)}. See `authsrv status`.")
     return warnings
 
 
-def _warnings(db: Session, settings: Settings) -> list[str]:
+def installation_warnings(db: Session, settings: Settings) -> list[str]:
     keys = db.scalars(select(Resource.key).where(REGISTERED).limit(100))
     has_public_resource = any(not key.startswith(("http://", "https://localhost", "https://127.")) for key in keys)
-    warnings = _about_served(db)
+    warnings = [f"The file was not reloaded, and the earlier servers stay: {why}" for why in health.file_mistakes(db)]
     if settings.issuer_url.is_loopback and has_public_resource:
         warnings.append(
             "The issuer is on loopback, so only clients on this machine can connect. "

@@ -46,7 +46,7 @@ def status(db: Session, settings: Settings) -> InstallationStatus:
         issuer=settings.issuer,
         servers=[_status_of(resource, states[resource.key]) for resource in offered],
         waiting=waiting,
-        warnings=[*summary.warnings, *summary.call_losses],
+        warnings=[*overview.installation_warnings(db, settings), *summary.call_losses],
     )
 
 
