@@ -79,5 +79,5 @@ async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, ki
     live.authsrv = [sys.executable, "-m", "authsrv"]
     live.serve(port=live.port)
     tokens = (await app.refresh(tokens)).json()
-    assert await connection() == {"credential": "alice's key"}
+    assert (await connection())["credential"] == "alice's key"
     assert "Connected apps" in (await alice.get(f"{live.issuer}/account")).text

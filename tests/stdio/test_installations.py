@@ -303,8 +303,10 @@ async def test_the_manuals_docker_command_reaches_the_daemon(live, http, tmp_pat
     await Session(http(), url, await token_of(live, http, url)).open()
 
     if names_socket:
-        [container] = daemon.containers
-        assert re.fullmatch(r".*/users/mcp/\w+:/projects", container["HostConfig"]["Binds"][0])
+        wait_until(lambda: len(daemon.containers) == 2, "a container for learning the tools, and one for alice")
+        for_learning, for_alice = sorted(container["HostConfig"]["Binds"][0] for container in daemon.containers)
+        assert re.fullmatch(r".*/users/mcp/0+\+\w+:/projects", for_learning)
+        assert re.fullmatch(r".*/users/mcp/\w+:/projects", for_alice)
     else:
         remedy = f"It was denied {path}. If all its users should have that socket or device, add it to writable."
         wait_until(lambda: remedy in str(live.cli("attempt", "list", "--json")), "the timeline")
