@@ -80,6 +80,25 @@ async def test_an_open_call_and_an_open_stream_are_ended(guarded, api, tokens):
     assert ended_stream.status_code == 200
 
 
+async def test_a_call_whose_body_is_still_arriving_gets_the_reason(guarded, api, tokens):
+    is_being_read = asyncio.Event()
+
+    async def stalled_body():
+        yield b'{"jsonrpc":'
+        is_being_read.set()
+        await asyncio.Event().wait()
+
+    headers = bearer(tokens["access_token"]) | {"content-type": "application/json"}
+    sending = asyncio.create_task(guarded().http.post("/mcp", content=stalled_body(), headers=headers))
+    await is_being_read.wait()
+
+    await post(api, "resources/pause", url=RESOURCE, reason="Incident")
+
+    response = await asyncio.wait_for(sending, 30)
+    assert response.status_code == 503
+    assert "paused this MCP server (Incident)" in response.text
+
+
 async def test_a_verifier_refuses_with_the_reason(world, api, tokens):
     verifier = Verifier(issuer=world.issuer, resource=RESOURCE)
     verifier.link.client.call_in_process(world.app)

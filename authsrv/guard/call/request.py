@@ -82,11 +82,11 @@ class Request:
     body: bytes = field(init=False)
     is_at_resource: bool = field(init=False)
     """The path is the MCP endpoint's. A guard also stands before an app's other paths."""
-    messages: list[Message] = field(init=False)
-    """Empty for a GET, and for a body that is not JSON-RPC."""
-    methods: list[str | None] = field(init=False)
+    messages: list[Message] = field(default_factory=list)
+    """Empty until the body has been read, for a GET, and for a body that is not JSON-RPC."""
+    methods: list[str | None] = field(default_factory=list)
     """Of the messages."""
-    is_batch: bool = field(init=False)
+    is_batch: bool = False
     watched: OpenRequest | None = None
     is_admitted: bool = False
     """The backend counts it as open."""

@@ -143,7 +143,6 @@ def _parse_body(request: Request) -> None:
     must_be_rpc = request.is_at_resource and request.scope["method"] == "POST"
     value, request.messages = inbound.parse(request.body, request.headers, must_be_rpc)
     request.is_batch = type(value) is list
-    request.methods = []
     for message in request.messages:
         request.methods.append(message.method)
     if request.messages and request.body[:3] == codecs.BOM_UTF8:  # pydantic's parser refuses a byte-order mark.
