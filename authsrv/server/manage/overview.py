@@ -66,10 +66,10 @@ def overview(db: Session, settings: Settings) -> Overview:
             for day in range(today - DAYS + 1, today + 1)
         ],
         causes=dict(causes.most_common(6)),
-        pending_reviews=_count(db, _waiting_clients()),
+        pending_reviews=count_pending_reviews(db),
         call_days=call_tallies.days(db, DAYS),
         call_losses=call_tallies.losses(db, DAYS),
-        held_tools=_count(db, _HELD_TOOLS),
+        held_tools=count_held_tools(db),
         warnings=[*_failing_or_paused(db), *installation_warnings(db, settings)],
     )
 
@@ -86,8 +86,12 @@ def _waiting_clients() -> Any:
     return select(func.count(ReviewRequest.client_id.distinct())).where(ReviewRequest.expires_at > clock.now())
 
 
-def _count(db: Session, query: Any) -> int:
-    return db.scalar(query) or 0
+def count_pending_reviews(db: Session) -> int:
+    return db.scalar(_waiting_clients()) or 0
+
+
+def count_held_tools(db: Session) -> int:
+    return db.scalar(_HELD_TOOLS) or 0
 
 
 def _any(db: Session, query: Any) -> bool:

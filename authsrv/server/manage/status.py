@@ -12,6 +12,7 @@ from authsrv.server.core.settings import Settings
 from authsrv.server.manage import overview
 from authsrv.server.manage.base.listing import Moment
 from authsrv.server.manage.servers import health
+from authsrv.server.tools import call_tallies
 
 
 class ServerStatus(BaseModel):
@@ -36,17 +37,16 @@ def status(db: Session, settings: Settings) -> InstallationStatus:
         select(Resource).where(resources.REGISTERED, ~Resource.is_gone).order_by(Resource.short_name)
     ).all()
     states = health.states(db, offered)
-    summary = overview.overview(db, settings)
     waiting = []
-    if summary.pending_reviews:
-        waiting.append(f"Review {text.count(summary.pending_reviews, 'client')}: `authsrv review list`.")
-    if summary.held_tools:
-        waiting.append(f"Review {text.count(summary.held_tools, 'tool')}: `authsrv tool list --held`.")
+    if clients := overview.count_pending_reviews(db):
+        waiting.append(f"Review {text.count(clients, 'client')}: `authsrv review list`.")
+    if tools := overview.count_held_tools(db):
+        waiting.append(f"Review {text.count(tools, 'tool')}: `authsrv tool list --held`.")
     return InstallationStatus(
         issuer=settings.issuer,
         servers=[_status_of(resource, states[resource.key]) for resource in offered],
         waiting=waiting,
-        warnings=[*overview.installation_warnings(db, settings), *summary.call_losses],
+        warnings=[*overview.installation_warnings(db, settings), *call_tallies.losses(db, overview.DAYS)],
     )
 
 
