@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 from sqlalchemy import MetaData, NullPool, create_engine, select
@@ -79,5 +80,5 @@ async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, ki
     live.authsrv = [sys.executable, "-m", "authsrv"]
     live.serve(port=live.port)
     tokens = (await app.refresh(tokens)).json()
-    assert (await connection())["credential"] == "alice's key"
+    assert await connection() == {"credential": "alice's key", "keep_for": 900, "ends_with": [ANY, ANY]}
     assert "Connected apps" in (await alice.get(f"{live.issuer}/account")).text
