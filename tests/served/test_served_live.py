@@ -172,6 +172,12 @@ async def test_pausing_under_load_runs_no_call_in_between_and_loses_no_grant(liv
     api = http(base_url=f"{live.serve(rate_limits='off')}/admin/api/v1", headers=bearer(key))
     added = live.cli("resource", "add", "wiki", "--upstream", server.url, "--allow-private", "--everyone", "--json")
     url = added["url"]
+    visitor = http()
+
+    async def asks_for_a_token():
+        return (await visitor.post(url)).status_code == 401
+
+    await eventually(asks_for_a_token)  # A new server is served within 2 seconds, not at once.
     app = static_app(live, http(), url)
     alice = Person(http(), "alice", PASSWORD)
     grants = [await app.connect(alice, scope=None) for _ in range(8)]
