@@ -91,10 +91,10 @@ $(BIN)/python:
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
 	@touch $@
 
-# mcp 1.x and 2.x cannot share an environment. The published SQLite server needs 1.x.
+# mcp 1.x and 2.x cannot share an environment. The published SQLite and time servers need 1.x.
 .venv-mcp1/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-mcp1
-	.venv-mcp1/bin/pip install --quiet --editable . 'mcp>=1.30,<2' mcp-server-sqlite
+	.venv-mcp1/bin/pip install --quiet --editable . 'mcp>=1.30,<2' mcp-server-sqlite mcp-server-time
 	@touch $@
 
 # The bridge that `share` is measured against. It needs mcp 1.x.

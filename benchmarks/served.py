@@ -24,6 +24,11 @@ from tests.support.apps import CALLBACK
 from tests.support.processes import free_port
 
 TOOLS = [{"name": f"area{n}_list", "description": f"Lists area {n}.", "inputSchema": {}} for n in range(2000)]
+ARGUMENTS = {f"argument{n}": {"type": "string", "description": "What it is for. " * 5} for n in range(4)}
+FULL_TOOLS = [
+    tool | {"description": "What it does. " * 25, "inputSchema": {"type": "object", "properties": ARGUMENTS}}
+    for tool in TOOLS[:50]
+]
 
 
 async def app(scope, receive, send):
@@ -46,7 +51,7 @@ async def app(scope, receive, send):
     if b'"initialize"' in start:
         body = reply_to(start, {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}})
     elif b'"tools/list"' in start:
-        body = reply_to(start, {"tools": TOOLS if scope["path"] == "/many" else TOOLS[:20]})
+        body = reply_to(start, {"tools": {"/many": TOOLS, "/fifty": FULL_TOOLS}.get(scope["path"], TOOLS[:20])})
     elif b'"large"' in start:
         body = REPLY.replace(b"Added.", b"x" * 30 * MIB)
     elif b'"slow"' in start:
@@ -92,7 +97,7 @@ class Served:
         self.start_authsrv("--proxy", "proxy.toml")
 
     def start_upstream(self, path="/mcp"):
-        """It lists 20 tools, and at /many 2,000."""
+        """It lists 20 tools, at /many 2,000, and at /fifty 50 of a real tool's size."""
         port = free_port()
         flags = ["--port", str(port), "--no-access-log", "--timeout-graceful-shutdown", "1"]
         self.live.spawn([sys.executable, "-m", "uvicorn", "benchmarks.served:app", *flags], port)

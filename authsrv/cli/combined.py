@@ -16,8 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from authsrv import clock
 from authsrv.cli import live_file
 from authsrv.cli.live_file import ServedFile
+from authsrv.cli.portal_issuer import InProcessIssuer
 from authsrv.protocol import addresses, secret, text, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp.portal import MemberListing
 from authsrv.proxy import records
 from authsrv.proxy import server as proxy_server
 from authsrv.proxy.app import Lineup
@@ -49,6 +51,8 @@ class Combined:
         self._stored: list[StoredUpstream] = []
         within_limit = replace(self._plan, settings=proxy_server.within_file_limit(self._plan.settings), upstreams=[])
         self.proxy = live_file.build_proxy(within_limit, instance.settings, instance.keys.mac("proxy seal"))
+        portal = self.proxy.add_portal(instance.settings.issuer, InProcessIssuer(instance))
+        portal.guard.link.client.call_in_process(server)
         self._one_change_at_a_time = asyncio.Lock()
         self._file_mistake = ""
         self._report_id = secret.new_id()
@@ -70,11 +74,13 @@ class Combined:
 
     # What is served
 
-    async def serve_stored(self, rows: Sequence[StoredRow]) -> None:
+    async def serve_stored(self, rows: Sequence[StoredRow], members: Sequence[MemberListing] | None) -> None:
+        """`members` is None if there is no portal."""
         issuer = self._settings.issuer
         async with self._one_change_at_a_time:
             self._stored = [_as_upstream(row, issuer) for row in rows if urls.covers(issuer, row.resource)]
             self._switch_to(await self._prepare(self._plan))
+            self.proxy.offer_members(members)
 
     async def follow_file(self) -> None:
         if self._file is None or not self._file.is_due():
@@ -143,7 +149,7 @@ class Combined:
 
     def _is_for_proxy(self, scope: Scope) -> bool:
         """A client that posts its calls to the origin itself is told by the proxy where its server is."""
-        if self.proxy.upstream_for(scope["path"]):
+        if self.proxy.served_at(scope["path"]):
             return True
         is_misdirected_call = scope["path"] in ("/", "/mcp") and scope["method"] == "POST"
         return is_misdirected_call and self.proxy.resource_named_by_token(Request(scope)) is not None

@@ -14,10 +14,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.protocol import credential_headers
+from authsrv.protocol.mcp.portal import MemberListing
 from authsrv.server.core.db import state
 from authsrv.server.core.instance import Instance
 from authsrv.server.jobs import schedule
-from authsrv.server.resources import stored
+from authsrv.server.manage.servers import portal as manage_portal
+from authsrv.server.resources import portal, stored
 from authsrv.serving import process
 
 if TYPE_CHECKING:
@@ -84,19 +86,23 @@ class Front:
         self._jobs.append(asyncio.create_task(schedule.repeat(self._instance, self.follow_stored, LOOK_EVERY)))
 
     async def follow_stored(self) -> None:
-        """Take up any change to the stored upstreams."""
-        changed = await self._instance.database.read(self._read_if_changed)
-        if changed is None:
+        """Take up any change to the stored upstreams, or to the portal's members."""
+        database = self._instance.database
+        issuer = self._instance.settings.issuer
+        last_change = await database.read(state.get, stored.LAST_CHANGE)
+        if last_change == self._last_change:
             return
-        last_change, rows = changed
-        if rows or self._combined:
+        if await database.read(manage_portal.is_out_of_date, issuer):
+            await database.write(manage_portal.bring_up_to_date, issuer)
+        rows, members = await database.read(self._read_served)
+        if rows or members is not None or self._combined:
             combined = self._combined or await self._load_proxy()
-            await combined.serve_stored(rows)
+            await combined.serve_stored(rows, members)
         self._last_change = last_change
 
-    def _read_if_changed(self, db: Session) -> tuple[str | None, list[stored.StoredRow]] | None:
-        last_change = state.get(db, stored.LAST_CHANGE)
-        return None if last_change == self._last_change else (last_change, stored.read_all(db, self._instance))
+    def _read_served(self, db: Session) -> tuple[list[stored.StoredRow], list[MemberListing] | None]:
+        members = portal.listings(db, self._instance.settings) if portal.find(db) else None
+        return stored.read_all(db, self._instance), members
 
     async def _load_proxy(self) -> "Combined":
         await asyncio.to_thread(importlib.import_module, "authsrv.cli.combined")  # Sign-in goes on meanwhile.

@@ -89,18 +89,22 @@ def register(instance: "Instance", served: "Sequence[Served]") -> list[str]:
 
 def _announce(instance: "Instance", notes: list[str], upstreams: "Sequence[Upstream]") -> None:
     from authsrv.server.accounts import first_admin
-    from authsrv.server.resources import stored
+    from authsrv.server.resources import portal, stored
 
     settings = instance.settings
     with instance.database.transaction() as db:
         token = first_admin.setup_token(db, instance)
         served = [(row.resource, row.destination.url.partition("?")[0]) for row in stored.read_all(db, instance)]
+        portal_url = row.url if (row := portal.find(db)) else None
     print(f"Issuer: {settings.issuer}  (listening on {settings.host}:{settings.port})", flush=True)
     if settings.issuer_url.is_loopback and settings.host not in ("127.0.0.1", "::1", "localhost"):
         print("Other machines cannot use this issuer: set AUTHSRV_ISSUER to the public https URL.", flush=True)
     if token:
         print(f"Create the first admin (works once): {settings.issuer}/setup?token={token}", flush=True)
+    if portal_url:
+        print(f"Give clients this URL, for all servers at once: {portal_url}", flush=True)
     for url, behind in [*((upstream.resource, upstream.behind) for upstream in upstreams), *served]:
-        print(f"Give clients this URL: {url}  (behind it: {behind})", flush=True)
+        advice = "Or this one, for a single server" if portal_url else "Give clients this URL"
+        print(f"{advice}: {url}  (behind it: {behind})", flush=True)
     for note in notes:
         print(f"Note: {note}", flush=True)

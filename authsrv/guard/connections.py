@@ -73,6 +73,7 @@ async def get_credential(who: Caller, request: Request | None, wanted: WantedCre
         raise NoConnectionError(found.get("lacking") or f"This needs {found['label']}, which you did not connect.")
     error = _not_connected(who, found)
     error.link = person.Link(key, found["id"], found["url"], found["message"])
+    error.ends_with = found.get("ends_with", ())
     raise error
 
 

@@ -1,7 +1,7 @@
 """The guard as an ASGI app. It serves the metadata, and gives each request that needs a token to the pipeline."""
 
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,19 +15,19 @@ from authsrv.guard.http.resource_metadata import ResourceMetadata
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.options import Keywords, Options, require_swappable, takes_keywords_of
-from authsrv.guard.pipeline import Pipeline
+from authsrv.guard.pipeline import STEPS, Pipeline
 from authsrv.protocol.errors import InputError
 
 
 class BackendGuard:
     """A guard in front of any backend. The proxy has one for each upstream."""
 
-    def __init__(self, backend: Backend, options: Options) -> None:
+    def __init__(self, backend: Backend, options: Options, steps: Sequence[str] = STEPS) -> None:
         self.backend = backend
         self.link = IssuerLink(options.tokens, enforces_tool_rules=True)
         self.reporter = self.link.reporter
         self.metadata = ResourceMetadata(options.tokens.resource_url, self.link.client)
-        self.pipeline = Pipeline(self.link, options, self.metadata)
+        self.pipeline = Pipeline(self.link, options, self.metadata, steps)
         self._options = options
 
     @property

@@ -2,7 +2,7 @@
 
 import asyncio
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from authsrv.guard import refusals
@@ -46,13 +46,13 @@ _CANCEL_WITHIN = 5
 class Pipeline:
     """One guard's steps, and the loop that runs them."""
 
-    def __init__(self, link: IssuerLink, options: Options, metadata: ResourceMetadata) -> None:
+    def __init__(self, link: IssuerLink, options: Options, metadata: ResourceMetadata, names: Sequence[str]) -> None:
         self.on_refusal: Callable[[Refusal], None] | None = None
         """For the proxy, which counts and logs them."""
         self._link = link
         self._metadata = metadata
         self._edge = Edge(link, options)
-        classes: list[type[Step]] = [pkgutil.resolve_name(f"authsrv.guard.steps.{name}") for name in STEPS]
+        classes: list[type[Step]] = [pkgutil.resolve_name(f"authsrv.guard.steps.{name}") for name in names]
         steps = [step(link) for step in classes if options.tokens.secret or not step.needs_secret]
         self._on_request = _hooks(steps, "on_request")
         self._on_response = _hooks(steps[::-1], "on_response")

@@ -42,24 +42,25 @@ Exchange = Callable[[str, dict[str, str], bytes | None], AbstractAsyncContextMan
 """Given a method, headers and a body, it sends one HTTP request to the server. It raises ListingError if it cannot."""
 
 
-async def all_pages(ask: Callable[[JsonObject], Awaitable[JsonObject]]) -> list[Any]:
-    """`ask` sends `tools/list` with these parameters, and returns the JSON-RPC response."""
+async def all_pages(ask: Callable[[JsonObject], Awaitable[JsonObject]], method: str = "tools/list") -> list[Any]:
+    """`ask` sends that method with these parameters, and returns the JSON-RPC response."""
+    key = jsonrpc.KEY_OF_LIST[method]
     listed: list[Any] = []
     params: JsonObject = {}
     size = 0
     for _ in range(MAX_PAGES):
         response = await ask(params)
-        if object_at(response, "error").get("code") == jsonrpc.METHOD_NOT_FOUND:  # It has only resources or prompts.
+        if object_at(response, "error").get("code") == jsonrpc.METHOD_NOT_FOUND:  # It has no such things.
             break
         result = object_at(response, "result")
-        if not isinstance(result.get("tools"), list):
+        if not isinstance(result.get(key), list):
             code = object_at(response, "error").get("code")  # Its message may quote the key that we sent.
             what = f"the error {code}" if isinstance(code, int) else "no list"
-            raise ListingError(f"answered tools/list with {what}")
-        size += len(json.dumps(result["tools"], separators=(",", ":")))
+            raise ListingError(f"answered {method} with {what}")
+        size += len(jsontext.encode_message(result[key]))
         if size > MAX_SIZE:
-            raise ListingError(f"lists more than {MAX_SIZE // 2**20} MiB of tools")
-        listed += result["tools"]
+            raise ListingError(f"lists more than {MAX_SIZE // 2**20} MiB of {key}")
+        listed += result[key]
         if not result.get("nextCursor") or len(listed) >= tools.MAX_TOOLS:
             break
         params = {"cursor": result["nextCursor"]}

@@ -73,6 +73,8 @@ Reason = Literal[
     "user outside the group",
     "admins only",
     "guest",
+    "not in the portal",
+    "no member allowed",
     "too many groups",
     "user of another sign-in",
     "no scope allowed",

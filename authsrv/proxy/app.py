@@ -19,6 +19,7 @@ from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.health import ServerState
+from authsrv.protocol.mcp.portal import MemberListing
 from authsrv.protocol.oauth import jwt
 from authsrv.proxy import records
 from authsrv.proxy.backends.http_errors import OLD_TRANSPORT
@@ -28,6 +29,8 @@ from authsrv.proxy.backends.stdio.children import Children
 from authsrv.proxy.confinement.confiner import Confiner
 from authsrv.proxy.options import BuiltIn, Entry, ProxyContext, StoredUpstream
 from authsrv.proxy.plan import ProxySettings
+from authsrv.proxy.portal.issuer import PortalIssuer
+from authsrv.proxy.portal.served import Portal
 from authsrv.proxy.upstream import SharedParts, Upstream
 from authsrv.serving import metrics
 from authsrv.serving.access_log import AccessLog
@@ -71,6 +74,8 @@ class Proxy:
             Network(self.settings),
             Children(self.settings.max_processes, self.settings.max_processes_per_user),
         )
+        self.portal: Portal | None = None
+        self._members: Sequence[MemberListing] | None = None
         self._lineup = Lineup({})
         self._lineup = self.prepare(upstreams)
         self._retiring: dict[Upstream, asyncio.Task[None]] = {}
@@ -79,6 +84,10 @@ class Proxy:
     @property
     def upstreams(self) -> list[Upstream]:
         return self._lineup.upstreams
+
+    @property
+    def _portals(self) -> list[Portal]:
+        return [self.portal] if self.portal else []
 
     @property
     def guards(self) -> list[BackendGuard]:
@@ -141,6 +150,18 @@ class Proxy:
             if successor is not old:
                 keeps_guard = successor is not None and successor.guard is old.guard
                 self._retiring[old] = asyncio.create_task(self._retire(old, keeps_guard=keeps_guard))
+        self.offer_members(self._members)
+
+    def add_portal(self, issuer_url: str, issuer: PortalIssuer) -> Portal:
+        """It is served while `offer_members` has been given members."""
+        self.portal = Portal(issuer_url, issuer, self._shared)
+        return self.portal
+
+    def offer_members(self, members: Sequence[MemberListing] | None) -> None:
+        """None if there is no portal."""
+        self._members = members
+        if self.portal and members is not None:
+            self.portal.offer(members, self.upstreams)
 
     def replace_upstreams(self, entries: Sequence[Entry]) -> None:
         self.switch_to(self.prepare(entries))
@@ -151,8 +172,12 @@ class Proxy:
         asyncio.get_running_loop().call_later(STOP_WITHIN, partial(self._end_requests, calls_too=True))
 
     def _end_requests(self, *, calls_too: bool) -> None:
-        for upstream in [*self.upstreams, *self._retiring]:
-            upstream.guard.link.open_requests.end_all("the proxy is stopping", calls_too=calls_too)
+        for guard in self._guards():
+            guard.link.open_requests.end_all("the proxy is stopping", calls_too=calls_too)
+
+    def _guards(self) -> set[BackendGuard]:
+        of_upstreams = {upstream.guard for upstream in (*self.upstreams, *self._retiring)}
+        return of_upstreams | {portal.guard for portal in self._portals}
 
     async def _retire(self, upstream: Upstream, *, keeps_guard: bool) -> None:
         """A guard that has no successor follows revocations until its last request has ended."""
@@ -168,11 +193,11 @@ class Proxy:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)
         logged = self._access_log.begin(send)
-        upstream = self.upstream_for(scope["path"])
+        served = self.served_at(scope["path"])
         context_token = records.request_id.set(logged.id)
         try:
-            if upstream:
-                await upstream.guard(scope, receive, logged.send)
+            if served:
+                await served.guard(scope, receive, logged.send)
             else:
                 response = await self._own_response(Request(scope))
                 await response(scope, receive, logged.send)
@@ -180,10 +205,18 @@ class Proxy:
             logged.status = 500
             raise
         finally:
-            self._access_log.end(logged, scope["method"], upstream.resource if upstream else "")
+            self._access_log.end(logged, scope["method"], served.resource if served else "")
             records.request_id.reset(context_token)
 
-    def upstream_for(self, path: str) -> Upstream | None:
+    def served_at(self, path: str) -> Upstream | Portal | None:
+        upstream = self._upstream_for(path)
+        portal = self.portal if self._members is not None else None
+        if upstream or portal is None:
+            return upstream
+        is_portals = path.rstrip("/") == portal.path or portal.guard.metadata.serves(path, portal.guard.options)
+        return portal if is_portals else None
+
+    def _upstream_for(self, path: str) -> Upstream | None:
         """Choose by path alone: the caller can put anything in the Host header."""
         by_path = self._lineup.by_path
         upstream = by_path.get(path.rstrip("/"))
@@ -272,8 +305,9 @@ class Proxy:
         for waiting in self._retiring.values():
             waiting.cancel()
         upstreams = [*self.upstreams, *self._retiring]
+        guards = self._guards()
         await asyncio.gather(self._shared.children.close(), *(upstream.stop() for upstream in upstreams))
-        await asyncio.gather(*(guard.aclose() for guard in {upstream.guard for upstream in upstreams}))
+        await asyncio.gather(*(guard.aclose() for guard in guards))
         await self._shared.network.close()
 
 

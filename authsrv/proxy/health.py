@@ -14,6 +14,8 @@ class HealthRecord:
         """Since its tools were last listed, or it last failed."""
         self.listed_at = -math.inf
         """When authsrv last tried to list its tools, in the clock's ticks."""
+        self.own_tools: bytes | None = None
+        """The JSON of the tools that it last listed to authsrv itself."""
 
     def note_call(self) -> None:
         self.has_served_a_call = True

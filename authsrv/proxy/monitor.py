@@ -6,6 +6,7 @@ import math
 from authsrv import clock
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.outbound.tool_listing import ListingError
+from authsrv.protocol import jsontext
 from authsrv.proxy.backends.base import UpstreamBackend
 from authsrv.proxy.records import log
 
@@ -65,6 +66,8 @@ async def _learn_tools(backend: UpstreamBackend, link: IssuerLink) -> None:
             health.note("needs sign-in" if error.wants_sign_in else "failing", f"The MCP server {error}.")
     else:
         link.tool_rules.observe(listed, viewer, is_first_page=True, is_last_page=True)
+        encoded = jsontext.encode_message(listed)
+        health.own_tools = None if viewer.subject.encode() in encoded else encoded  # Then it differs by user.
         if health.has_served_a_call or not backend.needs_users_credential:
             health.note("ready")
         else:

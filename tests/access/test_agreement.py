@@ -25,6 +25,7 @@ from authsrv.server.manage.people import groups, users
 from authsrv.server.manage.servers import resources
 from tests.support import agents
 from tests.support.apps import claims_of
+from tests.support.portal import open_portal, with_member_token
 from tests.support.upstream import stranger
 from tests.support.world import DOCUMENT, RESOURCE, document
 
@@ -80,6 +81,22 @@ def by_consent(name, client, person, resource=RESOURCE, headers=dict):
     return refreshing(name, grant_kinds.CONSENT, client, first_request, headers)
 
 
+def by_portal(name, world, client, person):
+    """The token that the portal gets for one member."""
+
+    async def connect():
+        page = await visit(person, client.authorization_url(resource=open_portal(world), prompt="consent"))
+        every_scope = [f"notes {scope}" for scope in BOTH]
+        if page.has_form("/consent") and (answer := await person.decide(page, server_scope=every_scope)).location:
+            response = with_member_token(world, await client.redeem(answer.returned["code"]), RESOURCE)
+            return response if "refresh_token" in response.json() else None
+
+    async def ask(reply):
+        return with_member_token(world, await client.refresh(reply), RESOURCE)
+
+    return Holder(name, grant_kinds.PORTAL_MEMBER, connect, ask)
+
+
 def by_device(name, client, person):
     async def first_request(_):
         started = (await agents.start_device(client, scope=" ".join(BOTH))).json()
@@ -129,6 +146,7 @@ async def arrange(world, tmp_path):
     """Returns the holders, and the changes that an admin might make. Each change comes with the one that undoes it."""
     world.manage(resources.change, RESOURCE, personal_tokens=True, default_scopes=[])
     front_secret = world.add_resource(agents.FRONT, exchanges={RESOURCE: BOTH})
+    open_portal(world, RESOURCE, agents.FRONT)
     world.add_user("bob", groups=["eng"])
     world.manage(users.join, "alice", ["eng", "ops"])
     world.manage(groups.put, groups.NewGroup("guests", only=[agents.FRONT]))
@@ -158,6 +176,8 @@ async def arrange(world, tmp_path):
         by_consent("document", published, alice),
         by_consent("static", static, bob),
         by_consent("bound", registered, bob, headers=lambda: agents.proof(dpop_key, f"{world.issuer}/token")),
+        by_portal("document in the portal", world, published, alice),
+        by_portal("static in the portal", world, static, bob),
         by_device("static device", static, alice),
         by_device("registered device", registered, bob),
         by_asking("static machine", grant_kinds.MACHINE, lambda: as_itself(machine)),
@@ -189,6 +209,7 @@ async def arrange(world, tmp_path):
         *setting(notes, "--group=", "--group ops", "--group eng", "--group nobody"),
         *setting(notes, "--scope-group=", "--scope-group notes:write=ops", "--scope-group notes:read=nobody"),
         *setting(notes, "--everyone", "--admins-only"),
+        *setting(notes, "--portal", "--no-portal"),
         *setting(f"resource set {agents.FRONT}", "--everyone", "--admins-only"),
         *setting("group set eng", "--only=", "--only front", "--only notes", "--only none"),
         *setting("group set ops", "--only=", "--only front", "--only notes --only front"),

@@ -12,6 +12,7 @@ from authsrv.server.manage.servers import resources
 from authsrv.server.oauth.grant_types.registry import GRANT_TYPES
 from tests.support import agents
 from tests.support.apps import claims_of
+from tests.support.portal import open_portal, with_member_token
 from tests.support.upstream import stranger
 from tests.support.world import RESOURCE
 
@@ -76,6 +77,17 @@ async def personal(world, alice):
     return lambda: world.http.post("/token", data=form)
 
 
+async def portal_member(world, alice):
+    world.add_resource(agents.FRONT)
+    client = await world.register()
+    tokens = await client.connect(alice, resource=open_portal(world, RESOURCE, agents.FRONT))
+
+    async def ask():
+        return with_member_token(world, await client.refresh(tokens), RESOURCE)
+
+    return ask
+
+
 ROWS = [
     SimpleNamespace(
         grant_type=grant_type,
@@ -93,6 +105,7 @@ ROWS = [
         (grant_types.JWT_BEARER, grant_kinds.WORKLOAD, workload),
         (grant_types.EXCHANGE, grant_kinds.EXCHANGE, exchange),
         (grant_types.PERSONAL, grant_kinds.PERSONAL_TOKEN, personal),
+        (grant_types.REFRESH, grant_kinds.PORTAL_MEMBER, portal_member),
     ]
 ]
 OF_A_USER = ("user disabled", "group removed")

@@ -26,6 +26,7 @@ from tests.support.world import DAY, RESOURCE, World, password_hash
 TYPED = {
     "/account/password": {"current_password": PASSWORD, "new_password": "another password"},
     "/account/rename-passkey": {"name": "Renamed"},
+    "/account/servers": {"server": "issues"},
     "/admin/do/api-keys/change": {"expires": "30d"},
     "/admin/do/clients": {"redirect_uris": CALLBACK},
     "/admin/do/clients/change": {"name": "Renamed"},

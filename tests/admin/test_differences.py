@@ -40,6 +40,7 @@ KINDS = {
             {"scopes": {"a": "Do a", "b": ""}},
             {"default_scopes": ["a"]},
             {"tick_all": True},
+            {"portal": True},
             {"groups": ["eng"]},
             {"scope_groups": {"b": ["eng", "ops"]}},
             {"default_verdict": "review"},

@@ -1,4 +1,4 @@
-"""MCP's server scenarios: a server that passes them directly passes them behind the guard, the proxy and the bridge."""
+"""MCP's server scenarios: a server that passes them directly passes them behind each of our ways to it."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.conformance import suite
-from tests.conformance.relay import relay_to
+from tests.conformance.relay import MEMBER, relay_to
 from tests.support.processes import ROOT, free_port
 from tests.support.stdio import LEGACY, MODERN, token_of
 
@@ -22,6 +22,15 @@ def as_toml(item):
     return f"{item[0]} = {json.dumps(item[1])}"
 
 
+def serve_portal(live):
+    """It needs a second member, which Alice cannot tick."""
+    upstream = {"url": live.serve_app(MODULE), "everyone": True}
+    (live.folder / "servers.json").write_text(json.dumps({"mcpServers": {MEMBER: upstream, "other": upstream}}))
+    issuer = live.serve("--proxy", "servers.json")
+    live.cli("resource", "set", "other", "--second-factor")
+    return f"{issuer}/all/mcp"
+
+
 def serve(live, way):
     """Return the URL of the MCP endpoint."""
     port = free_port()
@@ -29,6 +38,8 @@ def serve(live, way):
     if way == "direct":
         return live.serve_app(MODULE)
     live.add_user("alice")
+    if way == "portal":
+        return serve_portal(live)
     secret = live.add_resource(url)
     issuer = live.serve()
     if way == "guard":
@@ -45,13 +56,13 @@ def serve(live, way):
 
 
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
-@pytest.mark.parametrize("way", ["direct", "guard", "proxy", "stdio"])
+@pytest.mark.parametrize("way", ["direct", "guard", "proxy", "stdio", "portal"])
 async def test_every_required_scenario_passes(live, http, way, revision):
     live.issuer = ""
     url = serve(live, way)
     headers = {} if way == "direct" else await token_of(live, http, url)
 
-    async with relay_to(url, headers) as relayed:
+    async with relay_to(url, headers, is_portal=way == "portal") as relayed:
         results = await suite.run("server", "--url", relayed, "--requirements", revision)
 
     required = suite.required_scenarios("server", revision)

@@ -98,7 +98,7 @@ class Serving:
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(self.front), base_url=world.issuer)
         self.user = user or world.add_user("uma")
 
-    async def add(self, name, upstream, **settings):
+    async def add(self, name, upstream, /, **settings):
         settings = {"allow_private": True, "everyone": True} | settings
         outcome = await post(self.api, "resources", url=name, upstream=upstream, **settings)
         await self.front.follow_stored()

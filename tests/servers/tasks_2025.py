@@ -58,10 +58,10 @@ async def try_anothers_task(tasks, sealed_id):
     return {"error codes": codes, "listed": (await tasks.list_tasks()).tasks}
 
 
-async def main(url, owner_token, other_token):
+async def main(url, owner_token, other_token, prefix=""):
     async with tasks_client(url, owner_token) as tasks:
-        quick = (await tasks.call_tool_as_task("quick")).task.taskId
-        slow = (await tasks.call_tool_as_task("slow")).task.taskId
+        quick = (await tasks.call_tool_as_task(f"{prefix}quick")).task.taskId
+        slow = (await tasks.call_tool_as_task(f"{prefix}slow")).task.taskId
         async with tasks_client(url, other_token) as others_tasks:
             other = await try_anothers_task(others_tasks, slow)
         seen = {

@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 
 from authsrv.guard.issuer import link
-from authsrv.proxy.backends.stdio import calls, outbox
+from authsrv.proxy.backends import outbox
+from authsrv.proxy.backends.stdio import calls
 from tests.support.guarded import call
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, is_running, scripted

@@ -6,7 +6,8 @@ import json
 import pytest
 
 from authsrv.guard.http import large_replies, memory
-from authsrv.proxy.backends.stdio import child, handshake, outbox
+from authsrv.proxy.backends import outbox
+from authsrv.proxy.backends.stdio import child, handshake
 from tests.support.sdk import messages
 from tests.support.stdio import LEGACY, META, MODERN, eventually, value_of
 

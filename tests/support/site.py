@@ -15,6 +15,7 @@ from tests.support.console import post
 from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import bearer
 from tests.support.people import Page, Person
+from tests.support.portal import open_portal
 from tests.support.scim import Directory
 from tests.support.services import submit_link
 from tests.support.tools import READS, ToolServer, add_rule, tool
@@ -149,7 +150,8 @@ class Site:
 
     async def _new_user(self):
         bob = self.world.add_user("bob")
-        await bob.open("/account")
+        app = self.world.add_client()
+        await app.connect(bob, resource=open_portal(self.world, RESOURCE))
         return bob, ["/account", "/account/link?provider=corp"]
 
     async def _user_at_second_factor(self):

@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from authsrv.protocol.mcp import jsonrpc
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, node
 from tests.support.sdk import ACCEPT, messages, static_app
@@ -91,7 +92,9 @@ class Session:
         if self.version == MODERN:
             envelope = {META + "protocolVersion": MODERN, META + "clientCapabilities": self.capabilities}
             params = params | {"_meta": envelope | params.get("_meta", {})}
-            headers |= {"mcp-method": method} | ({"mcp-name": params["name"]} if "name" in params else {})
+            headers["mcp-method"] = method
+            if isinstance(name := params.get("name", params.get("uri", params.get("taskId"))), str):
+                headers["mcp-name"] = jsonrpc.encode_header(name).decode()
         message = {"jsonrpc": "2.0", "method": method, "params": params} | ({} if id is None else {"id": id})
         return {"content": json.dumps(message), "headers": headers | {"content-type": "application/json"}}
 

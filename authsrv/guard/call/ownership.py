@@ -130,7 +130,7 @@ class Owner:
         elif method == "subscriptions/listen" and subscription.get("taskIds"):
             subscription["taskIds"] = [self._unseal_task(message, sealed) for sealed in subscription["taskIds"]]
             changed = True
-        related = _related_task(message)
+        related = related_task(message)
         # Any other id passes as it is: the client has tasks of its own too, whose ids were never ours to seal.
         if related and (self._belongs_to_another(related["taskId"]) or self._unseal("task", related["taskId"])):
             related["taskId"] = self._unseal_task(message, related["taskId"])
@@ -155,7 +155,7 @@ class Owner:
             self._seals.task_owners.put(self._subject, created["taskId"], self._key)
         if isinstance(result.get("tasks"), list):
             result["tasks"] = [task for task in result["tasks"] if self._owns(object_at(task).get("taskId"))]
-        for holder in _task_id_holders(message):
+        for holder in task_id_holders(message):
             task_id = object_at(holder).get("taskId")
             # Only a known owner gets a seal: a server that echoes or broadcasts an id must not hand the task over.
             if self._owns(task_id) or (created and holder is created):
@@ -187,18 +187,18 @@ def _created_task(result: JsonObject) -> JsonObject:
     return task if isinstance(task.get("taskId"), str) else {}
 
 
-def _task_id_holders(message: Message) -> list[JsonObject]:
+def task_id_holders(message: Message) -> list[JsonObject]:
     """Each object in the server's message that may have a `taskId`."""
     result = message.result
     holders = [result, object_at(result, "task")]
     if str(message.method).startswith("notifications/tasks"):
         holders.append(message.params)
-    holders.append(_related_task(message))
+    holders.append(related_task(message))
     holders.extend(result.get("tasks") or ())
     return holders
 
 
-def _related_task(message: Message) -> JsonObject:
+def related_task(message: Message) -> JsonObject:
     """The related-task object in the message's `_meta`, or else an empty one."""
     holder = message.params or message.result
     related = object_at(holder, "_meta", jsonrpc.RELATED_TASK)

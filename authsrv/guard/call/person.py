@@ -18,6 +18,8 @@ from authsrv.protocol.mcp.message import Message
 
 INPUT_KEY_PREFIX = "authsrv_"
 """It sets our keys in `inputRequests` and `inputResponses` apart from the server's."""
+AWAITS_KEY = "authsrvAwaits"
+"""In the data of an error about a connection. By its ids the portal knows when to ask this member again."""
 
 _METHODS_THAT_CAN_ELICIT = ("tools/call", "prompts/get", "resources/read")
 
@@ -39,6 +41,8 @@ class ActionNeededError(Exception):
     """A person must act first. A step or a backend raises it, and the guard answers with its message or its link."""
 
     link: Link | None = None
+    ends_with: Sequence[str] = ()
+    """For a connection: the ids that go on the revocation list once the user has made it."""
     code = jsonrpc.INTERNAL_ERROR
     """For a request that can be answered only with a JSON-RPC error."""
 
@@ -92,7 +96,10 @@ def replies_for(request: Request, needed: ActionNeededError) -> list[Message]:
         return [message.error_reply(str(needed)) for message in request.awaiting_reply]
     link = needed.link
     if link is None or request.elicitation_memory is None or not can_open_links(request):
-        return [call.failure_reply(str(needed), needed.code)]
+        reply = call.failure_reply(str(needed), needed.code)
+        if needed.ends_with and reply.is_error:
+            reply.fields["error"]["data"] = {AWAITS_KEY: needed.ends_with}
+        return [reply]
     if not call.is_modern:
         request.elicitation_memory.sent_links.put(request.caller.subject, link.id, True)
     return [call.url_elicitation_reply(INPUT_KEY_PREFIX + link.key, link.id, link.url, link.prompt, str(needed))]

@@ -111,6 +111,8 @@ class Request:
 
     # Set from the backend on.
     has_reached_backend: bool = False
+    repeats_earlier_list: bool = False
+    """The backend answers from memory, with a list that may be out of date. Nothing is learned from that."""
     stream: EventStream | None = None
     """The response's body, once that has begun as an event stream."""
     action_needed: "ActionNeededError | None" = None

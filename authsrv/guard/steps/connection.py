@@ -31,8 +31,8 @@ class RequiredConnection:
 @dataclass(repr=False)
 class RequestCredentials:
     found: dict[RequiredConnection, ServiceCredential] = field(default_factory=dict)
-    advice_if_missing: str = ""
-    """What the user can do about a service that they have not connected. Empty if they have connected all."""
+    missing: NotConnectedError | None = None
+    """About a service that the user has not connected, for the backend to raise if it cannot do without."""
 
 
 class ConnectionStep(Step):
@@ -64,7 +64,7 @@ async def fetch_credentials(request: Request, *, refused: str = "", more_scopes:
             would_be_refused = error.is_mcp and required.is_backends_own
             if would_be_refused or not _only_sets_up(request):
                 raise
-            credentials.advice_if_missing = str(error)
+            credentials.missing = error
     request.credentials = credentials
 
 

@@ -32,7 +32,7 @@ class ToolListsStep(Step):
         tool_rules = self.link.tool_rules
         viewer = request.token_state.viewer
         listed = page.result["tools"]
-        if "tools/list" in request.methods or request.is_get:
+        if ("tools/list" in request.methods or request.is_get) and not request.repeats_earlier_list:
             is_first_page = all(message.asks_for_first_page for message in request.messages)
             tool_rules.observe(listed, viewer, is_first_page=is_first_page, is_last_page=page.is_last_page)
         elif tool_rules.reviews_changes:

@@ -24,6 +24,14 @@ TASK_METHODS = frozenset(("tasks/get", "tasks/result", "tasks/cancel", "tasks/up
 SKILL_READS = frozenset(("skills/get", "resources/directory/read"))  # SEP-2640: a skill is a folder of resources.
 LISTENING_METHODS = frozenset(("subscriptions/listen", "events/stream"))  # The second is from SEP-3415.
 LIST_METHODS = frozenset(("tools/list", "prompts/list", "resources/list", "resources/templates/list", "skills/list"))
+KEY_OF_LIST = {
+    "tools/list": "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+    "tasks/list": "tasks",
+}
+"""Where the result of each method has its entries."""
 METHODS = {
     *TASK_METHODS,
     *SKILL_READS,

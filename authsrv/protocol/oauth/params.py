@@ -13,14 +13,14 @@ class Params:
     values: dict[str, list[str]]
 
     @classmethod
-    def parse(cls, raw: bytes) -> "Params":
+    def parse(cls, raw: bytes, max_fields: int = MAX_FIELDS) -> "Params":
         try:
             # RFC 6749 §3.1: a parameter with no value counts as absent, which is parse_qsl's default.
-            pairs = parse_qsl(raw.decode(), errors="strict", max_num_fields=MAX_FIELDS)
+            pairs = parse_qsl(raw.decode(), errors="strict", max_num_fields=max_fields)
         except UnicodeDecodeError:
             raise malformed("The parameters are not UTF-8.") from None
         except ValueError:
-            raise malformed(f"The request has more than {MAX_FIELDS} parameters.") from None
+            raise malformed(f"The request has more than {max_fields:,} parameters.") from None
         values: dict[str, list[str]] = {}
         for name, value in pairs:
             if "\0" in value:

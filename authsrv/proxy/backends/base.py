@@ -12,6 +12,8 @@ from authsrv.proxy.health import HealthRecord
 
 AUTHSRV_ITSELF = Viewer(subject="0" * 24, client_id="authsrv", organization=None)
 """For whom authsrv lists tools. The subject has the form of a user's id, so that it is taken out of definitions too."""
+FROM_PORTAL = "authsrv.from_portal"
+"""A key in the ASGI scope of each request that the portal makes in this process."""
 
 
 class UpstreamBackend(Backend):
@@ -30,6 +32,10 @@ class UpstreamBackend(Backend):
 
     def release(self, request: Request) -> None:
         self._pool.release(request.caller)
+
+    def join_portal(self) -> None:
+        """Called when it is a member of the portal, and again at each change of the members."""
+        return
 
     @abstractmethod
     async def why_unreachable(self) -> str:

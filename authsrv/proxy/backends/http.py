@@ -87,7 +87,7 @@ class HttpBackend(UpstreamBackend):
                 await self._exchange(request, response)
         except UpstreamError as error:
             if isinstance(error, CredentialRefusedError) and request.credentials:
-                raise NoConnectionError(request.credentials.advice_if_missing or _advice_if_refused(request)) from None
+                raise request.credentials.missing or NoConnectionError(_advice_if_refused(request)) from None
             is_refused = isinstance(error, CredentialRefusedError)
             self.health.note("needs sign-in" if is_refused else "failing", f"{error.description} ({error.detail})")
             log.error("%s %s: %s", error.description, self._url_for_log, error.detail)

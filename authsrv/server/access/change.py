@@ -18,6 +18,7 @@ from sqlalchemy.orm import Session
 from authsrv.server.access import facts, reconcile, revocation
 from authsrv.server.access.diff import GRANT_COLUMNS, Diff, GrantRow
 from authsrv.server.clients import rulebook
+from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Client, Grant, Resource, User
 from authsrv.server.core.db.statements import among
@@ -76,6 +77,8 @@ class Change:
         """Revoke what the change calls for, in the same transaction."""
         if self.diff.may_affect_grants():
             hold_off_new_grants(self.db)
+            # The change may be the review that a member of the portal waits for.
+            versions.outdate(self.db, Grant, Grant.awaited_members.is_not(None), revocation.live())
         result = reconcile.plan(self.db, self.diff)
         revocation.carry_out(self.db, self.actor, result.plan)
         self.db.flush()

@@ -160,6 +160,7 @@ _WIDENINGS: dict[type, dict[str, Callable[[Any, Any], bool]]] = {
         "second_factor": _turned_off,
         "require_dpop": _turned_off,
         "personal_tokens": _turned_on,
+        "portal": _turned_on,
         "exchanges": _exchanges_grew,
         "tool_groups": _shrank,
     },

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from authsrv.protocol import urls
+from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth import grant_types, redirects, scopes
 from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.server import resources
@@ -41,6 +42,9 @@ def judge(facts: Facts) -> Entitlement:
     check_enabled(client)
     if facts.user:
         _check_whose_user(facts.user, facts.resource, facts.acting_resource)
+    if facts.resource.id == resources.PORTAL:
+        return _judge_portal(facts, kind, decision)
+    if facts.user:
         _check_groups_fit(facts.user, facts.resource)
         _check_guest(facts.user, facts.resource)
     _check_admins_only(facts.user, facts.resource)
@@ -51,8 +55,8 @@ def judge(facts: Facts) -> Entitlement:
     _check_redirects(facts, decision)
     allowed = _allowed_scopes(facts, kind, decision, ceiling)
     # These two come last, so that nobody is sent for a second factor or to review only to be refused afterwards.
-    _check_sign_in(facts)
-    _check_reviewed(decision)
+    _check_sign_in(facts, allowed)
+    _check_reviewed(decision, allowed)
 
     return Entitlement(
         scopes=allowed,
@@ -60,6 +64,30 @@ def judge(facts: Facts) -> Entitlement:
         needs_dpop=facts.resource.require_dpop or (client.require_dpop and not kind.delegated),
         refreshable=kind.refreshable and grant_types.REFRESH in client.grant_types,
     )
+
+
+def _judge_portal(facts: Facts, kind: GrantKind, decision: PolicyDecision) -> Entitlement:
+    """The portal's own grant opens nothing, as each member has a grant of its own. It ends only for what ends all."""
+    client = facts.client
+    if kind not in (grant_kinds.CONSENT, grant_kinds.DEVICE):
+        raise Refusal(
+            "invalid_target",
+            "The portal is only for apps that a user approves. Ask for a token to the MCP server's own URL.",
+            reason="resource not allowed for client",
+            remedy="Give the client the URL of each MCP server that it needs.",
+            sent=facts.resource.url,
+        )
+    grant_kinds.require_grant_type(
+        client.grant_types, grant_types.CODE if facts.grant.redirect_uri else grant_types.DEVICE
+    )
+    if decision.verdict == "deny" and decision.rule:
+        # At some member, a rule for a registered client's id may outrank one that denies its redirects.
+        may_be_outranked = client.kind == "registered" and decision.rule.pattern != client.id
+        if not (may_be_outranked and client.id in facts.rules.rules):
+            check_policy(decision, None, None)
+    _check_sign_in(facts, [])
+    # With no groups in its token, a change of groups never makes the client refresh.
+    return Entitlement([], (), client.require_dpop, refreshable=grant_types.REFRESH in client.grant_types)
 
 
 def deadline(sign_in_ends_at: float | None, user: UserFacts | None) -> float | None:
@@ -106,7 +134,7 @@ def check_verdict(decision: PolicyDecision) -> None:
     Reconciliation runs them once for all those grants.
     """
     check_policy(decision, None, None)
-    _check_reviewed(decision)
+    _check_reviewed(decision, [])
 
 
 def check_enabled(client: ClientFacts) -> None:
@@ -249,7 +277,7 @@ def groups_lacking(scope_groups: Mapping[str, Sequence[str]], scope: str, held: 
     return groups if set(groups).isdisjoint(held) else ()
 
 
-def _check_sign_in(facts: Facts) -> None:
+def _check_sign_in(facts: Facts, allowed_scopes: list[str]) -> None:
     sign_in = facts.grant.sign_in
     ends_at = deadline(sign_in.ends_at if sign_in else None, facts.user)
     if ends_at is not None and ends_at <= facts.now:
@@ -268,10 +296,11 @@ def _check_sign_in(facts: Facts) -> None:
             remedy="The user must connect again, and will be asked for one.",
             detail="the resource requires it" if facts.resource.second_factor else "policy requires it of this user",
             status=403,
+            scopes=allowed_scopes,
         )
 
 
-def _check_reviewed(decision: PolicyDecision) -> None:
+def _check_reviewed(decision: PolicyDecision, allowed_scopes: list[str]) -> None:
     if decision.verdict == "review":
         raise NeedsReview(
             "access_denied",
@@ -280,4 +309,5 @@ def _check_reviewed(decision: PolicyDecision) -> None:
             remedy="Approve or reject the client: `authsrv review list`.",
             detail=decision.why,
             status=403,
+            scopes=allowed_scopes,
         )

@@ -85,6 +85,8 @@ class ResourceFacts:
     exchanges: Mapping[str, Sequence[str]]
     tool_groups: tuple[str, ...]
     sign_in: str
+    portal: bool
+    served_path: str | None
 
     # These shape a new token. No decision rests on them.
     default_scopes: tuple[str, ...] = field(compare=False)

@@ -158,6 +158,17 @@ def _check_personal_token(facts: Facts, decision: PolicyDecision) -> Ceiling:
     return facts.client.only_scopes
 
 
+def _check_portal_member(facts: Facts, decision: PolicyDecision) -> Ceiling:
+    """Beyond being a member, it needs just what its parent's kind would need of a direct grant."""
+    if facts.resource.served_path is None and not facts.resource.portal:
+        raise refusals.denied(
+            "This MCP server is not in the portal. Connect to it at its own URL.",
+            reason="not in the portal",
+            remedy=f"Add it: `authsrv resource set {facts.resource.url} --portal`.",
+        )
+    return _check_consent(facts, decision) if facts.grant.redirect_uri else _check_device(facts, decision)
+
+
 CONSENT = GrantKind("consent", _check_consent, refreshable=True)
 DEVICE = GrantKind("device", _check_device, refreshable=True)
 MACHINE = GrantKind("client credentials", _check_machine, shared=True)
@@ -165,5 +176,7 @@ WORKLOAD = GrantKind("workload", _named_by_an_admin, shared=True)
 ID_JAG = GrantKind("id-jag", _check_id_jag, shared=True)
 EXCHANGE = GrantKind("token exchange", _check_exchange, shared=True, delegated=True)
 PERSONAL_TOKEN = GrantKind("personal access token", _check_personal_token, lasts_until_its_end=True)
+PORTAL_MEMBER = GrantKind("portal member", _check_portal_member)
 
-BY_NAME = {kind.name: kind for kind in (CONSENT, DEVICE, MACHINE, WORKLOAD, ID_JAG, EXCHANGE, PERSONAL_TOKEN)}
+_KINDS = (CONSENT, DEVICE, MACHINE, WORKLOAD, ID_JAG, EXCHANGE, PERSONAL_TOKEN, PORTAL_MEMBER)
+BY_NAME = {kind.name: kind for kind in _KINDS}

@@ -23,6 +23,7 @@ from authsrv.server.clients import rulebook
 from authsrv.server.clients.rulebook import PolicyRules
 from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.server.core.db.statements import among
+from authsrv.server.resources import PORTAL
 
 # With more changed patterns than this, reading every client is quicker than searching for each pattern.
 _MAX_SEARCHED_PATTERNS = 50
@@ -83,7 +84,7 @@ def compare(db: Session, diff: Diff, now: float) -> PolicyDiff:
     after = diff.rules_after or before
     default_changed = default_changed_at_a_resource or before.options.default != after.options.default
     changed_patterns = _changed_patterns(before, after)
-    resources = facts.read_all(db, Resource) | diff.after[Resource]
+    resources = facts.read_all(db, Resource, Resource.id != PORTAL) | diff.after[Resource]
     groupings: dict[tuple[tuple[str, ...], ...], list[_ResourceGroup]] = {}
 
     for client in _clients(db, diff, changed_patterns, every_one=default_changed):

@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
+from authsrv.server import resources
 from authsrv.server.access import entitlement, facts, grant_kinds, policy_diff, revocation
 from authsrv.server.access.diff import CASE_COLUMNS, GRANT_COLUMNS, Diff, GrantRow, only_widens
 from authsrv.server.access.entitlement import Entitlement
@@ -29,6 +30,7 @@ from authsrv.server.core.settings import MAX_TOKEN_TTL
 # A token's expiry is rounded, and is at least a second away, so it may pass its deadline by this much.
 _ROUNDING = 2
 _IS_DELEGATED = Grant.kind.in_([kind.name for kind in grant_kinds.BY_NAME.values() if kind.delegated])
+_IS_FOR_PORTAL = Grant.resource_id.concat("") == resources.PORTAL  # The || keeps the database on the index of clients.
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,9 @@ def _affected_grants(db: Session, diff: Diff, policy: policy_diff.PolicyDiff) ->
         conditions.append(true())
     if policy.narrowed.client_ids:
         conditions.append(policy.narrowed.grants(db))
-    if policy.refused:  # A verdict may not bind a delegated grant. Those are few, and all have a parent.
-        conditions.append(Grant.parent_id.is_not(None))
+    if policy.refused:  # A verdict may not bind a delegated grant, or one of the portal, so those are judged.
+        refused_clients = {client_id for pairs in policy.refused.values() for client_id in pairs.client_ids}
+        conditions.append(among(db, Grant.client_id, refused_clients) & (_IS_DELEGATED | _IS_FOR_PORTAL))
     owners = {User: Grant.user_id, Client: Grant.client_id, Resource: Grant.resource_id, Provider: Grant.provider_id}
     for model, column in owners.items():
         if ids := diff.narrowed(model):

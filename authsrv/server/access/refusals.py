@@ -1,6 +1,7 @@
 """The refusals that entitlement gives, where more than one place needs them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth import grant_types
@@ -8,11 +9,17 @@ from authsrv.protocol.reasons import Reason
 from authsrv.server.access.facts import ClientFacts, ResourceFacts
 
 
-class NeedsReview(Refusal):
+@dataclass(eq=False, kw_only=True)
+class _NotYet(Refusal):
+    scopes: list[str]
+    """Those that the grant could then have."""
+
+
+class NeedsReview(_NotYet):
     """Everything else is in order, but an admin must approve the client first."""
 
 
-class NeedsSecondFactor(Refusal):
+class NeedsSecondFactor(_NotYet):
     """Everything else is in order, but the user must first use a passkey or a second factor."""
 
 

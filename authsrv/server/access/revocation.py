@@ -10,11 +10,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, and_, case, func, insert, null, select, update
+from sqlalchemy import ColumnElement, Row, and_, case, func, insert, null, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol.oauth import jwt
+from authsrv.server.access import grant_kinds
 from authsrv.server.core.db import state, statements
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Grant, Resource, Revocation, User
@@ -70,32 +71,40 @@ class RevocationPlan:
     def end_exchanged(self, db: Session, parent_ids: Collection[str], *, lock: bool = False) -> None:
         """End the grants that were got in exchange for these grants' tokens, at any depth.
 
+        The grant of a portal's member ends only with its parent. Otherwise it loses just its tokens.
+
         Without the grant lock, pass `lock`: an exchange locks its parent, so locking each level keeps out new ones.
         """
         while parent_ids:
             if lock:
                 _lock(db, parent_ids)
             children = _children(db, set(parent_ids))
-            for grant_id, user_id in children:
-                self.end(grant_id, user_id, "the token that it was exchanged for ended")
-            parent_ids = [grant_id for grant_id, _ in children]
+            for child in children:
+                if child.kind != grant_kinds.PORTAL_MEMBER.name:
+                    self.end(child.id, child.user_id, "the token that it was exchanged for ended")
+                elif child.parent_id in self.ended:
+                    self.end(child.id, child.user_id, self.ended[child.parent_id])
+                elif child.id not in self.ended and child.id not in self.narrowed:
+                    self.renewed.add(child.id)
+                    self.outdated.discard(child.id)
+            parent_ids = [child.id for child in children]
 
     def renew_exchanged(self, db: Session) -> None:
         """A token that was got in exchange for an outdated one is outdated too, at any depth."""
         parent_ids = set(self.outdated)
         while parent_ids:
-            parent_ids = {grant_id for grant_id, _ in _children(db, parent_ids)}
+            parent_ids = {child.id for child in _children(db, parent_ids)}
             parent_ids -= self.ended.keys() | self.narrowed.keys() | self.renewed
             self.renewed |= parent_ids
             self.outdated |= parent_ids
 
 
-def _children(db: Session, parent_ids: set[str]) -> list[tuple[str, str | None]]:
-    """The id and user of each live grant that has one of these parents."""
-    # Exchanged grants are short-lived and few, so with many parents it is quicker to read them all.
+def _children(db: Session, parent_ids: set[str]) -> list[Row[str, str | None, str | None, str]]:
+    """The live grants that have one of these parents."""
+    # With many parents, it is quicker to read all grants that have one.
     which = among(db, Grant.parent_id, parent_ids) if len(parent_ids) <= MANY_GRANTS else Grant.parent_id.is_not(None)
-    rows = db.connection().execute(select(Grant.id, Grant.user_id, Grant.parent_id).where(live(), which))
-    return [(grant_id, user_id) for grant_id, user_id, parent_id in rows if parent_id in parent_ids]
+    rows = db.connection().execute(select(Grant.id, Grant.user_id, Grant.parent_id, Grant.kind).where(live(), which))
+    return [row for row in rows if row.parent_id in parent_ids]
 
 
 def live() -> ColumnElement[bool]:
@@ -126,7 +135,7 @@ def make_read_only(db: Session, actor: str, grant_ids: Collection[str]) -> None:
     _lock(db, grant_ids)
     plan = RevocationPlan(renewed=set(grant_ids))
     plan.end_exchanged(db, grant_ids, lock=True)
-    db.connection().execute(update(Grant).where(among(db, Grant.id, grant_ids)).values(read_only=True))
+    db.connection().execute(update(Grant).where(among(db, Grant.id, plan.renewed)).values(read_only=True))
     carry_out(db, actor, plan)
 
 
@@ -232,7 +241,7 @@ def _publish_grants(db: Session, grant_ids: Collection[str], renewed_as: ColumnE
         "position": func.row_number().over() + last_used_position,
         "revoked_id": Grant.public_id,
         "expires_at": listed_until,
-        # The guard that made an exchange keeps the new token, so it must hear of that token's end too.
+        # The guard that made an exchange, or the portal, keeps the token, so it must hear of that token's end too.
         "resource_key": case((Grant.parent_id.is_(None), Resource.key)),
         "renewed_as": renewed_as,
     }

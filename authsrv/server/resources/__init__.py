@@ -17,7 +17,9 @@ OPENID = "openid"
 """The id and key of a built-in row. Its grants only tell a client who the user is, and open no MCP server."""
 ALL = short_names.ALL
 """The id, key and URL of another built-in row. Its tool rules hold on every resource."""
-REGISTERED = Resource.id.not_in((OPENID, ALL))
+PORTAL = "portal"
+"""The id of a third. `portal.py` says what it is for."""
+REGISTERED = Resource.id.not_in((OPENID, ALL, PORTAL))
 """The condition that leaves those rows out of a query."""
 
 
@@ -44,7 +46,16 @@ def is_sign_in_only(db: Session, sent: Sequence[str], asked: Sequence[str]) -> b
 
 
 def find(db: Session, url: str) -> Resource | None:
-    return db.scalar(select(Resource).where(Resource.key == urls.resource_key(url)))
+    return db.scalar(select(Resource).where(REGISTERED, Resource.key == urls.resource_key(url)))
+
+
+def is_portal(db: Session, url: str) -> bool:
+    return db.scalar(select(Resource.key).where(Resource.id == PORTAL)) == urls.resource_key(url)
+
+
+def refuse_portal(db: Session, url: str) -> None:
+    if is_portal(db, url):
+        raise InputError(f"{url} is the portal. It has no settings or rules of its own, and no server can take its URL")
 
 
 def served_at(db: Session, path: str) -> Resource | None:
@@ -67,6 +78,7 @@ def require_typed(db: Session, typed: str) -> Resource:
     urls.parse_server(typed.strip(), "a resource")
     resource = find(db, typed.strip())
     if resource is None:
+        refuse_portal(db, typed.strip())
         hint = text.did_you_mean(typed.strip(), _some_urls(db)) or " See `authsrv resource list`."
         raise NotFoundError(f"there is no resource {typed.strip()}.{hint}")
     return resource
@@ -147,6 +159,11 @@ def _some_urls(db: Session) -> list[str]:
 def named(typed: str) -> ColumnElement[bool]:
     """The condition that a resource has this name or short name, in any case."""
     return (func.lower(Resource.name) == func.lower(typed)) | (Resource.short_name == typed.lower())
+
+
+def labels(db: Session, keys: Sequence[str]) -> list[str]:
+    known = by_url(db, keys)
+    return [known[key].label if key in known else key for key in keys]
 
 
 def by_url(db: Session, urls_or_keys: Iterable[str]) -> dict[str, Resource]:

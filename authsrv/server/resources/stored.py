@@ -13,7 +13,7 @@ from authsrv.server.core.db.models import Resource, Service
 from authsrv.server.core.instance import Instance
 
 LAST_CHANGE = "upstreams_last_change"
-"""In the state table. Each process reads the rows again when this is replaced."""
+"""In the state table. Each process reads the rows, and the portal's members, again when this is replaced."""
 IN_QUERY = "?"
 """A `credential_header` that starts with this names a parameter of the URL instead."""
 

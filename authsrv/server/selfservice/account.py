@@ -37,18 +37,26 @@ class ConnectedApp:
     read_only_grants: int
     first_used_at: float
     last_used_at: float | None
+    members: list[str] | None
+    """For the portal: the names of the members that it may use."""
 
 
 def connected_apps(db: Session, user: User) -> list[ConnectedApp]:
     grouped: dict[tuple[str, str, str], list[Grant]] = {}
+    members_by_client: dict[str, set[str]] = {}
     for grant in own_grants.live(db, user):
+        if grant.kind == grant_kinds.PORTAL_MEMBER.name:
+            members_by_client.setdefault(grant.client_id, set()).add(
+                grant.resource.name or str(grant.resource.short_name)
+            )
         # An exchanged grant ends with its parent, and personal access tokens have a list of their own.
-        if grant.kind not in (grant_kinds.EXCHANGE.name, grant_kinds.PERSONAL_TOKEN.name):
+        elif grant.kind not in (grant_kinds.EXCHANGE.name, grant_kinds.PERSONAL_TOKEN.name):
             grouped.setdefault((grant.client_id, grant.resource_id, grant.organization_id), []).append(grant)
-    return sorted(map(_summarise, grouped.values()), key=lambda app: -(app.last_used_at or app.first_used_at))
+    apps = [_summarise(same, members_by_client.get(same[0].client_id, set())) for same in grouped.values()]
+    return sorted(apps, key=lambda app: -(app.last_used_at or app.first_used_at))
 
 
-def _summarise(same: Sequence[Grant]) -> ConnectedApp:
+def _summarise(same: Sequence[Grant], members: set[str]) -> ConnectedApp:
     client = same[0].client
     resource = same[0].resource
     described = resource.scopes | {OPENID: "Know who you are"} | PERSONAL
@@ -71,6 +79,7 @@ def _summarise(same: Sequence[Grant]) -> ConnectedApp:
         read_only_grants=sum(grant.read_only for grant in same),
         first_used_at=same[0].created_at,
         last_used_at=max(grant.last_used_at or 0 for grant in same) or None,
+        members=sorted(members, key=str.casefold) if resource.id == resources.PORTAL else None,
     )
 
 

@@ -44,6 +44,11 @@ def is_enforced(resource: Resource) -> bool:
     return (resource.confirmed_at or 0) > max(resource.old_guard_heard_at or 0, clock.now() - FORGOTTEN_AFTER)
 
 
+def can_limit_to_reading(resource: Resource) -> bool:
+    """Whether a token for only tools that read would be held to that."""
+    return resource.is_served or is_enforced(resource)
+
+
 def has_verifier(resource: Resource) -> bool:
     """Whether a Verifier seems to check its tokens. Any caller can claim that, so a running guard's word wins."""
     heard_at = resource.verifier_heard_at or 0

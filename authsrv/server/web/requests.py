@@ -6,11 +6,14 @@ from starlette.requests import ClientDisconnect, Request
 
 from authsrv.protocol import addresses
 from authsrv.protocol.errors import malformed
-from authsrv.protocol.oauth.params import Params
+from authsrv.protocol.oauth.params import MAX_FIELDS, Params
 from authsrv.server.core.instance import Instance
 
 MAX_URL = 8 * 1024
 MAX_BODY = 64 * 1024
+_MAX_FIELDS_OF_LONG_FORM = 5000
+MAX_LONG_FORM = 512 * 1024
+"""For a form that has a checkbox for each of the portal's members and their scopes."""
 MAX_ADMIN_BODY = 4096 * 1024
 BODY_DEADLINE = 15
 _PROXY_HEADERS = frozenset((b"x-forwarded-for", b"forwarded", b"x-real-ip", b"x-forwarded-proto", b"via"))
@@ -86,4 +89,4 @@ async def body(request: Request, limit: int = MAX_BODY) -> bytes:
 async def form(request: Request, limit: int = MAX_BODY) -> Params:
     if media_type(request) != "application/x-www-form-urlencoded":
         raise malformed("Send the parameters as a form: Content-Type application/x-www-form-urlencoded.")
-    return Params.parse(await body(request, limit))
+    return Params.parse(await body(request, limit), MAX_FIELDS if limit <= MAX_BODY else _MAX_FIELDS_OF_LONG_FORM)

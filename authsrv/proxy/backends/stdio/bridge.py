@@ -8,32 +8,35 @@ from typing import Any
 
 from starlette.responses import Response
 
-from authsrv.guard import Caller, NoConnectionError
+from authsrv.guard import Caller
 from authsrv.guard.call.request import Request
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.steps.connection import RequestCredentials, RequiredConnection
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import RpcError
+from authsrv.protocol.mcp.jsonrpc import JsonObject, RpcError
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.tools import Viewer
-from authsrv.proxy import records
-from authsrv.proxy.backends.base import UpstreamBackend
+from authsrv.proxy import records, structured_output
+from authsrv.proxy.backends.base import FROM_PORTAL, UpstreamBackend
+from authsrv.proxy.backends.outbox import Outbox
 from authsrv.proxy.backends.pool import Pool
-from authsrv.proxy.backends.stdio import failures, own_listing, revisions, structured_output
+from authsrv.proxy.backends.stdio import failures, own_listing, revisions
 from authsrv.proxy.backends.stdio.calls import Calls, ChildCall
 from authsrv.proxy.backends.stdio.child import Child, Recipe
 from authsrv.proxy.backends.stdio.children import ChildKey, Children
 from authsrv.proxy.backends.stdio.command import Command
-from authsrv.proxy.backends.stdio.outbox import Outbox
+from authsrv.proxy.backends.stdio.known_offers import KnownOffers
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
+from authsrv.proxy.backends.stdio.sessions import Sessions
 from authsrv.proxy.confinement.confiner import Confiner
 
 _MAX_ID_LENGTH = 1000
 _MAX_EARLY_CANCELLATIONS = 1000
 _LOOK_AT_CLIENT_EVERY = 0.25
 _LEGACY_ONLY = ("logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+_ANSWERS_OF_NO_PROCESS: dict[str | None, JsonObject] = {"tasks/list": {"tasks": ()}, "logging/setLevel": {}}
 
 
 class Bridge(UpstreamBackend):
@@ -51,6 +54,8 @@ class Bridge(UpstreamBackend):
         self._children = children
         self._confiner = confiner
         self._connections = [RequiredConnection(service) for service in command.services]
+        self._known = KnownOffers(command)
+        self._is_in_portal = False
         self._is_closed = False
         self._has_reported_stray_output = False
 
@@ -66,7 +71,16 @@ class Bridge(UpstreamBackend):
 
     async def list_tools(self, link: IssuerLink) -> tuple[Viewer, list[Any]]:
         recipe = Recipe(self._command, self._timeout, {})
-        return await own_listing.list_tools(recipe, link, self._children, self._confiner)
+        async with own_listing.OwnProcesses(recipe, link, self._children, self._confiner) as own:
+            tools = await own.list_tools()
+            if self._is_in_portal:
+                self._known.preview = await own.preview()
+        return own.viewer, tools
+
+    def join_portal(self) -> None:
+        if not self._is_in_portal:
+            self._is_in_portal = True
+            self.health.listed_at = -math.inf  # It may have been listed already, with no preview.
 
     def connections_for(self, request: Request) -> Sequence[RequiredConnection]:
         return self._connections if self._connections and _needs_child(request.awaiting_reply) else ()
@@ -101,15 +115,40 @@ class Bridge(UpstreamBackend):
                 self._take_without_answering(key, client, message)
         if not awaiting_reply:
             await Response(None, 202)(request.scope, request.receive, response.send)
-        elif _needs_child(awaiting_reply):
-            await self._ask_child(request, response, key, client)
-        else:
+        elif not _needs_child(awaiting_reply):
             await response.finish([_reply_to_ping(awaiting_reply[0], client)], 404 if client.is_modern else 200)
+        elif not (FROM_PORTAL in request.scope and await self._answer_without_child(request, response, key, client)):
+            await self._ask_child(request, response, key, client)
+
+    async def _answer_without_child(
+        self, request: Request, response: ResponseWriter, key: ChildKey, client: Sender
+    ) -> bool:
+        """The portal asks all its members at once, which should start no process. Return False if one is needed."""
+        [message] = request.messages
+        if message.method == "tools/call" or any(child.takes_calls for child in self._children.running_for(key)):
+            return False
+        if message.method == "subscriptions/listen" and not message.referred_targets:
+            with closing(Outbox(request, response, is_modern=True)) as outbox:
+                outbox.keep_open()
+                with self._children.ending_at_start(key, outbox):
+                    await outbox.deliver(timeout=None, until_client_leaves=True)
+            return True
+        if message.method in _ANSWERS_OF_NO_PROCESS:
+            await response.finish([message.result_reply(dict(_ANSWERS_OF_NO_PROCESS[message.method]))])
+            return True
+        offer = self._known.find(key, client, _credentials_of(request), request.link)
+        answer = offer.answer(message, client, is_shared=self._command.is_shared) if offer else None
+        if offer is None or answer is None:
+            return False
+        if offer.server.is_modern and not client.is_modern:
+            response.last_edit = structured_output.make_legacy
+        session = [(b"mcp-session-id", client.session.encode())] if message.method == "initialize" else []
+        await response.finish([answer], headers=session)
+        return True
 
     async def _ask_child(self, request: Request, response: ResponseWriter, key: ChildKey, client: Sender) -> None:
         credentials = request.credentials or RequestCredentials()
-        by_service = {required.service: credential.value for required, credential in credentials.found.items()}
-        recipe = Recipe(self._command, self._timeout, by_service)
+        recipe = Recipe(self._command, self._timeout, _credentials_of(request))
         self._retire_if_tools_changed(request, key)
         running = self._children.running_for(key)
         current = running[-1] if running and running[-1].takes_calls else None
@@ -119,13 +158,15 @@ class Bridge(UpstreamBackend):
             child = self._children.get_or_start(key, recipe, self._confiner, client)
             child.report = partial(self._report, request.link, request.caller)
             child.access.follow(request.link)
+            if child is not current and FROM_PORTAL in request.scope:
+                self._known.learn_from(child, key, client, partial(self._announce_change, key))
             if not self._command.is_shared:
                 child.access.add_grant(request.token_state.gid)
             with closing(Outbox(request, response, is_modern=client.is_modern)) as outbox:
                 await self._exchange(request, response, child, client, outbox)
         except Refusal as failure:
-            if credentials.advice_if_missing and failure.reason == "command failed":  # Many exit without a credential.
-                raise NoConnectionError(credentials.advice_if_missing) from None
+            if credentials.missing and failure.reason == "command failed":  # Many exit without a credential.
+                raise credentials.missing from None
             self._report(request.link, request.caller, failure)
             # As JSON-RPC errors, which clients show, under the status that says what kind of trouble it is.
             errors = [message.error_reply(failure.description) for message in request.awaiting_reply]
@@ -134,6 +175,10 @@ class Bridge(UpstreamBackend):
         finally:
             if self._is_closed:  # This request began before a reload, and may have started a child since.
                 self._children.retire_outdated(self._resource)
+
+    def _announce_change(self, key: ChildKey) -> None:
+        for name in ("tools", "prompts", "resources"):
+            self._children.broadcast(key, Message.notification(f"notifications/{name}/list_changed"), Sessions())
 
     def _report(self, link: IssuerLink, caller: Caller, failure: Refusal) -> None:
         """Put a failure into the proxy's log, and into the timeline of the caller's attempt."""
@@ -229,6 +274,12 @@ class Bridge(UpstreamBackend):
         elif child.stray_line and not self._has_reported_stray_output:
             self._has_reported_stray_output = True  # Once, since the server works all the same.
             self._report(request.link, request.caller, failures.stray_output(child.stray_line))
+
+
+def _credentials_of(request: Request) -> dict[str, str]:
+    """By the service's name."""
+    found = request.credentials.found if request.credentials else {}
+    return {required.service: credential.value for required, credential in found.items()}
 
 
 def _needs_child(awaiting_reply: list[Message]) -> bool:

@@ -16,8 +16,8 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import METHOD_NOT_FOUND, SUBSCRIPTION_KEY, JsonObject, object_at
 from authsrv.protocol.mcp.message import Message
+from authsrv.proxy.backends.outbox import Outbox
 from authsrv.proxy.backends.stdio import revisions
-from authsrv.proxy.backends.stdio.outbox import Outbox
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.backends.stdio.sessions import Sessions
 
@@ -87,6 +87,8 @@ class Calls:
         self._calls: dict[int | None, ChildCall] = {}
         self._questions: dict[object, _ChildQuestion] = {}
         self._sessions = Sessions()
+        self.list_changes = 0
+        """How often the child has said that one of its lists has changed."""
 
     @property
     def in_flight(self) -> list[ChildCall]:
@@ -239,6 +241,7 @@ class Calls:
     def _on_notification(self, notification: Message) -> None:
         method = str(notification.method)
         params = notification.params
+        self.list_changes += method.endswith("/list_changed")
         if SUBSCRIPTION_KEY in notification.meta:
             call = self._find(notification.meta[SUBSCRIPTION_KEY])
             if call and call.only_listens:

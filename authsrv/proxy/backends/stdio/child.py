@@ -13,7 +13,8 @@ from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.message import Message
-from authsrv.proxy.backends.stdio import calls, failures, handshake, revisions, starting
+from authsrv.proxy import eras
+from authsrv.proxy.backends.stdio import calls, failures, handshake, starting
 from authsrv.proxy.backends.stdio.access import AccessWatch
 from authsrv.proxy.backends.stdio.calls import Broadcast, Calls
 from authsrv.proxy.backends.stdio.command import Command
@@ -194,7 +195,7 @@ class Child:
         command = self.recipe.command
         try:
             async with asyncio.timeout(self.recipe.start_within), starting.alone_in_home(command, self._launch):
-                server = await self._open(client, revisions.LEGACY[-1], modern_first=client.is_modern)
+                server = await self._open(client, eras.LEGACY[-1], modern_first=client.is_modern)
         except TimeoutError:
             raise failures.not_ready(self._process, self.stray_line, self.recipe.start_within) from None
         except (OSError, ValueError) as error:
@@ -251,7 +252,7 @@ class Child:
     async def _retire_if_hung(self) -> None:
         """Any response shows that it is alive, even an error."""
         if self.server and self.server.is_modern:  # MCP 2026-07-28 has no ping.
-            ping = Message.request(next(self._ids), "server/discover", {"_meta": revisions.envelope({})})
+            ping = Message.request(next(self._ids), "server/discover", {"_meta": eras.envelope({})})
         else:
             ping = Message.request(next(self._ids), "ping", {})
         self._has_responded.clear()

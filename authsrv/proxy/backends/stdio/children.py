@@ -3,6 +3,8 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,10 +18,10 @@ from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import records
+from authsrv.proxy.backends.outbox import Outbox
 from authsrv.proxy.backends.stdio import failures
 from authsrv.proxy.backends.stdio.child import Child, Recipe
 from authsrv.proxy.backends.stdio.command import Command
-from authsrv.proxy.backends.stdio.outbox import Outbox
 from authsrv.proxy.backends.stdio.revisions import Sender
 from authsrv.proxy.backends.stdio.sessions import Sessions
 from authsrv.proxy.confinement.confiner import Confiner
@@ -77,6 +79,7 @@ class Children:
         self._slots_by_user = Turns(max_processes_per_user)
         self._failed: TTLCache[ChildKey, _Failed] = TTLCache(maxsize=10_000, ttl=10 * MAX_BACK_OFF, timer=clock.ticks)
         self._listeners: dict[ChildKey, dict[str, Outbox]] = {}
+        self._awaiting_start: dict[ChildKey, set[Outbox]] = {}
         self._commands: dict[str, Command] = {}
         """The one that each resource is served by now."""
 
@@ -91,6 +94,10 @@ class Children:
             for key, listeners in self._listeners.items():
                 if key.resource == resource:
                     for outbox in listeners.values():
+                        outbox.end()
+            for key, waiting in self._awaiting_start.items():
+                if key.resource == resource:
+                    for outbox in waiting:
                         outbox.end()
         self.retire_outdated(resource)
 
@@ -122,10 +129,12 @@ class Children:
             raise failures.backing_off(failed.failure, failed.seconds_left)
         self._require_room(key)
         slots = [self._slots] if key.subject is None else [self._slots_by_user.of(key.subject), self._slots]
-        child = Child(recipe, confiner, client, slots, partial(self._broadcast, key), partial(self._on_end, key))
+        child = Child(recipe, confiner, client, slots, partial(self.broadcast, key), partial(self._on_end, key))
         self._by_key.setdefault(key, []).append(child)
         self._not_stopped.add(child)
         records.PROCESSES.inc()
+        for outbox in self._awaiting_start.get(key, ()):
+            outbox.end()
         child.task.add_done_callback(lambda _: self._on_stopped(child))
         return child
 
@@ -176,7 +185,18 @@ class Children:
             if not listeners:
                 del self._listeners[key]
 
-    def _broadcast(self, key: ChildKey, notification: Message, sessions: Sessions) -> None:
+    @contextmanager
+    def ending_at_start(self, key: ChildKey, outbox: Outbox) -> Iterator[None]:
+        """For a stream that stands in for a modern subscription until there is a child."""
+        self._awaiting_start.setdefault(key, set()).add(outbox)
+        try:
+            yield
+        finally:
+            self._awaiting_start[key].discard(outbox)
+            if not self._awaiting_start[key]:
+                del self._awaiting_start[key]
+
+    def broadcast(self, key: ChildKey, notification: Message, sessions: Sessions) -> None:
         encoded = notification.encode()  # Each stream gets a reply of its own, since the steps edit it for its caller.
         for session, outbox in self._listeners.get(key, {}).items():
             if sessions.wants(session, notification):

@@ -7,8 +7,9 @@ import asyncio
 from collections.abc import Callable
 
 from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
-from authsrv.proxy.backends.stdio import revisions
-from authsrv.proxy.backends.stdio.revisions import MODERN, ChildInfo
+from authsrv.proxy import eras
+from authsrv.proxy.backends.stdio.revisions import ChildInfo
+from authsrv.proxy.eras import MODERN
 
 PROBE_WITHIN = 3.0
 """Some legacy servers never answer a method that they do not know."""
@@ -28,7 +29,7 @@ class RefusedError(Exception):
 
 async def perform(ask: Ask, legacy_capabilities: JsonObject, legacy_revision: str, *, modern_first: bool) -> ChildInfo:
     def probe() -> asyncio.Future[JsonObject]:
-        return ask("server/discover", {"_meta": revisions.envelope({})})
+        return ask("server/discover", {"_meta": eras.envelope({})})
 
     discovery = None
     if modern_first:
@@ -40,7 +41,7 @@ async def perform(ask: Ask, legacy_capabilities: JsonObject, legacy_revision: st
     hello = {
         "protocolVersion": legacy_revision,
         "capabilities": legacy_capabilities,
-        "clientInfo": revisions.CLIENT_INFO,
+        "clientInfo": eras.OUR_INFO,
     }
     answer = await ask("initialize", hello)
     if server := _legacy_server(answer):
@@ -61,7 +62,7 @@ def _other_revision_named(error: object, refused: str) -> str | None:
     said = str(error)
     if MODERN in said:
         return None
-    return max((revision for revision in revisions.LEGACY if revision < refused and revision in said), default=None)
+    return max((revision for revision in eras.LEGACY if revision < refused and revision in said), default=None)
 
 
 def _modern_server(response: JsonObject) -> ChildInfo | None:
@@ -69,7 +70,7 @@ def _modern_server(response: JsonObject) -> ChildInfo | None:
     versions = result.get("supportedVersions")
     if not isinstance(versions, list) or MODERN not in versions:
         return None
-    info = object_at(result, "_meta", revisions.SERVER_INFO_KEY) or _UNNAMED
+    info = object_at(result, "_meta", eras.SERVER_INFO_KEY) or _UNNAMED
     return ChildInfo(MODERN, object_at(result, "capabilities"), info, result.get("instructions"))
 
 

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 from cachetools import LRUCache
 
 from authsrv.protocol.mcp.message import Message
+from authsrv.proxy.eras import LOG_LEVELS
 
-_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 _MAX_SESSIONS = 1000
 _MAX_SUBSCRIBED = 2**20
 """In characters of URIs. No session ever ends, so past this the least recently active one loses its subscriptions."""
@@ -38,18 +38,18 @@ class Sessions:
 
     def set_level(self, session: str, level: object) -> object:
         """Return the level to set in the child: the lowest that any session wants."""
-        if level not in _LEVELS:
+        if level not in LOG_LEVELS:
             return level  # The child says what is wrong with it.
-        self._levels[session] = _LEVELS.index(level)
-        return _LEVELS[min(list(self._levels.values()))]
+        self._levels[session] = LOG_LEVELS.index(level)
+        return LOG_LEVELS[min(list(self._levels.values()))]
 
     def wants(self, session: str, notification: Message) -> bool:
         if notification.method == "notifications/resources/updated":
             updated = _normalize(str(notification.params.get("uri")))
             return not self._subscribed.get(session, set()).isdisjoint(_with_parents(updated))
         level = notification.params.get("level")
-        if notification.method == "notifications/message" and level in _LEVELS:
-            return _LEVELS.index(level) >= self._levels.get(session, 0)
+        if notification.method == "notifications/message" and level in LOG_LEVELS:
+            return LOG_LEVELS.index(level) >= self._levels.get(session, 0)
         return True
 
 

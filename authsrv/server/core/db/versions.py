@@ -4,7 +4,8 @@ A guard keeps a user's credential, or holds a call for an approval, without aski
 the present version of each row behind that answer. When the row changes, that id goes on the revocation list, which the
 guard polls anyway.
 
-Whatever the ORM writes is noticed here. Before changing or deleting such a row by SQL, call `outdate`.
+Whatever the ORM writes is noticed here. Before changing or deleting such a row by SQL, call `outdate`. A grant's
+version counts only the changes to a portal's members, so it always needs that call.
 """
 
 import hashlib
@@ -16,15 +17,15 @@ from sqlalchemy.orm.attributes import instance_state
 
 from authsrv import clock
 from authsrv.server.core.db import state
-from authsrv.server.core.db.models import Approval, Connection, ConnectionLink, Revocation, Service
+from authsrv.server.core.db.models import Approval, Connection, ConnectionLink, Grant, Revocation, Service
 
 KEPT_AT_MOST = 900
-"""The seconds for which a guard may keep a credential."""
+"""The seconds for which a guard may keep a credential, or the portal its members' tokens."""
 _HELD_AT_MOST = 120
 _CLOCKS_MAY_DIFFER = 300
 _OUTDATED = "outdated versions"
 
-VersionedRow = Approval | Connection | ConnectionLink | Service
+VersionedRow = Approval | Connection | ConnectionLink | Grant | Service
 _UNIMPORTANT = {"last_used_at", "refreshing_until", "registering_until", "expires_at", "step", "tool_digest"}
 
 
@@ -40,7 +41,7 @@ def _opaque_id(row_id: str, version: int) -> str:
 def outdate(db: Session, model: type[VersionedRow], *which: ColumnElement[bool]) -> None:
     """Give these rows a new version. The database counts, since a row that the session has read may be stale."""
     counting = update(model).where(*which).values(version=model.version + 1).returning(model.id, model.version)
-    relied_on_for = KEPT_AT_MOST if model in (Connection, Service) else _HELD_AT_MOST
+    relied_on_for = KEPT_AT_MOST if model in (Connection, Grant, Service) else _HELD_AT_MOST
     for row_id, version in db.connection().execute(counting):
         db.info.setdefault(_OUTDATED, []).append((_opaque_id(row_id, version - 1), relied_on_for))
 

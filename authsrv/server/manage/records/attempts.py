@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol.errors import NotFoundError
 from authsrv.server import resources
+from authsrv.server.access import grant_kinds
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Attempt, AttemptStep, Client, Grant, Resource
 from authsrv.server.manage.base import listing
@@ -135,7 +136,8 @@ def detail(db: Session, typed: str) -> AttemptDetail:
         for step in db.scalars(select(AttemptStep).where(AttemptStep.attempt_id == attempt.id))
     ]
     found = AttemptDetail.model_validate(attempt)
-    grant = db.scalar(select(Grant).where(Grant.attempt_id == attempt.id).order_by(Grant.created_at.desc()).limit(1))
+    its_grants = select(Grant).where(Grant.attempt_id == attempt.id, Grant.kind != grant_kinds.PORTAL_MEMBER.name)
+    grant = db.scalar(its_grants.order_by(Grant.created_at.desc()).limit(1))
     if grant:
         steps += _steps_from_grant(grant)
         if grant.revoked_at is None and grant.expires_at > clock.now():

@@ -37,8 +37,14 @@ class Which:
         if self.client:
             found.append(Grant.client_id == lookup.require_typed(db, self.client).id)
         if self.resource:
-            found.append(Grant.resource_id == resources.require_typed(db, self.resource).id)
+            found.append(Grant.resource_id == _resource_id(db, self.resource))
         return found
+
+
+def _resource_id(db: Session, typed: str) -> str:
+    if "://" in typed and resources.is_portal(db, typed.strip()):
+        return resources.PORTAL
+    return resources.require_typed(db, typed).id
 
 
 class GrantView(View):

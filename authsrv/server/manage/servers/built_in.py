@@ -13,9 +13,10 @@ from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Resource
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.operation import Operation
-from authsrv.server.manage.servers import resource_moves
+from authsrv.server.manage.servers import portal, resource_moves
 from authsrv.server.manage.servers import resources as manage_resources
 from authsrv.server.manage.servers.resource_settings import NewResource
+from authsrv.server.resources import stored as stored_upstreams
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -
         _apply_who(op, resource, wanted)
     for resource in unclaimed.values():
         _mark_gone(op, resource)
+    op.db.flush()
+    portal.bring_up_to_date(op.db, op.instance.settings.issuer)
+    stored_upstreams.mark_changed(op.db)
     return Outcome("Registering the proxy's resources")
 
 

@@ -30,6 +30,7 @@ def move(op: Operation, resource: Resource, url: str) -> None:
     old_url = resource.url
     old_key = resource.key
     new_key = urls.resource_key(url)
+    resources.refuse_portal(op.db, url)
     if other := resources.find(op.db, url):
         raise InputError(f"there is already a resource {other.url}; to replace it, remove it first")
     # Now, so that the revocations are listed under the key that a guard at the old URL still polls.

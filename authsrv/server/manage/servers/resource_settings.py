@@ -91,6 +91,9 @@ class _ResourceFields:
     everyone: Annotated[bool, ask("For every user", "It lifts --admins-only and --group."), Form(omitted=True)] = field(
         default=False, kw_only=True
     )
+    portal: Annotated[
+        bool, ask("Offer it in the portal", "For a server with a guard of its own. One that authsrv serves always is.")
+    ] = field(default=False, kw_only=True)
     scope_groups: Annotated[
         Mapping[str, Sequence[str]],
         ask("Scopes that need a group", "Such as: notes:write = editors, admins"),
@@ -181,6 +184,7 @@ def columns(wanted: NewResource) -> dict[str, Any]:
         "name": text.clean(wanted.name, 80),
         "description": text.clean(wanted.description, 300),
         "tick_all": wanted.tick_all,
+        "portal": wanted.portal,
         "pass_email": wanted.pass_email,
         "sign_in": wanted.sign_in.strip().lower(),
         "tool_changes": inputs.require_choice("tool_changes", wanted.tool_changes, TOOL_CHANGES),

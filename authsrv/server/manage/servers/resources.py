@@ -31,6 +31,7 @@ from authsrv.server.manage.people import groups, own_login
 from authsrv.server.manage.servers import (
     health,
     pausing,
+    portal,
     resource_entries,
     resource_moves,
     resource_settings,
@@ -41,6 +42,7 @@ from authsrv.server.manage.servers import (
 from authsrv.server.manage.servers.resource_settings import NewResource, as_input
 from authsrv.server.manage.servers.upstream_settings import PastedUpstream
 from authsrv.server.resources import built_in, stored
+from authsrv.server.resources.portal import is_member
 from authsrv.server.tools import rulebooks
 
 
@@ -76,6 +78,7 @@ class ResourceView(View):
     tick_all: bool
     groups: list[str]
     admins_only: bool
+    portal: bool = Field(description="It is offered in the portal, though authsrv does not serve it.")
     scope_groups: dict[str, list[str]]
     default_verdict: Verdict | None
     is_default: bool
@@ -121,6 +124,7 @@ def add(op: Operation, wanted: NewResource, *, from_file: bool = False) -> tuple
     """Returns the resource and its secret, which is not stored."""
     identity = _identity_of_new(op, wanted, from_file=from_file)
     url = identity["url"]
+    resources.refuse_portal(op.db, url)
     is_served = "served_path" in identity
     if is_served and not (resource_settings.says_who_may_use(wanted) or from_file):
         wanted = replace(wanted, admins_only=True)
@@ -134,6 +138,7 @@ def add(op: Operation, wanted: NewResource, *, from_file: bool = False) -> tuple
         raise InputError(f"that resource is already registered, as {resources.require_typed(op.db, url).url}")
     resource = resources.require_typed(op.db, url)
     hidden = upstreams.store(op, resource, wanted, from_file=from_file)
+    portal.note_settings(op, resource, was_member=False)
     _check_sign_in_last(op, resource)
     if rulebooks.has_rules(op.db, resource):
         rulebooks.publish(op.db, resource, rulebooks.load(op.db, resource))
@@ -252,6 +257,7 @@ def _store(op: Operation, resource: Resource, wanted: NewResource, *, from_file:
     if wanted.is_default and not resource.is_default:
         _clear_default(op)
     before = as_input(resource)
+    was_member = is_member(resource)
     columns = resource_settings.columns(wanted) | resource_settings.who_may_use(wanted, resource)
     if wanted.short_name.strip().lower() not in ("", resource.short_name):
         columns["short_name"] = _require_free(op.db, wanted.short_name)
@@ -261,6 +267,8 @@ def _store(op: Operation, resource: Resource, wanted: NewResource, *, from_file:
     if wanted.upstream.strip() and not resource.upstream:
         _take_over_from_file(op, resource)
     hidden = upstreams.store(op, resource, wanted, from_file=from_file)
+    if changed or before.allow_private != resource.allow_private:
+        portal.note_settings(op, resource, was_member=was_member)
     _check_sign_in_last(op, resource)
     if changed.get("tool_changes") == "accept":
         _release_held_tools(op, resource)
@@ -322,6 +330,7 @@ def _move(op: Operation, given: ResourceMove) -> Outcome:
     else:
         resource_moves.move(op, resource, resource_settings.check_url(given.new_url))
         resource.served_path = None
+    portal.note_settings(op, resource, was_member=True)
     return Outcome(f"Moving {given.url.strip()} to {resource.url}", id=resource.url)
 
 
@@ -381,7 +390,7 @@ def remove(op: Operation, url: str) -> str:
     if resource.upstream:
         for service in stored.services_of(op.db, resource):
             upstreams.detach(op, resource, service)
-        stored.mark_changed(op.db)
+    stored.mark_changed(op.db)
     groups.forget_resource(op, resource)
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label

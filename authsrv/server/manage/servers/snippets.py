@@ -11,6 +11,9 @@ from pydantic import BaseModel
 from authsrv.protocol import urls
 from authsrv.server.core.db.models import Resource
 
+PORTAL_NAME = "authsrv"
+"""What clients are told to call the portal. They put it before each tool's name, so it is short."""
+
 
 class Snippet(BaseModel):
     title: str
@@ -55,7 +58,7 @@ def _without(names: Iterable[str], left_out: Collection[str]) -> list[str]:
 
 def to_connect(resource: Resource) -> list[Snippet]:
     url = resource.url
-    name = str(resource.short_name)  # It is safe in a shell, and cannot be read as an option.
+    name = resource.short_name or PORTAL_NAME  # It is safe in a shell, and cannot be read as an option.
     # Each link opens the client's own dialog, which shows the URL and asks. None holds a command (SEP-1024).
     cursor_config = base64.b64encode(json.dumps({"url": url}).encode()).decode()
     cursor_link = f"cursor://anysphere.cursor-deeplink/mcp/install?{urlencode({'name': name, 'config': cursor_config})}"

@@ -120,7 +120,7 @@ def check_length(url_with_key: str) -> None:
 
 def refuse_without_upstream(wanted: UpstreamFields) -> None:
     for setting in fields(UpstreamFields):
-        if getattr(wanted, setting.name) and setting.name != "upstream":
+        if getattr(wanted, setting.name) and setting.name not in ("upstream", "allow_private"):  # The portal uses that.
             raise InputError(f"{setting.name} is only for a resource that has an upstream (--upstream)")
 
 

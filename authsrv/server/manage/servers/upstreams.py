@@ -23,6 +23,7 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
         if resource.upstream:
             raise InputError("it needs its upstream; to stop serving it, pause it or remove it")
         upstream_settings.refuse_without_upstream(wanted)
+        op.set_fields(resource, {"allow_private": wanted.allow_private})
         return {}
     columns, credential = upstream_settings.parse(wanted, op.instance.settings)
     upstream_settings.check_served_path(str(resource.served_path))

@@ -28,10 +28,11 @@ from authsrv.server.core.records import attempts
 from authsrv.server.federation import providers
 from authsrv.server.federation.own_login import logins
 from authsrv.server.oauth import fetching
-from authsrv.server.oauth.authorize import consent, consent_question
+from authsrv.server.oauth.authorize import consent, consent_question, member_offers
 from authsrv.server.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.server.oauth.authorize.next_pages import AskForConsent, AwaitReview, NextPage, SendToClient
 from authsrv.server.oauth.authorize.request import SECONDS, AuthorizationRequest
+from authsrv.server.resources import portal
 
 PENDING_LIFETIME = 1800
 MAX_PENDING_PER_USER = 100
@@ -108,13 +109,19 @@ def _needs_fetch(db: Session, issuer: str, signed_in: SignedInUser, params: Para
     lookup.check_document_id(db, issuer, client_id)
     client = lookup.find(db, client_id)
     resource = resource_if_known(db, params)
-    decision = rulebook.load(db).decide(Subject("document", client_id), resource)
+    book = rulebook.load(db)
+    subject = Subject("document", client_id)
+    decision = book.decide(subject, resource)
     if resource is None and decision.verdict == "deny" and decision.rule is None and not _is_sign_in_only(db, params):
         resource_or_none(db, params)  # Refuse for this instead: a rule may admit the client at the right resource.
     attempts.about(stage="policy")
     user_facts = facts.read_all(db, User, User.id == signed_in.user_id).get(signed_in.user_id)
-    resource_facts = facts.read_resource(db, resource.key) if resource else None
-    entitlement.check_policy(decision, user_facts, resource_facts)
+
+    def check_policy(judged: Resource | None) -> None:
+        resource_facts = facts.read_resource(db, judged.key) if judged else None
+        entitlement.check_policy(book.decide(subject, judged), user_facts, resource_facts)
+
+    portal.check_at_any_member(db, resource, check_policy)
     return client is None or (documents.is_stale(client) and not client.disabled)
 
 
@@ -173,6 +180,8 @@ def _begin(db: Session, instance: Instance, signed_in: SignedInUser, request: Au
     )
     try:
         pending = _store_once(db, _check_request(db, signed_in, client, callback, request), signed_in, fingerprint)
+        if pending.resource_id == resources.PORTAL:
+            member_offers.require_some(db, pending)
         attempts.passed("policy", rulebook.load(db).decide(rulebook.subject(client), pending.resource).why)
         return _approve_or_ask(db, instance, pending, callback, request)
     except NeedsReview as refusal:
@@ -247,7 +256,8 @@ def _check_request(
     challenge = _check_form(client, params, pushed=bool(request.push_digest)) if callback else None
     resource = _resource(db, params)
     sent = scopes.split(params.get("scope"))
-    identity_scopes = [] if resource.sign_in else scopes.identity(sent)  # An app's users get no ID token.
+    gives_id_token = not resource.sign_in and resource.id != resources.PORTAL
+    identity_scopes = scopes.identity(sent) if gives_id_token else []
     attempt_id = join_attempt(params)
     attempts.about(stage="policy", resource=resource.url)
     if unknown := [name for name in sent if name not in (*resource.scopes, *scopes.IDENTITY, scopes.OFFLINE_ACCESS)]:

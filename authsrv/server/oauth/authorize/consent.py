@@ -1,6 +1,6 @@
 """What follows from the user's answer at consent, or from an answer that is remembered."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from sqlalchemy import select, update
@@ -11,7 +11,8 @@ from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.oauth import redirects
 from authsrv.protocol.oauth.scopes import of_resource
-from authsrv.server.access import entitlement, facts, grant_kinds, revocation
+from authsrv.server import resources
+from authsrv.server.access import entitlement, facts, grant_kinds, portal_members, revocation
 from authsrv.server.access.facts import GrantFacts
 from authsrv.server.access.grant_kinds import GrantKind
 from authsrv.server.access.refusals import denied
@@ -21,7 +22,7 @@ from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import attempts, events
 from authsrv.server.federation import identities
 from authsrv.server.federation.own_login import logins
-from authsrv.server.oauth.authorize import connecting
+from authsrv.server.oauth.authorize import connecting, member_offers
 from authsrv.server.oauth.authorize.callback import Callback, ReturnableRefusal
 from authsrv.server.oauth.authorize.consent_question import (
     ConsentQuestion,
@@ -30,6 +31,7 @@ from authsrv.server.oauth.authorize.consent_question import (
     question,
     scopes_without_a_box,
 )
+from authsrv.server.oauth.authorize.member_offers import Ticks
 
 CODE_LIFETIME = 300
 
@@ -41,6 +43,12 @@ class ConsentAnswer:
     read_only: bool
     """It holds even if it is no longer offered, since the user must never get more than they chose."""
     organization_id: str | None = None
+    servers: Sequence[str] = ()
+    server_scopes: Sequence[str] = ()
+
+    @property
+    def member_ticks(self) -> Ticks:
+        return Ticks(self.servers, self.server_scopes)
 
 
 @dataclass(eq=False)
@@ -54,7 +62,8 @@ class UnusableAnswerError(InputError):
 def _may_remember(db: Session, pending: PendingRequest) -> bool:
     # Any local program can use a client's loopback or app redirect, so those always ask.
     is_web = bool(pending.redirect_uri) and redirects.parse(pending.redirect_uri).kind == "web"
-    return is_web and policy_decision(db, pending).verdict == "trust"
+    # The portal always asks, since it may have gained members.
+    return is_web and pending.resource_id != resources.PORTAL and policy_decision(db, pending).verdict == "trust"
 
 
 def _lacks_access(pending: PendingRequest, chosen: Sequence[str]) -> bool:
@@ -105,6 +114,19 @@ def _chosen_scopes(db: Session, pending: PendingRequest, answer: ConsentAnswer) 
     if _lacks_access(pending, chosen):
         raise UnusableAnswerError(question(db, pending), "Tick at least one permission, or choose Deny.")
     return chosen
+
+
+def _chosen_members(db: Session, pending: PendingRequest, answer: ConsentAnswer) -> portal_members.Choices:
+    """Empty unless the request is for the portal."""
+    if pending.resource_id != resources.PORTAL:
+        return {}
+    try:
+        choices = member_offers.chosen(db, pending, answer.member_ticks)
+    except InputError as error:
+        raise UnusableAnswerError(question(db, pending), str(error)) from None
+    if not choices:
+        raise UnusableAnswerError(question(db, pending), "Tick at least one MCP server, or choose Deny.")
+    return choices
 
 
 def check_allow(db: Session, pending: PendingRequest, answer: ConsentAnswer) -> Organization:
@@ -198,15 +220,18 @@ def _record_answer(db: Session, instance: Instance, pending: PendingRequest, ans
     organization = _chosen_organization(db, pending, answer.organization_id)
     db.execute(forgetting.where(Grant.organization_id == organization["id"]))
     chosen = _chosen_scopes(db, pending, answer)
+    members = _chosen_members(db, pending, answer)
     grant = _make_grant(db, instance, pending, chosen, organization, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
+    if members:
+        portal_members.choose(db, grant, members, shown=members)
     if answer.read_only:
-        _limit_earlier_grants(db, pending)
+        _limit_earlier_grants(db, pending, members)
 
 
-def _limit_earlier_grants(db: Session, pending: PendingRequest) -> None:
+def _limit_earlier_grants(db: Session, pending: PendingRequest, member_ids: Collection[str]) -> None:
     """The app would otherwise go on writing with a token that it already has."""
-    writing = db.scalars(select(Grant.id).where(*earlier_grants(pending), ~Grant.read_only)).all()
+    writing = db.scalars(select(Grant.id).where(*earlier_grants(pending, member_ids), ~Grant.read_only)).all()
     if writing:
         actor = events.actor(pending.user)
         events.audit(

@@ -1,7 +1,8 @@
 """What the consent page asks and tells the user."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import get_args
 
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
@@ -13,7 +14,8 @@ from authsrv.server import resources
 from authsrv.server.access import entitlement, revocation
 from authsrv.server.clients import logos, lookup, rulebook
 from authsrv.server.core.db.models import Grant, Organization, PendingRequest, Provider, Tool, User
-from authsrv.server.oauth.authorize import connecting, warnings
+from authsrv.server.oauth.authorize import connecting, member_offers, warnings
+from authsrv.server.oauth.authorize.member_offers import MemberOffer
 from authsrv.server.tools import enforcement
 
 
@@ -46,7 +48,7 @@ class ConsentQuestion:
     label: str
     name: str
     logo_id: str | None
-    trust_label: Literal["trusted", "approved", "unknown"]
+    trust_label: warnings.TrustLabel
     warnings: list[str]
     redirect: redirects.Redirect | None
     """Absent for a device."""
@@ -71,23 +73,26 @@ class ConsentQuestion:
     """The label of the app, for a user who came from its own login."""
     organizations: list[Organization]
     services: list[connecting.Needed]
+    members: list[MemberOffer] | None
+    """None unless the request is for the portal."""
 
 
 def policy_decision(db: Session, pending: PendingRequest) -> PolicyDecision:
     return rulebook.load(db).decide(rulebook.subject(pending.client), pending.resource)
 
 
-def earlier_grants(pending: PendingRequest) -> list[ColumnElement[bool]]:
-    """This user's live grants to this client for this resource."""
+def earlier_grants(pending: PendingRequest, other_resource_ids: Collection[str] = ()) -> list[ColumnElement[bool]]:
+    """This user's live grants to this client for this resource, or for any of those others."""
     parties = (Grant.user_id == pending.user_id, Grant.client_id == pending.client_id)
-    return [revocation.live(), Grant.resource_id == pending.resource_id, *parties]
+    return [revocation.live(), Grant.resource_id.in_([pending.resource_id, *other_resource_ids]), *parties]
 
 
 def question(db: Session, pending: PendingRequest) -> ConsentQuestion:
     client = pending.client
     resource = pending.resource
     redirect = redirects.parse(pending.redirect_uri) if pending.redirect_uri else None
-    trust_label = warnings.trust_label(policy_decision(db, pending))
+    members = member_offers.describe(db, pending) if resource.id == resources.PORTAL else None
+    trust_label = _trust_label(db, pending, members)
     return ConsentQuestion(
         request_id=pending.id,
         kind=client.kind,
@@ -105,14 +110,25 @@ def question(db: Session, pending: PendingRequest) -> ConsentQuestion:
         withheld=withheld(pending),
         identifies=OPENID in pending.offered_scopes,
         shows_display_name="profile" in scopes_without_a_box(pending),
-        exchange_targets=_labels(db, list(resource.exchanges)),
+        exchange_targets=resources.labels(db, list(resource.exchanges)),
         limited=bool(resource.scopes),
         read_only=_read_only_offer(db, pending),
         user=pending.user,
         signed_in_at_app=db.get_one(Provider, pending.provider_id).label if pending.app_login else None,
         organizations=[Organization(one["id"], one["name"]) for one in pending.organizations],
         services=connecting.needed(db, pending),
+        members=members,
     )
+
+
+def _trust_label(db: Session, pending: PendingRequest, members: list[MemberOffer] | None) -> warnings.TrustLabel:
+    """At the portal, the client is called trusted only if it is at every member that is open to it."""
+    open_members = [offer.judged.member for offer in members or () if offer.judged.refusal is None]
+    subject = rulebook.subject(pending.client)
+    labels = {
+        warnings.trust_label(rulebook.load(db).decide(subject, one)) for one in open_members or [pending.resource]
+    }
+    return max(labels, key=get_args(warnings.TrustLabel).index)
 
 
 def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
@@ -122,13 +138,10 @@ def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
     on_offer = [organization["id"] for organization in pending.organizations] or [""]
     if any(latest_by_organization.get(organization_id) for organization_id in on_offer):
         return True
+    if pending.resource_id == resources.PORTAL:
+        return False
     knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
     return False if knows_tools and enforcement.is_enforced(pending.resource) else None
-
-
-def _labels(db: Session, resource_keys: list[str]) -> list[str]:
-    known = resources.by_url(db, resource_keys)
-    return [known[key].label if key in known else key for key in resource_keys]
 
 
 def scopes_without_a_box(pending: PendingRequest) -> set[str]:

@@ -14,10 +14,11 @@ from authsrv.server.access import facts, grant_kinds
 from authsrv.server.access.facts import ClientFacts
 from authsrv.server.accounts import throttle
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Client, PushedRequest
+from authsrv.server.core.db.models import Client, PushedRequest, Resource
 from authsrv.server.core.instance import Instance
 from authsrv.server.oauth.authorize import authorization, pushed_requests
 from authsrv.server.oauth.client_request import ClientRequest, Reply
+from authsrv.server.resources import portal
 
 LIFETIME = 600
 POLL_INTERVAL = 5
@@ -42,8 +43,11 @@ def _start(db: Session, request: ClientRequest) -> Reply:
     else:  # Its document has not been fetched, so assume for now that it declares this flow.
         client_facts = ClientFacts(params.require("client_id"), "document", grant_types=(grant_types.DEVICE,))
     resource = authorization.resource_or_none(db, params)
-    decision = rulebook.load(db).decide(client_facts.subject, resource)
-    grant_kinds.require_device_flow(client_facts, decision)
+
+    def check_device_flow(judged: Resource | None) -> None:
+        grant_kinds.require_device_flow(client_facts, rulebook.load(db).decide(client_facts.subject, judged))
+
+    portal.check_at_any_member(db, resource, check_device_flow)
 
     device_code = secret.new()
     stored = False

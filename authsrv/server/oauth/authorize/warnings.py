@@ -16,8 +16,11 @@ NEW_FOR = 7 * 86400
 # The search for an imitation is linear, and runs for every consent page.
 MAX_COMPARED = 200
 
+TrustLabel = Literal["trusted", "approved", "unknown"]
+"""From the most trust to the least."""
 
-def trust_label(decision: PolicyDecision) -> Literal["trusted", "approved", "unknown"]:
+
+def trust_label(decision: PolicyDecision) -> TrustLabel:
     if decision.rule and decision.rule.approved:
         return "approved"
     return "trusted" if decision.verdict == "trust" else "unknown"

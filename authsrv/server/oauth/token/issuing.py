@@ -8,10 +8,11 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.oauth import jwt, scopes
+from authsrv.server import resources
 from authsrv.server.access import entitlement, grant_kinds, revocation
 from authsrv.server.access.entitlement import Entitlement
 from authsrv.server.clients import metadata
-from authsrv.server.core.db.models import Client
+from authsrv.server.core.db.models import Client, Grant
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.keys import Signer
 from authsrv.server.core.records import attempts, events
@@ -112,6 +113,9 @@ def _save(db: Session, redemption: Redemption, columns: Columns) -> None:
     grant = redemption.grant
     if not redemption.is_new:
         stored_grants.change(db, grant, columns)
+        if grant.resource_id == resources.PORTAL:  # The grants of its members last as long as it does.
+            of_members = update(Grant).where(Grant.parent_id == grant.id, Grant.revoked_at.is_(None))
+            db.connection().execute(of_members.values(expires_at=columns["expires_at"]))
         return
     stored_grants.add(db, grant, columns)
     # A client that has never had a grant expires, and would take this one along.

@@ -47,6 +47,7 @@ def access_claims(issuer: str, grant: StoredGrant, facts: Facts, scopes: Sequenc
     }
     if user and not is_sign_in_only:
         claims["username"] = user.name
+    if user and not is_sign_in_only and facts.resource.id != resources.PORTAL:
         claims["groups"] = entitlement.groups_to_claim(user, facts.resource)
         claims["groups_truncated"] = len(claims["groups"]) < len(user.groups)
         claims["email"] = user.email if entitlement.passes_email(user, facts.resource) else None

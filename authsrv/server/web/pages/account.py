@@ -28,6 +28,7 @@ _CALLS_ON_A_PAGE = 50
 # The message to show after a change, by the value of the `done` query parameter.
 _DONE_MESSAGES = {
     "revoked": "Access is revoked. To use it again, connect from the app.",
+    "servers": "The app's MCP servers are changed. If it does not show that, have it list its tools again.",
     "ended": "That browser is signed out.",
     "password": "Your password is changed, and your other browsers are signed out.",
     "passkey": "Your passkey is added.",

@@ -13,6 +13,7 @@ from authsrv.server.core import redirect_state
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.records import attempts
 from authsrv.server.oauth.authorize import connecting, consent, dispatch
+from authsrv.server.web import requests
 from authsrv.server.web.pages import next_page
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
 
@@ -23,12 +24,17 @@ router = APIRouter()
 async def submit_consent(visitor: AnyVisitor) -> Response:
     attempts.about(stage="consent")
     # `consent.decide` keeps the first answer itself, and knows not to hand out a code that has been redeemed.
-    form = await visitor.form(once=False)
+    form = await visitor.form(limit=requests.MAX_LONG_FORM, once=False)
     decision = form.get("decision")
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
     answer = consent.ConsentAnswer(
-        decision == "allow", form.all("scope"), bool(form.get("read_only")), form.get("organization")
+        allow=decision == "allow",
+        ticked=form.all("scope"),
+        read_only=bool(form.get("read_only")),
+        organization_id=form.get("organization"),
+        servers=form.all("server"),
+        server_scopes=form.all("server_scope"),
     )
     return await next_page.after_consent(visitor, form.require("request"), answer, form.get("then"))
 

@@ -13,7 +13,7 @@ from authsrv.server.connections import oauth, upkeep
 from authsrv.server.core import redirect_state
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.records import attempts, events
-from authsrv.server.oauth.authorize import dispatch, next_pages
+from authsrv.server.oauth.authorize import dispatch, member_offers, next_pages
 from authsrv.server.oauth.authorize.consent import ConsentAnswer
 from authsrv.server.oauth.authorize.request import AuthorizationRequest
 from authsrv.server.web import failures, requests
@@ -94,6 +94,7 @@ def _with_asked_at(visitor: Visitor, request: AuthorizationRequest) -> str:
 
 def _consent_page(visitor: Visitor, page: next_pages.AskForConsent, sealed_here: str | None) -> Response:
     """After an answer that could not be used, the page keeps what the user chose."""
+    first_ticks = member_offers.first_ticks(page.question.members or ())
     return visitor.page(
         "consent.html",
         400 if page.problem else 200,
@@ -102,6 +103,7 @@ def _consent_page(visitor: Visitor, page: next_pages.AskForConsent, sealed_here:
         then=sealed_here,
         problem=page.problem,
         kept=page.last_answer.ticked if page.last_answer else (),
+        member_ticks=page.last_answer.member_ticks if page.last_answer else first_ticks,
         kept_organization=page.last_answer.organization_id if page.last_answer else None,
     )
 

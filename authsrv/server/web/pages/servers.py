@@ -7,6 +7,7 @@ from authsrv.protocol import text
 from authsrv.server.access import reach
 from authsrv.server.clients import lookup
 from authsrv.server.manage.servers import snippets
+from authsrv.server.resources import portal
 from authsrv.server.web import requests
 from authsrv.server.web.pages.sign_in import ask_to_sign_in
 from authsrv.server.web.pages.visitor import AnyVisitor
@@ -21,7 +22,9 @@ async def show(visitor: AnyVisitor) -> Response:
         return await ask_to_sign_in(visitor, "/servers")
     query = requests.query(visitor.request)
     words = text.clean(query.get("q") or "")
-    usable = [entry for entry in await visitor.instance.database.read(reach.of, visitor.user) if entry.allowed]
+    read = visitor.instance.database.read
+    usable = [entry for entry in await read(reach.of, visitor.user) if entry.allowed]
+    members = [entry.resource for entry in usable if portal.is_member(entry.resource)]
     matching = [entry for entry in usable if _mentions(entry, words)]
     keys = [entry.resource.key for entry in matching]
     start = keys.index(query.require("from")) if query.get("from") in keys else 0
@@ -30,6 +33,8 @@ async def show(visitor: AnyVisitor) -> Response:
         "servers.html",
         servers=matching[start:end],
         total=len(usable),
+        portal=await read(portal.find) if members and not words and not start else None,
+        members=members,
         words=words,
         next_key=keys[end] if end < len(keys) else None,
         steps_for=snippets.to_connect,

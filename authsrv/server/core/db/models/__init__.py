@@ -3,7 +3,15 @@
 from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, Organization, SignIn
 from authsrv.server.core.db.models.clients import Client, Logo, ReviewRequest, RuleRow, Workload
 from authsrv.server.core.db.models.connections import Connection, ConnectionLink, Service
-from authsrv.server.core.db.models.grants import Approval, Code, Grant, PendingRequest, PushedRequest, Revocation
+from authsrv.server.core.db.models.grants import (
+    Approval,
+    Code,
+    Grant,
+    PendingRequest,
+    PortalSession,
+    PushedRequest,
+    Revocation,
+)
 from authsrv.server.core.db.models.people import (
     AppLogin,
     AppRevocation,
@@ -77,6 +85,7 @@ __all__ = [
     "Outage",
     "Passkey",
     "PendingRequest",
+    "PortalSession",
     "Provider",
     "ProviderSession",
     "Provisioned",

@@ -21,6 +21,7 @@ from authsrv.server.core.db.models.people import User
 from authsrv.server.core.db.models.resources import Resource
 
 _HAS_ORGANIZATION = text("organization_id <> ''")
+_AWAITS_MEMBERS = text("awaited_members IS NOT NULL")
 
 
 class PushedRequest(Expiring, Base):
@@ -71,11 +72,12 @@ class PendingRequest(AfterSignIn, Expiring, Base):
     resource: Mapped[Resource] = relationship()
 
 
-class Grant(AfterSignIn, InOrganization, Expiring, Base):
+class Grant(AfterSignIn, InOrganization, Expiring, Versioned, Base):
     __tablename__ = "grants"
     __table_args__ = (
         *(Index(None, *by, "created_at", "id") for by in ([], ["user_id"], ["client_id"], ["resource_id"])),
         Index(None, "organization_id", sqlite_where=_HAS_ORGANIZATION, postgresql_where=_HAS_ORGANIZATION),
+        Index("ix_grants_awaiting", "id", sqlite_where=_AWAITS_MEMBERS, postgresql_where=_AWAITS_MEMBERS),
     )
     id: Mapped[str] = mapped_column(primary_key=True, default=secret.new_id)
     public_id: Mapped[str] = mapped_column(unique=True, default=secret.new_id)
@@ -86,7 +88,9 @@ class Grant(AfterSignIn, InOrganization, Expiring, Base):
     shared_key: Mapped[str | None] = mapped_column("standing", index=True)
     """For a grant that many tokens share, and that nobody consented to: the key by which they find it."""
     parent_id: Mapped[str | None] = mapped_column(index=True)
-    """For a token exchange: the grant that it ends with."""
+    """For a token exchange, or a member of the portal: the grant that it ends with."""
+    awaited_members: Mapped[dict[str, list[str]] | None]
+    """For the portal: the ids of the ticked members at which the client waits for a review, with their scopes."""
     actors: Mapped[str] = mapped_column(default="")
     """For a token exchange: the URLs of the resources that it came through, the latest first, separated by spaces."""
     subject: Mapped[str | None]
@@ -137,6 +141,19 @@ class Code(Expiring, Base):
     challenge: Mapped[str | None]
     nonce: Mapped[str | None]
     used_at: Mapped[float | None]
+
+
+class PortalSession(Expiring, Base):
+    """A session that the portal has opened at a member."""
+
+    __tablename__ = "portal_sessions"
+    __table_args__ = (Index(None, "user_id", "expires_at"),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    client_key: Mapped[str] = mapped_column(index=True)
+    """A digest of the user, their client and its session at the portal."""
+    user_id: Mapped[str] = owner("users.id", index=False)
+    resource_id: Mapped[str]
+    session_encrypted: Mapped[str]
 
 
 class Revocation(Expiring, Base):

@@ -50,6 +50,8 @@ class Resource(Base):
     sign_in: Mapped[str] = mapped_column(default="", server_default="")
     """The name of the app whose users, and no others, may use it. Empty for our own users."""
 
+    portal: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It is a member of the portal, though it has a guard of its own."""
     served_path: Mapped[str | None]
     """Set once the built-in proxy has served it: its path, beneath the issuer if it is there."""
     served_for: Mapped[str] = mapped_column(default="", server_default="")

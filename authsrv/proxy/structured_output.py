@@ -1,4 +1,4 @@
-"""Structured output of a modern child, for a legacy client (SEP-2106).
+"""Structured output of a modern server, for a legacy client (SEP-2106).
 
 A modern tool may return any JSON value. A legacy client takes only an object, and refuses a whole list of tools for
 one output schema of another type. So such a value is sent as {"result": value}, as the official SDKs do.
@@ -18,19 +18,22 @@ _KEYWORDS_WITH_NAMES = ("$defs", "definitions", "dependentSchemas", "patternProp
 
 
 def make_legacy(reply: Reply) -> None:
-    """This must come after the steps: a tool is pinned as the child defines it, whichever client has listed it."""
+    """This must come after the steps: a tool is pinned as the server defines it, whichever client has listed it."""
     if not reply.mentions(b'"outputSchema"') and not reply.mentions(b'"structuredContent"'):
         return
     for message in reply.messages:
-        result = message.result
-        if "structuredContent" in result:
-            _wrap_value(result)
-        for tool in result["tools"] if isinstance(result.get("tools"), list) else ():
-            if isinstance(tool, dict) and "outputSchema" in tool:
-                try:
-                    _wrap_schema(tool)
-                except RecursionError:
-                    del tool["outputSchema"]
+        make_result_legacy(message.result)
+
+
+def make_result_legacy(result: JsonObject) -> None:
+    if "structuredContent" in result:
+        _wrap_value(result)
+    for tool in result["tools"] if isinstance(result.get("tools"), list) else ():
+        if isinstance(tool, dict) and "outputSchema" in tool:
+            try:
+                _wrap_schema(tool)
+            except RecursionError:
+                del tool["outputSchema"]
 
 
 def _wrap_schema(tool: JsonObject) -> None:

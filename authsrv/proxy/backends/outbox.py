@@ -7,9 +7,9 @@ from authsrv.guard.call.request import Request
 from authsrv.guard.http.memory import Reservation
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.message import Message
-from authsrv.proxy.backends.stdio import failures, revisions
+from authsrv.proxy import eras
+from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
 
 KEEP_ALIVE_EVERY = 15.0
 """Well below the 60 seconds of silence after which nginx gives a request up."""
@@ -18,18 +18,16 @@ ANSWER_WITHIN = 900
 _WATCH_CLIENT_AFTER = 0.1
 _MAX_WAITING = 2**20
 """Past this many bytes, a client that does not read loses notifications. Waiting for it would hold up the child."""
-# MCP 2026-07-28, Streamable HTTP: these errors have a status of their own.
-_MODERN_STATUS = {
-    jsonrpc.METHOD_NOT_FOUND: 404,
-    revisions.MISSING_CAPABILITY: 400,
-    revisions.UNSUPPORTED_VERSION: 400,
-}
+
+
+def may_stream(request: Request) -> bool:
+    accept = request.headers.get(b"accept", b"*/*")
+    return request.is_get or b"text/event-stream" in accept or b"*/*" in accept
 
 
 class Outbox:
     def __init__(self, request: Request, response: ResponseWriter, *, is_modern: bool) -> None:
-        accept = request.headers.get(b"accept", b"*/*")
-        self.may_stream = request.is_get or b"text/event-stream" in accept or b"*/*" in accept
+        self.may_stream = may_stream(request)
         self.headers: list[tuple[bytes, bytes]] = []
         self.unanswered = 0
         """The response ends when this is 0."""
@@ -48,7 +46,7 @@ class Outbox:
         self._wake_up: asyncio.Future[None] | None = None
         self._client_watch: asyncio.Task[None] | None = None
 
-    # What a child calls. None of these waits.
+    # What a child, or a member of the portal, calls. None of these waits.
 
     def answer(self, message: Message) -> None:
         """Queue the response to one of the requests."""
@@ -57,11 +55,10 @@ class Outbox:
             self._reservation.resize(self._waiting_bytes + len(reply.raw))
             self._waiting_bytes += len(reply.raw)
         except InputError as error:
-            description = f"The MCP server's reply cannot be passed on: {error}. {failures.MAY_HAVE_RUN}"
+            description = f"The MCP server's reply cannot be passed on: {error}. {MAY_HAVE_RUN}"
             reply = Reply.of(Message.error(message.id, description))
         if self._is_modern and not self._waiting and "error" in message.fields:
-            code = jsonrpc.object_at(message.fields, "error").get("code")
-            self._json_status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
+            self._json_status = eras.modern_status(message)
         self._waiting.append(reply)
         self.unanswered -= 1
         self._wake()
