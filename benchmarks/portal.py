@@ -26,7 +26,7 @@ async def portal_tokens(site, names):
     with site.instance.database.transaction() as db:
         everything = {member.id: list(member.scopes) for member in portal.members(db)}
         for grant in db.scalars(select(Grant).where(Grant.resource_id == portal.find(db).id)).all():
-            portal_members.choose(db, grant, everything, everything)
+            portal_members.choose(db, grant, everything, touched=everything)
     return [(await site.refresh(token))["access_token"] for token in refresh_tokens]
 
 
@@ -51,15 +51,27 @@ async def compare_calls(site, of_portal, connections):
 
 
 async def time_lists(site, tokens):
-    async def cost_of(chosen):
+    sessions = {}
+
+    async def connect(token):
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "app", "version": "1"}}
+        response = await site.send("all", token, LIST | {"method": "initialize", "params": hello})
+        sessions[token] = {"mcp-session-id": response.headers["mcp-session-id"]}
+
+    async def list_tools(token):
+        assert len((await site.send("all", token, LIST, **sessions[token])).json()["result"]["tools"]) == 1000
+
+    async def cost_of(action, chosen):
         before = load.cpu_seconds([site.pid])
         for token in chosen:
-            assert len((await site.send("all", token, LIST)).json()["result"]["tools"]) == 1000
+            await action(token)
         return (load.cpu_seconds([site.pid]) - before) / len(chosen) * 1000
 
-    first = await cost_of(tokens)
-    later = await cost_of([tokens[0]] * LISTS)
-    print(f"1,000 tools from {MEMBERS} members: {later:.0f} ms of CPU, and {first:.0f} ms for a user's first list")
+    connecting = await cost_of(connect, tokens)
+    first = await cost_of(list_tools, tokens)
+    later = await cost_of(list_tools, [tokens[0]] * LISTS)
+    print(f"1,000 tools from {MEMBERS} members: {first:.0f} ms of CPU for a user's first list, and then {later:.0f} ms")
+    print(f"connecting to them: {connecting:.0f} ms")
     return max(first, later)
 
 

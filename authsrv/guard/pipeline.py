@@ -9,7 +9,7 @@ from authsrv.guard import refusals
 from authsrv.guard.call import person
 from authsrv.guard.call.person import ActionNeededError
 from authsrv.guard.call.refusing import CallRefusal, in_json_rpc
-from authsrv.guard.call.request import ClientDisconnectedError, Request
+from authsrv.guard.call.request import FROM_PORTAL, ClientDisconnectedError, Request
 from authsrv.guard.http import responses
 from authsrv.guard.http.edge import Edge
 from authsrv.guard.http.outbound import ResponseWriter
@@ -119,6 +119,8 @@ class Pipeline:
         watched = request.watched
         # The request goes on to answer only if nobody but the guard has cancelled it.
         if watched is None or watched.ended_because is None or watched.task.uncancel() > 0:
+            if request.has_reached_backend and FROM_PORTAL in request.scope:  # The portal's own guard may have.
+                await _cancel_at_backend(request)
             return False
         if request.has_reached_backend:
             await _cancel_at_backend(request)  # First, since a client that does not read can delay the error.

@@ -352,7 +352,8 @@ async def make_change(world, cli, time, command):
     if done and "grants_ended" in done:
         after = read_grants(world)
         # Joining a group is only noted on a grant, for later tool rules. That neither ends, narrows nor renews it.
-        noted = {"joined_group_at": None}
+        # Nor does the end of a review that a grant of the portal waits for.
+        noted = {"joined_group_at": None, "awaited_members": None, "version": 0}
         touched = [grant_id for grant_id in before if before[grant_id] | noted != after[grant_id] | noted]
         assert [preview[count] for count in counts] == [done[count] for count in counts], command
         assert sum(done[count] for count in counts) == len(touched), command

@@ -66,6 +66,9 @@ class Member:
         self.streams = []  # A queue for each open one.
         self.is_awake = asyncio.Event()
         self.is_awake.set()
+        self.may_initialize = asyncio.Event()
+        self.may_initialize.set()
+        self.status_of_calls = 200
         self.dropped_calls = 0
 
     def got(self, method):
@@ -90,6 +93,10 @@ class Member:
         method = message.get("method")
         if self.needs_key and "x-api-key" not in request.headers:
             return Response(None, 401)
+        if method == "initialize":
+            await self.may_initialize.wait()
+        if method == "tools/call" and self.status_of_calls != 200:
+            return _error(message, -32603, "It went wrong", self.status_of_calls)
         if self.status != 200:
             return Response(None, self.status)
         if self.era == MODERN and META + "protocolVersion" not in message.get("params", {}).get("_meta", {}):

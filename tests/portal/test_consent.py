@@ -9,7 +9,7 @@ from tests.portal.conftest import next_of, until_listed, url_of
 from tests.support import agents
 from tests.support.apps import App, claims_of, refusal
 from tests.support.console import post
-from tests.support.factors import Phone
+from tests.support.factors import Phone, SoftwarePasskey
 from tests.support.guarded import PING, bearer
 from tests.support.stdio import eventually
 from tests.support.tools import tool
@@ -192,6 +192,85 @@ class TestWithTwoMembers:
 
         assert await session.tools() == ["later_read_note", "later_delete_note", *OF_WIKI]
 
+    async def test_an_old_page_gives_back_nothing_that_was_unticked_since(self, site):
+        session = await site.open()
+        old_page = await settings_page(site)
+        await save(site, server=["crm"])
+
+        await save(site, old_page, server=["wiki"])
+
+        assert await session.tools() == []
+
+    async def test_a_page_means_the_servers_that_it_showed_whatever_their_names_are_now(self, site):
+        page = await consent_page(site)
+        await site.change("wiki", short_name="docs")
+        payroll = await site.add_member("payroll")
+        await site.change("payroll", short_name="wiki")
+
+        answer = await site.user.decide(page, server=["wiki"])
+        session = await site.open((await site.app.redeem(answer.returned["code"])).json()["access_token"])
+
+        assert await session.tools() == ["docs_read_note", "docs_delete_note"]
+        assert not payroll.got("tools/call")
+
+    async def test_saving_changes_each_sign_in_only_by_what_the_user_changed(self, site):
+        first = await site.open(await site.connect(server=["wiki"]))
+        second = await site.open(await site.connect(app=site.app, server=["crm"]))
+
+        await save(site)
+
+        assert (await first.tools(), await second.tools()) == (OF_WIKI, OF_CRM)
+
+    async def test_a_browser_without_a_second_factor_can_untick_a_member_that_needs_one_but_not_add_it(self, site):
+        await site.change("wiki", second_factor=True)
+        weak = site.world.person("uma")
+        await weak.open("/account")
+        passkey = SoftwarePasskey()
+        await passkey.register(site.user)
+        site.user = site.world.person("uma")
+        await passkey.sign_in(site.user)
+        strong_session = await site.open()
+        site.user = weak
+        await weak.open("/account")
+        await site.connect(app=site.app)
+
+        await save(site, server=["crm"])
+        assert await strong_session.tools() == OF_CRM
+
+        assert "needs a passkey or a second factor" in (await save(site, server=["crm", "wiki"])).text
+        assert await strong_session.tools() == OF_CRM
+
+    async def test_an_approved_member_can_be_revoked_before_the_client_has_used_it(self, site):
+        await site.change("wiki", default_verdict="review")
+        session = await site.open()
+        [review] = (await site.api.get("/reviews")).json()["items"]
+        await site.do("reviews/approve", client_id=review["client_id"], version=review["version"])
+
+        await site.do("grants/revoke", resource="wiki", user="uma")
+
+        assert await session.tools() == OF_CRM
+
+    async def test_a_review_that_has_expired_is_asked_for_again(self, site, time):
+        await site.change("wiki", default_verdict="review")
+        await site.connect()
+        time.advance(15 * 86400)
+        assert (await site.api.get("/reviews")).json()["items"] == []
+
+        await site.open((await site.app.refresh(site.tokens)).json()["access_token"])
+
+        assert len((await site.api.get("/reviews")).json()["items"]) == 1
+
+    async def test_only_tools_that_read_at_a_members_own_url_outlasts_unticking_it(self, site):
+        session = await site.open()
+        await site.once_learned("wiki")
+        await site.user.approve(site.app.authorization_url(resource=f"{site.world.issuer}/wiki/mcp"), read_only="on")
+
+        await save(site, server=["crm"])
+        await save(site, server=["crm", "wiki"])
+
+        assert await session.tools() == [*OF_CRM, "wiki_read_note"]
+        assert (await site.user.open(site.app.authorization_url())).checkboxes["read_only"]
+
     async def test_nobody_else_can_see_or_change_a_users_members(self, world, site):
         session = await site.open(await site.connect(server=["wiki"]))
         [grant_id] = [grant.id for grant in world.rows(Grant) if grant.parent_id is None]
@@ -246,10 +325,15 @@ class TestWithTwoMembers:
         assert "bound by DPoP" in await unbound.says("wiki_read_note")
 
         key = agents.new_key()
+        call = PING | {"method": "tools/call", "params": {"name": "wiki_read_note"}}
+        late = await site.app.refresh(site.tokens, headers=agents.proof(key, f"{world.issuer}/token"))
+        late_token = late.json()["access_token"]
+        headers = {"authorization": f"DPoP {late_token}"} | agents.proof(key, site.portal_url, token=late_token)
+        assert "bound by DPoP" in (await site.http.post("/all/mcp", json=call, headers=headers)).text
+
         code = await site.user.approve(site.app.authorization_url(state="bound"))
         reply = await site.app.redeem(code, headers=agents.proof(key, f"{world.issuer}/token"))
         token = reply.json()["access_token"]
-        call = PING | {"method": "tools/call", "params": {"name": "wiki_read_note"}}
         headers = {"authorization": f"DPoP {token}"} | agents.proof(key, site.portal_url, token=token)
 
         assert (await site.http.post("/all/mcp", json=call, headers=bearer(token))).status_code == 401

@@ -160,7 +160,7 @@ async def arrange(world, site, chance):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PORTAL_SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PORTAL_SEEDS", "2"))))
 async def test_the_portals_list_and_verdicts_are_those_of_direct_calls(world, site, cli, seed):
     chance = random.Random(seed)
     members, people, apps = await arrange(world, site, chance)

@@ -1,6 +1,7 @@
 """The portal as an MCP server, for clients of each era over members of each era."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -118,9 +119,88 @@ async def test_a_bare_name_reaches_only_an_apps_tool_that_no_other_member_has(si
 
 
 async def test_one_malformed_tool_costs_no_other(site, wiki):
-    wiki.tools += [{"name": "no_schema"}, tool("wrong", description=7)]
+    deep = json.loads('{"a":' * 200 + "1" + "}" * 200)
+    wiki.tools += [
+        {"name": "no_schema"},
+        tool("wrong", description=7),
+        tool("icon", icons=[{}]),
+        tool("execution", execution=7),
+        tool("property", inputSchema={"type": "object", "properties": {"a": 7}}),
+        tool("deep", _meta=deep),
+    ]
 
     assert await (await site.open()).tools() == ALL_TOOLS
+
+
+async def test_what_a_legacy_client_would_refuse_is_left_out_of_a_tool(site, wiki):
+    wiki.tools = [tool("lax", {"title": None}, description=None, outputSchema={"type": "array"})]
+
+    listed = (await (await site.open()).result("tools/list"))["tools"]
+
+    assert listed[-1] == {"name": "wiki_lax", "inputSchema": {"type": "object"}, "annotations": {}}
+
+
+async def test_a_list_of_large_tools_is_whole(site, wiki):
+    properties = {f"p{number}": {"description": "x" * 200} for number in range(100)}
+    wiki.tools = [tool(f"t{n}", inputSchema={"type": "object", "properties": properties}) for n in range(60)]
+
+    listed = (await (await site.open()).result("tools/list"))["tools"]
+
+    assert [one["inputSchema"]["properties"] for one in listed[2:]] == [properties] * 60
+
+
+async def test_a_result_may_have_anything_under_a_key_that_the_portal_reads(site, wiki):
+    session = await site.open()
+    for value in (3, "uri", [3], {"uri": 3}):
+        keys = ("tasks", "task", "content", "contents", "messages", "result", "uri")
+        wiki.results["read_note"] = dict.fromkeys(keys, value)
+
+        assert (await session.result("tools/call", name="wiki_read_note"))["tasks"] in (value, [])
+
+
+async def test_large_capabilities_are_refused(site):
+    session = await site.open(era=MODERN)
+    session.capabilities = {"extensions": {"large": {"text": "x" * 20_000}}}
+
+    assert "capabilities may take" in (await session.ask("tools/list"))["error"]["message"]
+
+
+async def test_no_member_can_report_progress_on_anothers_call(site, wiki, crm):
+    session = await site.open()
+    await session.result("tools/call", name="crm_read_note", _meta={"progressToken": "at crm"})
+    await session.result("tools/call", name="wiki_read_note", _meta={"progressToken": "at wiki"})
+
+    async with session.listen() as next_message:
+        await eventually(lambda: wiki.streams)
+        for token in ("at crm", "at wiki"):
+            wiki.notify("notifications/progress", progressToken=token, progress=1)
+
+        assert (await next_of(next_message, "notifications/progress"))["params"]["progressToken"] == "at wiki"
+
+
+async def test_a_call_that_gets_404_in_a_live_session_is_not_sent_again(site, wiki):
+    session = await site.open()
+    wiki.status_of_calls = 404
+
+    assert (await session.result("tools/call", name="wiki_delete_note"))["isError"]
+    assert len(wiki.got("tools/call")) == 1
+
+
+async def test_a_call_that_is_cancelled_while_its_session_is_reopened_never_runs(site, wiki):
+    session = await site.open()
+    await session.says("wiki_read_note")
+    wiki.sessions.clear()
+    wiki.may_initialize.clear()
+    openings = len(wiki.got("initialize"))
+    call = asyncio.create_task(session.ask("tools/call", name="wiki_delete_note"))
+    await eventually(lambda: len(wiki.got("initialize")) > openings)
+
+    await session.send("notifications/cancelled", None, requestId=1)
+    assert "cancelled" in (await call)["error"]["message"]
+    wiki.may_initialize.set()
+    await session.says("wiki_read_note")
+
+    assert [message["params"]["name"] for message in wiki.got("tools/call")].count("delete_note") == 1  # Got 404.
 
 
 @each_era

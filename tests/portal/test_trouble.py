@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from authsrv.proxy.records import REGISTRY
 from authsrv.server.core.db.models import ConnectionLink
 from tests.portal.conftest import ERAS, next_of, until_listed
 from tests.support.approvals import decide, link_in
@@ -56,10 +57,11 @@ async def test_one_that_goes_down_keeps_its_tools_whose_calls_say_why(site, wiki
     assert result["content"][0]["text"].startswith("Wiki: ")
 
 
-async def test_a_rule_hides_a_last_known_tool_too(site, wiki, crm):
+@pytest.mark.parametrize("is_paused", [False, True])
+async def test_a_rule_hides_a_last_known_tool_too(site, wiki, crm, is_paused):
     session = await site.open()
     await session.tools()
-    await wiki.stop()
+    await (site.do("resources/pause", url="wiki") if is_paused else wiki.stop())
 
     await site.do("tool-rules", url="wiki", pattern="delete_*", verdict="deny")
 
@@ -160,3 +162,27 @@ async def test_a_withdrawal_ends_a_running_call_at_that_member_alone(site, wiki,
     assert not crm.dropped_calls
     assert await session.tools() == OF_CRM
     at_crm.cancel()
+    await asyncio.wait([at_crm])
+
+
+async def test_revoking_the_portals_grant_cancels_a_running_call_at_its_member(site, wiki, crm):
+    session = await site.open()
+    call = asyncio.create_task(session.ask("tools/call", name="wiki_hold"))
+    await eventually(lambda: wiki.got("tools/call"))
+
+    await site.app.post("/revoke", token=site.tokens["refresh_token"])
+
+    assert "revoked" in (await call)["error"]["message"]
+    await eventually(lambda: wiki.got("notifications/cancelled"))
+
+
+async def test_requests_to_a_member_with_its_own_guard_count_as_open(site, crm):
+    pad = await site.add_guarded("pad", SCOPES)
+    session = await site.open()
+    pad.is_awake.clear()
+    open_before = REGISTRY.get_sample_value("authsrv_proxy_open_requests")
+
+    await session.tools()
+
+    assert REGISTRY.get_sample_value("authsrv_proxy_open_requests") == open_before + 1
+    pad.is_awake.set()

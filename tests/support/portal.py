@@ -25,6 +25,6 @@ def with_member_token(world, response, member_url):
     for token in (member.token for member in issued.tokens if member.token):
         if claims_of(token)["aud"] == member_url:
             return httpx.Response(
-                200, json=response.json() | {"access_token": token, "scope": claims_of(token)["scope"]}
+                200, json=response.json() | {"access_token": token, "scope": claims_of(token).get("scope", "")}
             )
     return httpx.Response(400, json={"error": "invalid_grant"})

@@ -194,7 +194,8 @@ def task_id_holders(message: Message) -> list[JsonObject]:
     if str(message.method).startswith("notifications/tasks"):
         holders.append(message.params)
     holders.append(related_task(message))
-    holders.extend(result.get("tasks") or ())
+    if isinstance(result.get("tasks"), list):
+        holders.extend(result["tasks"])
     return holders
 
 

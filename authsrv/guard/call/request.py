@@ -39,6 +39,9 @@ SCOPE_KEY = "authsrv.request"
 current: ContextVar["Request | None"] = ContextVar("authsrv_request", default=None)
 """Set while an app serves the request, if the guard has a secret."""
 
+FROM_PORTAL = "authsrv.from_portal"
+"""A key in the ASGI scope of each request that the portal makes in this process."""
+
 
 class ClientDisconnectedError(Exception):
     pass

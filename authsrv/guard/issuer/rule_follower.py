@@ -94,7 +94,9 @@ class RuleFollower:
             self._problem = f"It has no secret. {_GIVE_THE_SECRET}"
         elif has_rules:
             self._log_once(VERIFIER_STOPPED, "Every request is refused.")
-        self.has_rules = has_rules
+        # During a pause, only the rulebook tells whether there are rules.
+        is_current = self._fetched is not None and self._fetched.version == version
+        self.has_rules = has_rules or (is_current and self._judge.rulebook.has_rules)
         if self._enforces and has_rules and self._problem:
             self._log_once(self._problem, _CALLS_GET_503)
 

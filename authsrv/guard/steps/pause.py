@@ -9,5 +9,5 @@ from authsrv.guard.steps.base import Step
 class PauseStep(Step):
     def on_request(self, request: Request) -> None:
         reason = self.link.tokens.revocations.pause_reason
-        if reason is not None:
+        if reason is not None and not request.repeats_earlier_list:
             raise in_json_rpc(request, refusals.paused(reason))

@@ -3,6 +3,7 @@
 The guard and authsrv both use `after_sighting`, so the guard acts at once as authsrv will when it gets the report.
 """
 
+import functools
 import json
 import re
 from contextlib import suppress
@@ -51,8 +52,13 @@ class Viewer(NamedTuple):
     @property
     def key(self) -> str:
         """The subject, and after a space what tells their clients apart. Empty if the subject cannot be stored."""
-        key = f"{self.subject} {secret.digest(repr((self.client_id, self.organization or '')))[:8]}"
-        return key if re.fullmatch(f"[ -~]{{1,{MAX_SUBJECT}}}", key) else ""
+        return _key_of(self)
+
+
+@functools.lru_cache(256)  # It is asked for once for each tool of a list.
+def _key_of(viewer: Viewer) -> str:
+    key = f"{viewer.subject} {secret.digest(repr((viewer.client_id, viewer.organization or '')))[:8]}"
+    return key if re.fullmatch(f"[ -~]{{1,{MAX_SUBJECT}}}", key) else ""
 
 
 def _subject_of(viewer_key: str) -> str:

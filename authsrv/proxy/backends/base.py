@@ -12,8 +12,6 @@ from authsrv.proxy.health import HealthRecord
 
 AUTHSRV_ITSELF = Viewer(subject="0" * 24, client_id="authsrv", organization=None)
 """For whom authsrv lists tools. The subject has the form of a user's id, so that it is taken out of definitions too."""
-FROM_PORTAL = "authsrv.from_portal"
-"""A key in the ASGI scope of each request that the portal makes in this process."""
 
 
 class UpstreamBackend(Backend):

@@ -19,7 +19,6 @@ from authsrv.protocol.mcp.jsonrpc import RpcError
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import eras
 from authsrv.proxy.backends import outbox
-from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.portal import lists, names, openings, rewriting, routing, streams
 from authsrv.proxy.portal.client import PortalClient
 from authsrv.proxy.portal.exchange import LackingScopesError, MemberError
@@ -39,9 +38,8 @@ _MAX_LOG_LEVELS = 50_000
 
 
 class PortalBackend(Backend):
-    def __init__(self, shared: SharedState, pool: Pool) -> None:
+    def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._pool = pool
         self._streams = Streams()
         self._lists = Lists(self._streams.announce_change)
         self._relays: dict[object, Relay] = {}
@@ -49,10 +47,10 @@ class PortalBackend(Backend):
         self._log_levels: SharedCache[object, int] = SharedCache(_MAX_LOG_LEVELS)
 
     def admit(self, request: Request) -> None:
-        self._pool.admit(request.caller)
+        self._shared.pool.admit(request.caller)
 
     def release(self, request: Request) -> None:
-        self._pool.release(request.caller)
+        self._shared.pool.release(request.caller)
 
     async def cancel(self, request: Request) -> None:
         if relay := request.step_state.get(self):

@@ -1,17 +1,18 @@
 """The client that has sent one request to the portal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from authsrv.guard.call.request import Request
 from authsrv.protocol import jsontext, secret
 from authsrv.protocol.mcp import jsonrpc
-from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
+from authsrv.protocol.mcp.jsonrpc import JsonObject, RpcError, object_at
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import eras
 
 _CAPABILITIES = ("sampling", "elicitation", "roots", "tasks", "extensions")
 _PASSED_HEADERS = (b"origin", b"user-agent", b"traceparent", b"tracestate")
+_MAX_CAPABILITIES = 16_384
 _NO_MESSAGE = Message.of({})
 
 
@@ -23,6 +24,13 @@ class PortalClient:
     """Without its seal. It is empty for a modern client, and for a legacy one that sends no session id."""
     capabilities: JsonObject
     """Do not change them: they are cached."""
+    _digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        encoded = jsontext.encode_message(self.capabilities)
+        if len(encoded) > _MAX_CAPABILITIES:  # Each member would be sent a copy.
+            raise RpcError(jsonrpc.INVALID_PARAMS, f"A client's capabilities may take {_MAX_CAPABILITIES:,} bytes.")
+        self._digest = secret.digest(encoded.decode()) if self.capabilities else ""
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -50,8 +58,7 @@ class PortalClient:
     def profile(self) -> tuple[object, ...]:
         """What a member introduces and lists can depend on. All of a client's sessions have the same."""
         caller = self.request.caller
-        capabilities = jsontext.encode_message(self.capabilities)
-        return caller.subject, caller.client_id, self.request.token_state.asker.read_only, self.version, capabilities
+        return caller.subject, caller.client_id, self.request.token_state.asker.read_only, self.version, self._digest
 
     @property
     def key(self) -> tuple[object, ...]:

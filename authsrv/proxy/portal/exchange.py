@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from starlette.types import ASGIApp, Receive, Scope
 from starlette.types import Message as AsgiMessage
 
+from authsrv.guard.call.request import FROM_PORTAL
 from authsrv.guard.http.large_replies import MAX_MESSAGE, HeldBody
 from authsrv.guard.http.memory import Reservation
 from authsrv.protocol import jsontext, text
@@ -15,7 +16,6 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import sse
 from authsrv.protocol.mcp.jsonrpc import object_at
 from authsrv.protocol.oauth import challenges
-from authsrv.proxy.backends.base import FROM_PORTAL
 from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
 from authsrv.proxy.portal.rosters import Member
 

@@ -22,7 +22,7 @@ from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import records, structured_output
-from authsrv.proxy.portal import member_client, names, openings, rewriting
+from authsrv.proxy.portal import list_entries, member_client, names, openings, rewriting
 from authsrv.proxy.portal.client import PortalClient
 from authsrv.proxy.portal.exchange import LackingScopesError, MemberError, Outgoing, exchange
 from authsrv.proxy.portal.member_client import MemberClient, NotConnectedError
@@ -164,11 +164,13 @@ class Lists:
         entries = []
         if method == "tools/list" or _CAPABILITY_FOR_LIST[method] in opening.capabilities:
             entries = await _all_pages(member, method) if is_same_era or method != "tasks/list" else []
-        usable = [entry for entry in entries if rewriting.is_well_formed(method, entry)]
+        usable = list_entries.usable(method, entries)
         if len(usable) < len(entries):
             records.log_now_and_then(f"The portal left a malformed entry out of {member.member.short_name}", method)
         if method == "tools/list" and not is_same_era:
             _carry_to_other_era(usable, to_legacy=opening.is_modern)
+        elif method == "tools/list" and not opening.is_modern:
+            list_entries.drop_modern_output_schemas(usable)
         encoded = jsontext.encode_message(usable)
         key = _of_profile(member, method)
         has_changed = encoded != self._last_known.get(key)
@@ -196,7 +198,7 @@ class Lists:
             return error
         with suppress(MemberError):
             return await _filtered_by_guard(member, upstream, method, candidates)
-        return known or error
+        return error
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,9 @@ async def _outcome_of(asking: Coroutine[Any, Any, T]) -> T | MemberError:
         return MemberError(refusal.description)
     except TimeoutError:
         return MemberError(f"It has not answered for {GIVE_UP_AFTER} seconds.")
+    except Exception as error:  # Whatever one member has sent, the others are still listed.
+        records.log_now_and_then("The portal could not read a member's answer", repr(error))
+        return MemberError("Its answer cannot be read.")
 
 
 async def _all_pages(member: MemberClient, method: str) -> list[Any]:
@@ -268,16 +273,17 @@ class _EarlierList(Backend):
         self._result = result
 
     async def send(self, request: Request, response: ResponseWriter) -> None:
-        request.repeats_earlier_list = True
         await response.finish([Message.response(request.messages[0].id, result=self._result)])
 
 
 async def _filtered_by_guard(member: MemberClient, upstream: Upstream, method: str, entries: list[Any]) -> list[Any]:
     key = jsonrpc.KEY_OF_LIST[method]
-    backend = _EarlierList({key: [entry for entry in entries if rewriting.is_well_formed(method, entry)]})
+    backend = _EarlierList({key: list_entries.usable(method, entries)})
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await upstream.guard.pipeline.run(Request(scope, receive, send, upstream.guard.options, backend))
+        repeated = Request(scope, receive, send, upstream.guard.options, backend)
+        repeated.repeats_earlier_list = True
+        await upstream.guard.pipeline.run(repeated)
 
     request = Message.request(1, method, {})
     outgoing = Outgoing("POST", member.client.headers_for_members(), request.encode())

@@ -1,6 +1,7 @@
 """The portal as the client of one member, for one request of its own client: opening, sessions and requests."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,13 +14,14 @@ from starlette.types import Receive
 from authsrv.guard import UnreachableError
 from authsrv.guard.call import person
 from authsrv.guard.shares import SharedCache
-from authsrv.protocol import text
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import eras
 from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
+from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.portal import rewriting
 from authsrv.proxy.portal.client import PortalClient
 from authsrv.proxy.portal.exchange import Answer, LackingScopesError, MemberError, OnEvent, Outgoing, exchange
@@ -30,9 +32,11 @@ from authsrv.single_flight import SharedTasks
 
 OPEN_WITHIN = 300
 _MAX_KEPT_BYTES = 32 * 2**20
+_MAX_PROGRESS_TOKENS = 50_000
 _MAX_RESUMPTIONS = 1000
 _SHORTEST_RETRY = 0.05
 _PARAM_THAT_ROUTES = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_SESSION_ID = re.compile(rb"[!-~]{0,2000}")
 _WITHDRAWN = "This app may no longer use it."
 
 
@@ -50,8 +54,11 @@ class SharedState:
 
     issuer: PortalIssuer
     rosters: Rosters
+    pool: Pool
     openings: SharedCache[object, Opening] = field(default_factory=lambda: SharedCache(_MAX_KEPT_BYTES))
     being_opened: SharedTasks[Opening] = field(default_factory=SharedTasks)
+    progress_owners: SharedCache[object, str] = field(default_factory=lambda: SharedCache(_MAX_PROGRESS_TOKENS))
+    """For a legacy session and a progress token, the id of the member that was last sent it."""
 
 
 @dataclass(slots=True)
@@ -159,7 +166,10 @@ class MemberClient:
         version = result_of(response).get("protocolVersion")
         if version not in eras.LEGACY:
             raise MemberError(f"It answered with an unknown revision of MCP: {text.clean(str(version), 40)}.")
-        opening = Opening.of_result(version, answer.headers.get(b"mcp-session-id", b""), response.result)
+        session_id = answer.headers.get(b"mcp-session-id", b"")
+        if not _SESSION_ID.fullmatch(session_id):
+            raise MemberError("It answered with a session id that is too long, or is not visible ASCII.")
+        opening = Opening.of_result(version, session_id, response.result)
         await self.tell(opening, Message.notification("notifications/initialized"))
         return opening
 
@@ -172,23 +182,17 @@ class MemberClient:
 
     # Messages
 
-    async def send(self, make_request: Callable[[Opening], Message], listener: Listener) -> Answer:
-        """Send a request in the member's session. If the member has lost that, it has run nothing, and gets another."""
-        opening = self.opened() or await self.open()
-        answer = await self.send_in(opening, make_request(opening), listener)
-        if answer.status in (400, 404) and await self.is_lost(opening, answer):
-            opening = await self.open(lost=opening)
-            answer = await self.send_in(opening, make_request(opening), listener)
-        return answer
-
     async def is_lost(self, opening: Opening, answer: Answer) -> bool:
-        """MCP says 404 for a session that has ended. The TypeScript SDK's examples say 400."""
+        """MCP says 404 for a session that has ended. The TypeScript SDK's examples say 400.
+
+        A ping confirms it, since a request that has run must not be sent again.
+        """
+        if answer.status not in (400, 404):
+            return False
         if not opening.session_id:
             if answer.status == 400:  # It may have been replaced by a server of the other era.
                 self._shared.openings.discard(self._key)
             return False
-        if answer.status == 404:
-            return True
         try:
             await self.ask_in(opening, "ping", {})
         except MemberError as error:
@@ -226,7 +230,12 @@ class MemberClient:
     async def ask(self, method: str, params: JsonObject) -> Message:
         """Make a request of the portal's own, and return the response."""
         question = _Question(self, method, params)
-        return question.response_in(await self.send(question.request_for, question.listener))
+        opening = self.opened() or await self.open()
+        answer = await self.send_in(opening, question.request_for(opening), question.listener)
+        if await self.is_lost(opening, answer):
+            opening = await self.open(lost=opening)
+            answer = await self.send_in(opening, question.request_for(opening), question.listener)
+        return question.response_in(answer)
 
     async def ask_in(self, opening: Opening, method: str, params: JsonObject) -> Message:
         return (await self._ask_and_read(opening, method, params))[0]
@@ -257,7 +266,27 @@ class MemberClient:
                 headers |= {name: value for name, value in sent.items() if name.startswith(b"mcp-param-")}
         return headers
 
+    def note_progress_token(self, token: object) -> None:
+        self._shared.progress_owners.put(self.client.user, self._progress_key(token), self.member.id)
+
+    def may_report_progress(self, token: object) -> bool:
+        """A token that this process does not know may have been sent by another replica."""
+        return self._shared.progress_owners.get(self._progress_key(token)) in (None, self.member.id)
+
+    def _progress_key(self, token: object) -> object:
+        return self.client.session, secret.digest(ascii(token))
+
     async def _exchange(self, outgoing: Outgoing) -> Answer:
+        if self.member.route.upstream:  # Its guard counts the request.
+            return await self._exchange_with_current_token(outgoing)
+        caller = self.client.request.caller
+        self._shared.pool.admit(caller)
+        try:
+            return await self._exchange_with_current_token(outgoing)
+        finally:
+            self._shared.pool.release(caller)
+
+    async def _exchange_with_current_token(self, outgoing: Outgoing) -> Answer:
         """A guard answers 401 only before anything has run, so the request can be sent again with a new token."""
         answer = await exchange(self.member, self.client.user, outgoing)
         if answer.status != 401:

@@ -138,8 +138,7 @@ class MemberStream:
             return None
         if request:
             return member_client.response_in(answer, request.id)
-        may_be_lost = answer.status in (400, 404) and opening is self._member.opened()
-        if may_be_lost and await self._member.is_lost(opening, answer):
+        if opening is self._member.opened() and await self._member.is_lost(opening, answer):
             await self._member.open(lost=opening)
             raise answer.as_error()
         raise _CannotListenError if answer.status in (200, 400, 404, 405, 406, 501) else answer.as_error()
@@ -168,6 +167,9 @@ class MemberStream:
                 self.wanted.pop(key, None)
 
     def _may_pass(self, message: Message) -> bool:
+        is_progress = message.method == "notifications/progress"
+        if is_progress and not self._member.may_report_progress(message.params.get("progressToken")):
+            return False
         if self._client.session and not self._opening.is_modern:
             return True
         if message.is_request:

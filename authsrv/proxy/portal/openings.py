@@ -12,7 +12,6 @@ from authsrv.proxy import eras
 KEPT_FOR = 600
 """The seconds after which a member is asked again, unless it has given us a session."""
 _MAX_INSTRUCTIONS = 16_000
-_MAX_SESSION_ID = 2000
 _APPS = ("extensions", eras.APPS_EXTENSION)
 _TASKS = ("extensions", eras.TASKS_EXTENSION)
 _NOTED_CAPABILITIES = (("prompts",), ("resources",), ("logging",), ("tasks",), ("tasks", "list"), _APPS, _TASKS)
@@ -39,7 +38,7 @@ class Opening:
         instructions = result.get("instructions")
         return cls(
             version,
-            session_id[:_MAX_SESSION_ID].decode("latin-1"),
+            session_id.decode("latin-1"),
             frozenset(map(".".join, noted)),
             instructions[:_MAX_INSTRUCTIONS] if isinstance(instructions, str) else "",
         )

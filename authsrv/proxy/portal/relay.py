@@ -48,6 +48,7 @@ class Relay:
         self._sent_id: object = request.fields["id"]
         self.is_finished = False
         self._has_client = True
+        self._is_cancelled = False
         self._has_members_stream_begun = False
         self._deadline: asyncio.Timeout | None = None
 
@@ -55,8 +56,8 @@ class Relay:
         """Raises MemberError if the client has not been answered."""
         try:
             async with asyncio.timeout(None) as self._deadline:
-                if self._member.opened() or await self._open_while_client_waits():
-                    await self._send()
+                if opening := self._member.opened() or await self._open_while_client_waits():
+                    await self._send(opening)
         except TimeoutError:
             if not self.is_finished:
                 await self._finish(self._request.error_reply("The request was cancelled."))
@@ -65,9 +66,9 @@ class Relay:
         if not self._has_client and not self.is_finished and self._client.is_modern:  # That is how it cancels.
             await self.tell_member_to_stop()
 
-    async def _open_while_client_waits(self) -> bool:
-        """Return False if the client leaves first. It must not find later that the call has run."""
-        opening = asyncio.ensure_future(self._member.open())
+    async def _open_while_client_waits(self, lost: Opening | None = None) -> Opening | None:
+        """None if the client leaves first. It must not find later that the call has run."""
+        opening = asyncio.ensure_future(self._member.open(lost))
         leaving = asyncio.ensure_future(self._until_client_leaves())
         try:
             while not (opening.done() or leaving.done()):
@@ -75,14 +76,20 @@ class Relay:
                 done, _ = await asyncio.wait(waited, timeout=outbox.KEEP_ALIVE_EVERY, return_when="FIRST_COMPLETED")
                 if not done:
                     await self._stream([])
-            return self._has_client and bool(opening.result())
+            return opening.result() if self._has_client else None
         finally:
             opening.cancel()
             leaving.cancel()
 
-    async def _send(self) -> None:
+    async def _send(self, opening: Opening) -> None:
         listener = Listener(self._on_event, lambda: self.is_finished or not self._has_client, self._until_client_leaves)
-        answer = await self._member.send(self._request_for, listener)
+        answer = await self._member.send_in(opening, self._request_for(opening), listener)
+        if await self._member.is_lost(opening, answer):  # So the member has run nothing.
+            self._opening = None
+            if self._is_cancelled:
+                raise TimeoutError
+            if renewed := await self._open_while_client_waits(lost=opening):
+                answer = await self._member.send_in(renewed, self._request_for(renewed), listener)
         if self.is_finished or not self._has_client:
             return
         if answer.status == 200 and self._needs_no_change(answer.body):
@@ -100,6 +107,8 @@ class Relay:
     def _request_for(self, opening: Opening) -> Message:
         self._opening = opening
         params = self._params
+        if self._client.session and "progressToken" in self._request.meta:
+            self._member.note_progress_token(self._request.meta["progressToken"])
         if opening.is_modern != self._client.is_modern:
             params = {name: value for name, value in params.items() if name not in _PARAMS_OF_ONE_ERA}
             meta = {key: value for key, value in self._request.meta.items() if key not in _MODERN_META_KEYS}
@@ -112,6 +121,7 @@ class Relay:
 
     async def cancel(self, notification: Message) -> None:
         """A legacy client has cancelled the request. A modern member is told by the end of the connection."""
+        self._is_cancelled = True
         if self._opening and not self._opening.is_modern:
             notification.params["requestId"] = self._sent_id
             await self._member.tell(self._opening, notification)

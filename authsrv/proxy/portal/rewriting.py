@@ -1,7 +1,6 @@
 """Putting the member into the names, URIs and ids of its messages, in place. A member may write anything anywhere."""
 
 import json
-from typing import Any, Literal
 
 import msgspec
 
@@ -17,64 +16,11 @@ from authsrv.proxy.portal import names
 _READ_KEYS = frozenset(
     (
         *("result", "error", "data", "params", "_meta", "ui", "content", "contents", "messages", "resource", "task"),
-        *("notifications", "resourceSubscriptions", "taskIds", "inputSchema", "outputSchema", "arguments"),
+        *("notifications", "resourceSubscriptions", "taskIds", "arguments"),
         *jsonrpc.KEY_OF_LIST.values(),
     )
 )
 """In a large reply, only the objects and lists under these keys are parsed."""
-
-
-class _Schema(msgspec.Struct):
-    type: Literal["object"]
-    properties: dict[str, Any] = {}
-    required: list[str] = []
-
-
-class _Hints(msgspec.Struct, rename="camel"):
-    title: str | None = None
-    read_only_hint: bool | None = None
-    destructive_hint: bool | None = None
-    idempotent_hint: bool | None = None
-    open_world_hint: bool | None = None
-
-
-class _Named(msgspec.Struct, rename="camel", kw_only=True):
-    name: str
-    title: str | None = None
-    description: str | None = None
-    icons: list[dict[str, Any]] | None = None
-    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
-
-
-class _Tool(_Named, kw_only=True):
-    input_schema: _Schema
-    output_schema: dict[str, Any] | bool | None = None
-    annotations: _Hints | None = None
-
-
-class _Prompt(_Named, kw_only=True):
-    arguments: list[_Named] | None = None
-
-
-class _Resource(_Named, kw_only=True):
-    uri: str
-
-
-class _Template(_Named, kw_only=True):
-    uri_template: str
-
-
-class _Task(msgspec.Struct, rename="camel"):
-    task_id: str
-
-
-_FORM_OF_ENTRY = {
-    "tools/list": _Tool,
-    "prompts/list": _Prompt,
-    "resources/list": _Resource,
-    "resources/templates/list": _Template,
-    "tasks/list": _Task,
-}
 
 
 def parse(data: bytes) -> list[Message]:
@@ -88,21 +34,6 @@ def parse(data: bytes) -> list[Message]:
             return []
     members = value if isinstance(value, list) else [value]
     return [Message.of(fields) for fields in members if isinstance(fields, dict) and fields.get("jsonrpc") == "2.0"]
-
-
-def is_well_formed(method: str, entry: object) -> bool:
-    """Clients refuse a whole list for one entry that is not, and so would lose every other member's too."""
-    try:
-        msgspec.convert(_with_long_texts_cut(entry), _FORM_OF_ENTRY[method])
-    except msgspec.ValidationError:
-        return False
-    return True
-
-
-def _with_long_texts_cut(entry: object) -> object:
-    if isinstance(entry, dict) and isinstance(entry.get("description"), msgspec.Raw):  # Part of a large reply.
-        return entry | {"description": ""}
-    return entry
 
 
 def entry_for_client(member: str, method: str, entry: JsonObject) -> None:

@@ -105,5 +105,6 @@ class Router:
             return member
         raise NoMemberError(
             f"None of the MCP servers that this app may use has the {kind} {text.clean(name, 200)}. Use the names as "
-            f"they are listed. The user can see and change those servers at {self.roster.settings_url}"
+            f"they are listed. If a server is gone, the user can see why, and tick it again, at "
+            f"{self.roster.settings_url}"
         )

@@ -28,7 +28,7 @@ class Portal:
         self._rosters = Rosters(issuer)
         self._network = parts.network
         # Its guard checks the token and has no steps. Those of each member's guard do all the rest.
-        self.guard = BackendGuard(PortalBackend(SharedState(issuer, self._rosters), parts.pool), options, steps=())
+        self.guard = BackendGuard(PortalBackend(SharedState(issuer, self._rosters, parts.pool)), options, steps=())
         self.guard.pipeline.on_refusal = partial(records.note_refusal, self.resource)
 
     def offer(self, listings: Sequence[MemberListing], upstreams: Sequence[Upstream]) -> None:

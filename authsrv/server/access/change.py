@@ -15,10 +15,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, event, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.server.access import facts, reconcile, revocation
+from authsrv.server.access import facts, portal_members, reconcile, revocation
 from authsrv.server.access.diff import GRANT_COLUMNS, Diff, GrantRow
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Client, Grant, Resource, User
 from authsrv.server.core.db.statements import among
@@ -77,14 +76,15 @@ class Change:
         """Revoke what the change calls for, in the same transaction."""
         if self.diff.may_affect_grants():
             hold_off_new_grants(self.db)
-            # The change may be the review that a member of the portal waits for.
-            versions.outdate(self.db, Grant, Grant.awaited_members.is_not(None), revocation.live())
         result = reconcile.plan(self.db, self.diff)
         revocation.carry_out(self.db, self.actor, result.plan)
         self.db.flush()
         for row, audit in self._to_delete:
             audit()
             self.db.delete(row)
+        if self.diff.rules_before or self.diff.changed(Resource):
+            self.db.flush()
+            portal_members.admit_all_reviewed(self.db)
         return result
 
     def _watch_dirty_rows(self, *_: object) -> None:

@@ -17,9 +17,20 @@ from authsrv.server.access.refusals import NeedsReview, NeedsSecondFactor
 from authsrv.server.access.revocation import Narrowing, RevocationPlan
 from authsrv.server.clients import reviews
 from authsrv.server.core.db import versions
-from authsrv.server.core.db.models import Grant, PendingRequest, Resource
+from authsrv.server.core.db.models import Grant, PendingRequest, Resource, SignIn
 from authsrv.server.core.records import events
 from authsrv.server.resources import portal
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The parties of a grant that is only being considered."""
+
+    user_id: str | None
+    client_id: str
+    redirect_uri: str
+    sign_in: SignIn | None
+
 
 Parent = Grant | PendingRequest
 """A grant of the portal, or the request for one."""
@@ -49,14 +60,14 @@ class Judged:
         return self.refusal is None or self.awaits_review
 
 
-def facts_for(db: Session, parent: Parent, member: Resource, scopes: Sequence[str]) -> Facts:
+def _facts_for(db: Session, parent: Parent | Proposal, member: Resource, scopes: Sequence[str]) -> Facts:
     proposed = GrantFacts(grant_kinds.PORTAL_MEMBER.name, scopes, parent.redirect_uri, parent.sign_in)
     return facts.read(db, proposed, parent.user_id, parent.client_id, member.id)
 
 
-def judge(db: Session, parent: Parent, member: Resource, wanted: Sequence[str]) -> Judged:
+def judge(db: Session, parent: Parent | Proposal, member: Resource, wanted: Sequence[str]) -> Judged:
     try:
-        return Judged(member, entitlement.judge(facts_for(db, parent, member, wanted)).scopes)
+        return Judged(member, entitlement.judge(_facts_for(db, parent, member, wanted)).scopes)
     except (NeedsReview, NeedsSecondFactor) as refusal:
         return Judged(member, refusal.scopes, refusal)
     except Refusal as refusal:
@@ -73,18 +84,18 @@ def grants_of(db: Session, parent_ids: Collection[str]) -> Sequence[Grant]:
     return db.scalars(select(Grant).where(revocation.live(), *of_parents).order_by(Grant.id)).all()
 
 
-def choose(db: Session, parent: Grant, choices: Choices, shown: Collection[str]) -> None:
-    """Make the grant open what the user has ticked. A member whose id is not in `shown` stays as it is.
+def choose(db: Session, parent: Grant, choices: Choices, touched: Collection[str]) -> None:
+    """Make the grant open what the user has ticked. A member whose id is not in `touched` stays as it is.
 
     The caller holds the grant lock and the parent's row.
     """
     held = {grant.resource_id: grant for grant in grants_of(db, [parent.id])}
     awaited = {
-        member_id: names for member_id, names in (parent.awaited_members or {}).items() if member_id not in shown
+        member_id: names for member_id, names in (parent.awaited_members or {}).items() if member_id not in touched
     }
     plan = RevocationPlan()
     for member in portal.members(db):
-        if member.id not in shown:
+        if member.id not in touched:
             continue
         grant = held.get(member.id)
         judged = judge(db, parent, member, choices[member.id]) if member.id in choices else None
@@ -127,6 +138,30 @@ def admit_reviewed(db: Session, parent: Grant) -> None:
     if parent.awaited_members and still_awaited != parent.awaited_members:
         parent.awaited_members = still_awaited or None
         db.flush()
+        versions.outdate(db, Grant, Grant.id == parent.id)
+
+
+def admit_all_reviewed(db: Session) -> None:
+    """For a change of policy, so that whatever is withdrawn afterwards finds these grants. It holds the grant lock."""
+    awaiting = select(Grant).where(Grant.awaited_members.is_not(None), revocation.live())
+    for parent in db.scalars(awaiting.order_by(Grant.id).with_for_update()).all():
+        admit_reviewed(db, parent)
+
+
+def renew_review_requests(db: Session, parent: Grant) -> None:
+    """A request for a review expires, and one user can have only so many."""
+    for member_id in list(parent.awaited_members or ())[: reviews.MAX_PER_USER]:
+        member = db.get(Resource, member_id)
+        if member and parent.user:
+            reviews.ask(db, parent.user, parent.client, member, parent.id)
+
+
+def _was_limited_to_reading(db: Session, parent: Grant, member: Resource) -> bool:
+    """That choice at the member's own URL limits the app's earlier sign-ins, and so this one."""
+    parties = (Grant.user_id == parent.user_id, Grant.client_id == parent.client_id, Grant.resource_id == member.id)
+    is_later = Grant.created_at > parent.created_at
+    limited = select(Grant.id).where(*parties, Grant.read_only, is_later | (Grant.parent_id == parent.id))
+    return db.scalar(limited.limit(1)) is not None
 
 
 def _add(db: Session, parent: Grant, judged: Judged) -> None:
@@ -141,7 +176,7 @@ def _add(db: Session, parent: Grant, judged: Judged) -> None:
         scopes=judged.scopes,
         asked_scopes=[],
         sign_in=parent.sign_in,
-        read_only=parent.read_only,
+        read_only=parent.read_only or _was_limited_to_reading(db, parent, judged.member),
         expires_at=parent.expires_at,
     )
     db.add(grant)

@@ -203,7 +203,8 @@ def _ids_by_value(values: dict[str, T]) -> dict[T, list[str]]:
 
 def _lock(db: Session, grant_ids: Collection[str]) -> None:
     if grant_ids:
-        locked = select(Grant.id).where(among(db, Grant.id, grant_ids)).order_by(Grant.id).with_for_update()
+        parents_first = (Grant.parent_id.is_not(None), Grant.id)
+        locked = select(Grant.id).where(among(db, Grant.id, grant_ids)).order_by(*parents_first).with_for_update()
         db.connection().execute(select(func.count()).select_from(locked.subquery()))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from authsrv.guard import Caller
-from authsrv.guard.call.request import Request
+from authsrv.guard.call.request import FROM_PORTAL, Request
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.steps.connection import RequestCredentials, RequiredConnection
@@ -19,7 +19,7 @@ from authsrv.protocol.mcp.jsonrpc import JsonObject, RpcError
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import records, structured_output
-from authsrv.proxy.backends.base import FROM_PORTAL, UpstreamBackend
+from authsrv.proxy.backends.base import UpstreamBackend
 from authsrv.proxy.backends.outbox import Outbox
 from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.backends.stdio import failures, own_listing, revisions

@@ -5,6 +5,7 @@ one user's process has said is ever shown to another.
 """
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -100,4 +101,9 @@ class KnownOffers:
 
 
 def _cache_key(key: ChildKey, client: Sender, services: Collection[str]) -> tuple[object, ...]:
-    return key, client.is_modern, jsontext.encode_message(client.capabilities), frozenset(services)
+    return (
+        key,
+        client.is_modern,
+        hashlib.sha256(jsontext.encode_message(client.capabilities)).digest(),
+        frozenset(services),
+    )

@@ -37,6 +37,8 @@ def bring_up_to_date(db: Session, issuer: str) -> None:
 
 def note_settings(op: Operation, resource: Resource, *, was_member: bool) -> None:
     """Call this when a resource is added or changed. It checks what the portal needs, and has every process follow."""
+    for target in resource.exchanges:
+        resources.refuse_portal(op.db, target)
     if resource.portal and resource.sign_in:
         raise InputError("an MCP server with an app's own login cannot be in the portal, which is for our own users")
     if resource.portal and resource.served_path is None:

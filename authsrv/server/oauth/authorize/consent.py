@@ -44,6 +44,7 @@ class ConsentAnswer:
     """It holds even if it is no longer offered, since the user must never get more than they chose."""
     organization_id: str | None = None
     servers: Sequence[str] = ()
+    """This and the next are as in `Ticks`."""
     server_scopes: Sequence[str] = ()
 
     @property
@@ -121,7 +122,7 @@ def _chosen_members(db: Session, pending: PendingRequest, answer: ConsentAnswer)
     if pending.resource_id != resources.PORTAL:
         return {}
     try:
-        choices = member_offers.chosen(db, pending, answer.member_ticks)
+        choices = member_offers.chosen(member_offers.on_offer(db, pending), answer.member_ticks)
     except InputError as error:
         raise UnusableAnswerError(question(db, pending), str(error)) from None
     if not choices:
@@ -224,7 +225,7 @@ def _record_answer(db: Session, instance: Instance, pending: PendingRequest, ans
     grant = _make_grant(db, instance, pending, chosen, organization, read_only=answer.read_only, was_asked=True)
     grant.remembered = _may_remember(db, pending)
     if members:
-        portal_members.choose(db, grant, members, shown=members)
+        portal_members.choose(db, grant, members, touched=members)
     if answer.read_only:
         _limit_earlier_grants(db, pending, members)
 

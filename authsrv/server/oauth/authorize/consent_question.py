@@ -11,7 +11,7 @@ from authsrv.protocol.oauth import redirects
 from authsrv.protocol.oauth.policy import PolicyDecision
 from authsrv.protocol.oauth.scopes import OPENID, PERSONAL
 from authsrv.server import resources
-from authsrv.server.access import entitlement, revocation
+from authsrv.server.access import entitlement, portal_members, revocation
 from authsrv.server.clients import logos, lookup, rulebook
 from authsrv.server.core.db.models import Grant, Organization, PendingRequest, Provider, Tool, User
 from authsrv.server.oauth.authorize import connecting, member_offers, warnings
@@ -138,8 +138,11 @@ def _read_only_offer(db: Session, pending: PendingRequest) -> bool | None:
     on_offer = [organization["id"] for organization in pending.organizations] or [""]
     if any(latest_by_organization.get(organization_id) for organization_id in on_offer):
         return True
-    if pending.resource_id == resources.PORTAL:
-        return False
+    if pending.resource_id == resources.PORTAL:  # A choice at a member's own URL may have limited that member.
+        parents = db.scalars(
+            select(Grant.id).where(*earlier_grants(pending)).order_by(Grant.created_at.desc()).limit(1)
+        )
+        return any(grant.read_only for grant in portal_members.grants_of(db, parents.all()))
     knows_tools = db.scalar(select(Tool.name).where(Tool.resource_id == pending.resource_id).limit(1)) is not None
     return False if knows_tools and enforcement.is_enforced(pending.resource) else None
 

@@ -1,6 +1,6 @@
 """The portal's members as checkboxes, at consent and at /account, and reading what the user has ticked."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import Asker
+from authsrv.protocol.oauth.params import Params
 from authsrv.server import resources
 from authsrv.server.access import entitlement, portal_members
 from authsrv.server.access.portal_members import Choices, Judged, Parent
@@ -21,13 +22,23 @@ from authsrv.server.tools import enforcement, rulebooks
 class Ticks:
     """What a form has ticked."""
 
-    servers: Collection[str]
-    """Short names."""
-    scopes: Collection[str]
-    """Each is a short name, a space and a scope."""
+    servers: Sequence[str] = ()
+    """The members' ids."""
+    scopes: Sequence[str] = ()
+    """Each is a member's id, a space and a scope."""
 
-    def scopes_of(self, judged: Judged) -> list[str]:
-        return [name for name in judged.scopes if f"{judged.member.short_name} {name}" in self.scopes]
+    @classmethod
+    def of_form(cls, form: Params) -> "Ticks":
+        """The boxes have short names. The form says whose each was, since an admin may have renamed it meanwhile."""
+        ids = dict(offered.partition(" ")[::2] for offered in form.all("offered"))
+        scopes = [ticked.partition(" ") for ticked in form.all("server_scope")]
+        return cls(
+            [ids[name] for name in form.all("server") if name in ids],
+            [f"{ids[name]} {scope}" for name, _, scope in scopes if name in ids],
+        )
+
+    def scopes_of(self, member_id: str) -> set[str]:
+        return {ticked.partition(" ")[2] for ticked in self.scopes if ticked.startswith(f"{member_id} ")}
 
 
 @dataclass(frozen=True)
@@ -99,8 +110,8 @@ def first_ticks(offers: Sequence[MemberOffer]) -> Ticks:
     """Every member, with the scopes that a client which names none would be asking for."""
     members = [offer.judged for offer in offers if offer.judged.can_be_ticked]
     return Ticks(
-        [str(judged.member.short_name) for judged in members],
-        [f"{judged.member.short_name} {name}" for judged in members for name in default_scopes(judged)],
+        [judged.member.id for judged in members],
+        [f"{judged.member.id} {name}" for judged in members for name in default_scopes(judged)],
     )
 
 
@@ -109,14 +120,15 @@ def default_scopes(judged: Judged) -> list[str]:
     return judged.scopes if judged.member.tick_all or not defaults else defaults
 
 
-def chosen(db: Session, parent: Parent, ticks: Ticks) -> Choices:
+def chosen(offered: Sequence[Judged], ticks: Ticks) -> Choices:
     """A member that the user may not tick is left out. Raises InputError if one has none of its scopes ticked."""
     choices = {}
-    for judged in on_offer(db, parent):
+    for judged in offered:
         member = judged.member
-        if member.short_name not in ticks.servers or not judged.can_be_ticked:
+        if member.id not in ticks.servers or not judged.can_be_ticked:
             continue
-        choices[member.id] = ticks.scopes_of(judged)
+        ticked_scopes = ticks.scopes_of(member.id)
+        choices[member.id] = [name for name in judged.scopes if name in ticked_scopes]
         if judged.scopes and not choices[member.id]:
             raise InputError(f"Tick at least one permission for {member.name or member.short_name}, or untick it.")
     return choices

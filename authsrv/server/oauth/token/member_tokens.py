@@ -12,6 +12,7 @@ from authsrv.protocol.mcp.portal import MemberToken, MemberTokens
 from authsrv.protocol.oauth import jwt
 from authsrv.server import resources
 from authsrv.server.access import entitlement, portal_members, revocation
+from authsrv.server.clients import metadata
 from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import hold_off_revocations
 from authsrv.server.core.db.models import Grant
@@ -37,11 +38,15 @@ def issue(db: Session, instance: Instance, public_id: str, jkt: str | None) -> M
     if parent is None:
         return None
     portal_members.admit_reviewed(db, parent)
+    portal_members.renew_review_requests(db, parent)
+    # A public client that began without a key can bring any key to a refresh, and so can a thief.
+    must_authenticate = parent.used_key or metadata.NONE not in parent.client.auth_methods
+    is_sender_constrained = jkt is not None and (parent.jkt is not None or must_authenticate)
     now = int(clock.now())
     # They end with the client's own latest token.
     expires_at = max(int(min(now + instance.settings.access_token_ttl, parent.tokens_expire_at - 1)), now + _SHORTEST)
     grants = portal_members.grants_of(db, [parent.id])
-    issued = [_token_for(db, instance, grant, jkt, expires_at) for grant in grants]
+    issued = [_token_for(db, instance, grant, jkt, is_sender_constrained, expires_at) for grant in grants]
     issued += [
         MemberToken(awaited, problem=_AWAITS_REVIEW, awaits_review=True) for awaited in parent.awaited_members or ()
     ]
@@ -54,7 +59,9 @@ def issue(db: Session, instance: Instance, public_id: str, jkt: str | None) -> M
     )
 
 
-def _token_for(db: Session, instance: Instance, grant: Grant, jkt: str | None, expires_at: int) -> MemberToken:
+def _token_for(
+    db: Session, instance: Instance, grant: Grant, jkt: str | None, is_sender_constrained: bool, expires_at: int
+) -> MemberToken:
     stored = stored_grants.find(db, grant.id, lock=True)
     if stored is None or not stored.is_live:
         return MemberToken(grant.resource_id, problem="Its access has just ended.")
@@ -65,7 +72,7 @@ def _token_for(db: Session, instance: Instance, grant: Grant, jkt: str | None, e
         entitled = entitlement.judge(facts)
     except Refusal as refusal:
         return MemberToken(grant.resource_id, problem=refusal.description)
-    if entitled.needs_dpop and jkt is None:
+    if entitled.needs_dpop and not is_sender_constrained:
         return MemberToken(grant.resource_id, problem=_NEEDS_DPOP)
     if stored.read_only and not enforcement.can_limit_to_reading(grant.resource):
         return MemberToken(grant.resource_id, problem=_NOT_READ_ONLY)

@@ -21,7 +21,7 @@ from authsrv.server.manage.people import own_login, provisioning
 from authsrv.server.manage.people.users import UserView, access_from_providers, groups_from_providers
 from authsrv.server.manage.records import attempts, audit, grants
 from authsrv.server.manage.servers import health, snippets
-from authsrv.server.resources import built_in, stored
+from authsrv.server.resources import built_in, portal, stored
 from authsrv.server.tools import call_tallies, enforcement, rulebooks
 from authsrv.server.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
@@ -50,6 +50,7 @@ async def resource(visitor: Staff) -> Response:
         in_use = grants.search_grants(db, Search(q=found.url, limit=_MAX_LISTED))
         return {
             "resource": found,
+            "is_member": portal.is_member(found) and portal.find(db) is not None,
             "default_verdict": found.default_verdict or book.options.default,
             "rules": rules[:_MAX_LISTED],
             "more_rules": len(rules[_MAX_LISTED:]),

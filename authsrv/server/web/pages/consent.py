@@ -13,6 +13,7 @@ from authsrv.server.core import redirect_state
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.records import attempts
 from authsrv.server.oauth.authorize import connecting, consent, dispatch
+from authsrv.server.oauth.authorize.member_offers import Ticks
 from authsrv.server.web import requests
 from authsrv.server.web.pages import next_page
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
@@ -28,13 +29,14 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
     decision = form.get("decision")
     if decision not in ("allow", "deny"):
         raise malformed("Choose Allow or Deny.")
+    ticks = Ticks.of_form(form)
     answer = consent.ConsentAnswer(
         allow=decision == "allow",
         ticked=form.all("scope"),
         read_only=bool(form.get("read_only")),
         organization_id=form.get("organization"),
-        servers=form.all("server"),
-        server_scopes=form.all("server_scope"),
+        servers=ticks.servers,
+        server_scopes=ticks.scopes,
     )
     return await next_page.after_consent(visitor, form.require("request"), answer, form.get("then"))
 

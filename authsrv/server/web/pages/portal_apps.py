@@ -26,10 +26,8 @@ async def show(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
         return await ask_to_sign_in(visitor, f"/account/servers?{query.encode()}")
     app = await visitor.instance.database.read(portal_apps.describe, visitor.user, _which(query))
-    ticks = app.ticks
-    if wanted := query.get("server"):
-        wanted_scopes = [f"{wanted} {name}" for name in " ".join(query.all("scope")).split()]
-        ticks = Ticks([*ticks.servers, wanted], [*ticks.scopes, *wanted_scopes])
+    wanted = query.get("server")
+    ticks = app.first_ticks(wanted, " ".join(query.all("scope")).split())
     return visitor.page("portal_app.html", app=app, which=_which(query), ticks=ticks, wanted=wanted, problem=None)
 
 
@@ -37,13 +35,16 @@ async def show(visitor: AnyVisitor) -> Response:
 async def save(visitor: AnyVisitor) -> Response:
     database = visitor.instance.database
     form = await visitor.form(limit=requests.MAX_LONG_FORM)
-    ticks = Ticks(form.all("server"), form.all("server_scope"))
+    before = Ticks(form.all("held_server"), form.all("held_scope"))
+    ticks = Ticks.of_form(form)
+    user = visitor.signed_in
+    sign_in = visitor.session.sign_in if visitor.session else None
     try:
-        await database.write(portal_apps.change, visitor.signed_in, _which(form), ticks, form.all("shown"))
+        await database.write(portal_apps.change, user, sign_in, _which(form), before, ticks)
     except NotFoundError:
         raise
     except InputError as error:
-        app = await database.read(portal_apps.describe, visitor.signed_in, _which(form))
+        app = await database.read(portal_apps.describe, user, _which(form))
         values = {"app": app, "which": _which(form), "ticks": ticks, "wanted": None, "problem": str(error)}
         return visitor.page("portal_app.html", 400, None, **values)
     return render.go_to(visitor.request, "/account?done=servers")

@@ -34,7 +34,7 @@ async def show(visitor: AnyVisitor) -> Response:
         servers=matching[start:end],
         total=len(usable),
         portal=await read(portal.find) if members and not words and not start else None,
-        members=members,
+        members=sorted(members, key=lambda member: str(member.short_name)),
         words=words,
         next_key=keys[end] if end < len(keys) else None,
         steps_for=snippets.to_connect,
