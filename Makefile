@@ -3,7 +3,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE  # Tests start many processes, and each would compile anew.
 # The python3.N with the highest N on PATH.
 NEWEST ?= $(shell for n in $$(seq 20 -1 11); do command -v python3.$$n && break; done)
-FUZZED ?= urls documents messages challenges arguments shown_text tool_patterns server_files logins replies times
+FUZZED ?= urls documents messages challenges arguments shown_text tool_patterns conditions server_files logins replies times
 RELEASES := .venv-0.1.0/.ready .venv-0.2.0/.ready
 COMMIT_0.1.0 := 72782c8
 COMMIT_0.2.0 := 00e9847

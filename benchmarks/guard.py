@@ -13,7 +13,8 @@ from mcp.server.auth.middleware.bearer_auth import RequireAuthMiddleware
 
 from authsrv.guard import Guard
 from authsrv.guard.testing import FakeIssuer
-from benchmarks.tool_rules import GROUPS, thousand_rules
+from authsrv.protocol.mcp.tools import Viewer
+from benchmarks.tool_rules import GROUPS, thousand_rules, with_conditions
 
 ISSUER = "https://auth.test"
 RESOURCE = "https://notes.test/mcp"
@@ -94,13 +95,21 @@ async def compare_cpu(guard, issuer):
     return ratios["seen before"] >= 8
 
 
-async def compare_with_rules(*, limited):
+def learn_add(guard):
+    schema = {"type": "object", "properties": {"text": {"type": "string"}}}
+    listed = [{"name": "add", "inputSchema": schema, "annotations": {"destructiveHint": False}}]
+    guard.link.tool_rules.observe(listed, Viewer("alice", "test-client", None), is_first_page=True, is_last_page=True)
+
+
+async def compare_with_rules(case, rules):
     """Return how many times the guard's cost FastMCP adds, with 1,000 rules and the call log."""
     options = {"scopes": SCOPES[:1], "tools": {"add": SCOPES[1:]}, "secret": "authsrv_rs_benchmark"}
     guard = Guard(bare, issuer=ISSUER, resource=RESOURCE, **options)
     with FakeIssuer(guard) as issuer:
-        for rule in thousand_rules(limited=limited):
+        for rule in rules:
             issuer.add_tool_rule(**rule)
+        await guard.link.tokens.revocations.catch_up()
+        learn_add(guard)
         apps = {"bare": bare, "guard": guard, "FastMCP": fastmcp(issuer.key)}
         one_token = [issuer.token(scopes=SCOPES, groups=GROUPS)] * 2000
         rounds = [[await microseconds(app, one_token) for app in apps.values()] for _ in range(15)]
@@ -110,9 +119,37 @@ async def compare_with_rules(*, limited):
     baseline, *totals = map(min, zip(*rounds, strict=True))
     ours, theirs = (total - baseline for total in totals)
     ratio = theirs / ours
-    case = "the same, counted against a limit" if limited else "with 1,000 rules and the log"
     print(f"{case}: guard {ours:.1f} µs, FastMCP {theirs:.1f} µs, FastMCP ÷ guard {ratio:.1f}")
     return ratio
+
+
+async def compare_large_argument():
+    """Return how many times the cost of a 15 MiB argument grows when conditions name it."""
+    body = json.dumps(CALL | {"params": {"name": "add", "arguments": {"text": "Buy milk. " * (15 * 2**20 // 10)}}})
+    headers = [(name, b"%d" % len(body) if name == b"content-length" else value) for name, value in HEADERS]
+
+    async def receive_large():
+        return {"type": "http.request", "body": encoded}
+
+    encoded = body.encode()
+    guard = Guard(bare, issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_benchmark")
+    milliseconds = []
+    with FakeIssuer(guard) as issuer:
+        headers.append((b"authorization", b"Bearer " + issuer.token().encode()))
+        scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b"", "headers": headers}
+        for conditions in ([], ["text like *milk*", "text under /a", "text in a,b", "text host a.test"]):
+            issuer.add_tool_rule("add", per_minute=1000, when=conditions)
+            await guard.link.tokens.revocations.catch_up()
+            learn_add(guard)
+            rounds = []
+            for _ in range(15):
+                start = time.process_time()
+                await guard(dict(scope), receive_large, send)
+                rounds.append((time.process_time() - start) * 1000)
+            milliseconds.append(min(rounds))
+        await guard.aclose()
+    print("a 15 MiB argument: {:.1f} ms, and {:.1f} ms under four conditions".format(*milliseconds))
+    return milliseconds[1] / milliseconds[0]
 
 
 async def measure_memory(guard, issuer):
@@ -133,8 +170,11 @@ async def main():
         met_target = await benchmark(guard, issuer)
     await guard.aclose()
     if benchmark is compare_cpu:
-        met_target &= await compare_with_rules(limited=False) >= 5
-        await compare_with_rules(limited=True)
+        rules = thousand_rules(limited=False)
+        met_target &= await compare_with_rules("with 1,000 rules and the log", rules) >= 5
+        met_target &= await compare_with_rules("the same, 100 with conditions", with_conditions(rules)) >= 5
+        await compare_with_rules("with 1,000 rules, counted against a limit", thousand_rules())
+        met_target &= await compare_large_argument() <= 1.1
     return met_target
 
 

@@ -4,6 +4,13 @@ GROUPS = ["team1", "staff"]
 """The caller's."""
 
 
+def with_conditions(rules):
+    """Give 100 of the rules a condition. One of those is for the tool `add` and its caller, and is judged each time."""
+    condition = {"unless": ["text like Buy*"]}
+    for_add = {"pattern": "add", "verdict": "deny", "groups": ["staff"], "when": ["text = Sell everything"]}
+    return [*rules[:900], for_add, *(rule | condition for rule in rules[901:])]
+
+
 def thousand_rules(*, limited=True):
     """Names, globs and classes, for groups and for clients. Two allow the tool `add`, and one may limit it."""
     rules = [

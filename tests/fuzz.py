@@ -21,7 +21,8 @@ with atheris.instrument_imports(include=["authsrv"]):
     from authsrv.protocol import jsontext, text
     from authsrv.protocol import urls as url_rules
     from authsrv.protocol.errors import InputError
-    from authsrv.protocol.mcp import approvals, sse, tool_rules, tools
+    from authsrv.protocol.mcp import approvals, recorded, sse, tool_rules, tools
+    from authsrv.protocol.mcp import conditions as condition_rules
     from authsrv.protocol.mcp.jsonrpc import RpcError
     from authsrv.protocol.mcp.judge import Judge
     from authsrv.protocol.mcp.targets import Target
@@ -117,6 +118,29 @@ def tool_patterns(data):
                 assert verdict("ask", "allow") == verdict("ask", "deny") == "ask"
 
 
+def conditions(data):
+    """A condition reads back as it is stored, and no arguments meet both it and its opposite."""
+    typed, _, sent = data.decode(errors="surrogateescape").partition("\n")
+    with suppress(InputError):
+        condition = condition_rules.parse(typed)
+        written = (str(condition),)
+        assert condition_rules.parse(*written) == condition_rules.stored(*written) == condition
+        given = jsontext.loads(sent.encode(errors="surrogateescape"), exact=True)
+        schema = given.get("schema") if isinstance(given, dict) else None
+        declared = tools.declared_arguments([{"inputSchema": schema or {"properties": {"a": {}, "b": {}}}}])
+        known = {"t": tools.KnownTool("write", "write", "", arguments=declared)}
+
+        def passes(**condition):
+            rule = ToolRule("1", "t", "deny", record=("a", "a.b"), **condition)
+            judge = Judge(Rulebook(rules=(rule,), tools=known))
+            asker = Asker(frozenset(), "", subject="u")
+            if kept := judge.arguments_to_record(Target("tool", "t"), asker, given):
+                json.dumps(recorded.for_showing(kept), ensure_ascii=False, allow_nan=False).encode()
+            return judge.decide(Target("tool", "t"), asker, arguments=given).allowed
+
+        assert not (passes(when=written) and passes(unless=written))
+
+
 def server_files(data):
     with suppress(InputError):
         for upstream in mcp_servers.parse(text.decode_file(data), "mcp.json"):
@@ -198,6 +222,14 @@ SEEDS = {
     arguments: ['{"b": [1.50, -0, 1e400, true, null], "a": {"\\u00e9": "x\\ud83d\\ude00"}}'],
     shown_text: [" a<b>&amp;\n\u202e\u05d0 1\t "],
     tool_patterns: ["delete_*\ndelete_note", "Class: Write\nx", "a?[b]\nax[b]", "*note\n0123456789ab_note"],
+    conditions: [
+        'a|b under /p/{user_id}, "/q,r"\n{"a": "/p/u/x", "b": ["/q,r"]}',
+        'a.b >= -0.5\n{"a": [{"b": 1e2}], "schema": {"properties": {"a": {"items": {"$ref": "#"}}, "b": {}}}}',
+        'a like x*?y\n{"a": "x1y"}',
+        'a in (1, true)\n{"a": true}',
+        'a host *.b.test\n{"a": "https://a.b.test/"}',
+        'a domain b.test\n{"a": "a@b.test"}',
+    ],
     server_files: [
         {"mcpServers": {"a": {"command": "npx -y 'a b'", "args": ["{user_dir}", 1], "env": {"K": "{connection:x}"}}}},
         {"servers": {"b": {"url": "https://b.test/mcp", "type": "http"}, "c": {"command": ["c"], "shared": True}}},

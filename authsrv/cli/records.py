@@ -61,6 +61,10 @@ def list_audit(
         shared.show_list(records, json, audit.KIND.listing.when_empty)
 
 
+def _in_one_line(arguments: dict[str, object] | None) -> str | None:
+    return jsontext.encode_message(arguments).decode() if arguments else None
+
+
 def list_calls(
     context: typer.Context,
     search: Annotated[str, typer.Argument(help="A reference, user, tool, client id or resource.")] = "",
@@ -84,7 +88,11 @@ def list_calls(
         found = KIND.listing.read_all(db, **filters, since=since, until=until)
         records = (call.model_dump(mode="json", exclude=hidden) for call in islice(found, limit))
         if not json:
-            records = (record | {"rule": rulebooks.describe_rule(db, record["rule"])} for record in records)
+            records = (
+                record
+                | {"rule": rulebooks.describe_rule(db, record["rule"]), "arguments": _in_one_line(record["arguments"])}
+                for record in records
+            )
         shared.show_list(records, json, KIND.listing.when_empty)
         if next(found, None):
             print(f"These are the newest {limit:,}. Raise --limit for more.", file=sys.stderr)

@@ -45,13 +45,18 @@ def explain(
     name: Annotated[str, typer.Argument(help="A tool's name, or resource:URI, prompt:NAME or method:NAME.")],
     user: Annotated[str, typer.Option(help="Who calls. Leave it out for a machine.")] = "",
     client: Annotated[str, typer.Option(help="The id of the client that calls.")] = "",
+    arguments: Annotated[str, typer.Option(help="The call's arguments, as a JSON object.", metavar="JSON")] = "",
+    organization: Annotated[str, typer.Option(help="The id of the caller's organization.")] = "",
     json: shared.Json = False,
 ) -> None:
     """Explain the verdict on one call."""
     from authsrv.server.manage.servers import tools
 
+    call = tools.TestedCall(
+        url=url, name=name, user=user, client=client, arguments=arguments, organization=organization
+    )
     with shared.snapshot(context) as db:
-        explanation = tools.explain(db, url, name, user, client)
+        explanation = tools.explain(db, call)
     shared.show(explanation.model_dump(exclude=None if json else {"notes", "rule"}), json, "\n".join(explanation.notes))
 
 

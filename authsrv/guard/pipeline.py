@@ -35,6 +35,7 @@ STEPS = [
     "limits:LimitsStep",  # Late, so that a call which another step refuses does not count.
     "approval:ApprovalStep",  # After every check, so that no approval is asked for, or spent, on a refused call.
     "connection:ConnectionStep",  # After the approval, so that no credential is released for a call that waits.
+    "limits:CountingStep",
     "timeline:TimelineStep",
     "list_changes:ListChangesStep",
     "tool_lists:ToolListsStep",  # Last, so that it sees a list before any entry is hidden.

@@ -4,6 +4,7 @@ with FakeIssuer(app) as issuer, TestClient(app) as client:
     client.post("/mcp", json=..., headers=issuer.headers("alice", scopes=["notes:read"]))
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 from urllib.parse import parse_qs, parse_qsl
@@ -21,8 +22,9 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.middleware import BackendGuard
 from authsrv.protocol import secret, urls
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import tool_rules, tools
+from authsrv.protocol.mcp import conditions, tool_rules, tools
 from authsrv.protocol.mcp.approvals import ApprovalQuestion
+from authsrv.protocol.mcp.limits import DAY, DailyAnswer, DailyQuestion
 from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.oauth import grant_types, jwt
 
@@ -48,6 +50,7 @@ class FakeIssuer:
         self._credentials: dict[tuple[str, str], str] = {}
         self._rulebook = Rulebook()
         self._classes: dict[str, tools.ToolClass] = {}
+        self._daily_counts: Counter[tuple[str, str]] = Counter()
         self._approvals = FakeApprovals(self.issuer)
 
     def __enter__(self) -> Self:
@@ -109,10 +112,16 @@ class FakeIssuer:
         users: config.Names = (),
         clients: config.Names = (),
         per_minute: int | None = None,
+        per_day: int | None = None,
+        when: str | Sequence[str] = (),
+        unless: str | Sequence[str] = (),
     ) -> None:
-        """Like `authsrv tool rule add`. The guard needs a secret=, which may be any that starts with authsrv_rs_."""
-        if verdict is None and per_minute is None:
-            raise InputError("a tool rule needs a verdict, or per_minute")
+        """Like `authsrv tool rule add`. The guard needs a secret=, which may be any that starts with authsrv_rs_.
+
+        A condition is in doubt until the tools have been listed once, as it is judged by the tool's schema.
+        """
+        if verdict is None and per_minute is None and per_day is None:
+            raise InputError("a tool rule needs a verdict, per_minute or per_day")
         rule = ToolRule(
             id=secret.new_id(),
             pattern=tool_rules.parse_pattern(pattern),
@@ -122,6 +131,9 @@ class FakeIssuer:
             users=tuple(config.strings("users", users)),
             clients=tuple(config.strings("clients", clients)),
             per_minute=per_minute,
+            per_day=per_day,
+            when=conditions.parse_all([when] if isinstance(when, str) else when),
+            unless=conditions.parse_all([unless] if isinstance(unless, str) else unless),
         )
         self._change_rulebook(rules=(*self._rulebook.rules, rule))
 
@@ -195,6 +207,17 @@ class FakeIssuer:
         del claims["jti"]
         return httpx.Response(200, json={"access_token": self.token(**claims), "token_type": "Bearer"})
 
+    def _count_for_the_day(self, question: DailyQuestion) -> DailyAnswer:
+        """Its day never ends."""
+        wanted = Counter({(question.subject, rule_id): count for rule_id, count in question.calls.items()})
+        for rule in self._rulebook.rules:
+            key = (question.subject, rule.id)
+            if rule.per_day and key in wanted and self._daily_counts[key] + wanted[key] > rule.per_day:
+                return DailyAnswer(rule.id, DAY)
+        if not question.only_asks:
+            self._daily_counts += wanted
+        return DailyAnswer("")
+
     def _respond(self, request: httpx.Request) -> httpx.Response:
         endpoint = request.url.path.rpartition("/")[2]
         if endpoint == "jwks":
@@ -213,6 +236,9 @@ class FakeIssuer:
         if endpoint == "approvals":
             answer = self._approvals.answer(msgspec.json.decode(request.content, type=ApprovalQuestion))
             return httpx.Response(200, content=msgspec.json.encode(answer))
+        if endpoint == "daily-counts":
+            counted = self._count_for_the_day(msgspec.json.decode(request.content, type=DailyQuestion))
+            return httpx.Response(200, content=msgspec.json.encode(counted))
         if endpoint == "tools":
             self._learn(msgspec.json.decode(request.content, type=tools.ToolReport))
         if endpoint != "revocations":  # A report.

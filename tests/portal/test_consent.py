@@ -142,6 +142,10 @@ class TestWithTwoMembers:
             assert await one.tools() == ["crm_read_note", "wiki_read_note"]
             assert "ran" not in await one.says("wiki_delete_note")
         assert not wiki.got("tools/call")
+        await site.add_member("later")
+        await site.once_learned("later")
+        await save(site, server=["later"])
+        assert await session.tools() == ["later_read_note"]
 
     async def test_a_second_factor_holds_up_only_its_own_member(self, site, wiki):
         await site.change("wiki", second_factor=True)
@@ -350,6 +354,8 @@ async def test_a_server_with_its_own_guard_is_a_member_only_when_asked_and_gets_
     assert (claims["aud"], claims["scope"], claims["client_id"]) == (pad.url, "notes:read", site.app.id)
 
     await site.do("resources/set", url=pad.url, portal=False)
+    assert await session.tools() == OF_CRM + OF_WIKI
+    await site.do("resources/set", url=pad.url, portal=True)
     assert await session.tools() == OF_CRM + OF_WIKI
 
 

@@ -124,7 +124,7 @@ async def test_rules_approvals_the_log_and_revocations_work_with_release_0_2_0(l
     assert {call["outcome"] for call in live.cli("call", "list", "--json")} == {"ok", "waiting", "refused"}
 
 
-async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_keeps_rules_for_all_and_for_users(live, http):
+async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_is_given_each_new_kind_of_rule_safely(live, http):
     use_release(live, None)
     site = await Site.start(live, http)
     site.serve_guard(live, released_python("0.2.0"))
@@ -150,6 +150,13 @@ async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_keeps_rules_for_al
     await refuses_until_undone(
         f"tool rule add {site.url} w* --verdict deny --user alice --confirm", "tool rule remove {id}"
     )
+    for restriction in ("--verdict deny --when a=b", "--verdict ask --unless a=b", "--per-day 100"):
+        await refuses_until_undone(f"tool rule add {site.url} w* {restriction} --confirm", "tool rule remove {id}")
+    live.cli("tool", "rule", "add", site.url, "w*", "--verdict", "allow", "--when", "a=b", "--confirm")
+    live.cli("tool", "default", site.url, "deny")
+    [plain] = [rule for rule in live.cli("tool", "rule", "list", "--json") if rule["pattern"] == "whoami"]
+    live.cli("tool", "rule", "remove", plain["id"])
+    await eventually(is_refused)
 
 
 async def test_a_guard_refuses_a_server_of_0_1_0(live, http):

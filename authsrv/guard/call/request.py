@@ -59,7 +59,9 @@ class TokenState:
         self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
         self.gid = str(caller.claims.get("gid"))
         is_read_only = bool(caller.claims.get("read_only"))
-        self.asker = Asker(frozenset(caller.groups), caller.client_id, is_read_only, caller.subject)
+        self.asker = Asker(
+            frozenset(caller.groups), caller.client_id, is_read_only, caller.subject, caller.organization or ""
+        )
         self.viewer = Viewer(caller.subject, caller.client_id, caller.organization)
         self.tool_call_reported = False
 

@@ -15,7 +15,8 @@ from authsrv.guard.shares import SharedCap
 from authsrv.protocol import secret, text
 from authsrv.protocol.mcp import calls
 from authsrv.protocol.mcp.calls import Batch, Call, Receipt
-from authsrv.protocol.mcp.tool_rules import Limiter, ToolRule
+from authsrv.protocol.mcp.limits import Limiter
+from authsrv.protocol.mcp.tool_rules import ToolRule
 
 MAX_QUEUED = 60_000
 BEHIND_AT = 10_000

@@ -103,6 +103,7 @@ class IssuerLink:
             poll = self.tokens.revocations.poll.start()
             self.tokens.keys.keep_fresh()
             self.call_log.sending.resume()
+            self.tool_rules.minute_counts.sending.resume()
             next_poll_at = loop.time() + POLL_EVERY
             await asyncio.wait([poll], timeout=POLL_EVERY)
             self._end_requests()
@@ -128,6 +129,7 @@ class IssuerLink:
         await self.tokens.revocations.poll.stop()
         await self.tokens.keys.fetch.stop()
         await self.tool_rules.reporting.stop()
+        await self.tool_rules.minute_counts.sending.flush()
         await self.call_log.flush()
         await self.client.close()
 

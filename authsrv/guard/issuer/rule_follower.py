@@ -13,6 +13,7 @@ import msgspec
 
 from authsrv import clock
 from authsrv.guard.issuer.client import TIMEOUT, Issuer, UnreachableError
+from authsrv.guard.issuer.minute_counts import MinuteCounts
 from authsrv.guard.issuer.seen_tools import SeenTools
 from authsrv.guard.issuer.sent_tools import SentTools
 from authsrv.guard.issuer.uploads import UploadLoop
@@ -48,6 +49,7 @@ class RuleFollower:
         """Whether authsrv takes reports of tools and calls from this guard. That needs the secret."""
         self.reviews_changes = False
         self.sent = SentTools()
+        self.minute_counts = MinuteCounts(issuer)
         self._issuer = issuer
         self._listeners = listeners
         self._enforces = enforces
@@ -68,6 +70,7 @@ class RuleFollower:
     def retire(self) -> None:
         """Report nothing more."""
         self._is_retired = True
+        self.minute_counts.discard()
 
     def restricts(self, asker: Asker) -> bool:
         """True also while it is not known whether the resource has rules."""
@@ -116,6 +119,8 @@ class RuleFollower:
             self._renew_judge()
         if self._needs_confirming():
             self.reporting.start()
+        if self._judge.has_minute_limits:
+            await self.minute_counts.catch_up()
 
     async def _fetch(self, has_rules: bool) -> None:
         try:

@@ -40,6 +40,8 @@ class SeenTools:
                     continue
             sighting = tools.sighting_of(name, entries, viewer, in_first_list=in_first_list)
             sighting = replace(sighting, replaces=self._sent.digest(viewer, name))
+            if known is None or known.arguments is None or known.digest != sighting.digest:
+                sighting = replace(sighting, arguments=tools.declared_arguments(entries))
             digests[name] = sighting.digest
             updated = tools.after_sighting(known, sighting, reviews_changes=rulebook.reviews_changes)
             if updated is not known:

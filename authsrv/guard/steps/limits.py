@@ -1,33 +1,96 @@
-"""Counting calls against the rules that allow only so many a minute."""
+"""Counting calls against the rules that allow only so many a minute, or a day."""
 
 import math
+from collections import Counter
+from collections.abc import Awaitable
+
+import msgspec
 
 from authsrv.guard.call import refusing
 from authsrv.guard.call.request import Request
+from authsrv.guard.issuer.client import UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.log import log
 from authsrv.guard.steps.base import Step
-from authsrv.protocol.mcp.tool_rules import Limiter
+from authsrv.protocol import text
+from authsrv.protocol.mcp.limits import DailyAnswer, DailyQuestion
+
+_ANSWER_WITHIN = 12
+"""Longer than authsrv waits for a busy database."""
+_UNREACHABLE = "It has a daily limit, and the authorization server, which counts it, cannot be used just now."
 
 
 class LimitsStep(Step):
+    """Refuses a call that is past a limit, before anyone is asked to approve it."""
+
     needs_secret = True
 
-    def __init__(self, link: IssuerLink) -> None:
-        super().__init__(link)
-        self._limiter = Limiter()
-
-    def on_request(self, request: Request) -> None:
+    def on_request(self, request: Request) -> Awaitable[None] | None:
         """In a batch that is refused here, the calls before the refused one count."""
+        limiter = self.link.tool_rules.minute_counts.limiter
         for call in request.calls:
-            if call.limits and (reached := self._limiter.take(request.caller.subject, call.limits, call.entry.at)):
+            if call.limits and (reached := limiter.take(request.caller.subject, call.limits, call.entry.at)):
                 rule, seconds = reached
                 call.entry.rule = rule.id
                 wait = math.ceil(seconds)
                 why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {wait} s."
                 raise refusing.refusal_of(request, {call.message: call.refuse("limited", "rule", why)})
+        if request.asked_call and _has_daily_limit(request):
+            return _require_room_today(self.link, request, only_asks=True)
+        return None
 
     def on_end(self, request: Request) -> None:
         """A call that was not approved does not count, or waiting would use up the limit that it needs later."""
         if request.asked_call and not request.is_approved:
             for call in request.calls:
-                self._limiter.give_back(request.caller.subject, call.limits, call.entry.at)
+                self.link.tool_rules.minute_counts.limiter.give_back(request.caller.subject, call.limits, call.entry.at)
+
+
+class CountingStep(Step):
+    """Counts a call for all processes, once nothing else can keep it from running."""
+
+    needs_secret = True
+
+    def on_request(self, request: Request) -> Awaitable[None] | None:
+        if _has_daily_limit(request):
+            return self._count_for_the_day(request)
+        self._count_for_the_minute(request)
+        return None
+
+    async def _count_for_the_day(self, request: Request) -> None:
+        await _require_room_today(self.link, request, only_asks=False)
+        self._count_for_the_minute(request)
+
+    def _count_for_the_minute(self, request: Request) -> None:
+        for call in request.calls:
+            if call.limits and call.limits[0].per_minute:
+                self.link.tool_rules.minute_counts.share(request.caller.subject, call.limits, call.entry.at)
+
+
+def _has_daily_limit(request: Request) -> bool:
+    for call in request.calls:
+        for rule in call.limits:
+            if rule.per_day:
+                return True
+    return False
+
+
+async def _require_room_today(link: IssuerLink, request: Request, *, only_asks: bool) -> None:
+    subject = request.caller.subject
+    limits_by_call = {call: {rule.id: rule for rule in call.limits if rule.per_day} for call in request.calls}
+    wanted = Counter(rule_id for limits in limits_by_call.values() for rule_id in limits)
+    try:
+        question = msgspec.to_builtins(DailyQuestion(subject, dict(wanted), only_asks))
+        answered = await link.client.post_for(subject, "/daily-counts", _ANSWER_WITHIN, json=question)
+        answer = msgspec.convert(answered, DailyAnswer)
+    except (UnreachableError, msgspec.ValidationError) as error:
+        log.error("Cannot count a call against its daily limit: %s", error)
+        call = next(call for call, limits in limits_by_call.items() if limits)
+        why = call.refuse("refused", "issuer unreachable", _UNREACHABLE)
+        raise refusing.refusal_of(request, {call.message: why}) from None
+    for call, limits in limits_by_call.items():
+        if rule := limits.get(answer.reached):
+            call.entry.rule = rule.id
+            wait = text.describe_duration(answer.seconds_left)
+            why = f"You have reached the limit of {rule.per_day:,} a day. It starts afresh in {wait}, at 00:00 UTC."
+            raise refusing.refusal_of(request, {call.message: call.refuse("limited", "rule", why)})

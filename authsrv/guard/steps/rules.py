@@ -1,5 +1,6 @@
 """Tool rules: a call that the caller may not make is refused, and what they may not use is hidden from lists."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from authsrv.guard import refusals
@@ -16,7 +17,7 @@ from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.judge import MAX_URI, Judge
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.targets import Target, TargetKind
-from authsrv.protocol.mcp.tool_rules import Cause, Decision
+from authsrv.protocol.mcp.tool_rules import Asker, Cause, Decision, Fault
 
 _MAX_REFERENCES = 1000
 _MAX_REFERENCES_LENGTH = 200_000
@@ -69,7 +70,11 @@ class RulesStep(Step):
         errors = {}
         for call in calls:
             has_accepted = self.link.tool_rules.has_accepted(call.target, request.token_state.viewer)
-            decision = judge.decide(call.target, request.token_state.asker, has_accepted)
+            asker = request.token_state.asker
+            arguments = call.message.params.get("arguments")
+            decision = judge.decide(call.target, asker, has_accepted, arguments)
+            if judge.records_arguments:
+                call.entry.arguments = judge.arguments_to_record(call.target, asker, arguments)
             if not decision.allowed:
                 errors[call.message] = _refuse(request, call, decision)
                 continue
@@ -144,7 +149,7 @@ class RulesStep(Step):
             return Decision(False, "spelling")
         target = Target(kind, name)
         has_accepted = self.link.tool_rules.has_accepted(target, request.token_state.viewer)
-        return judge.decide(target, request.token_state.asker, has_accepted)
+        return judge.decide_at_best(target, request.token_state.asker, has_accepted)
 
     def _judge_for_reply(self) -> Judge:
         try:
@@ -174,7 +179,21 @@ def _judge_references(request: Request, judge: Judge, references: list[tuple[Mes
 def _refuse(request: Request, call: OpenCall, decision: Decision) -> str:
     call.entry.rule = decision.rule.id if decision.rule else ""
     why = _WHY_REFUSED[decision.cause].format(account=account_url(request.caller))
+    if decision.faults and call.target.kind == "tool":
+        why = _why_by_arguments(decision.faults, request.token_state.asker)
     return call.refuse("refused", decision.cause, why)
+
+
+def _why_by_arguments(faults: Sequence[Fault], asker: Asker) -> str:
+    """It never repeats a value, which may be long or hold instructions."""
+    said = ["Your admin limits its arguments."]
+    for fault in faults:
+        condition = fault.condition.replace("{user_id}", asker.subject)
+        if asker.organization:
+            condition = condition.replace("{organization}", asker.organization)
+        said.append(f"The argument {fault.argument} {fault.doubt or 'is not allowed as it is'}.")
+        said.append(f"What is allowed: {condition}." if fault.is_required else f"What is not allowed: {condition}.")
+    return " ".join(said)
 
 
 def _may_be_update(reply: Reply) -> bool:

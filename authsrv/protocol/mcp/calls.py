@@ -1,4 +1,4 @@
-"""The calls that a guard reports to authsrv's call log. A call's arguments and its result are never part of it."""
+"""The calls that a guard reports to authsrv's call log. Its result is never part of one."""
 
 from typing import Annotated, Literal, get_args
 
@@ -43,6 +43,8 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     decided_with: str = ""
     running_id: _Count = 0
     """Set once it has been reported as running. The report of its end then replaces that one."""
+    arguments: str = ""
+    """Only those that a rule records, as `recorded.py` writes them."""
 
 
 class Batch(msgspec.Struct):

@@ -3,6 +3,7 @@
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import Asker, ToolRule
+from authsrv.protocol.mcp.tools import KnownTool
 
 _ALL_LISTS = frozenset(("tools", "prompts", "resources"))
 _LISTS_BY_KIND = {"tool": {"tools"}, "prompt": {"prompts"}, "resource": {"resources"}, "method": set()}
@@ -19,7 +20,7 @@ class RulebookChange:
         self._changed_rules = [rule for rule in set(old.rules) ^ set(new.rules) if rule.verdict]
         # A tool that is seen for the first time is left out: the server tells its clients of that itself.
         known_to_both = old.tools.keys() & new.tools.keys()
-        self._reclassed = [name for name in known_to_both if old.tools[name].tool_class != new.tools[name].tool_class]
+        self._reclassed = [name for name in known_to_both if _as_judged(old.tools[name]) != _as_judged(new.tools[name])]
         self._for_everyone: set[str] = set()
         if old.default != new.default:
             self._for_everyone |= _ALL_LISTS
@@ -45,7 +46,11 @@ class RulebookChange:
 
     def _has_new_verdict(self, tool: str, asker: Asker) -> bool:
         target = Target("tool", tool)
-        return self._before.decide(target, asker).allowed != self._after.decide(target, asker).allowed
+        return self._before.decide_at_best(target, asker).allowed != self._after.decide_at_best(target, asker).allowed
+
+
+def _as_judged(tool: KnownTool) -> object:
+    return tool.tool_class, tool.arguments
 
 
 def _lists_governed_by(rule: ToolRule) -> set[str]:

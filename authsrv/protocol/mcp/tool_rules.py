@@ -1,8 +1,6 @@
 """Tool rules, which say who may call what, and the decisions that `judge.py` makes by them."""
 
-from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -17,8 +15,10 @@ VERDICTS = ("allow", "ask", "deny")
 MAX_RULES = 2000
 """For one resource."""
 MAX_PER_MINUTE = 100_000
-FEATURES = ("pause", "users")
-"""What a guard of this release tells authsrv that it enforces. One of 0.2.0 names nothing, and enforces neither."""
+MAX_PER_DAY = 100_000_000
+MAX_REMEMBER = 7 * 86400
+FEATURES = ("pause", "users", "conditions", "per_day")
+"""What a guard of this release tells authsrv that it enforces. One of 0.2.0 names nothing, and enforces none."""
 CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:read": ("read",),
     "class:write": ("write", "destructive"),
@@ -35,13 +35,14 @@ class Asker(NamedTuple):
     client_id: str
     read_only: bool = False
     subject: str = ""
+    organization: str = ""
 
 
 class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
     pattern: str
     verdict: str | None = None
-    """None for a rule that only limits calls. A verdict that this release does not know counts as `deny`."""
+    """None for a rule that only limits or records calls. A verdict that this release does not know counts as `deny`."""
     groups: tuple[str, ...] = ()
     except_groups: tuple[str, ...] = ()
     clients: tuple[str, ...] = ()
@@ -52,6 +53,23 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     """Their ids."""
     user_names: tuple[str, ...] = ()
     """Only for showing the rule."""
+    when: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+    """Conditions, as `conditions.py` writes them. The rule applies if all of `when` are true, and none of these."""
+    record: tuple[str, ...] = ()
+    remember: int = 0
+    """The seconds for which a yes may cover calls that are alike."""
+    vary: tuple[str, ...] = ()
+    """The arguments in which those calls may differ."""
+    per_day: int | None = None
+
+    @property
+    def has_conditions(self) -> bool:
+        return bool(self.when or self.unless)
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.per_minute or self.per_day)
 
     def applies_to(self, asker: Asker) -> bool:
         if self.users and asker.subject not in self.users:
@@ -69,9 +87,10 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         """Such as: deny class:write for interns"""
-        words = [self.verdict or "limit", self.pattern]
-        if self.per_minute:
-            words.append(f"to {self.per_minute:,} a minute")
+        words = [self.verdict or ("limit" if self.has_limit else "record"), self.pattern]
+        limits = ((self.per_minute, "minute"), (self.per_day, "day"))
+        if self.has_limit:
+            words.append("to " + " and ".join(f"{number:,} a {period}" for number, period in limits if number))
         if self.users:
             words.append(f"for the user {' or '.join(self.user_names)}")
         if self.groups:
@@ -80,10 +99,20 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
             words.append(f"except for {', '.join(self.except_groups)}")
         if self.clients:
             words.append(f"with {', '.join(self.clients)}")
+        if self.when:
+            words.append(f"when {' and '.join(self.when)}")
+        if self.unless:
+            words.append(f"unless {' or '.join(self.unless)}")
         if self.approver_groups:
             words.append(f"approved by {' or '.join(self.approver_groups)}")
         if self.passkey:
             words.append("using a passkey")
+        if self.remember:
+            words.append(f"remembered for {text.describe_duration(self.remember)}")
+        if self.vary:
+            words.append(f"with any {', '.join(self.vary)}")
+        if self.record:
+            words.append(f"keeping {', '.join(self.record)}")
         return " ".join(words)
 
 
@@ -104,21 +133,27 @@ class Rulebook(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Conditions:
+class ApprovalTerms:
     """Who must approve a call, and how."""
 
     approver_groups: tuple[tuple[str, ...], ...] = ()
     """The groups of each rule that names some. With none, the calling user decides."""
     passkey: bool = False
+    remember: int = 0
+    vary: tuple[str, ...] = ()
+    """These two are as in a rule. Of several rules, they are what all allow."""
 
     @classmethod
-    def of(cls, rule: ToolRule) -> "Conditions":
-        return cls((rule.approver_groups,) if rule.approver_groups else (), rule.passkey)
+    def of(cls, rule: ToolRule) -> "ApprovalTerms":
+        return cls((rule.approver_groups,) if rule.approver_groups else (), rule.passkey, rule.remember, rule.vary)
 
     @classmethod
-    def all_of(cls, several: Sequence["Conditions"]) -> "Conditions":
-        approver_groups = {groups for conditions in several for groups in conditions.approver_groups}
-        return cls(tuple(sorted(approver_groups)), any(conditions.passkey for conditions in several))
+    def all_of(cls, several: Sequence["ApprovalTerms"]) -> "ApprovalTerms":
+        approver_groups = {groups for terms in several for groups in terms.approver_groups}
+        passkey = any(terms.passkey for terms in several)
+        remember = 0 if passkey else min(terms.remember for terms in several)
+        vary = [path for path in several[0].vary if remember and all(path in terms.vary for terms in several)]
+        return cls(tuple(sorted(approver_groups)), passkey, remember, tuple(vary))
 
     def admit_approver(self, groups: Collection[str]) -> bool:
         """An approver must be in one group of every rule that names some."""
@@ -130,6 +165,23 @@ class Conditions:
         return "a member of " + ", and of ".join(" or ".join(groups) for groups in self.approver_groups)
 
 
+class Fault(NamedTuple):
+    """A condition by which a call was refused or asked about."""
+
+    condition: str
+    is_required: bool
+    """The call would have passed if the condition were true. Otherwise it would have if it were false."""
+    argument: str
+    doubt: str
+    """Why the argument could not be judged. Empty if it could."""
+
+    def __str__(self) -> str:
+        """For an approver or an admin."""
+        if self.doubt:
+            return f"“{self.condition}” is in doubt: {self.argument} {self.doubt}"
+        return f"“{self.condition}” is {'not ' if self.is_required else ''}true of {self.argument}"
+
+
 class Decision(msgspec.Struct, frozen=True):
     allowed: bool
     cause: Cause
@@ -137,8 +189,11 @@ class Decision(msgspec.Struct, frozen=True):
     """The rule that won, if the cause is a rule."""
     limits: tuple[ToolRule, ...] = ()
     """The matching rules that limit calls, the lowest first."""
-    asks: Conditions | None = None
+    asks: ApprovalTerms | None = None
     """Set if the call is allowed only with an approval."""
+    asking: tuple[ToolRule, ...] = ()
+    """The rules that ask for it."""
+    faults: tuple[Fault, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -169,41 +224,3 @@ def parse_pattern(typed: str) -> str:
     if "," in pattern and prefix != "resource":
         raise InputError("a pattern has no comma; add one rule for each tool, or use a glob or a class")
     return pattern
-
-
-class Limiter:
-    """Counts each user's calls under each limiting rule, over the last 60 seconds."""
-
-    def __init__(self) -> None:
-        # Not a TTLCache, which would cost more than all the rest of the decision. This holds two minutes' calls.
-        self._call_times: defaultdict[tuple[str, str], deque[float]] = defaultdict(deque)
-        self._pruned_at = 0.0
-
-    def take(self, subject: str, limits: Sequence[ToolRule], now: float) -> tuple[ToolRule, float] | None:
-        """Count one call. Or else count nothing, and return the limit that is reached and the seconds to wait."""
-        minute_ago = now - 60
-        if self._pruned_at <= minute_ago:
-            self._forget_idle_users(minute_ago)
-            self._pruned_at = now
-        windows = []
-        for rule in limits:
-            times = self._call_times[subject, rule.id]
-            while times and times[0] <= minute_ago:
-                times.popleft()
-            if rule.per_minute and len(times) >= rule.per_minute:
-                return rule, times[-rule.per_minute] - minute_ago
-            windows.append(times)
-        for times in windows:
-            times.append(now)
-        return None
-
-    def give_back(self, subject: str, limits: Sequence[ToolRule], taken_at: float) -> None:
-        """Do not count a call after all."""
-        for rule in limits:
-            with suppress(ValueError):
-                self._call_times[subject, rule.id].remove(taken_at)
-
-    def _forget_idle_users(self, since: float) -> None:
-        idle = [key for key, times in self._call_times.items() if not times or times[-1] <= since]
-        for key in idle:
-            del self._call_times[key]

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from authsrv.protocol import secret
+from authsrv.protocol.mcp.arguments import MAX_DECLARED, MAX_PATH, declared_by
 from authsrv.protocol.mcp.jsonrpc import fold, object_at
 
 ToolClass = Literal["read", "write", "destructive"]
@@ -39,6 +40,7 @@ _FOLDED_PINNED_MEMBERS = frozenset(map(fold, _PINNED_MEMBERS))
 _USER_ID = re.compile("[0-9a-f]{24}")  # Nobody chooses these, so none can be made to match other text.
 _MAX_PARSED_MEMBER = 256 * 1024
 _PAGE = r"^ui://[!-~]{1,500}\Z"
+_Short = Annotated[str, msgspec.Meta(max_length=MAX_PATH)]
 _Page = Annotated[str, msgspec.Meta(pattern=_PAGE)]
 
 
@@ -79,6 +81,8 @@ class KnownTool(msgspec.Struct, frozen=True):
     accepted_for: dict[str, str] = {}
     """By `Viewer.key`, the digest of a definition that was sent and is or was accepted. It stays good for that user
     until that viewer is sent the current one, since a server may word a tool differently for each user or client."""
+    arguments: dict[str, str] | None = None
+    """What the last definition declares, as in `arguments.Declared`. None until a guard that reads them has seen it."""
 
     @property
     def accepted_digest(self) -> str:
@@ -105,6 +109,8 @@ class Sighting(msgspec.Struct, frozen=True):
     """The `Viewer.key` of whoever was sent it. Empty if that is not known."""
     replaces: str = ""
     """The digest of the definition that this caller was sent before."""
+    arguments: Annotated[dict[_Short, _Short], msgspec.Meta(max_length=MAX_DECLARED)] | None = None
+    """Only if authsrv may lack them."""
 
 
 class ToolReport(msgspec.Struct):
@@ -156,6 +162,12 @@ def sighting_of(name: str, entries: list[dict[str, Any]], viewer: Viewer, *, in_
     return Sighting(name, hinted, digest, definition[:MAX_DEFINITION], in_first_list, _pages(entries[0]), viewer.key)
 
 
+def declared_arguments(entries: list[dict[str, Any]]) -> dict[str, str]:
+    """With several entries under one name, nobody knows which the server goes by, so none is declared."""
+    schema = entries[0].get("inputSchema") if len(entries) == 1 else None
+    return declared_by(json.loads(json.dumps(schema, default=_unparsed_member)))
+
+
 def _without_own_id(definition: str, viewer: Viewer) -> str:
     """A definition that names each user's own folder, as the proxy makes it, is one definition for all of them."""
     if viewer.subject not in definition or not _USER_ID.fullmatch(viewer.subject):
@@ -195,10 +207,13 @@ def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_chang
     """Hints are the server's own word. They are believed in a resource's first list, and whenever they get stricter."""
     if known is None:
         unknown = KnownTool("destructive", sighting.hinted, sighting.digest, reviews_changes, sighting.pages)
+        unknown = replace(unknown, arguments=sighting.arguments)
         if not sighting.in_first_list:
             return unknown
         return accept(replace(unknown, tool_class=sighting.hinted), sighting.viewer)
     if known.digest == sighting.digest:
+        if known.arguments is None and sighting.arguments is not None:
+            known = replace(known, arguments=sighting.arguments)
         return _without_replaced_definition(_with_pages(known, sighting.pages), sighting.viewer)
     has_changed_back = known.held and sighting.replaces == known.digest
     is_accepted = bool(sighting.viewer) and known.accepts(_subject_of(sighting.viewer), sighting.digest)
@@ -208,7 +223,9 @@ def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_chang
     hints_got_stricter = CLASSES.index(sighting.hinted) > CLASSES.index(known.hinted)
     if hints_got_stricter:
         tool_class = stricter(tool_class, sighting.hinted)
-    changed = KnownTool(tool_class, sighting.hinted, sighting.digest, pages=sighting.pages or known.pages)
+    changed = KnownTool(
+        tool_class, sighting.hinted, sighting.digest, pages=sighting.pages or known.pages, arguments=sighting.arguments
+    )
     if not reviews_changes:
         return accept(changed, sighting.viewer)
     return replace(changed, held=True, digest_before_hold=known.accepted_digest, accepted_for=known.accepted_for)

@@ -9,11 +9,12 @@ from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import secret, text
+from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError, malformed
-from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Continuation, canonical
+from authsrv.protocol.mcp import arguments
+from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion, Continuation, canonical, encode, load
 from authsrv.protocol.mcp.judge import Judge
-from authsrv.protocol.mcp.tool_rules import Asker, Conditions
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms, Asker, Decision
 from authsrv.server.clients import lookup
 from authsrv.server.core.db import versions
 from authsrv.server.core.db.locks import lock_name
@@ -26,6 +27,8 @@ from authsrv.server.tools import approvals, rulebooks
 
 _TIME_TO_REPLY = 1
 """The seconds that are left for the commit and the way back."""
+
+_MAX_CAUSES = 10
 
 # For the model.
 _TOO_LATE = "The authorization server was too busy. The approval still holds, so try again."
@@ -46,7 +49,10 @@ class _Call:
     token: Token
     asker: Asker
     judge: Judge
+    decision: Decision
     binding: str
+    like_binding: str | None
+    """Set if the rules let a yes be remembered."""
     arrived_at: float
 
     @property
@@ -74,21 +80,41 @@ def answer(
         return ApprovalAnswer("refused", why=_SIGNED_OUT)
     stored_grants.note_attempt(token.grant, token.facts)
     user = token.facts.user
-    groups = frozenset(user.groups if user else ())
-    asker = Asker(groups, token.grant.client_id, token.grant.read_only, user.id if user else "")
-    binding = _binding(db, instance, token, question)
-    call = _Call(question, token, asker, rulebooks.judge(db, resource), binding, arrived_at)
-
-    has_accepted = call.judge.accepts(question.target, call.subject, question.seen_digest)
-    decision = call.judge.decide(question.target, asker, has_accepted)
+    grant = token.grant
+    subject = str(token.claims["sub"])
+    asker = Asker(
+        frozenset(user.groups if user else ()), grant.client_id, grant.read_only, subject, grant.organization_id
+    )
+    exact = _canonical_arguments(question)
+    judge = rulebooks.judge(db, resource)
+    has_accepted = judge.accepts(question.target, subject, question.seen_digest)
+    given = jsontext.loads(question.arguments.encode(), exact=True)
+    decision = judge.decide(question.target, asker, has_accepted, given)
     if not decision.allowed:
         return ApprovalAnswer("refused", why=_NOT_ALLOWED)
     if decision.asks is None:  # The guard's rules are a moment behind.
         return ApprovalAnswer("run")
+
+    parties = _parties(db, token, question)
+    like_binding = None
+    if decision.asks.remember:
+        fixed = encode(arguments.without(load(exact), decision.asks.vary)).decode()
+        asking = " ".join(sorted(rule.id for rule in decision.asking))
+        like_binding = instance.keys.mac("remembered approval", *parties, asking, fixed)
+    # A MAC and not a plain digest, since short arguments could be guessed from that.
+    binding = instance.keys.mac("approval", *parties, exact)
+    call = _Call(question, token, asker, judge, decision, binding, like_binding, arrived_at)
+    if remembered := _answer_if_remembered(db, call):
+        return remembered
     if not may_write:
-        return None if question.continuation else _answer_again(db, instance, call, decision.asks)
+        return (
+            None
+            if question.continuation or _has_void_remembered(db, call)
+            else _answer_again(db, instance, call, decision.asks)
+        )
     # One caller's calls take turns from here, on every replica.
     lock_name(db, "approvals", call.subject)
+    _void_remembered(db, call)
     if question.continuation:
         return _continue(db, call, question.continuation)
     approval = _find_valid(db, call)
@@ -101,11 +127,28 @@ def answer(
     return _link_to(db, instance, approval)
 
 
-def _answer_again(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> ApprovalAnswer | None:
+def _answer_if_remembered(db: Session, call: _Call) -> ApprovalAnswer | None:
+    """Nothing is spent, so nothing is written. A person's no to this very call still stands."""
+    if call.like_binding is None:
+        return None
+    alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+    continuation = call.question.continuation
+    if continuation:
+        alike = alike.where(Approval.id == continuation.approval_id)
+    elif db.scalar(_open_approval(call).where(Approval.state != "waiting")):
+        return None
+    step = continuation.step + 1 if continuation else 1
+    for approval in db.scalars(alike):
+        if step <= approvals.MAX_STEPS and not _why_void(approval, call):
+            return _decided(approval, ApprovalAnswer("run", approval.id, step=step))
+    return None
+
+
+def _answer_again(db: Session, instance: Instance, call: _Call, terms: ApprovalTerms) -> ApprovalAnswer | None:
     """The answers that change nothing, and that a client can ask for any number of times."""
     approval = db.scalar(_open_approval(call))
     if approval is None:
-        why = _why_nobody_can_be_asked(db, call, conditions)
+        why = _why_nobody_can_be_asked(db, call, terms)
         return ApprovalAnswer("refused", why=why) if why else None
     if approval.state == "denied":
         return _decided(approval, ApprovalAnswer("denied", approval.id))
@@ -115,22 +158,38 @@ def _answer_again(db: Session, instance: Instance, call: _Call, conditions: Cond
 
 def _open_approval(call: _Call) -> Select[Approval]:
     is_open = Approval.state.in_(("waiting", "allowed", "denied"))
-    return approvals.unexpired().where(Approval.binding == call.binding, is_open)
+    return approvals.unexpired().where(Approval.binding == call.binding, is_open, ~Approval.is_remembered)
 
 
-def _binding(db: Session, instance: Instance, token: Token, question: ApprovalQuestion) -> str:
-    """A MAC and not a plain digest, since short arguments could be guessed from that."""
-    try:
-        arguments = canonical(question.arguments)
-    except InputError as error:
-        raise malformed(f"The call cannot be approved: {error}.") from None
+def _canonical_arguments(question: ApprovalQuestion) -> str:
     if not question.target.can_be_shown:
         raise malformed("The call cannot be approved: its name cannot be shown.")
+    try:
+        return canonical(question.arguments)
+    except InputError as error:
+        raise malformed(f"The call cannot be approved: {error}.") from None
+
+
+def _parties(db: Session, token: Token, question: ApprovalQuestion) -> tuple[str, ...]:
+    """All that an approval is bound to, but for the arguments."""
     grant = token.grant
     personal_token = approvals.personal_token_behind(db, db.get_one(Grant, grant.id))
     client = personal_token.id if personal_token else grant.client_id
-    caller = (token.claims["sub"], client, grant.actors, grant.organization_id)
-    return instance.keys.mac("approval", *caller, grant.resource_id, str(question.target), arguments)
+    return token.claims["sub"], client, grant.actors, grant.organization_id, grant.resource_id, str(question.target)
+
+
+def _has_void_remembered(db: Session, call: _Call) -> bool:
+    alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+    return call.like_binding is not None and any(_why_void(approval, call) for approval in db.scalars(alike))
+
+
+def _void_remembered(db: Session, call: _Call) -> None:
+    """So that none counts again when whatever voided it is undone."""
+    if call.like_binding:
+        alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+        for approval in db.scalars(alike.with_for_update(of=Approval)).all():
+            if because := _why_void(approval, call):
+                approvals.void(db, approval, because)
 
 
 def _find_valid(db: Session, call: _Call) -> Approval | None:
@@ -182,10 +241,10 @@ def _decided(approval: Approval, answer: ApprovalAnswer) -> ApprovalAnswer:
     return answer
 
 
-def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Conditions) -> ApprovalAnswer:
-    if why := _why_nobody_can_be_asked(db, call, conditions):
+def _ask_a_person(db: Session, instance: Instance, call: _Call, terms: ApprovalTerms) -> ApprovalAnswer:
+    if why := _why_nobody_can_be_asked(db, call, terms):
         return ApprovalAnswer("refused", why=why)
-    lifetime = approvals.APPROVER_DECIDES_WITHIN if conditions.approver_groups else approvals.USER_DECIDES_WITHIN
+    lifetime = approvals.APPROVER_DECIDES_WITHIN if terms.approver_groups else approvals.USER_DECIDES_WITHIN
     approval = Approval(
         id=secret.new_id(),
         binding=call.binding,
@@ -196,7 +255,10 @@ def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Cond
         tool=str(call.question.target),
         tool_digest=call.judge.digest_of(call.question.target),
         seen_digest=call.question.seen_digest,
-        conditions=conditions,
+        terms=terms,
+        like_binding=call.like_binding,
+        causes=list(dict.fromkeys(map(str, call.decision.faults)))[:_MAX_CAUSES],
+        conditions_digest=call.judge.digest_of_conditions(call.question.target, call.asker),
         expires_at=clock.now() + lifetime,
     )
     approval.arguments_encrypted = instance.keys.encrypt(call.question.arguments.encode(), approvals.place(approval))
@@ -207,12 +269,12 @@ def _ask_a_person(db: Session, instance: Instance, call: _Call, conditions: Cond
     return link
 
 
-def _why_nobody_can_be_asked(db: Session, call: _Call, conditions: Conditions) -> str | None:
+def _why_nobody_can_be_asked(db: Session, call: _Call, terms: ApprovalTerms) -> str | None:
     user = call.token.facts.user
-    if not conditions.approver_groups:
+    if not terms.approver_groups:
         if user is None:
             return _NO_PERSON
-        if conditions.passkey and user.app:
+        if terms.passkey and user.app:
             return _NO_PASSKEY
     of_caller = approvals.waiting().where(Approval.subject == call.subject)
     waiting = db.scalar(select(func.count()).select_from(of_caller.subquery())) or 0
@@ -224,7 +286,7 @@ def _link_to(db: Session, instance: Instance, approval: Approval) -> ApprovalAns
         "waiting",
         approval.id,
         approvals.url(instance.settings.issuer, approval),
-        needs_approver=bool(approval.conditions.approver_groups),
+        needs_approver=bool(approval.terms.approver_groups),
         ran_before=approvals.last_run_at(db, approval) is not None,
         ends_with=[versions.id_of(approval)],
     )
@@ -233,9 +295,9 @@ def _link_to(db: Session, instance: Instance, approval: Approval) -> ApprovalAns
 def _announce(db: Session, instance: Instance, approval: Approval) -> None:
     """To the audit log, the timeline and the webhooks. None of them gets the arguments."""
     grant = approval.grant
-    conditions = approval.conditions
+    terms = approval.terms
     caller = approvals.caller_name(approval)
-    decider = conditions.approvers if conditions.approver_groups else caller
+    decider = terms.approvers if terms.approver_groups else caller
     url = approvals.url(instance.settings.issuer, approval)
     actor = events.actor(grant.user) if grant.user else f"client:{grant.client_id}"
     approvals.audit(db, actor, "ask", approval)
@@ -251,5 +313,5 @@ def _announce(db: Session, instance: Instance, approval: Approval) -> None:
         client_id=grant.client_id,
         resource=grant.resource.url,
         tool=approval.tool,
-        approver_groups=conditions.approver_groups,
+        approver_groups=terms.approver_groups,
     )

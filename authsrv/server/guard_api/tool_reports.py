@@ -9,10 +9,12 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import text
 from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tools import KnownTool, Sighting, ToolReport
-from authsrv.server.core.db.models import AuditEntry, Resource, Tool
+from authsrv.server.core.db.models import AuditEntry, Resource, Tool, ToolRuleRow
 from authsrv.server.core.records import events
 from authsrv.server.tools import approvals, definitions, rulebooks
+from authsrv.server.tools.argument_notes import ArgumentNotes
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,8 @@ MAX_AUDITED_AN_HOUR = 10
 """For one tool. A definition that differs by user changes at every list, and would bury the audit log."""
 MAX_AUDITED_A_DAY = 2000
 """For one resource."""
+_MAX_NOTED_A_DAY = 20
+_MAX_NOTES = 10
 
 
 def receive(db: Session, resource: Resource, report: ToolReport) -> None:
@@ -43,16 +47,37 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
     learned = {name: _after_sighting(resource, tool, sightings[name]) for name, tool in stored.items()}
     differing = [tool for name, tool in stored.items() if learned[name] != rulebooks.as_known(tool)]
     changed = [tool for tool in differing if tool.digest != learned[tool.name].digest]
+    notes_before = _notes_on_arguments(db, resource) if unknown or differing else set()
     for tool in differing:
         if tool not in changed:
             rulebooks.store_known(tool, learned[tool.name])
     _add(db, resource, unknown, first_list_is_open=now - resource.first_listed_at <= tools.FIRST_LIST_WITHIN)
-    may_audit = bool(changed) and _changes_audited_today(db, resource) < MAX_AUDITED_A_DAY
+    may_audit = bool(changed) and _audited_today(db, resource, "tool.changed") < MAX_AUDITED_A_DAY
     audited = [tool.name for tool in changed if _change(db, resource, tool, sightings[tool.name], may_audit=may_audit)]
     _notify(db, resource, "tool.changed", "has changed", audited)
     if unknown or differing:
         rulebooks.mark_changed(db, resource)
         approvals.void_outdated(db, resource, report.sightings)
+        _report_new_notes(db, resource, sorted(_notes_on_arguments(db, resource) - notes_before))
+
+
+def _notes_on_arguments(db: Session, resource: Resource) -> set[tuple[str, str]]:
+    """Each with its rule's id. A rule for all servers is expected to name arguments that some of them lack."""
+    rules = db.scalars(select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id))
+    checked = {row.id for row in rules if row.when or row.unless or row.record or row.vary}
+    if not checked:
+        return set()
+    notes = ArgumentNotes(Judge(rulebooks.load(db, resource))).about_every_rule()
+    return {(rule.id, note) for rule, note in notes if rule.id in checked}
+
+
+def _report_new_notes(db: Session, resource: Resource, notes: list[tuple[str, str]]) -> None:
+    if not notes or _audited_today(db, resource, "tool-rule.outdated") >= _MAX_NOTED_A_DAY:
+        return
+    shown = [f"{rule_id}: {note}" for rule_id, note in notes[:_MAX_NOTES]]
+    events.audit(db, events.GUARD, "tool-rule.outdated", resource.url, notes=shown)
+    summary = f"The tools of {resource.label} no longer fit {text.count(len(dict(notes)), 'rule')} on arguments."
+    events.notify(db, "tool.changed", summary, resource=resource.url, tools=[], held=False, rules=list(dict(notes)))
 
 
 def _after_sighting(resource: Resource, tool: Tool | None, sighting: Sighting) -> KnownTool:
@@ -84,9 +109,9 @@ def _add(db: Session, resource: Resource, sightings: list[Sighting], *, first_li
     _notify(db, resource, "tool.new", "has added", later)
 
 
-def _changes_audited_today(db: Session, resource: Resource) -> int:
+def _audited_today(db: Session, resource: Resource, action: str) -> int:
     entries = (
-        AuditEntry.action == "tool.changed",
+        AuditEntry.action == action,
         AuditEntry.target == resource.url,
         AuditEntry.at > clock.now() - 86400,
     )

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import or_, select
+from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp.approvals import load
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import Conditions
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms
 from authsrv.protocol.oauth import redirects
 from authsrv.server.accounts import passkeys
 from authsrv.server.clients import lookup, rulebook
@@ -51,11 +52,12 @@ class ApprovalSummary:
     """None for a machine."""
     subject: str
     organization: str
-    conditions: Conditions
+    terms: ApprovalTerms
     can_decide: bool
     expires_at: float
     decided_by: str | None
     void_because: str | None
+    is_remembered: bool
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class ApprovalDetails:
     description: str | None
     last_run_at: float | None
     has_passkey: bool
+    causes: list[str]
 
 
 def _app(db: Session, grant: Grant) -> CallingClient:
@@ -106,11 +109,12 @@ def _summary(db: Session, approval: Approval, viewer: User) -> ApprovalSummary:
         user=_name_to_show(grant.user) if grant.user else None,
         subject=approval.subject,
         organization=grant.organization_name,
-        conditions=approval.conditions,
+        terms=approval.terms,
         can_decide=state == "waiting" and approvals.may_decide(viewer, approval),
         expires_at=approval.expires_at,
         decided_by=approval.decider.name if approval.decider else None,
         void_because=approvals.REVOKED if is_revoked else approval.void_because,
+        is_remembered=approval.is_remembered,
     )
 
 
@@ -128,8 +132,8 @@ def _approver_groups_met(db: Session, user: User) -> Sequence[str]:
         return []
     met = []
     for stored in db.scalars(select(Approval.approver_groups).where(Approval.state == "waiting").distinct()):
-        conditions = Approval(approver_groups=stored).conditions
-        if conditions.approver_groups and conditions.admit_approver(user.groups):
+        terms = Approval(approver_groups=stored).terms
+        if terms.approver_groups and terms.admit_approver(user.groups):
             met.append(stored)
     return met
 
@@ -137,7 +141,7 @@ def _approver_groups_met(db: Session, user: User) -> Sequence[str]:
 def app_of_decider(db: Session, approval_id: str) -> str | None:
     """The name of the app at which the decider signs in, if they are an app's user."""
     approval = db.get(Approval, approval_id)
-    if approval is None or approval.conditions.approver_groups or approval.grant.user is None:
+    if approval is None or approval.terms.approver_groups or approval.grant.user is None:
         return None
     return approval.grant.user.app
 
@@ -160,14 +164,14 @@ def _require(db: Session, approval_id: str, user: User, *, lock: bool = False) -
 
 
 def _not_the_approver(user: User, approval: Approval) -> Refusal:
-    conditions = approval.conditions
+    terms = approval.terms
     return Refusal(
         "access_denied",
         "Your account cannot decide this call. If you have another account that can, sign out and open the link again.",
         reason="not the approver",
         remedy="Only the calling user decides; or, if the rule names approver groups, a member who is not the caller.",
         sent=user.name,
-        expected=conditions.approvers if conditions.approver_groups else approvals.caller_name(approval),
+        expected=terms.approvers if terms.approver_groups else approvals.caller_name(approval),
         status=403,
     )
 
@@ -195,6 +199,7 @@ def read(
         description=_description_as_seen(tool, approval.seen_digest) if tool else None,
         last_run_at=approvals.last_run_at(db, approval),
         has_passkey=bool(passkeys.of(db, user)),
+        causes=approval.causes,
     )
 
 
@@ -211,7 +216,15 @@ def challenge_binding(browser: str, approval_id: str) -> str:
 
 
 def decide(
-    db: Session, instance: Instance, approval_id: str, user_id: str, *, allow: bool, browser: str, credential: str
+    db: Session,
+    instance: Instance,
+    approval_id: str,
+    user_id: str,
+    *,
+    allow: bool,
+    remember: bool,
+    browser: str,
+    credential: str,
 ) -> None:
     """The first decision stands. Raises InputError if a yes lacks the passkey that it needs."""
     user = db.get_one(User, user_id)
@@ -227,8 +240,32 @@ def decide(
     approval.arguments_encrypted = None
     approval.decider_id = user.id
     approval.decided_with = "passkey" if with_passkey else "session"
-    approval.expires_at = clock.now() + (approvals.USE_WITHIN if allow else approvals.DENIED_FOR)
-    approvals.audit(db, events.actor(user), "allow" if allow else "deny", approval, decided_with=approval.decided_with)
+    approval.is_remembered = allow and remember and approval.like_binding is not None
+    details: dict[str, object] = {"decided_with": approval.decided_with}
+    if approval.is_remembered:
+        approval.expires_at = clock.now() + approval.remember
+        details |= {"remembered_for": text.describe_duration(approval.remember), "vary": approval.vary}
+    else:
+        approval.expires_at = clock.now() + (approvals.USE_WITHIN if allow else approvals.DENIED_FOR)
+    approvals.audit(db, events.actor(user), "allow" if allow else "deny", approval, **details)
+
+
+def _remembered_of(user: User) -> Select[Approval]:
+    return approvals.remembered().where(or_(Approval.subject == user.id, Approval.decider_id == user.id))
+
+
+def remembered_for(db: Session, user: User) -> list[ApprovalSummary]:
+    """Those that the user has given, or that let their own calls through. The newest come first."""
+    live = _remembered_of(user).join(Approval.grant).where(Grant.revoked_at.is_(None))
+    newest = live.options(contains_eager(Approval.grant)).order_by(Approval.created_at.desc()).limit(MAX_LISTED)
+    return [_summary(db, approval, user) for approval in db.scalars(newest)]
+
+
+def end_remembered(db: Session, user: User, approval_id: str | None) -> None:
+    """With no id, it ends all of them."""
+    theirs = _remembered_of(user).order_by(Approval.id).with_for_update()
+    for approval in db.scalars(theirs.where(Approval.id == approval_id) if approval_id else theirs).all():
+        approvals.void(db, approval, f"{user.name} ended it", actor=events.actor(user))
 
 
 def _verify_passkey(db: Session, instance: Instance, user: User, bound_to: str, unverified_credential: str) -> None:

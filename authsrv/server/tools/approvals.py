@@ -1,7 +1,7 @@
 """Stored approvals: who may decide one, and what voids it.
 
 An approval is `waiting`, then `allowed` or `denied`, and an allowed one is then `used`. Until it is used or denied, it
-can become `void`. Its state is changed only while its row is locked.
+can become `void`. One that is remembered is never `used`. Its state is changed only while its row is locked.
 """
 
 from collections.abc import Sequence
@@ -39,6 +39,10 @@ def waiting() -> Select[Approval]:
     return unexpired().join(Approval.grant).where(Approval.state == "waiting", Grant.revoked_at.is_(None))
 
 
+def remembered() -> Select[Approval]:
+    return unexpired().where(Approval.state == "allowed", Approval.is_remembered)
+
+
 def url(issuer: str, approval: Approval) -> str:
     return f"{issuer}/approvals/{approval.id}"
 
@@ -62,11 +66,11 @@ def may_decide(user: User, approval: Approval) -> bool:
     if user.disabled:
         return False
     is_caller = user.id == approval.subject
-    conditions = approval.conditions
-    if conditions.approver_groups:
+    terms = approval.terms
+    if terms.approver_groups:
         # An app can sign in as any of its users, and they must not read the calls of other organizations.
         is_someone_else = not is_caller and not _shares_address(user, approval.grant.user)
-        return user.app is None and is_someone_else and conditions.admit_approver(user.groups)
+        return user.app is None and is_someone_else and terms.admit_approver(user.groups)
     return is_caller
 
 
@@ -108,16 +112,20 @@ def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -
     if has_changed:
         return "the tool changed"
     has_accepted = judge.accepts(approval.target, approval.subject, seen_digest)
-    if judge.decide(approval.target, asker, has_accepted).asks != approval.conditions:
+    decision = judge.decide_at_best(approval.target, asker, has_accepted)
+    conditions_digest = judge.digest_of_conditions(approval.target, asker)
+    # The arguments are no longer kept. Under the same conditions, they would get the same verdict.
+    is_asked_alike = decision.allowed if conditions_digest else decision.asks == approval.terms
+    if conditions_digest != approval.conditions_digest or not is_asked_alike:
         return "the rules for the tool changed"
     return None
 
 
-def void(db: Session, approval: Approval, because: str) -> None:
+def void(db: Session, approval: Approval, because: str, actor: str = events.SERVER) -> None:
     approval.state = "void"
     approval.void_because = because
     approval.arguments_encrypted = None
-    audit(db, events.SERVER, "void", approval, why=because)
+    audit(db, actor, "void", approval, why=because)
 
 
 def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting] = ()) -> None:
@@ -133,7 +141,10 @@ def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting]
     for approval in found:
         viewer = Viewer(approval.subject, approval.grant.client_id, approval.grant.organization_id)
         seen_digest = just_seen.get((viewer.key, approval.target.name), approval.seen_digest)
-        asker = Asker(frozenset(approval.groups), approval.grant.client_id, approval.grant.read_only, approval.subject)
+        grant = approval.grant
+        asker = Asker(
+            frozenset(approval.groups), grant.client_id, grant.read_only, approval.subject, grant.organization_id
+        )
         if because := why_void(approval, judge, asker, seen_digest):
             void(db, approval, because)
         elif not approval.tool_digest:

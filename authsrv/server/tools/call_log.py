@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol import text
-from authsrv.protocol.mcp import calls, tools
+from authsrv.protocol.mcp import calls, recorded, tools
 from authsrv.protocol.mcp.calls import Batch, Call
 from authsrv.server.core.db import prepared, state
 from authsrv.server.core.db.models import CallSender, Grant, LoggedCall, Resource, Revocation
@@ -66,6 +66,7 @@ class _CallRow(NamedTuple):
     approval: str | None
     decided_by: str | None
     decided_with: str | None
+    arguments: str | None
     running_id: str | None
 
 
@@ -131,6 +132,7 @@ def _row(call: Call, sender: str, resource_url: str, grant_ids: Mapping[str, str
         approval=_bounded_or_none(call.approval, 24),
         decided_by=_bounded_or_none(call.decided_by, _MAX_NAME),
         decided_with=_bounded_or_none(call.decided_with, 20),
+        arguments=call.arguments if call.arguments and recorded.is_usable(call.arguments) else None,
         running_id=f"{sender} {call.running_id}" if call.running_id else None,
     )
 

@@ -12,6 +12,7 @@ from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.server.core.db.models import Group, Membership, Resource, ToolRuleRow
 from authsrv.server.core.db.statements import among
 from authsrv.server.tools import rulebooks
+from authsrv.server.tools.argument_notes import ArgumentNotes
 
 MAX_DOUBTS = 10
 
@@ -31,5 +32,9 @@ def _each(db: Session, rulebook: Rulebook) -> Iterator[str]:
         if rule.groups and inhabited.isdisjoint(rule.groups):
             yield f"{label} holds for nobody: nobody is in {' or '.join(rule.groups)}."
     for_all = set(db.scalars(select(ToolRuleRow.id).where(ToolRuleRow.resource_id == short_names.ALL)))
-    for rule in filter(Judge(rulebook).misses_every_tool, (rule for rule in rulebook.rules if rule.id not in for_all)):
+    judge = Judge(rulebook)
+    for rule in filter(judge.misses_every_tool, (rule for rule in rulebook.rules if rule.id not in for_all)):
         yield f"The rule “{rule}” ({rule.id}) matches no known tool."
+    for rule, note in ArgumentNotes(judge).about_every_rule():
+        if rule.id not in for_all:
+            yield f"The rule “{rule}” ({rule.id}): {note}"

@@ -27,7 +27,7 @@ def _extend(rule: ToolRule, heir: str, earlier_groups: set[str], default: str) -
         yield ToolRule(rule.id, rule.pattern, "deny", groups=(heir,), clients=rule.clients, users=rule.users)
     elif rule.verdict == "allow":
         yield replace(rule, except_groups=(*rule.except_groups, heir)) if excepts_them else rule
-        if is_for_them and rule.per_minute:
+        if is_for_them and (rule.has_limit or rule.record):
             yield replace(rule, verdict=None, groups=(heir,))
     else:
         yield replace(rule, groups=(*rule.groups, heir)) if is_for_them else rule

@@ -12,9 +12,21 @@ def fit(rulebook: Rulebook, resource: Resource, enforced_features: Collection[st
     """The result never allows a call that the whole rulebook would not."""
     if resource.paused_at is not None and "pause" not in enforced_features:
         return replace(rulebook, default="deny", rules=(ToolRule("paused", "*", "deny"),))
+    rules = rulebook.rules
+    if not {"conditions", "per_day"}.issubset(enforced_features):
+        rules = tuple(kept for rule in rules for kept in _without_conditions_or_daily_limit(rule))
     if "users" not in enforced_features:
-        return replace(rulebook, rules=tuple(kept for rule in rulebook.rules for kept in _without_users(rule)))
-    return rulebook
+        rules = tuple(kept for rule in rules for kept in _without_users(rule))
+    return replace(rulebook, rules=rules)
+
+
+def _without_conditions_or_daily_limit(rule: ToolRule) -> Iterator[ToolRule]:
+    """The guard would ignore both. So what they might restrict is denied, and what they might allow is not."""
+    if not rule.has_conditions and not rule.per_day:
+        yield rule
+    elif rule.has_limit or rule.verdict not in (None, "allow"):
+        callers = {"groups": rule.groups, "except_groups": rule.except_groups, "clients": rule.clients}
+        yield replace(ToolRule(rule.id, rule.pattern, "deny", users=rule.users), **callers)
 
 
 def _without_users(rule: ToolRule) -> Iterator[ToolRule]:

@@ -70,6 +70,12 @@ def _as_rule(row: ToolRuleRow, names_by_id: Mapping[str, str]) -> ToolRule:
         passkey=row.passkey,
         users=tuple(row.users),
         user_names=tuple(sorted(names_by_id[user_id] for user_id in row.users)),
+        when=tuple(row.when),
+        unless=tuple(row.unless),
+        record=tuple(row.record),
+        remember=row.remember,
+        vary=tuple(row.vary),
+        per_day=row.per_day,
     )
 
 

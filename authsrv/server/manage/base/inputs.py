@@ -61,7 +61,17 @@ class Flag:
 
 
 Picks = Literal[
-    "", "apps", "groups", "resources", "resources or all", "resource scopes", "scopes", "own scopes", "scope groups"
+    "",
+    "apps",
+    "groups",
+    "resources",
+    "resources or all",
+    "resource scopes",
+    "scopes",
+    "own scopes",
+    "scope groups",
+    "arguments",
+    "conditions",
 ]
 
 

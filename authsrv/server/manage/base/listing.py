@@ -36,6 +36,9 @@ class View(BaseModel):
     def record(cls, row: object) -> dict[str, Any]:
         return cls.model_validate(row).model_dump(mode="json")
 
+    def hide_from_viewer(self) -> None:
+        """Take out what only admins may see."""
+
 
 def read_from(*path: str) -> Any:
     """For a view's field that is found under another name, or on a related row."""

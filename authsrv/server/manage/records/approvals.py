@@ -16,7 +16,7 @@ class ApprovalView(View):
     tool: str
     resource: str = read_from("grant", "resource", "url")
     client_id: str = read_from("grant", "client_id")
-    approver_groups: list[list[str]] = read_from("conditions", "approver_groups")
+    approver_groups: list[list[str]] = read_from("terms", "approver_groups")
     passkey: bool
     created_at: Moment
     expires_at: Moment

@@ -1,12 +1,12 @@
 """The call log, which can only be read."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol.mcp import calls
+from authsrv.protocol.mcp import calls, recorded
 from authsrv.server import resources
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import LoggedCall, Resource
@@ -19,6 +19,10 @@ _WHEN_EMPTY = (
     "No calls match. Give names and ids whole, as `user list` and `tool list` show them, with no glob. "
     "A guard or proxy that runs outside authsrv reports calls only from release 0.2.0 on, and if it has the secret."
 )
+
+
+def _read_arguments(stored: object) -> object:
+    return recorded.for_showing(stored) if isinstance(stored, str) else stored
 
 
 class CallView(View):
@@ -39,6 +43,12 @@ class CallView(View):
     approval: str | None = Field(description="The id of the approval that it waited for, spent or was denied by.")
     decided_by: str | None
     decided_with: str | None = Field(description="session or passkey.")
+    arguments: Annotated[dict[str, Any] | None, BeforeValidator(_read_arguments)] = Field(
+        description="Those that a rule records. A viewer never gets them."
+    )
+
+    def hide_from_viewer(self) -> None:
+        self.arguments = None
 
 
 class CallSearch(EventSearch, extra="forbid"):

@@ -1,6 +1,7 @@
 """What follows from a change to a resource's tools or tool rules: its guards hear of it, and a dry run replays it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
@@ -10,9 +11,11 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol import text
+from authsrv.protocol.mcp import recorded
 from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.limits import DAY, Limiter
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import Asker, Cause, Limiter, Rulebook
+from authsrv.protocol.mcp.tool_rules import Asker, Cause, Rulebook, ToolRule
 from authsrv.server import resources
 from authsrv.server.core.db.models import Grant, LoggedCall, Membership, Resource
 from authsrv.server.core.db.statements import among
@@ -68,6 +71,11 @@ def _what_stops(resource: Resource, before: Rulebook, after: Rulebook, is_one_of
             f"The guard of {resource.url} is of release 0.2.0, and cannot tell users apart. There, a user's deny "
             "or ask denies everyone, their limit holds for everyone, and their allow for nobody."
         )
+    if enforcement.judges_only_tools(resource) and any(rule.has_conditions or rule.per_day for rule in new_rules):
+        return (
+            f"The guard of {resource.url} is of release 0.2.0, and knows no conditions and no daily limits. There, "
+            "such a rule allows nothing, and denies every call that it might have restricted."
+        )
     return ""
 
 
@@ -82,6 +90,7 @@ class _PastCall:
     subject: str
     tool: str
     asker: Asker
+    arguments: str
 
 
 class _Replayer:
@@ -89,16 +98,39 @@ class _Replayer:
 
     def __init__(self, rulebook: Rulebook, removed_group: str = "") -> None:
         self._judge = Judge(rulebook)
+        self._has_conditions = any(rule.has_conditions for rule in rulebook.rules)
         self._limiter = Limiter()
+        self._daily_counts: Counter[tuple[str, str, float]] = Counter()
         self._removed_group = removed_group
 
-    def verdict(self, call: _PastCall) -> str:
-        asker = call.asker
-        if self._removed_group:
-            asker = asker._replace(groups=asker.groups - {self._removed_group})
-        decision = self._judge.decide(Target.parse(call.tool), asker)
-        is_limited = self._limiter.take(call.subject, decision.limits, call.at) is not None
-        return "deny" if is_limited else decision.verdict
+    def _asker(self, call: _PastCall) -> Asker:
+        if not self._removed_group:
+            return call.asker
+        return call.asker._replace(groups=call.asker.groups - {self._removed_group})
+
+    def rules_for(self, call: _PastCall) -> list[ToolRule]:
+        return self._judge.matching_rules(Target.parse(call.tool), self._asker(call))
+
+    def verdict(self, call: _PastCall) -> str | None:
+        """None if it depends on an argument that was not recorded."""
+        target = Target.parse(call.tool)
+        asker = self._asker(call)
+        arguments = None
+        if self._has_conditions and (needed := self._judge.judged_arguments(target, asker)):
+            arguments = recorded.as_arguments(call.arguments, needed, self._judge.declared_by(target) or {})
+            if arguments is None:
+                return None if self._judge.decide_at_best(target, asker).allowed else "deny"
+        decision = self._judge.decide(target, asker, arguments=arguments)
+        return "deny" if decision.limits and self._is_limited(call, decision.limits) else decision.verdict
+
+    def _is_limited(self, call: _PastCall, limits: Sequence[ToolRule]) -> bool:
+        daily = {(call.subject, rule.id, call.at // DAY): rule.per_day for rule in limits if rule.per_day}
+        if any(self._daily_counts[key] >= most for key, most in daily.items()):
+            return True
+        if self._limiter.take(call.subject, limits, call.at):
+            return True
+        self._daily_counts.update(daily.keys())
+        return False
 
 
 @dataclass
@@ -125,25 +157,33 @@ def replay(
     new = _Replayer(after, removed_group)
     changed_to = {verdict: _Count() for verdict in _VERBS}
     replayed = 0
+    unjudged = _Count()
     for call in _past_calls(db, url):
         replayed += 1
         verdict = new.verdict(call)
-        if verdict != old.verdict(call):
+        earlier = old.verdict(call)
+        if verdict is None or earlier is None:
+            if old.rules_for(call) != new.rules_for(call) or before.default != after.default:
+                unjudged.add(call)
+        elif verdict != earlier:
             changed_to[verdict].add(call)
-    if is_quiet and not any(count.calls for count in changed_to.values()):
+    if is_quiet and not any(count.calls for count in (*changed_to.values(), unjudged)):
         return ""
     if not replayed:
         return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
     effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
     effect = " and ".join(effects) or "decided no call differently"
     period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
-    return f"At {url}, this would have {effect} {period}."
+    said = f"At {url}, this would have {effect} {period}."
+    if unjudged.calls:
+        said += f" It could not judge {unjudged}, whose arguments were not recorded (--record)."
+    return said
 
 
 def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
     """Oldest first. A call that was refused for another cause, such as a scope, is left out."""
     columns = (LoggedCall.at, LoggedCall.subject, LoggedCall.tool, LoggedCall.client_id, LoggedCall.grant_id)
-    recent = select(*columns).where(
+    recent = select(*columns, LoggedCall.organization, LoggedCall.arguments).where(
         LoggedCall.resource == url,
         LoggedCall.at > clock.now() - REPLAYED_DAYS * 86400,
         LoggedCall.cause.is_(None) | LoggedCall.cause.in_(_CAUSES_FROM_RULES),
@@ -151,11 +191,11 @@ def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
     newest_first = recent.order_by(LoggedCall.at.desc(), LoggedCall.position.desc()).limit(MAX_REPLAYED)
     rows = db.connection().execute(newest_first).all()
     groups = _groups_by_user(db, {subject for _, subject, *_ in rows})
-    grant_ids = {grant_id for *_, grant_id in rows if grant_id}
+    grant_ids = {row.grant_id for row in rows if row.grant_id}
     read_only = set(db.scalars(select(Grant.id).where(among(db, Grant.id, grant_ids), Grant.read_only)))
-    for at, subject, tool, client_id, grant_id in reversed(rows):
-        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only, subject)
-        yield _PastCall(at, subject, tool, asker)
+    for at, subject, tool, client_id, grant_id, organization, arguments in reversed(rows):
+        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only, subject, organization or "")
+        yield _PastCall(at, subject, tool, asker, arguments or "")
 
 
 def _groups_by_user(db: Session, user_ids: set[str]) -> dict[str, frozenset[str]]:

@@ -1,12 +1,13 @@
 """Tool rules: who may call which tools of a resource, and how often."""
 
-import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import field
+from functools import partial
+from itertools import islice
 from typing import Annotated, Any, cast
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from sqlalchemy import Text, func, select
 from sqlalchemy import cast as sql_cast
@@ -18,99 +19,21 @@ from authsrv.protocol.mcp import tool_rules
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
-from authsrv.server.accounts import passkeys, users
+from authsrv.server.accounts import passkeys
 from authsrv.server.clients import lookup
 from authsrv.server.core.db.models import Resource, ToolRuleRow, User
-from authsrv.server.core.protections import PROTECTS, Protects
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import GROUPS, RARE, STRICT, ById, Flag, Form, ask, target
+from authsrv.server.manage.base.inputs import STRICT, ById, Flag, target
 from authsrv.server.manage.base.kind import Kind, Section
 from authsrv.server.manage.base.listing import Listing, Page, Search, View, read_from
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people import groups
 from authsrv.server.manage.servers import tool_effects
-from authsrv.server.tools import rulebooks
-
-MAX_CLIENTS = 50
-MAX_USERS = 50
-_MAX_CLIENT_ID = 600
-_LIMITS_WHO_MAY_CALL = Protects(when=lambda db, stored: stored.verdict in ("allow", "ask"))
-
-
-def _number_or_none(given: object) -> object:
-    if isinstance(given, bool):
-        raise InputError("write a number of calls")
-    return None if isinstance(given, str) and not given.strip() else given
-
-
-@dataclass(frozen=True, config=STRICT)
-class NewToolRule:
-    url: Annotated[
-        str,
-        ask("Resource"),
-        Flag(help="Its URL or short name, or all.", metavar="RESOURCE"),
-        Form(picks="resources or all"),
-    ]
-    pattern: Annotated[
-        str,
-        ask(
-            "Tools",
-            "A name, a glob such as delete_*, class:read, class:write (all but those) or class:destructive. "
-            "Or resource:URI, prompt:NAME or method:NAME.",
-        ),
-    ]
-    verdict: Annotated[
-        str | None,
-        Field(
-            title="Verdict", description="Empty for a rule that only limits calls.", examples=list(tool_rules.VERDICTS)
-        ),
-        Flag(help="allow, ask or deny. Leave it out of a rule that only limits calls."),
-        Protects(when=lambda db, stored: stored.verdict != "allow"),
-    ] = None
-    groups: Annotated[
-        Sequence[str],
-        ask("Only for users in these groups"),
-        Flag("--group", never_empty=True),
-        GROUPS,
-        _LIMITS_WHO_MAY_CALL,
-    ] = ()
-    users: Annotated[
-        Sequence[str],
-        ask("Only for these users", "By their names."),
-        Flag("--user", never_empty=True),
-        _LIMITS_WHO_MAY_CALL,
-    ] = field(default=(), kw_only=True)
-    except_groups: Annotated[
-        Sequence[str],
-        ask("Not for users in these groups"),
-        Flag("--except-group", never_empty=True),
-        GROUPS,
-        _LIMITS_WHO_MAY_CALL,
-    ] = ()
-    clients: Annotated[
-        Sequence[str],
-        ask("Only for these clients", "By their exact ids."),
-        Flag("--client", never_empty=True),
-        RARE,
-        _LIMITS_WHO_MAY_CALL,
-    ] = ()
-    per_minute: Annotated[
-        int | None,
-        ask("Calls a minute, for each user", "Each guard process counts by itself."),
-        BeforeValidator(_number_or_none),
-        Flag(metavar="N"),
-        PROTECTS,
-    ] = None
-    approver_groups: Annotated[
-        Sequence[str],
-        ask("Approvers", "For ask: a member of one of these groups decides, and never the caller."),
-        Flag("--approver-group", never_empty=True),
-        GROUPS,
-        PROTECTS,
-    ] = ()
-    passkey: Annotated[bool, ask("A yes needs a passkey", "For ask."), PROTECTS] = False
+from authsrv.server.manage.servers.tool_rule_settings import NewToolRule, as_duration, check
+from authsrv.server.tools import doubts, rulebooks
+from authsrv.server.tools.argument_notes import ArgumentNotes
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -120,6 +43,8 @@ class ToolRuleChange(NewToolRule):
 
 
 class ToolRuleView(View):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     id: str
     pattern: str
     verdict: str | None
@@ -130,6 +55,12 @@ class ToolRuleView(View):
     per_minute: int | None
     approver_groups: list[str]
     passkey: bool
+    when: list[str]
+    unless: list[str]
+    record_: list[str] = Field(validation_alias="record", serialization_alias="record")
+    remember: Annotated[str, BeforeValidator(as_duration)]
+    vary: list[str]
+    per_day: int | None
     resource: str = read_from("resource", "url")
 
 
@@ -172,65 +103,6 @@ KIND = Kind(
 )
 
 
-def _check(db: Session, wanted: NewToolRule) -> ToolRule:
-    """The rule, with an empty id. Two rules that say the same are then equal."""
-    verdict = inputs.require_choice("a verdict", wanted.verdict, tool_rules.VERDICTS) if wanted.verdict else None
-    if verdict is None and wanted.per_minute is None:
-        raise InputError("a tool rule needs a verdict (--verdict), or a number of calls a minute (--per-minute)")
-    if wanted.per_minute is not None and not 1 <= wanted.per_minute <= tool_rules.MAX_PER_MINUTE:
-        raise InputError(f"a limit is 1 to {tool_rules.MAX_PER_MINUTE:,} calls a minute; for none at all, use deny")
-    if verdict == "deny" and wanted.per_minute:
-        raise InputError("a rule that denies allows no call to count; for a limit alone, give no verdict")
-    if verdict != "ask" and (wanted.approver_groups or wanted.passkey):
-        raise InputError("approver groups and a passkey are only for a rule with the verdict ask")
-    only = _check_groups(wanted.groups)
-    excepted = _check_groups(wanted.except_groups)
-    if both := sorted(set(only) & set(excepted)):
-        raise InputError(f"the rule cannot be both for the group {both[0]} and not for it")
-    named_users = _check_users(db, wanted.users)
-    return ToolRule(
-        id="",
-        pattern=tool_rules.parse_pattern(wanted.pattern),
-        verdict=verdict,
-        groups=only,
-        except_groups=excepted,
-        clients=_check_clients(wanted.clients),
-        per_minute=wanted.per_minute,
-        approver_groups=_check_groups(wanted.approver_groups),
-        passkey=wanted.passkey,
-        users=tuple(sorted(named_users)),
-        user_names=tuple(sorted(named_users.values())),
-    )
-
-
-def _check_users(db: Session, typed: Sequence[str]) -> dict[str, str]:
-    """Each user's name by their id. A rule holds the id, so that a new name frees nobody from it."""
-    if len(typed) > MAX_USERS:
-        raise InputError(f"a tool rule may name at most {MAX_USERS} users; put them in a group")
-    # A removed user is shown and exported by their id. It stays in the rule, which would otherwise be for everyone.
-    is_id = re.compile("[0-9a-f]{24}").fullmatch
-    user_ids = [name if is_id(name) and not users.find(db, name) else users.require(db, name).id for name in typed]
-    return rulebooks.user_names(db, user_ids)
-
-
-def _check_groups(typed: Sequence[str]) -> tuple[str, ...]:
-    names = users.check_groups(typed)
-    if typed and not names:  # With no group, the rule would be for everyone.
-        raise InputError("a group's name is empty; give one, or leave it out")
-    return tuple(names)
-
-
-def _check_clients(typed: Sequence[str]) -> tuple[str, ...]:
-    client_ids = sorted({client_id.strip() for client_id in typed})
-    if len(client_ids) > MAX_CLIENTS:
-        raise InputError(f"a tool rule may name at most {MAX_CLIENTS} clients")
-    for client_id in client_ids:
-        is_one_word = len(client_id.split()) == 1 and client_id.isprintable()
-        if not is_one_word or "*" in client_id or len(client_id) > _MAX_CLIENT_ID:
-            raise InputError(f"{text.clean(client_id, 80)!r} is not a client's exact id; see `authsrv client list`")
-    return tuple(client_ids)
-
-
 def _content(row: ToolRuleRow) -> ToolRule:
     return replace(rulebooks.as_rule(cast(Session, object_session(row)), row), id="")
 
@@ -246,6 +118,12 @@ def _columns(rule: ToolRule) -> dict[str, Any]:
         "per_minute": rule.per_minute,
         "approver_groups": list(rule.approver_groups),
         "passkey": rule.passkey,
+        "when": list(rule.when),
+        "unless": list(rule.unless),
+        "record": list(rule.record),
+        "remember": rule.remember,
+        "vary": list(rule.vary),
+        "per_day": rule.per_day,
     }
 
 
@@ -253,6 +131,7 @@ def _as_input(row: ToolRuleRow) -> NewToolRule:
     rule = _content(row)
     settings = _columns(rule)
     settings["users"] = list(rule.user_names)
+    settings["remember"] = as_duration(rule.remember)
     return NewToolRule(row.resource.url, **settings)
 
 
@@ -273,7 +152,7 @@ def _same_rule(db: Session, resource: Resource, rule: ToolRule) -> ToolRuleRow |
 def add(op: Operation, wanted: NewToolRule) -> ToolRuleRow:
     """A rule that exists is not added again. No rule ever replaces another."""
     resource = resources.row_for_all(op.db) if _is_all(wanted.url) else resources.require_typed(op.db, wanted.url)
-    rule = _check(op.db, wanted)
+    rule = check(op.db, wanted)
     if existing := _same_rule(op.db, resource, rule):
         op.notes.append("That rule exists already.")
         return existing
@@ -304,14 +183,17 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
     _note_unknown_names(op, rule)
     rulebook = rulebooks.load(op.db, row.resource)
     as_stored = rulebooks.as_rule(op.db, row)
+    judge = Judge(rulebook)
     is_for_all = row.resource_id == resources.ALL
     if is_for_all:
         op.notes.append("It holds on every MCP server, and on those that are added later.")
     elif rule.is_for_tools and not rulebook.tools:
         op.notes.append("No tools are known yet. Until they are listed, each counts as destructive.")
-    elif Judge(rulebook).misses_every_tool(as_stored):
+    elif judge.misses_every_tool(as_stored):
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
+    if rule.has_conditions or rule.record or rule.vary:
+        op.notes += ArgumentNotes(judge).for_its_author(as_stored)
     if rule.verdict == "allow" and rulebook.default == "allow" and not is_for_all:
         op.notes.append(
             "The default is allow, so allowing these tools changes nothing until the default is deny or ask. "
@@ -343,7 +225,7 @@ def _change(op: Operation, given: ToolRuleChange) -> Outcome:
     row = _require(op.db, given.id)
     if _resource_id(op.db, given.url) != row.resource_id:
         raise InputError("a tool rule stays with its resource; add another one there")
-    rule = _check(op.db, given)
+    rule = check(op.db, given)
     if _same_rule(op.db, row.resource, rule) not in (None, row):
         raise InputError("another rule says that already; remove this one")
     tool_effects.watch(op, row.resource)
@@ -370,7 +252,7 @@ def remove(op: Operation, rule_id: str) -> str:
 def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
     """Call this when two accounts are merged."""
     for row in op.db.scalars(select(ToolRuleRow).where(sql_cast(ToolRuleRow.users, Text).contains(twin.id))).all():
-        if (row.verdict == "allow" and not row.per_minute) or first.id in row.users:
+        if (row.verdict == "allow" and not _content(row).has_limit) or first.id in row.users:
             continue
         tool_effects.watch(op, row.resource)
         before = _as_input(row)
@@ -387,14 +269,22 @@ def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
 
 
 def _key(db: Session, wanted: NewToolRule, unmatched: Mapping[Any, Any]) -> Hashable:
-    return resources.ALL if _is_all(wanted.url) else inputs.resource_keys([wanted.url])[0], _check(db, wanted)
+    return resources.ALL if _is_all(wanted.url) else inputs.resource_keys([wanted.url])[0], check(db, wanted)
 
 
 def _put(op: Operation, wanted: NewToolRule, stored: ToolRuleRow | None) -> ToolRuleRow:
     if stored:
         return stored
-    _note_unknown_names(op, _check(op.db, wanted))
-    return add(op, wanted)
+    _note_unknown_names(op, check(op.db, wanted))
+    row = add(op, wanted)
+    if row.when or row.unless or row.record or row.vary:
+        op.last_steps["arguments of tool rules", row.resource_id] = partial(_note_problems, op, row.resource)
+    return row
+
+
+def _note_problems(op: Operation, resource: Resource) -> None:
+    notes = ArgumentNotes(Judge(rulebooks.load(op.db, resource))).about_every_rule()
+    op.notes += [f"The rule “{rule}”: {note}" for rule, note in islice(notes, doubts.MAX_DOUBTS)]
 
 
 KIND.section = Section(
@@ -406,7 +296,7 @@ KIND.section = Section(
     label=lambda row: str(_content(row)),
     put=_put,
     remove=lambda op, row: remove(op, row.id),
-    protects=lambda db, row: row.verdict != "allow" or row.per_minute is not None,
+    protects=lambda db, row: row.verdict != "allow" or bool(row.per_minute or row.per_day or row.record),
     part_of=lambda row: ("resource", row.resource.key),
     family=lambda key: (key[0], key[1].pattern, key[1].verdict),
 )

@@ -7,12 +7,12 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
-from authsrv.protocol import secret, text
+from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.mcp import tool_rules, tools
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import Asker, Conditions, Decision
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms, Asker, Decision
 from authsrv.protocol.mcp.tools import ToolClass
 from authsrv.server import resources
 from authsrv.server.accounts import users
@@ -185,6 +185,8 @@ class TestedCall(BaseModel, extra="forbid"):
     name: str
     user: str = Field("", description="Leave it out for a machine.")
     client: str = Field("", description="A client's id.")
+    arguments: str = Field("", description="The call's arguments, as a JSON object.")
+    organization: str = Field("", description="The id of the caller's organization.")
 
 
 class ToolExplanation(BaseModel):
@@ -198,20 +200,36 @@ class ToolExplanation(BaseModel):
     rule_id: str | None
     tool_class: ToolClass = Field(serialization_alias="class")
     per_minute: int | None
+    per_day: int | None
+    conditions: list[str] = Field(description="Those that caused a refusal or a question.")
     approval: str | None = Field(description="Who must approve it, and how.")
     also_matched: list[str]
     notes: list[str]
 
 
-def explain(db: Session, url: str, name: str, user: str, client_id: str = "") -> ToolExplanation:
+def _parse_arguments(typed: str) -> object:
+    try:
+        arguments = jsontext.loads(typed.encode(errors="replace") if typed.strip() else b"{}", exact=True)
+    except InputError as error:
+        raise InputError(f"the arguments cannot be read: {error}") from None
+    if not isinstance(arguments, dict):
+        raise InputError('the arguments must be a JSON object, such as {"path": "/a"}')
+    return arguments
+
+
+def explain(db: Session, call: TestedCall) -> ToolExplanation:
     """With no user, the caller is a machine, which is in no group."""
-    resource = resources.require_typed(db, url)
-    target = Target.parse(name.strip())
-    caller = users.require(db, user) if user.strip() else None
-    asker = Asker(frozenset(caller.groups if caller else ()), client_id.strip(), subject=caller.id if caller else "")
+    resource = resources.require_typed(db, call.url)
+    target = Target.parse(call.name.strip())
+    caller = users.require(db, call.user) if call.user.strip() else None
+    client_id = call.client.strip()
+    groups = frozenset(caller.groups if caller else ())
+    asker = Asker(groups, client_id, False, caller.id if caller else client_id, call.organization.strip())
     judge = Judge(rulebooks.load(db, resource))
-    decision = judge.decide(target, asker)
+    decision = judge.decide(target, asker, arguments=_parse_arguments(call.arguments))
     notes = []
+    if not call.arguments.strip() and (judged := judge.judged_arguments(target, asker)):
+        notes.append(f"The verdict depends on {', '.join(sorted(judged))}, and you gave no arguments (--arguments).")
     if target.kind == "tool" and target.name not in judge.rulebook.tools:
         hint = text.did_you_mean(target.name, judge.rulebook.tools)
         notes.append(f"No guard has seen this tool, so it counts as destructive.{hint}")
@@ -233,16 +251,18 @@ def explain(db: Session, url: str, name: str, user: str, client_id: str = "") ->
         rule_id=decision.rule.id if decision.rule else None,
         tool_class=judge.class_of(target),
         per_minute=decision.limits[0].per_minute if decision.limits else None,
-        approval=_who_approves(decision.asks, is_machine=not user.strip()) if decision.asks else None,
+        per_day=min((rule.per_day for rule in decision.limits if rule.per_day), default=None),
+        conditions=list(map(str, decision.faults)),
+        approval=_who_approves(decision.asks, is_machine=caller is None) if decision.asks else None,
         also_matched=[str(rule) for rule in judge.matching_rules(target, asker) if rule != decision.rule],
         notes=notes,
     )
 
 
-def _who_approves(conditions: Conditions, *, is_machine: bool) -> str:
-    how = ", with a passkey" if conditions.passkey else ""
-    if conditions.approver_groups:
-        return f"{conditions.approvers}, other than the caller{how}"
+def _who_approves(terms: ApprovalTerms, *, is_machine: bool) -> str:
+    how = ", with a passkey" if terms.passkey else ""
+    if terms.approver_groups:
+        return f"{terms.approvers}, other than the caller{how}"
     return "nobody, since a machine's call needs an approver group" if is_machine else f"the calling user{how}"
 
 
@@ -257,4 +277,5 @@ def _why(decision: Decision) -> str:
         return "it is the page of a tool that the caller may use"
     if decision.cause == "review":
         return "the resource reviews its tools, and no admin has accepted this one as it is now"
-    return f"no rule with a verdict matches, and the resource's default is {decision.verdict}"
+    verb = "surely applies" if decision.faults else "matches"
+    return f"no rule with a verdict {verb}, and the resource's default is {decision.verdict}"

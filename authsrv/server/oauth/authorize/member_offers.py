@@ -103,7 +103,7 @@ def _count_tools(db: Session, member: Resource, asker: Asker) -> int | None:
     judge = rulebooks.judge(db, member)
     if not judge.rulebook.tools:
         return None
-    return sum(judge.decide(Target("tool", name), asker).allowed for name in judge.rulebook.tools)
+    return sum(judge.decide_at_best(Target("tool", name), asker).allowed for name in judge.rulebook.tools)
 
 
 def first_ticks(offers: Sequence[MemberOffer]) -> Ticks:

@@ -79,6 +79,7 @@ async def _admit(request: Request) -> None:
         instance.limits.pages.take(requests.source(request).network)
     key = _require_key(request, found)
     request.scope["actor"] = f"api-key:{key.name}"
+    request.scope["role"] = key.role
     _refuse_misspelt_dry_run(requests.query(request).values)
     # Read here, so that FastAPI never reads a stranger's body or one without end.
     body = await requests.body(request, requests.MAX_ADMIN_BODY) or b"{}"
@@ -148,9 +149,16 @@ _ERRORS: dict[int | str, Any] = {status: {"model": Error, "description": "Refuse
 router = APIRouter(route_class=_KeyedRoute, responses=_ERRORS)
 
 
+def _for_role(request: Request, page: Page[Any] | feeds.FeedPage[Any]) -> Any:
+    if request.scope["role"] != "admin":
+        for item in page.items:
+            item.hide_from_viewer()
+    return page
+
+
 def _add_listing(name: str, listing: Listing) -> None:
     async def read(request: Request, search: Any) -> Any:
-        return await requests.instance(request).database.read(listing.read, search)
+        return _for_role(request, await requests.instance(request).database.read(listing.read, search))
 
     read.__annotations__["search"] = Annotated[listing.search, Query()]
     page = Page[listing.view]  # type: ignore[name-defined]
@@ -301,7 +309,7 @@ async def show_tool(request: Request, url: str, name: str) -> tools.ToolDetail:
 
 @router.get("/tools/test", operation_id="tool-test")
 async def explain_call(request: Request, call: Annotated[tools.TestedCall, Query()]) -> tools.ToolExplanation:
-    return await requests.instance(request).database.read(tools.explain, call.url, call.name, call.user, call.client)
+    return await requests.instance(request).database.read(tools.explain, call)
 
 
 @router.get("/tools/enforcement", operation_id="tool-enforcement", response_model=enforcement.EnforcementStatus)
@@ -313,7 +321,7 @@ async def show_enforcement(request: Request, url: str) -> Any:
 @router.get("/calls/feed", operation_id="calls-feed", response_model=feeds.FeedPage[feeds.FedCall])
 async def feed_calls(request: Request, following: Annotated[feeds.Following, Query()]) -> Any:
     """Oldest first, from a cursor that misses nothing."""
-    return await feeds.read(requests.instance(request), feeds.CALLS, following)
+    return _for_role(request, await feeds.read(requests.instance(request), feeds.CALLS, following))
 
 
 @router.get("/audit/feed", operation_id="audit-feed", response_model=feeds.FeedPage[feeds.FedAuditEntry])

@@ -117,7 +117,16 @@ def posted(kind: Any, form: Params) -> list[Field]:
     for field in blank(kind):
         # A picker sends a value for each tick, and one for whatever was typed beside them.
         values[field.name] = form.all(field.name) if field.takes_lines else form.get(field.name)
+        if field.layout.picks == "conditions":
+            values[field.name] = [*form.all(field.name), _picked_condition(field.name, form)]
     return filled(kind, values)
+
+
+def _picked_condition(name: str, form: Params) -> str:
+    """Empty if none is picked. One that lacks a part is kept, so that it is refused and not lost."""
+    paths = "|".join(form.all(f"{name}_argument"))
+    value = form.get(f"{name}_value") or ""
+    return f"{paths} {form.get(f'{name}_operator') or '='} {value}" if paths or value.strip() else ""
 
 
 def merged(

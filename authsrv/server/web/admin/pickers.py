@@ -1,14 +1,23 @@
-"""Offering the groups, resources and scopes that exist, so that a form's user picks them and does not type them."""
+"""Offering the groups, resources, scopes and arguments that exist, so that a form's user picks them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import tool_rules
+from authsrv.protocol.mcp.judge import Judge
+from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.mcp.tools import MAX_TOOLS
 from authsrv.server import resources
-from authsrv.server.core.db.models import Group, Provider, Resource
+from authsrv.server.core.db.models import Group, Provider, Resource, Tool
+from authsrv.server.core.db.statements import among
+from authsrv.server.tools import rulebooks
 from authsrv.server.web.admin import forms
 from authsrv.server.web.admin.forms import Field, Option
 
@@ -20,10 +29,15 @@ _PICKS_BY_NAME = {"second_factor_groups": "groups"}
 
 def with_options(db: Session, fields: list[Field]) -> list[Field]:
     own_scopes = [forms.parse_pair(line)[0] for field in fields if field.widget == "pairs" for line in field.lines]
+    values = {field.name: field.value.strip() for field in fields}
+    arguments = cache(partial(_arguments, db, values.get("url", ""), values.get("pattern", "")))
     offered = []
     for field in fields:
         picks = field.layout.picks or _PICKS_BY_NAME.get(field.name, "")
-        options = list(islice(_options(db, picks, own_scopes), MAX_OPTIONS))
+        if picks == "conditions":  # Its options are for making a new one.
+            offered.append(replace(field, options=arguments()))
+            continue
+        options = arguments() if picks == "arguments" else list(islice(_options(db, picks, own_scopes), MAX_OPTIONS))
         offered.append(replace(field, options=_ticked(field, options)) if options else field)
     return offered
 
@@ -52,6 +66,25 @@ def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Opt
         for resource in _resources(db):
             for scope in resource.scopes or [""]:
                 yield Option(f"{resource.key} = {scope}".strip(), scope or "All of it", heading=resource.label)
+
+
+def _arguments(db: Session, url: str, pattern: str) -> list[Option]:
+    """Of the tools that the rule matches. Until it says which those are, of all tools."""
+    query = select(Tool.name, Tool.arguments).order_by(Tool.resource_id, Tool.name).limit(MAX_TOOLS)
+    with suppress(InputError):
+        resource = resources.require_typed(db, url)
+        query = query.where(Tool.resource_id == resource.id)
+        rule = ToolRule("", tool_rules.parse_pattern(pattern))
+        judge = Judge(Rulebook(rules=(rule,), tools=rulebooks.load(db, resource).tools))
+        query = query.where(among(db, Tool.name, judge.tools_matched_by(rule)))
+    tools_by_path: dict[str, list[str]] = {}
+    for name, declared in db.execute(query):
+        for path in declared or ():
+            tools_by_path.setdefault(path, []).append(name)
+    return [
+        Option(path, path, f"Of {', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''}")
+        for path, names in sorted(tools_by_path.items())[:MAX_OPTIONS]
+    ]
 
 
 def _groups(db: Session) -> Sequence[Group]:

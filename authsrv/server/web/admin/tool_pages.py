@@ -54,7 +54,7 @@ def _chosen_resource(db: Session, url: str) -> Resource | None:
 
 @router.get("/tool-rules")
 async def list_tool_rules(visitor: Staff) -> Response:
-    test = {name: asked(visitor, name) for name in ("tool", "user", "client")}
+    test = {name: asked(visitor, name) for name in ("tool", "user", "client", "arguments")}
 
     def gather(db: Session, items: list[Any]) -> dict[str, Any]:
         resource = _chosen_resource(db, asked(visitor, "url"))
@@ -63,7 +63,14 @@ async def list_tool_rules(visitor: Staff) -> Response:
             return values | {"unenforced": enforcement.in_doubt(db)}
         try:
             if test["tool"]:
-                values["explanation"] = tools.explain(db, resource.url, test["tool"], test["user"], test["client"])
+                call = tools.TestedCall(
+                    url=resource.url,
+                    name=test["tool"],
+                    user=test["user"],
+                    client=test["client"],
+                    arguments=test["arguments"],
+                )
+                values["explanation"] = tools.explain(db, call)
         except InputError as error:
             values["problem"] = failures.sentence(error)
         return values | {"enforcement": enforcement.status(resource), "doubts": doubts.about(db, resource)}

@@ -1,4 +1,4 @@
-"""The endpoints at which a guard gets its tool rules, asks for approvals, and reports tools and calls."""
+"""The endpoints at which a guard gets its tool rules, asks for approvals, counts calls, and reports tools and calls."""
 
 from typing import TypeVar
 
@@ -13,11 +13,12 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
 from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
+from authsrv.protocol.mcp.limits import DailyQuestion, MinuteReport, OthersQuestion
 from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import attempts
-from authsrv.server.guard_api import approvals, tool_reports, verifiers
+from authsrv.server.guard_api import approvals, limits, tool_reports, verifiers
 from authsrv.server.oauth import resource_auth
 from authsrv.server.oauth.resource_auth import ResourceSecret
 from authsrv.server.tools import call_log, older_guards, rulebooks
@@ -34,6 +35,9 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/tools", POST=receive_tools),
         endpoint(f"{base}/calls", POST=receive_calls),
         endpoint(f"{base}/approvals", POST=answer_question),
+        endpoint(f"{base}/minute-counts", POST=receive_minute_counts),
+        endpoint(f"{base}/counts-of-others", POST=give_counts_of_others),
+        endpoint(f"{base}/daily-counts", POST=count_today),
         endpoint(f"{base}/verifiers", POST=note_verifier),
     ]
 
@@ -100,6 +104,30 @@ async def answer_question(request: Request) -> Response:
 
     found = await instance.database.read(answer, may_write=False)
     return reply(msgspec.json.encode(found or await instance.database.write(answer, may_write=True)))
+
+
+async def receive_minute_counts(request: Request) -> Response:
+    resource = await _admit(request)
+    report = await _read_report(request, MinuteReport)
+    await requests.instance(request).database.write_together(limits.store_minute, resource, report)
+    return reply({})
+
+
+async def give_counts_of_others(request: Request) -> Response:
+    resource = await _admit(request)
+    question = await _read_report(request, OthersQuestion)
+    counts = await requests.instance(request).database.read(limits.counts_of_others, resource, question)
+    return reply(msgspec.json.encode(counts))
+
+
+async def count_today(request: Request) -> Response:
+    """Someone who is past their limit causes no write."""
+    database = requests.instance(request).database
+    resource = await _admit(request)
+    question = await _read_report(request, DailyQuestion)
+    answer = await database.read(limits.count_today, resource, question, may_write=False)
+    answer = answer or await database.write(limits.count_today, resource, question, may_write=True)
+    return reply(msgspec.json.encode(answer))
 
 
 async def note_verifier(request: Request) -> Response:

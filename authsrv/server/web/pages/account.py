@@ -30,6 +30,7 @@ _DONE_MESSAGES = {
     "revoked": "Access is revoked. To use it again, connect from the app.",
     "servers": "The app's MCP servers are changed. If it does not show that, have it list its tools again.",
     "ended": "That browser is signed out.",
+    "approval": "That yes is ended. The next such call asks again.",
     "password": "Your password is changed, and your other browsers are signed out.",
     "passkey": "Your passkey is added.",
     "renamed": "Your passkey is renamed.",
@@ -66,6 +67,7 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
     passkeys_work = passkeys.can_be_used(instance.settings)
     return {
         "approvals": approvals.waiting_for(db, user),
+        "remembered": approvals.remembered_for(db, user),
         "tokens": personal_tokens.of(db, user),
         "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
         "connections": [
@@ -157,6 +159,14 @@ async def revoke(visitor: AnyVisitor) -> Response:
     )
     await visitor.instance.database.write(account.disconnect, visitor.signed_in, app)
     return render.go_to(visitor.request, "/account?done=revoked")
+
+
+@router.post("/end-approval")
+async def end_approval(visitor: AnyVisitor) -> Response:
+    form = await visitor.form()
+    approval_id = None if form.get("all") else form.require("id")
+    await visitor.instance.database.write(approvals.end_remembered, visitor.signed_in, approval_id)
+    return render.go_to(visitor.request, "/account?done=approval")
 
 
 @router.post("/end-session")

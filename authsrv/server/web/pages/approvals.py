@@ -28,7 +28,7 @@ async def _page(visitor: Visitor, approval_id: str, problem: str | None = None) 
     if details is None:
         return visitor.page("approval_state.html", approval=approval)
     passkey = None
-    if approval.conditions.passkey and details.has_passkey:
+    if approval.terms.passkey and details.has_passkey:
         passkey = passkeys.request_options(instance, approvals.challenge_binding(visitor.browser, approval_id))
     status = 400 if problem else 200
     values = {"approval": approval, "details": details, "passkey": passkey, "problem": problem}
@@ -64,6 +64,7 @@ async def decide(visitor: AnyVisitor, link_id: str) -> Response:
             approval_id,
             visitor.signed_in.id,
             allow=decision == "allow",
+            remember=bool(form.get("remember")),
             browser=visitor.browser,
             credential=form.get("credential") or "",
         )

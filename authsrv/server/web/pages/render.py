@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from authsrv import clock, files
-from authsrv.protocol import secret, text
+from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.server.core.records import differences, events
 from authsrv.server.core.settings import Settings
@@ -156,6 +156,8 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
         with_code=_with_code,
         with_links=_with_links,
         count_of=text.count,
+        duration=text.describe_duration,
+        as_json=lambda value: jsontext.encode_message(value).decode(),
         span=text.describe_duration,
         query=urlencode,
         as_words=differences.describe_value,

@@ -8,6 +8,7 @@ from authsrv.server.access import reach
 from authsrv.server.clients import lookup
 from authsrv.server.manage.servers import snippets
 from authsrv.server.resources import portal
+from authsrv.server.tools import recording
 from authsrv.server.web import requests
 from authsrv.server.web.pages.sign_in import ask_to_sign_in
 from authsrv.server.web.pages.visitor import AnyVisitor
@@ -33,6 +34,7 @@ async def show(visitor: AnyVisitor) -> Response:
         "servers.html",
         servers=matching[start:end],
         total=len(usable),
+        recorded=await read(recording.for_user, visitor.user, [entry.resource.id for entry in matching[start:end]]),
         portal=await read(portal.find) if members and not words and not start else None,
         members=sorted(members, key=lambda member: str(member.short_name)),
         words=words,

@@ -38,7 +38,7 @@ from authsrv.server.core.db.models.records import (
     LoggedCall,
     Tally,
 )
-from authsrv.server.core.db.models.resources import ProxyReport, Resource, Tool, ToolRuleRow
+from authsrv.server.core.db.models.resources import DailyCount, MinuteCount, ProxyReport, Resource, Tool, ToolRuleRow
 from authsrv.server.core.db.models.scim import FormerScimUser, Provisioned, ScimGroup, ScimMember, ScimToken, ScimUser
 from authsrv.server.core.db.models.server import (
     ApiKey,
@@ -70,6 +70,7 @@ __all__ = [
     "Code",
     "Connection",
     "ConnectionLink",
+    "DailyCount",
     "Delivery",
     "Expiring",
     "FormerScimUser",
@@ -81,6 +82,7 @@ __all__ = [
     "LoggedCall",
     "Logo",
     "Membership",
+    "MinuteCount",
     "Organization",
     "Outage",
     "Passkey",

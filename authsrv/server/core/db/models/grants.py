@@ -14,7 +14,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 from authsrv import clock
 from authsrv.protocol import secret
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import Conditions
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms
 from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, Versioned, owner
 from authsrv.server.core.db.models.clients import Client
 from authsrv.server.core.db.models.people import User
@@ -193,8 +193,17 @@ class Approval(Expiring, Versioned, Base):
     """Of the definition that the caller was last sent. Empty if their guard did not know."""
     arguments_encrypted: Mapped[str | None]
     approver_groups: Mapped[str]
-    """As JSON in text, which both databases can index. Read it through `conditions`."""
+    """As JSON in text, which both databases can index. Read it through `terms`."""
     passkey: Mapped[bool]
+    remember: Mapped[int] = mapped_column(default=0, server_default="0")
+    vary: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    like_binding: Mapped[str | None] = mapped_column(index=True)
+    """If a yes may be remembered: as `binding`, without the arguments that may vary, and with the rules that ask."""
+    is_remembered: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It then stays `allowed` until it expires, however many calls it lets through."""
+    causes: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """The conditions that caused the question, in words. They hold no value."""
+    conditions_digest: Mapped[str] = mapped_column(default="", server_default="")
     created_at: Mapped[float] = mapped_column(default=clock.now)
     decider_id: Mapped[str | None] = mapped_column(ForeignKey("users.id", ondelete="SET NULL"), index=True)
     decided_with: Mapped[str | None]
@@ -210,10 +219,13 @@ class Approval(Expiring, Versioned, Base):
         return Target.parse(self.tool)
 
     @property
-    def conditions(self) -> Conditions:
-        return Conditions(tuple(map(tuple, json.loads(self.approver_groups))), self.passkey)
+    def terms(self) -> ApprovalTerms:
+        approver_groups = tuple(map(tuple, json.loads(self.approver_groups)))
+        return ApprovalTerms(approver_groups, self.passkey, self.remember, tuple(self.vary or ()))
 
-    @conditions.setter
-    def conditions(self, conditions: Conditions) -> None:
-        self.approver_groups = json.dumps(conditions.approver_groups)
-        self.passkey = conditions.passkey
+    @terms.setter
+    def terms(self, terms: ApprovalTerms) -> None:
+        self.approver_groups = json.dumps(terms.approver_groups)
+        self.passkey = terms.passkey
+        self.remember = terms.remember
+        self.vary = list(terms.vary)

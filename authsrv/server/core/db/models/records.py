@@ -67,6 +67,7 @@ class LoggedCall(Base):
     approval: Mapped[str | None]
     decided_by: Mapped[str | None]
     decided_with: Mapped[str | None]
+    arguments: Mapped[str | None]
     running_id: Mapped[str | None]
     """If its end has not been reported: the id of its sender, and that one's number for it."""
 

@@ -109,6 +109,7 @@ class Tool(Base):
     pages: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     digest_before_hold: Mapped[str] = mapped_column(default="", server_default="")
     accepted_for: Mapped[dict[str, str]] = mapped_column(default=dict, server_default="{}")
+    arguments: Mapped[dict[str, str] | None]
     seen_by: Mapped[str] = mapped_column(default="", server_default="")
     """The `Viewer.key` of whoever was first sent the definition that was last seen."""
     confirmed: Mapped[bool]
@@ -143,7 +144,33 @@ class ToolRuleRow(Base):
     per_minute: Mapped[int | None]
     approver_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     passkey: Mapped[bool] = mapped_column(default=False, server_default=false())
+    when: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    unless: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    record: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    remember: Mapped[int] = mapped_column(default=0, server_default="0")
+    vary: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    per_day: Mapped[int | None]
     resource: Mapped[Resource] = relationship()
+
+
+class MinuteCount(Expiring, Base):
+    """One report of the limited calls that one guard process has let through. It expires when they stop counting."""
+
+    __tablename__ = "minute_counts"
+    __table_args__ = (Index(None, "resource_id", "position"),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    resource_id: Mapped[str]
+    position: Mapped[int]
+    sender: Mapped[str]
+    counts: Mapped[str]
+    """The JSON of `protocol.mcp.limits.Counts`."""
+
+
+class DailyCount(Expiring, Base):
+    __tablename__ = "daily_counts"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """A digest of the resource, the rule, the user or machine, and the day."""
+    count: Mapped[int]
 
 
 class ProxyReport(Expiring, Base):

@@ -1,0 +1,214 @@
+"""A tool's arguments: those that its schema declares, and the values that one call has for them.
+
+An argument goes by its dotted path, such as `options.branch`. A path may lead through a list of objects.
+"""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from authsrv.protocol import text
+from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp.jsonrpc import JsonObject, fold, object_at
+
+Declared = Mapping[str, str]
+"""For each path, the types that it may have, with spaces between them. `string[]` is a list of strings."""
+
+MAX_DECLARED = 100
+MAX_PATH = 100
+MAX_VALUES = 1000
+MAX_TEXT = 4096
+MAX_TOTAL_TEXT = 65_536
+"""These three are for one argument of one call. Past any of them, it is doubtful."""
+_MAX_DEPTH = 4
+_MAX_ALTERNATIVES = 50
+_MAX_KEYS = 1000
+_TYPES = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean", "object": "object"}
+_ANY_TYPE = frozenset(_TYPES.values())
+_ANYTHING = " ".join(sorted(_ANY_TYPE | {f"{name}[]" for name in _ANY_TYPE}))
+_NAME = re.compile(r"[^\s.|=<>!,'\"]+")
+
+
+class DoubtError(Exception):
+    """A value cannot be judged. The message follows the argument's name, as in `is missing`."""
+
+
+def parse_paths(typed: str) -> tuple[str, ...]:
+    """One path, or several with `|` between them."""
+    paths = [path.strip() for path in typed.split("|")]
+    for path in paths:
+        if not is_path(path):
+            raise InputError(
+                f"{text.clean(path, 60)!r} is not an argument's name. Write one such as path, or options.branch, "
+                "and | between several"
+            )
+    return tuple(dict.fromkeys(paths))
+
+
+def is_path(path: str) -> bool:
+    return len(path) <= MAX_PATH and path.isprintable() and all(map(_NAME.fullmatch, path.split(".")))
+
+
+# What a schema declares
+
+
+def declared_by(schema: object) -> dict[str, str]:
+    """The outermost come first, so that they are kept if there are too many."""
+    root = object_at(schema)
+    declared: dict[str, str] = {}
+    holders = deque([("", _alternatives([root], root))])
+    while holders:
+        prefix, holder = holders.popleft()
+        properties: dict[str, list[object]] = {}
+        for alternative in holder:
+            for name, described in object_at(alternative, "properties").items():
+                properties.setdefault(name, []).append(described)
+        for name, described in properties.items():
+            path = prefix + name
+            if len(declared) == MAX_DECLARED:
+                return declared
+            if "." in name or not is_path(path):
+                continue
+            itself = _alternatives(described, root)
+            items = _alternatives([one["items"] for one in itself if "items" in one], root)
+            declared[path] = _types(itself, items)
+            if path.count(".") + 1 < _MAX_DEPTH:
+                holders.append((f"{path}.", itself + items))
+    return declared
+
+
+def _alternatives(schemas: Iterable[object], root: JsonObject) -> list[JsonObject]:
+    """These schemas, and those that they refer to or combine."""
+    found: list[JsonObject] = []
+    waiting = deque(schemas)
+    while waiting and len(found) < _MAX_ALTERNATIVES:
+        schema = object_at(waiting.popleft())
+        found.append(schema)
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):  # RFC 6901
+            steps = [step.replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
+            waiting.append(object_at(root, *steps))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(schema.get(keyword), list):
+                waiting.extend(schema[keyword][:_MAX_ALTERNATIVES])
+    return found
+
+
+def _types(itself: list[JsonObject], items: list[JsonObject]) -> str:
+    named = _named_types(itself)
+    if not named:
+        return _ANYTHING
+    types = {_TYPES[name] for name in named if name in _TYPES}
+    if "array" in named:
+        of_items = {_TYPES[name] for name in _named_types(items) if name in _TYPES} or _ANY_TYPE
+        types |= {f"{name}[]" for name in of_items}
+    return " ".join(sorted(types))
+
+
+def _named_types(schemas: list[JsonObject]) -> set[str]:
+    named = [schema["type"] for schema in schemas if "type" in schema]
+    return {str(name) for one in named for name in (one if isinstance(one, list) else [one])}
+
+
+# What a call has
+
+
+def values_at(arguments: object, path: str, declared: Declared) -> list[Any]:
+    """Each is a string, a boolean, or a number as `jsontext` gives it. Raises DoubtError."""
+    values = [arguments]
+    prefix = ""
+    for name in path.split("."):
+        types = declared.get(prefix + name, _ANYTHING).split()
+        found: list[Any] = []
+        for holder in values:
+            found += _of_type(_member(holder, name, prefix, path, declared), types)
+            if len(found) > MAX_VALUES:
+                raise DoubtError(f"has more than {MAX_VALUES:,} values")
+        values = found
+        prefix += f"{name}."
+    total = 0
+    for value in values:
+        if isinstance(value, str):
+            total += len(value)
+            _check_text(value, total)
+        elif isinstance(value, dict):
+            raise DoubtError("is an object")
+    return values
+
+
+def _member(holder: object, name: str, prefix: str, path: str, declared: Declared) -> object:
+    if not isinstance(holder, dict) or holder.get(name) is None:
+        raise DoubtError("is missing")  # The server may fill in a default.
+    if len(holder) > _MAX_KEYS:
+        raise DoubtError("is among too many others")
+    undeclared = [key for key in holder if key != name and ("." in key or prefix + key not in declared)]
+    if undeclared:
+        mistakable = (fold(name), fold(path.removeprefix(prefix)))
+        if any(len(key) > 10 * MAX_PATH or fold(key) in mistakable for key in undeclared):
+            raise DoubtError("is beside a key that could be mistaken for it")
+    return holder[name]
+
+
+def type_of(value: object) -> str:
+    if isinstance(value, str):
+        return "string"
+    if isinstance(value, bool):
+        return "boolean"
+    if isinstance(value, dict):
+        return "object"
+    return "other" if value is None or isinstance(value, list) else "number"
+
+
+def _of_type(value: object, types: list[str]) -> list[Any]:
+    if not isinstance(value, list):
+        if type_of(value) not in types:
+            raise DoubtError("is not of the type that the tool declares")
+        return [value]
+    if not value:
+        raise DoubtError("is an empty list")
+    if len(value) <= MAX_VALUES and not all(f"{type_of(item)}[]" in types for item in value):
+        raise DoubtError("is not of the type that the tool declares")
+    return value
+
+
+def _check_text(value: str, total: int) -> None:
+    if len(value) > MAX_TEXT or total > MAX_TOTAL_TEXT:
+        raise DoubtError("is too long to be judged")
+    if not value.isprintable():
+        raise DoubtError("has a line break, or a character that cannot be seen")
+    # The Python SDK turns such a string into a list, an object or None, after we have judged it.
+    if value.lstrip().startswith(("[", "{", '"', "null")) and _is_json(value):
+        raise DoubtError("is a string that holds JSON")
+
+
+def _is_json(value: str) -> bool:
+    try:
+        json.loads(value, parse_int=str)
+    except RecursionError:
+        return True
+    except ValueError:
+        return False
+    return True
+
+
+def is_given(arguments: object, path: str) -> bool:
+    """Whether the call has anything under the first name of this path."""
+    return isinstance(arguments, dict) and arguments.get(path.partition(".")[0]) is not None
+
+
+def without(arguments: Any, paths: Iterable[str]) -> Any:
+    """A copy that lacks these arguments."""
+    for path in paths:
+        arguments = _without(arguments, path.split("."))
+    return arguments
+
+
+def _without(holder: Any, names: list[str]) -> Any:
+    if isinstance(holder, list):
+        return [_without(item, names) for item in holder]
+    if not isinstance(holder, dict) or names[0] not in holder:
+        return holder
+    others = {key: value for key, value in holder.items() if key != names[0]}
+    return others | {names[0]: _without(holder[names[0]], names[1:])} if names[1:] else others

@@ -1,0 +1,67 @@
+"""The counts of limited calls that a resource's guard processes have in common."""
+
+import msgspec
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv import clock
+from authsrv.protocol import secret
+from authsrv.protocol.mcp.limits import DAY, DailyAnswer, DailyQuestion, MinuteReport, OthersCounts, OthersQuestion
+from authsrv.server.core.db import state
+from authsrv.server.core.db.locks import lock_name
+from authsrv.server.core.db.models import DailyCount, MinuteCount, Resource, ToolRuleRow
+from authsrv.server.core.db.statements import among, insert_new
+
+_POSITION = "minute_count_position"
+
+
+def store_minute(db: Session, resource: Resource, report: MinuteReport) -> None:
+    insert_new(
+        db,
+        MinuteCount,
+        id=f"{resource.id} {report.id}",
+        resource_id=resource.id,
+        position=state.advance(db, _POSITION),
+        sender=report.sender,
+        counts=msgspec.json.encode(report.counts).decode(),
+        expires_at=clock.now() - report.age + 60,
+    )
+
+
+def counts_of_others(db: Session, resource: Resource, question: OthersQuestion) -> OthersCounts:
+    now = clock.now()
+    newest = int(state.get(db, _POSITION) or 0)
+    after = question.after if question.after <= newest else 0  # The database may have been restored.
+    unread = select(MinuteCount.expires_at, MinuteCount.counts).where(
+        MinuteCount.resource_id == resource.id,
+        MinuteCount.position.between(after + 1, newest),
+        MinuteCount.sender != question.sender,
+        MinuteCount.expires_at > now,
+    )
+    rows = db.execute(unread.order_by(MinuteCount.position))
+    return OthersCounts([(max(now + 60 - until, 0), msgspec.json.decode(counts)) for until, counts in rows], newest)
+
+
+def count_today(db: Session, resource: Resource, question: DailyQuestion, *, may_write: bool) -> DailyAnswer | None:
+    """A day begins at 00:00 UTC. Returns None if the calls must be counted, and writing is not allowed."""
+    if may_write:
+        lock_name(db, "daily limits", resource.id, question.subject)
+    now = clock.now()
+    midnight = (now // DAY + 1) * DAY
+    limited = select(ToolRuleRow.id, ToolRuleRow.per_day).where(among(db, ToolRuleRow.id, question.calls))
+    counted = []
+    for rule_id, per_day in db.execute(limited.order_by(ToolRuleRow.id)).all():
+        row_id = secret.digest(ascii((resource.id, rule_id, question.subject, int(midnight))))
+        row = db.get(DailyCount, row_id, populate_existing=True) or DailyCount(id=row_id, count=0, expires_at=midnight)
+        if per_day and row.count + question.calls[rule_id] > per_day:
+            return DailyAnswer(rule_id, midnight - now)
+        counted.append((row, question.calls[rule_id]))
+    if question.only_asks:
+        return DailyAnswer("")
+    if not may_write:
+        return None
+    for row, calls in counted:
+        row.count += calls
+        db.add(row)
+    db.flush()
+    return DailyAnswer("")
