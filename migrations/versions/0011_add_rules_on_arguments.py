@@ -13,6 +13,7 @@ def _list(name: str) -> sa.Column[object]:
 
 def upgrade() -> None:
     op.add_column("tools", sa.Column("arguments", sa.JSON(none_as_null=True), nullable=True))
+    op.add_column("tools", _list("former_arguments"))
     for name in ("when", "unless", "record", "vary"):
         op.add_column("tool_rules", _list(name))
     op.add_column("tool_rules", sa.Column("remember", sa.BigInteger(), nullable=False, server_default="0"))

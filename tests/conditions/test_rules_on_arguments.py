@@ -60,7 +60,7 @@ async def test_only_the_call_that_meets_the_condition_is_asked_about_and_the_pag
 
     assert await agent.runs("pay", {"amount": 500})
     link = await agent.asks("pay", {"amount": 501})
-    assert "“amount > 500” is true of amount" in (await alice.open(link)).text
+    assert "“amount > 500” is true" in (await alice.open(link)).text
     assert "is in doubt: amount is missing" in (await alice.open(await agent.asks("pay", {}))).text
     await decide(alice, link)
     assert await agent.runs("pay", {"amount": 501})
@@ -125,6 +125,27 @@ async def test_a_rule_is_checked_again_when_a_tool_changes(world, server, agent,
     assert "Did you mean file_path?" in (await root.open("/admin/tool-rules")).text
 
 
+async def test_an_argument_that_a_definition_drops_is_judged_until_the_tool_is_accepted(server, agent, rule, cli):
+    await rule("move_file", "deny", unless=[PUBLIC])
+    server.offer(takes("move_file", source=TEXT))
+    await server.listed(agent.token)
+    await server.settle()
+
+    assert "destination is missing" in await agent.says("move_file", {"source": "/public/a"})
+    assert "no longer declares destination" in cli("tool", "rule", "list")
+    cli("tool", "accept", "notes", "move_file")
+    await server.settle()
+    assert await agent.runs("move_file", {"source": "/public/a"})
+
+
+async def test_a_key_that_could_be_taken_for_a_recorded_argument_is_recorded_too(server, agent, rule, api):
+    await rule("pay", record=["to"])
+
+    await agent.send("pay", {"To": "eve", "memo": "rent"})
+
+    assert await logged(server, api) == [{"to": {"to": None, "To": "eve"}}]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -180,7 +201,7 @@ async def test_tool_test_explains_a_verdict_on_arguments(agent, rule, cli):
         return cli("tool", "test", "notes", "pay", "--user", "alice", *arguments, "--json")
 
     assert explained("--arguments", '{"amount": 5}')["verdict"] == "allow"
-    assert explained("--arguments", '{"amount": 501}')["conditions"] == ["“amount > 500” is true of amount"]
+    assert explained("--arguments", '{"amount": 501}')["conditions"] == ["“amount > 500” is true"]
     assert "depends on amount" in explained()["notes"][0]
     assert "cannot be read" in cli.fails("tool", "test", "notes", "pay", "--arguments", "{amount: 5}")
 
@@ -263,7 +284,7 @@ async def test_a_viewer_sees_no_recorded_argument_and_users_are_told(world, serv
     assert "the-payee" not in (await viewer.open("/admin/calls")).response.text
     assert "the-payee" in cli("call", "list")
     assert "the-payee" in (await alice.open("/account/calls")).text
-    assert "send here as to. It is recorded" in (await alice.open("/servers")).text
+    assert "your admins can read them: to." in (await alice.open("/servers")).text
 
 
 async def test_a_dry_run_replays_what_was_recorded_and_counts_the_rest(server, agent, rule, cli):

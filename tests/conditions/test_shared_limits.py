@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from authsrv.server.accounts import users
+from authsrv.server.manage.servers import tool_rules
 from tests.support.approvals import Agent, decide
 from tests.support.guarded import bearer, call
 from tests.support.tools import ToolServer
@@ -119,3 +120,15 @@ async def test_while_authsrv_is_down_a_daily_limit_refuses_and_a_minutes_counts_
 
     assert "cannot be used just now" in await agent.says("pay")
     assert [await agent.runs("checkout") for _ in range(2)] == [True, False]
+
+
+async def test_a_days_count_outlasts_a_rule_that_is_replaced_by_one_with_another_number(world, agent, rule):
+    first = await rule("pay", per_day=3)
+    assert await agent.runs("pay")
+    await rule("pay", per_day=2)
+    assert await agent.runs("pay")
+
+    world.manage(tool_rules.remove, first)
+    await agent.server.settle()
+
+    assert "limit of 2 a day" in await agent.says("pay")

@@ -24,6 +24,7 @@ SCHEMA = {
         "text": TEXT,
         "texts": TEXTS,
         "optional": {"anyOf": [TEXT, {"type": "null"}]},
+        "by_index": {"$ref": "#/properties/optional/anyOf/0"},
         "number": {"type": "number"},
         "flag": {"type": "boolean"},
         "anything": {},
@@ -89,8 +90,17 @@ CASES = [
         false=["main", "my-feature/x"],
         doubtful=["Feature/x", "feature/x:main", "feature/x main", "feature/../main", "feature/" + "x" * 5000],
     ),
-    *cases("text like v?.*-[rc]", "text", true=["v1.2-[rc]"], false=["v1x2-[rc]", "v1.2-r"]),
+    *cases("text like 'v?.*-[rc]'", "text", true=["v1.2-[rc]"], false=["v1x2-[rc]", "v1.2-r"]),
     *cases("text like *a*a*a*a*a*a*a*a*a*b", "text", false=["a" * 4000]),
+    *cases(
+        "text like /public/*",
+        "text",
+        true=["/public/a"],
+        false=["/private/a"],
+        doubtful=["//public/a", "/./public/a", "/public/%2e%2e/a", "public/a"],
+    ),
+    *cases("text like *.env", "text", true=["a/.env"], false=["a.txt"], doubtful=["/a/.env/.", "a/.env/", "a%2eenv"]),
+    *cases("text = é", "text", true=["é"], doubtful=["e\u0301", "a" + "\u0301\u0316" * 16]),
     *cases("number > 500", "number", true=[501, 500.01], false=[500, -1000], doubtful=["501", "5", True, [5]]),
     *cases("number <= 0.1", "number", true=[0.1, 0], false=[0.2, 10**30]),
     *cases(
@@ -105,6 +115,7 @@ CASES = [
             *("/projects/public/%2e%2e/private", "/projects/public/%252e", "/projects/public/..%2fprivate"),
             *("/projects/public/..\\private", "/projects/public/．．/private", "/projects/public/‥/private"),  # noqa: RUF001
             *("/projects/public/e\u0301", "/projects/public/a\0", "/projects/public/a /etc/passwd"),
+            *("/projects/public/.{.,}/a", "/projects/public/[.][.]/a", "/projects/public/.*/a", "/{a,projects/public}"),
             *("/projects/public/$HOME", "/projects/public/{..,a}/private", "file:///projects/public/a"),
         ],
     ),
@@ -154,6 +165,10 @@ CASES = [
     ("undeclared|texts = a", {"undeclared": "a"}, DOUBT),
     ("undeclared|texts = a", {"undeclared": "b", "texts": ["a"]}, DOUBT),
     ("undeclared|texts = a", {"texts": ["a"]}, True),
+    ("undeclared|texts = a", {"Undeclared": "b", "texts": ["a"]}, DOUBT),
+    ("text|anything.inner = a", {"text": "a", "anything": {"inner": "b"}}, DOUBT),
+    ("by_index = a", {"by_index": "a"}, True),
+    ("by_index = 5", {"by_index": 5}, DOUBT),
     ("number > 500", '{"number": 500.00000000000000000001}', DOUBT),
     ("number < 500", '{"number": 499.99999999999999999999}', DOUBT),
     ("number > 500", '{"number": 5.01e2}', True),
@@ -202,6 +217,10 @@ def test_a_doubtful_ask_never_lifts_a_default_of_deny():
 
 def test_a_condition_of_a_later_release_is_in_doubt():
     assert verdict([ToolRule("1", "t", "deny", unless=("text resembles a",))], "allow", {"text": "a"}) == "deny"
+
+
+def test_a_schema_with_too_many_arguments_declares_none():
+    assert tools.declared_arguments([{"inputSchema": {"properties": {f"a{n}": TEXT for n in range(101)}}}]) == {}
 
 
 CONDITIONS = ["text = a", "text like a*", "texts in a,b", "text|texts = a", "number > 5", "number = 5", "flag = true"]
@@ -289,6 +308,12 @@ def test_a_condition_is_read_as_people_type_it(typed, stored):
         ("path under /a/*", "whole folder"),
         ("path under /home/{user}", "not a placeholder"),
         ("url host https://example.com", "no scheme"),
+        ("branch in main|release", "put commas"),
+        ("branch in main release", "put commas"),
+        ("branch =~ main", "no regular expressions"),
+        ("name like v[0-9]*", "no regular expressions"),
+        ("name like *.{env,pem}", "not a placeholder"),
+        ("url like https://*.example.com/*", "write host"),
         ("a..b = c", "not an argument's name"),
         ("a = b\nc", "one line"),
     ],

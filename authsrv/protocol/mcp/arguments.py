@@ -5,6 +5,7 @@ An argument goes by its dotted path, such as `options.branch`. A path may lead t
 
 import json
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,7 +25,10 @@ MAX_TOTAL_TEXT = 65_536
 """These three are for one argument of one call. Past any of them, it is doubtful."""
 _MAX_DEPTH = 4
 _MAX_ALTERNATIVES = 50
+_MAX_PROPERTIES = 1000
 _MAX_KEYS = 1000
+_MAX_MARKS = 30
+"""In a row, as in Unicode's stream-safe format. Normalizing more takes quadratic time."""
 _TYPES = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean", "object": "object"}
 _ANY_TYPE = frozenset(_TYPES.values())
 _ANYTHING = " ".join(sorted(_ANY_TYPE | {f"{name}[]" for name in _ANY_TYPE}))
@@ -55,23 +59,23 @@ def is_path(path: str) -> bool:
 
 
 def declared_by(schema: object) -> dict[str, str]:
-    """The outermost come first, so that they are kept if there are too many."""
+    """The outermost come first. If even those are too many, none is declared, so that all are in doubt."""
     root = object_at(schema)
     declared: dict[str, str] = {}
     holders = deque([("", _alternatives([root], root))])
     while holders:
         prefix, holder = holders.popleft()
-        properties: dict[str, list[object]] = {}
-        for alternative in holder:
-            for name, described in object_at(alternative, "properties").items():
-                properties.setdefault(name, []).append(described)
-        for name, described in properties.items():
+        of_each = [object_at(alternative, "properties") for alternative in holder]
+        if len(declared) + sum(map(len, of_each)) > _MAX_PROPERTIES:
+            continue
+        names = dict.fromkeys(name for properties in of_each for name in properties)
+        if len(declared) + len(names) > MAX_DECLARED:
+            continue
+        for name in names:
             path = prefix + name
-            if len(declared) == MAX_DECLARED:
-                return declared
             if "." in name or not is_path(path):
                 continue
-            itself = _alternatives(described, root)
+            itself = _alternatives([properties[name] for properties in of_each if name in properties], root)
             items = _alternatives([one["items"] for one in itself if "items" in one], root)
             declared[path] = _types(itself, items)
             if path.count(".") + 1 < _MAX_DEPTH:
@@ -81,18 +85,29 @@ def declared_by(schema: object) -> dict[str, str]:
 
 def _alternatives(schemas: Iterable[object], root: JsonObject) -> list[JsonObject]:
     """These schemas, and those that they refer to or combine."""
-    found: list[JsonObject] = []
+    found: dict[int, JsonObject] = {}
     waiting = deque(schemas)
     while waiting and len(found) < _MAX_ALTERNATIVES:
-        schema = object_at(waiting.popleft())
-        found.append(schema)
-        reference = schema.get("$ref")
-        if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):  # RFC 6901
-            steps = [step.replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
-            waiting.append(object_at(root, *steps))
+        schema = waiting.popleft()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        waiting.append(_resolve(schema.get("$ref"), root))
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(schema.get(keyword), list):
                 waiting.extend(schema[keyword][:_MAX_ALTERNATIVES])
+    return list(found.values())
+
+
+def _resolve(reference: object, root: JsonObject) -> object:
+    """Follow a JSON Pointer (RFC 6901) within the schema. None if it leads nowhere."""
+    if not isinstance(reference, str) or len(reference) > 10 * MAX_PATH or not f"{reference}/".startswith("#/"):
+        return None
+    found: object = root
+    for step in reference.split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(place): item for place, item in enumerate(found[:_MAX_ALTERNATIVES])}
+        found = object_at(found).get(step.replace("~1", "/").replace("~0", "~"))
     return found
 
 
@@ -141,14 +156,17 @@ def values_at(arguments: object, path: str, declared: Declared) -> list[Any]:
 def _member(holder: object, name: str, prefix: str, path: str, declared: Declared) -> object:
     if not isinstance(holder, dict) or holder.get(name) is None:
         raise DoubtError("is missing")  # The server may fill in a default.
+    if lookalikes(holder, name, prefix, declared) or (path != prefix + name and path.removeprefix(prefix) in holder):
+        raise DoubtError("is beside a key that could be mistaken for it")
+    return holder[name]
+
+
+def lookalikes(holder: JsonObject, name: str, prefix: str, declared: Declared) -> list[str]:
+    """The undeclared keys that some server would take for this one. Raises DoubtError if there are too many keys."""
     if len(holder) > _MAX_KEYS:
         raise DoubtError("is among too many others")
     undeclared = [key for key in holder if key != name and ("." in key or prefix + key not in declared)]
-    if undeclared:
-        mistakable = (fold(name), fold(path.removeprefix(prefix)))
-        if any(len(key) > 10 * MAX_PATH or fold(key) in mistakable for key in undeclared):
-            raise DoubtError("is beside a key that could be mistaken for it")
-    return holder[name]
+    return [key for key in undeclared if len(key) > 10 * MAX_PATH or fold(key) == fold(name)]
 
 
 def type_of(value: object) -> str:
@@ -178,9 +196,16 @@ def _check_text(value: str, total: int) -> None:
         raise DoubtError("is too long to be judged")
     if not value.isprintable():
         raise DoubtError("has a line break, or a character that cannot be seen")
+    if not value.isascii() and _has_too_many_marks(value):
+        raise DoubtError("has too many combining marks in a row")
     # The Python SDK turns such a string into a list, an object or None, after we have judged it.
     if value.lstrip().startswith(("[", "{", '"', "null")) and _is_json(value):
         raise DoubtError("is a string that holds JSON")
+
+
+def _has_too_many_marks(value: str) -> bool:
+    marks = {char for char in set(value) if unicodedata.combining(unicodedata.normalize("NFKD", char)[0])}
+    return bool(marks) and b"\1" * (_MAX_MARKS + 1) in bytes(map(marks.__contains__, value))
 
 
 def _is_json(value: str) -> bool:
@@ -193,9 +218,16 @@ def _is_json(value: str) -> bool:
     return True
 
 
-def is_given(arguments: object, path: str) -> bool:
-    """Whether the call has anything under the first name of this path."""
-    return isinstance(arguments, dict) and arguments.get(path.partition(".")[0]) is not None
+def may_be_read(arguments: object, path: str, declared: Declared) -> bool:
+    """For an undeclared path: whether the server might find a value there all the same."""
+    first = path.partition(".")[0]
+    if first in declared:  # The schema may leave its members open, or be too large for all to be kept.
+        return True
+    given = object_at(arguments)
+    try:
+        return given.get(first) is not None or path in given or bool(lookalikes(given, first, "", declared))
+    except DoubtError:
+        return True
 
 
 def without(arguments: Any, paths: Iterable[str]) -> Any:

@@ -4,7 +4,7 @@ import functools
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
@@ -31,8 +31,18 @@ _HOST = rf"(?:{_LABEL}\.)*(?![0-9]){_LABEL}|{_OCTET}(?:\.{_OCTET}){{3}}"
 HOST = re.compile(_HOST)
 _URL = re.compile(rf"https?://({_HOST})(?::[0-9]{{1,5}})?(?:[/?#][!-\[\]-~]*)?", re.IGNORECASE | re.ASCII)
 _ADDRESS = re.compile(rf"[a-z0-9._+'-]{{1,64}}@({_HOST})", re.IGNORECASE | re.ASCII)
-# In order: .., //, a backslash, an escape, a variable, a second path, and a segment of only dots and spaces.
-_NOT_PLAIN_IN_PATH = re.compile(r"\.\.|//|\\|%[0-9a-fA-Fu]|\$[\w{(]|[\s,;:]/|/[. ]+(?:/|\Z)")
+_NOT_PLAIN_IN_PATH = re.compile(
+    r"""
+    \.\. | // | \\
+    | %[0-9a-fA-Fu]                         # An escape
+    | \$[\w{(]                              # A variable
+    | [\s,;:]/                              # A second path
+    | /[. ]+(?:/|\Z)                        # A segment of only dots and spaces
+    | /\.[*?\[] | \[[^\[\]]*\. | \{[^{}]*,  # A glob that could expand to .. or to another path
+    """,
+    re.VERBOSE,
+)
+_LEADS_ELSEWHERE = re.compile(r"(?:\A|[/\\])\.\.?(?:[/\\?#]|\Z)|%(?:2e|2f|5c|25)", re.IGNORECASE)
 _WILDCARD_IN_PATH = re.compile(r"[*?\[{]")
 
 
@@ -53,7 +63,12 @@ class Filling(NamedTuple):
 
 
 def loosely(value: str) -> str:
-    return (value if value.isascii() else unicodedata.normalize("NFKC", value)).casefold().strip()
+    return (value.lower() if value.isascii() else _folded(value)).strip()
+
+
+@functools.lru_cache(128)  # A value is compared with each operand in turn.
+def _folded(part: str) -> str:
+    return unicodedata.normalize("NFKC", part).casefold()
 
 
 def _require_text(value: object) -> str:
@@ -62,20 +77,21 @@ def _require_text(value: object) -> str:
     return value
 
 
-def equals(value: object, operand: str, filling: Filling, types: Sequence[str]) -> bool:
-    """`types` are those that the argument may have."""
+def equals(value: object, operand: str, filling: Filling, types: str) -> bool:
+    """`types` are those that the argument may have, as in `Declared`."""
     operand = filling.put_into(operand)
-    is_number = NUMBER.fullmatch(operand) is not None
-    if isinstance(value, bool) and operand.lower() in _BOOLEANS:
-        return value is _BOOLEANS[operand.lower()]
-    if type_of(value) == "number" and is_number:
-        return _compare_numbers(operator.eq, value, operand)
-    if _require_text(value) == operand:
+    if not isinstance(value, str):
+        if isinstance(value, bool) and operand.lower() in _BOOLEANS:
+            return value is _BOOLEANS[operand.lower()]
+        if type_of(value) == "number" and NUMBER.fullmatch(operand):
+            return _compare_numbers(operator.eq, value, operand)
+        raise DoubtError(_OTHER_TYPE)
+    if value == operand:
         return True
-    if loosely(_require_text(value)) == loosely(operand):
+    if loosely(value) == loosely(operand):
         raise DoubtError(_NEARLY)
-    takes_other_types = any(name.startswith(("number", "boolean")) for name in types)
-    if takes_other_types and (is_number or operand.lower() in _BOOLEANS):  # The server may read "05" as 5.
+    takes_other_types = "number" in types or "boolean" in types
+    if takes_other_types and (NUMBER.fullmatch(operand) or operand.lower() in _BOOLEANS):  # It may read "05" as 5.
         raise DoubtError(_OTHER_TYPE)
     return False
 
@@ -106,11 +122,11 @@ def _compare_numbers(compare: Callable[[Any, Any], bool], value: Any, operand: s
 def is_like(value: object, pattern: str, filling: Filling) -> bool:
     text = _require_text(value)
     exact, loose = _globs(pattern, filling if "{" in pattern else None)
-    if ".." in re.split(r"[/\\]", text):
-        raise DoubtError("has .. in it")
+    if _LEADS_ELSEWHERE.search(text) or ((pattern.startswith("/") or text.startswith("/")) and not is_plain_path(text)):
+        raise DoubtError("is a path or URL that is not in its plain form")
     if exact.fullmatch(text):
         return True
-    if loose.fullmatch(loosely(text)):
+    if loose.fullmatch(loosely(text)) or loose.fullmatch(loosely(text).rstrip("/")):
         raise DoubtError("matches the rule's pattern only in another case or form, or with : or a space for a *")
     return False
 
@@ -118,10 +134,6 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
 @functools.lru_cache(2000)
 def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
     return _compile_glob(pattern, filling, r"[^:\s]", str), _compile_glob(pattern, filling, ".", _folded)
-
-
-def _folded(part: str) -> str:
-    return unicodedata.normalize("NFKC", part).casefold()
 
 
 def _compile_glob(pattern: str, filling: Filling | None, wild: str, fold: Callable[[str], str]) -> re.Pattern[str]:

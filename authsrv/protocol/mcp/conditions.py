@@ -21,7 +21,8 @@ _MAX_PARTS = 50
 _PARTS = re.compile(r"([^\s|=<>!]+(?:\s*\|\s*[^\s|=<>!]+)*)(?:\s*([=<>!]+)|\s+(\S+))\s*(.*)")
 _OPERAND = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*[^,\s]))\s*(?:,|\Z)""")
 _JOINED = re.compile(r"\s(and|or|&&|\|\|)\s", re.IGNORECASE)
-_NEEDS_QUOTES = re.compile(r"""[,]|^[\s'"(\[]|\s\Z|\A\Z""")
+_NEEDS_QUOTES = re.compile(r""",|^[\s\[]|\s\Z|\A\Z""")
+_WILD_HOST = re.compile(r"(?:https?|[^/]*\*)://[^/]*[*?]", re.IGNORECASE)
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "≥": ">=", "≤": "<=", "\xa0": " ", "\t": " "})  # noqa: RUF001
 _EXAMPLES = "such as 'branch = main', 'amount > 500' or 'path under /projects'"
 _TESTS = {
@@ -44,12 +45,11 @@ class Condition:
         return f"{'|'.join(self.paths)} {self.operator} {','.join(map(self._quoted, self.operands))}"
 
     def _quoted(self, operand: str) -> str:
-        looks_like_a_glob = self.operator in ("=", "in") and "*" in operand
-        if not (looks_like_a_glob or _NEEDS_QUOTES.search(operand) or _JOINED.search(f" {operand} ")):
+        if not (_NEEDS_QUOTES.search(operand) or _mistake_in_unquoted(self.operator, operand)):
             return operand
         return f"'{operand}'" if '"' in operand else f'"{operand}"'
 
-    def is_met_by(self, value: object, filling: Filling, types: Sequence[str]) -> bool:
+    def is_met_by(self, value: object, filling: Filling, types: str) -> bool:
         """Raises DoubtError."""
         doubt = None
         for operand in self.operands:
@@ -62,7 +62,7 @@ class Condition:
             raise doubt
         return False
 
-    def _compare(self, value: object, operand: str, filling: Filling, types: Sequence[str]) -> bool:
+    def _compare(self, value: object, operand: str, filling: Filling, types: str) -> bool:
         if self.operator in ORDERINGS:
             return comparisons.is_ordered(self.operator, value, operand)
         if self.operator in _TESTS:
@@ -119,8 +119,8 @@ def _split_operands(operator: str, written: str) -> list[str]:
         if found is None:
             raise InputError("one of its values is empty")
         position = found.end()
-        if found[3] is not None:
-            _check_unquoted(operator, found[3])
+        if found[3] is not None and (mistake := _mistake_in_unquoted(operator, found[3])):
+            raise InputError(f"{mistake}, or put the value in quotes")
         operands.append(found[found.lastindex or 0])
     if len(operands) > 1 and operator == "=":
         raise InputError("write in for several values, or put a value that has a comma in quotes")
@@ -129,14 +129,21 @@ def _split_operands(operator: str, written: str) -> list[str]:
     return operands
 
 
-def _check_unquoted(operator: str, operand: str) -> None:
+def _mistake_in_unquoted(operator: str, operand: str) -> str | None:
     """Each of these would be taken as plain text, so that the rule would silently never match."""
     if _JOINED.search(operand):
-        raise InputError("give each condition by itself, or put the value in quotes")
+        return "give each condition by itself"
     if operand.startswith(("'", '"')):
-        raise InputError("a quote is not closed")
+        return "a quote is not closed; close it"
     if operator in ("=", "in") and "*" in operand:
-        raise InputError("write like for a pattern, or put the value in quotes")
+        return "write like for a pattern"
+    if "|" in operand or (operator == "in" and " " in operand):
+        return "put commas between several values, after in if they are exact"
+    if re.search("[{}]", PLACEHOLDER.sub("", operand)):
+        return "what is in braces is not a placeholder; write {user_id} or {organization}"
+    if operand.startswith(("~", "(")) or (operator == "like" and re.search(r"[\[%]", operand)):
+        return "there are no regular expressions; write like, with * and ?"
+    return None
 
 
 def _checked(operator: str, operand: str) -> str:
@@ -145,6 +152,8 @@ def _checked(operator: str, operand: str) -> str:
         raise InputError(f"{unknown[0]} is not a placeholder; there are {{user_id}} and {{organization}}")
     if operator in ORDERINGS and not comparisons.NUMBER.fullmatch(operand):
         raise InputError("write a number such as 500 or 0.25")
+    if operator == "like" and _WILD_HOST.match(operand):
+        raise InputError("a * in a URL's host would match other hosts too; write host, or end the host with a /")
     if operator == "under":
         if not comparisons.is_plain_path(filled) or "*" in operand:
             raise InputError("write a whole folder from /, such as /projects/public, with no *, .. or //")
@@ -181,10 +190,11 @@ class Finding(NamedTuple):
 class CallArguments:
     """Those of one call, beside what its tool declares. Each is read once, however many conditions name it."""
 
-    def __init__(self, given: object, declared: Declared | None, filling: Filling) -> None:
-        """`declared` is None if the tool has not been listed."""
+    def __init__(self, given: object, declared: Declared | None, former: Sequence[str], filling: Filling) -> None:
+        """`declared` is None if the tool has not been listed. `former` is as in `KnownTool.former_arguments`."""
         self._given = given
         self._declared = declared
+        self._former = former
         self._filling = filling
         self._values: dict[str, list[Any] | DoubtError] = {}
 
@@ -203,24 +213,26 @@ class CallArguments:
             return Finding(None, "", "this guard is too old to judge it")
         if declared is None:
             return Finding(None, condition.paths[0], "cannot be judged until the tools have been listed")
+        if len(condition.paths) == 1 and condition.paths[0] in declared:
+            return self._test_one(condition, condition.paths[0], declared)
         paths = [path for path in condition.paths if path in declared]
         if not paths:
             return Finding(None, " or ".join(condition.paths), "is not one that it takes")
         # An undeclared argument never stands in for a declared one. It may still be one that the server reads.
         if len(paths) < len(condition.paths):
-            paths += [path for path in condition.paths if path not in declared and self._is_spare(path)]
+            paths += [path for path in condition.paths if path not in declared and self._is_spare(path, declared)]
         findings = [self._test_one(condition, path, declared) for path in paths]
-        if len(findings) == 1 or all(finding.truth == findings[0].truth for finding in findings):
+        if all(finding.truth == findings[0].truth for finding in findings):
             return findings[0]
         at_fault = next(finding for finding in findings if finding.truth in (suspect, None))
         return at_fault._replace(truth=None)
 
-    def _is_spare(self, path: str) -> bool:
-        return arguments.is_given(self._given, path) and path.partition(".")[0] not in (self._declared or ())
+    def _is_spare(self, path: str, declared: Declared) -> bool:
+        return path in self._former or arguments.may_be_read(self._given, path, declared)
 
     def _test_one(self, condition: Condition, path: str, declared: Declared) -> Finding:
         try:
-            types = declared.get(path, "number").split()
+            types = declared.get(path, "number")  # An undeclared argument may have any.
             truths = {condition.is_met_by(value, self._filling, types) for value in self._values_at(path, declared)}
         except DoubtError as doubt:
             return Finding(None, path, str(doubt))

@@ -24,6 +24,7 @@ _MAX_RESEMBLED = 10
 _CACHE_SIZE = 200_000
 """In matching rules. Each entry counts as `_ENTRY_SIZE` more."""
 _ENTRY_SIZE = 10
+_MAX_NARROWED = 4
 _BEST_ARGUMENTS = object()
 
 
@@ -36,8 +37,10 @@ class _Matches(msgspec.Struct, frozen=True):
     allowing: list[ToolRule]
     limits: tuple[ToolRule, ...]
     resembled_tools: list[str]
-    has_conditions: bool
-    """If so, the lists above are as if every condition applied."""
+    conditional: list[ToolRule]
+    """The lists above have these too, whether or not they apply to a call."""
+    narrowed: dict[tuple[bool | None, ...], "_Matches"] = {}
+    """What is left of them for some of the calls so far, by whether each of `conditional` applied."""
     faults: Mapping[ToolRule, Sequence[Fault]] = {}
     doubtful: Collection[ToolRule] = frozenset()
 
@@ -50,7 +53,7 @@ class _Matches(msgspec.Struct, frozen=True):
             allowing=[rule for rule in rules if rule.verdict == "allow"],
             limits=tuple(sorted((rule for rule in rules if rule.has_limit), key=_lowest_first)),
             resembled_tools=resembled_tools,
-            has_conditions=any(rule.has_conditions for rule in rules),
+            conditional=[rule for rule in rules if rule.has_conditions],
         )
 
 
@@ -189,32 +192,32 @@ class Judge:
         return _Matches.of(rules, self._resembled_tools(target))
 
     def _call_arguments(self, target: Target, asker: Asker, arguments: object) -> CallArguments:
-        return CallArguments(arguments, self.declared_by(target), Filling(asker.subject, asker.organization))
+        known = self.rulebook.tools.get(target.name)
+        former = known.former_arguments if known else ()
+        return CallArguments(arguments, self.declared_by(target), former, Filling(asker.subject, asker.organization))
 
     def _that_apply(self, matches: _Matches, target: Target, asker: Asker, arguments: object) -> _Matches:
         """A rule that is in doubt restricts, and allows nothing."""
         call = self._call_arguments(target, asker, arguments)
-        is_closed = self.rulebook.default not in ("allow", "ask")
-        left_out = set()
-        doubtful = set()
+        outcomes = []
         faults = {}
-        for rule in matches.rules:
-            if not rule.has_conditions:
-                continue
+        for rule in matches.conditional:
             if arguments is _BEST_ARGUMENTS:
+                is_closed = self.rulebook.default not in ("allow", "ask")
                 lets_in = rule.verdict == "allow" or (rule.verdict == "ask" and is_closed)
-                applies = _test_at_best(rule, call, should_apply=lets_in)
-            else:
-                applies, found = _test(rule, call)
-                if found:
-                    faults[rule] = found
-            if applies is None:
-                doubtful.add(rule)
-            elif not applies:
-                left_out.add(id(rule))
-        applying = _Matches.of([rule for rule in matches.rules if id(rule) not in left_out], matches.resembled_tools)
-        allowing = [rule for rule in applying.allowing if rule not in doubtful]
-        return msgspec.structs.replace(applying, allowing=allowing, faults=faults, doubtful=doubtful)
+                outcomes.append(_test_at_best(rule, call, should_apply=lets_in))
+                continue
+            applies, found = _test(rule, call)
+            outcomes.append(applies)
+            if found:
+                faults[rule] = found
+        key = tuple(outcomes)
+        narrowed = matches.narrowed.get(key)
+        if narrowed is None:
+            narrowed = _narrow(matches, key)
+            if len(matches.narrowed) < _MAX_NARROWED:
+                matches.narrowed[key] = narrowed
+        return msgspec.structs.replace(narrowed, faults=faults) if faults else narrowed
 
     def _matcher(self, target: Target) -> Matcher:
         if target.kind == "resource":
@@ -244,7 +247,7 @@ class Judge:
     def _decide_by(
         self, matches: _Matches, target: Target, asker: Asker, arguments: object, *, is_held: bool
     ) -> Decision:
-        if matches.has_conditions:
+        if matches.conditional:
             matches = self._that_apply(matches, target, asker, arguments)
         if matches.denying:
             final = min(matches.denying, key=lambda rule: rule.has_conditions)
@@ -293,6 +296,14 @@ class Judge:
         for name in self.rulebook.tools:
             by_folded_name.setdefault(jsonrpc.fold(name), []).append(name)
         return by_folded_name
+
+
+def _narrow(matches: _Matches, outcomes: Sequence[bool | None]) -> _Matches:
+    applies = dict(zip(matches.conditional, outcomes, strict=True))
+    doubtful = {rule for rule in matches.conditional if applies[rule] is None}
+    applying = _Matches.of([rule for rule in matches.rules if applies.get(rule) is not False], matches.resembled_tools)
+    allowing = [rule for rule in applying.allowing if rule not in doubtful]
+    return msgspec.structs.replace(applying, allowing=allowing, doubtful=doubtful)
 
 
 def _why_none_lets_in(matches: _Matches) -> tuple[Fault, ...]:

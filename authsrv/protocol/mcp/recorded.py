@@ -9,7 +9,7 @@ import msgspec
 
 from authsrv.protocol import jsontext, text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp.arguments import Declared
+from authsrv.protocol.mcp.arguments import Declared, DoubtError, lookalikes
 
 MAX_PER_RULE = 10
 MAX_VALUE = 500
@@ -23,7 +23,7 @@ def encode(arguments: object, paths: Iterable[str], declared: Declared) -> str:
     """A declared argument that the call lacks is null. Empty if there is nothing to keep."""
     kept: dict[str, object] = {}
     for path in paths:
-        value = _value_at(arguments, path.split("."))
+        value = _value_at(arguments, path.split("."), "", declared)
         if value is None and path not in declared:
             continue
         for shortened in (_shortened(value), CUT):
@@ -33,12 +33,21 @@ def encode(arguments: object, paths: Iterable[str], declared: Declared) -> str:
     return jsontext.encode_message(kept).decode() if kept else ""
 
 
-def _value_at(holder: object, names: list[str]) -> object:
+def _value_at(holder: object, names: list[str], prefix: str, declared: Declared) -> object:
+    """Where keys could be mistaken for the one that is named, it is an object with all of them."""
     if not names:
         return holder
     if isinstance(holder, list):  # A list of this many items is cut anyway.
-        return [_value_at(item, names) for item in holder[:MAX_VALUE] if isinstance(item, dict)]
-    return _value_at(holder.get(names[0]), names[1:]) if isinstance(holder, dict) else None
+        return [_value_at(item, names, prefix, declared) for item in holder[:MAX_VALUE] if isinstance(item, dict)]
+    if not isinstance(holder, dict):
+        return None
+    name, *inner = names
+    try:
+        others = lookalikes(holder, name, prefix, declared)
+    except DoubtError:
+        return CUT
+    found = {key: _value_at(holder.get(key), inner, f"{prefix}{name}.", declared) for key in (name, *others)}
+    return found if others else found[name]
 
 
 def _shortened(value: object) -> object:

@@ -108,11 +108,10 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.passkey:
             words.append("using a passkey")
         if self.remember:
-            words.append(f"remembered for {text.describe_duration(self.remember)}")
-        if self.vary:
-            words.append(f"with any {', '.join(self.vary)}")
+            varying = f", with any {', '.join(self.vary)}" if self.vary else ""
+            words.append(f"(a yes may last {text.describe_duration(self.remember)}{varying})")
         if self.record:
-            words.append(f"keeping {', '.join(self.record)}")
+            words.append(f"(records {', '.join(self.record)})")
         return " ".join(words)
 
 
@@ -179,7 +178,8 @@ class Fault(NamedTuple):
         """For an approver or an admin."""
         if self.doubt:
             return f"“{self.condition}” is in doubt: {self.argument} {self.doubt}"
-        return f"“{self.condition}” is {'not ' if self.is_required else ''}true of {self.argument}"
+        of_one = "" if self.condition.startswith(f"{self.argument} ") else f" of {self.argument}"
+        return f"“{self.condition}” is {'not ' if self.is_required else ''}true{of_one}"
 
 
 class Decision(msgspec.Struct, frozen=True):

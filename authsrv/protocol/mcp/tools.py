@@ -29,6 +29,7 @@ MAX_SIGHTINGS = 50
 """In one report."""
 MAX_PAGES = 3
 """For one tool."""
+MAX_FORMER = 300
 MAX_SUBJECT = 300
 MAX_ACCEPTED_FOR = 200
 """The users for whom one tool keeps a definition of their own."""
@@ -83,6 +84,8 @@ class KnownTool(msgspec.Struct, frozen=True):
     until that viewer is sent the current one, since a server may word a tool differently for each user or client."""
     arguments: dict[str, str] | None = None
     """What the last definition declares, as in `arguments.Declared`. None until a guard that reads them has seen it."""
+    former_arguments: tuple[str, ...] = ()
+    """Those that only earlier definitions declared, until an admin accepts the tool. Some caller may still have one."""
 
     @property
     def accepted_digest(self) -> str:
@@ -226,6 +229,8 @@ def after_sighting(known: KnownTool | None, sighting: Sighting, *, reviews_chang
     changed = KnownTool(
         tool_class, sighting.hinted, sighting.digest, pages=sighting.pages or known.pages, arguments=sighting.arguments
     )
+    earlier = {*known.former_arguments, *(known.arguments or ())}
+    changed = replace(changed, former_arguments=tuple(sorted(earlier.difference(changed.arguments or ()))[:MAX_FORMER]))
     if not reviews_changes:
         return accept(changed, sighting.viewer)
     return replace(changed, held=True, digest_before_hold=known.accepted_digest, accepted_for=known.accepted_for)

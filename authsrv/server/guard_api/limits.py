@@ -48,19 +48,22 @@ def count_today(db: Session, resource: Resource, question: DailyQuestion, *, may
         lock_name(db, "daily limits", resource.id, question.subject)
     now = clock.now()
     midnight = (now // DAY + 1) * DAY
-    limited = select(ToolRuleRow.id, ToolRuleRow.per_day).where(among(db, ToolRuleRow.id, question.calls))
-    counted = []
-    for rule_id, per_day in db.execute(limited.order_by(ToolRuleRow.id)).all():
-        row_id = secret.digest(ascii((resource.id, rule_id, question.subject, int(midnight))))
+    counted: dict[str, tuple[DailyCount, int]] = {}
+    for rule in db.scalars(
+        select(ToolRuleRow).where(among(db, ToolRuleRow.id, question.calls)).order_by(ToolRuleRow.id)
+    ):
+        # Not by the rule's id, since `apply` replaces a rule whose number is changed.
+        which_calls = (rule.pattern, rule.clients, rule.when, rule.unless)
+        row_id = secret.digest(ascii((resource.id, which_calls, question.subject, int(midnight))))
         row = db.get(DailyCount, row_id, populate_existing=True) or DailyCount(id=row_id, count=0, expires_at=midnight)
-        if per_day and row.count + question.calls[rule_id] > per_day:
-            return DailyAnswer(rule_id, midnight - now)
-        counted.append((row, question.calls[rule_id]))
+        if rule.per_day and row.count + question.calls[rule.id] > rule.per_day:
+            return DailyAnswer(rule.id, midnight - now)
+        counted[row_id] = (row, question.calls[rule.id])
     if question.only_asks:
         return DailyAnswer("")
     if not may_write:
         return None
-    for row, calls in counted:
+    for row, calls in counted.values():
         row.count += calls
         db.add(row)
     db.flush()

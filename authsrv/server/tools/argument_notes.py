@@ -62,6 +62,12 @@ class ArgumentNotes:
         for path in dict.fromkeys([*(path for one in parsed for path in one.paths), *rule.record, *rule.vary]):
             if path not in taken:
                 yield f"No tool that it matches has the argument {path}.{text.did_you_mean(path, taken, 0.4)}"
+        known = self._judge.rulebook.tools
+        judged = _judged_by(rule)
+        for name, declared in matched.items():
+            dropped = judged.intersection(known[name].former_arguments).difference(declared)
+            if dropped and not judged.isdisjoint(declared):
+                yield f"{name} no longer declares {_some(dropped)}, which is judged until you accept the tool."
         for condition in parsed:
             yield from _of_another_type(condition, matched)
             if rule.verdict or rule.has_limit:

@@ -150,6 +150,7 @@ def accept(op: Operation, given: ToolAcceptance) -> Outcome:
     elif not tool.confirmed:
         tool.tool_class = tool.hinted
     tool.confirmed = True
+    tool.former_arguments = []
     rulebooks.store_known(tool, tools.accept(rulebooks.as_known(tool), tool.seen_by))
     difference = differences.between("tool", tool.name, before, _settings(tool))
     op.changed("tool.accept", resource.url, difference, tool=tool.name, version=_version(tool.digest))

@@ -110,6 +110,7 @@ class Tool(Base):
     digest_before_hold: Mapped[str] = mapped_column(default="", server_default="")
     accepted_for: Mapped[dict[str, str]] = mapped_column(default=dict, server_default="{}")
     arguments: Mapped[dict[str, str] | None]
+    former_arguments: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     seen_by: Mapped[str] = mapped_column(default="", server_default="")
     """The `Viewer.key` of whoever was first sent the definition that was last seen."""
     confirmed: Mapped[bool]
@@ -169,7 +170,7 @@ class MinuteCount(Expiring, Base):
 class DailyCount(Expiring, Base):
     __tablename__ = "daily_counts"
     id: Mapped[str] = mapped_column(primary_key=True)
-    """A digest of the resource, the rule, the user or machine, and the day."""
+    """A digest of the resource, which calls are counted, the user or machine, and the day."""
     count: Mapped[int]
 
 
