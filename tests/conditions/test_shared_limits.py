@@ -47,7 +47,7 @@ async def test_a_report_that_is_sent_twice_counts_once(world, agent, rule):
     subject = world.manage(lambda op: users.require(op.db, "alice").id)
     report = {"id": "a" * 24, "sender": "b" * 24, "counts": [[subject, rule_id, 2]]}
     for _ in range(2):
-        await world.http.post("/minute-counts", json=report, headers=bearer(world.resource_secret))
+        await world.http.post("/calls/minute-counts", json=report, headers=bearer(world.resource_secret))
 
     await agent.server.settle()
 
@@ -59,12 +59,12 @@ async def test_another_resources_secret_counts_nothing_here(world, agent, rule):
     subject = world.manage(lambda op: users.require(op.db, "alice").id)
     others = bearer(world.add_resource("https://other.test/mcp"))
     report = {"id": "a" * 24, "sender": "b" * 24, "counts": [[subject, rule_id, 5]]}
-    await world.http.post("/minute-counts", json=report, headers=others)
-    await world.http.post("/daily-counts", json={"subject": subject, "calls": {rule_id: 1}}, headers=others)
+    await world.http.post("/calls/minute-counts", json=report, headers=others)
+    await world.http.post("/calls/daily-counts", json={"subject": subject, "calls": {rule_id: 1}}, headers=others)
     await agent.server.settle()
 
     assert await agent.runs("pay")
-    for path in ("/minute-counts", "/counts-of-others", "/daily-counts"):
+    for path in ("/calls/minute-counts", "/calls/counts-of-others", "/calls/daily-counts"):
         assert (await world.http.post(path, json={})).status_code == 401
 
 

@@ -65,6 +65,7 @@ async def test_a_call_is_logged_without_its_arguments_or_its_result(world, cli, 
         "approval": None,
         "decided_by": None,
         "decided_with": None,
+        "arguments": None,
     }
     assert "my diary" not in world.dump()
     assert "the result" not in world.dump()

@@ -51,7 +51,9 @@ class MinuteCounts:
         """While authsrv is down, each process counts by itself."""
         question = msgspec.json.encode(OthersQuestion(self._sender_id(), self._position))
         with suppress(UnreachableError, msgspec.DecodeError):
-            others = msgspec.json.decode(await self._issuer.upload("/counts-of-others", question), type=OthersCounts)
+            others = msgspec.json.decode(
+                await self._issuer.upload("/calls/counts-of-others", question), type=OthersCounts
+            )
             now = clock.ticks()
             for age, counts in others.reports:
                 for subject, rule_id, count in counts:
@@ -74,7 +76,7 @@ class MinuteCounts:
         report.age = clock.ticks() - last_call_at
         if report.age < 60:
             try:
-                await self._issuer.upload("/minute-counts", msgspec.json.encode(report))
+                await self._issuer.upload("/calls/minute-counts", msgspec.json.encode(report))
             except UnreachableError:
                 self._unsent.clear()  # Sent late and all at once, they would count for too long.
                 raise

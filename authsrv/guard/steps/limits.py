@@ -81,7 +81,7 @@ async def _require_room_today(link: IssuerLink, request: Request, *, only_asks: 
     wanted = Counter(rule_id for limits in limits_by_call.values() for rule_id in limits)
     try:
         question = msgspec.to_builtins(DailyQuestion(subject, dict(wanted), only_asks))
-        answered = await link.client.post_for(subject, "/daily-counts", _ANSWER_WITHIN, json=question)
+        answered = await link.client.post_for(subject, "/calls/daily-counts", _ANSWER_WITHIN, json=question)
         answer = msgspec.convert(answered, DailyAnswer)
     except (UnreachableError, msgspec.ValidationError) as error:
         log.error("Cannot count a call against its daily limit: %s", error)

@@ -23,7 +23,7 @@ Counts = Annotated[list[tuple[_Subject, _Id, _Count]], msgspec.Meta(max_length=M
 
 
 class MinuteReport(msgspec.Struct):
-    """What a guard sends to /minute-counts: the calls that it has let through since its last report."""
+    """What a guard sends to /calls/minute-counts: the calls that it has let through since its last report."""
 
     id: _Id
     """So that a report which is sent again counts once."""
@@ -34,7 +34,7 @@ class MinuteReport(msgspec.Struct):
 
 
 class OthersQuestion(msgspec.Struct):
-    """What a guard sends to /counts-of-others."""
+    """What a guard sends to /calls/counts-of-others."""
 
     sender: _Id
     after: Annotated[int, msgspec.Meta(ge=0, le=2**60)]
@@ -48,7 +48,7 @@ class OthersCounts(msgspec.Struct):
 
 
 class DailyQuestion(msgspec.Struct):
-    """What a guard sends to /daily-counts: may these calls run today?"""
+    """What a guard sends to /calls/daily-counts: may these calls run today?"""
 
     subject: _Subject
     calls: Annotated[dict[_Id, _Count], msgspec.Meta(max_length=2 * MAX_RULES)]

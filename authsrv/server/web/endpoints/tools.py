@@ -35,9 +35,9 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/tools", POST=receive_tools),
         endpoint(f"{base}/calls", POST=receive_calls),
         endpoint(f"{base}/approvals", POST=answer_question),
-        endpoint(f"{base}/minute-counts", POST=receive_minute_counts),
-        endpoint(f"{base}/counts-of-others", POST=give_counts_of_others),
-        endpoint(f"{base}/daily-counts", POST=count_today),
+        endpoint(f"{base}/calls/minute-counts", POST=receive_minute_counts),
+        endpoint(f"{base}/calls/counts-of-others", POST=give_counts_of_others),
+        endpoint(f"{base}/calls/daily-counts", POST=count_today),
         endpoint(f"{base}/verifiers", POST=note_verifier),
     ]
 
