@@ -107,7 +107,7 @@ async def test_writing_a_rule_names_what_it_misses_and_leaves_open(agent, cli):
 
     of_all = notes(cli, "*", "--verdict", "deny", "--unless", "path|source under /public")
     assert "may take such a value too: destination of move_file" in of_all
-    assert "holds for every call to them: checkout, create_branch, list_roots, pay, read_files" in of_all
+    assert "take no such argument: checkout, create_branch, list_roots, pay, read_files" in of_all
 
     assert "always in doubt for memo of pay" in notes(cli, "pay", "--verdict", "deny", "--when", "memo > 5")
 

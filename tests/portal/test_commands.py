@@ -1,11 +1,12 @@
 """Commands as members: listing starts no process where the answer is known."""
 
 import json
+from functools import partial
 
 import pytest
 
 from authsrv.proxy.backends.stdio import child
-from tests.portal.conftest import ERAS, next_of, until_listed
+from tests.portal.conftest import ERAS, next_of
 from tests.support.stdio import LEGACY, eventually, is_running, published, scripted, value_of
 from tests.support.tools import tool
 
@@ -58,11 +59,14 @@ async def test_a_list_that_differs_by_user_comes_from_the_users_own_process(star
     personal = {"command": command, "args": arguments, "env": {"MORE_TOOLS": tools}}
     site = await once_ready(start_site, {"old": scripted(), "personal": personal})
 
+    async def description_of_mine(session):
+        listed = (await session.result("tools/list"))["tools"]
+        return next((one["description"] for one in listed if one["name"] == "personal_mine"), None)
+
     seen = []
     for person in (site.user, world.add_user("vic")):
         session = await site.open(await site.connect(person))
-        await until_listed(session, ["old_describe", "personal_describe", "personal_mine"])
-        seen.append((await session.result("tools/list"))["tools"][-1]["description"])
+        seen.append(await eventually(partial(description_of_mine, session)))
 
     assert len({*seen, "For " + "0" * 24}) == 3
 

@@ -217,7 +217,7 @@ class CallArguments:
             return self._test_one(condition, condition.paths[0], declared)
         paths = [path for path in condition.paths if path in declared]
         if not paths:
-            return Finding(None, " or ".join(condition.paths), "is not one that it takes")
+            return Finding(None, " or ".join(condition.paths), "is not among those that the tool declares")
         # An undeclared argument never stands in for a declared one. It may still be one that the server reads.
         if len(paths) < len(condition.paths):
             paths += [path for path in condition.paths if path not in declared and self._is_spare(path, declared)]

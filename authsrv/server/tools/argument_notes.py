@@ -79,13 +79,12 @@ class ArgumentNotes:
         matched = self._matched(rule)
         if rule.has_conditions and (unread := set(self._judge.tools_matched_by(rule)) - matched.keys()):
             yield f"The arguments of {_some(unread)} are not known until the tools are listed again, and are in doubt."
-        effect = "allows no call" if rule.verdict == "allow" else "holds for every call"
+        effect = "In doubt, the rule allows nothing." if rule.verdict == "allow" else "In doubt, the rule applies."
         for condition in _conditions_of(rule):
-            named = " or ".join(condition.paths)
             if lacking := [name for name, declared in matched.items() if declared.keys().isdisjoint(condition.paths)]:
-                yield f"These take no {named}, so as far as that goes the rule {effect} to them: {_some(lacking)}."
+                yield f"“{condition}” is always in doubt for tools that take no such argument: {_some(lacking)}. {effect}"
         if rule.has_conditions and rule.pattern in ("*", "class:read"):
-            yield f"MCP resources and prompts have no arguments to judge, so the rule {effect} to those."
+            yield f"The rule covers MCP resources and prompts too, for which every condition is in doubt. {effect}"
         if rule.has_conditions and len(matched) == 1:
             [(name, declared)] = matched.items()
             if others := declared.keys() - _judged_by(rule):
