@@ -107,11 +107,8 @@ def answer(
     if remembered := _answer_if_remembered(db, call):
         return remembered
     if not may_write:
-        return (
-            None
-            if question.continuation or _has_void_remembered(db, call)
-            else _answer_again(db, instance, call, decision.asks)
-        )
+        needs_a_write = question.continuation or _has_void_remembered(db, call)
+        return None if needs_a_write else _answer_again(db, instance, call, decision.asks)
     # One caller's calls take turns from here, on every replica.
     lock_name(db, "approvals", call.subject)
     _void_remembered(db, call)

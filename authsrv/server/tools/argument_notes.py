@@ -82,7 +82,8 @@ class ArgumentNotes:
         effect = "In doubt, the rule allows nothing." if rule.verdict == "allow" else "In doubt, the rule applies."
         for condition in _conditions_of(rule):
             if lacking := [name for name, declared in matched.items() if declared.keys().isdisjoint(condition.paths)]:
-                yield f"“{condition}” is always in doubt for tools that take no such argument: {_some(lacking)}. {effect}"
+                tools = _some(lacking)
+                yield f"“{condition}” is always in doubt for tools that take no such argument: {tools}. {effect}"
         if rule.has_conditions and rule.pattern in ("*", "class:read"):
             yield f"The rule covers MCP resources and prompts too, for which every condition is in doubt. {effect}"
         if rule.has_conditions and len(matched) == 1:
