@@ -253,6 +253,7 @@ def start_site(world, http, time, tmp_path, monkeypatch):
     monkeypatch.setattr(front, "LOOK_EVERY", 0.05)
     monkeypatch.setattr(monitor, "PROBE_EVERY", 0.1)
     monkeypatch.setattr(process, "GRACE", 0.3)
+    monkeypatch.setattr(lists, "WAIT", 30)  # So that a busy machine makes no member slow.
     monkeypatch.setattr(member_stream, "SHORTEST_RETRY", 0.05)
 
     async def start(commands=None, user=None):
@@ -284,7 +285,7 @@ async def crm(site):
 
 
 @pytest.fixture
-def short_wait(monkeypatch):
+def short_wait(start_site, monkeypatch):
     """For tests in which a member never answers."""
     monkeypatch.setattr(lists, "WAIT", 0.5)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from functools import partial
 
 import pytest
 
@@ -9,23 +10,23 @@ from authsrv.proxy.records import REGISTRY
 from authsrv.server.core.db.models import ConnectionLink
 from tests.portal.conftest import ERAS, next_of, until_listed
 from tests.support.approvals import decide, link_in
+from tests.support.processes import free_port
 from tests.support.services import submit_link
 from tests.support.stdio import eventually
 from tests.support.world import SCOPES
 
-pytestmark = pytest.mark.usefixtures("short_wait")
 each_era = pytest.mark.parametrize("era", ERAS)
 OF_CRM = ["crm_read_note", "crm_delete_note"]
 OF_WIKI = ["wiki_read_note", "wiki_delete_note"]
 
 
 @each_era
-async def test_of_twenty_members_one_hangs_one_is_dead_one_crashes_and_the_rest_work(start_site, era):
+async def test_of_twenty_members_one_hangs_one_is_dead_one_crashes_and_the_rest_work(start_site, short_wait, era):
     site = await start_site({"crashes": [sys.executable, "-c", "exit(3)"]})
     healthy = [f"m{number:02}" for number in range(17)]
     for number, name in enumerate(healthy):
         await site.add_member(name, ERAS[number % 2])
-    await site.add("dead", "http://127.0.0.1:1/mcp")
+    await site.add("dead", f"http://127.0.0.1:{free_port()}/mcp")
     hangs = await site.add_member("hangs")
     await site.once_learned("hangs")
     hangs.is_awake.clear()
@@ -37,8 +38,12 @@ async def test_of_twenty_members_one_hangs_one_is_dead_one_crashes_and_the_rest_
     waiting = asyncio.create_task(session.says("hangs_read_note"))
     for name in healthy:
         assert await session.says(f"{name}_read_note") == f"{name} ran read_note"
-    assert "cannot be reached" in await session.says("dead_why_unavailable")
-    assert "exit" in await session.says("crashes_why_unavailable")
+
+    async def both_say_why():
+        said = [await session.says(f"{name}_why_unavailable") for name in ("dead", "crashes")]
+        return "cannot be reached" in said[0] and "exited with status 3" in said[1]
+
+    await eventually(both_say_why)
 
     hangs.is_awake.set()
     assert await waiting == "hangs ran read_note"
@@ -68,8 +73,9 @@ async def test_a_rule_hides_a_last_known_tool_too(site, wiki, crm, is_paused):
     assert await session.tools() == [*OF_CRM, "wiki_read_note"]
 
 
-async def test_a_slow_ones_list_is_announced_when_it_comes(site, wiki, crm):
-    await site.once_learned("wiki")
+async def test_a_slow_ones_list_is_announced_when_it_comes(site, wiki, crm, short_wait):
+    for name in ("wiki", "crm"):
+        await site.once_learned(name)
     session = await site.open()
     wiki.tools.pop()
 
@@ -176,13 +182,15 @@ async def test_revoking_the_portals_grant_cancels_a_running_call_at_its_member(s
     await eventually(lambda: wiki.got("notifications/cancelled"))
 
 
-async def test_requests_to_a_member_with_its_own_guard_count_as_open(site, crm):
+async def test_requests_to_a_member_with_its_own_guard_count_as_open(site, crm, short_wait):
     pad = await site.add_guarded("pad", SCOPES)
+    open_requests = partial(REGISTRY.get_sample_value, "authsrv_proxy_open_requests")
+    open_before = open_requests()
     session = await site.open()
     pad.is_awake.clear()
-    open_before = REGISTRY.get_sample_value("authsrv_proxy_open_requests")
 
     await session.tools()
 
-    assert REGISTRY.get_sample_value("authsrv_proxy_open_requests") == open_before + 1
+    await eventually(lambda: open_requests() == open_before + 1)
     pad.is_awake.set()
+    await eventually(lambda: open_requests() == open_before)
