@@ -42,6 +42,28 @@ async def test_a_minutes_calls_count_in_every_process_and_in_a_new_one(world, ag
     assert [await second.runs("pay") for _ in range(5)] == [True] * 5
 
 
+async def test_a_call_that_was_held_up_counts_elsewhere_for_a_minute_after_it_ran(
+    world, agent, rule, time, monkeypatch
+):
+    await rule("pay", per_minute=1, per_day=10)
+    second = await another_process(world, agent.token)
+    issuer = agent.server.guard.link.client
+    post_for = issuer.post_for
+
+    async def answer_late(*arguments, **options):
+        time.advance(10)
+        return await post_for(*arguments, **options)
+
+    monkeypatch.setattr(issuer, "post_for", answer_late)
+    assert await agent.runs("pay")
+    await exchange_counts(agent, second)
+
+    time.advance(52)
+    assert "limit of 1 a minute" in await second.says("pay")
+    time.advance(9)
+    assert await second.runs("pay")
+
+
 async def test_a_report_that_is_sent_twice_counts_once(world, agent, rule):
     rule_id = await rule("pay", per_minute=3)
     subject = world.manage(lambda op: users.require(op.db, "alice").id)

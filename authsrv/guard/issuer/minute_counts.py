@@ -34,11 +34,11 @@ class MinuteCounts:
         """With the time of its last call."""
         self._position = 0
 
-    def share(self, subject: str, limits: Sequence[ToolRule], at: float) -> None:
+    def share(self, subject: str, limits: Sequence[ToolRule]) -> None:
         """For a call that `limiter` has counted, and that now runs."""
         if not self._unsent:
             self.sending.start()
-        self._last_call_at = at
+        self._last_call_at = clock.ticks()
         for rule in limits:
             if rule.per_minute and len(subject) <= MAX_SUBJECT:
                 self._unsent[subject, rule.id] += 1

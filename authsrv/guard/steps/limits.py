@@ -64,7 +64,7 @@ class CountingStep(Step):
     def _count_for_the_minute(self, request: Request) -> None:
         for call in request.calls:
             if call.limits and call.limits[0].per_minute:
-                self.link.tool_rules.minute_counts.share(request.caller.subject, call.limits, call.entry.at)
+                self.link.tool_rules.minute_counts.share(request.caller.subject, call.limits)
 
 
 def _has_daily_limit(request: Request) -> bool:
