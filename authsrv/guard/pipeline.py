@@ -35,7 +35,7 @@ STEPS = [
     "limits:LimitsStep",  # Late, so that a call which another step refuses does not count.
     "approval:ApprovalStep",  # After every check, so that no approval is asked for, or spent, on a refused call.
     "connection:ConnectionStep",  # After the approval, so that no credential is released for a call that waits.
-    "limits:CountingStep",
+    "limits:CountingStep",  # After every step that can refuse, so that other processes count only calls that run.
     "timeline:TimelineStep",
     "list_changes:ListChangesStep",
     "tool_lists:ToolListsStep",  # Last, so that it sees a list before any entry is hidden.
@@ -120,7 +120,8 @@ class Pipeline:
         watched = request.watched
         # The request goes on to answer only if nobody but the guard has cancelled it.
         if watched is None or watched.ended_because is None or watched.task.uncancel() > 0:
-            if request.has_reached_backend and FROM_PORTAL in request.scope:  # The portal's own guard may have.
+            # The portal's guard ends a call by cancelling this same task, and cannot tell the member's backend.
+            if request.has_reached_backend and FROM_PORTAL in request.scope:
                 await _cancel_at_backend(request)
             return False
         if request.has_reached_backend:

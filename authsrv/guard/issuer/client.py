@@ -15,6 +15,8 @@ from authsrv.protocol import certificates, jsontext, text
 from authsrv.protocol.errors import InputError
 
 TIMEOUT = 3.0
+WRITE_TIMEOUT = 12
+"""For a question that authsrv answers by writing. Longer than it waits for a busy database."""
 _HANGING_FOR = 5
 """How long one timeout counts as an outage. While there is traffic, the next poll confirms or ends it sooner."""
 # Below the 5 seconds of uvicorn and Node, so that no connection is reused just as it is closed.

@@ -19,7 +19,7 @@ from authsrv.guard.call.ownership import Owner
 from authsrv.guard.call.person import ActionNeededError
 from authsrv.guard.call.reply import Reply
 from authsrv.guard.call.request import Request
-from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.client import WRITE_TIMEOUT, UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.shares import SharedCache
@@ -36,8 +36,6 @@ HOLD = 20.0
 
 _ASK_AGAIN_AFTER = 60
 """An approval may expire, which the revocation list does not tell."""
-_ANSWER_WITHIN = 12
-"""Longer than authsrv waits for a busy database."""
 _LINK_KEY = "approval"
 _PARAMS_OF_THE_PROTOCOL = frozenset(("_meta", "task", "requestState", "inputResponses"))
 
@@ -108,7 +106,7 @@ class ApprovalStep(Step):
         question = ApprovalQuestion(
             request.token.encoded, str(call.target), encoded, continuation, names_any_target=True
         )
-        question.waits_for = _ANSWER_WITHIN
+        question.waits_for = WRITE_TIMEOUT
         if call.target.kind == "tool":
             question.seen_digest = self.link.tool_rules.sent.digest(request.token_state.viewer, call.target.name)
         return question
@@ -116,7 +114,7 @@ class ApprovalStep(Step):
     async def _ask(self, request: Request, question: ApprovalQuestion) -> ApprovalAnswer:
         await self.link.tool_rules.finish_reporting()  # A changed tool voids its approvals, once authsrv knows.
         body = msgspec.to_builtins(question)
-        answer = await self.link.client.post_for(request.caller.subject, "/approvals", _ANSWER_WITHIN, json=body)
+        answer = await self.link.client.post_for(request.caller.subject, "/approvals", WRITE_TIMEOUT, json=body)
         return msgspec.convert(answer, ApprovalAnswer)
 
     async def _ask_or_wait(self, request: Request, question: ApprovalQuestion) -> tuple[ApprovalAnswer, bool]:

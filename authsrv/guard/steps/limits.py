@@ -8,15 +8,13 @@ import msgspec
 
 from authsrv.guard.call import refusing
 from authsrv.guard.call.request import Request
-from authsrv.guard.issuer.client import UnreachableError
+from authsrv.guard.issuer.client import WRITE_TIMEOUT, UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
 from authsrv.protocol.mcp.limits import DailyAnswer, DailyQuestion
 
-_ANSWER_WITHIN = 12
-"""Longer than authsrv waits for a busy database."""
 _UNREACHABLE = "It has a daily limit, and the authorization server, which counts it, cannot be used just now."
 
 
@@ -81,7 +79,7 @@ async def _require_room_today(link: IssuerLink, request: Request, *, only_asks: 
     wanted = Counter(rule_id for limits in limits_by_call.values() for rule_id in limits)
     try:
         question = msgspec.to_builtins(DailyQuestion(subject, dict(wanted), only_asks))
-        answered = await link.client.post_for(subject, "/calls/daily-counts", _ANSWER_WITHIN, json=question)
+        answered = await link.client.post_for(subject, "/calls/daily-counts", WRITE_TIMEOUT, json=question)
         answer = msgspec.convert(answered, DailyAnswer)
     except (UnreachableError, msgspec.ValidationError) as error:
         log.error("Cannot count a call against its daily limit: %s", error)

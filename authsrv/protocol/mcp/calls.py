@@ -1,4 +1,4 @@
-"""The calls that a guard reports to authsrv's call log. Its result is never part of one."""
+"""The calls that a guard reports to authsrv's call log. A report never holds a call's result."""
 
 from typing import Annotated, Literal, get_args
 

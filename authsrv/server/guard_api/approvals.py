@@ -128,7 +128,7 @@ def _answer_if_remembered(db: Session, call: _Call) -> ApprovalAnswer | None:
     """Nothing is spent, so nothing is written. A person's no to this very call still stands."""
     if call.like_binding is None:
         return None
-    alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+    alike = _remembered_alike(call)
     continuation = call.question.continuation
     if continuation:
         alike = alike.where(Approval.id == continuation.approval_id)
@@ -151,6 +151,10 @@ def _answer_again(db: Session, instance: Instance, call: _Call, terms: ApprovalT
         return _decided(approval, ApprovalAnswer("denied", approval.id))
     is_waiting = approval.state == "waiting" and not _why_void(approval, call)
     return _link_to(db, instance, approval) if is_waiting else None
+
+
+def _remembered_alike(call: _Call) -> Select[Approval]:
+    return approvals.remembered().where(Approval.like_binding == call.like_binding)
 
 
 def _open_approval(call: _Call) -> Select[Approval]:
@@ -176,14 +180,14 @@ def _parties(db: Session, token: Token, question: ApprovalQuestion) -> tuple[str
 
 
 def _has_void_remembered(db: Session, call: _Call) -> bool:
-    alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+    alike = _remembered_alike(call)
     return call.like_binding is not None and any(_why_void(approval, call) for approval in db.scalars(alike))
 
 
 def _void_remembered(db: Session, call: _Call) -> None:
     """So that none counts again when whatever voided it is undone."""
     if call.like_binding:
-        alike = approvals.remembered().where(Approval.like_binding == call.like_binding)
+        alike = _remembered_alike(call)
         for approval in db.scalars(alike.with_for_update(of=Approval)).all():
             if because := _why_void(approval, call):
                 approvals.void(db, approval, because)
