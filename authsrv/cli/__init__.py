@@ -33,26 +33,42 @@ _SINGLE_COMMANDS = {
 }
 
 
+# In the order of --help.
+_PANELS = {
+    "Every day": ("serve", "share", "status", "resource", "tool", "user", "group", "call"),
+    "When something waits or fails": ("approval", "review", "attempt", "check", "token"),
+    "Apps and their access": ("client", "policy", "grant", "workload"),
+    "Evidence": ("access", "audit", "webhook"),
+    "Setting up": ("provider", "service", "proxy", "export", "apply", "api-key"),
+    "Upkeep": ("backup", "restore", "key", "folder", "twin"),
+}
+_PANEL_OF = {name: panel for panel, names in _PANELS.items() for name in names}
+
+
 class _LazyGroup(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
-        return [*_SINGLE_COMMANDS, *(name for name in kinds.MODULES if " " not in name)]
+        return list(_PANEL_OF)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if cmd_name in kinds.MODULES:
-            gc.set_threshold(50_000)  # These commands are short, and mostly import, which leaves little garbage.
-            from authsrv.cli import generated
+        if cmd_name not in _PANEL_OF:
+            # Typer suggests the nearest of these keys for a mistyped command.
+            self.commands = dict.fromkeys(_PANEL_OF, self)
+            return None
+        command = _load(cmd_name)
+        command.rich_help_panel = _PANEL_OF[cmd_name]
+        return command
 
-            return typer.main.get_group(generated.group(cmd_name))
-        if cmd_name in _SINGLE_COMMANDS:
-            module = importlib.import_module(f"{__name__}.{_SINGLE_COMMANDS[cmd_name]}")
-            single = typer.Typer(add_completion=False)
-            single.command(cmd_name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
-                getattr(module, cmd_name)
-            )
-            return typer.main.get_command(single)
-        # Typer suggests the nearest of these keys for a mistyped command.
-        self.commands = dict.fromkeys(self.list_commands(ctx), self)
-        return None
+
+def _load(name: str) -> Any:
+    if name in kinds.MODULES:
+        gc.set_threshold(50_000)  # These commands are short, and mostly import, which leaves little garbage.
+        from authsrv.cli import generated
+
+        return typer.main.get_group(generated.group(name))
+    module = importlib.import_module(f"{__name__}.{_SINGLE_COMMANDS[name]}")
+    single = typer.Typer(add_completion=False)
+    single.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(getattr(module, name))
+    return typer.main.get_command(single)
 
 
 app = typer.Typer(

@@ -28,9 +28,9 @@ from authsrv.proxy.options import HttpServer, StoredUpstream
 from authsrv.proxy.plan import Plan, ProxySettings
 from authsrv.proxy.upstream import Upstream
 from authsrv.server.core.instance import Instance
-from authsrv.server.manage.servers import health
 from authsrv.server.resources import built_in
 from authsrv.server.resources.stored import StoredRow
+from authsrv.server.tools import health
 from authsrv.server.web import metrics, requests
 
 log = logging.getLogger("authsrv.proxy")

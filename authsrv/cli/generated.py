@@ -24,7 +24,9 @@ from authsrv.server.manage.base.kind import Action, Kind
 from authsrv.server.manage.base.operation import Operation
 
 # Commands that need more than a declaration can say, such as a password prompt or their own filters.
-_WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None]]] = {
+# None leaves a generated one out.
+_WRITTEN_BY_HAND: dict[str, dict[str, Callable[..., None] | None]] = {
+    "access": {"list": None, "report": records.report_access},
     "user": {"add": users.add, "passwd": users.passwd},
     "policy": {"list": policy.list_rules, "test": policy.explain},
     "key": {"rotate-secret": keys.rotate_secret},
@@ -42,11 +44,12 @@ _HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties 
 def group(name: str) -> typer.Typer:
     kind = kinds.load(name)
     app = typer.Typer(name=name.split()[-1], help=kind.help, no_args_is_help=True, add_completion=False)
-    commands = {"list": _list_command(kind)}
+    commands: dict[str, Callable[..., None] | None] = {"list": _list_command(kind)}
     commands |= {action.command: _action_command(action) for action in kind.actions if action.has_command}
     commands |= _WRITTEN_BY_HAND.get(name, {})
     for command, function in sorted(commands.items()):
-        app.command(command)(function)
+        if function:
+            app.command(command)(function)
     for inner in kinds.MODULES:
         if inner.startswith(f"{name} "):
             app.add_typer(group(inner))
@@ -172,7 +175,7 @@ def _option(field: _Field, action: Action) -> inspect.Parameter:
     if field.is_secret:
         from_stdin = typer.Option(field.flag.from_stdin, help=field.flag.help or _READS_CLIENT_SECRET)
         return _parameter(field.name, Annotated[bool | None, from_stdin], default=None)
-    spelling = field.flag.name or f"--{field.name.replace('_', '-')}"
+    spelling = field.flag.spelling(field.name)
     value_type: Any = str
     if field.type is bool:
         value_type = bool

@@ -1,14 +1,15 @@
-"""The `grant`, `audit`, `call` and `attempt` lists, which have filters of their own, and following the two logs."""
+"""The lists of records, which have filters of their own, and following the two logs."""
 
 import asyncio
 import sys
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from authsrv.cli import shared
 from authsrv.protocol import jsontext
+from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import calls
 
 if TYPE_CHECKING:
@@ -36,6 +37,41 @@ def list_grants(
     with shared.snapshot(context) as db, grants.every(db, which) as found:
         records = map(grants.GrantView.record, islice(found, limit))
         shared.show_list(records, json, grants.KIND.listing.when_empty)
+
+
+def report_access(
+    context: typer.Context,
+    user: str = "",
+    group: Annotated[str, typer.Option(help="Only its members.")] = "",
+    resource: Annotated[str, typer.Option(help="Its URL or short name.")] = "",
+    unused: Annotated[bool, typer.Option("--unused", help="Only access that has gone unused for 90 days.")] = False,
+    refused: Annotated[bool, typer.Option("--refused", help="Also what they cannot reach, and why not.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    json: shared.Json = False,
+) -> None:
+    """Say who can reach which MCP server, why, what they may call there, and when they last did."""
+    from authsrv.server.manage.records.access import KIND
+
+    if csv and json:
+        raise InputError("give --csv or --json, and not both")
+    with shared.snapshot(context) as db:
+        found = KIND.listing.read_all(db, user=user, group=group, resource=resource, unused=unused, refused=refused)
+        if csv:
+            return shared.show_csv(KIND.listing.view, found)
+        records = (item.model_dump(mode="json") for item in found)
+        shared.show_list(records if json else map(_with_tools_counted, records), json, KIND.listing.when_empty)
+
+
+def _with_tools_counted(record: dict[str, Any]) -> dict[str, object]:
+    counts = {name: len(record[f"tools_{name}"]) for name in ("allowed", "asked", "denied", "conditional")}
+    return {
+        "name": record["name"],
+        "server": record["server"],
+        "tools": ", ".join(f"{count} {name}" for name, count in counts.items() if count),
+        "last_used": f"{(record['last_used_at'] or 'never')[:10]}{' (unused)' if record['unused'] else ''}",
+        "scopes": record["scopes"],
+        "reason": record["reason"] if record["can_reach"] else f"No access. {record['reason']}",
+    }
 
 
 def list_audit(
@@ -151,7 +187,7 @@ def list_attempts(
         if json:
             records = (attempts.detail(db, attempt.id).model_dump(mode="json") for attempt in found)
         else:
-            records = (attempt.model_dump(mode="json", exclude={"step", "reason"}) for attempt in found)
+            records = (attempt.model_dump(mode="json", exclude={"step", "reason", "is_check"}) for attempt in found)
         shared.show_list(records, json, attempts.KIND.listing.when_empty)
 
 

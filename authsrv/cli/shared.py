@@ -23,12 +23,13 @@ if TYPE_CHECKING:
     from authsrv.server.core.records.differences import Difference
     from authsrv.server.core.settings import Settings
     from authsrv.server.manage.base.effects import Outcome
-    from authsrv.server.manage.base.listing import Listing
+    from authsrv.server.manage.base.listing import Listing, View
     from authsrv.server.manage.base.operation import Work
 
 ACTOR = "cli"
 SERVED_AS = "served_as"
 _ROWS_THAT_SET_WIDTHS = 500
+_ROWS_AT_ONCE = 500
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="List at most this many.")]
 Since = Annotated[str, typer.Option(metavar="TIME", help="From this date, ISO time, or age such as 1h.")]
@@ -160,6 +161,16 @@ def show_list(records: Iterable[Mapping[str, object]], as_json: bool, when_empty
         _show_table(first, remaining)
 
 
+def show_csv(view: "type[View]", items: Iterator["View"]) -> None:
+    from authsrv.server.manage.base import spreadsheets
+
+    rows = spreadsheets.rows(islice(items, _ROWS_AT_ONCE))  # Before the heading, so that a mistake prints nothing.
+    sys.stdout.buffer.write((spreadsheets.MARK + spreadsheets.heading(view)).encode())
+    while rows:
+        sys.stdout.buffer.write(rows.encode())
+        rows = spreadsheets.rows(islice(items, _ROWS_AT_ONCE))
+
+
 def _show_table(first: Sequence[Mapping[str, object]], remaining: Iterable[Mapping[str, object]]) -> None:
     """A row is never wrapped or cut, so that an id can be copied and a row can be found with grep."""
     from rich.cells import cell_len
@@ -224,8 +235,7 @@ def _show_difference(difference: "Difference") -> None:
 def show_added(outcome: "Outcome", as_json: bool) -> None:
     """Print the thing that an action made."""
     effect = outcome.effect
-    touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
-    remarks = [outcome.summary if touches_grants else "", *effect.notes, outcome.advice, outcome.next_step]
+    remarks = [outcome.summary if effect.touches_grants else "", *effect.notes, outcome.advice, outcome.next_step]
     if not as_json:
         _show_upstreams(outcome)
     found = _found_upstreams(outcome) if as_json else {}

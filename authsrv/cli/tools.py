@@ -1,6 +1,7 @@
 """The `authsrv tool` commands that only read. The others are generated."""
 
 import sys
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -66,8 +67,17 @@ def list_rules(context: typer.Context, url: AnyUrl = "", limit: shared.Limit = N
     from authsrv.server.manage.servers import tool_rules
     from authsrv.server.tools import doubts, enforcement, rulebooks
 
-    shared.show_listing(context, tool_rules.KIND.listing, json, limit, url=url)
+    listing = tool_rules.KIND.listing
     with shared.snapshot(context) as db:
+        found = islice(listing.read_all(db, url=url), limit)
+        if json:
+            records = (rule.model_dump(mode="json") for rule in found)
+        else:
+            records = (
+                {"id": rule.id, "resource": rule.resource, "rule": rulebooks.describe_rule(db, rule.id)}
+                for rule in found
+            )
+        shared.show_list(records, json, listing.when_empty)
         is_for_one = url.strip().lower() not in ("", resources.ALL)
         for resource in [resources.require_typed(db, url)] if is_for_one else rulebooks.with_rules(db):
             advice = enforcement.status(resource).advice

@@ -153,11 +153,12 @@ class Fetcher:
             _require_ok(response.status_code)
             return FetchedReply(raw_url, 200, response.headers, await read(response, limit))
 
-    async def post(self, raw_url: str, body: bytes, headers: dict[str, str], *, private: bool) -> None:
-        """Post to a URL that an admin configured, and require a 2xx status."""
-        async with self.open("POST", raw_url, headers, body, private=private) as response:
-            if not response.is_success:
-                _require_ok(response.status_code)
+    async def post(
+        self, raw_url: str, body: bytes, headers: dict[str, str], *, private: bool, seconds: float
+    ) -> FetchedReply:
+        """Post to a URL that an admin configured, and return the answer without its body."""
+        async with self.open("POST", raw_url, headers, body, private=private, seconds=seconds) as response:
+            return FetchedReply(raw_url, response.status_code, response.headers)
 
     async def ask(
         self,

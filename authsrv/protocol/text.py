@@ -11,6 +11,7 @@ from authsrv.protocol.errors import InputError
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"([0-9]{1,9}) ?(|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?|w(?:eeks?)?)")
+_DAYS_AGO = {"today": 0, "yesterday": 1}
 # A zero-width joiner or non-joiner after a character of the scripts that use them (Arabic to Sinhala, Myanmar, Khmer,
 # Mongolian, emoji), and the tags in the flags of England, Scotland and Wales. In Latin text a joiner only hides.
 _SPELLING = re.compile(
@@ -86,33 +87,42 @@ def format_duration(seconds: int) -> str:
     return f"{seconds // _UNIT_SECONDS[unit]}{unit}"
 
 
+def _parse_iso_time(typed: str) -> float:
+    moment = datetime.fromisoformat(typed.upper().strip().removesuffix("UTC").strip())
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def parse_expiry(typed: str, now: float) -> float:
     """Parse a duration from now, or an ISO date or time, into a Unix time.
 
     A time without a zone is in UTC. One that is over 200 years away is brought forward to that.
     """
-    if _DURATION.fullmatch(typed.strip().lower()):
-        return float(math.ceil(now + parse_duration(typed)))
+    duration = typed.strip().lower().removeprefix("in ")
+    if _DURATION.fullmatch(duration):
+        return float(math.ceil(now + parse_duration(duration)))
     try:
-        moment = datetime.fromisoformat(typed.strip().upper())
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        seconds = _parse_iso_time(typed)
         return float(min(math.ceil(seconds), now + 200 * 365 * 86400))
     except (ValueError, OverflowError):
         raise InputError(f"{typed!r} is not an expiry; write a duration such as 30d, or a date as YYYY-MM-DD") from None
 
 
 def parse_past_time(typed: str, now: float, *, to_its_end: bool = False) -> float:
-    """Parse an age such as `1h`, or an ISO date or time, into a Unix time. A time without a zone is in UTC.
+    """Parse an age such as `1h`, a word such as `today`, or an ISO date or time, into a Unix time.
 
     The result is the start of the day, minute or second that was written, or with `to_its_end` its end.
+    A time without a zone is in UTC, and so is a day.
     """
-    spelling = typed.strip().lower()
+    spelling = " ".join(typed.lower().split()).removesuffix(" ago").removesuffix("utc").strip()
+    if spelling in ("now", "just now"):
+        return math.floor(now) + 1 if to_its_end else now
+    if spelling in _DAYS_AGO:
+        return (now // 86400 - _DAYS_AGO[spelling] + to_its_end) * 86400
     is_age = _DURATION.fullmatch(spelling) and not spelling.isdecimal()  # A bare number is more likely a year or date.
     if is_age:
         return now - parse_duration(spelling)
     try:
-        moment = datetime.fromisoformat(spelling.removesuffix(" utc").upper())
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        seconds = _parse_iso_time(spelling)
     except (ValueError, OverflowError):
         raise InputError(
             f"{typed!r} is not a time; write an age such as 1h, a date as YYYY-MM-DD, or an ISO time"

@@ -71,6 +71,11 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     def has_limit(self) -> bool:
         return bool(self.per_minute or self.per_day)
 
+    @property
+    def is_for_some(self) -> bool:
+        """It leaves out some callers, or some calls."""
+        return bool(self.users or self.groups or self.except_groups or self.clients) or self.has_conditions
+
     def applies_to(self, asker: Asker) -> bool:
         if self.users and asker.subject not in self.users:
             return False

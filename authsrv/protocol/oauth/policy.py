@@ -66,6 +66,10 @@ class PolicyDecision:
     def permits(self, scope: str) -> bool:
         return all(scope in rule.scopes for rule in self.binding if rule.scopes)
 
+    def withholding(self, scopes: Collection[str]) -> list[Rule]:
+        """The rules that do not permit all of these scopes."""
+        return [rule for rule in self.binding if rule.scopes and not set(scopes) <= set(rule.scopes)]
+
     @property
     def names_the_client(self) -> bool:
         """An admin wrote the winning rule for this very client. An approval from review does not count."""

@@ -21,7 +21,7 @@ from authsrv.server.clients import rulebook
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Client, Grant, Resource, User
 from authsrv.server.core.db.statements import among
-from authsrv.server.core.records import events
+from authsrv.server.core.records import events, last_uses
 
 _GRANT_OWNERS = {User: Grant.user_id, Client: Grant.client_id, Resource: Grant.resource_id}
 
@@ -81,6 +81,8 @@ class Change:
         self.db.flush()
         for row, audit in self._to_delete:
             audit()
+            if isinstance(row, Client):
+                last_uses.keep_for_grants(self.db, Grant.client_id == row.id)
             self.db.delete(row)
         if self.diff.rules_before or self.diff.changed(Resource):
             self.db.flush()

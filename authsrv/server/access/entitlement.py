@@ -4,7 +4,7 @@
 disagree. It is pure: it reads no database and no clock.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from authsrv.protocol import urls
@@ -258,10 +258,21 @@ def _allowed_scopes(facts: Facts, kind: GrantKind, decision: PolicyDecision, cei
             "None of the permissions that the app asks for may be given to it by your account.",
             reason="no scope allowed",
             remedy="Widen the scopes of the rule or the client, or add the user to the scope's group.",
-            detail=decision.why,
+            detail="; ".join(_scope_limits(facts, decision, ceiling, wanted)) or decision.why,
             sent=" ".join(wanted),
         )
     return [name for name in allowed if name in facts.grant.scopes]
+
+
+def _scope_limits(facts: Facts, decision: PolicyDecision, ceiling: Ceiling, wanted: Sequence[str]) -> Iterator[str]:
+    """Each limit that withholds one of these scopes, in words."""
+    for rule in decision.withholding(wanted):
+        yield f"the rule {rule} gives at most {' '.join(rule.scopes)}"
+    if ceiling is not None and not set(wanted) <= set(ceiling):
+        yield f"the client may have at most {' '.join(ceiling) or 'no scope'}"
+    for name in wanted:
+        if facts.user and (groups := groups_lacking(facts.resource.scope_groups, name, facts.user.groups)):
+            yield f"{name} needs the group {' or '.join(groups)}"
 
 
 def _user_may_have(facts: Facts, scope: str) -> bool:

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.models import Client, Provider, Resource, Workload
 
 UNUSED_LIFETIME = 7 * 86400
@@ -87,8 +88,8 @@ def label(client: Client) -> str:
 
 def with_name_like(typed: str) -> Select[str]:
     """The ids of the clients whose name, or document's URL, contains this."""
-    in_url = (Client.kind == "document") & Client.id.icontains(typed, autoescape=True)
-    return select(Client.id).where(Client.name.icontains(typed, autoescape=True) | in_url)
+    in_url = (Client.kind == "document") & text_search.contains(Client.id, typed)
+    return select(Client.id).where(text_search.contains(Client.name, typed) | in_url)
 
 
 def why_unknown(db: Session, typed: str) -> str | None:

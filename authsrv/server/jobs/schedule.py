@@ -8,13 +8,16 @@ from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from authsrv import clock
 from authsrv.server.core.db.models import Attempt
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import timeline
-from authsrv.server.jobs import key_rotation, rule_expiry, sweep, webhooks
+from authsrv.server.jobs import key_rotation, rule_expiry, server_alerts, sweep, webhooks
 from authsrv.server.jobs.job_clock import JobClock
+from authsrv.server.tools import approvals, call_alerts
 
 log = logging.getLogger(__name__)
+_MAX_OVERLAPPING = webhooks.TIMEOUT + 2
 
 
 async def beat(instance: Instance) -> None:
@@ -44,17 +47,44 @@ async def clean_up(instance: Instance, job_clock: JobClock) -> None:
         pass
 
 
+async def expire_approvals(instance: Instance, job_clock: JobClock) -> None:
+    steady_now = job_clock.now()
+    while await instance.database.read(approvals.has_expired, steady_now):
+        await instance.database.write(approvals.expire, steady_now)
+
+
+async def send_alerts(instance: Instance, started_at: float) -> None:
+    for resource, state in await instance.database.read(server_alerts.find_news, started_at):
+        await instance.database.write(server_alerts.announce, resource, state)
+    if await instance.database.read(call_alerts.has_unannounced_overflow):
+        await instance.database.write(call_alerts.announce_overflow)
+
+
 async def repeat(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
-        try:
-            await job()
-        except SQLAlchemyError as error:
-            if not instance.uptime.interrupted:
-                log.error("The database is unavailable: %s", error)
-            instance.uptime.interrupted = True
-        except Exception:
-            log.exception("A background job failed, and will run again.")
+        await _run_logged(instance, job)
+
+
+async def repeat_overlapping(instance: Instance, job: Callable[[], Awaitable[None]], seconds: float) -> None:
+    """Like `repeat`, but a run does not wait for the end of the last one, up to a bound."""
+    places = asyncio.Semaphore(_MAX_OVERLAPPING)
+    async with asyncio.TaskGroup() as runs:
+        while True:
+            await asyncio.sleep(seconds)
+            await places.acquire()
+            runs.create_task(_run_logged(instance, job)).add_done_callback(lambda _: places.release())
+
+
+async def _run_logged(instance: Instance, job: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await job()
+    except SQLAlchemyError as error:
+        if not instance.uptime.interrupted:
+            log.error("The database is unavailable: %s", error)
+        instance.uptime.interrupted = True
+    except Exception:
+        log.exception("A background job failed, and will run again.")
 
 
 @asynccontextmanager
@@ -65,12 +95,14 @@ async def running(instance: Instance) -> AsyncIterator[None]:
         partial(beat, instance): 5,
         partial(store_attempts, instance): 0.5,
         partial(expire_rules, instance, job_clock): 0.5,
-        partial(webhooks.deliver_due, instance): 1,
+        partial(expire_approvals, instance, job_clock): 5,
+        partial(send_alerts, instance, clock.now()): 5,
         partial(clean_up, instance, job_clock): 60,
     }
     if instance.database.watchdog:
         every_seconds[instance.database.watchdog.check] = 1
     tasks = [asyncio.create_task(repeat(instance, job, seconds)) for job, seconds in every_seconds.items()]
+    tasks.append(asyncio.create_task(repeat_overlapping(instance, partial(webhooks.deliver_due, instance), 1)))
     yield
     for task in tasks:
         task.cancel()

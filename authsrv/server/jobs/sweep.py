@@ -7,12 +7,18 @@ from sqlalchemy.orm import Session
 
 from authsrv.server.core.db import models, state
 from authsrv.server.core.db.locks import try_to_sweep
+from authsrv.server.core.records import last_uses
 from authsrv.server.core.settings import Settings
 from authsrv.server.tools import call_log
 
 BATCH = 500
 # These rows are kept a while longer, so that a late client is told "expired" rather than "unknown".
-_KEEP_AFTER_EXPIRY: dict[Any, int] = {models.Code: 86400, models.AppLogin: 86400, models.Grant: 7 * 86400}
+_KEEP_AFTER_EXPIRY: dict[Any, int] = {
+    models.Code: 86400,
+    models.AppLogin: 86400,
+    models.Grant: 7 * 86400,
+    models.Approval: 30 * 86400,
+}
 
 
 def sweep(db: Session, now: float, audit_retention: int = 0) -> bool:
@@ -47,5 +53,7 @@ def sweep_calls(db: Session, now: float, settings: Settings) -> bool:
 def _delete_batch(db: Session, time_column: Any, cutoff: float) -> int:
     table = time_column.class_.__table__
     [key] = table.primary_key
-    expired = select(key).where(time_column < cutoff).limit(BATCH)
+    expired = select(key).where(time_column < cutoff).order_by(time_column).limit(BATCH)
+    if time_column.class_ is models.Grant:
+        last_uses.keep_for_grants(db, key.in_(expired.correlate(None)))
     return len(db.execute(delete(table).where(key.in_(expired)).returning(key)).all())

@@ -3,17 +3,23 @@
 import asyncio
 import base64
 import hmac
+import re
+from http import HTTPStatus
 
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.outbound.fetch import FetchError
+from authsrv.outbound.fetched_reply import FetchedReply
 from authsrv.server.core.db.models import Delivery, Webhook
 from authsrv.server.core.instance import Instance
+from authsrv.server.core.records import events
 from authsrv.server.jobs import chat_formats
 
 RETRY_DELAYS = (10, 60, 300, 1800, 3 * 3600, 12 * 3600)
+TIMEOUT = 30
+_MAX_RETRY_AFTER = 12 * 3600
 _BATCH_SIZE = 10
 
 
@@ -23,8 +29,13 @@ def _find_due(db: Session) -> list[tuple[Delivery, Webhook]]:
 
 
 async def deliver_due(instance: Instance) -> None:
+    """Runs of this may overlap, so that a slow receiver holds up no other."""
     due = await instance.database.read(_find_due)
     await asyncio.gather(*(_deliver(instance, delivery, webhook) for delivery, webhook in due))
+
+
+def _retry_delay(delivery: Delivery) -> int:
+    return RETRY_DELAYS[min(delivery.tries, len(RETRY_DELAYS) - 1)]
 
 
 def _claim(db: Session, delivery: Delivery) -> bool:
@@ -32,11 +43,10 @@ def _claim(db: Session, delivery: Delivery) -> bool:
 
     The retry is scheduled before sending, so that a crash does not lose the message.
     """
-    delay = RETRY_DELAYS[min(delivery.tries, len(RETRY_DELAYS) - 1)]
     claim = (
         update(Delivery)
         .where(Delivery.id == delivery.id, Delivery.tries == delivery.tries)
-        .values(tries=delivery.tries + 1, due_at=clock.now() + delay)
+        .values(tries=delivery.tries + 1, due_at=clock.now() + TIMEOUT + _retry_delay(delivery))
     )
     return db.scalar(claim.returning(Delivery.id)) is not None
 
@@ -55,16 +65,47 @@ async def _deliver(instance: Instance, delivery: Delivery, webhook: Webhook) -> 
         "webhook-timestamp": sent_at,
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
-    failure = None
     try:
-        await instance.fetcher.post(url, body.encode(), headers, private=webhook.allow_private)
+        reply = await instance.fetcher.post(url, body.encode(), headers, private=webhook.allow_private, seconds=TIMEOUT)
     except FetchError as error:
-        failure = error.remedy or error.detail
-    await instance.database.write(_record_result, delivery, failure)
+        return await instance.database.write(_record_failure, delivery, error.remedy or error.detail, 0)
+    if 200 <= reply.status < 300:
+        await instance.database.write(_record_success, delivery)
+    elif reply.status == HTTPStatus.GONE:
+        await instance.database.write(_stop_sending, webhook)
+    else:
+        failure = f"it answered with status {reply.status}"
+        if reply.is_redirect:
+            failure += ", and redirects are not followed"
+        await instance.database.write(_record_failure, delivery, failure, _retry_after(reply))
 
 
-def _record_result(db: Session, delivery: Delivery, failure: str | None) -> None:
-    """Note the result on the webhook, and drop the delivery if it succeeded or has no retries left."""
-    db.execute(update(Webhook).where(Webhook.id == delivery.webhook_id).values(tried_at=clock.now(), failure=failure))
-    if failure is None or delivery.tries >= len(RETRY_DELAYS):
+def _retry_after(reply: FetchedReply) -> int:
+    seconds = reply.headers.get("retry-after", "").strip()
+    return min(int(seconds), _MAX_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", seconds) else 0
+
+
+def _note_try(db: Session, webhook_id: str, failure: str | None, *, is_gone: bool = False) -> None:
+    in_use = update(Webhook).where(Webhook.id == webhook_id, ~Webhook.is_gone)
+    db.execute(in_use.values(tried_at=clock.now(), failure=failure, is_gone=is_gone))
+
+
+def _record_success(db: Session, delivery: Delivery) -> None:
+    _note_try(db, delivery.webhook_id, None)
+    db.execute(delete(Delivery).where(Delivery.id == delivery.id))
+
+
+def _record_failure(db: Session, delivery: Delivery, failure: str, retry_after: int) -> None:
+    _note_try(db, delivery.webhook_id, failure)
+    if delivery.tries >= len(RETRY_DELAYS):
         db.execute(delete(Delivery).where(Delivery.id == delivery.id))
+    else:
+        due_at = clock.now() + max(_retry_delay(delivery), retry_after)
+        db.execute(update(Delivery).where(Delivery.id == delivery.id).values(due_at=due_at))
+
+
+def _stop_sending(db: Session, webhook: Webhook) -> None:
+    failure = "it answered 410 Gone, so nothing is sent until you change its URL or send a test"
+    _note_try(db, webhook.id, failure, is_gone=True)
+    db.execute(delete(Delivery).where(Delivery.webhook_id == webhook.id))
+    events.audit(db, events.SERVER, "webhook.stop", webhook.id, why="it answered 410 Gone")

@@ -30,6 +30,7 @@ MODULES = {
     "key": "system.keys",
     "api-key": "system.api_keys",
     "webhook": "system.webhooks",
+    "access": "records.access",
     "attempt": "records.attempts",
     "call": "records.calls",
     "audit": "records.audit",

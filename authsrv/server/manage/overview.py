@@ -5,20 +5,20 @@ from datetime import UTC, date, datetime
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol import text
+from authsrv.protocol.mcp.health import ServerState
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest, Service, Tally, Tool, User, Webhook
 from authsrv.server.core.records import timeline
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.people import groups, twins
-from authsrv.server.manage.servers import health
 from authsrv.server.resources import REGISTERED
-from authsrv.server.tools import call_tallies, enforcement, rulebooks
+from authsrv.server.tools import call_tallies, enforcement, health, rulebooks
 
 DAYS = 14
 _HELD_TOOLS = select(func.count()).select_from(Tool).where(Tool.held)
@@ -36,6 +36,8 @@ class Overview(BaseModel):
     causes: dict[str, int]
     pending_reviews: int
     warnings: list[str]
+    installation_warnings: list[str] = Field(exclude=True)
+    """Those of `warnings` that are not about a server's health."""
     call_days: list[call_tallies.CallDay]
     call_losses: list[str]
     held_tools: int
@@ -50,6 +52,7 @@ def overview(db: Session, settings: Settings) -> Overview:
         per_day[tally.day, tally.kind == timeline.CONNECTED] += tally.count
         causes[tally.kind] += tally.count
     del causes[timeline.CONNECTED]
+    about_installation = installation_warnings(db, settings)
     return Overview(
         checklist={
             "resource": _any(db, select(Resource.id).where(REGISTERED)),
@@ -70,7 +73,8 @@ def overview(db: Session, settings: Settings) -> Overview:
         call_days=call_tallies.days(db, DAYS),
         call_losses=call_tallies.losses(db, DAYS),
         held_tools=count_held_tools(db),
-        warnings=[*_failing_or_paused(db), *installation_warnings(db, settings)],
+        warnings=[*_failing_or_paused(db), *about_installation],
+        installation_warnings=about_installation,
     )
 
 
@@ -98,12 +102,22 @@ def _any(db: Session, query: Any) -> bool:
     return db.scalar(query.limit(1)) is not None
 
 
+def servers_worst_first(db: Session, limit: int) -> list[tuple[Resource, ServerState]]:
+    offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone)).all()
+    states = health.states(db, offered)
+
+    def place(resource: Resource) -> tuple[int, str]:
+        return {"failing": 0, "paused": 1}.get(states[resource.key].health, 2), resource.label.casefold()
+
+    return [(resource, states[resource.key]) for resource in sorted(offered, key=place)[:limit]]
+
+
 def _failing_or_paused(db: Session) -> list[str]:
     warnings = []
-    served = db.scalars(select(Resource).where(Resource.served_path.is_not(None), ~Resource.is_gone)).all()
-    states = health.states(db, served)
+    offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone)).all()
+    states = health.states(db, offered)
     for state in ("failing", "paused"):
-        if names := sorted(str(resource.short_name) for resource in served if states[resource.key].health == state):
+        if names := sorted(str(resource.short_name) for resource in offered if states[resource.key].health == state):
             warnings.append(f"{state.capitalize()}: {text.clean(', '.join(names), 300)}. See `authsrv status`.")
     return warnings
 

@@ -11,8 +11,7 @@ from authsrv.server.core.db.models import Resource
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage import overview
 from authsrv.server.manage.base.listing import Moment
-from authsrv.server.manage.servers import health
-from authsrv.server.tools import call_tallies
+from authsrv.server.tools import call_tallies, health
 
 
 class ServerStatus(BaseModel):

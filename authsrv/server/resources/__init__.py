@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import secret, short_names, text, urls
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 from authsrv.protocol.oauth import scopes
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.models import Client, Resource
 from authsrv.server.core.db.statements import insert_new
 from authsrv.server.core.records import attempts
@@ -158,7 +159,7 @@ def _some_urls(db: Session) -> list[str]:
 
 def named(typed: str) -> ColumnElement[bool]:
     """The condition that a resource has this name or short name, in any case."""
-    return (func.lower(Resource.name) == func.lower(typed)) | (Resource.short_name == typed.lower())
+    return text_search.is_named(Resource.name, typed) | (Resource.short_name == typed.lower())
 
 
 def labels(db: Session, keys: Sequence[str]) -> list[str]:

@@ -43,22 +43,22 @@ class ConnectedApp:
 
 def connected_apps(db: Session, user: User) -> list[ConnectedApp]:
     grouped: dict[tuple[str, str, str], list[Grant]] = {}
-    members_by_client: dict[str, set[str]] = {}
+    members_by_client: dict[str, list[Grant]] = {}
     for grant in own_grants.live(db, user):
         if grant.kind == grant_kinds.PORTAL_MEMBER.name:
-            members_by_client.setdefault(grant.client_id, set()).add(
-                grant.resource.name or str(grant.resource.short_name)
-            )
+            members_by_client.setdefault(grant.client_id, []).append(grant)
         # An exchanged grant ends with its parent, and personal access tokens have a list of their own.
         elif grant.kind not in (grant_kinds.EXCHANGE.name, grant_kinds.PERSONAL_TOKEN.name):
             grouped.setdefault((grant.client_id, grant.resource_id, grant.organization_id), []).append(grant)
-    apps = [_summarise(same, members_by_client.get(same[0].client_id, set())) for same in grouped.values()]
+    apps = [_summarise(same, members_by_client.get(same[0].client_id, [])) for same in grouped.values()]
     return sorted(apps, key=lambda app: -(app.last_used_at or app.first_used_at))
 
 
-def _summarise(same: Sequence[Grant], members: set[str]) -> ConnectedApp:
+def _summarise(same: Sequence[Grant], portal_members: Sequence[Grant]) -> ConnectedApp:
     client = same[0].client
     resource = same[0].resource
+    members = portal_members if resource.id == resources.PORTAL else ()
+    member_names = {grant.resource.name or str(grant.resource.short_name) for grant in members}
     described = resource.scopes | {OPENID: "Know who you are"} | PERSONAL
     held = {name for grant in same for name in grant.scopes}
     permissions = [words or name for name, words in described.items() if name in held]
@@ -78,8 +78,8 @@ def _summarise(same: Sequence[Grant], members: set[str]) -> ConnectedApp:
         grants=len(same),
         read_only_grants=sum(grant.read_only for grant in same),
         first_used_at=same[0].created_at,
-        last_used_at=max(grant.last_used_at or 0 for grant in same) or None,
-        members=sorted(members, key=str.casefold) if resource.id == resources.PORTAL else None,
+        last_used_at=max(grant.last_active_at or 0 for grant in (*same, *members)) or None,
+        members=sorted(member_names, key=str.casefold) if resource.id == resources.PORTAL else None,
     )
 
 

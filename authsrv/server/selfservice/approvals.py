@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Select, or_, select
-from sqlalchemy.orm import Session, contains_eager
+from sqlalchemy.orm import Session, contains_eager, defer
 
 from authsrv import clock
 from authsrv.protocol import text
@@ -16,13 +16,17 @@ from authsrv.protocol.mcp.tool_rules import ApprovalTerms
 from authsrv.protocol.oauth import redirects
 from authsrv.server.accounts import passkeys
 from authsrv.server.clients import lookup, rulebook
-from authsrv.server.core.db.models import Approval, Grant, Tool, User
+from authsrv.server.core.db.models import Approval, BrowserSession, Grant, Tool, User
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import attempts, events
 from authsrv.server.oauth.authorize import warnings
+from authsrv.server.selfservice import argument_excerpts
+from authsrv.server.selfservice.argument_excerpts import Excerpt
 from authsrv.server.tools import approvals, definitions
 
 MAX_LISTED = 50
+MAX_COUNTED = 100
+_OVERRULED = "a no ended the yes that was remembered"
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,15 @@ class ApprovalSummary:
     organization: str
     terms: ApprovalTerms
     can_decide: bool
+    can_withdraw: bool
+    """It is allowed, and a no from this user would still stop it."""
+    created_at: float
     expires_at: float
     decided_by: str | None
     void_because: str | None
     is_remembered: bool
+    was_remembered: bool
+    """It is denied, but a yes had been remembered before that."""
 
 
 @dataclass(frozen=True)
@@ -89,15 +98,19 @@ def _name_to_show(user: User) -> str:
     return f"{user.display_name} ({user.name})" if user.app and user.display_name else user.name
 
 
-def _is_revoked(approval: Approval) -> bool:
-    """Its row is made void only when the call is repeated."""
-    return approval.state in ("waiting", "allowed") and approval.grant.revoked_at is not None
+def _why_ended(approval: Approval) -> str | None:
+    """For one that has ended, though its row is yet to be made void."""
+    if approval.state not in ("waiting", "allowed"):
+        return None
+    if approval.expires_at <= clock.now():
+        return approvals.why_expired(approval)
+    return approvals.REVOKED if approval.grant.revoked_at is not None else None
 
 
 def _summary(db: Session, approval: Approval, viewer: User) -> ApprovalSummary:
     grant = approval.grant
-    is_revoked = _is_revoked(approval)
-    state = "void" if is_revoked else approval.state
+    why_ended = _why_ended(approval)
+    state = "void" if why_ended else approval.state
     return ApprovalSummary(
         id=approval.id,
         state=state,
@@ -111,19 +124,52 @@ def _summary(db: Session, approval: Approval, viewer: User) -> ApprovalSummary:
         organization=grant.organization_name,
         terms=approval.terms,
         can_decide=state == "waiting" and approvals.may_decide(viewer, approval),
+        can_withdraw=state == "allowed" and approvals.may_decide(viewer, approval),
+        created_at=approval.created_at,
         expires_at=approval.expires_at,
         decided_by=approval.decider.name if approval.decider else None,
-        void_because=approvals.REVOKED if is_revoked else approval.void_because,
+        void_because=why_ended or approval.void_because,
         is_remembered=approval.is_remembered,
+        was_remembered=state == "denied" and approval.void_because == _OVERRULED,
     )
 
 
-def waiting_for(db: Session, user: User) -> list[ApprovalSummary]:
-    """The user's own calls that wait, and those that they may decide as an approver. The oldest come first."""
+def waiting_for(
+    db: Session, instance: Instance, session: BrowserSession
+) -> list[tuple[ApprovalSummary, list[Excerpt]]]:
+    """The user's own calls that wait, and those that they may decide as an approver. The oldest come first.
+
+    Each comes with a little of its arguments, if its own page would show those to this session.
+    """
+    user = session.user
+    query = _waiting_with(db, user).order_by(Approval.subject != user.id, Approval.created_at)
+    found = db.scalars(query.limit(MAX_LISTED)).all()
+    readable = [
+        approval
+        for approval in found
+        if approvals.may_decide(user, approval) and (session.sign_in.is_strong or not _needs_factor(approval, user))
+    ]
+    calls = {approval.id: (approval.tool, _arguments(instance, approval)) for approval in readable}
+    excerpts = argument_excerpts.telling_apart(calls)
+    return [(_summary(db, approval, user), excerpts.get(approval.id, [])) for approval in found]
+
+
+def count_to_decide(db: Session, user: User) -> int:
+    """It is at most MAX_COUNTED."""
+    found = db.scalars(_waiting_with(db, user).options(defer(Approval.arguments_encrypted)).limit(MAX_COUNTED))
+    return sum(approvals.may_decide(user, approval) for approval in found)
+
+
+def _waiting_with(db: Session, user: User) -> Select[Approval]:
     concerns_user = or_(Approval.subject == user.id, Approval.approver_groups.in_(_approver_groups_met(db, user)))
-    query = approvals.waiting().where(concerns_user).options(contains_eager(Approval.grant))
-    found = db.scalars(query.order_by(Approval.subject != user.id, Approval.created_at).limit(MAX_LISTED))
-    return [_summary(db, approval, user) for approval in found]
+    return approvals.waiting().where(concerns_user).options(contains_eager(Approval.grant).joinedload(Grant.user))
+
+
+def _arguments(instance: Instance, approval: Approval) -> dict[str, Any]:
+    arguments: dict[str, Any] = load(
+        instance.keys.decrypt(approval.arguments_encrypted or "", approvals.place(approval))
+    )
+    return arguments
 
 
 def _approver_groups_met(db: Session, user: User) -> Sequence[str]:
@@ -149,12 +195,12 @@ def app_of_decider(db: Session, approval_id: str) -> str | None:
 def _require(db: Session, approval_id: str, user: User, *, lock: bool = False) -> Approval:
     """Refuse unless the user is the caller, or may decide."""
     attempts.about(stage="approval", user=user.name)
-    query = approvals.unexpired().where(Approval.id == approval_id)
+    query = select(Approval).where(Approval.id == approval_id)
     approval = db.scalar(query.with_for_update() if lock else query)
     if approval is None:
         raise Refusal(
             "invalid_request",
-            "This link has expired, or is not whole. If the app still needs an approval, it must make the call again.",
+            "This link is not whole, or is long out of date. If the app needs an approval, it must call again.",
             reason="unknown approval",
             remedy="The app must repeat the call, which gives a new link.",
         )
@@ -177,8 +223,12 @@ def _not_the_approver(user: User, approval: Approval) -> Refusal:
 
 
 def needs_second_factor(db: Session, approval_id: str, user: User) -> bool:
+    return _needs_factor(_require(db, approval_id, user), user)
+
+
+def _needs_factor(approval: Approval, user: User) -> bool:
     """A resource that demands a second factor of its users demands one of whoever approves their calls."""
-    return _require(db, approval_id, user).grant.resource.second_factor and user.app is None
+    return approval.grant.resource.second_factor and user.app is None
 
 
 def read(
@@ -192,7 +242,7 @@ def read(
     target = approval.target
     tool = db.get(Tool, (grant.resource_id, target.name)) if target.kind == "tool" else None
     return summary, ApprovalDetails(
-        arguments=load(instance.keys.decrypt(approval.arguments_encrypted or "", approvals.place(approval))),
+        arguments=_arguments(instance, approval),
         trust_label=warnings.trust_label(rulebook.load(db).decide(rulebook.subject(grant.client), grant.resource)),
         through=grant.actors.split(),
         is_listed=tool is not None or target.kind != "tool",
@@ -225,29 +275,70 @@ def decide(
     remember: bool,
     browser: str,
     credential: str,
-) -> None:
-    """The first decision stands. Raises InputError if a yes lacks the passkey that it needs."""
+) -> bool:
+    """A no wins until the call has run. Returns False if it is too late for this decision to count.
+
+    Raises InputError if a yes lacks the passkey that it needs.
+    """
     user = db.get_one(User, user_id)
     approval = _require(db, approval_id, user, lock=True)
     if not approvals.may_decide(user, approval):
         raise _not_the_approver(user, approval)
-    if approval.state != "waiting" or _is_revoked(approval):
-        return
+    state = "void" if _why_ended(approval) else approval.state
+    if state == "used" and not allow:
+        _stop_further_steps(db, user, approval)
+    if state in (("allowed", "used") if allow else ("denied",)):
+        return True
+    if state not in ("waiting", "allowed"):
+        return False
+    details: dict[str, object] = {"overrules": approval.decider.name} if approval.decider else {}
     with_passkey = allow and approval.passkey
     if with_passkey:
         _verify_passkey(db, instance, user, challenge_binding(browser, approval.id), credential)
     approval.state = "allowed" if allow else "denied"
     approval.arguments_encrypted = None
-    approval.decider_id = user.id
+    approval.decider = user
     approval.decided_with = "passkey" if with_passkey else "session"
+    if approval.is_remembered:
+        approval.void_because = _OVERRULED
     approval.is_remembered = allow and remember and approval.like_binding is not None
-    details: dict[str, object] = {"decided_with": approval.decided_with}
+    details["decided_with"] = approval.decided_with
     if approval.is_remembered:
         approval.expires_at = clock.now() + approval.remember
         details |= {"remembered_for": text.describe_duration(approval.remember), "vary": approval.vary}
     else:
         approval.expires_at = clock.now() + (approvals.USE_WITHIN if allow else approvals.DENIED_FOR)
     approvals.audit(db, events.actor(user), "allow" if allow else "deny", approval, **details)
+    _announce_decision(db, instance, approval, user)
+    return True
+
+
+def _stop_further_steps(db: Session, user: User, approval: Approval) -> None:
+    """A call that has begun may have further steps, as when it asks its user something."""
+    if approval.expires_at > clock.now():
+        approval.expires_at = clock.now()
+        approvals.audit(db, events.actor(user), "deny-late", approval)
+
+
+def _announce_decision(db: Session, instance: Instance, approval: Approval, decider: User) -> None:
+    grant = approval.grant
+    caller = approvals.caller_name(approval)
+    url = approvals.url(instance.settings.issuer, approval)
+    events.notify(
+        db,
+        "approval.decided",
+        f"{decider.name} has {approval.state} the call to {text.clean(approval.tool, 80)} at {grant.resource.label}, "
+        f"for {caller}: {url}",
+        id=approval.id,
+        url=url,
+        decision=approval.state,
+        decided_by=decider.name,
+        remembered=approval.is_remembered,
+        caller=caller,
+        client_id=grant.client_id,
+        resource=grant.resource.url,
+        tool=approval.tool,
+    )
 
 
 def _remembered_of(user: User) -> Select[Approval]:

@@ -7,8 +7,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.server import resources
 from authsrv.server.clients import lookup
-from authsrv.server.core.db.models import Client, Grant, LoggedCall, User
-from authsrv.server.manage.records.calls import CallSearch, CallView, search_calls
+from authsrv.server.core.db.models import Client, Grant, User
+from authsrv.server.manage.base.listing import Search
+from authsrv.server.manage.records.calls import CallView, of_subject
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class OwnCall:
 
 def of(db: Session, user: User, *, limit: int, cursor: str = "") -> tuple[list[OwnCall], str | None]:
     """One page, newest first, and the cursor of the next."""
-    search = CallSearch(user=user.name, limit=limit, cursor=cursor)
-    page = search_calls(db, search, LoggedCall.subject == user.id)  # Someone else may once have had the name.
+    page = of_subject(db, user.id, Search(limit=limit, cursor=cursor))
     clients = db.scalars(select(Client).where(Client.id.in_({call.client_id for call in page.items})))
     apps = {client.id: lookup.label(client) for client in clients}
     servers = {

@@ -1,10 +1,11 @@
 """Stored approvals: who may decide one, and what voids it.
 
 An approval is `waiting`, then `allowed` or `denied`, and an allowed one is then `used`. Until it is used or denied, it
-can become `void`. One that is remembered is never `used`. Its state is changed only while its row is locked.
+can become `void`, as it does when it expires. One that is remembered is never `used`.
+Its state is changed only while its row is locked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session, contains_eager
@@ -14,7 +15,7 @@ from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Asker
 from authsrv.protocol.mcp.tools import Sighting, Viewer
 from authsrv.protocol.oauth import grant_types
-from authsrv.server.core.db.models import Approval, Grant, Resource, User
+from authsrv.server.core.db.models import Approval, AuditEntry, Grant, Resource, User
 from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks
 
@@ -28,6 +29,13 @@ MAX_STEPS = 20
 MAX_WAITING = 10
 """For one user or machine."""
 REVOKED = "the app's access was revoked"
+_EXPIRED_AT_ONCE = 100
+_OUTCOMES_BY_ACTION = {
+    "approval.allow": "allowed",
+    "approval.deny": "denied",
+    "approval.void": "void",
+    "approval.expire": "expired",
+}
 
 
 def unexpired() -> Select[Approval]:
@@ -58,7 +66,11 @@ def caller_name(approval: Approval) -> str:
 
 def last_run_at(db: Session, approval: Approval) -> float | None:
     """When the very same call last ran under another approval, if that was within the hour."""
-    return db.scalar(select(func.max(Approval.used_at)).where(Approval.binding == approval.binding))
+    return db.scalar(
+        select(func.max(Approval.used_at)).where(
+            Approval.binding == approval.binding, Approval.used_at > clock.now() - CONTINUE_WITHIN
+        )
+    )
 
 
 def may_decide(user: User, approval: Approval) -> bool:
@@ -121,11 +133,34 @@ def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -
     return None
 
 
-def void(db: Session, approval: Approval, because: str, actor: str = events.SERVER) -> None:
+def why_expired(approval: Approval) -> str:
+    """For one that was still waiting or allowed at its end."""
+    if approval.grant.revoked_at is not None and approval.grant.revoked_at < approval.expires_at:
+        return REVOKED
+    if approval.state == "waiting":
+        return "nobody decided it in time"
+    return "its time was up" if approval.is_remembered else "the app did not repeat it in time"
+
+
+def _expired(now: float) -> Select[Approval]:
+    return select(Approval).where(Approval.state.in_(("waiting", "allowed")), Approval.expires_at <= now)
+
+
+def has_expired(db: Session, now: float) -> bool:
+    return db.scalar(select(_expired(now).exists())) or False
+
+
+def expire(db: Session, now: float) -> None:
+    """Void some of those whose time is up, which erases their arguments."""
+    for approval in db.scalars(_expired(now).order_by(Approval.id).limit(_EXPIRED_AT_ONCE).with_for_update()).all():
+        void(db, approval, why_expired(approval), action="end" if approval.is_remembered else "expire")
+
+
+def void(db: Session, approval: Approval, because: str, actor: str = events.SERVER, action: str = "void") -> None:
     approval.state = "void"
     approval.void_because = because
     approval.arguments_encrypted = None
-    audit(db, actor, "void", approval, why=because)
+    audit(db, actor, action, approval, why=because)
 
 
 def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting] = ()) -> None:
@@ -149,3 +184,16 @@ def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting]
             void(db, approval, because)
         elif not approval.tool_digest:
             approval.tool_digest = judge.digest_of(approval.target)  # The tool may have been seen for the first time.
+
+
+def outcomes(db: Session, approval_ids: Collection[str]) -> dict[str, str]:
+    """What has become of each, by its id. The audit log says, since it outlasts an approval's row."""
+    if not approval_ids:
+        return {}
+    found = dict.fromkeys(approval_ids, "expired")
+    entries = select(AuditEntry.target, AuditEntry.action).where(AuditEntry.target.in_(approval_ids))
+    for approval_id, action in db.execute(entries.order_by(AuditEntry.id)):
+        found[approval_id] = _OUTCOMES_BY_ACTION.get(action, found[approval_id])
+    for approval in db.scalars(waiting().where(Approval.id.in_(approval_ids))):
+        found[approval.id] = "waiting"
+    return found

@@ -8,7 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from sqlalchemy import Insert, Row, bindparam, delete, select, update
@@ -20,8 +20,10 @@ from authsrv.protocol.mcp import calls, recorded, tools
 from authsrv.protocol.mcp.calls import Batch, Call
 from authsrv.server.core.db import prepared, state
 from authsrv.server.core.db.models import CallSender, Grant, LoggedCall, Resource, Revocation
+from authsrv.server.core.db.models.records import CallRow
 from authsrv.server.core.db.statements import among, insert_new, insert_rows
-from authsrv.server.tools import call_shares, call_tallies
+from authsrv.server.core.records import last_uses
+from authsrv.server.tools import call_alerts, call_shares, call_tallies
 from authsrv.server.tools.call_tallies import Counted, day_of
 
 POSITION = "call_position"
@@ -46,38 +48,15 @@ _ADVANCE_IF_NEXT = (
 )
 
 
-class _CallRow(NamedTuple):
-    """A `LoggedCall` without its position."""
-
-    at: float
-    subject: str
-    user: str | None
-    client_id: str
-    grant_id: str | None
-    resource: str
-    tool: str
-    outcome: str
-    cause: str | None
-    rule: str | None
-    reference: str | None
-    duration_ms: float
-    trace_id: str | None
-    organization: str | None
-    approval: str | None
-    decided_by: str | None
-    decided_with: str | None
-    arguments: str | None
-    running_id: str | None
-
-
 @dataclass(frozen=True)
 class Part:
     """Some of a batch's calls, with consecutive numbers from `first`: either dropped ones, or rows."""
 
     sender: str
+    resource_id: str
     resource_url: str
     first: int
-    rows: Sequence[_CallRow] = ()
+    rows: Sequence[CallRow] = ()
     are_running: bool = False
     dropped: int = 0
     dropped_by: Mapping[str, int] = field(default_factory=dict)
@@ -86,7 +65,7 @@ class Part:
 def parts(resource: Resource, batch: Batch, grant_ids: Mapping[str, str]) -> Iterator[Part]:
     sender = f"{resource.id} {batch.sender}"
     if batch.dropped or not (batch.calls or batch.running):  # An empty batch says that its sender is alive.
-        yield Part(sender, resource.url, batch.first, dropped=batch.dropped, dropped_by=batch.dropped_by)
+        yield Part(sender, resource.id, resource.url, batch.first, dropped=batch.dropped, dropped_by=batch.dropped_by)
     now = clock.now()
     first = batch.first + batch.dropped
     for reported, are_running in ((batch.calls, False), (batch.running, True)):
@@ -96,7 +75,7 @@ def parts(resource: Resource, batch: Batch, grant_ids: Mapping[str, str]) -> Ite
             for call in reported[start : start + size]:
                 age = min(max(batch.sent_at - call.at, 0), now)
                 rows.append(_row(call, sender, resource.url, grant_ids, at=now - age))
-            yield Part(sender, resource.url, first, rows, are_running)
+            yield Part(sender, resource.id, resource.url, first, rows, are_running)
             first += len(rows)
 
 
@@ -113,8 +92,8 @@ def grant_ids(db: Session, resource: Resource, batch: Batch) -> dict[str, str]:
     return found
 
 
-def _row(call: Call, sender: str, resource_url: str, grant_ids: Mapping[str, str], at: float) -> _CallRow:
-    return _CallRow(
+def _row(call: Call, sender: str, resource_url: str, grant_ids: Mapping[str, str], at: float) -> CallRow:
+    return CallRow(
         at=at,
         subject=_bounded(call.subject, _MAX_NAME),
         user=_bounded_or_none(call.user, _MAX_NAME),
@@ -155,7 +134,9 @@ def store(db: Session, part: Part, max_rows: int) -> None:
     """Store whatever of the part has not been counted before, and delete the calls that it pushes out."""
     counted = _take_numbers(db, part)
     if counted < part.dropped:
-        call_tallies.add(db, part.resource_url, _count_dropped(part, part.dropped - counted))
+        dropped = _count_dropped(part, part.dropped - counted)
+        call_tallies.add(db, part.resource_url, dropped)
+        call_alerts.dropped(db, part.resource_url, dropped.total(), [one.user for one in dropped if one.user])
     rows = part.rows[counted:]
     if not rows or (part.are_running and not max_rows):
         return
@@ -171,6 +152,9 @@ def store(db: Session, part: Part, max_rows: int) -> None:
         total = call_shares.add(db, ((row.subject, row.user) for row in rows))
         call_shares.make_room(db, min(total - max_rows, len(rows)))
     call_tallies.add(db, part.resource_url, counts)
+    last_uses.note_calls(db, part.resource_id, rows)
+    limited = [row for row in rows if row.outcome == "limited"]
+    call_alerts.limited(db, part.resource_url, limited)
 
 
 def _count_dropped(part: Part, total: int) -> Counter[Counted]:
@@ -181,14 +165,14 @@ def _count_dropped(part: Part, total: int) -> Counter[Counted]:
     return +counts
 
 
-def _insert(db: Session, rows: Sequence[_CallRow], positions: range) -> None:
+def _insert(db: Session, rows: Sequence[CallRow], positions: range) -> None:
     positioned = [(position, *row) for position, row in zip(positions, rows, strict=True)]
     db.connection().execute(_inserting(db.get_bind().dialect.name), {"rows": msgspec.json.encode(positioned).decode()})
 
 
 @functools.cache
 def _inserting(dialect: str) -> Insert:
-    return insert_rows(dialect, LoggedCall, ("position", *_CallRow._fields))
+    return insert_rows(dialect, LoggedCall, ("position", *CallRow._fields))
 
 
 def _delete_running(db: Session, running_ids: list[str]) -> list[Counted]:

@@ -3,13 +3,15 @@
 import difflib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from authsrv.protocol import text
 from authsrv.protocol.mcp import tools
 
 MAX_LINES = 3000
+_ABSENT = object()
 _SENTENCE_END = re.compile(r"(?<=[.!?] )")
 _CUT_SHORT = "(It is too long to be shown whole. Read the rest at the server before you accept it.)"
 
@@ -48,6 +50,38 @@ def compare(earlier: str, later: str) -> list[Line]:
     if len(later) >= tools.MAX_DEFINITION or len(after) >= MAX_LINES:
         lines.append(Line("added", _CUT_SHORT))
     return lines
+
+
+class ValueChange(NamedTuple):
+    path: str
+    before: str | None
+    after: str | None
+    """These two are JSON, or None for a member that is absent."""
+
+
+def changed_values(earlier: str, later: str) -> tuple[ValueChange, ...]:
+    """Every difference between the two. It is empty if either definition cannot be taken apart."""
+    before = _members(earlier)
+    after = _members(later)
+    if before is None or after is None or max(len(earlier), len(later)) >= tools.MAX_DEFINITION:
+        return ()
+    try:
+        return tuple(_differences((), before, after))
+    except RecursionError:
+        return ()
+
+
+def _differences(path: tuple[str, ...], before: object, after: object) -> Iterator[ValueChange]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in sorted(before.keys() | after.keys()):
+            step = name if name.isascii() and name.isidentifier() else json.dumps(name)
+            yield from _differences((*path, step), before.get(name, _ABSENT), after.get(name, _ABSENT))
+    elif _as_json(before) != _as_json(after):
+        yield ValueChange(".".join(path), _as_json(before), _as_json(after))
+
+
+def _as_json(value: object) -> str | None:
+    return None if value is _ABSENT else text.reveal(json.dumps(value, ensure_ascii=False, sort_keys=True))
 
 
 def _members(definition: str) -> dict[str, object] | None:

@@ -19,7 +19,7 @@ from authsrv.server.guard_api.revocation_feed import RevocationFeed
 from authsrv.server.jobs import schedule
 from authsrv.server.oauth.authorize.callback import ReturnableRefusal
 from authsrv.server.web import failures, metrics, requests, submissions
-from authsrv.server.web.admin import api, changes, console, details, tool_pages
+from authsrv.server.web.admin import api, changes, console, details, server_page, tool_pages
 from authsrv.server.web.endpoints import base, discovery, openid, operations, registration, scim, tokens, tools
 from authsrv.server.web.endpoints import own_login as own_login_endpoints
 from authsrv.server.web.pages import (
@@ -43,6 +43,8 @@ from authsrv.server.web.pages import (
 from authsrv.server.web.pages.visitor import SignInFirstError
 from authsrv.serving.access_log import AccessLog
 
+_FROM_A_CHECK = (b"user-agent", CHECK_USER_AGENT.encode())
+
 
 class App:
     """Wraps the routes, to give every request a limit on its URL, an id, metrics and a place in the timeline."""
@@ -63,7 +65,7 @@ class App:
         scope["authsrv"] = self.instance
         logged = self._access_log.begin(send)
         logged.status = 500  # If no response is sent, an exception is on its way to uvicorn.
-        trail = attempts.Trail(self.instance.keys.mac, logged.id)
+        trail = attempts.Trail(self.instance.keys.mac, logged.id, is_check=_FROM_A_CHECK in scope["headers"])
         context_token = attempts.current.set(trail)
         endpoint = self._endpoints.get(scope["path"])
         try:
@@ -77,12 +79,11 @@ class App:
                 await self.routes(scope, receive, submissions.keeping_answers(scope, logged.send))
         finally:
             if trail.steps:
-                self._add_to_timeline(trail, scope)
+                self._add_to_timeline(trail)
             self._access_log.end(logged, scope["method"], getattr(endpoint or scope.get("route"), "path", "other"))
             attempts.current.reset(context_token)
 
-    def _add_to_timeline(self, trail: attempts.Trail, scope: Scope) -> None:
-        trail.is_check = (b"user-agent", CHECK_USER_AGENT.encode()) in scope["headers"]
+    def _add_to_timeline(self, trail: attempts.Trail) -> None:
         self.instance.timeline.add(trail)
         if reason := trail.steps[-1].reason:
             metrics.REFUSALS.labels(reason).inc()
@@ -145,6 +146,7 @@ def _page_and_api_routes(path: str) -> list[BaseRoute]:
         console,
         details,
         tool_pages,
+        server_page,
         changes,
     )
     for module in page_modules:

@@ -61,7 +61,8 @@ class Trail:
         """Add a step. A repeat of a step gets the same reference, so the two are merged when they are stored."""
         if not self.attempt_id:
             # Requests that belong to no attempt share one for each combination of step, reason, client and user.
-            self.attempt_id = self.id_for("noise", name, reason or "", self.client_id or "", self.user or "")
+            origin = "check" if self.is_check else "noise"
+            self.attempt_id = self.id_for(origin, name, reason or "", self.client_id or "", self.user or "")
         facts = {key: redact(value) for key, value in facts.items() if value}
         refused_user = self.user if reason else None
         reference = self.id_for(self.attempt_id, name, reason or "", facts.get("sent", ""), refused_user or "")[:10]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 
 from cachetools import TTLCache
 from sqlalchemy import delete, insert, select
@@ -22,6 +23,23 @@ SERVER = "server"
 CLI = "cli"
 GUARD = "guard"
 
+NOTIFIED = (
+    "approval.decided",
+    "approval.waiting",
+    "call.limited",
+    "client.changed",
+    "group.pushed-again",
+    "log.dropped",
+    "review.pending",
+    "server.failing",
+    "server.recovered",
+    "service.changed",
+    "token.reused",
+    "tool-rule.widened",
+    "tool.changed",
+    "tool.new",
+)
+"""The events that webhooks are told of. docs/alerts.md describes each."""
 MAX_DELIVERIES = 1000
 DELIVERY_LIFETIME = 2 * 86400
 _recently_logged: TTLCache[str, bool] = TTLCache(1000, 10, clock.ticks)
@@ -51,8 +69,14 @@ def audit_change(
         audit(db, actor, action, target, **details, changes=difference.for_audit())
 
 
+def listeners(db: Session, kind: str) -> list[str]:
+    """The ids of the webhooks that get this event."""
+    webhooks = db.execute(select(Webhook.id, Webhook.events).where(~Webhook.is_gone))
+    return [id_ for id_, globs in webhooks if not globs or any(fnmatchcase(kind, glob) for glob in globs)]
+
+
 def notify(db: Session, kind: str, summary: str, only: str | None = None, **data: object) -> None:
-    """Queue a message for every webhook, or just for the webhook whose id is `only`."""
+    """Queue a message for every webhook that gets this event, or just for the webhook whose id is `only`."""
     now = clock.now()
     # Chat services display `text`, and read <...> in it as a link or a mention. The summary may hold untrusted text.
     escaped_summary = summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -62,7 +86,7 @@ def notify(db: Session, kind: str, summary: str, only: str | None = None, **data
         "text": escaped_summary,
         "data": data,
     }
-    webhook_ids = [only] if only else db.scalars(select(Webhook.id)).all()
+    webhook_ids = [only] if only else listeners(db, kind)
     for webhook_id in webhook_ids:
         body = jsontext.dumps(message).decode()
         db.add(Delivery(webhook_id=webhook_id, body=body, due_at=now, expires_at=now + DELIVERY_LIFETIME))

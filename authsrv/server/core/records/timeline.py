@@ -121,6 +121,7 @@ def _store_attempt(db: Session, attempt_id: str, trails: list[Trail], counts: Co
         _adopt_registration(db, attempt, trails[0])
     recorded_steps = [step for trail in trails for step in trail.steps]
     is_check = all(trail.is_check for trail in trails)
+    attempt.is_check = is_check and (is_new or attempt.is_check) and not attempt.user
     steps = _merge_steps(db, attempt_id, recorded_steps, Counter() if is_check else counts)
     refused_steps = [step for step in steps if step.reason]
     for surplus in refused_steps[:-MAX_REFUSED_STEPS]:

@@ -57,7 +57,7 @@ def _describe(grant: Grant) -> dict[str, object]:
         "scopes": grant.scopes,
         "read_only": grant.read_only,
         "created_at": int(grant.created_at),
-        "last_used_at": int(grant.last_used_at) if grant.last_used_at else None,
+        "last_used_at": int(grant.last_active_at) if grant.last_active_at else None,
     }
 
 

@@ -13,6 +13,7 @@ from authsrv import clock
 from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.server.clients import changes, documents, lookup, metadata
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.models import Client, Grant, User
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import differences
@@ -141,6 +142,9 @@ def _set_disabled(op: Operation, action: str, client: Client, disabled: bool) ->
 @KIND.action("add", "Add a static client", previewed=False)
 def _add(op: Operation, given: StaticClient) -> Outcome:
     client, client_secret = add(op, given)
+    namesakes = select(Client.id).where(Client.kind == "static", text_search.is_named(Client.name, client.name))
+    if namesake := op.db.scalar(namesakes.where(Client.id != client.id).limit(1)):
+        op.note_repeat(f"There is a client named {client.name} already, with the id {namesake}.")
     outcome = Outcome(f"Adding {client.name}", id=client.id, record=ClientView.record(client) | {"client_secret": None})
     if client_secret:
         op.secrets["client_secret"] = client_secret

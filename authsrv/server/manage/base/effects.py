@@ -45,6 +45,14 @@ class UpstreamFindings:
         return f"{self.upstream} answers, and {how}. It has {text.count(len(self.tools), 'tool')}."
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """What a change would have done to the calls in the log."""
+
+    words: str
+    has_effect: bool = False
+
+
 @dataclass
 class Effect:
     grants_ended: int = 0
@@ -56,6 +64,10 @@ class Effect:
         default_factory=list
     )
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def touches_grants(self) -> bool:
+        return bool(self.grants_ended or self.grants_narrowed or self.grants_renewed)
 
     def __str__(self) -> str:
         said = "ends no grant"
@@ -93,6 +105,8 @@ class Outcome:
     """What the command line prints after that."""
     next_step: Annotated[str, Field(exclude=True)] = ""
     """What the console and the command line both say beside the secrets."""
+    headlines: Annotated[list[str], Field(exclude=True)] = field(default_factory=list)
+    """Those of the notes that a preview leads with."""
     alternative: Annotated[str, Field(exclude=True)] = ""
     """The path of an action, with the same input, that the preview offers instead."""
 

@@ -59,11 +59,16 @@ class Flag:
     never_empty: bool = False
     """In a command that adds, an empty value is refused."""
 
+    def spelling(self, field_name: str) -> str:
+        return self.name or f"--{field_name.replace('_', '-')}"
+
 
 Picks = Literal[
     "",
     "apps",
+    "events",
     "groups",
+    "users",
     "resources",
     "resources or all",
     "resource scopes",

@@ -16,5 +16,5 @@ def after_replacing(op: Operation, what: str, issued_with_it: ColumnElement[bool
     else:
         op.notes.append(
             f"Tokens that were issued with the old {what} keep working. "
-            "If it leaked, revoke them too: choose that in the form, or give `--revoke`."
+            "If it leaked, revoke them too: do it again with --revoke."
         )

@@ -13,7 +13,10 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import jsontext, secret, text
 from authsrv.protocol.errors import InputError
+from authsrv.server.core.db import text_search
 from authsrv.server.manage.base import inputs
+
+MAX_PAGE = 500
 
 
 def format_time(seconds: float) -> str:
@@ -57,7 +60,7 @@ class Page(BaseModel, Generic[V]):
 class Search(BaseModel):
     q: str = Field("", max_length=600, description="What to look for.")
     cursor: str = Field("", max_length=2000, description="The last page's next_cursor.")
-    limit: int = Field(50, ge=1, le=500)
+    limit: int = Field(50, ge=1, le=MAX_PAGE)
 
     @property
     def words(self) -> str:
@@ -83,22 +86,31 @@ class EventSearch(Search):
         return conditions
 
 
+Read = Callable[[Session, Any], Page[Any]]
+
+
 @dataclass(frozen=True)
 class Listing:
     view: type[View]
-    read: Callable[[Session, Any], Page[Any]]
+    read: Read
     when_empty: str
     """What the command line prints."""
     search: type[Search] = Search
+    new_reader: Callable[[], Read] | None = None
+    """For a list whose first page is costly: makes a `read` that keeps its work for the next pages of one search."""
+
+    def reader(self) -> Read:
+        return self.new_reader() if self.new_reader else self.read
 
     def read_all(self, db: Session, **filters: Any) -> Iterator[Any]:
         """Every item. They are read a page at a time, as they are needed."""
         try:
-            search = self.search(limit=500, **filters)
+            search = self.search(limit=MAX_PAGE, **filters)
         except ValidationError as error:
             raise inputs.explain(error, []) from None
+        read = self.reader()
         while True:
-            found = self.read(db, search)
+            found = read(db, search)
             yield from found.items
             if found.next_cursor is None:
                 return
@@ -118,34 +130,35 @@ def of_table(view: type[V], key: Any, *also_searched: Any, when_empty: str) -> L
 def page(db: Session, view: type[V], query: Select[Any], search: Search, *order: Any, newest: bool = False) -> Page[V]:
     """One page of a query. The `order` columns must be unique together, and have an index."""
     if search.cursor:
-        last_seen = tuple_(*_parse_cursor(search.cursor, [column.type.python_type for column in order]))
+        last_seen = tuple_(*parse_cursor(search.cursor, [column.type.python_type for column in order]))
         query = query.where(tuple_(*order) < last_seen if newest else tuple_(*order) > last_seen)
     ordering = [column.desc() if newest else column for column in order]
     rows = db.scalars(query.order_by(*ordering).limit(search.limit + 1)).all()
     shown = rows[: search.limit]
-    cursor = _cursor([getattr(shown[-1], column.key) for column in order]) if len(rows) > len(shown) else None
+    cursor = make_cursor([getattr(shown[-1], column.key) for column in order]) if len(rows) > len(shown) else None
     return Page(items=[view.model_validate(row) for row in shown], next_cursor=cursor)
 
 
 def page_in_memory(view: type[V], rows: Sequence[object], search: Search) -> Page[V]:
     """One page of a list that can never be long."""
     items = [view.model_validate(row) for row in rows]
-    items = [item for item in items if search.words.lower() in str(list(item.model_dump().values())).lower()]
+    words = search.words.casefold()
+    items = [item for item in items if words in str(list(item.model_dump().values())).casefold()]
     return page_by_position(items, search, lambda item: item)
 
 
 def page_by_position(found: Sequence[T], search: Search, view: Callable[[T], V]) -> Page[V]:
     """One page of what a search has found outside the database."""
-    start = _parse_cursor(search.cursor, [int])[0] if search.cursor else 0
+    start = parse_cursor(search.cursor, [int])[0] if search.cursor else 0
     end = start + search.limit
-    return Page(items=list(map(view, found[start:end])), next_cursor=_cursor([end]) if end < len(found) else None)
+    return Page(items=list(map(view, found[start:end])), next_cursor=make_cursor([end]) if end < len(found) else None)
 
 
 def containing(search: Search, *columns: Any) -> list[ColumnElement[bool]]:
     """The condition that any of the columns contains the search's words, if it has any."""
     if not search.words:
         return []
-    return [or_(*(column.icontains(search.words, autoescape=True) for column in columns))]
+    return [or_(*(text_search.contains(column, search.words) for column in columns))]
 
 
 def first_that_matches(db: Session, search: Search, *conditions: ColumnElement[bool]) -> list[ColumnElement[bool]]:
@@ -159,16 +172,16 @@ def first_that_matches(db: Session, search: Search, *conditions: ColumnElement[b
 
 
 def reference_in(typed: str) -> str | None:
-    """A refusal's reference is often pasted with the words that stood around it."""
-    found = re.search(r"(?:^|\s)([0-9a-f]{10})\b", typed.lower())
+    """A refusal's reference is often pasted with the words, brackets or quotes that stood around it."""
+    found = re.search(r"(?<![\w/.-])([0-9a-f]{10})\b", typed.lower())
     return found[1] if found else None
 
 
-def _cursor(values: list[Any]) -> str:
+def make_cursor(values: list[Any]) -> str:
     return secret.encode(jsontext.dumps(values))
 
 
-def _parse_cursor(cursor: str, types: Sequence[type]) -> list[Any]:
+def parse_cursor(cursor: str, types: Sequence[type]) -> list[Any]:
     try:
         values = jsontext.loads(secret.decode(cursor))
     except ValueError:

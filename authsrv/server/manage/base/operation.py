@@ -16,7 +16,7 @@ from authsrv.server.core.db.models import Client, Resource, User
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import events
 from authsrv.server.core.records.differences import Difference
-from authsrv.server.manage.base.effects import Outcome, UpstreamFindings, effect_of
+from authsrv.server.manage.base.effects import Forecast, Outcome, UpstreamFindings, effect_of
 
 T = TypeVar("T")
 
@@ -49,9 +49,11 @@ class Operation:
     lost_secret: str = ""
     """Why a stored secret has been erased with no new one given. The console asks for it; elsewhere this is a note."""
     to_confirm: list[str] = field(default_factory=list)
+    may_be_repeat: bool = False
+    """What it adds exists already, as when a form is sent again. The console asks first; elsewhere there is a note."""
     last_steps: dict[object, Callable[[], None]] = field(default_factory=dict)
     """Work to be done once for each key, however many of the action's changes call for it."""
-    preview_notes: list[Callable[[Session], str]] = field(default_factory=list)
+    preview_notes: list[Callable[[Session], Forecast | None]] = field(default_factory=list)
     """Notes that only a dry run gives. They read much, so they are made on a snapshot, and hold up no token."""
 
     @property
@@ -73,6 +75,10 @@ class Operation:
         """Have the action refused, with these words, unless the operator has confirmed it."""
         self.to_confirm.append(consequence)
         self.notes.append(consequence)
+
+    def note_repeat(self, what_exists: str) -> None:
+        self.may_be_repeat = True
+        self.notes.append(f"{what_exists} This adds a second one.")
 
     def changed(self, action: str, target: str, difference: Difference, /, **details: object) -> None:
         """Put a difference into the outcome and the audit log, unless it is empty."""
@@ -184,7 +190,9 @@ def _try_out(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:
 
 def _preview(db: Session, op: Operation, outcome: Outcome) -> Outcome:
     """The second half, on a snapshot: judge the grants as if the change had been made."""
-    notes = [*filter(None, (make_note(db) for make_note in op.preview_notes)), *op.notes]
+    forecasts = list(filter(None, (make_note(db) for make_note in op.preview_notes)))
+    notes = [*(forecast.words for forecast in forecasts), *op.notes]
+    outcome.headlines = [forecast.words for forecast in forecasts if forecast.has_effect]
     outcome.effect = effect_of(db, reconcile.plan(db, op.change.diff), notes)
     outcome.dry_run = True
     outcome.needs_confirming = bool(op.to_confirm)

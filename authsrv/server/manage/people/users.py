@@ -12,6 +12,7 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.server.access import grant_kinds, group_uses, revocation
 from authsrv.server.accounts import editing, invitations, sessions, sign_in_methods, users
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import (
     Authenticator,
@@ -32,7 +33,7 @@ from authsrv.server.federation.profile import Access
 from authsrv.server.federation.scim import former_users
 from authsrv.server.manage.base import listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import GROUPS, STRICT, ByName, Flag, ask
+from authsrv.server.manage.base.inputs import GROUPS, STRICT, ByName, Flag, Form, ask, target
 from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, View
 from authsrv.server.manage.base.operation import Operation
@@ -70,6 +71,12 @@ class Memberships(ByName):
     groups: Annotated[Sequence[str], ask("Groups")]
 
 
+@dataclass(frozen=True, config=STRICT)
+class NewMembers:
+    group: Annotated[str, target("Group")]
+    names: Annotated[Sequence[str], ask("Users", "By their user names."), Form(picks="users")]
+
+
 class UserView(View):
     name: str
     id: str
@@ -90,10 +97,10 @@ class UserSearch(Search):
 
 
 def search_users(db: Session, search: UserSearch) -> Page[UserView]:
-    folded = search.model_copy(update={"q": users.name_key(search.q)})
-    query = select(User).where(
-        *listing.containing(folded, User.name_key, User.email, User.display_name, User.external_id)
-    )
+    query = select(User)
+    if search.words:
+        [in_details] = listing.containing(search, User.email, User.display_name, User.external_id)
+        query = query.where(text_search.contains(User.name_key, users.name_key(search.words)) | in_details)
     query = query.options(undefer(User.has_identity_or_passkey))
     if search.group:
         query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
@@ -107,6 +114,7 @@ KIND = Kind(
     key="name",
     has_page=True,
 )
+_MAX_NEW_MEMBERS = 250
 _LINK_ADVICE = "It works for 3 days, or until they have another way to sign in."
 _COMES_BACK = "{} sets {}, which comes back at their next sign-in there. Change it at the identity provider."
 
@@ -180,6 +188,8 @@ def _change(op: Operation, given: Person) -> Outcome:
         _keep_an_admin(op.db, user)
     before = editing.settings(user)
     if user.role == "admin" and given.role != "admin":
+        if op.actor == events.actor(user):
+            op.notes.append("This is your own account. You will not be able to undo this yourself.")
         making_admin = [label for label, access in access_from_providers(op.db, user).items() if access.admin]
         op.notes += [_COMES_BACK.format(label, "the admin role") for label in making_admin]
     email = users.check_email(given.email)
@@ -235,6 +245,15 @@ def _join(op: Operation, given: Memberships) -> Outcome:
     return Outcome(
         "Joining", advice="Their tokens name the new groups from the next refresh, or at once for a tool rule."
     )
+
+
+@KIND.action("add-to-group", "Add members", has_command=False)
+def _add_to_group(op: Operation, given: NewMembers) -> Outcome:
+    if not 0 < len(given.names) <= _MAX_NEW_MEMBERS:
+        raise InputError(f"choose 1 to {_MAX_NEW_MEMBERS} users")
+    for name in given.names:
+        join(op, name, [given.group])
+    return Outcome(f"Putting {text.count(len(given.names), 'user')} in {given.group}")
 
 
 @KIND.action("leave", "Take a user out of groups", arguments=("name", "groups"), command_line_only=True)
@@ -333,8 +352,7 @@ def _note_live_credentials(op: Operation, user: User) -> None:
     if kinds:
         op.notes.append(
             f"Their apps and tokens keep working: {text.count(len(kinds) - tokens, 'grant')} to apps, and "
-            f"{text.count(tokens, 'personal access token')}. If the account was stolen, recover it and revoke them: "
-            "choose that in the form, or give `--revoke`."
+            f"{text.count(tokens, 'personal access token')}. If the account was stolen, recover it, with --revoke."
         )
     _note_api_keys(op, user)
 

@@ -63,10 +63,13 @@ class AttemptView(View):
     resource: str | None
     step: str
     reason: str | None
+    is_check: bool = Field(description="By its own word, `authsrv check` made it.")
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str:
+        if self.is_check and self.reason:
+            return f"A check tried this, to see it refused: {self.reason}"
         if self.outcome == "unfinished":
             return _STOPPED.get(self.step, (f"Stopped after {self.step}",))[0]
         if self.reason:
@@ -92,7 +95,7 @@ def _search(db: Session, search: AttemptSearch) -> Page[AttemptView]:
     words = search.words
     user = users.find(db, words)
     with_that_reference = db.scalar(
-        select(AttemptStep.attempt_id).where(AttemptStep.reference == words.lower()).limit(1)
+        select(AttemptStep.attempt_id).where(AttemptStep.reference == listing.reference_in(words)).limit(1)
     )
     clients_with_that_name = select(Client.id).where(*listing.containing(search, Client.name))
     anywhere = listing.containing(search, Attempt.id, Attempt.user, Attempt.client_id, Attempt.resource, Attempt.reason)

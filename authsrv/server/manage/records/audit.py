@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, cast, func, or_, select
+from sqlalchemy import ColumnElement, Text, cast, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.server import resources
 from authsrv.server.accounts import users
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.models import AuditEntry, Client, Resource
 from authsrv.server.core.records.differences import describe_value
 from authsrv.server.manage.base import listing
@@ -59,7 +60,7 @@ def _is_actor(typed: str) -> ColumnElement[bool]:
 def _as_logged(db: Session, typed: str) -> list[str]:
     """The console shows a resource and a client by its name, and the log has its URL or id."""
     resource_urls = db.scalars(select(Resource.url).where(resources.named(typed)))
-    client_ids = db.scalars(select(Client.id).where(func.lower(Client.name) == func.lower(typed)).limit(_MAX_NAMESAKES))
+    client_ids = db.scalars(select(Client.id).where(text_search.is_named(Client.name, typed)).limit(_MAX_NAMESAKES))
     return [typed, *resource_urls, *client_ids]
 
 
@@ -71,15 +72,13 @@ def _mentions(db: Session, words: str) -> ColumnElement[bool]:
     if db.scalar(select(1).where(is_that_action).limit(1)):
         return is_that_action
     names = _as_logged(db, words)
-    escaped_in_json = json.dumps(words)[1:-1]
-    in_details = dict.fromkeys([escaped_in_json, *names[:_MAX_SOUGHT_IN_DETAILS]])
+    # In the details, a letter that is not ASCII is an escape, which differs with its case.
+    escaped = (json.dumps(spelling)[1:-1].lower() for spelling in (words, words.lower(), words.title()))
+    in_details = dict.fromkeys([*escaped, *map(str.lower, names[:_MAX_SOUGHT_IN_DETAILS])])
     return or_(
         AuditEntry.target.in_(names),
-        *(
-            column.icontains(words, autoescape=True)
-            for column in (AuditEntry.actor, AuditEntry.action, AuditEntry.target)
-        ),
-        *(cast(AuditEntry.details, Text).icontains(name, autoescape=True) for name in in_details),
+        *(text_search.contains(column, words) for column in (AuditEntry.actor, AuditEntry.action, AuditEntry.target)),
+        *(text_search.contains(cast(AuditEntry.details, Text), name) for name in in_details),
     )
 
 

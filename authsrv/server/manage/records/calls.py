@@ -9,14 +9,16 @@ from sqlalchemy.orm import Session
 from authsrv.protocol.mcp import calls, recorded
 from authsrv.server import resources
 from authsrv.server.accounts import users
+from authsrv.server.core.db import text_search
 from authsrv.server.core.db.models import LoggedCall, Resource
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.kind import Kind
-from authsrv.server.manage.base.listing import EventSearch, Listing, Moment, Page, View
+from authsrv.server.manage.base.listing import EventSearch, Listing, Moment, Page, Search, View
+from authsrv.server.tools import approvals
 
 _PROBED_ROWS = 2000
 _WHEN_EMPTY = (
-    "No calls match. Give names and ids whole, as `user list` and `tool list` show them, with no glob. "
+    "No calls match. Give names and ids whole, as `user list` and `tool list` show them. A tool's may hold a *. "
     "A guard or proxy that runs outside authsrv reports calls only from release 0.2.0 on, and if it has the secret."
 )
 
@@ -41,6 +43,9 @@ class CallView(View):
     trace_id: str | None
     organization: str | None
     approval: str | None = Field(description="The id of the approval that it waited for, spent or was denied by.")
+    approval_outcome: str | None = Field(
+        None, description="For a call that waited: waiting, allowed, denied, expired or void. The feed lacks it."
+    )
     decided_by: str | None
     decided_with: str | None = Field(description="session or passkey.")
     arguments: Annotated[dict[str, Any] | None, BeforeValidator(_read_arguments)] = Field(
@@ -55,7 +60,7 @@ class CallSearch(EventSearch, extra="forbid"):
     q: str = Field("", max_length=600, description="A reference, or a whole user, tool, client id or resource.")
     user: str = Field("", max_length=300)
     resource: str = Field("", max_length=600)
-    tool: str = Field("", max_length=300)
+    tool: str = Field("", max_length=300, description="A name, or a glob such as get_*.")
     client: str = Field("", max_length=600, description="A client's id.")
     outcome: str = Field("", max_length=60, description=f"One of {', '.join(calls.OUTCOMES)}.")
 
@@ -130,10 +135,37 @@ def _by_best_index(db: Session, wanted: list[tuple[Any, str]], within: list[Colu
     return indexed + [column + "" == value for column, value in rarest_first[1:]]  # An expression has no index.
 
 
-def search_calls(db: Session, search: CallSearch, *also: ColumnElement[bool]) -> Page[CallView]:
+def search_calls(db: Session, search: CallSearch) -> Page[CallView]:
     within = search.within(LoggedCall.at)
-    query = select(LoggedCall).where(*_by_best_index(db, _wanted_values(db, search), within), *within, *also)
-    return listing.page(db, CallView, query, search, LoggedCall.at, LoggedCall.position, newest=True)
+    exact = []
+    globs = []
+    for column, value in _wanted_values(db, search):
+        if column is LoggedCall.tool and "*" in value:
+            globs.append(text_search.matches(column, value))
+        else:
+            exact.append((column, value))
+    query = select(LoggedCall).where(*_by_best_index(db, exact, within), *globs, *within)
+    page = listing.page(db, CallView, query, search, LoggedCall.at, LoggedCall.position, newest=True)
+    _add_approval_outcomes(db, page.items)
+    return page
+
+
+def of_subject(db: Session, subject: str, search: Search) -> Page[CallView]:
+    """One user's calls under all their names, the last to end first. The first page begins with those that run."""
+    theirs = select(LoggedCall).where(LoggedCall.subject == subject)
+    page = listing.page(db, CallView, theirs.where(LoggedCall.position > 0), search, LoggedCall.position, newest=True)
+    if not search.cursor:
+        running = theirs.where(LoggedCall.position < 0).order_by(LoggedCall.position).limit(search.limit)
+        page.items[:0] = map(CallView.model_validate, db.scalars(running))
+    _add_approval_outcomes(db, page.items)
+    return page
+
+
+def _add_approval_outcomes(db: Session, found: list[CallView]) -> None:
+    waited = [(call, call.approval) for call in found if call.outcome == "waiting" and call.approval]
+    outcomes = approvals.outcomes(db, {approval_id for _, approval_id in waited})
+    for call, approval_id in waited:
+        call.approval_outcome = outcomes[approval_id]
 
 
 KIND = Kind(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic.dataclasses import dataclass
 from sqlalchemy import ColumnElement, ScalarResult, or_, select
-from sqlalchemy.orm import Session, joinedload
+from sqlalchemy.orm import Session, joinedload, undefer
 
 from authsrv import clock
 from authsrv.protocol.errors import InputError, NotFoundError
@@ -60,10 +60,15 @@ class GrantView(View):
     organization_id: str
     organization_name: str
     created_at: Moment
-    last_used_at: Moment | None
+    last_used_at: Moment | None = read_from("last_active_at")
 
 
-_WITH_PARTIES = (joinedload(Grant.user).lazyload("*"), joinedload(Grant.client), joinedload(Grant.resource))
+_WITH_PARTIES = (
+    undefer(Grant.last_call_at),
+    joinedload(Grant.user).lazyload("*"),
+    joinedload(Grant.client),
+    joinedload(Grant.resource),
+)
 
 
 def search_grants(db: Session, search: Search) -> Page[GrantView]:

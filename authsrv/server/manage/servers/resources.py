@@ -15,9 +15,9 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp.health import Health
 from authsrv.protocol.oauth.policy import Verdict
 from authsrv.server import resources
-from authsrv.server.access import reconcile
+from authsrv.server.access import reconcile, resource_uses
 from authsrv.server.core.db import versions
-from authsrv.server.core.db.models import Resource, Service, Tool
+from authsrv.server.core.db.models import Resource, Service, Tool, ToolRuleRow
 from authsrv.server.core.db.statements import insert_new
 from authsrv.server.core.records import differences
 from authsrv.server.core.records.differences import Difference, SecretChange
@@ -29,7 +29,6 @@ from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, Vi
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people import groups, own_login
 from authsrv.server.manage.servers import (
-    health,
     pausing,
     portal,
     resource_entries,
@@ -43,7 +42,7 @@ from authsrv.server.manage.servers.resource_settings import NewResource, as_inpu
 from authsrv.server.manage.servers.upstream_settings import PastedUpstream
 from authsrv.server.resources import built_in, stored
 from authsrv.server.resources.portal import is_member
-from authsrv.server.tools import rulebooks
+from authsrv.server.tools import health, rulebooks
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -392,8 +391,20 @@ def remove(op: Operation, url: str) -> str:
             upstreams.detach(op, resource, service)
     stored.mark_changed(op.db)
     groups.forget_resource(op, resource)
+    _note_what_names_it(op, resource)
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
+
+
+def _note_what_names_it(op: Operation, resource: Resource) -> None:
+    rows = op.db.scalars(select(ToolRuleRow).where(ToolRuleRow.resource_id == resource.id)).all()
+    if rules := sorted(map(str, rulebooks.as_rules(op.db, rows))):
+        op.notes.append(f"This removes its {text.count(len(rules), 'tool rule')}: {text.clean('; '.join(rules), 600)}.")
+    if uses := resource_uses.of(op.db, resource):
+        op.notes.append(
+            f"Its URL is still named by {text.clean(', '.join(uses), 600)}. "
+            "That will apply to any server that is added at this URL."
+        )
 
 
 def _put(op: Operation, wanted: NewResource, resource: Resource | None) -> Resource:

@@ -70,12 +70,13 @@ def to_connect(resource: Resource) -> list[Snippet]:
     def file(title: str, path: str, content: object, link: str) -> Snippet:
         return Snippet(title=title, where=f"Add this to {path}.", text=json.dumps(content, indent=2), install_link=link)
 
+    for_user = ("--transport", "http", "--scope", "user")  # Both would otherwise add it to one project only.
     reach = " They connect from their makers' servers, so it and this server need public URLs."
     return [
-        command("Claude Code", "then /mcp to sign in.", "claude", "mcp", "add", "--transport", "http", name, url),
+        command("Claude Code", "then /mcp to sign in.", "claude", "mcp", "add", *for_user, name, url),
         command("Codex", f"then codex mcp login {name}.", "codex", "mcp", "add", name, "--url", url),
         file("Cursor", "~/.cursor/mcp.json", {"mcpServers": {name: {"url": url}}}, cursor_link),
         file("VS Code", ".vscode/mcp.json", {"servers": {name: {"type": "http", "url": url}}}, vscode_link),
-        command("Gemini CLI", f"then /mcp auth {name}.", "gemini", "mcp", "add", "--transport", "http", name, url),
+        command("Gemini CLI", f"then /mcp auth {name}.", "gemini", "mcp", "add", *for_user, name, url),
         Snippet(title="Claude and ChatGPT on the web", where=f"Add a custom connector with this URL.{reach}", text=url),
     ]

@@ -19,6 +19,7 @@ from authsrv.protocol.mcp.tool_rules import Asker, Cause, Rulebook, ToolRule
 from authsrv.server import resources
 from authsrv.server.core.db.models import Grant, LoggedCall, Membership, Resource
 from authsrv.server.core.db.statements import among
+from authsrv.server.manage.base.effects import Forecast
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.tools import approvals, enforcement, rulebooks
 
@@ -148,7 +149,7 @@ class _Count:
 
 def replay(
     db: Session, *, url: str, before: Rulebook, after: Rulebook, removed_group: str = "", is_quiet: bool = False
-) -> str:
+) -> Forecast | None:
     """Say which logged calls the change would have decided differently. Users count with today's groups.
 
     With `is_quiet`, say nothing if there are none.
@@ -168,16 +169,16 @@ def replay(
         elif verdict != earlier:
             changed_to[verdict].add(call)
     if is_quiet and not any(count.calls for count in (*changed_to.values(), unjudged)):
-        return ""
+        return None
     if not replayed:
-        return f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on."
+        return Forecast(f"The call log has no calls to {url} in the last {REPLAYED_DAYS} days to try this on.")
     effects = [f"{_VERBS[verdict]} {count}" for verdict, count in changed_to.items() if count.calls]
     effect = " and ".join(effects) or "decided no call differently"
     period = f"among the latest {MAX_REPLAYED:,}" if replayed == MAX_REPLAYED else f"in the last {REPLAYED_DAYS} days"
     said = f"At {url}, this would have {effect} {period}."
     if unjudged.calls:
         said += f" It could not judge {unjudged}, whose arguments were not recorded (--record)."
-    return said
+    return Forecast(said, has_effect=bool(effects))
 
 
 def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:

@@ -199,10 +199,20 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
             "The default is allow, so allowing these tools changes nothing until the default is deny or ask. "
             "A rule that asks or denies always wins over one that allows."
         )
+    elif stricter := _stricter_rule(judge, as_stored):
+        op.notes.append(f"The rule “{stricter}” is stricter, and wins wherever both apply.")
     if rule.passkey and not passkeys.can_be_used(op.instance.settings):
         op.notes.append("Passkeys do not work while the issuer's host is an IP address, so nobody could say yes.")
     if rule.clients and rule.verdict != "allow":
         op.notes.append("An app can register again under a new id. To keep apps out, make the default deny.")
+
+
+def _stricter_rule(judge: Judge, rule: ToolRule) -> ToolRule | None:
+    """One that matches some of the same tools."""
+    overruling = {"allow": ("ask", "deny"), "ask": ("deny",)}.get(rule.verdict or "", ())
+    its_tools = set(judge.tools_matched_by(rule))
+    candidates = (other for other in judge.rulebook.rules if other.verdict in overruling)
+    return next((other for other in candidates if not its_tools.isdisjoint(judge.tools_matched_by(other))), None)
 
 
 @KIND.action("add", "Add a tool rule", arguments=("url", "pattern"), may_need_confirming=True)

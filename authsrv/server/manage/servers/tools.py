@@ -1,5 +1,6 @@
 """The tools that guards have seen: their classes, their pinned definitions, and who may call them."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -21,7 +22,7 @@ from authsrv.server.core.db.models import Resource, Tool
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import STRICT, Flag, target
+from authsrv.server.manage.base.inputs import STRICT, Flag, ask, target
 from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, View, read_from
 from authsrv.server.manage.base.operation import Operation
@@ -53,6 +54,22 @@ class ToolAcceptance(ByTool):
 
 
 @dataclass(frozen=True, config=STRICT)
+class ToolsAcceptance:
+    url: Annotated[str, target("Resource")]
+    names: Annotated[Sequence[str], ask("Tools"), Flag(help="Their names.")]
+    version: Annotated[str, target("Version of the definitions"), Flag(omitted=True)] = ""
+
+
+@dataclass(frozen=True, config=STRICT)
+class NewToolClass(ByTool):
+    tool_class: Annotated[
+        str,
+        Field(title="Class", examples=list(tools.CLASSES)),
+        Flag(help="read, write or destructive.", metavar="CLASS"),
+    ]
+
+
+@dataclass(frozen=True, config=STRICT)
 class NewToolDefault:
     url: Annotated[str, target("Resource")]
     verdict: Annotated[
@@ -76,6 +93,7 @@ class ToolView(View):
 
 class ToolDetail(ToolView):
     version: str = ""
+    class_once_accepted: ToolClass = Field(exclude=True)
     has_changed: bool = False
     """There is an earlier definition, from which `lines` show the difference."""
     lines: list[definitions.Line] = Field(default_factory=list)
@@ -144,18 +162,55 @@ def accept(op: Operation, given: ToolAcceptance) -> Outcome:
         raise InputError(
             "that is not the tool's version now, so it may have changed again; read it again before you accept it"
         )
+    chosen = inputs.require_choice("a class", given.tool_class, tools.CLASSES) if given.tool_class else None
+    _accept(op, tool, chosen)
+    return Outcome(f"Accepting {tool.name} with the class {tool.tool_class}", record=ToolView.record(tool))
+
+
+def _accept(op: Operation, tool: Tool, chosen_class: ToolClass | None = None) -> None:
     before = _settings(tool)
-    if given.tool_class:
-        tool.tool_class = inputs.require_choice("a class", given.tool_class, tools.CLASSES)
-    elif not tool.confirmed:
-        tool.tool_class = tool.hinted
+    tool.tool_class = chosen_class or tool.class_once_accepted
     tool.confirmed = True
     tool.former_arguments = []
     rulebooks.store_known(tool, tools.accept(rulebooks.as_known(tool), tool.seen_by))
     difference = differences.between("tool", tool.name, before, _settings(tool))
-    op.changed("tool.accept", resource.url, difference, tool=tool.name, version=_version(tool.digest))
-    record = ToolView.record(tool)
-    return Outcome(f"Accepting {tool.name} with the class {tool.tool_class}", record=record)
+    op.changed("tool.accept", tool.resource.url, difference, tool=tool.name, version=_version(tool.digest))
+
+
+def version_of_all(some: Sequence[Tool]) -> str:
+    return _version(secret.digest(" ".join(sorted(tool.digest for tool in some))))
+
+
+@KIND.action("accept-several", "Accept the tools", arguments=("url", "names"))
+def _accept_several(op: Operation, given: ToolsAcceptance) -> Outcome:
+    """Accept several tools as they are now."""
+    resource = resources.require_typed(op.db, given.url)
+    tool_effects.watch(op, resource)
+    if not 0 < len(given.names) <= tools.MAX_TOOLS:
+        raise InputError(f"name 1 to {tools.MAX_TOOLS:,} tools")
+    named = [_require(op.db, resource, name) for name in dict.fromkeys(given.names)]
+    if given.version and given.version.strip() != version_of_all(named):
+        raise InputError("one of these tools has changed again; read the changes again before you accept them")
+    for tool in named:
+        _accept(op, tool)
+    return Outcome(f"Accepting {text.count(len(named), 'tool')}")
+
+
+@KIND.action("class", "Set the tool's class", arguments=("url", "name", "tool_class"))
+def _set_class(op: Operation, given: NewToolClass) -> Outcome:
+    """Say whether a tool reads, writes or destroys. This does not accept a tool that waits for review."""
+    resource = resources.require_typed(op.db, given.url)
+    tool_effects.watch(op, resource)
+    tool = _require(op.db, resource, given.name)
+    before = _settings(tool)
+    tool.tool_class = inputs.require_choice("a class", given.tool_class, tools.CLASSES)
+    tool.has_chosen_class = True
+    op.changed(
+        "tool.class", resource.url, differences.between("tool", tool.name, before, _settings(tool)), tool=tool.name
+    )
+    if tool.held:
+        op.notes.append("It stays held until you accept it.")
+    return Outcome(f"Giving {tool.name} the class {tool.tool_class}", record=ToolView.record(tool))
 
 
 @KIND.action("remove", "Forget the tool", arguments=("url", "name"))

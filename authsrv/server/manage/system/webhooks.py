@@ -1,11 +1,14 @@
 """Webhooks. `jobs.webhooks` sends their messages."""
 
 import base64
+import fnmatch
 import secrets
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import secret, text, urls
@@ -15,26 +18,32 @@ from authsrv.server.core.records import differences, events
 from authsrv.server.core.records.differences import SecretChange
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
-from authsrv.server.manage.base.inputs import STRICT, AllowPrivate, ById, Flag, ask, hidden_text
+from authsrv.server.manage.base.inputs import STRICT, AllowPrivate, ById, Flag, Form, ask, hidden_text
 from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import Moment, View
 from authsrv.server.manage.base.operation import Operation
 
 MAX_WEBHOOKS = 20
+_MAX_EVENTS = 50
 _SECRET_ADVICE = "The signing secret is shown once."
 _Format = Literal["", "json", "slack", "discord", "google-chat", "mattermost", "teams"]
 Format = Annotated[_Format, ask("Format", "By the URL's host, if empty.")]
 Name = Annotated[str, ask("Name", "To tell it from others on the same host.")]
+Events = Annotated[
+    Sequence[str],
+    ask("Only these events", "With none, it gets all."),
+    Flag("--event", "Only this event, or those that match a glob such as server.*.", "PATTERN", never_empty=True),
+    Form(picks="events"),
+]
 
 
 @dataclass(frozen=True, config=STRICT)
 class NewWebhook:
-    url: Annotated[
-        str, ask("URL", "Told of waiting reviews and approvals, changed clients and tools, and token reuse.")
-    ]
+    url: Annotated[str, ask("URL")]
     allow_private: AllowPrivate = False
     name: Name = ""
     format: Format = ""
+    events: Events = ()
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -43,6 +52,7 @@ class WebhookChange(ById):
     url: Annotated[str, hidden_text("URL", "Leave it empty to keep the present one."), Flag("--url")] = ""
     format: Format = ""
     allow_private: AllowPrivate = False
+    events: Events = ()
 
 
 class WebhookView(View):
@@ -53,11 +63,12 @@ class WebhookView(View):
     failure: str | None
     name: str
     format: str
+    events: list[str] = Field(description="With none, it gets all.")
 
 
 KIND = Kind(
     "webhooks",
-    "URLs that are told of waiting reviews and approvals, changed clients and tools, and token reuse.",
+    "URLs that are told of what needs a person, such as a waiting approval or a failing server.",
     listing.of_table(
         WebhookView,
         Webhook.id,
@@ -70,7 +81,7 @@ KIND = Kind(
 
 
 def _settings(webhook: Webhook) -> dict[str, Any]:
-    return {name: getattr(webhook, name) for name in ("name", "origin", "format", "allow_private")}
+    return {name: getattr(webhook, name) for name in ("name", "origin", "format", "allow_private", "events")}
 
 
 def _label(webhook: Webhook) -> str:
@@ -85,6 +96,22 @@ def _store(op: Operation, webhook: Webhook, url: str, wanted: NewWebhook | Webho
     webhook.name = text.clean(wanted.name, 80)
     webhook.format = wanted.format
     webhook.allow_private = wanted.allow_private
+    webhook.events = _check_events(wanted.events)
+
+
+def _check_events(typed: Sequence[str]) -> list[str]:
+    globs = sorted({glob.strip().lower() for one in typed for glob in one.split(",")})
+    if len(globs) > _MAX_EVENTS:
+        raise InputError(f"a webhook may name at most {_MAX_EVENTS} events")
+    for glob in globs:
+        if not fnmatch.filter(events.NOTIFIED, glob):
+            hint = text.did_you_mean(glob, events.NOTIFIED) or f" They are {', '.join(events.NOTIFIED)}."
+            raise InputError(f"no event matches {text.clean(glob, 60)!r}.{hint}")
+    return globs
+
+
+def _url_of(op: Operation, webhook: Webhook) -> str:
+    return op.instance.keys.decrypt(webhook.url_encrypted, f"webhook url {webhook.id}").decode()
 
 
 def _new_secret(op: Operation, webhook: Webhook) -> None:
@@ -97,8 +124,11 @@ def _new_secret(op: Operation, webhook: Webhook) -> None:
 def add(op: Operation, given: NewWebhook) -> Outcome:
     webhook = Webhook(id=secret.new_id()[:10])
     _store(op, webhook, given.url, given)
-    if (op.db.scalar(select(func.count()).select_from(Webhook)) or 0) >= MAX_WEBHOOKS:
+    others = op.db.scalars(select(Webhook)).all()
+    if len(others) >= MAX_WEBHOOKS:
         raise InputError(f"there may be at most {MAX_WEBHOOKS} webhooks")
+    if same := next((other for other in others if _url_of(op, other) == _url_of(op, webhook)), None):
+        op.note_repeat(f"The webhook {_label(same)} has that URL already.")
     _new_secret(op, webhook)
     op.db.add(webhook)
     added = differences.between("webhook", _label(webhook), None, _settings(webhook))
@@ -108,15 +138,19 @@ def add(op: Operation, given: NewWebhook) -> Outcome:
 
 def _current(db: Session, webhook_id: str) -> WebhookChange:
     webhook: Any = _require(db, webhook_id)
-    return WebhookChange(webhook.id, name=webhook.name, format=webhook.format, allow_private=webhook.allow_private)
+    return WebhookChange(
+        webhook.id, name=webhook.name, format=webhook.format, allow_private=webhook.allow_private, events=webhook.events
+    )
 
 
 @KIND.action("change", "Change the webhook", current=_current)
 def _change(op: Operation, given: WebhookChange) -> Outcome:
     webhook = _require(op.db, given.id)
     before = _settings(webhook)
-    stored_url = op.instance.keys.decrypt(webhook.url_encrypted, f"webhook url {webhook.id}").decode()
-    _store(op, webhook, given.url.strip() or stored_url, given)
+    _store(op, webhook, given.url.strip() or _url_of(op, webhook), given)
+    if given.url.strip():
+        webhook.is_gone = False
+        webhook.failure = None
     hidden: dict[str, SecretChange] = {"url": "replaced"} if given.url.strip() else {}
     changed = differences.between("webhook", _label(webhook), before, _settings(webhook), hidden)
     op.changed("webhook.change", webhook.id, changed)
@@ -145,6 +179,7 @@ def remove(op: Operation, webhook_id: str) -> str:
 def send_test(op: Operation, webhook_id: str) -> None:
     """Queue a test message, which a running server sends."""
     webhook = _require(op.db, webhook_id)
+    webhook.is_gone = False
     events.notify(op.db, "test", "A test from authsrv.", webhook.id)
     op.audit("webhook.test", webhook.id)
     op.notes.append("The test is sent within a few seconds. `authsrv webhook list` shows if it fails.")

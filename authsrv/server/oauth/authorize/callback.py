@@ -61,3 +61,10 @@ class ReturnableRefusal(Exception):
     @property
     def url(self) -> str:
         return self.callback.url(**self.refusal.public())
+
+    def url_with(self, reference: str | None) -> str:
+        """The user may see no page of ours, so the app must be able to show the reference."""
+        params = self.refusal.public()
+        if reference:
+            params["error_description"] += f" Reference: {reference}"
+        return self.callback.url(**params)

@@ -32,6 +32,7 @@ from authsrv.server.manage.servers import snippets, tools
 from authsrv.server.manage.system import api_keys, configuration
 from authsrv.server.tools import enforcement
 from authsrv.server.web import failures, requests, submissions
+from authsrv.server.web.admin import exports
 
 PREFIX = "/admin/api/v1"
 _REPLACES = "It replaces every setting. One that is left out returns to its default, unless that loosens a protection."
@@ -165,6 +166,21 @@ def _add_listing(name: str, listing: Listing) -> None:
     router.add_api_route(f"/{name}", read, response_model=page, summary=f"List {name}", operation_id=f"list-{name}")
 
 
+def _add_export(name: str) -> None:
+    async def export(request: Request, search: Any) -> Response:
+        return await exports.as_csv(requests.instance(request), name, search, request.scope["role"])
+
+    export.__annotations__["search"] = Annotated[LISTINGS[name].search, Query()]
+    router.add_api_route(
+        f"/{name}.csv",
+        export,
+        response_class=Response,
+        responses={200: {"content": {"text/csv": {}}, "description": "Every page of the list."}},
+        summary=f"Export {name} as CSV",
+        operation_id=f"export-{name}",
+    )
+
+
 _IdempotencyKey = Annotated[
     str | None,
     Header(description="A request that is sent again with the same one acts once, and gets the same answer."),
@@ -252,6 +268,8 @@ def _add_setter(path: str, action: Action) -> None:
 
 for _name, _listing in LISTINGS.items():
     _add_listing(_name, _listing)
+for _name in exports.NAMES:
+    _add_export(_name)
 for _path, _action in ACTIONS.items():
     _add_action(_path, _action)
     if _action.current:

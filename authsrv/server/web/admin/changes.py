@@ -1,12 +1,14 @@
 """Making a change from the console: a form, then a preview of its effect, then the change itself."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
 from cryptography.exceptions import InvalidTag
+from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError, Refusal
@@ -19,11 +21,11 @@ from authsrv.server.core.records import differences, events
 from authsrv.server.core.records.differences import Difference
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.kind import Action, Kind
-from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.base.operation import Operation, Work
 from authsrv.server.manage.catalog import ACTIONS, KINDS
 from authsrv.server.web import failures, requests, submissions
 from authsrv.server.web.admin import forms, pickers
-from authsrv.server.web.admin.console import Staff, page, staff_router
+from authsrv.server.web.admin.console import BACK, Staff, page, staff_router
 from authsrv.server.web.pages import render
 from authsrv.server.web.pages.visitor import Visitor
 
@@ -41,10 +43,15 @@ class _StaleFormError(Exception):
     meanwhile: Difference
 
 
+class _AskFirstError(Exception):
+    """An action that usually has no preview needs one this time."""
+
+
 class _ActionPages:
     """The pages of one action. `kind` is None for an action that belongs to none, such as applying a file.
 
     The form of a `change` action carries the record as it was when the form was opened, in the field `seen`.
+    The page that led to a form may name itself in `back`, and the admin then returns there.
     """
 
     def __init__(self, action: Action, kind: Kind | None) -> None:
@@ -56,8 +63,9 @@ class _ActionPages:
         action = self.action
         query = requests.query(visitor.request)
         values: dict[str, Any] = {name: sent[0] for name, sent in query.values.items()}
+        back = query.get("back")
         if not action.current:
-            return await self._form(visitor, forms.filled(action.input, values))
+            return await self._form(visitor, forms.filled(action.input, values), back=back)
         current = asdict(await visitor.instance.database.read(action.current, values.get(action.key, "")))
         # A link may suggest one more value for a list, as in add_redirect_uris=URI.
         suggested = {
@@ -65,33 +73,46 @@ class _ActionPages:
             for field in forms.blank(action.input)
             if field.widget == "lines"
         }
-        return await self._form(visitor, forms.filled(action.input, current | suggested), seen=current)
+        return await self._form(visitor, forms.filled(action.input, current | suggested), seen=current, back=back)
 
     async def submit(self, visitor: Staff) -> Response:
         action = self.action
         form = await visitor.form(limit=requests.MAX_ADMIN_BODY)
         fields = [_with_secret(visitor, field, form) for field in forms.posted(action.input, form)]
         seen = self._seen(visitor, form)
-        dry_run = action.previewed and form.get("step") != "confirm"
-        if dry_run or form.get("step") == "edit":
+        back = form.get("back")
+        step = form.get("step")
+        show_form = partial(self._form, visitor, fields, seen=seen, back=back)
+        if step == "edit":
             submissions.changed_nothing(visitor.request)
-        if form.get("step") == "edit":
-            return await self._form(visitor, fields, seen=seen)
+            return await show_form()
         try:
             given = forms.parse(action.input, fields)
-            actor = events.actor(visitor.signed_in)
-            work = partial(self._run, visitor=visitor, given=given, seen=seen)
-            confirmed = bool(form.get("confirmed"))
-            outcome = await action.perform(visitor.instance, actor, given, work, dry_run=dry_run, confirmed=confirmed)
+            outcome = await self._perform(visitor, form, given, seen)
         except _StaleFormError as stale:
-            return await self._refuse_stale(visitor, stale, fields)
+            return await self._refuse_stale(visitor, stale, fields, back)
         except (InputError, Refusal) as error:
             if isinstance(error, Refusal) and error.reason == "signed out":
                 raise
-            return await self._form(visitor, fields, 400, seen=seen, problem=failures.sentence(error))
-        if dry_run:
-            return await self._form(visitor, fields, seen=seen, preview=outcome)
-        return self._finish(visitor, outcome)
+            return await show_form(400, problem=failures.sentence(error))
+        outcome.effect.notes = [forms.in_own_words(note, fields) for note in outcome.effect.notes]
+        outcome.headlines = [forms.in_own_words(note, fields) for note in outcome.headlines]
+        if outcome.dry_run:
+            return await show_form(preview=outcome)
+        return await self._finish(visitor, outcome, back, was_previewed=step == "confirm")
+
+    async def _perform(self, visitor: Visitor, form: Params, given: Any, seen: dict[str, Any] | None) -> Outcome:
+        """Make the change if the admin has seen its preview, or if it needs none. Otherwise make a dry run."""
+        work = partial(self._run, visitor=visitor, given=given, seen=seen)
+        actor = events.actor(visitor.signed_in)
+        perform = partial(self.action.perform, visitor.instance, actor, given, confirmed=bool(form.get("confirmed")))
+        if form.get("step") == "confirm":
+            return await perform(work, dry_run=False)
+        if not self.action.previewed:
+            with suppress(_AskFirstError):
+                return await perform(partial(_unless_repeated, work), dry_run=False)
+        submissions.changed_nothing(visitor.request)
+        return await perform(work, dry_run=True)
 
     def _seen(self, visitor: Visitor, form: Params) -> dict[str, Any] | None:
         if not form.get("seen"):
@@ -118,11 +139,15 @@ class _ActionPages:
             raise InputError(f"{op.lost_secret} Enter it again")
         return outcome
 
-    async def _refuse_stale(self, visitor: Visitor, stale: _StaleFormError, sent: list[forms.Field]) -> Response:
+    async def _refuse_stale(
+        self, visitor: Visitor, stale: _StaleFormError, sent: list[forms.Field], back: str | None
+    ) -> Response:
         """Show the record as it is now, with this user's own edits on top, so that none of them is lost."""
         fields = forms.merged(self.action.input, original=stale.seen, current=stale.current, sent=sent)
         problem = "Nothing was saved, because this changed after you opened the form. The form now has both changes."
-        return await self._form(visitor, fields, 409, seen=stale.current, problem=problem, meanwhile=stale.meanwhile)
+        return await self._form(
+            visitor, fields, 409, seen=stale.current, back=back, problem=problem, meanwhile=stale.meanwhile
+        )
 
     async def _form(
         self,
@@ -131,12 +156,16 @@ class _ActionPages:
         status: int = 200,
         *,
         seen: dict[str, Any] | None = None,
+        back: str | None,
         preview: Outcome | None = None,
         problem: str | None = None,
         meanwhile: Difference | None = None,
     ) -> Response:
         if self.action.current:  # The field that names the thing cannot be changed.
             fields = [replace(field, widget="target") if field.name == self.action.key else field for field in fields]
+        if problem:
+            problem = forms.in_own_words(problem, fields)
+            fields = forms.blamed_by(problem, fields)
         fields = [_without_secret(visitor, field) for field in fields]
         read = visitor.instance.database.read
         mentioned = [field.value for field in fields if field.widget == "target"]
@@ -155,6 +184,8 @@ class _ActionPages:
             fields=fields,
             titles={field.name: field.title for field in fields},
             seen=visitor.seal(json.dumps(seen), self.action.path) if seen else None,
+            back=back,
+            cancel=visitor.unseal(back, BACK, otherwise=f"/admin/{self.section}"),
             preview=preview,
             alternative=ACTIONS.get(preview.alternative) if preview else None,
             max_shown=_MAX_SHOWN,
@@ -164,22 +195,33 @@ class _ActionPages:
             meanwhile=meanwhile,
         )
 
-    def _finish(self, visitor: Visitor, outcome: Outcome) -> Response:
-        back = f"/admin/{self.section}"
-        query = {}
+    async def _finish(self, visitor: Visitor, outcome: Outcome, back: str | None, *, was_previewed: bool) -> Response:
+        then = f"/admin/{self.section}"
         if outcome.id and self.has_page:
-            back += "/show"
-            query[self.action.key] = outcome.id
-        effect = outcome.effect
-        notes = [] if self.action.previewed else effect.notes  # Otherwise the preview has shown them.
+            then += f"/show?{urlencode({self.action.key: outcome.id})}"
+        then = visitor.unseal(back, BACK, otherwise=then)
+        notes = [] if was_previewed else outcome.effect.notes
         if outcome.secrets:
-            back += f"?{urlencode(query)}"
-            return page(visitor, "secrets", self.section, outcome=outcome, notes=notes, back=back)
-        touches_grants = effect.grants_ended or effect.grants_narrowed or effect.grants_renewed
-        query["done"] = visitor.seal(f"Done. {outcome.summary}" if touches_grants else "Done.", purpose="done")
+            return page(visitor, "secrets", self.section, outcome=outcome, notes=notes, then=then)
+        done = f"Done. {outcome.summary}" if outcome.effect.touches_grants else "Done."
+        if await visitor.instance.database.read(_has_lost_the_console, visitor):
+            return visitor.page("admin/left.html", done=done)
+        query = {"done": visitor.seal(done, purpose="done")}
         if notes:
             query["note"] = visitor.seal(" ".join(notes)[:1500], purpose="done")
-        return render.go_to(visitor.request, f"{back}?{urlencode(query)}")
+        return render.go_to(visitor.request, f"{then}{'&' if '?' in then else '?'}{urlencode(query)}")
+
+
+def _unless_repeated(work: Work, op: Operation) -> Outcome:
+    outcome = work(op)
+    if op.may_be_repeat:
+        raise _AskFirstError
+    return outcome
+
+
+def _has_lost_the_console(db: Session, visitor: Visitor) -> bool:
+    session = sessions.find(db, visitor.device.session_cookie or "")
+    return session is None or session.user.role == "user"
 
 
 def _secret_place(visitor: Visitor, field: forms.Field) -> str:

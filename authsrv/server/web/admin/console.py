@@ -1,9 +1,6 @@
 """The console's lists and tools, and who may see the console. Single things are in `details`, changes in `changes`."""
 
-import csv
-import io
-import json
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -11,13 +8,13 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Depends
 from pydantic import ValidationError
 from sqlalchemy.orm import Session
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from authsrv.outbound.remote import Remote
-from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError, Refusal
 from authsrv.server import resources
 from authsrv.server.clients import lookup, rulebook
+from authsrv.server.core.db.models import User
 from authsrv.server.core.records import attempts
 from authsrv.server.jobs import schedule
 from authsrv.server.manage import overview
@@ -30,13 +27,18 @@ from authsrv.server.manage.records.attempts import detail as attempt_detail
 from authsrv.server.manage.servers import snippets
 from authsrv.server.manage.servers.resources import search_resources
 from authsrv.server.manage.system import configuration
+from authsrv.server.selfservice import approvals
 from authsrv.server.web import failures, requests, submissions
+from authsrv.server.web.admin import exports
 from authsrv.server.web.pages import render
 from authsrv.server.web.pages.providers import redirect_to_provider
 from authsrv.server.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
+BACK = "back in the console"
+"""The purpose for which a page seals its own path, so that a form can return to it."""
 _COUNTS = "authsrv.counts"
 _MAX_FOUND = 8
+_MAX_ON_OVERVIEW = 12
 _MAX_SUGGESTED = 250
 
 
@@ -55,8 +57,12 @@ async def _staff(visitor: AnyVisitor) -> Visitor:
         )
         raise Refusal("access_denied", description, reason="not an admin", remedy="Change the user's role.", status=403)
     await schedule.store_attempts(visitor.instance)
-    request.scope[_COUNTS] = await visitor.instance.database.read(overview.waiting)
+    request.scope[_COUNTS] = await visitor.instance.database.read(_counts, visitor.signed_in)
     return visitor
+
+
+def _counts(db: Session, user: User) -> dict[str, int]:
+    return overview.waiting(db) | {"approvals": approvals.count_to_decide(db, user)}
 
 
 Staff = Annotated[Visitor, Depends(_staff)]
@@ -72,6 +78,7 @@ router = staff_router()
 
 def page(visitor: Visitor, template: str, section: str, status: int = 200, **values: object) -> Response:
     query = visitor.request.query_params
+    values = {"here": None, "server": None} | values
     return visitor.page(
         f"admin/{template}.html",
         status,
@@ -80,6 +87,7 @@ def page(visitor: Visitor, template: str, section: str, status: int = 200, **val
         note=visitor.unseal(query.get("note"), purpose="done", otherwise=""),
         may_change=visitor.signed_in.role == "admin",
         counts=visitor.request.scope[_COUNTS],
+        to_decide=visitor.request.scope[_COUNTS]["approvals"],
         **values,
     )
 
@@ -114,7 +122,7 @@ def asked(visitor: Visitor, name: str) -> str:
     return requests.query(visitor.request).get(name) or ""
 
 
-def _search(visitor: Visitor, name: str) -> Search:
+def search_of(visitor: Visitor, name: str) -> Search:
     kind = LISTINGS[name].search
     try:
         return kind(**{field: value for field in kind.model_fields if (value := asked(visitor, field))})
@@ -126,25 +134,26 @@ def _filters(search: Search) -> dict[str, Any]:
     return search.model_dump(exclude_defaults=True, exclude={"cursor"})
 
 
-def _list(db: Session, name: str, search: Search) -> dict[str, Any]:
-    found = LISTINGS[name].read(db, search)
-    filters = _filters(search)
+def list_values(db: Session, name: str, search: Search, **fixed: str) -> dict[str, Any]:
+    """What a list's template needs. `fixed` is part of the search, and cannot be changed on the page."""
+    filters = {field: value for field, value in _filters(search).items() if field not in fixed}
+    values = {"items": [], "search": search, "filters": filters, "export": filters | fixed, "more": None}
+    try:
+        found = LISTINGS[name].read(db, search.model_copy(update=fixed))
+    except InputError as error:  # Such as a time that cannot be read. The form stays, so that it can be mended.
+        return values | {"status": 400, "search_problem": failures.sentence(error)} | names_of(db, [])
     more = urlencode(filters | {"cursor": found.next_cursor}) if found.next_cursor else None
-    return {"items": found.items, "search": search, "filters": filters, "more": more} | names_of(db, found.items)
+    return values | {"items": found.items, "more": more} | names_of(db, found.items)
 
 
 async def show_list(
     visitor: Visitor, name: str, more_values: Callable[[Session, list[Any]], dict[str, Any]] = lambda db, items: {}
 ) -> Response:
     """`more_values` is given the page's items, and returns whatever else its template needs."""
-    search = _search(visitor, name)
+    search = search_of(visitor, name)
 
     def gather(db: Session) -> dict[str, Any]:
-        try:
-            found = _list(db, name, search)
-        except InputError as error:  # Such as a time that cannot be read. The form stays, so that it can be mended.
-            found = {"items": [], "search": search, "filters": _filters(search), "more": None}
-            found |= {"status": 400, "search_problem": failures.sentence(error)}
+        found = list_values(db, name, search)
         return found | more_values(db, found["items"])
 
     return await show_page(visitor, name, name, gather)
@@ -157,23 +166,34 @@ def _add_list(name: str) -> None:
     router.add_api_route(f"/{name}", show)
 
 
-for _name in LISTINGS.keys() - {"rules", "users", "tools", "tool-rules", "calls", "reviews"}:
+def _add_export(name: str) -> None:
+    async def export(visitor: Staff) -> Response:
+        return await exports.as_csv(visitor.instance, name, search_of(visitor, name), visitor.signed_in.role)
+
+    router.add_api_route(f"/{name}.csv", export)
+
+
+for _name in LISTINGS.keys() - {"rules", "users", "tools", "tool-rules", "calls", "reviews", "access"}:
     _add_list(_name)
+for _name in exports.NAMES:
+    _add_export(_name)
 
 
 @router.get("")
 @router.get("/")
 async def home(visitor: Staff) -> Response:
-    return await show_page(
-        visitor, "overview", "", lambda db: {"overview": overview.overview(db, visitor.instance.settings)}
-    )
+    def gather(db: Session) -> dict[str, Any]:
+        summary = overview.overview(db, visitor.instance.settings)
+        return {"overview": summary, "listed": overview.servers_worst_first(db, _MAX_ON_OVERVIEW)}
+
+    return await show_page(visitor, "overview", "", gather)
 
 
 @router.get("/users")
 async def users(visitor: Staff) -> Response:
     def gather(db: Session) -> dict[str, Any]:
         groups = LISTINGS["groups"].read(db, Search(limit=_MAX_SUGGESTED)).items
-        return _list(db, "users", _search(visitor, "users")) | {"groups": groups}
+        return list_values(db, "users", search_of(visitor, "users")) | {"groups": groups}
 
     return await show_page(visitor, "users", "users", gather)
 
@@ -196,7 +216,7 @@ async def rules(visitor: Staff) -> Response:
             "options": rulebook.load(db).options,
             "resources": search_resources(db, Search(limit=500)).items,
         }
-        return _list(db, "rules", _search(visitor, "rules")) | test | known
+        return list_values(db, "rules", search_of(visitor, "rules")) | test | known
 
     return await show_page(visitor, "rules", "rules", gather)
 
@@ -237,7 +257,7 @@ async def connect(visitor: Staff) -> Response:
 
 @router.get("/search")
 async def search_everything(visitor: Staff) -> Response:
-    search = _search(visitor, "resources").model_copy(update={"limit": _MAX_FOUND, "cursor": ""})
+    search = search_of(visitor, "resources").model_copy(update={"limit": _MAX_FOUND, "cursor": ""})
 
     def gather(db: Session) -> dict[str, Any]:
         found = {}
@@ -273,24 +293,3 @@ async def test_provider(visitor: Staff) -> Response:
 @router.get("/configuration")
 async def export(visitor: Staff) -> Response:
     return await show_page(visitor, "configuration", "configuration", lambda db: {"toml": configuration.export(db)})
-
-
-@router.get("/audit.csv")
-async def audit_csv(visitor: Staff) -> Response:
-    search = _search(visitor, "audit").model_copy(update={"limit": 500, "cursor": ""})
-
-    async def rows() -> AsyncIterator[str]:
-        yield "\ufeffat,actor,action,target,details\r\n"  # The mark makes Excel read UTF-8.
-        while True:
-            found = await visitor.instance.database.read(LISTINGS["audit"].read, search)
-            out = io.StringIO()
-            for entry in found.items:
-                cells = entry.model_dump(mode="json") | {"details": json.dumps(entry.details, ensure_ascii=False)}
-                csv.writer(out, quoting=csv.QUOTE_ALL).writerow(map(text.escape_csv_cell, cells.values()))
-            yield out.getvalue()
-            if found.next_cursor is None:
-                return
-            search.cursor = found.next_cursor
-
-    headers = render.HEADERS | {"content-disposition": 'attachment; filename="audit.csv"'}
-    return StreamingResponse(rows(), headers=headers, media_type="text/csv")

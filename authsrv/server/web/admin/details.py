@@ -1,4 +1,4 @@
-"""The console's pages about one thing: an attempt, a resource, a client, a user or an identity provider."""
+"""The console's pages about one thing: an attempt, a client, a user or an identity provider."""
 
 import json
 from typing import Any
@@ -13,16 +13,11 @@ from authsrv.server.accounts import sign_in_methods, users
 from authsrv.server.clients import lookup, reviews, rulebook
 from authsrv.server.federation import providers
 from authsrv.server.federation.presets import PRESETS
-from authsrv.server.manage import overview
 from authsrv.server.manage.apps import verdicts
 from authsrv.server.manage.apps.clients import ClientDetail
-from authsrv.server.manage.base.listing import Search
 from authsrv.server.manage.people import own_login, provisioning
 from authsrv.server.manage.people.users import UserView, access_from_providers, groups_from_providers
-from authsrv.server.manage.records import attempts, audit, grants
-from authsrv.server.manage.servers import health, snippets
-from authsrv.server.resources import built_in, portal, stored
-from authsrv.server.tools import call_tallies, enforcement, rulebooks
+from authsrv.server.manage.records import attempts, audit
 from authsrv.server.web.admin.console import Staff, asked, names_of, page, show_page, staff_router
 
 router = staff_router()
@@ -35,38 +30,18 @@ async def attempt(visitor: Staff) -> Response:
         found = attempts.detail(db, asked(visitor, "id"))
         waiting = next(iter(reviews.pending(db, found.client_id)), None) if found.client_id else None
         client = lookup.find(db, found.client_id) if found.client_id else None
-        values = {"attempt": found, "waiting": waiting, "client": client, "exactly": patterns.exactly}
+        resource = resources.by_url(db, [found.resource or ""]).get(found.resource or "")
+        values = {
+            "attempt": found,
+            "waiting": waiting,
+            "client": client,
+            "resource": resource,
+            "decision": rulebook.load(db).decide(rulebook.subject(client), resource) if client else None,
+            "exactly": patterns.exactly,
+        }
         return values | names_of(db, [found])
 
     return await show_page(visitor, "attempt", "attempts", gather)
-
-
-@router.get("/resources/show")
-async def resource(visitor: Staff) -> Response:
-    def gather(db: Session) -> dict[str, Any]:
-        found = resources.require_typed(db, asked(visitor, "url"))
-        book = rulebook.load(db)
-        rules = [rule for rule in book.all() if found.key in rule.resources]
-        in_use = grants.search_grants(db, Search(q=found.url, limit=_MAX_LISTED))
-        return {
-            "resource": found,
-            "is_member": portal.is_member(found) and portal.find(db) is not None,
-            "default_verdict": found.default_verdict or book.options.default,
-            "rules": rules[:_MAX_LISTED],
-            "more_rules": len(rules[_MAX_LISTED:]),
-            "in_use": in_use,
-            "rulebook": rulebooks.load(db, found),
-            "enforcement": enforcement.status(found),
-            "call_days": call_tallies.days(db, overview.DAYS, found),
-            "call_losses": call_tallies.losses(db, overview.DAYS, found),
-            "snippets": snippets.to_guard(visitor.instance.settings.issuer, found),
-            "upstream": built_in.upstreams_by_key.get(found.key),
-            "state": health.states(db, [found])[found.key],
-            "services": stored.services_of(db, found) if found.upstream else [],
-            "steps": snippets.to_connect(found),
-        } | names_of(db, [found, *rules[:_MAX_LISTED], *in_use.items])
-
-    return await show_page(visitor, "resource", "resources", gather)
 
 
 @router.get("/clients/show")

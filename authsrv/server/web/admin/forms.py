@@ -1,16 +1,25 @@
 """The console's forms, made from the same declarations as the API's schema."""
 
 import functools
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth.params import Params
-from authsrv.server.manage.base import inputs
-from authsrv.server.manage.base.inputs import Form
+from authsrv.server.manage.base.inputs import Flag, Form
+
+_SEPARATOR = " = "
+_QUOTED_NAME = re.compile(r'(?P<name>"(?:[^"\\]|\\["\\])*") *=(?P<value>.*)')
+_FLAG_OR_COMMAND = re.compile(r"`authsrv [^`]*`|(?<![\w'\"/-])(?:--[a-z][a-z-]*|[a-z]+(?:_[a-z]+)+)(?![\w'\"/])")
+_FLAG_ASIDE = re.compile(r" \(--[a-z-]+\)")
+"""A flag for which the form has no field."""
+_CAUSES = {"int_parsing": "write a whole number, in digits alone"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,10 @@ class Field:
     """What a picker offers."""
     encrypted: str = ""
     """A secret that was typed on an earlier page."""
+    flag: str = ""
+    """What the command line calls it."""
+    is_blamed: bool = False
+    """The form's error names it."""
 
     @property
     def takes_lines(self) -> bool:
@@ -54,13 +67,17 @@ class Field:
             return list(dict.fromkeys(self.lines))
         items = []
         for name, members in map(parse_pair, self.lines):
-            items += [f"{name} = {member.strip()}".strip() for member in members.split(",")]
+            items += [_pair_as_text(name, [member.strip()]).strip() for member in members.split(",")]
         return list(dict.fromkeys(items))
 
     @property
     def is_set(self) -> bool:
-        """Such a field is never folded away or hidden."""
         return self.value not in ("", self.default) or (self.widget == "checkbox" and self.value != self.default)
+
+    @property
+    def must_show(self) -> bool:
+        """Such a field is never folded away or hidden."""
+        return self.is_set or self.is_blamed
 
 
 @functools.cache
@@ -89,6 +106,8 @@ def blank(kind: Any) -> list[Field]:
         described = declared["anyOf"][0] | declared if is_nullable else declared
         choices = described.get("enum", described.get("examples", []))
         is_required = name in schema.get("required", ())
+        flag = next((item for item in get_args(annotation) if isinstance(item, Flag)), Flag())
+        is_secret = _widget(described) == "password" and not flag.name
         fields.append(
             Field(
                 name=name,
@@ -100,6 +119,7 @@ def blank(kind: Any) -> list[Field]:
                 layout=next((item for item in get_args(annotation) if isinstance(item, Form)), Form()),
                 default=_as_text(described.get("default")),
                 value=_as_text(described.get("default")),
+                flag=flag.from_stdin if is_secret else flag.spelling(name),
             )
         )
     return [field for field in fields if not field.layout.omitted]
@@ -155,7 +175,9 @@ def _as_text(value: object) -> str:
 
 def _pair_as_text(name: str, value: str | list[str]) -> str:
     if not isinstance(value, str):
-        return f"{name} = {', '.join(value)}"
+        members = ", ".join(value)
+        needs_quotes = name.startswith('"') or _SEPARATOR in f" {name} " or _SEPARATOR in f" {members} "
+        return f"{json.dumps(name, ensure_ascii=False) if needs_quotes else name} = {members}"
     return f"{name} = {value}" if value or "=" in name else name
 
 
@@ -178,12 +200,38 @@ def parse(kind: Any, fields: list[Field]) -> Any:
     try:
         return _adapter(kind).validate_python(values)
     except ValidationError as error:
-        raise inputs.explain(error, []) from None
+        raise InputError(_explain(error, fields)) from None
+
+
+def _explain(error: ValidationError, fields: list[Field]) -> str:
+    titles = {field.name: field.title for field in fields}
+    said = []
+    for problem in error.errors():
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        cause = _CAUSES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+        said.append(f"“{titles[name]}”: {cause}" if name in titles else cause)
+    return "; ".join(said)
+
+
+def in_own_words(message: str, fields: Sequence[Field]) -> str:
+    """Put each field's label in place of its flag. A whole command, in backticks, stays as it is."""
+    titles = {spelling: field.title for field in fields for spelling in (field.flag, field.name)}
+
+    def label(match: re.Match[str]) -> str:
+        return f"“{titles[match[0]]}”" if match[0] in titles else match[0]
+
+    return _FLAG_ASIDE.sub("", _FLAG_OR_COMMAND.sub(label, message))
+
+
+def blamed_by(problem: str, fields: list[Field]) -> list[Field]:
+    return [replace(field, is_blamed=f"“{field.title}”" in problem) for field in fields]
 
 
 def _parse_lists(field: Field) -> dict[str, list[str]]:
     if not all("=" in line for line in field.lines):
         raise InputError(f"write each line of “{field.title}” as NAME = VALUE")
+    if unclear := next((line for line in field.lines if line.count(_SEPARATOR) > 1 and line[0] != '"'), None):
+        raise InputError(f'in “{field.title}”, put the name in quotes, as in "a = b" = c: {text.clean(unclear, 80)}')
     lists: dict[str, list[str]] = {}
     for name, value in map(parse_pair, field.lines):
         lists.setdefault(name, []).append(value)
@@ -191,7 +239,12 @@ def _parse_lists(field: Field) -> dict[str, list[str]]:
 
 
 def parse_pair(line: str) -> tuple[str, str]:
-    """Split at an equals sign with spaces around it if there is one, since a name may itself hold an equals sign."""
+    """Split at an equals sign with spaces around it if there is one, since a name may itself hold an equals sign.
+
+    A name that holds one with spaces is written as a JSON string.
+    """
+    if quoted := _QUOTED_NAME.fullmatch(line):
+        return json.loads(quoted["name"], strict=False), quoted["value"].strip()
     padded = f"{line} "
-    name, _, value = padded.partition(" = " if " = " in padded else "=")
+    name, _, value = padded.partition(_SEPARATOR if _SEPARATOR in padded else "=")
     return name.strip(), value.strip()

@@ -15,8 +15,9 @@ from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.mcp.tools import MAX_TOOLS
 from authsrv.server import resources
-from authsrv.server.core.db.models import Group, Provider, Resource, Tool
+from authsrv.server.core.db.models import Group, Provider, Resource, Tool, User
 from authsrv.server.core.db.statements import among
+from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks
 from authsrv.server.web.admin import forms
 from authsrv.server.web.admin.forms import Field, Option
@@ -44,7 +45,12 @@ def with_options(db: Session, fields: list[Field]) -> list[Field]:
 
 def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Option]:
     if picks == "groups":
-        yield from (Option(group.name, group.name, group.description) for group in _groups(db))
+        yield from (Option(group.name, group.name, group.description) for group in groups(db))
+    elif picks == "users":
+        people = db.execute(select(User.name, User.display_name).order_by(User.name_key).limit(MAX_OPTIONS))
+        yield from (Option(name, name, display_name) for name, display_name in people)
+    elif picks == "events":
+        yield from (Option(name, name) for name in events.NOTIFIED)
     elif picks == "apps":
         apps = db.scalars(select(Provider).where(Provider.login_url != "").order_by(Provider.name))
         yield from (Option(app.name, app.label) for app in apps)
@@ -59,9 +65,9 @@ def _options(db: Session, picks: str, own_scopes: Sequence[str]) -> Iterator[Opt
     elif picks == "own scopes":
         yield from (Option(name, name) for name in own_scopes)
     elif picks == "scope groups":
-        groups = _groups(db)[: MAX_OPTIONS // max(len(own_scopes), 1)]
+        offered = groups(db)[: MAX_OPTIONS // max(len(own_scopes), 1)]
         for scope in own_scopes:
-            yield from (Option(f"{scope} = {group.name}", group.name, heading=scope) for group in groups)
+            yield from (Option(f"{scope} = {group.name}", group.name, heading=scope) for group in offered)
     elif picks == "resource scopes":
         for resource in _resources(db):
             for scope in resource.scopes or [""]:
@@ -87,7 +93,7 @@ def _arguments(db: Session, url: str, pattern: str) -> list[Option]:
     ]
 
 
-def _groups(db: Session) -> Sequence[Group]:
+def groups(db: Session) -> Sequence[Group]:
     return db.scalars(select(Group).order_by(Group.name).limit(MAX_OPTIONS)).all()
 
 

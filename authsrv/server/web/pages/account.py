@@ -66,7 +66,8 @@ def _template_values(db: Session, visitor: Visitor, user: User) -> dict[str, obj
     offered = [] if identities.owner(methods.identities) else providers.list_all(db)
     passkeys_work = passkeys.can_be_used(instance.settings)
     return {
-        "approvals": approvals.waiting_for(db, user),
+        "approvals": approvals.waiting_for(db, instance, visitor.session) if visitor.session else [],
+        "to_decide": approvals.count_to_decide(db, user),
         "remembered": approvals.remembered_for(db, user),
         "tokens": personal_tokens.of(db, user),
         "token_offers": personal_tokens.offers(db, visitor.session) if visitor.session else [],
@@ -110,7 +111,8 @@ async def show_calls(visitor: AnyVisitor) -> Response:
     cursor = (requests.query(visitor.request).get("cursor") or "")[:200]
     read = visitor.instance.database.read
     calls, next_cursor = await read(own_calls.of, visitor.user, limit=_CALLS_ON_A_PAGE, cursor=cursor)
-    return visitor.page("calls.html", calls=calls, next_cursor=next_cursor)
+    to_decide = await read(approvals.count_to_decide, visitor.user)
+    return visitor.page("calls.html", calls=calls, next_cursor=next_cursor, to_decide=to_decide)
 
 
 @router.get("/unlock")

@@ -26,7 +26,8 @@ async def _page(visitor: Visitor, approval_id: str, problem: str | None = None) 
     instance = visitor.instance
     approval, details = await instance.database.read(approvals.read, instance, approval_id, visitor.signed_in)
     if details is None:
-        return visitor.page("approval_state.html", approval=approval)
+        late = visitor.request.query_params.get("late")
+        return visitor.page("approval_state.html", approval=approval, late=late)
     passkey = None
     if approval.terms.passkey and details.has_passkey:
         passkey = passkeys.request_options(instance, approvals.challenge_binding(visitor.browser, approval_id))
@@ -58,7 +59,7 @@ async def decide(visitor: AnyVisitor, link_id: str) -> Response:
     await _require_strong_enough(visitor, approval_id)
     render.offer_on_error(visitor.request, "Back to the call", here)
     try:
-        await instance.database.write(
+        counts = await instance.database.write(
             approvals.decide,
             instance,
             approval_id,
@@ -70,4 +71,4 @@ async def decide(visitor: AnyVisitor, link_id: str) -> Response:
         )
     except InputError as error:
         return await _page(visitor, approval_id, failures.sentence(error))
-    return render.go_to(visitor.request, here)
+    return render.go_to(visitor.request, here if counts else f"{here}?late={decision}")

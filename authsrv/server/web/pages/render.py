@@ -110,6 +110,11 @@ def _exactly(timestamp: float) -> str:
     return f"{datetime.fromtimestamp(int(timestamp), UTC):%Y-%m-%d %H:%M:%S}"
 
 
+def _breakable(name: str) -> Markup:
+    """Escape a name such as `get_user_by_id`, and let a line end between its words."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_./:])(?=[^_./:])|(?<=[a-z])(?=[A-Z])", name))
+
+
 def _with_code(message: str) -> Markup:
     """Escape a message, and turn each part of it in `backticks` into a <code> element."""
     html = Markup()
@@ -154,6 +159,7 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
         exactly=_exactly,
         revealed=revealing.reveal,
         with_code=_with_code,
+        breakable=_breakable,
         with_links=_with_links,
         count_of=text.count,
         duration=text.describe_duration,
@@ -218,7 +224,7 @@ def error_page(request: Request, refusal: Refusal, back: ReturnableRefusal | Non
     """Report a refusal and show it. `back` is given if the error may be returned to the client's redirect URI."""
     reference = None if refusal.status == 404 else events.report(refusal)
     if back and back.redirect_at_once:
-        return redirect(back.url)
+        return redirect(back.url_with(reference))
     if request.scope["path"].endswith(("/authorize", "/consent")):
         title = "The app could not connect"
     else:

@@ -8,6 +8,7 @@ from authsrv.server.access import reach
 from authsrv.server.clients import lookup
 from authsrv.server.manage.servers import snippets
 from authsrv.server.resources import portal
+from authsrv.server.selfservice import approvals
 from authsrv.server.tools import recording
 from authsrv.server.web import requests
 from authsrv.server.web.pages.sign_in import ask_to_sign_in
@@ -24,7 +25,7 @@ async def show(visitor: AnyVisitor) -> Response:
     query = requests.query(visitor.request)
     words = text.clean(query.get("q") or "")
     read = visitor.instance.database.read
-    usable = [entry for entry in await read(reach.of, visitor.user) if entry.allowed]
+    usable = [entry for entry in await read(reach.of, visitor.user) if entry.access.allowed]
     members = [entry.resource for entry in usable if portal.is_member(entry.resource)]
     matching = [entry for entry in usable if _mentions(entry, words)]
     keys = [entry.resource.key for entry in matching]
@@ -34,6 +35,7 @@ async def show(visitor: AnyVisitor) -> Response:
         "servers.html",
         servers=matching[start:end],
         total=len(usable),
+        to_decide=await read(approvals.count_to_decide, visitor.user),
         recorded=await read(recording.for_user, visitor.user, [entry.resource.id for entry in matching[start:end]]),
         portal=await read(portal.find) if members and not words and not start else None,
         members=sorted(members, key=lambda member: str(member.short_name)),

@@ -35,12 +35,14 @@ from authsrv.server.core.db.models.records import (
     CallSender,
     CallShare,
     CallTally,
+    LastUse,
     LoggedCall,
     Tally,
 )
 from authsrv.server.core.db.models.resources import DailyCount, MinuteCount, ProxyReport, Resource, Tool, ToolRuleRow
 from authsrv.server.core.db.models.scim import FormerScimUser, Provisioned, ScimGroup, ScimMember, ScimToken, ScimUser
 from authsrv.server.core.db.models.server import (
+    Alert,
     ApiKey,
     Delivery,
     Outage,
@@ -53,6 +55,7 @@ from authsrv.server.core.db.models.server import (
 
 __all__ = [
     "AfterSignIn",
+    "Alert",
     "ApiKey",
     "AppLogin",
     "AppRevocation",
@@ -79,6 +82,7 @@ __all__ = [
     "Identity",
     "InOrganization",
     "Invitation",
+    "LastUse",
     "LoggedCall",
     "Logo",
     "Membership",

@@ -7,9 +7,10 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     false,
+    select,
     text,
 )
-from sqlalchemy.orm import Mapped, mapped_column, relationship
+from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from authsrv import clock
 from authsrv.protocol import secret
@@ -18,6 +19,7 @@ from authsrv.protocol.mcp.tool_rules import ApprovalTerms
 from authsrv.server.core.db.models.base import AfterSignIn, Base, Expiring, InOrganization, Versioned, owner
 from authsrv.server.core.db.models.clients import Client
 from authsrv.server.core.db.models.people import User
+from authsrv.server.core.db.models.records import LastUse
 from authsrv.server.core.db.models.resources import Resource
 
 _HAS_ORGANIZATION = text("organization_id <> ''")
@@ -123,6 +125,10 @@ class Grant(AfterSignIn, InOrganization, Expiring, Versioned, Base):
     """No access token of this grant outlives this time."""
     created_at: Mapped[float] = mapped_column(default=clock.now)
     last_used_at: Mapped[float | None]
+    """When it last got a token."""
+    last_call_at: Mapped[float | None] = column_property(
+        select(LastUse.at).where(LastUse.grant_id == id).scalar_subquery(), deferred=True
+    )
     revoked_at: Mapped[float | None]
     revoked_why: Mapped[str | None]
     user: Mapped[User | None] = relationship()
@@ -132,6 +138,11 @@ class Grant(AfterSignIn, InOrganization, Expiring, Versioned, Base):
     @property
     def user_name(self) -> str | None:
         return self.user.name if self.user else None
+
+    @property
+    def last_active_at(self) -> float | None:
+        """When it last got a token or made a call."""
+        return max(self.last_used_at or 0, self.last_call_at or 0) or None
 
 
 class Code(Expiring, Base):

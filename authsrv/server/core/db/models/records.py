@@ -1,9 +1,10 @@
 """What has happened: the audit log, the call log and the attempts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     Index,
+    false,
     text,
 )
 from sqlalchemy.orm import Mapped, mapped_column
@@ -72,6 +73,30 @@ class LoggedCall(Base):
     """If its end has not been reported: the id of its sender, and that one's number for it."""
 
 
+class CallRow(NamedTuple):
+    """A `LoggedCall` without its position, as it is stored in bulk."""
+
+    at: float
+    subject: str
+    user: str | None
+    client_id: str
+    grant_id: str | None
+    resource: str
+    tool: str
+    outcome: str
+    cause: str | None
+    rule: str | None
+    reference: str | None
+    duration_ms: float
+    trace_id: str | None
+    organization: str | None
+    approval: str | None
+    decided_by: str | None
+    decided_with: str | None
+    arguments: str | None
+    running_id: str | None
+
+
 class CallShare(Base):
     """How much of the call log one user or machine has. Calls that are running do not count."""
 
@@ -108,6 +133,17 @@ class CallTally(Expiring, Base):
     """Whose calls were dropped. Empty for other outcomes, and if the guard did not say."""
 
 
+class LastUse(Expiring, Base):
+    """A grant's last call, or once the grant is deleted its last token too. It outlasts the grant and the call."""
+
+    __tablename__ = "last_uses"
+    grant_id: Mapped[str] = mapped_column(primary_key=True)
+    subject: Mapped[str] = mapped_column(index=True)
+    """A user's id, or for a machine its client's."""
+    resource_id: Mapped[str]
+    at: Mapped[float]
+
+
 class Attempt(Expiring, Base):
     """Holds names rather than references, since it must outlast, or do without, what it is about."""
 
@@ -124,6 +160,8 @@ class Attempt(Expiring, Base):
     step: Mapped[str]
     reason: Mapped[str | None]
     updated_at: Mapped[float]
+    is_check: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Nobody signed in, and its requests said that they come from `authsrv check`."""
 
 
 class AttemptStep(Base):

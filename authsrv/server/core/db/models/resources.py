@@ -68,6 +68,8 @@ class Resource(Base):
     timeout: Mapped[str] = mapped_column(default="", server_default="")
     paused_at: Mapped[float | None]
     pause_reason: Mapped[str] = mapped_column(default="", server_default="")
+    announced_failing: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Webhooks were told that it fails, and not yet that it has recovered."""
     tool_default: Mapped[str] = mapped_column(default="allow", server_default="allow")
     tool_changes: Mapped[str] = mapped_column(default="accept", server_default="accept")
     tool_groups: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
@@ -115,6 +117,8 @@ class Tool(Base):
     """The `Viewer.key` of whoever was first sent the definition that was last seen."""
     confirmed: Mapped[bool]
     """It was in the first list, or an admin has accepted it since."""
+    has_chosen_class: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """An admin has set its class, so accepting it does not give it the class of its hints."""
     definition: Mapped[str] = mapped_column(deferred=True)
     earlier_definition: Mapped[str] = mapped_column(default="", deferred=True)
     """The last one that was in force before it. Empty if there was none."""
@@ -122,6 +126,10 @@ class Tool(Base):
     audited_changes: Mapped[list[float]] = mapped_column(default=list)
     """When its changes of the last hour were audited."""
     resource: Mapped[Resource] = relationship()
+
+    @property
+    def class_once_accepted(self) -> ToolClass:
+        return self.tool_class if self.confirmed or self.has_chosen_class else self.hinted
 
     @property
     def state(self) -> str:

@@ -4,6 +4,8 @@ from typing import Any
 
 from sqlalchemy import (
     CheckConstraint,
+    Index,
+    false,
 )
 from sqlalchemy.orm import Mapped, mapped_column
 
@@ -80,6 +82,22 @@ class Webhook(Base):
     allow_private: Mapped[bool]
     tried_at: Mapped[float | None]
     failure: Mapped[str | None]
+    events: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """Globs for the events that it gets. With none, it gets all."""
+    is_gone: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its receiver has answered 410, and is sent nothing more."""
+
+
+class Alert(Expiring, Base):
+    """An event that was sent lately, and whose repeats are only counted for a while."""
+
+    __tablename__ = "alerts"
+    __table_args__ = (Index(None, "event", "quiet_until"),)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """A digest of the event and of what it is about."""
+    event: Mapped[str]
+    quiet_until: Mapped[float]
+    repeats: Mapped[int]
 
 
 class Delivery(Expiring, Base):
