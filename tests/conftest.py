@@ -21,7 +21,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-for name in [name for name in os.environ if name.startswith("AUTHSRV_")]:
+for name in [name for name in os.environ if name.startswith(("AUTHSRV_", "OTEL_"))]:
     del os.environ[name]
 
 

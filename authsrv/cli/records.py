@@ -47,6 +47,7 @@ def report_access(
     unused: Annotated[bool, typer.Option("--unused", help="Only access that has gone unused for 90 days.")] = False,
     refused: Annotated[bool, typer.Option("--refused", help="Also what they cannot reach, and why not.")] = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    limit: shared.Limit = None,
     json: shared.Json = False,
 ) -> None:
     """Say who can reach which MCP server, why, what they may call there, and when they last did."""
@@ -56,6 +57,7 @@ def report_access(
         raise InputError("give --csv or --json, and not both")
     with shared.snapshot(context) as db:
         found = KIND.listing.read_all(db, user=user, group=group, resource=resource, unused=unused, refused=refused)
+        found = islice(found, limit)
         if csv:
             return shared.show_csv(KIND.listing.view, found)
         records = (item.model_dump(mode="json") for item in found)

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from authsrv import tracing
 from authsrv.guard.call.app_backend import AppBackend
 from authsrv.guard.call.backend import Backend
 from authsrv.guard.call.request import Request
@@ -113,6 +114,7 @@ class Guard(BackendGuard):
         async def close_at_shutdown(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown"):
                 await self.aclose()
+                await tracing.flush()
             await send(message)
 
         self.report_startup()

@@ -24,7 +24,8 @@ from authsrv.protocol.mcp.message import Message
 
 # Each is `module:Class`, in steps/. A request goes down this list, and what the backend answers comes back up.
 STEPS = [
-    "call_log:CallLogStep",  # First, so that it logs refused calls too, and sees the reply as the client will.
+    "tracing:TracingStep",  # First, so that its span covers every other step.
+    "call_log:CallLogStep",  # Early, so that it logs refused calls too, and sees the reply as the client will.
     "pause:PauseStep",
     "rules:RulesStep",  # Before the scopes, so that a forbidden tool never causes a step-up.
     "callbacks:CallbacksStep",
@@ -54,7 +55,7 @@ class Pipeline:
         self._metadata = metadata
         self._edge = Edge(link, options)
         classes: list[type[Step]] = [pkgutil.resolve_name(f"authsrv.guard.steps.{name}") for name in names]
-        steps = [step(link) for step in classes if options.tokens.secret or not step.needs_secret]
+        steps = [step(link) for step in classes if step.is_needed(options)]
         self._on_request = _hooks(steps, "on_request")
         self._on_response = _hooks(steps[::-1], "on_response")
         self._on_reply = _hooks(steps[::-1], "on_reply")

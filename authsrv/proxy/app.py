@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from authsrv import clock
+from authsrv import clock, tracing
 from authsrv.guard.http import resource_metadata
 from authsrv.guard.http.responses import json_response
 from authsrv.guard.middleware import BackendGuard
@@ -309,6 +309,7 @@ class Proxy:
         await asyncio.gather(self._shared.children.close(), *(upstream.stop() for upstream in upstreams))
         await asyncio.gather(*(guard.aclose() for guard in guards))
         await self._shared.network.close()
+        await tracing.flush()
 
 
 def _identity(entry: Entry) -> str:

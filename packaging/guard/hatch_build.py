@@ -5,7 +5,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PARTS = ("__init__.py", "py.typed", "clock.py", "single_flight.py", "guard", "protocol")
+PARTS = ("__init__.py", "py.typed", "clock.py", "single_flight.py", "tracing.py", "guard", "protocol")
 
 
 class IncludeSource(BuildHookInterface):

@@ -48,7 +48,7 @@ async def test_an_install_link_holds_the_url_and_no_command(alice):
     links = {urlsplit(found["href"]).scheme: urlsplit(found["href"]) for tag, found in page.tags if tag == "a"}
     assert json.loads(base64.b64decode(parse_qs(links["cursor"].query)["config"][0])) == {"url": RESOURCE}
     assert json.loads(unquote(links["vscode"].query)) == {"name": "notes", "type": "http", "url": RESOURCE}
-    assert f"claude mcp add --transport http notes {RESOURCE}" in page.text
+    assert f"claude mcp add --transport http --scope user notes {RESOURCE}" in page.text
 
 
 async def test_many_servers_are_paged_and_searched(world, alice):

@@ -45,6 +45,8 @@ TYPED = {
     "/admin/do/services/change": {"label": "Edited"},
     "/admin/do/tool-rules": {"url": RESOURCE, "verdict": "deny"},
     "/admin/do/tool-rules/change": {"pattern": "edited"},
+    "/admin/do/tools/class": {"tool_class": "write"},
+    "/admin/do/users/add-to-group": {"names": "bob"},
     "/admin/do/tools/default": {"verdict": "deny"},
     "/admin/do/twins/merge": {"into": "erin"},
     "/admin/do/users/change": {"email": "edited@example.com"},

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -106,14 +107,15 @@ async def test_the_real_server_does_not_believe_loopback_about_addresses(live, h
 
 
 def test_every_action_of_the_console_has_a_command(cli):
-    reached = {"configuration/apply", "resources/serve"}
+    reached = {"configuration/apply", "resources/serve", "users/add-to-group"}
+    assert "--dry-run" in cli("user", "join", "--help")
     assert "--prune" in cli("apply", "--help")
     assert "--upstream" in cli("resource", "add", "--help")
 
     for command in kinds.MODULES:
         for action in kinds.load(command).actions:
             if action.has_command:
-                assert "--dry-run" in cli(command, action.command, "--help")
+                assert "--dry-run" in cli(*command.split(), action.command, "--help")
                 reached.add(action.path)
 
     assert set(ACTIONS) <= reached
@@ -153,3 +155,12 @@ async def test_workers_that_are_slow_to_load_are_not_killed_for_it(live, http):
     live.env["PYTHONPATH"] += f":{live.folder}"
 
     assert (await http().get(f"{live.serve('--workers', '2')}/healthz")).status_code == 200
+
+
+def test_help_groups_every_command_with_the_daily_ones_first(cli):
+    printed = cli("--help")
+    listed = re.findall(r"^│ ([a-z-]+) ", printed, re.MULTILINE)
+
+    assert {name for name in kinds.MODULES if " " not in name} <= set(listed)
+    assert [name for name in listed if name[0] != "-"][:4] == ["serve", "share", "status", "resource"]
+    assert printed.index("Every day") < printed.index("Upkeep")

@@ -29,7 +29,13 @@ KINDS = {
     "api-keys": ({"name": "deploy"}, [{"role": "admin"}, {"expires": FUTURE}, {"expires": ""}]),
     "webhooks": (
         {"url": "https://hooks.test/a"},
-        [{"name": "Chat"}, {"url": f"https://hooks.test/{SECRET}"}, {"format": "teams"}, {"allow_private": True}],
+        [
+            {"name": "Chat"},
+            {"url": f"https://hooks.test/{SECRET}"},
+            {"format": "teams"},
+            {"allow_private": True},
+            {"events": ["tool.*"]},
+        ],
     ),
     "resources": (
         {"url": "https://new.test/mcp"},

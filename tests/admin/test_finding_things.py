@@ -28,8 +28,8 @@ async def test_one_search_finds_a_user_a_client_a_resource_and_a_reference(world
     reference = refused.response.headers["authsrv-reference"]
     by_reference = await root.get("/admin/search", params={"q": f"Reference: {reference} invalid_request"})
 
-    assert {link.partition("?")[0] for link in links(found) if "/show" in link} == {
-        f"/admin/{kind}/show" for kind in ("users", "clients", "resources")
+    assert {"/admin/users/show", "/admin/clients/show", "/admin/servers/notes"} <= {
+        link.partition("?")[0] for link in links(found)
     }
     assert "redirect mismatch" in (await root.get(by_reference.location)).text
     assert "Alice's notes" in (await root.get(f"/admin/search?q={RESOURCE}/")).text
@@ -65,8 +65,10 @@ async def test_a_resources_page_says_who_may_use_it_who_does_and_how_to_connect(
     page = await root.open(f"/admin/resources/show?url={RESOURCE}")
 
     assert page.text.startswith("Notes")
-    for words in ("Shared notes", "never heard from", "Userseng", "bob with", "claude mcp add"):
+    for words in ("Shared notes", "never heard from", "bob with"):
         assert words in page.text
+    assert "Userseng" in (await root.open("/admin/servers/notes/access")).text
+    assert "claude mcp add" in (await root.open("/admin/servers/notes/connect")).text
     assert "bob" in (await root.open("/admin/grants?q=notes")).text
 
 
@@ -79,7 +81,7 @@ async def test_a_users_page_says_what_they_can_reach_and_why(world, root, api):
     text = (await root.open("/admin/users/show?name=bob")).text
 
     assert "Code They are in eng." in text
-    assert re.search("cannot reach 1 resource Ledger It is only for .*finance", text)
+    assert re.search("cannot reach 1 MCP server Ledger It is only for .*finance", text)
     assert "Notes It is open to every user." in text
     assert "not notes:write, which needs editors" in text
 
@@ -127,7 +129,7 @@ async def test_events_are_filtered_by_time_everywhere(world, root, api, cli, tim
         ]
         for text in shown:
             assert set(re.findall("user-(old|middle|new)", text)) == expected, limits
-    assert "is not a time" in (await api.get(f"/{kind}?since=yesterday")).text
+    assert "is not a time" in (await api.get(f"/{kind}?since=lately")).text
     assert "swap them" in (await api.get(f"/{kind}?since=1h&until=2d")).text
     mistyped = await root.get(f"/admin/{kind}?until=2026")
     assert "is not a time" in mistyped.text

@@ -39,7 +39,10 @@ def test_every_list_takes_a_limit_and_waits_for_no_writer(world, cli, monkeypatc
 
     with world.instance.database.transaction() as db:
         state.put(db, "held", "until the lists are done")
-        lengths = {command: len(cli(command, "list", "--limit", 2, "--json")) for command in kinds.MODULES}
+        lengths = {
+            command: len(cli(*command.split(), "report" if command == "access" else "list", "--limit", 2, "--json"))
+            for command in kinds.MODULES
+        }
 
     gc.collect()  # On PostgreSQL, a cursor that a limit left open warns when it is collected.
     assert max(lengths.values()) == 2

@@ -98,7 +98,7 @@ async def test_nobody_else_can_read_or_decide_a_users_call(world, agent, rule, r
     other = world.add_user("other", role=role, groups=["finance"])
 
     page = await other.open(link)
-    assert (page.status, page.attribute("next", "href")) == (403, "/logout")
+    assert (page.status, page.attribute("next", "href").partition("?")[0]) == (403, "/logout")
     assert "delete_note" not in page.text + (await other.get("/account")).text
     for decision in ("allow", "deny"):
         assert (await post_as(other, link, decision)).status == 403
@@ -121,12 +121,12 @@ async def test_a_decision_needs_our_own_form(agent, alice, asked):
 
 
 @pytest.mark.parametrize(("first", "second"), [("allow", "deny"), ("deny", "allow")])
-async def test_the_first_decision_stands(agent, alice, asked, first, second):
+async def test_a_no_wins_until_the_call_has_run(agent, alice, asked, first, second):
     old_page = await alice.open(asked)
     await decide(alice, asked, first)
     await alice.submit(old_page, asked[-24:], decision=second)
 
-    assert await agent.runs() == (first == "allow")
+    assert not await agent.runs()
 
 
 async def test_an_old_page_cannot_allow_a_call_again(agent, alice, asked):
@@ -141,7 +141,7 @@ async def test_an_old_page_cannot_allow_a_call_again(agent, alice, asked):
 async def test_a_link_with_punctuation_after_it_works_and_the_account_page_has_it(world, alice, asked):
     assert "Allow this call?" in (await world.person("alice").open(f"{asked}).")).text
     assert asked.removeprefix(world.issuer) in [found.get("href") for _, found in (await alice.get("/account")).tags]
-    assert "This link has expired, or is not whole" in (await alice.get(asked[:-1])).text
+    assert "This link is not whole" in (await alice.get(asked[:-1])).text
 
 
 async def test_with_an_approver_group_another_member_decides(cli, client, agent, alice, fran, rule):

@@ -209,10 +209,11 @@ async def test_an_undecided_approval_expires_and_its_arguments_are_deleted(world
     time.advance(approvals.USER_DECIDES_WITHIN + 1)
 
     late = await alice.submit(page, asked[-24:], decision="allow")
-    assert late.status == 400
-    assert "This link has expired" in late.text
-    await schedule.clean_up(world.instance, world.job_clock)
-    assert world.rows(Approval) == []
+    said = (await alice.get(late.location)).text
+    assert "Your answer came too late" in said
+    assert "nobody decided it in time" in said
+    await schedule.expire_approvals(world.instance, world.job_clock)
+    assert [(row.state, row.arguments_encrypted) for row in world.rows(Approval)] == [("void", None)]
 
 
 @pytest.mark.parametrize("is_decided", [False, True])

@@ -291,3 +291,15 @@ async def test_only_the_session_that_began_a_link_can_confirm_it(world, corp):
     stolen = await carol.submit(carols_page, "/account/link/confirm", state=page.form("/confirm")[1]["state"])
 
     assert (stolen.status, world.rows(Identity)) == (400, [])
+
+
+async def test_a_wrong_password_keeps_the_explanation_and_the_other_choice(world, corp):
+    bob = world.add_user("bob")
+    page = await corp.sign_in(bob, "corp", **BOB)
+
+    again = await bob.sign_in(page, password="wrong")
+
+    assert again.status >= 400
+    for words in ("An account here is already named bob", "Make a new account with", "Use another"):
+        assert words in again.text
+    assert "/account/link?" in (await bob.sign_in(again)).location

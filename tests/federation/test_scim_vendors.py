@@ -1,13 +1,14 @@
 """SCIM as real directories speak it. The requests follow the steps that Microsoft and Okta publish."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.federation.conftest import users_by_name
 from tests.support.apps import claims_of
-from tests.support.scim import ENTERPRISE, GROUP, USER, Directory, error_of
-from tests.support.upstream import Upstream
+from tests.support.scim import ENTERPRISE, GROUP, USER, Directory, error_of, group, user
+from tests.support.upstream import BOB, Upstream
 
 OBJECT_ID = "7d1c3a52-60b4-4f0e-9a41-2c8e5b7f9d10"
 MADE_UP = "c0f1d2e3-1111-4222-8333-944455566677"
@@ -201,3 +202,33 @@ async def test_okta_pushes_a_group(world, directory):
     ]
     assert (await scim.http.delete(path)).status_code == 204
     assert users_by_name(world)["user1@okta.local"].groups == []
+
+
+async def test_what_is_no_address_among_the_secondary_ones_is_dropped(world, directory):
+    emails = [{"value": "X500:/o=Corp/ou=Exchange/cn=bob", "type": "work"}, {"value": "bob@corp.test", "type": "other"}]
+
+    await directory.add_user(emails=emails)
+
+    assert users_by_name(world)["bob@corp.test"].email == "bob@corp.test"
+
+
+async def test_an_empty_group_has_an_empty_list_of_members(directory):
+    created = (await directory.http.post("/Groups", json=group("Empty"))).json()
+    read = await directory.read(f"/Groups/{created['id']}")
+    [listed] = (await directory.read("/Groups"))["Resources"]
+
+    assert [one.get("members") for one in (created, read, listed)] == [[], [], []]
+    for query in ({"excludedAttributes": "members"}, {"attributes": "displayName"}):
+        assert "members" not in await directory.read(f"/Groups/{created['id']}", **query)
+
+
+async def test_a_newcomer_with_a_leavers_name_gets_in_by_the_remedy_that_is_given(world, corp, directory, cli, bob):
+    await directory.set_active(await directory.add_user(external_id="earlier"), False)
+    newcomer = user(external_id=BOB["sub"])
+    assert (await directory.http.post("/Users", json=newcomer)).status_code == 409
+    [remedy] = [step["facts"]["remedy"] for step in await world.steps() if step["reason"]]
+
+    cli(*shlex.split(remedy.split("`")[1])[1:])
+
+    await directory.create("/Users", newcomer)
+    assert (await corp.sign_in(bob, "corp", **BOB)).status == 303

@@ -1,5 +1,7 @@
 """Allow leads on to the service, and then back to the client."""
 
+import re
+
 import pytest
 
 from authsrv.server.core.db.models import Connection, Grant
@@ -186,3 +188,19 @@ async def test_an_apps_user_connects_for_the_chosen_organization(world, vendor, 
     [connection] = world.rows(Connection)
     [grant] = world.rows(Grant)
     assert (connection.user_id, connection.organization_name) == (grant.user_id, "Globex")
+
+
+async def test_a_reload_of_not_connected_keeps_its_button_and_redeems_nothing(world, tracker, alice, consent_page):
+    allowed = await alice.decide(consent_page)
+    with_code = tracker.approve(allowed.location)
+    cancelled = re.sub("code=[^&]*", "error=access_denied", with_code)
+    first = await alice.get(cancelled)
+
+    reloaded = await alice.get(cancelled)
+
+    assert (reloaded.status, reloaded.text) == (first.status, first.text)
+    assert (await alice.get(with_code)).text == first.text
+    assert world.rows(Connection) == []
+    assert not (await world.person("alice").get(cancelled)).has_form("/consent")
+    back = await alice.get(tracker.approve((await alice.decide(reloaded)).location))
+    assert back.location.startswith(CALLBACK)

@@ -1,6 +1,9 @@
 """An admin at the console."""
 
+import codecs
+import csv
 import html
+import io
 import re
 from urllib.parse import urlencode
 
@@ -26,3 +29,9 @@ async def post(api, path, **fields):
     response = await api.post(f"/{path}", json=fields)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def read_csv(response):
+    assert response.status_code == 200, response.text
+    assert response.content.startswith(codecs.BOM_UTF8)
+    return list(csv.DictReader(io.StringIO(response.content.decode("utf-8-sig"), newline="")))

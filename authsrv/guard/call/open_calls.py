@@ -28,6 +28,8 @@ class OpenCall(msgspec.Struct, eq=False):
     """Its entry for the call log."""
     limits: tuple[ToolRule, ...] = ()
     has_ended: bool = False
+    error_type: str = ""
+    """If the server answered with an error: its JSON-RPC code, or `tool_error`."""
 
     @property
     def label(self) -> str:

@@ -161,14 +161,11 @@ class Request:
     @property
     def calls(self) -> list[OpenCall]:
         """One for each message that runs or reads something."""
-        return self.begin_calls() if self._calls is None else self._calls
-
-    def begin_calls(self) -> list[OpenCall]:
-        """`calls` does this at its first use, so a guard that neither logs nor judges calls is spared it."""
-        self._calls = []
-        for message in self.messages:
-            if target := message.target:
-                self._calls.append(open_calls.begin(message, target, self))
+        if self._calls is None:  # A guard that neither logs nor judges calls is spared this.
+            self._calls = []
+            for message in self.messages:
+                if target := message.target:
+                    self._calls.append(open_calls.begin(message, target, self))
         return self._calls
 
     def end_calls(self, outcome: Outcome, cause: str = "") -> None:

@@ -6,6 +6,7 @@ from typing import ClassVar
 from authsrv.guard.call.reply import Reply, ResponseHead
 from authsrv.guard.call.request import Request
 from authsrv.guard.issuer.link import IssuerLink
+from authsrv.guard.options import Options
 
 
 class Step:
@@ -25,6 +26,11 @@ class Step:
     def __init__(self, link: IssuerLink) -> None:
         self.link = link
         """For reaching authsrv, and the rules."""
+
+    @classmethod
+    def is_needed(cls, options: Options) -> bool:
+        """If not, the guard leaves this step out. It is asked once, when the guard is made."""
+        return bool(options.tokens.secret) or not cls.needs_secret
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
         """Called once the token is verified and the body is parsed. It may be `async def`.

@@ -17,6 +17,7 @@ from authsrv.single_flight import SharedTask
 REPORT_AFTER = 0.5
 """A call that has run for this many seconds is logged before it ends."""
 _LOOK_EVERY = 0.2
+_TOOL_ERROR = "tool_error"
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -28,6 +29,10 @@ class _SkimmedResult(msgspec.Struct, rename="camel", gc=False):
     is_error: bool | None = None
     result_type: str | None = None
     task: _SkimmedTask | None = None
+
+
+class _SkimmedError(msgspec.Struct, gc=False):
+    code: int
 
 
 class _SkimmedMessage(msgspec.Struct, gc=False):
@@ -50,7 +55,7 @@ class CallLogStep(Step):
         self._watching = SharedTask(self._report_long_calls)
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
-        if not request.begin_calls():  # From here on their time runs, and they are logged even if they are refused.
+        if not request.calls:  # From here on their time runs, and they are logged even if they are refused.
             return None
         if not self._open:
             self._watching.start()
@@ -72,32 +77,47 @@ class CallLogStep(Step):
                             self.link.call_log.note_running(call.entry)
 
     def on_reply(self, request: Request, reply: Reply) -> None:
-        """End the calls that this reply answers. It is only skimmed, so that it need not be parsed."""
-        calls = request.calls
-        if reply.plain:
-            for call in calls:
-                if call.message.fields.get("id") == reply.plain.id:
-                    call.end("error" if reply.plain.result.is_error else "ok")
-            return
-        encoded = reply.encode() if calls else None
-        if not encoded:
-            return
-        try:
-            skimmed = _SKIMMER.decode(encoded)
-        except (ValueError, RecursionError):  # Python writes NaN, and JavaScript half of a surrogate pair.
-            skimmed = _skim_leniently(reply)
-        for message in (skimmed,) if isinstance(skimmed, _SkimmedMessage) else skimmed:
-            outcome = _outcome_of(message)
-            is_about_whole_request = message.id is None and message.result is None
-            for call in calls:
-                if outcome and (is_about_whole_request or message.id == call.message.fields.get("id")):
-                    call.end(outcome)
+        end_answered_calls(request, reply)
 
     def on_end(self, request: Request) -> None:
         self._open.discard(request)
         if self.link.tool_rules.accepts_reports:
             for call in request.calls:
                 self.link.call_log.add(call.finish())
+
+
+def end_answered_calls(request: Request, reply: Reply) -> None:
+    """The reply is only skimmed, so that it need not be parsed."""
+    calls = request.calls
+    if reply.plain:
+        for call in calls:
+            if call.message.fields.get("id") == reply.plain.id:
+                call.end("error" if reply.plain.result.is_error else "ok")
+                call.error_type = _TOOL_ERROR if reply.plain.result.is_error else ""
+        return
+    encoded = reply.encode() if calls else None
+    if not encoded:
+        return
+    try:
+        skimmed = _SKIMMER.decode(encoded)
+    except (ValueError, RecursionError):  # Python writes NaN, and JavaScript half of a surrogate pair.
+        skimmed = _skim_leniently(reply)
+    for message in (skimmed,) if isinstance(skimmed, _SkimmedMessage) else skimmed:
+        outcome = _outcome_of(message)
+        is_about_whole_request = message.id is None and message.result is None
+        for call in calls:
+            if outcome and (is_about_whole_request or message.id == call.message.fields.get("id")):
+                call.end(outcome)
+                call.error_type = _error_type_of(message) if outcome == "error" else ""
+
+
+def _error_type_of(message: _SkimmedMessage) -> str:
+    if message.result is not None:
+        return _TOOL_ERROR
+    try:
+        return str(msgspec.json.decode(message.error, type=_SkimmedError).code)
+    except (ValueError, RecursionError):
+        return ""
 
 
 def _skim_leniently(reply: Reply) -> list[_SkimmedMessage]:

@@ -48,12 +48,19 @@ def require_locked(db: Session, unverified_token: str) -> User:
 
 
 def note_use(db: Session, token: str) -> None:
-    single_use.use(db, "invitation", token, until=clock.now() + LIFETIME)
+    single_use.use(db, "invitation", secret.digest(token), until=clock.now() + LIFETIME)
 
 
 def was_used(db: Session, token: str) -> bool:
     """Whoever opens the link is told this, since it may be the only sign that someone else has had it."""
-    return single_use.was_used(db, "invitation", token)
+    return single_use.was_used(db, "invitation", secret.digest(token))
+
+
+def withdraw_if_used(db: Session, user: User) -> None:
+    """Call this when the user has signed in another way. A link that they have yet to open stays."""
+    digest = db.scalar(select(Invitation.digest).where(Invitation.user_id == user.id))
+    if digest and single_use.was_used(db, "invitation", digest):
+        withdraw(db, user)
 
 
 def _is_valid(unverified_token: str) -> ColumnElement[bool]:

@@ -10,13 +10,15 @@ from authsrv import clock
 from authsrv.protocol import secret, text
 from authsrv.protocol.addresses import Source
 from authsrv.protocol.errors import Refusal
-from authsrv.server.accounts import passwords, throttle, users
+from authsrv.server.accounts import invitations, passwords, throttle, users
 from authsrv.server.core.db.models import BrowserSession, Identity, SignIn, User
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import attempts, events
 
 LIFETIME = 7 * 86400
 MAX_PER_USER = 50
+_SECOND_FACTORS = {"otp", "mfa"}
+"""A session with no other method has come from a one-time link."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def start(db: Session, user: User, device: Device, how: SignIn, lifetime: float 
     attempts.about(user=user.name)
     _require_may_sign_in(db, user)
     user.claimable = False
+    if not _SECOND_FACTORS.issuperset(how.methods.split()):
+        invitations.withdraw_if_used(db, user)
     now = clock.now()
     if device.session_cookie:
         end(db, device.session_cookie)

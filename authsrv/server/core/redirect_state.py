@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import parse_qs, urlsplit
 
-from sqlalchemy import delete
+from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -39,11 +39,16 @@ def create(
     db: Session, keys: Keys, browser: str, network: str, destination: str, payload: dict[str, str]
 ) -> RequestSecrets:
     """Create a `state` that is bound to this browser and destination, and store `payload` with it."""
-    enforce_quotas(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
     state = secret.new()
+    _store(db, secret.digest(state), browser, network, destination, payload)
+    return RequestSecrets.of(keys, state)
+
+
+def _store(db: Session, digest: str, browser: str, network: str, destination: str, payload: dict[str, str]) -> None:
+    enforce_quotas(db, RedirectState, network, MAX_PER_NETWORK, MAX_TOTAL)
     db.add(
         RedirectState(
-            digest=secret.digest(state),
+            digest=digest,
             browser_digest=secret.digest(browser),
             network=network,
             destination=destination,
@@ -51,7 +56,33 @@ def create(
             expires_at=clock.now() + LIFETIME,
         )
     )
-    return RequestSecrets.of(keys, state)
+
+
+def _failure_key(state: str) -> str:
+    """It is no digest, so no `state` that is sent can consume the row."""
+    return f"failed {secret.digest(state)}"
+
+
+def keep_failure(
+    db: Session, state: str, browser: str, network: str, destination: str, payload: dict[str, str]
+) -> None:
+    """Keep what a page needs to show again that this `state`, which has been consumed, led nowhere."""
+    _store(db, _failure_key(state), browser, network, destination, payload)
+
+
+def find_failure(db: Session, unverified_state: str, browser: str, destination: str) -> dict[str, str] | None:
+    return db.scalar(
+        select(RedirectState.payload).where(*_is_for(_failure_key(unverified_state), browser, destination))
+    )
+
+
+def _is_for(digest: str, browser: str, destination: str) -> list[ColumnElement[bool]]:
+    return [
+        RedirectState.digest == digest,
+        RedirectState.browser_digest == secret.digest(browser),
+        RedirectState.destination == destination,
+        RedirectState.expires_at > clock.now(),
+    ]
 
 
 def is_spent(db: Session, url: str) -> bool:
@@ -65,12 +96,7 @@ def consume(db: Session, unverified_state: str, browser: str, destination: str) 
 
     Refuse if it is used or expired, or was created for another browser or another destination.
     """
-    consume = delete(RedirectState).where(
-        RedirectState.digest == secret.digest(unverified_state),
-        RedirectState.browser_digest == secret.digest(browser),
-        RedirectState.destination == destination,
-        RedirectState.expires_at > clock.now(),
-    )
+    consume = delete(RedirectState).where(*_is_for(secret.digest(unverified_state), browser, destination))
     payload: dict[str, str] | None = db.scalar(consume.returning(RedirectState.payload))
     if payload is None:
         raise Refusal(

@@ -8,7 +8,7 @@ from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from authsrv import clock
+from authsrv import clock, tracing
 from authsrv.server.core.db.models import Attempt
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import timeline
@@ -111,3 +111,4 @@ async def running(instance: Instance) -> AsyncIterator[None]:
         async with asyncio.timeout(5):
             await store_attempts(instance)
     await asyncio.gather(*instance.refreshes.values(), return_exceptions=True)
+    await tracing.flush()

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
+from authsrv import tracing
 from authsrv.outbound.fetch import CHECK_USER_AGENT
 from authsrv.protocol.errors import InputError, Refusal, malformed
 from authsrv.server.core.instance import Instance
@@ -18,7 +19,7 @@ from authsrv.server.core.records import attempts
 from authsrv.server.guard_api.revocation_feed import RevocationFeed
 from authsrv.server.jobs import schedule
 from authsrv.server.oauth.authorize.callback import ReturnableRefusal
-from authsrv.server.web import failures, metrics, requests, submissions
+from authsrv.server.web import failures, metrics, requests, spans, submissions
 from authsrv.server.web.admin import api, changes, console, details, server_page, tool_pages
 from authsrv.server.web.endpoints import base, discovery, openid, operations, registration, scim, tokens, tools
 from authsrv.server.web.endpoints import own_login as own_login_endpoints
@@ -58,6 +59,7 @@ class App:
             route.path: route for route in self.routes.routes if type(route) is Route and "{" not in route.path
         }
         self._access_log = AccessLog("route", metrics.request_seconds, prints_lines=instance.settings.access_log)
+        self._tracer = tracing.tracer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -80,7 +82,12 @@ class App:
         finally:
             if trail.steps:
                 self._add_to_timeline(trail)
-            self._access_log.end(logged, scope["method"], getattr(endpoint or scope.get("route"), "path", "other"))
+            route = getattr(endpoint or scope.get("route"), "path", "")
+            self._access_log.end(logged, scope["method"], route or "other")
+            if self._tracer:
+                spans.record(
+                    self._tracer, scope, route.removeprefix(self.instance.settings.issuer_url.path), logged, trail
+                )
             attempts.current.reset(context_token)
 
     def _add_to_timeline(self, trail: attempts.Trail) -> None:
@@ -181,6 +188,8 @@ def _routes(instance: Instance) -> FastAPI:
         openapi_url=None,
         # Starlette would build that redirect from the Host header, which the caller controls.
         redirect_slashes=False,
+        # Its spans would hold each URL's query, with the codes and tokens in those.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Starlette raises an error again after the handler for `Exception` has run, so expected errors are listed too.
     expected_errors = (

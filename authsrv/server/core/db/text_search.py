@@ -13,6 +13,9 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+_SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
+_FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
+
 
 class _Matches(FunctionElement[bool]):
     """Its arguments are a text, a glob for SQLite, and the same as a regular expression for PostgreSQL."""
@@ -33,6 +36,8 @@ def _cases(char: str) -> str:
     if char.isascii():
         return char.lower()
     spellings = {char, char.lower(), char.upper(), char.upper().lower()}
+    if _SIGMA in spellings:
+        spellings.add(_FINAL_SIGMA)
     return "".join(sorted(spelling for spelling in spellings if len(spelling) == 1))
 
 

@@ -154,9 +154,23 @@ def _work_out(db: Session, unverified_token: str, request: ScimRequest) -> tuple
     storage = Storage(db, tokens.require(db, unverified_token).provider)
     essentials.require_few_operations(request)
     try:
-        return _Handler(storage, request).handle(request), storage
+        response = _Handler(storage, request).handle(request)
     except RecursionError:
         raise InputError("the request is nested too deeply") from None
+    _list_no_members(request, response)
+    return response, storage
+
+
+def _list_no_members(request: ScimRequest, response: ScimResponse) -> None:
+    """The library leaves out an empty list. Older releases of authentik then add nobody to the group."""
+    query = {name.lower(): value.lower() for name, value in request.query.items()}
+    is_asked_for = "members" in query.get("attributes", "members") and "members" not in query.get(
+        "excludedattributes", ""
+    )
+    if is_asked_for and isinstance(response.body, dict) and not request.path.endswith(".search"):
+        for resource in response.body.get("Resources", [response.body]):
+            if schemas.GroupResource.__schema__ in resource.get("schemas", ()):
+                resource.setdefault("members", [])
 
 
 def _commit(db: Session, unverified_token: str, summary: str, write: Write | None) -> None:

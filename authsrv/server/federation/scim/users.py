@@ -1,6 +1,7 @@
 """Creating, changing and deleting a provisioned user, and the account that stands for them."""
 
 import json
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -44,9 +45,11 @@ def _check(provider: Provider, sent: schemas.UserResource, *, is_leaver: bool = 
     if len(json.dumps(attributes)) > MAX_ATTRIBUTE_BYTES:
         raise InvalidValueException(detail=f"A user's attributes may take {MAX_ATTRIBUTE_BYTES // 1024} KiB at most.")
     name = (text.clean if is_leaver else users.check_name)(sent.user_name or "")
-    check_email = profile.usable_email if is_leaver else users.check_email
     best_first = sorted(sent.emails or (), key=lambda email: (not email.primary, email.type != "work"))
-    addresses = [(address, email.type) for email in best_first if (address := check_email(email.value))]
+    if best_first and best_first[0].primary and not is_leaver:
+        users.check_email(best_first[0].value)
+    # Directories list much else among the other addresses, such as X500: and SIP: values.
+    addresses = [(address, email.type) for email in best_first if (address := profile.usable_email(email.value))]
     email = next((address for address, kind in addresses if kind != "home"), None)  # Users type those in themselves.
     if email is None and profile.domain_of(name) in provider.join_domains:
         email = profile.usable_email(name)
@@ -81,6 +84,7 @@ def create(change: Change, provider: Provider, user_id: str, sent: schemas.UserR
     _require_object_id_from_entra(provider, wanted)
     joining.hold_off_others_joining(db, provider, wanted.email)
     name_key = users.name_key(wanted.name)
+    _require_no_leaver_of_that_name(db, provider, user_id, name_key)
     rows.require_unique(db, ScimUser, provider, user_id, name_key=name_key, external_id=wanted.external_id)
     identity = _own_identity(db, provider, wanted) or _new_identity(change, provider, user_id, wanted)
     # From now on the directory says whether they may be here, and the rules on joining do not.
@@ -111,6 +115,7 @@ def update(change: Change, provider: Provider, user_id: str, version: int, sent:
     user = identity.user
     given_access.lock(db, user)
     name_key = users.name_key(wanted.name)
+    _require_no_leaver_of_that_name(db, provider, user_id, name_key)
     rows.require_unique(db, ScimUser, provider, user_id, name_key=name_key, external_id=wanted.external_id)
     if wanted.external_id != row.external_id:
         _check_new_external_id(db, identity, wanted)
@@ -225,14 +230,34 @@ def _new_identity(change: Change, provider: Provider, user_id: str, wanted: _Che
 _LINK_FIRST = "If it is the same person, have them sign in to that account and link this provider. It is then adopted."
 
 
+def _remedy_for(other: User) -> str:
+    """A disabled user cannot sign in, and so can link nothing."""
+    if other.disabled:
+        command = shlex.join(["authsrv", "user", "remove", other.name])
+        return f"That account is disabled. To let the newcomer in, remove it: `{command}`."
+    return _LINK_FIRST
+
+
+def _require_no_leaver_of_that_name(db: Session, provider: Provider, user_id: str, name_key: str) -> None:
+    """Okta keeps a leaver as inactive, and gives a newcomer of that name another externalId."""
+    others = select(ScimUser).where(ScimUser.provider_id == provider.id, ScimUser.id != user_id)
+    if leaver := db.scalar(others.where(ScimUser.name_key == name_key, ~ScimUser.active)):
+        user = leaver.identity.user
+        raise UniquenessException(
+            detail=f"A deactivated user still has the name {user.name}.", remedy=_remedy_for(user)
+        )
+
+
 def _require_free_name(db: Session, name: str) -> None:
-    if users.find(db, name):
-        raise UniquenessException(detail=f"Another account here has the user name {name}.", remedy=_LINK_FIRST)
+    if other := users.find(db, name):
+        raise UniquenessException(detail=f"Another account here has the user name {name}.", remedy=_remedy_for(other))
 
 
 def _require_free_address(db: Session, provider: Provider, email: str | None) -> None:
-    if _others_with(db, provider, email):
-        raise UniquenessException(detail=f"Another account here has the address {email}.", remedy=_LINK_FIRST)
+    if others := _others_with(db, provider, email):
+        raise UniquenessException(
+            detail=f"Another account here has the address {email}.", remedy=_remedy_for(others[0])
+        )
 
 
 def _others_with(db: Session, provider: Provider, email: str | None, but: User | None = None) -> list[User]:

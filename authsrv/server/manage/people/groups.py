@@ -97,7 +97,7 @@ def _as_input(group: Group) -> NewGroup:
     return NewGroup(group.name, group.description, only)
 
 
-def _require(db: Session, typed: str, *, locked: bool = False) -> Group:
+def require(db: Session, typed: str, *, locked: bool = False) -> Group:
     name = _check_name(typed)
     group = db.get(Group, name, with_for_update=locked)
     if group is None:
@@ -155,16 +155,16 @@ def _add(op: Operation, given: NewGroup) -> Outcome:
     return Outcome(f"Adding {given.name}", record=GroupView.record(put(op, given)))
 
 
-@KIND.action("change", "Change the group", current=lambda db, name: _as_input(_require(db, name)))
+@KIND.action("change", "Change the group", current=lambda db, name: _as_input(require(db, name)))
 def _change(op: Operation, given: NewGroup) -> Outcome:
-    _require(op.db, given.name)
+    require(op.db, given.name)
     return Outcome(f"Changing {put(op, given).name}")
 
 
 @KIND.action_on(ByName, "remove", "Remove the group", "Removing {} takes every member out of it, and")
 def remove(op: Operation, typed: str) -> None:
     """Remove a group. Rules and resources that name it keep doing so, and so match nobody by it."""
-    group = _require(op.db, typed, locked=True)  # So that nobody joins while its members are being read.
+    group = require(op.db, typed, locked=True)  # So that nobody joins while its members are being read.
     name = group.name
     if label := op.db.scalar(select(Provider.label).join(ScimGroup).where(ScimGroup.group_name == name)):
         raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
@@ -183,7 +183,7 @@ def undecided(db: Session) -> dict[str, str]:
 
 
 def _require_undecided(db: Session, typed: str) -> ScimGroup:
-    name = _require(db, typed).name
+    name = require(db, typed).name
     row = db.scalar(select(ScimGroup).where(ScimGroup.group_name == name, ScimGroup.may_replace.is_not(None)))
     if row is None:
         raise InputError(f"{name} is not a group that a directory has pushed under an earlier one's name")
@@ -195,7 +195,7 @@ def _merge(op: Operation, typed: str) -> str:
     """Treat a group that a directory pushed again as the earlier one of that name, with all that one may do."""
     row = _require_undecided(op.db, typed)
     name = row.group_name
-    earlier = _require(op.db, row.may_replace or "")
+    earlier = require(op.db, row.may_replace or "")
     if op.db.scalar(select(ScimGroup.id).where(ScimGroup.group_name == earlier.name)):
         raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
     scim_groups.merge_into_earlier(op.change, op.db.get_one(Provider, row.provider_id), row, earlier)

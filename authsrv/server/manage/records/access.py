@@ -22,6 +22,7 @@ from authsrv.server.core.records import last_uses
 from authsrv.server.manage.base import listing
 from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import Listing, Moment, Page, Search, View
+from authsrv.server.manage.people import groups
 from authsrv.server.tools import enforcement, rulebooks
 from authsrv.server.tools.tool_verdicts import SortedTools, ToolSorter
 
@@ -116,6 +117,11 @@ class _Review:
         ]
         self._keys = [server.key for server in self._servers]
         self._search = search
+        self._of_search = listing.containing(search, User.name, User.display_name)
+        if search.user.strip():
+            self._of_search.append(User.id == users.require(db, search.user).id)
+        if search.group.strip():
+            self._of_search.append(User.memberships.any(Membership.group_name == groups.require(db, search.group).name))
         self._examiner = reach.Examiner(db)
         self._known_since = last_uses.known_since(db)
         self._unused_before = clock.now() - UNUSED_AFTER_DAYS * 86400
@@ -154,13 +160,7 @@ class _Review:
             yield from ([one] for one in self._machines(db, key if section == _MACHINES else ""))
 
     def _users(self, db: Session, from_here: ColumnElement[bool], size: int) -> list[_Subject]:
-        search = self._search
-        query = select(User.id, User.name_key, User.created_at).where(from_here)
-        query = query.where(*listing.containing(search, User.name, User.display_name))
-        if search.user.strip():
-            query = query.where(User.id == users.require(db, search.user).id)
-        if search.group.strip():
-            query = query.where(User.memberships.any(Membership.group_name == search.group.strip().lower()))
+        query = select(User.id, User.name_key, User.created_at).where(from_here, *self._of_search)
         rows = db.execute(query.order_by(User.name_key).limit(size)).all()
         by_id = facts.read_all(db, User, among(db, User.id, [row.id for row in rows]))
         subjects = []

@@ -18,7 +18,7 @@ from authsrv.server.selfservice import account, approvals, connections, credenti
 from authsrv.server.web import failures, requests
 from authsrv.server.web.pages import render
 from authsrv.server.web.pages.factors import require_fresh_sign_in
-from authsrv.server.web.pages.sign_in import ask_to_sign_in
+from authsrv.server.web.pages.sign_in import ask_to_sign_in_as_before
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter(prefix="/account")
@@ -100,14 +100,14 @@ async def _account_page(
 @router.get("")
 async def show(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, "/account")
+        return await ask_to_sign_in_as_before(visitor, "/account")
     return await _account_page(visitor)
 
 
 @router.get("/calls")
 async def show_calls(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, "/account/calls")
+        return await ask_to_sign_in_as_before(visitor, "/account/calls")
     cursor = (requests.query(visitor.request).get("cursor") or "")[:200]
     read = visitor.instance.database.read
     calls, next_cursor = await read(own_calls.of, visitor.user, limit=_CALLS_ON_A_PAGE, cursor=cursor)

@@ -17,6 +17,7 @@ router = APIRouter(prefix="/approvals")
 
 
 async def _require_strong_enough(visitor: Visitor, approval_id: str) -> None:
+    visitor.offer_to_switch_account(f"/approvals/{approval_id}")
     is_needed = await visitor.instance.database.read(approvals.needs_second_factor, approval_id, visitor.signed_in)
     if is_needed and not (visitor.session and visitor.session.sign_in.is_strong):
         raise StepUpError(visitor.go_to_second_factor(f"/approvals/{approval_id}"))

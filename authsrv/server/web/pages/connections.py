@@ -1,7 +1,10 @@
 """The page where a user connects a service, and what the service itself comes to: our callback and document."""
 
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -10,7 +13,8 @@ from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 
-from authsrv.protocol.errors import InputError, NotFoundError
+from authsrv.protocol.errors import InputError, NotFoundError, Refusal
+from authsrv.protocol.oauth.params import Params
 from authsrv.server.accounts import sign_in_methods
 from authsrv.server.clients import lookup
 from authsrv.server.connections import links, oauth, registration, upkeep, vault
@@ -25,6 +29,7 @@ from authsrv.server.web.pages import consent, next_page, own_login, render
 from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
 
 router = APIRouter()
+_REFUSAL = "refusal"
 
 
 def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
@@ -48,6 +53,7 @@ def _page_values(db: Session, visitor: Visitor, link_id: str) -> dict[str, Any]:
 @router.get("/connect/{link_id}")
 async def show_link(visitor: AnyVisitor, link_id: str) -> Response:
     link_id = requests.id_in_link(link_id)
+    visitor.offer_to_switch_account(f"/connect/{link_id}")
     if visitor.user is None:
         app = await visitor.instance.database.read(links.app_of_owner, link_id)
         return await own_login.ask_to_sign_in_at(visitor, app, f"/connect/{link_id}")
@@ -60,6 +66,7 @@ async def decide(visitor: AnyVisitor, link_id: str) -> Response:
     """Act on the user's answer: deny, reuse their connection, store an API key, or send them to the service."""
     instance = visitor.instance
     form = await visitor.form()
+    visitor.offer_to_switch_account(f"/connect/{requests.id_in_link(link_id)}")
     values = await instance.database.read(_page_values, visitor, link_id)
     service: Service = values["link"].service
     if form.get("decision") == "deny":
@@ -112,17 +119,36 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
 
     def consume_state(db: Session) -> tuple[dict[str, str], Service]:
         service_id = db.scalar(select(Service.id).where(Service.name == name)) or ""
-        stored = redirect_state.consume(db, state, visitor.browser, service_id)
+        stored = redirect_state.find_failure(db, state, visitor.browser, service_id)
+        stored = stored or redirect_state.consume(db, state, visitor.browser, service_id)
         if next_page.PENDING_REQUEST not in stored:
             links.require(db, stored["link"], visitor.signed_in)
         return stored, db.get_one(Service, service_id)
 
     stored, service = await instance.database.write(consume_state)
+    redeem = partial(_redeem, visitor, service, stored, params)
     if next_page.PENDING_REQUEST in stored:
-        return await consent.come_back(visitor, service, stored, params)
+        return await consent.come_back(visitor, service, stored, redeem)
     render.offer_on_error(visitor.request, "Try connecting again", f"/connect/{stored['link']}")
-    credential = await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), params)
+    credential = await redeem()
     return await _complete(visitor, stored["link"], credential, stored["scope"].split())
+
+
+async def _redeem(visitor: Visitor, service: Service, stored: dict[str, str], callback: Params) -> Credential:
+    """A refusal is kept, so that a reload of its page gets the same one, with its way to try again."""
+    instance = visitor.instance
+    if _REFUSAL in stored:
+        raise Refusal(**json.loads(stored[_REFUSAL]))
+    state = callback.require("state")
+    try:
+        return await oauth.redeem(instance, service, redirect_state.RequestSecrets.of(instance.keys, state), callback)
+    except Refusal as refusal:
+        failure = stored | {
+            _REFUSAL: json.dumps({field.name: getattr(refusal, field.name) for field in fields(Refusal)})
+        }
+        network = visitor.device.source.network
+        await instance.database.write(redirect_state.keep_failure, state, visitor.browser, network, service.id, failure)
+        raise
 
 
 async def _complete(

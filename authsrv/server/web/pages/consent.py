@@ -1,15 +1,14 @@
 """Taking the user's answer at consent, and their return from a service that they had to connect."""
 
 import json
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.protocol.oauth.params import Params
-from authsrv.server.connections import oauth
-from authsrv.server.core import redirect_state
+from authsrv.server.connections.vault import Credential
 from authsrv.server.core.db.models import Service
 from authsrv.server.core.records import attempts
 from authsrv.server.oauth.authorize import connecting, consent, dispatch
@@ -41,16 +40,17 @@ async def submit_consent(visitor: AnyVisitor) -> Response:
     return await next_page.after_consent(visitor, form.require("request"), answer, form.get("then"))
 
 
-async def come_back(visitor: Visitor, service: Service, stored: dict[str, str], callback: Params) -> Response:
+async def come_back(
+    visitor: Visitor, service: Service, stored: dict[str, str], redeem: Callable[[], Awaitable[Credential]]
+) -> Response:
     """Go on from a service's callback, whose `state` has been consumed and held `stored`."""
     instance = visitor.instance
     request_id = stored[next_page.PENDING_REQUEST]
     answer = consent.ConsentAnswer(**json.loads(stored["answer"]))
     browser = next_page.browser_of(visitor)
     await instance.database.write(dispatch.require_pending, request_id, browser)
-    ticket = redirect_state.RequestSecrets.of(instance.keys, callback.require("state"))
     try:
-        credential = await oauth.redeem(instance, service, ticket, callback)
+        credential = await redeem()
     except Refusal as refusal:
         return next_page.not_connected_page(visitor, request_id, answer, service, refusal)
 

@@ -10,6 +10,8 @@ from markupsafe import Markup
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
+from authsrv import clock
+from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.server.accounts import authenticators, passkeys, sessions, sign_in_methods
 from authsrv.server.accounts.sign_in_methods import signed_out
@@ -22,6 +24,8 @@ from authsrv.server.web.pages.sign_in import ask_to_sign_in, resume_attempt
 from authsrv.server.web.pages.visitor import SESSION_COOKIE, AnyVisitor, Visitor
 
 router = APIRouter()
+_SETUP_COOKIE = "authsrv_authenticator"
+_SETUP_LIFETIME = 3600
 
 
 @dataclass(eq=False)
@@ -152,19 +156,33 @@ async def verify_code(visitor: AnyVisitor) -> Response:
     return visitor.redirect_with_session(cookie, then)
 
 
-def _totp_key(visitor: Visitor, session: BrowserSession) -> str:
-    """Derive a TOTP key from the session, so that a reload shows the same one and nothing is stored before it works."""
-    return authenticators.key_from(visitor.instance.keys.mac("authenticator", session.digest))
+def _setup_of(visitor: Visitor, session: BrowserSession) -> str:
+    """The authenticator set-up that this browser has begun, as its end time and a random value. Empty if there is none.
+
+    It is kept in a cookie, so that the key which the user has scanned outlasts a reload and a fresh sign-in.
+    """
+    setup = visitor.unseal(visitor.cookie(_SETUP_COOKIE), _setup_purpose(visitor, session), otherwise="")
+    return setup if setup and int(setup.partition(".")[0]) > clock.now() else ""
+
+
+def _setup_purpose(visitor: Visitor, session: BrowserSession) -> str:
+    return f"authenticator set-up {session.user_id} {visitor.browser}"
+
+
+def _totp_key(visitor: Visitor, setup: str) -> str:
+    """It is derived, so nothing is stored before it works."""
+    return authenticators.key_from(visitor.instance.keys.mac("authenticator", setup))
 
 
 def _authenticator_page(visitor: Visitor, session: BrowserSession, then: str, problem: str | None = None) -> Response:
     settings = visitor.instance.settings
-    key = _totp_key(visitor, session)
+    begun = _setup_of(visitor, session)
+    setup = begun or f"{int(clock.now()) + _SETUP_LIFETIME}.{secret.new_id()}"
+    key = _totp_key(visitor, setup)
     uri = authenticators.provisioning_uri(key, session.user, settings.brand_name or settings.issuer_url.host)
-    status = 400 if problem else 200
-    return visitor.page(
-        "authenticator.html", status, key=key, uri=uri, qr=_qr_code(uri), then=visitor.seal(then), problem=problem
-    )
+    values = {"key": key, "uri": uri, "qr": _qr_code(uri), "then": visitor.seal(then), "is_new_key": not begun}
+    page = visitor.page("authenticator.html", 400 if problem else 200, None, problem=problem, **values)
+    return visitor.with_cookie(page, _SETUP_COOKIE, visitor.seal(setup, _setup_purpose(visitor, session)))
 
 
 @router.get("/account/authenticator")
@@ -185,7 +203,10 @@ async def add_authenticator(visitor: AnyVisitor) -> Response:
 
     def enrol(db: Session) -> tuple[list[str], str]:
         user = sign_in_methods.recheck(db, session)
-        key = _totp_key(visitor, session)
+        setup = _setup_of(visitor, session)
+        if not setup:
+            raise InputError("the key that you were shown has expired")
+        key = _totp_key(visitor, setup)
         recovery_codes = authenticators.enrol(db, visitor.instance.keys, user, key, form.get("code") or "")
         return recovery_codes, _upgrade_session(db, visitor, session, "otp")
 
@@ -194,6 +215,7 @@ async def add_authenticator(visitor: AnyVisitor) -> Response:
     except InputError as error:
         return _authenticator_page(visitor, session, then, failures.sentence(error))
     response = visitor.page("recovery_codes.html", codes=recovery_codes, next=then)
+    visitor.with_cookie(response, _SETUP_COOKIE, "")
     return visitor.with_cookie(response, SESSION_COOKIE, cookie)
 
 

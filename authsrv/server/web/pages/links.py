@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth.params import Params
-from authsrv.server.accounts import editing, first_admin, invitations, passwords, sessions, sign_in_methods
+from authsrv.server.accounts import editing, first_admin, invitations, passwords, sessions
 from authsrv.server.core.records import events
 from authsrv.server.federation import providers
 from authsrv.server.web import failures, requests
@@ -83,10 +83,9 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
         user = invitations.require_locked(db, token)
         if password_hash:
             editing.set_password(db, events.actor(user), user, password_hash)
-        if sign_in_methods.of(db, user, passwords=visitor.instance.settings.passwords).count:
-            invitations.withdraw(db, user)
         else:
-            # The link is still their only way in, so it lasts until they add one. Only its latest use has a session.
+            # Any other way in that they have may be lost, so the link lasts until they add one or use one.
+            # Only its latest use has a session.
             sessions.end_all(db, user)
             invitations.note_use(db, token)
         return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))

@@ -82,7 +82,11 @@ async def come_back(visitor: AnyVisitor, name: str) -> Response:
     then = redeemed.then
     if then.startswith(_ASKING_FOR_CONSENT):
         then += f"&{TICKET}={redeemed.ticket}"
-    return visitor.redirect_with_session(cookie, then) if cookie else render.go_to(visitor.request, then)
+    return (
+        visitor.redirect_with_session(cookie, then, app=provider.name)
+        if cookie
+        else render.go_to(visitor.request, then)
+    )
 
 
 def _start_session(db: Session, visitor: Visitor, provider: Provider, redeemed: logins.Redeemed) -> str | None:

@@ -21,7 +21,7 @@ from authsrv.server.federation.remote import remote_server
 from authsrv.server.web import requests
 from authsrv.server.web.pages import render
 from authsrv.server.web.pages.factors import require_fresh_sign_in, retry_path
-from authsrv.server.web.pages.sign_in import ask_to_sign_in, resume_attempt
+from authsrv.server.web.pages.sign_in import Linking, ask_to_sign_in, resume_attempt
 from authsrv.server.web.pages.visitor import AnyVisitor, SignInFirstError, Visitor
 
 router = APIRouter()
@@ -145,7 +145,9 @@ async def callback(visitor: AnyVisitor, name: str) -> Response:
         cookie = await instance.database.write(_start_session, visitor, provider.name, person, "namesake" in intent)
     except joining.MayHaveAccount as refusal:
         then = _link_path(visitor, provider, intent["then"])
-        page = await ask_to_sign_in(visitor, then, refusal=refusal, linking=provider, start_again=intent["then"])
+        may_be_namesake = isinstance(refusal, joining.NameTaken)
+        linking = Linking(provider.name, provider.label, refusal.description, intent["then"], may_be_namesake)
+        page = await ask_to_sign_in(visitor, then, refusal=refusal, linking=linking)
         return visitor.choosing_account_next(page)
     except Refusal as refusal:
         return visitor.choosing_account_next(render.error_page(visitor.request, refusal))
@@ -244,6 +246,8 @@ async def _show_test(visitor: Visitor, provider: Provider, person: Profile) -> R
         "admin/provider-test.html",
         section="providers",
         done="",
+        server=None,
+        here=None,
         may_change=visitor.signed_in.role == "admin",
         provider=provider,
         person=person,

@@ -37,6 +37,7 @@ HEADERS = {
 INTERRUPTED = "interrupted"
 """The query parameter that makes a page say that a form was dropped for a fresh sign-in."""
 _NEXT_STEP = "authsrv.next_step"
+_SWITCH_ACCOUNT = "authsrv.switch_account"
 _TITLES_BY_STATUS = {
     403: "That is not allowed",
     404: "Page not found",
@@ -248,6 +249,11 @@ def offer_on_error(request: Request, label: str, path: str) -> None:
     request.scope[_NEXT_STEP] = (label, path)
 
 
+def offer_switching(request: Request, path: str) -> None:
+    """Choose where the error page's Switch account leads."""
+    request.scope[_SWITCH_ACCOUNT] = path
+
+
 def offer_nothing_on_error(request: Request) -> None:
     """For someone who has no account on our start page."""
     request.scope[_NEXT_STEP] = ("", "")
@@ -256,8 +262,8 @@ def offer_nothing_on_error(request: Request) -> None:
 def _next_step(request: Request, refusal: Refusal) -> tuple[str, str]:
     """Return the label and path of the link that leads on from an error."""
     if refusal.reason in ("another user's connection link", "not the approver"):
-        return "Switch account", "/logout"
+        return "Switch account", request.scope.get(_SWITCH_ACCOUNT, "/logout")
     if refusal.reason == "signed out":
-        return "Sign in", "/sign-in"
+        return "Sign in", "/"
     offered: tuple[str, str] = request.scope.get(_NEXT_STEP, ("Go to the start page", "/"))
     return offered

@@ -11,7 +11,7 @@ from authsrv.server.resources import portal
 from authsrv.server.selfservice import approvals
 from authsrv.server.tools import recording
 from authsrv.server.web import requests
-from authsrv.server.web.pages.sign_in import ask_to_sign_in
+from authsrv.server.web.pages.sign_in import ask_to_sign_in_as_before
 from authsrv.server.web.pages.visitor import AnyVisitor
 
 router = APIRouter()
@@ -21,7 +21,7 @@ _PAGE_SIZE = 50
 @router.get("/servers")
 async def show(visitor: AnyVisitor) -> Response:
     if visitor.user is None:
-        return await ask_to_sign_in(visitor, "/servers")
+        return await ask_to_sign_in_as_before(visitor, "/servers")
     query = requests.query(visitor.request)
     words = text.clean(query.get("q") or "")
     read = visitor.instance.database.read

@@ -1,6 +1,8 @@
 """Signing in by password or passkey, and signing out."""
 
+import json
 from collections.abc import Awaitable
+from dataclasses import asdict, dataclass
 from urllib.parse import urlencode
 
 from fastapi import APIRouter
@@ -19,9 +21,22 @@ from authsrv.server.oauth import openid
 from authsrv.server.oauth.authorize import authorization
 from authsrv.server.web import failures, requests
 from authsrv.server.web.pages import render
-from authsrv.server.web.pages.visitor import AnyVisitor, Visitor
+from authsrv.server.web.pages.visitor import APP_COOKIE, AnyVisitor, Visitor
 
 router = APIRouter()
+_LINKING = "linking"
+
+
+@dataclass(frozen=True)
+class Linking:
+    """Why a person who has come from a provider must first sign in another way. The form carries it through retries."""
+
+    provider_name: str
+    provider_label: str
+    explanation: str
+    start_again: str
+    """The path that they were on the way to."""
+    may_be_namesake: bool
 
 
 async def ask_to_sign_in(
@@ -32,15 +47,12 @@ async def ask_to_sign_in(
     reauthenticate: bool = False,
     username: str = "",
     refusal: Refusal | None = None,
-    linking: Provider | None = None,
-    start_again: str = "/",
+    linking: Linking | None = None,
 ) -> Response:
     """Show the sign-in page, which leads to the path `then`. `app` is the name of the client that is asking.
 
     With `reauthenticate`, the page tells a user who is already signed in to sign in again. This never redirects to an
     identity provider by itself: the user must press the provider's button, on a page that names the app.
-    `linking` is a provider that the person has come from, and can use only once they have signed in another way.
-    The page then also links to the path `start_again`.
     """
     if visitor.partial_session and not reauthenticate and not refusal:
         return visitor.go_to_second_factor(then)
@@ -55,11 +67,11 @@ async def ask_to_sign_in(
         app=app,
         again=reauthenticate,
         username=text.clean(username),
-        problem=refusal.description if refusal else None,
-        providers=[provider for provider in offered if linking is None or provider.id != linking.id],
+        problem=refusal.description if refusal and not isinstance(refusal, joining.MayHaveAccount) else None,
+        providers=[provider for provider in offered if linking is None or provider.name != linking.provider_name],
         linking=linking,
-        start_again=start_again,
-        as_namesake=visitor.seal(start_again) if isinstance(refusal, joining.NameTaken) else None,
+        sealed_linking=visitor.seal(json.dumps(asdict(linking)), _LINKING) if linking else None,
+        as_namesake=visitor.seal(linking.start_again) if linking and linking.may_be_namesake else None,
         is_new=needs_setup,
         passkey=passkeys.can_be_used(instance.settings) and passkeys.request_options(instance, visitor.browser),
     )
@@ -79,27 +91,58 @@ def resume_attempt(then: str, stage: str = "sign-in") -> bool:
     return in_attempt
 
 
-async def _finish_sign_in(
-    visitor: Visitor, then: str, method: str, starting_session: Awaitable[str], username: str = ""
-) -> Response:
-    """Await the new session's cookie and go to `then`. If the sign-in is refused, show the form again."""
+async def _finish_sign_in(visitor: Visitor, form: Params, method: str, starting_session: Awaitable[str]) -> Response:
+    """Await the new session's cookie, and go where the form says. If the sign-in is refused, show the form again."""
+    then = visitor.unseal(form.get("then"))
     in_attempt = resume_attempt(then)
     try:
         cookie = await starting_session
     except Refusal as refusal:
-        reauthenticate = visitor.any_session is not None
-        return await ask_to_sign_in(visitor, then, reauthenticate=reauthenticate, username=username, refusal=refusal)
+        linking = visitor.unseal(form.get("linking"), _LINKING, otherwise="")
+        return await ask_to_sign_in(
+            visitor,
+            then,
+            reauthenticate=visitor.any_session is not None,
+            username=form.get("username") or "",
+            refusal=refusal,
+            linking=Linking(**json.loads(linking)) if linking else None,
+        )
     if in_attempt:
         attempts.passed("sign-in", f"by {method}, from {visitor.device.source.address}")
     return visitor.redirect_with_session(cookie, then)
 
 
+async def _app_of_last_session(visitor: Visitor) -> Provider | None:
+    name = visitor.cookie(APP_COOKIE)
+    if not name or visitor.any_session:
+        return None
+    its_own_login = select(Provider).where(Provider.name == text.clean(name), Provider.login_url != "")
+    return await visitor.instance.database.read(lambda db: db.scalar(its_own_login))
+
+
+async def ask_to_sign_in_as_before(visitor: Visitor, then: str) -> Response:
+    """For the pages that an app's users have too. They cannot use our form, and go to the app's login."""
+    app = await _app_of_last_session(visitor)
+    if app is None:
+        return await ask_to_sign_in(visitor, then)
+    # Someone who has just signed out is most likely still signed in at the app, which would send them straight back.
+    if visitor.chooses_account or then == "/":
+        return visitor.page("sign_in_at_app.html", app=app)
+    return render.go_to(visitor.request, f"/providers/{app.name}/account")
+
+
+def _go_to_start_page(visitor: Visitor, user: User) -> Response:
+    return render.go_to(visitor.request, "/admin" if user.role == "admin" else "/servers")
+
+
 @router.get("/")
-@router.get("/sign-in")
 async def home(visitor: AnyVisitor) -> Response:
-    if visitor.user is None:
-        return await ask_to_sign_in(visitor, "/")
-    return render.go_to(visitor.request, "/admin" if visitor.user.role == "admin" else "/servers")
+    return _go_to_start_page(visitor, visitor.user) if visitor.user else await ask_to_sign_in_as_before(visitor, "/")
+
+
+@router.get("/sign-in")
+async def sign_in_form(visitor: AnyVisitor) -> Response:
+    return _go_to_start_page(visitor, visitor.user) if visitor.user else await ask_to_sign_in(visitor, "/")
 
 
 @router.post("/sign-in")
@@ -107,21 +150,19 @@ async def sign_in(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
     name = form.get("username") or ""
     password = form.get("password") or ""
-    then = visitor.unseal(form.get("then"))
     starting_session = sessions.sign_in(visitor.instance, name, password, visitor.device)
-    return await _finish_sign_in(visitor, then, "password", starting_session, name)
+    return await _finish_sign_in(visitor, form, "password", starting_session)
 
 
 @router.post("/sign-in/passkey")
 async def sign_in_by_passkey(visitor: AnyVisitor) -> Response:
     form = await visitor.form(signed_in=False)
-    then = visitor.unseal(form.get("then"))
 
     def start_session(db: Session) -> str:
         user, how = passkeys.verify(db, visitor.instance, visitor.browser, form.get("credential") or "")
         return sessions.start(db, user, visitor.device, how)
 
-    return await _finish_sign_in(visitor, then, "passkey", visitor.instance.database.write(start_session))
+    return await _finish_sign_in(visitor, form, "passkey", visitor.instance.database.write(start_session))
 
 
 async def _end_session(visitor: Visitor) -> None:
@@ -146,6 +187,10 @@ async def log_out(visitor: AnyVisitor) -> Response:
     session = visitor.any_session
     params = requests.query(visitor.request)
     attempts.about(stage="logout")
+    if for_other_account := visitor.unseal(params.get("then"), otherwise=""):  # From our own Switch account.
+        if session is None:
+            return render.go_to(visitor.request, for_other_account)
+        return visitor.page("switch_account.html", name=session.user.name, then=params.get("then"))
     logout = await instance.database.read(openid.check_logout, instance, params, session)
     if session and not logout.proven:
         kept = {

@@ -27,6 +27,8 @@ BROWSER_COOKIE = "authsrv_browser"
 SESSION_COOKIE = "authsrv_session"
 CHOOSE_COOKIE = "authsrv_choose"
 """Set while the person at this browser may want another account than the one that their identity provider has open."""
+APP_COOKIE = "authsrv_app"
+"""The name of the app at whose own login this browser's last session began."""
 _MAC_LENGTH = 43  # An HMAC-SHA256 in base64url.
 
 
@@ -97,6 +99,9 @@ class Visitor:
         lifetime = sessions.LIFETIME if value else 0
         response.set_cookie(name, value, lifetime, secure=name.startswith("__Host-"), httponly=True, samesite="lax")
         return response
+
+    def cookie(self, name: str) -> str:
+        return self.request.cookies.get(_cookie_name(self.instance, name), "")
 
     async def form(self, *, signed_in: bool = True, limit: int = requests.MAX_BODY, once: bool = True) -> Params:
         """Read a posted form, and refuse it unless its origin and CSRF token show that it came from our page.
@@ -185,20 +190,29 @@ class Visitor:
                 status=403,
             )
 
-    def redirect_with_session(self, cookie: str, then: str) -> Response:
-        """Set the session cookie, or delete it if `cookie` is empty, and redirect to the path `then`."""
+    def redirect_with_session(self, cookie: str, then: str, *, app: str = "") -> Response:
+        """Set the session cookie, or delete it if `cookie` is empty, and redirect to the path `then`.
+
+        `app` is the name of the app at which the user has signed in, if it has its own login.
+        """
         response = self.with_cookie(render.go_to(self.request, then), SESSION_COOKIE, cookie)
         if not cookie:
             return self.choosing_account_next(response)
+        if app != self.cookie(APP_COOKIE):
+            self.with_cookie(response, APP_COOKIE, app)
         return self.with_cookie(response, CHOOSE_COOKIE, "") if self.chooses_account else response
 
     @property
     def chooses_account(self) -> bool:
-        return _cookie_name(self.instance, CHOOSE_COOKIE) in self.request.cookies
+        return bool(self.cookie(CHOOSE_COOKIE))
 
     def choosing_account_next(self, response: Response) -> Response:
         """Have the next sign-in at an identity provider ask which account to use."""
         return self.with_cookie(response, CHOOSE_COOKIE, "yes")
+
+    def offer_to_switch_account(self, then: str) -> None:
+        """Should this request be refused for being another account's, lead back to the path `then` with that one."""
+        render.offer_switching(self.request, f"/logout?{urlencode({'then': self.seal(then)})}")
 
     def go_to_second_factor(self, then: str) -> Response:
         query = urlencode({"then": self.seal(then)})

@@ -1,0 +1,1 @@
+from tests.tools.conftest import intern, learned, server, token  # noqa: F401

@@ -1,0 +1,150 @@
+"""The events that tell an operator that something needs them."""
+
+import json
+
+import pytest
+
+from authsrv import clock
+from authsrv.protocol.mcp.health import ServerState
+from authsrv.server.core.db.models import Delivery
+from authsrv.server.core.records import alerts
+from authsrv.server.jobs import schedule, server_alerts, webhooks
+from authsrv.server.tools import call_alerts, enforcement, health
+from tests.support.approvals import Agent, decide
+from tests.support.console import post
+from tests.support.guarded import bearer
+from tests.support.tools import ToolServer, add_rule
+from tests.support.world import RESOURCE
+
+URL = "https://hooks.test/a"
+pytestmark = pytest.mark.sql
+
+
+async def listen(world, *events):
+    """Add a webhook. The function returns the messages that it has been sent since the last time."""
+    world.hosts.serve(URL, b"", 204)
+    await post(world.api(), "webhooks", url=URL, events=events)
+    started_at = clock.now()
+
+    async def received():
+        world.hosts.requests.clear()
+        await schedule.send_alerts(world.instance, started_at)
+        while world.rows(Delivery):
+            await webhooks.deliver_due(world.instance)
+        return [json.loads(request.content) for request in world.hosts.requests]
+
+    return received
+
+
+async def test_a_wild_agent_sends_one_message_and_the_next_counts_the_rest(world, learned, token, client, alice, time):
+    received = await listen(world, "call.*")
+    rule = add_rule(world, "*", per_minute=1)
+
+    async def run_wild(token, calls):
+        for number in range(calls):
+            await learned.runs(token, f"tool_{number}")
+            if number % 40 == 0:
+                await learned.settle()
+        await learned.settle()
+
+    await learned.settle()
+    await run_wild(token, 101)
+    [first] = await received()
+    time.advance(alerts.QUIET_FOR + 1)
+    await run_wild((await client.connect(alice))["access_token"], 2)
+    [second] = await received()
+
+    assert (first["type"], first["data"]["caller"], first["data"]["rule"]) == ("call.limited", "alice", rule)
+    assert "limit * to 1 a minute" in first["text"]
+    assert first["data"]["count"] + second["data"]["merged"] == 100
+
+
+async def test_a_crowd_at_its_limits_shares_a_message(world, learned, client, monkeypatch):
+    monkeypatch.setattr(call_alerts, "MAX_CALLERS", 2)
+    received = await listen(world, "call.limited")
+    add_rule(world, "*", per_minute=1)
+    await learned.settle()
+
+    for name in "abcde":
+        token = (await client.connect(world.add_user(name)))["access_token"]
+        assert [await learned.runs(token, "read_note") for _ in range(2)] == [True, False]
+        await learned.settle()
+
+    assert sorted(message["data"]["caller"] for message in await received()) == ["a", "b", "c"]
+
+
+async def test_a_server_that_flaps_is_announced_once_and_again_if_it_stays_down(world, api, time):
+    world.hosts.fail("https://up.test/mcp")
+    url = (await post(api, "resources", url="wiki", upstream="https://up.test/mcp"))["id"]
+    received = await listen(world, "server.*")
+
+    async def after(state):
+        await world.instance.database.write(health.store_report, "worker", "", {url: ServerState(state, why="Down.")})
+        return [(message["type"], message["data"]["short_name"]) for message in await received()]
+
+    assert await after("ready") == []
+    assert await after("failing") == [("server.failing", "wiki")]
+    assert await after("failing") == []
+    assert await after("ready") == [("server.recovered", "wiki")]
+    assert [await after(state) for state in ("failing", "ready", "failing")] == [[], [], []]
+    time.advance(server_alerts.FLAPPING_WITHIN + 1)
+    assert await after("failing") == [("server.failing", "wiki")]
+
+
+async def test_a_silent_guard_is_announced_but_not_just_after_our_own_start(world, learned, time):
+    time.advance(enforcement.SILENT_AFTER + 1)
+    await learned.guard.aclose()
+    received = await listen(world)
+    assert await received() == []
+
+    time.advance(enforcement.SILENT_AFTER + 1)
+    [message] = await received()
+    assert (message["type"], message["data"]["resource"]) == ("server.failing", RESOURCE)
+
+
+async def test_a_decision_is_announced_without_the_arguments(world, learned, token, alice):
+    received = await listen(world, "approval.decided")
+    add_rule(world, "delete_note", "ask")
+    await learned.settle()
+    link = await Agent(learned, token).asks(arguments={"text": "my diary"})
+
+    await decide(alice, link, "deny")
+
+    [message] = await received()
+    assert [message["data"][name] for name in ("decision", "decided_by", "url")] == ["denied", "alice", link]
+    assert "diary" not in json.dumps(message)
+
+
+async def test_dropped_calls_are_announced_once(world):
+    received = await listen(world, "log.dropped")
+    for first in (0, 7):
+        batch = {"sender": "a" * 24, "first": first, "sent_at": 0, "dropped": 7, "dropped_by": {"ivan": 7}, "calls": []}
+        assert (await world.http.post("/calls", json=batch, headers=bearer(world.resource_secret))).status_code == 200
+
+    [message] = await received()
+    assert (message["data"]["count"], message["data"]["users"]) == (7, ["ivan"])
+
+
+async def test_a_full_log_is_announced_once(start):
+    world = await start(call_max_rows=2)
+    received = await listen(world, "log.dropped")
+    server = ToolServer(world)
+    token = (await (await world.register()).connect(world.person("alice")))["access_token"]
+
+    async def overflow():
+        for _ in range(4):
+            await server.runs(token, "read_note")
+        await server.settle()
+        return await received()
+
+    assert ["AUTHSRV_CALL_MAX_ROWS" in message["text"] for message in await overflow()] == [True]
+    assert await overflow() == []
+
+
+def test_a_filter_that_matches_no_event_is_refused_and_can_be_lifted(cli):
+    assert "Did you mean server.failing?" in cli.fails("webhook", "add", URL, "--event", "server.failed")
+    added = cli("webhook", "add", URL, "--event", " Server.* ", "--event", "tool.new,log.dropped", "--json")
+    assert cli("webhook", "list", "--json")[0]["events"] == ["log.dropped", "server.*", "tool.new"]
+
+    cli("webhook", "set", added["id"], "--event", "")
+    assert cli("webhook", "list", "--json")[0]["events"] == []
