@@ -46,10 +46,10 @@ def _check(provider: Provider, sent: schemas.UserResource, *, is_leaver: bool = 
         raise InvalidValueException(detail=f"A user's attributes may take {MAX_ATTRIBUTE_BYTES // 1024} KiB at most.")
     name = (text.clean if is_leaver else users.check_name)(sent.user_name or "")
     best_first = sorted(sent.emails or (), key=lambda email: (not email.primary, email.type != "work"))
-    if best_first and best_first[0].primary and not is_leaver:
-        users.check_email(best_first[0].value)
     # Directories list much else among the other addresses, such as X500: and SIP: values.
     addresses = [(address, email.type) for email in best_first if (address := profile.usable_email(email.value))]
+    if best_first and (best_first[0].primary or not addresses) and not is_leaver:
+        users.check_email(best_first[0].value)
     email = next((address for address, kind in addresses if kind != "home"), None)  # Users type those in themselves.
     if email is None and profile.domain_of(name) in provider.join_domains:
         email = profile.usable_email(name)
