@@ -33,8 +33,8 @@ async def test_the_tools_tab_says_who_may_call_each_tool(world, root, learned):
 
     text = (await root.open("/admin/servers/notes/tools")).text
 
-    assert "add_note write allow unless a rule here applies deny class:write for interns" in text
-    assert "delete_note destructive ask unless a rule here applies" in text
+    assert "add_note write allow unless these rules say otherwise deny class:write for interns" in text
+    assert "delete_note destructive ask unless these rules say otherwise" in text
     assert "read_note read allow for everyone" in text
 
 

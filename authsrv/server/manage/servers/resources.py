@@ -47,7 +47,7 @@ from authsrv.server.tools import health, rulebooks
 
 @dataclass(frozen=True, config=STRICT)
 class ByUrl:
-    url: Annotated[str, target("Resource"), Flag(help="Its URL or short name.", metavar="RESOURCE")]
+    url: Annotated[str, target("MCP server"), Flag(help="Its URL or short name.", metavar="RESOURCE")]
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -37,7 +37,7 @@ def _number_or_none(given: object) -> object:
 class NewToolRule:
     url: Annotated[
         str,
-        ask("Resource"),
+        ask("MCP server"),
         Flag(help="Its URL or short name, or all.", metavar="RESOURCE"),
         Form(picks="resources or all"),
     ]

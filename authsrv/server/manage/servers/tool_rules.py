@@ -38,7 +38,7 @@ from authsrv.server.tools.argument_notes import ArgumentNotes
 
 @dataclass(frozen=True, config=STRICT)
 class ToolRuleChange(NewToolRule):
-    url: Annotated[str, target("Resource"), Flag(omitted=True)]
+    url: Annotated[str, target("MCP server"), Flag(omitted=True)]
     id: Annotated[str, target("Id")] = field(kw_only=True)
 
 

@@ -33,7 +33,7 @@ from authsrv.server.tools import definitions, enforcement, rulebooks
 
 @dataclass(frozen=True, config=STRICT)
 class ByTool:
-    url: Annotated[str, target("Resource")]
+    url: Annotated[str, target("MCP server")]
     name: Annotated[str, target("Tool")]
 
 
@@ -55,7 +55,7 @@ class ToolAcceptance(ByTool):
 
 @dataclass(frozen=True, config=STRICT)
 class ToolsAcceptance:
-    url: Annotated[str, target("Resource")]
+    url: Annotated[str, target("MCP server")]
     names: Annotated[Sequence[str], ask("Tools"), Flag(help="Their names.")]
     version: Annotated[str, target("Version of the definitions"), Flag(omitted=True)] = ""
 
@@ -71,7 +71,7 @@ class NewToolClass(ByTool):
 
 @dataclass(frozen=True, config=STRICT)
 class NewToolDefault:
-    url: Annotated[str, target("Resource")]
+    url: Annotated[str, target("MCP server")]
     verdict: Annotated[
         str,
         Field(title="For calls that no rule matches", examples=list(tool_rules.VERDICTS)),

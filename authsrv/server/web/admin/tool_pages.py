@@ -50,7 +50,7 @@ def who_may_call(db: Session, resource: Resource, listed: list[ToolView]) -> dic
     """By each tool's name."""
     judge = Judge(rulebooks.load(db, resource))
     rules: dict[str, list[ToolRule]] = {tool.name: [] for tool in listed}
-    for rule in judge.rulebook.rules:
+    for rule in sorted(judge.rulebook.rules, key=lambda rule: rule.verdict is None):
         for name in rules.keys() & judge.tools_matched_by(rule):
             rules[name].append(rule)
     anyone = Asker(frozenset(), "")
