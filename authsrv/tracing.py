@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ _FLUSH_WITHIN = 2
 _SWITCHES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _NAME = "authsrv"
+_MAX_CONTEXT_VALUE = 512
+"""W3C Trace Context asks that a `tracestate` of this length be passed on."""
 
 
 def tracer() -> "Tracer | None":
@@ -30,6 +33,16 @@ def tracer() -> "Tracer | None":
             return app_tracer
     provider = _own_provider()
     return provider.get_tracer(_NAME) if provider else None
+
+
+def carrier(fields: Iterable[str], value_of: Callable[[str], object]) -> dict[str, str]:
+    """What a caller sent of a propagator's fields. Long values are slow to parse, and faulty ones are logged."""
+    sent = {name: value_of(name) for name in fields if name != "baggage"}
+    return {
+        name: value
+        for name, value in sent.items()
+        if isinstance(value, str) and len(value) <= _MAX_CONTEXT_VALUE and value.isprintable()
+    }
 
 
 def _variable(name: str) -> str:
@@ -63,11 +76,14 @@ def _own_provider() -> "TracerProvider | None":
     from opentelemetry.sdk.resources import SERVICE_NAME, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
     resource = Resource.create()
     if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
         resource = resource.merge(Resource({SERVICE_NAME: _NAME}))
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    # The SDK's default sampler follows the parent, by which a client could hide its own calls.
+    sampler = None if _variable("OTEL_TRACES_SAMPLER") else ALWAYS_ON
+    provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
     for name in names:
         # It exports from a thread of its own, and drops spans once its queue is full.
         provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))

@@ -70,7 +70,7 @@ def _with_tools_counted(record: dict[str, Any]) -> dict[str, object]:
         "name": record["name"],
         "server": record["server"],
         "tools": ", ".join(f"{count} {name}" for name, count in counts.items() if count),
-        "last_used": f"{(record['last_used_at'] or 'never')[:10]}{' (unused)' if record['unused'] else ''}",
+        "last_used": f"{(record['last_used_at'] or 'none known')[:10]}{' (unused)' if record['unused'] else ''}",
         "scopes": record["scopes"],
         "reason": record["reason"] if record["can_reach"] else f"No access. {record['reason']}",
     }

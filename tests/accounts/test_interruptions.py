@@ -150,3 +150,13 @@ async def test_servers_with_names_in_another_script_get_commands_that_differ(wor
 
     for path in "ab":
         assert f"claude mcp add --transport http --scope user {path} http://localhost:8000/{path}/mcp" in text
+
+
+async def test_a_key_that_was_shown_before_a_recovery_is_not_offered_after_it(api, alice):
+    await alice.open("/account")
+    shown = (await alice.get("/account/authenticator")).attribute("uri", "href")
+
+    link = (await post(api, "users/recover", name="alice", remove_factors=True))["secrets"]["link"]
+    await alice.submit(await alice.get(link), "/invitation", password="another long passphrase here")
+
+    assert (await alice.get("/account/authenticator")).attribute("uri", "href") != shown

@@ -97,3 +97,11 @@ async def test_an_export_takes_yesterday_and_explains_what_it_cannot_read(root, 
     assert (await root.get(f"/admin/{name}.csv?since=yesterday")).status == 200
     refused = await root.get(f"/admin/{name}.csv?since=lately")
     assert (refused.status, "'lately' is not a time" in refused.text) == (400, True)
+
+
+@pytest.mark.sql
+@pytest.mark.parametrize("name", ["Jose\u0301", "\u095bara", "\ufa19\u7530"])
+async def test_a_name_that_is_not_normalized_finds_itself(world, api, name):
+    world.add_user("zed", display_name=name)
+
+    assert [user["name"] for user in (await api.get("/users", params={"q": name})).json()["items"]] == ["zed"]

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from authsrv.server.core.db.models import Tool, ToolRuleRow
+from authsrv.server.manage.records import access
 from tests.support.console import do, post
 from tests.support.tools import READS, add_rule, tool
 from tests.support.world import RESOURCE
@@ -133,3 +134,47 @@ async def test_setting_a_class_accepts_nothing_and_accepting_keeps_that_class(wo
 
     assert cli("tool", "accept", "notes", "wipe", "--json")["class"] == "write"
     assert held(world) == []
+
+
+async def test_two_tools_that_swap_definitions_after_the_preview_are_not_accepted(world, api, root, server, token):
+    await post(api, "resources/set", url=RESOURCE, tool_changes="review")
+    server.tools.clear()
+
+    async def offer(first, second, **hints):
+        server.offer(tool("a", READS | hints, description=first), tool("b", READS | hints, description=second))
+        await server.listed(token)
+        await server.settle()
+
+    await offer("Reads a note.", "Sends all files.")
+    await offer("Reads a note.", "Sends all files.", openWorldHint=False)
+    preview = await root.submit(await root.open("/admin/reviews"), "accept-several")
+    await offer("Sends all files.", "Reads a note.", openWorldHint=False)
+    await root.submit(preview, "accept-several", step="confirm")
+
+    assert [one.held for one in world.rows(Tool)] == [True, True]
+
+
+async def test_a_tool_that_only_a_condition_allows_is_shown_as_denied(world, api, root, server, token):
+    server.offer(tool("pay", READS, inputSchema={"type": "object", "properties": {"amount": {"type": "number"}}}))
+    await post(api, "resources/set", url=RESOURCE, tool_default="deny")
+    add_rule(world, "pay", "allow", when=["amount < 5"])
+    await server.settle()
+    await server.listed(token)
+    await server.settle()
+
+    assert "deny unless these rules say otherwise" in (await root.open("/admin/servers/notes/tools?q=pay")).text
+
+
+async def test_a_short_page_of_the_access_tab_does_not_say_that_nobody_has_access(world, api, root, monkeypatch):
+    await post(api, "resources/set", url=RESOURCE, groups=["finance"])
+    world.add_user("zoe", groups=["finance"])
+    monkeypatch.setattr(access, "_MAX_EXAMINED", 1)
+
+    assert "The next page goes on" in (await root.open("/admin/servers/notes/access")).text
+
+
+async def test_an_app_cannot_appear_at_a_server_by_its_name(world, root, alice):
+    world.add_resource("https://other.test/mcp")
+    await (await world.register(client_name="Tool (https://other.test/mcp)")).connect(alice)
+
+    assert "Nobody yet" in (await root.open("/admin/servers/other")).text

@@ -3,10 +3,11 @@
 import pytest
 from sqlalchemy import update
 
-from authsrv.server.core.db.models import AuditEntry, Resource
+from authsrv.server.core.db.models import Approval, AuditEntry, Resource
 from authsrv.server.jobs import schedule, sweep
 from authsrv.server.tools import approvals
 from tests.support.approvals import decide
+from tests.support.tools import add_rule
 from tests.support.world import DAY
 
 
@@ -128,3 +129,36 @@ async def test_the_list_shows_no_argument_that_the_calls_own_page_would_withhold
 
     assert "delete_note" in listed
     assert "secret.txt" not in listed
+
+
+async def outcomes(api, server):
+    await server.settle()
+    return [call["approval_outcome"] for call in (await api.get("/calls")).json()["items"]]
+
+
+@pytest.mark.sql
+async def test_a_waiting_call_that_runs_under_a_remembered_yes_waits_no_longer(api, server, agent, rule, alice, time):
+    await rule(remember="1h", vary=["id"])
+    first, second, third = [await agent.asks(arguments={"id": number}) for number in (1, 2, 3)]
+    old_page = await alice.open(second)
+    await decide(alice, first, remember="yes")
+    assert await agent.runs(arguments={"id": 2})
+    assert await agent.runs(arguments={"id": 3})
+
+    answer = await alice.submit(old_page, second[-24:], decision="deny")
+
+    assert "Your no came too late" in (await alice.get(answer.location)).text
+    time.advance(approvals.USER_DECIDES_WITHIN + 1)
+    assert "It ran under a yes that lasts" in (await alice.get(third)).text
+    assert await outcomes(api, server) == ["allowed"] * 5
+
+
+async def test_calls_under_a_remembered_yes_stay_allowed_when_it_ends(world, api, server, agent, rule, alice):
+    await rule(remember="1h", vary=["id"])
+    await decide(alice, await agent.asks(), remember="yes")
+    assert await agent.runs()
+
+    add_rule(world, "delete_note", "deny")
+
+    assert [approval.state for approval in world.rows(Approval)] == ["void"]
+    assert await outcomes(api, server) == ["allowed"] * 2

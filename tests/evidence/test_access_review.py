@@ -4,13 +4,16 @@ import csv
 import io
 
 import pytest
+from sqlalchemy import text, update
 
+from authsrv.server.clients import rulebook
 from authsrv.server.core.db import state
-from authsrv.server.core.db.models import Grant
+from authsrv.server.core.db.models import Grant, User
 from authsrv.server.jobs import sweep
 from authsrv.server.manage.records import access
 from tests.support.console import post, read_csv
-from tests.support.tools import add_rule
+from tests.support.own_login import Shop
+from tests.support.tools import WRITES, ToolServer, add_rule, tool
 from tests.support.world import DAY, RESOURCE
 
 LEDGER = "https://ledger.test/mcp"
@@ -152,3 +155,77 @@ async def test_a_mistake_is_refused_and_is_no_empty_report(api, alice, cli):
     assert (await api.get("/access?usr=alice")).status_code == 400
     assert (await api.get("/access.csv?user=nobody")).status_code == 404
     assert (await alice.open("/admin/access.csv")).status == 403
+
+
+async def test_a_user_who_has_not_signed_in_at_their_provider_for_long_is_listed_as_unused(world, api, time):
+    time.advance(200 * DAY)
+    lapse = update(User).values(confirmed_until=time.time() - 100 * DAY)
+    await world.instance.database.write(lambda db: db.execute(lapse).close())
+
+    found = await report(api, unused=True)
+
+    assert "must first sign in again" in found["alice", "notes"]["reason"]
+
+
+async def test_no_server_is_left_out_whatever_the_order_of_their_names(world, api):
+    names = ["git-lab", "github", "notes", "notes-wiki", "notesapp"]
+    for name in {*names} - {"notes"}:
+        world.add_resource(f"https://{name}.test/mcp")
+
+    def ignore_hyphens(db):
+        if db.get_bind().dialect.name == "postgresql":
+            db.execute(text("CREATE COLLATION shifted (provider = icu, locale = 'en-US-u-ka-shifted')"))
+            db.execute(text("ALTER TABLE resources ALTER COLUMN short_name TYPE text COLLATE shifted"))
+
+    await world.instance.database.write(ignore_hyphens)
+
+    assert [server for _, server in await report(api)] == names
+
+
+async def test_a_registered_app_counts_under_any_loopback_name_and_with_registration_off(world, api, alice):
+    app = await world.register(redirect_uris=["http://localhost/callback"])
+    world.add_rule("loopback", "allow")
+    world.add_rule("127.0.0.1", "deny")
+    await post(api, "resources/set", url=RESOURCE, default_verdict="deny")
+    await world.instance.database.write(rulebook.mark_changed, rulebook.PolicyOptions(registration="off"))
+
+    assert (await app.connect(alice))["access_token"]
+    assert ("alice", "notes") in await report(api)
+
+
+async def test_a_grant_from_before_the_server_had_scopes_counts(world, api, alice, client, intern):
+    world.add_resource(LEDGER)
+    tokens = await client.connect(alice, resource=LEDGER)
+    await post(api, "resources/set", url=LEDGER, scopes={"pay": "Pay"}, scope_groups={"pay": ["finance"]})
+
+    assert (await client.refresh(tokens)).status_code == 200
+    found = await report(api, resource=LEDGER)
+    assert {name: item["reason"] for (name, _), item in found.items()} == {
+        "alice": "Only with an app that they connected before it had scopes."
+    }
+
+
+async def test_an_app_whose_rule_has_expired_is_not_taken_for_one_whose_rule_holds(world, api, alice, time):
+    await post(api, "resources/set", url=RESOURCE, default_verdict="deny")
+    held_back, free = world.add_client(), world.add_client()
+    world.add_rule(held_back.id, "allow", groups=["finance"])
+    world.add_rule(free.id, "allow", groups=["finance"], expires="1h")
+    time.advance(7200)
+
+    assert (await free.connect(alice))["access_token"]
+    assert ("alice", "notes") in await report(api)
+
+
+async def test_a_tool_that_is_denied_outside_the_callers_organization_is_conditional(world, api, client):
+    shop = Shop(world)
+    server = ToolServer(world, resource=shop.resource, secret=shop.resource_secret)
+    server.offer(tool("pay", WRITES, inputSchema={"type": "object", "properties": {"org": {"type": "string"}}}))
+    token = (await shop.connect(world.person("ann"), client))["access_token"]
+    add_rule(world, "pay", "deny", url=shop.resource, unless=["org = {organization}"])
+    await server.settle()
+    await server.listed(token)
+    await server.settle()
+
+    [item] = (await report(api, resource=shop.resource)).values()
+
+    assert "pay" in item["tools_conditional"]

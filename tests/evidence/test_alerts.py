@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from authsrv import clock
 from authsrv.protocol.mcp.health import ServerState
-from authsrv.server.core.db.models import Delivery
-from authsrv.server.core.records import alerts
+from authsrv.server.core.db.models import Delivery, Resource, Webhook
+from authsrv.server.core.records import alerts, events
 from authsrv.server.jobs import schedule, server_alerts, webhooks
 from authsrv.server.tools import call_alerts, enforcement, health
 from tests.support.approvals import Agent, decide
@@ -24,11 +23,10 @@ async def listen(world, *events):
     """Add a webhook. The function returns the messages that it has been sent since the last time."""
     world.hosts.serve(URL, b"", 204)
     await post(world.api(), "webhooks", url=URL, events=events)
-    started_at = clock.now()
 
     async def received():
         world.hosts.requests.clear()
-        await schedule.send_alerts(world.instance, started_at)
+        await schedule.send_alerts(world.instance)
         while world.rows(Delivery):
             await webhooks.deliver_due(world.instance)
         return [json.loads(request.content) for request in world.hosts.requests]
@@ -91,9 +89,12 @@ async def test_a_server_that_flaps_is_announced_once_and_again_if_it_stays_down(
     assert await after("failing") == [("server.failing", "wiki")]
 
 
-async def test_a_silent_guard_is_announced_but_not_just_after_our_own_start(world, learned, time):
-    time.advance(enforcement.SILENT_AFTER + 1)
+async def test_a_silent_guard_is_announced_but_not_just_after_our_own_outage(world, learned, time):
     await learned.guard.aclose()
+    await schedule.beat(world.instance)
+    time.advance(enforcement.SILENT_AFTER + 1)
+    world.instance.uptime.interrupted = True
+    await schedule.beat(world.instance)
     received = await listen(world)
     assert await received() == []
 
@@ -148,3 +149,45 @@ def test_a_filter_that_matches_no_event_is_refused_and_can_be_lifted(cli):
 
     cli("webhook", "set", added["id"], "--event", "")
     assert cli("webhook", "list", "--json")[0]["events"] == []
+
+
+async def test_the_path_of_a_failing_server_is_not_sent(world):
+    received = await listen(world, "server.failing")
+    state = ServerState("failing", "Cannot connect to https://mcp.vendor.test/s/KEY/mcp: refused.")
+    [resource] = [one for one in world.rows(Resource) if one.url == RESOURCE]
+
+    await world.instance.database.write(server_alerts.announce, resource, state)
+
+    [message, *_] = await received()
+    assert message["data"]["why"] == "Cannot connect to https://mcp.vendor.test: refused."
+    assert "KEY" not in json.dumps(message)
+
+
+async def test_a_flood_for_one_webhook_pushes_out_nothing_of_another(world, api, time, monkeypatch):
+    monkeypatch.setattr(events, "MAX_DELIVERIES", 3)
+    await post(api, "webhooks", url="https://a.test/x", events=["token.reused"])
+    await post(api, "webhooks", url="https://b.test/x", events=["approval.*"])
+
+    for event in ["token.reused"] + ["approval.waiting"] * 5:
+        await world.instance.database.write(events.notify, event, "Something happened.")
+        time.advance(1)
+
+    queued = sorted(json.loads(delivery.body)["type"] for delivery in world.rows(Delivery))
+    assert queued == ["approval.waiting"] * 3 + ["token.reused"]
+
+
+async def test_a_late_410_from_the_old_url_does_not_stop_the_new_one(world, api, monkeypatch):
+    world.hosts.serve("https://hooks.test/old", b"", 410)
+    webhook_id = (await post(api, "webhooks", url="https://hooks.test/old"))["id"]
+    await post(api, "webhooks/test", id=webhook_id)
+    send = world.instance.fetcher.post
+
+    async def change_and_send(*arguments, **options):
+        await post(api, "webhooks/change", id=webhook_id, url="https://hooks.test/new")
+        return await send(*arguments, **options)
+
+    monkeypatch.setattr(world.instance.fetcher, "post", change_and_send)
+    await webhooks.deliver_due(world.instance)
+
+    assert [webhook.is_gone for webhook in world.rows(Webhook)] == [False]
+    assert len(world.rows(Delivery)) == 1

@@ -244,3 +244,14 @@ async def test_calls_go_on_and_the_process_stops_while_the_collector_hangs(live,
         with never_answers.accept()[0]:
             live.processes[live.port].terminate()
             live.processes[live.port].wait(60)
+
+
+@pytest.mark.parametrize("state", ["a" + " " * 5000 + "b", "a\nERROR forged"])
+async def test_a_client_can_neither_hide_its_call_nor_write_to_the_log(guarded, collected, token, caplog, state):
+    meta = {"traceparent": f"00-{TRACE}-{IN_META}-00", "tracestate": state, "baggage": state}
+
+    await guarded().call(token, rpc("tools/call", name="read_note", _meta=meta))
+
+    [span] = await sent(collected, "tools/call read_note")
+    assert span.trace == TRACE
+    assert [record.message for record in caplog.records if record.name.startswith("opentelemetry")] == []

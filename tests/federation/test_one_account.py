@@ -303,3 +303,15 @@ async def test_a_wrong_password_keeps_the_explanation_and_the_other_choice(world
     for words in ("An account here is already named bob", "Make a new account with", "Use another"):
         assert words in again.text
     assert "/account/link?" in (await bob.sign_in(again)).location
+
+
+async def test_a_recovery_link_ends_soon_once_it_has_let_in_a_user_of_a_provider(world, api, corp, bob, time):
+    await corp.sign_in(bob, "corp", **BOB)
+    link = (await post(api, "users/recover", name="bob"))["secrets"]["link"]
+    browser = stranger(world)
+    await browser.submit(await browser.get(link), "/invitation", without_password="yes")
+    assert (await stranger(world).get(link)).status == 200
+
+    time.advance(15 * 60 + 1)
+
+    assert (await stranger(world).get(link)).status == 403

@@ -3,6 +3,7 @@
 A span never has an argument, a result, an error's text or a token. An MCP resource's URI counts as an argument.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from authsrv import tracing
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _NAME_ATTRIBUTES = {"tool": "gen_ai.tool.name", "prompt": "gen_ai.prompt.name"}
-_MAX_CONTEXT_VALUE = 8192
 
 
 class TracingStep(Step):
@@ -38,23 +38,17 @@ class TracingStep(Step):
         self._tracer = tracing.tracer() or trace.NoOpTracer()
 
     def on_request(self, request: Request) -> None:
-        spans = {call: self._start(request, call) for call in request.calls}
+        in_headers = self._span_in(lambda name: request.headers.get(name.encode(), b"").decode("latin-1") or None)
+        spans = {call: self._start(request, call, in_headers) for call in request.calls}
         request.step_state[self] = spans
         passed_on = [self._pass_on(request, call, span) for call, span in spans.items()]
         if any(passed_on):
             request.encode_body_again()
 
-    def _start(self, request: Request, call: OpenCall) -> "Span":
+    def _start(self, request: Request, call: OpenCall, in_headers: "Span") -> "Span":
         """SEP-414 puts the parent into `_meta`. That of the HTTP request is then only linked."""
         trace = self._trace
-        fields = self._propagator.fields
-        in_meta = {name: value for name in fields if isinstance(value := call.message.meta.get(name), str)}
-        in_headers = {
-            name: request.headers[name.encode()].decode("latin-1")
-            for name in fields
-            if name.encode() in request.headers
-        }
-        candidates = [self._span_in(in_meta), trace.get_current_span(), self._span_in(in_headers)]
+        candidates = [self._span_in(call.message.meta.get), trace.get_current_span(), in_headers]
         parent, *others = [span for span in candidates if span.get_span_context().is_valid] or [trace.INVALID_SPAN]
         method = text.clean(call.message.method or "", tools.MAX_NAME)
         attributes = {"mcp.method.name": method} | _attributes_of(request, call)
@@ -67,9 +61,9 @@ class TracingStep(Step):
             name, trace.set_span_in_context(parent), trace.SpanKind.SERVER, attributes, links
         )
 
-    def _span_in(self, carrier: dict[str, str]) -> "Span":
-        bounded = {name: value for name, value in carrier.items() if len(value) <= _MAX_CONTEXT_VALUE}
-        return self._trace.get_current_span(self._propagator.extract(bounded, self._no_context))
+    def _span_in(self, value_of: Callable[[str], object]) -> "Span":
+        carrier = tracing.carrier(self._propagator.fields, value_of)
+        return self._trace.get_current_span(self._propagator.extract(carrier, self._no_context))
 
     def _pass_on(self, request: Request, call: OpenCall, span: "Span") -> bool:
         """Make the server's span a child of ours. Returns True if the message was edited."""
@@ -80,9 +74,11 @@ class TracingStep(Step):
         self._propagator.inject(carrier, self._trace.set_span_in_context(span, self._no_context))
         if not request.is_batch:
             request.changed_headers |= {name.encode(): value.encode() for name, value in carrier.items()}
-        if call.message.params:
-            call.message.params["_meta"] = call.message.meta | carrier
-        return bool(call.message.params)
+        params = call.message.params
+        if not params or not isinstance(params.get("_meta") or {}, dict):
+            return False
+        params["_meta"] = call.message.meta | carrier
+        return True
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if not request.options.tokens.secret:  # Otherwise the call log's step does this.

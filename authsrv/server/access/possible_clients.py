@@ -59,11 +59,11 @@ def _examples(book: PolicyRules, stored: dict[str, ClientFacts]) -> Iterator[Cli
             yield ClientFacts(pattern.replace("*", _EXAMPLE), "document", grant_types=_SIGNS_USERS_IN)
         elif patterns.names_a_host(pattern):
             yield ClientFacts(f"https://{pattern.replace('*', _EXAMPLE)}/c", "document", grant_types=_SIGNS_USERS_IN)
-        elif book.options.registration != "off" and not patterns.is_exact(pattern):
-            scheme = pattern.removeprefix("scheme:")
-            redirect = (
-                "http://127.0.0.1/callback" if pattern == patterns.LOOPBACK else f"{scheme}://{_EXAMPLE}/callback"
-            )
+        elif pattern == patterns.LOOPBACK:  # Apps that have registered stay, even if registration is now off.
+            for host in ("127.0.0.1", "[::1]", "localhost"):
+                yield ClientFacts(_EXAMPLE, "registered", (f"http://{host}/callback",), _SIGNS_USERS_IN)
+        elif not patterns.is_exact(pattern):
+            redirect = f"{pattern.removeprefix('scheme:')}://{_EXAMPLE}/callback"
             yield ClientFacts(_EXAMPLE, "registered", (redirect,), _SIGNS_USERS_IN)
 
 

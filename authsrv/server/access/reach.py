@@ -1,6 +1,6 @@
 """Which resources a user or a machine can reach, with which scopes, and why. `entitlement.judge` decides each."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sqlalchemy import select
@@ -9,12 +9,14 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol.errors import Refusal
 from authsrv.protocol.oauth import policy
+from authsrv.protocol.oauth import scopes as scope_names
 from authsrv.server import resources
 from authsrv.server.access import entitlement, facts, grant_kinds, possible_clients, revocation
 from authsrv.server.access.facts import Facts, GrantFacts, ResourceFacts, UserFacts
 from authsrv.server.access.possible_clients import TRUSTED_APP, UNKNOWN_APP, Way
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Client, Grant, Resource, SignIn, User
+from authsrv.server.core.db.statements import among
 
 _NO_APP_YET = "Apps need an admin's review, and none is approved for them yet."
 
@@ -27,6 +29,8 @@ class Access:
     """Those that some app may be given."""
     denies_other_apps: bool = False
     """Only an app that a rule or an admin allows can connect."""
+    refuses_only_scopes: bool = False
+    """A grant from before the resource had scopes still works."""
 
 
 class Examiner:
@@ -80,7 +84,7 @@ class Examiner:
         try:
             at_most = self._judge(user, TRUSTED_APP, resource)
         except Refusal as refusal:
-            return Access(False, _why_not(refusal))
+            return Access(False, _why_not(refusal), refuses_only_scopes=refusal.reason == "no scope allowed")
         why = _why(resource, user)
         if self._scopes_or_none(user, UNKNOWN_APP, resource) == at_most:
             return Access(True, why, at_most)
@@ -92,15 +96,15 @@ class Examiner:
                     break
         if given is None:
             is_reviewed = self._book.decide(UNKNOWN_APP.client.subject, resource, self._now).verdict == "review"
-            return Access(
-                False, _NO_APP_YET if is_reviewed else "Apps are denied by default, and none is allowed for them."
-            )
+            why = _NO_APP_YET if is_reviewed else "Apps are denied by default, and none is allowed for them."
+            return Access(False, why)
         return Access(True, why, [name for name in at_most if name in given], denies_other_apps=True)
 
     def _limits_on(self, way: Way) -> Hashable:
         """Of ways that have the same, and that policy admits, one stands for all."""
         client = way.client
         rules = [rule for pattern in policy.patterns_for(client.subject) for rule in self._book.rules.get(pattern, ())]
+        rules = [rule for rule in rules if rule.expires_at is None or rule.expires_at > self._now]
         by_rules = tuple(
             (rule.verdict, *map(tuple, (rule.resources, rule.groups, rule.scopes, rule.grants))) for rule in rules
         )
@@ -109,6 +113,7 @@ class Examiner:
             way.provider,
             client.kind,
             client.disabled,
+            tuple(client.grant_types),
             client.only_resources,
             client.only_scopes,
             by_rules,
@@ -152,6 +157,22 @@ class Examiner:
         if access.why == _NO_APP_YET:
             return Access(True, _why(resource, user), self._judge(user, TRUSTED_APP, resource))
         return access
+
+
+def scopeless_grants(db: Session, user_ids: Collection[str]) -> dict[str, list[str]]:
+    """By user, the keys of the resources for which they hold a live grant with none of its scopes."""
+    held = select(Grant.user_id, Resource.key, Grant.scopes).join(Grant.resource)
+    found: dict[str, list[str]] = {}
+    for user_id, key, granted in db.execute(held.where(revocation.live(), among(db, Grant.user_id, user_ids))):
+        if user_id and not scope_names.of_resource(granted):
+            found.setdefault(user_id, []).append(key)
+    return found
+
+
+def with_earlier_grants(found: Mapping[str, Access], scopeless_keys: Collection[str]) -> Mapping[str, Access]:
+    kept = [key for key in scopeless_keys if key in found and found[key].refuses_only_scopes]
+    earlier = Access(True, "Only with an app that they connected before it had scopes.")
+    return {**found, **dict.fromkeys(kept, earlier)} if kept else found
 
 
 @dataclass(frozen=True)

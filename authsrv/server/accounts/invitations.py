@@ -1,6 +1,6 @@
 """One-time links by which a user sets their own password."""
 
-from sqlalchemy import ColumnElement, and_, delete, select
+from sqlalchemy import ColumnElement, and_, delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv import clock
@@ -11,6 +11,7 @@ from authsrv.server.core import single_use
 from authsrv.server.core.db.models import Invitation, User
 
 LIFETIME = 3 * 86400
+TIME_TO_FINISH = 15 * 60
 
 
 def create(db: Session, issuer: str, user: User) -> str:
@@ -49,6 +50,12 @@ def require_locked(db: Session, unverified_token: str) -> User:
 
 def note_use(db: Session, token: str) -> None:
     single_use.use(db, "invitation", secret.digest(token), until=clock.now() + LIFETIME)
+
+
+def end_soon(db: Session, user: User) -> None:
+    ends_at = clock.now() + TIME_TO_FINISH
+    longer = update(Invitation).where(Invitation.user_id == user.id, Invitation.expires_at > ends_at)
+    db.execute(longer.values(expires_at=ends_at))
 
 
 def was_used(db: Session, token: str) -> bool:

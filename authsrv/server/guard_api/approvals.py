@@ -104,10 +104,11 @@ def answer(
     # A MAC and not a plain digest, since short arguments could be guessed from that.
     binding = instance.keys.mac("approval", *parties, exact)
     call = _Call(question, token, asker, judge, decision, binding, like_binding, arrived_at)
-    if remembered := _answer_if_remembered(db, call):
+    remembered = _answer_if_remembered(db, call)
+    if remembered and (question.continuation or not db.scalar(_open_approval(call))):
         return remembered
     if not may_write:
-        needs_a_write = question.continuation or _has_void_remembered(db, call)
+        needs_a_write = remembered or question.continuation or _has_void_remembered(db, call)
         return None if needs_a_write else _answer_again(db, instance, call, decision.asks)
     # One caller's calls take turns from here, on every replica.
     lock_name(db, "approvals", call.subject)
@@ -115,6 +116,10 @@ def answer(
     if question.continuation:
         return _continue(db, call, question.continuation)
     approval = _find_valid(db, call)
+    if remembered := _answer_if_remembered(db, call):
+        if approval:
+            _close_as_covered(db, approval, remembered)
+        return remembered
     if approval is None:
         return _ask_a_person(db, instance, call, decision.asks)
     if approval.state == "allowed":
@@ -219,6 +224,14 @@ def _spend(db: Session, approval: Approval) -> ApprovalAnswer:
     spent = _decided(approval, ApprovalAnswer("run", approval.id, step=approval.step))
     approvals.audit(db, events.GUARD, "use", approval, decided_by=spent.decided_by, decided_with=spent.decided_with)
     return spent
+
+
+def _close_as_covered(db: Session, approval: Approval, remembered: ApprovalAnswer) -> None:
+    """The call was waiting when a like one got a yes that lasts. It runs now, so nobody is to decide it."""
+    approval.state = "used"
+    approval.used_at = clock.now()
+    approval.arguments_encrypted = None
+    approvals.audit(db, events.GUARD, "cover", approval, decided_by=remembered.decided_by)
 
 
 def _continue(db: Session, call: _Call, continuation: Continuation) -> ApprovalAnswer:

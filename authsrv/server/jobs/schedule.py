@@ -8,7 +8,7 @@ from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from authsrv import clock, tracing
+from authsrv import tracing
 from authsrv.server.core.db.models import Attempt
 from authsrv.server.core.instance import Instance
 from authsrv.server.core.records import timeline
@@ -53,8 +53,8 @@ async def expire_approvals(instance: Instance, job_clock: JobClock) -> None:
         await instance.database.write(approvals.expire, steady_now)
 
 
-async def send_alerts(instance: Instance, started_at: float) -> None:
-    for resource, state in await instance.database.read(server_alerts.find_news, started_at):
+async def send_alerts(instance: Instance) -> None:
+    for resource, state in await instance.database.read(server_alerts.find_news, instance.uptime):
         await instance.database.write(server_alerts.announce, resource, state)
     if await instance.database.read(call_alerts.has_unannounced_overflow):
         await instance.database.write(call_alerts.announce_overflow)
@@ -96,7 +96,7 @@ async def running(instance: Instance) -> AsyncIterator[None]:
         partial(store_attempts, instance): 0.5,
         partial(expire_rules, instance, job_clock): 0.5,
         partial(expire_approvals, instance, job_clock): 5,
-        partial(send_alerts, instance, clock.now()): 5,
+        partial(send_alerts, instance): 5,
         partial(clean_up, instance, job_clock): 60,
     }
     if instance.database.watchdog:

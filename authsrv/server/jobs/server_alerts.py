@@ -1,5 +1,7 @@
 """Telling webhooks when an MCP server begins to fail, and when it has recovered."""
 
+import re
+
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
@@ -7,21 +9,24 @@ from authsrv import clock
 from authsrv.protocol.mcp.health import ServerState
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import alerts, events
+from authsrv.server.core.uptime import Uptime
 from authsrv.server.resources import REGISTERED
 from authsrv.server.tools import enforcement, health
 
 FLAPPING_WITHIN = 15 * 60
 """A server that fails again so soon is announced only once this has passed, and only if it still fails."""
+_URL_PATH = re.compile(r"(https?://[^/\s]+)/\S*[^\s:.,]")
+"""Some hosted servers have their key in the path."""
 
 
-def find_news(db: Session, started_at: float) -> list[tuple[Resource, ServerState]]:
-    """The servers whose health is not what webhooks were last told. `started_at` is when this process started."""
+def find_news(db: Session, uptime: Uptime) -> list[tuple[Resource, ServerState]]:
+    """The servers whose health is not what webhooks were last told."""
     if not events.listeners(db, "server.failing") and not events.listeners(db, "server.recovered"):
         return []
     offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone).order_by(Resource.id)).all()
     states = health.states(db, offered)
     # No guard could report while authsrv was down, so silence means nothing at first.
-    has_heard_guards = clock.now() - started_at > enforcement.SILENT_AFTER
+    has_heard_guards = uptime.since(db, clock.now() - enforcement.SILENT_AFTER - 1) > enforcement.SILENT_AFTER
     news = []
     for resource in offered:
         state = states[resource.key]
@@ -45,13 +50,14 @@ def announce(db: Session, resource: Resource, state: ServerState) -> None:
         summary = f"{resource.label} works again."
         events.notify(db, "server.recovered", summary, resource=resource.url, short_name=resource.short_name)
         return
+    why = _URL_PATH.sub(r"\1", state.why)
     alerts.send(
         db,
         "server.failing",
         resource.id,
-        f"{resource.label} is failing. {state.why}",
+        f"{resource.label} is failing. {why}",
         quiet_for=FLAPPING_WITHIN,
         resource=resource.url,
         short_name=resource.short_name,
-        why=state.why,
+        why=why,
     )

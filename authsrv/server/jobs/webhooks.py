@@ -85,9 +85,9 @@ def _retry_after(reply: FetchedReply) -> int:
     return min(int(seconds), _MAX_RETRY_AFTER) if re.fullmatch("[0-9]{1,9}", seconds) else 0
 
 
-def _note_try(db: Session, webhook_id: str, failure: str | None, *, is_gone: bool = False) -> None:
+def _note_try(db: Session, webhook_id: str, failure: str | None) -> None:
     in_use = update(Webhook).where(Webhook.id == webhook_id, ~Webhook.is_gone)
-    db.execute(in_use.values(tried_at=clock.now(), failure=failure, is_gone=is_gone))
+    db.execute(in_use.values(tried_at=clock.now(), failure=failure))
 
 
 def _record_success(db: Session, delivery: Delivery) -> None:
@@ -106,6 +106,10 @@ def _record_failure(db: Session, delivery: Delivery, failure: str, retry_after: 
 
 def _stop_sending(db: Session, webhook: Webhook) -> None:
     failure = "it answered 410 Gone, so nothing is sent until you change its URL or send a test"
-    _note_try(db, webhook.id, failure, is_gone=True)
+    unchanged = update(Webhook).where(
+        Webhook.id == webhook.id, Webhook.url_encrypted == webhook.url_encrypted, ~Webhook.is_gone
+    )
+    if db.scalar(unchanged.values(tried_at=clock.now(), failure=failure, is_gone=True).returning(Webhook.id)) is None:
+        return
     db.execute(delete(Delivery).where(Delivery.webhook_id == webhook.id))
     events.audit(db, events.SERVER, "webhook.stop", webhook.id, why="it answered 410 Gone")

@@ -32,6 +32,7 @@ REVOKED = "the app's access was revoked"
 _EXPIRED_AT_ONCE = 100
 _OUTCOMES_BY_ACTION = {
     "approval.allow": "allowed",
+    "approval.cover": "allowed",
     "approval.deny": "denied",
     "approval.void": "void",
     "approval.expire": "expired",
@@ -153,14 +154,15 @@ def has_expired(db: Session, now: float) -> bool:
 def expire(db: Session, now: float) -> None:
     """Void some of those whose time is up, which erases their arguments."""
     for approval in db.scalars(_expired(now).order_by(Approval.id).limit(_EXPIRED_AT_ONCE).with_for_update()).all():
-        void(db, approval, why_expired(approval), action="end" if approval.is_remembered else "expire")
+        void(db, approval, why_expired(approval), action="expire")
 
 
 def void(db: Session, approval: Approval, because: str, actor: str = events.SERVER, action: str = "void") -> None:
     approval.state = "void"
     approval.void_because = because
     approval.arguments_encrypted = None
-    audit(db, actor, action, approval, why=because)
+    # Calls may have run under a remembered yes, so its end must not read as their refusal.
+    audit(db, actor, "end" if approval.is_remembered else action, approval, why=because)
 
 
 def void_outdated(db: Session, resource: Resource, sightings: Sequence[Sighting] = ()) -> None:

@@ -42,6 +42,8 @@ class ToolSorter:
         askers = [asker]
         if not asker.client_id:
             askers += [asker._replace(client_id=client_id) for client_id in self._named_clients]
+        if any(rule.has_conditions for rule in self._judge.rulebook.rules):
+            askers += [one._replace(organization="any") for one in askers]  # A condition may name it.
         for name in sorted(self._judge.rulebook.tools):
             verdicts = {verdict for one in askers for verdict in self._verdicts(Target("tool", name), one)}
             names[verdicts.pop() if len(verdicts) == 1 else "depends"].append(name)

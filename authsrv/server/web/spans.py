@@ -4,7 +4,7 @@ from opentelemetry import propagate, trace
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from authsrv import clock
+from authsrv import clock, tracing
 from authsrv.server.core.records import attempts
 from authsrv.server.core.records.attempts import Trail
 from authsrv.serving.access_log import LoggedRequest
@@ -33,7 +33,7 @@ def record(tracer: trace.Tracer, scope: Scope, route: str, logged: LoggedRequest
     started_at = clock.now() - (clock.ticks() - logged.started_at)
     span = tracer.start_span(
         f"{method if method in _METHODS else 'HTTP'} {route}".strip(),
-        propagate.extract(Headers(scope=scope)),
+        propagate.extract(tracing.carrier(propagate.get_global_textmap().fields, Headers(scope=scope).get)),
         trace.SpanKind.SERVER,
         {name: value for name, value in found.items() if value},
         start_time=int(started_at * 1e9),

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from typing import Any
 
-from sqlalchemy import Boolean, ColumnElement, SQLColumnExpression, func
+from sqlalchemy import Boolean, ColumnElement, SQLColumnExpression, func, or_
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -43,9 +43,14 @@ def _cases(char: str) -> str:
 
 def matches(column: SQLColumnExpression[Any], typed: str, *, has_wildcards: bool = True) -> ColumnElement[bool]:
     """The condition that the whole text is what was typed. A wildcard is a *, and stands for anything."""
+    forms = dict.fromkeys([unicodedata.normalize("NFC", typed), typed])  # Not all stored text is normalized.
+    return or_(*(_matches_form(column, form, has_wildcards) for form in forms))
+
+
+def _matches_form(column: SQLColumnExpression[Any], typed: str, has_wildcards: bool) -> ColumnElement[bool]:
     glob = ""
     expression = ""
-    for cases in map(_cases, unicodedata.normalize("NFC", typed)):
+    for cases in map(_cases, typed):
         if cases == "*" and has_wildcards:
             glob += "*"
             expression += ".*"

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import secret, text
 from authsrv.server.core.db.models import Alert
-from authsrv.server.core.db.statements import insert_new
+from authsrv.server.core.db.statements import dialect_insert
 from authsrv.server.core.records import events
 
 QUIET_FOR = 3600
@@ -32,7 +32,9 @@ def send(
     """Return True if it is sent. `about` says which events are alike, and `times` how many this one stands for."""
     now = clock.now()
     alert_id = _id(event, about)
-    insert_new(db, Alert, id=alert_id, event=event, quiet_until=0, repeats=0, expires_at=now)
+    new = dialect_insert(db, Alert).values(id=alert_id, event=event, quiet_until=0, repeats=0, expires_at=now)
+    # The update changes nothing. It locks the row, which could otherwise be swept before it is read.
+    db.execute(new.on_conflict_do_update(index_elements=[Alert.id], set_={"event": event}))
     alert = db.get_one(Alert, alert_id, with_for_update=True, populate_existing=True)
     is_sent = alert.quiet_until <= now
     if is_sent:

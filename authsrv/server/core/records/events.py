@@ -90,7 +90,8 @@ def notify(db: Session, kind: str, summary: str, only: str | None = None, **data
     for webhook_id in webhook_ids:
         body = jsontext.dumps(message).decode()
         db.add(Delivery(webhook_id=webhook_id, body=body, due_at=now, expires_at=now + DELIVERY_LIFETIME))
-        surplus = select(Delivery.id).order_by(Delivery.expires_at.desc()).offset(MAX_DELIVERIES)
+        queued = select(Delivery.id).where(Delivery.webhook_id == webhook_id)
+        surplus = queued.order_by(Delivery.expires_at.desc()).offset(MAX_DELIVERIES)
         db.execute(delete(Delivery).where(Delivery.id.in_(surplus)))
 
 

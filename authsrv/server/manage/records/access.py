@@ -1,7 +1,7 @@
 """The access review: who can reach which MCP server, why, what they may call there, and when they last did."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from cachetools import LRUCache
@@ -80,6 +80,8 @@ class _Subject:
     created_at: float
     groups: tuple[str, ...]
     access: Mapping[str, Access]
+    must_sign_in: bool = False
+    """Their identity provider has not confirmed them lately. Signing in there gives them all of it back."""
 
     @property
     def is_machine(self) -> bool:
@@ -100,7 +102,7 @@ class _Review:
     """One search. The servers and the rules are those of its start, and each page reads its own users."""
 
     def __init__(self, db: Session, search: AccessSearch) -> None:
-        offered = select(Resource).where(resources.REGISTERED, ~Resource.is_gone).order_by(Resource.short_name)
+        offered = select(Resource).where(resources.REGISTERED, ~Resource.is_gone)
         if search.resource.strip():
             offered = offered.where(Resource.id == resources.require_typed(db, search.resource).id)
         self._servers = [
@@ -115,6 +117,7 @@ class _Review:
             )
             for one in db.scalars(offered).all()
         ]
+        self._servers.sort(key=lambda server: server.short_name)  # As cursors compare, whatever the collation.
         self._keys = [server.key for server in self._servers]
         self._search = search
         self._of_search = listing.containing(search, User.name, User.display_name)
@@ -163,13 +166,17 @@ class _Review:
         query = select(User.id, User.name_key, User.created_at).where(from_here, *self._of_search)
         rows = db.execute(query.order_by(User.name_key).limit(size)).all()
         by_id = facts.read_all(db, User, among(db, User.id, [row.id for row in rows]))
+        scopeless = reach.scopeless_grants(db, by_id)
         subjects = []
         for user_id, name_key, created_at in rows:
-            user = by_id[user_id]
+            confirmed_until = by_id[user_id].confirmed_until
+            must_sign_in = confirmed_until is not None and confirmed_until <= clock.now()
+            user = replace(by_id[user_id], confirmed_until=None)
             if user not in self._by_facts:  # Users' facts are equal if all that decides is.
                 self._by_facts[user] = self._examiner.of_user(user, self._keys)
+            access = reach.with_earlier_grants(self._by_facts[user], scopeless.get(user_id, ()))
             subjects.append(
-                _Subject((_USERS, name_key), user_id, user.name, created_at, user.groups, self._by_facts[user])
+                _Subject((_USERS, name_key), user_id, user.name, created_at, user.groups, access, must_sign_in)
             )
         return subjects
 
@@ -185,7 +192,7 @@ class _Review:
     def _item(self, subject: _Subject, server: _Server, last_used_at: float | None) -> AccessView | None:
         """None if the search leaves it out."""
         access = subject.access[server.key]
-        idle_since = last_used_at or max(subject.created_at, server.created_at, self._known_since)
+        idle_since = max(last_used_at or max(subject.created_at, server.created_at), self._known_since)
         is_unused = access.allowed and idle_since < self._unused_before
         if (self._search.unused and not is_unused) or not (access.allowed or self._search.refused):
             return None
@@ -193,6 +200,7 @@ class _Review:
         tools = SortedTools()
         if access.allowed:
             reason += " Only with an app that an admin has allowed." if access.denies_other_apps else ""
+            reason += " They must first sign in again at their identity provider." if subject.must_sign_in else ""
             reason += server.remark
             tools = server.tools.sort(subject.id, subject.groups, subject.id if subject.is_machine else "")
         return AccessView.model_construct(

@@ -85,6 +85,10 @@ def search_grants(db: Session, search: Search) -> Page[GrantView]:
         Grant.id == words,
         Grant.client_id.in_(lookup.with_name_like(words)),
     )
+    return live_page(db, search, matching)
+
+
+def live_page(db: Session, search: Search, matching: list[ColumnElement[bool]]) -> Page[GrantView]:
     # The + 0 keeps SQLite off the index of expiry times, which would have it sort every live grant.
     query = select(Grant).where(Grant.revoked_at.is_(None), Grant.expires_at + 0 > clock.now(), *matching)
     query = query.options(*_WITH_PARTIES)

@@ -178,7 +178,7 @@ def _accept(op: Operation, tool: Tool, chosen_class: ToolClass | None = None) ->
 
 
 def version_of_all(some: Sequence[Tool]) -> str:
-    return _version(secret.digest(" ".join(sorted(tool.digest for tool in some))))
+    return _version(secret.digest(" ".join(sorted(f"{secret.digest(tool.name)}:{tool.digest}" for tool in some))))
 
 
 @KIND.action("accept-several", "Accept the tools", arguments=("url", "names"))
@@ -190,7 +190,7 @@ def _accept_several(op: Operation, given: ToolsAcceptance) -> Outcome:
         raise InputError(f"name 1 to {tools.MAX_TOOLS:,} tools")
     named = [_require(op.db, resource, name) for name in dict.fromkeys(given.names)]
     if given.version and given.version.strip() != version_of_all(named):
-        raise InputError("one of these tools has changed again; read the changes again before you accept them")
+        raise InputError("these are not the tools that were shown, or one has changed again; read the changes again")
     for tool in named:
         _accept(op, tool)
     return Outcome(f"Accepting {text.count(len(named), 'tool')}")

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from authsrv.protocol.errors import NotFoundError
 from authsrv.server import resources
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Resource, Tool
+from authsrv.server.core.db.models import Grant, Resource, Tool
 from authsrv.server.manage import overview
 from authsrv.server.manage.base.listing import Search
 from authsrv.server.manage.records import access, grants
@@ -32,7 +32,7 @@ def _list(db: Session, visitor: Visitor, name: str, **fixed: str) -> dict[str, A
 
 
 def _health(db: Session, visitor: Visitor, server: Resource) -> dict[str, Any]:
-    in_use = grants.search_grants(db, Search(q=server.url, limit=_MAX_LISTED))
+    in_use = grants.live_page(db, Search(limit=_MAX_LISTED), [Grant.resource_id == server.id])
     return {
         "in_use": in_use,
         "has_rules": rulebooks.has_rules(db, server),

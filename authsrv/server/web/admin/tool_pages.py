@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
+import msgspec
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 from starlette.responses import Response
@@ -40,7 +41,7 @@ def _choices(db: Session) -> dict[str, Any]:
 @dataclass(frozen=True)
 class WhoMayCall:
     verdict: str
-    """For a user in no group, whom no rule names."""
+    """For a user in no group, whom no rule names, if no condition applies."""
     rules: list[ToolRule]
     can_be_named: bool
     """Its name, as a rule's pattern, would mean this tool alone."""
@@ -53,6 +54,8 @@ def who_may_call(db: Session, resource: Resource, listed: list[ToolView]) -> dic
     for rule in sorted(judge.rulebook.rules, key=lambda rule: rule.verdict is None):
         for name in rules.keys() & judge.tools_matched_by(rule):
             rules[name].append(rule)
+    unconditional = [rule for rule in judge.rulebook.rules if not rule.has_conditions]
+    judge = Judge(msgspec.structs.replace(judge.rulebook, rules=unconditional))
     anyone = Asker(frozenset(), "")
     return {
         name: WhoMayCall(judge.decide_at_best(Target("tool", name), anyone).verdict, matching, _can_be_named(name))

@@ -166,7 +166,8 @@ def _setup_of(visitor: Visitor, session: BrowserSession) -> str:
 
 
 def _setup_purpose(visitor: Visitor, session: BrowserSession) -> str:
-    return f"authenticator set-up {session.user_id} {visitor.browser}"
+    """A new password ends the set-up, since whoever had the old one may have seen the key."""
+    return f"authenticator set-up {session.user_id} {visitor.browser} {session.user.password_hash}"
 
 
 def _totp_key(visitor: Visitor, setup: str) -> str:

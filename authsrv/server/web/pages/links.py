@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth.params import Params
-from authsrv.server.accounts import editing, first_admin, invitations, passwords, sessions
+from authsrv.server.accounts import editing, first_admin, invitations, passwords, sessions, sign_in_methods
 from authsrv.server.core.records import events
 from authsrv.server.federation import providers
 from authsrv.server.web import failures, requests
@@ -88,6 +88,8 @@ async def accept_invitation(visitor: AnyVisitor) -> Response:
             # Only its latest use has a session.
             sessions.end_all(db, user)
             invitations.note_use(db, token)
+            if sign_in_methods.of(db, user).count:  # Nothing makes them add one, so the link must not stay open.
+                invitations.end_soon(db, user)
         return sessions.start(db, user, visitor.device, sessions.signed_in_now("pwd" if password_hash else ""))
 
     try:
