@@ -46,6 +46,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
         raise AssertionError(f"no attempt says {once_listing!r}")
 
     async def tour(state):
+        await go("Overview")  # No rarer pages are listed there.
         for section in await admin.get_by_role("navigation").get_by_role("link").all_inner_texts():
             await go(section)
             await look(admin, f"{state}-{section.lower().replace(' ', '-')}")
@@ -96,6 +97,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     await press("Got a token", "attempt-connected")
     await press(f"127.0.0.1:{host.port}", "client")
     for section, label, value in (("API keys", "Name", "deploy"), ("Webhooks", "URL", "https://hooks.example.com/x")):
+        await go("Configuration")
         await go(section)
         await admin.locator(".head a").click()
         await admin.get_by_label(label).first.fill(value)
@@ -104,6 +106,7 @@ async def test_an_admin_does_it_all_with_no_shell(live, new_database, browser, h
     await go("Users")
     await press("alice", "user")
 
+    await go("Access review")
     await go("Grants")
     await press("Revoke")
     await expect(admin.get_by_text("Revoking ends 1 grant of 1 user.")).to_be_visible()

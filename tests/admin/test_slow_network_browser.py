@@ -133,7 +133,8 @@ async def test_reloading_or_tapping_twice_on_the_account_page_acts_once(live, ne
     )
     await alice.tap_twice("Turn it on", "Save your recovery codes")
     await alice.press("I have saved them")
-    await alice.press("New recovery codes")
+    await page.get_by_text("New recovery codes…").click()
+    await alice.press("Yes, replace them")
     code = (await alice.secret_before_and_after_reloading()).split()[0]
 
     await alice.press("I have saved them")

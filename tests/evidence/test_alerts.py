@@ -153,7 +153,7 @@ def test_a_filter_that_matches_no_event_is_refused_and_can_be_lifted(cli):
 
 async def test_the_path_of_a_failing_server_is_not_sent(world):
     received = await listen(world, "server.failing")
-    state = ServerState("failing", "Cannot connect to https://mcp.vendor.test/s/KEY/mcp: refused.")
+    state = ServerState("failing", why="Cannot connect to https://mcp.vendor.test/s/KEY/mcp: refused.")
     [resource] = [one for one in world.rows(Resource) if one.url == RESOURCE]
 
     await world.instance.database.write(server_alerts.announce, resource, state)

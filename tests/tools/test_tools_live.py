@@ -129,6 +129,8 @@ async def test_an_admin_searches_calls_previews_a_rule_and_accepts_a_changed_too
     main = page.locator("main")
 
     async def go(section):
+        if section in ("Tools", "Tool rules"):
+            await go("MCP servers")
         await page.get_by_role("navigation").get_by_role("link", name=section).first.click()
 
     await page.goto(f"{issuer}/admin")

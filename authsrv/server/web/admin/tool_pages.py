@@ -54,7 +54,7 @@ def who_may_call(db: Session, resource: Resource, listed: list[ToolView]) -> dic
     for rule in sorted(judge.rulebook.rules, key=lambda rule: rule.verdict is None):
         for name in rules.keys() & judge.tools_matched_by(rule):
             rules[name].append(rule)
-    unconditional = [rule for rule in judge.rulebook.rules if not rule.has_conditions]
+    unconditional = tuple(rule for rule in judge.rulebook.rules if not rule.has_conditions)
     judge = Judge(msgspec.structs.replace(judge.rulebook, rules=unconditional))
     anyone = Asker(frozenset(), "")
     return {
