@@ -81,12 +81,15 @@ class Examiner:
             return None
 
     def _direct(self, user: UserFacts, resource: ResourceFacts) -> Access:
+        of_any_app = self._scopes_or_none(user, UNKNOWN_APP, resource)
+        if of_any_app == list(resource.scopes):
+            return Access(True, _why(resource, user), list(resource.scopes))
         try:
             at_most = self._judge(user, TRUSTED_APP, resource)
         except Refusal as refusal:
             return Access(False, _why_not(refusal), refuses_only_scopes=refusal.reason == "no scope allowed")
         why = _why(resource, user)
-        if self._scopes_or_none(user, UNKNOWN_APP, resource) == at_most:
+        if of_any_app == at_most:
             return Access(True, why, at_most)
         given: set[str] | None = None
         for way in self._ways_to(resource):
