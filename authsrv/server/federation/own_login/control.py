@@ -40,9 +40,8 @@ def authenticate(db: Session, name: str, unverified_secret: str) -> Provider:
 def connected_apps(db: Session, provider: Provider, subject: str) -> list[dict[str, object]]:
     """The user's grants, newest first. Those from a token exchange are left out, since they end with their parents."""
     theirs = select(Grant).where(revocation.live(), _of_user(provider, subject), Grant.parent_id.is_(None))
-    query = theirs.options(joinedload(Grant.client), joinedload(Grant.resource), undefer(Grant.last_call_at)).order_by(
-        Grant.created_at.desc()
-    )
+    loaded = theirs.options(joinedload(Grant.client), joinedload(Grant.resource), undefer(Grant.last_call_at))
+    query = loaded.order_by(Grant.created_at.desc())
     return [_describe(grant) for grant in db.scalars(query.limit(MAX_LISTED))]
 
 
