@@ -142,7 +142,9 @@ async def test_cancelling_at_a_service_or_opening_anothers_link_leads_on(world, 
 
     assert cancelled.text.startswith("Nothing was connected")
     assert link.endswith(cancelled.attribute("next", "href"))
-    assert foreign.attribute("next", "href") == "/logout"
+    switch_account = foreign.attribute("next", "href")
+    assert switch_account.startswith("/logout?then=")
+    assert switch_account.endswith(link.rpartition("/")[2])
 
 
 async def test_the_account_page_says_that_a_server_without_scopes_is_wholly_open(world, client, alice):

@@ -149,7 +149,7 @@ async def test_a_new_secret_stops_the_old_one_and_neither_is_stored(world, shop,
     new = (await post(api, "providers/rotate-secret", name="shop"))["secrets"]["secret"]
     assert (await ann.get(way_back)).status == 400
     assert (await ann.decide(page, organization="1")).status in (400, 403)
-    assert (await ann.get("/account")).has_form("/sign-in")
+    assert (await ann.get("/account")).location.endswith("/providers/shop/account")
     login = await shop.begin(ann, url)
 
     assert (await shop.complete(login)).status_code == 401

@@ -177,7 +177,7 @@ async def test_revoking_a_user_signs_them_out_and_ends_exchanged_tokens(world, s
 
     assert not (await world.introspect(exchanged["access_token"]))["active"]
     assert "Acme" not in (await ann.get("/account")).text
-    assert (await ann.get("/account")).has_form("/sign-in")
+    assert (await ann.get("/account")).location.endswith("/providers/shop/account")
 
 
 @pytest.mark.parametrize("sent", [{}, {"subject": 7, "organisation": 1}, {"subject": 7, "organization": ""}])
