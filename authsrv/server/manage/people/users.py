@@ -115,7 +115,7 @@ KIND = Kind(
     has_page=True,
 )
 _MAX_NEW_MEMBERS = 250
-_LINK_ADVICE = "It works for 3 days, or until they have another way to sign in."
+_LINK_ADVICE = "It works for 3 days, or until they set a password or sign in another way."
 _COMES_BACK = "{} sets {}, which comes back at their next sign-in there. Change it at the identity provider."
 
 
