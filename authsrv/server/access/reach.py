@@ -40,7 +40,7 @@ class Examiner:
         self._book = rulebook.load(db)
         self._now = clock.now()
         self._sign_in = SignIn(self._now, "mfa")
-        offered = facts.read_all(db, Resource, resources.REGISTERED, ~Resource.is_gone)
+        offered = facts.read_all(db, Resource, resources.OFFERED)
         self._resources: dict[str, ResourceFacts] = {resource.key: resource for resource in offered.values()}
         self._exchanging = [resource.key for resource in offered.values() if resource.exchanges]
         is_open_to_any_app = all(self._is_admitted(UNKNOWN_APP, resource) for resource in offered.values())
@@ -191,7 +191,7 @@ def of(db: Session, user: User) -> list[Reach]:
     user_facts = facts.read_all(db, User, User.id == user.id)[user.id]
     examiner = Examiner(db)
     apps = _apps_by_resource(db, user)
-    offered = db.scalars(select(Resource).where(resources.REGISTERED, ~Resource.is_gone))
+    offered = db.scalars(select(Resource).where(resources.OFFERED))
     found = [Reach(one, examiner.can_connect(user_facts, one.key), apps.get(one.id, [])) for one in offered]
     return sorted(found, key=lambda reach: reach.resource.label.casefold())
 

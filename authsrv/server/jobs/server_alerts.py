@@ -10,7 +10,7 @@ from authsrv.protocol.mcp.health import ServerState
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import alerts, events
 from authsrv.server.core.uptime import Uptime
-from authsrv.server.resources import REGISTERED
+from authsrv.server.resources import OFFERED
 from authsrv.server.tools import enforcement, health
 
 FLAPPING_WITHIN = 15 * 60
@@ -23,7 +23,7 @@ def find_news(db: Session, uptime: Uptime) -> list[tuple[Resource, ServerState]]
     """The servers whose health is not what webhooks were last told."""
     if not events.listeners(db, "server.failing") and not events.listeners(db, "server.recovered"):
         return []
-    offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone).order_by(Resource.id)).all()
+    offered = db.scalars(select(Resource).where(OFFERED).order_by(Resource.id)).all()
     states = health.states(db, offered)
     # No guard could report while authsrv was down, so silence means nothing at first.
     has_heard_guards = uptime.since(db, clock.now() - enforcement.SILENT_AFTER - 1) > enforcement.SILENT_AFTER

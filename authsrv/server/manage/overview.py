@@ -17,7 +17,7 @@ from authsrv.server.core.db.models import Client, Grant, Resource, ReviewRequest
 from authsrv.server.core.records import timeline
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.people import groups, twins
-from authsrv.server.resources import REGISTERED
+from authsrv.server.resources import OFFERED, REGISTERED
 from authsrv.server.tools import call_tallies, enforcement, health, rulebooks
 
 DAYS = 14
@@ -103,7 +103,7 @@ def _any(db: Session, query: Any) -> bool:
 
 
 def servers_worst_first(db: Session, limit: int) -> list[tuple[Resource, ServerState]]:
-    offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone)).all()
+    offered = db.scalars(select(Resource).where(OFFERED)).all()
     states = health.states(db, offered)
 
     def place(resource: Resource) -> tuple[int, str]:
@@ -114,7 +114,7 @@ def servers_worst_first(db: Session, limit: int) -> list[tuple[Resource, ServerS
 
 def _failing_or_paused(db: Session) -> list[str]:
     warnings = []
-    offered = db.scalars(select(Resource).where(REGISTERED, ~Resource.is_gone)).all()
+    offered = db.scalars(select(Resource).where(OFFERED)).all()
     states = health.states(db, offered)
     for state in ("failing", "paused"):
         if names := sorted(str(resource.short_name) for resource in offered if states[resource.key].health == state):

@@ -32,9 +32,7 @@ class InstallationStatus(BaseModel):
 
 
 def status(db: Session, settings: Settings) -> InstallationStatus:
-    offered = db.scalars(
-        select(Resource).where(resources.REGISTERED, ~Resource.is_gone).order_by(Resource.short_name)
-    ).all()
+    offered = db.scalars(select(Resource).where(resources.OFFERED).order_by(Resource.short_name)).all()
     states = health.states(db, offered)
     waiting = []
     if clients := overview.count_pending_reviews(db):

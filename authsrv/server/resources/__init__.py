@@ -22,6 +22,8 @@ PORTAL = "portal"
 """The id of a third. `portal.py` says what it is for."""
 REGISTERED = Resource.id.not_in((OPENID, ALL, PORTAL))
 """The condition that leaves those rows out of a query."""
+OFFERED = REGISTERED & ~Resource.is_gone
+"""The registered resources that users can still connect to."""
 
 
 def openid(db: Session) -> Resource:
@@ -118,7 +120,7 @@ def lookup(db: Session, key: str | None) -> Resource | None:
     """The resource with this key. With no key, the only resource or the default one."""
     if key is not None:
         return db.scalar(select(Resource).where(Resource.key == key))
-    offered = select(Resource).where(REGISTERED, ~Resource.is_gone)
+    offered = select(Resource).where(OFFERED)
     first = db.scalars(offered.order_by(Resource.is_default.desc()).limit(2)).all()
     return first[0] if len(first) == 1 or (first and first[0].is_default) else None
 

@@ -102,7 +102,7 @@ class _Review:
     """One search. The servers and the rules are those of its start, and each page reads its own users."""
 
     def __init__(self, db: Session, search: AccessSearch) -> None:
-        offered = select(Resource).where(resources.REGISTERED, ~Resource.is_gone)
+        offered = select(Resource).where(resources.OFFERED)
         if search.resource.strip():
             offered = offered.where(Resource.id == resources.require_typed(db, search.resource).id)
         self._servers = [
