@@ -8,17 +8,11 @@ import random
 import sys
 import time
 
-from sqlalchemy import text
-
 from authsrv.server.core.db.models import Membership, Resource, Tool
 from authsrv.server.manage.servers import tool_rules
-from authsrv.server.manage.system import api_keys
-from benchmarks import peer
-from benchmarks.changes import BYSTANDERS, Bench
+from benchmarks.changes import Bench
 from benchmarks.population import populate_widely
 from benchmarks.stage import megabytes, on_each_database, stage
-from tests.support.apps import App
-from tests.support.world import RESOURCE
 
 USERS = 10_000
 SERVERS = 50
@@ -49,22 +43,14 @@ def populate(op):
 async def run(name, **database):
     print(name, flush=True)
     async with stage(**database) as (live, http):
-        credentials = peer.prepare(live)
-        live.manage(populate)
-        if database:
-            live.manage(lambda op: op.db.execute(text("ANALYZE")))  # As autovacuum would have done by now.
-        key = live.manage(api_keys.add, api_keys.NewApiKey("bench", "viewer"))
-        issuer = live.serve(rate_limits="off")
-        api = http(base_url=f"{issuer}/admin/api/v1", headers={"authorization": f"Bearer {key}"})
-        app = App(http(), issuer, RESOURCE, *credentials)
-        bench = Bench(api, app, await peer.sign_ins(live, http, credentials, BYSTANDERS))
+        bench = await Bench.start(live, http, populate, is_postgres=bool(database), role="viewer")
         pid = live.processes[live.port].pid
         before = megabytes(pid)
         sizes = []
 
         async def export():
             lines = 0
-            async with api.stream("GET", "/access.csv") as response:
+            async with bench.api.stream("GET", "/access.csv") as response:
                 async for chunk in response.aiter_bytes():
                     lines += chunk.count(b"\n")
                     sizes.append(megabytes(pid))

@@ -34,6 +34,19 @@ class Bench:
         self.replies = [{"refresh_token": token} for token in refresh_tokens]
         self.missed = []
 
+    @classmethod
+    async def start(cls, live, http, populate, *, is_postgres, role="admin"):
+        """Fill the database, start the server, and sign the bystanders in. `role` is that of the API key."""
+        credentials = peer.prepare(live)
+        live.manage(populate)
+        if is_postgres:
+            live.manage(lambda op: op.db.execute(text("ANALYZE")))  # As autovacuum would have done by now.
+        key = live.manage(api_keys.add, api_keys.NewApiKey("bench", role))
+        issuer = live.serve(rate_limits="off")
+        api = http(base_url=f"{issuer}/admin/api/v1", headers={"authorization": f"Bearer {key}"})
+        app = App(http(), issuer, RESOURCE, *credentials)
+        return cls(api, app, await peer.sign_ins(live, http, credentials, BYSTANDERS))
+
     async def post(self, path, **body):
         response = await self.api.post(path, json=body)
         assert response.status_code == 200, response.text
@@ -81,15 +94,9 @@ class Bench:
 async def run(name, **database):
     print(name, flush=True)
     async with stage(**database) as (live, http):
-        credentials = peer.prepare(live)
-        live.manage(populate_widely, USERS, CLIENTS, RESOURCES, GRANTS)
-        if database:
-            live.manage(lambda op: op.db.execute(text("ANALYZE")))  # As autovacuum would have done by now.
-        key = live.manage(api_keys.add, api_keys.NewApiKey("bench", "admin"))
-        issuer = live.serve(rate_limits="off")
-        api = http(base_url=f"{issuer}/admin/api/v1", headers={"authorization": f"Bearer {key}"})
-        app = App(http(), issuer, RESOURCE, *credentials)
-        bench = Bench(api, app, await peer.sign_ins(live, http, credentials, BYSTANDERS))
+        bench = await Bench.start(
+            live, http, lambda op: populate_widely(op, USERS, CLIENTS, RESOURCES, GRANTS), is_postgres=bool(database)
+        )
         await bench.post("/rules?dry_run=true", pattern="warm-up.test", verdict="deny")
 
         preview = "/rules?dry_run=true"
