@@ -81,7 +81,10 @@ def populate_widely(op, users, clients, resources, grants):
     _add_users(db, users, groups=20)
     named = ({"id": client_id, "name": f"App {n}"} for n, client_id in enumerate(client_ids))
     _insert(db, Client, named, kind="document", pinned=True, **CODE_FLOW)
-    servers = ({"id": f"r{n}", "url": url, "key": url, "secret_digest": str(n)} for n, url in enumerate(urls))
+    servers = (
+        {"id": f"r{n}", "url": url, "key": url, "short_name": f"mcp{n}", "secret_digest": str(n)}
+        for n, url in enumerate(urls)
+    )
     _insert(db, Resource, servers, scopes={"read": "", "write": ""}, default_scopes=[])
     parties = (
         {
