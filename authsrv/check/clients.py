@@ -41,6 +41,10 @@ class ClientProfile:
     """The checks that must pass before it will use a document."""
     hindered_by: tuple[str, ...] = ()
     """The checks whose failure may stop it."""
+    signs_in_late: bool = True
+    """Whether a 401 makes it sign in after it has connected."""
+    reads_tool_errors: bool = False
+    """Whether it signs in for a challenge in the error of a tool that has `securitySchemes`."""
     hosted: bool = False
     """Whether it connects from its maker's servers, rather than from the user's machine."""
 
@@ -60,18 +64,22 @@ CLIENTS = (
         document="built in",
         document_needs=("public-clients",),
         hindered_by=("challenge-on-every-method",),
+        signs_in_late=False,
     ),
-    ClientProfile("Claude Code", _CHECKS_ISS, document="built in", hindered_by=("resource-well-known",)),
+    ClientProfile(
+        "Claude Code", _CHECKS_ISS, document="built in", hindered_by=("resource-well-known",), signs_in_late=False
+    ),
     ClientProfile(
         "Gemini CLI",
         (*_CHECKS_ISS, "resource-exact", "same-origin"),
         document="never",
+        signs_in_late=False,
         hindered_by=("challenge-on-every-method",),
     ),
     ClientProfile("VS Code", _LOCAL, document="built in"),
     ClientProfile("Cursor", _LOCAL, document="built in"),
     ClientProfile("claude.ai", (), document="built in", document_needs=("public-clients",), hosted=True),
-    ClientProfile("ChatGPT", (), document="built in", hosted=True),
+    ClientProfile("ChatGPT", (), document="built in", signs_in_late=False, reads_tool_errors=True, hosted=True),
 )
 
 
@@ -82,9 +90,32 @@ class Expectation:
     why: str
 
 
-def expect(client: ClientProfile, results: Sequence[Result], *, private: bool) -> Expectation:
-    """Predict whether the client would connect. `private` says that the MCP server has a private address."""
+@dataclass(frozen=True)
+class LateSignIn:
+    """How a server asks for a token, if it lets a client connect without one."""
+
+    by_401: bool
+    marks_its_tools: bool
+    url_that_asks_at_once: str | None
+
+
+def _late_trouble(client: ClientProfile, late: LateSignIn) -> str | None:
+    if client.reads_tool_errors and late.marks_its_tools:
+        return None
+    if client.signs_in_late and late.by_401:
+        return None
+    if late.url_that_asks_at_once:
+        return f"it may not sign in once it has connected: give it {late.url_that_asks_at_once}"
+    if late.by_401:
+        return "it connects without a token, and its user may have to begin the sign-in"
+    return "it connects without a token, and was not seen to be asked for one in a way that it reads"
+
+
+def expect(client: ClientProfile, results: Sequence[Result], late: LateSignIn | None, *, private: bool) -> Expectation:
+    """Predict whether the client would connect and sign in. `private` says that the server's address is private."""
     failed = {result.name for result in results if result.status == "failed"}
+    if late:  # It connects, whatever that check has found.
+        failed.discard("token-required")
     passed = {result.name for result in results if result.status == "passed"}
     if stopped := [name for name in (*_REQUIRED_BY_ALL, *client.stopped_by) if name in failed]:
         return Expectation(client.name, "no", f"stopped by {', '.join(stopped)}")
@@ -95,6 +126,8 @@ def expect(client: ClientProfile, results: Sequence[Result], *, private: bool) -
     if not uses_own_document and "registration" not in passed:
         needed = "a document of its own" if can_use_document else "a client id from your admin"
         return Expectation(client.name, "maybe", f"it cannot register, so it needs {needed}")
+    if late and (trouble := _late_trouble(client, late)):
+        return Expectation(client.name, "maybe", trouble)
     if hindered := [name for name in (*client.hindered_by, "issuer-spelling", "made-up-token") if name in failed]:
         return Expectation(client.name, "maybe", f"{', '.join(hindered)} may stop it")
     return Expectation(client.name, "yes", "by its document" if uses_own_document else "by registering")

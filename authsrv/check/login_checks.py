@@ -1,6 +1,7 @@
 """Checks that sign in. They run in order, since each uses the tokens that earlier ones obtained."""
 
 import asyncio
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,17 @@ class LoginContext:
         if is_safe_token(session_id):
             self.sessions.append(session_id)
         return reply
+
+    async def try_token(self, token: str = "") -> FetchedReply:
+        """Send a request that needs a token. Some servers do not look at one in `initialize`."""
+        if not self.survey.connects_anonymously:
+            return await self.initialize(token)
+        if self.survey.refused is None:
+            raise BlockedError("needs a request that is refused without a token")
+        # Not as a call that could run. It has no session, and arguments that no schema allows.
+        message = copy.deepcopy(self.survey.refused.message)
+        message["params"] |= {"arguments": "none"} if self.survey.refused.tool else {}
+        return await self.survey.remote.request("POST", self.survey.url, self.headers(token), json=message)
 
     async def refresh(self) -> FetchedReply:
         reply = await self.signed_in.post(
@@ -171,6 +183,9 @@ _REMEDY_FOR_COMMAND = "With authsrv, `authsrv attempt list` and then `attempt sh
 async def token_accepted(context: LoginContext) -> None:
     skip_unless(context.tokens, "a sign-in")
     reply = await context.initialize()
+    if reply.status == 200 and context.survey.connects_anonymously and context.survey.refused:
+        with_token = await context.try_token()
+        reply = with_token if with_token.status == 401 else reply
     context.accepted = reply.status == 200
     is_from_bridge = reply.status > 501 and "jsonrpc" in reply.json
     require(
@@ -183,7 +198,7 @@ async def forged_token(context: LoginContext) -> None:
     skip_unless(context.accepted, "a token that is accepted")
     token = context.tokens["access_token"]
     altered_end = "".join("B" if char == "A" else "A" for char in token[-8:])
-    reply = await context.initialize(token[:-8] + altered_end)
+    reply = await context.try_token(token[:-8] + altered_end)
     require(reply.status == 401, f"with an altered token, {reply}")
 
 
@@ -243,7 +258,7 @@ async def revocation(context: LoginContext) -> None:
 async def revocation_delay(context: LoginContext) -> str:
     if not context.accepted or context.revoked_at is None:
         raise BlockedError("needs a token that is accepted, and then revoked")
-    while (await context.initialize()).status != 401:
+    while (await context.try_token()).status != 401:
         waited = clock.ticks() - context.revoked_at
         require(waited < REVOCATION_TIMEOUT, f"a revoked token was not refused within {waited:.0f} s")
         await asyncio.sleep(0.25)

@@ -10,11 +10,12 @@ from authsrv.check.results import Result
 from authsrv.outbound import survey
 from authsrv.outbound.remote import Remote
 from authsrv.protocol import text
+from authsrv.protocol.mcp import anonymous
 
 READING = [*resource_checks.CHECKS, *server_checks.CHECKS]
 EVERY = [*READING, *login_checks.CHECKS]
 NO_CALL_TRIED = (
-    "No call was tried, since that needs a token. Only --login can tell whether the MCP server answers one, and "
+    "No call was tried with a token. Only --login can tell whether the MCP server answers one, and "
     "whether the authorization server knows this resource and its scopes."
 )
 
@@ -48,11 +49,21 @@ def _score_and_tier(results: Sequence[Result]) -> tuple[int, int]:
     return score, 3
 
 
+async def _late_sign_in(found: survey.Survey) -> clients.LateSignIn:
+    url = anonymous.sign_in_url(found.url)  # authsrv's guard asks at once there.
+    reply = await found.remote.request("POST", url, survey.ACCEPT, json=survey.INITIALIZE)
+    return clients.LateSignIn(
+        by_401=found.refused is not None,
+        marks_its_tools=bool(found.late.protected_tools),
+        url_that_asks_at_once=url if reply.status == 401 else None,
+    )
+
+
 async def run(
     remote: Remote, url: str, say: Say | None = None, client_id: str = "", scopes: Sequence[str] = ()
 ) -> Report:
     """Check the MCP server at `url`. The checks that sign in run only if there is a `say` to prompt the user with."""
-    discovered = await survey.survey(remote, url)
+    discovered = await survey.survey(remote, url, may_call_tools=True)
     results = await asyncio.gather(*(check.result(discovered) for check in READING))
     notes = []
     if say:
@@ -65,6 +76,7 @@ async def run(
         notes.append(NO_CALL_TRIED)
     notes.append(clients.INFERRED)
     private = (await remote.for_urls_from(url)).private
-    expectations = [clients.expect(client, results, private=private) for client in clients.CLIENTS]
+    late = await _late_sign_in(discovered) if discovered.connects_anonymously else None
+    expectations = [clients.expect(client, results, late, private=private) for client in clients.CLIENTS]
     score, tier = _score_and_tier(results)
     return Report(url, score, tier, results, expectations, notes)

@@ -1,9 +1,11 @@
 """Checks of the MCP server that need no sign-in and change nothing."""
 
+from typing import NoReturn
 from urllib.parse import urlencode
 
-from authsrv.check.results import Checks, require, skip_unless
+from authsrv.check.results import BlockedError, Checks, DoesNotApplyError, FailedError, require, skip_unless
 from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.late_challenge import Probe
 from authsrv.outbound.survey import (
     ACCEPT,
     INITIALIZE,
@@ -15,6 +17,7 @@ from authsrv.outbound.survey import (
 )
 from authsrv.protocol import jsontext, secret, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.oauth import jwt
 from authsrv.protocol.urls import covers
 
@@ -52,7 +55,7 @@ def _endpoint_answers(survey: Survey) -> bool:
 async def reachable(survey: Survey) -> None:
     skip_unless(not is_tls_failure(survey.initial_reply), "a TLS connection")
     require(_endpoint_answers(survey), survey.initial_reply)
-    if survey.initial_reply.status == 401:
+    if survey.refused:
         # Without a token, only authsrv's proxy tells of the server behind it.
         query = urlencode({"resource": survey.resource_metadata.get("resource", survey.url)})
         readiness = await survey.remote.request("GET", f"{urls.parse(survey.url).origin}/readyz?{query}")
@@ -104,12 +107,43 @@ def host_accepted(survey: Survey) -> str:
     "MUST",
     "MCP, Authorization",
     "Answer 401 to a request that has no token, since only that starts a sign-in. Mount authsrv's guard or its proxy. "
-    "A 403 here is often a firewall's or a bot filter's.",
+    "A 403 here is often a firewall's or a bot filter's. If only some tools need a token, say so in securitySchemes.",
 )
-def token_required(survey: Survey) -> None:
+async def token_required(survey: Survey) -> str:
     reply = survey.initial_reply
     skip_unless(_endpoint_answers(survey) and not reply.is_redirect and reply.status != 421, "the MCP app's answer")
-    require(reply.status == 401, reply)
+    if survey.refused is None:
+        require(survey.connects_anonymously, reply)
+        await _judge_without_401(survey)
+    elif survey.late.sent:
+        return f"a client can connect without one, and is asked at {survey.refused.message['method']}"
+    return ""
+
+
+async def _judge_without_401(survey: Survey) -> NoReturn:
+    """The server may be open to all, or may ask only at tools that could not be tried safely."""
+    if _has_challenge_in_tool_error(survey):
+        remedy = "Answer 401 to every client but ChatGPT. No other reads a challenge in _meta."
+        raise FailedError("it sends its challenge as a tool's error", remedy)
+    protected = survey.late.protected_tools
+    for sent in survey.late.sent:
+        has_run = sent.reply.rpc_result and not sent.reply.rpc_result.get("isError")
+        require(
+            not has_run or sent.tool not in protected, f"{sent.tool} says that it needs a token, and ran without one"
+        )
+    if protected or (await _send_made_up_token(survey, INITIALIZE)).status == 401:
+        raise BlockedError("needs a call that is safe to make: it lets clients connect, and may ask at other tools")
+    raise FailedError(f"{survey.initial_reply}, and nothing else that was tried needs a token")
+
+
+def _has_challenge_in_tool_error(survey: Survey) -> bool:
+    return any(jsonrpc.CHALLENGE_KEY in jsonrpc.object_at(sent.reply.rpc_result, "_meta") for sent in survey.late.sent)
+
+
+def _require_401(survey: Survey) -> Probe:
+    if survey.refused is None:
+        raise BlockedError("needs a 401")
+    return survey.refused
 
 
 @CHECKS.add(
@@ -119,8 +153,7 @@ def token_required(survey: Survey) -> None:
     "proxy_hide_header, and Amazon's gateways rename it.",
 )
 def challenge(survey: Survey) -> None:
-    skip_unless(survey.initial_reply.status == 401, "a 401")
-    renamed = [name for name in survey.initial_reply.headers if name.lower().endswith("-www-authenticate")]
+    renamed = [name for name in _require_401(survey).reply.headers if name.lower().endswith("-www-authenticate")]
     problem = f"it arrives as {renamed[0]}" if renamed else "the 401 has no Bearer challenge in WWW-Authenticate"
     require(survey.has_challenge, problem)
 
@@ -140,7 +173,9 @@ def challenge_names_metadata(survey: Survey) -> None:
 
 @CHECKS.add("SHOULD", "MCP, Authorization", "Check the token before the method: some clients begin with GET or HEAD.")
 async def challenge_on_every_method(survey: Survey) -> None:
-    skip_unless(survey.initial_reply.status == 401, "a 401")
+    _require_401(survey)
+    if survey.connects_anonymously:
+        raise DoesNotApplyError("a client can connect without a token")
     for method in ("GET", "HEAD"):
         reply = await survey.remote.request(method, survey.url, ACCEPT)
         require(reply.status == 401, f"{method} {reply}")
@@ -153,14 +188,16 @@ async def challenge_on_every_method(survey: Survey) -> None:
     "issuer's keys: its log says why. It may need connect_to or ca_file.",
 )
 async def made_up_token(survey: Survey) -> None:
+    reply = await _send_made_up_token(survey, _require_401(survey).message)
+    require(400 <= reply.status < 500, reply)
+
+
+async def _send_made_up_token(survey: Survey, message: object) -> FetchedReply:
     """The token looks real, so the server needs its issuer's keys to refuse it."""
-    skip_unless(survey.initial_reply.status == 401, "a 401")
     header = {"typ": jwt.ACCESS_TOKEN_TYPE, "alg": "ES256", "kid": "made-up"}
     claims = {"iss": survey.issuer, "aud": survey.url, "sub": "authsrv check", "exp": int(survey.initial_reply.at) + 60}
     token = ".".join(secret.encode(part) for part in (jsontext.dumps(header), jsontext.dumps(claims), bytes(64)))
-    headers = ACCEPT | {"authorization": f"Bearer {token}"}
-    reply = await survey.remote.request("POST", survey.url, headers, json=INITIALIZE)
-    require(400 <= reply.status < 500, reply)
+    return await survey.remote.request("POST", survey.url, ACCEPT | {"authorization": f"Bearer {token}"}, json=message)
 
 
 @CHECKS.add(
@@ -230,7 +267,8 @@ def resource_scopes(survey: Survey) -> None:
     "WWW-Authenticate on the 401, and let any origin read the metadata.",
 )
 async def resource_cors(survey: Survey) -> None:
-    skip_unless(survey.initial_reply.status == 401 and survey.resource_metadata, "a 401 and the resource's metadata")
+    refused_message = _require_401(survey).message
+    skip_unless(survey.resource_metadata, "the resource's metadata")
     preflight_headers = {
         "access-control-request-method": "POST",
         "access-control-request-headers": "authorization, content-type",
@@ -241,7 +279,7 @@ async def resource_cors(survey: Survey) -> None:
         "authorization" in preflight.header_values("access-control-allow-headers"),
         "Authorization is not allowed by name",
     )
-    refusal = await survey.remote.request("POST", survey.url, ORIGIN | ACCEPT, json=INITIALIZE)
+    refusal = await survey.remote.request("POST", survey.url, ORIGIN | ACCEPT, json=refused_message)
     exposed = {"www-authenticate", "*"} & set(refusal.header_values("access-control-expose-headers"))
     require(allows_origin(refusal) and exposed, "a page cannot read the 401's WWW-Authenticate")
     metadata = await survey.remote.request("GET", survey.resource_replies[-1].url, ORIGIN)

@@ -22,7 +22,7 @@ def _print(report: "Report", signed_in: bool) -> None:
         print(f"{_MARKS[result.status]}  {result.level:<6}  {result.name:<{width}}  {result.detail}".rstrip())
         if result.status == "failed":
             print(textwrap.indent(textwrap.fill(f"{result.remedy} ({result.source})", 100), " " * 14))
-    caveat = "" if signed_in else " That is for discovery alone: no call was tried."
+    caveat = "" if signed_in else " That is for discovery alone: no call was tried with a token."
     print(f"\nScore {report.score}, tier {report.tier}.{caveat}\n")
     shared.show_list([asdict(client) for client in report.clients], False, "")
     print("", *report.notes, sep="\n")

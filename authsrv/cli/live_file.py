@@ -19,7 +19,15 @@ from authsrv.server.resources import built_in
 from authsrv.server.web import app as web_app
 
 _SETTINGS_THAT_APPLY = {"max_requests", "max_processes", "max_processes_per_user"}
-_SETTINGS_OF_THE_SERVER = ("workers", "data_dir", "access_log", "fetch_proxy", "fetch_ca_file", "fetch_allow_networks")
+_SETTINGS_OF_THE_SERVER = (
+    "workers",
+    "data_dir",
+    "access_log",
+    "fetch_proxy",
+    "fetch_ca_file",
+    "fetch_allow_networks",
+    "trusted_proxies",
+)
 _OPTIONS_WITHOUT_USE = ("secret_env", "connect_to", "ca_file", "mirror_metadata")
 
 

@@ -32,6 +32,9 @@ def proxy(
     scope: Annotated[list[str] | None, typer.Option(help="A scope that every request needs.")] = None,
     tool: Annotated[list[str] | None, typer.Option(metavar="NAME=SCOPE", help="A scope that a tool needs.")] = None,
     unlisted: Annotated[str | None, typer.Option(help="deny refuses every tool without a --tool.")] = None,
+    public_tool: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A tool that anyone may call without signing in.")
+    ] = None,
     credential_env: Annotated[
         str | None, typer.Option(help="The variable that holds the upstream's credential.")
     ] = None,
@@ -64,6 +67,7 @@ def proxy(
     flags |= {
         "tools": tool and _tools(tool),
         "unlisted": unlisted,
+        "public_tools": public_tool or None,
         "credential_env": credential_env,
         "timeout": timeout,
         "require_dpop": require_dpop,

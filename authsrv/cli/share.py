@@ -57,6 +57,9 @@ def share(
     group: Annotated[list[str] | None, typer.Option(help="Only for users in these groups.")] = None,
     everyone: Annotated[bool, typer.Option("--everyone", help="For every user, as at a first start.")] = False,
     is_shared: Annotated[bool, typer.Option("--shared", help="Run one process for all users.")] = False,
+    public_tool: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A tool that anyone may call without signing in.")
+    ] = None,
     writable: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="A folder, file or socket that all users may change.")
     ] = None,
@@ -77,7 +80,7 @@ def share(
 
     options: dict[str, Any] = {"name": name, "shared": is_shared, "timeout": timeout, "idle_timeout": idle_timeout}
     options |= {"writable": writable or None, "readable": readable or None, "unconfined": unconfined or None}
-    who = {"groups": group or None, "everyone": everyone}
+    who = {"groups": group or None, "everyone": everyone, "public_tools": public_tool or None}
     upstream = _upstream(command, env or []) | shared.without_absent(options | who) | {"path": PATH}
     limits = {"max_processes": max_processes, "max_processes_per_user": max_processes_per_user}
     flags = {"issuer": url and _issuer(url), "host": host, "port": port, "data_dir": data_dir}

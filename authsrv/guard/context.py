@@ -2,11 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, overload
 
 from authsrv.protocol.oauth import jwt, scopes
 
@@ -94,16 +94,39 @@ def mcp1_scope() -> Mapping[str, Any]:
     return getattr(request, "scope", {})
 
 
-def caller() -> Caller:
-    """The verified caller of the request that is being served."""
+stand_in: Callable[[], Caller | None] | None = None
+"""Set only by `testing.as_caller`."""
+
+
+@overload
+def caller(*, required: Literal[True] = True) -> Caller: ...
+@overload
+def caller(*, required: bool) -> Caller | None: ...
+def caller(*, required: bool = True) -> Caller | None:
+    """The verified caller of the request that is being served.
+
+    In a public tool, pass `required=False`, and get None if nobody has signed in.
+    """
+    found = _find_caller()
+    if found is None and required:
+        raise LookupError(
+            "Nobody has signed in. caller() works only while serving a request that passed through a Guard with a "
+            "token. In a public tool, use caller(required=False); in a test, authsrv.guard.testing.as_caller."
+        )
+    return found
+
+
+def _find_caller() -> Caller | None:
     scope = mcp1_scope()
-    from_guard: Caller | None = scope.get(SCOPE_KEY) or current.get()
-    if from_guard:
+    from_guard: Caller | None = scope[SCOPE_KEY] if SCOPE_KEY in scope else current.get()
+    if from_guard or SCOPE_KEY in scope:
         return from_guard
+    if stand_in and (made_up := stand_in()):
+        return made_up
     # With a Verifier, and in FastMCP's background tasks, only the SDK's context has the token.
     token = _sdk_access_token(scope)
     if token is None or "gid" not in (token.claims or {}):
-        raise LookupError("caller() works only while serving a request that passed through a Guard")
+        return None
     return replace(Caller.from_claims(token.claims), scopes=list(token.scopes), _token=token.token)
 
 

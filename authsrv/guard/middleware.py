@@ -29,7 +29,7 @@ class BackendGuard:
         self.reporter = self.link.reporter
         self.metadata = ResourceMetadata(options.tokens.resource_url, self.link.client)
         self.pipeline = Pipeline(self.link, options, self.metadata, steps)
-        self._options = options
+        self._use(options)
 
     @property
     def tokens(self) -> TokenChecker:
@@ -45,7 +45,12 @@ class BackendGuard:
         Raises InputError, and changes nothing, if an option differs that cannot change while the guard runs.
         """
         require_swappable(self._options, options)
+        self._use(options)
+
+    def _use(self, options: Options) -> None:
         self._options = options
+        self.link.public_tools = options.permissions.public_tools
+        self.link.base_scopes = options.permissions.base_scopes
 
     def report_startup(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""

@@ -14,10 +14,12 @@ from authsrv.guard import config
 from authsrv.guard.config import Names, ScopeMap
 from authsrv.guard.http import cors
 from authsrv.guard.permissions import Permissions
-from authsrv.protocol import urls
+from authsrv.protocol import addresses, urls
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp.tool_rules import MAX_PER_MINUTE
 
 DEFAULT_MAX_BODY = 16 * 2**20
+DEFAULT_ANONYMOUS_PER_MINUTE = 120
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,6 +43,9 @@ class Keywords:
     filter_lists: bool = False
     origins: Names | None = None
     public: Names = ()
+    public_tools: Names = ()
+    anonymous_per_minute: int = DEFAULT_ANONYMOUS_PER_MINUTE
+    trusted_proxies: Names = ()
     max_body: int = DEFAULT_MAX_BODY
     secret: str | None = None
     seal_key: str | bytes | None = None
@@ -127,6 +132,8 @@ class Options:
     filter_lists: bool
     origins: frozenset[str] | None
     public_paths: frozenset[bytes]
+    anonymous_per_minute: int
+    trusted_proxies: tuple[addresses.Network, ...]
     passes_other_paths: bool
     nested_metadata: bool
     max_body: int
@@ -144,11 +151,19 @@ class Options:
             tokens=tokens,
             seal_key=_parse_seal_key(given.seal_key),
             permissions=Permissions(
-                given.scopes, given.tools, given.prompts, given.resources, given.methods, given.unlisted
+                given.scopes,
+                given.tools,
+                given.prompts,
+                given.resources,
+                given.methods,
+                given.unlisted,
+                given.public_tools,
             ),
             filter_lists=config.flag("filter_lists", given.filter_lists),
             origins=cors.parse_origins(given.origins),
             public_paths=_parse_public_paths(given.public, tokens.resource_path),
+            anonymous_per_minute=_parse_anonymous_per_minute(given.anonymous_per_minute),
+            trusted_proxies=_parse_trusted_proxies(given.trusted_proxies),
             passes_other_paths=_parse_other_paths(given.other_paths, tokens.resource_path),
             nested_metadata=config.flag("nested_metadata", given.nested_metadata),
             max_body=_parse_max_body(given.max_body),
@@ -188,12 +203,26 @@ def _parse_public_paths(given: object, resource_path: str) -> frozenset[bytes]:
     for path in paths:
         if not path.startswith("/") or re.search(r"[*{}<>?#]", path):
             raise InputError(
-                f"public: {path!r} must be one exact path, such as /health. For many, use other_paths='pass'"
+                f"public: {path!r} must be one exact path, such as /health. For many, use other_paths='pass'. "
+                "For a tool, use public_tools"
             )
         if resource_path and unquote(path).rstrip("/") == resource_path:
             raise InputError(f"public: {path!r} is the MCP endpoint itself, which would leave it open to all")
     # A path is compared as it was sent, and clients escape spaces and letters outside ASCII.
     return frozenset(quote(path, safe=string.punctuation).encode() for path in paths)
+
+
+def _parse_anonymous_per_minute(given: object) -> int:
+    if type(given) is not int or not 0 < given <= MAX_PER_MINUTE:
+        raise InputError(f"anonymous_per_minute must be a number of requests, from 1 to {MAX_PER_MINUTE:,}")
+    return given
+
+
+def _parse_trusted_proxies(given: object) -> tuple[addresses.Network, ...]:
+    try:
+        return addresses.parse_networks(given or ())
+    except ValueError as error:
+        raise InputError(f"trusted_proxies takes addresses and networks, such as 10.0.0.0/8: {error}") from None
 
 
 def _parse_other_paths(given: object, resource_path: str) -> bool:

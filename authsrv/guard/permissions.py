@@ -8,6 +8,7 @@ from authsrv.protocol.errors import InputError
 from authsrv.protocol.mcp import jsonrpc, uris
 from authsrv.protocol.mcp.jsonrpc import RpcError
 from authsrv.protocol.mcp.message import Message
+from authsrv.protocol.mcp.tools import MAX_TOOLS, is_usable_name
 from authsrv.protocol.mcp.uris import UriPattern
 
 _FOLDED_METHODS = frozenset(map(jsonrpc.fold, jsonrpc.METHODS))
@@ -83,11 +84,19 @@ class Permissions:
     """The options that say which scopes an operation needs, validated. It never changes once it is made."""
 
     def __init__(
-        self, scopes: object, tools: object, prompts: object, resources: object, methods: object, unlisted: object
+        self,
+        scopes: object,
+        tools: object,
+        prompts: object,
+        resources: object,
+        methods: object,
+        unlisted: object,
+        public_tools: object,
     ) -> None:
         self.base_scopes = tuple(config.scope_list("scopes", scopes))
         self._deny_unlisted = config.choice("unlisted", unlisted, ("allow", "deny")) == "deny"
         self._methods = _ScopesByName("methods", methods)
+        self.public_tools = _parse_public_tools(public_tools)
         self._tools = _ScopesByName("tools", tools)
         self._tables: dict[str, _ScopesByName | _ScopesByUri] = {
             "tool": self._tools,
@@ -95,11 +104,14 @@ class Permissions:
             "resource": _ScopesByUri(resources),
         }
         self.limits_resources = self._deny_unlisted or bool(resources)
-        self.tool_names = tuple(self._tools.exact)
+        self.tool_names = tuple(dict.fromkeys([*self._tools.exact, *sorted(self.public_tools)]))
         self._scopes_for_any_tool = self._methods.exact.get("tools/call", [])
         for method in self._methods.exact.keys() - jsonrpc.METHODS:
             if hint := text.did_you_mean(method.lower(), jsonrpc.METHODS, cutoff=0.88):
                 raise InputError(f"methods: {method!r} is not an MCP method.{hint}")
+        for name in self.public_tools:
+            if needed := self.scopes_for_tool(name):
+                raise InputError(f"public_tools: {name} cannot be public and also need {' '.join(needed)}")
 
     @property
     def all_scopes(self) -> list[str]:
@@ -134,9 +146,13 @@ class Permissions:
 
     def _look_up(self, table: _ScopesByName | _ScopesByUri, kind: str, name: str) -> list[str]:
         needed = table.scopes_if_listed(name, self._deny_unlisted)
-        if needed is None and self._deny_unlisted:
+        if needed is None and self._deny_unlisted and not (kind == "tool" and name in self.public_tools):
             raise UnlistedError(f"{kind} {name[:100]}")
         return needed or []
+
+    def scopes_for_tool(self, name: str) -> list[str]:
+        """Those that a call needs beyond the base ones."""
+        return self._scopes_for_any_tool + (self._tools.scopes_if_listed(name, self._deny_unlisted) or [])
 
     def names_method(self, method: str) -> bool:
         return method in self._methods.exact
@@ -158,6 +174,17 @@ class Permissions:
         except (UnlistedError, RpcError):
             return False
         return held_scopes >= set(needed)
+
+
+def _parse_public_tools(given: object) -> frozenset[str]:
+    items = config.strings("public_tools", () if given is None else given)
+    names = frozenset(name.strip() for item in items for name in item.strip(",").split(","))
+    for name in names:
+        if "*" in name or not is_usable_name(name):
+            raise InputError(f"public_tools: {text.clean(name, 60)!r} is not a tool's name. There are no patterns")
+    if len(names) > MAX_TOOLS:
+        raise InputError(f"public_tools may name at most {MAX_TOOLS:,} tools")
+    return names
 
 
 def with_implied(held_scopes: Iterable[str], implies: Mapping[str, Iterable[str]]) -> list[str]:

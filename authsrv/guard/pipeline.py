@@ -10,7 +10,7 @@ from authsrv.guard.call import person
 from authsrv.guard.call.person import ActionNeededError
 from authsrv.guard.call.refusing import CallRefusal, in_json_rpc
 from authsrv.guard.call.request import FROM_PORTAL, ClientDisconnectedError, Request
-from authsrv.guard.http import responses
+from authsrv.guard.http import chatgpt, responses
 from authsrv.guard.http.edge import Edge
 from authsrv.guard.http.outbound import ResponseWriter
 from authsrv.guard.http.resource_metadata import ResourceMetadata
@@ -27,11 +27,13 @@ STEPS = [
     "tracing:TracingStep",  # First, so that its span covers every other step.
     "call_log:CallLogStep",  # Early, so that it logs refused calls too, and sees the reply as the client will.
     "pause:PauseStep",
+    "security_schemes:SecuritySchemesStep",  # Before every step that hides tools, so that it sees only those left.
     "rules:RulesStep",  # Before the scopes, so that a forbidden tool never causes a step-up.
     "callbacks:CallbacksStep",
     "scopes:ScopesStep",
     "elicitations:ElicitationsStep",
     "seals:SealsStep",
+    "anonymous:AnonymousStep",
     "caching:CachingStep",
     "limits:LimitsStep",  # Late, so that a call which another step refuses does not count.
     "approval:ApprovalStep",  # After every check, so that no approval is asked for, or spent, on a refused call.
@@ -66,8 +68,8 @@ class Pipeline:
         response = ResponseWriter(request, self._on_response, self._on_reply, self._on_plain_reply)
         has_reached_steps = False
         try:
-            if preflight := await self._edge.admit(request):
-                await preflight(request.scope, request.receive, request.send)
+            if own_answer := await self._edge.admit(request):
+                await own_answer(request.scope, request.receive, request.send)
                 return
             has_reached_steps = True
             for on_request in self._on_request:
@@ -90,6 +92,8 @@ class Pipeline:
                 request.memory.resize(0)
             if request.is_admitted:
                 request.backend.release(request)
+            if request.anonymous_address:
+                self._edge.anonymous_gate.leave(request)
             if response.status and response.status >= 400:
                 request.end_calls("error")
             if has_reached_steps:
@@ -131,6 +135,8 @@ class Pipeline:
         elif (reason := self._link.tokens.revocations.pause_reason) is not None:
             request.end_calls("refused", "paused")
             await self._refuse(request, response, in_json_rpc(request, refusals.paused(reason)))
+        elif request.is_anonymous:
+            await self._refuse(request, response, refusals.no_token())
         elif problem := self._link.tokens.why_invalid(request.token):
             await self._refuse(request, response, refusals.bad_token(InputError(problem)))
         else:
@@ -155,7 +161,8 @@ class Pipeline:
             answer = responses.refused_in_json_rpc(refusal.replies, refusal.description, is_batch=request.is_batch)
         else:
             metadata_url = self._metadata.url(request.scope, request.options)
-            answer = responses.refusal_response(refusal, request.scope, request.options, metadata_url)
+            for_chatgpt = chatgpt.challenge_as_tool_error(request, refusal, metadata_url)
+            answer = for_chatgpt or responses.refusal_response(refusal, request.scope, request.options, metadata_url)
         await answer(request.scope, request.receive, request.send)
 
 

@@ -1,5 +1,6 @@
 """Why the guard turns a request away."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,16 +15,35 @@ NO_TOKEN = "unauthorized"
 
 
 @dataclass(eq=False, kw_only=True)
-class SignedTokenRefusal(Refusal):
-    """The refusal of a token that the issuer did sign, so its claims can be believed."""
-
-    claims: jwt.Claims
+class ScopedRefusal(Refusal):
     scopes_to_request: tuple[str, ...] = ()
     """For the challenge, if the base scopes are not enough."""
 
 
-def no_token() -> Refusal:
-    return Refusal(NO_TOKEN, "Sign in to use this server.", reason="no token", remedy="None.", status=401)
+@dataclass(eq=False, kw_only=True)
+class SignedTokenRefusal(ScopedRefusal):
+    """The refusal of a token that the issuer did sign, so its claims can be believed."""
+
+    claims: jwt.Claims
+
+
+def no_token(description: str = "Sign in to use this server.", scopes: Sequence[str] = ()) -> Refusal:
+    to_request = tuple(dict.fromkeys(scopes))
+    return ScopedRefusal(
+        NO_TOKEN, description, reason="no token", remedy="None.", status=401, scopes_to_request=to_request
+    )
+
+
+def too_many_anonymous_requests(address: str, limit: int, seconds_left: float) -> Refusal:
+    return Refusal(
+        "temporarily_unavailable",
+        f"Without signing in, one address may send {limit:,} requests a minute. Sign in, or try again shortly.",
+        reason="rate limit",
+        remedy=f"The address is {address}. If that is a reverse proxy's, name it in trusted_proxies. "
+        "Otherwise raise anonymous_per_minute.",
+        status=429,
+        retry_after=max(math.ceil(seconds_left), 1),
+    )
 
 
 def bad_token(error: InputError) -> Refusal:

@@ -1,11 +1,15 @@
-"""Test a guarded server with made-up callers and no running authsrv.
+"""Test an MCP server with made-up callers and no running authsrv.
 
-with FakeIssuer(app) as issuer, TestClient(app) as client:
-    client.post("/mcp", json=..., headers=issuer.headers("alice", scopes=["notes:read"]))
+with as_caller("alice"):  # For a client that is connected to the server in memory, with no guard.
+    await client.call_tool("whoami")
+
+async with FakeIssuer(app).client("alice", scopes=["notes:read"]) as client:  # Through the guard.
+    await client.call_tool("whoami")
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Self
 from urllib.parse import parse_qs, parse_qsl
 
@@ -15,8 +19,9 @@ from joserfc import jwt as jose
 from joserfc.jwk import ECKey
 
 from authsrv import clock
-from authsrv.guard import Guard, Verifier, config
+from authsrv.guard import Guard, Verifier, config, fake_clients
 from authsrv.guard.fake_approvals import FakeApproval, FakeApprovals
+from authsrv.guard.fake_callers import as_caller, claims_for
 from authsrv.guard.issuer.client import Issuer
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.middleware import BackendGuard
@@ -28,7 +33,7 @@ from authsrv.protocol.mcp.limits import DAY, DailyAnswer, DailyQuestion
 from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
 from authsrv.protocol.oauth import grant_types, jwt
 
-__all__ = ["FakeIssuer"]
+__all__ = ["FakeIssuer", "as_caller"]
 
 
 class FakeIssuer:
@@ -45,6 +50,8 @@ class FakeIssuer:
             self.resource = added_guards[0].kwargs["resource"].strip()
         else:
             raise TypeError("FakeIssuer needs a Guard, a Verifier, or an app that was given add_middleware(Guard, ...)")
+        self._app = app
+        self._depth = 0
         self.key = ECKey.generate_key("P-256", {"kid": secret.new_id()})
         self._revoked: list[str] = []
         self._credentials: dict[tuple[str, str], str] = {}
@@ -54,11 +61,16 @@ class FakeIssuer:
         self._approvals = FakeApprovals(self.issuer)
 
     def __enter__(self) -> Self:
-        self._install(httpx.MockTransport(self._respond))
+        if self._depth == 0:
+            self._install(httpx.MockTransport(self._respond))
+        self._depth += 1
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._install(None)
+        self._depth -= 1
+        if self._depth == 0:
+            fake_clients.stop_background_jobs()
+            self._install(None)
 
     def _install(self, transport: httpx.AsyncBaseTransport | None) -> None:
         Issuer.stand_in = transport
@@ -72,30 +84,25 @@ class FakeIssuer:
 
         `organization=` also sets the claim `org_id`.
         """
-        if "organization" in claims:
-            claims.setdefault("org_id", claims["organization"])
-        for name in ("external_id", "org_id"):
-            if claims.get(name) is not None:
-                claims[name] = str(claims[name])  # In real tokens they are strings, whatever the app has sent.
-        now = int(clock.now())
-        defaults = {
-            "iss": self.issuer,
-            "aud": self.resource,
-            "sub": username,
-            "client_id": "test-client",
-            "iat": now,
-            "exp": now + 900,
-            "jti": secret.new_id(),
-            "gid": secret.new_id(),
-            "username": username,
-            "scope": scopes if isinstance(scopes, str) else " ".join(scopes),
-            "groups": list(groups),
-        }
+        made_up = claims_for(self.issuer, self.resource, username, scopes, groups, claims)
         header = {"typ": jwt.ACCESS_TOKEN_TYPE, "alg": "ES256", "kid": self.key.kid}
-        return jose.encode(header, defaults | claims, self.key)
+        return jose.encode(header, made_up, self.key)
 
     def headers(self, username: str = "alice", **options: Any) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token(username, **options)}"}
+
+    @asynccontextmanager
+    async def client(self, username: str | None = "alice", **options: Any) -> AsyncIterator[Any]:
+        """The official SDK's client, connected through the guard. `options` are as for `token`.
+
+        With None for the user, it has no token. With `mcp` 1.x, it is a ClientSession.
+        """
+        if isinstance(self._app, Verifier):
+            raise TypeError("client() needs the app, and a Verifier does not have it; use as_caller")
+        with self:
+            headers = {} if username is None else self.headers(username, **options)
+            async with fake_clients.connect(self._app, urls.parse(self.resource).path, headers) as connected:
+                yield connected
 
     def revoke(self, token: str) -> None:
         """Takes effect at the next request."""
@@ -239,13 +246,17 @@ class FakeIssuer:
         if endpoint == "daily-counts":
             counted = self._count_for_the_day(msgspec.json.decode(request.content, type=DailyQuestion))
             return httpx.Response(200, content=msgspec.json.encode(counted))
+        if endpoint == "session-claims":  # The guard itself remembers who came first.
+            return httpx.Response(200, json={"is_owner": True})
         if endpoint == "tools":
             self._learn(msgspec.json.decode(request.content, type=tools.ToolReport))
         if endpoint != "revocations":  # A report.
             return httpx.Response(200, json={})
         revoked = [{"id": jti, "expires_at": clock.now() + 86400} for jti in self._revoked]
         about_tools = {"tools_version": self._rulebook.version, "has_tool_rules": self._rulebook.has_rules}
-        return httpx.Response(200, json={"revoked": revoked, "cursor": "", "more": False} | about_tools)
+        return httpx.Response(
+            200, json={"revoked": revoked, "cursor": "", "more": False, "is_open_to_all": True} | about_tools
+        )
 
 
 def _poll_at_next_request() -> None:

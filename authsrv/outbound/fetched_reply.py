@@ -7,7 +7,7 @@ from typing import Any
 from authsrv import clock
 from authsrv.protocol import jsontext, text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp import jsonrpc, sse
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,16 @@ class FetchedReply:
             return jsontext.load_object(self.body)
         except InputError:
             return {}
+
+    @property
+    def rpc_result(self) -> dict[str, Any]:
+        """The result of the JSON-RPC response in the body or its events, or else an empty object."""
+        if not self.is_stream:
+            return jsonrpc.object_at(self.json, "result")
+        events: list[bytes] = []
+        sse.Rewriter(bytes, events.append, len(self.body) + 1).feed(self.body)
+        results = (FetchedReply(self.url, self.status, {}, data).rpc_result for data in events)
+        return next(filter(None, results), {})
 
     @property
     def is_redirect(self) -> bool:

@@ -67,8 +67,9 @@ class Remote:
         json: object = None,
         form: Mapping[str, str] | None = None,
         seconds: float | None = None,
+        reads_stream: bool = False,
     ) -> FetchedReply:
-        """Send a request and return the reply. If it is an event stream, only its headers are read."""
+        """Send a request and return the reply. Of an event stream only the headers are read, unless `reads_stream`."""
         request_headers = {"accept": "application/json", "user-agent": self.user_agent, **(headers or {})}
         body = None
         if json is not None:
@@ -82,7 +83,7 @@ class Remote:
                 method, url, request_headers, body, private=self.private, seconds=seconds
             ) as response:
                 reply = FetchedReply(url, response.status_code, response.headers)
-                if reply.is_stream:
+                if reply.is_stream and not reads_stream:
                     return reply
                 return replace(reply, body=await fetch.read(response, MAX_BODY))
         except FetchError as error:

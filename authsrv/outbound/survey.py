@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from authsrv.outbound import late_challenge
 from authsrv.outbound.fetched_reply import FetchedReply
+from authsrv.outbound.late_challenge import LateProbes, Probe
 from authsrv.outbound.remote import Remote
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import challenges
+from authsrv.protocol.oauth.challenges import Challenge
 
 INITIALIZE = {
     "jsonrpc": "2.0",
@@ -15,8 +18,7 @@ INITIALIZE = {
     "method": "initialize",
     "params": {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "authsrv", "version": "1"}},
 }
-ACCEPT = {"accept": "application/json, text/event-stream"}
-_LIST_TOOLS = {"jsonrpc": "2.0", "id": 2, "method": "tools/list"}
+ACCEPT = late_challenge.ACCEPT
 _TOKEN_SCHEMES = ("bearer", "dpop")
 
 
@@ -29,7 +31,8 @@ class Survey:
     """Sends requests to the MCP server, and to the URLs that it gives."""
     initial_reply: FetchedReply
     """The MCP server's reply to an `initialize` request with no token."""
-    challenges: list[challenges.Challenge]
+    late: LateProbes = field(default_factory=LateProbes)
+    """What else was sent, if `initialize` needed no token."""
     resource_replies: list[FetchedReply] = field(default_factory=list)
     """A reply for each URL at which we looked for the resource's metadata. If it was found, it is in the last."""
     resource_metadata: dict[str, Any] = field(default_factory=dict)
@@ -40,6 +43,20 @@ class Survey:
     server_metadata: dict[str, Any] = field(default_factory=dict)
     issuer_remote: Remote | None = None
     """Sends requests to the URLs that the authorization server gives."""
+
+    @property
+    def refused(self) -> Probe | None:
+        """The request that got a 401 for having no token."""
+        last = self.late.sent[-1] if self.late.sent else Probe(INITIALIZE, self.initial_reply)
+        return last if last.reply.status == 401 else None
+
+    @property
+    def connects_anonymously(self) -> bool:
+        return self.initial_reply.status == 200
+
+    @property
+    def challenges(self) -> list[Challenge]:
+        return challenges.parse(self.refused.reply.headers.get("www-authenticate", "")) if self.refused else []
 
     @property
     def challenge(self) -> dict[str, str]:
@@ -133,22 +150,22 @@ def describe_failures(replies: list[FetchedReply]) -> str:
     return "; ".join(f"{reply}, not with a JSON object" if reply.status == 200 else str(reply) for reply in replies)
 
 
-async def survey(remote: Remote, url: str) -> Survey:
+async def survey(remote: Remote, url: str, *, may_call_tools: bool = False) -> Survey:
     """Go from the MCP server's 401 to its metadata, and from there to the authorization server's."""
-    result = await survey_resource(remote, url)
+    result = await survey_resource(remote, url, may_call_tools=may_call_tools)
     if result.issuer:
         await survey_issuer(result)
     return result
 
 
-async def survey_resource(remote: Remote, url: str) -> Survey:
+async def survey_resource(remote: Remote, url: str, *, may_call_tools: bool = False) -> Survey:
     """The first half of `survey`. It sends nothing to the authorization server."""
     reply = await remote.request("POST", url, ACCEPT, json=INITIALIZE)
-    result = Survey(url, remote, reply, challenges.parse(reply.headers.get("www-authenticate", "")))
+    result = Survey(url, remote, reply)
     if not reply.status:
         return result
     if reply.status in (200, 400, 404):  # A server that speaks only MCP 2026-07-28 has no `initialize`.
-        result.challenges = await _challenges_after_initialize(remote, reply)
+        result.late = await late_challenge.probe(remote, reply, may_call_tools=may_call_tools)
 
     candidates = resource_metadata_urls(url)
     if "resource_metadata" in result.challenge:
@@ -158,14 +175,6 @@ async def survey_resource(remote: Remote, url: str) -> Survey:
     if issuers := strings(result.resource_metadata.get("authorization_servers")):
         result.issuer = issuers[0]
     return result
-
-
-async def _challenges_after_initialize(remote: Remote, initialized: FetchedReply) -> list[challenges.Challenge]:
-    """Some servers ask for no token at `initialize`, and name their scopes only when they refuse a later request."""
-    session_id = initialized.headers.get("mcp-session-id", "")
-    headers = ACCEPT | ({"mcp-session-id": session_id} if session_id and session_id.isascii() else {})
-    reply = await remote.request("POST", initialized.url, headers, json=_LIST_TOOLS)
-    return challenges.parse(reply.headers.get("www-authenticate", "")) if reply.status == 401 else []
 
 
 async def survey_issuer(result: Survey) -> None:

@@ -56,6 +56,12 @@ PRIVATE = [
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
+def parse_networks(given: object) -> tuple[Network, ...]:
+    """From a list, or from text with commas or spaces. Raises ValueError."""
+    items = given if isinstance(given, list | tuple | set) else str(given).replace(",", " ").split()
+    return tuple(ip_network(str(item).strip(), strict=False) for item in items)
+
+
 def unwrap(address: Address) -> Address:
     """Return the IPv4 address embedded in an IPv4-mapped or NAT64 address. Any other address is returned unchanged."""
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):

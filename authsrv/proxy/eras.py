@@ -22,7 +22,6 @@ OUR_INFO = {"name": "authsrv", "version": "1"}
 
 _PREFIX = "io.modelcontextprotocol/"
 APPS_EXTENSION = f"{_PREFIX}ui"
-TASKS_EXTENSION = f"{_PREFIX}tasks"
 LOG_LEVEL_KEY = f"{_PREFIX}logLevel"
 SERVER_INFO_KEY = f"{_PREFIX}serverInfo"
 CLIENT_INFO_KEY = f"{_PREFIX}clientInfo"

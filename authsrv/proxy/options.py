@@ -18,7 +18,7 @@ from authsrv.proxy.credentials import CredentialOptions
 
 DEFAULT_TIMEOUT = 120
 
-# Secrets come from the environment, so that the file can be committed. Nothing of an upstream is public.
+# Secrets come from the environment, so that the file can be committed. No path of an upstream is public.
 _GUARD_OPTIONS = KEYWORD_NAMES - {"secret", "seal_key", "public", "other_paths"}
 _OWN_OPTIONS = {"name", "description", "url", "timeout", "secret_env", "identity_headers", "groups", "everyone"}
 _OPTIONS = _GUARD_OPTIONS | _OWN_OPTIONS | credentials.OPTIONS | command.OPTIONS
@@ -101,6 +101,9 @@ class UpstreamOptions:
         _refuse_unknown(given)
         groups, everyone = _parse_who(given, proxy)
         guard = Options.parse(**_guard_keywords(given, proxy))
+        server = _parse_command(given, proxy, guard) if "command" in given else _parse_http_server(given, guard)
+        if guard.permissions.public_tools:
+            _check_public_tools(guard, server, proxy, is_for_groups=bool(groups))
         return cls(
             name=text.clean(str(given.get("name", ""))),
             description=text.clean(str(given.get("description", "")), 300),
@@ -108,7 +111,7 @@ class UpstreamOptions:
             everyone=everyone,
             guard=guard,
             timeout=_parse_timeout(given.get("timeout", DEFAULT_TIMEOUT)),
-            server=_parse_command(given, proxy, guard) if "command" in given else _parse_http_server(given, guard),
+            server=server,
         )
 
 
@@ -123,6 +126,26 @@ def _parse_http_server(given: Mapping[str, Any], guard: Options) -> HttpServer:
         credentials=CredentialOptions.parse(given, has_secret=bool(guard.tokens.secret)),
         sends_identity=None if identity_headers is None else config.flag("identity_headers", identity_headers),
     )
+
+
+def _check_public_tools(
+    guard: Options, server: HttpServer | Command, proxy: ProxyContext, *, is_for_groups: bool
+) -> None:
+    if is_for_groups:
+        raise InputError("a server that is only for some groups has no public tools; remove one of the two")
+    if proxy.settings.workers > 1 and not guard.tokens.secret:
+        raise InputError("with several workers, public tools need the resource's secret, by which they share sessions")
+    if isinstance(server, Command):
+        if not server.is_shared:
+            raise InputError(
+                "public tools need a command that is shared (--shared, or shared = true), since a caller who has not "
+                "signed in has no process of their own. All users then share its files and its memory"
+            )
+        return
+    with_connection = guard.permissions.public_tools.intersection(server.credentials.by_tool)
+    if with_connection or server.credentials.for_every_request:
+        name = min(with_connection or guard.permissions.public_tools)
+        raise InputError(f"{name} cannot be public, since it needs each user's own connection")
 
 
 def _refuse_unknown(given: Mapping[str, Any]) -> None:
@@ -186,6 +209,7 @@ def _guard_keywords(given: Mapping[str, Any], proxy: ProxyContext) -> dict[str, 
     keywords = {name: value for name, value in given.items() if name in _GUARD_OPTIONS}
     keywords["issuer"] = config.url("issuer", given.get("issuer"))
     keywords["resource"] = config.url("resource", given.get("resource"))
+    keywords.setdefault("trusted_proxies", proxy.settings.trusted_proxies)
     keywords["seal_key"] = os.environ.get("AUTHSRV_SEAL_KEY") or None
     if "secret_env" in given:
         keywords["secret"] = credentials.from_environment("secret_env", given["secret_env"])

@@ -6,13 +6,13 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, SecretStr, ValidationError
 
 from authsrv import files
 from authsrv.protocol import text, tomlfile
-from authsrv.protocol.addresses import Network
+from authsrv.protocol.addresses import Network, parse_networks
 from authsrv.protocol.errors import InputError
 from authsrv.serving.settings import KEEP_ALIVE, PREFIX, Duration, LogFormat, config_file
 
@@ -26,6 +26,7 @@ _FROM_ENVIRONMENT = (
     "data_dir",
     "fetch_proxy",
     "fetch_ca_file",
+    "trusted_proxies",
 )
 
 
@@ -48,10 +49,13 @@ class ProxySettings(BaseModel, frozen=True, str_strip_whitespace=True):
     fetch_ca_file: Path | None = None
     fetch_allow_networks: tuple[Network, ...] = ()
     """Only stored upstreams are limited in their addresses, so only the server sets this."""
+    trusted_proxies: Annotated[tuple[Network, ...], BeforeValidator(parse_networks)] = ()
+    """For each upstream that does not have this option of the guard."""
 
 
-# These are secret, or the server's.
-IN_FILE = ProxySettings.model_fields.keys() - {"metrics_token", "fetch_proxy", "fetch_ca_file", "fetch_allow_networks"}
+# These are secret, the server's, or also an upstream's.
+_NOT_IN_FILE = {"metrics_token", "fetch_proxy", "fetch_ca_file", "fetch_allow_networks", "trusted_proxies"}
+IN_FILE = ProxySettings.model_fields.keys() - _NOT_IN_FILE
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,12 @@ class Upstream:
 
     @property
     def notes(self) -> list[str]:
-        """What the operator should know of its command."""
+        """What the operator should know of it."""
         notes = []
+        if public_tools := sorted(self.options.guard.permissions.public_tools):
+            notes.append(
+                f"Anyone may list its tools and call {', '.join(public_tools)}, while it is open to every user."
+            )
         if self.command and not self.command.is_found:
             program = self.command.argv_as_written[0]
             notes.append(f"The command {program} was not found, so calls will fail until it is installed.")

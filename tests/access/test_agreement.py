@@ -169,6 +169,9 @@ async def arrange(world, tmp_path):
     def as_itself(client, resource=RESOURCE, **proof):
         return client.post("/token", grant_type="client_credentials", resource=resource, **proof)
 
+    async def by_command_line():
+        return agents.command_line_token(world, "bob")
+
     user_at_front = by_consent("user at the front", registered, alice, agents.FRONT)
     machine_at_front = by_asking("machine at the front", grant_kinds.MACHINE, lambda: as_itself(machine, agents.FRONT))
     holders = [
@@ -185,6 +188,7 @@ async def arrange(world, tmp_path):
         by_asking("id-jag", grant_kinds.ID_JAG, corp.ask),
         by_asking("workload", grant_kinds.WORKLOAD, lambda: platform.ask(params={"resource": RESOURCE})),
         by_personal_token(world, bob),
+        by_asking("command line", grant_kinds.COMMAND_LINE, by_command_line),
         user_at_front,
         machine_at_front,
         by_exchange("user's exchange", world, front_secret, user_at_front),

@@ -88,6 +88,13 @@ async def portal_member(world, alice):
     return ask
 
 
+async def command_line(world, alice):
+    async def ask():
+        return agents.command_line_token(world, "alice")
+
+    return ask
+
+
 ROWS = [
     SimpleNamespace(
         grant_type=grant_type,
@@ -106,6 +113,7 @@ ROWS = [
         (grant_types.EXCHANGE, grant_kinds.EXCHANGE, exchange),
         (grant_types.PERSONAL, grant_kinds.PERSONAL_TOKEN, personal),
         (grant_types.REFRESH, grant_kinds.PORTAL_MEMBER, portal_member),
+        (None, grant_kinds.COMMAND_LINE, command_line),
     ]
 ]
 OF_A_USER = ("user disabled", "group removed")
@@ -120,9 +128,9 @@ WITHDRAWALS = {
 
 
 def test_no_grant_type_is_left_out():
-    assert {row.grant_type for row in ROWS} == {grant_type.GRANT_TYPE for grant_type in GRANT_TYPES} | {
-        grant_types.JWT_DPOP
-    }
+    assert {row.grant_type for row in ROWS if row.grant_type} == {
+        grant_type.GRANT_TYPE for grant_type in GRANT_TYPES
+    } | {grant_types.JWT_DPOP}
     assert {row.kind for row in ROWS} == set(grant_kinds.BY_NAME.values())
 
 

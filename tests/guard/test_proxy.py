@@ -253,7 +253,7 @@ async def test_the_typescript_example_behind_the_proxy(live, http):
     (live.folder / "node_modules").symlink_to(NODE_DIR / "node_modules")
     settings = (live.folder / "proxy.toml").read_text().replace("http://localhost:9000", live.serve())
     (live.folder / "proxy.toml").write_text(replace_ports(settings, {"8000": port, "3000": upstream_port}))
-    live.spawn([executable, "server.mjs"], upstream_port, PORT=str(upstream_port))
+    live.spawn([executable, "server.ts"], upstream_port, PORT=str(upstream_port))
     live.spawn([*live.authsrv, "proxy", "--config", "proxy.toml"], port)
 
     async with official_client(url, Approver(Person(http(), "alice", PASSWORD))) as client:

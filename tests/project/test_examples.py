@@ -92,12 +92,15 @@ def test_every_link_and_command_in_the_manual_exists(page):
         assert {word for word in words if word.startswith("--")} <= known, line
 
 
-def test_the_manuals_test_of_the_readmes_server_passes(tmp_path):
-    (tmp_path / "server.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
-    test = re.search(r"## Testing your.*?```python\n(.*?)```", (ROOT / "docs/guard.md").read_text(), re.S)[1]
-    (tmp_path / "test_server.py").write_text(test)
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "1 passed" in done.stdout, done.stdout
+def test_the_manuals_tests_pass_and_the_one_of_two_users_has_under_ten_lines(tmp_path):
+    server, of_tools, of_guard, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S)
+    for name, code in {"server": server, "test_tools": of_tools, "test_guard": of_guard}.items():
+        (tmp_path / f"{name}.py").write_text(code)
+    command = [sys.executable, "-m", "pytest", "-q", "--anyio-mode=auto"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert "2 passed" in done.stdout, done.stdout
+    assert done.stderr == ""
+    assert len([line for line in of_tools.splitlines() if line]) < 10
 
 
 def test_nothing_reads_as_advice_to_install_a_package_by_our_name():

@@ -2,15 +2,18 @@
 
 import secrets
 
+import httpx
 from joserfc import jwt
 from joserfc.jwk import ECKey
 
 from authsrv import clock
 from authsrv.protocol import secret
+from authsrv.protocol.errors import InputError
 from authsrv.protocol.oauth import grant_types
 from authsrv.server.manage.apps import workloads
 from authsrv.server.manage.people import providers
 from authsrv.server.manage.servers import resources
+from authsrv.server.oauth.token import command_line_tokens
 from tests.support.apps import present
 from tests.support.upstream import CLIENT_ID, Upstream, put
 from tests.support.world import RESOURCE
@@ -121,3 +124,14 @@ async def personal_token(world, person, **fields):
         await person.get(f"/account/tokens?resource={RESOURCE}"), "/tokens", **{"label": "cron"} | fields
     )
     return next((word for word in made.text.split() if word.startswith("authsrv_pat_")), made.text)
+
+
+def command_line_token(world, name):
+    """What `authsrv token --user` gives, as a token endpoint's response would have it."""
+    try:
+        reply = world.instance.database.write_now(
+            lambda db: command_line_tokens.issue(db, world.instance, "cli", RESOURCE, name, ["notes:write"])
+        )
+    except InputError as error:
+        return httpx.Response(400, json={"error": "invalid_grant", "error_description": str(error)})
+    return httpx.Response(200, json=reply)

@@ -48,6 +48,7 @@ class Deployment:
 
         def answer(request):
             body = request.rfile.read(int(request.headers["content-length"] or 0)).decode()
+            request.body = body
             request.params = dict(parse_qsl(body or request.path.partition("?")[2]))
             route = self.routes.get(path, lambda _: (404, {}))
             status, document, *optional_headers = route(request)

@@ -34,12 +34,12 @@ class AppBackend(Backend):
             return discard(message) if redirected_to else response.send(message)
 
         token_state = request.token_state
-        caller_reset = context.current.set(request.caller)
+        caller_reset = context.current.set(token_state.caller_for_app)
         # Only `require_connection` reads this one, and that needs a guard with a secret.
         request_reset = requests.current.set(request) if request.elicitation_memory else None
         sdk_user_reset = None
         if token_state.sdk_auth_context:
-            sdk_user_reset = token_state.sdk_auth_context.set(token_state.scope_entries["user"])
+            sdk_user_reset = token_state.sdk_auth_context.set(token_state.sdk_user)
         try:
             await self._app(_scope_for(request), _receive_for(request), send_unless_redirected)
             if redirected_to:
@@ -73,6 +73,9 @@ def _trailing_slash_redirect(request: Request, start: Message) -> str | None:
 
 def _scope_for(request: Request) -> Scope:
     scope = {**request.scope, **request.token_state.scope_entries, "headers": request.headers_for_backend()}
+    if request.began_anonymously and request.token_state.caller_for_app:
+        # The official SDK answers 404 if a session that began with no user is given one of its own class.
+        scope["user"] = request.caller
     if request.elicitation_memory:
         scope[requests.SCOPE_KEY] = request
     return scope

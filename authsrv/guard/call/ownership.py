@@ -65,6 +65,10 @@ class Owner:
     def _key(self) -> bytes:
         return secret.mac(self._seals.key, *self._identity).encode()
 
+    @cached_property
+    def digest(self) -> str:
+        return secret.mac(self._key, "owner")
+
     def _seal(self, kind: str, plain: str) -> str:
         tag = secret.mac(self._key, kind, plain)[:_TAG_LENGTH]
         return f"{plain}.{self._seals.key_id}{tag}"
@@ -104,8 +108,7 @@ class Owner:
     def _unseal_header(self, kind: str, sealed: bytes) -> bytes:
         plain = self._unseal(kind, sealed.decode("latin-1"))
         if plain is None:
-            # 404 is what makes a client start a new session.
-            raise RpcError(jsonrpc.INVALID_REQUEST, f"The {kind} was not found.", status=404)
+            raise not_found(kind)
         return plain.encode("latin-1")
 
     # The `requestState` of an approved call
@@ -150,7 +153,7 @@ class Owner:
         Return False if it is a notification about another owner's task, which must not be sent.
         """
         result = message.result
-        created = _created_task(result)
+        created = created_task(result)
         if created and self._known_owner(created["taskId"]) is None:
             self._seals.task_owners.put(self._subject, created["taskId"], self._key)
         if isinstance(result.get("tasks"), list):
@@ -179,7 +182,12 @@ class Owner:
         return self._known_owner(task_id) not in (None, self._key)
 
 
-def _created_task(result: JsonObject) -> JsonObject:
+def not_found(kind: str) -> RpcError:
+    """404 is what makes a client start a new session."""
+    return RpcError(jsonrpc.INVALID_REQUEST, f"The {kind} was not found.", status=404)
+
+
+def created_task(result: JsonObject) -> JsonObject:
     """The task that this result creates, or else an empty object."""
     task = object_at(result, "task")  # MCP 2025-11-25
     if not task and result.get("resultType") == "task":  # The tasks extension of MCP 2026-07-28

@@ -51,16 +51,19 @@ class ElicitationMemory:
     """Which legacy sessions can open links, and which links they were sent. A modern client says both itself."""
 
     def __init__(self) -> None:
-        self._opens_links: SharedCache[tuple[str, str, bytes], bool] = SharedCache(50_000)
+        self._opens_links: SharedCache[object, bool] = SharedCache(50_000)
         self.sent_links: SharedCache[object, bool] = SharedCache(10_000, lifetime=120)
 
     def note_session(self, request: Request, session_id: bytes, capabilities: Any) -> None:
-        caller = request.caller
-        self._opens_links.put(caller.subject, (caller.subject, caller.client_id, session_id), _has_links(capabilities))
+        self._opens_links.put(request.caller.subject, _session_key(request, session_id), _has_links(capabilities))
 
     def session_opens_links(self, request: Request) -> bool:
-        session_id = request.headers.get(b"mcp-session-id", b"")
-        return bool(self._opens_links.get((request.caller.subject, request.caller.client_id, session_id)))
+        return bool(self._opens_links.get(_session_key(request, request.headers.get(b"mcp-session-id", b""))))
+
+
+def _session_key(request: Request, sealed_id: bytes) -> object:
+    """A sealed id has one owner, and stays the same when a user claims an anonymous session."""
+    return sealed_id or (request.caller.subject, request.caller.client_id)
 
 
 def _has_links(capabilities: Any) -> bool:

@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from starlette.authentication import AuthCredentials
+from starlette.authentication import AuthCredentials, UnauthenticatedUser
 from starlette.types import Receive, Scope, Send
 
 from authsrv.guard import context
 from authsrv.guard.call import open_calls
+from authsrv.guard.call.anonymous_sessions import AnonymousSessions
 from authsrv.guard.call.open_calls import OpenCall
 from authsrv.guard.call.ownership import Owner, Seals
 from authsrv.guard.context import Caller
@@ -21,7 +22,7 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.open_requests import OpenRequest
 from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.options import Options
-from authsrv.protocol.mcp import jsonrpc
+from authsrv.protocol.mcp import anonymous, jsonrpc
 from authsrv.protocol.mcp import message as mcp_message
 from authsrv.protocol.mcp.approvals import Continuation
 from authsrv.protocol.mcp.calls import Outcome
@@ -50,20 +51,28 @@ class ClientDisconnectedError(Exception):
 class TokenState:
     """What all requests with one token share. It is made at the first of them, and cached with the token."""
 
-    def __init__(self, token: VerifiedToken, seals: Seals) -> None:
+    def __init__(self, token: VerifiedToken, seals: Seals, anonymous_sessions: AnonymousSessions) -> None:
         caller = token.caller
         sdk = context.sdk_if_imported()
         self.owner = Owner(seals, caller)
+        self.anonymous_sessions = anonymous_sessions
         self.sdk_auth_context = sdk.auth_context if sdk else None
-        user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk else caller
-        self.scope_entries = {context.SCOPE_KEY: caller, "user": user, "auth": AuthCredentials(caller.scopes)}
         self.gid = str(caller.claims.get("gid"))
-        is_read_only = bool(caller.claims.get("read_only"))
-        self.asker = Asker(
-            frozenset(caller.groups), caller.client_id, is_read_only, caller.subject, caller.organization or ""
-        )
-        self.viewer = Viewer(caller.subject, caller.client_id, caller.organization)
-        self.tool_call_reported = False
+        self.tool_call_reported = token.is_anonymous  # There is no sign-in whose timeline it would end.
+        self.caller_for_app = None if token.is_anonymous else caller
+        self.sdk_user = sdk.user_class(sdk.access_token(token.encoded, caller)) if sdk and self.caller_for_app else None
+        user = self.sdk_user or self.caller_for_app or UnauthenticatedUser()
+        auth = AuthCredentials(caller.scopes)
+        self.scope_entries = {context.SCOPE_KEY: self.caller_for_app, "user": user, "auth": auth}
+        if token.is_anonymous:
+            self.asker = anonymous.ASKER
+            self.viewer = Viewer(caller.subject, "", None)
+        else:
+            is_read_only = bool(caller.claims.get("read_only"))
+            self.asker = Asker(
+                frozenset(caller.groups), caller.client_id, is_read_only, caller.subject, caller.organization or ""
+            )
+            self.viewer = Viewer(caller.subject, caller.client_id, caller.organization)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -92,6 +101,10 @@ class Request:
     methods: list[str | None] = field(default_factory=list)
     """Of the messages."""
     is_batch: bool = False
+    anonymous_address: str = ""
+    """Set if it has no token. Its caller then has the subject `anonymous`, and this address in place of a client."""
+    began_anonymously: bool = False
+    """Its session did. The edge has checked that id, and taken its seal off."""
     watched: OpenRequest | None = None
     is_admitted: bool = False
     """The backend counts it as open."""
@@ -130,6 +143,15 @@ class Request:
         """The link with authsrv through which its token was verified."""
         link: IssuerLink = self.caller._checked_by
         return link
+
+    @property
+    def is_anonymous(self) -> bool:
+        return bool(self.anonymous_address)
+
+    @property
+    def counted_as(self) -> str:
+        """Whose calls its own count with, under a rule's limit."""
+        return f"{anonymous.SUBJECT} {self.anonymous_address}" if self.anonymous_address else self.caller.subject
 
     @property
     def is_modern(self) -> bool:

@@ -1,20 +1,23 @@
 """What is checked before the steps run: the headers, the origin, the token, and the form of the body."""
 
+import asyncio
 import codecs
 
 from starlette.responses import Response
 
 from authsrv.guard import refusals
+from authsrv.guard.call import anonymous_sessions
+from authsrv.guard.call.anonymous_sessions import AnonymousSessions
 from authsrv.guard.call.ownership import Seals
 from authsrv.guard.call.request import ClientDisconnectedError, Request, TokenState
-from authsrv.guard.http import cors, inbound, memory
+from authsrv.guard.http import anonymous, cors, inbound, memory
 from authsrv.guard.http.dpop import ProofChecker
 from authsrv.guard.issuer.client import ServerTooOldError, UnreachableError
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.issuer.tokens import VerifiedToken
 from authsrv.guard.options import Options
 from authsrv.protocol import jsontext
-from authsrv.protocol.errors import InputError
+from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc
 
 
@@ -23,15 +26,20 @@ class Edge:
         self._link = link
         self._seals = Seals(options.seal_key, options.tokens.secret, options.tokens.resource)
         self._proofs = ProofChecker(options.tokens.resource, self._seals.key)
+        self._anonymous_sessions = AnonymousSessions(link, self._seals)
+        self.anonymous_gate = anonymous.AnonymousGate(link, self._anonymous_sessions)
 
     async def admit(self, request: Request) -> Response | None:
         """Fill in the request's caller and messages, or raise Refusal or RpcError.
 
-        Returns the response to a CORS preflight, which never has a token, and None for any other request.
+        Returns a response if the guard itself should answer, as it does a CORS preflight.
         """
         _read_headers(request)
         if b"origin" in request.headers and (preflight := _check_origin(request)):
             return preflight
+
+        if request.options.permissions.public_tools and anonymous.may_be_anonymous(request):
+            return await self._admit_anonymous(request)
 
         # Before any look at the body, so that a client without a token always gets the 401.
         token = None
@@ -39,8 +47,19 @@ class Edge:
             token = self._link.tokens.cached_bearer(request.headers.get(b"authorization", b""))
         if token is None:
             token = await self._verify_authorization(request)
+        self._begin(request, token)
+        await _read_body(request, request.options.max_body)
+        _parse_body(request)
+        sealed = request.headers.get(b"mcp-session-id")
+        if sealed and sealed.endswith(anonymous_sessions.SUFFIX):
+            plain = await self._anonymous_sessions.use_as(request.caller, request.token_state.owner, sealed)
+            request.changed_headers[b"mcp-session-id"] = plain
+            request.began_anonymously = True
+        return None
+
+    def _begin(self, request: Request, token: VerifiedToken) -> None:
         if token.guard_state is None:
-            token.guard_state = TokenState(token, self._seals)
+            token.guard_state = TokenState(token, self._seals, self._anonymous_sessions)
         request.token = token
         request.token_state = token.guard_state
         request.caller = token.caller
@@ -48,9 +67,24 @@ class Edge:
         request.backend.admit(request)
         request.is_admitted = True
 
-        await _read_body(request)
-        _parse_body(request)
-        return None
+    async def _admit_anonymous(self, request: Request) -> Response | None:
+        try:
+            await self._link.tokens.catch_up()
+            if self._link.tool_rules.has_rules is None:  # authsrv has never answered.
+                raise UnreachableError
+        except ServerTooOldError:
+            raise refusals.server_too_old() from None
+        except UnreachableError:
+            raise refusals.unreachable() from None
+        stand_in = self.anonymous_gate.enter(request)
+        try:
+            self._begin(request, stand_in)
+            async with asyncio.timeout(anonymous.BODY_WITHIN):
+                await _read_body(request, min(request.options.max_body, anonymous.MAX_BODY))
+            _parse_body(request)
+        except (Refusal, jsonrpc.RpcError, TimeoutError):  # Whatever else is wrong, it is not known to be public.
+            raise refusals.no_token() from None
+        return self.anonymous_gate.check(request)
 
     async def _verify_authorization(self, request: Request) -> VerifiedToken:
         scheme, _, credentials = request.headers.get(b"authorization", b"").decode("latin-1").partition(" ")
@@ -97,9 +131,8 @@ def _check_origin(request: Request) -> Response | None:
     return None
 
 
-async def _read_body(request: Request) -> None:
-    """Refuse a body that is larger than `max_body`, or than what is left of the caller's share of memory."""
-    limit = request.options.max_body
+async def _read_body(request: Request, limit: int) -> None:
+    """Refuse a body that is larger than the limit, or than what is left of the caller's share of memory."""
     declared = request.headers.get(b"content-length", b"")
     # A body of under 1,000 bytes is as quickly read. Only 20 digits are converted, since int() raises on thousands.
     expected = int(declared[:20]) if len(declared) > 3 and declared.isdigit() else 0

@@ -80,7 +80,7 @@ def _readings(scope: Scope, app: object) -> set[Segments]:
 def _other_guards_resources(scope: Scope, app: object) -> set[Segments]:
     """The resource paths of the guards that this one wraps, and of an outer guard that admitted the request."""
     links = [getattr(inner, "link", None) for inner in _wrapped_apps(app)]
-    if context.SCOPE_KEY in scope:
+    if scope.get(context.SCOPE_KEY):
         links.append(scope[context.SCOPE_KEY]._checked_by)
     return {_segments(link.options.resource_path) for link in links if isinstance(link, IssuerLink)}
 

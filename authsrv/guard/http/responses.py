@@ -36,11 +36,11 @@ def refusal_response(refusal: Refusal, scope: Scope, options: Options, metadata_
     if refusal.retry_after:
         headers["retry-after"] = str(refusal.retry_after)
     if refusal.status == 401 or refusal.error in ("insufficient_scope", "invalid_request"):
-        headers["www-authenticate"] = _challenge(refusal, scope, options, metadata_url)
+        headers["www-authenticate"] = challenge(refusal, scope, options, metadata_url)
     return json_response(refusal.public(), refusal.status, headers)
 
 
-def _challenge(refusal: Refusal, scope: Scope, options: Options, metadata_url: str) -> str:
+def challenge(refusal: Refusal, scope: Scope, options: Options, metadata_url: str) -> str:
     """One challenge, in the scheme that the caller used, since a client that searches the header by regular
     expression, as the Python SDK does, would mix up the parameters of two.
     """
@@ -65,6 +65,6 @@ def _challenge(refusal: Refusal, scope: Scope, options: Options, metadata_url: s
 
 
 def _scopes_to_request(refusal: Refusal, options: Options) -> tuple[str, ...]:
-    if isinstance(refusal, refusals.SignedTokenRefusal) and refusal.scopes_to_request:
+    if isinstance(refusal, refusals.ScopedRefusal) and refusal.scopes_to_request:
         return refusal.scopes_to_request
     return options.permissions.base_scopes

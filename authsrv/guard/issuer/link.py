@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from authsrv import clock
@@ -43,6 +43,9 @@ class IssuerLink:
         """Each is called with the old and the new judge when the rules, or what is known of the tools, change."""
         self.poll_listeners: set[Callable[[], None]] = set()
         """Each is called after every poll. While there are any, polling goes on without traffic."""
+        self.public_tools: frozenset[str] = frozenset()
+        self.base_scopes: Sequence[str] = ()
+        """These two are from the guard's current options."""
         self._idle_polling = SharedTask(self._poll_while_idle)
         self._start_afresh()
         self.instances.add(self)
@@ -65,14 +68,28 @@ class IssuerLink:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.tool_rules = RuleFollower(self.client, self.rule_listeners, enforces=self.enforces_tool_rules)
+        self.tool_rules = RuleFollower(
+            self.client, self.rule_listeners, lambda: self.public_tools, enforces=self.enforces_tool_rules
+        )
         self.tokens = TokenChecker(self)
         self.credentials = CredentialClient(self.client, self.tokens.revocations)
+
+    @property
+    def admits_anonymous(self) -> bool:
+        """A resource that is only for some users has no public tools."""
+        revocations = self.tokens.revocations
+        is_open_to_all = revocations.is_open_to_all and revocations.limited_scopes.isdisjoint(self.base_scopes)
+        return is_open_to_all and bool(self.public_tools)
 
     def announce(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""
         self.reporter.report_startup()
+        if self.tool_rules.accepts_reports:  # After a reload, its public tools may be others.
+            self.tool_rules.reporting.resume()
         self._keep_in_touch()
+
+    def is_active_on(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return any(job.is_running_on(loop) for job in (self.polling, self._idle_polling, self.reporter.sending))
 
     def watch(self, token: VerifiedToken) -> OpenRequest | None:
         """Cancel the current task when its token ends, for as long as the result is in `open_requests`."""
@@ -119,7 +136,7 @@ class IssuerLink:
         elif is_in_outage and self.options.on_outage == "refuse":
             self.open_requests.end_all("the authorization server cannot be reached")
         else:
-            self.open_requests.end_those_without_a_valid_token(self.tokens)
+            self.open_requests.end_those_without_access(self.tokens, admits_anonymous=self.admits_anonymous)
 
     async def close(self) -> None:
         """Stop the background jobs, send the rest of the call log, and close the connections."""

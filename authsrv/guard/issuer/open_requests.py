@@ -37,9 +37,12 @@ class OpenRequests(set[OpenRequest]):
             if calls_too or not request.may_finish:
                 self.end(request, because)
 
-    def end_those_without_a_valid_token(self, tokens: TokenChecker) -> None:
+    def end_those_without_access(self, tokens: TokenChecker, *, admits_anonymous: bool) -> None:
         for request in list(self):
-            if tokens.why_invalid(request.token) and (cause := _why_to_end(request, tokens)):
+            if request.token.is_anonymous:
+                if not admits_anonymous:
+                    self.end(request, "this server now needs a sign-in")
+            elif tokens.why_invalid(request.token) and (cause := _why_to_end(request, tokens)):
                 self.end(request, cause)
 
 

@@ -35,6 +35,8 @@ class _Page(msgspec.Struct):
     """Absent only if the server is too old for this guard."""
     has_tool_rules: bool = False
     pause_reason: str | None = None
+    is_open_to_all: bool = False
+    limited_scopes: list[str] = []
 
 
 class Revocations:
@@ -48,6 +50,10 @@ class Revocations:
         self.known_as_of = -math.inf
         self.pause_reason: str | None = None
         """None unless an admin has paused the resource."""
+        self.is_open_to_all = False
+        """Whether every user may use the resource."""
+        self.limited_scopes: frozenset[str] = frozenset()
+        """Those that only some groups may have."""
         self.restarts = 0
         """How often the list has begun anew, as after a restore. It then lacks what ended in between."""
         self._renewed_as: dict[str, str] = {}
@@ -138,13 +144,17 @@ class Revocations:
             self._pruned_at = asked_at
 
     async def _follow_rules_and_pause(self, page: _Page, version: str, asked_at: float) -> None:
-        """A pause begins at once. It ends only when the rules that were made during it are in force."""
+        """A pause or a limit on users begins at once. It ends only when the rules made during it are in force."""
+        self.is_open_to_all = self.is_open_to_all and page.is_open_to_all
+        self.limited_scopes = self.limited_scopes.union(page.limited_scopes)
         has_rules = page.has_tool_rules
         if page.pause_reason is not None:
             self.pause_reason = page.pause_reason
             has_rules = bool(self._tool_rules.has_rules)  # A paused resource is always said to have some.
         await self._tool_rules.follow(version, has_rules, asked_at)
         self.pause_reason = page.pause_reason
+        self.is_open_to_all = page.is_open_to_all
+        self.limited_scopes = frozenset(page.limited_scopes)
 
     async def _fetch_with_one_retry(self) -> _Page:
         """One failure is no outage: the connection may have gone stale, or this process been too busy to read it."""

@@ -19,6 +19,7 @@ from authsrv.guard.issuer.sent_tools import SentTools
 from authsrv.guard.issuer.uploads import UploadLoop
 from authsrv.guard.log import log
 from authsrv.protocol.mcp import tools
+from authsrv.protocol.mcp.anonymous import AnonymousJudge
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import FEATURES, Asker, Rulebook
@@ -42,7 +43,14 @@ class RulesUnavailableError(Exception):
 
 
 class RuleFollower:
-    def __init__(self, issuer: Issuer, listeners: Sequence[Callable[[Judge, Judge], None]], *, enforces: bool) -> None:
+    def __init__(
+        self,
+        issuer: Issuer,
+        listeners: Sequence[Callable[[Judge, Judge], None]],
+        public_tools: Callable[[], frozenset[str]],
+        *,
+        enforces: bool,
+    ) -> None:
         """`enforces` is False for a Verifier, which never sees a call. It then only follows whether there are rules."""
         self.reporting = UploadLoop("list of tools", self._has_news, self._report)
         self.accepts_reports = False
@@ -52,6 +60,7 @@ class RuleFollower:
         self.minute_counts = MinuteCounts(issuer)
         self._issuer = issuer
         self._listeners = listeners
+        self._public_tools = public_tools
         self._enforces = enforces
         self.has_rules: bool | None = None
         """None until authsrv has said."""
@@ -63,7 +72,9 @@ class RuleFollower:
         """What was last fetched had rules, and the secret has not been refused since."""
         self._seen = SeenTools(self.sent)
         self._judge = Judge(Rulebook())
+        self._anonymous_judge: AnonymousJudge | None = None
         self._confirmed_version: str | None = None
+        self._reported_public_tools: frozenset[str] = frozenset()
         self._confirmed_at = -math.inf
         self._is_retired = False
 
@@ -82,6 +93,12 @@ class RuleFollower:
             return self._judge
         self._log_once(self._problem, _CALLS_GET_503)
         raise RulesUnavailableError(self._problem)
+
+    def anonymous_judge(self) -> AnonymousJudge:
+        """As `judge`. It is made when it is first needed."""
+        rulebook = self.judge().rulebook
+        self._anonymous_judge = self._anonymous_judge or AnonymousJudge(rulebook)
+        return self._anonymous_judge
 
     def _log_once(self, problem: str, consequence: str) -> None:
         if problem != self._logged_problem:
@@ -145,6 +162,7 @@ class RuleFollower:
             return
         earlier = self._judge
         self._judge = Judge(self._seen.laid_over(self._fetched))
+        self._anonymous_judge = None
         self.reviews_changes = self._fetched.reviews_changes
         for listener in self._listeners:
             listener(earlier, self._judge)
@@ -178,6 +196,7 @@ class RuleFollower:
 
     def _needs_confirming(self) -> bool:
         is_new = self._judge.rulebook.version != self._confirmed_version
+        is_new = is_new or self._public_tools() != self._reported_public_tools
         return is_new or clock.ticks() - self._confirmed_at > CONFIRM_EVERY
 
     def _has_news(self) -> bool:
@@ -187,7 +206,9 @@ class RuleFollower:
         """Send some of the sightings, with the version of the rules that is in force here."""
         sightings = self._seen.unsent(tools.MAX_SIGHTINGS)
         report = tools.ToolReport(self._judge.rulebook.version, sightings, judges_every_request=True)
+        report.public_tools = sorted(self._public_tools())
         await self._issuer.upload("/tools", msgspec.json.encode(report))
         self._seen.mark_stored(report.sightings)
         self._confirmed_version = report.enforces
+        self._reported_public_tools = frozenset(report.public_tools)
         self._confirmed_at = clock.ticks()

@@ -28,6 +28,7 @@ class VerifiedToken:
     """An access token whose signature and claims were good. It may since have expired or been revoked."""
 
     encoded: str
+    """Empty in the stand-in that a request without a token gets, where there are public tools."""
     caller: Caller
     scopes: frozenset[str]
     kid: str | None
@@ -37,6 +38,10 @@ class VerifiedToken:
     """Its expiry, plus the leeway."""
     guard_state: Any = None
     """The guard's `TokenState`, kept here so that it leaves the cache with the token."""
+
+    @property
+    def is_anonymous(self) -> bool:
+        return not self.encoded
 
 
 class WrongAudienceError(InputError):
@@ -80,17 +85,21 @@ class TokenChecker:
         `jkt` is the thumbprint of the key that signed the request's DPoP proof, if it had one.
         """
         token = await self._find_or_verify(unverified, jkt)
+        await self.catch_up()
+        if problem := self.why_invalid(token):
+            raise InputError(problem)
+        if self.options.introspect:
+            await self._introspect(token)
+        return token
+
+    async def catch_up(self) -> None:
+        """Keep the revocation list current from now on, and wait until it is. Raises UnreachableError."""
         self.last_used_at = clock.ticks()
         self._link.polling.start()
         if not self.revocations.is_current():
             caught_up = await self.revocations.catch_up()
             if not caught_up and self._refuse_in_outage:
                 raise UnreachableError
-        if problem := self.why_invalid(token):
-            raise InputError(problem)
-        if self.options.introspect:
-            await self._introspect(token)
-        return token
 
     def why_invalid(self, token: VerifiedToken) -> str | None:
         if token.valid_until <= clock.now():

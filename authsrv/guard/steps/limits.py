@@ -27,7 +27,7 @@ class LimitsStep(Step):
         """In a batch that is refused here, the calls before the refused one count."""
         limiter = self.link.tool_rules.minute_counts.limiter
         for call in request.calls:
-            if call.limits and (reached := limiter.take(request.caller.subject, call.limits, call.entry.at)):
+            if call.limits and (reached := limiter.take(request.counted_as, call.limits, call.entry.at)):
                 rule, seconds = reached
                 call.entry.rule = rule.id
                 wait = math.ceil(seconds)
@@ -41,7 +41,7 @@ class LimitsStep(Step):
         """A call that was not approved does not count, or waiting would use up the limit that it needs later."""
         if request.asked_call and not request.is_approved:
             for call in request.calls:
-                self.link.tool_rules.minute_counts.limiter.give_back(request.caller.subject, call.limits, call.entry.at)
+                self.link.tool_rules.minute_counts.limiter.give_back(request.counted_as, call.limits, call.entry.at)
 
 
 class CountingStep(Step):
@@ -62,7 +62,7 @@ class CountingStep(Step):
     def _count_for_the_minute(self, request: Request) -> None:
         for call in request.calls:
             if call.limits and call.limits[0].per_minute:
-                self.link.tool_rules.minute_counts.share(request.caller.subject, call.limits)
+                self.link.tool_rules.minute_counts.share(request.counted_as, call.limits)
 
 
 def _has_daily_limit(request: Request) -> bool:
@@ -74,12 +74,13 @@ def _has_daily_limit(request: Request) -> bool:
 
 
 async def _require_room_today(link: IssuerLink, request: Request, *, only_asks: bool) -> None:
-    subject = request.caller.subject
     limits_by_call = {call: {rule.id: rule for rule in call.limits if rule.per_day} for call in request.calls}
     wanted = Counter(rule_id for limits in limits_by_call.values() for rule_id in limits)
     try:
-        question = msgspec.to_builtins(DailyQuestion(subject, dict(wanted), only_asks))
-        answered = await link.client.post_for(subject, "/calls/daily-counts", WRITE_TIMEOUT, json=question)
+        question = msgspec.to_builtins(DailyQuestion(request.counted_as, dict(wanted), only_asks))
+        answered = await link.client.post_for(
+            request.caller.subject, "/calls/daily-counts", WRITE_TIMEOUT, json=question
+        )
         answer = msgspec.convert(answered, DailyAnswer)
     except (UnreachableError, msgspec.ValidationError) as error:
         log.error("Cannot count a call against its daily limit: %s", error)

@@ -9,6 +9,7 @@ from authsrv.guard.call.open_calls import OpenCall
 from authsrv.guard.call.reply import KIND_OF_LIST, Reply, ResponseHead, name_of_entry
 from authsrv.guard.call.request import Request
 from authsrv.guard.context import account_url
+from authsrv.guard.http import anonymous
 from authsrv.guard.issuer.rule_follower import RulesUnavailableError
 from authsrv.guard.steps.base import Step
 from authsrv.protocol.errors import InputError
@@ -56,7 +57,7 @@ class RulesStep(Step):
         if not calls and not references and jsonrpc.LIST_METHODS.isdisjoint(request.methods):
             return
         try:
-            judge = tool_rules.judge()
+            judge = tool_rules.anonymous_judge() if request.anonymous_address else tool_rules.judge()
         except RulesUnavailableError as error:
             raise refusals.rules_unavailable(str(error)) from None
         errors = self._judge_calls(request, judge, calls)
@@ -114,7 +115,7 @@ class RulesStep(Step):
 
     def _filters_contents(self, request: Request) -> bool:
         is_read = request.is_get or any(call.target.kind == "resource" for call in request.calls)
-        return is_read and self._judge_for_reply().has_uri_patterns
+        return is_read and self._judge_for_reply(request).has_uri_patterns
 
     def _is_forbidden_update(self, request: Request, message: Message) -> bool:
         """The caller may have subscribed before the rule came."""
@@ -143,7 +144,7 @@ class RulesStep(Step):
         return not decision.allowed or (decision.asks is not None and not was_approved)
 
     def _decide(self, request: Request, kind: TargetKind, entry: Any) -> Decision:
-        judge = self._judge_for_reply()
+        judge = self._judge_for_reply(request)
         name = name_of_entry(kind, entry)
         if not isinstance(name, str):
             return Decision(False, "spelling")
@@ -151,9 +152,10 @@ class RulesStep(Step):
         has_accepted = self.link.tool_rules.has_accepted(target, request.token_state.viewer)
         return judge.decide_at_best(target, request.token_state.asker, has_accepted)
 
-    def _judge_for_reply(self) -> Judge:
+    def _judge_for_reply(self, request: Request) -> Judge:
+        tool_rules = self.link.tool_rules
         try:
-            return self.link.tool_rules.judge()
+            return tool_rules.anonymous_judge() if request.anonymous_address else tool_rules.judge()
         except RulesUnavailableError:
             raise InputError("it must be filtered, and the guard cannot get the tool rules") from None
 
@@ -177,7 +179,11 @@ def _judge_references(request: Request, judge: Judge, references: list[tuple[Mes
 
 
 def _refuse(request: Request, call: OpenCall, decision: Decision) -> str:
+    """Return the text for the caller. Raise the 401 if a signed-in user might be allowed."""
     call.entry.rule = decision.rule.id if decision.rule else ""
+    if decision.cause == "sign-in":
+        call.end("refused", decision.cause)
+        raise anonymous.refusal_of(request)
     why = _WHY_REFUSED[decision.cause].format(account=account_url(request.caller))
     if decision.faults and call.target.kind == "tool":
         why = _why_by_arguments(decision.faults, request.token_state.asker)

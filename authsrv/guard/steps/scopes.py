@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from authsrv.guard import refusals
 from authsrv.guard.call.reply import KIND_OF_LIST, Reply, name_of_entry
 from authsrv.guard.call.request import Request
+from authsrv.guard.http import chatgpt
 from authsrv.guard.permissions import UnlistedError
 from authsrv.guard.steps.base import Step
 from authsrv.protocol.mcp.targets import TargetKind
@@ -16,6 +17,8 @@ class ScopesStep(Step):
 
     def on_request(self, request: Request) -> None:
         """Require the base scopes, and those of every message in a batch."""
+        if request.is_anonymous:  # The edge has let in only what needs none.
+            return
         permissions = request.options.permissions
         needed = list(permissions.base_scopes)
         try:
@@ -26,7 +29,8 @@ class ScopesStep(Step):
         if request.token.scopes.issuperset(needed):
             return
         # A legacy client asks for just what the challenge names, and would lose the scopes that it holds.
-        keep = [] if request.is_modern else scopes.split(request.caller.claims.get("scope"))
+        adds_held_scopes = request.is_modern and not chatgpt.is_caller(request)
+        keep = [] if adds_held_scopes else scopes.split(request.caller.claims.get("scope"))
         raise refusals.missing_scope(request.caller, needed, keep)
 
     def on_reply(self, request: Request, reply: Reply) -> None:

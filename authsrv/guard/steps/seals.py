@@ -14,7 +14,7 @@ class SealsStep(Step):
     def on_request(self, request: Request) -> None:
         """Refuse an id of another user or client. The backend gets the ids without their seals."""
         owner = request.token_state.owner
-        if session_id := request.headers.get(b"mcp-session-id"):
+        if (session_id := request.headers.get(b"mcp-session-id")) and not request.began_anonymously:
             request.changed_headers[b"mcp-session-id"] = owner.unseal_session_id(session_id)
         if event_id := request.headers.get(b"last-event-id"):
             request.changed_headers[b"last-event-id"] = owner.unseal_event_id(event_id)
@@ -25,9 +25,9 @@ class SealsStep(Step):
     def on_response(self, request: Request, head: ResponseHead) -> None:
         owner = request.token_state.owner
         if head.is_event_stream:
-            head.rewrite_event_id = owner.seal_event_id
+            head.rewrite_event_id = _no_event_id if request.anonymous_address else owner.seal_event_id
         if b"mcp-session-id" in head.headers:
-            head.set(b"mcp-session-id", owner.seal_session_id(head.headers[b"mcp-session-id"]))
+            head.set(b"mcp-session-id", _sealed_session_id(request, head.headers[b"mcp-session-id"]))
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if not reply.mentions(b'"taskId'):
@@ -36,6 +36,19 @@ class SealsStep(Step):
             may_be_sent = request.token_state.owner.seal_tasks(message)
             if not may_be_sent:
                 reply.remove(message)
+
+
+def _no_event_id(plain: bytes) -> bytes:
+    """A client resumes only a stream whose events have ids."""
+    return b""
+
+
+def _sealed_session_id(request: Request, plain: bytes) -> bytes:
+    if request.began_anonymously and plain == request.changed_headers[b"mcp-session-id"]:
+        return request.headers[b"mcp-session-id"]  # Its claim is remembered under this very id.
+    if request.anonymous_address:
+        return request.token_state.anonymous_sessions.seal(plain, request.anonymous_address)
+    return request.token_state.owner.seal_session_id(plain)
 
 
 def _unseal_task_ids(request: Request) -> None:

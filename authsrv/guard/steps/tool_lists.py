@@ -50,5 +50,6 @@ class ToolListsStep(Step):
             for name in self._checked_names:
                 if name not in listed:
                     hint = text.did_you_mean(name, listed)
-                    log.warning("tools= names %r, which the server does not list.%s", name, hint)
+                    option = "public_tools" if name in request.options.permissions.public_tools else "tools"
+                    log.warning("%s= names %r, which the server does not list.%s", option, name, hint)
             return

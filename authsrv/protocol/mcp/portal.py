@@ -6,6 +6,8 @@ from authsrv.protocol import short_names
 
 PATH = f"/{short_names.ALL}/mcp"
 """Beneath the issuer."""
+HEADER = b"x-authsrv-portal"
+"""It marks the portal's requests to its members. Anyone can send it, so no access depends on it."""
 
 
 @dataclass(frozen=True)

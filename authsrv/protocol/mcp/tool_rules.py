@@ -25,7 +25,7 @@ CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:destructive": ("destructive",),
 }
 
-Cause = Literal["rule", "default", "read-only", "review", "spelling", "long name", "tool page"]
+Cause = Literal["rule", "default", "read-only", "review", "spelling", "long name", "tool page", "sign-in"]
 
 
 class Asker(NamedTuple):
@@ -72,9 +72,13 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.per_minute or self.per_day)
 
     @property
+    def names_callers(self) -> bool:
+        return bool(self.users or self.groups or self.except_groups or self.clients)
+
+    @property
     def is_for_some(self) -> bool:
         """It leaves out some callers, or some calls."""
-        return bool(self.users or self.groups or self.except_groups or self.clients) or self.has_conditions
+        return self.names_callers or self.has_conditions
 
     def applies_to(self, asker: Asker) -> bool:
         if self.users and asker.subject not in self.users:

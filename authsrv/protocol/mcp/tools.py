@@ -42,6 +42,7 @@ _USER_ID = re.compile("[0-9a-f]{24}")  # Nobody chooses these, so none can be ma
 _MAX_PARSED_MEMBER = 256 * 1024
 _PAGE = r"^ui://[!-~]{1,500}\Z"
 _Short = Annotated[str, msgspec.Meta(max_length=MAX_PATH)]
+_Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
 _Page = Annotated[str, msgspec.Meta(pattern=_PAGE)]
 
 
@@ -124,6 +125,8 @@ class ToolReport(msgspec.Struct):
     sightings: Annotated[list[Sighting], msgspec.Meta(max_length=MAX_SIGHTINGS)]
     judges_every_request: bool = False
     """A guard that does not send this judges only tools."""
+    public_tools: Annotated[list[_Name], msgspec.Meta(max_length=MAX_TOOLS)] = []
+    """Those that its options name."""
 
 
 def stricter(first: ToolClass, second: ToolClass) -> ToolClass:

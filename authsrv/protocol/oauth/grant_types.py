@@ -18,6 +18,8 @@ PERSONAL_PREFIX = "authsrv_pat_"
 """What every personal access token starts with."""
 PERSONAL_CLIENT_ID = "0" * 24
 """All personal access tokens share one built-in client, which an admin can disable or deny like any other."""
+COMMAND_LINE_CLIENT_ID = "0" * 23 + "1"
+"""The built-in client of the tokens that `authsrv token --user` prints. It has no grant type."""
 
 SHORT = {
     CODE: CODE,

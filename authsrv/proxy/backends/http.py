@@ -207,7 +207,7 @@ class HttpBackend(UpstreamBackend):
         headers["accept-encoding"] = "identity"
         headers.update(self._server.credentials.headers_for(request))
         sends_identity = self._server.sends_identity
-        if sends_identity or (sends_identity is None and not mcp_token_of(request)):
+        if not request.anonymous_address and (sends_identity or (sends_identity is None and not mcp_token_of(request))):
             headers.update(_identity_headers(request.caller))
         return headers
 

@@ -13,14 +13,18 @@ from authsrv.guard.http.large_replies import MAX_MESSAGE, HeldBody
 from authsrv.guard.http.memory import Reservation
 from authsrv.protocol import jsontext, text
 from authsrv.protocol.errors import InputError
-from authsrv.protocol.mcp import sse
+from authsrv.protocol.mcp import portal, sse
 from authsrv.protocol.mcp.jsonrpc import object_at
 from authsrv.protocol.oauth import challenges
 from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
 from authsrv.proxy.portal.rosters import Member
 
 _RETRY_FIELD = re.compile(rb"^retry: ?([0-9]{1,6})\r?$", re.MULTILINE)
-_USUAL_HEADERS = {b"accept": b"application/json, text/event-stream", b"content-type": b"application/json"}
+_USUAL_HEADERS = {
+    b"accept": b"application/json, text/event-stream",
+    b"content-type": b"application/json",
+    portal.HEADER: b"1",
+}
 _DISCONNECT = {"type": "http.disconnect"}
 
 OnEvent = Callable[[bytes], Awaitable[None]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from authsrv import clock
+from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject, object_at
 from authsrv.protocol.mcp.portal import StoredSession
 from authsrv.proxy import eras
@@ -13,7 +14,7 @@ KEPT_FOR = 600
 """The seconds after which a member is asked again, unless it has given us a session."""
 _MAX_INSTRUCTIONS = 16_000
 _APPS = ("extensions", eras.APPS_EXTENSION)
-_TASKS = ("extensions", eras.TASKS_EXTENSION)
+_TASKS = ("extensions", jsonrpc.TASKS_EXTENSION)
 _NOTED_CAPABILITIES = (("prompts",), ("resources",), ("logging",), ("tasks",), ("tasks", "list"), _APPS, _TASKS)
 _PORTAL_INSTRUCTIONS = (
     "This server offers several MCP servers. The name of each tool and prompt begins with the short name of its server "
@@ -79,7 +80,7 @@ def introduction(version: str, members: Sequence[tuple[str, str, Opening]]) -> J
     if ".".join(_APPS) in of_any:
         capabilities["extensions"] = {eras.APPS_EXTENSION: {}}
     if is_modern and ".".join(_TASKS) in of_same_era:
-        capabilities.setdefault("extensions", {})[eras.TASKS_EXTENSION] = {}
+        capabilities.setdefault("extensions", {})[jsonrpc.TASKS_EXTENSION] = {}
     if not is_modern and "tasks" in of_same_era:
         capabilities["tasks"] = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
     sections = [f"# {label} ({name}_)\n\n{one.instructions}" for name, label, one in members if one.instructions]

@@ -44,7 +44,9 @@ def entry_for_client(member: str, method: str, entry: JsonObject) -> None:
         entry["taskId"] = names.prefixed(member, entry["taskId"])
     else:
         _mark_uri(member, entry, "uri" if method == "resources/list" else "uriTemplate")
+    entry.pop(jsonrpc.SECURITY_SCHEMES, None)  # They say how to sign in at the member's own URL.
     if "_meta" in entry:
+        object_at(entry, "_meta").pop(jsonrpc.SECURITY_SCHEMES, None)
         _mark_page(member, object_at(entry, "_meta"))
 
 

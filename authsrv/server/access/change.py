@@ -22,6 +22,7 @@ from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Client, Grant, Resource, User
 from authsrv.server.core.db.statements import among
 from authsrv.server.core.records import events, last_uses
+from authsrv.server.tools import rulebooks
 
 _GRANT_OWNERS = {User: Grant.user_id, Client: Grant.client_id, Resource: Grant.resource_id}
 
@@ -84,6 +85,8 @@ class Change:
             if isinstance(row, Client):
                 last_uses.keep_for_grants(self.db, Grant.client_id == row.id)
             self.db.delete(row)
+        if self.diff.changed(Resource):
+            rulebooks.mark_summaries_changed(self.db)
         if self.diff.rules_before or self.diff.changed(Resource):
             self.db.flush()
             portal_members.admit_all_reviewed(self.db)

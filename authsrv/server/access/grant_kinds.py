@@ -158,6 +158,16 @@ def _check_personal_token(facts: Facts, decision: PolicyDecision) -> Ceiling:
     return facts.client.only_scopes
 
 
+def _check_command_line(facts: Facts, decision: PolicyDecision) -> Ceiling:
+    if facts.resource.require_dpop:
+        raise refusals.denied(
+            "This MCP server takes only tokens that are bound by DPoP.",
+            reason="bad DPoP proof",
+            remedy="Sign in with a client that has a key.",
+        )
+    return facts.client.only_scopes
+
+
 def _check_portal_member(facts: Facts, decision: PolicyDecision) -> Ceiling:
     """Beyond being a member, it needs just what its parent's kind would need of a direct grant."""
     if facts.resource.served_path is None and not facts.resource.portal:
@@ -177,6 +187,7 @@ ID_JAG = GrantKind("id-jag", _check_id_jag, shared=True)
 EXCHANGE = GrantKind("token exchange", _check_exchange, shared=True, delegated=True)
 PERSONAL_TOKEN = GrantKind("personal access token", _check_personal_token, lasts_until_its_end=True)
 PORTAL_MEMBER = GrantKind("portal member", _check_portal_member)
+COMMAND_LINE = GrantKind("command line", _check_command_line)
 
-_KINDS = (CONSENT, DEVICE, MACHINE, WORKLOAD, ID_JAG, EXCHANGE, PERSONAL_TOKEN, PORTAL_MEMBER)
+_KINDS = (CONSENT, DEVICE, MACHINE, WORKLOAD, ID_JAG, EXCHANGE, PERSONAL_TOKEN, PORTAL_MEMBER, COMMAND_LINE)
 BY_NAME = {kind.name: kind for kind in _KINDS}

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -14,7 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from authsrv import files
 from authsrv.protocol import text, tomlfile, urls
-from authsrv.protocol.addresses import Network
+from authsrv.protocol.addresses import Network, parse_networks
 from authsrv.protocol.errors import InputError
 from authsrv.serving.settings import KEEP_ALIVE, PREFIX, Duration, LogFormat, config_file
 
@@ -24,11 +23,6 @@ MAX_TOKEN_TTL = 86400
 DEFAULT_ISSUER = "http://localhost:9000"
 # These AUTHSRV_* variables are read elsewhere, or are set by Kubernetes for a service that is named authsrv.
 _NOT_SETTINGS = re.compile(r"CONFIG|SEAL_KEY|METRICS_TOKEN|RESOURCE_SECRET|UPSTREAM_\w+|SERVICE_\w+|PORT_[0-9]+_\w+")
-
-
-def _networks(value: object) -> object:
-    items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
-    return tuple(ip_network(str(item).strip(), strict=False) for item in items)
 
 
 def _colour(value: object) -> str:
@@ -42,7 +36,7 @@ def _colour(value: object) -> str:
     return f"#{digits}"
 
 
-Networks = Annotated[tuple[Network, ...], NoDecode, BeforeValidator(_networks)]
+Networks = Annotated[tuple[Network, ...], NoDecode, BeforeValidator(parse_networks)]
 
 
 class Settings(BaseSettings):

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from authsrv import clock
 from authsrv.protocol import secret, text, urls
 from authsrv.protocol.errors import malformed
-from authsrv.protocol.oauth import scopes
+from authsrv.protocol.oauth import grant_types, scopes
 from authsrv.protocol.oauth.params import Params
 from authsrv.server.access import grant_kinds, revocation
 from authsrv.server.access.refusals import denied
@@ -72,6 +72,12 @@ def _parse(db: Session, instance: Instance, offered: ResourceSecret | None, para
             f"Only a person can connect {service.label}.",
             reason="machine has no connections",
             remedy="Give machines a tool that needs no connection.",
+        )
+    if token.grant.client_id == grant_types.COMMAND_LINE_CLIENT_ID:  # A grant exchanged from one has that client too.
+        raise denied(
+            f"A token from `authsrv token --user` cannot use {service.label}, since the user did not make it.",
+            reason="service not allowed",
+            remedy="Leave out --user, and sign in as the user.",
         )
     wanted = [scopes.check_syntax(name) for name in scopes.split(params.get("scope"))]
     if len(wanted) > MAX_SCOPES:

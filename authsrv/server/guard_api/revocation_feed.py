@@ -3,8 +3,8 @@
 Each process keeps a copy of the list, with every entry already encoded. No poll gets its last page until the copy has
 been compared with the database after that poll arrived, so the copy hides no revocation. Polls share that comparison.
 
-A page for one resource also says which version of its tool rules is current, whether it has any, and whether
-the resource is paused.
+A page for one resource also says which version of its tool rules is current, whether it has any, whether the
+resource is paused, and whether every user may use it.
 """
 
 import asyncio
@@ -173,7 +173,9 @@ class RevocationFeed:
         if resource_key is None:
             return b""
         summary = self._rulebooks.get(resource_key, rulebooks.RulebookSummary())
-        members = {"tools_version": summary.version, "has_tool_rules": summary.has_rules}
+        members: dict[str, object] = {"tools_version": summary.version, "has_tool_rules": summary.has_rules}
+        if summary.is_open_to_all:
+            members |= {"is_open_to_all": True, "limited_scopes": summary.limited_scopes}
         if summary.pause_reason is not None:
             # A guard of 0.2.0 knows no pause. It is told that there are rules, and is given one that denies all.
             members |= {"has_tool_rules": True, "pause_reason": summary.pause_reason}
@@ -215,7 +217,8 @@ class RevocationFeed:
         ]
         read_to = rows[-1][0] if len(rows) == ROWS_PER_READ else newest
         tools_last_change = marks.get(rulebooks.LAST_CHANGE, "")
-        summaries = self._rulebooks if tools_last_change == self._tools_last_change else rulebooks.summaries(db)
+        are_summaries_current = tools_last_change == self._tools_last_change and not starts_over
+        summaries = self._rulebooks if are_summaries_current else rulebooks.summaries(db)
         swept_to = float(marks.get(SWEPT_TO, 0))
         return _News(epoch, newest, swept_to, starts_over, read_to, entries, tools_last_change, summaries)
 

@@ -35,6 +35,7 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
         resource.tools_only_guard_heard_at = now
     if resource.confirmed_version != resource.tools_version:  # A guard that is behind does not undo another's word.
         resource.confirmed_version = report.enforces
+    _note_public_tools(db, resource, sorted(set(filter(tools.is_usable_name, report.public_tools))))
 
     sightings = {sighting.name: sighting for sighting in report.sightings if tools.is_usable_name(sighting.name)}
     if not sightings:
@@ -59,6 +60,14 @@ def receive(db: Session, resource: Resource, report: ToolReport) -> None:
         rulebooks.mark_changed(db, resource)
         approvals.void_outdated(db, resource, report.sightings)
         _report_new_notes(db, resource, sorted(_notes_on_arguments(db, resource) - notes_before))
+
+
+def _note_public_tools(db: Session, resource: Resource, names: list[str]) -> None:
+    if names == resource.public_tools:
+        return
+    resource.public_tools = names
+    if _audited_today(db, resource, "tool.public") < _MAX_NOTED_A_DAY:  # Two guards may disagree, and take turns.
+        events.audit(db, events.GUARD, "tool.public", resource.url, tools=names)
 
 
 def _notes_on_arguments(db: Session, resource: Resource) -> set[tuple[str, str]]:

@@ -67,7 +67,7 @@ def _summarise(same: Sequence[Grant], portal_members: Sequence[Grant]) -> Connec
     return ConnectedApp(
         client_id=client.id,
         resource_id=resource.id,
-        kind=client.kind,
+        kind="command line" if same[0].kind == grant_kinds.COMMAND_LINE.name else client.kind,
         label=lookup.label(client),
         name=client.name,
         place=redirects.parse(same[-1].redirect_uri).place if same[-1].redirect_uri else "a device",

@@ -20,7 +20,7 @@ from authsrv.server.core.db.statements import among
 from authsrv.server.tools import inherited_rules
 
 LAST_CHANGE = "tools_last_change"
-"""In the state table. It is replaced whenever any resource's version is, so that the feed need read only this."""
+"""In the state table. It is replaced whenever any resource's summary changes, so that the feed need read only this."""
 _HAS_RULES = or_(
     Resource.tool_default != "allow",
     Resource.tool_changes == "review",
@@ -32,12 +32,15 @@ _KNOWN_TOOL_COLUMNS = [getattr(Tool, name) for name in KnownTool.__struct_fields
 
 @dataclass(frozen=True)
 class RulebookSummary:
-    """What the public feed says of a resource's rulebook."""
+    """What the public feed says of a resource's rulebook, and of who may use it."""
 
     version: str = ""
     has_rules: bool = False
     pause_reason: str | None = None
     """None unless the resource is paused."""
+    is_open_to_all: bool = False
+    limited_scopes: Sequence[str] = ()
+    """Those that only some groups may have."""
 
 
 def as_rule(db: Session, row: ToolRuleRow) -> ToolRule:
@@ -145,10 +148,34 @@ def publish(db: Session, resource: Resource, rulebook: Rulebook) -> None:
     mark_changed(db, resource)
 
 
+def mark_summaries_changed(db: Session) -> None:
+    """Call this when a resource is added, or who may use one has changed."""
+    state.put(db, LAST_CHANGE, secret.new_id())
+
+
 def summaries(db: Session) -> dict[str, RulebookSummary]:
-    """By the resource's key. One whose rulebook has never changed is left out."""
-    columns = (Resource.key, Resource.tools_version, _HAS_RULES, Resource.paused_at, Resource.pause_reason)
-    return {
-        key: RulebookSummary(version, bool(has_any), None if paused_at is None else reason)
-        for key, version, has_any, paused_at, reason in db.execute(select(*columns).where(Resource.tools_version != ""))
-    }
+    """By the resource's key. The built-in rows are left out."""
+    who = (Resource.admins_only, Resource.groups, Resource.scopes, Resource.scope_groups)
+    rules = (Resource.tools_version, _HAS_RULES.label("has_rules"), Resource.paused_at, Resource.pause_reason)
+    found = {}
+    for row in db.execute(select(Resource.key, *who, *rules).where(Resource.short_name.is_not(None))):
+        pause_reason = None if row.paused_at is None else row.pause_reason
+        found[row.key] = RulebookSummary(
+            row.tools_version, bool(row.has_rules), pause_reason, is_open_to_all(row), _limited_scopes(row)
+        )
+    return found
+
+
+def is_open_to_all(resource: Resource | Row[*tuple[Any, ...]]) -> bool:
+    """Only such a resource has public tools."""
+    has_only_limited_scopes = bool(resource.scopes) and _limited_scopes(resource) == list(resource.scopes)
+    return not (resource.admins_only or resource.groups or has_only_limited_scopes)
+
+
+def _limited_scopes(resource: Resource | Row[*tuple[Any, ...]]) -> list[str]:
+    return [name for name in resource.scopes if resource.scope_groups.get(name)]
+
+
+def public_tools(resource: Resource) -> list[str]:
+    """Those that anyone may call, as far as its guard has said, and as far as no tool rule restricts them."""
+    return resource.public_tools if is_open_to_all(resource) else []

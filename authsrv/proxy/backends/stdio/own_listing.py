@@ -10,6 +10,7 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.outbound.tool_listing import ListingError
 from authsrv.protocol import secret
 from authsrv.protocol.errors import Refusal
+from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.proxy import eras
 from authsrv.proxy.backends.base import AUTHSRV_ITSELF
@@ -23,7 +24,7 @@ from authsrv.proxy.confinement.confiner import Confiner
 _EVERY_CAPABILITY: JsonObject = {
     "sampling": {"tools": {}},
     "elicitation": {"form": {}, "url": {}},
-    "extensions": {eras.APPS_EXTENSION: {"mimeTypes": ["text/html;profile=mcp-app"]}, eras.TASKS_EXTENSION: {}},
+    "extensions": {eras.APPS_EXTENSION: {"mimeTypes": ["text/html;profile=mcp-app"]}, jsonrpc.TASKS_EXTENSION: {}},
 }
 
 

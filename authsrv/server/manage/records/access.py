@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from authsrv import clock
+from authsrv.protocol import text
 from authsrv.server import resources
 from authsrv.server.access import facts, possible_clients, reach
 from authsrv.server.access.facts import UserFacts
@@ -92,6 +93,10 @@ def _remark(db: Session, resource: Resource) -> str:
     remarks = [" It needs a second factor."] if resource.second_factor else []
     if resource.paused_at is not None:
         remarks.append(" It is paused.")
+    if public := rulebooks.public_tools(resource):
+        remarks.append(
+            f" Without signing in, anyone may call {text.clean(', '.join(public), 300)}, unless a rule restricts it."
+        )
     is_in_doubt = not resource.is_served and enforcement.status(resource).state == "unconfirmed"
     if is_in_doubt and rulebooks.has_rules(db, resource):
         remarks.append(" No guard has confirmed its tool rules.")

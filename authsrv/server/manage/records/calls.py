@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from authsrv.protocol.mcp import calls, recorded
+from authsrv.protocol.mcp import anonymous, calls, recorded
 from authsrv.server import resources
 from authsrv.server.accounts import users
 from authsrv.server.core.db import text_search
@@ -37,9 +37,9 @@ class CallView(View):
     duration_ms: float
     rule: str | None = Field(description="The id of the tool rule that decided.")
     reference: str | None
-    client_id: str
+    client_id: str = Field(description="For a caller who had not signed in, their address.")
     grant_id: str | None
-    subject: str
+    subject: str = Field(description="It is `anonymous` for a caller who had not signed in.")
     trace_id: str | None
     organization: str | None
     approval: str | None = Field(description="The id of the approval that it waited for, spent or was denied by.")
@@ -65,10 +65,12 @@ class CallSearch(EventSearch, extra="forbid"):
     outcome: str = Field("", max_length=60, description=f"One of {', '.join(calls.OUTCOMES)}.")
 
 
-def _user_as_logged(db: Session, typed: str) -> str:
-    """The log may have a user who has since been removed or renamed."""
+def _user_as_logged(db: Session, typed: str) -> tuple[Any, str]:
+    """The column and its value. The log may have a user who has since been removed or renamed."""
     user = users.find(db, typed)
-    return user.name if user else typed
+    if user is None and typed.lower() == anonymous.SUBJECT:
+        return LoggedCall.subject, anonymous.SUBJECT
+    return LoggedCall.user, user.name if user else typed
 
 
 def _resource_as_logged(db: Session, typed: str) -> str:
@@ -93,7 +95,7 @@ def _wanted_values(db: Session, search: CallSearch) -> list[tuple[Any, str]]:
     resource = search.resource.strip()
     outcome = search.outcome.strip()
     wanted = [
-        (LoggedCall.user, user and _user_as_logged(db, user)),
+        _user_as_logged(db, user) if user else (LoggedCall.user, ""),
         (LoggedCall.tool, search.tool.strip()),
         (LoggedCall.client_id, search.client.strip()),
         (LoggedCall.outcome, outcome and inputs.require_choice("an outcome", outcome, calls.OUTCOMES)),
@@ -109,7 +111,7 @@ def _meaning_of(db: Session, words: str) -> tuple[Any, str]:
         return LoggedCall.reference, reference
     named_resource = db.scalar(select(Resource.url).where(resources.named(words)).limit(1))
     candidates = [
-        (LoggedCall.user, _user_as_logged(db, words)),
+        _user_as_logged(db, words),
         (LoggedCall.client_id, words),
         (LoggedCall.resource, named_resource or words),
     ]

@@ -89,6 +89,9 @@ class ResourceView(View):
     sign_in: str
     tool_changes: str
     tool_default: str
+    public_tools: list[str] = Field(
+        description="As its guard last said. None is public while it is only for some users."
+    )
     exchanges: dict[str, list[str]]
     heard_at: Moment | None
     is_gone: bool = Field(description="The built-in proxy has served it, and no longer does.")
@@ -139,6 +142,7 @@ def add(op: Operation, wanted: NewResource, *, from_file: bool = False) -> tuple
     hidden = upstreams.store(op, resource, wanted, from_file=from_file)
     portal.note_settings(op, resource, was_member=False)
     _check_sign_in_last(op, resource)
+    rulebooks.mark_summaries_changed(op.db)
     if rulebooks.has_rules(op.db, resource):
         rulebooks.publish(op.db, resource, rulebooks.load(op.db, resource))
         if not is_served:

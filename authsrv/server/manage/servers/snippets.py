@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 from pydantic import BaseModel
 
 from authsrv.protocol import urls
+from authsrv.protocol.mcp import anonymous
 from authsrv.server.core.db.models import Resource
 
 PORTAL_NAME = "authsrv"
@@ -59,6 +60,8 @@ def _without(names: Iterable[str], left_out: Collection[str]) -> list[str]:
 def to_connect(resource: Resource) -> list[Snippet]:
     url = resource.url
     name = resource.short_name or PORTAL_NAME  # It is safe in a shell, and cannot be read as an option.
+    # For the clients that cannot sign in once they have connected.
+    at_once = anonymous.sign_in_url(url) if resource.public_tools else url
     # Each link opens the client's own dialog, which shows the URL and asks. None holds a command (SEP-1024).
     cursor_config = base64.b64encode(json.dumps({"url": url}).encode()).decode()
     cursor_link = f"cursor://anysphere.cursor-deeplink/mcp/install?{urlencode({'name': name, 'config': cursor_config})}"
@@ -67,16 +70,17 @@ def to_connect(resource: Resource) -> list[Snippet]:
     def command(title: str, then: str, *arguments: str) -> Snippet:
         return Snippet(title=title, where=f"Run this in a POSIX shell, {then}", text=shlex.join(arguments))
 
-    def file(title: str, path: str, content: object, link: str) -> Snippet:
+    def file(title: str, path: str, content: object, link: str | None = None) -> Snippet:
         return Snippet(title=title, where=f"Add this to {path}.", text=json.dumps(content, indent=2), install_link=link)
 
     for_user = ("--transport", "http", "--scope", "user")  # Both would otherwise add it to one project only.
     reach = " They connect from their makers' servers, so it and this server need public URLs."
     return [
-        command("Claude Code", "then /mcp to sign in.", "claude", "mcp", "add", *for_user, name, url),
-        command("Codex", f"then codex mcp login {name}.", "codex", "mcp", "add", name, "--url", url),
+        command("Claude Code", "then /mcp to sign in.", "claude", "mcp", "add", *for_user, name, at_once),
+        command("Codex", f"then codex mcp login {name}.", "codex", "mcp", "add", name, "--url", at_once),
         file("Cursor", "~/.cursor/mcp.json", {"mcpServers": {name: {"url": url}}}, cursor_link),
         file("VS Code", ".vscode/mcp.json", {"servers": {name: {"type": "http", "url": url}}}, vscode_link),
-        command("Gemini CLI", f"then /mcp auth {name}.", "gemini", "mcp", "add", *for_user, name, url),
+        file("Zed", "Zed's settings.json", {"context_servers": {name: {"url": at_once}}}),
+        command("Gemini CLI", f"then /mcp auth {name}.", "gemini", "mcp", "add", *for_user, name, at_once),
         Snippet(title="Claude and ChatGPT on the web", where=f"Add a custom connector with this URL.{reach}", text=url),
     ]

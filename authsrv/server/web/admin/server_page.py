@@ -64,6 +64,7 @@ def _access(db: Session, visitor: Visitor, server: Resource) -> dict[str, Any]:
     rules = [rule for rule in book.all() if server.key in rule.resources]
     values = _list(db, visitor, "access", resource=server.url)
     return values | {
+        "is_open_to_all": rulebooks.is_open_to_all(server),
         "is_member": portal.is_member(server) and portal.find(db) is not None,
         "default_verdict": server.default_verdict or book.options.default,
         "rules": rules[:_MAX_LISTED],

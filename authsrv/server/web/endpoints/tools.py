@@ -11,6 +11,7 @@ from starlette.routing import Route
 from authsrv import clock
 from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.mcp.anonymous import SessionClaim
 from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
 from authsrv.protocol.mcp.limits import DailyQuestion, MinuteReport, OthersQuestion
@@ -18,7 +19,7 @@ from authsrv.protocol.mcp.tool_rules import Rulebook
 from authsrv.protocol.mcp.tools import ToolReport
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.records import attempts
-from authsrv.server.guard_api import approvals, limits, tool_reports, verifiers
+from authsrv.server.guard_api import approvals, limits, session_claims, tool_reports, verifiers
 from authsrv.server.oauth import resource_auth
 from authsrv.server.oauth.resource_auth import ResourceSecret
 from authsrv.server.tools import call_log, older_guards, rulebooks
@@ -38,6 +39,7 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/calls/minute-counts", POST=receive_minute_counts),
         endpoint(f"{base}/calls/counts-of-others", POST=give_counts_of_others),
         endpoint(f"{base}/calls/daily-counts", POST=count_today),
+        endpoint(f"{base}/session-claims", POST=claim_session),
         endpoint(f"{base}/verifiers", POST=note_verifier),
     ]
 
@@ -128,6 +130,13 @@ async def count_today(request: Request) -> Response:
     answer = await database.read(limits.count_today, resource, question, may_write=False)
     answer = answer or await database.write(limits.count_today, resource, question, may_write=True)
     return reply(msgspec.json.encode(answer))
+
+
+async def claim_session(request: Request) -> Response:
+    resource = await _admit(request)
+    claim = await _read_report(request, SessionClaim)
+    is_owner = await requests.instance(request).database.write(session_claims.is_owner, resource, claim)
+    return reply({"is_owner": is_owner})
 
 
 async def note_verifier(request: Request) -> Response:

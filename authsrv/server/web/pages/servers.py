@@ -4,12 +4,13 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from authsrv.protocol import text
+from authsrv.protocol.mcp import anonymous
 from authsrv.server.access import reach
 from authsrv.server.clients import lookup
 from authsrv.server.manage.servers import snippets
 from authsrv.server.resources import portal
 from authsrv.server.selfservice import approvals
-from authsrv.server.tools import recording
+from authsrv.server.tools import recording, rulebooks
 from authsrv.server.web import requests
 from authsrv.server.web.pages.sign_in import ask_to_sign_in_as_before
 from authsrv.server.web.pages.visitor import AnyVisitor
@@ -42,6 +43,8 @@ async def show(visitor: AnyVisitor) -> Response:
         words=words,
         next_key=keys[end] if end < len(keys) else None,
         steps_for=snippets.to_connect,
+        public_tools=rulebooks.public_tools,
+        sign_in_url=anonymous.sign_in_url,
         label=lookup.label,
     )
 

@@ -41,7 +41,7 @@ class Client(Base):
     old_secret_until: Mapped[float | None]
     require_dpop: Mapped[bool] = mapped_column(default=False)
     built_in: Mapped[bool] = mapped_column(default=False)
-    """Made by the server, to stand for a workload or for personal access tokens."""
+    """Made by the server, to stand for a workload, for personal access tokens or for `authsrv token --user`."""
     registration_digest: Mapped[str | None]
     disabled: Mapped[bool] = mapped_column(default=False)
     changed: Mapped[bool] = mapped_column(default=False)

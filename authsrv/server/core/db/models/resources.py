@@ -76,6 +76,8 @@ class Resource(Base):
     """The groups that its tool rules name."""
     tools_version: Mapped[str] = mapped_column(default="", server_default="")
     """Replaced whenever anything in its rulebook changes."""
+    public_tools: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """Those that its guard last said it lets anyone call. It is only shown: the guard's own options decide."""
     first_listed_at: Mapped[float | None]
     confirmed_version: Mapped[str | None]
     """The version that a guard last said it enforces."""
