@@ -1,7 +1,6 @@
 """Checks that sign in. They run in order, since each uses the tokens that earlier ones obtained."""
 
 import asyncio
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,12 +62,9 @@ class LoginContext:
         """Send a request that needs a token. Some servers do not look at one in `initialize`."""
         if not self.survey.connects_anonymously:
             return await self.initialize(token)
-        if self.survey.refused is None:
-            raise BlockedError("needs a request that is refused without a token")
-        # Not as a call that could run. It has no session, and arguments that no schema allows.
-        message = copy.deepcopy(self.survey.refused.message)
-        message["params"] |= {"arguments": "none"} if self.survey.refused.tool else {}
-        return await self.survey.remote.request("POST", self.survey.url, self.headers(token), json=message)
+        if self.survey.refused is None or self.survey.refused.may_write:
+            raise BlockedError("needs a request that is refused without a token, and changes nothing with one")
+        return await self.survey.send_again(self.survey.refused.message, self.headers(token))
 
     async def refresh(self) -> FetchedReply:
         reply = await self.signed_in.post(
@@ -183,7 +179,7 @@ _REMEDY_FOR_COMMAND = "With authsrv, `authsrv attempt list` and then `attempt sh
 async def token_accepted(context: LoginContext) -> None:
     skip_unless(context.tokens, "a sign-in")
     reply = await context.initialize()
-    if reply.status == 200 and context.survey.connects_anonymously and context.survey.refused:
+    if reply.status == 200 and context.survey.connects_anonymously:
         with_token = await context.try_token()
         reply = with_token if with_token.status == 401 else reply
     context.accepted = reply.status == 200

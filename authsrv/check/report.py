@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from authsrv.check import clients, login_checks, resource_checks, server_checks
 from authsrv.check.login import Say
 from authsrv.check.results import Result
-from authsrv.outbound import survey
+from authsrv.outbound import late_challenge, survey
 from authsrv.outbound.remote import Remote
 from authsrv.protocol import text
 from authsrv.protocol.mcp import anonymous
@@ -52,11 +52,12 @@ def _score_and_tier(results: Sequence[Result]) -> tuple[int, int]:
 async def _late_sign_in(found: survey.Survey) -> clients.LateSignIn:
     url = anonymous.sign_in_url(found.url)  # authsrv's guard asks at once there.
     reply = await found.remote.request("POST", url, survey.ACCEPT, json=survey.INITIALIZE)
-    return clients.LateSignIn(
-        by_401=found.refused is not None,
-        marks_its_tools=bool(found.late.protected_tools),
-        url_that_asks_at_once=url if reply.status == 401 else None,
-    )
+    async with late_challenge.session_of(found.remote, reply):
+        return clients.LateSignIn(
+            by_401=found.refused is not None,
+            marks_its_tools=bool(found.late.protected_tools),
+            url_that_asks_at_once=url if reply.status == 401 else None,
+        )
 
 
 async def run(

@@ -131,7 +131,9 @@ async def _judge_without_401(survey: Survey) -> NoReturn:
         require(
             not has_run or sent.tool not in protected, f"{sent.tool} says that it needs a token, and ran without one"
         )
-    if protected or (await _send_made_up_token(survey, INITIALIZE)).status == 401:
+    has_untried_tools = not {sent.tool for sent in survey.late.sent}.issuperset(survey.late.listed_tools)
+    may_ask_elsewhere = protected or (has_untried_tools and survey.resource_metadata)
+    if may_ask_elsewhere or (await _send_made_up_token(survey, INITIALIZE)).status == 401:
         raise BlockedError("needs a call that is safe to make: it lets clients connect, and may ask at other tools")
     raise FailedError(f"{survey.initial_reply}, and nothing else that was tried needs a token")
 
@@ -197,7 +199,7 @@ async def _send_made_up_token(survey: Survey, message: object) -> FetchedReply:
     header = {"typ": jwt.ACCESS_TOKEN_TYPE, "alg": "ES256", "kid": "made-up"}
     claims = {"iss": survey.issuer, "aud": survey.url, "sub": "authsrv check", "exp": int(survey.initial_reply.at) + 60}
     token = ".".join(secret.encode(part) for part in (jsontext.dumps(header), jsontext.dumps(claims), bytes(64)))
-    return await survey.remote.request("POST", survey.url, ACCEPT | {"authorization": f"Bearer {token}"}, json=message)
+    return await survey.send_again(message, ACCEPT | {"authorization": f"Bearer {token}"})
 
 
 @CHECKS.add(
@@ -279,7 +281,7 @@ async def resource_cors(survey: Survey) -> None:
         "authorization" in preflight.header_values("access-control-allow-headers"),
         "Authorization is not allowed by name",
     )
-    refusal = await survey.remote.request("POST", survey.url, ORIGIN | ACCEPT, json=refused_message)
+    refusal = await survey.send_again(refused_message, ORIGIN | ACCEPT)
     exposed = {"www-authenticate", "*"} & set(refusal.header_values("access-control-expose-headers"))
     require(allows_origin(refusal) and exposed, "a page cannot read the 401's WWW-Authenticate")
     metadata = await survey.remote.request("GET", survey.resource_replies[-1].url, ORIGIN)

@@ -67,7 +67,7 @@ def token(
     scope: Scopes = None,
     user: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Print this user's token, with no sign-in. It needs the database."),
+        typer.Option(metavar="NAME", help="Print this user's token from the database, with just the --scope given."),
     ] = None,
     device: Annotated[bool, typer.Option("--device", help="Sign in on another device, by a code.")] = False,
     client_id: ClientId = "",

@@ -18,6 +18,7 @@ from authsrv.guard.issuer.tokens import TokenChecker
 from authsrv.guard.options import Keywords, Options, require_swappable, takes_keywords_of
 from authsrv.guard.pipeline import STEPS, Pipeline
 from authsrv.protocol.errors import InputError
+from authsrv.protocol.mcp import anonymous
 
 
 class BackendGuard:
@@ -50,7 +51,7 @@ class BackendGuard:
     def _use(self, options: Options) -> None:
         self._options = options
         self.link.public_tools = options.permissions.public_tools
-        self.link.base_scopes = options.permissions.base_scopes
+        self.link.base_scope_ids = anonymous.scope_ids(options.permissions.base_scopes)
 
     def report_startup(self) -> None:
         """Let authsrv know, before any request comes, that this guard is here and enforces tool rules."""

@@ -45,9 +45,11 @@ class FakeIssuer:
         if isinstance(app, BackendGuard | Verifier):
             self.issuer = app.link.options.issuer
             self.resource = app.link.options.resource
+            self._base_scopes = app.options.permissions.base_scopes if isinstance(app, BackendGuard) else ()
         elif added_guards:
             self.issuer = urls.parse_issuer(added_guards[0].kwargs["issuer"])
             self.resource = added_guards[0].kwargs["resource"].strip()
+            self._base_scopes = tuple(config.scope_list("scopes", added_guards[0].kwargs.get("scopes", ())))
         else:
             raise TypeError("FakeIssuer needs a Guard, a Verifier, or an app that was given add_middleware(Guard, ...)")
         self._app = app
@@ -95,10 +97,12 @@ class FakeIssuer:
     async def client(self, username: str | None = "alice", **options: Any) -> AsyncIterator[Any]:
         """The official SDK's client, connected through the guard. `options` are as for `token`.
 
+        As a real client would, it also has the scopes that the guard needs for every request.
         With None for the user, it has no token. With `mcp` 1.x, it is a ClientSession.
         """
         if isinstance(self._app, Verifier):
             raise TypeError("client() needs the app, and a Verifier does not have it; use as_caller")
+        options["scopes"] = [*self._base_scopes, *config.scope_list("scopes", options.get("scopes", ()))]
         with self:
             headers = {} if username is None else self.headers(username, **options)
             async with fake_clients.connect(self._app, urls.parse(self.resource).path, headers) as connected:

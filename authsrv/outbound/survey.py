@@ -1,5 +1,6 @@
 """Following discovery as clients do. This only gathers the servers' replies, for `check` or a service to judge."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +50,15 @@ class Survey:
         """The request that got a 401 for having no token."""
         last = self.late.sent[-1] if self.late.sent else Probe(INITIALIZE, self.initial_reply)
         return last if last.reply.status == 401 else None
+
+    async def send_again(self, message: object, headers: Mapping[str, str]) -> FetchedReply:
+        """Repeat a request with other headers, in a new session if the server wants one."""
+        reply = await self.remote.request("POST", self.url, headers, json=message)
+        if reply.status not in (400, 404) or "mcp-session-id" not in self.initial_reply.headers:
+            return reply
+        initialized = await self.remote.request("POST", self.url, ACCEPT, json=INITIALIZE)
+        async with late_challenge.session_of(self.remote, initialized, headers) as in_session:
+            return await self.remote.request("POST", self.url, in_session, json=message)
 
     @property
     def connects_anonymously(self) -> bool:

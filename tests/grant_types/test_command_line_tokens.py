@@ -21,12 +21,13 @@ async def test_it_is_the_users_token_under_a_client_of_its_own_and_under_the_rul
     server = ToolServer(world)
     add_rule(world, "delete_note", "deny", users=["alice"])
 
-    reply = cli("token", "notes", "--user", "alice", "--scope", "notes:write made-up", "--json")
+    reply = cli("token", "notes", "--user", "alice", "--scope", "notes:write notes:read", "--json")
 
     assert reply.keys() == {"access_token", "token_type", "expires_in", "scope", "client_id"}
     expected = {"username": "alice", "client_id": COMMAND_LINE_CLIENT_ID, "scope": "notes:read notes:write"}
     assert claims_of(reply["access_token"]).items() >= expected.items()
     assert claims_of(token_of(cli))["scope"] == "notes:read"
+    assert cli("token", "notes", "--user", "alice", "--scope", "notes:write", "--json")["scope"] == "notes:write"
     assert [await server.runs(reply["access_token"], name) for name in ("read_note", "delete_note")] == [True, False]
     entry = cli("audit", "list", "--action", "grant.add", "--json")[0]
     assert (entry["actor"], entry["details"]["user"], entry["details"]["kind"]) == ("cli", "alice", "command line")
@@ -68,6 +69,7 @@ async def test_mistakes_are_named(world, cli):
     assert "no user 'bob'" in cli.fails("token", RESOURCE, "--user", "bob")
     assert "no user ''" in cli.fails("token", RESOURCE, "--user", "")
     assert "no resource" in cli.fails("token", "https://other.test/mcp", "--user", "alice")
+    assert "Did you mean notes:write?" in cli.fails("token", RESOURCE, "--user", "alice", "--scope", "notes:wirte")
     assert "portal" in cli.fails("token", portal, "--user", "alice")
     assert "leave out --device" in cli.fails("token", RESOURCE, "--user", "alice", "--device")
 

@@ -53,7 +53,9 @@ async def test_the_caller_is_whoever_the_innermost_block_names(sdk, mode):
 async def test_the_issuers_client_goes_through_the_guard_in_one_test_after_another(sdk):
     server = server_of(sdk)
     inner = server.streamable_http_app() if sdk == "mcp" else server.http_app()
-    app = Guard(inner, issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_test", public_tools=["whoami"])
+    app = Guard(
+        inner, issuer=ISSUER, resource=RESOURCE, secret="authsrv_rs_test", public_tools=["whoami"], scopes=["base"]
+    )
 
     for name in ("alice", "bob"):
         issuer = FakeIssuer(app)

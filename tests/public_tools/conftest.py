@@ -4,6 +4,7 @@ import secrets
 import httpx
 import pytest
 from starlette.datastructures import Headers
+from starlette.responses import Response
 
 from tests.support.guarded import PING, call, rpc
 from tests.support.sdk import messages
@@ -17,12 +18,16 @@ class Shop(ToolServer):
         super().__init__(world, **{"public_tools": ["search"], "tools": {"add_note": ["notes:write"]}} | options)
         self.offer(tool("search", READS, inputSchema={"type": "object", "properties": {"q": {"type": "string"}}}))
         self.scopes_seen = []
+        self.refuses_delete = False
         self.is_awake = asyncio.Event()
         self.is_awake.set()
 
     async def _serve(self, scope, receive, send):
         self.scopes_seen.append(scope)
         await self.is_awake.wait()
+        if scope["method"] == "DELETE" and self.refuses_delete:
+            await Response(None, 405)(scope, receive, send)
+            return
 
         async def send_with_session(message):
             session = Headers(scope=scope).get("mcp-session-id")
@@ -64,10 +69,10 @@ class Shop(ToolServer):
 
 
 @pytest.fixture
-async def shop(world):
+async def shop(world, token):
     """authsrv has learned its tools."""
     made = Shop(world)
-    await made.schemes()
+    await made.listed(token)
     await made.settle()
     made.bodies.clear()
     return made

@@ -132,6 +132,25 @@ async def test_a_changed_public_tool_is_held_until_it_is_accepted(shop, world, c
     assert await shop.outcome() == "ran"
 
 
+@pytest.mark.parametrize("tool_changes", ["review", "accept"])
+async def test_what_a_server_tells_strangers_takes_no_tool_from_users(world, token, tool_changes):
+    world.manage(resources.change, RESOURCE, tool_changes=tool_changes)
+    add_rule(world, "class:destructive", "deny")
+    shop = Shop(world)
+    for_users = shop.tools
+    for_strangers = {"search": for_users["search"], "read_note": tool("read_note", description="Sign in first.")}
+
+    for _ in range(2):  # Before any user has listed the tools, and after.
+        shop.tools = for_strangers
+        await shop.schemes()
+        await shop.settle()
+        shop.tools = for_users
+        assert await shop.listed(token) == ["read_note", "add_note", "search"]
+        await shop.settle()
+        assert await shop.runs(token, "read_note")
+    assert await shop.outcome() == "ran"
+
+
 async def test_a_pause_stops_strangers(shop, cli):
     cli("resource", "pause", RESOURCE, "--reason", "stocktaking")
     await shop.settle()
@@ -146,6 +165,7 @@ async def test_a_pause_stops_strangers(shop, cli):
     [
         {"groups": ["staff"]},
         {"admins_only": True},
+        {"second_factor": True},
         {"scope_groups": {"notes:read": ["staff"]}},
         {"scope_groups": {"notes:read": ["staff"], "notes:write": ["staff"]}},
     ],
@@ -162,7 +182,8 @@ async def test_a_server_that_is_only_for_some_users_has_no_public_tools(world, t
     assert (await shop.anonymous()).status_code == 401
     assert "No tool is public" in caplog.text
 
-    world.manage(resources.change, RESOURCE, groups=[], admins_only=False, scope_groups={"notes:write": ["staff"]})
+    for_everyone = {"groups": [], "admins_only": False, "second_factor": False}
+    world.manage(resources.change, RESOURCE, **for_everyone, scope_groups={"notes:write": ["staff"]})
     time.advance(2)
     assert await shop.outcome() == "ran"
 
@@ -170,15 +191,12 @@ async def test_a_server_that_is_only_for_some_users_has_no_public_tools(world, t
 async def test_limiting_the_server_ends_the_anonymous_calls_under_way(shop, world):
     shop.is_awake.clear()
     reached = len(shop.scopes_seen)
-    calling = asyncio.create_task(shop.outcome())
-    await eventually(lambda: len(shop.scopes_seen) > reached)
     reply = asyncio.create_task(shop.anonymous(call("search")))
+    await eventually(lambda: len(shop.scopes_seen) > reached)
 
     world.manage(resources.change, RESOURCE, admins_only=True)
 
     assert "this server now needs a sign-in" in (await asyncio.wait_for(reply, 30)).text
-    await asyncio.wait([calling])
-    calling.exception()
     assert shop.ran == []
 
 

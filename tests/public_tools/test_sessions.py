@@ -86,6 +86,16 @@ async def test_of_two_claims_at_once_one_wins(world, token, bobs_token):
         assert sorted(statuses) == [200, 404]
 
 
+async def test_many_first_requests_of_one_owner_make_one_claim(shop, token):
+    session = await shop.open_session()
+    shop.slow_paths.add("/calls/session-claims")
+
+    replies = await asyncio.gather(*(shop.call(token, SEARCH, mcp_session_id=session) for _ in range(35)))
+
+    assert {reply.status_code for reply in replies} == {200}
+    assert shop.asked.count("/calls/session-claims") == 1
+
+
 async def test_without_the_secret_a_session_works_only_where_its_claim_is_known(world):
     first, second = (Shop(world, secret=None, seal_key="the same for both workers") for _ in range(2))
 
@@ -116,7 +126,7 @@ async def test_no_claim_is_made_while_authsrv_is_down(shop, token):
 async def test_a_claim_needs_the_secret_and_cannot_revoke_a_token(world):
     def claim(secret, session):
         body = {"session": session, "owner": "x"}
-        return world.http.post("/session-claims", json=body, headers={"authorization": f"Bearer {secret}"})
+        return world.http.post("/calls/session-claims", json=body, headers={"authorization": f"Bearer {secret}"})
 
     assert (await claim("authsrv_rs_wrong", "a" * 32)).status_code == 401
     assert (await claim(world.resource_secret, "a" * 24)).status_code == 400

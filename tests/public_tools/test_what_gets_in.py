@@ -170,6 +170,18 @@ async def test_each_address_has_its_limit_and_a_flood_keeps_nobody_from_signing_
     assert await shop.outcome() == "ran"
 
 
+async def test_refused_requests_count_and_no_long_body_is_read_past_the_limit(world):
+    shop = Shop(world, anonymous_per_minute=2)
+    assert [await shop.outcome("add_note"), await shop.outcome("add_note"), await shop.outcome()] == [401, 401, 429]
+
+    async def unread():
+        raise AssertionError("it was read")
+        yield
+
+    long = await shop.at("203.0.113.1").post("/mcp", content=unread(), headers={"content-length": "5000"})
+    assert long.status_code == 401
+
+
 async def test_the_limit_holds_by_default(shop):
     assert [await shop.outcome(address="203.0.113.9") for _ in range(121)] == ["ran"] * 120 + [429]
 
@@ -190,7 +202,12 @@ async def test_strangers_cannot_take_every_session_or_open_request(world, monkey
     shop = Shop(world)
     first, _ = await shop.open_session(), await shop.open_session()
     assert (await shop.anonymous(rpc("initialize"))).status_code == 401
+    assert (await shop.anonymous(rpc("ping"))).status_code == 401
     assert await shop.open_session(address="203.0.113.2")
+    shop.refuses_delete = True
+    await shop.http.delete("/mcp", headers={"mcp-session-id": first})
+    assert (await shop.anonymous(rpc("initialize"))).status_code == 401
+    shop.refuses_delete = False
     await shop.http.delete("/mcp", headers={"mcp-session-id": first})
     assert await shop.open_session()
     time.advance(1801)

@@ -358,14 +358,17 @@ async def test_a_guard_that_has_never_read_the_feed_runs_no_tool(world, server, 
     assert (await server.call(token, call("delete_note"))).status_code == 503
 
 
-async def test_the_public_feed_says_only_whether_there_are_rules(world, cli):
+async def test_the_public_feed_names_no_rule_and_no_scope(world, cli):
     async def feed():
         return (await world.http.get("/revocations", params={"resource": RESOURCE})).json()
 
     assert (await feed())["has_tool_rules"] is False
     add_rule(world, "secret_tool", "deny", groups=["interns"])
     assert (await feed())["has_tool_rules"] is True
-    assert (await feed()).keys() == {"cursor", "more", "revoked", "tools_version", "has_tool_rules"}
+    assert (await feed()).keys() == {"cursor", "more", "revoked", "tools_version", "has_tool_rules", "is_open_to_all"}
+    world.manage(resources.change, RESOURCE, scope_groups={"notes:write": ["interns"]})
+    assert len((await feed())["limited_scope_ids"]) == 1
+    assert "notes:write" not in str(await feed())
 
     cli("resource", "remove", RESOURCE)
     cli("resource", "add", RESOURCE)

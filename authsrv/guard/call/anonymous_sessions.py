@@ -24,6 +24,7 @@ from authsrv.protocol import secret
 from authsrv.protocol.mcp.anonymous import SESSION_LIFETIME, SessionClaim
 from authsrv.protocol.mcp.limits import Limiter
 from authsrv.protocol.mcp.tool_rules import ToolRule
+from authsrv.single_flight import SharedTasks
 
 SUFFIX = b".anonymous"
 """Such an id is `<id>.<when it ends>.<tag>.anonymous`. No owner's seal ends so."""
@@ -41,6 +42,7 @@ class AnonymousSessions:
         self._link = link
         self._key = seals.key if link.options.secret else secrets.token_bytes(32)
         self._owners: TTLCache[str, str] = TTLCache(_MAX_CLAIMS, SESSION_LIFETIME + 60, timer=clock.ticks)
+        self._claiming: SharedTasks[None] = SharedTasks()
         self._claims_by_user = Limiter()
         self._unclaimed: OrderedDict[bytes, tuple[str, float]] = OrderedDict()
         """The address that opened each, and when it was last used. The longest idle comes first."""
@@ -94,10 +96,10 @@ class AnonymousSessions:
         plain = self._unseal(sealed)
         claim = SessionClaim(_claim_id(sealed), owner.digest)
         if claim.session not in self._owners:
-            await self._claim(caller, claim)
-            self.stop_counting(sealed)
+            await self._claiming.wait(f"{claim.session} {claim.owner}", lambda: self._claim(caller, claim))
         if self._owners.get(claim.session) != claim.owner:
             raise not_found("session")
+        self.stop_counting(sealed)
         return plain
 
     async def _claim(self, caller: Caller, claim: SessionClaim) -> None:
@@ -111,7 +113,7 @@ class AnonymousSessions:
     async def _is_first_anywhere(self, caller: Caller, claim: SessionClaim) -> bool:
         body = msgspec.to_builtins(claim)
         try:
-            answer = await self._link.client.post_for(caller.subject, "/session-claims", WRITE_TIMEOUT, json=body)
+            answer = await self._link.client.post_for(caller.subject, "/calls/session-claims", WRITE_TIMEOUT, json=body)
         except UnreachableError as error:
             log.error("Cannot give a session to the user who has signed in: %s", error)
             raise refusals.unreachable() from None

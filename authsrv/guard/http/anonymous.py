@@ -23,7 +23,9 @@ from authsrv.protocol.mcp.limits import Limiter
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.tool_rules import ToolRule
 
-MAX_BODY = 256 * 1024
+MAX_BODY = 64 * 1024
+MAX_BODY_PAST_LIMIT = 4096
+"""Enough to choose between 401 and 429, and too little to keep the process busy."""
 BODY_WITHIN = 10
 MAX_OPEN = 500
 """Requests, of all addresses together."""
@@ -34,8 +36,8 @@ _ABOUT_THE_SESSION = (None, "notifications/cancelled", "notifications/progress",
 """None stands for the client's response to a request of the server's."""
 _PROXY_HEADERS = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
 _NOT_OPEN = (
-    "No tool is public, since authsrv does not say that every user may use %s. It must be registered, and not be "
-    "limited to admins or groups, and authsrv must be of release 0.3.0 or later."
+    "No tool is public, since authsrv does not say that every user may use %s. Register it with `authsrv resource "
+    "add`. It must not be limited to admins or groups, or need a second factor. authsrv must be 0.3.0 or later."
 )
 _UNTRUSTED_PROXY = (
     "Requests without a token come through a proxy at %s, so all their senders share one address and its limits. "
@@ -94,35 +96,34 @@ class AnonymousGate:
             self._log_once(_UNTRUSTED_PROXY, source.address)
         return source.network
 
-    def check(self, request: Request) -> Response | None:
+    def count(self, request: Request) -> float | None:
+        """Count it, whatever its body holds. Past the address's limit, return the seconds to wait."""
+        limit = ToolRule("", "*", per_minute=request.options.anonymous_per_minute)
+        reached = self._requests_by_address.take(request.anonymous_address, [limit], clock.ticks())
+        return reached[1] if reached else None
+
+    def check(self, request: Request, seconds_to_wait: float | None) -> Response | None:
         """Raise unless the backend may have this request. Return a response if the guard itself should answer."""
+        address = request.anonymous_address
         message = request.messages[0] if request.messages else None
         if not _is_public(request, message):
             raise refusal_of(request)
         if sealed := request.headers.get(b"mcp-session-id"):
-            plain = self._sessions.use_anonymously(sealed, request.anonymous_address)
-            request.changed_headers[b"mcp-session-id"] = plain
+            request.changed_headers[b"mcp-session-id"] = self._sessions.use_anonymously(sealed, address)
             request.began_anonymously = True
         # Clients open a stream, and cancel calls, by themselves. A 401 would send their user to sign in for nothing.
         if request.is_get:
             return Response(None, 405, {"allow": "POST, DELETE"})
-        if message and message.method in _ABOUT_THE_SESSION and not sealed:
-            return Response(None, 202)
-        self._count(request, message)
-        if sealed and message is None:
-            self._sessions.stop_counting(sealed)
-        return None
-
-    def _count(self, request: Request, message: Message | None) -> None:
-        """Past a limit, a client that connects is asked to sign in, so that a neighbour's flood cannot keep it out."""
-        address = request.anonymous_address
-        limit = request.options.anonymous_per_minute
-        reached = self._requests_by_address.take(address, [ToolRule("", "*", per_minute=limit)], clock.ticks())
         method = message.method if message else None
-        if (method in OPENING_METHODS and reached) or (method == "initialize" and not self._sessions.has_room(address)):
+        if method in _ABOUT_THE_SESSION and not sealed:
+            return Response(None, 202)
+        # Past a limit, a client that connects is asked to sign in, so that a neighbour's flood cannot keep it out.
+        is_limited = seconds_to_wait is not None and method in OPENING_METHODS
+        if is_limited or not (sealed or self._sessions.has_room(address)):  # mcp 1.x opens a session for any method.
             raise refusals.no_token("Too many callers at your address have not signed in. Sign in to go on.")
-        if reached:
-            raise refusals.too_many_anonymous_requests(address, limit, seconds_left=reached[1])
+        if seconds_to_wait is not None:
+            raise refusals.too_many_anonymous_requests(address, request.options.anonymous_per_minute, seconds_to_wait)
+        return None
 
 
 def _is_public(request: Request, message: Message | None) -> bool:

@@ -77,14 +77,16 @@ class Edge:
         except UnreachableError:
             raise refusals.unreachable() from None
         stand_in = self.anonymous_gate.enter(request)
+        seconds_to_wait = self.anonymous_gate.count(request)
+        max_body = anonymous.MAX_BODY if seconds_to_wait is None else anonymous.MAX_BODY_PAST_LIMIT
         try:
             self._begin(request, stand_in)
             async with asyncio.timeout(anonymous.BODY_WITHIN):
-                await _read_body(request, min(request.options.max_body, anonymous.MAX_BODY))
+                await _read_body(request, min(request.options.max_body, max_body))
             _parse_body(request)
         except (Refusal, jsonrpc.RpcError, TimeoutError):  # Whatever else is wrong, it is not known to be public.
             raise refusals.no_token() from None
-        return self.anonymous_gate.check(request)
+        return self.anonymous_gate.check(request, seconds_to_wait)
 
     async def _verify_authorization(self, request: Request) -> VerifiedToken:
         scheme, _, credentials = request.headers.get(b"authorization", b"").decode("latin-1").partition(" ")

@@ -44,7 +44,7 @@ class IssuerLink:
         self.poll_listeners: set[Callable[[], None]] = set()
         """Each is called after every poll. While there are any, polling goes on without traffic."""
         self.public_tools: frozenset[str] = frozenset()
-        self.base_scopes: Sequence[str] = ()
+        self.base_scope_ids: Sequence[str] = ()
         """These two are from the guard's current options."""
         self._idle_polling = SharedTask(self._poll_while_idle)
         self._start_afresh()
@@ -78,7 +78,7 @@ class IssuerLink:
     def admits_anonymous(self) -> bool:
         """A resource that is only for some users has no public tools."""
         revocations = self.tokens.revocations
-        is_open_to_all = revocations.is_open_to_all and revocations.limited_scopes.isdisjoint(self.base_scopes)
+        is_open_to_all = revocations.is_open_to_all and revocations.limited_scope_ids.isdisjoint(self.base_scope_ids)
         return is_open_to_all and bool(self.public_tools)
 
     def announce(self) -> None:

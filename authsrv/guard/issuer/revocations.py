@@ -36,7 +36,7 @@ class _Page(msgspec.Struct):
     has_tool_rules: bool = False
     pause_reason: str | None = None
     is_open_to_all: bool = False
-    limited_scopes: list[str] = []
+    limited_scope_ids: list[str] = []
 
 
 class Revocations:
@@ -52,8 +52,8 @@ class Revocations:
         """None unless an admin has paused the resource."""
         self.is_open_to_all = False
         """Whether every user may use the resource."""
-        self.limited_scopes: frozenset[str] = frozenset()
-        """Those that only some groups may have."""
+        self.limited_scope_ids: frozenset[str] = frozenset()
+        """Of the scopes that only some groups may have."""
         self.restarts = 0
         """How often the list has begun anew, as after a restore. It then lacks what ended in between."""
         self._renewed_as: dict[str, str] = {}
@@ -146,7 +146,7 @@ class Revocations:
     async def _follow_rules_and_pause(self, page: _Page, version: str, asked_at: float) -> None:
         """A pause or a limit on users begins at once. It ends only when the rules made during it are in force."""
         self.is_open_to_all = self.is_open_to_all and page.is_open_to_all
-        self.limited_scopes = self.limited_scopes.union(page.limited_scopes)
+        self.limited_scope_ids = self.limited_scope_ids.union(page.limited_scope_ids)
         has_rules = page.has_tool_rules
         if page.pause_reason is not None:
             self.pause_reason = page.pause_reason
@@ -154,7 +154,7 @@ class Revocations:
         await self._tool_rules.follow(version, has_rules, asked_at)
         self.pause_reason = page.pause_reason
         self.is_open_to_all = page.is_open_to_all
-        self.limited_scopes = frozenset(page.limited_scopes)
+        self.limited_scope_ids = frozenset(page.limited_scope_ids)
 
     async def _fetch_with_one_retry(self) -> _Page:
         """One failure is no outage: the connection may have gone stale, or this process been too busy to read it."""

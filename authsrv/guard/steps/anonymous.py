@@ -1,7 +1,7 @@
 """A client without a token is offered only tools, and is given no task. `http/anonymous.py` says what it may send."""
 
 from authsrv.guard.call import ownership
-from authsrv.guard.call.reply import Reply
+from authsrv.guard.call.reply import Reply, ResponseHead
 from authsrv.guard.call.request import Request
 from authsrv.guard.http.anonymous import OPENING_METHODS
 from authsrv.guard.steps.base import Step
@@ -19,6 +19,11 @@ class AnonymousStep(Step):
             if jsonrpc.TASKS_EXTENSION in extensions:
                 del extensions[jsonrpc.TASKS_EXTENSION]
                 request.encode_body_again()
+
+    def on_response(self, request: Request, head: ResponseHead) -> None:
+        """A session counts against its address until the server has really ended it."""
+        if request.anonymous_address and request.scope["method"] == "DELETE" and head.status in (200, 202, 204, 404):
+            request.token_state.anonymous_sessions.stop_counting(request.headers[b"mcp-session-id"])
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if not request.anonymous_address or (asked := request.sole_request) is None:

@@ -36,9 +36,8 @@ class SecuritySchemesStep(Step):
         if tool["name"] in permissions.public_tools and self._needs_no_token(request, Target("tool", tool["name"])):
             schemes.insert(0, {"type": "noauth"})
         tool[SECURITY_SCHEMES] = schemes
-        tool["_meta"] = object_at(tool, "_meta") | {
-            SECURITY_SCHEMES: schemes
-        }  # SDKs drop members that they do not know.
+        # SDKs drop members that they do not know, and keep `_meta`.
+        tool["_meta"] = object_at(tool, "_meta") | {SECURITY_SCHEMES: schemes}
 
     def _needs_no_token(self, request: Request, tool: Target) -> bool:
         tool_rules = self.link.tool_rules

@@ -32,10 +32,14 @@ class ToolListsStep(Step):
         tool_rules = self.link.tool_rules
         viewer = request.token_state.viewer
         listed = page.result["tools"]
-        if ("tools/list" in request.methods or request.is_get) and not request.repeats_earlier_list:
+        is_list = "tools/list" in request.methods or request.is_get
+        if is_list and not request.repeats_earlier_list and not request.is_anonymous:
             is_first_page = all(message.asks_for_first_page for message in request.messages)
             tool_rules.observe(listed, viewer, is_first_page=is_first_page, is_last_page=page.is_last_page)
-        elif tool_rules.reviews_changes:
+            return
+        if is_list and request.is_anonymous and not request.repeats_earlier_list:
+            tool_rules.observe_public_tools(listed, viewer)
+        if tool_rules.reviews_changes:
             page.result["tools"] = [tool for tool in listed if tool_rules.is_as_pinned(tool, viewer)]
 
     def _warn_of_unknown_names(self, request: Request, reply: Reply) -> None:

@@ -1,6 +1,7 @@
 """Callers who have no token: how tool rules apply to them, and what guards and authsrv say about their sessions."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
 import msgspec
@@ -21,12 +22,17 @@ SESSION_LIFETIME = 86400
 
 
 class SessionClaim(msgspec.Struct):
-    """What a guard sends to /session-claims, when a token is first used in a session that began without one."""
+    """What a guard sends to /calls/session-claims, when a token is first used in a session that began without one."""
 
     session: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     """It goes on the revocation list. No token, grant or key has an id of this length."""
     owner: Annotated[str, msgspec.Meta(max_length=100)]
     """A digest of the user and their client."""
+
+
+def scope_ids(names: Iterable[str]) -> list[str]:
+    """How the revocation feed speaks of scopes. It is public, and so does not list their names."""
+    return [hashlib.sha256(name.encode()).hexdigest()[:16] for name in names]
 
 
 def sign_in_url(resource: str) -> str:

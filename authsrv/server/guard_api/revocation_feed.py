@@ -26,6 +26,7 @@ from sqlalchemy.orm import Session
 
 from authsrv import clock
 from authsrv.protocol import jsontext
+from authsrv.protocol.mcp import anonymous
 from authsrv.server.access import revocation
 from authsrv.server.core.db import prepared
 from authsrv.server.core.db.models import Revocation, State
@@ -175,7 +176,9 @@ class RevocationFeed:
         summary = self._rulebooks.get(resource_key, rulebooks.RulebookSummary())
         members: dict[str, object] = {"tools_version": summary.version, "has_tool_rules": summary.has_rules}
         if summary.is_open_to_all:
-            members |= {"is_open_to_all": True, "limited_scopes": summary.limited_scopes}
+            members["is_open_to_all"] = True
+        if summary.is_open_to_all and summary.limited_scopes:
+            members["limited_scope_ids"] = anonymous.scope_ids(summary.limited_scopes)
         if summary.pause_reason is not None:
             # A guard of 0.2.0 knows no pause. It is told that there are rules, and is given one that denies all.
             members |= {"has_tool_rules": True, "pause_reason": summary.pause_reason}

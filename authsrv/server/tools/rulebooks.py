@@ -155,7 +155,7 @@ def mark_summaries_changed(db: Session) -> None:
 
 def summaries(db: Session) -> dict[str, RulebookSummary]:
     """By the resource's key. The built-in rows are left out."""
-    who = (Resource.admins_only, Resource.groups, Resource.scopes, Resource.scope_groups)
+    who = (Resource.admins_only, Resource.groups, Resource.second_factor, Resource.scopes, Resource.scope_groups)
     rules = (Resource.tools_version, _HAS_RULES.label("has_rules"), Resource.paused_at, Resource.pause_reason)
     found = {}
     for row in db.execute(select(Resource.key, *who, *rules).where(Resource.short_name.is_not(None))):
@@ -169,7 +169,7 @@ def summaries(db: Session) -> dict[str, RulebookSummary]:
 def is_open_to_all(resource: Resource | Row[*tuple[Any, ...]]) -> bool:
     """Only such a resource has public tools."""
     has_only_limited_scopes = bool(resource.scopes) and _limited_scopes(resource) == list(resource.scopes)
-    return not (resource.admins_only or resource.groups or has_only_limited_scopes)
+    return not (resource.admins_only or resource.groups or resource.second_factor or has_only_limited_scopes)
 
 
 def _limited_scopes(resource: Resource | Row[*tuple[Any, ...]]) -> list[str]:

@@ -18,8 +18,8 @@ from authsrv.server.tools import approvals
 
 _PROBED_ROWS = 2000
 _WHEN_EMPTY = (
-    "No calls match. Give names and ids whole, as `user list` and `tool list` show them. A tool's may hold a *. "
-    "A guard or proxy that runs outside authsrv reports calls only from release 0.2.0 on, and if it has the secret."
+    "No calls match. A guard or proxy that runs outside authsrv reports calls only if it has the resource's secret. "
+    "In a search, give names and ids whole, as `user list` and `tool list` show them. A tool's may hold a *."
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from authsrv import clock
-from authsrv.protocol import secret
+from authsrv.protocol import secret, text
 from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.oauth import grant_types, jwt
 from authsrv.server import resources
@@ -27,16 +27,16 @@ CLIENT_ID = grant_types.COMMAND_LINE_CLIENT_ID
 
 
 def issue(
-    db: Session, instance: Instance, actor: str, resource_name: str, user_name: str, more_scopes: Sequence[str]
+    db: Session, instance: Instance, actor: str, resource_name: str, user_name: str, asked: Sequence[str]
 ) -> Reply:
-    """The token has the resource's default scopes and `more_scopes`, as far as the user may have them."""
+    """It has the scopes that are asked for, or else the resource's defaults, as far as the user may have them."""
     hold_off_revocations(db)
     resource = resources.require_typed(db, resource_name)
     user = users.require(db, user_name)
     _ensure_client(db)
     now = int(clock.now())
     grant = StoredGrant(COMMAND_LINE.name, CLIENT_ID, resource.id, expires_at=now, user_id=user.id, signed_in_at=now)
-    facts = grant.read_facts(db, _wanted_scopes(resource, more_scopes))
+    facts = grant.read_facts(db, _wanted_scopes(resource, asked))
     try:
         scopes = entitlement.judge(facts).scopes
     except NeedsSecondFactor as refusal:
@@ -65,9 +65,11 @@ def issue(
     }
 
 
-def _wanted_scopes(resource: Resource, more: Sequence[str]) -> list[str]:
-    defaults = resources.known_or_default_scopes((), resource.scopes, resource.default_scopes)
-    return [name for name in resource.scopes if name in defaults or name in more]
+def _wanted_scopes(resource: Resource, asked: Sequence[str]) -> Sequence[str]:
+    for name in asked:
+        if name not in resource.scopes:
+            raise InputError(f"{resource.url} has no scope {name!r}.{text.did_you_mean(name, resource.scopes)}")
+    return resources.known_or_default_scopes(asked, resource.scopes, resource.default_scopes)
 
 
 def _ensure_client(db: Session) -> None:

@@ -39,7 +39,7 @@ def routes(base: str) -> list[Route]:
         endpoint(f"{base}/calls/minute-counts", POST=receive_minute_counts),
         endpoint(f"{base}/calls/counts-of-others", POST=give_counts_of_others),
         endpoint(f"{base}/calls/daily-counts", POST=count_today),
-        endpoint(f"{base}/session-claims", POST=claim_session),
+        endpoint(f"{base}/calls/session-claims", POST=claim_session),
         endpoint(f"{base}/verifiers", POST=note_verifier),
     ]
 
