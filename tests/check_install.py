@@ -102,4 +102,4 @@ def test_the_guards_wheel_builds_through_its_sdist_and_has_the_servers_version(t
     with zipfile.ZipFile(tmp_path / f"authsrv_guard-{version}-py3-none-any.whl") as wheel:
         parts = {name.split("/")[1] for name in wheel.namelist() if name.startswith("authsrv/")}
 
-    assert parts == {"__init__.py", "py.typed", "clock.py", "single_flight.py", "guard", "protocol"}
+    assert parts == {"__init__.py", "py.typed", "clock.py", "single_flight.py", "tracing.py", "guard", "protocol"}
