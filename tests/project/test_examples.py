@@ -11,6 +11,7 @@ from tests import reference
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import ROOT, free_port, wait_until
 from tests.support.sdk import Approver, official_client
+from tests.support.world import document
 
 
 async def test_the_demo_prints_all_that_a_client_needs(live, http):
@@ -30,14 +31,22 @@ async def test_the_readmes_server_works_as_written(live, http):
     readme = (ROOT / "README.md").read_text()
     port = free_port()
     live.add_user("alice")
+    host = live.host_documents()
+    client_id = f"{host.url}/client.json"
+    host.answers["/client.json"] = document(client_id, redirect_uris=["http://127.0.0.1/cimd/callback"])
     readme = readme.replace("http://localhost:9000", live.serve()).replace("localhost:8000", f"localhost:{port}")
-    live.cli(*shlex.split(re.search(r"^authsrv (resource add .*)", readme, re.M)[1]))
+    commands = [shlex.split(line) for line in re.findall(r"^authsrv ((?:resource|group|tool|call) .*)", readme, re.M)]
+    secret = re.search(r"authsrv_rs_\S+", live.cli(*commands[0]))[0]
     (live.folder / "server.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
+    url = live.serve_app("server", port=port, AUTHSRV_RESOURCE_SECRET=secret)
 
     async with official_client(
-        live.serve_app("server", port=port), Approver(Person(http(), "alice", PASSWORD))
+        url, Approver(Person(http(), "alice", PASSWORD)), client_metadata_url=client_id
     ) as client:
         assert (await client.call_tool("whoami")).content[0].text == "alice"
+    assert [client["kind"] for client in live.cli("client", "list", "--json")] == ["document"]
+    wait_until(lambda: live.cli("call", "list", "--json"), "the call log")
+    assert "whoami" in [live.cli(*command) for command in commands[1:]][-1]
     assert "Score 100" in live.cli(*shlex.split(re.search(r"^authsrv (check .*)", readme, re.M)[1]))
 
 

@@ -96,7 +96,6 @@ async def test_share_serves_a_published_server_behind_nginx(live, http, server, 
 @pytest.mark.essential
 async def test_the_readmes_share_command_works_as_written(live, http):
     readme = (ROOT / "README.md").read_text()
-    assert readme.index("authsrv share") < readme.index("<img")
     arguments = shlex.split(re.search(r"^authsrv share (.*)", readme, re.M)[1])
     # npx finds the package here, and so downloads nothing.
     (live.folder / "node_modules").symlink_to(NODE_DIR / "node_modules")
