@@ -41,7 +41,7 @@ async def test_the_readmes_server_works_as_written(live, http):
     url = live.serve_app("server", port=port, AUTHSRV_RESOURCE_SECRET=secret)
 
     async with official_client(
-        url, Approver(Person(http(), "alice", PASSWORD)), client_metadata_url=client_id
+        url, Approver(Person(http(), "alice", PASSWORD)), {"client_metadata_url": client_id}
     ) as client:
         assert (await client.call_tool("whoami")).content[0].text == "alice"
     assert [client["kind"] for client in live.cli("client", "list", "--json")] == ["document"]
