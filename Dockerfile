@@ -8,7 +8,7 @@ RUN python -m venv /opt/authsrv && /opt/authsrv/bin/pip install --no-cache-dir "
 
 FROM python:3.13-slim
 COPY --from=build /opt/authsrv /opt/authsrv
-RUN useradd --system --uid 10001 authsrv && install -d -o authsrv -m 700 /data
+RUN useradd --uid 10001 authsrv && install -d -o authsrv -m 700 /data
 ENV PATH=/opt/authsrv/bin:$PATH AUTHSRV_HOST=0.0.0.0 AUTHSRV_DATA_DIR=/data
 USER 10001
 VOLUME /data

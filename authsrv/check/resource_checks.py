@@ -190,7 +190,9 @@ async def challenge_on_every_method(survey: Survey) -> None:
     "issuer's keys: its log says why. It may need connect_to or ca_file.",
 )
 async def made_up_token(survey: Survey) -> None:
-    reply = await _send_made_up_token(survey, _require_401(survey).message)
+    refused = _require_401(survey)
+    skip_unless(not refused.may_write, "a refused request that would change nothing if it ran")
+    reply = await _send_made_up_token(survey, refused.message)
     require(400 <= reply.status < 500, reply)
 
 

@@ -99,8 +99,7 @@ class Combined:
     async def _reload(self, file: ServedFile) -> None:
         plan = live_file.fit(await asyncio.to_thread(file.source.read, may_be_empty=True), self._settings)
         lineup = await self._prepare(plan)
-        new = [upstream for upstream in _from_file(lineup) if upstream.entry not in self._plan.upstreams]
-        notes = await asyncio.to_thread(lambda: [note for upstream in new for note in upstream.notes])
+        notes = await asyncio.to_thread(_new_notes, self.proxy.upstreams, _from_file(lineup))
         notes += await asyncio.to_thread(live_file.register, self._instance, _from_file(lineup))
         if changed := [name for name, value in plan.settings if value != getattr(file.plan.settings, name)]:
             notes.append(f"These change only at a restart: {', '.join(changed)}.")
@@ -190,3 +189,9 @@ def _as_upstream(row: StoredRow, issuer: str) -> StoredUpstream:
         address_rule="public or private" if row.destination.allow_private else "public",
     )
     return StoredUpstream(issuer, row.resource, server, row.timeout)
+
+
+def _new_notes(before: Sequence[Upstream], after: Sequence[Upstream]) -> list[str]:
+    """An entry that has not changed can have one too, since other commands limit what it may reach."""
+    said = {note for upstream in before for note in upstream.notes}
+    return [note for upstream in after for note in upstream.notes if note not in said]

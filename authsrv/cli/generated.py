@@ -138,6 +138,7 @@ def _action_command(action: Action) -> Callable[..., None]:
     positional = list(every_field)[:1] if action.arguments is None else action.arguments
     arguments = [every_field[name] for name in positional]
     options = [field for field in every_field.values() if field.name not in positional and not field.flag.omitted]
+    options = [field for field in options if field.flag.only_in in ("", action.command)]
 
     def command(context: typer.Context, dry_run: bool, json: bool, confirm: bool = False, **typed: Any) -> None:
         given = {name: every_field[name].parse(value, action) for name, value in typed.items() if value is not None}
@@ -179,7 +180,7 @@ def _option(field: _Field, action: Action) -> inspect.Parameter:
     value_type: Any = str
     if field.type is bool:
         value_type = bool
-        if action.current or action.command == "add":
+        if field.flag.has_negation and (action.current or action.command == "add"):
             spelling += f"/--no-{spelling.removeprefix('--')}"
     elif field.is_repeated:
         value_type = list[str]

@@ -70,6 +70,8 @@ def instance(context: typer.Context) -> Iterator["Instance"]:
         may_create = serves or (loaded.is_data_dir_given and context.info_name != "backup")
         if not may_create:
             _require_existing_database(loaded)
+        if context.params.get("dry_run") or context.info_name == "backup":
+            _refuse_to_upgrade(loaded)
         with open_instance(loaded) as opened:
             if opened.keys.are_new and loaded.database_url is None:
                 print(f"Created a new database in {loaded.data_dir.resolve()}.", file=sys.stderr)
@@ -82,6 +84,17 @@ def _require_existing_database(loaded: "Settings") -> None:
         raise InputError(
             f"there is no database at {loaded.sqlite_file.resolve()}. Run this in the server's folder, or name its "
             "data with --data-dir or AUTHSRV_DATABASE_URL. To begin a new one, run `authsrv serve`"
+        )
+
+
+def _refuse_to_upgrade(loaded: "Settings") -> None:
+    """For a command that an operator runs in order to change nothing."""
+    from authsrv.server.core.db import engine, migrate
+
+    if migrate.stored_revision(engine.locate(loaded)) in migrate.revisions()[:-1]:
+        raise InputError(
+            "the database is of an earlier release, and this would upgrade it for good. Back it up with that release, "
+            "stop it, and start this one; then run this again"
         )
 
 

@@ -27,7 +27,6 @@ class BackendGuard:
     def __init__(self, backend: Backend, options: Options, steps: Sequence[str] = STEPS) -> None:
         self.backend = backend
         self.link = IssuerLink(options.tokens, enforces_tool_rules=True)
-        self.reporter = self.link.reporter
         self.metadata = ResourceMetadata(options.tokens.resource_url, self.link.client)
         self.pipeline = Pipeline(self.link, options, self.metadata, steps)
         self._use(options)

@@ -134,6 +134,8 @@ class Proxy:
                 name = entry.get("name") or number
                 raise InputError(f"upstream {name}: {error}" if len(entries) > 1 else str(error)) from None
             by_path[upstream.path] = upstream
+        for upstream in by_path.values():
+            upstream.settle_confinement()
         return Lineup(by_path, confiner, left_out)
 
     def switch_to(self, lineup: Lineup) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -81,6 +82,11 @@ class Upstream:
         """What all users of a confined command can reach."""
         return self._confiner.describe(self.command.line) if self.command and self.command.is_confined else None
 
+    def settle_confinement(self) -> None:
+        """Call this once every command has been added to the confiner. It reads folders, and so blocks."""
+        if isinstance(self.backend, Bridge) and self.confinement:
+            self.backend.permissions = self.confinement.permissions
+
     @property
     def notes(self) -> list[str]:
         """What the operator should know of it."""
@@ -91,7 +97,10 @@ class Upstream:
             )
         if self.command and not self.command.is_found:
             program = self.command.argv_as_written[0]
-            notes.append(f"The command {program} was not found, so calls will fail until it is installed.")
+            notes.append(
+                f"The command {program} was not found, so calls will fail. Install it where authsrv's account may "
+                f"run it, and give its full path if it is not on this PATH: {os.environ.get('PATH', '')}"
+            )
         if self.command and not self.command.is_confined:
             notes.append(
                 "It is not confined. It can reach all that authsrv can: the secret key, and every user's files."

@@ -16,6 +16,7 @@ _JSON = sa.JSON(none_as_null=True)
 def upgrade() -> None:
     op.add_column("tools", sa.Column("pages", _JSON, nullable=False, server_default="[]"))
     op.add_column("resources", sa.Column("tools_only_guard_heard_at", sa.Double(), nullable=True))
+    op.execute("UPDATE resources SET tools_only_guard_heard_at = confirmed_at")  # No guard so far has judged more.
     op.add_column("tools", sa.Column("digest_before_hold", sa.Text(), nullable=False, server_default=""))
     op.add_column("tools", sa.Column("accepted_for", _JSON, nullable=False, server_default="{}"))
     op.add_column("tools", sa.Column("seen_by", sa.Text(), nullable=False, server_default=""))
@@ -116,8 +117,8 @@ def _short_name_for(name: str, url: str) -> str:
 def _add_settings_of_services() -> None:
     op.add_column("services", sa.Column("params", _JSON, nullable=False, server_default="{}"))
     op.add_column("services", sa.Column("accept_issuer", sa.Text(), nullable=False, server_default=""))
-    op.add_column("services", sa.Column("unsafe_without_pkce", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.execute("UPDATE services SET unsafe_without_pkce = true WHERE mcp != ''")  # So it was for all of them.
+    op.add_column("services", sa.Column("unsafe_assume_pkce", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.execute("UPDATE services SET unsafe_assume_pkce = true WHERE mcp != ''")  # So it was for all of them.
     op.add_column("connections", sa.Column("times_refused", sa.BigInteger(), nullable=False, server_default="0"))
 
 

@@ -205,7 +205,7 @@ NOT_CHANGED_HERE = {
     "providers": {"app"},
     "resources": {"everyone", "sign_in", "path", *(field.name for field in dataclasses.fields(UpstreamFields))},
     "clients": {"public", "revoke"},
-    "services": {"tenant", "api_key", "mcp", "always_register", "accept_issuer", "unsafe_without_pkce"},
+    "services": {"tenant", "api_key", "mcp", "always_register", "accept_issuer", "unsafe_assume_pkce"},
     "tool-rules": {"url"},
 }
 

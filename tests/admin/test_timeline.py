@@ -25,7 +25,7 @@ def reporting(world, guarded, monkeypatch):
     async def call_tool(token, **options):
         site = guarded(**{"secret": world.resource_secret} | options)
         await site.call(token, call("read"))
-        await site.guard.reporter.sending.wait()
+        await site.guard.link.reporter.sending.wait()
 
     return call_tool
 
@@ -140,7 +140,7 @@ class Failures:
     async def at_the_guard(self, **options):
         site = self.guarded(secret=self.world.resource_secret, **options)
         await site.call((await self.client.connect(self.alice))["access_token"], call("write"))
-        await site.guard.reporter.sending.wait()
+        await site.guard.link.reporter.sending.wait()
 
     async def wrong_audience(self):
         """guard's resource="""

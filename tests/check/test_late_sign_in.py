@@ -24,7 +24,7 @@ class MixedServer(Deployment):
         self.protected = protected
         self.refusal = refusal
         self.called = []
-        self.called_with_a_real_token = []
+        self.called_with_a_token = []
 
     def mcp(self, request):
         if request.command != "POST":
@@ -34,8 +34,8 @@ class MixedServer(Deployment):
         result = {"tools": self.tools} if message["method"] == "tools/list" else {}
         if params.get("name") in self.protected:
             answer = super().mcp(request)
-            if answer[0] != 401:
-                self.called_with_a_real_token.append(params["name"])
+            if "authorization" in request.headers:
+                self.called_with_a_token.append(params["name"])
             if answer[0] == 401 and self.refusal is None:
                 return answer
             result = self.refusal
@@ -107,7 +107,7 @@ async def test_a_tool_that_may_write_is_never_sent_a_token(stack, check):  # noq
 
     outcome = await check(server.url, login=True)
 
-    assert server.called_with_a_real_token == []
+    assert server.called_with_a_token == []
     assert not failed(outcome)
     assert verdicts(outcome, "TypeScript SDK 2") == ["yes"]
 

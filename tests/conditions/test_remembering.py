@@ -6,6 +6,7 @@ from authsrv.server.manage.people import users
 from tests.conditions.conftest import TEXT, takes
 from tests.support.approvals import Agent, decide
 from tests.support.console import post
+from tests.support.world import RESOURCE
 
 pytestmark = pytest.mark.sql
 PAYMENT = {"amount": 600, "to": "ann", "memo": "rent"}
@@ -156,3 +157,62 @@ async def test_a_call_of_several_steps_goes_on_under_it_until_it_is_ended(server
     assert await agent.runs("pay", PAYMENT, requestState=state)
     await alice.submit(await alice.open("/account"), "/end-approval")
     assert not await agent.runs("pay", PAYMENT, requestState=state)
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["user disable fran", "user enable fran"],
+        ["user leave fran finance", "user join fran finance"],
+        ["user recover fran --revoke"],
+    ],
+    ids=lambda commands: commands[0],
+)
+async def test_a_yes_ends_with_its_approvers_right_even_if_no_call_comes_meanwhile(cli, agent, remembered, commands):
+    for command in commands:
+        cli(*command.split())
+
+    assert await agent.asks("pay", PAYMENT)
+
+
+async def test_a_machines_yes_outlasts_its_tokens_and_ends_when_its_grants_are_revoked(
+    world, cli, agent, rule, fran, time
+):
+    await rule("pay", "ask", remember="7d", approver_groups=["finance"])
+    robot = world.add_client(grants=["client_credentials"], resources=[RESOURCE], scopes=["notes:read"])
+
+    async def with_new_token():
+        return Agent(agent.server, (await robot.post("/token", grant_type="client_credentials")).json()["access_token"])
+
+    await decide(fran, await (await with_new_token()).asks("pay", PAYMENT), remember="yes")
+    for _ in range(2):
+        time.advance(4 * 3600)
+        assert await (await with_new_token()).runs("pay", PAYMENT)
+    time.advance(4 * 3600)
+    cli("grant", "revoke", "--client", robot.id)
+
+    assert await (await with_new_token()).asks("pay", PAYMENT)
+
+
+async def test_a_no_stands_against_a_later_step_of_a_like_call(server, agent, rule, alice):
+    await rule("pay", "ask", remember="1h", vary=["to"])
+    agent.capabilities = {}
+    await decide(alice, await agent.asks("pay", PAYMENT | {"to": "eve"}), "deny")
+    await decide(alice, await agent.asks("pay", PAYMENT), remember="yes")
+    server.answer = {"result": {"resultType": "input_required", "requestState": "theirs"}}
+    state = (await agent.send("pay", PAYMENT))["result"]["requestState"]
+
+    assert not await agent.runs("pay", PAYMENT | {"to": "eve"}, requestState=state)
+    assert await agent.runs("pay", PAYMENT, requestState=state)
+
+
+async def test_a_yes_holds_under_a_rule_that_apply_has_replaced_by_its_like(cli, agent, rule, alice, tmp_path):
+    await rule("pay", "ask", remember="1h", per_day=100)
+    link = await agent.asks("pay", PAYMENT)
+    (tmp_path / "all.toml").write_text(cli("export").replace("per_day = 100", "per_day = 200"))
+    cli("apply", tmp_path / "all.toml", "--prune")
+    await agent.server.settle()
+
+    await decide(alice, link, remember="yes")
+
+    assert await agent.runs("pay", PAYMENT)

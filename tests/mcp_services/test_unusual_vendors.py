@@ -117,8 +117,8 @@ async def test_a_400_that_repeats_gives_the_link_to_connect_again(
 async def test_metadata_that_names_no_pkce_needs_a_waiver(vendor, add):
     del vendor.metadata["code_challenge_methods_supported"]
 
-    assert "--unsafe-without-pkce" in (await add()).text
-    assert (await add(unsafe_without_pkce=True)).status_code == 200
+    assert "--unsafe-assume-pkce" in (await add()).text
+    assert (await add(unsafe_assume_pkce=True)).status_code == 200
 
 
 @pytest.mark.parametrize(("issuer", "kind"), [("http://localhost:9000", "native"), ("https://auth.test", "web")])

@@ -37,7 +37,7 @@ async def test_a_step_up_that_cannot_succeed_shows_the_page_and_the_timeline_nam
     site = guarded(secret=world.resource_secret, tools={"delete": ["notes:write"]})
 
     refused = await site.call(token, call("delete"))
-    await site.guard.reporter.sending.wait()
+    await site.guard.link.reporter.sending.wait()
     step_up = await alice.open(wiki.authorization_url(scope="notes:read notes:write", state="2"))
 
     assert "only your admin can help" in refused.text

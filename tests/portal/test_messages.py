@@ -65,7 +65,7 @@ async def test_prompts_resources_and_completions_carry_their_member_there_and_ba
         prompt = await session.result("prompts/get", name=f"{member.name}_greet")
         assert prompt["messages"][0]["content"]["uri"] == uri
         link, embedded = (await session.result("tools/call", name=f"{member.name}_read_note"))["content"]
-        assert (link["uri"], embedded["resource"]["uri"]) == (uri, f"file://{member.name}//a")
+        assert (link["uri"], embedded["resource"]["uri"]) == (uri, f"file://{member.name}_/file:///a")
         for ref in (
             {"type": "ref/prompt", "name": f"{member.name}_greet"},
             {"type": "ref/resource", "uri": f"notes://{member.name}/{{id}}"},

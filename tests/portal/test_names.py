@@ -28,3 +28,8 @@ def test_a_name_is_short_and_belongs_to_one_tool(member, own, other):
     assert names.split(name)[0] == member
     for rival in (other, own + other, names.split(name)[1]):
         assert (names.name_for_client(member, rival) == name) == (rival == own)
+
+
+def test_a_file_uri_has_no_two_slashes_at_the_start_of_its_path():
+    """Python's mcp 1.x would make them one."""
+    assert names.uri_for_client("wiki", "file:///docs/a.txt") == "file://wiki_/file:///docs/a.txt"

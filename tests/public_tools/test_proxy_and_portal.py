@@ -2,6 +2,7 @@
 
 import pytest
 
+from authsrv.guard.call import anonymous_sessions
 from authsrv.protocol.errors import InputError
 from authsrv.proxy.app import Proxy
 from authsrv.proxy.plan import ProxySettings
@@ -72,6 +73,14 @@ async def test_strangers_use_the_shared_process_in_sessions_of_their_own(site, e
     assert await first.pid() == await second.pid()
     assert (first.headers != second.headers) == (era == "2025-11-25")
     assert (await first.send("tools/call", name="hold", arguments={})).status_code == 401
+
+
+async def test_a_commands_sessions_hold_nothing_and_so_are_not_limited(site, monkeypatch):
+    monkeypatch.setattr(anonymous_sessions, "MAX_UNCLAIMED", 2)
+
+    opened = [await stranger_at(site, "command", "2025-11-25").open() for _ in range(5)]
+
+    assert [response.status_code for response in opened] == [200] * 5
 
 
 async def test_the_portal_has_no_public_tools_and_gives_chatgpt_its_usual_link(site, world):

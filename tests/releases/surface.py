@@ -18,7 +18,10 @@ from authsrv.server.manage.system import configuration
 from authsrv.server.web.app import App
 
 _PAGE = re.compile(r"\w+ /(account|admin(?!/api/)|sign-in/|static/|logos/)")
-_NOT_IN_THE_MANUAL = re.compile(r"\._[a-z]|Caller\.(__init__|from_claims)|report_startup|UnreachableError\.")
+_NOT_IN_THE_MANUAL = re.compile(
+    r"\._[a-z]|Caller\.(__init__|from_claims)|report_startup|UnreachableError\."
+    r"|(Guard|Verifier)\.tokens|NoConnectionError\.(code|link|ends_with)"
+)
 
 
 def is_in_the_manual(part, name):

@@ -146,6 +146,8 @@ async def test_a_guard_of_0_2_0_runs_no_tool_while_paused_and_is_given_each_new_
         await eventually(runs)
 
     await refuses_until_undone(f"resource pause {site.url}", f"resource resume {site.url}")
+    await refuses_until_undone(f"tool rule add {site.url} tool:whoami --verdict deny", "tool rule remove {id}")
+    assert "does nothing" in live.cli("tool", "rule", "add", site.url, "prompt:*", "--verdict", "deny", "--dry-run")
     await refuses_until_undone("tool rule add all who* --verdict deny", "tool rule remove {id}")
     await refuses_until_undone(
         f"tool rule add {site.url} w* --verdict deny --user alice --confirm", "tool rule remove {id}"

@@ -1,4 +1,4 @@
-"""Upgrading a database that release 0.1.0 itself has made and served, with kills on the way."""
+"""Upgrading a database that an earlier release itself has made and served, with kills on the way."""
 
 import signal
 import subprocess
@@ -47,13 +47,14 @@ def contents(database):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, kind):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, kind, release):
     database = {"data_dir": tmp_path / "data"}
     if kind == "postgresql":
         database["database_url"] = stack.enter_context(postgres.running()).url
     live = stack.enter_context(Live(tmp_path, database))
     del live.env["PYTHONPATH"]  # Each Python must find its own authsrv.
-    live.authsrv = [released_python("0.1.0"), "-m", "authsrv"]
+    live.authsrv = [released_python(release), "-m", "authsrv"]
     secret = live.cli("resource", "add", RESOURCE, "--scope", "notes:read", "--json")["secret"]
     live.cli("user", "add", "alice", "--password-stdin", stdin=PASSWORD)
     live.cli("service", "add", "weather", "--api-key", "--resource", RESOURCE)
@@ -70,9 +71,10 @@ async def test_a_kill_during_the_upgrade_loses_nothing(stack, tmp_path, http, ki
     stop(live.processes[live.port])
     before = contents(database)
 
-    # In the middle of the first migration and of rebuilding a table, and at the very end.
+    # In the first migration, in a later one, and at the very end.
     rebuilding = "DROP TABLE connections" if kind == "sqlite" else "ALTER TABLE connections DROP CONSTRAINT"
-    for last_statement in ("ALTER TABLE", rebuilding, f"SET version_num='{migrate.revisions()[-1]}'"):
+    in_the_middle = rebuilding if release == "0.1.0" else "CREATE TABLE portal_sessions"
+    for last_statement in ("ALTER TABLE", in_the_middle, f"SET version_num='{migrate.revisions()[-1]}'"):
         command = [sys.executable, "-c", UPGRADE_AND_DIE, "user", "list", last_statement]
         assert subprocess.run(command, cwd=tmp_path, env=live.env).returncode == -signal.SIGKILL, last_statement
         assert contents(database) == before, last_statement

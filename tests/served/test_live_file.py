@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 
 from authsrv import user_folders
+from authsrv.server.resources import built_in
 from tests.served.conftest import load_file
 from tests.support.console import post
 from tests.support.guarded import bearer
-from tests.support.stdio import Session, eventually, is_running, scripted
+from tests.support.stdio import Obedient, Session, eventually, install_obedient, is_running, scripted
 
 
 def command(**options):
@@ -161,3 +163,58 @@ async def test_a_new_entry_with_a_like_name_takes_no_other_servers_settings(worl
     serving = await serve({"company-database-production-write": entry})
 
     assert (await serving.status("company-database-product-2"))["who"] == "admins"
+
+
+def obedient(script, *arguments):
+    return {"command": sys.executable, "args": ["-S", str(script), *map(str, arguments)], "everyone": True}
+
+
+async def obedient_at(serving, name, user):
+    serving.user = user
+    return Obedient(serving.http, f"/{name}/mcp", bearer(await serving.token(name)))
+
+
+async def test_users_files_are_closed_to_older_processes_and_after_their_entry_is_gone(
+    world, serve, write, tmp_path_factory
+):
+    folder = tmp_path_factory.mktemp("servers")
+    (folder / "diaries").mkdir()
+    script = install_obedient(folder)
+    other = obedient(script, "other")
+    serving = await serve({"other": other})
+    uma, bob = serving.user, world.add_user("bob")
+    bobs = await obedient_at(serving, "other", bob)
+    assert await bobs.value("1") == 1
+
+    write({"other": other, "diary": obedient(script, folder / "diaries/{user_id}")})
+    await serving.once("diary", health="ready")
+    umas = await obedient_at(serving, "diary", uma)
+    diary = await umas.value("file = Path(sys.argv[1], 'diary'); file.write_text('her secret'); str(file)")
+    assert await bobs.run(f"open({diary!r}).read()") == {"error": "EACCES"}
+
+    write({"other": other})
+    await serving.once("other", health="ready")
+    await eventually(lambda: len(serving.front._combined.proxy.upstreams) == 1)
+    bobs = await obedient_at(serving, "other", bob)
+    assert await bobs.run(f"open({diary!r}).read()") == {"error": "EACCES"}
+
+
+async def test_a_server_of_the_file_is_moved_only_once_it_is_not_served_and_keeps_its_files(world, serve, write):
+    serving = await serve({"memory": command()})
+    await serving.once("memory", health="ready")
+    move = {"url": "memory", "new_url": f"{world.issuer}/brain/mcp"}
+    built_in.upstreams_by_key = {}  # As in the command line's process.
+    assert "is serving it" in (await serving.api.post("/resources/move", json=move)).text
+    users = world.instance.settings.data_dir / "users"
+    (users / "memory+mcp/uma").mkdir(parents=True)
+
+    write({"brain": command()})
+    await serving.once("brain", health="ready", processes=0)
+    await serving.front.aclose()
+    built_in.upstreams_by_key = {}
+    (users / "brain+mcp").mkdir(exist_ok=True)
+    await post(serving.api, "resources/remove", url="brain")
+    await post(serving.api, "resources/move", **move)
+
+    assert (users / "brain+mcp/uma").is_dir()
+    assert f"files stay in {users / 'brain+mcp'}" in str(await post(serving.api, "resources/remove", url="memory"))

@@ -255,6 +255,21 @@ async def test_a_vendor_gets_its_service_in_the_same_step_and_loses_it_with_the_
     assert not world.rows(Connection)
 
 
+async def test_a_vendors_client_id_and_secret_can_be_changed_at_its_resource(world, api):
+    Vendor(world)
+    await post(api, "resources", url="tracker", upstream=MCP, client_id="first", client_secret="one")
+    [before] = world.rows(Service)
+
+    await post(api, "resources/set", url="tracker", client_secret="two")
+    await post(api, "resources/set", url="tracker", client_id="second", client_secret="three")
+
+    [after] = world.rows(Service)
+    assert (after.client_id, after.secret_encrypted != before.secret_encrypted) == ("second", True)
+    assert "only for an upstream" in await refusal_of(
+        api, "resources/set", url="tracker", credential="k", client_id="x"
+    )
+
+
 async def test_a_vendors_tokens_cannot_be_pointed_at_another_upstream(world, api):
     Vendor(world)
     await post(api, "resources", url="tracker", upstream=MCP)
@@ -453,3 +468,27 @@ def test_every_path_of_ours_is_kept_from_short_names(world):
     first_segments = {path.split("/")[1] for path in web_app.paths(world.instance)}
 
     assert set(filter(short_names.as_typed, first_segments)) == upstream_settings.OWN_PATHS
+
+
+@pytest.mark.parametrize("parameter", ["api_key", "accessKey"])
+async def test_a_key_for_a_new_host_does_not_go_into_the_earlier_hosts_parameter(serving, stand_in, parameter):
+    first, second = stand_in(), stand_in()
+    await serving.add("wiki", f"{first.url}?{parameter}=FIRST")
+    assert "FIRST" not in (await serving.api.get("/resources")).text
+
+    await serving.change("wiki", upstream=second.url, credential="SECOND")
+
+    asked = [request for method, request in second.received if method == "initialize"]
+    assert ("/mcp", "Bearer SECOND") in {(request.path, request.headers["authorization"]) for request in asked}
+    assert "SECOND" not in str([request.path for request in asked])
+
+
+async def test_a_new_upstream_does_not_inherit_the_service_of_an_earlier_server(world, serving, stand_in):
+    await post(serving.api, "services", name="github", api_key=True, resources=[f"{world.issuer}/code/mcp"])
+
+    added = await serving.api.post(
+        "/resources", json={"url": "code", "upstream": stand_in().url, "allow_private": True}
+    )
+
+    assert "credential for the service github would be sent" in added.text
+    assert added.status_code == 400

@@ -451,7 +451,7 @@ async def test_two_processes_of_one_user_do_not_start_at_once(obey, script):
 async def test_a_denied_path_on_stderr_is_reported_with_its_remedy(obey, script, printed, remedy):
     session = await obey()
     reports = []
-    session.served.proxy.guards[0].reporter.report_upstream_failure = lambda _, failure: reports.append(failure)
+    session.served.proxy.guards[0].link.reporter.report_upstream_failure = lambda _, failure: reports.append(failure)
     printed = printed.replace("{app}", str(script.parent))
 
     await session().value("print('Permission denied: ./own', file=sys.stderr)")
@@ -464,7 +464,7 @@ async def test_a_denied_path_on_stderr_is_reported_with_its_remedy(obey, script,
 async def test_a_denied_path_in_a_tools_result_accepts_reportso(bridged):
     served = await bridged(command=published("memory"))
     reports = []
-    served.proxy.guards[0].reporter.report_upstream_failure = lambda _, failure: reports.append(failure)
+    served.proxy.guards[0].link.reporter.report_upstream_failure = lambda _, failure: reports.append(failure)
 
     await (await served.session()).try_call("create_entities", entities=[])
 

@@ -58,16 +58,15 @@ class AnonymousSessions:
         if counted := self._unclaimed.pop(sealed, None):
             self._unclaimed_by_address.give_back(counted[0])
 
-    def _count(self, sealed: bytes, address: str) -> None:
+    def count(self, sealed: bytes, address: str) -> None:
+        """Call this at each response in the session, so that it counts for as long as the server keeps it."""
         opened_by, _ = self._unclaimed.get(sealed, (address, 0))
         self.stop_counting(sealed)
         self._unclaimed[sealed] = (opened_by, clock.ticks())
         self._unclaimed_by_address.take_regardless(opened_by)
 
-    def seal(self, plain: bytes, address: str) -> bytes:
-        sealed = self._with_tag(b"%s.%d" % (plain, clock.now() + SESSION_LIFETIME))
-        self._count(sealed, address)
-        return sealed
+    def seal(self, plain: bytes) -> bytes:
+        return self._with_tag(b"%s.%d" % (plain, clock.now() + SESSION_LIFETIME))
 
     def _with_tag(self, id_and_end: bytes) -> bytes:
         tag = secret.mac(self._key, "anonymous session", id_and_end.decode("latin-1"))[:22]
@@ -80,7 +79,7 @@ class AnonymousSessions:
             raise not_found("session")
         return plain
 
-    def use_anonymously(self, sealed: bytes, address: str) -> bytes:
+    def use_anonymously(self, sealed: bytes) -> bytes:
         """Return the plain id. A session that is a user's needs their token."""
         if not sealed.endswith(SUFFIX):
             raise refusals.no_token()
@@ -88,7 +87,6 @@ class AnonymousSessions:
         claim_id = _claim_id(sealed)
         if claim_id in self._owners or claim_id in self._link.tokens.revocations.revoked:
             raise refusals.no_token()
-        self._count(sealed, address)
         return plain
 
     async def use_as(self, caller: Caller, owner: Owner, sealed: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from authsrv.guard.call.request import Request
 from authsrv.guard.http.outbound import ResponseWriter
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 class Backend(ABC):
     """An ASGI app, an HTTP upstream or a command. Only `send` must be written."""
+
+    stores_sessions: ClassVar[bool] = True
+    """If so, the sessions that strangers open are limited."""
 
     @abstractmethod
     async def send(self, request: Request, response: ResponseWriter) -> None:

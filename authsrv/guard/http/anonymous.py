@@ -109,7 +109,7 @@ class AnonymousGate:
         if not _is_public(request, message):
             raise refusal_of(request)
         if sealed := request.headers.get(b"mcp-session-id"):
-            request.changed_headers[b"mcp-session-id"] = self._sessions.use_anonymously(sealed, address)
+            request.changed_headers[b"mcp-session-id"] = self._sessions.use_anonymously(sealed)
             request.began_anonymously = True
         # Clients open a stream, and cancel calls, by themselves. A 401 would send their user to sign in for nothing.
         if request.is_get:

@@ -173,17 +173,6 @@ class RuleFollower:
             self._renew_judge()
             self.reporting.start()
 
-    def observe_public_tools(self, listed: list[Any], viewer: Viewer) -> None:
-        """As `observe`, for a list that was sent to a stranger.
-
-        A server may tell strangers less than it tells users. So their list is never the first one, whose hints are
-        believed, and says nothing of the tools that need a sign-in.
-        """
-        if not self._judge.rulebook.awaits_first_list:
-            entries_by_name = tools.by_name(listed)
-            public = [entry for name in self._public_tools() for entry in entries_by_name.get(name, ())]
-            self.observe(public, viewer, is_first_page=True, is_last_page=False)
-
     async def finish_reporting(self) -> None:
         """Wait until authsrv knows of every tool that this guard has seen. Raises UnreachableError."""
         if not self._seen.has_unsent:

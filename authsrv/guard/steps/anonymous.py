@@ -22,8 +22,14 @@ class AnonymousStep(Step):
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
         """A session counts against its address until the server has really ended it."""
-        if request.anonymous_address and request.scope["method"] == "DELETE" and head.status in (200, 202, 204, 404):
-            request.token_state.anonymous_sessions.stop_counting(request.headers[b"mcp-session-id"])
+        if not (request.anonymous_address and request.began_anonymously and request.backend.stores_sessions):
+            return
+        sessions = request.token_state.anonymous_sessions
+        sealed = request.headers[b"mcp-session-id"]
+        if request.scope["method"] == "DELETE" and head.status < 300:
+            sessions.stop_counting(sealed)
+        else:
+            sessions.count(sealed, request.anonymous_address)
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if not request.anonymous_address or (asked := request.sole_request) is None:

@@ -13,8 +13,10 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
+from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp.limits import DailyAnswer, DailyQuestion
 
+_RULES_CHANGED = "Its daily limit has just been changed. Try again."
 _UNREACHABLE = "It has a daily limit, and the authorization server, which counts it, cannot be used just now."
 
 
@@ -33,15 +35,14 @@ class LimitsStep(Step):
                 wait = math.ceil(seconds)
                 why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {wait} s."
                 raise refusing.refusal_of(request, {call.message: call.refuse("limited", "rule", why)})
-        if request.asked_call and _has_daily_limit(request):
+        if request.asked_call and _has_daily_limit(request) and "requestState" not in request.asked_call.message.params:
             return _require_room_today(self.link, request, only_asks=True)
         return None
 
     def on_end(self, request: Request) -> None:
         """A call that was not approved does not count, or waiting would use up the limit that it needs later."""
         if request.asked_call and not request.is_approved:
-            for call in request.calls:
-                self.link.tool_rules.minute_counts.limiter.give_back(request.counted_as, call.limits, call.entry.at)
+            _give_back_for_the_minute(self.link, request)
 
 
 class CountingStep(Step):
@@ -50,19 +51,28 @@ class CountingStep(Step):
     needs_secret = True
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
-        if _has_daily_limit(request):
+        if _has_daily_limit(request) and not request.is_later_step:
             return self._count_for_the_day(request)
         self._count_for_the_minute(request)
         return None
 
     async def _count_for_the_day(self, request: Request) -> None:
-        await _require_room_today(self.link, request, only_asks=False)
+        try:
+            await _require_room_today(self.link, request, only_asks=False)
+        except Refusal:
+            _give_back_for_the_minute(self.link, request)
+            raise
         self._count_for_the_minute(request)
 
     def _count_for_the_minute(self, request: Request) -> None:
         for call in request.calls:
             if call.limits and call.limits[0].per_minute:
                 self.link.tool_rules.minute_counts.share(request.counted_as, call.limits)
+
+
+def _give_back_for_the_minute(link: IssuerLink, request: Request) -> None:
+    for call in request.calls:
+        link.tool_rules.minute_counts.limiter.give_back(request.counted_as, call.limits, call.entry.at)
 
 
 def _has_daily_limit(request: Request) -> bool:
@@ -88,6 +98,9 @@ async def _require_room_today(link: IssuerLink, request: Request, *, only_asks: 
         why = call.refuse("refused", "issuer unreachable", _UNREACHABLE)
         raise refusing.refusal_of(request, {call.message: why}) from None
     for call, limits in limits_by_call.items():
+        if limits and answer.are_rules_outdated:
+            link.tokens.revocations.mark_outdated()
+            raise refusing.refusal_of(request, {call.message: call.refuse("refused", "rule", _RULES_CHANGED)})
         if rule := limits.get(answer.reached):
             call.entry.rule = rule.id
             wait = text.describe_duration(answer.seconds_left)

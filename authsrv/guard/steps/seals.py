@@ -47,7 +47,10 @@ def _sealed_session_id(request: Request, plain: bytes) -> bytes:
     if request.began_anonymously and plain == request.changed_headers[b"mcp-session-id"]:
         return request.headers[b"mcp-session-id"]  # Its claim is remembered under this very id.
     if request.anonymous_address:
-        return request.token_state.anonymous_sessions.seal(plain, request.anonymous_address)
+        sealed = request.token_state.anonymous_sessions.seal(plain)
+        if request.backend.stores_sessions:
+            request.token_state.anonymous_sessions.count(sealed, request.anonymous_address)
+        return sealed
     return request.token_state.owner.seal_session_id(plain)
 
 

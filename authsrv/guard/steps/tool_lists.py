@@ -11,6 +11,11 @@ from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
 from authsrv.protocol.mcp.message import Message
 
+_HIDDEN_FROM_STRANGERS = (
+    "A tool is hidden from callers without a token, since its definition is not the accepted one. It comes up for "
+    "review when a signed-in user lists the tools."
+)
+
 
 class ToolListsStep(Step):
     reads_plain_results = False
@@ -18,6 +23,7 @@ class ToolListsStep(Step):
     def __init__(self, link: IssuerLink) -> None:
         super().__init__(link)
         self._checked_names: tuple[str, ...] = ()
+        self._has_hidden_any = False
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         if "tools/list" in request.methods and request.options.permissions.tool_names != self._checked_names:
@@ -28,7 +34,10 @@ class ToolListsStep(Step):
                     self._observe(request, message)
 
     def _observe(self, request: Request, page: Message) -> None:
-        """Another method's result may have the same shape. Nothing is learned from that, but the pins still hold."""
+        """Nothing is learned from another method's result of the same shape, but the pins still hold.
+
+        Nor is anything learned from a stranger's list, since a server may tell strangers less than it tells users.
+        """
         tool_rules = self.link.tool_rules
         viewer = request.token_state.viewer
         listed = page.result["tools"]
@@ -36,11 +45,11 @@ class ToolListsStep(Step):
         if is_list and not request.repeats_earlier_list and not request.is_anonymous:
             is_first_page = all(message.asks_for_first_page for message in request.messages)
             tool_rules.observe(listed, viewer, is_first_page=is_first_page, is_last_page=page.is_last_page)
-            return
-        if is_list and request.is_anonymous and not request.repeats_earlier_list:
-            tool_rules.observe_public_tools(listed, viewer)
-        if tool_rules.reviews_changes:
+        elif tool_rules.reviews_changes:
             page.result["tools"] = [tool for tool in listed if tool_rules.is_as_pinned(tool, viewer)]
+            if request.is_anonymous and len(page.result["tools"]) < len(listed) and not self._has_hidden_any:
+                self._has_hidden_any = True
+                log.warning(_HIDDEN_FROM_STRANGERS)
 
     def _warn_of_unknown_names(self, request: Request, reply: Reply) -> None:
         """A misspelt name in tools= would otherwise leave the real tool without its scope, unnoticed."""

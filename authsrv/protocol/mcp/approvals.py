@@ -56,6 +56,8 @@ class ApprovalAnswer(msgspec.Struct, omit_defaults=True):
     ran_before: bool = False
     step: int = 0
     """How many steps of the call have been let through, with this one."""
+    is_later_step: bool = False
+    """It goes on with a call that has been counted, and passes only once. A remembered yes cannot vouch for that."""
     decided_by: str = ""
     decided_with: str = ""
     ends_with: list[str] = []

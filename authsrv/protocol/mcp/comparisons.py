@@ -24,6 +24,7 @@ _BOOLEANS = {"true": True, "false": False}
 _MAX_DIGITS = 200
 _OTHER_TYPE = "is of another type than the rule expects"
 _NEARLY = "differs only in case, spacing or Unicode form from what the rule names"
+_EMPTY = "is empty, so the server may fill in a default"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # URL parsers read a host whose last label begins with a digit as an IP address, in any of several notations.
@@ -90,6 +91,8 @@ def equals(value: object, operand: str, filling: Filling, types: str) -> bool:
         return True
     if loosely(value) == loosely(operand):
         raise DoubtError(_NEARLY)
+    if not value.strip():
+        raise DoubtError(_EMPTY)
     takes_other_types = "number" in types or "boolean" in types
     if takes_other_types and (NUMBER.fullmatch(operand) or operand.lower() in _BOOLEANS):  # It may read "05" as 5.
         raise DoubtError(_OTHER_TYPE)
@@ -126,14 +129,18 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
         raise DoubtError("is a path or URL that is not in its plain form")
     if exact.fullmatch(text):
         return True
+    if not text.strip():
+        raise DoubtError(_EMPTY)
     if loose.fullmatch(loosely(text)) or loose.fullmatch(loosely(text).rstrip("/")):
-        raise DoubtError("matches the rule's pattern only in another case or form, or with : or a space for a *")
+        raise DoubtError(
+            "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
+        )
     return False
 
 
 @functools.lru_cache(2000)
 def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    return _compile_glob(pattern, filling, r"[^:\s]", str), _compile_glob(pattern, filling, ".", _folded)
+    return _compile_glob(pattern, filling, r"[^:,;\s]", str), _compile_glob(pattern, filling, ".", _folded)
 
 
 def _compile_glob(pattern: str, filling: Filling | None, wild: str, fold: Callable[[str], str]) -> re.Pattern[str]:
@@ -152,10 +159,17 @@ def is_plain_path(path: str) -> bool:
     return path.startswith("/") and path == path.strip() and is_in_one_form and not _NOT_PLAIN_IN_PATH.search(path)
 
 
+def _why_not_plain(path: str) -> str:
+    found = _NOT_PLAIN_IN_PATH.search(path) if path.startswith("/") else None
+    if found and len(found[0]) <= 3:  # A longer part of a value is never repeated, since it may hold instructions.
+        return f"is not a plain absolute path: a server might expand or resolve its {found[0]!r}"
+    return "is not a plain absolute path: write it from /, with no .., // or escapes"
+
+
 def is_under(value: object, folder: str, filling: Filling) -> bool:
     path = _require_text(value)
     if not is_plain_path(path):
-        raise DoubtError("is not a plain absolute path: write it from /, with no .., // or escapes")
+        raise DoubtError(_why_not_plain(path))
     filled = filling.put_into(folder)
     if filled is not folder and (filled.count("/") != folder.count("/") or not is_plain_path(filled)):
         raise DoubtError("must be compared with a folder that the caller's organization cannot name")

@@ -62,6 +62,8 @@ class DailyAnswer(msgspec.Struct):
     """The id of a rule whose limit is reached. Empty if none is."""
     seconds_left: float = 0
     """Of the day."""
+    are_rules_outdated: bool = False
+    """One of the guard's rules is gone. Nothing was counted, since another may have taken its place."""
 
 
 class Limiter:

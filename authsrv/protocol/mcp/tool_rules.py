@@ -72,6 +72,10 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.per_minute or self.per_day)
 
     @property
+    def names_arguments(self) -> bool:
+        return self.has_conditions or bool(self.record or self.vary)
+
+    @property
     def names_callers(self) -> bool:
         return bool(self.users or self.groups or self.except_groups or self.clients)
 

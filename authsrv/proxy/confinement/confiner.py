@@ -12,7 +12,7 @@ from pathlib import Path
 from authsrv import files, user_folders
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.proxy.confinement import arguments, package_settings, paths, programs, spec
+from authsrv.proxy.confinement import arguments, package_settings, paths, programs, spec, surroundings, users_places
 from authsrv.proxy.confinement.arguments import CommandLine, Needs, Place
 from authsrv.proxy.confinement.policy import Policy
 from authsrv.proxy.confinement.spec import Permission, Spec
@@ -71,6 +71,7 @@ class Confiner:
 
     def __init__(self, data_dir: Path, private_paths: Iterable[Path]) -> None:
         self.private_paths = (data_dir, *(data_dir / kind for kind in user_folders.KINDS), *private_paths)
+        self._data_dir = data_dir
         self._needs_at_start: list[tuple[CommandLine, Needs]] = []
 
     def add(self, command: CommandLine, earlier: "Confiner | None" = None) -> None:
@@ -91,7 +92,7 @@ class Confiner:
     def _policy(self, needs: Needs, user_id: str | None) -> Policy:
         private = (os.path.abspath(path.expanduser()) for path in self.private_paths)
         all_needs = [needs, self._own_needs, *(others for _, others in self._needs_at_start)]
-        return Policy(needs, Surroundings(private, all_needs), user_id)
+        return Policy(needs, Surroundings(private, all_needs, users_places.recorded(self._data_dir)), user_id)
 
     def describe(self, command: CommandLine) -> Policy:
         """What holds for all users of the command."""
@@ -109,6 +110,7 @@ class Confiner:
         home = str(folders.path(user_folders.HOMES))
         # The program may have been installed or upgraded since. Its data paths stay those found at start-up.
         needs = replace(_needs_of(command), places=self._at_start(command).places)
+        users_places.record(self._data_dir, surroundings.per_user_patterns(needs))
         policy = self._policy(needs, folders.user_id)
         policy.permissions += [Permission(os.path.realpath(folders.path(kind)), "full") for kind in user_folders.KINDS]
         settings = package_settings.for_command(command.argv, command.env)
@@ -140,6 +142,9 @@ def _folders_env(command: CommandLine, folders: Folders) -> dict[str, str]:
     env = {"HOME": str(home), "TMPDIR": str(temporary)}
     if package_settings.programs_in(command.argv) & {"java", "jbang"}:  # Java reads neither variable.
         env["JAVA_TOOL_OPTIONS"] = f'"-Duser.home={home}" "-Djava.io.tmpdir={temporary}"'
+    if any(argument.startswith("@modelcontextprotocol/server-memory") for argument in command.argv):
+        # It would keep its data inside its package, which npx deletes when there is a new release.
+        env["MEMORY_FILE_PATH"] = str(home / "memory.jsonl")
     return env
 
 

@@ -112,6 +112,8 @@ class Policy:
 
     def _allow_writing(self, path: str, place: Place) -> None:
         self.shared.append(path)
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            self.notes.append(f"The account that authsrv runs as may not write to {path}, so neither can it.")
         if _can_be_data_file(path):
             self.data_files.append(path)
             self._allow(path, "write")

@@ -15,7 +15,9 @@ _MAX_ENV_FILE = 2**18
 
 
 class Surroundings:
-    def __init__(self, private_paths: Iterable[str], all_needs: Sequence[Needs]) -> None:
+    def __init__(
+        self, private_paths: Iterable[str], all_needs: Sequence[Needs], earlier_per_user: Iterable[str]
+    ) -> None:
         """`all_needs` includes authsrv's own, and those of the commands that are not confined."""
         self.private: set[str] = set(our_files_in(os.getcwd()))
         """authsrv's own files. No process may reach them."""
@@ -36,21 +38,29 @@ class Surroundings:
             self.unchangeable.update(paths.links_on_the_way(path))
         for needs in all_needs:
             self._add(needs)
+        self.per_user.update(earlier_per_user)
+        self.shared.update(map(os.path.dirname, self.per_user))
 
     def _add(self, needs: Needs) -> None:
         code = needs.code
         self.installed |= code.installed | code.etc_folders
         self.projects |= code.projects
         self.unchangeable |= code.installed | code.etc_folders | code.projects | code.fixed
+        self.per_user.update(per_user_patterns(needs))
         for place in needs.places:
             if USER_ID in place.path:
-                folder, name = os.path.split(arguments.users_part(place.path))
-                self.per_user.add(os.path.join(os.path.realpath(folder), name))
-                self.shared.add(os.path.realpath(folder))
-            elif place.is_to_be_written:
+                continue
+            if place.is_to_be_written:
                 self.shared.add(paths.real(place.path))
             elif not place.is_explicit:
                 self.implicitly_readable.add(paths.real(place.path))
+
+
+def per_user_patterns(needs: Needs) -> Iterator[str]:
+    for place in needs.places:
+        if USER_ID in place.path:
+            folder, name = os.path.split(arguments.users_part(place.path))
+            yield os.path.join(os.path.realpath(folder), name)
 
 
 def our_files_in(folder: str) -> Iterator[str]:

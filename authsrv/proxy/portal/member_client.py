@@ -11,6 +11,7 @@ from functools import partial
 from starlette.types import Message as AsgiMessage
 from starlette.types import Receive
 
+from authsrv import clock
 from authsrv.guard import UnreachableError
 from authsrv.guard.call import person
 from authsrv.guard.shares import SharedCache
@@ -31,6 +32,7 @@ from authsrv.proxy.portal.rosters import Member, Rosters
 from authsrv.single_flight import SharedTasks
 
 OPEN_WITHIN = 300
+PING_EVERY = 30
 _MAX_KEPT_BYTES = 32 * 2**20
 _MAX_PROGRESS_TOKENS = 50_000
 _MAX_RESUMPTIONS = 1000
@@ -56,6 +58,7 @@ class SharedState:
     rosters: Rosters
     pool: Pool
     openings: SharedCache[object, Opening] = field(default_factory=lambda: SharedCache(_MAX_KEPT_BYTES))
+    pinged: SharedCache[object, bool] = field(default_factory=lambda: SharedCache(50_000, lifetime=PING_EVERY))
     being_opened: SharedTasks[Opening] = field(default_factory=SharedTasks)
     progress_owners: SharedCache[object, str] = field(default_factory=lambda: SharedCache(_MAX_PROGRESS_TOKENS))
     """For a legacy session and a progress token, the id of the member that was last sent it."""
@@ -100,6 +103,19 @@ class MemberClient:
         return await self._shared.being_opened.wait(
             repr(self._key), partial(self._open, lost.session_id if lost else "")
         )
+
+    def is_due_for_ping(self, opening: Opening) -> bool:
+        is_new = opening.instructions is not None and clock.ticks() - opening.opened_at < PING_EVERY
+        return bool(opening.session_id) and not (is_new or self.member.is_command or self._shared.pinged.get(self._key))
+
+    async def open_for_call(self) -> Opening:
+        """A member's guard spends an approval, and counts a call, before the server can say that a session is lost."""
+        opening = await self.open()
+        if not self.is_due_for_ping(opening):
+            return opening
+        has_ended = await self._has_ended(opening)
+        self._shared.pinged.put(self.client.user, self._key, True)
+        return await self.open(lost=opening) if has_ended else opening
 
     async def _open(self, lost_id: str) -> Opening:
         try:
@@ -193,6 +209,9 @@ class MemberClient:
             if answer.status == 400:  # It may have been replaced by a server of the other era.
                 self._shared.openings.discard(self._key)
             return False
+        return await self._has_ended(opening)
+
+    async def _has_ended(self, opening: Opening) -> bool:
         try:
             await self.ask_in(opening, "ping", {})
         except MemberError as error:

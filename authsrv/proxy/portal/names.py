@@ -46,14 +46,14 @@ def may_be_shortened(name: str) -> bool:
 def uri_for_client(member: str, own: str) -> str:
     """Also for a URI template. The scheme stays, since clients act on it.
 
-    notes://1 becomes notes://MEMBER/1, and urn:x becomes urn://MEMBER_/urn:x. A client may open a web address by
-    itself, so https://example.com/a only gains a fragment: #server=MEMBER.
+    notes://1 becomes notes://MEMBER/1, and one with no host, such as urn:x, becomes urn://MEMBER_/urn:x.
+    A client may open a web address by itself, so https://example.com/a only gains a fragment: #server=MEMBER.
     """
     found = _SCHEME.match(own)
     scheme = found[1] if found else "mcp"
     if scheme.lower() in _WEB_SCHEMES:
         return f"{own}{_WEB_SUFFIX}{member}"
-    if found and found[2]:
+    if found and found[2] and not own.startswith("/", found.end()):  # Python's mcp 1.x would drop one / of two.
         return f"{scheme}://{member}/{own[found.end() :]}"
     return f"{scheme}://{member}_/{own}"
 

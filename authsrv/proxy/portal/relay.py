@@ -56,7 +56,10 @@ class Relay:
         """Raises MemberError if the client has not been answered."""
         try:
             async with asyncio.timeout(None) as self._deadline:
-                if opening := self._member.opened() or await self._open_while_client_waits():
+                opening = self._member.opened()
+                if opening is None or self._member.is_due_for_ping(opening):
+                    opening = await self._open_while_client_waits()
+                if opening:
                     await self._send(opening)
         except TimeoutError:
             if not self.is_finished:
@@ -68,7 +71,7 @@ class Relay:
 
     async def _open_while_client_waits(self, lost: Opening | None = None) -> Opening | None:
         """None if the client leaves first. It must not find later that the call has run."""
-        opening = asyncio.ensure_future(self._member.open(lost))
+        opening = asyncio.ensure_future(self._member.open(lost) if lost else self._member.open_for_call())
         leaving = asyncio.ensure_future(self._until_client_leaves())
         try:
             while not (opening.done() or leaving.done()):

@@ -73,16 +73,23 @@ class Router:
             return of_app, name
         member = self._require(short_name, "tool" if list_method == "tools/list" else "prompt", name)
         if names.may_be_shortened(name):
-            own = await self._unshortened(member, name, list_method) or own
+            return member, await self._unshortened(member, name, list_method)
+        if list_method == "tools/list" and self._lists.is_app_tool_with_own_prefix(member, name):
+            return member, name
         return member, own
 
-    async def _unshortened(self, member: MemberClient, name: str, list_method: str) -> str | None:
+    async def _unshortened(self, member: MemberClient, name: str, list_method: str) -> str:
         def is_it(entry: JsonObject) -> bool:
             return names.name_for_client(member.member.short_name, entry["name"]) == name
 
         found = await self._lists.find([member], list_method, is_it)
         found = found or await self._lists.find([member], list_method, is_it, afresh=True)
-        return found[0][1]["name"] if found else None
+        if not found:
+            raise NoMemberError(
+                f"{member.member.label} does not list {text.clean(name, 200)} for this user just now. It may be "
+                "unavailable, or may no longer offer that. Fetch the list again."
+            )
+        return str(found[0][1]["name"])
 
     def _is_any_members(self, short_name: str) -> bool:
         """Such a name stays that member's even when it is not ticked, since a client's list may be out of date."""
@@ -105,6 +112,6 @@ class Router:
             return member
         raise NoMemberError(
             f"None of the MCP servers that this app may use has the {kind} {text.clean(name, 200)}. Use the names as "
-            f"they are listed. If a server is gone, the user can see why, and tick it again, at "
+            f"they are listed. If a server is gone, and the user may still use it, they can tick it again at "
             f"{self.roster.settings_url}"
         )

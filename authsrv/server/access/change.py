@@ -22,7 +22,7 @@ from authsrv.server.core.db.locks import hold_off_new_grants
 from authsrv.server.core.db.models import Client, Grant, Resource, User
 from authsrv.server.core.db.statements import among
 from authsrv.server.core.records import events, last_uses
-from authsrv.server.tools import rulebooks
+from authsrv.server.tools import approvals, rulebooks
 
 _GRANT_OWNERS = {User: Grant.user_id, Client: Grant.client_id, Resource: Grant.resource_id}
 
@@ -80,6 +80,8 @@ class Change:
         result = reconcile.plan(self.db, self.diff)
         revocation.carry_out(self.db, self.actor, result.plan)
         self.db.flush()
+        if users := self.diff.changed(User):
+            approvals.void_those_allowed_by(self.db, users)
         for row, audit in self._to_delete:
             audit()
             if isinstance(row, Client):

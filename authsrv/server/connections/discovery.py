@@ -91,11 +91,11 @@ class Leniency:
 
     allow_private: bool
     accept_issuer: str
-    unsafe_without_pkce: bool
+    unsafe_assume_pkce: bool
 
     @classmethod
     def of(cls, service: Service) -> "Leniency":
-        return cls(service.allow_private, service.accept_issuer, service.unsafe_without_pkce)
+        return cls(service.allow_private, service.accept_issuer, service.unsafe_assume_pkce)
 
 
 async def discover(
@@ -208,10 +208,10 @@ def _check_server_metadata(found: Survey, leniency: Leniency) -> None:
         )
     # MCP, Authorization Code Protection: a client must not go on if the metadata names no method.
     methods = found.listed("code_challenge_methods_supported")
-    if not methods and not leniency.unsafe_without_pkce:
+    if not methods and not leniency.unsafe_assume_pkce:
         raise SetUpError(
             f"the metadata of {found.issuer} does not say that it checks PKCE. If you know that it does, as Entra ID "
-            "does, give --unsafe-without-pkce"
+            "does, give --unsafe-assume-pkce"
         )
     if methods and "S256" not in methods:
         raise SetUpError(f"{found.issuer} does not take PKCE with S256")

@@ -99,7 +99,8 @@ def answer(
     like_binding = None
     if decision.asks.remember:
         fixed = encode(arguments.without(load(exact), decision.asks.vary)).decode()
-        asking = " ".join(sorted(rule.id for rule in decision.asking))
+        # Not by the rules' ids, since `apply` replaces a rule of which anything is changed.
+        asking = ascii(sorted((rule.pattern, rule.when, rule.unless) for rule in decision.asking))
         like_binding = instance.keys.mac("remembered approval", *parties, asking, fixed)
     # A MAC and not a plain digest, since short arguments could be guessed from that.
     binding = instance.keys.mac("approval", *parties, exact)
@@ -137,7 +138,7 @@ def _answer_if_remembered(db: Session, call: _Call) -> ApprovalAnswer | None:
     continuation = call.question.continuation
     if continuation:
         alike = alike.where(Approval.id == continuation.approval_id)
-    elif db.scalar(_open_approval(call).where(Approval.state != "waiting")):
+    if db.scalar(_open_approval(call).where(Approval.state != "waiting")):
         return None
     step = continuation.step + 1 if continuation else 1
     for approval in db.scalars(alike):
@@ -212,7 +213,7 @@ def _find_valid(db: Session, call: _Call) -> Approval | None:
 def _why_void(approval: Approval, call: _Call) -> str | None:
     is_decided = approval.state != "waiting"
     if is_decided and not (approval.decider and approvals.may_decide(approval.decider, approval)):
-        return "whoever allowed it may no longer decide"
+        return approvals.DECIDER_IS_OUT
     return approvals.why_void(approval, call.judge, call.asker, call.question.seen_digest)
 
 
@@ -246,7 +247,7 @@ def _continue(db: Session, call: _Call, continuation: Continuation) -> ApprovalA
     if call.is_too_late:
         return ApprovalAnswer("refused", why=_TOO_LATE)
     approval.step += 1
-    return _decided(approval, ApprovalAnswer("run", approval.id, step=approval.step))
+    return _decided(approval, ApprovalAnswer("run", approval.id, step=approval.step, is_later_step=True))
 
 
 def _decided(approval: Approval, answer: ApprovalAnswer) -> ApprovalAnswer:
@@ -277,6 +278,7 @@ def _ask_a_person(db: Session, instance: Instance, call: _Call, terms: ApprovalT
     )
     approval.arguments_encrypted = instance.keys.encrypt(call.question.arguments.encode(), approvals.place(approval))
     db.add(approval)
+    approvals.keep_grant_revocable(db, approval)
     _announce(db, instance, approval)
     link = _link_to(db, instance, approval)
     link.is_new = True

@@ -49,9 +49,12 @@ def count_today(db: Session, resource: Resource, question: DailyQuestion, *, may
     now = clock.now()
     midnight = (now // DAY + 1) * DAY
     counted: dict[str, tuple[DailyCount, int]] = {}
-    for rule in db.scalars(
+    rules = db.scalars(
         select(ToolRuleRow).where(among(db, ToolRuleRow.id, question.calls)).order_by(ToolRuleRow.id)
-    ):
+    ).all()
+    if len(rules) < len(question.calls):
+        return DailyAnswer("", are_rules_outdated=True)
+    for rule in rules:
         # Not by the rule's id, since `apply` replaces a rule whose number is changed.
         which_calls = (rule.pattern, rule.clients, rule.when, rule.unless)
         row_id = secret.digest(ascii((resource.id, which_calls, question.subject, int(midnight))))

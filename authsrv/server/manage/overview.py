@@ -154,7 +154,8 @@ def installation_warnings(db: Session, settings: Settings) -> list[str]:
     if outdated := [resource.label for resource in rulebooks.with_rules(db) if enforcement.judges_only_tools(resource)]:
         labels = text.clean(", ".join(outdated), 300)
         warnings.append(
-            f"The guard of {labels} judges only tools, and lets MCP resources and prompts pass. Upgrade it."
+            f"The guard of {labels} judges only tools, and lets MCP resources and prompts pass. It denies what a rule "
+            "with a condition, a daily limit or a user might restrict. Upgrade it; this note goes within 15 minutes."
         )
     for name in db.scalars(select(Service.name).where(Service.new_server != "").order_by(Service.name)):
         warnings.append(f"The service {name} names a new authorization server: see `authsrv service list`.")

@@ -308,6 +308,7 @@ def decide(
         details |= {"remembered_for": text.describe_duration(approval.remember), "vary": approval.vary}
     else:
         approval.expires_at = clock.now() + (approvals.USE_WITHIN if allow else approvals.DENIED_FOR)
+    approvals.keep_grant_revocable(db, approval)
     approvals.audit(db, events.actor(user), "allow" if allow else "deny", approval, **details)
     _announce_decision(db, instance, approval, user)
     return True

@@ -5,9 +5,10 @@ can become `void`, as it does when it expires. One that is remembered is never `
 Its state is changed only while its row is locked.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, func, select, update
 from sqlalchemy.orm import Session, contains_eager
 
 from authsrv import clock
@@ -16,6 +17,7 @@ from authsrv.protocol.mcp.tool_rules import Asker
 from authsrv.protocol.mcp.tools import Sighting, Viewer
 from authsrv.protocol.oauth import grant_types
 from authsrv.server.core.db.models import Approval, AuditEntry, Grant, Resource, User
+from authsrv.server.core.db.statements import among
 from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks
 
@@ -29,6 +31,7 @@ MAX_STEPS = 20
 MAX_WAITING = 10
 """For one user or machine."""
 REVOKED = "the app's access was revoked"
+DECIDER_IS_OUT = "whoever allowed it may no longer decide"
 _EXPIRED_AT_ONCE = 100
 _OUTCOMES_BY_ACTION = {
     "approval.allow": "allowed",
@@ -111,6 +114,26 @@ def audit(db: Session, actor: str, action: str, approval: Approval, **details: o
     events.audit(db, actor, f"approval.{action}", approval.id, tool=approval.tool, **call, **details)
 
 
+def keep_grant_revocable(db: Session, approval: Approval) -> None:
+    """Only a live grant can be revoked, and one without a refresh token would expire long before the approval."""
+    until = min(approval.expires_at, approval.grant.ends_at or math.inf)
+    ends_sooner = (Grant.id == approval.grant.id, Grant.revoked_at.is_(None), Grant.expires_at < until)
+    db.connection().execute(update(Grant).where(*ends_sooner).values(expires_at=until))
+
+
+def void_those_allowed_by(db: Session, user_ids: Collection[str], *, even_if_they_may_decide: bool = False) -> int:
+    """Call this when these users have changed, so that no yes counts again if that is undone. Returns how many."""
+    theirs = unexpired().where(Approval.state == "allowed", among(db, Approval.decider_id, user_ids))
+    voided = 0
+    for approval in db.scalars(theirs.order_by(Approval.id).with_for_update(of=Approval)).all():
+        decider = db.get_one(User, approval.decider_id)
+        db.expire(decider, ["memberships"])  # They may have been changed by SQL.
+        if even_if_they_may_decide or not may_decide(decider, approval):
+            void(db, approval, DECIDER_IS_OUT)
+            voided += 1
+    return voided
+
+
 def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -> str | None:
     """What has changed since it was asked for, such that it no longer counts.
 
@@ -118,6 +141,8 @@ def why_void(approval: Approval, judge: Judge, asker: Asker, seen_digest: str) -
     """
     if approval.grant.revoked_at is not None:
         return REVOKED
+    if approval.is_remembered and approval.grant.expires_at <= clock.now():  # It could no longer be revoked.
+        return "the app's access has ended"
     if approval.seen_digest and seen_digest:
         has_changed = seen_digest != approval.seen_digest
     else:

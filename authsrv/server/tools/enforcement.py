@@ -17,7 +17,8 @@ FORGOTTEN_AFTER = 7 * 86400
 _MENTION_OLD_GUARD_FOR = 86400
 _ONLY_TOOLS = (
     "A guard or proxy of release 0.2.0 has reported. It judges only tools, so MCP resources, prompts and other methods "
-    "pass unchecked and unlogged until you upgrade it."
+    "pass unchecked and unlogged until you upgrade it. It denies every call that a rule with a condition, a daily "
+    "limit or a user might restrict. This note goes within 15 minutes of an upgrade."
 )
 VERIFIER_STOPS = (
     "Its server has a Verifier, which cannot enforce tool rules, and so serves nothing while there is a rule, "
@@ -58,7 +59,9 @@ def has_verifier(resource: Resource) -> bool:
 def judges_only_tools(resource: Resource) -> bool:
     """Whether a guard that lets MCP resources, prompts and other methods pass may still be running."""
     heard_at = resource.tools_only_guard_heard_at
-    return heard_at is not None and (heard_at == resource.confirmed_at or heard_at > clock.now() - SILENT_AFTER)
+    if heard_at is None or resource.served_path is not None:
+        return False
+    return heard_at == resource.confirmed_at or heard_at > clock.now() - SILENT_AFTER
 
 
 def status(resource: Resource) -> EnforcementStatus:

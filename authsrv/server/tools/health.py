@@ -58,7 +58,7 @@ def states(db: Session, resources: Iterable[Resource]) -> dict[str, ServerState]
 
 def _of_served(said: Sequence[ServerState]) -> ServerState:
     if not said:
-        return ServerState(why="No running authsrv has taken it up.")
+        return ServerState(why="It is starting, or authsrv is not running.")
     worst = min(said, key=lambda state: (_WORST_FIRST.index(state.health), state.since or 0))
     return replace(worst, processes=sum(state.processes for state in said))
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from authsrv.protocol.mcp.tool_rules import Rulebook, ToolRule
+from authsrv.protocol.mcp.targets import Target
+from authsrv.protocol.mcp.tool_rules import CLASS_PATTERNS, Rulebook, ToolRule
 from authsrv.server.core.db.models import Resource
 
 
@@ -15,6 +16,8 @@ def fit(rulebook: Rulebook, resource: Resource, enforced_features: Collection[st
     rules = rulebook.rules
     if not {"conditions", "per_day"}.issubset(enforced_features):
         rules = tuple(kept for rule in rules for kept in _without_conditions_or_daily_limit(rule))
+    if not enforced_features:
+        rules = tuple(kept for rule in rules for kept in _without_prefix(rule))
     if "users" not in enforced_features:
         rules = tuple(kept for rule in rules for kept in _without_users(rule))
     return replace(rulebook, rules=rules)
@@ -27,6 +30,15 @@ def _without_conditions_or_daily_limit(rule: ToolRule) -> Iterator[ToolRule]:
     elif rule.has_limit or rule.verdict not in (None, "allow"):
         callers = {"groups": rule.groups, "except_groups": rule.except_groups, "clients": rule.clients}
         yield replace(ToolRule(rule.id, rule.pattern, "deny", users=rule.users), **callers)
+
+
+def _without_prefix(rule: ToolRule) -> Iterator[ToolRule]:
+    """The guard would take a prefix such as `tool:` or `prompt:` for a part of a tool's name."""
+    kind, name = Target.parse(rule.pattern)
+    if kind == "tool" and (name == rule.pattern or name not in CLASS_PATTERNS):
+        yield replace(rule, pattern=name)
+    elif rule.verdict != "allow":  # A tool's name that reads as a class is matched by a glob.
+        yield replace(rule, pattern=name.replace(":", "?")) if kind == "tool" else rule
 
 
 def _without_users(rule: ToolRule) -> Iterator[ToolRule]:

@@ -20,6 +20,7 @@ from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy import records, structured_output
 from authsrv.proxy.backends.base import UpstreamBackend
+from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
 from authsrv.proxy.backends.outbox import Outbox
 from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.backends.stdio import failures, own_listing, revisions
@@ -31,6 +32,7 @@ from authsrv.proxy.backends.stdio.known_offers import KnownOffers
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.backends.stdio.sessions import Sessions
 from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.confinement.spec import Permission
 
 _MAX_ID_LENGTH = 1000
 _MAX_EARLY_CANCELLATIONS = 1000
@@ -44,6 +46,8 @@ class Bridge(UpstreamBackend):
 
     list_every = math.inf  # Each list takes a new process, and users' own lists show what changes.
 
+    stores_sessions = False
+
     def __init__(
         self, resource: str, command: Command, timeout: int, pool: Pool, children: Children, confiner: Confiner
     ) -> None:
@@ -53,6 +57,8 @@ class Bridge(UpstreamBackend):
         self._timeout = timeout
         self._children = children
         self._confiner = confiner
+        self.permissions: Sequence[Permission] = ()
+        """Set before the start, once the confiner knows every command."""
         self._connections = [RequiredConnection(service) for service in command.services]
         self._known = KnownOffers(command)
         self._is_in_portal = False
@@ -60,7 +66,7 @@ class Bridge(UpstreamBackend):
         self._has_reported_stray_output = False
 
     def start(self) -> None:
-        self._children.begin_serving(self._resource, self._command)
+        self._children.begin_serving(self._resource, self._command, self.permissions)
 
     async def close(self) -> None:
         self._is_closed = True
@@ -70,7 +76,7 @@ class Bridge(UpstreamBackend):
         return "" if self._command.is_found else f"The command {self._command.argv_as_written[0]} was not found."
 
     async def list_tools(self, link: IssuerLink) -> tuple[Viewer, list[Any]]:
-        recipe = Recipe(self._command, self._timeout, {})
+        recipe = Recipe(self._command, self._timeout, {}, self.permissions)
         async with own_listing.OwnProcesses(recipe, link, self._children, self._confiner) as own:
             tools = await own.list_tools()
             if self._is_in_portal:
@@ -148,7 +154,7 @@ class Bridge(UpstreamBackend):
 
     async def _ask_child(self, request: Request, response: ResponseWriter, key: ChildKey, client: Sender) -> None:
         credentials = request.credentials or RequestCredentials()
-        recipe = Recipe(self._command, self._timeout, _credentials_of(request))
+        recipe = Recipe(self._command, self._timeout, _credentials_of(request), self.permissions)
         self._retire_if_tools_changed(request, key)
         running = self._children.running_for(key)
         current = running[-1] if running and running[-1].takes_calls else None
@@ -264,7 +270,7 @@ class Bridge(UpstreamBackend):
             failure = child.timeout_failure(self._timeout)
             self._report(request.link, request.caller, failure)
             for call in sent:
-                calls.cancel(call, f"{failure} {failures.MAY_HAVE_RUN}")
+                calls.cancel(call, f"{failure} {MAY_HAVE_RUN}")
             child.hang_check.start()
             await outbox.deliver(timeout=None, until_client_leaves=True)
 

@@ -14,6 +14,7 @@ from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.message import Message
 from authsrv.proxy import eras
+from authsrv.proxy.backends.http_errors import MAY_HAVE_RUN
 from authsrv.proxy.backends.stdio import calls, failures, handshake, starting
 from authsrv.proxy.backends.stdio.access import AccessWatch
 from authsrv.proxy.backends.stdio.calls import Broadcast, Calls
@@ -22,6 +23,7 @@ from authsrv.proxy.backends.stdio.process import Process
 from authsrv.proxy.backends.stdio.revisions import ChildInfo, Sender
 from authsrv.proxy.backends.stdio.stdout import StdoutReader
 from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.confinement.spec import Permission
 from authsrv.proxy.records import log
 from authsrv.single_flight import SharedTask
 
@@ -36,6 +38,8 @@ class Recipe:
     command: Command
     start_within: int
     credentials: Mapping[str, str] = field(repr=False)
+    permissions: Sequence[Permission] = field(repr=False)
+    """Those of all its users. They depend on the other commands too."""
 
 
 class Child:
@@ -172,7 +176,7 @@ class Child:
             self._has_responded.set()
             self.access.stop()
             if self.calls:
-                self.calls.end_all(f"{self.failure or failures.stopping()} {failures.MAY_HAVE_RUN}")
+                self.calls.end_all(f"{self.failure or failures.stopping()} {MAY_HAVE_RUN}")
             self._on_end(self)
             self._log_end()
             async with held:
@@ -276,7 +280,7 @@ class Child:
 
     def _on_skipped_line(self, request_id: int | None, error: InputError) -> None:
         """Only its own call fails, since the process may be serving others."""
-        description = f"The MCP server's reply cannot be passed on: {error}. {failures.MAY_HAVE_RUN}"
+        description = f"The MCP server's reply cannot be passed on: {error}. {MAY_HAVE_RUN}"
         if request_id is None:
             self.stray_line = self._process.log_line("stdout", f"(a line was skipped: {error})".encode())
         else:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,7 @@ from authsrv.proxy.backends.stdio.command import Command
 from authsrv.proxy.backends.stdio.revisions import Sender
 from authsrv.proxy.backends.stdio.sessions import Sessions
 from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.confinement.spec import Permission
 
 MAX_BACK_OFF = 30
 _HEALTHY_AFTER = 60
@@ -82,15 +83,18 @@ class Children:
         self._awaiting_start: dict[ChildKey, set[Outbox]] = {}
         self._commands: dict[str, Command] = {}
         """The one that each resource is served by now."""
+        self._permissions: dict[str, Sequence[Permission]] = {}
 
-    def begin_serving(self, resource: str, command: Command) -> None:
+    def begin_serving(self, resource: str, command: Command, permissions: Sequence[Permission]) -> None:
         self._commands[resource] = command
+        self._permissions[resource] = permissions
         self.retire_outdated(resource)
 
     def stop_serving(self, resource: str, command: Command) -> None:
         """After a reload, the resource's next backend is serving already, and keeps the children that suit it."""
         if self._commands.get(resource, command) is command:
             self._commands.pop(resource, None)
+            self._permissions.pop(resource, None)
             for key, listeners in self._listeners.items():
                 if key.resource == resource:
                     for outbox in listeners.values():
@@ -102,10 +106,11 @@ class Children:
         self.retire_outdated(resource)
 
     def retire_outdated(self, resource: str) -> None:
-        """Children of a command that the resource no longer has end when their calls have."""
+        """Children with a command or with permissions that the resource no longer has end when their calls have."""
+        current = (self._commands.get(resource), self._permissions.get(resource))
         for key, running in self._by_key.items():
             for child in running:
-                if key.resource == resource and child.recipe.command != self._commands.get(resource):
+                if key.resource == resource and (child.recipe.command, child.recipe.permissions) != current:
                     child.retire()
 
     def running_for(self, key: ChildKey) -> list[Child]:

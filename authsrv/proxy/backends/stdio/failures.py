@@ -6,7 +6,6 @@ from authsrv.protocol import text
 from authsrv.protocol.errors import Refusal
 from authsrv.proxy.backends.stdio.process import Process
 
-MAY_HAVE_RUN = "The request may have run."
 _TRY_BY_HAND = "Run the command by hand. A child gets few of authsrv's variables, so put those that it needs into env."
 _IF_CONFINED = (
     "It is confined too: it has a home of its own, and cannot change its program's folder. So install a project first, "

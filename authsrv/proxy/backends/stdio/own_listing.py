@@ -102,4 +102,6 @@ class OwnProcesses:
             raise ListingError(f"did not list its tools within {seconds} seconds") from None
         except Refusal as failure:
             status = 401 if self._recipe.command.services else 0  # Many exit without a credential.
-            raise ListingError(f"did not start. {failure.description} {failure.remedy}".rstrip(". "), status) from None
+            printed = f" ({failure.detail})" if failure.detail and not self._is_shared else ""  # It is no user's.
+            why = f"did not start. {failure.description}{printed} {failure.remedy}"
+            raise ListingError(why.rstrip(". "), status) from None

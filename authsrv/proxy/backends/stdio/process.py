@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 import signal
 from collections import deque
@@ -12,6 +13,7 @@ from typing import cast
 from authsrv import clock
 from authsrv.guard.http.memory import Reservation
 from authsrv.protocol import text
+from authsrv.proxy.backends.base import AUTHSRV_ITSELF
 from authsrv.proxy.backends.stdio.command import Launch
 from authsrv.proxy.backends.stdio.stdout import Pace, StdoutReader
 from authsrv.proxy.confinement import denials
@@ -74,6 +76,8 @@ class Process(asyncio.SubprocessProtocol):
         self._exited = asyncio.Event()
         self._unread_input = Reservation(user)
         self._pace = Pace.of(user)
+        # Servers complain at length of the probes of a trial run. If that run fails, the server's health says why.
+        self._log_level = logging.DEBUG if user == AUTHSRV_ITSELF.subject else logging.INFO
         self._stderr_line = b""
         self._minute_began_at = clock.ticks()
         self._lines_this_minute = 0
@@ -125,8 +129,8 @@ class Process(asyncio.SubprocessProtocol):
             self._lines_this_minute = 0
         self._lines_this_minute += 1
         if self._lines_this_minute <= LOG_LINES_A_MINUTE:
-            log.info("Process %s %s: %s", self.pid, stream, shown)
-        elif self._lines_this_minute == LOG_LINES_A_MINUTE + 1:
+            log.log(self._log_level, "Process %s %s: %s", self.pid, stream, shown)
+        elif self._lines_this_minute == LOG_LINES_A_MINUTE + 1 and self._log_level > logging.DEBUG:
             log.warning("Process %s prints over %s lines a minute. The rest are dropped.", self.pid, LOG_LINES_A_MINUTE)
         return shown
 

@@ -56,11 +56,16 @@ def to(connection: Connection, revision: str) -> None:
     _leave_room_in_pages(connection)
 
 
+def stored_revision(url: URL) -> str | None:
+    """None for a new database."""
+    with engine.connect(url, writes=False, migrating=True).connect() as connection:
+        return _current(connection)
+
+
 def upgrade(url: URL) -> None:
     """A database that is current is only read, so that a command need not wait for a writer."""
-    with engine.connect(url, writes=False, migrating=True).connect() as connection:
-        if _current(connection) == revisions()[-1]:
-            return
+    if stored_revision(url) == revisions()[-1]:
+        return
     with locked(url) as connection:
         found = _current(connection)
         if found == revisions()[-1]:

@@ -56,6 +56,10 @@ class Flag:
     from_stdin: str = "--secret-stdin"
     """For a secret: the option that has it read from standard input."""
     omitted: bool = False
+    only_in: Literal["", "add", "set"] = ""
+    """The other of these two commands does not have the option."""
+    has_negation: bool = True
+    """For a switch: whether there is also a `--no-` form."""
     never_empty: bool = False
     """In a command that adds, an empty value is refused."""
 

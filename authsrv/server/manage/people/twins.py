@@ -96,7 +96,7 @@ KIND = Kind(
 )
 
 
-@KIND.action("merge", "Merge the twin", arguments=("name", "into"))
+@KIND.action("merge", "Merge the twin", arguments=("name", "into"), may_need_confirming=True)
 def _merge(op: Operation, given: Merge) -> Outcome:
     """Merge any two accounts of one person: move the first one's identity providers to the other, and disable it."""
     db = op.db

@@ -40,6 +40,7 @@ from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people import folders
 from authsrv.server.manage.people.groups import note_unknown
 from authsrv.server.manage.system import api_keys
+from authsrv.server.tools import approvals
 
 
 def _is_held_back(db: Session, stored: "Person") -> bool:
@@ -310,6 +311,8 @@ def _recover(op: Operation, given: Recovery) -> Outcome:
     if given.revoke:
         op.change.revoke("the account was recovered", Grant.user_id == user.id)
         _revoke_api_keys(op, user)
+        if voided := approvals.void_those_allowed_by(op.db, [user.id], even_if_they_may_decide=True):
+            op.notes.append(f"This voids {text.count(voided, 'approval')} that they gave.")
     else:
         _note_live_credentials(op, user)
     doing = f"Recovering voids the password of {given.name} and what you chose, makes a one-time link, and"

@@ -1,5 +1,6 @@
 """The call log, which can only be read."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -57,7 +58,7 @@ class CallView(View):
 
 
 class CallSearch(EventSearch, extra="forbid"):
-    q: str = Field("", max_length=600, description="A reference, or a whole user, tool, client id or resource.")
+    q: str = Field("", max_length=600, description="A reference, or a whole user, tool, resource or id.")
     user: str = Field("", max_length=300)
     resource: str = Field("", max_length=600)
     tool: str = Field("", max_length=300, description="A name, or a glob such as get_*.")
@@ -115,6 +116,8 @@ def _meaning_of(db: Session, words: str) -> tuple[Any, str]:
         (LoggedCall.client_id, words),
         (LoggedCall.resource, named_resource or words),
     ]
+    if re.fullmatch("[0-9a-f]{24}|[0-9a-f]{32}", words):  # Only then, since these columns have no index.
+        candidates.append((LoggedCall.approval if len(words) == 24 else LoggedCall.trace_id, words))
     for column, value in candidates:
         if db.scalar(select(1).where(column == value).limit(1)):
             return column, value

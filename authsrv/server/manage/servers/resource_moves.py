@@ -1,5 +1,6 @@
 """Giving a resource a new URL. Other settings name it by its key, so each of those must follow."""
 
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -68,15 +69,36 @@ def _rename_key(op: Operation, old_key: str, new_key: str) -> None:
             acting.exchanges = {new_key if key == old_key else key: names for key, names in acting.exchanges.items()}
 
 
+def _folder_name(url: str) -> str:
+    """A stdio server's folders are named after its path."""
+    return user_folders.server_name(unquote(urls.parse(url).path))
+
+
+def _has_users_folders(folder: Path) -> bool:
+    """Listing a server's tools leaves its folder behind, with nobody's files in it."""
+    return any(entry.is_dir() for entry in folder.glob("*"))
+
+
 def _move_folders(op: Operation, old_url: str, new_url: str) -> None:
-    """A stdio server's folders are named after its path. If this is run twice, the second time finds nothing to do."""
-    old_name, new_name = (user_folders.server_name(unquote(urls.parse(url).path)) for url in (old_url, new_url))
+    """If this is run twice, the second time finds nothing to do."""
+    old_name, new_name = _folder_name(old_url), _folder_name(new_url)
     for kind in user_folders.KINDS if old_name != new_name else ():
         old = data_folder.of(op.db) / kind / old_name
         new = old.with_name(new_name)
-        if old.exists() and new.exists():
+        if old.exists() and _has_users_folders(new):
             op.notes.append(f"Users' earlier files stay in {old}, since {new} exists. Move those that they need.")
         elif old.exists():
             op.notes.append(f"Users' files move to {new}.")
             if not op.invocation.is_dry_run:
+                user_folders.delete_tree(new)
                 old.rename(new)
+
+
+def note_folders_that_stay(op: Operation, removed: Resource) -> None:
+    folders = [data_folder.of(op.db) / kind / _folder_name(removed.url) for kind in user_folders.LASTING_KINDS]
+    is_at_our_origin = urls.covers(op.instance.settings.issuer, removed.url)
+    if is_at_our_origin and (staying := list(filter(_has_users_folders, folders))):
+        op.notes.append(
+            f"Users' files stay in {' and '.join(map(str, staying))}. A command that is served under this name "
+            "later will have them, so delete or move those folders first."
+        )

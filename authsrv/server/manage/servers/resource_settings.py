@@ -60,6 +60,7 @@ class _ResourceFields:
     path: Annotated[
         str,
         ask("Path", "Where authsrv serves it, if not at /NAME/mcp. `resource move` changes it."),
+        Flag(only_in="add"),
         Form(omitted=True),
     ] = field(default="", kw_only=True)
     scopes: Annotated[

@@ -320,7 +320,7 @@ def _change(op: Operation, given: NewResource) -> Outcome:
 def _move(op: Operation, given: ResourceMove) -> Outcome:
     """Give a resource a new URL. It keeps its settings, rules, tools and secret, and its clients must connect again."""
     resource = resources.require_typed(op.db, given.url)
-    if resource.key in built_in.upstreams_by_key:
+    if resource.key in built_in.upstreams_by_key or health.is_served_from_file(op.db, resource.key):
         raise InputError("authsrv is serving it at that URL; change its file or command first")
     if resource.upstream:
         path = upstream_settings.served_path(given.new_url)
@@ -396,6 +396,7 @@ def remove(op: Operation, url: str) -> str:
     stored.mark_changed(op.db)
     groups.forget_resource(op, resource)
     _note_what_names_it(op, resource)
+    resource_moves.note_folders_that_stay(op, resource)
     op.delete(resource, "the MCP server was removed", resource.url, removal)
     return resource.label
 

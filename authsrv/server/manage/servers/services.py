@@ -38,12 +38,12 @@ from authsrv.server.manage.base.kind import Kind
 from authsrv.server.manage.base.listing import View
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.servers import mcp_services
-from authsrv.server.manage.servers.upstream_settings import AcceptIssuer, WithoutPkce
+from authsrv.server.manage.servers.upstream_settings import AcceptIssuer, AssumePkce
 from authsrv.server.resources import stored as stored_upstreams
 
 _URLS = ("issuer", "authorize_url", "token_url", "revoke_url")
 _WHO_GETS_SECRETS = {"api_key", "issuer", "token_url", "revoke_url", "client_id", "mcp", "always_register"}
-_DISCOVERY_DEPENDS_ON = {"allow_private", "accept_issuer", "unsafe_without_pkce"}
+_DISCOVERY_DEPENDS_ON = {"allow_private", "accept_issuer", "unsafe_assume_pkce"}
 _OUR_PARAMS = re.compile(
     "client_(id|secret)|code_challenge.*|nonce|re(direct_uri|quest.*|source|sponse_.*)|scope|state"
 )
@@ -108,7 +108,7 @@ class NewService:
         PROTECTS,  # Users' credentials hang on the registration.
     ] = False
     accept_issuer: Annotated[AcceptIssuer, _RARE_OAUTH] = ""
-    unsafe_without_pkce: Annotated[WithoutPkce, _RARE_OAUTH] = False
+    unsafe_assume_pkce: Annotated[AssumePkce, _RARE_OAUTH] = False
     params: Annotated[
         Mapping[str, str],
         ask("More parameters for its sign-in page", "Such as: access_type = offline"),
@@ -155,8 +155,8 @@ def _endpoints(wanted: NewService, preset: str) -> dict[str, str]:
         return found
     if wanted.always_register:
         raise InputError("only a service that is an MCP server (--mcp) can be registered at")
-    if wanted.accept_issuer.strip() or wanted.unsafe_without_pkce:
-        raise InputError("accept_issuer and unsafe_without_pkce are only for a service that is an MCP server (--mcp)")
+    if wanted.accept_issuer.strip() or wanted.unsafe_assume_pkce:
+        raise InputError("accept_issuer and unsafe_assume_pkce are only for a service that is an MCP server (--mcp)")
     if wanted.api_key:
         of_oauth = (wanted.client_id.strip(), wanted.client_secret.strip(), wanted.scopes, wanted.params)
         if any(found.values()) or any(of_oauth):
@@ -217,7 +217,7 @@ def _columns(wanted: NewService) -> dict[str, Any]:
         "mcp": inputs.check_url("the MCP server's URL", wanted.mcp, wanted.allow_private) if wanted.mcp else "",
         "always_register": wanted.always_register,
         "accept_issuer": text.clean(wanted.accept_issuer, 500),
-        "unsafe_without_pkce": wanted.unsafe_without_pkce,
+        "unsafe_assume_pkce": wanted.unsafe_assume_pkce,
         "params": _check_params(wanted.params),
     }
 

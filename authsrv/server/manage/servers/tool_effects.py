@@ -77,6 +77,10 @@ def _what_stops(resource: Resource, before: Rulebook, after: Rulebook, is_one_of
             f"The guard of {resource.url} is of release 0.2.0, and knows no conditions and no daily limits. There, "
             "such a rule allows nothing, and denies every call that it might have restricted."
         )
+    if enforcement.judges_only_tools(resource) and not all(
+        rule.is_for_tools or rule.verdict == "allow" for rule in new_rules
+    ):
+        return f"The guard of {resource.url} is of release 0.2.0, and judges only tools. There, this rule does nothing."
     return ""
 
 

@@ -173,7 +173,7 @@ def check(db: Session, wanted: NewToolRule) -> ToolRule:
         vary=_check_arguments(wanted.vary),
         per_day=wanted.per_day,
     )
-    if not rule.is_for_tools and (rule.has_conditions or rule.record or rule.vary):
+    if not rule.is_for_tools and rule.names_arguments:
         raise InputError("only a tool has arguments that a rule can name")
     if both := sorted(set(rule.when) & set(rule.unless)):
         raise InputError(f"the rule cannot apply both when and unless {both[0]}")
@@ -220,8 +220,7 @@ def as_duration(seconds: object) -> object:
     """Such as 90m, which reads back as the same number. Empty for 0."""
     if not isinstance(seconds, int):
         return seconds
-    size, unit = next(pair for pair in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if seconds % pair[0] == 0)
-    return f"{seconds // size}{unit}" if seconds else ""
+    return text.format_duration(seconds) if seconds else ""
 
 
 def _check_users(db: Session, typed: Sequence[str]) -> dict[str, str]:

@@ -187,12 +187,17 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
     is_for_all = row.resource_id == resources.ALL
     if is_for_all:
         op.notes.append("It holds on every MCP server, and on those that are added later.")
+        short_name, _, own_name = rule.pattern.partition("_")
+        if own_name and resources.by_short_name(op.db, short_name):
+            op.notes.append(
+                f"Rules know a tool by its own name. The portal's {rule.pattern} is {own_name} at {short_name}."
+            )
     elif rule.is_for_tools and not rulebook.tools:
         op.notes.append("No tools are known yet. Until they are listed, each counts as destructive.")
     elif judge.misses_every_tool(as_stored):
         hint = text.did_you_mean(rule.pattern, [*rulebook.tools, *tool_rules.CLASS_PATTERNS])
         op.notes.append(f"No known tool matches {rule.pattern}.{hint}")
-    if rule.has_conditions or rule.record or rule.vary:
+    if rule.names_arguments:
         op.notes += ArgumentNotes(judge).for_its_author(as_stored)
     if rule.verdict == "allow" and rulebook.default == "allow" and not is_for_all:
         op.notes.append(
@@ -201,6 +206,8 @@ def _note_surprises(op: Operation, row: ToolRuleRow) -> None:
         )
     elif stricter := _stricter_rule(judge, as_stored):
         op.notes.append(f"The rule “{stricter}” is stricter, and wins wherever both apply.")
+    if rule.verdict == "ask" and not rule.approver_groups:
+        op.notes.append("Each caller approves their own calls. For someone else's yes, name an approver group.")
     if rule.passkey and not passkeys.can_be_used(op.instance.settings):
         op.notes.append("Passkeys do not work while the issuer's host is an IP address, so nobody could say yes.")
     if rule.clients and rule.verdict != "allow":
@@ -269,7 +276,9 @@ def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
         row.users = sorted([*row.users, first.id])
         difference = differences.between("tool rule", str(_content(row)), before, _as_input(row))
         op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
-        op.notes.append(f"{first.name} comes under the tool rule “{_content(row)}”.")
+        op.notes.append(
+            f"{first.name} comes under the tool rule “{_content(row)}”. If a file holds it, export that again."
+        )
 
 
 def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
@@ -287,7 +296,7 @@ def _put(op: Operation, wanted: NewToolRule, stored: ToolRuleRow | None) -> Tool
         return stored
     _note_unknown_names(op, check(op.db, wanted))
     row = add(op, wanted)
-    if row.when or row.unless or row.record or row.vary:
+    if _content(row).names_arguments:
         op.last_steps["arguments of tool rules", row.resource_id] = partial(_note_problems, op, row.resource)
     return row
 

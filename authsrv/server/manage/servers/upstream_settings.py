@@ -26,7 +26,8 @@ OWN_PATHS = frozenset(_OWN_PATHS.split())
 """The first segments of authsrv's own paths, as far as they could be short names. A test keeps this complete."""
 MAX_CREDENTIAL = 4000
 _NAMES_A_KEY = re.compile(
-    r".*(api[_-]?key|token|secret|password|signature|credentials?)|(.*[_-])?(key|auth)|code|sig", re.IGNORECASE
+    r".*(api[_-]?key|token|secret|password|signature|credentials?)|(.*[_-])?(key|auth)|(?-i:.*[a-z]Key)|code|sig",
+    re.IGNORECASE,
 )
 _ONLY_WHEN_ADDING = Form(omitted=True)
 
@@ -35,7 +36,7 @@ Credential = Annotated[
     hidden_text("A key for everyone", "Empty keeps the present one, unless the upstream's URL changes."),
     Flag(help="Read a key for everyone from standard input.", from_stdin="--credential-stdin"),
 ]
-UserKeys = Annotated[bool, ask("Each user gives a key of their own")]
+UserKeys = Annotated[bool, ask("Each user gives a key of their own"), Flag(has_negation=False)]
 CredentialHeader = Annotated[
     str, ask("The header that carries the key", "Such as x-api-key. If it is empty, the key goes as a bearer token.")
 ]
@@ -49,8 +50,9 @@ AcceptIssuer = Annotated[
     ask("Accept this issuer", "For an authorization server whose metadata names an issuer other than its own URL."),
     Flag(metavar="URL"),
 ]
-WithoutPkce = Annotated[
-    bool, ask("Unsafe: accept an authorization server that names no PKCE", "If it has none, a stolen code can be used.")
+AssumePkce = Annotated[
+    bool,
+    ask("Unsafe: accept an authorization server that names no PKCE", "If it has none, a stolen code can be used."),
 ]
 
 
@@ -69,12 +71,14 @@ class UpstreamFields:
     timeout: Annotated[Duration, ask("Timeout", "How long the upstream may take to answer; 120s."), RARE] = ""
     # The others are acted on, and are not kept as settings of the resource.
     credential: Annotated[Credential, RARE] = ""
-    drop_credential: Annotated[bool, ask("Forget the key for everyone"), RARE] = False
+    drop_credential: Annotated[
+        bool, ask("Forget the key for everyone"), Flag(only_in="set", has_negation=False), RARE
+    ] = False
     user_keys: Annotated[UserKeys, RARE] = False
     client_id: Annotated[ClientId, _ONLY_WHEN_ADDING] = ""
     client_secret: Annotated[ClientSecret, _ONLY_WHEN_ADDING] = ""
     accept_issuer: Annotated[AcceptIssuer, _ONLY_WHEN_ADDING] = ""
-    unsafe_without_pkce: Annotated[WithoutPkce, _ONLY_WHEN_ADDING] = False
+    unsafe_assume_pkce: Annotated[AssumePkce, _ONLY_WHEN_ADDING] = False
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -94,7 +98,7 @@ class PastedUpstream:
     client_id: Annotated[ClientId, RARE] = ""
     client_secret: Annotated[ClientSecret, RARE] = ""
     accept_issuer: Annotated[AcceptIssuer, RARE] = ""
-    unsafe_without_pkce: Annotated[WithoutPkce, RARE] = False
+    unsafe_assume_pkce: Annotated[AssumePkce, RARE] = False
 
 
 def served_path(typed_name: str) -> str:

@@ -1,10 +1,11 @@
 """Storing a resource's upstream, and setting up how authsrv signs in there: by one key, or by a service."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from sqlalchemy import Text, cast, select
 
-from authsrv.protocol import short_names, text
+from authsrv.protocol import short_names, text, urls
 from authsrv.protocol.errors import InputError
 from authsrv.server.core.db.models import Connection, ConnectionLink, Resource, Service
 from authsrv.server.core.records.differences import SecretChange
@@ -28,6 +29,10 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
     columns, credential = upstream_settings.parse(wanted, op.instance.settings)
     upstream_settings.check_served_path(str(resource.served_path))
     credential_before = stored.read_credential(op.instance, resource)
+    if not resource.upstream:
+        _check_earlier_services(op, resource, from_file=from_file)
+    elif not from_file and _is_query_of_another_host(resource, wanted, columns["upstream"]):
+        columns["credential_header"] = ""
     changed = op.set_fields(resource, columns)
     has_moved = "upstream" in changed
     if not (credential or has_moved or wanted.drop_credential or wanted.user_keys):
@@ -49,12 +54,37 @@ def store(op: Operation, resource: Resource, wanted: UpstreamFields, *, from_fil
         _withdraw_permissions(op, resource)
     if changed or has_new_credential or wanted.user_keys:
         stored.mark_changed(op.db)
-    is_about_sign_in = wanted.user_keys or wanted.client_id or wanted.accept_issuer or wanted.unsafe_without_pkce
-    if has_moved or has_new_credential or "allow_private" in changed or is_about_sign_in:
+    if has_moved or has_new_credential or "allow_private" in changed or wanted.user_keys or _oauth_settings(wanted):
         inspect(op, resource, wanted, from_file=from_file)
     if not has_new_credential:
         return {}
     return {"credential": "removed" if not credential else "replaced" if credential_before else "set"}
+
+
+def _oauth_settings(wanted: UpstreamFields) -> dict[str, Any]:
+    """Those that were given. They belong to the upstream's service."""
+    names = ("client_id", "client_secret", "accept_issuer", "unsafe_assume_pkce")
+    return {name: getattr(wanted, name) for name in names if getattr(wanted, name)}
+
+
+def _check_earlier_services(op: Operation, resource: Resource, *, from_file: bool) -> None:
+    """One may be left over from another server that had this URL. A file, though, may declare the two together."""
+    for service in stored.services_of(op.db, resource):
+        sent = f"each user's credential for the service {service.name} would be sent to this upstream"
+        if not service.mcp and from_file:
+            op.notes.append(f"For {resource.url}, {sent}.")
+        elif not service.mcp:
+            raise InputError(
+                f"{sent}, since that service names {resource.url}. Choose another name, or take that URL from the "
+                f"service: `authsrv service set {service.name} --resource ...`"
+            )
+
+
+def _is_query_of_another_host(resource: Resource, wanted: UpstreamFields, new_url: str) -> bool:
+    """Whether the key would go into a parameter that only the earlier upstream's URL had named."""
+    is_carried_over = wanted.credential_header == resource.credential_header and "?" not in wanted.upstream
+    has_new_host = urls.parse(new_url).origin != urls.parse(resource.upstream).origin
+    return resource.credential_header.startswith(stored.IN_QUERY) and is_carried_over and has_new_host
 
 
 def _store_credential(op: Operation, resource: Resource, credential: str) -> None:
@@ -125,11 +155,17 @@ class _Inspections:
         op = self.op
         name = resource.short_name
         is_refused = not findings.problem and findings.tools is None
+        existing = stored.services_of(op.db, resource)
+        given = _oauth_settings(wanted)
+        if given and existing and existing[0].mcp:
+            services.put(op, replace(services.as_input(existing[0]), **given))
+        elif given and (existing or resource.credential_encrypted or wanted.user_keys):
+            raise InputError(f"{next(iter(given))} is only for an upstream whose users sign in to it by its own OAuth")
         if resource.credential_encrypted:
             if is_refused:
                 op.notes.append(f"{findings.upstream} has refused the key. Check it, and the header that carries it.")
             return replace(findings, sign_in="key")
-        if existing := stored.services_of(op.db, resource):
+        if existing:
             return replace(findings, sign_in="key" if existing[0].api_key else "oauth")
         if wanted.user_keys:
             services.put(op, _new_service(op, resource, api_key=True))
@@ -151,10 +187,7 @@ class _Inspections:
             _new_service(self.op, resource, api_key=False),
             mcp=resource.upstream,
             allow_private=resource.allow_private,
-            client_id=wanted.client_id,
-            client_secret=wanted.client_secret,
-            accept_issuer=wanted.accept_issuer,
-            unsafe_without_pkce=wanted.unsafe_without_pkce,
+            **_oauth_settings(wanted),
         )
         try:
             services.put(self.op, service)

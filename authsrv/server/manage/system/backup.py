@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
-from sqlalchemy import Connection, Integer, LargeBinary, MetaData, Table, func, insert, select, text
+from sqlalchemy import JSON, Connection, Integer, LargeBinary, MetaData, Table, func, insert, select, text
 from sqlalchemy.orm import Session
 
 from authsrv import clock, files, user_folders
@@ -88,7 +88,7 @@ def back_up(instance: Instance, path: Path, progress: Progress, *, with_folders:
     contents = Contents()
     data_dir = instance.settings.data_dir
     try:
-        _check_destination(instance, path)
+        earlier_schema = _check_destination(instance, path)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder, instance.database.snapshot() as db:
             if with_folders and not data_folder.holds_users_files(db):
                 raise InputError(
@@ -103,6 +103,9 @@ def back_up(instance: Instance, path: Path, progress: Progress, *, with_folders:
                 backup_format.write(file, header, instance.keys.root, records)
                 file.flush()
                 os.fsync(file.fileno())
+            if earlier_schema not in (None, header["schema"]):
+                kept = path.replace(path.with_name(f"{path.name}.schema-{earlier_schema}"))
+                contents.warn(f"The earlier backup is kept as {kept}, since only it leads back to an earlier release.")
             draft.replace(path)
         files.sync_folder(path.parent)
     except OSError as error:
@@ -110,20 +113,22 @@ def back_up(instance: Instance, path: Path, progress: Progress, *, with_folders:
     return contents
 
 
-def _check_destination(instance: Instance, path: Path) -> None:
+def _check_destination(instance: Instance, path: Path) -> str | None:
+    """Return the schema of the backup that is there, if any."""
     for kind in user_folders.KINDS:
         if path.resolve().is_relative_to((instance.settings.data_dir / kind).resolve()):
             raise InputError(f"{path} is among users' folders; choose another place")
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the file to write")
     if not path.exists() or path.stat().st_size == 0:
-        return
+        return None
     try:
         header = backup_format.read_header(path)
     except InputError as error:
         raise InputError(f"{error}. It is left as it is; choose another file") from None
     if header.get("database") != _database_id(instance):
         raise InputError(f"{path} is a backup of another database; check the data folder, or choose another file")
+    return next((revision for revision in migrate.revisions() if revision == header.get("schema")), None)
 
 
 def restore(settings: Settings, path: Path, progress: Progress, *, with_folders: bool = True) -> Contents:
@@ -147,7 +152,7 @@ def restore(settings: Settings, path: Path, progress: Progress, *, with_folders:
         records = _reporting(backup_format.read_records(path, root), progress, "Restoring", contents)
         first_of_folders = _load_rows(connection, records, contents)
         migrate.to(connection, "head")
-        with Session(connection) as db:
+        with Session(connection, info=data_folder.session_info(settings)) as db:
             state.put(db, revocation.EPOCH, secret.new_id())  # Guards then read the whole list again.
             given_access.stop_confirming_by_scim(db)  # A provider does not tell again of those who left meanwhile.
             events.audit(db, events.CLI, "backup.restore", path.name, made_at=header["made_at"])
@@ -156,6 +161,10 @@ def restore(settings: Settings, path: Path, progress: Progress, *, with_folders:
                 _restore_folders(settings.data_dir.resolve(), chain([first_of_folders], records), contents)
             if with_folders and header.get("has_folders"):
                 data_folder.mark(db, settings.data_dir)
+            elif not data_folder.holds_users_files(db):
+                contents.warn(
+                    "Users' folders are not restored. Copy them here, or `serve` will refuse to run commands."
+                )
     return contents
 
 
@@ -184,6 +193,10 @@ def _restore_folders(data_dir: Path, records: Iterable[Record], contents: Conten
 def _reflect(connection: Connection) -> MetaData:
     tables = MetaData()
     tables.reflect(connection)
+    for table in tables.tables.values():
+        for column in table.columns:
+            if isinstance(column.type, JSON):  # A reflected column would store None as the JSON text `null`.
+                column.type = JSON(none_as_null=True)
     return tables
 
 

@@ -99,7 +99,7 @@ def _covering(redemption: Redemption, entitled: Entitlement, now: int, expires_a
         columns["scopes"] = list(dict.fromkeys([*grant.scopes, *entitled.scopes]))
     columns["tokens_expire_at"] = max(grant.tokens_expire_at, covered_until + 1)
 
-    usable_until: float = 0
+    usable_until = 0 if redemption.is_new else grant.expires_at  # An approval may need it to stay revocable.
     if entitled.refreshable:
         usable_until = min(now + GRANT_IDLE_LIFETIME, grant.ends_at or math.inf)
     elif grant_kinds.BY_NAME[grant.kind].lasts_until_its_end:

@@ -1,16 +1,19 @@
 """What all protocol endpoints share: JSON replies, CORS and the form of an error."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
+from sqlalchemy.orm import Session
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.protocol import jsontext
 from authsrv.protocol.errors import Refusal, malformed
-from authsrv.server.core.records import events
-from authsrv.server.web import failures
+from authsrv.server.core.records import attempts, events
+from authsrv.server.web import failures, requests
 
+T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
 
 # No endpoint honours a cookie, so any origin may call them.
@@ -21,6 +24,17 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
 }
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+async def admit(request: Request, authenticate: Callable[[Session, Request], T], *, stage: str) -> T:
+    """Check a secret before any body is read. As at introspection, only failures count toward the rate limit."""
+    attempts.about(stage=stage)
+    instance = requests.instance(request)
+    try:
+        return await instance.database.read(authenticate, request)
+    except Refusal:
+        instance.limits.tokens.take(requests.source(request).network)
+        raise
 
 
 def reply(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.protocol import jsontext
-from authsrv.protocol.errors import InputError, Refusal
+from authsrv.protocol.errors import InputError
 from authsrv.server.core.db.models import Provider
-from authsrv.server.core.records import attempts, events
+from authsrv.server.core.records import events
 from authsrv.server.federation.own_login import control, logins
 from authsrv.server.federation.own_login.messages import (
     Completion,
@@ -22,7 +22,7 @@ from authsrv.server.federation.own_login.messages import (
 )
 from authsrv.server.manage.base import inputs
 from authsrv.server.web import failures, requests
-from authsrv.server.web.endpoints.base import endpoint, reply
+from authsrv.server.web.endpoints.base import admit, endpoint, reply
 
 M = TypeVar("M", bound=OwnLoginMessage)
 
@@ -40,14 +40,7 @@ def _provider(db: Session, request: Request) -> Provider:
 
 
 async def _admit(request: Request) -> None:
-    """Check the secret before any body is read. Only failures count toward the rate limit."""
-    attempts.about(stage="identity provider")
-    instance = requests.instance(request)
-    try:
-        await instance.database.read(_provider, request)
-    except Refusal:
-        instance.limits.tokens.take(requests.source(request).network)
-        raise
+    await admit(request, _provider, stage="identity provider")
 
 
 def _parse(kind: type[M], members: object) -> M:

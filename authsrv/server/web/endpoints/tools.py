@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from authsrv import clock
 from authsrv.protocol import text
-from authsrv.protocol.errors import Refusal, malformed
+from authsrv.protocol.errors import malformed
 from authsrv.protocol.mcp.anonymous import SessionClaim
 from authsrv.protocol.mcp.approvals import ApprovalAnswer, ApprovalQuestion
 from authsrv.protocol.mcp.calls import MAX_BATCH, Batch, Receipt
@@ -24,7 +24,7 @@ from authsrv.server.oauth import resource_auth
 from authsrv.server.oauth.resource_auth import ResourceSecret
 from authsrv.server.tools import call_log, older_guards, rulebooks
 from authsrv.server.web import requests
-from authsrv.server.web.endpoints.base import endpoint, reply
+from authsrv.server.web.endpoints.base import admit, endpoint, reply
 
 T = TypeVar("T")
 MAX_REPORT = 4 * 2**20
@@ -50,14 +50,7 @@ def _resource(db: Session, request: Request) -> Resource:
 
 
 async def _admit(request: Request) -> Resource:
-    """Check the secret before any body is read. As at introspection, only failures count toward the rate limit."""
-    attempts.about(stage="guard")
-    instance = requests.instance(request)
-    try:
-        return await instance.database.read(_resource, request)
-    except Refusal:
-        instance.limits.tokens.take(requests.source(request).network)
-        raise
+    return await admit(request, _resource, stage="guard")
 
 
 async def _read_report(request: Request, kind: type[T]) -> T:

@@ -163,7 +163,6 @@ def _templates(overrides: Path | None, logo: Path | None, accent: str) -> Enviro
         breakable=_breakable,
         with_links=_with_links,
         count_of=text.count,
-        duration=text.describe_duration,
         as_json=lambda value: jsontext.encode_message(value).decode(),
         span=text.describe_duration,
         query=urlencode,

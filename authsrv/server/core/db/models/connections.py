@@ -47,7 +47,7 @@ class Service(Versioned, Base):
     """We register there even if it takes client metadata documents."""
     accept_issuer: Mapped[str] = mapped_column(default="", server_default="")
     """The issuer that its authorization server's metadata may name in place of its own URL."""
-    unsafe_without_pkce: Mapped[bool] = mapped_column(default=False, server_default=false())
+    unsafe_assume_pkce: Mapped[bool] = mapped_column(default=False, server_default=false())
     """That metadata need not name PKCE."""
     discovery: Mapped[dict[str, Any]] = mapped_column(default=dict, server_default="{}")
     """A `connections.discovery.Discovery`, of the authorization server that an admin has accepted."""
