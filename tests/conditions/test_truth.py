@@ -71,7 +71,7 @@ CASES = [
             "",
             "MAIN",
             " main",
-            "ｍain",
+            "ｍain",  # noqa: RUF001
             "main\n",
             "ma\u200bin",
             None,
@@ -81,7 +81,7 @@ CASES = [
             {},
             '["main"]',
             '"main"',
-        ],  # noqa: RUF001
+        ],
     ),
     *cases("text in main, release", "text", true=["main", "release"], false=["main,release"], doubtful=["Release"]),
     *cases("optional = x", "optional", true=["x"], false=["y"], doubtful=["null", None]),
