@@ -10,7 +10,7 @@ from authsrv.cli import shared
 from authsrv.protocol.errors import InputError
 
 
-def _tools(items: list[str]) -> dict[str, list[str]]:
+def parse_tools(items: list[str]) -> dict[str, list[str]]:
     tools: dict[str, list[str]] = {}
     for item in items:
         name, equals, scopes = item.partition("=")
@@ -65,7 +65,7 @@ def proxy(
         raise InputError(f"give --scope only the name, {described[0]}; its words belong to `resource add`")
     flags: dict[str, Any] = {"url": upstream_url, "issuer": issuer, "resource": resource, "scopes": scope}
     flags |= {
-        "tools": tool and _tools(tool),
+        "tools": tool and parse_tools(tool),
         "unlisted": unlisted,
         "public_tools": public_tool or None,
         "credential_env": credential_env,

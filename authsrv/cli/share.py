@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from authsrv.cli import serve, shared
+from authsrv.cli.proxy import parse_tools
 from authsrv.protocol import urls
 from authsrv.protocol.errors import InputError
 
@@ -57,6 +58,8 @@ def share(
     group: Annotated[list[str] | None, typer.Option(help="Only for users in these groups.")] = None,
     everyone: Annotated[bool, typer.Option("--everyone", help="For every user, as at a first start.")] = False,
     is_shared: Annotated[bool, typer.Option("--shared", help="Run one process for all users.")] = False,
+    scope: Annotated[list[str] | None, typer.Option(help="A scope that every request needs.")] = None,
+    tool: Annotated[list[str] | None, typer.Option(metavar="NAME=SCOPE", help="A scope that a tool needs.")] = None,
     public_tool: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A tool that anyone may call without signing in.")
     ] = None,
@@ -80,7 +83,8 @@ def share(
 
     options: dict[str, Any] = {"name": name, "shared": is_shared, "timeout": timeout, "idle_timeout": idle_timeout}
     options |= {"writable": writable or None, "readable": readable or None, "unconfined": unconfined or None}
-    who = {"groups": group or None, "everyone": everyone, "public_tools": public_tool or None}
+    who: dict[str, Any] = {"groups": group or None, "everyone": everyone, "public_tools": public_tool or None}
+    who |= {"scopes": scope or None, "tools": parse_tools(tool) if tool else None}
     upstream = _upstream(command, env or []) | shared.without_absent(options | who) | {"path": PATH}
     limits = {"max_processes": max_processes, "max_processes_per_user": max_processes_per_user}
     flags = {"issuer": url and _issuer(url), "host": host, "port": port, "data_dir": data_dir}

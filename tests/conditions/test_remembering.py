@@ -4,6 +4,7 @@ import pytest
 
 from authsrv.server.manage.people import users
 from tests.conditions.conftest import TEXT, takes
+from tests.support import agents
 from tests.support.approvals import Agent, decide
 from tests.support.console import post
 from tests.support.world import RESOURCE
@@ -216,3 +217,23 @@ async def test_a_yes_holds_under_a_rule_that_apply_has_replaced_by_its_like(cli,
     await decide(alice, link, remember="yes")
 
     assert await agent.runs("pay", PAYMENT)
+
+
+async def test_revoking_what_a_token_was_exchanged_from_ends_its_yes_after_it_has_expired(
+    world, cli, server, rule, fran, time
+):
+    secret = world.add_resource(agents.FRONT, {"ask": ""}, ["ask"], exchanges={RESOURCE: ["notes:read"]})
+    await rule("pay", "ask", remember="7d", approver_groups=["finance"])
+    robot = world.add_client(grants=["client_credentials"], resources=[agents.FRONT], scopes=["ask"])
+
+    async def with_new_token():
+        issued = await robot.post("/token", grant_type="client_credentials", resource=agents.FRONT)
+        exchanged = await agents.exchange(world, secret, issued.json()["access_token"])
+        return Agent(server, exchanged.json()["access_token"])
+
+    await decide(fran, await (await with_new_token()).asks("pay", PAYMENT), remember="yes")
+    time.advance(4 * 3600)
+    assert await (await with_new_token()).runs("pay", PAYMENT)
+    cli("grant", "revoke", "--resource", agents.FRONT)
+
+    assert await (await with_new_token()).asks("pay", PAYMENT)

@@ -1,6 +1,7 @@
 """The portal beside approvals, limits, rules and MCP Apps."""
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.portal.conftest import ERAS
 from tests.support.approvals import decide, link_in
@@ -22,15 +23,18 @@ async def test_a_session_that_the_member_has_ended_costs_no_approval_and_no_dail
     assert await session.says("wiki_delete_note", id=7) == "wiki ran delete_note"
 
 
-async def test_an_apps_page_reaches_a_tool_whose_name_begins_as_its_servers_does(site, wiki, crm):
-    for_app = {"_meta": {"ui": {"visibility": ["app"]}}}
-    wiki.tools += [tool(name, **for_app) for name in ("wiki_refresh", "wiki_read_note", "crm_delete_note")]
+async def test_a_member_that_does_not_know_ping_keeps_its_session(site, wiki, crm):
     session = await site.open()
-    await session.tools()
+    usual = wiki._respond
+    unknown = JSONResponse({"jsonrpc": "2.0", "id": None, "error": {"code": -32601, "message": "No"}}, 400)
+    wiki._respond = lambda message: unknown if message["method"] == "ping" else usual(message)
 
-    said = [await session.says(name) for name in ("wiki_refresh", "wiki_read_note", "crm_delete_note")]
+    for _ in range(3):
+        assert await session.says("wiki_read_note") == "wiki ran read_note"
+        site.time.advance(31)
 
-    assert said == ["wiki ran wiki_refresh", "wiki ran read_note", "crm ran delete_note"]
+    assert len({headers["mcp-session-id"] for headers in wiki.headers_of("tools/call")}) == 1
+    assert wiki.got("ping")
 
 
 async def test_a_shortened_name_never_reaches_the_member(site, wiki, crm):

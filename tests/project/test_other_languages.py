@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.guarded import PING, bearer
+from tests.support.guarded import PING, bearer, call
 from tests.support.people import PASSWORD, Person
 from tests.support.processes import NODE_DIR, ROOT, free_port, node
 from tests.support.sdk import ACCEPT, Approver, official_client
@@ -31,7 +32,12 @@ def test_the_page_quotes_the_example():
 async def test_ci_calls_a_tool_as_a_named_user_with_two_commands(live, start_example, http):
     port = free_port()
     start_example("server.ts", port)
-    url = live.share("--public-tool", "whoami", f"http://127.0.0.1:{port}/mcp")
+    url = live.share(
+        "--public-tool",
+        "whoami",
+        *shlex.split(re.search(r"`share` with `(.*?)`", PAGE)[1]),
+        f"http://127.0.0.1:{port}/mcp",
+    )
     set_up, two_commands = re.findall(r"```sh\n(.*?)```", PAGE.partition("## Test it in CI")[2], re.S)[:2]
     path = os.pathsep.join([str(Path(sys.executable).parent), str(Path(node()).parent), os.environ["PATH"]])
 
@@ -44,6 +50,11 @@ async def test_ci_calls_a_tool_as_a_named_user_with_two_commands(live, start_exa
     assert len(two_commands.splitlines()) == 2
     async with official_client(url, Approver(None)) as client:
         assert (await client.call_tool("whoami")).content[0].text == "nobody"
+    for scopes, status in (("notes:read", 403), ("notes:read notes:write", 200)):
+        token = live.cli("token", url, "--user", "alice", "--scope", scopes).strip()
+        assert (
+            await http().post(url, json=call("add_note", text="Tea"), headers=ACCEPT | bearer(token))
+        ).status_code == status
     rebound = await http().post(f"http://127.0.0.1:{port}/mcp", json=PING, headers={"host": "page.test"})
     assert rebound.status_code == 403
 

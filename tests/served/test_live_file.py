@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
-from authsrv import user_folders
+from authsrv import per_user_paths, user_folders
+from authsrv.server.core import root_key
+from authsrv.server.core.settings import Settings
+from authsrv.server.manage.system import backup
 from authsrv.server.resources import built_in
 from tests.served.conftest import load_file
 from tests.support.console import post
@@ -175,7 +178,7 @@ async def obedient_at(serving, name, user):
 
 
 async def test_users_files_are_closed_to_older_processes_and_after_their_entry_is_gone(
-    world, serve, write, tmp_path_factory
+    world, serve, write, tmp_path_factory, cli, caplog
 ):
     folder = tmp_path_factory.mktemp("servers")
     (folder / "diaries").mkdir()
@@ -197,6 +200,13 @@ async def test_users_files_are_closed_to_older_processes_and_after_their_entry_i
     await eventually(lambda: len(serving.front._combined.proxy.upstreams) == 1)
     bobs = await obedient_at(serving, "other", bob)
     assert await bobs.run(f"open({diary!r}).read()") == {"error": "EACCES"}
+    assert "where an earlier server kept each user's own files" in caplog.text
+
+    cli("backup", folder / "backup")
+    key = root_key.secret_key(world.instance.settings)
+    restored = Settings(data_dir=tmp_path_factory.mktemp("restored"), secret_key=key)
+    backup.restore(restored, folder / "backup", lambda *_: None)
+    assert per_user_paths.recorded(restored.data_dir) == [str(folder / "diaries/{user_id}")]
 
 
 async def test_a_server_of_the_file_is_moved_only_once_it_is_not_served_and_keeps_its_files(world, serve, write):

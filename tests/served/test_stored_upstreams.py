@@ -265,7 +265,7 @@ async def test_a_vendors_client_id_and_secret_can_be_changed_at_its_resource(wor
 
     [after] = world.rows(Service)
     assert (after.client_id, after.secret_encrypted != before.secret_encrypted) == ("second", True)
-    assert "only for an upstream" in await refusal_of(
+    assert "no use for client_id" in await refusal_of(
         api, "resources/set", url="tracker", credential="k", client_id="x"
     )
 

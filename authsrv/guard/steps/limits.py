@@ -35,7 +35,8 @@ class LimitsStep(Step):
                 wait = math.ceil(seconds)
                 why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {wait} s."
                 raise refusing.refusal_of(request, {call.message: call.refuse("limited", "rule", why)})
-        if request.asked_call and _has_daily_limit(request) and "requestState" not in request.asked_call.message.params:
+        is_first_step = request.asked_call and request.asked_call.message.params.get("requestState") is None
+        if is_first_step and _has_daily_limit(request):
             return _require_room_today(self.link, request, only_asks=True)
         return None
 

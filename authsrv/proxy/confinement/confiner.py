@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from authsrv import files, user_folders
+from authsrv import files, per_user_paths, user_folders
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.proxy.confinement import arguments, package_settings, paths, programs, spec, surroundings, users_places
+from authsrv.proxy.backends.base import AUTHSRV_ITSELF
+from authsrv.proxy.confinement import arguments, package_settings, paths, programs, spec, surroundings
 from authsrv.proxy.confinement.arguments import CommandLine, Needs, Place
 from authsrv.proxy.confinement.policy import Policy
 from authsrv.proxy.confinement.spec import Permission, Spec
@@ -92,11 +93,17 @@ class Confiner:
     def _policy(self, needs: Needs, user_id: str | None) -> Policy:
         private = (os.path.abspath(path.expanduser()) for path in self.private_paths)
         all_needs = [needs, self._own_needs, *(others for _, others in self._needs_at_start)]
-        return Policy(needs, Surroundings(private, all_needs, users_places.recorded(self._data_dir)), user_id)
+        return Policy(needs, Surroundings(private, all_needs, per_user_paths.recorded(self._data_dir)), user_id)
 
     def describe(self, command: CommandLine) -> Policy:
         """What holds for all users of the command."""
         policy = self._policy(self._at_start(command), user_id=None)
+        excepted = {path for permission in policy.permissions for path in permission.exceptions}
+        for pattern in sorted(excepted & policy.around.formerly_per_user):
+            policy.notes.append(
+                f"It cannot reach {pattern}, where an earlier server kept each user's own files. If all its users may "
+                f"have those, delete {per_user_paths.link_for(self._data_dir.resolve(), pattern)}, and restart authsrv."
+            )
         if policy.names_socket and 0 < landlock_version() < spec.LANDLOCK_NAMED_SOCKETS:
             policy.notes.append("This kernel cannot tell Unix sockets apart, so naming one opens all of them to it.")
         return policy
@@ -110,7 +117,8 @@ class Confiner:
         home = str(folders.path(user_folders.HOMES))
         # The program may have been installed or upgraded since. Its data paths stay those found at start-up.
         needs = replace(_needs_of(command), places=self._at_start(command).places)
-        users_places.record(self._data_dir, surroundings.per_user_patterns(needs))
+        if folders.user_id != AUTHSRV_ITSELF.subject:
+            per_user_paths.record(self._data_dir, surroundings.per_user_patterns(needs))
         policy = self._policy(needs, folders.user_id)
         policy.permissions += [Permission(os.path.realpath(folders.path(kind)), "full") for kind in user_folders.KINDS]
         settings = package_settings.for_command(command.argv, command.env)

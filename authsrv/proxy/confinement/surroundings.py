@@ -38,7 +38,10 @@ class Surroundings:
             self.unchangeable.update(paths.links_on_the_way(path))
         for needs in all_needs:
             self._add(needs)
-        self.per_user.update(earlier_per_user)
+        still_there = {pattern for pattern in earlier_per_user if os.path.isdir(os.path.dirname(pattern))}
+        self.formerly_per_user = still_there - self.per_user
+        """Those of `per_user` that no command names any longer."""
+        self.per_user |= self.formerly_per_user
         self.shared.update(map(os.path.dirname, self.per_user))
 
     def _add(self, needs: Needs) -> None:

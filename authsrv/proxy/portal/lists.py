@@ -58,7 +58,6 @@ class Lists:
         """For each client's key and member, by the method."""
         self._overdue: set[asyncio.Task[Any]] = set()
         self._last_known: SharedCache[object, bytes] = SharedCache(_MAX_KEPT_BYTES)
-        self._app_tools_with_own_prefix: SharedCache[object, frozenset[str]] = SharedCache(100_000)
         self._introductions: SharedCache[object, Opening] = SharedCache(_MAX_KEPT_BYTES // 4, openings.KEPT_FOR)
 
     async def merged(self, members: Sequence[MemberClient], method: str) -> list[JsonObject]:
@@ -92,17 +91,6 @@ class Lists:
             for entry in entries
             if matches(entry)
         ]
-
-    def is_app_tool_with_own_prefix(self, member: MemberClient, name: str) -> bool:
-        """As wiki's own tool `wiki_refresh` is, if it has no `refresh`. Its page calls it by that name."""
-        return name in (self._app_tools_with_own_prefix.get(_of_profile(member, "")) or ())
-
-    def _note_app_tools(self, member: MemberClient, tools: list[JsonObject]) -> None:
-        for_clients = {names.prefixed(member.member.short_name, tool["name"]) for tool in tools}
-        prefix = names.prefixed(member.member.short_name, "")
-        own = {tool["name"] for tool in tools if tool["name"].startswith(prefix) and rewriting.is_of_an_app(tool)}
-        found = frozenset(own - for_clients)
-        self._app_tools_with_own_prefix.put(member.client.user, _of_profile(member, ""), found, len(found) + 1)
 
     async def why_unavailable(self, member: MemberClient) -> MemberError | None:
         [outcome] = await self.ask_each([member], "tools/list", partial(self._fetch, method="tools/list"))
@@ -183,8 +171,6 @@ class Lists:
             _carry_to_other_era(usable, to_legacy=opening.is_modern)
         elif method == "tools/list" and not opening.is_modern:
             list_entries.drop_modern_output_schemas(usable)
-        if method == "tools/list":
-            self._note_app_tools(member, usable)
         encoded = jsontext.encode_message(usable)
         key = _of_profile(member, method)
         has_changed = encoded != self._last_known.get(key)

@@ -212,11 +212,13 @@ class MemberClient:
         return await self._has_ended(opening)
 
     async def _has_ended(self, opening: Opening) -> bool:
+        ping = _Question(self, "ping", {})
         try:
-            await self.ask_in(opening, "ping", {})
+            answer = await self.send_in(opening, ping.request_for(opening), ping.listener)
         except MemberError as error:
             return error.status in (400, 404)
-        return False
+        is_unknown_method = b"%d" % jsonrpc.METHOD_NOT_FOUND in answer.body
+        return answer.status in (400, 404) and not is_unknown_method
 
     async def send_in(self, opening: Opening, request: Message | None, listener: Listener) -> Answer:
         """With no request, it opens a legacy session's stream. A JSON body is left in the answer."""

@@ -74,8 +74,6 @@ class Router:
         member = self._require(short_name, "tool" if list_method == "tools/list" else "prompt", name)
         if names.may_be_shortened(name):
             return member, await self._unshortened(member, name, list_method)
-        if list_method == "tools/list" and self._lists.is_app_tool_with_own_prefix(member, name):
-            return member, name
         return member, own
 
     async def _unshortened(self, member: MemberClient, name: str, list_method: str) -> str:

@@ -84,6 +84,8 @@ class Change:
             approvals.void_those_allowed_by(self.db, users)
         for row, audit in self._to_delete:
             audit()
+            if isinstance(row, User):
+                approvals.void_those_allowed_by(self.db, [row.id], even_if_they_may_decide=True)
             if isinstance(row, Client):
                 last_uses.keep_for_grants(self.db, Grant.client_id == row.id)
             self.db.delete(row)

@@ -187,7 +187,8 @@ def _check_guest(user: UserFacts, resource: ResourceFacts) -> None:
     raise denied(
         "Your account may use only certain MCP servers, and this is not one of them. Ask your admin.",
         reason="guest",
-        remedy="A group of theirs has a list: add the resource to it with `authsrv group set NAME --only RESOURCE`.",
+        remedy="A group of theirs lists the servers that they may use. Run `authsrv group set NAME`, with one --only "
+        "for this resource and one for each that the list has now.",
         sent=resource.url,
         expected=" ".join(sorted(user.only_resources)) or "none",
     )

@@ -155,7 +155,8 @@ def _names_in_environment() -> set[str]:
 
 def _read_config(named_by_flag: Path | None) -> dict[str, Any]:
     path = config_file(named_by_flag)
-    if not (named_by_flag or os.environ.get(f"{PREFIX}CONFIG") or path.exists()):
+    is_there = os.path.exists(path)  # Unlike Path.exists, it does not raise in a folder that we may not enter.
+    if not (named_by_flag or os.environ.get(f"{PREFIX}CONFIG") or is_there):
         return {}
     values = {}
     for key, value in tomlfile.loads(files.read(path), str(path)).items():

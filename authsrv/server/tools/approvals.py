@@ -115,10 +115,18 @@ def audit(db: Session, actor: str, action: str, approval: Approval, **details: o
 
 
 def keep_grant_revocable(db: Session, approval: Approval) -> None:
-    """Only a live grant can be revoked, and one without a refresh token would expire long before the approval."""
-    until = min(approval.expires_at, approval.grant.ends_at or math.inf)
-    ends_sooner = (Grant.id == approval.grant.id, Grant.revoked_at.is_(None), Grant.expires_at < until)
-    db.connection().execute(update(Grant).where(*ends_sooner).values(expires_at=until))
+    """Only a live grant can be revoked, and one without a refresh token would expire long before the approval.
+
+    The grants that it was made from must stay too, since revoking one of those is what ends it.
+    """
+    chain = [approval.grant]
+    while chain[0].parent_id and (parent := db.get(Grant, chain[0].parent_id)):
+        chain.insert(0, parent)
+    until = approval.expires_at
+    for grant in chain:
+        until = min(until, grant.ends_at or math.inf)
+        ends_sooner = (Grant.id == grant.id, Grant.revoked_at.is_(None), Grant.expires_at < until)
+        db.connection().execute(update(Grant).where(*ends_sooner).values(expires_at=until))
 
 
 def void_those_allowed_by(db: Session, user_ids: Collection[str], *, even_if_they_may_decide: bool = False) -> int:

@@ -181,7 +181,7 @@ def version_of_all(some: Sequence[Tool]) -> str:
     return _version(secret.digest(" ".join(sorted(f"{secret.digest(tool.name)}:{tool.digest}" for tool in some))))
 
 
-@KIND.action("accept-several", "Accept the tools", has_command=False)
+@KIND.action("accept-several", "Accept the tools", arguments=("url", "names"))
 def _accept_several(op: Operation, given: ToolsAcceptance) -> Outcome:
     """Accept several tools as they are now."""
     resource = resources.require_typed(op.db, given.url)

@@ -160,7 +160,10 @@ class _Inspections:
         if given and existing and existing[0].mcp:
             services.put(op, replace(services.as_input(existing[0]), **given))
         elif given and (existing or resource.credential_encrypted or wanted.user_keys):
-            raise InputError(f"{next(iter(given))} is only for an upstream whose users sign in to it by its own OAuth")
+            unused = f"{name} takes a key, and so has no use for {' or '.join(given)}"
+            if not self.from_file:  # A file holds no key, so it may have been given one since.
+                raise InputError(unused)
+            op.notes.append(f"{unused}.")
         if resource.credential_encrypted:
             if is_refused:
                 op.notes.append(f"{findings.upstream} has refused the key. Check it, and the header that carries it.")

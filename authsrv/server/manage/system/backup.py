@@ -14,7 +14,7 @@ from cryptography.exceptions import InvalidTag
 from sqlalchemy import JSON, Connection, Integer, LargeBinary, MetaData, Table, func, insert, select, text
 from sqlalchemy.orm import Session
 
-from authsrv import clock, files, user_folders
+from authsrv import clock, files, per_user_paths, user_folders
 from authsrv.protocol import secret
 from authsrv.protocol.errors import InputError
 from authsrv.server.access import revocation
@@ -96,6 +96,7 @@ def back_up(instance: Instance, path: Path, progress: Progress, *, with_folders:
                     "--data-dir, or leave them out with --database-only"
                 )
             header = _header(db, instance) | {"has_folders": with_folders}
+            header["per_user_paths"] = per_user_paths.recorded(data_dir)
             folders = backup_folders.Packer(data_dir, contents).records() if with_folders else ()
             records = _reporting(chain(_rows(db, contents), folders), progress, "Backing up", contents)
             draft = Path(folder, "backup")
@@ -157,6 +158,7 @@ def restore(settings: Settings, path: Path, progress: Progress, *, with_folders:
             given_access.stop_confirming_by_scim(db)  # A provider does not tell again of those who left meanwhile.
             events.audit(db, events.CLI, "backup.restore", path.name, made_at=header["made_at"])
             db.flush()
+            per_user_paths.record(settings.data_dir, header.get("per_user_paths", ()))
             if with_folders and first_of_folders:
                 _restore_folders(settings.data_dir.resolve(), chain([first_of_folders], records), contents)
             if with_folders and header.get("has_folders"):
