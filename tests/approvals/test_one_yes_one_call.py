@@ -30,6 +30,15 @@ async def send_raw(agent, arguments, **headers):
     return text_of((await agent.server.http.post("/mcp", content=body, headers=headers)).json())
 
 
+async def test_the_approver_is_told_of_a_recent_no_to_the_same_tool(agent, alice, asked):
+    assert "was denied" not in (await alice.open(asked)).text
+    await decide(alice, asked, "deny")
+
+    again = await agent.asks(arguments={"id": 8})
+
+    assert "was denied a few minutes ago" in (await alice.open(again)).text
+
+
 async def test_an_approved_call_runs_once_and_is_then_asked_about_again(agent, alice, asked):
     assert await agent.asks() == asked
     assert await agent.runs("add_note")

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.approvals import decide
+from tests.support.guarded import bearer
+from tests.support.tools import add_rule
 
 
 @pytest.mark.parametrize(("remember", "later_steps_run"), [("", True), ("yes", False)])
@@ -56,3 +58,17 @@ async def test_the_model_is_told_what_keeps_a_path_from_being_plain(agent, rule)
     await rule("read_file", "deny", unless=["path under /public"])
 
     assert "expand or resolve its '$s'" in await agent.says("read_file", {"path": "/public/$slug.tsx"})
+
+
+async def test_a_guard_that_knows_no_prefixes_is_sent_rules_that_mean_the_same_or_less(world):
+    for pattern, verdict in (
+        ("tool:pay*", "deny"),
+        ("tool:class:read", "ask"),
+        ("prompt:a", "allow"),
+        ("prompt:b", "deny"),
+    ):
+        add_rule(world, pattern, verdict)
+
+    sent = (await world.http.post("/tool-rules", headers=bearer(world.resource_secret))).json()["rules"]
+
+    assert {rule["pattern"] for rule in sent} == {"pay*", "class?read", "prompt:b"}

@@ -17,7 +17,7 @@ MAX_RULES = 2000
 MAX_PER_MINUTE = 100_000
 MAX_PER_DAY = 100_000_000
 MAX_REMEMBER = 7 * 86400
-FEATURES = ("pause", "users", "conditions", "per_day")
+FEATURES = ("pause", "users", "conditions", "per_day", "prefixes")
 """What a guard of this release tells authsrv that it enforces. One of 0.2.0 names nothing, and enforces none."""
 CLASS_PATTERNS: dict[str, tuple[ToolClass, ...]] = {
     "class:read": ("read",),

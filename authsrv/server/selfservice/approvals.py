@@ -80,6 +80,7 @@ class ApprovalDetails:
     is_listed: bool
     description: str | None
     last_run_at: float | None
+    follows_a_denial: bool
     has_passkey: bool
     causes: list[str]
 
@@ -248,6 +249,7 @@ def read(
         is_listed=tool is not None or target.kind != "tool",
         description=_description_as_seen(tool, approval.seen_digest) if tool else None,
         last_run_at=approvals.last_run_at(db, approval),
+        follows_a_denial=approvals.follows_a_denial(db, approval),
         has_passkey=bool(passkeys.of(db, user)),
         causes=approval.causes,
     )

@@ -77,6 +77,13 @@ def last_run_at(db: Session, approval: Approval) -> float | None:
     )
 
 
+def follows_a_denial(db: Session, approval: Approval) -> bool:
+    """Whether a no to the same caller's call of this tool still stands. It may have come through another app."""
+    alike = (Approval.subject == approval.subject, Approval.tool == approval.tool, Approval.state == "denied")
+    denied = unexpired().join(Approval.grant).where(*alike, Grant.resource_id == approval.grant.resource_id)
+    return db.scalar(denied.limit(1)) is not None
+
+
 def may_decide(user: User, approval: Approval) -> bool:
     """A role gives no say: an admin decides only as the caller, or as a member of the approver groups."""
     if user.disabled:

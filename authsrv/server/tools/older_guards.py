@@ -16,7 +16,7 @@ def fit(rulebook: Rulebook, resource: Resource, enforced_features: Collection[st
     rules = rulebook.rules
     if not {"conditions", "per_day"}.issubset(enforced_features):
         rules = tuple(kept for rule in rules for kept in _without_conditions_or_daily_limit(rule))
-    if not enforced_features:
+    if "prefixes" not in enforced_features:
         rules = tuple(kept for rule in rules for kept in _without_prefix(rule))
     if "users" not in enforced_features:
         rules = tuple(kept for rule in rules for kept in _without_users(rule))

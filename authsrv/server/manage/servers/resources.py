@@ -228,6 +228,8 @@ def _add(op: Operation, given: NewResource) -> Outcome:
         advice = f"Give clients this URL: {resource.url}"
         if resource.admins_only and not given.admins_only:
             op.notes.append("It is only for admins, until you open it to groups (--group) or to everyone (--everyone).")
+        elif not (resource.admins_only or resource.groups):
+            op.notes.append("Every user who is not a guest may use it.")
     else:
         op.secrets["secret"] = resource_secret
         advice = (

@@ -13,7 +13,7 @@ from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.protocol.mcp import tool_rules, tools
 from authsrv.protocol.mcp.judge import Judge
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import ApprovalTerms, Asker, Decision
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms, Asker, Decision, ToolRule
 from authsrv.protocol.mcp.tools import ToolClass
 from authsrv.server import resources
 from authsrv.server.accounts import users
@@ -296,7 +296,7 @@ def explain(db: Session, call: TestedCall) -> ToolExplanation:
     if decision.allowed:
         notes.append("The guard's scopes, and a user's choice of only tools that read, can still refuse it.")
     status = enforcement.status(resource)
-    if status.state == "unconfirmed":
+    if status.state == "unconfirmed" or status.judges_only_tools:
         notes.append(status.advice)
     if resource.paused_at is not None:
         notes.append("The server is paused, so no call runs now.")
@@ -310,7 +310,7 @@ def explain(db: Session, call: TestedCall) -> ToolExplanation:
         per_day=min((rule.per_day for rule in decision.limits if rule.per_day), default=None),
         conditions=list(map(str, decision.faults)),
         approval=_who_approves(decision.asks, is_machine=caller is None) if decision.asks else None,
-        also_matched=[str(rule) for rule in judge.matching_rules(target, asker) if rule != decision.rule],
+        also_matched=[_as_matched(rule) for rule in judge.matching_rules(target, asker) if rule != decision.rule],
         notes=notes,
     )
 
@@ -320,6 +320,10 @@ def _who_approves(terms: ApprovalTerms, *, is_machine: bool) -> str:
     if terms.approver_groups:
         return f"{terms.approvers}, other than the caller{how}"
     return "nobody, since a machine's call needs an approver group" if is_machine else f"the calling user{how}"
+
+
+def _as_matched(rule: ToolRule) -> str:
+    return f"{rule} (by its pattern; it applies only as its conditions say)" if rule.has_conditions else str(rule)
 
 
 def _why(decision: Decision) -> str:

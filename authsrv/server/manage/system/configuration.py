@@ -199,7 +199,7 @@ class _Applying:
     def put_all(self, op: Operation, entries: Sequence[Any], as_written: Sequence[dict[str, Any]]) -> None:
         added = []
         for number, (given, written) in enumerate(zip(entries, as_written, strict=True), 1):
-            with self._naming_entry(number):
+            with self._naming_entry(number, written):
                 entry = resource_names.as_urls(op.db, given, self.urls_by_short_name)
                 key = self.section.key(op.db, entry, self.unlisted)
                 if key not in self.unlisted:
@@ -210,15 +210,17 @@ class _Applying:
             unlisted_by_family[self.section.family(key)].append(stored)
         for number, key, entry, written in added:
             for stored in unlisted_by_family[self.section.family(key)]:
-                with self._naming_entry(number):
+                with self._naming_entry(number, written):
                     omissions.refuse_loosening(op.db, self.section.as_input(stored), entry, written)
 
     @contextmanager
-    def _naming_entry(self, number: int) -> Iterator[None]:
+    def _naming_entry(self, number: int, written: dict[str, Any]) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            raise InputError(f"{self.section.table} {number}: {error}") from None
+            known_by = next((written[key] for key in ("pattern", "url", "name") if key in written), "")
+            hint = f" (That entry is for {text.clean(str(known_by), 100)}.)" if known_by else ""
+            raise InputError(f"{self.section.table} {number}: {error}{hint}") from None
 
     def _put(self, op: Operation, key: Hashable, entry: Any, written: dict[str, Any]) -> None:
         if key in self.listed:

@@ -33,9 +33,8 @@ _MAC_LENGTH = 43  # An HMAC-SHA256 in base64url.
 
 
 def _cookie_name(instance: Instance, name: str) -> str:
-    issuer = instance.settings.issuer_url
-    # Safari drops __Host- and Secure cookies over http, even on loopback. All ports of a host share its cookies.
-    return f"__Host-{name}" if issuer.scheme == "https" else f"{name}_{issuer.port}"
+    # Safari drops __Host- and Secure cookies over http, even on loopback.
+    return f"__Host-{name}" if instance.settings.issuer_url.scheme == "https" else name
 
 
 @dataclass(frozen=True)
