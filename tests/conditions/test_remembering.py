@@ -1,7 +1,9 @@
 """A yes that covers calls which are alike, for a while."""
 
 import pytest
+from sqlalchemy import update
 
+from authsrv.server.core.db.models import User
 from authsrv.server.manage.people import users
 from tests.conditions.conftest import TEXT, takes
 from tests.support import agents
@@ -237,3 +239,11 @@ async def test_revoking_what_a_token_was_exchanged_from_ends_its_yes_after_it_ha
     cli("grant", "revoke", "--resource", agents.FRONT)
 
     assert await (await with_new_token()).asks("pay", PAYMENT)
+
+
+async def test_the_approver_is_also_judged_at_each_call(world, agent, remembered):
+    """A yes may be committed just after the change that would have voided it has looked for it."""
+    with world.instance.database.transaction() as db:
+        db.execute(update(User).where(User.name == "fran").values(disabled=True))
+
+    assert await agent.asks("pay", PAYMENT)
