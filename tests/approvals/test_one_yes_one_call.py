@@ -472,6 +472,7 @@ async def test_records_say_who_asked_and_decided_and_never_hold_the_arguments(
         ("alice", "waiting", None, None),
     ]
     assert {one["approval"] for one in calls} == {waiting["id"]}
+    assert cli("call", "list", waiting["id"], "--json") == calls
     assert cli("approval", "list", "--json") == []
 
 

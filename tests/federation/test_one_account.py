@@ -11,9 +11,11 @@ from authsrv.server.manage.people import users
 from tests.federation.conftest import users_by_name
 from tests.support.apps import claims_of
 from tests.support.console import do, open_form, post
+from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person
 from tests.support.tools import add_rule
 from tests.support.upstream import BOB, confirm_link, stranger
+from tests.support.world import RESOURCE
 
 
 async def invite(world, **changes):
@@ -267,6 +269,17 @@ async def test_any_two_accounts_can_be_merged_and_no_restriction_is_lost(world, 
     assert users_by_name(world)["alice"].groups == ["interns"]
     assert [identity.user_id for identity in world.rows(Identity)] == [users_by_name(world)["alice"].id]
     assert "two different" in cli.fails("twin", "merge", "alice", "Alice")
+
+
+async def test_a_merge_that_changes_a_rule_for_a_guard_of_0_2_0_can_be_confirmed(world, cli):
+    world.add_user("bob")
+    cli("tool", "rule", "add", RESOURCE, "delete_*", "--verdict", "deny", "--user", "bob")
+    await world.http.post("/tools", json={"enforces": "", "sightings": []}, headers=bearer(world.resource_secret))
+
+    assert "cannot tell users apart" in cli.fails("twin", "merge", "bob", "alice")
+    cli("twin", "merge", "bob", "alice", "--confirm")
+
+    assert users_by_name(world)["bob"].disabled
 
 
 async def test_linking_names_the_account_and_asks_first(world, corp, bob):

@@ -492,3 +492,18 @@ async def test_a_new_upstream_does_not_inherit_the_service_of_an_earlier_server(
 
     assert "credential for the service github would be sent" in added.text
     assert added.status_code == 400
+
+
+@pytest.mark.parametrize("prune", [False, True])
+async def test_a_file_gives_an_earlier_service_to_a_new_upstream_only_by_listing_it(world, serving, stand_in, prune):
+    await post(serving.api, "services", name="github", api_key=True, resources=[f"{world.issuer}/code/mcp"])
+    toml = (await serving.api.get("/configuration")).json()["toml"]
+    others, _, service = toml.partition("[[service]]")
+    upstream = f'[[resource]]\nurl = "code"\nupstream = "{stand_in().url}"\nallow_private = true\n'
+
+    refused = await refusal_of(serving.api, "configuration/apply", toml=others + upstream, prune=prune)
+    assert "credential for the service github would be sent" in refused
+    assert not any(resource.upstream for resource in world.rows(Resource))
+
+    await post(serving.api, "configuration/apply", toml=f"{others}{upstream}[[service]]{service}", prune=prune)
+    assert [resource.short_name for resource in world.rows(Resource) if resource.upstream] == ["code"]

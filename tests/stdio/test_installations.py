@@ -145,6 +145,8 @@ async def test_two_users_memories_are_apart_and_come_back_from_a_backup(live, se
     shutil.rmtree(data / "homes")
     assert "in 2 folders of users" in live.cli("restore", "backup")
     assert list(moved.glob("homes/*/*/.npm/_cacache")) == []
+    for package in moved.glob("homes/*/*/.npm/_npx"):  # As npx does when there is a new release.
+        shutil.rmtree(package)
     session = serve(servers, port=live.port)
 
     assert [await remembered(await session("memory", name)) for name in ("alice", "bob")] == [["a"], ["b"]]

@@ -38,6 +38,13 @@ def logged_tools(world):
     return [row.tool for row in sorted(world.rows(LoggedCall), key=lambda row: row.position)]
 
 
+async def test_a_trace_id_finds_the_calls_of_that_trace(world, cli):
+    await send_calls(world, 0, 1)
+    await send_calls(world, 1, 1, trace_id=TRACE)
+
+    assert [call["tool"] for call in cli("call", "list", TRACE, "--json")] == ["t1"]
+
+
 async def test_a_call_is_logged_without_its_arguments_or_its_result(world, cli, server, client, token):
     rule = add_rule(world, "add_note", "allow")
     meta = {"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}

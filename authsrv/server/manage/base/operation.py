@@ -51,6 +51,8 @@ class Operation:
     to_confirm: list[str] = field(default_factory=list)
     may_be_repeat: bool = False
     """What it adds exists already, as when a form is sent again. The console asks first; elsewhere there is a note."""
+    listed_in_file: set[tuple[str, Hashable]] = field(default_factory=set)
+    """When a file is applied: the table and the key of each entry so far."""
     last_steps: dict[object, Callable[[], None]] = field(default_factory=dict)
     """Work to be done once for each key, however many of the action's changes call for it."""
     preview_notes: list[Callable[[Session], Forecast | None]] = field(default_factory=list)

@@ -1,7 +1,8 @@
 """Storing a resource's upstream, and setting up how authsrv signs in there: by one key, or by a service."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from sqlalchemy import Text, cast, select
 
@@ -70,14 +71,25 @@ def _oauth_settings(wanted: UpstreamFields) -> dict[str, Any]:
 def _check_earlier_services(op: Operation, resource: Resource, *, from_file: bool) -> None:
     """One may be left over from another server that had this URL. A file, though, may declare the two together."""
     for service in stored.services_of(op.db, resource):
-        sent = f"each user's credential for the service {service.name} would be sent to this upstream"
-        if not service.mcp and from_file:
-            op.notes.append(f"For {resource.url}, {sent}.")
-        elif not service.mcp:
-            raise InputError(
-                f"{sent}, since that service names {resource.url}. Choose another name, or take that URL from the "
-                f"service: `authsrv service set {service.name} --resource ...`"
-            )
+        if service.mcp:
+            continue
+        if from_file:  # Its services are applied after its resources.
+            op.last_steps["earlier service", resource.id, service.id] = partial(_require_listed, op, resource, service)
+        else:
+            _refuse_earlier_service(resource, service, "Choose another name")
+
+
+def _require_listed(op: Operation, resource: Resource, service: Service) -> None:
+    if ("service", service.name) not in op.listed_in_file and service in stored.services_of(op.db, resource):
+        _refuse_earlier_service(resource, service, "If that is meant, list the service in the file")
+
+
+def _refuse_earlier_service(resource: Resource, service: Service, remedy: str) -> NoReturn:
+    raise InputError(
+        f"each user's credential for the service {service.name} would be sent to the upstream of "
+        f"{resource.short_name}, since that service names {resource.url}. {remedy}. Or take that URL from the "
+        f"service: `authsrv service set {service.name} --resource ...`"
+    )
 
 
 def _is_query_of_another_host(resource: Resource, wanted: UpstreamFields, new_url: str) -> bool:

@@ -229,6 +229,7 @@ class _Applying:
         if stored:
             omissions.refuse_loosening(op.db, self.section.as_input(stored), entry, written)
         self.listed[key] = self.section.put(op, entry, stored)
+        op.listed_in_file.add((self.section.table, key))
 
     def remove_unlisted(self, op: Operation) -> None:
         for stored in self.unlisted.values():
