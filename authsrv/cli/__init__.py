@@ -66,7 +66,7 @@ def _load(name: str) -> Any:
 
         return typer.main.get_group(generated.group(name))
     module = importlib.import_module(f"{__name__}.{_SINGLE_COMMANDS[name]}")
-    single = typer.Typer(add_completion=False)
+    single = shared.plain_typer()
     single.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(getattr(module, name))
     return typer.main.get_command(single)
 

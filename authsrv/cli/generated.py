@@ -43,7 +43,7 @@ _HOW_SET_WORKS = "Each option that is given replaces its whole list; '' empties 
 
 def group(name: str) -> typer.Typer:
     kind = kinds.load(name)
-    app = typer.Typer(name=name.split()[-1], help=kind.help, no_args_is_help=True, add_completion=False)
+    app = shared.plain_typer(name=name.split()[-1], help=kind.help, no_args_is_help=True)
     commands: dict[str, Callable[..., None] | None] = {"list": _list_command(kind)}
     commands |= {action.command: _action_command(action) for action in kind.actions if action.has_command}
     commands |= _WRITTEN_BY_HAND.get(name, {})

@@ -271,3 +271,8 @@ def show_listing(
     with snapshot(context) as db:
         items = islice(listing.read_all(db, **filters), limit)
         show_list((item.model_dump(mode="json") for item in items), as_json, listing.when_empty)
+
+
+def plain_typer(**options: Any) -> typer.Typer:
+    """One whose help is plain text. Typer's tables cut long options short in a terminal of 80 columns."""
+    return typer.Typer(add_completion=False, rich_markup_mode=None, **options)

@@ -157,6 +157,13 @@ async def test_workers_that_are_slow_to_load_are_not_killed_for_it(live, http):
     assert (await http().get(f"{live.serve('--workers', '2')}/healthz")).status_code == 200
 
 
+def test_help_cuts_no_option_short_in_a_narrow_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    assert "--no-identity-headers" in cli("resource", "set", "--help")
+    assert "--credential-header" in cli("proxy", "--help")
+
+
 def test_help_groups_every_command_with_the_daily_ones_first(cli):
     printed = cli("--help")
     listed = re.findall(r"^│ ([a-z-]+) ", printed, re.MULTILINE)
