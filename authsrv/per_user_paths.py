@@ -1,4 +1,4 @@
-"""The paths with `{user_id}` that any command has ever been started with, recorded in the data folder.
+"""The paths with `{user_id}` that any command has ever been served with, recorded in the data folder.
 
 Users' files outlast the entry that made them. Other commands must stay out of those after it is disabled or removed.
 """
@@ -19,7 +19,8 @@ def link_for(data_dir: Path, pattern: str) -> Path:
 def record(data_dir: Path, patterns: Iterable[str]) -> None:
     """Each has a link of its own, which is made in one step, so any number of processes may record at once."""
     for pattern in patterns:
-        (data_dir / FOLDER).mkdir(mode=0o700, parents=True, exist_ok=True)
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (data_dir / FOLDER).mkdir(mode=0o700, exist_ok=True)
         with suppress(FileExistsError):
             link_for(data_dir, pattern).symlink_to(pattern)
 

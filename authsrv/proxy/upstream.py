@@ -84,6 +84,8 @@ class Upstream:
 
     def settle_confinement(self) -> None:
         """Call this once every command has been added to the confiner. It reads folders, and so blocks."""
+        if self.command:
+            self._confiner.record_per_user_paths(self.command.line)
         if isinstance(self.backend, Bridge) and self.confinement:
             self.backend.permissions = self.confinement.permissions
 

@@ -121,6 +121,16 @@ async def test_metadata_that_names_no_pkce_needs_a_waiver(vendor, add):
     assert (await add(unsafe_assume_pkce=True)).status_code == 200
 
 
+async def test_the_waiver_can_be_given_when_an_upstream_changes_from_a_key_to_oauth(world, vendor, cli):
+    del vendor.metadata["code_challenge_methods_supported"]
+    await post(world.api(), "resources", url="tracker", upstream=MCP, credential="key")
+
+    refused = await world.api().post("/resources/set", json={"url": "tracker", "drop_credential": True})
+
+    assert "--unsafe-assume-pkce" in refused.text
+    assert "--unsafe-assume-pkce" in cli("resource", "set", "--help")
+
+
 @pytest.mark.parametrize(("issuer", "kind"), [("http://localhost:9000", "native"), ("https://auth.test", "web")])
 async def test_the_application_type_suits_the_redirect(start, issuer, kind):
     world = await start(issuer=issuer)

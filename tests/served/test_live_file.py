@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import stat
 import sys
 
 import pytest
@@ -204,9 +205,31 @@ async def test_users_files_are_closed_to_older_processes_and_after_their_entry_i
 
     cli("backup", folder / "backup")
     key = root_key.secret_key(world.instance.settings)
-    restored = Settings(data_dir=tmp_path_factory.mktemp("restored"), secret_key=key)
+    new_host = tmp_path_factory.mktemp("restored")
+    restored = Settings(data_dir=new_host / "data", database_url=f"sqlite:///{new_host}/db", secret_key=key)
     backup.restore(restored, folder / "backup", lambda *_: None)
     assert per_user_paths.recorded(restored.data_dir) == [str(folder / "diaries/{user_id}")]
+    assert stat.S_IMODE(restored.data_dir.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("unconfined", [False, True])
+async def test_users_earlier_files_stay_closed_after_an_entry_that_no_user_started(
+    serve, write, tmp_path_factory, unconfined
+):
+    folder = tmp_path_factory.mktemp("servers")
+    diary = folder / "diaries" / ("a" * 24) / "diary"
+    diary.parent.mkdir(parents=True)
+    diary.write_text("her secret")
+    script = install_obedient(folder)
+    other = obedient(script, "other")
+    diaries = obedient(script, folder / "diaries/{user_id}") | {"unconfined": unconfined}
+    serving = await serve({"other": other, "diary": diaries})
+
+    write({"other": other})
+    await eventually(lambda: len(serving.front._combined.proxy.upstreams) == 1)
+
+    umas = await obedient_at(serving, "other", serving.user)
+    assert await umas.run(f"open({str(diary)!r}).read()") == {"error": "EACCES"}
 
 
 async def test_a_server_of_the_file_is_moved_only_once_it_is_not_served_and_keeps_its_files(world, serve, write):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shlex
 import signal
@@ -316,6 +317,21 @@ async def test_the_console_shows_a_command_whole_and_only_to_admins(live, browse
     await look(pages["root"], "resource-command")
     assert "key-of-the-team" not in await pages["root"].content()
     assert "hunter2" not in await pages["vera"].content()
+
+
+async def test_share_works_from_a_folder_that_its_account_may_not_enter(live, http, tmp_path_factory):
+    """As after `sudo -u authsrv` in root's home."""
+    live.add_user("alice")
+    closed = tmp_path_factory.mktemp("closed")
+    live.callback(closed.chmod, 0o700)
+    as_any_account = "setpriv --bounding-set=-dac_override,-dac_read_search" if os.geteuid() == 0 else ""
+    live.authsrv = ["sh", "-c", f'cd "$0" && chmod 0 . && exec {as_any_account} "$@"', closed, *live.authsrv]
+
+    url = live.share("--", *published("everything"))
+    session = Session(http(), url, await token_of(live, http, url))
+    await session.open()
+
+    assert "Echo: hi" in (await session.send("tools/call", name="echo", arguments={"message": "hi"})).text
 
 
 async def test_a_default_of_deny_leaves_nothing_of_a_published_server_readable(live, http):

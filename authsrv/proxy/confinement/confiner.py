@@ -12,7 +12,6 @@ from pathlib import Path
 from authsrv import files, per_user_paths, user_folders
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
-from authsrv.proxy.backends.base import AUTHSRV_ITSELF
 from authsrv.proxy.confinement import arguments, package_settings, paths, programs, spec, surroundings
 from authsrv.proxy.confinement.arguments import CommandLine, Needs, Place
 from authsrv.proxy.confinement.policy import Policy
@@ -95,6 +94,13 @@ class Confiner:
         all_needs = [needs, self._own_needs, *(others for _, others in self._needs_at_start)]
         return Policy(needs, Surroundings(private, all_needs, per_user_paths.recorded(self._data_dir)), user_id)
 
+    def record_per_user_paths(self, command: CommandLine) -> None:
+        """Users may have files there already, so this does not wait for the command's first start."""
+        try:
+            per_user_paths.record(self._data_dir, surroundings.per_user_patterns(self._at_start(command)))
+        except OSError as error:
+            raise InputError(f"cannot write to the data folder {self._data_dir}: {error.strerror}") from None
+
     def describe(self, command: CommandLine) -> Policy:
         """What holds for all users of the command."""
         policy = self._policy(self._at_start(command), user_id=None)
@@ -117,8 +123,6 @@ class Confiner:
         home = str(folders.path(user_folders.HOMES))
         # The program may have been installed or upgraded since. Its data paths stay those found at start-up.
         needs = replace(_needs_of(command), places=self._at_start(command).places)
-        if folders.user_id != AUTHSRV_ITSELF.subject:
-            per_user_paths.record(self._data_dir, surroundings.per_user_patterns(needs))
         policy = self._policy(needs, folders.user_id)
         policy.permissions += [Permission(os.path.realpath(folders.path(kind)), "full") for kind in user_folders.KINDS]
         settings = package_settings.for_command(command.argv, command.env)

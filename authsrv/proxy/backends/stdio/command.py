@@ -51,7 +51,8 @@ class Launch:
     def require_runnable(self) -> None:
         """Raise the OSError that starting it would. The launcher of a confined process could only print it."""
         program = self.argv[0]
-        if not os.path.isdir(self.cwd or ".") or not _find(program, self.cwd, self.env, os.F_OK):
+        lacks_cwd = self.cwd and not os.path.isdir(self.cwd)
+        if lacks_cwd or not _find(program, self.cwd, self.env, os.F_OK):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), program)
         if not _find(program, self.cwd, self.env):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), program)

@@ -77,8 +77,8 @@ class UpstreamFields:
     user_keys: Annotated[UserKeys, RARE] = False
     client_id: Annotated[ClientId, _ONLY_WHEN_ADDING] = ""
     client_secret: Annotated[ClientSecret, _ONLY_WHEN_ADDING] = ""
-    accept_issuer: Annotated[AcceptIssuer, Flag(metavar="URL", only_in="add"), _ONLY_WHEN_ADDING] = ""
-    unsafe_assume_pkce: Annotated[AssumePkce, Flag(only_in="add", has_negation=False), _ONLY_WHEN_ADDING] = False
+    accept_issuer: Annotated[AcceptIssuer, _ONLY_WHEN_ADDING] = ""
+    unsafe_assume_pkce: Annotated[AssumePkce, Flag(has_negation=False), _ONLY_WHEN_ADDING] = False
 
 
 @dataclass(frozen=True, config=STRICT)
