@@ -161,7 +161,7 @@ def test_help_cuts_no_option_short_in_a_narrow_terminal(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
 
     assert "--no-identity-headers" in cli("resource", "set", "--help")
-    assert "--credential-header" in cli("proxy", "--help")
+    assert "--max-processes-per-user" in cli("share", "--help")
 
 
 def test_help_groups_every_command_with_the_daily_ones_first(cli):
