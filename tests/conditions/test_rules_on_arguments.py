@@ -138,6 +138,17 @@ async def test_an_argument_that_a_definition_drops_is_judged_until_the_tool_is_a
     assert await agent.runs("move_file", {"source": "/public/a"})
 
 
+async def test_an_argument_inside_a_string_of_json_is_not_recorded_as_absent(server, agent, rule, api):
+    server.offer(takes("push", options={"type": "object", "properties": {"branch": TEXT}}))
+    await server.listed(agent.token)
+    await rule("push", record=["options.branch"])
+
+    for options in ({"branch": "main"}, '{"branch": "main"}', ['{"branch": "main"}'], {}):
+        await agent.send("push", {"options": options})
+
+    assert [one["options.branch"] for one in await logged(server, api)] == ["main", "…", ["…"], None]
+
+
 async def test_a_key_that_could_be_taken_for_a_recorded_argument_is_recorded_too(server, agent, rule, api):
     await rule("pay", record=["to"])
 

@@ -42,7 +42,7 @@ async def test_a_minutes_calls_count_in_every_process_and_in_a_new_one(world, ag
     assert [await second.runs("pay") for _ in range(5)] == [True] * 5
 
 
-async def test_a_call_that_was_held_up_counts_elsewhere_for_a_minute_after_it_ran(
+async def test_a_call_that_was_held_up_counts_everywhere_for_a_minute_after_it_ran(
     world, agent, rule, time, monkeypatch
 ):
     await rule("pay", per_minute=1, per_day=10)
@@ -60,6 +60,7 @@ async def test_a_call_that_was_held_up_counts_elsewhere_for_a_minute_after_it_ra
 
     time.advance(52)
     assert "limit of 1 a minute" in await second.says("pay")
+    assert "limit of 1 a minute" in await agent.says("pay")
     time.advance(9)
     assert await second.runs("pay")
 

@@ -71,6 +71,17 @@ async def test_under_a_default_of_deny_only_a_rule_for_everyone_lets_in(shop, cl
     assert (listed and [scheme["type"] for scheme in listed]) == schemes
 
 
+async def test_a_tool_is_listed_as_public_if_only_some_arguments_need_an_approval(shop, cli, token):
+    await shop.listed(token)
+    await shop.settle()
+    cli("tool", "rule", "add", RESOURCE, "search", "--verdict", "allow")
+    cli("tool", "rule", "add", RESOURCE, "search", "--verdict", "ask", "--when", "q like secret*")
+    cli("tool", "default", RESOURCE, "deny")
+    await shop.settle()
+
+    assert [scheme["type"] for scheme in (await shop.schemes())["search"]] == ["noauth", "oauth2"]
+
+
 SOME = st.sampled_from([(), ("a",), ("b",)])
 CONDITIONS = st.sampled_from([(), ("q = x",), ("q = {user_id}",), ("q = {organization}",)])
 RULES = st.builds(

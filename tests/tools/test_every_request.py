@@ -1,6 +1,7 @@
 """Tool rules govern all that a client can ask for: MCP resources, skills, prompts and unknown methods too."""
 
 import json
+import re
 
 import pytest
 from starlette.responses import Response
@@ -282,6 +283,7 @@ async def test_what_is_withheld_does_not_come_inside_another_result(world, serve
     add_rule(world, "resource:file:///private/*", "deny")
     await server.settle()
     uris = ["skill://pay/SKILL.md", "file:///private/a", "file:///b"]
+    uris += ["file:///private/./b", "file:///private/c\td", "file:///private/" + "e" * 2000]
     server.results["skills/list"] = {"skills": [{"uri": uri} for uri in uris]}
     server.results["resources/read"] = {"contents": [{"uri": uri, "text": "x"} for uri in uris]}
 
@@ -289,6 +291,39 @@ async def test_what_is_withheld_does_not_come_inside_another_result(world, serve
     contents = messages(await server.call(token, rpc("resources/read", uri="file:///")))[-1]["result"]["contents"]
 
     assert [entry["uri"] for entry in skills + contents] == ["file:///b", "file:///b"]
+
+
+@pytest.mark.parametrize(
+    ("terms", "is_released"), [({}, True), ({"approver_groups": ["hr"]}, False), ({"passkey": True}, False)]
+)
+async def test_a_yes_to_one_read_releases_only_what_that_person_could_approve(
+    world, server, token, alice, terms, is_released
+):
+    world.add_user("fran", groups=["hr"])
+    add_rule(world, "resource:notes://payroll/*", "ask", **terms)
+    add_rule(world, "resource:notes://all", "ask")
+    await server.settle()
+    server.results["resources/read"] = {"contents": [{"uri": "notes://a"}, {"uri": "notes://payroll/2026"}]}
+    server.streams = True
+    read = rpc("resources/read", uri="notes://all")
+
+    await decide(alice, link_in(text_of(messages(await server.call(token, read))[-1])))
+    reply = await server.call(token, read)
+
+    assert "notes://a" in reply.text
+    assert ("payroll" in reply.text) == is_released
+    assert not re.search(r"^id: *\S", reply.text, re.MULTILINE)
+
+
+async def test_a_resumed_stream_releases_nothing_that_needs_an_approval(world, server, token, monkeypatch):
+    add_rule(world, "resource:notes://payroll/*", "ask")
+    await server.settle()
+    result = {"contents": [{"uri": "notes://a"}, {"uri": "notes://payroll/2026"}]}
+    monkeypatch.setattr(server, "_reply_to", lambda _: {"jsonrpc": "2.0", "id": 1, "result": result})
+
+    resumed = await server.http.get("/mcp", headers=bearer(token))
+
+    assert messages(resumed)[-1]["result"]["contents"] == [{"uri": "notes://a"}]
 
 
 async def test_the_result_of_an_unknown_method_is_not_taken_for_a_list(world, server, token):

@@ -223,12 +223,13 @@ async def test_a_limit_counts_for_each_user_and_the_lowest_applies(world, learne
     assert [await learned.runs(token, "read_note") for _ in range(2)] == [True, False]
 
 
-async def test_each_call_of_a_batch_counts_toward_a_limit(world, server, token):
+async def test_each_call_of_a_batch_counts_toward_a_limit_unless_the_batch_is_refused(world, server, token):
     add_rule(world, "*", per_minute=2)
 
     await server.call(token, [call("read_note") | {"id": number} for number in range(3)])
 
     assert server.ran == []
+    assert [await server.runs(token, "read_note") for _ in range(3)] == [True, True, False]
 
 
 async def test_joining_and_leaving_a_group_bind_within_two_seconds(world, cli, learned, client, alice, time):

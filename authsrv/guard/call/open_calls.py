@@ -11,7 +11,7 @@ from authsrv.protocol.mcp import tools
 from authsrv.protocol.mcp.calls import Call, Outcome
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.targets import Target
-from authsrv.protocol.mcp.tool_rules import ToolRule
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms, ToolRule
 
 if TYPE_CHECKING:
     from authsrv.guard.call.request import Request
@@ -27,6 +27,10 @@ class OpenCall(msgspec.Struct, eq=False):
     entry: Call
     """Its entry for the call log."""
     limits: tuple[ToolRule, ...] = ()
+    counted_at: float | None = None
+    """Set once it counts against its limits for the minute."""
+    approval_terms: ApprovalTerms | None = None
+    """Set if the rules allow it only with an approval."""
     has_ended: bool = False
     error_type: str = ""
     """If the server answered with an error: its JSON-RPC code, or `tool_error`."""

@@ -53,6 +53,10 @@ class ResponseHead(msgspec.Struct):
         status: int = self.start["status"]
         return status
 
+    def prevent_resuming(self) -> None:
+        """A client resumes only a stream whose events have ids."""
+        self.rewrite_event_id = lambda _event_id: b""
+
     def all_values(self, name: bytes) -> bytes:
         return b",".join(value for other, value in self.start["headers"] if other == name)
 

@@ -116,7 +116,6 @@ class Request:
     """The call that the rules allow only with an approval."""
     is_later_step: bool = False
     """Of an approved call, whose first step has been counted."""
-    is_approved: bool = False
     next_step: Continuation | None = None
     """For an approved call: the step that may follow, should the server ask the client for input."""
     elicitation_memory: "ElicitationMemory | None" = None

@@ -88,7 +88,6 @@ class ApprovalStep(Step):
         if not answer.id and call.target.kind != "tool":
             # The rules have just changed, or an authsrv that judges only tools has taken the name for a tool's.
             raise _refusal(request, call, "no approval", _UNREACHABLE)
-        request.is_approved = True
         request.is_later_step = answer.is_later_step
         request.next_step = Continuation(answer.id, answer.step) if answer.id else None
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 import msgspec
 
+from authsrv import clock
 from authsrv.guard.call import refusing
 from authsrv.guard.call.request import Request
 from authsrv.guard.issuer.client import WRITE_TIMEOUT, UnreachableError
@@ -13,7 +14,6 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.guard.log import log
 from authsrv.guard.steps.base import Step
 from authsrv.protocol import text
-from authsrv.protocol.errors import Refusal
 from authsrv.protocol.mcp.limits import DailyAnswer, DailyQuestion
 
 _RULES_CHANGED = "Its daily limit has just been changed. Try again."
@@ -26,24 +26,29 @@ class LimitsStep(Step):
     needs_secret = True
 
     def on_request(self, request: Request) -> Awaitable[None] | None:
-        """In a batch that is refused here, the calls before the refused one count."""
         limiter = self.link.tool_rules.minute_counts.limiter
         for call in request.calls:
-            if call.limits and (reached := limiter.take(request.counted_as, call.limits, call.entry.at)):
+            if not call.limits:
+                continue
+            if reached := limiter.take(request.counted_as, call.limits, call.entry.at):
                 rule, seconds = reached
                 call.entry.rule = rule.id
                 wait = math.ceil(seconds)
                 why = f"You have reached the limit of {rule.per_minute:,} a minute. Try again in {wait} s."
                 raise refusing.refusal_of(request, {call.message: call.refuse("limited", "rule", why)})
+            call.counted_at = call.entry.at
         is_first_step = request.asked_call and request.asked_call.message.params.get("requestState") is None
         if is_first_step and _has_daily_limit(request):
             return _require_room_today(self.link, request, only_asks=True)
         return None
 
     def on_end(self, request: Request) -> None:
-        """A call that was not approved does not count, or waiting would use up the limit that it needs later."""
-        if request.asked_call and not request.is_approved:
-            _give_back_for_the_minute(self.link, request)
+        """A call that was not sent does not count, or waiting for a yes would use up the limit that it needs later."""
+        if request.has_reached_backend:
+            return
+        for call in request.calls:
+            if call.counted_at is not None:
+                self.link.tool_rules.minute_counts.limiter.give_back(request.counted_as, call.limits, call.counted_at)
 
 
 class CountingStep(Step):
@@ -58,22 +63,18 @@ class CountingStep(Step):
         return None
 
     async def _count_for_the_day(self, request: Request) -> None:
-        try:
-            await _require_room_today(self.link, request, only_asks=False)
-        except Refusal:
-            _give_back_for_the_minute(self.link, request)
-            raise
+        await _require_room_today(self.link, request, only_asks=False)
         self._count_for_the_minute(request)
 
     def _count_for_the_minute(self, request: Request) -> None:
+        counts = self.link.tool_rules.minute_counts
         for call in request.calls:
-            if call.limits and call.limits[0].per_minute:
-                self.link.tool_rules.minute_counts.share(request.counted_as, call.limits)
-
-
-def _give_back_for_the_minute(link: IssuerLink, request: Request) -> None:
-    for call in request.calls:
-        link.tool_rules.minute_counts.limiter.give_back(request.counted_as, call.limits, call.entry.at)
+            if call.counted_at is None or not call.limits[0].per_minute:
+                continue
+            now = clock.ticks()
+            if now - call.counted_at > 1:  # It was held, and its minute begins only now.
+                counts.limiter.move(request.counted_as, call.limits, call.counted_at, now)
+            counts.share(request.counted_as, call.limits)
 
 
 def _has_daily_limit(request: Request) -> bool:

@@ -82,10 +82,13 @@ class RulesStep(Step):
             call.entry.rule = decision.rule.id if decision.rule else ""
             call.limits = decision.limits
             if decision.asks:
+                call.approval_terms = decision.asks
                 request.asked_call = call
         return errors
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
+        if request.asked_call and head.is_event_stream and self._filters_contents(request):
+            head.prevent_resuming()  # On a resumed stream, nothing says what was approved.
         if head.is_json or head.is_event_stream or jsonrpc.LIST_METHODS.isdisjoint(request.methods):
             return
         if head.status == 200 and self.link.tool_rules.restricts(request.token_state.asker):
@@ -138,10 +141,14 @@ class RulesStep(Step):
     def _is_withheld(self, request: Request, entry: Any) -> bool:
         """The read of a folder may hold what is in it. Only a rule for that URI takes it out of an allowed read."""
         decision = self._decide(request, "resource", entry)
-        if decision.rule is None or not decision.rule.pattern.startswith("resource:"):
+        if decision.cause in ("spelling", "long name"):  # It cannot be told whether a rule is for it.
+            return True
+        if not any(rule and rule.pattern.startswith("resource:") for rule in (decision.rule, *decision.asking)):
             return False
-        was_approved = request.asked_call is not None or request.is_get
-        return not decision.allowed or (decision.asks is not None and not was_approved)
+        if decision.asks is None:
+            return not decision.allowed
+        approved = request.asked_call.approval_terms if request.asked_call else None
+        return approved is None or not approved.cover(decision.asks)
 
     def _decide(self, request: Request, kind: TargetKind, entry: Any) -> Decision:
         judge = self._judge_for_reply(request)

@@ -24,8 +24,10 @@ class SealsStep(Step):
 
     def on_response(self, request: Request, head: ResponseHead) -> None:
         owner = request.token_state.owner
-        if head.is_event_stream:
-            head.rewrite_event_id = _no_event_id if request.anonymous_address else owner.seal_event_id
+        if head.is_event_stream and request.anonymous_address:
+            head.prevent_resuming()
+        elif head.is_event_stream:
+            head.rewrite_event_id = owner.seal_event_id
         if b"mcp-session-id" in head.headers:
             head.set(b"mcp-session-id", _sealed_session_id(request, head.headers[b"mcp-session-id"]))
 
@@ -36,11 +38,6 @@ class SealsStep(Step):
             may_be_sent = request.token_state.owner.seal_tasks(message)
             if not may_be_sent:
                 reply.remove(message)
-
-
-def _no_event_id(plain: bytes) -> bytes:
-    """A client resumes only a stream whose events have ids."""
-    return b""
 
 
 def _sealed_session_id(request: Request, plain: bytes) -> bytes:

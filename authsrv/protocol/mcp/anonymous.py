@@ -73,7 +73,9 @@ def _for_everyone(rule: ToolRule) -> ToolRule:
 
 
 def _for_anonymous_calls(rule: ToolRule) -> Iterator[ToolRule]:
-    if rule.verdict != "allow" or not rule.names_callers:
+    if rule.verdict == "ask":  # There is nobody to ask.
+        yield replace(_for_everyone(rule), verdict="deny")
+    elif rule.verdict != "allow" or not rule.names_callers:
         yield _for_everyone(rule)
     elif rule.has_limit or rule.record:
         yield replace(_for_everyone(rule), verdict=None)

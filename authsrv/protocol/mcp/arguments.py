@@ -113,7 +113,7 @@ def _resolve(reference: object, root: JsonObject) -> object:
 
 def _types(itself: list[JsonObject], items: list[JsonObject]) -> str:
     named = _named_types(itself)
-    if not named:
+    if named <= {"null"}:  # pydantic names no other type for `Any | None`.
         return _ANYTHING
     types = {_TYPES[name] for name in named if name in _TYPES}
     if "array" in named:

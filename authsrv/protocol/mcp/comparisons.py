@@ -44,6 +44,7 @@ _NOT_PLAIN_IN_PATH = re.compile(
     re.VERBOSE,
 )
 _LEADS_ELSEWHERE = re.compile(r"(?:\A|[/\\])\.\.?(?:[/\\?#]|\Z)|%(?:2e|2f|5c|25)", re.IGNORECASE)
+_SEPARATORS = re.compile(r"[/\\]+")
 _WILDCARD_IN_PATH = re.compile(r"[*?\[{]")
 
 
@@ -131,7 +132,9 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
         return True
     if not text.strip():
         raise DoubtError(_EMPTY)
-    if loose.fullmatch(loosely(text)) or loose.fullmatch(loosely(text).rstrip("/")):
+    folded = loosely(text)
+    as_relative_path = _SEPARATORS.sub("/", folded).strip("/")
+    if any(map(loose.fullmatch, (folded, folded.rstrip("/"), as_relative_path))):
         raise DoubtError(
             "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
         )
@@ -192,7 +195,10 @@ def is_at_host(value: object, host: str, filling: Filling) -> bool:
     url = _require_text(value)
     found = _URL.fullmatch(url)
     if found is None or url.count("://") > 1:
-        raise DoubtError("is not one plain http or https URL, with no user name and no other URL in it")
+        raise DoubtError(
+            "is not one plain http or https URL: write it in ASCII, with other characters percent-encoded, and with "
+            "no user name or other URL in it"
+        )
     return _is_host(found[1], host, filling)
 
 

@@ -106,6 +106,13 @@ class Limiter:
             with suppress(ValueError):
                 self._call_times[subject, rule.id].remove(taken_at)
 
+    def move(self, subject: str, limits: Sequence[ToolRule], taken_at: float, now: float) -> None:
+        """Count a call as made now, and not when it was taken."""
+        self.give_back(subject, limits, taken_at)
+        for rule in limits:
+            if rule.per_minute:
+                self.add(subject, rule.id, 1, now)
+
     def _forget_idle_users(self, now: float) -> None:
         self._pruned_at = now
         for key, times in list(self._call_times.items()):

@@ -38,9 +38,10 @@ def _value_at(holder: object, names: list[str], prefix: str, declared: Declared)
     if not names:
         return holder
     if isinstance(holder, list):  # A list of this many items is cut anyway.
-        return [_value_at(item, names, prefix, declared) for item in holder[:MAX_VALUE] if isinstance(item, dict)]
+        items = holder[:MAX_VALUE]
+        return [_value_at(item, names, prefix, declared) if isinstance(item, dict) else CUT for item in items]
     if not isinstance(holder, dict):
-        return None
+        return None if holder is None else CUT  # The server may find the argument in a string of JSON.
     name, *inner = names
     try:
         others = lookalikes(holder, name, prefix, declared)

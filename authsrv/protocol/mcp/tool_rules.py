@@ -167,6 +167,10 @@ class ApprovalTerms:
         vary = [path for path in several[0].vary if remember and all(path in terms.vary for terms in several)]
         return cls(tuple(sorted(approver_groups)), passkey, remember, tuple(vary))
 
+    def cover(self, other: "ApprovalTerms") -> bool:
+        """Whether a yes on these terms is also one on the others."""
+        return set(other.approver_groups) <= set(self.approver_groups) and (self.passkey or not other.passkey)
+
     def admit_approver(self, groups: Collection[str]) -> bool:
         """An approver must be in one group of every rule that names some."""
         return all(not set(of_rule).isdisjoint(groups) for of_rule in self.approver_groups)
