@@ -26,5 +26,6 @@ def rotate_secret(
             keys.accept_secret_keys(instance, shared.ACTOR, current)
             print("Only the current key works now.")
         else:
-            keys.rotate_generated_secret_key(instance, shared.ACTOR)
-            print(f"Replaced {root_key.key_file(instance.settings)}. Take a new backup: earlier ones need the old key.")
+            kept = keys.rotate_generated_secret_key(instance, shared.ACTOR)
+            print(f"Replaced {root_key.key_file(instance.settings)}. Keep a copy elsewhere, and take a new backup.")
+            print(f"Earlier backups need the old key, which is now {kept}. Delete it when you delete those.")

@@ -57,12 +57,15 @@ async def test_the_secret_key_is_replaced_with_nobody_signed_out(
             return False
         return (await client.refresh(tokens, via=restarted.http)).status_code == 200
 
-    cli("key", "rotate-secret")
+    said = cli("key", "rotate-secret")
     generated_key = root_key.secret_key(world.instance.settings)
     supplied_key = "n" * 32
     assert not await works(original_key)
     assert await works(generated_key)
     assert not await works(supplied_key)
+    [kept] = world.instance.settings.data_dir.glob("secret.key.*")
+    assert str(kept) in said
+    assert (root_key.read(kept), kept.stat().st_mode & 0o777) == (original_key, 0o600)
 
     (tmp_path / "new").write_text(supplied_key)
     cli("key", "rotate-secret", "--new-key-file", tmp_path / "new")

@@ -9,6 +9,7 @@ import pytest
 
 from authsrv import per_user_paths, user_folders
 from authsrv.server.core import root_key
+from authsrv.server.core.db.models import Resource
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.system import backup
 from authsrv.server.resources import built_in
@@ -251,3 +252,24 @@ async def test_a_server_of_the_file_is_moved_only_once_it_is_not_served_and_keep
 
     assert (users / "brain+mcp/uma").is_dir()
     assert f"files stay in {users / 'brain+mcp'}" in str(await post(serving.api, "resources/remove", url="memory"))
+
+
+@pytest.mark.parametrize("restriction", [{"admins_only": True}, {"groups": ["eng"]}])
+async def test_an_exported_restriction_outlasts_the_first_start_with_an_entry_for_everyone(
+    world, start, tmp_path, restriction
+):
+    load_file(world, tmp_path, {"memory": command()})
+    await post(world.api(), "resources/set", url="memory", **restriction)
+    exported = (await world.api().get("/configuration")).json()["toml"]
+    production = await start(issuer="https://production.test")
+    await post(production.api(), "configuration/apply", toml=exported)
+
+    def who():
+        [memory] = [resource for resource in production.rows(Resource) if resource.short_name == "memory"]
+        return {name: getattr(memory, name) for name in ("admins_only", "groups") if getattr(memory, name)}
+
+    for _ in range(2):
+        load_file(production, tmp_path, {"memory": command()})
+        assert who() == restriction
+    load_file(production, tmp_path, {"memory": command(everyone=False, groups=["ops"])})
+    assert who() == {"groups": ["ops"]}

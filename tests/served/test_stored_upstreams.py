@@ -507,3 +507,22 @@ async def test_a_file_gives_an_earlier_service_to_a_new_upstream_only_by_listing
 
     await post(serving.api, "configuration/apply", toml=f"{others}{upstream}[[service]]{service}", prune=prune)
     assert [resource.short_name for resource in world.rows(Resource) if resource.upstream] == ["code"]
+
+
+async def test_an_upstream_is_not_moved_to_the_url_of_an_earlier_service(world, serving, stand_in):
+    await post(serving.api, "services", name="github", api_key=True, resources=[f"{world.issuer}/code/mcp"])
+    await serving.add("wiki", stand_in().url)
+
+    refused = await refusal_of(serving.api, "resources/move", url="wiki", new_url="code")
+
+    assert "credential for the service github would be sent" in refused
+    assert [resource.short_name for resource in world.rows(Resource) if resource.upstream] == ["wiki"]
+
+
+async def test_a_file_with_a_new_upstream_and_its_rules_asks_for_no_secret(serving, stand_in):
+    upstream = f'[[resource]]\nurl = "wiki"\nupstream = "{stand_in().url}"\nallow_private = true\n'
+    rule = '[[tool_rule]]\nurl = "wiki"\npattern = "delete_*"\nverdict = "deny"\n'
+
+    applied = await post(serving.api, "configuration/apply", toml=upstream + rule)
+
+    assert "secret" not in str(applied["effect"]["notes"])

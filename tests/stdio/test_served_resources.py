@@ -165,7 +165,7 @@ async def test_an_entry_says_who_and_an_admins_later_change_holds_until_it_chang
     start_serving(files="everyone = true")
     assert await may_connect(client, alice, FILES)
     cli("resource", "set", FILES, "--admins-only")
-    assert "an admin has since changed that" in start_serving(files="everyone = true")
+    assert "an admin has set something else" in start_serving(files="everyone = true")
     assert not await may_connect(client, alice, FILES)
     start_serving(files='groups = ["Eng"]')
     assert not await may_connect(client, alice, FILES)

@@ -169,6 +169,13 @@ async def test_removing_a_group_is_previewed_and_audited_as_a_widening(world, cl
     assert widened == {"deny class:write for interns", "allow add_note except for interns"}
 
 
+@pytest.mark.parametrize("restriction", [{"per_minute": 5}, {"per_day": 5}, {"record": ["text"]}])
+async def test_a_group_that_is_allowed_only_with_a_limit_or_a_record_is_held_back(world, cli, intern, restriction):
+    add_rule(world, "*", "allow", groups=["interns"], **restriction)
+
+    assert "This widens access" in cli("group", "remove", "interns", "--dry-run")
+
+
 async def test_rules_are_exported_and_applied(world, cli, tmp_path):
     add_rule(world, "class:write", "deny", groups=["interns"], clients=["app"])
     add_rule(world, "*", per_minute=60)

@@ -15,6 +15,7 @@ from authsrv.server.core import data_folder
 from authsrv.server.core.db.models import Client, Grant, Group, Provider, Resource, RuleRow, Service
 from authsrv.server.core.records import differences
 from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.servers import upstreams
 from authsrv.server.resources import stored
 from authsrv.server.tools import rulebooks
 
@@ -34,6 +35,9 @@ def move(op: Operation, resource: Resource, url: str) -> None:
     resources.refuse_portal(op.db, url)
     if other := resources.find(op.db, url):
         raise InputError(f"there is already a resource {other.url}; to replace it, remove it first")
+    for service in op.db.scalars(select(Service)) if resource.upstream else ():
+        if new_key in service.resources and old_key not in service.resources:
+            upstreams.refuse_earlier_service(resource, service, url)
     # Now, so that the revocations are listed under the key that a guard at the old URL still polls.
     with changing(op.db, op.actor) as change:
         change.revoke("the MCP server has a new URL", Grant.resource_id == resource.id)

@@ -54,7 +54,7 @@ def _publish(op: Operation, resource: Resource, before: Rulebook, is_one_of_all:
     op.preview_notes.append(partial(replay, url=resource.url, before=before, after=after, is_quiet=is_one_of_all))
     if consequence := _what_stops(resource, before, after, is_one_of_all):
         op.require_confirmation(consequence)
-    elif after.has_rules and not is_one_of_all:
+    elif after.has_rules and not is_one_of_all and (resource.served_path is None or resource.confirmed_at):
         op.notes.append(f"At {resource.url}: {enforcement.status(resource).advice}")
 
 

@@ -76,18 +76,20 @@ def _check_earlier_services(op: Operation, resource: Resource, *, from_file: boo
         if from_file:  # Its services are applied after its resources.
             op.last_steps["earlier service", resource.id, service.id] = partial(_require_listed, op, resource, service)
         else:
-            _refuse_earlier_service(resource, service, "Choose another name")
+            refuse_earlier_service(resource, service, resource.url)
 
 
 def _require_listed(op: Operation, resource: Resource, service: Service) -> None:
     if ("service", service.name) not in op.listed_in_file and service in stored.services_of(op.db, resource):
-        _refuse_earlier_service(resource, service, "If that is meant, list the service in the file")
+        refuse_earlier_service(resource, service, resource.url, "If that is meant, list the service in the file")
 
 
-def _refuse_earlier_service(resource: Resource, service: Service, remedy: str) -> NoReturn:
+def refuse_earlier_service(
+    resource: Resource, service: Service, url: str, remedy: str = "Choose another name"
+) -> NoReturn:
     raise InputError(
         f"each user's credential for the service {service.name} would be sent to the upstream of "
-        f"{resource.short_name}, since that service names {resource.url}. {remedy}. Or take that URL from the "
+        f"{resource.short_name}, since that service names {url}. {remedy}. Or take that URL from the "
         f"service: `authsrv service set {service.name} --resource ...`"
     )
 

@@ -1,5 +1,6 @@
 """Signing keys, and the secret key."""
 
+from pathlib import Path
 from typing import Literal
 
 from sqlalchemy import delete
@@ -96,12 +97,19 @@ def accept_secret_keys(instance: Instance, actor: str, *secret_keys: str) -> Non
         events.audit(db, actor, "secret_key.accept", " ".join(map(root_key.fingerprint, secret_keys)))
 
 
-def rotate_generated_secret_key(instance: Instance, actor: str) -> None:
-    """Replace the key file. After each of the three steps the file's key opens the database, so a crash is safe."""
+def rotate_generated_secret_key(instance: Instance, actor: str) -> Path:
+    """Replace the key file, and return where the old key is kept for earlier backups.
+
+    After each step the file's key opens the database, so a crash is safe.
+    """
     if instance.settings.secret_key is not None:
         raise InputError("you supply the secret key, so make a new one yourself and pass it with --new-key-file")
     old = root_key.secret_key(instance.settings)
     new = root_key.new_secret_key()
+    key_file = root_key.key_file(instance.settings)
+    kept = key_file.with_name(f"{key_file.name}.{root_key.fingerprint(old)}")
+    root_key.save(kept, old, replace=True)
     accept_secret_keys(instance, actor, old, new)
-    root_key.save(root_key.key_file(instance.settings), new, replace=True)
+    root_key.save(key_file, new, replace=True)
     accept_secret_keys(instance, actor, new)
+    return kept
