@@ -273,3 +273,19 @@ async def test_an_exported_restriction_outlasts_the_first_start_with_an_entry_fo
         assert who() == restriction
     load_file(production, tmp_path, {"memory": command(everyone=False, groups=["ops"])})
     assert who() == {"groups": ["ops"]}
+
+
+async def test_an_entry_narrows_a_restriction_from_before_its_first_start(world, tmp_path):
+    await post(world.api(), "resources", url=f"{world.issuer}/memory/mcp", groups=["eng", "contractors"])
+
+    load_file(world, tmp_path, {"memory": command(everyone=False, groups=["eng"])})
+
+    assert [resource.groups for resource in world.rows(Resource) if resource.served_path] == [["eng"]]
+
+
+async def test_an_entry_that_comes_back_for_everyone_opens_its_server(world, tmp_path):
+    first = {"first": command()}
+    for servers in (first, first | {"memory": command(everyone=False)}, first, first | {"memory": command()}):
+        load_file(world, tmp_path, servers)
+
+    assert not any(resource.admins_only for resource in world.rows(Resource))

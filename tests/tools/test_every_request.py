@@ -6,6 +6,7 @@ import re
 import pytest
 from starlette.responses import Response
 
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms
 from authsrv.server.core.db.models import LoggedCall
 from tests.support.approvals import decide, link_in, text_of
 from tests.support.console import post
@@ -313,6 +314,33 @@ async def test_a_yes_to_one_read_releases_only_what_that_person_could_approve(
     assert "notes://a" in reply.text
     assert ("payroll" in reply.text) == is_released
     assert not re.search(r"^id: *\S", reply.text, re.MULTILINE)
+
+
+async def test_under_a_default_of_deny_another_spelling_is_withheld_too(world, cli, server, token):
+    add_rule(world, "resource:notes://all", "allow")
+    add_rule(world, "resource:notes://payroll/*", "ask")
+    cli("tool", "default", RESOURCE, "deny")
+    await server.settle()
+    uris = ["notes://a", "notes://payroll/2026", "notes://Payroll/2026", "notes://payroll"]
+    server.results["resources/read"] = {"contents": [{"uri": uri} for uri in uris]}
+
+    reply = await server.call(token, rpc("resources/read", uri="notes://all"))
+
+    assert messages(reply)[-1]["result"]["contents"] == [{"uri": "notes://a"}]
+
+
+@pytest.mark.parametrize(
+    ("approved", "needed", "covers"),
+    [
+        (ApprovalTerms((("hr",),)), ApprovalTerms((("hr", "legal"),)), True),
+        (ApprovalTerms((("hr", "legal"),)), ApprovalTerms((("hr",),)), False),
+        (ApprovalTerms((("hr",),)), ApprovalTerms((("hr",), ("legal",))), False),
+        (ApprovalTerms(remember=3600), ApprovalTerms(), False),
+        (ApprovalTerms(), ApprovalTerms(remember=3600), True),
+    ],
+)
+def test_only_terms_that_are_as_strict_cover_others(approved, needed, covers):
+    assert approved.cover(needed) == covers
 
 
 async def test_a_resumed_stream_releases_nothing_that_needs_an_approval(world, server, token, monkeypatch):

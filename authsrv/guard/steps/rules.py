@@ -143,7 +143,9 @@ class RulesStep(Step):
         decision = self._decide(request, "resource", entry)
         if decision.cause in ("spelling", "long name"):  # It cannot be told whether a rule is for it.
             return True
-        if not any(rule and rule.pattern.startswith("resource:") for rule in (decision.rule, *decision.asking)):
+        target = Target("resource", str(name_of_entry("resource", entry)))
+        matching = self._judge_for_reply(request).matching_rules(target, request.token_state.asker)
+        if not any(rule.pattern.startswith("resource:") and rule.verdict not in (None, "allow") for rule in matching):
             return False
         if decision.asks is None:
             return not decision.allowed

@@ -125,7 +125,7 @@ def _compare_numbers(compare: Callable[[Any, Any], bool], value: Any, operand: s
 
 def is_like(value: object, pattern: str, filling: Filling) -> bool:
     text = _require_text(value)
-    exact, loose = _globs(pattern, filling if "{" in pattern else None)
+    exact, loose, as_path = _globs(pattern, filling if "{" in pattern else None)
     if _LEADS_ELSEWHERE.search(text) or ((pattern.startswith("/") or text.startswith("/")) and not is_plain_path(text)):
         raise DoubtError("is a path or URL that is not in its plain form")
     if exact.fullmatch(text):
@@ -133,8 +133,9 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
     if not text.strip():
         raise DoubtError(_EMPTY)
     folded = loosely(text)
-    as_relative_path = _SEPARATORS.sub("/", folded).strip("/")
-    if any(map(loose.fullmatch, (folded, folded.rstrip("/"), as_relative_path))):
+    path = _with_single_slashes(folded)
+    is_alike = loose.fullmatch(folded) or loose.fullmatch(folded.rstrip("/"))
+    if is_alike or as_path.fullmatch(path) or as_path.fullmatch(path.strip("/")):
         raise DoubtError(
             "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
         )
@@ -142,8 +143,17 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
 
 
 @functools.lru_cache(2000)
-def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    return _compile_glob(pattern, filling, r"[^:,;\s]", str), _compile_glob(pattern, filling, ".", _folded)
+def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], ...]:
+    """For the exact value, for one in another case or form, and for a path with other separators."""
+    return (
+        _compile_glob(pattern, filling, r"[^:,;\s]", str),
+        _compile_glob(pattern, filling, ".", _folded),
+        _compile_glob(pattern, filling, ".", lambda literal: _with_single_slashes(_folded(literal))),
+    )
+
+
+def _with_single_slashes(part: str) -> str:
+    return _SEPARATORS.sub("/", part)
 
 
 def _compile_glob(pattern: str, filling: Filling | None, wild: str, fold: Callable[[str], str]) -> re.Pattern[str]:

@@ -169,7 +169,9 @@ class ApprovalTerms:
 
     def cover(self, other: "ApprovalTerms") -> bool:
         """Whether a yes on these terms is also one on the others."""
-        return set(other.approver_groups) <= set(self.approver_groups) and (self.passkey or not other.passkey)
+        if (other.passkey and not self.passkey) or self.remember > other.remember:
+            return False
+        return all(any(set(ours) <= set(theirs) for ours in self.approver_groups) for theirs in other.approver_groups)
 
     def admit_approver(self, groups: Collection[str]) -> bool:
         """An approver must be in one group of every rule that names some."""

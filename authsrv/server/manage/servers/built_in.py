@@ -36,11 +36,6 @@ class Served:
             return {"everyone": True}
         return {"groups": users.check_groups(self.groups), "admins_only": False} if self.groups else {}
 
-    @property
-    def says_who(self) -> str:
-        """The same in words."""
-        return "everyone" if self.everyone else ", ".join(f"the group {name}" for name in self.who.get("groups", []))
-
 
 def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -> Outcome:
     """`last_issuer` is that of the last start, or None at an installation's first."""
@@ -55,15 +50,11 @@ def register(op: Operation, served: Sequence[Served], last_issuer: str | None) -
         for resource in marked
         if not resource.upstream and resource.key not in still_at_their_url
     }
-    being_served = {resource.id for resource in marked if not resource.is_gone}
     for wanted in served:
         path = _path(op, wanted.url)
         resource = _find_or_move(op, wanted, unclaimed.pop(path, None))
         if resource:
             _complete(op, resource, wanted)
-            was_restricted_in_advance = resource.id not in being_served and (resource.groups or resource.admins_only)
-            if was_restricted_in_advance and not resource.served_for:
-                resource.served_for = wanted.says_who  # So the restriction counts as an admin's override.
         else:
             _refuse_if_unclear(op, wanted, last_issuer and last_issuer + path)
             resource = _add(op, wanted, is_first_start=last_issuer is None)
@@ -142,8 +133,11 @@ def _complete(op: Operation, resource: Resource, wanted: Served) -> None:
 def _apply_who(op: Operation, resource: Resource, wanted: Served) -> None:
     """Only when the entry has changed, so that a restart does not undo what an admin has set since."""
     groups = wanted.who.get("groups", [])
-    entry_says = wanted.says_who
-    if entry_says and entry_says != resource.served_for:
+    entry_says = "everyone" if wanted.everyone else ", ".join(f"the group {name}" for name in groups)
+    is_as_strict = bool(groups) and set(groups) <= set(resource.groups) and not resource.admins_only
+    # Before its first start, a restriction can only have come from an admin, as through `apply`.
+    would_lift_it = not resource.served_for and (resource.groups or resource.admins_only) and not is_as_strict
+    if entry_says and entry_says != resource.served_for and not would_lift_it:
         manage_resources.change(op, resource.url, **wanted.who)
     elif entry_says and (resource.groups != groups or resource.admins_only):
         op.notes.append(
@@ -155,7 +149,7 @@ def _apply_who(op: Operation, resource: Resource, wanted: Served) -> None:
             f"{resource.url} is only for admins. To open it, run `authsrv resource set {resource.short_name}` with "
             "--everyone or --group GROUP."
         )
-    resource.served_for = entry_says
+    resource.served_for = entry_says or "unsaid"
 
 
 def _mark_gone(op: Operation, resource: Resource) -> None:
