@@ -30,6 +30,7 @@ def restore(world, file, tmp_path):
 
     def run():
         settings = {"data_dir": tmp_path / "new", "secret_key": root_key.secret_key(world.instance.settings)}
+        settings["database_url"] = f"sqlite:///{tmp_path}/new/authsrv.db"  # Not the one in `cli`'s environment.
         run.contents = backup.restore(Settings(**settings), file, lambda *_: None)
         return settings
 
