@@ -55,7 +55,10 @@ class Resource(Base):
     served_path: Mapped[str | None]
     """Set once the built-in proxy has served it: its path, beneath the issuer if it is there."""
     served_for: Mapped[str] = mapped_column(default="", server_default="")
-    """Who may use it, as the proxy's file or command last said. An admin's change holds until that says otherwise."""
+    """Who may use it, as the proxy's file or command last said. An admin's change holds until that says otherwise.
+
+    It is empty until the first start, and "unsaid" if the entry does not say.
+    """
     is_gone: Mapped[bool] = mapped_column(default=False, server_default=false())
     """The built-in proxy has served it, and no longer does."""
     upstream: Mapped[str] = mapped_column(default="", server_default="")
