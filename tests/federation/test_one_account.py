@@ -282,6 +282,13 @@ async def test_a_merge_that_changes_a_rule_for_a_guard_of_0_2_0_can_be_confirmed
     assert users_by_name(world)["bob"].disabled
 
 
+async def test_a_merge_passes_on_a_rule_that_allows_only_with_a_record(world, cli):
+    world.add_user("bob")
+    cli("tool", "rule", "add", RESOURCE, "pay", "--verdict", "allow", "--user", "bob", "--record", "to")
+
+    assert "alice comes under the tool rule" in cli("twin", "merge", "bob", "alice")
+
+
 async def test_linking_names_the_account_and_asks_first(world, corp, bob):
     await bob.submit(await bob.get(await invite(world)), "/invitation", without_password="yes")
 

@@ -68,6 +68,11 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.when or self.unless)
 
     @property
+    def is_restriction(self) -> bool:
+        """Whether it does more than allow: it denies, asks, limits or records."""
+        return self.verdict != "allow" or self.has_limit or bool(self.record)
+
+    @property
     def has_limit(self) -> bool:
         return bool(self.per_minute or self.per_day)
 

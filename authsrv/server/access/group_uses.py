@@ -69,7 +69,7 @@ def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolR
 def _restricts(rule: ToolRule, group: str) -> bool:
     if group in rule.except_groups:
         return rule.verdict in ("allow", "ask")  # Where the default is deny, a rule that asks also lets callers in.
-    return group in rule.groups and (rule.verdict != "allow" or rule.has_limit or bool(rule.record))
+    return group in rule.groups and rule.is_restriction
 
 
 def audit_widening(db: Session, actor: str, name: str) -> None:

@@ -269,7 +269,7 @@ def remove(op: Operation, rule_id: str) -> str:
 def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
     """Call this when two accounts are merged."""
     for row in op.db.scalars(select(ToolRuleRow).where(sql_cast(ToolRuleRow.users, Text).contains(twin.id))).all():
-        if (row.verdict == "allow" and not _content(row).has_limit) or first.id in row.users:
+        if not _content(row).is_restriction or first.id in row.users:
             continue
         tool_effects.watch(op, row.resource)
         before = _as_input(row)
@@ -315,7 +315,7 @@ KIND.section = Section(
     label=lambda row: str(_content(row)),
     put=_put,
     remove=lambda op, row: remove(op, row.id),
-    protects=lambda db, row: row.verdict != "allow" or bool(row.per_minute or row.per_day or row.record),
+    protects=lambda db, row: _content(row).is_restriction,
     part_of=lambda row: ("resource", row.resource.key),
     family=lambda key: (key[0], key[1].pattern, key[1].verdict),
 )
