@@ -6,10 +6,12 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from authsrv import clock
 from authsrv.protocol.errors import InputError
 
 USER_DIRS = "users"
@@ -21,7 +23,10 @@ BEFORE_RESTORE = "before-restore-"
 """How the name of a folder begins to which a restore has moved the earlier files."""
 SHARED_OWNER = "+shared"
 """Stands for the owner where one process serves all users. No user's id begins so."""
+TRIAL_USER = "0" * 24
+"""Stands for the user in a trial run, in which authsrv asks a command what it offers. Its files are nobody's."""
 
+_TRIAL_ABANDONED_AFTER = 24 * 3600
 _HASHED = "x."
 _PLAIN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 
@@ -59,12 +64,27 @@ class Folders:
         self.lock_file.unlink(missing_ok=True)
 
 
+def is_trial(owner: str) -> bool:
+    return owner.startswith(f"{TRIAL_USER}+")
+
+
+def delete_abandoned_trials(data_dir: Path, server: str) -> None:
+    """Delete what a trial run left when authsrv was killed. Recent folders may be in use by another replica."""
+    for kind in KINDS:
+        for owner in list(filter(is_trial, _folders_in(data_dir / kind / server))):
+            folders = Folders(data_dir, server, owner)
+            with suppress(FileNotFoundError):
+                if folders.path(kind).stat().st_mtime < clock.now() - _TRIAL_ABANDONED_AFTER:
+                    folders.delete()
+
+
 def existing(data_dir: Path) -> set[Folders]:
     return {
         Folders(data_dir, server, owner)
         for kind in LASTING_KINDS
         for server in _folders_in(data_dir / kind)
         for owner in _folders_in(data_dir / kind / server)
+        if not is_trial(owner)
     }
 
 

@@ -11,6 +11,7 @@ from authsrv.server.core import data_folder, root_key
 from authsrv.server.core.settings import Settings
 from authsrv.server.manage.system import backup, backup_folders, backup_format
 from authsrv.server.manage.system.backup_format import Record
+from authsrv.user_folders import TRIAL_USER
 from tests.support.world import World
 
 
@@ -74,6 +75,17 @@ async def test_all_that_users_made_comes_back(cli, data, file, restore):
     assert (restore.contents.files, restore.contents.folders) == (7, 2)
     assert file.stat().st_mode & 0o777 == 0o600
     assert sorted(path.name for path in new.iterdir() if "authsrv.db" not in path.name) == ["homes", "users"]
+
+
+async def test_the_folders_of_a_trial_run_are_neither_backed_up_nor_listed(cli, data, file, restore):
+    for kind in ("users", "homes"):
+        make(data, f"{kind}/mcp/{TRIAL_USER}+7/note")
+    make(data, f"users/mcp/alice/{TRIAL_USER}+7/note")
+
+    assert "in 1 folder of users" in cli("backup", file)
+    assert [row["owner"] for row in cli("folder", "list", "--json")] == ["alice"]
+    new = restore()["data_dir"]
+    assert list(new.rglob("note")) == [new / f"users/mcp/alice/{TRIAL_USER}+7/note"]
 
 
 async def test_download_caches_and_what_lies_behind_links_are_left_out(cli, data, file, restore, tmp_path):

@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import os
 import stat
 import sys
 
 import pytest
 
-from authsrv import per_user_paths, user_folders
+from authsrv import clock, per_user_paths, user_folders
 from authsrv.server.core import root_key
 from authsrv.server.core.db.models import Resource
 from authsrv.server.core.settings import Settings
@@ -114,8 +115,21 @@ async def test_a_commands_tools_are_learned_by_a_process_that_leaves_nothing(wor
     assert await serving.once_learned("time")
 
     await serving.once("time", health="ready", processes=0)
-    owners = {folders.owner for folders in user_folders.existing(world.instance.settings.data_dir)}
+    owners = {folder.name for folder in world.instance.settings.data_dir.glob("*/*/*/")}
     assert owners <= {user_folders.SHARED_OWNER}
+
+
+async def test_what_a_killed_trial_run_left_is_deleted_a_day_later(world, serve):
+    homes = world.instance.settings.data_dir / "homes/time+mcp"
+    ages = {f"{user_folders.TRIAL_USER}+old": 25, f"{user_folders.TRIAL_USER}+recent": 23, "alice+7": 25}
+    for owner, hours in ages.items():
+        (homes / owner).mkdir(parents=True)
+        os.utime(homes / owner, (0, clock.now() - hours * 3600))
+
+    serving = await serve({"time": command()})
+    await serving.once("time", health="ready")
+
+    assert sorted(os.listdir(homes)) == [f"{user_folders.TRIAL_USER}+recent", "alice+7"]
 
 
 async def test_a_command_that_cannot_start_is_failing_before_anyone_calls(serve):

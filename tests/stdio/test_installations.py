@@ -133,7 +133,8 @@ async def test_two_users_memories_are_apart_and_come_back_from_a_backup(live, se
     await remember(bob, "b")
     assert [await remembered(one) for one in (alice_again, bob)] == [["a"], ["b"]]
     data = Path(live.database["data_dir"])
-    assert ["personal-token" in file.read_text() for file in data.glob("homes/*/*/.npmrc")] == [False, False]
+    homes = [Path(path) for row in live.cli("folder", "list", "--json") for path in row["paths"]]
+    assert ["personal-token" in (home / ".npmrc").read_text() for home in homes] == [False, False]
 
     assert re.search(r"files \(.* MB\) in 2 folders of users", live.cli("backup", "backup"))
     stop(live.processes[live.port])
@@ -141,7 +142,7 @@ async def test_two_users_memories_are_apart_and_come_back_from_a_backup(live, se
     key = live.database.get("secret_key") or (data / "secret.key").read_text().strip()
     live.database = {"data_dir": moved, "secret_key": key}
     live.env |= {"AUTHSRV_DATA_DIR": str(moved), "AUTHSRV_SECRET_KEY": key, "AUTHSRV_DATABASE_URL": ""}
-    assert len(list(data.glob("homes/*/*/.npm/_cacache"))) == 2
+    assert [(home / ".npm/_cacache").is_dir() for home in homes] == [True, True]
     shutil.rmtree(data / "homes")
     assert "in 2 folders of users" in live.cli("restore", "backup")
     assert list(moved.glob("homes/*/*/.npm/_cacache")) == []

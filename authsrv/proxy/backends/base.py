@@ -9,8 +9,9 @@ from authsrv.guard.issuer.link import IssuerLink
 from authsrv.protocol.mcp.tools import Viewer
 from authsrv.proxy.backends.pool import Pool
 from authsrv.proxy.health import HealthRecord
+from authsrv.user_folders import TRIAL_USER
 
-AUTHSRV_ITSELF = Viewer(subject="0" * 24, client_id="authsrv", organization=None)
+AUTHSRV_ITSELF = Viewer(subject=TRIAL_USER, client_id="authsrv", organization=None)
 """For whom authsrv lists tools. The subject has the form of a user's id, so that it is taken out of definitions too."""
 
 

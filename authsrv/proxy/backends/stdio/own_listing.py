@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
+from authsrv import user_folders
 from authsrv.guard.context import Caller
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.outbound.tool_listing import ListingError
@@ -60,7 +61,12 @@ class OwnProcesses:
             self._child.retire()
         if not self._is_shared:
             await self._children.close()
-            await asyncio.to_thread(self._recipe.command.launch_for(self._plain_client.caller, {}).folders.delete)
+            await asyncio.to_thread(self._delete_folders)
+
+    def _delete_folders(self) -> None:
+        folders = self._recipe.command.launch_for(self._plain_client.caller, {}).folders
+        folders.delete()
+        user_folders.delete_abandoned_trials(folders.data_dir, folders.server)
 
     async def list_tools(self) -> list[Any]:
         """Raises ListingError."""

@@ -89,6 +89,8 @@ class Packer:
 
     def _entry(self, folder: int, entry: os.DirEntry[str], path: str, depth: int) -> Iterator[Record]:
         """What one user has made unreadable must not cost the others their backup. Sockets and pipes hold nothing."""
+        if depth == _OWNERS_DEPTH and user_folders.is_trial(entry.name):
+            return
         try:
             if entry.is_symlink():
                 yield Record({"link": entry.name, "to": self._portable(os.readlink(entry.name, dir_fd=folder), path)})
