@@ -282,11 +282,17 @@ async def test_a_merge_that_changes_a_rule_for_a_guard_of_0_2_0_can_be_confirmed
     assert users_by_name(world)["bob"].disabled
 
 
-async def test_a_merge_passes_on_a_rule_that_allows_only_with_a_record(world, cli):
+@pytest.mark.parametrize("where", [RESOURCE, "all"])
+async def test_a_merge_passes_on_the_limit_and_record_of_an_allow_but_no_permission(world, cli, where):
     world.add_user("bob")
-    cli("tool", "rule", "add", RESOURCE, "pay", "--verdict", "allow", "--user", "bob", "--record", "to")
+    cli("tool", "default", RESOURCE, "deny")
+    cli("tool", "rule", "add", where, "pay", "--verdict", "allow", "--user", "bob", "--record", "to", "--per-day", "5")
 
     assert "alice comes under the tool rule" in cli("twin", "merge", "bob", "alice")
+
+    [hers] = [rule for rule in cli("tool", "rule", "list", "--json") if "alice" in rule["users"]]
+    assert (hers["verdict"], hers["record"], hers["per_day"]) == (None, ["to"], 5)
+    assert cli("tool", "test", RESOURCE, "pay", "--user", "alice", "--json")["verdict"] == "deny"
 
 
 async def test_linking_names_the_account_and_asks_first(world, corp, bob):

@@ -1,7 +1,7 @@
 """Tool rules: who may call which tools of a resource, and how often."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import field
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, cast
@@ -39,7 +39,7 @@ from authsrv.server.tools.argument_notes import ArgumentNotes
 @dataclass(frozen=True, config=STRICT)
 class ToolRuleChange(NewToolRule):
     url: Annotated[str, target("MCP server"), Flag(omitted=True)]
-    id: Annotated[str, target("Id")] = field(kw_only=True)
+    id: Annotated[str, target("Id")] = dataclasses.field(kw_only=True)
 
 
 class ToolRuleView(View):
@@ -271,14 +271,23 @@ def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
     for row in op.db.scalars(select(ToolRuleRow).where(sql_cast(ToolRuleRow.users, Text).contains(twin.id))).all():
         if not _content(row).is_restriction or first.id in row.users:
             continue
-        tool_effects.watch(op, row.resource)
-        before = _as_input(row)
-        row.users = sorted([*row.users, first.id])
-        difference = differences.between("tool rule", str(_content(row)), before, _as_input(row))
-        op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
+        if row.verdict == "allow":  # Its limits and its record pass on, and its permission does not.
+            passed_on = add(op, dataclasses.replace(_as_input(row), verdict=None, users=[first.name]))
+        else:
+            passed_on = _add_user(op, row, first)
         op.notes.append(
-            f"{first.name} comes under the tool rule “{_content(row)}”. If a file holds it, export that again."
+            f"{first.name} comes under the tool rule “{_content(passed_on)}”. If you keep rules in a file, export it "
+            "again."
         )
+
+
+def _add_user(op: Operation, row: ToolRuleRow, user: User) -> ToolRuleRow:
+    tool_effects.watch(op, row.resource)
+    before = _as_input(row)
+    row.users = sorted([*row.users, user.id])
+    difference = differences.between("tool rule", str(_content(row)), before, _as_input(row))
+    op.changed("tool-rule.change", row.resource.url, difference, id=row.id)
+    return row
 
 
 def _stored(db: Session) -> dict[Hashable, ToolRuleRow]:
