@@ -43,7 +43,14 @@ _NOT_PLAIN_IN_PATH = re.compile(
     """,
     re.VERBOSE,
 )
-_LEADS_ELSEWHERE = re.compile(r"(?:\A|[/\\])\.\.?(?:[/\\?#]|\Z)|%(?:2e|2f|5c|25)", re.IGNORECASE)
+_LEADS_ELSEWHERE = re.compile(
+    r"""
+    (?:\A|[/\\]) \.\.? (?:[/\\?\#]|\Z)  # A segment of one or two dots
+    | %(?:2e|2f|5c|25)                 # An escaped dot, separator or escape
+    | \A[/\\]{2}\?[/\\]                # The prefix of a long path on Windows
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _SEPARATORS = re.compile(r"[/\\]+")
 _WILDCARD_IN_PATH = re.compile(r"[*?\[{]")
 
@@ -133,9 +140,11 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
     if not text.strip():
         raise DoubtError(_EMPTY)
     folded = loosely(text)
-    path = _with_single_slashes(folded)
-    is_alike = loose.fullmatch(folded) or loose.fullmatch(folded.rstrip("/"))
-    if is_alike or as_path.fullmatch(path) or as_path.fullmatch(path.strip("/")):
+    if pattern.strip("*?/\\"):
+        is_alike_as_path = any(map(as_path.fullmatch, _path_readings(folded)))
+    else:  # The pattern asks only which separators there are, so its own must stay as they are.
+        is_alike_as_path = bool(loose.fullmatch(folded.replace("\\", "/")))
+    if is_alike_as_path or loose.fullmatch(folded) or loose.fullmatch(folded.rstrip("/")):
         raise DoubtError(
             "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
         )
@@ -150,6 +159,13 @@ def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], ...]
         _compile_glob(pattern, filling, ".", _folded),
         _compile_glob(pattern, filling, ".", lambda literal: _with_single_slashes(_folded(literal))),
     )
+
+
+def _path_readings(value: str) -> set[str]:
+    """The paths that a lax server might take it for."""
+    path = _with_single_slashes(value)
+    relative = "/".join(_loose_segments(path))
+    return {path, path.strip("/"), relative, f"/{relative}"}
 
 
 def _with_single_slashes(part: str) -> str:
