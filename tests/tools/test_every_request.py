@@ -316,6 +316,20 @@ async def test_a_yes_to_one_read_releases_only_what_that_person_could_approve(
     assert not re.search(r"^id: *\S", reply.text, re.MULTILINE)
 
 
+async def test_an_approved_read_is_released_in_the_servers_own_spelling(world, cli, server, token, alice):
+    add_rule(world, "resource:file:///übersicht/*", "ask")
+    add_rule(world, "resource:file:///übersicht/private/*", "deny")
+    cli("tool", "default", RESOURCE, "deny")
+    await server.settle()
+    contents = [{"uri": "file:///%C3%BCbersicht/a"}, {"uri": "file:///%C3%BCbersicht/private/b"}]
+    server.results["resources/read"] = {"contents": contents}
+    read = rpc("resources/read", uri="file:///übersicht/a")
+
+    await decide(alice, link_in(text_of(messages(await server.call(token, read))[-1])))
+
+    assert messages(await server.call(token, read))[-1]["result"]["contents"] == contents[:1]
+
+
 async def test_under_a_default_of_deny_another_spelling_is_withheld_too(world, cli, server, token):
     add_rule(world, "resource:notes://all", "allow")
     add_rule(world, "resource:notes://payroll/*", "ask")

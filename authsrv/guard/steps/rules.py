@@ -18,7 +18,7 @@ from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.protocol.mcp.judge import MAX_URI, Judge
 from authsrv.protocol.mcp.message import Message
 from authsrv.protocol.mcp.targets import Target, TargetKind
-from authsrv.protocol.mcp.tool_rules import Asker, Cause, Decision, Fault
+from authsrv.protocol.mcp.tool_rules import ApprovalTerms, Asker, Cause, Decision, Fault
 
 _MAX_REFERENCES = 1000
 _MAX_REFERENCES_LENGTH = 200_000
@@ -140,17 +140,17 @@ class RulesStep(Step):
 
     def _is_withheld(self, request: Request, entry: Any) -> bool:
         """The read of a folder may hold what is in it. Only a rule for that URI takes it out of an allowed read."""
-        decision = self._decide(request, "resource", entry)
-        if decision.cause in ("spelling", "long name"):  # It cannot be told whether a rule is for it.
-            return True
+        if self._decide(request, "resource", entry).cause in ("spelling", "long name"):
+            return True  # It cannot be told whether a rule is for it.
         target = Target("resource", str(name_of_entry("resource", entry)))
         matching = self._judge_for_reply(request).matching_rules(target, request.token_state.asker)
-        if not any(rule.pattern.startswith("resource:") and rule.verdict not in (None, "allow") for rule in matching):
+        restricting = [rule for rule in matching if rule.verdict not in (None, "allow")]
+        if not any(rule.pattern.startswith("resource:") for rule in restricting):
             return False
-        if decision.asks is None:
-            return not decision.allowed
         approved = request.asked_call.approval_terms if request.asked_call else None
-        return approved is None or not approved.cover(decision.asks)
+        if approved is None or any(rule.verdict != "ask" for rule in restricting):
+            return True
+        return not all(approved.cover(ApprovalTerms.of(rule)) for rule in restricting)
 
     def _decide(self, request: Request, kind: TargetKind, entry: Any) -> Decision:
         judge = self._judge_for_reply(request)
