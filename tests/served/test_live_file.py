@@ -132,6 +132,18 @@ async def test_what_a_killed_trial_run_left_is_deleted_a_day_later(world, serve)
     assert sorted(os.listdir(homes)) == [f"{user_folders.TRIAL_USER}+recent", "alice+7"]
 
 
+async def test_tools_are_learned_though_a_trial_runs_files_cannot_be_deleted(serve, monkeypatch, caplog):
+    def refuse(path):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(user_folders.shutil, "rmtree", refuse)
+
+    serving = await serve({"time": command()})
+
+    assert await serving.once_learned("time")
+    assert "a trial run's files are left" in caplog.text
+
+
 async def test_a_command_that_cannot_start_is_failing_before_anyone_calls(serve):
     serving = await serve({"absent": {"command": "no-such-program"}, "exits": {"command": "false"}})
 

@@ -11,6 +11,7 @@ from playwright.async_api import expect
 from authsrv.cli import live_file
 from authsrv.protocol.errors import InputError
 from authsrv.server.core import root_key
+from authsrv.user_folders import TRIAL_USER
 from tests.support.browser import look, sign_in
 from tests.support.processes import as_account
 from tests.support.stdio import Obedient, install_obedient, token_of
@@ -50,6 +51,7 @@ async def test_a_replica_with_another_data_folder_is_refused_with_the_mend(world
 async def test_a_served_resource_takes_its_folders_along_when_it_moves(world, read, cli, data):
     live_file.register(world.instance, read(TIME))
     make(data / "homes/time+mcp/alice")
+    make(data / f"homes/clock+mcp/{TRIAL_USER}+7")
     move = ["resource", "move", f"{ISSUER}/time/mcp", f"{ISSUER}/clock/mcp"]
 
     assert f"Users' files move to {data}/homes/clock+mcp" in cli(*move, "--dry-run")

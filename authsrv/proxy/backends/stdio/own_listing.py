@@ -10,7 +10,7 @@ from authsrv.guard.context import Caller
 from authsrv.guard.issuer.link import IssuerLink
 from authsrv.outbound.tool_listing import ListingError
 from authsrv.protocol import secret
-from authsrv.protocol.errors import Refusal
+from authsrv.protocol.errors import InputError, Refusal
 from authsrv.protocol.mcp import jsonrpc
 from authsrv.protocol.mcp.jsonrpc import JsonObject
 from authsrv.proxy import eras
@@ -21,6 +21,7 @@ from authsrv.proxy.backends.stdio.children import ChildKey, Children
 from authsrv.proxy.backends.stdio.offers import Offer, Preview
 from authsrv.proxy.backends.stdio.revisions import Sender
 from authsrv.proxy.confinement.confiner import Confiner
+from authsrv.proxy.records import log
 
 _EVERY_CAPABILITY: JsonObject = {
     "sampling": {"tools": {}},
@@ -65,8 +66,11 @@ class OwnProcesses:
 
     def _delete_folders(self) -> None:
         folders = self._recipe.command.launch_for(self._plain_client.caller, {}).folders
-        folders.delete()
-        user_folders.delete_abandoned_trials(folders.data_dir, folders.server)
+        try:
+            folders.delete()
+            user_folders.delete_abandoned_trials(folders.data_dir, folders.server)
+        except (InputError, OSError) as error:  # The tools that were learned are good all the same.
+            log.warning("%s: a trial run's files are left: %s", self._link.options.resource, error)
 
     async def list_tools(self) -> list[Any]:
         """Raises ListingError."""

@@ -80,7 +80,7 @@ def _folder_name(url: str) -> str:
 
 def _has_users_folders(folder: Path) -> bool:
     """Listing a server's tools leaves its folder behind, with nobody's files in it."""
-    return any(entry.is_dir() for entry in folder.glob("*"))
+    return any(entry.is_dir() and not user_folders.is_trial(entry.name) for entry in folder.glob("*"))
 
 
 def _move_folders(op: Operation, old_url: str, new_url: str) -> None:
