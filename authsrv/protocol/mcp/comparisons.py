@@ -45,9 +45,10 @@ _NOT_PLAIN_IN_PATH = re.compile(
 )
 _LEADS_ELSEWHERE = re.compile(
     r"""
-    (?:\A|[/\\]) \.\.? (?:[/\\?\#]|\Z)  # A segment of one or two dots
-    | %(?:2e|2f|5c|25)                 # An escaped dot, separator or escape
-    | \A[/\\]{2}\?[/\\]                # The prefix of a long path on Windows
+    (?:\A|[/\\]) \s*\.\.?\s* (?:[/\\?\#]|\Z)  # A segment of one or two dots
+    | %(?:2e|2f|5c|25)                       # An escaped dot, separator or escape
+    | \A\s*[/\\][/\\?]\?[/\\]                # The prefix of a long or a native path on Windows
+    | ::\$DATA                               # The name of a file's contents on Windows
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -142,8 +143,8 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
     folded = loosely(text)
     if pattern.strip("*?/\\"):
         is_alike_as_path = any(map(as_path.fullmatch, _path_readings(folded)))
-    else:  # The pattern asks only which separators there are, so its own must stay as they are.
-        is_alike_as_path = bool(loose.fullmatch(folded.replace("\\", "/")))
+    else:
+        is_alike_as_path = _has_separators_of(pattern, folded)
     if is_alike_as_path or loose.fullmatch(folded) or loose.fullmatch(folded.rstrip("/")):
         raise DoubtError(
             "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
@@ -159,6 +160,12 @@ def _globs(pattern: str, filling: Filling | None) -> tuple[re.Pattern[str], ...]
         _compile_glob(pattern, filling, ".", _folded),
         _compile_glob(pattern, filling, ".", lambda literal: _with_single_slashes(_folded(literal))),
     )
+
+
+def _has_separators_of(pattern: str, value: str) -> bool:
+    """For a pattern of only separators and wildcards. In a value that has a backslash, both separators are alike."""
+    _, with_slashes, _ = _globs(pattern.replace("\\", "/"), None)
+    return "\\" in value and bool(with_slashes.fullmatch(value.replace("\\", "/")))
 
 
 def _path_readings(value: str) -> set[str]:
