@@ -295,6 +295,34 @@ async def test_a_merge_passes_on_the_limit_and_record_of_an_allow_but_no_permiss
     assert cli("tool", "test", RESOURCE, "pay", "--user", "alice", "--json")["verdict"] == "deny"
 
 
+@pytest.mark.parametrize(
+    ("commands", "gain"),
+    [
+        ([f"tool rule add {RESOURCE} pay --verdict allow --group payers --record to"], "allow pay for payers"),
+        (["tool rule add all pay --verdict allow --group payers"], "allow pay for payers"),
+        ([f"tool rule add {RESOURCE} pay --verdict deny --except-group payers"], "deny pay except for payers"),
+        ([f"tool rule add {RESOURCE} pay --verdict ask --approver-group payers"], "the approvers of calls"),
+        ([f"resource set {RESOURCE} --group payers"], "the resource"),
+        (
+            [f"group add guests --only {RESOURCE}", "user join alice guests", f"group set payers --only {RESOURCE}"],
+            "its own list",
+        ),
+    ],
+)
+async def test_a_merge_asks_first_if_a_restricting_group_also_gives_access(world, cli, commands, gain):
+    world.add_user("bob")
+    cli("user", "join", "bob", "payers")
+    add_rule(world, "delete_*", "deny", groups=["payers"])
+    for command in commands:
+        cli(*command.split())
+
+    assert gain in " ".join(cli.fails("twin", "merge", "bob", "alice").split())
+    assert "payers" not in users_by_name(world)["alice"].groups
+
+    cli("twin", "merge", "bob", "alice", "--confirm")
+    assert "payers" in users_by_name(world)["alice"].groups
+
+
 async def test_linking_names_the_account_and_asks_first(world, corp, bob):
     await bob.submit(await bob.get(await invite(world)), "/invitation", without_password="yes")
 

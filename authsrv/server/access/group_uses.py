@@ -10,23 +10,15 @@ from authsrv.server.core.db.models import Group, Membership, Provider, Resource,
 from authsrv.server.core.records import events
 from authsrv.server.tools import rulebooks
 
+_OWN_LIST = "its own list of the only MCP servers that its members may use"
+
 
 def of(db: Session, name: str) -> list[str]:
     """The settings that name this group."""
-    uses = ["its own list of the only MCP servers that its members may use"] if is_for_guests(db, name) else []
-    for resource in db.scalars(select(Resource).order_by(Resource.key)):
-        if name in resource.groups:
-            uses.append(f"the resource {resource.label}")
-        needing = [scope for scope, groups in resource.scope_groups.items() if name in groups]
-        uses += [f"the scope {scope} of {resource.label}" for scope in needing]
-        if name in resource.tool_groups:
-            uses.append(f"tool rules of {resource.label}")
-    asking = select(ToolRuleRow).where(ToolRuleRow.verdict == "ask")
-    approving = {row.resource.label for row in db.scalars(asking) if name in row.approver_groups}
-    uses += [f"the approvers of calls to {label}" for label in sorted(approving)]
-    book = rulebook.load(db)
-    uses += [f"the rule {rule}" for rule in book.all() if name in rule.groups]
-    if name in book.options.second_factor_groups:
+    uses = [_OWN_LIST] if is_for_guests(db, name) else []
+    uses += _admitting_settings(db, name)
+    uses += [f"tool rules of {resource.label}" for resource in _with_tool_rules_for(db, name)]
+    if name in rulebook.load(db).options.second_factor_groups:
         uses.append("the requirement of a second factor")
     for provider in db.scalars(select(Provider).order_by(Provider.name)):
         if any(name in groups for groups in provider.group_map.values()):
@@ -34,6 +26,44 @@ def of(db: Session, name: str) -> list[str]:
         elif name in provider.group_map or name in provider.admin_groups:
             uses.append(f"the identity provider {provider.label}")
     return uses
+
+
+def gains(db: Session, user: User, name: str) -> list[str]:
+    """The settings by which this user could gain something on joining this group."""
+    is_guest = any(is_for_guests(db, group) for group in user.groups)
+    found = [_OWN_LIST] if is_guest and is_for_guests(db, name) else []
+    found += _admitting_settings(db, name)
+    for resource in _with_tool_rules_for(db, name):
+        permitting = [rule for rule in rulebooks.rules_of(db, resource) if _permits(rule, name)]
+        found += [f"the tool rule “{rule}” of {resource.label}" for rule in permitting]
+    return found
+
+
+def _admitting_settings(db: Session, name: str) -> list[str]:
+    """The settings that keep a resource, a scope, an approval or a client for this group."""
+    uses = []
+    for resource in db.scalars(select(Resource).order_by(Resource.key)):
+        if name in resource.groups:
+            uses.append(f"the resource {resource.label}")
+        needing = [scope for scope, groups in resource.scope_groups.items() if name in groups]
+        uses += [f"the scope {scope} of {resource.label}" for scope in needing]
+    asking = select(ToolRuleRow).where(ToolRuleRow.verdict == "ask")
+    approving = {row.resource.label for row in db.scalars(asking) if name in row.approver_groups}
+    uses += [f"the approvers of calls to {label}" for label in sorted(approving)]
+    uses += [f"the rule {rule}" for rule in rulebook.load(db).all() if name in rule.groups]
+    return uses
+
+
+def _with_tool_rules_for(db: Session, name: str) -> list[Resource]:
+    return [
+        resource for resource in db.scalars(select(Resource).order_by(Resource.key)) if name in resource.tool_groups
+    ]
+
+
+def _permits(rule: ToolRule, group: str) -> bool:
+    if group in rule.except_groups:
+        return rule.is_restriction
+    return group in rule.groups and rule.verdict == "allow"
 
 
 def restricts(db: Session, name: str) -> bool:
@@ -60,9 +90,8 @@ def limit_members(change: Change, group: Group, only_resources: list[str] | None
 def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolRule]]:
     """The tool rules that hold this group's members back. Whoever leaves the group may call more than before."""
     found = []
-    for resource in db.scalars(select(Resource).order_by(Resource.key)):
-        if name in resource.tool_groups:
-            found += [(resource, rule) for rule in rulebooks.rules_of(db, resource) if _restricts(rule, name)]
+    for resource in _with_tool_rules_for(db, name):
+        found += [(resource, rule) for rule in rulebooks.rules_of(db, resource) if _restricts(rule, name)]
     return found
 
 

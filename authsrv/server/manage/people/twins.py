@@ -7,6 +7,7 @@ from pydantic.dataclasses import dataclass
 from sqlalchemy import ColumnElement, and_, exists, func, or_, select, union
 from sqlalchemy.orm import Session, aliased
 
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.server.access import group_uses
 from authsrv.server.accounts import editing, invitations, sign_in_methods, users
@@ -21,6 +22,8 @@ from authsrv.server.manage.base.listing import Listing, Page, Search, View
 from authsrv.server.manage.base.operation import Operation
 from authsrv.server.manage.people.users import disable
 from authsrv.server.manage.servers import tool_rules
+
+_MAX_LISTED = 600
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -116,16 +119,25 @@ def _merge(op: Operation, given: Merge) -> Outcome:
             op.notes.append(
                 f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them."
             )
-    restricting = [name for name in twin.groups if group_uses.restricts(db, name) and name not in first.groups]
-    if restricting:
-        editing.set_groups(db, op.actor, first, [*first.groups, *restricting])
-        op.notes.append(f"{first.name} joins {', '.join(restricting)}, since rules hold those groups back.")
+    _pass_on_restricting_groups(op, twin, first)
     tool_rules.pass_on_restrictions(op, twin, first)
     op.notes.append(
         f"Tools know {twin.name} by its own subject, {twin.id}, and {first.name} by {first.id}. Whatever they keep for "
         "the twin stays with the twin, as do its password, passkeys, connections and the other groups that you gave it."
     )
     return Outcome(f"Merging {twin.name} into {first.name} disables the twin, and", id=first.name)
+
+
+def _pass_on_restricting_groups(op: Operation, twin: User, first: User) -> None:
+    restricting = [name for name in twin.groups if group_uses.restricts(op.db, name) and name not in first.groups]
+    if not restricting:
+        return
+    op.notes.append(f"{first.name} joins {', '.join(restricting)}, since rules hold those groups back.")
+    for name in restricting:
+        if gains := group_uses.gains(op.db, first, name):
+            listed = text.clean(", ".join(gains), _MAX_LISTED)
+            op.require_confirmation(f"The group {name} also gives {first.name} access, by {listed}.")
+    editing.set_groups(op.db, op.actor, first, [*first.groups, *restricting])
 
 
 def _identities_to_move(db: Session, twin: User, first: User) -> Sequence[Identity]:
