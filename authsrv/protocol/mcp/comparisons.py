@@ -45,13 +45,15 @@ _NOT_PLAIN_IN_PATH = re.compile(
 )
 _LEADS_ELSEWHERE = re.compile(
     r"""
-    (?:\A|[/\\]) \s*\.\.?\s* (?:[/\\?\#]|\Z)  # A segment of one or two dots
-    | %(?:2e|2f|5c|25)                       # An escaped dot, separator or escape
-    | \A\s*[/\\][/\\?]\?[/\\]                # The prefix of a long or a native path on Windows
-    | ::\$DATA                               # The name of a file's contents on Windows
+    (?: \A[\s'"]*\.\.? | [/\\](?:\.|\s*\.\.) )  # A segment of one or two dots,
+    [\s'"]* (?:[/\\?\#%;]|\Z)                   # with spaces or quotes that a server may trim
+    | %(?:2e|2f|5c|25)                          # An escaped dot, separator or escape
+    | \A\s*[/\\][/\\?]\?[/\\]                   # The prefix of a long or a native path on Windows
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_WINDOWS_STREAM = re.compile(r":[^/:]*:\$(?:data|index_allocation)")
+"""After the name of a file or a folder, it names that one's contents."""
 _SEPARATORS = re.compile(r"[/\\]+")
 _WILDCARD_IN_PATH = re.compile(r"[*?\[{]")
 
@@ -134,7 +136,7 @@ def _compare_numbers(compare: Callable[[Any, Any], bool], value: Any, operand: s
 def is_like(value: object, pattern: str, filling: Filling) -> bool:
     text = _require_text(value)
     exact, loose, as_path = _globs(pattern, filling if "{" in pattern else None)
-    if _LEADS_ELSEWHERE.search(text) or ((pattern.startswith("/") or text.startswith("/")) and not is_plain_path(text)):
+    if _leads_elsewhere(text) or ((pattern.startswith("/") or text.startswith("/")) and not is_plain_path(text)):
         raise DoubtError("is a path or URL that is not in its plain form")
     if exact.fullmatch(text):
         return True
@@ -150,6 +152,12 @@ def is_like(value: object, pattern: str, filling: Filling) -> bool:
             "matches the rule's pattern only in another case or form, or with a space or one of :,; for a *"
         )
     return False
+
+
+def _leads_elsewhere(value: str) -> bool:
+    if _LEADS_ELSEWHERE.search(value):
+        return True
+    return not value.isascii() and bool(_LEADS_ELSEWHERE.search(_folded(value)))
 
 
 @functools.lru_cache(2000)
@@ -171,7 +179,7 @@ def _has_separators_of(pattern: str, value: str) -> bool:
 def _path_readings(value: str) -> set[str]:
     """The paths that a lax server might take it for."""
     path = _with_single_slashes(value)
-    relative = "/".join(_loose_segments(path))
+    relative = "/".join(_loose_segments(_WINDOWS_STREAM.sub("", path).lstrip("'\"")))
     return {path, path.strip("/"), relative, f"/{relative}"}
 
 
@@ -221,7 +229,8 @@ def is_under(value: object, folder: str, filling: Filling) -> bool:
 
 def _loose_segments(path: str) -> list[str]:
     """Windows drops dots and spaces at the end of a name, and server-filesystem a quote at the end of a path."""
-    return [segment.rstrip(". '\"") for segment in loosely(path).split("/") if segment]
+    trimmed = (segment.rstrip(". '\"") for segment in loosely(path).split("/"))
+    return [segment for segment in trimmed if segment]
 
 
 def is_at_host(value: object, host: str, filling: Filling) -> bool:
