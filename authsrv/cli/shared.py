@@ -35,7 +35,7 @@ Limit = Annotated[int | None, typer.Option("--limit", min=1, max=10**9, help="Li
 Since = Annotated[str, typer.Option(metavar="TIME", help="From this date, ISO time, or age such as 1h.")]
 Until = Annotated[str, typer.Option(metavar="TIME", help="Up to and including this day, minute or second.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
-Confirm = Annotated[bool, typer.Option("--confirm", help="Go ahead even if this stops a server.")]
+Confirm = Annotated[bool, typer.Option("--confirm", help="Go ahead even if this stops a server or widens access.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="A settings file other than ./authsrv.toml.")]
 
 

@@ -302,6 +302,10 @@ async def test_a_merge_passes_on_the_limit_and_record_of_an_allow_but_no_permiss
         (["tool rule add all pay --verdict allow --group payers"], "allow pay for payers"),
         ([f"tool rule add {RESOURCE} pay --verdict deny --except-group payers"], "deny pay except for payers"),
         ([f"tool rule add {RESOURCE} pay --verdict ask --approver-group payers"], "the approvers of calls"),
+        (
+            [f"tool default {RESOURCE} deny", f"tool rule add {RESOURCE} pay --verdict ask --group payers"],
+            "ask pay for payers",
+        ),
         ([f"resource set {RESOURCE} --group payers"], "the resource"),
         (
             [f"group add guests --only {RESOURCE}", "user join alice guests", f"group set payers --only {RESOURCE}"],
@@ -321,6 +325,65 @@ async def test_a_merge_asks_first_if_a_restricting_group_also_gives_access(world
 
     cli("twin", "merge", "bob", "alice", "--confirm")
     assert "payers" in users_by_name(world)["alice"].groups
+
+
+def verdict(cli, user, tool):
+    return cli("tool", "test", RESOURCE, tool, "--user", user, "--json")["verdict"]
+
+
+@pytest.mark.parametrize("where", [RESOURCE, "all"])
+async def test_a_merge_asks_first_if_the_twins_ask_lifts_a_default_of_deny(world, cli, where):
+    world.add_user("bob")
+    cli("tool", "rule", "add", where, "pay", "--verdict", "ask", "--user", "bob", "--confirm")
+    assert "gives alice access" not in str(
+        await post(world.api(), "twins/merge?dry_run=true", name="bob", into="alice")
+    )
+    cli("tool", "default", RESOURCE, "deny")
+
+    assert "also gives alice access" in " ".join(cli.fails("twin", "merge", "bob", "alice").split())
+    assert verdict(cli, "alice", "pay") == "deny"
+
+    cli("twin", "merge", "bob", "alice", "--confirm")
+    assert verdict(cli, "alice", "pay") == "ask"
+
+
+async def test_a_merge_names_the_providers_groups_and_leaves_them_to_the_provider(world, cli, provider, bob):
+    corp = provider(group_map={"pay": ["payers"]})
+    await corp.sign_in(bob, "corp", **BOB, groups=["pay"])
+    add_rule(world, "delete_*", "deny", groups=["payers"])
+
+    assert "now go to alice: payers." in " ".join(cli("twin", "merge", "bob", "alice").split())
+    assert "can still take it back" in " ".join(cli("user", "join", "alice", "payers").split())
+
+    await corp.sign_in(stranger(world), "corp", **BOB, groups=[])
+    assert users_by_name(world)["alice"].groups == []
+
+
+@pytest.mark.parametrize(("twin", "first"), [("bob", "alice"), ("alice", "bob")])
+async def test_after_a_merge_no_provider_can_lift_what_an_admin_gave(world, cli, provider, bob, twin, first):
+    corp = provider(group_map={"int": ["interns"]})
+    await corp.sign_in(bob, "corp", **BOB, groups=[])
+    cli("user", "join", twin, "interns")
+    add_rule(world, "delete_*", "deny", groups=["interns"])
+    await corp.sign_in(stranger(world), "corp", **BOB, groups=["int"])
+
+    cli("twin", "merge", twin, first)
+    await corp.sign_in(stranger(world), "corp", **BOB, groups=[])
+
+    assert verdict(cli, first, "delete_note") == "deny"
+
+
+async def test_a_merge_passes_on_a_group_that_has_inherited_its_restrictions(world, cli, directory):
+    earlier = await directory.add_group("Interns", externalId="g1")
+    add_rule(world, "delete_*", "deny", groups=["corp/interns"])
+    await directory.http.delete(f"/Groups/{earlier}")
+    await directory.add_group("Interns", externalId="g2")
+    world.add_user("bob")
+    cli("user", "join", "bob", "corp/interns-2")
+
+    cli("twin", "merge", "bob", "alice")
+
+    assert verdict(cli, "alice", "delete_note") == "deny"
 
 
 async def test_linking_names_the_account_and_asks_first(world, corp, bob):

@@ -222,6 +222,48 @@ async def test_a_group_that_is_mapped_by_its_id_stays_restricted_through_a_merge
     assert not await runs("delete_note")
 
 
+@pytest.mark.parametrize(
+    ("command", "restriction"),
+    [
+        ("tool rule add all export --verdict deny --group {}", "deny export for corp/interns-2"),
+        (f"group set {{}} --only {RESOURCE}", "its list of MCP servers"),
+        ("policy set second-factor-groups {}", "a second factor"),
+        ("provider set corp --map {}=temps", "the restrictions of temps"),
+    ],
+)
+@pytest.mark.parametrize("restricted", ["corp/interns", "corp/interns-2"])
+async def test_a_merge_asks_first_only_if_it_ends_a_restriction_of_the_new_group(
+    world, cli, directory, bob_id, command, restriction, restricted
+):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns", "temps"])
+    if restricted == "corp/interns":
+        cli(*command.format(restricted).split())
+    await push_again(directory, first, bob_id, externalId="g2")
+
+    if restricted == "corp/interns":
+        cli("group", "merge", "corp/interns-2")
+    else:
+        cli(*command.format(restricted).split())
+        assert restriction in " ".join(cli.fails("group", "merge", "corp/interns-2").split())
+        assert "corp/interns-2" in users_by_name(world)[NAME].groups
+        cli("group", "merge", "corp/interns-2", "--confirm")
+
+    assert "corp/interns" in users_by_name(world)[NAME].groups
+
+
+async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    cli("user", "join", "alice", "corp/interns-2")
+
+    assert "will join corp/interns too: alice." in " ".join(cli.fails("group", "merge", "corp/interns-2").split())
+    cli("group", "merge", "corp/interns-2", "--confirm")
+
+    assert users_by_name(world)["alice"].groups == ["corp/interns"]
+
+
 @pytest.mark.parametrize("third_id", ["g2", "g3"])
 async def test_what_a_group_has_inherited_outlasts_its_own_deletion(world, directory, bob_id, runs, third_id):
     first = await directory.add_group("Interns", bob_id, externalId="g1")

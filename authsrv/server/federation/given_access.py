@@ -148,9 +148,27 @@ def take_back(change: Change, identity: Identity) -> None:
     _give(change.db, change.actor, identity, nothing)
 
 
+def groups_given_here(db: Session, user: User) -> list[str]:
+    """The user's groups that no provider can take back."""
+    by_providers = {name for identity in _identities(db, user) for name in identity.gave_groups}
+    return [name for name in user.groups if name not in by_providers]
+
+
+def give_here(db: Session, actor: str, user: User, groups: Collection[str]) -> None:
+    """Put the user in these groups, so that no provider can take them back. The user must be locked."""
+    for identity in _identities(db, user):
+        identity.gave_groups = [name for name in identity.gave_groups if name not in groups]
+    if joining := set(groups).difference(user.groups):
+        editing.set_groups(db, actor, user, [*user.groups, *sorted(joining)])
+
+
+def _identities(db: Session, user: User) -> Sequence[Identity]:
+    return db.scalars(select(Identity).where(Identity.user_id == user.id)).all()
+
+
 def _give(db: Session, actor: str, identity: Identity, access: Access) -> None:
     user = identity.user
-    all_of_user = db.scalars(select(Identity).where(Identity.user_id == user.id)).all()
+    all_of_user = _identities(db, user)
     gifts = {linked.id: Gift(linked.gave_groups, linked.gave_admin) for linked in all_of_user}
     gift, after = settle(Holdings(user.name, user.groups, user.role), gifts, identity.id, access)
     identity.gave_groups = gift.groups

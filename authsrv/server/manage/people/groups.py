@@ -18,6 +18,7 @@ from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.server.core.protections import PROTECTS
 from authsrv.server.core.records import differences
+from authsrv.server.federation import given_access
 from authsrv.server.federation.scim import former_groups
 from authsrv.server.federation.scim import groups as scim_groups
 from authsrv.server.manage.base import inputs, listing
@@ -190,7 +191,7 @@ def _require_undecided(db: Session, typed: str) -> ScimGroup:
     return row
 
 
-@KIND.action_on(ByName, "merge", "Treat it as the earlier group", "Merging {}")
+@KIND.action_on(ByName, "merge", "Treat it as the earlier group", "Merging {}", may_need_confirming=True)
 def _merge(op: Operation, typed: str) -> str:
     """Treat a group that a directory pushed again as the earlier one of that name, with all that one may do."""
     row = _require_undecided(op.db, typed)
@@ -198,11 +199,26 @@ def _merge(op: Operation, typed: str) -> str:
     earlier = require(op.db, row.may_replace or "")
     if op.db.scalar(select(ScimGroup.id).where(ScimGroup.group_name == earlier.name)):
         raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
-    scim_groups.merge_into_earlier(op.change, op.db.get_one(Provider, row.provider_id), row, earlier)
+    provider = op.db.get_one(Provider, row.provider_id)
+    if lost := former_groups.own_restrictions(op.db, provider, row):
+        op.require_confirmation(f"The members of {name} will no longer be held to {text.clean(', '.join(lost), 600)}.")
+    scim_groups.merge_into_earlier(op.change, provider, row, earlier)
+    _move_other_members(op, name, earlier.name)
     op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
     op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
     remove(op, name)
     return f"{name} into {earlier.name}"
+
+
+def _move_other_members(op: Operation, name: str, earlier: str) -> None:
+    """Call this when the directory's members have moved. The others would otherwise be in neither group."""
+    others = op.db.scalars(select(User).where(User.memberships.any(group_name=name)).order_by(User.id)).all()
+    for user in others:
+        given_access.lock(op.db, user)
+        given_access.give_here(op.db, op.actor, user, [earlier])
+    if others:
+        names = text.clean(", ".join(sorted(user.name for user in others)), 600)
+        op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
 
 
 @KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, aliased
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.server.access import group_uses
-from authsrv.server.accounts import editing, invitations, sign_in_methods, users
+from authsrv.server.accounts import invitations, sign_in_methods, users
 from authsrv.server.core.db.models import Identity, Provider, User
 from authsrv.server.core.records import differences
 from authsrv.server.federation import given_access, identities
@@ -111,15 +111,18 @@ def _merge(op: Operation, given: Merge) -> Outcome:
     if twin.disabled and not first.disabled:
         raise InputError(f"{twin.name} is disabled, and merging would let them back in; disable {first.name} too")
     disable(op, twin.name, name_others=False)
+    _pass_on_restricting_groups(op, twin, first)
     for identity in moving:
         _move(op, identity, first)
         _audit_move(op, identity, twin, first)
+        label = identity.provider.label
+        if identity.gave_groups:
+            groups = text.clean(", ".join(identity.gave_groups), _MAX_LISTED)
+            op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
         if first.role != "user":
-            label = identity.provider.label
             op.notes.append(
                 f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them."
             )
-    _pass_on_restricting_groups(op, twin, first)
     tool_rules.pass_on_restrictions(op, twin, first)
     op.notes.append(
         f"Tools know {twin.name} by its own subject, {twin.id}, and {first.name} by {first.id}. Whatever they keep for "
@@ -129,7 +132,9 @@ def _merge(op: Operation, given: Merge) -> Outcome:
 
 
 def _pass_on_restricting_groups(op: Operation, twin: User, first: User) -> None:
-    restricting = [name for name in twin.groups if group_uses.restricts(op.db, name) and name not in first.groups]
+    """Those that an admin gave. A provider's groups follow its identity."""
+    lacking = set(given_access.groups_given_here(op.db, twin)) - set(given_access.groups_given_here(op.db, first))
+    restricting = [name for name in sorted(lacking) if group_uses.restricts(op.db, name)]
     if not restricting:
         return
     op.notes.append(f"{first.name} joins {', '.join(restricting)}, since rules hold those groups back.")
@@ -137,7 +142,7 @@ def _pass_on_restricting_groups(op: Operation, twin: User, first: User) -> None:
         if gains := group_uses.gains(op.db, first, name):
             listed = text.clean(", ".join(gains), _MAX_LISTED)
             op.require_confirmation(f"The group {name} also gives {first.name} access, by {listed}.")
-    editing.set_groups(op.db, op.actor, first, [*first.groups, *restricting])
+    given_access.give_here(op.db, op.actor, first, restricting)
 
 
 def _identities_to_move(db: Session, twin: User, first: User) -> Sequence[Identity]:

@@ -226,6 +226,8 @@ def join(op: Operation, name: str, groups: Sequence[str]) -> None:
     user = _require_locked(op, name)
     before = editing.settings(user)
     _set_groups(op, user, [*user.groups, *groups])
+    for group in sorted(set(users.check_groups(groups)) - set(given_access.groups_given_here(op.db, user))):
+        op.notes.append(f"{user.name} has {group} from an identity provider already, which can still take it back.")
     op.show(editing.difference(user, before))
 
 

@@ -275,10 +275,19 @@ def pass_on_restrictions(op: Operation, twin: User, first: User) -> None:
             passed_on = add(op, dataclasses.replace(_as_input(row), verdict=None, users=[first.name]))
         else:
             passed_on = _add_user(op, row, first)
+        if row.verdict == "ask" and _default_is_deny(op.db, row.resource):
+            op.require_confirmation(f"The default is deny, so “{_content(passed_on)}” also gives {first.name} access.")
         op.notes.append(
             f"{first.name} comes under the tool rule “{_content(passed_on)}”. If you keep rules in a file, export it "
             "again."
         )
+
+
+def _default_is_deny(db: Session, resource: Resource) -> bool:
+    """For the rules of all resources: whether it is at any of them."""
+    if resource.id != resources.ALL:
+        return resource.tool_default == "deny"
+    return "deny" in db.scalars(select(Resource.tool_default).where(resources.REGISTERED)).all()
 
 
 def _add_user(op: Operation, row: ToolRuleRow, user: User) -> ToolRuleRow:

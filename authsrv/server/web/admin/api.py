@@ -202,7 +202,8 @@ async def _perform(request: Request, action: Action, given: Any, dry_run: bool, 
 
 
 async def _note_confirmation(
-    request: Request, confirm: Annotated[bool, Query(description="Go ahead even if this stops a server.")] = False
+    request: Request,
+    confirm: Annotated[bool, Query(description="Go ahead even if this stops a server or widens access.")] = False,
 ) -> None:
     request.scope["confirmed"] = confirm
 
