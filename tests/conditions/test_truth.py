@@ -164,6 +164,7 @@ CASES = [
     *cases(r"text like \\*", "text", true=[r"\\host\a"], false=[r"docs\a", "docs/a"], doubtful=[r"\/host\a"]),
     *cases(r"text like *\*\*", "text", true=[r"a\b\c"], false=[r"a\b"], doubtful=[r"a\b/c"]),
     *cases("text like */secrets/*", "text", true=["a/secrets/b"], doubtful=[r"\secrets\a", "secrets/a"]),
+    *cases("text like */secrets/*", "text", doubtful=["secrets/...", "secrets/'"]),
     *cases("text like */secret.txt", "text", false=["a/no-secret.txt"], doubtful=["\\secret.txt\\", "a/secret.txt."]),
     *cases("text like */*", "text", true=["a/b"], false=["a"], doubtful=[r"a\b"]),
     *cases(r"text like *\*", "text", true=[r"a\b"], false=["docs/a.txt"]),

@@ -180,7 +180,7 @@ def _path_readings(value: str) -> set[str]:
     """The paths that a lax server might take it for."""
     path = _with_single_slashes(value)
     relative = "/".join(_loose_segments(_WINDOWS_STREAM.sub("", path).lstrip("'\"")))
-    return {path, path.strip("/"), relative, f"/{relative}"}
+    return {path, path.strip("/"), f"/{path.lstrip('/')}", relative, f"/{relative}"}
 
 
 def _with_single_slashes(part: str) -> str:
