@@ -359,6 +359,17 @@ async def test_a_merge_names_the_providers_groups_and_leaves_them_to_the_provide
     assert users_by_name(world)["alice"].groups == []
 
 
+async def test_a_merge_asks_first_if_it_makes_the_first_account_an_admin(world, cli, provider, bob):
+    corp = provider(admin_groups=["it"])
+    await corp.sign_in(bob, "corp", **BOB, groups=["it"])
+
+    assert "alice becomes an admin" in " ".join(cli.fails("twin", "merge", "bob", "alice").split())
+    assert users_by_name(world)["alice"].role == "user"
+
+    cli("twin", "merge", "bob", "alice", "--confirm")
+    assert users_by_name(world)["alice"].role == "admin"
+
+
 @pytest.mark.parametrize(("twin", "first"), [("bob", "alice"), ("alice", "bob")])
 async def test_after_a_merge_no_provider_can_lift_what_an_admin_gave(world, cli, provider, bob, twin, first):
     corp = provider(group_map={"int": ["interns"]})

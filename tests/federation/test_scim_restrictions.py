@@ -222,13 +222,17 @@ async def test_a_group_that_is_mapped_by_its_id_stays_restricted_through_a_merge
     assert not await runs("delete_note")
 
 
+def refusal_of_merge(cli, name):
+    return " ".join(cli.fails("group", "merge", name).split())
+
+
 @pytest.mark.parametrize(
     ("command", "restriction"),
     [
         ("tool rule add all export --verdict deny --group {}", "deny export for corp/interns-2"),
-        (f"group set {{}} --only {RESOURCE}", "its list of MCP servers"),
+        (f"group set {{}} --only {RESOURCE}", "their list of MCP servers"),
         ("policy set second-factor-groups {}", "a second factor"),
-        ("provider set corp --map {}=temps", "the restrictions of temps"),
+        ("provider set corp --map {}=temps", "deny pay for temps"),
     ],
 )
 @pytest.mark.parametrize("restricted", ["corp/interns", "corp/interns-2"])
@@ -236,7 +240,8 @@ async def test_a_merge_asks_first_only_if_it_ends_a_restriction_of_the_new_group
     world, cli, directory, bob_id, command, restriction, restricted
 ):
     first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns", "temps"])
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    add_rule(world, "pay", "deny", groups=["temps"])
     if restricted == "corp/interns":
         cli(*command.format(restricted).split())
     await push_again(directory, first, bob_id, externalId="g2")
@@ -245,11 +250,74 @@ async def test_a_merge_asks_first_only_if_it_ends_a_restriction_of_the_new_group
         cli("group", "merge", "corp/interns-2")
     else:
         cli(*command.format(restricted).split())
-        assert restriction in " ".join(cli.fails("group", "merge", "corp/interns-2").split())
+        assert restriction in refusal_of_merge(cli, "corp/interns-2")
         assert "corp/interns-2" in users_by_name(world)[NAME].groups
         cli("group", "merge", "corp/interns-2", "--confirm")
 
     assert "corp/interns" in users_by_name(world)[NAME].groups
+
+
+@pytest.mark.parametrize(
+    ("command", "restriction"),
+    [
+        ("tool rule add all export --verdict deny --group corp/interns-2", "deny export for corp/interns-2"),
+        (f"group set corp/interns-2 --only {RESOURCE}", "their list of MCP servers"),
+        ("policy set second-factor-groups corp/interns-2", "a second factor"),
+    ],
+)
+async def test_a_merge_asks_first_if_it_ends_what_was_inherited_from_another_earlier_group(
+    world, cli, directory, bob_id, command, restriction
+):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    second = await push_again(directory, first, bob_id, externalId="g2")
+    cli(*command.split())
+    await push_again(directory, second, bob_id, externalId="g3")
+
+    refusal = refusal_of_merge(cli, "corp/interns-3")
+
+    assert restriction in refusal
+    assert "delete_note" not in refusal
+
+
+@pytest.mark.parametrize("default", ["allow", "deny"])
+async def test_a_merge_asks_first_if_a_rule_for_the_new_group_excepts_the_earlier_one(
+    world, cli, directory, bob_id, default
+):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    cli("tool", "default", RESOURCE, default)
+    add_rule(world, "pay", "ask", groups=["corp/interns-2"], except_groups=["corp/interns"])
+
+    assert "pay for corp/interns-2" in refusal_of_merge(cli, "corp/interns-2")
+
+
+async def test_a_merge_is_refused_while_a_map_gives_the_new_group(world, cli, api, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    cli("provider", "set", "corp", "--map", "Helpers=corp/interns-2")
+
+    refused = await api.post("/groups/merge?confirm=true", json={"name": "corp/interns-2"})
+    assert "first have it give corp/interns instead" in refused.text
+
+    cli("provider", "set", "corp", "--map", "Helpers=corp/interns")
+    cli("group", "merge", "corp/interns-2")
+    assert users_by_name(world)[NAME].groups == ["corp/interns"]
+
+
+async def test_a_merge_names_what_only_the_members_that_an_admin_added_lose(world, cli, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    cli("provider", "set", "corp", "--map", "corp/interns=temps")
+    add_rule(world, "delete_note", "deny", groups=["temps"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    cli("user", "join", "alice", "corp/interns-2")
+
+    refusal = refusal_of_merge(cli, "corp/interns-2")
+
+    assert "alice. Those members will no longer be held to the tool rule “deny delete_note for temps" in refusal
+    assert "The members of corp/interns-2" not in refusal
 
 
 async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, directory, bob_id):
@@ -258,7 +326,7 @@ async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, d
     await push_again(directory, first, bob_id, externalId="g2")
     cli("user", "join", "alice", "corp/interns-2")
 
-    assert "will join corp/interns too: alice." in " ".join(cli.fails("group", "merge", "corp/interns-2").split())
+    assert "will join corp/interns too: alice." in refusal_of_merge(cli, "corp/interns-2")
     cli("group", "merge", "corp/interns-2", "--confirm")
 
     assert users_by_name(world)["alice"].groups == ["corp/interns"]

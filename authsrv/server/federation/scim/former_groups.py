@@ -11,7 +11,7 @@ from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import text
-from authsrv.server.access import group_uses
+from authsrv.server.access import group_restrictions, group_uses
 from authsrv.server.access.change import Change
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Group, Provider, Resource, ScimGroup
@@ -111,37 +111,7 @@ def _inherit_second_factor(change: Change, row: ScimGroup) -> None:
 def _inherit_guest_lists(change: Change, row: ScimGroup) -> None:
     group = change.db.get_one(Group, row.group_name)
     if group.only_resources is None:
-        group_uses.limit_members(change, group, _only_resources(change.db, row.inherits_from))
-
-
-def _only_resources(db: Session, group_names: Collection[str]) -> list[str] | None:
-    """What a member of all these groups is limited to, if anything."""
-    limited = select(Group.only_resources).where(Group.name.in_(group_names), Group.only_resources.is_not(None))
-    lists = db.scalars(limited).all()
-    return sorted({key for keys in lists for key in keys or ()}) if lists else None
-
-
-def own_restrictions(db: Session, provider: Provider, row: ScimGroup) -> list[str]:
-    """The settings that hold this group's members back, and did not hold back those of the earlier group."""
-    name = row.group_name
-    inherited = {rule.id for group in row.inherits_from for _, rule in group_uses.restricting_tool_rules(db, group)}
-    rules = [
-        (resource, rule) for resource, rule in group_uses.restricting_tool_rules(db, name) if rule.id not in inherited
-    ]
-    found = [f"the tool rule “{rule}” of {resource.label}" for resource, rule in rules]
-
-    own_list = _only_resources(db, [name])
-    earlier_list = _only_resources(db, row.inherits_from)
-    if own_list is not None and (earlier_list is None or not set(earlier_list) <= set(own_list)):
-        found.append("its list of MCP servers")
-
-    need_second_factor = rulebook.load(db).options.second_factor_groups
-    if name in need_second_factor and set(row.inherits_from).isdisjoint(need_second_factor):
-        found.append("the requirement of a second factor")
-
-    mapped = set(provider.group_map.get(name, ())).difference(provider.group_map.get(row.may_replace or "", ()))
-    found += [f"the restrictions of {group}" for group in sorted(mapped) if group_uses.restricts(db, group)]
-    return found
+        group_uses.limit_members(change, group, group_restrictions.only_resources(change.db, row.inherits_from))
 
 
 def republish_rules(db: Session, group_names: Collection[str]) -> None:

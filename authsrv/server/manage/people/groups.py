@@ -13,7 +13,8 @@ from sqlalchemy.orm import Session
 from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.server import resources
-from authsrv.server.access import group_uses
+from authsrv.server.access import group_restrictions, group_uses
+from authsrv.server.access.group_restrictions import Restrictions
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.server.core.protections import PROTECTS
@@ -199,18 +200,40 @@ def _merge(op: Operation, typed: str) -> str:
     earlier = require(op.db, row.may_replace or "")
     if op.db.scalar(select(ScimGroup.id).where(ScimGroup.group_name == earlier.name)):
         raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
+    _require_no_map_gives(op.db, name, earlier.name)
     provider = op.db.get_one(Provider, row.provider_id)
-    if lost := former_groups.own_restrictions(op.db, provider, row):
-        op.require_confirmation(f"The members of {name} will no longer be held to {text.clean(', '.join(lost), 600)}.")
+    of_directory_members = _restrictions_of_directory_members(op.db, provider, row)
+    of_other_members = group_restrictions.of(op.db, [name])
+
     scim_groups.merge_into_earlier(op.change, provider, row, earlier)
-    _move_other_members(op, name, earlier.name)
+    after = _restrictions_of_directory_members(op.db, provider, row)
+    _confirm_lifted(op, f"The members of {name}", of_directory_members, after)
+    _move_other_members(op, name, earlier.name, of_other_members)
+
     op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
     op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
     remove(op, name)
     return f"{name} into {earlier.name}"
 
 
-def _move_other_members(op: Operation, name: str, earlier: str) -> None:
+def _require_no_map_gives(db: Session, name: str, earlier: str) -> None:
+    """Otherwise the provider would make the group anew, and could not take the earlier one back from its members."""
+    for provider in db.scalars(select(Provider).order_by(Provider.name)):
+        if any(name in given for given in provider.group_map.values()):
+            raise InputError(f"the map of {provider.label} gives {name}; first have it give {earlier} instead")
+
+
+def _restrictions_of_directory_members(db: Session, provider: Provider, row: ScimGroup) -> Restrictions:
+    """They are also in the groups that the provider's map gives them."""
+    return group_restrictions.of(db, given_access.earned_if_provisioned(provider, [], [row]).groups)
+
+
+def _confirm_lifted(op: Operation, whom: str, before: Restrictions, after: Restrictions) -> None:
+    if lifted := group_restrictions.lifted(before, after):
+        op.require_confirmation(f"{whom} will no longer be held to {text.clean(', '.join(lifted), 600)}.")
+
+
+def _move_other_members(op: Operation, name: str, earlier: str, before: Restrictions) -> None:
     """Call this when the directory's members have moved. The others would otherwise be in neither group."""
     others = op.db.scalars(select(User).where(User.memberships.any(group_name=name)).order_by(User.id)).all()
     for user in others:
@@ -219,6 +242,7 @@ def _move_other_members(op: Operation, name: str, earlier: str) -> None:
     if others:
         names = text.clean(", ".join(sorted(user.name for user in others)), 600)
         op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
+        _confirm_lifted(op, "Those members", before, group_restrictions.of(op.db, [earlier]))
 
 
 @KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")

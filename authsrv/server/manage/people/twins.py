@@ -113,22 +113,28 @@ def _merge(op: Operation, given: Merge) -> Outcome:
     disable(op, twin.name, name_others=False)
     _pass_on_restricting_groups(op, twin, first)
     for identity in moving:
+        role_before = first.role
         _move(op, identity, first)
         _audit_move(op, identity, twin, first)
-        label = identity.provider.label
-        if identity.gave_groups:
-            groups = text.clean(", ".join(identity.gave_groups), _MAX_LISTED)
-            op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
-        if first.role != "user":
-            op.notes.append(
-                f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them."
-            )
+        _tell_what_moved(op, identity, role_before)
     tool_rules.pass_on_restrictions(op, twin, first)
     op.notes.append(
         f"Tools know {twin.name} by its own subject, {twin.id}, and {first.name} by {first.id}. Whatever they keep for "
         "the twin stays with the twin, as do its password, passkeys, connections and the other groups that you gave it."
     )
     return Outcome(f"Merging {twin.name} into {first.name} disables the twin, and", id=first.name)
+
+
+def _tell_what_moved(op: Operation, identity: Identity, role_before: str) -> None:
+    first = identity.user
+    label = identity.provider.label
+    if identity.gave_groups:
+        groups = text.clean(", ".join(identity.gave_groups), _MAX_LISTED)
+        op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
+    if first.role == "admin" and role_before != "admin":
+        op.require_confirmation(f"{first.name} becomes an admin, since {label} gives {identity.label} that role.")
+    elif first.role != "user":
+        op.notes.append(f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them.")
 
 
 def _pass_on_restricting_groups(op: Operation, twin: User, first: User) -> None:
