@@ -14,7 +14,7 @@ from tests.support.console import do, open_form, post
 from tests.support.guarded import bearer
 from tests.support.people import PASSWORD, Person
 from tests.support.tools import add_rule
-from tests.support.upstream import BOB, confirm_link, stranger
+from tests.support.upstream import BOB, LOGOUT, confirm_link, stranger
 from tests.support.world import RESOURCE
 
 
@@ -368,6 +368,15 @@ async def test_a_merge_asks_first_if_it_makes_the_first_account_an_admin(world, 
 
     cli("twin", "merge", "bob", "alice", "--confirm")
     assert users_by_name(world)["alice"].role == "admin"
+
+
+async def test_a_merge_asks_first_if_the_admins_role_would_come_with_the_next_sign_in(world, cli, provider, bob):
+    corp = provider(admin_groups=["it"])
+    await corp.sign_in(bob, "corp", **BOB, groups=["it"])
+    await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
+    assert users_by_name(world)["bob"].role == "user"
+
+    assert "alice becomes an admin" in " ".join(cli.fails("twin", "merge", "bob", "alice").split())
 
 
 @pytest.mark.parametrize(("twin", "first"), [("bob", "alice"), ("alice", "bob")])

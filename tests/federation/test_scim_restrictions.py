@@ -281,16 +281,62 @@ async def test_a_merge_asks_first_if_it_ends_what_was_inherited_from_another_ear
 
 
 @pytest.mark.parametrize("default", ["allow", "deny"])
+@pytest.mark.parametrize("groups", [["corp/interns-2"], ["corp/interns-2", "staff"], ["corp/interns-2", "temps"]])
 async def test_a_merge_asks_first_if_a_rule_for_the_new_group_excepts_the_earlier_one(
-    world, cli, directory, bob_id, default
+    world, cli, directory, bob_id, default, groups
 ):
     first = await directory.add_group("Interns", bob_id, externalId="g1")
+    cli("provider", "set", "corp", "--map", "Interns=staff", "--map", "corp/interns=temps")
     add_rule(world, "delete_note", "deny", groups=["corp/interns"])
     await push_again(directory, first, bob_id, externalId="g2")
     cli("tool", "default", RESOURCE, default)
-    add_rule(world, "pay", "ask", groups=["corp/interns-2"], except_groups=["corp/interns"])
+    add_rule(world, "pay", "ask", groups=groups, except_groups=["corp/interns"])
 
     assert "pay for corp/interns-2" in refusal_of_merge(cli, "corp/interns-2")
+
+
+async def test_a_merge_that_lifts_nothing_neither_asks_nor_warns(world, cli, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    cli("group", "set", "corp/interns", "--only", RESOURCE)
+    cli("tool", "default", RESOURCE, "deny")
+    add_rule(world, "pay", "ask", except_groups=["corp/interns"])
+    add_rule(world, "read_*", "allow", except_groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    earlier_entries = cli("audit", "list", "--json")
+
+    printed = " ".join(cli("group", "merge", "corp/interns-2").split())
+
+    assert "widens" not in printed
+    assert "still named" not in printed
+    actions = {entry["action"] for entry in cli("audit", "list", "--json") if entry not in earlier_entries}
+    assert "group.merge" in actions
+    assert actions.isdisjoint({"group.widen", "tool-rule.widen"})
+
+
+async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_both(world, cli, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    for number in range(12):
+        add_rule(world, f"export_{number}", "deny", groups=["corp/interns-2"])
+    cli("policy", "set", "second-factor-groups", "corp/interns-2")
+
+    assert "a second factor" in refusal_of_merge(cli, "corp/interns-2")
+
+    cli("group", "merge", "corp/interns-2", "--confirm")
+    assert {"group.widen", "tool-rule.widen"} <= {entry["action"] for entry in cli("audit", "list", "--json")}
+
+
+async def test_a_merge_asks_first_if_it_makes_the_members_admins(world, cli, api, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    await post(api, "providers/set", name="corp", admin_groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+
+    assert "become admins" in refusal_of_merge(cli, "corp/interns-2")
+    assert users_by_name(world)[NAME].role == "user"
+
+    cli("group", "merge", "corp/interns-2", "--confirm")
+    assert users_by_name(world)[NAME].role == "admin"
 
 
 async def test_a_merge_is_refused_while_a_map_gives_the_new_group(world, cli, api, directory, bob_id):
@@ -316,7 +362,7 @@ async def test_a_merge_names_what_only_the_members_that_an_admin_added_lose(worl
 
     refusal = refusal_of_merge(cli, "corp/interns-2")
 
-    assert "alice. Those members will no longer be held to the tool rule “deny delete_note for temps" in refusal
+    assert "did not add will no longer be held to the tool rule “deny delete_note for temps" in refusal
     assert "The members of corp/interns-2" not in refusal
 
 

@@ -6,28 +6,41 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.server.access import group_uses
+from authsrv.server import resources
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Group
+from authsrv.server.core.db.models import Group, Resource, ScimGroup
+from authsrv.server.tools import rulebooks
 
 
 @dataclass(frozen=True)
 class Restrictions:
-    tool_rules: dict[tuple[str, str, bool], str]
-    """The description of each rule, by its resource's id, its own id, and whether it restricts by an exception."""
+    tool_rules: list[str]
+    """In words: each restricting rule that names their groups, and each permitting rule that excepts them."""
     only_resources: list[str] | None
     needs_second_factor: bool
 
 
 def of(db: Session, group_names: Collection[str]) -> Restrictions:
     """The restrictions of someone who is in all these groups."""
-    tool_rules = {
-        (resource.id, rule.id, name in rule.except_groups): f"the tool rule “{rule}” of {resource.label}"
-        for name in group_names
-        for resource, rule in group_uses.restricting_tool_rules(db, name)
-    }
     needs_second_factor = not set(group_names).isdisjoint(rulebook.load(db).options.second_factor_groups)
-    return Restrictions(tool_rules, only_resources(db, group_names), needs_second_factor)
+    return Restrictions(_tool_rules(db, set(group_names)), only_resources(db, group_names), needs_second_factor)
+
+
+def _tool_rules(db: Session, own_groups: set[str]) -> list[str]:
+    inherited = db.scalars(select(ScimGroup.inherits_from).where(ScimGroup.group_name.in_(own_groups)))
+    restricted_as = own_groups.union(*inherited)
+    found = []
+    for resource in db.scalars(select(Resource).where(resources.REGISTERED).order_by(Resource.key)).all():
+        if restricted_as.isdisjoint(resource.tool_groups):
+            continue
+        for rule in rulebooks.rules_of(db, resource):
+            is_for_them = not restricted_as.isdisjoint(rule.groups) and own_groups.isdisjoint(rule.except_groups)
+            if is_for_them and rule.is_restriction:
+                found.append(f"the tool rule “{rule}” of {resource.label}")
+            permits = rule.verdict == "allow" or (rule.verdict == "ask" and resource.tool_default == "deny")
+            if permits and not restricted_as.isdisjoint(rule.except_groups):
+                found.append(f"the exception in the tool rule “{rule}” of {resource.label}")
+    return found
 
 
 def only_resources(db: Session, group_names: Collection[str]) -> list[str] | None:
@@ -38,12 +51,13 @@ def only_resources(db: Session, group_names: Collection[str]) -> list[str] | Non
 
 
 def lifted(before: Restrictions, after: Restrictions) -> list[str]:
-    """The restrictions that hold before, and do not hold after, in words."""
-    found = [description for key, description in before.tool_rules.items() if key not in after.tool_rules]
+    """The restrictions that hold before, and do not hold after, in words. Tool rules, which may be many, come last."""
+    found = []
     if before.only_resources is not None and (
         after.only_resources is None or not set(after.only_resources) <= set(before.only_resources)
     ):
         found.append("their list of MCP servers")
     if before.needs_second_factor and not after.needs_second_factor:
         found.append("the requirement of a second factor")
-    return found
+    remaining = set(after.tool_rules)
+    return found + [rule for rule in before.tool_rules if rule not in remaining]

@@ -109,6 +109,10 @@ def audit_widening(db: Session, actor: str, name: str) -> None:
     """Call this when a group is removed."""
     if is_for_guests(db, name):
         events.audit(db, actor, "group.widen", name, why="it was removed, so its members are no longer guests")
+    audit_lifted_tool_rules(db, actor, name)
+
+
+def audit_lifted_tool_rules(db: Session, actor: str, name: str) -> None:
     for resource, rule in restricting_tool_rules(db, name):
         why = f"the group {name} was removed, so the rule no longer holds its members back"
         events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)

@@ -18,7 +18,7 @@ from authsrv.server.access.group_restrictions import Restrictions
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.server.core.protections import PROTECTS
-from authsrv.server.core.records import differences
+from authsrv.server.core.records import differences, events
 from authsrv.server.federation import given_access
 from authsrv.server.federation.scim import former_groups
 from authsrv.server.federation.scim import groups as scim_groups
@@ -170,12 +170,17 @@ def remove(op: Operation, typed: str) -> None:
     name = group.name
     if label := op.db.scalar(select(Provider.label).join(ScimGroup).where(ScimGroup.group_name == name)):
         raise InputError(f"{label} provisions the group {name}; remove it there, or stop it from being provisioned")
-    if uses := group_uses.of(op.db, name):
-        op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
     note_widening(op, name)
+    _delete(op, group)
+
+
+def _delete(op: Operation, group: Group) -> None:
+    name = group.name
     op.changed("group.remove", name, differences.between("group", name, _as_input(group), None))
     op.change.watch(User, User.id.in_(select(Membership.user_id).where(Membership.group_name == name).correlate(None)))
     op.db.execute(delete(Group).where(Group.name == name))
+    if uses := group_uses.of(op.db, name):
+        op.notes.append(f"The group {name} is still named by {text.clean(', '.join(uses), 600)}.")
 
 
 def undecided(db: Session) -> dict[str, str]:
@@ -202,17 +207,23 @@ def _merge(op: Operation, typed: str) -> str:
         raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
     _require_no_map_gives(op.db, name, earlier.name)
     provider = op.db.get_one(Provider, row.provider_id)
-    of_directory_members = _restrictions_of_directory_members(op.db, provider, row)
+    earned_before = given_access.earned_if_provisioned(provider, [], [row])
+    of_directory_members = group_restrictions.of(op.db, earned_before.groups)
     of_other_members = group_restrictions.of(op.db, [name])
 
     scim_groups.merge_into_earlier(op.change, provider, row, earlier)
-    after = _restrictions_of_directory_members(op.db, provider, row)
-    _confirm_lifted(op, f"The members of {name}", of_directory_members, after)
+    earned = given_access.earned_if_provisioned(provider, [], [row])
+    if earned.admin and not earned_before.admin:
+        op.require_confirmation(
+            f"The members of {name} become admins, as {provider.label} gives {earlier.name} that role."
+        )
+    _confirm_lifted(op, name, f"The members of {name}", of_directory_members, earned.groups)
     _move_other_members(op, name, earlier.name, of_other_members)
 
     op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
     op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
-    remove(op, name)
+    group_uses.audit_lifted_tool_rules(op.db, op.actor, name)
+    _delete(op, require(op.db, name, locked=True))
     return f"{name} into {earlier.name}"
 
 
@@ -223,14 +234,11 @@ def _require_no_map_gives(db: Session, name: str, earlier: str) -> None:
             raise InputError(f"the map of {provider.label} gives {name}; first have it give {earlier} instead")
 
 
-def _restrictions_of_directory_members(db: Session, provider: Provider, row: ScimGroup) -> Restrictions:
-    """They are also in the groups that the provider's map gives them."""
-    return group_restrictions.of(db, given_access.earned_if_provisioned(provider, [], [row]).groups)
-
-
-def _confirm_lifted(op: Operation, whom: str, before: Restrictions, after: Restrictions) -> None:
-    if lifted := group_restrictions.lifted(before, after):
-        op.require_confirmation(f"{whom} will no longer be held to {text.clean(', '.join(lifted), 600)}.")
+def _confirm_lifted(op: Operation, name: str, whom: str, before: Restrictions, new_groups: list[str]) -> None:
+    if lifted := group_restrictions.lifted(before, group_restrictions.of(op.db, new_groups)):
+        consequence = f"{whom} will no longer be held to {text.clean(', '.join(lifted), 600)}."
+        op.require_confirmation(consequence)
+        events.audit(op.db, op.actor, "group.widen", name, why=consequence)
 
 
 def _move_other_members(op: Operation, name: str, earlier: str, before: Restrictions) -> None:
@@ -242,7 +250,7 @@ def _move_other_members(op: Operation, name: str, earlier: str, before: Restrict
     if others:
         names = text.clean(", ".join(sorted(user.name for user in others)), 600)
         op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
-        _confirm_lifted(op, "Those members", before, group_restrictions.of(op.db, [earlier]))
+        _confirm_lifted(op, name, "The members whom the directory did not add", before, [earlier])
 
 
 @KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")

@@ -131,7 +131,8 @@ def _tell_what_moved(op: Operation, identity: Identity, role_before: str) -> Non
     if identity.gave_groups:
         groups = text.clean(", ".join(identity.gave_groups), _MAX_LISTED)
         op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
-    if first.role == "admin" and role_before != "admin":
+    # If the provider has signed them out, the role comes only with their next sign-in.
+    if role_before != "admin" and given_access.earned(op.db, identity).admin:
         op.require_confirmation(f"{first.name} becomes an admin, since {label} gives {identity.label} that role.")
     elif first.role != "user":
         op.notes.append(f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them.")
