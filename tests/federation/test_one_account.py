@@ -292,7 +292,7 @@ async def test_a_merge_passes_on_the_limit_and_record_of_an_allow_but_no_permiss
 
     [hers] = [rule for rule in cli("tool", "rule", "list", "--json") if "alice" in rule["users"]]
     assert (hers["verdict"], hers["record"], hers["per_day"]) == (None, ["to"], 5)
-    assert cli("tool", "test", RESOURCE, "pay", "--user", "alice", "--json")["verdict"] == "deny"
+    assert verdict(cli, "alice", "pay") == "deny"
 
 
 @pytest.mark.parametrize(

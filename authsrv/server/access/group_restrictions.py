@@ -7,6 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.server import resources
+from authsrv.server.access import group_uses
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Group, Resource, ScimGroup
 from authsrv.server.tools import rulebooks
@@ -37,7 +38,7 @@ def _tool_rules(db: Session, own_groups: set[str]) -> list[str]:
             is_for_them = not restricted_as.isdisjoint(rule.groups) and own_groups.isdisjoint(rule.except_groups)
             if is_for_them and rule.is_restriction:
                 found.append(f"the tool rule “{rule}” of {resource.label}")
-            permits = rule.verdict == "allow" or (rule.verdict == "ask" and resource.tool_default == "deny")
+            permits = group_uses.lets_callers_in(rule, resource.tool_default)
             if permits and not restricted_as.isdisjoint(rule.except_groups):
                 found.append(f"the exception in the tool rule “{rule}” of {resource.label}")
     return found

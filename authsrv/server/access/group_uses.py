@@ -8,7 +8,7 @@ from authsrv.server.access.change import Change
 from authsrv.server.clients import rulebook
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ToolRuleRow, User
 from authsrv.server.core.records import events
-from authsrv.server.tools import inherited_rules, rulebooks
+from authsrv.server.tools import rulebooks
 
 _OWN_LIST = "its own list of the only MCP servers that its members may use"
 
@@ -34,7 +34,8 @@ def gains(db: Session, user: User, name: str) -> list[str]:
     found = [_OWN_LIST] if is_guest and is_for_guests(db, name) else []
     found += _admitting_settings(db, name)
     for resource in _with_tool_rules_for(db, name):
-        permitting = [rule for rule in _tool_rules(db, resource) if _permits(rule, name, resource.tool_default)]
+        rules = rulebooks.enforced_rules(db, resource)
+        permitting = [rule for rule in rules if _permits(rule, name, resource.tool_default)]
         found += [f"the tool rule “{rule}” of {resource.label}" for rule in permitting]
     return found
 
@@ -60,14 +61,14 @@ def _with_tool_rules_for(db: Session, name: str) -> list[Resource]:
     ]
 
 
-def _tool_rules(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
-    return inherited_rules.with_inherited(db, rulebooks.rules_of(db, resource), resource.tool_default)
+def lets_callers_in(rule: ToolRule, default: str) -> bool:
+    return rule.verdict == "allow" or (rule.verdict == "ask" and default == "deny")
 
 
 def _permits(rule: ToolRule, group: str, default: str) -> bool:
     if group in rule.except_groups:
         return rule.is_restriction
-    return group in rule.groups and (rule.verdict == "allow" or (rule.verdict == "ask" and default == "deny"))
+    return group in rule.groups and lets_callers_in(rule, default)
 
 
 def restricts(db: Session, name: str) -> bool:
@@ -95,7 +96,7 @@ def restricting_tool_rules(db: Session, name: str) -> list[tuple[Resource, ToolR
     """The tool rules that hold this group's members back. Whoever leaves the group may call more than before."""
     found = []
     for resource in _with_tool_rules_for(db, name):
-        found += [(resource, rule) for rule in _tool_rules(db, resource) if _restricts(rule, name)]
+        found += [(resource, rule) for rule in rulebooks.enforced_rules(db, resource) if _restricts(rule, name)]
     return found
 
 

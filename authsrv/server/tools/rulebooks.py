@@ -103,6 +103,11 @@ def rules_of(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
     return tuple(as_rules(db, db.scalars(query.order_by(ToolRuleRow.pattern, ToolRuleRow.id)).all()))
 
 
+def enforced_rules(db: Session, resource: Resource) -> tuple[ToolRule, ...]:
+    """The stored rules, and those that a directory's groups have inherited."""
+    return inherited_rules.with_inherited(db, rules_of(db, resource), resource.tool_default)
+
+
 def load(db: Session, resource: Resource) -> Rulebook:
     known = select(Tool.name, *_KNOWN_TOOL_COLUMNS).where(Tool.resource_id == resource.id)
     return Rulebook(
@@ -110,7 +115,7 @@ def load(db: Session, resource: Resource) -> Rulebook:
         default=resource.tool_default,
         reviews_changes=resource.tool_changes == "review",
         awaits_first_list=resource.first_listed_at is None,
-        rules=inherited_rules.with_inherited(db, rules_of(db, resource), resource.tool_default),
+        rules=enforced_rules(db, resource),
         tools={row.name: as_known(row) for row in db.execute(known)},
     )
 
