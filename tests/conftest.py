@@ -161,3 +161,4 @@ def live(tmp_path, new_database):
     """Real processes on real sockets."""
     with Live(tmp_path, new_database()) as processes:
         yield processes
+        processes.print_ended()

@@ -259,8 +259,17 @@ def show_added(outcome: "Outcome", as_json: bool) -> None:
 
 
 def require_free(host: str, port: int) -> None:
+    """Refuse a port that is in use.
+
+    This binds as the server will, but does not listen: a script that waits for the port would take that for the server.
+    """
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            if probe.family == socket.AF_INET6:
+                probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            if sys.platform != "win32":  # There the option would let the probe share a port that is in use.
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port") from None
 

@@ -30,8 +30,15 @@ NODE_DIR = ROOT / "tests" / "node"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port on which nothing listens, and which the system gives to nobody else for a minute.
+
+    A server takes seconds to start, and meanwhile another test could be given its port. Closing a connection from the
+    listening side leaves the port in TIME_WAIT. Only a server that names the port and sets SO_REUSEADDR then gets it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        accepted.close()
+        return listener.getsockname()[1]
 
 
 def node():
@@ -93,6 +100,7 @@ class Live(ExitStack):
         self.processes = {}
 
     def spawn(self, command, port, cwd=None, **env):
+        assert not listens(port), f"something else listens on port {port}"
         self.logs[port] = log = self.folder / f"{port}.log"
         with log.open("ab") as output:
             process = subprocess.Popen(
@@ -103,6 +111,13 @@ class Live(ExitStack):
         wait_until(lambda: listens(port) or process.poll() is not None, command)
         assert process.poll() is None, log.read_text()
         return process
+
+    def print_ended(self):
+        """Print the last output of each server that has ended. pytest shows it if the test has failed."""
+        for port, process in self.processes.items():
+            if process.poll() is not None:
+                print(f"The server on port {port} ended with status {process.returncode}:")
+                print(self.logs[port].read_text(errors="replace")[-3000:])
 
     def serve(self, *flags, port=None, **settings):
         port = port or free_port()
