@@ -327,6 +327,25 @@ async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_b
     assert {"group.widen", "tool-rule.widen"} <= {entry["action"] for entry in cli("audit", "list", "--json")}
 
 
+async def test_a_merge_names_and_audits_once_each_rule_that_it_lifts_and_no_other(world, cli, directory, bob_id):
+    first = await directory.add_group("Interns", bob_id, externalId="g1")
+    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
+    await push_again(directory, first, bob_id, externalId="g2")
+    cli("provider", "set", "corp", "--map", "corp/interns-2=temps")
+    cli("user", "join", "alice", "corp/interns-2")
+    add_rule(world, "export", "deny", groups=["corp/interns-2"])
+    add_rule(world, "pay", "deny", groups=["temps"])
+    add_rule(world, "send", "deny", groups=["corp/interns", "corp/interns-2"])
+    earlier_entries = cli("audit", "list", "--json")
+
+    assert refusal_of_merge(cli, "corp/interns-2").count("deny export") == 1
+
+    cli("group", "merge", "corp/interns-2", "--confirm")
+    entries = cli("audit", "list", "--action", "tool-rule.widen", "--json")
+    widened = [entry["details"]["rule"] for entry in entries if entry not in earlier_entries]
+    assert sorted(widened) == ["deny export for corp/interns-2", "deny pay for temps"]
+
+
 async def test_a_merge_asks_first_if_it_makes_the_members_admins(world, cli, api, directory, bob_id):
     first = await directory.add_group("Interns", bob_id, externalId="g1")
     await post(api, "providers/set", name="corp", admin_groups=["corp/interns"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.access import group_uses
 from authsrv.server.clients import rulebook
@@ -14,9 +15,17 @@ from authsrv.server.tools import rulebooks
 
 
 @dataclass(frozen=True)
+class Restriction:
+    description: str
+    resource: Resource | None = None
+    tool_rule: ToolRule | None = None
+    """The rule that restricts them at that resource, if it is a tool rule that does."""
+
+
+@dataclass(frozen=True)
 class Restrictions:
-    tool_rules: list[str]
-    """In words: each restricting rule that names their groups, and each permitting rule that excepts them."""
+    tool_rules: list[Restriction]
+    """Each restricting rule that names their groups, and each permitting rule that excepts them."""
     only_resources: list[str] | None
     needs_second_factor: bool
 
@@ -27,7 +36,7 @@ def of(db: Session, group_names: Collection[str]) -> Restrictions:
     return Restrictions(_tool_rules(db, set(group_names)), only_resources(db, group_names), needs_second_factor)
 
 
-def _tool_rules(db: Session, own_groups: set[str]) -> list[str]:
+def _tool_rules(db: Session, own_groups: set[str]) -> list[Restriction]:
     inherited = db.scalars(select(ScimGroup.inherits_from).where(ScimGroup.group_name.in_(own_groups)))
     restricted_as = own_groups.union(*inherited)
     found = []
@@ -37,10 +46,11 @@ def _tool_rules(db: Session, own_groups: set[str]) -> list[str]:
         for rule in rulebooks.rules_of(db, resource):
             is_for_them = not restricted_as.isdisjoint(rule.groups) and own_groups.isdisjoint(rule.except_groups)
             if is_for_them and rule.is_restriction:
-                found.append(f"the tool rule “{rule}” of {resource.label}")
+                found.append(Restriction(f"the tool rule “{rule}” of {resource.label}", resource, rule))
             permits = group_uses.lets_callers_in(rule, resource.tool_default)
             if permits and not restricted_as.isdisjoint(rule.except_groups):
-                found.append(f"the exception in the tool rule “{rule}” of {resource.label}")
+                description = f"the exception in the tool rule “{rule}” of {resource.label}"
+                found.append(Restriction(description, resource, rule))
     return found
 
 
@@ -51,14 +61,14 @@ def only_resources(db: Session, group_names: Collection[str]) -> list[str] | Non
     return sorted({key for keys in lists for key in keys or ()}) if lists else None
 
 
-def lifted(before: Restrictions, after: Restrictions) -> list[str]:
-    """The restrictions that hold before, and do not hold after, in words. Tool rules, which may be many, come last."""
+def lifted(before: Restrictions, after: Restrictions) -> list[Restriction]:
+    """The restrictions that hold before, and do not hold after. Tool rules, which may be many, come last."""
     found = []
     if before.only_resources is not None and (
         after.only_resources is None or not set(after.only_resources) <= set(before.only_resources)
     ):
-        found.append("their list of MCP servers")
+        found.append(Restriction("their list of MCP servers"))
     if before.needs_second_factor and not after.needs_second_factor:
-        found.append("the requirement of a second factor")
+        found.append(Restriction("the requirement of a second factor"))
     remaining = set(after.tool_rules)
     return found + [rule for rule in before.tool_rules if rule not in remaining]

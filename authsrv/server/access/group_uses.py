@@ -110,12 +110,15 @@ def audit_widening(db: Session, actor: str, name: str) -> None:
     """Call this when a group is removed."""
     if is_for_guests(db, name):
         events.audit(db, actor, "group.widen", name, why="it was removed, so its members are no longer guests")
-    audit_lifted_tool_rules(db, actor, name)
-
-
-def audit_lifted_tool_rules(db: Session, actor: str, name: str) -> None:
     for resource, rule in restricting_tool_rules(db, name):
-        why = f"the group {name} was removed, so the rule no longer holds its members back"
-        events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)
-        summary = f"At {resource.label}, {why}: {rule}."
-        events.notify(db, "tool-rule.widened", summary, resource=resource.url, rule=rule.id, group=name)
+        audit_lifted_tool_rule(db, actor, name, resource, rule, cause="was removed")
+
+
+def audit_lifted_tool_rule(
+    db: Session, actor: str, name: str, resource: Resource, rule: ToolRule, *, cause: str
+) -> None:
+    """`cause` says what happened to the group."""
+    why = f"the group {name} {cause}, so the rule no longer holds its members back"
+    events.audit(db, actor, "tool-rule.widen", resource.url, rule=str(rule), id=rule.id, why=why)
+    summary = f"At {resource.label}, {why}: {rule}."
+    events.notify(db, "tool-rule.widened", summary, resource=resource.url, rule=rule.id, group=name)

@@ -14,7 +14,7 @@ from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.server import resources
 from authsrv.server.access import group_restrictions, group_uses
-from authsrv.server.access.group_restrictions import Restrictions
+from authsrv.server.access.group_restrictions import Restriction
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.server.core.protections import PROTECTS
@@ -217,12 +217,16 @@ def _merge(op: Operation, typed: str) -> str:
         op.require_confirmation(
             f"The members of {name} become admins, as {provider.label} gives {earlier.name} that role."
         )
-    _confirm_lifted(op, name, f"The members of {name}", of_directory_members, earned.groups)
-    _move_other_members(op, name, earlier.name, of_other_members)
+    lifted = group_restrictions.lifted(of_directory_members, group_restrictions.of(op.db, earned.groups))
+    _confirm_lifted(op, name, f"The members of {name}", lifted)
+    if _move_other_members(op, name, earlier.name):
+        lifted_for_others = group_restrictions.lifted(of_other_members, group_restrictions.of(op.db, [earlier.name]))
+        named = set(lifted)
+        not_named = [restriction for restriction in lifted_for_others if restriction not in named]
+        _confirm_lifted(op, name, "The members whom the directory did not add", not_named)
 
     op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
     op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
-    group_uses.audit_lifted_tool_rules(op.db, op.actor, name)
     _delete(op, require(op.db, name, locked=True))
     return f"{name} into {earlier.name}"
 
@@ -234,15 +238,25 @@ def _require_no_map_gives(db: Session, name: str, earlier: str) -> None:
             raise InputError(f"the map of {provider.label} gives {name}; first have it give {earlier} instead")
 
 
-def _confirm_lifted(op: Operation, name: str, whom: str, before: Restrictions, new_groups: list[str]) -> None:
-    if lifted := group_restrictions.lifted(before, group_restrictions.of(op.db, new_groups)):
-        consequence = f"{whom} will no longer be held to {text.clean(', '.join(lifted), 600)}."
-        op.require_confirmation(consequence)
-        events.audit(op.db, op.actor, "group.widen", name, why=consequence)
+def _confirm_lifted(op: Operation, name: str, whom: str, lifted: list[Restriction]) -> None:
+    if not lifted:
+        return
+    listed = text.clean(", ".join(restriction.description for restriction in lifted), 600)
+    consequence = f"{whom} will no longer be held to {listed}."
+    op.require_confirmation(consequence)
+    events.audit(op.db, op.actor, "group.widen", name, why=consequence)
+    for restriction in lifted:
+        if restriction.resource and restriction.tool_rule:
+            group_uses.audit_lifted_tool_rule(
+                op.db, op.actor, name, restriction.resource, restriction.tool_rule, cause="was merged"
+            )
 
 
-def _move_other_members(op: Operation, name: str, earlier: str, before: Restrictions) -> None:
-    """Call this when the directory's members have moved. The others would otherwise be in neither group."""
+def _move_other_members(op: Operation, name: str, earlier: str) -> bool:
+    """Move the members whom the directory did not add, and return whether there were any.
+
+    Call this when the directory's members have moved. The others would otherwise be in neither group.
+    """
     others = op.db.scalars(select(User).where(User.memberships.any(group_name=name)).order_by(User.id)).all()
     for user in others:
         given_access.lock(op.db, user)
@@ -250,7 +264,7 @@ def _move_other_members(op: Operation, name: str, earlier: str, before: Restrict
     if others:
         names = text.clean(", ".join(sorted(user.name for user in others)), 600)
         op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
-        _confirm_lifted(op, name, "The members whom the directory did not add", before, [earlier])
+    return bool(others)
 
 
 @KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")
