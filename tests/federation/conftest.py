@@ -6,6 +6,9 @@ from authsrv.server.manage.people.providers import NewProvider
 from tests.support.scim import Directory
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
 
+BOB = {"sub": "b1", "email": "bob@corp.test", "email_verified": True}
+NAME = "bob@corp.test"
+
 
 @pytest.fixture
 def provider(world, stack):
@@ -31,6 +34,18 @@ async def directory(world, corp):
 @pytest.fixture
 def bob(world):
     return stranger(world)
+
+
+@pytest.fixture
+async def bob_id(directory, corp, bob):
+    user_id = await directory.add_user()
+    await corp.sign_in(bob, "corp", **BOB)
+    return user_id
+
+
+async def push_again(directory, group_id, *member_ids, **changes):
+    assert (await directory.http.delete(f"/Groups/{group_id}")).status_code == 204
+    return await directory.add_group("Interns", *member_ids, **changes)
 
 
 def users_by_name(world):

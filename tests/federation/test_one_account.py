@@ -379,6 +379,25 @@ async def test_a_merge_asks_first_if_the_admins_role_would_come_with_the_next_si
     assert "alice becomes an admin" in " ".join(cli.fails("twin", "merge", "bob", "alice").split())
 
 
+async def test_a_merge_names_the_groups_that_would_come_with_the_next_sign_in(world, cli, provider, bob):
+    corp = provider(group_map={"pay": ["payers"]})
+    await corp.sign_in(bob, "corp", **BOB, groups=["pay"])
+    await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
+
+    assert "now go to alice: payers." in " ".join(cli("twin", "merge", "bob", "alice").split())
+
+
+async def test_a_merge_asks_first_if_a_sign_out_erased_the_claim_that_made_an_admin(
+    world, cli, api, corp, directory, bob
+):
+    await post(api, "providers/set", name="corp", admin_groups=["it"])
+    await directory.add_user()
+    await corp.sign_in(bob, "corp", sub="b1", email="bob@corp.test", email_verified=True, groups=["it"])
+    await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
+
+    assert "alice may become an admin" in " ".join(cli.fails("twin", "merge", "bob@corp.test", "alice").split())
+
+
 @pytest.mark.parametrize(("twin", "first"), [("bob", "alice"), ("alice", "bob")])
 async def test_after_a_merge_no_provider_can_lift_what_an_admin_gave(world, cli, provider, bob, twin, first):
     corp = provider(group_map={"int": ["interns"]})

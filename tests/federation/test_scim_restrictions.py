@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.federation.conftest import users_by_name
+from tests.federation.conftest import NAME, push_again, users_by_name
 from tests.support import scim
 from tests.support.apps import claims_of
 from tests.support.console import do, post
@@ -11,20 +11,10 @@ from tests.support.world import RESOURCE
 
 pytestmark = pytest.mark.sql
 
-BOB = {"sub": "b1", "email": "bob@corp.test", "email_verified": True}
-NAME = "bob@corp.test"
-
 
 @pytest.fixture
 def server(world):
     return ToolServer(world)
-
-
-@pytest.fixture
-async def bob_id(directory, corp, bob):
-    user_id = await directory.add_user()
-    await corp.sign_in(bob, "corp", **BOB)
-    return user_id
 
 
 @pytest.fixture
@@ -34,11 +24,6 @@ def runs(server, client, bob):
         return await server.runs((await client.connect(bob))["access_token"], tool)
 
     return runs_with_a_new_token
-
-
-async def push_again(directory, group_id, *member_ids, **changes):
-    assert (await directory.http.delete(f"/Groups/{group_id}")).status_code == 204
-    return await directory.add_group("Interns", *member_ids, **changes)
 
 
 async def test_a_group_with_the_same_external_id_is_the_same_group(world, directory, bob_id, runs):
@@ -220,181 +205,6 @@ async def test_a_group_that_is_mapped_by_its_id_stays_restricted_through_a_merge
     await post(api, "providers/set", name="corp", group_map={"corp/interns": ["temps"]})
     await post(api, "groups/merge", name="corp/interns-2")
     assert not await runs("delete_note")
-
-
-def refusal_of_merge(cli, name):
-    return " ".join(cli.fails("group", "merge", name).split())
-
-
-@pytest.mark.parametrize(
-    ("command", "restriction"),
-    [
-        ("tool rule add all export --verdict deny --group {}", "deny export for corp/interns-2"),
-        (f"group set {{}} --only {RESOURCE}", "their list of MCP servers"),
-        ("policy set second-factor-groups {}", "a second factor"),
-        ("provider set corp --map {}=temps", "deny pay for temps"),
-    ],
-)
-@pytest.mark.parametrize("restricted", ["corp/interns", "corp/interns-2"])
-async def test_a_merge_asks_first_only_if_it_ends_a_restriction_of_the_new_group(
-    world, cli, directory, bob_id, command, restriction, restricted
-):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    add_rule(world, "pay", "deny", groups=["temps"])
-    if restricted == "corp/interns":
-        cli(*command.format(restricted).split())
-    await push_again(directory, first, bob_id, externalId="g2")
-
-    if restricted == "corp/interns":
-        cli("group", "merge", "corp/interns-2")
-    else:
-        cli(*command.format(restricted).split())
-        assert restriction in refusal_of_merge(cli, "corp/interns-2")
-        assert "corp/interns-2" in users_by_name(world)[NAME].groups
-        cli("group", "merge", "corp/interns-2", "--confirm")
-
-    assert "corp/interns" in users_by_name(world)[NAME].groups
-
-
-@pytest.mark.parametrize(
-    ("command", "restriction"),
-    [
-        ("tool rule add all export --verdict deny --group corp/interns-2", "deny export for corp/interns-2"),
-        (f"group set corp/interns-2 --only {RESOURCE}", "their list of MCP servers"),
-        ("policy set second-factor-groups corp/interns-2", "a second factor"),
-    ],
-)
-async def test_a_merge_asks_first_if_it_ends_what_was_inherited_from_another_earlier_group(
-    world, cli, directory, bob_id, command, restriction
-):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    second = await push_again(directory, first, bob_id, externalId="g2")
-    cli(*command.split())
-    await push_again(directory, second, bob_id, externalId="g3")
-
-    refusal = refusal_of_merge(cli, "corp/interns-3")
-
-    assert restriction in refusal
-    assert "delete_note" not in refusal
-
-
-@pytest.mark.parametrize("default", ["allow", "deny"])
-@pytest.mark.parametrize("groups", [["corp/interns-2"], ["corp/interns-2", "staff"], ["corp/interns-2", "temps"]])
-async def test_a_merge_asks_first_if_a_rule_for_the_new_group_excepts_the_earlier_one(
-    world, cli, directory, bob_id, default, groups
-):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    cli("provider", "set", "corp", "--map", "Interns=staff", "--map", "corp/interns=temps")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    cli("tool", "default", RESOURCE, default)
-    add_rule(world, "pay", "ask", groups=groups, except_groups=["corp/interns"])
-
-    assert "pay for corp/interns-2" in refusal_of_merge(cli, "corp/interns-2")
-
-
-async def test_a_merge_that_lifts_nothing_neither_asks_nor_warns(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    cli("group", "set", "corp/interns", "--only", RESOURCE)
-    cli("tool", "default", RESOURCE, "deny")
-    add_rule(world, "pay", "ask", except_groups=["corp/interns"])
-    add_rule(world, "read_*", "allow", except_groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    earlier_entries = cli("audit", "list", "--json")
-
-    printed = " ".join(cli("group", "merge", "corp/interns-2").split())
-
-    assert "widens" not in printed
-    assert "still named" not in printed
-    actions = {entry["action"] for entry in cli("audit", "list", "--json") if entry not in earlier_entries}
-    assert "group.merge" in actions
-    assert actions.isdisjoint({"group.widen", "tool-rule.widen"})
-
-
-async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_both(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    for number in range(12):
-        add_rule(world, f"export_{number}", "deny", groups=["corp/interns-2"])
-    cli("policy", "set", "second-factor-groups", "corp/interns-2")
-
-    assert "a second factor" in refusal_of_merge(cli, "corp/interns-2")
-
-    cli("group", "merge", "corp/interns-2", "--confirm")
-    assert {"group.widen", "tool-rule.widen"} <= {entry["action"] for entry in cli("audit", "list", "--json")}
-
-
-async def test_a_merge_names_and_audits_once_each_rule_that_it_lifts_and_no_other(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    cli("provider", "set", "corp", "--map", "corp/interns-2=temps")
-    cli("user", "join", "alice", "corp/interns-2")
-    add_rule(world, "export", "deny", groups=["corp/interns-2"])
-    add_rule(world, "pay", "deny", groups=["temps"])
-    add_rule(world, "send", "deny", groups=["corp/interns", "corp/interns-2"])
-    earlier_entries = cli("audit", "list", "--json")
-
-    assert refusal_of_merge(cli, "corp/interns-2").count("deny export") == 1
-
-    cli("group", "merge", "corp/interns-2", "--confirm")
-    entries = cli("audit", "list", "--action", "tool-rule.widen", "--json")
-    widened = [entry["details"]["rule"] for entry in entries if entry not in earlier_entries]
-    assert sorted(widened) == ["deny export for corp/interns-2", "deny pay for temps"]
-
-
-async def test_a_merge_asks_first_if_it_makes_the_members_admins(world, cli, api, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    await post(api, "providers/set", name="corp", admin_groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-
-    assert "become admins" in refusal_of_merge(cli, "corp/interns-2")
-    assert users_by_name(world)[NAME].role == "user"
-
-    cli("group", "merge", "corp/interns-2", "--confirm")
-    assert users_by_name(world)[NAME].role == "admin"
-
-
-async def test_a_merge_is_refused_while_a_map_gives_the_new_group(world, cli, api, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    cli("provider", "set", "corp", "--map", "Helpers=corp/interns-2")
-
-    refused = await api.post("/groups/merge?confirm=true", json={"name": "corp/interns-2"})
-    assert "first have it give corp/interns instead" in refused.text
-
-    cli("provider", "set", "corp", "--map", "Helpers=corp/interns")
-    cli("group", "merge", "corp/interns-2")
-    assert users_by_name(world)[NAME].groups == ["corp/interns"]
-
-
-async def test_a_merge_names_what_only_the_members_that_an_admin_added_lose(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    cli("provider", "set", "corp", "--map", "corp/interns=temps")
-    add_rule(world, "delete_note", "deny", groups=["temps"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    cli("user", "join", "alice", "corp/interns-2")
-
-    refusal = refusal_of_merge(cli, "corp/interns-2")
-
-    assert "did not add will no longer be held to the tool rule “deny delete_note for temps" in refusal
-    assert "The members of corp/interns-2" not in refusal
-
-
-async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
-    cli("user", "join", "alice", "corp/interns-2")
-
-    assert "will join corp/interns too: alice." in refusal_of_merge(cli, "corp/interns-2")
-    cli("group", "merge", "corp/interns-2", "--confirm")
-
-    assert users_by_name(world)["alice"].groups == ["corp/interns"]
 
 
 @pytest.mark.parametrize("third_id", ["g2", "g3"])

@@ -1,74 +1,127 @@
-"""What holds back the members of some groups, so that it can be compared before and after a change."""
+"""Which restrictions users escape when their groups change."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.protocol import short_names
 from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.access import group_uses
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Group, Resource, ScimGroup
+from authsrv.server.core.db.models import Group, Resource, ScimGroup, ToolRuleRow
 from authsrv.server.tools import rulebooks
 
 
 @dataclass(frozen=True)
-class Restriction:
-    description: str
-    resource: Resource | None = None
-    tool_rule: ToolRule | None = None
-    """The rule that restricts them at that resource, if it is a tool rule that does."""
+class UserGroups:
+    own: frozenset[str]
+    restricted_as: frozenset[str]
+    """Their own, and the earlier groups whose restrictions those have inherited."""
+
+    def among(self, names: set[str]) -> "UserGroups":
+        return UserGroups(self.own & names, self.restricted_as & names)
+
+
+Move = tuple[UserGroups, UserGroups]
+"""A user's groups before a change, and after it."""
 
 
 @dataclass(frozen=True)
-class Restrictions:
-    tool_rules: list[Restriction]
-    """Each restricting rule that names their groups, and each permitting rule that excepts them."""
-    only_resources: list[str] | None
-    needs_second_factor: bool
+class Lifted:
+    description: str
+    resource: Resource | None = None
+    tool_rule: ToolRule | None = None
+    """If what is lifted is a tool rule at that resource."""
 
 
-def of(db: Session, group_names: Collection[str]) -> Restrictions:
-    """The restrictions of someone who is in all these groups."""
-    needs_second_factor = not set(group_names).isdisjoint(rulebook.load(db).options.second_factor_groups)
-    return Restrictions(_tool_rules(db, set(group_names)), only_resources(db, group_names), needs_second_factor)
-
-
-def _tool_rules(db: Session, own_groups: set[str]) -> list[Restriction]:
-    inherited = db.scalars(select(ScimGroup.inherits_from).where(ScimGroup.group_name.in_(own_groups)))
-    restricted_as = own_groups.union(*inherited)
-    found = []
-    for resource in db.scalars(select(Resource).where(resources.REGISTERED).order_by(Resource.key)).all():
-        if restricted_as.isdisjoint(resource.tool_groups):
-            continue
-        for rule in rulebooks.rules_of(db, resource):
-            is_for_them = not restricted_as.isdisjoint(rule.groups) and own_groups.isdisjoint(rule.except_groups)
-            if is_for_them and rule.is_restriction:
-                found.append(Restriction(f"the tool rule “{rule}” of {resource.label}", resource, rule))
-            permits = group_uses.lets_callers_in(rule, resource.tool_default)
-            if permits and not restricted_as.isdisjoint(rule.except_groups):
-                description = f"the exception in the tool rule “{rule}” of {resource.label}"
-                found.append(Restriction(description, resource, rule))
-    return found
+def with_inherited(db: Session, groups_by_user: Mapping[str, Collection[str]]) -> dict[str, UserGroups]:
+    heirs = select(ScimGroup).where(ScimGroup.may_replace.is_not(None))
+    inherited = {heir.group_name: heir.inherits_from for heir in db.scalars(heirs)}
+    return {
+        user_id: UserGroups(frozenset(own), frozenset(own).union(*(inherited.get(name, ()) for name in own)))
+        for user_id, own in groups_by_user.items()
+    }
 
 
 def only_resources(db: Session, group_names: Collection[str]) -> list[str] | None:
     """What a member of all these groups is limited to, if anything."""
-    limited = select(Group.only_resources).where(Group.name.in_(group_names), Group.only_resources.is_not(None))
-    lists = db.scalars(limited).all()
-    return sorted({key for keys in lists for key in keys or ()}) if lists else None
+    return _allowed_by(_lists_of_guests(db), group_names)
 
 
-def lifted(before: Restrictions, after: Restrictions) -> list[Restriction]:
-    """The restrictions that hold before, and do not hold after. Tool rules, which may be many, come last."""
-    found = []
-    if before.only_resources is not None and (
-        after.only_resources is None or not set(after.only_resources) <= set(before.only_resources)
-    ):
-        found.append(Restriction("their list of MCP servers"))
-    if before.needs_second_factor and not after.needs_second_factor:
-        found.append(Restriction("the requirement of a second factor"))
-    remaining = set(after.tool_rules)
-    return found + [rule for rule in before.tool_rules if rule not in remaining]
+def _lists_of_guests(db: Session) -> dict[str, list[str]]:
+    limited = select(Group).where(Group.only_resources.is_not(None))
+    return {group.name: group.only_resources or [] for group in db.scalars(limited)}
+
+
+def _allowed_by(lists: Mapping[str, list[str]], group_names: Collection[str]) -> list[str] | None:
+    theirs = [lists[name] for name in group_names if name in lists]
+    return sorted({key for keys in theirs for key in keys}) if theirs else None
+
+
+def lifted(db: Session, moves: Mapping[str, Move]) -> Counter[Lifted]:
+    """Each restriction that any of these users escapes, with the number who do. `moves` is by the user's id."""
+    found: Counter[Lifted] = Counter()
+    lists = _lists_of_guests(db)
+    second_factor_groups = rulebook.load(db).options.second_factor_groups
+    for before, after in moves.values():
+        allowed_before = _allowed_by(lists, before.own)
+        allowed_after = _allowed_by(lists, after.own)
+        if allowed_before is not None and (allowed_after is None or not set(allowed_after) <= set(allowed_before)):
+            found[Lifted("their list of MCP servers")] += 1
+        if not before.own.isdisjoint(second_factor_groups) and after.own.isdisjoint(second_factor_groups):
+            found[Lifted("the requirement of a second factor")] += 1
+    return found + _lifted_tool_rules(db, moves)
+
+
+def _lifted_tool_rules(db: Session, moves: Mapping[str, Move]) -> Counter[Lifted]:
+    changed: set[str] = set()
+    for before, after in moves.values():
+        changed.update(before.own ^ after.own, before.restricted_as ^ after.restricted_as)
+    rules_at = {
+        resource: rulebooks.rules_of(db, resource)
+        for resource in db.scalars(select(Resource).where(resources.REGISTERED).order_by(Resource.key)).all()
+        if not changed.isdisjoint(resource.tool_groups)
+    }
+    affected = [(resource, rule) for resource, rules in rules_at.items() for rule in rules if changed & _named_by(rule)]
+    # Users who differ only in groups that none of these rules names are judged together.
+    named = {name for _, rule in affected for name in _named_by(rule)}
+    of_everyone = Counter((before.among(named), after.among(named)) for before, after in moves.values())
+    for_all = set(db.scalars(select(ToolRuleRow.id).where(ToolRuleRow.resource_id == short_names.ALL)))
+
+    found: Counter[Lifted] = Counter()
+    for resource, rule in affected:
+        described = f"the tool rule “{rule}” of {'all MCP servers' if rule.id in for_all else resource.label}"
+        default = resource.tool_default
+        its_moves = Counter(moves[user_id] for user_id in rule.users if user_id in moves) if rule.users else of_everyone
+        for (before, after), number in its_moves.items():
+            if _restricts(rule, before) and not _restricts(rule, after):
+                if not _was_the_only_way_in(rule, rules_at[resource], default, after):
+                    found[Lifted(described, resource, rule)] += number
+            elif _excepts(rule, before) and not _excepts(rule, after) and group_uses.lets_callers_in(rule, default):
+                found[Lifted(f"the exception in {described}", resource, rule)] += number
+    return found
+
+
+def _named_by(rule: ToolRule) -> set[str]:
+    return {*rule.groups, *rule.except_groups}
+
+
+def _restricts(rule: ToolRule, groups: UserGroups) -> bool:
+    names_them = not rule.groups or not groups.restricted_as.isdisjoint(rule.groups)
+    return rule.is_restriction and names_them and groups.own.isdisjoint(rule.except_groups)
+
+
+def _excepts(rule: ToolRule, groups: UserGroups) -> bool:
+    return not groups.restricted_as.isdisjoint(rule.except_groups)
+
+
+def _was_the_only_way_in(rule: ToolRule, rules: Collection[ToolRule], default: str, after: UserGroups) -> bool:
+    """Whether it is a rule for everyone that excepts them now, and so leaves them with a default of deny."""
+    if rule.groups or default != "deny" or not group_uses.lets_callers_in(rule, default):
+        return False
+    permitting = [other for other in rules if group_uses.lets_callers_in(other, default)]
+    return all(not after.own.isdisjoint(other.except_groups) for other in permitting)

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from sqlalchemy.orm import Session
 
+from authsrv.protocol import text
 from authsrv.protocol.errors import InputError
 from authsrv.server.access import reconcile
 from authsrv.server.access.change import Change, recording
@@ -19,6 +21,7 @@ from authsrv.server.core.records.differences import Difference
 from authsrv.server.manage.base.effects import Forecast, Outcome, UpstreamFindings, effect_of
 
 T = TypeVar("T")
+_MAX_SUMMARY = 1500  # The command line cuts an error at 2,000 characters.
 
 
 @dataclass(frozen=True)
@@ -177,10 +180,20 @@ def _commit(db: Session, invocation: Invocation) -> Outcome:
     op, outcome = _record(db, invocation)
     if op.to_confirm and not invocation.is_confirmed:
         how = "To go ahead, confirm it: with --confirm, or in the API with ?confirm=true"
-        raise InputError(f"nothing was changed. {' '.join(op.to_confirm)} {how}")
+        raise InputError(f"nothing was changed. {_summarize(op.to_confirm)} {how}")
     outcome.effect = effect_of(db, op.change.finish(), op.notes)
     outcome.secrets = op.secrets
     return outcome
+
+
+def _summarize(consequences: list[str]) -> str:
+    """As many as fit in an error, and the number of the rest."""
+    lengths = accumulate(len(consequence) for consequence in consequences)
+    fitting = max(1, sum(length <= _MAX_SUMMARY for length in lengths))
+    summary = " ".join(consequences[:fitting])
+    if rest := len(consequences) - fitting:
+        summary += f" A dry run lists these and {text.count(rest, 'more consequence')}."
+    return summary
 
 
 def _try_out(db: Session, invocation: Invocation) -> tuple[Operation, Outcome]:

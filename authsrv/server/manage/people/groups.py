@@ -13,21 +13,19 @@ from sqlalchemy.orm import Session
 from authsrv.protocol import short_names, text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.server import resources
-from authsrv.server.access import group_restrictions, group_uses
-from authsrv.server.access.group_restrictions import Restriction
+from authsrv.server.access import group_uses
 from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, Resource, ScimGroup, User
 from authsrv.server.core.protections import PROTECTS
-from authsrv.server.core.records import differences, events
-from authsrv.server.federation import given_access
+from authsrv.server.core.records import differences
 from authsrv.server.federation.scim import former_groups
-from authsrv.server.federation.scim import groups as scim_groups
 from authsrv.server.manage.base import inputs, listing
 from authsrv.server.manage.base.effects import Outcome
 from authsrv.server.manage.base.inputs import RESOURCES, STRICT, ByName, Flag, ask
 from authsrv.server.manage.base.kind import Kind, Section
 from authsrv.server.manage.base.listing import Listing, Page, Search, View, read_from
 from authsrv.server.manage.base.operation import Operation
+from authsrv.server.manage.people import group_merging
 from authsrv.server.manage.servers import tool_effects
 
 _MAX_COMPARED = 2000
@@ -206,25 +204,8 @@ def _merge(op: Operation, typed: str) -> str:
     if op.db.scalar(select(ScimGroup.id).where(ScimGroup.group_name == earlier.name)):
         raise InputError(f"{earlier.name} has come back meanwhile; run `authsrv group detach {name}`")
     _require_no_map_gives(op.db, name, earlier.name)
-    provider = op.db.get_one(Provider, row.provider_id)
-    earned_before = given_access.earned_if_provisioned(provider, [], [row])
-    of_directory_members = group_restrictions.of(op.db, earned_before.groups)
-    of_other_members = group_restrictions.of(op.db, [name])
 
-    scim_groups.merge_into_earlier(op.change, provider, row, earlier)
-    earned = given_access.earned_if_provisioned(provider, [], [row])
-    if earned.admin and not earned_before.admin:
-        op.require_confirmation(
-            f"The members of {name} become admins, as {provider.label} gives {earlier.name} that role."
-        )
-    lifted = group_restrictions.lifted(of_directory_members, group_restrictions.of(op.db, earned.groups))
-    _confirm_lifted(op, name, f"The members of {name}", lifted)
-    if _move_other_members(op, name, earlier.name):
-        lifted_for_others = group_restrictions.lifted(of_other_members, group_restrictions.of(op.db, [earlier.name]))
-        named = set(lifted)
-        not_named = [restriction for restriction in lifted_for_others if restriction not in named]
-        _confirm_lifted(op, name, "The members whom the directory did not add", not_named)
-
+    group_merging.move_members(op, row, earlier)
     op.changed("group.merge", earlier.name, differences.between("group", name, {"name": name}, {"name": earlier.name}))
     op.notes.append(f"Its members come under {text.clean(', '.join(group_uses.of(op.db, earlier.name)), 600)}.")
     _delete(op, require(op.db, name, locked=True))
@@ -236,35 +217,6 @@ def _require_no_map_gives(db: Session, name: str, earlier: str) -> None:
     for provider in db.scalars(select(Provider).order_by(Provider.name)):
         if any(name in given for given in provider.group_map.values()):
             raise InputError(f"the map of {provider.label} gives {name}; first have it give {earlier} instead")
-
-
-def _confirm_lifted(op: Operation, name: str, whom: str, lifted: list[Restriction]) -> None:
-    if not lifted:
-        return
-    listed = text.clean(", ".join(restriction.description for restriction in lifted), 600)
-    consequence = f"{whom} will no longer be held to {listed}."
-    op.require_confirmation(consequence)
-    events.audit(op.db, op.actor, "group.widen", name, why=consequence)
-    for restriction in lifted:
-        if restriction.resource and restriction.tool_rule:
-            group_uses.audit_lifted_tool_rule(
-                op.db, op.actor, name, restriction.resource, restriction.tool_rule, cause="was merged"
-            )
-
-
-def _move_other_members(op: Operation, name: str, earlier: str) -> bool:
-    """Move the members whom the directory did not add, and return whether there were any.
-
-    Call this when the directory's members have moved. The others would otherwise be in neither group.
-    """
-    others = op.db.scalars(select(User).where(User.memberships.any(group_name=name)).order_by(User.id)).all()
-    for user in others:
-        given_access.lock(op.db, user)
-        given_access.give_here(op.db, op.actor, user, [earlier])
-    if others:
-        names = text.clean(", ".join(sorted(user.name for user in others)), 600)
-        op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
-    return bool(others)
 
 
 @KIND.action_on(ByName, "detach", "Treat it as another group", "Detaching {}")

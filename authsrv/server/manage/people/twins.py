@@ -128,12 +128,18 @@ def _merge(op: Operation, given: Merge) -> Outcome:
 def _tell_what_moved(op: Operation, identity: Identity, role_before: str) -> None:
     first = identity.user
     label = identity.provider.label
-    if identity.gave_groups:
-        groups = text.clean(", ".join(identity.gave_groups), _MAX_LISTED)
+    # If the provider has signed them out, the groups and the role come only with their next sign-in.
+    earned = given_access.earned(op.db, identity)
+    if earned.groups:
+        groups = text.clean(", ".join(earned.groups), _MAX_LISTED)
         op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
-    # If the provider has signed them out, the role comes only with their next sign-in.
-    if role_before != "admin" and given_access.earned(op.db, identity).admin:
+    lacks_claims = given_access.has_lost_its_claims(identity)
+    if lacks_claims:
+        op.notes.append(f"{label} has signed {identity.label} out. The next sign-in may give {first.name} more groups.")
+    if role_before != "admin" and earned.admin:
         op.require_confirmation(f"{first.name} becomes an admin, since {label} gives {identity.label} that role.")
+    elif role_before != "admin" and lacks_claims and identity.provider.admin_groups:
+        op.require_confirmation(f"{first.name} may become an admin when {identity.label} next signs in to {label}.")
     elif first.role != "user":
         op.notes.append(f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them.")
 
@@ -146,9 +152,8 @@ def _pass_on_restricting_groups(op: Operation, twin: User, first: User) -> None:
         return
     op.notes.append(f"{first.name} joins {', '.join(restricting)}, since rules hold those groups back.")
     for name in restricting:
-        if gains := group_uses.gains(op.db, first, name):
-            listed = text.clean(", ".join(gains), _MAX_LISTED)
-            op.require_confirmation(f"The group {name} also gives {first.name} access, by {listed}.")
+        for gain in group_uses.gains(op.db, first, name):
+            op.require_confirmation(f"The group {name} also gives {first.name} access, by {gain}.")
     given_access.give_here(op.db, op.actor, first, restricting)
 
 

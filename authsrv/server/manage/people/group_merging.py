@@ -1,0 +1,81 @@
+"""Moving a directory's group into the earlier group of that name, and saying what its members gain by it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.protocol import text
+from authsrv.server.access import group_restrictions, group_uses
+from authsrv.server.access.group_restrictions import Lifted, Move
+from authsrv.server.core.db.models import Group, Membership, Provider, ScimGroup, User
+from authsrv.server.core.db.statements import among
+from authsrv.server.core.records import events
+from authsrv.server.federation import given_access
+from authsrv.server.federation.scim import groups as scim_groups
+from authsrv.server.manage.base.operation import Operation
+
+_NEXT_MEMBER = ""
+"""In place of a user's id: whoever the directory adds next. By them, a group is judged even while it is empty."""
+
+
+def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
+    """The operator must confirm it if any member escapes a restriction, becomes an admin, or is not the directory's."""
+    db = op.db
+    name = row.group_name
+    provider = db.get_one(Provider, row.provider_id)
+    member_ids = db.scalars(select(Membership.user_id).where(Membership.group_name == name)).all()
+    earned_before = given_access.earned_if_provisioned(provider, [], [row])
+    before = group_restrictions.with_inherited(db, _groups_of(db, member_ids) | {_NEXT_MEMBER: earned_before.groups})
+
+    scim_groups.merge_into_earlier(op.change, provider, row, earlier)
+    earned = given_access.earned_if_provisioned(provider, [], [row])
+    if earned.admin and not earned_before.admin:
+        op.require_confirmation(
+            f"The members of {name} become admins, as {provider.label} gives {earlier.name} that role."
+        )
+    if mapped := sorted(set(earned.groups) - {earlier.name, *earned_before.groups}):
+        op.notes.append(f"By the map of {provider.label}, its members also join {', '.join(mapped)}.")
+    _move_other_members(op, name, earlier.name)
+
+    remaining = _groups_of(db, member_ids, without=name)
+    after = group_restrictions.with_inherited(db, remaining | {_NEXT_MEMBER: earned.groups})
+    _confirm_lifted(op, name, {user_id: (before[user_id], after[user_id]) for user_id in before})
+
+
+def _groups_of(db: Session, user_ids: Collection[str], *, without: str = "") -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {user_id: [] for user_id in user_ids}
+    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
+    for user_id, name in db.execute(memberships.where(Membership.group_name != without)):
+        found[user_id].append(name)
+    return found
+
+
+def _move_other_members(op: Operation, name: str, earlier: str) -> None:
+    """Call this when the directory's members have moved. The others would otherwise be in neither group."""
+    others = op.db.scalars(select(User).where(User.memberships.any(group_name=name)).order_by(User.id)).all()
+    for user in others:
+        given_access.lock(op.db, user)
+        given_access.give_here(op.db, op.actor, user, [earlier])
+    if others:
+        names = text.clean(", ".join(sorted(user.name for user in others)), 600)
+        op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
+
+
+def _confirm_lifted(op: Operation, name: str, moves: dict[str, Move]) -> None:
+    for_next_member = group_restrictions.lifted(op.db, {_NEXT_MEMBER: moves.pop(_NEXT_MEMBER)})
+    for_members = group_restrictions.lifted(op.db, moves)
+    places: defaultdict[str, list[Lifted]] = defaultdict(list)  # A rule for all resources is lifted at each.
+    for lifted in for_members | for_next_member:
+        places[lifted.description].append(lifted)
+        if lifted.resource and lifted.tool_rule:
+            group_uses.audit_lifted_tool_rule(
+                op.db, op.actor, name, lifted.resource, lifted.tool_rule, cause="was merged"
+            )
+    for description, at_each_place in places.items():
+        number = max(for_members[lifted] for lifted in at_each_place)
+        whom = text.count(number, "member") if number else "Future members"
+        consequence = f"{whom} of {name} will no longer be held to {description}."
+        op.require_confirmation(consequence)
+        events.audit(op.db, op.actor, "group.widen", name, why=consequence)
