@@ -236,7 +236,32 @@ async def test_a_merge_of_an_empty_group_asks_for_its_future_members(world, cli,
     await directory.patch(f"/Groups/{pushed_again}", {"op": "remove", "path": "members"})
     add_rule(world, "pay", "deny", groups=["corp/interns-2"])
 
-    assert "Future members of corp/interns-2" in refusal_of_merge(cli, "corp/interns-2")
+    assert "Members of corp/interns-2 who join or sign in later" in refusal_of_merge(cli, "corp/interns-2")
+
+
+async def test_a_merge_asks_for_a_member_whose_group_comes_with_the_next_sign_in(world, cli, pushed_again):
+    cli("provider", "set", "corp", "--map", "st=staff")
+    add_rule(world, "pay", "deny", groups=["staff"], except_groups=["corp/interns"])
+
+    assert "sign in later will no longer be held to the tool rule “deny pay" in refusal_of_merge(cli, "corp/interns-2")
+
+
+async def test_one_long_rule_leaves_room_to_say_how_to_confirm(world, cli, pushed_again):
+    others = [f"corp/department-with-a-rather-long-name-{number}" for number in range(49)]
+    add_rule(world, "pay", "deny", groups=["corp/interns-2", *others])
+
+    assert "--confirm" in refusal_of_merge(cli, "corp/interns-2")
+
+
+async def test_a_merge_audits_no_rule_whose_exception_was_already_inherited(world, cli, pushed_again):
+    cli("tool", "default", RESOURCE, "deny")
+    add_rule(world, "pay", "ask", except_groups=["corp/interns"])
+    add_rule(world, "send", "allow", per_minute=5, except_groups=["corp/interns"])
+    add_rule(world, "read_*", "allow")
+    add_rule(world, "s*", "allow")
+
+    assert widened_by_merge(cli, "corp/interns-2") == []
+    assert verdict(cli, "pay") == "deny"
 
 
 async def test_no_rule_that_a_merge_lifts_goes_unnamed_or_uncounted(world, cli, api, pushed_again):

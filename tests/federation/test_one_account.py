@@ -387,13 +387,28 @@ async def test_a_merge_names_the_groups_that_would_come_with_the_next_sign_in(wo
     assert "now go to alice: payers." in " ".join(cli("twin", "merge", "bob", "alice").split())
 
 
-async def test_a_merge_asks_first_if_a_sign_out_erased_the_claim_that_made_an_admin(
-    world, cli, api, corp, directory, bob
+async def test_a_merges_refusal_names_the_admins_role_however_much_else_it_gives(world, cli, provider, bob):
+    await provider(admin_groups=["it"]).sign_in(bob, "corp", **BOB, groups=["it"])
+    cli("user", "join", "bob", "support")
+    add_rule(world, "delete_note", "deny", groups=["support"])
+    for number in range(20):
+        add_rule(world, f"read_{number}", "allow", groups=["support"])
+
+    refusal = " ".join(cli.fails("twin", "merge", "bob", "alice").split())
+
+    assert "alice becomes an admin" in refusal
+    assert "more consequences" in refusal
+
+
+@pytest.mark.parametrize("has_signed_in", [False, True])
+async def test_a_merge_asks_first_if_a_provisioned_twins_next_sign_in_may_make_an_admin(
+    world, cli, api, corp, directory, bob, has_signed_in
 ):
     await post(api, "providers/set", name="corp", admin_groups=["it"])
     await directory.add_user()
-    await corp.sign_in(bob, "corp", sub="b1", email="bob@corp.test", email_verified=True, groups=["it"])
-    await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
+    if has_signed_in:
+        await corp.sign_in(bob, "corp", sub="b1", email="bob@corp.test", email_verified=True, groups=["it"])
+        await world.http.post("/providers/corp/logout", data={"logout_token": corp.sign(LOGOUT | {"sub": "b1"})})
 
     assert "alice may become an admin" in " ".join(cli.fails("twin", "merge", "bob@corp.test", "alice").split())
 

@@ -8,6 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.protocol import short_names
+from authsrv.protocol.mcp.tool_patterns import NameSpelling, is_glob
 from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.access import group_uses
@@ -62,8 +63,9 @@ def _allowed_by(lists: Mapping[str, list[str]], group_names: Collection[str]) ->
     return sorted({key for keys in theirs for key in keys}) if theirs else None
 
 
-def lifted(db: Session, moves: Mapping[str, Move]) -> Counter[Lifted]:
-    """Each restriction that any of these users escapes, with the number who do. `moves` is by the user's id."""
+def lifted(db: Session, old: Mapping[str, UserGroups], new: Mapping[str, UserGroups]) -> Counter[Lifted]:
+    """Each restriction that any of these users escapes, with the number who do. Both mappings are by the user's id."""
+    moves = {user_id: (old[user_id], new[user_id]) for user_id in old}
     found: Counter[Lifted] = Counter()
     lists = _lists_of_guests(db)
     second_factor_groups = rulebook.load(db).options.second_factor_groups
@@ -111,6 +113,8 @@ def _named_by(rule: ToolRule) -> set[str]:
 
 
 def _restricts(rule: ToolRule, groups: UserGroups) -> bool:
+    if rule.verdict == "allow" and not rule.groups and _excepts(rule, groups):
+        return False  # An inherited exception takes them out of the rule's limits too.
     names_them = not rule.groups or not groups.restricted_as.isdisjoint(rule.groups)
     return rule.is_restriction and names_them and groups.own.isdisjoint(rule.except_groups)
 
@@ -123,5 +127,12 @@ def _was_the_only_way_in(rule: ToolRule, rules: Collection[ToolRule], default: s
     """Whether it is a rule for everyone that excepts them now, and so leaves them with a default of deny."""
     if rule.groups or default != "deny" or not group_uses.lets_callers_in(rule, default):
         return False
-    permitting = [other for other in rules if group_uses.lets_callers_in(other, default)]
+    permitting = [other for other in rules if group_uses.lets_callers_in(other, default) and _may_overlap(rule, other)]
     return all(not after.own.isdisjoint(other.except_groups) for other in permitting)
+
+
+def _may_overlap(rule: ToolRule, other: ToolRule) -> bool:
+    """Whether one call could match both. That is ruled out only where the first names a single tool."""
+    if is_glob(rule.pattern) or ":" in rule.pattern or ":" in other.pattern:
+        return True
+    return NameSpelling(rule.pattern, is_known=False).resembles_pattern(other.pattern)

@@ -142,11 +142,6 @@ def withdraw(change: Change, identity: Identity, why: str) -> None:
         take_back(change, identity)
 
 
-def has_lost_its_claims(identity: Identity) -> bool:
-    """Whether `withdraw` has erased the groups that its last sign-in claimed, and no sign-in has come since."""
-    return identity.provisioned and bool(identity.withdrawn_at) and not identity.confirmed_at
-
-
 def take_back(change: Change, identity: Identity) -> None:
     """Take from the user every group and role that this identity gave. The user must be locked."""
     nothing = Access(may_join=False, groups=[], admin=False)

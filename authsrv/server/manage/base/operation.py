@@ -76,9 +76,12 @@ class Operation:
     def audit(self, action: str, target: str, **details: object) -> None:
         self.change.audit(action, target, **details)
 
-    def require_confirmation(self, consequence: str) -> None:
-        """Have the action refused, with these words, unless the operator has confirmed it."""
-        self.to_confirm.append(consequence)
+    def require_confirmation(self, consequence: str, *, is_gravest: bool = False) -> None:
+        """Have the action refused, with these words, unless the operator has confirmed it.
+
+        The gravest consequence is named first, since a refusal may lack the room for all.
+        """
+        self.to_confirm.insert(0 if is_gravest else len(self.to_confirm), consequence)
         self.notes.append(consequence)
 
     def note_repeat(self, what_exists: str) -> None:
@@ -188,9 +191,9 @@ def _commit(db: Session, invocation: Invocation) -> Outcome:
 
 def _summarize(consequences: list[str]) -> str:
     """As many as fit in an error, and the number of the rest."""
-    lengths = accumulate(len(consequence) for consequence in consequences)
+    lengths = accumulate(len(consequence) + 1 for consequence in consequences)
     fitting = max(1, sum(length <= _MAX_SUMMARY for length in lengths))
-    summary = " ".join(consequences[:fitting])
+    summary = text.clean(" ".join(consequences[:fitting]), _MAX_SUMMARY)
     if rest := len(consequences) - fitting:
         summary += f" A dry run lists these and {text.count(rest, 'more consequence')}."
     return summary

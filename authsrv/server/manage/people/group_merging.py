@@ -1,6 +1,6 @@
 """Moving a directory's group into the earlier group of that name, and saying what its members gain by it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from sqlalchemy import select
@@ -8,16 +8,13 @@ from sqlalchemy.orm import Session
 
 from authsrv.protocol import text
 from authsrv.server.access import group_restrictions, group_uses
-from authsrv.server.access.group_restrictions import Lifted, Move
+from authsrv.server.access.group_restrictions import Lifted
 from authsrv.server.core.db.models import Group, Membership, Provider, ScimGroup, User
 from authsrv.server.core.db.statements import among
 from authsrv.server.core.records import events
 from authsrv.server.federation import given_access
 from authsrv.server.federation.scim import groups as scim_groups
 from authsrv.server.manage.base.operation import Operation
-
-_NEXT_MEMBER = ""
-"""In place of a user's id: whoever the directory adds next. By them, a group is judged even while it is empty."""
 
 
 def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
@@ -27,7 +24,8 @@ def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
     provider = db.get_one(Provider, row.provider_id)
     member_ids = db.scalars(select(Membership.user_id).where(Membership.group_name == name)).all()
     earned_before = given_access.earned_if_provisioned(provider, [], [row])
-    before = group_restrictions.with_inherited(db, _groups_of(db, member_ids) | {_NEXT_MEMBER: earned_before.groups})
+    before = group_restrictions.with_inherited(db, _groups_of(db, member_ids))
+    later_before = group_restrictions.with_inherited(db, _later_members(provider, earned_before.groups))
 
     scim_groups.merge_into_earlier(op.change, provider, row, earlier)
     earned = given_access.earned_if_provisioned(provider, [], [row])
@@ -39,9 +37,16 @@ def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
         op.notes.append(f"By the map of {provider.label}, its members also join {', '.join(mapped)}.")
     _move_other_members(op, name, earlier.name)
 
-    remaining = _groups_of(db, member_ids, without=name)
-    after = group_restrictions.with_inherited(db, remaining | {_NEXT_MEMBER: earned.groups})
-    _confirm_lifted(op, name, {user_id: (before[user_id], after[user_id]) for user_id in before})
+    after = group_restrictions.with_inherited(db, _groups_of(db, member_ids, without=name))
+    later_after = group_restrictions.with_inherited(db, _later_members(provider, earned.groups))
+    for_members = group_restrictions.lifted(db, before, after)
+    _confirm_lifted(op, name, for_members, group_restrictions.lifted(db, later_before, later_after))
+
+
+def _later_members(provider: Provider, groups: list[str]) -> dict[str, list[str]]:
+    """Stand-ins for whoever joins or signs in later: one with only these groups, and one for each entry of the map."""
+    by_claim = {f"claiming {claim}": [*groups, *given] for claim, given in provider.group_map.items()}
+    return {"plain": groups} | by_claim
 
 
 def _groups_of(db: Session, user_ids: Collection[str], *, without: str = "") -> dict[str, list[str]]:
@@ -63,11 +68,9 @@ def _move_other_members(op: Operation, name: str, earlier: str) -> None:
         op.require_confirmation(f"Members whom the directory did not add will join {earlier} too: {names}.")
 
 
-def _confirm_lifted(op: Operation, name: str, moves: dict[str, Move]) -> None:
-    for_next_member = group_restrictions.lifted(op.db, {_NEXT_MEMBER: moves.pop(_NEXT_MEMBER)})
-    for_members = group_restrictions.lifted(op.db, moves)
+def _confirm_lifted(op: Operation, name: str, for_members: Counter[Lifted], for_later: Counter[Lifted]) -> None:
     places: defaultdict[str, list[Lifted]] = defaultdict(list)  # A rule for all resources is lifted at each.
-    for lifted in for_members | for_next_member:
+    for lifted in for_members | for_later:
         places[lifted.description].append(lifted)
         if lifted.resource and lifted.tool_rule:
             group_uses.audit_lifted_tool_rule(
@@ -75,7 +78,7 @@ def _confirm_lifted(op: Operation, name: str, moves: dict[str, Move]) -> None:
             )
     for description, at_each_place in places.items():
         number = max(for_members[lifted] for lifted in at_each_place)
-        whom = text.count(number, "member") if number else "Future members"
-        consequence = f"{whom} of {name} will no longer be held to {description}."
+        whom = f"{text.count(number, 'member')} of {name}" if number else f"Members of {name} who join or sign in later"
+        consequence = f"{whom} will no longer be held to {description}."
         op.require_confirmation(consequence)
         events.audit(op.db, op.actor, "group.widen", name, why=consequence)

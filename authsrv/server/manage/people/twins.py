@@ -133,13 +133,16 @@ def _tell_what_moved(op: Operation, identity: Identity, role_before: str) -> Non
     if earned.groups:
         groups = text.clean(", ".join(earned.groups), _MAX_LISTED)
         op.notes.append(f"The groups that {label} gives now go to {first.name}: {groups}.")
-    lacks_claims = given_access.has_lost_its_claims(identity)
-    if lacks_claims:
-        op.notes.append(f"{label} has signed {identity.label} out. The next sign-in may give {first.name} more groups.")
+    # Of a provisioned user who is signed out, or has never signed in, we know only what the directory says.
+    lacks_claims = identity.provisioned and not identity.confirmed_at
+    if lacks_claims and identity.provider.group_map:
+        op.notes.append(f"{first.name} may get more groups when {identity.label} next signs in to {label}.")
     if role_before != "admin" and earned.admin:
-        op.require_confirmation(f"{first.name} becomes an admin, since {label} gives {identity.label} that role.")
+        consequence = f"{first.name} becomes an admin, since {label} gives {identity.label} that role."
+        op.require_confirmation(consequence, is_gravest=True)
     elif role_before != "admin" and lacks_claims and identity.provider.admin_groups:
-        op.require_confirmation(f"{first.name} may become an admin when {identity.label} next signs in to {label}.")
+        consequence = f"{first.name} may become an admin when {identity.label} next signs in to {label}."
+        op.require_confirmation(consequence, is_gravest=True)
     elif first.role != "user":
         op.notes.append(f"Whoever signs in to {label} as {identity.label} gets the role {first.role}. Be sure of them.")
 
