@@ -5,6 +5,7 @@ from authsrv.server.manage.people import providers
 from authsrv.server.manage.people.providers import NewProvider
 from tests.support.scim import Directory
 from tests.support.upstream import CLIENT_ID, SECRET, Upstream, put, stranger
+from tests.support.world import RESOURCE
 
 BOB = {"sub": "b1", "email": "bob@corp.test", "email_verified": True}
 NAME = "bob@corp.test"
@@ -46,6 +47,10 @@ async def bob_id(directory, corp, bob):
 async def push_again(directory, group_id, *member_ids, **changes):
     assert (await directory.http.delete(f"/Groups/{group_id}")).status_code == 204
     return await directory.add_group("Interns", *member_ids, **changes)
+
+
+def verdict(cli, user, tool):
+    return cli("tool", "test", RESOURCE, tool, "--user", user, "--json")["verdict"]
 
 
 def users_by_name(world):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.federation.conftest import NAME, push_again, users_by_name
+from tests.federation.conftest import NAME, push_again, users_by_name, verdict
 from tests.support.console import post
 from tests.support.tools import add_rule
 from tests.support.world import RESOURCE
@@ -15,10 +15,6 @@ async def pushed_again(world, directory, bob_id):
     first = await directory.add_group("Interns", bob_id, externalId="g1")
     add_rule(world, "delete_note", "deny", groups=["corp/interns"])
     return await push_again(directory, first, bob_id, externalId="g2")
-
-
-def verdict(cli, tool):
-    return cli("tool", "test", RESOURCE, tool, "--user", NAME, "--json")["verdict"]
 
 
 def widened_by_merge(cli, *arguments):
@@ -72,13 +68,10 @@ async def test_a_merge_asks_first_only_if_it_ends_a_restriction_of_the_new_group
     ],
 )
 async def test_a_merge_asks_first_if_it_ends_what_was_inherited_from_another_earlier_group(
-    world, cli, directory, bob_id, command, restriction
+    cli, directory, bob_id, pushed_again, command, restriction
 ):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    second = await push_again(directory, first, bob_id, externalId="g2")
     cli(*command.split())
-    await push_again(directory, second, bob_id, externalId="g3")
+    await push_again(directory, pushed_again, bob_id, externalId="g3")
 
     refusal = refusal_of_merge(cli, "corp/interns-3")
 
@@ -119,10 +112,7 @@ async def test_a_merge_that_lifts_nothing_neither_asks_nor_warns(world, cli, dir
     assert actions.isdisjoint({"group.widen", "tool-rule.widen"})
 
 
-async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_both(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
+async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_both(world, cli, pushed_again):
     for number in range(12):
         add_rule(world, f"export_{number}", "deny", groups=["corp/interns-2"])
     cli("policy", "set", "second-factor-groups", "corp/interns-2")
@@ -133,22 +123,16 @@ async def test_a_merge_names_a_lost_second_factor_beside_many_rules_and_audits_b
     assert {"group.widen", "tool-rule.widen"} <= {entry["action"] for entry in cli("audit", "list", "--json")}
 
 
-async def test_a_merge_names_and_audits_once_each_rule_that_it_lifts_and_no_other(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
+async def test_a_merge_names_and_audits_once_each_rule_that_it_lifts_and_no_other(world, cli, pushed_again):
     cli("provider", "set", "corp", "--map", "corp/interns-2=temps")
     cli("user", "join", "alice", "corp/interns-2")
     add_rule(world, "export", "deny", groups=["corp/interns-2"])
     add_rule(world, "pay", "deny", groups=["temps"])
     add_rule(world, "send", "deny", groups=["corp/interns", "corp/interns-2"])
-    earlier_entries = cli("audit", "list", "--json")
 
     assert refusal_of_merge(cli, "corp/interns-2").count("deny export") == 1
 
-    cli("group", "merge", "corp/interns-2", "--confirm")
-    entries = cli("audit", "list", "--action", "tool-rule.widen", "--json")
-    widened = [entry["details"]["rule"] for entry in entries if entry not in earlier_entries]
+    widened = widened_by_merge(cli, "corp/interns-2", "--confirm")
     assert sorted(widened) == ["deny export for corp/interns-2", "deny pay for temps"]
 
 
@@ -164,10 +148,7 @@ async def test_a_merge_asks_first_if_it_makes_the_members_admins(world, cli, api
     assert users_by_name(world)[NAME].role == "admin"
 
 
-async def test_a_merge_is_refused_while_a_map_gives_the_new_group(world, cli, api, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
+async def test_a_merge_is_refused_while_a_map_gives_the_new_group(world, cli, api, pushed_again):
     cli("provider", "set", "corp", "--map", "Helpers=corp/interns-2")
 
     refused = await api.post("/groups/merge?confirm=true", json={"name": "corp/interns-2"})
@@ -261,7 +242,7 @@ async def test_a_merge_audits_no_rule_whose_exception_was_already_inherited(worl
     add_rule(world, "s*", "allow")
 
     assert widened_by_merge(cli, "corp/interns-2") == []
-    assert verdict(cli, "pay") == "deny"
+    assert verdict(cli, NAME, "pay") == "deny"
 
 
 async def test_no_rule_that_a_merge_lifts_goes_unnamed_or_uncounted(world, cli, api, pushed_again):
@@ -291,7 +272,7 @@ async def test_a_merge_audits_no_rule_that_is_as_strict_afterwards(world, cli, p
     add_rule(world, "pay", "deny", groups=["corp/interns-2", "staff"])
 
     assert widened_by_merge(cli, "corp/interns-2") == []
-    assert (verdict(cli, "send"), verdict(cli, "pay")) == ("ask", "deny")
+    assert (verdict(cli, NAME, "send"), verdict(cli, NAME, "pay")) == ("ask", "deny")
 
 
 async def test_a_merge_audits_an_inherited_rule_that_it_lifts(world, cli, directory, bob_id, pushed_again):
@@ -299,13 +280,10 @@ async def test_a_merge_audits_an_inherited_rule_that_it_lifts(world, cli, direct
     await push_again(directory, pushed_again, bob_id, externalId="g3")
 
     assert widened_by_merge(cli, "corp/interns-3", "--confirm") == ["deny export for corp/interns-2"]
-    assert verdict(cli, "export") == "allow"
+    assert verdict(cli, NAME, "export") == "allow"
 
 
-async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, directory, bob_id):
-    first = await directory.add_group("Interns", bob_id, externalId="g1")
-    add_rule(world, "delete_note", "deny", groups=["corp/interns"])
-    await push_again(directory, first, bob_id, externalId="g2")
+async def test_a_merge_takes_along_the_members_that_an_admin_added(world, cli, pushed_again):
     cli("user", "join", "alice", "corp/interns-2")
 
     assert "will join corp/interns too: alice." in refusal_of_merge(cli, "corp/interns-2")

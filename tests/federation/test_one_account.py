@@ -8,7 +8,7 @@ from authsrv.server.accounts import first_admin
 from authsrv.server.accounts import users as accounts
 from authsrv.server.core.db.models import Identity, User
 from authsrv.server.manage.people import users
-from tests.federation.conftest import users_by_name
+from tests.federation.conftest import users_by_name, verdict
 from tests.support.apps import claims_of
 from tests.support.console import do, open_form, post
 from tests.support.guarded import bearer
@@ -325,10 +325,6 @@ async def test_a_merge_asks_first_if_a_restricting_group_also_gives_access(world
 
     cli("twin", "merge", "bob", "alice", "--confirm")
     assert "payers" in users_by_name(world)["alice"].groups
-
-
-def verdict(cli, user, tool):
-    return cli("tool", "test", RESOURCE, tool, "--user", user, "--json")["verdict"]
 
 
 @pytest.mark.parametrize("where", [RESOURCE, "all"])

@@ -13,8 +13,8 @@ from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server import resources
 from authsrv.server.access import group_uses
 from authsrv.server.clients import rulebook
-from authsrv.server.core.db.models import Group, Resource, ScimGroup, ToolRuleRow
-from authsrv.server.tools import rulebooks
+from authsrv.server.core.db.models import Group, Resource, ToolRuleRow
+from authsrv.server.tools import inherited_rules, rulebooks
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Lifted:
 
 
 def with_inherited(db: Session, groups_by_user: Mapping[str, Collection[str]]) -> dict[str, UserGroups]:
-    heirs = select(ScimGroup).where(ScimGroup.may_replace.is_not(None))
-    inherited = {heir.group_name: heir.inherits_from for heir in db.scalars(heirs)}
+    inherited = inherited_rules.heirs(db)
     return {
         user_id: UserGroups(frozenset(own), frozenset(own).union(*(inherited.get(name, ()) for name in own)))
         for user_id, own in groups_by_user.items()

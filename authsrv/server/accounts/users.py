@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from authsrv.protocol import text
 from authsrv.protocol.errors import InputError, NotFoundError
 from authsrv.server.core.db.models import Group, Membership, User
-from authsrv.server.core.db.statements import insert_new
+from authsrv.server.core.db.statements import among, insert_new
 
 MAX_GROUPS = 50
 """In one setting, and in one token, which must stay small. A user may be in more."""
@@ -76,6 +76,15 @@ def with_email(db: Session, email: str | None) -> Sequence[User]:
     if not email:
         return []
     return db.scalars(select(User).where(User.email_key == email_key(email)).order_by(User.id)).all()
+
+
+def groups_by_user(db: Session, user_ids: Collection[str]) -> dict[str, list[str]]:
+    """The sorted groups of any number of users, in one query. Each id has an entry."""
+    found: dict[str, list[str]] = {user_id: [] for user_id in user_ids}
+    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
+    for user_id, group in sorted(db.execute(memberships)):
+        found[user_id].append(group)
+    return found
 
 
 def set_email(user: User, email: str | None) -> None:

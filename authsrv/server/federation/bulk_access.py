@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.server.access.change import Change
-from authsrv.server.accounts import editing
-from authsrv.server.core.db.models import Identity, Membership, Provider, ScimGroup, ScimMember, ScimUser, User
+from authsrv.server.accounts import editing, users
+from authsrv.server.core.db.models import Identity, Provider, ScimGroup, ScimMember, ScimUser, User
 from authsrv.server.core.db.statements import among
 from authsrv.server.federation import given_access, profile
 from authsrv.server.federation.given_access import Gift, Holdings
@@ -83,12 +83,9 @@ def apply_rules_to_provisioned(
 
 
 def _holdings(db: Session, user_ids: Collection[str]) -> dict[str, Holdings]:
+    groups = users.groups_by_user(db, user_ids)
     rows = db.execute(select(User.id, User.name, User.role).where(among(db, User.id, user_ids)))
-    found = {user_id: Holdings(name, [], role) for user_id, name, role in rows}
-    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
-    for user_id, group in sorted(db.execute(memberships)):
-        found[user_id].groups.append(group)
-    return found
+    return {user_id: Holdings(name, groups[user_id], role) for user_id, name, role in rows}
 
 
 def _gifts(db: Session, user_ids: Collection[str]) -> dict[str, dict[str, Gift]]:

@@ -10,10 +10,15 @@ from authsrv.protocol.mcp.tool_rules import ToolRule
 from authsrv.server.core.db.models import ScimGroup
 
 
+def heirs(db: Session) -> dict[str, list[str]]:
+    """Each group that inherits restrictions, with the earlier groups that they come from."""
+    query = select(ScimGroup.group_name, ScimGroup.inherits_from).where(ScimGroup.may_replace.is_not(None))
+    return dict(db.execute(query).all())
+
+
 def with_inherited(db: Session, rules: Sequence[ToolRule], default: str) -> tuple[ToolRule, ...]:
     """A derived rule has the id of the stored one. So guards need know nothing of this, and the log names that rule."""
-    heirs = db.execute(select(ScimGroup.group_name, ScimGroup.inherits_from).where(ScimGroup.may_replace.is_not(None)))
-    for heir, earlier_groups in sorted(heirs):
+    for heir, earlier_groups in sorted(heirs(db).items()):
         rules = [derived for rule in rules for derived in _extend(rule, heir, set(earlier_groups), default)]
     return tuple(rules)
 

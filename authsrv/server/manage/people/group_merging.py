@@ -1,16 +1,14 @@
 """Moving a directory's group into the earlier group of that name, and saying what its members gain by it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
 
 from authsrv.protocol import text
 from authsrv.server.access import group_restrictions, group_uses
 from authsrv.server.access.group_restrictions import Lifted
+from authsrv.server.accounts import users
 from authsrv.server.core.db.models import Group, Membership, Provider, ScimGroup, User
-from authsrv.server.core.db.statements import among
 from authsrv.server.core.records import events
 from authsrv.server.federation import given_access
 from authsrv.server.federation.scim import groups as scim_groups
@@ -24,7 +22,7 @@ def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
     provider = db.get_one(Provider, row.provider_id)
     member_ids = db.scalars(select(Membership.user_id).where(Membership.group_name == name)).all()
     earned_before = given_access.earned_if_provisioned(provider, [], [row])
-    before = group_restrictions.with_inherited(db, _groups_of(db, member_ids))
+    before = group_restrictions.with_inherited(db, users.groups_by_user(db, member_ids))
     later_before = group_restrictions.with_inherited(db, _later_members(provider, earned_before.groups))
 
     scim_groups.merge_into_earlier(op.change, provider, row, earlier)
@@ -37,7 +35,9 @@ def move_members(op: Operation, row: ScimGroup, earlier: Group) -> None:
         op.notes.append(f"By the map of {provider.label}, its members also join {', '.join(mapped)}.")
     _move_other_members(op, name, earlier.name)
 
-    after = group_restrictions.with_inherited(db, _groups_of(db, member_ids, without=name))
+    # The other members are still in the merged group, which the caller removes next.
+    remaining = {user_id: set(groups) - {name} for user_id, groups in users.groups_by_user(db, member_ids).items()}
+    after = group_restrictions.with_inherited(db, remaining)
     later_after = group_restrictions.with_inherited(db, _later_members(provider, earned.groups))
     for_members = group_restrictions.lifted(db, before, after)
     _confirm_lifted(op, name, for_members, group_restrictions.lifted(db, later_before, later_after))
@@ -47,14 +47,6 @@ def _later_members(provider: Provider, groups: list[str]) -> dict[str, list[str]
     """Stand-ins for whoever joins or signs in later: one with only these groups, and one for each entry of the map."""
     by_claim = {f"claiming {claim}": [*groups, *given] for claim, given in provider.group_map.items()}
     return {"plain": groups} | by_claim
-
-
-def _groups_of(db: Session, user_ids: Collection[str], *, without: str = "") -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {user_id: [] for user_id in user_ids}
-    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
-    for user_id, name in db.execute(memberships.where(Membership.group_name != without)):
-        found[user_id].append(name)
-    return found
 
 
 def _move_other_members(op: Operation, name: str, earlier: str) -> None:

@@ -17,7 +17,8 @@ from authsrv.protocol.mcp.limits import DAY, Limiter
 from authsrv.protocol.mcp.targets import Target
 from authsrv.protocol.mcp.tool_rules import Asker, Cause, Rulebook, ToolRule
 from authsrv.server import resources
-from authsrv.server.core.db.models import Grant, LoggedCall, Membership, Resource
+from authsrv.server.accounts import users
+from authsrv.server.core.db.models import Grant, LoggedCall, Resource
 from authsrv.server.core.db.statements import among
 from authsrv.server.manage.base.effects import Forecast
 from authsrv.server.manage.base.operation import Operation
@@ -195,17 +196,10 @@ def _past_calls(db: Session, url: str) -> Iterator[_PastCall]:
     )
     newest_first = recent.order_by(LoggedCall.at.desc(), LoggedCall.position.desc()).limit(MAX_REPLAYED)
     rows = db.connection().execute(newest_first).all()
-    groups = _groups_by_user(db, {subject for _, subject, *_ in rows})
+    subjects = {subject for _, subject, *_ in rows}
+    groups = {subject: frozenset(names) for subject, names in users.groups_by_user(db, subjects).items()}
     grant_ids = {row.grant_id for row in rows if row.grant_id}
     read_only = set(db.scalars(select(Grant.id).where(among(db, Grant.id, grant_ids), Grant.read_only)))
     for at, subject, tool, client_id, grant_id, organization, arguments in reversed(rows):
-        asker = Asker(groups.get(subject, frozenset()), client_id, grant_id in read_only, subject, organization or "")
+        asker = Asker(groups[subject], client_id, grant_id in read_only, subject, organization or "")
         yield _PastCall(at, subject, tool, asker, arguments or "")
-
-
-def _groups_by_user(db: Session, user_ids: set[str]) -> dict[str, frozenset[str]]:
-    groups: dict[str, frozenset[str]] = {}
-    memberships = select(Membership.user_id, Membership.group_name).where(among(db, Membership.user_id, user_ids))
-    for user_id, group in db.execute(memberships):
-        groups[user_id] = groups.get(user_id, frozenset()) | {group}
-    return groups
